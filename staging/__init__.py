@@ -1,0 +1,1 @@
+"""From Python functions to a checked intermediate representation. Imports no other floor."""

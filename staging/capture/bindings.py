@@ -1,0 +1,116 @@
+"""Questions about the names and jumps in a function's syntax tree."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes that run in this function, and not in one that it defines."""
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        yield node
+        if isinstance(node, ast.comprehension):
+            pending += [node.iter, *node.ifs]
+        elif not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            pending += ast.iter_child_nodes(node)
+
+
+def rebound(roots: Iterable[ast.AST]) -> set[str]:
+    """The names that some code binds or deletes."""
+    names: set[str | None] = set()
+    for node in own_nodes(roots):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
+            names.add(node.name)
+        elif isinstance(node, ast.MatchMapping):
+            names.add(node.rest)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+    return {name for name in names if name is not None}
+
+
+def root_of(target: ast.expr) -> ast.expr:
+    while isinstance(target, ast.Attribute | ast.Subscript):
+        target = target.value
+    return target
+
+
+def partly_assigned(roots: Iterable[ast.AST]) -> set[str]:
+    """The names `a` in assignments such as `a.x = ...` and `a[i] = ...`."""
+    targets = (
+        root_of(node)
+        for node in own_nodes(roots)
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
+    )
+    return {root.id for root in targets if isinstance(root, ast.Name)}
+
+
+def declared(roots: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
+    return {name for node in own_nodes(roots) if isinstance(node, kind) for name in node.names}
+
+
+def assigned_by_closures(roots: Iterable[ast.AST]) -> set[str]:
+    """The names that functions and comprehensions in some code may rebind for it."""
+    names: set[str] = set()
+    for node in own_nodes(roots):
+        if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            names.update(*(n.names for n in ast.walk(node) if isinstance(n, ast.Nonlocal)))
+        elif isinstance(node, ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp):
+            names.update(n.target.id for n in own_nodes([node]) if isinstance(n, ast.NamedExpr))
+    return names
+
+
+def parameters(arguments: ast.arguments) -> list[ast.arg]:
+    starred = [a for a in (arguments.vararg, arguments.kwarg) if a is not None]
+    return [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs, *starred]
+
+
+def is_abort(node: ast.AST) -> bool:
+    match node:
+        case ast.Expr(ast.Call(ast.Name("abort") | ast.Attribute(attr="abort"))):
+            return True
+    return False
+
+
+def may_end_path(statement: ast.stmt) -> bool:
+    """Whether no row may be left to run what follows. At a yield, the consumer may jump."""
+    jumps = (ast.Return, ast.Break, ast.Continue, ast.Assert, ast.Raise, ast.Yield, ast.YieldFrom)
+    return any(isinstance(node, jumps) or is_abort(node) for node in own_nodes([statement]))
+
+
+def can_rewrite(body: list[ast.stmt]) -> bool:
+    """Coroutines, and generators that are sent values, are left as they are."""
+    nodes = list(own_nodes(body))
+    plain = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
+    return not any(
+        isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith)
+        or (isinstance(node, ast.Yield | ast.YieldFrom) and id(node) not in plain)
+        for node in nodes
+    )
+
+
+def mangle(node: ast.AST, owner: str) -> None:
+    """Spell private names as the compiler does inside the class `owner`."""
+
+    def spelled(name: str) -> str:
+        private = name.startswith("__") and not name.endswith("__") and owner.strip("_")
+        return f"_{owner.lstrip('_')}{name}" if private else name
+
+    if isinstance(node, ast.Name):
+        node.id = spelled(node.id)
+    elif isinstance(node, ast.Attribute):
+        node.attr = spelled(node.attr)
+    elif isinstance(node, ast.arg):
+        node.arg = spelled(node.arg)
+    elif isinstance(node, ast.Global | ast.Nonlocal):
+        node.names = [spelled(name) for name in node.names]
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.ClassDef):
+            mangle(child, owner)

@@ -1,0 +1,146 @@
+"""Finds a function's syntax tree, makes sure that it is the code that runs, and rewrites it."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import dis
+import functools
+import importlib
+import inspect
+import linecache
+import pickle
+import warnings
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any, TypeAlias
+
+from relalg.staging.capture import bindings
+from relalg.staging.capture.expressions import RUNTIME, at, definition, signature
+from relalg.staging.capture.rewrite import rewrite
+from relalg.staging.guards import global_names
+
+_Function: TypeAlias = ast.FunctionDef | ast.Lambda
+_BODY = "__body__"
+_PADDING = {"PUSH_NULL", "NOP", "EXTENDED_ARG", "RESUME", "PRECALL", "NOT_TAKEN"}
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def keep_source(function: object) -> None:
+    """Read a function's file now, so that editing it later does no harm."""
+    if isinstance(function, FunctionType):
+        linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+def is_converted(code: CodeType) -> bool:
+    return RUNTIME in code.co_freevars
+
+
+def convert(function: FunctionType) -> FunctionType | None:
+    """The function with its control flow captured, or None if its source is not at hand."""
+    if is_converted(function.__code__):
+        return function
+    keep_source(function)
+    code = _converted(function.__code__, function.__code__.co_filename)
+    if code is None:
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    cells[RUNTIME] = _runtime()
+    closure = tuple(cells[name] for name in code.co_freevars)
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+@functools.cache
+def _runtime() -> CellType:
+    return CellType(importlib.import_module("relalg.staging.capture.runtime"))
+
+
+@functools.lru_cache(maxsize=2048)
+def _converted(code: CodeType, filename: str) -> CodeType | None:
+    """Code objects are equal across files, so the file is part of the cache's key."""
+    if code.co_flags & _ASYNC:
+        return None
+    # pytest rewrites asserts, so there the bytecode cannot vouch for the text.
+    trusted = "@pytest_ar" in global_names(code)
+    for refresh in (True,) if trusted else (False, True):
+        if refresh:
+            linecache.checkcache(filename)
+        tree = _parsed("".join(linecache.getlines(filename)))
+        for found, owner in _candidates(tree, code, ""):
+            arguments, body = _parts(found, owner)
+            if trusted or _digest(_compile(code, found, arguments, body)) == _digest(code):
+                if not bindings.can_rewrite(body):
+                    return None
+                return _compile(code, found, arguments, rewrite(arguments, body))
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(text: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _candidates(parent: ast.AST, code: CodeType, owner: str) -> Iterator[tuple[_Function, str]]:
+    """The functions with the code's name and first line, each with the class that it stands in."""
+    line = code.co_firstlineno
+    for node in ast.iter_child_nodes(parent):
+        first = min(getattr(x, "lineno", 0) for x in (node, *getattr(node, "decorator_list", ())))
+        if isinstance(node, ast.stmt) and not first <= line <= (node.end_lineno or line):
+            continue
+        is_named = getattr(node, "name", "<lambda>") == code.co_name
+        if isinstance(node, ast.FunctionDef | ast.Lambda) and is_named and first == line:
+            yield node, owner
+        yield from _candidates(node, code, node.name if isinstance(node, ast.ClassDef) else owner)
+
+
+def _parts(found: _Function, owner: str) -> tuple[ast.arguments, list[ast.stmt]]:
+    node: _Function = pickle.loads(pickle.dumps(found))  # a deep copy, several times quicker
+    bindings.mangle(node, owner)
+    for parameter in bindings.parameters(node.args):
+        parameter.annotation = None
+    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    if isinstance(node, ast.Lambda):
+        return node.args, [at(node.body, ast.Return(node.body))]
+    return node.args, node.body
+
+
+def _compile(
+    like: CodeType, source: ast.AST, arguments: ast.arguments, body: list[ast.stmt]
+) -> CodeType:
+    """Compile a function inside another, which supplies the names of its closure."""
+    inner = at(source, definition(_BODY, arguments, body))
+    outer = at(source, definition("__outer__", signature(RUNTIME, *like.co_freevars), [inner]))
+    module = ast.fix_missing_locations(ast.Module([outer], []))
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    with warnings.catch_warnings(action="ignore"):  # the user has seen them, at the import
+        code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+    for _ in (outer, inner):
+        code = next(const for const in code.co_consts if isinstance(const, CodeType))
+    return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
+
+
+def _digest(code: CodeType) -> list[Any]:
+    """What a function does, without the details that depend on where it was compiled.
+
+    Two lambdas on one line with the same digest are interchangeable.
+    """
+    kept = [i for i in dis.get_instructions(code) if i.opname not in _PADDING]
+    digest: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
+    for instruction in kept:
+        name, value = instruction.opname, instruction.argval
+        if instruction.opcode in dis.hasconst:
+            value = code.co_consts[instruction.arg or 0]
+            if isinstance(value, CodeType):
+                value = _digest(value)
+            elif not isinstance(value, frozenset):
+                value = repr(value).rpartition("<locals>")[2]
+        elif instruction.opcode in dis.hasjrel:
+            name, value = name.replace("_NO_INTERRUPT", ""), sum(i.offset < value for i in kept)
+        digest.append((name.replace("LOAD_METHOD", "LOAD_ATTR"), value))
+    return digest

@@ -1,0 +1,208 @@
+"""Rewrites expressions into calls on the runtime. `rewrite` does the statements."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from relalg.staging.capture import bindings
+
+RUNTIME, FRAME = "__relalg__", "__frame__"
+_N = TypeVar("_N", bound=ast.AST)
+_Comprehension = ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
+# A list given straight to one of these may have any length.
+_FOLDS = ("sum", "min", "max", "any", "all", "len")
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def store(name: str) -> ast.Name:
+    return ast.Name(name, ast.Store())
+
+
+def invoke(owner: str, method: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(load(owner), method, ast.Load()), list(args), [])
+
+
+def sequence(items: Iterable[ast.expr]) -> ast.Tuple:
+    return ast.Tuple(list(items), ast.Load())
+
+
+def strings(names: Iterable[str]) -> ast.Tuple:
+    return sequence(map(ast.Constant, sorted(names)))
+
+
+def signature(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def thunk(body: ast.expr) -> ast.Lambda:
+    return ast.Lambda(signature(), body)
+
+
+def definition(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
+    node = ast.parse(f"def {name}(): pass").body[0]  # its fields differ between Python versions
+    assert isinstance(node, ast.FunctionDef)
+    node.args, node.body = arguments, body
+    return node
+
+
+def at(source: ast.AST, node: _N) -> _N:
+    """Put `node` on the first line of `source`, which is where errors should point."""
+    line = getattr(source, "lineno", 1)
+    vars(node).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+    return node
+
+
+class Expressions(ast.NodeTransformer):
+    def __init__(
+        self,
+        tracked: set[str],
+        receiver: str | None,
+        hoist: Callable[[list[ast.stmt], ast.AST], str],
+    ) -> None:
+        self._tracked = tracked  # the names that the frame holds
+        self._receiver = receiver  # the first parameter, for super()
+        self._hoist = hoist  # defines a generator function of `__items__`, and names it
+
+    def __call__(self, node: ast.expr) -> ast.expr:
+        result: ast.expr = self.visit(node)
+        return result if result is node else at(node, result)
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp):
+            return at(node, self._short_circuit(node, self.test))
+        return at(node, invoke(RUNTIME, "truth", self(node)))
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        for name, child in ast.iter_fields(node):
+            if isinstance(child, ast.expr):
+                setattr(node, name, self(child))
+            elif isinstance(child, list):
+                setattr(node, name, [self(c) if isinstance(c, ast.expr) else c for c in child])
+        return node
+
+    def _assigned(self, nodes: Iterable[ast.AST]) -> ast.expr:
+        return strings(bindings.rebound(nodes) & self._tracked)
+
+    def _short_circuit(self, node: ast.BoolOp, each: Callable[[ast.expr], ast.expr]) -> ast.expr:
+        names, method = self._assigned(node.values), type(node.op).__name__.lower() + "_"
+        return invoke(FRAME, method, names, *(thunk(each(value)) for value in node.values))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        return self._short_circuit(node, self)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        names = self._assigned([node.body, node.orelse])
+        arms = thunk(self(node.body)), thunk(self(node.orelse))
+        return invoke(FRAME, "choose", names, self.test(node.test), *arms)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        if isinstance(node.op, ast.Not):
+            return invoke(RUNTIME, "negate", self.test(node.operand))
+        return invoke(RUNTIME, "unary", ast.Constant(type(node.op).__name__), self(node.operand))
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        name = ast.Constant(type(node.op).__name__)
+        return invoke(RUNTIME, "binary", name, self(node.left), self(node.right))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        names = self._assigned(node.comparators)
+        ops = [ast.Constant(type(op).__name__) for op in node.ops]
+        if len(ops) == 1:
+            return invoke(RUNTIME, "compare", ops[0], self(node.left), self(node.comparators[0]))
+        rest = (thunk(self(value)) for value in node.comparators)
+        return invoke(RUNTIME, "chain", load(FRAME), names, sequence(ops), self(node.left), *rest)
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        if node.target.id not in self._tracked:
+            node.value = self(node.value)
+            return node
+        return invoke(FRAME, "bind", ast.Constant(node.target.id), self(node.value))
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        return invoke(RUNTIME, "attribute", self(node.value), ast.Constant(node.attr))
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        return invoke(RUNTIME, "item", self(node.value), self(node.slice))
+
+    def visit_Starred(self, node: ast.Starred) -> ast.expr:
+        node.value = at(node, invoke(RUNTIME, "unpacked", self(node.value)))
+        return node
+
+    def visit_Slice(self, node: ast.Slice) -> ast.expr:
+        parts = (node.lower, node.upper, node.step)
+        return invoke(RUNTIME, "slice", *(self(p) if p else ast.Constant(None) for p in parts))
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        name = node.func.id if isinstance(node.func, ast.Name) else None
+        if name == "super" and not node.args and self._receiver:
+            return ast.Call(node.func, [load("__class__"), load(self._receiver)], [])
+        function = at(node, invoke(RUNTIME, "callee", self(node.func)))
+        args: list[ast.expr] = []
+        for i, arg in enumerate(node.args):
+            if not i and isinstance(arg, ast.ListComp) and name and name in _FOLDS:
+                items = self._generator(arg, arg.elt)
+                args.append(at(arg, invoke(RUNTIME, "listed", load(name), items)))
+            elif not i and isinstance(arg, ast.GeneratorExp) and name == "next":
+                args.append(at(arg, invoke(RUNTIME, "once", load(name), self(arg))))
+            else:
+                args.append(self(arg))
+        keywords = [at(k, ast.keyword(k.arg, self(k.value))) for k in node.keywords]
+        return ast.Call(function, args, keywords)
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        self.defaults(node.args)
+        return node  # like any function, it is converted when it is called
+
+    def defaults(self, arguments: ast.arguments) -> None:
+        arguments.defaults = [self(value) for value in arguments.defaults]
+        arguments.kw_defaults = [value and self(value) for value in arguments.kw_defaults]
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        return invoke(RUNTIME, "concatenate", *map(self, node.values))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        spec = self(node.format_spec) if node.format_spec else ast.Constant("")
+        return invoke(RUNTIME, "formatted", self(node.value), ast.Constant(node.conversion), spec)
+
+    def _made(self, node: ast.expr) -> ast.expr:
+        return invoke(RUNTIME, "made", node)
+
+    def visit_List(self, node: ast.List | ast.Dict | ast.Set) -> ast.expr:
+        self.generic_visit(node)
+        return self._made(node)
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        return self.visit_List(node)
+
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        return self.visit_List(node)
+
+    def _generator(self, node: _Comprehension, element: ast.expr) -> ast.expr:
+        clauses: Sequence[ast.comprehension] = node.generators
+        body: ast.stmt = at(element, ast.Expr(at(element, ast.Yield(element))))
+        for i, clause in reversed(list(enumerate(clauses))):
+            for condition in reversed(clause.ifs):
+                body = at(condition, ast.If(condition, [body], []))
+            items = clause.iter if i else at(node, load("__items__"))
+            body = at(node, ast.For(clause.target, items, [body], []))
+        function = load(self._hoist([body], node))
+        return self._made(ast.Call(function, [self(clauses[0].iter)], []))
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.expr:
+        return self._generator(node, node.elt)
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.expr:
+        return self._made(invoke(RUNTIME, "list", self._generator(node, node.elt)))
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
+        return self._made(invoke(RUNTIME, "set", self._generator(node, node.elt)))
+
+    def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
+        pair = at(node, sequence([node.key, node.value]))
+        return self._made(invoke(RUNTIME, "dict", self._generator(node, pair)))

@@ -1,0 +1,294 @@
+"""`for` and `while`: unrolled over Python values, and real loops over symbolic ones.
+
+Each method that drives a loop is a generator, and the user's body runs at each of its yields. A
+real loop's body is staged again until the forms of the names that it carries have settled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import GeneratorType
+from typing import Any
+
+from relalg.staging import forms, ir
+from relalg.staging.arithmetic import binary, negate, truth
+from relalg.staging.bounds import is_exact
+from relalg.staging.capture.calls import special
+from relalg.staging.capture.frame import Consumer, Frame, Names, revive
+from relalg.staging.errors import StagingError
+from relalg.staging.indexing import choose
+from relalg.staging.join import Carrier, Join
+from relalg.staging.promotion import explicit, operand, scalar_of
+from relalg.staging.rows import Selection, visiting
+from relalg.staging.source import here
+from relalg.staging.symbols import Truth, Weak, describe, is_symbolic, needs_source
+from relalg.staging.trace import MustUnrollError, Trace, const, fail_if, op
+from relalg.staging.types import Scalar
+
+LONG_RANGE = 16  # more turns than this are tried as a real loop
+_MANY_COPIES = 256  # and so are fewer, where nested ranges would make more copies than this
+_MAX_ROUNDS = 50
+_ONLY_INSIDE = forms.Unset("is set only inside a loop, which may not have run. Set it first")
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """A `range` with a symbolic bound."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        raise StagingError("a range whose length depends on the row can only be looped over")
+
+    def __eq__(self, other: object) -> bool:
+        raise StagingError("a range whose length depends on the row cannot be compared")
+
+    def __len__(self) -> int:
+        raise needs_source("the length of a range")
+
+    def length(self) -> Any:
+        self.check_step()
+        return binary("max", -((self.start - self.stop) // self.step), 0)
+
+    def __reversed__(self) -> Range:
+        last = self.start + (self.length() - 1) * self.step
+        return Range(last, self.start - self.step, -self.step)
+
+    def check_step(self) -> None:
+        is_zero = op("eq", explicit(self.step, Scalar.I64), const(Scalar.I64, 0))
+        fail_if(is_zero, ("range() has a step of zero",))
+
+
+def make_range(*bounds: Any) -> range | Range:
+    if not any(map(is_symbolic, bounds)):
+        return range(*bounds)
+    for bound in bounds:
+        number = operand(bound)
+        if number is None or scalar_of(number).is_float:
+            raise StagingError(f"range() needs integers, not {describe(bound)}")
+    wide = [
+        Weak(explicit(bound, Scalar.I64)) if is_symbolic(bound) else operator.index(bound)
+        for bound in bounds
+    ]
+    return Range(*([0, *wide, 1] if len(wide) == 1 else [*wide, 1][:3]))
+
+
+@contextlib.contextmanager
+def _forever(trace: Trace) -> Iterator[None]:
+    position = here()
+    trace.open(repeats=True)
+    yield
+    trace.emit(ir.Loop(position=position), trace.close())
+    trace.alive = False
+
+
+class Loop:
+    def __init__(self, frame: Frame, rebound: Names, partly: Names) -> None:
+        self._frame, self._trace = frame, frame.trace
+        self._state = frame.state([*rebound, *frame.values_among(partly)])
+        self._exit = self._next = self._open()
+
+    def _open(self) -> Join:
+        self._frame.joins.append(Join(self._trace))
+        return self._frame.joins[-1]
+
+    def _merge(self, join: Join) -> None:
+        self._frame.joins.remove(join)
+        if not join.edges:  # no jump was made
+            return
+        join.arrive(self._state.read())
+        trivial, merged = join.is_trivial, join.close()
+        if merged is not None and not trivial:
+            self._state.write(merged)
+
+    def break_(self) -> None:
+        self._exit.arrive(self._state.read(), jump=True)
+
+    def continue_(self) -> None:
+        self._next.arrive(self._state.read(), jump=True)
+
+    def close(self) -> None:
+        self._merge(self._exit)
+        revive(self._trace, self._exit.born)
+
+    def _turn(self, item: Any) -> Iterator[Any]:
+        self._next = self._open()
+        yield item
+        self._merge(self._next)
+
+    def over(self, items: Iterable[Any] | Selection) -> Iterator[Any]:
+        if isinstance(items, Selection):
+            return self._query(items)
+        if isinstance(items, Range):
+            return self._counted(items)
+        if isinstance(items, range) and self._worth_rolling(items):
+            return self._rolled(items)
+        return self._unrolled(items)
+
+    def _unrolled(self, items: Any) -> Iterator[Any]:
+        trace, method = self._trace, special(items, "__iter__")
+        iterator = method() if method else iter(items)
+        if isinstance(iterator, Selection | Range):
+            yield from self.over(iterator)
+            return
+        if iterator is items or method:
+            trace.objects.change(iterator)
+        frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
+        consumer, outer = Consumer(frame, self._state.cells), trace.copies
+        copies = outer * max(len(items) if isinstance(items, range) else 1, 1)
+        while trace.alive or consumer.entangled:
+            trace.consumer = consumer
+            item = next(iterator, forms.NOTHING)
+            trace.consumer = None
+            if item is forms.NOTHING:
+                break
+            trace.copies = copies
+            yield from self._turn(item)
+            trace.copies = outer
+        consumer.cells = []
+        if not all(join.is_trivial for join in trace.jumps_since(self._exit.born)):
+            trace.objects.freeze(iterator)  # the rows that jumped have left items in it
+
+    def until(self, test: Callable[[], Truth | bool]) -> Iterator[None]:
+        """Run turns in Python, until the test or a jump depends on the row."""
+        trace = self._trace
+        while trace.alive and not trace.jumps_since(self._exit.born):
+            rewind, before = trace.checkpoint(), self._state.read()
+            known = test()
+            if isinstance(known, Truth):
+                rewind()
+                self._state.write(before)
+                break
+            if not known:
+                return
+            yield from self._turn(None)
+        if trace.alive:
+            yield from self._tested(lambda done: self._leave_unless(test(), done))
+
+    def _leave_unless(self, test: Truth | bool, done: Join) -> None:
+        branch = self._frame.branch(())
+        if branch.test(negate(test)):
+            done.arrive(self._state.read(), jump=True)
+        branch.close()
+
+    def _tested(
+        self,
+        begin: Callable[[Join], Any],
+        end: Callable[[Join], None] | None = None,
+        *,
+        exact: bool = False,
+    ) -> Iterator[Any]:
+        """A real loop, which `begin` or `end` of a turn leaves by jumping to `done`."""
+        done = self._open()
+        yield from self._carried(
+            lambda: _forever(self._trace), lambda _: begin(done), end and (lambda: end(done)), exact
+        )
+        self._merge(done)
+
+    def _query(self, rows: Selection) -> Iterator[Any]:
+        trace = self._trace
+        facts = trace.facts
+        yield from self._carried(lambda: visiting(trace, rows), lambda row: row, None, exact=False)
+        trace.facts &= facts
+        self._state.write(self._carrier.read())
+
+    def _counter(self, start: Any, values: range | None = None) -> Callable[[Any], ir.Value]:
+        """A variable, and a function that reads it and then advances it by a step."""
+        trace, variable, position = self._trace, ir.Variable(Scalar.I64, values), here()
+        trace.emit(ir.Assign(variable, args=(explicit(start, Scalar.I64),), position=position))
+
+        def advance(step: Any) -> ir.Value:
+            index = trace.emit(ir.Read(Scalar.I64, variable, position=position))
+            following = op("add", index, explicit(step, Scalar.I64))
+            trace.emit(ir.Assign(variable, args=(following,), position=position))
+            return index
+
+        return advance
+
+    def _counted(self, span: Range) -> Iterator[Any]:
+        span.check_step()
+        advance = self._counter(span.start)
+
+        def begin(done: Join) -> Any:
+            index: Any = Weak(advance(span.step))
+            inside = choose(span.step > 0, index < span.stop, index > span.stop)
+            self._leave_unless(truth(inside), done)
+            return index
+
+        return self._tested(begin)
+
+    def _worth_rolling(self, span: range) -> bool:
+        frame, trace = self._frame, self._trace
+        if (frame.is_generator and frame.consumer is None) or not span[1:]:
+            return False
+        if max(abs(span.start), abs(span.stop)) >= 2**62 or here() in trace.hints.unrolled:
+            return False
+        return len(span) > LONG_RANGE or len(span) * trace.copies > _MANY_COPIES
+
+    def _rolled(self, span: range) -> Iterator[Any]:
+        """Try a real loop. If anything fails, staging starts over and unrolls this range."""
+        trace, position, oldest = self._trace, here(), self._trace.oldest_used
+        trace.rolling.append(position)
+        trace.rolled[position] = len(span)
+        trace.oldest_used = start = ir.tick()
+        advance, bounds = self._counter(span.start, span), tuple(sorted((span[0], span[-1])))
+        indices: list[Any] = []
+
+        def begin(_: Join) -> Any:
+            indices.append(Weak(advance(span.step), exact=True, bounds=(bounds[0], bounds[1])))
+            return indices[-1]
+
+        yield from self._tested(
+            begin, lambda done: self._leave_unless(indices[-1] != span[-1], done), exact=True
+        )
+        if trace.oldest_used >= start:
+            raise MustUnrollError("the loop touches no symbolic value, so it is plain Python")
+        trace.oldest_used = min(oldest, trace.oldest_used)
+        trace.rolling.pop()
+
+    def _carried(
+        self,
+        looping: Callable[[], AbstractContextManager[Any]],
+        begin: Callable[[Any], Any],
+        end: Callable[[], None] | None,
+        exact: bool,
+    ) -> Iterator[Any]:
+        trace, entry, known = self._trace, self._state.read(), self._trace.facts
+        shapes = [
+            _ONLY_INSIDE if isinstance(x, forms.Unset) else forms.loosen(forms.Same(x, trace.facts))
+            for x in entry
+        ]
+        for _ in range(_MAX_ROUNDS):
+            rewind, facts = trace.checkpoint(), trace.facts
+            self._carrier = carrier = Carrier(shapes)
+            with trace.inside(trace.draft, known):
+                carrier.assign(entry)
+            with looping() as row:
+                values = carrier.read()
+                for part, first in zip(carrier.split(values), carrier.split(entry), strict=True):
+                    if exact and isinstance(part, Weak) and part._node.type is Scalar.I64:
+                        part.exact = is_exact(first)
+                self._state.write(values)
+                item = begin(row)
+                if trace.alive:
+                    yield from self._turn(item)
+                if trace.alive and end is not None:
+                    end()
+                settled, kept = shapes, facts & trace.facts if trace.alive else facts
+                if trace.alive:
+                    values = self._state.read()
+                    found = (forms.form_of(value, trace.facts) for value in values)
+                    settled = list(map(forms.unify, shapes, found))
+                    if settled == shapes:
+                        carrier.assign(values)
+            if settled == shapes and kept == facts:
+                return
+            rewind()
+            shapes, trace.facts = settled, kept  # a turn that writes a key undoes its test
+        raise StagingError("the types of this loop's variables change with every turn")

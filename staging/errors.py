@@ -1,0 +1,41 @@
+"""The errors that relalg raises."""
+
+
+class RelalgError(Exception):
+    """The base of every error that relalg raises."""
+
+
+class SchemaError(RelalgError):
+    """A class is no valid schema, or does not fit the store."""
+
+
+class StagingError(RelalgError):
+    """A function cannot be staged. Type errors in kernels are of this kind."""
+
+
+class EffectError(StagingError):
+    """A kernel races with itself. The message quotes both lines."""
+
+
+class DataError(RelalgError):
+    """An array, a file or an argument is bad. The store is unchanged."""
+
+
+class KernelError(RelalgError):
+    """A running kernel failed an assert, used a bad index or divided an integer by zero."""
+
+
+class VerificationError(RelalgError):
+    """An operation can break its schema, or a join's index misses a pair that the scan finds."""
+
+
+class DeviceError(RelalgError):
+    """A device is missing or lacks a feature."""
+
+
+class RestagingWarning(UserWarning):
+    """A kernel is compiled again and again, because a value that it treats as constant changes."""
+
+
+for _error in (RelalgError, *RelalgError.__subclasses__(), EffectError, RestagingWarning):
+    _error.__module__ = "relalg"  # tracebacks show the name that users import

@@ -1,0 +1,1 @@
+"""Passes over the IR: each takes a program and returns one that computes the same."""

@@ -1,0 +1,90 @@
+"""Turns a scatter through one key into a gather.
+
+A kernel over edges that adds into `e.tail` becomes a kernel over vertices, with a loop over the
+edges whose tail each is. What went to the tail is summed in a variable, and what was read there is
+read once. Reductions through other keys remain scatters, so no row is computed twice.
+"""
+
+from __future__ import annotations
+
+from relalg.staging import ir
+from relalg.staging.operations import identity
+from relalg.staging.passes.dead import drop_dead
+from relalg.staging.passes.rebuild import rebuild
+from relalg.staging.passes.share import share_values
+from relalg.staging.passes.substitute import substitute
+from relalg.staging.passes.trust import can_stop
+from relalg.staging.types import Column, Inverse, stored_as
+
+
+def gatherable(program: ir.Program) -> list[Inverse]:
+    """The keys of the own row through which a program could gather in place of scattering."""
+    nodes = list(ir.walk(program.body))
+    stores = [node for node in nodes if isinstance(node, ir.Store)]
+    if can_stop(program) or not all(store.reduction for store in stores):
+        return []
+    if any(isinstance(node, ir.ForEach) for node in nodes):
+        return []
+    keys = (store.args[0] for store in stores)
+    found = {
+        Inverse(((key.column, key.slot),)): None
+        for key in keys
+        if isinstance(key, ir.Load) and key.args[0] is program.row and key.type is not program.table
+    }
+    return list(found)
+
+
+def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
+    """The program over the key's target. It is right only for all rows, each with its key set."""
+
+    def is_key(node: ir.Node) -> bool:
+        if not isinstance(node, ir.Load) or node.args[0] is not program.row:
+            return False
+        return ((node.column, node.slot),) == inverse.keys
+
+    key = next(node for node in ir.walk(program.body) if is_key(node))
+    assert isinstance(key, ir.Load)
+    row = ir.Input(key.type)
+    moved = substitute(program, lambda _, node: row if is_key(node) else None)
+    stores = [node for node in ir.walk(moved.body) if isinstance(node, ir.Store)]
+    scattered = {store.column for store in stores if store.args[0] is not row}
+    sums: dict[tuple[Column, int], tuple[ir.Variable, ir.Store]] = {}
+    reads: list[ir.Node] = []
+
+    def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if isinstance(node, ir.Load) and node.args[0] is row:
+            reads.append(ir.Load(node.type, node.column, node.slot, args=(row,)))
+        if not isinstance(node, ir.Store) or node.args[0] is not row:
+            return [node]
+        kind = node.args[1].type
+        variable = sums.setdefault((node.column, node.slot), (ir.Variable(kind), node))[0]
+        old = ir.Read(kind, variable)
+        new = ir.Op(kind, str(node.reduction), args=(old, node.args[1]))
+        return [old, new, ir.Assign(variable, args=(new,))]
+
+    body = rebuild(moved, replace).body
+    before: list[ir.Node] = [*reads]  # sharing makes the loop's own loads use these
+    after: list[ir.Node] = []
+    for variable, store in sums.values():
+        before.append(ir.Assign(variable, args=(_neutral(store),)))
+        after += _finish(variable, store, shared=store.column in scattered)
+    loop = ir.ForEach(inverse, program.row, args=(row,), blocks=(body,), position=key.position)
+    result = ir.Program(program.name, row, program.parameters, (*before, loop, *after))
+    return drop_dead(share_values(result))
+
+
+def _neutral(store: ir.Store) -> ir.Const:
+    kind = stored_as(store.args[1].type)
+    assert store.reduction is not None
+    number = identity(store.reduction, kind)
+    return ir.Const(kind, -number if store.reduction == "add" and kind.is_float else number)
+
+
+def _finish(variable: ir.Variable, store: ir.Store, *, shared: bool) -> list[ir.Node]:
+    row, place, position = store.args[0], (store.column, store.slot), store.position
+    total = ir.Read(variable.type, variable)
+    if shared:
+        return [total, ir.Store(*place, store.reduction, args=(row, total), position=position)]
+    old = ir.Load(variable.type, *place, args=(row,), position=position)
+    new = ir.Op(variable.type, str(store.reduction), args=(old, total))
+    return [total, old, new, ir.Store(*place, args=(row, new), position=position)]

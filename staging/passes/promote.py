@@ -1,0 +1,57 @@
+"""Keeps the fields that a kernel writes on its own row in variables.
+
+Each is loaded at the start, unless it is overwritten first, and stored once at the end. The race
+check has made sure that no other row can tell.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from relalg.staging import ir
+from relalg.staging.passes.dead import drop_dead
+from relalg.staging.passes.rebuild import rebuild
+from relalg.staging.passes.share import share_values
+from relalg.staging.types import Column
+
+
+def promote_own_fields(program: ir.Program) -> ir.Program:
+    stores = (n for n in ir.walk(program.body) if isinstance(n, ir.Store) and not n.reduction)
+    writes = [store for store in stores if store.args[0] is program.row]
+    positions = {(n.column, n.slot): n.position for n in writes}
+    variables = {(n.column, n.slot): ir.Variable(n.args[1].type) for n in writes}
+
+    def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if isinstance(node, ir.Load | ir.Store) and (node.column, node.slot) in variables:
+            variable = variables[node.column, node.slot]
+            if isinstance(node, ir.Load):
+                return [ir.Read(node.type, variable, position=node.position)]
+            return [ir.Assign(variable, args=node.args[1:], position=node.position)]
+        return [node]
+
+    body = rebuild(program, replace).body
+    overwritten = _overwritten(body)
+    start: list[ir.Node] = []
+    end: list[ir.Node] = []
+    for (column, slot), variable in variables.items():
+        if variable not in overwritten:
+            start += _load(program, column, slot, variable)
+        value, position = ir.Read(variable.type, variable), positions[column, slot]
+        end += [value, ir.Store(column, slot, args=(program.row, value), position=position)]
+    return drop_dead(share_values(dataclasses.replace(program, body=(*start, *body, *end))))
+
+
+def _load(program: ir.Program, column: Column, slot: int, variable: ir.Variable) -> list[ir.Node]:
+    value = ir.Load(variable.type, column, slot, args=(program.row,))
+    return [value, ir.Assign(variable, args=(value,))]
+
+
+def _overwritten(body: ir.Block) -> set[ir.Variable]:
+    """The variables that every row assigns before anything else touches them."""
+    touched: set[ir.Variable] = set()
+    found: set[ir.Variable] = set()
+    for top in body:
+        if isinstance(top, ir.Assign) and top.variable not in touched:
+            found.add(top.variable)
+        touched.update(n.variable for n in ir.walk((top,)) if isinstance(n, ir.Read | ir.Assign))
+    return found

@@ -1,0 +1,32 @@
+"""Replaces values by others that are already at hand."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from relalg.staging import ir
+from relalg.staging.passes.rebuild import changed
+
+
+def substitute(
+    program: ir.Program,
+    instead: Callable[[ir.Node, ir.Node], ir.Value | None],
+    inputs: Mapping[ir.Input, ir.Value] | None = None,
+) -> ir.Program:
+    """Drop each node for which `instead(original, copy)` names a value, and use that value."""
+    values: dict[ir.Node, ir.Value] = dict((inputs or {}).items())
+
+    def block(nodes: ir.Block) -> ir.Block:
+        result = []
+        for original in nodes:
+            args = tuple(values.get(value, value) for value in original.args)
+            node = changed(original, args, tuple(map(block, original.blocks)))
+            other = instead(original, node)
+            if other is None:
+                result.append(node)
+            if isinstance(node, ir.Value):
+                values[original] = other or node
+        return tuple(result)
+
+    return dataclasses.replace(program, body=block(program.body))

@@ -1,0 +1,41 @@
+"""A program as text, for people and tests."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from relalg.staging import ir
+
+_COMMON = {field.name for field in dataclasses.fields(ir.Value)}
+
+
+def show(program: ir.Program) -> str:
+    names: dict[object, str] = {}
+
+    def name(thing: object) -> str:
+        if isinstance(thing, ir.Const):
+            return str(thing.value)
+        if isinstance(thing, ir.Value | ir.Variable | ir.Label):
+            prefix = "%" if isinstance(thing, ir.Value) else type(thing).__name__.lower()
+            return names.setdefault(thing, f"{prefix}{len(names)}")
+        return thing.__name__ if isinstance(thing, type) else str(thing)
+
+    def lines(block: ir.Block, indent: str) -> Iterator[str]:
+        for node in block:
+            result = f"{name(node)}: {node.type} = " if isinstance(node, ir.Value) else ""
+            details = [
+                getattr(node, field.name)
+                for field in dataclasses.fields(node)
+                if field.name not in _COMMON
+            ]
+            words = [name(part) for part in (*details, *node.args) if part is not None]
+            kind = [] if isinstance(node, ir.Op) else [type(node).__name__.lower()]
+            yield indent + result + " ".join(kind + words)
+            for i, inner in enumerate(node.blocks):
+                if i and inner:
+                    yield indent + "else"
+                yield from lines(inner, indent + "  ")
+
+    inputs = ", ".join(f"{name(v)}: {v.type}" for v in (program.row, *program.parameters))
+    return "\n".join([f"{program.name}({inputs})", *lines(program.body, "  ")])

@@ -1,0 +1,78 @@
+"""Positions in the user's source, and which code counts as the user's."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from pathlib import PurePath
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+# These parts of the package use the public API alone, and are staged like anybody's code.
+_CLIENTS = ("relalg.domains.", "relalg.demos.", "relalg.solvers")
+
+
+class Position(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def quote(self) -> str:
+        return f"  {self}   {self.text}".rstrip()
+
+
+NOWHERE = Position("<relalg>", 0)
+
+
+def is_library(module: str) -> bool:
+    """Whether a module is relalg's own machinery."""
+    return module.partition(".")[0] == "relalg" and not module.startswith(_CLIENTS)
+
+
+def _is_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    return not is_library(module) and module != "contextlib"
+
+
+def user_frame() -> FrameType | None:
+    """The innermost running frame of the user's code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_users(frame):
+        frame = frame.f_back
+    return frame
+
+
+def here() -> Position:
+    frame = user_frame()
+    return Position(frame.f_code.co_filename, frame.f_lineno) if frame else NOWHERE
+
+
+def defined_at(function: object) -> Position:
+    code = getattr(function, "__code__", None)
+    return Position(code.co_filename, code.co_firstlineno) if code else here()
+
+
+def user_depth() -> int:
+    """The `stacklevel` at which a warning from the caller points at the user's line."""
+    frame: FrameType | None = sys._getframe(1)
+    depth = 1
+    while frame is not None and not _is_users(frame):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def positions(traceback: TracebackType | None) -> list[Position]:
+    """The user's lines in a traceback, outermost first."""
+    found: list[Position] = []
+    while traceback is not None:
+        position = Position(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno)
+        if _is_users(traceback.tb_frame) and position not in found:
+            found.append(position)
+        traceback = traceback.tb_next
+    return found

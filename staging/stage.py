@@ -1,0 +1,132 @@
+"""Runs a Python function on symbolic values, and returns the checked program that it describes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from relalg.staging import ir
+from relalg.staging.builders import Restage
+from relalg.staging.capture import runtime
+from relalg.staging.capture.state import explain
+from relalg.staging.effects import Effects, check_races, effects_of
+from relalg.staging.errors import EffectError, RelalgError, SchemaError, StagingError
+from relalg.staging.forms import NOTHING
+from relalg.staging.guards import Guards
+from relalg.staging.passes.dead import drop_dead
+from relalg.staging.passes.reductions import find_reductions
+from relalg.staging.passes.share import share_values
+from relalg.staging.source import defined_at, positions
+from relalg.staging.symbols import Key, describe
+from relalg.staging.trace import Hints, MustUnrollError, TooLargeError, Trace, tracing
+from relalg.staging.types import Table, Type
+from relalg.staging.unit import UNIT
+from relalg.staging.verify import verify
+
+Arguments = Callable[[Callable[[Type], ir.Input]], tuple[list[Any], dict[str, Any]]]
+"""Given a way to declare run-time parameters, builds the arguments that follow the row."""
+Rules = Callable[[ir.Program], tuple[ir.Program, Effects]]
+"""Finds a program's reductions and effects, and refuses it if it races."""
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    program: ir.Program
+    effects: Effects
+    guards: Guards
+    tables: dict[Table, Table]  # what each declared table was taken to mean
+
+
+def stage(
+    name: str,
+    function: Callable[..., Any],
+    table: Table,
+    arguments: Arguments,
+    resolve: Callable[[Table], Table],
+    rules: Rules | None = None,
+    *,
+    forwards_keys: bool = True,
+) -> Staged:
+    """A kernel's `rules` are those of one row's effects."""
+    hints, tables = Hints(), dict[Table, Table]()
+    first_error: Exception | None = None
+    while True:
+        trace = Trace(lambda declared: tables.setdefault(declared, resolve(declared)), hints)
+        try:
+            with tracing(trace):
+                program = _record(trace, name, function, table, arguments)
+            verify(program)
+            program = drop_dead(share_values(drop_dead(program), forwards_keys=forwards_keys))
+            program, effects = (rules or _kernel_rules)(program)
+        except Restage:
+            trace.objects.undo()
+        except Exception as error:
+            trace.objects.undo()
+            if not trace.rolled:
+                # A range too long to unroll hides the fault that kept it from being a loop.
+                hidden = first_error if isinstance(error, TooLargeError) else None
+                raise hidden or _explained(name, trace, error) from _cause(error)
+            if not isinstance(error, MustUnrollError):
+                first_error = first_error or _explained(name, trace, error)
+            # Blame the open loop; failing that, the one that costs least to unroll.
+            shortest = min(trace.rolled, key=trace.rolled.__getitem__)
+            hints.unrolled.add(trace.rolling[-1] if trace.rolling else shortest)
+        else:
+            trace.guards.seal()
+            return Staged(program, effects, trace.guards, tables)
+
+
+def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
+    if program.table is UNIT:  # one row cannot race
+        return program, effects_of(program)
+    program = drop_dead(find_reductions(program))
+    effects = effects_of(program)
+    check_races(program.name, effects)
+    return program, effects
+
+
+def _record(
+    trace: Trace, name: str, function: Callable[..., Any], table: Table, arguments: Arguments
+) -> ir.Program:
+    row, parameters = ir.Input(table), []
+
+    def declare(kind: Type) -> ir.Input:
+        parameters.append(ir.Input(kind))
+        return parameters[-1]
+
+    args, kwargs = arguments(declare)
+    result = runtime.callee(function)(Key(row).row(), *args, **kwargs)
+    trace.check_tested()
+    if result is not None and result is not NOTHING:
+        raise StagingError(
+            f"a kernel returns nothing, but this one gives {describe(result)}. Write the result to "
+            f"a field, or reduce it into a Global\n{defined_at(function).quote()}"
+        )
+    if len(trace.drafts) != 1:
+        raise StagingError("a builder's block was entered and never left")
+    return ir.Program(name, row, tuple(parameters), trace.draft.freeze())
+
+
+def _cause(error: Exception) -> BaseException | None:
+    return None if isinstance(error, RelalgError) else error
+
+
+def _explained(name: str, trace: Trace, error: Exception) -> Exception:
+    """The error as one of ours, with the user's lines."""
+    if isinstance(error, EffectError):
+        return error
+    if isinstance(error, RelalgError):
+        message = str(error)
+    elif isinstance(error, RecursionError):
+        message = "recursion must end by a test on plain Python values. Otherwise, write a loop"
+    else:
+        message = explain(trace, error) or f"{type(error).__name__}: {error}"
+        if trace.barrier() and not isinstance(error, NameError | TypeError | AttributeError):
+            message += (
+                "\nBoth sides of a branch on a row's values run while staging, whether or not any "
+                "row takes them"
+            )
+    lines = [position.quote() for position in positions(error.__traceback__)[-6:]]
+    kind = SchemaError if isinstance(error, SchemaError) else StagingError
+    return kind("\n".join([f"in {name}: {message}", *lines]))

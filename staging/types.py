@@ -1,0 +1,96 @@
+"""The IR's types, and the names by which it refers to a store's data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+
+class Scalar(Enum):
+    BOOL = "bool"
+    I8 = "int8"
+    I16 = "int16"
+    I32 = "int32"
+    I64 = "int64"
+    U8 = "uint8"
+    U16 = "uint16"
+    U32 = "uint32"
+    U64 = "uint64"
+    F32 = "float32"
+    F64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(name)
+        self.bits = 8 * self.dtype.itemsize
+        self.is_float = self.dtype.kind == "f"
+        self.is_integer = self.dtype.kind in "iu"
+        self.is_signed = self.dtype.kind == "i"
+        self.lowest = -(1 << (self.bits - 1)) if self.is_signed else 0
+        self.highest = self.lowest + (1 << self.bits) - 1
+
+    def __str__(self) -> str:
+        """The name that users know: Float32, UInt8."""
+        return self.dtype.name.capitalize().replace("Uint", "UInt")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A relation. As a type, a key to one of its rows."""
+
+    name: str
+    relation: type[Any]
+    periodic: tuple[bool, ...] = ()  # an entry for each axis of a grid
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Type: TypeAlias = Scalar | Table
+
+NO_ROW = -1  # a key that is None, or was never set
+
+
+def stored_as(kind: Type) -> Scalar:
+    return Scalar.I32 if isinstance(kind, Table) else kind
+
+
+@dataclass(eq=False)
+class Column:
+    """A field, flattened to one slot for each scalar or key in its value."""
+
+    name: str
+    table: Table
+    slots: tuple[Type, ...]
+    kind: Any  # how slots make up the value; only the floors above look inside
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False)
+class Register:
+    """A global, flattened like a column."""
+
+    name: str
+    slots: tuple[Scalar, ...]
+    initial: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """The rows of a table that hold a given row in any of these key slots."""
+
+    keys: tuple[tuple[Column, int], ...]
+
+    @property
+    def table(self) -> Table:
+        return self.keys[0][0].table
+
+    def __str__(self) -> str:
+        return "inverse(" + ", ".join(f"{column}[{slot}]" for column, slot in self.keys) + ")"
