@@ -1,0 +1,1 @@
+"""What annotations name: scalars, vectors, structs, maths and schemas."""

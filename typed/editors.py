@@ -1,0 +1,27 @@
+"""`Row` and `field`, spelt twice: for checkers and for Python, and for Jedi's completion.
+
+Jedi, which most editors and notebooks complete with, follows neither a generic alias nor a type
+variable through a decorator. It does follow an object's subscript, and a property.
+"""
+
+from typing import Annotated, TypeAlias, TypeVar
+
+from relalg.typed import fields
+from relalg.typed.relations import Relation
+
+TYPE_CHECKING = False  # checkers take this name to be true; Jedi believes the assignment
+
+_R = TypeVar("_R", bound=Relation)
+
+if TYPE_CHECKING:
+    Row: TypeAlias = Annotated[_R, "row"]
+    field = fields.field
+else:
+
+    class _Row:
+        def __getitem__(self, relation):
+            return relation
+
+    Row = _Row()
+    field = property
+    globals().update(Row=Annotated[_R, "row"], field=fields.field)

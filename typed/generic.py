@@ -1,0 +1,154 @@
+"""Generic value classes. `Vec[Literal[3], Float32]` is a real subclass that knows its arguments."""
+
+from __future__ import annotations
+
+import operator
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+
+from relalg.staging.errors import SchemaError, StagingError
+from relalg.staging.symbols import Composite, describe
+from relalg.staging.trace import active
+
+MAX_SLOTS = 4096  # scalars in one value: each is a register of its own
+
+
+class _Partial(GenericAlias):
+    """A subscript in which a type variable remains."""
+
+    def __getitem__(self, arguments: Any) -> Any:
+        filled = super().__getitem__(arguments)
+        return filled.__origin__[filled.__args__]  # type: ignore[index]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        generic: Any = self.__origin__
+        return generic.__completed__(self.__args__, args)(*args, **kwargs)
+
+
+def is_open(argument: object) -> bool:
+    if isinstance(argument, TypeVar | str | typing.ForwardRef) or argument in (Any, Self):
+        return True
+    origin = typing.get_origin(argument)
+    parts = typing.get_args(argument)[: 1 if origin is typing.Annotated else None]
+    return origin is not Literal and any(map(is_open, parts))
+
+
+def size_of(argument: object) -> int:
+    (size,) = typing.get_args(argument) if typing.get_origin(argument) is Literal else (argument,)
+    if type(size) is not int or not 0 < size <= MAX_SLOTS:
+        raise SchemaError(f"a size is a Literal from 1 to {MAX_SLOTS}, not {argument!r}")
+    return size
+
+
+class Value(Composite):
+    """The base of vectors, matrices, arrays and structs."""
+
+    __slots__ = ()
+    __generic__: ClassVar[Any] = None  # for a specialised class: the class that was subscripted
+    __arguments__: ClassVar[tuple[Any, ...]] = ()
+
+    @classmethod
+    def __specialise__(cls, arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+        """Check a subscript. Return the subclass's name, and its arguments in a standard form."""
+        raise NotImplementedError
+
+    @classmethod
+    def __completed__(cls, arguments: tuple[Any, ...], given: Sequence[Any]) -> Any:
+        """The class that makes a value of `given`, for a subscript with type variables left."""
+        return cls
+
+    if not TYPE_CHECKING:
+
+        def __class_getitem__(cls, arguments):
+            arguments = arguments if isinstance(arguments, tuple) else (arguments,)
+            if any(map(is_open, arguments)):
+                return _Partial(cls, arguments)
+            return specialised(cls, *arguments)
+
+        def __setattr__(self, name, value):
+            raise _immutable(self)
+
+        def __setitem__(self, index, value):
+            raise _immutable(self)
+
+        def __eq__(self, other):
+            if active.trace is None and not _comparable(self, other):
+                return NotImplemented
+            return other is not None and _all_equal(self, other)
+
+        def __ne__(self, other):
+            return True ^ (self == other)
+
+        def __hash__(self):
+            return hash(self.__parts__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (_Recipe(type(self)), self.__parts__)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+@dataclass
+class _Recipe:
+    """Pickles as a type. Pickle cannot find a specialised class by its name."""
+
+    type: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if typing.get_origin(self.type) is tuple:
+            return GenericAlias, (tuple, tuple(map(_Recipe, typing.get_args(self.type))))
+        if isinstance(self.type, type) and "__generic__" in vars(self.type):
+            made = vars(self.type)
+            return specialised, (made["__generic__"], *map(_Recipe, made["__arguments__"]))
+        return operator.getitem, ((self.type,), 0)
+
+
+def _restore(cls: type[Value], parts: tuple[Any, ...]) -> Value:
+    return cls.__assemble__(parts)
+
+
+def specialised(cls: type[Value], *arguments: Any) -> Any:
+    if "__made__" not in vars(cls):
+        cls.__made__ = {}  # type: ignore[attr-defined]
+    made: dict[tuple[Any, ...], type[Value]] = vars(cls)["__made__"]
+    if arguments not in made:
+        if cls.__arguments__:
+            raise SchemaError(f"{cls.__name__} takes no more type arguments")
+        name, standard = cls.__specialise__(arguments)
+        body: dict[str, Any] = {"__slots__": (), "__module__": cls.__module__}
+        body |= {"__generic__": cls, "__arguments__": standard}
+        made[arguments] = made.get(standard) or made.setdefault(standard, type(name, (cls,), body))
+    return made[arguments]
+
+
+def _immutable(value: object) -> StagingError:
+    return StagingError(
+        f"a {describe(value)} is a value: its parts can be assigned only in a kernel whose source "
+        "text is at hand. Build a new one instead"
+    )
+
+
+def _comparable(a: object, b: object) -> bool:
+    """A subclass of a vector only adds methods. A struct's may add members."""
+    if isinstance(a, Value) and isinstance(b, Value) and not hasattr(a, "__members__"):
+        return (a.__generic__, a.__arguments__) == (b.__generic__, b.__arguments__)
+    return type(a) is type(b)
+
+
+def _all_equal(a: Any, b: Any) -> Any:
+    """Whether two values of one type are equal in every part."""
+    if isinstance(a, Composite | tuple):
+        if not _comparable(a, b):
+            raise StagingError(f"{describe(a)} cannot be compared with {describe(b)}")
+        result: Any = True
+        for pair in zip(*(getattr(x, "__parts__", x) for x in (a, b)), strict=True):
+            result = result & _all_equal(*pair)
+        return result
+    return b == a if a is None else a == b

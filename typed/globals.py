@@ -1,0 +1,55 @@
+"""Globals: one value in each store, which kernels read or reduce."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from numpy.typing import ArrayLike
+
+from relalg.staging.errors import SchemaError, StagingError
+from relalg.staging.trace import active
+from relalg.staging.types import Register
+from relalg.typed import kinds, slots
+from relalg.typed.arrays import checked_slots
+from relalg.typed.generic import Value
+from relalg.typed.kinds import ScalarKind
+from relalg.typed.scalars import Number, Slot
+
+_T = TypeVar("_T")
+
+
+class Global(Generic[_T]):
+    """`g.value` in a kernel, and `store[g]` on the host. Each store starts it at `initial`."""
+
+    __slots__ = ("__weakref__", "_kind", "_register")
+
+    def __init__(self, kind: type[_T], initial: ArrayLike | Number | Value = 0) -> None:
+        self._kind, name = kinds.kind_of(kind), slots.assigned_name("global")
+        leaves = kinds.leaves(self._kind)
+        scalars = tuple(leaf.type for leaf in leaves if isinstance(leaf, ScalarKind))
+        if len(scalars) != len(leaves):
+            raise SchemaError(f"{name} cannot hold a key. Keep it in a table of one row")
+        given = zip(checked_slots(self._kind, initial, (), name), scalars, strict=True)
+        self._register = Register(name, scalars, tuple(x.astype(s.dtype)[()] for x, s in given))
+        slots.enrol(self)
+
+    def __repr__(self) -> str:
+        return f"<global {self._register}>"
+
+    if TYPE_CHECKING:
+        value: Slot[_T]
+    else:
+
+        @property
+        def value(self):
+            return slots.load_global(_in_kernel(self._register), self._kind)
+
+        @value.setter
+        def value(self, value):
+            slots.store_global(_in_kernel(self._register), self._kind, value)
+
+
+def _in_kernel(register: Register) -> Register:
+    if active.trace is None:
+        raise StagingError(f"{register} has a value in each store. On the host, use store[...]")
+    return register

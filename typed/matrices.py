@@ -1,0 +1,195 @@
+"""Matrices of a fixed size."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.staging import indexing
+from relalg.staging.errors import StagingError
+from relalg.staging.symbols import describe, is_symbolic
+from relalg.typed.scalars import Bool, Float32, Float64, Int32, Integer, Number
+from relalg.typed.tensors import Tensor, become, build, component, converted, is_scalar, shape_of
+from relalg.typed.updates import updated
+from relalg.typed.vectors import Vec
+
+_N = TypeVar("_N", bound=int)
+_M = TypeVar("_M", bound=int)
+_K = TypeVar("_K", bound=int)
+_S = TypeVar("_S", bound=Number)
+_S2 = TypeVar("_S2", bound=Number)
+
+
+def inner_product(a: Iterable[Any], b: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, map(operator.mul, a, b))
+
+
+def _is_nested(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 1
+    if isinstance(value, Mat):
+        return True
+    return isinstance(value, list | tuple) and not all(map(is_scalar, value))
+
+
+class Mat(Tensor, Generic[_N, _M, _S]):
+    """Made from its rows, from all its entries row by row, or from one number that fills it."""
+
+    __slots__ = ()
+
+    def __init__(
+        self, *rows: Vec[_M, _S] | Sequence[_S | float] | NDArray[Any] | _S | float
+    ) -> None:
+        given: Sequence[Any] = rows
+        if len(given) == 1 and _is_nested(given[0]):
+            given = given[0]._rows() if isinstance(given[0], Mat) else given[0]
+        shape = shape_of(self)
+        if shape and all(map(is_scalar, given)):
+            count = shape[0] * shape[1]
+            parts = list(given) * (count if len(given) == 1 else 1)
+            fits = len(parts) == count
+        else:
+            lines = [[row] if is_scalar(row) else list(row) for row in given]
+            shape = shape or (len(lines), len(lines[0]) if lines else 0)
+            parts = [part for line in lines for part in line]
+            fits = [len(line) for line in lines] == [shape[1]] * shape[0]
+        if not fits:
+            raise StagingError(f"{describe(self)} takes {shape[0]} rows of {shape[1]} numbers")
+        become(self, shape, parts)
+
+    @classmethod
+    def identity(cls) -> Self:
+        if not cls.__arguments__:
+            raise StagingError("identity() needs a size and a precision, as in Mat3f.identity()")
+        n, m, _ = cls.__arguments__
+        return cls(*([int(i == j) for j in range(m)] for i in range(n)))
+
+    @classmethod
+    def from_columns(cls, *columns: Vec[_N, _S]) -> Self:
+        if any(map(is_scalar, columns)) or len({len(column) for column in columns}) > 1:
+            raise StagingError("a matrix's columns must be vectors of one size")
+        return cls(*zip(*columns, strict=True))
+
+    def _rows(self) -> list[tuple[Any, ...]]:
+        n, m = shape_of(self)
+        return [self.__parts__[i * m : (i + 1) * m] for i in range(n)]
+
+    def _columns(self) -> list[tuple[Any, ...]]:
+        return list(zip(*self._rows(), strict=True))
+
+    @property
+    def T(self) -> Mat[_M, _N, _S]:  # noqa: N802
+        return build(Mat, shape_of(self)[::-1], (x for column in self._columns() for x in column))
+
+    def row(self, i: Integer | int) -> Vec[_M, _S]:
+        return build(Vec, shape_of(self)[1:], indexing.get(self._rows(), i))
+
+    def column(self, j: Integer | int) -> Vec[_N, _S]:
+        return build(Vec, shape_of(self)[:1], indexing.get(self._columns(), j))
+
+    def astype(self, scalar: type[_S2]) -> Mat[_N, _M, _S2]:
+        result: Mat[_N, _M, _S2] = converted(self, scalar)
+        return result
+
+    def _indices(self, ij: object) -> tuple[Any, Any]:
+        if not isinstance(ij, tuple) or len(ij) != 2:
+            raise StagingError(f"index a {describe(self)} as m[i, j], or use row() and column()")
+        return ij[0], ij[1]
+
+    def __getitem__(self, ij: tuple[Integer | int, Integer | int]) -> _S:
+        i, j = self._indices(ij)
+        return self.row(i)[j]
+
+    def __with_item__(self, index: Any, value: Any) -> Self:
+        (i, j), rows = self._indices(index), self._rows()
+        row = tuple(indexing.replaced(indexing.get(rows, i), j, component(self, value)))
+        return self.__assemble__([x for line in indexing.replaced(rows, i, row) for x in line])
+
+    def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
+        return updated(self, self._indices(index), shape_of(self), name, operand)
+
+    def __repr__(self) -> str:
+        rows = (f"[{', '.join(map(str, row))}]" for row in self._rows())
+        return f"{describe(self)}({', '.join(rows)})"
+
+    def _matrix(self, other: object) -> object:
+        if not isinstance(other, Mat):
+            raise StagingError(f"{describe(other)} cannot be added to a {describe(self)}")
+        return other
+
+    def _scalar(self, other: object) -> object:
+        if not is_scalar(other):
+            raise StagingError(f"* and / scale a {describe(self)} by a number. For a product use @")
+        return other
+
+    def __add__(self, other: Self) -> Self:
+        return self._map(operator.add, self._matrix(other))
+
+    def __radd__(self, other: Literal[0]) -> Self:
+        """Lets `sum` start from zero."""
+        if is_symbolic(other) or other != 0:
+            self._matrix(other)
+        return self
+
+    def __sub__(self, other: Self) -> Self:
+        return self._map(operator.sub, self._matrix(other))
+
+    def __mul__(self, other: _S | float) -> Self:
+        return self._map(operator.mul, self._scalar(other))
+
+    def __rmul__(self, other: _S | float) -> Self:
+        return self * other
+
+    def __truediv__(self, other: _S | float) -> Self:
+        return self._map(operator.truediv, self._scalar(other))
+
+    @overload
+    def __matmul__(self, other: Vec[_M, _S]) -> Vec[_N, _S]: ...
+    @overload
+    def __matmul__(self, other: Mat[_M, _K, _S]) -> Mat[_N, _K, _S]: ...
+    def __matmul__(self, other: Any) -> Any:
+        n, m, scalar = self.__arguments__
+        if not isinstance(other, Tensor) or other.__arguments__[0] != m:
+            raise StagingError(f"the sizes of {describe(self)} @ {describe(other)} do not match")
+        if other.__arguments__[-1] is not scalar:
+            raise StagingError(f"{describe(self)} and {describe(other)} do not mix. Use astype")
+        columns = other._columns() if isinstance(other, Mat) else [other.__parts__]
+        parts = (inner_product(row, column) for row in self._rows() for column in columns)
+        return build(other.__generic__, (n, *shape_of(other)[1:]), parts)
+
+    if TYPE_CHECKING:
+
+        def __setitem__(
+            self, ij: tuple[Integer | int, Integer | int], value: _S | float
+        ) -> None: ...
+        def __eq__(self, other: Self) -> Bool: ...  # type: ignore[override]
+        def __ne__(self, other: Self) -> Bool: ...  # type: ignore[override]
+        def __hash__(self) -> int: ...
+
+    else:
+        __iter__ = None  # or Python would iterate by indexing with 0, 1, ...
+
+
+def square_rows(m: object, user: str) -> list[list[Any]]:
+    if not isinstance(m, Mat) or len(set(shape_of(m))) != 1:
+        raise StagingError(f"{user} needs a square matrix, not {describe(m)}")
+    return [list(row) for row in m._rows()]
+
+
+Mat2: TypeAlias = Mat[Literal[2], Literal[2], _S]
+Mat3: TypeAlias = Mat[Literal[3], Literal[3], _S]
+Mat4: TypeAlias = Mat[Literal[4], Literal[4], _S]
+Mat2f: TypeAlias = Mat[Literal[2], Literal[2], Float32]
+Mat3f: TypeAlias = Mat[Literal[3], Literal[3], Float32]
+Mat4f: TypeAlias = Mat[Literal[4], Literal[4], Float32]
+Mat2d: TypeAlias = Mat[Literal[2], Literal[2], Float64]
+Mat3d: TypeAlias = Mat[Literal[3], Literal[3], Float64]
+Mat4d: TypeAlias = Mat[Literal[4], Literal[4], Float64]
+Mat2i: TypeAlias = Mat[Literal[2], Literal[2], Int32]
+Mat3i: TypeAlias = Mat[Literal[3], Literal[3], Int32]
+Mat4i: TypeAlias = Mat[Literal[4], Literal[4], Int32]

@@ -1,0 +1,96 @@
+"""Queries: a key of another relation, seen from the row that it leads to."""
+
+from __future__ import annotations
+
+import copy
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Self, TypeVar, overload
+
+from relalg.staging import ir
+from relalg.staging.capture.calls import callee
+from relalg.staging.errors import RelalgError, SchemaError, StagingError
+from relalg.staging.forms import parts_of
+from relalg.staging.symbols import Key, key_of
+from relalg.staging.trace import Hints, Trace, tracing
+from relalg.staging.types import Inverse, Table
+from relalg.typed.fields import Keys
+from relalg.typed.kinds import KeyKind, kind_of
+from relalg.typed.relations import Member, Relation, table_of
+from relalg.typed.rows import Rows, holders
+from relalg.typed.scopes import own_annotations, scope_of
+
+_R = TypeVar("_R", bound=Relation)
+_B = TypeVar("_B", bound=Relation)
+
+
+class _Probe(Trace):
+    def check_tested(self) -> None:
+        """A query's function only names keys, so it need not test the nullable ones."""
+
+
+class Query(Member, Generic[_R, _B]):
+    """`edges: Query[Vertices, Edges] = Query(lambda e: e.tail)`: the rows whose key is this row."""
+
+    def __init__(self, key: Callable[[_B], _R | Keys[_R] | None]) -> None:
+        self._key = key
+        self._relation: Any = None
+        self._name = ""
+
+    def __set_name__(self, owner: type[Any], name: str) -> None:
+        self._owner, self._annotation = owner, own_annotations(owner).get(name)
+
+    def _for_class(self, relation: type[Relation], name: str) -> Member:
+        new = copy.copy(self)
+        new._relation, new._name = relation, f"{relation.__name__}.{name}"
+        return new
+
+    def _source(self) -> Table:
+        declared, scope = scope_of(self._relation, self._owner).unfold(self._annotation)
+        if typing.get_origin(declared) is Query:
+            source = kind_of(typing.get_args(declared)[1], scope)
+            if isinstance(source, KeyKind):
+                is_own = source.type.relation is self._owner  # like a key, it follows the subclass
+                return table_of(self._relation) if is_own else source.type
+        raise SchemaError(f"annotate it as Query[{self._relation.__name__}, SomeRelation]")
+
+    def _inverse(self, resolve: Callable[[Table], Table]) -> Inverse:
+        """Run the key's function on a symbolic row, to see which slots it reads."""
+        try:
+            row = ir.Input(resolve(self._source()))
+            with tracing(_Probe(resolve, Hints())):
+                found = callee(self._key)(Key(row).row())
+            return Inverse(tuple(dict.fromkeys(self._slots(found, row))))
+        except (RelalgError, AttributeError, TypeError, IndexError) as error:
+            raise SchemaError(f"the query {self._name}: {error}") from None
+
+    def _slots(self, found: object, row: ir.Value) -> Iterator[Any]:
+        parts, key = parts_of(found), key_of(found)
+        if parts:
+            for part in parts:
+                yield from self._slots(part, row)
+            return
+        node = key.node.args[0] if key and isinstance(key.node, ir.Require) else key and key.node
+        if not isinstance(node, ir.Load) or node.args[0] is not row:
+            raise SchemaError("its function must return a key field of its row, as in e.tail")
+        if ir.table_of(node).relation is not self._relation:
+            raise SchemaError(f"{node.column} leads to {node.type}, not {self._relation.__name__}")
+        yield node.column, node.slot
+
+    @overload
+    def __get__(self, row: None, owner: object) -> Self: ...
+    @overload
+    def __get__(self, row: _R, owner: object) -> Rows[_B]: ...
+    def __get__(self, row: Any, owner: Any) -> Any:
+        if row is not None and self._relation is None:
+            raise SchemaError("a Query must be declared in the body of its relation")
+        return self if row is None else holders(row, self._inverse)
+
+    if not typing.TYPE_CHECKING:
+
+        def __set__(self, row, value):
+            raise StagingError(f"{self._name} is a query. Write the key that it inverts")
+
+
+def queries_of(relation: type[Relation]) -> list[Query[Any, Any]]:
+    return [member for member in vars(relation).values() if isinstance(member, Query)]

@@ -1,0 +1,169 @@
+"""What vectors and matrices share: scalar parts of one type, and arithmetic on each."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.staging.errors import SchemaError, StagingError
+from relalg.staging.promotion import explicit, meet, mismatch, need_operand, operand, scalar_of
+from relalg.staging.symbols import describe, typed
+from relalg.typed.generic import MAX_SLOTS, Value, is_open, size_of, specialised
+from relalg.typed.scalars import SCALARS, Float32, Float64, Int32, Integer, Number, Real
+
+_LETTERS: dict[type[Any], str] = {Float32: "f", Float64: "d", Int32: "i"}
+_T = TypeVar("_T", bound="Tensor")
+
+
+class Tensor(Value):
+    __slots__ = ()
+
+    @classmethod
+    def __specialise__(cls, arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+        *sizes, scalar = arguments
+        if len(arguments) != len(cls.__parameters__):  # type: ignore[attr-defined]
+            raise SchemaError("write Vec[size, scalar] or Mat[rows, columns, scalar]")
+        if scalar not in SCALARS or scalar is bool:
+            raise SchemaError(f"{cls.__name__} holds numbers such as Float32, not {scalar!r}")
+        shape = tuple(map(size_of, sizes))
+        if math.prod(shape) > MAX_SLOTS:
+            raise SchemaError(f"a value holds at most {MAX_SLOTS} scalars")
+        name = f"{cls.__name__}[{', '.join(map(str, shape))}, {scalar.__name__}]"
+        if scalar in _LETTERS and len(set(shape)) == 1 and 2 <= shape[0] <= 4:
+            name = f"{cls.__name__}{shape[0]}{_LETTERS[scalar]}"
+        return name, (*shape, scalar)
+
+    @classmethod
+    def __completed__(cls, arguments: tuple[Any, ...], given: Sequence[Any]) -> Any:
+        sizes = arguments[:-1]
+        return cls if any(map(is_open, sizes)) else specialised(cls, *sizes, _stated_scalar(given))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        numbers = [part._known() for part in self.__parts__]
+        return np.asarray(np.array(numbers, SCALARS[scalar_type(self)].dtype), dtype).reshape(
+            shape_of(self)
+        )
+
+    def __bool__(self) -> bool:
+        raise StagingError(f"a {describe(self)} is neither true nor false. Compare it first")
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __neg__(self) -> Self:
+        return self._map(operator.neg)
+
+    def __abs__(self) -> Self:
+        return self._map(abs)
+
+    def _map(self, function: Callable[..., Any], *others: Any) -> Self:
+        mapped: Self = each(function, self, *others)
+        return mapped
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.__arguments__[:-1]
+
+
+def scalar_type(tensor: Tensor) -> Any:
+    return tensor.__arguments__[-1]
+
+
+def build(generic: type[_T], shape: Sequence[int], parts: Iterable[Any]) -> _T:
+    """The tensor with these typed parts."""
+    parts = tuple(parts)
+    made: type[_T] = specialised(generic, *shape, type(parts[0]))
+    return made.__assemble__(parts)
+
+
+def _stated_scalar(given: Iterable[Any]) -> type[Number]:
+    """The type that the typed numbers among some parts, or rows of parts, have in common."""
+
+    def stated(part: Any) -> Iterator[type[Number]]:
+        if isinstance(part, Number):
+            yield type(part)
+        elif isinstance(part, Tensor | list | tuple):
+            for inner in part.__parts__ if isinstance(part, Tensor) else part:
+                yield from stated(inner)
+
+    kinds = list(dict.fromkeys(stated(list(given))))
+    kinds = [kind for kind in kinds if issubclass(kind, Real)] or kinds
+    if not kinds:
+        raise StagingError("these numbers have no precision. Name a type such as Vec3f or Mat3f")
+    if len(kinds) > 1:
+        raise mismatch(kinds[0].__name__, kinds[1].__name__)
+    return kinds[0]
+
+
+def converted(tensor: Tensor, scalar: Any) -> Any:
+    """What `astype` gives."""
+    made = specialised(tensor.__generic__, *shape_of(tensor), scalar)
+    return made.__assemble__([scalar(part) for part in tensor.__parts__])
+
+
+def become(tensor: Tensor, shape: Sequence[int], given: Sequence[Any]) -> None:
+    """Fill a new tensor. One whose class has no arguments takes its type from the parts."""
+    if not tensor.__arguments__:
+        made = specialised(type(tensor), *shape, _stated_scalar(given))
+        object.__setattr__(tensor, "__class__", made)
+    object.__setattr__(tensor, "__parts__", tuple(_admitted(tensor, part) for part in given))
+
+
+def _admitted(tensor: Tensor, part: object) -> Any:
+    if isinstance(part, Integer):
+        return typed(explicit(part, SCALARS[scalar_type(tensor)]))
+    return component(tensor, part)
+
+
+def component(tensor: Tensor, value: object) -> Any:
+    return typed(meet(value, SCALARS[scalar_type(tensor)], f"a {describe(tensor)}"))
+
+
+def each(function: Callable[..., Any], *values: Any) -> Any:
+    """Apply a function of scalars to each component. A scalar stands for all of them."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if not tensors:
+        return function(*values)
+    first = tensors[0]
+    for value in values:
+        if isinstance(value, Tensor) and value.__arguments__ != first.__arguments__:
+            same_shape = shape_of(value) == shape_of(first)
+            advice = ". Precision never changes silently: use astype" if same_shape else ""
+            raise StagingError(f"{describe(first)} and {describe(value)} do not mix{advice}")
+        if not isinstance(value, Tensor):
+            _check_scalar(first, value)
+    count = len(first.__parts__)
+    columns = (getattr(value, "__parts__", (value,) * count) for value in values)
+    parts = list(map(function, *columns))
+    if not all(type(part) is scalar_type(first) for part in parts):
+        raise _needs_floats(first)
+    return first.__assemble__(parts)
+
+
+def _check_scalar(tensor: Tensor, value: object) -> None:
+    if isinstance(value, np.ndarray | list | tuple) and not is_scalar(value):
+        name = describe(tensor)
+        raise StagingError(
+            f"{name} and {describe(value)} do not mix. Convert it first, as in {name}(*values)"
+        )
+    number = need_operand(value, f"arithmetic on a {describe(tensor)}")
+    if scalar_of(number).is_float and issubclass(scalar_type(tensor), Integer):
+        raise _needs_floats(tensor)
+
+
+def _needs_floats(tensor: Tensor) -> StagingError:
+    return StagingError(f"a {describe(tensor)} holds integers. Convert it first: astype(Float32)")
+
+
+def need_floats(tensor: Tensor, user: str) -> None:
+    if not issubclass(scalar_type(tensor), Real):
+        raise StagingError(f"{user} needs floats, not a {describe(tensor)}. Use astype")
+
+
+def is_scalar(value: object) -> bool:
+    return operand(value) is not None
