@@ -1,0 +1,1 @@
+"""Devices that run staged programs, behind the interface in `device`."""

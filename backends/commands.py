@@ -1,0 +1,69 @@
+"""What a device is asked to run: one task, or a whole list of commands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from relalg.backends.memory import Buffer, Selection
+from relalg.staging import ir
+from relalg.staging.effects import Effects
+from relalg.staging.types import Register
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A program and the rows to run it for."""
+
+    program: ir.Program
+    effects: Effects
+    rows: Selection
+    is_whole: bool  # the rows are all of their table's
+    traffic: int  # the bytes that it has to read and write
+    # Each launch is for all the rows that the table then has, and `rows` is only about as many.
+    is_elastic: bool = False
+
+    @classmethod
+    def bare(cls, program: ir.Program, count: int = 0) -> Task:
+        """A task that nothing will schedule, so that its effects do not matter."""
+        return cls(program, Effects((), (), (), (), ()), Selection.first(count), False, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    task: Task
+    numbers: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    pairs: tuple[tuple[Buffer, Buffer], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    times: int
+    body: Commands
+
+
+@dataclass(frozen=True, eq=False)
+class When:
+    flag: Register
+    body: Commands
+    otherwise: Commands
+
+
+@dataclass(frozen=True, eq=False)
+class While:
+    """`test` sets `flag`. If that still holds after `limit` turns, the run fails with `message`."""
+
+    test: Commands
+    flag: Register
+    body: Commands
+    limit: int
+    message: str
+
+
+Command: TypeAlias = Run | Exchange | Repeat | When | While
+Commands: TypeAlias = Sequence[Command]

@@ -1,0 +1,1 @@
+"""The "cpu" device: SIMD machine code through llvmlite, one row a lane."""

@@ -1,0 +1,238 @@
+"""Vector loads and stores of slots, for any packing and any rows.
+
+No access is masked. A lane that is off reads some harmless row, and a block belongs to one thread,
+which may write back what it does not change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from relalg.backends.cpu import shuffles
+from relalg.backends.cpu.arithmetic import from_memory, in_memory, to_memory
+from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I32, I64, Function, Type, Value, constant
+from relalg.backends.memory import BLOCK, LEAD, Packing
+
+CHUNK = 16  # bytes: what one lane loads at a time
+_AHEAD = 4096  # bytes
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Positions:
+    """A row for each lane."""
+
+    vector: Value
+    start: Value | None = None  # lane 0's position, where the others follow it
+    aligned: bool = False  # and lie in one block
+    streams: bool = False  # and later vectors go on from there, through a table that is no grid
+    home: Value | None = None  # the address of the keys, if they were loaded side by side
+
+
+class Slot(NamedTuple):
+    base: Value
+    packing: Packing
+    type: Type  # of one element
+
+
+def _word(kind: Type) -> Type:
+    """What an element is shuffled as. Narrow ones travel inside 32 bits."""
+    return DOUBLE if kind.bits == 64 else FLOAT
+
+
+def _size(kind: Type) -> int:
+    return in_memory(kind).bits // 8
+
+
+class Memory:
+    def __init__(self, fn: Function, width: int) -> None:
+        self.fn, self.width = fn, width
+        self._known: dict[Hashable, Any] = {}
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget, afterwards, what was loaded in code that may not have run."""
+        outer, self._known = self._known, dict(self._known)
+        yield
+        self._known = outer
+
+    def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def addresses(self, base: Value, rows: Value, stride: int) -> Callable[[int], Value]:
+        """Return a function from a lane to the address of its row's record.
+
+        The indices go through the stack: a scalar load is cheaper than an extract, and loading
+        again at each use keeps them from crowding the registers.
+        """
+        fn, unit = self.fn, min(stride & -stride, 8)
+        factor = stride // unit
+        kind = I32 if factor <= 2 else I64
+
+        def spill() -> Value:
+            scaled = fn.binary("mul", fn.cast("zext", rows, kind.times(self.width)), factor)
+            place = fn.variable(scaled.type)
+            fn.do(f"store volatile {scaled}, {place}, align 64")
+            return place
+
+        place = self._once(("spill", rows, factor), spill)
+
+        def address(lane: int) -> Value:
+            pointer = fn.offset(place, lane * kind.bits // 8)
+            index = fn.let(kind, f"load volatile {kind}, {pointer}, align 4")
+            return fn.offset(base, fn.cast("zext", index, I64), unit)
+
+        return address
+
+    def _records(self, slot: Slot, rows: Positions, mask: Value | None) -> Callable[[int], Value]:
+        fn, stride = self.fn, slot.packing.stride
+        if rows.start is not None:
+            first = fn.offset(slot.base, rows.start, stride)
+            return lambda lane: fn.offset(first, lane * stride)
+        if rows.home is not None and stride <= LEAD:
+            # A stored key is a row or NO_ROW in every lane, and a buffer has room for row -1.
+            home = rows.home
+
+            def address(lane: int) -> Value:
+                key = fn.load(I32, fn.offset(home, 4 * lane))
+                return fn.offset(slot.base, fn.cast("sext", key, I64), stride)
+
+            return address
+        return self.addresses(slot.base, self._safe(rows.vector, mask), stride)
+
+    def _safe(self, rows: Value, mask: Value | None) -> Value:
+        if mask is None:
+            return rows
+        return self._once(("safe", rows, mask), lambda: self.fn.select(mask, rows, 0))
+
+    def side_by_side(self, slot: Slot, rows: Positions) -> Value | None:
+        """The address of the lanes' values, if they are adjacent."""
+        fn, (offset, stride, lanes) = self.fn, slot.packing
+        if rows.start is None:
+            return None
+        if stride == _size(slot.type):
+            return fn.offset(slot.base, rows.start, stride)
+        if lanes == 1 or not rows.aligned:
+            return None
+        if self.width == BLOCK:
+            return fn.offset(fn.offset(slot.base, rows.start, stride), offset * BLOCK)
+        block = fn.offset(slot.base, fn.binary("and", rows.start, -BLOCK), stride)
+        lane = fn.binary("and", rows.start, BLOCK - 1)
+        return fn.offset(fn.offset(block, offset * BLOCK), lane, _size(slot.type))
+
+    def _streams(self, slot: Slot, rows: Positions) -> list[Value] | None:
+        """The addresses of the vectors that the lanes' records fill, if those are few."""
+        (_, stride, lanes), size = slot.packing, _size(_word(slot.type))
+        if rows.start is None or lanes > 1 or stride not in (size, 2 * size, 4 * size, 8 * size):
+            return None
+        first = self.fn.offset(slot.base, rows.start, stride)
+        return [self.fn.offset(first, i * size * self.width) for i in range(stride // size)]
+
+    def _prefetch(self, slot: Slot, rows: Positions, pointer: Value) -> None:
+        """Ask for what a stream will need some blocks on, since hardware stops at a page's end."""
+        if rows.streams:
+            block = BLOCK * slot.packing.stride
+            self.fn.prefetch(self.fn.offset(pointer, -(-_AHEAD // block) * block))
+
+    def load(self, slot: Slot, rows: Positions, mask: Value | None) -> Value:
+        fn, (offset, stride, lanes) = self.fn, slot.packing
+        stored = in_memory(slot.type).times(self.width)
+        pointer = self.side_by_side(slot, rows)
+        if pointer is not None:
+            self._prefetch(slot, rows, pointer)
+            return from_memory(fn, fn.load(stored, pointer), slot.type)
+        if lanes > 1 and stride > _size(slot.type):
+            return from_memory(fn, self._load_from_blocks(slot, rows, mask), slot.type)
+        word = _word(slot.type)
+        streams = self._streams(slot, rows)
+        start = 0 if streams else offset // CHUNK * CHUNK
+
+        def load_words() -> list[Value]:
+            if streams:
+                for stream in streams:
+                    self._prefetch(slot, rows, stream)
+                vectors = [fn.load(word.times(self.width), stream) for stream in streams]
+                return shuffles.deinterleave(fn, vectors)
+            record, chunk = self._records(slot, rows, mask), word.times(CHUNK // _size(word))
+            chunks = [fn.load(chunk, fn.offset(record(i), start)) for i in range(self.width)]
+            return shuffles.from_chunks(fn, chunks)
+
+        # Lanes only ever go off inside a scope, so what a wider mask loaded still serves.
+        words = self._once((slot.base, rows, word, start), load_words)
+        index, byte = divmod(offset - start, _size(word))
+        if stored.bits >= 32:
+            return fn.cast("bitcast", words[index], stored)
+        whole = fn.binary("lshr", fn.cast("bitcast", words[index], stored.of("i32")), 8 * byte)
+        return from_memory(fn, fn.cast("trunc", whole, stored), slot.type)
+
+    def _load_from_blocks(self, slot: Slot, rows: Positions, mask: Value | None) -> Value:
+        fn, (offset, stride, _), size = self.fn, slot.packing, _size(slot.type)
+
+        def distances() -> Value:
+            wide = fn.cast("zext", self._safe(rows.vector, mask), I64.times(self.width))
+            block = fn.binary("mul", fn.binary("and", wide, -BLOCK), stride)
+            return fn.binary(
+                "add", block, fn.binary("mul", fn.binary("and", wide, BLOCK - 1), size)
+            )
+
+        spots = self._once(("blocks", rows, stride, size), distances)
+        base, kind = fn.offset(slot.base, offset * BLOCK), in_memory(slot.type)
+        result = constant(kind.times(self.width), 0)
+        for lane in range(self.width):
+            result = fn.insert(
+                result, fn.load(kind, fn.offset(base, fn.extract(spots, lane))), lane
+            )
+        return result
+
+    def store(self, values: Mapping[Slot, Value], rows: Positions, filled: set[Value]) -> None:
+        """Write slots of one block. In the buffers that are `filled`, all the rest is padding."""
+        by_buffer: dict[tuple[Value, Type], dict[Slot, Value]] = {}
+        for slot, value in values.items():
+            pointer = self.side_by_side(slot, rows)
+            if pointer is not None:
+                self._prefetch(slot, rows, pointer)
+                self.fn.store(to_memory(self.fn, value), pointer)
+            elif _size(slot.type) < 4:
+                self._store_lanes(slot, value, rows)
+            else:
+                by_buffer.setdefault((slot.base, _word(slot.type)), {})[slot] = value
+        for (base, word), slots in by_buffer.items():
+            mixed = len(slots) < sum(slot.base == base for slot in values)
+            self._store_records(slots, word, rows, keep=mixed or base not in filled)
+
+    def _store_lanes(self, slot: Slot, value: Value, rows: Positions) -> None:
+        fn, record = self.fn, self._records(slot, rows, None)
+        stored = to_memory(fn, value)
+        for lane in range(self.width):
+            fn.store(fn.extract(stored, lane), fn.offset(record(lane), slot.packing.offset))
+
+    def _store_records(
+        self, slots: Mapping[Slot, Value], word: Type, rows: Positions, *, keep: bool
+    ) -> None:
+        fn, first, size = self.fn, next(iter(slots)), _size(word)
+        vector = word.times(self.width)
+        new = {s.packing.offset // size: fn.cast("bitcast", v, vector) for s, v in slots.items()}
+        streams = self._streams(first, rows)
+        if streams:
+            old = [constant(vector, 0)] * len(streams)
+            if keep:
+                old = shuffles.deinterleave(fn, [fn.load(vector, stream) for stream in streams])
+            words = [new.get(i, value) for i, value in enumerate(old)]
+            for stream, value in zip(streams, shuffles.interleave(fn, words), strict=True):
+                fn.store(value, stream)
+            return
+        k, record = CHUNK // size, self._records(first, rows, None)
+        for start in sorted({i // k * k for i in new}):
+            indices = range(start, start + k)
+            if all(i in new for i in indices):
+                for lane, chunk in enumerate(shuffles.to_chunks(fn, [new[i] for i in indices])):
+                    fn.store(chunk, fn.offset(record(lane), start * size))
+            else:
+                for slot, value in slots.items():
+                    if slot.packing.offset // size in indices:
+                        self._store_lanes(slot, value, rows)

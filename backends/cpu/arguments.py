@@ -1,0 +1,83 @@
+"""A compiled kernel's one argument: a row of 64-bit words, its parameters first."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from enum import Enum, auto
+from typing import TypeAlias
+
+from relalg.backends.cpu.access import Slot
+from relalg.backends.cpu.arithmetic import element
+from relalg.backends.cpu.llvm import I32, I64, PTR, Function, Type, Value
+from relalg.backends.layout import Layout
+from relalg.backends.memory import Packing
+from relalg.staging.types import Column
+
+
+class Word(Enum):
+    """What a word holds. For a buffer, that is the address of its cell."""
+
+    COLUMN = auto()
+    REGISTER = auto()
+    ROW_IDS = auto()
+    MASKS = auto()
+    SLICES = auto()
+    STARTS = auto()
+    ENTRIES = auto()
+    EXTENT = auto()
+    PITCH = auto()
+    RUNS = auto()  # the launch's rows: see `schedule`
+    PARTS = auto()
+    NOTES = auto()  # each part's failure
+    TOTALS = auto()  # each part's share of the reductions into globals
+    WINDOWS = auto()  # each part's rows of an accumulator
+    FOLDS = auto()  # each copy's
+    LOG = auto()
+
+
+Need: TypeAlias = tuple[Hashable, ...]  # a word, and what it is about
+
+
+class Arguments:
+    """Reads words at the start of one function. The functions of a module share `needs`."""
+
+    def __init__(self, fn: Function, layout: Layout, needs: dict[Need, int]) -> None:
+        self._fn, self._needs = fn, needs
+        self._loaded: dict[Need, Value] = {}
+        self._slots = dict(layout.slots)
+        self._owners: dict[int, tuple[Column, int]] = {}
+        for column, slots in layout.slots:
+            for i, (buffer, _, _) in enumerate(slots):
+                self._owners.setdefault(buffer, (column, i))
+
+    def word(self, kind: Type, *need: Hashable) -> Value:
+        if need not in self._loaded:
+            fn, index = self._fn, self._needs.setdefault(need, len(self._needs))
+            with fn.at_entry():
+                value = fn.load(kind, fn.offset(fn.parameters[0], 8 * index))
+                self._loaded[need] = fn.load(PTR, value) if kind == PTR else value
+        return self._loaded[need]
+
+    def buffer(self, *need: Hashable) -> Value:
+        return self.word(PTR, *need)
+
+    def size(self, *need: Hashable) -> Value:
+        return self.word(I64, *need)
+
+    def array(self, *need: Hashable, offset: int = 0) -> Slot:
+        """A plain array of 32-bit integers, or its element `offset` bytes on."""
+        return Slot(self.buffer(*need), Packing(offset, 4, 1), I32)
+
+    def slot(self, column: Column, slot: int) -> Slot:
+        buffer, packing, _ = self._slots[column][slot]
+        base = self.buffer(Word.COLUMN, *self._owners[buffer])
+        return Slot(base, packing, element(column.slots[slot]))
+
+    def filled(self, slots: list[tuple[Column, int]]) -> set[Value]:
+        """The buffers that hold no slots but these."""
+        entries = [self._slots[column][slot] for column, slot in slots]
+        return {
+            self.slot(*place).base
+            for place, (buffer, _, count) in zip(slots, entries, strict=True)
+            if count == sum(entry[0] == buffer for entry in entries)
+        }

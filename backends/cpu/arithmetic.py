@@ -1,0 +1,149 @@
+"""The IR's operations on vectors. None of them traps or gives poison, whatever a lane holds."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from relalg.backends.cpu import vmath
+from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I1, Function, Type, Value, constant
+from relalg.staging.types import Scalar, Table, stored_as
+
+_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+_INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {
+    name: name for name in ("sqrt", "floor", "ceil", "trunc", "copysign")
+}
+
+
+def element(kind: Scalar | Table) -> Type:
+    scalar = stored_as(kind)
+    if scalar.is_float:
+        return FLOAT if scalar is Scalar.F32 else DOUBLE
+    return I1 if scalar is Scalar.BOOL else Type(f"i{scalar.bits}")
+
+
+def in_memory(kind: Type) -> Type:
+    """A Bool takes a byte."""
+    return kind.of("i8") if kind.element == "i1" else kind
+
+
+def to_memory(fn: Function, value: Value) -> Value:
+    return fn.cast("zext", value, in_memory(value.type))
+
+
+def from_memory(fn: Function, value: Value, kind: Type) -> Value:
+    return fn.compare("ne", value, 0) if kind.element == "i1" else value
+
+
+def operate(fn: Function, name: str, kind: Scalar, *args: Value) -> Value:
+    """`kind` is the type of the last operand."""
+    if name == "select":
+        return fn.select(*args)
+    return (_real if kind.is_float else _whole)(fn, name, kind, *args)
+
+
+def _real(fn: Function, name: str, _: Scalar, *args: Value) -> Value:
+    a, b = args[0], args[-1]
+    if name in _FLOAT_OPS:
+        return fn.binary(_FLOAT_OPS[name] + " contract", a, b)
+    if name in _FLOAT_TESTS:
+        return fn.compare(_FLOAT_TESTS[name], a, b)
+    if name in _INTRINSICS:
+        return fn.intrinsic(_INTRINSICS[name], *args)
+    if name == "neg":
+        return fn.let(a.type, f"fneg {a}")
+    if name in vmath.NAMES:
+        return vmath.emit(fn, name, *args)
+    better = fn.select(fn.compare("olt" if name.startswith("min") else "ogt", b, a), b, a)
+    return better if name in ("min", "max") else fn.select(fn.compare("uno", b, b), b, better)
+
+
+def _whole(fn: Function, name: str, kind: Scalar, *args: Value) -> Value:
+    a, b, sign = args[0], args[-1], "s" if kind.is_signed else "u"
+    if name in ("lt", "le", "eq", "ne"):
+        return fn.compare(sign + name if name[0] == "l" else name, a, b)
+    if name.startswith(("min", "max")):
+        return fn.intrinsic(sign + name[:3], a, b)
+    if name == "not":
+        return fn.binary("xor", a, -1)
+    if name == "neg":
+        return fn.binary("sub", constant(a.type, 0), a)
+    if name == "abs":
+        return fn.intrinsic("abs", a, constant(I1, 0)) if kind.is_signed else a
+    if name in ("shl", "shr"):
+        count = fn.intrinsic("umin", b, constant(b.type, kind.bits - 1))
+        if name == "shr" and kind.is_signed:
+            return fn.binary("ashr", a, count)
+        shifted = fn.binary("shl" if name == "shl" else "lshr", a, count)
+        return fn.select(fn.compare("ult", b, kind.bits), shifted, 0)
+    if name in ("floordiv", "mod"):
+        quotient = floor_divide(fn, kind, a, b)
+        return (
+            quotient if name == "floordiv" else fn.binary("sub", a, fn.binary("mul", quotient, b))
+        )
+    return fn.binary(name, a, b)
+
+
+def floor_divide(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
+    one, literal = constant(b.type, 1), not b.name.startswith("%")
+    if literal and b.name not in (constant(b.type, 0).name, constant(b.type, -1).name):
+        return _floored(fn, kind, a, b)  # LLVM multiplies instead
+    zero = fn.compare("eq", b, 0)
+    if kind.bits <= 32:
+        return _by_doubles(fn, kind, a, fn.select(zero, one, b))
+    negates = fn.compare("eq", b, -1) if kind.is_signed else zero
+    safe = fn.select(fn.binary("or", zero, negates), one, b)
+    result = fn.variable(a.type)
+    fn.store(_by_doubles(fn, kind, a, safe), result)
+    # No processor divides vectors of 64 bits, so that is kept for the numbers that need it.
+    sizes = fn.binary("or", *(_whole(fn, "abs", kind, x) for x in (a, safe)))
+    large = fn.compare("ugt", sizes, 2**52)
+    with fn.when(fn.any(large) if a.type.lanes else large, rarely=True):
+        fn.store(_floored(fn, kind, a, safe), result)
+    return fn.select(negates, _whole(fn, "neg", kind, a), fn.load(a.type, result))
+
+
+def _by_doubles(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
+    """Exact below 2**52, where a quotient cannot round to the next integer."""
+    convert = "sitofp" if kind.is_signed else "uitofp"
+    x, y = (fn.cast(convert, value, value.type.of("double")) for value in (a, b))
+    quotient = fn.intrinsic("floor", fn.binary("fdiv", x, y))
+    wide = fn.cast("fptosi", quotient, a.type.of("i64" if kind.bits >= 32 else "i32"))
+    return fn.cast("trunc", fn.let(wide.type, f"freeze {wide}"), a.type)
+
+
+def _floored(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
+    if not kind.is_signed:
+        return fn.binary("udiv", a, b)
+    quotient = fn.binary("sdiv", a, b)
+    rest = fn.binary("sub", a, fn.binary("mul", quotient, b))
+    opposed = fn.compare("slt", fn.binary("xor", rest, b), 0)
+    inexact = fn.binary("and", opposed, fn.compare("ne", rest, 0))
+    return fn.binary("add", quotient, fn.cast("sext", inexact, a.type))
+
+
+def convert(fn: Function, value: Value, source: Scalar, target: Scalar) -> Value:
+    if source is target:
+        return value
+    kind = element(target).times(value.type.lanes)
+    if target is Scalar.BOOL:
+        return fn.compare("une" if source.is_float else "ne", value, 0)
+    if source.is_float and target.is_float:
+        return fn.cast("fpext" if target is Scalar.F64 else "fptrunc", value, kind)
+    if target.is_float:
+        return fn.cast("sitofp" if source.is_signed else "uitofp", value, kind)
+    if source.is_float:
+        return _saturated(fn, value, source, target)
+    widen = "sext" if source.is_signed else "zext"
+    return fn.cast(widen if kind.bits > value.type.bits else "trunc", value, kind)
+
+
+def _saturated(fn: Function, value: Value, source: Scalar, target: Scalar) -> Value:
+    """LLVM's own saturating casts are done one lane at a time on x86."""
+    kind, limit = element(target).times(value.type.lanes), float(target.highest + 1)
+    below = float(np.nextafter(source.dtype.type(limit), source.dtype.type(0)))
+    inside = fn.select(fn.compare("ord", value, value), value, 0.0)
+    inside = fn.select(fn.compare("ogt", inside, target.lowest), inside, target.lowest)
+    inside = fn.select(fn.compare("olt", inside, below), inside, below)
+    whole = fn.cast("fptosi" if target.is_signed else "fptoui", inside, kind)
+    return fn.select(fn.compare("oge", value, limit), constant(kind, target.highest), whole)

@@ -1,0 +1,121 @@
+"""Puts calls, exchanges and jumps together as one job for the pool."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from relalg.backends.cpu import control
+from relalg.backends.cpu.launch import Bound, Call, Phase
+from relalg.backends.cpu.pool import Job, Step, jump
+from relalg.backends.memory import Buffer, Meter
+from relalg.staging.errors import KernelError
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self.bounds: dict[Bound, None] = {}
+        self._steps: list[Step] = []
+        self._kept: list[object] = []
+        self._exchanged: dict[Buffer, None] = {}
+        self._refusals: dict[int, str] = {}
+
+    @property
+    def here(self) -> int:
+        return len(self._steps)
+
+    def words(self, *numbers: int) -> int:
+        self._kept.append(array := np.array(numbers, np.uint64))
+        return array.ctypes.data
+
+    def phases(self, phases: Sequence[Phase], meter: Meter) -> None:
+        self._kept.append(meter)
+        for i, phase in enumerate(phases):
+            function, arguments = self._one_call(phase)
+            self._steps.append(Step(function, arguments, len(phase), meter.address(counts=not i)))
+
+    def _one_call(self, phase: Phase) -> tuple[int, int]:
+        function, arguments, _, _ = phase[0][0]
+        if phase == [[Call(function, arguments, part, len(phase))] for part in range(len(phase))]:
+            return function, arguments
+        calls = self.words(*itertools.chain.from_iterable(itertools.chain.from_iterable(phase)))
+        ends = itertools.accumulate((8 * control.CALL_WORDS * len(c) for c in phase), initial=calls)
+        return control.library()["sequence"], self.words(*ends)
+
+    def control(self, name: str, arguments: int) -> None:
+        self._steps.append(Step(control.library()[name], arguments, 1))
+
+    def exchange(self, pairs: Sequence[tuple[Buffer, Buffer]]) -> None:
+        buffers = [buffer for pair in pairs for buffer in pair]
+        self._exchanged |= dict.fromkeys(buffers)
+        self.control("exchange", self.words(len(pairs), *(buffer.address for buffer in buffers)))
+
+    def refuse(self, test: str, arguments: int, message: str) -> None:
+        """Stop with a `KernelError` if a test holds."""
+        self._refusals[self.here] = message
+        self.control(test, arguments)
+
+    def jump(self, test: str, arguments: int = 0) -> Callable[[int], None]:
+        """Add a jump that is taken if a test holds. Return a function that sets where it goes."""
+        at, function = self.here, control.library()[test]
+        self._steps.append(jump(function, arguments, at))
+        return lambda target: self._steps.__setitem__(at, jump(function, arguments, target))
+
+    def job(self) -> Callable[[], int]:
+        return Job(self._steps, max((step.parts for step in self._steps), default=1)).run
+
+    def recover(self, status: int = 0) -> Exception | None:
+        """Tidy up after a job that stopped, and return the reason if it was one of its steps."""
+        errors = [bound.failure() for bound in self.bounds]
+        for bound in self.bounds:
+            bound.reset()
+        if status - 1 in self._refusals:
+            return KernelError(self._refusals[status - 1])
+        return next(filter(None, errors), None)
+
+    def runner(self, prepare: Callable[..., None] | None = None) -> Callable[..., None]:
+        """A function that runs the job. `prepare` gets its arguments first."""
+        job, printers = self.job(), [bound for bound in self.bounds if bound.prints]
+        if self._exchanged:
+            job = _following(job, list(self._exchanged))
+        is_clean = True
+
+        def run(*numbers: object) -> None:
+            nonlocal is_clean
+            if not is_clean:  # done here, since Ctrl-C could also stop a handler that did it
+                self.recover()
+            if numbers and prepare:
+                prepare(*numbers)
+            is_clean = False
+            try:
+                status = job()
+            finally:
+                for bound in printers:
+                    bound.print()
+            if status:
+                raise self.recover(status) or KernelError("the launch was stopped")
+            is_clean = True
+
+        return run
+
+
+def _following(job: Callable[[], int], buffers: list[Buffer]) -> Callable[[], int]:
+    """A job exchanges only the buffers' cells. However it ends, their arrays have to follow."""
+
+    def follow(before: dict[int, Buffer]) -> None:
+        for buffer in buffers:
+            buffer.adopt(before[buffer.cell.item()])
+
+    def run() -> int:
+        before = {buffer.cell.item(): buffer.twin() for buffer in buffers}
+        try:
+            status = job()
+            follow(before)
+        except BaseException:
+            follow(before)
+            raise
+        return status
+
+    return run

@@ -1,0 +1,372 @@
+"""A program's body for one vector of rows. Control flow becomes masks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from relalg.backends.cpu import arithmetic, fusing, pokes, totals
+from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.arguments import Word
+from relalg.backends.cpu.arithmetic import element
+from relalg.backends.cpu.cells import Cells
+from relalg.backends.cpu.flow import cost, leaves, openers
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import I16, I32, I64, PTR, Value, constant
+from relalg.backends.cpu.notes import Notes
+from relalg.backends.cpu.scatter import Scatter
+from relalg.backends.cpu.spreading import spread
+from relalg.backends.memory import BLOCK, Packing
+from relalg.staging import ir
+from relalg.staging.types import Column, Table, stored_as
+from relalg.staging.unit import ITEMS
+
+_WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
+_POLL_EVERY = 4096
+
+
+@dataclass
+class Services:
+    """What outlives one vector of rows."""
+
+    notes: Notes
+    totals: totals.Totals
+    scatter: Scatter
+    logs: pokes.Logs
+    budget: Value  # turns until the next poll
+
+
+def poll(lanes: Lanes, budget: Value, turns: Value | int = 1) -> None:
+    """Every so often, let the pool stop this part."""
+    fn = lanes.fn
+    left = fn.binary("sub", fn.load(I64, budget), turns)
+    fn.store(left, budget)
+    with fn.when(fn.compare("slt", left, 0), rarely=True):
+        fn.store(constant(I64, _POLL_EVERY), budget)
+        stop = fn.let(I32, f"call i32 {fn.load(PTR, lanes.context).name}({lanes.context})")
+        with fn.when(fn.compare("ne", stop, 0), rarely=True):
+            fn.do("ret i32 1")
+            fn.begin(fn.label())
+
+
+class Body:
+    def __init__(
+        self, lanes: Lanes, services: Services, cells: Cells, program: ir.Program, start: Value
+    ) -> None:
+        self._lanes, self._fn, self._services, self._cells = lanes, lanes.fn, services, cells
+        self._program, self._start = program, start
+        self._own = lanes.run(start, streams=not program.table.periodic)
+        self._values: dict[ir.Value, Value] = {program.row: self._own.vector}
+        self._runs: dict[ir.Value, Positions] = {program.row: self._own}
+        self._invariant: set[ir.Value] = set()
+        self._places: dict[ir.Variable | ir.Label, Value] = {}
+        self._openers = openers(program.body)
+        self._stores: dict[tuple[Column, int], Value] = {}
+
+    def write(self, mask: Value, is_full: Value) -> None:
+        fn, lanes = self._fn, self._lanes
+        self._mask = self._first_mask = mask
+        self._head = fn.spot()
+        with fn.inserting(lanes.invariants):
+            for i, node in enumerate(self._program.parameters):
+                stored = lanes.arguments.word(arithmetic.in_memory(element(node.type)), i)
+                scalar = arithmetic.from_memory(fn, stored, element(node.type))
+                self._hoisted(node, lanes.splat(scalar))
+        with lanes.memory.scope():
+            self._block(self._program.body)
+            if self._stores:
+                self._store_own(mask, is_full)
+
+    def _store_own(self, mask: Value, is_full: Value) -> None:
+        fn, lanes = self._fn, self._lanes
+        places = {place: fn.variable(value.type) for place, value in self._stores.items()}
+        for place, value in self._stores.items():
+            fn.store(value, places[place])
+        with fn.when(fn.binary("xor", is_full, 1), rarely=True), lanes.memory.scope():
+            for place, value in self._stores.items():
+                old = lanes.memory.load(lanes.arguments.slot(*place), self._own, None)
+                fn.store(fn.select(mask, value, old), places[place])
+        lanes.store({p: fn.load(v.type, places[p]) for p, v in self._stores.items()}, self._own)
+
+    def _hoisted(self, node: ir.Value, value: Value) -> None:
+        self._values[node] = value
+        self._invariant.add(node)
+        self._cells.note_invariant(node, value)
+
+    def _get(self, value: ir.Value) -> Value:
+        if isinstance(value, ir.Const):
+            return constant(element(value.type).times(self._lanes.width), value.value)
+        return self._values[value]
+
+    def _rows(self, key: ir.Value) -> Positions:
+        return self._runs.get(key) or Positions(self._get(key))
+
+    def _block(self, block: ir.Block) -> None:
+        with contextlib.ExitStack() as stack:
+            for i, node in enumerate(block):
+                if isinstance(node, ir.Value):
+                    self._define(node)
+                elif not node.blocks:
+                    self._statement(node)
+                else:
+                    self._services.scatter.flush()
+                    self._compound(node)
+                    rest = block[i + 1 :]
+                    if leaves((node,)) and rest and cost(rest[:64]) > _WORTH_SKIPPING:
+                        stack.enter_context(self._unless_idle())
+            self._services.scatter.flush()
+
+    @contextlib.contextmanager
+    def _unless_idle(self) -> Iterator[None]:
+        fn = self._fn
+        after = fn.variable(self._mask.type)
+        fn.store(self._mask, after)
+        with fn.when(fn.any(self._mask)), self._lanes.memory.scope():
+            yield
+            fn.store(self._mask, after)
+        self._mask = fn.load(self._mask.type, after)
+
+    def _define(self, node: ir.Value) -> None:
+        fixed = isinstance(node, ir.LoadGlobal | ir.Extent) or (
+            isinstance(node, ir.Op)
+            and all(isinstance(arg, ir.Const) or arg in self._invariant for arg in node.args)
+        )
+        if fixed:
+            with self._fn.inserting(self._lanes.invariants):
+                self._hoisted(node, self._compute(node))
+        else:
+            self._values[node] = self._compute(node)
+            if isinstance(node, ir.Op):
+                self._cells.note(node)
+                self._note_run(node)
+
+    def _note_run(self, op: ir.Op) -> None:
+        """An item's neighbours in a scratch array lie side by side, as the items do."""
+        match op:
+            case ir.Op(name="add", args=(row, ir.Const(value=step))) if row is self._program.row:
+                start = self._fn.binary("add", self._start, int(step))
+                self._runs[op] = Positions(self._values[op], start)
+
+    def _compute(self, node: ir.Value) -> Value:
+        if self._program.table is ITEMS and isinstance(node, ir.Op) and fusing.is_sum(node):
+            return fusing.add(self._fn, node, self._get)
+        fn, lanes, args = self._fn, self._lanes, list(map(self._get, node.args))
+        kind = stored_as(node.type)
+        match node:
+            case ir.Op(name="cast"):
+                return arithmetic.convert(fn, args[0], stored_as(node.args[0].type), kind)
+            case ir.Op():
+                return arithmetic.operate(fn, node.name, stored_as(node.args[-1].type), *args)
+            case ir.Read():
+                return fn.load(element(kind).times(lanes.width), self._place(node.variable))
+            case ir.Load():
+                slot = lanes.arguments.slot(node.column, node.slot)
+                rows = self._rows(node.args[0])
+                value = lanes.memory.load(slot, rows, self._mask)
+                if isinstance(node.type, Table):
+                    self._runs[node] = Positions(value, home=lanes.memory.side_by_side(slot, rows))
+                return value
+            case ir.LoadGlobal():
+                value = totals.load(lanes, totals.address(lanes, node.register, node.slot), kind)
+                return lanes.splat(fn.extract(value, 0))
+            case ir.Lookup():
+                spare = (0,) * 16  # a lane loads 16 bytes
+                base = fn.module.table(arithmetic.in_memory(element(kind)), node.numbers + spare)
+                table = Slot(base, Packing(0, kind.dtype.itemsize, 1), element(kind))
+                return lanes.memory.load(table, Positions(args[0]), self._mask)
+            case ir.Require():
+                missing = fn.binary("and", self._mask, fn.compare("slt", args[0], 0))
+                self._services.notes.fail(lanes, node, missing, self._start, ())
+                self._runs[node] = self._rows(node.args[0])
+                return args[0]
+            case ir.RowId():
+                return self._row_id(node.args[0])
+            case ir.Extent():
+                size = lanes.arguments.size(Word.EXTENT, node.table, node.axis)
+                return lanes.splat(fn.cast("trunc", size, I32))
+            case ir.Coordinate():
+                return self._cells.coordinate(node, args[0])
+        assert isinstance(node, ir.Cell)
+        self._runs[node] = self._cells.cell(node, args)
+        return self._runs[node].vector
+
+    def _row_id(self, key: ir.Value) -> Value:
+        lanes, table = self._lanes, ir.table_of(key)
+        if table.periodic:
+            return self._cells.row_id(key, self._get(key))
+        if table not in lanes.layout.renumbered:
+            return self._get(key)
+        ids = lanes.arguments.array(Word.ROW_IDS, table)
+        return lanes.memory.load(ids, self._rows(key), self._mask)
+
+    def _place(self, owner: ir.Variable | ir.Label) -> Value:
+        if owner not in self._places:
+            lanes = self._lanes
+            kind = element(owner.type) if isinstance(owner, ir.Variable) else lanes.bit
+            self._places[owner] = self._fn.variable(kind.times(lanes.width))
+            with self._fn.inserting(
+                self._head
+            ):  # a fresh start, so that no vector waits for the last
+                self._fn.store(constant(kind.times(lanes.width), 0), self._places[owner])
+        return self._places[owner]
+
+    def _statement(self, node: ir.Node) -> None:
+        fn, lanes, services, mask = self._fn, self._lanes, self._services, self._mask
+        args = list(map(self._get, node.args))
+        match node:
+            case ir.Assign():
+                place, value = self._place(node.variable), args[0]
+                if mask != self._first_mask and node not in self._openers:
+                    value = fn.select(mask, value, fn.load(value.type, place))
+                fn.store(value, place)
+            case ir.Store(reduction=None) if node.args[0] is not self._program.row:
+                pokes.poke(lanes, lanes.arguments.slot(node.column, node.slot), *args, mask=mask)
+            case ir.Claim():
+                place, slot = (
+                    self._place(node.variable),
+                    lanes.arguments.slot(node.column, node.slot),
+                )
+                old = pokes.claim(lanes, slot, args[0], mask)
+                fn.store(fn.select(mask, old, fn.load(old.type, place)), place)
+            case ir.Prefetch():
+                slot = lanes.arguments.slot(node.column, node.slot)
+                if slot.packing.lanes == 1:
+                    record = lanes.memory.addresses(slot.base, args[0], slot.packing.stride)
+                    for lane in range(lanes.width):
+                        fn.prefetch(record(lane))
+            case ir.Append():
+                services.logs.append(node, args, mask)
+            case ir.Store(reduction=None):
+                self._stores[node.column, node.slot] = args[1]
+            case ir.Store():
+                services.scatter.add(node, args[0], args[1], mask)
+            case ir.StoreGlobal(reduction=None):  # in a scalar step, whose row is in lane 0
+                with fn.when(fn.any(mask)):
+                    stored = arithmetic.to_memory(fn, fn.extract(args[0], 0))
+                    fn.store(stored, totals.address(lanes, node.register, node.slot))
+            case ir.StoreGlobal():
+                services.totals.add(lanes, node, args[0], mask)
+            case ir.Leave():
+                place = self._place(node.label)
+                fn.store(fn.binary("or", fn.load(mask.type, place), mask), place)
+                self._mask = lanes.nobody
+            case ir.Print():
+                services.notes.print(lanes, node, mask, self._start, args)
+            case ir.Fail():
+                services.notes.fail(lanes, node, mask, self._start, args)
+
+    def _compound(self, node: ir.Node) -> None:
+        fn, entering = self._fn, self._mask
+        match node:
+            case ir.If():
+                test, ends = self._get(node.args[0]), []
+                for block, side in zip(node.blocks, (test, fn.binary("xor", test, 1)), strict=True):
+                    self._mask = fn.binary("and", entering, side)
+                    costly = cost(block) > _WORTH_SKIPPING
+                    with self._unless_idle() if costly else self._lanes.memory.scope():
+                        self._block(block)
+                    ends.append(self._mask)
+                self._mask = fn.binary("or", *ends)
+            case ir.Scope():
+                place = self._place(node.label)
+                fn.store(self._lanes.nobody, place)
+                with self._lanes.memory.scope():
+                    self._block(node.blocks[0])
+                self._mask = fn.binary("or", self._mask, fn.load(entering.type, place))
+            case ir.Loop():
+                self._loop(node)
+            case ir.ForEach():
+                self._for_each(node)
+            case ir.Spread():
+                self._spread(node)
+        if not leaves((node,)):
+            self._mask = entering
+
+    def _loop(self, node: ir.Loop) -> None:
+        fn = self._fn
+        going, head, after = fn.variable(self._mask.type), fn.label(), fn.label()
+        fn.store(self._mask, going)
+        fn.fall_into(head)
+        self._mask = fn.load(self._mask.type, going)
+        fn.jump_unless(fn.any(self._mask), after)
+        with self._lanes.memory.scope():
+            self._block(node.blocks[0])
+        fn.store(self._mask, going)
+        poll(self._lanes, self._services.budget)
+        fn.jump(head)
+        fn.begin(after)
+        self._mask = self._lanes.nobody
+
+    def _spread(self, node: ir.Spread) -> None:
+        """Each lane in turn has all the lanes, for the numbers in its range."""
+        fn, lanes, outer = self._fn, self._lanes, (self._values, self._runs, self._cells)
+        inside = set(ir.walk(node.blocks[0]))
+        used = {arg: None for each in ir.walk(node.blocks[0]) for arg in fusing.operands(each)}
+        varying = [
+            x for x in used if x in self._values and x not in inside and x not in self._invariant
+        ]
+        sums = [
+            (self._place(variable), stored_as(variable.type), how) for variable, how in node.sums
+        ]
+        first, stop, *_ = ranges = list(map(self._get, node.args))
+        given = list({self._values[value]: None for value in varying})
+        with spread(lanes, self._mask, ranges, given, sums) as (rows, self._mask, splats):
+            self._values = self._values | {x: splats[given.index(outer[0][x])] for x in varying}
+            self._values[node.number], self._runs = rows.vector, {node.number: rows}
+            self._cells = Cells(lanes, None, self._program.row, self._start)
+            self._block(node.blocks[0])
+        self._values, self._runs, self._cells = outer
+        length = fn.cast("sext", fn.extract(fn.binary("sub", stop, first), 0), I64)
+        poll(lanes, self._services.budget, fn.intrinsic("smax", length, constant(I64, 1)))
+
+    def _for_each(self, node: ir.ForEach) -> None:
+        fn, lanes = self._fn, self._lanes
+        sliced = node.args[0] is self._program.row and node.inverse in lanes.layout.sliced
+        going = fn.variable(self._mask.type)
+        fn.store(self._mask, going)
+        with (self._slices if sliced else self._lists)(node, going) as (rows, present):
+            self._values[node.row], self._runs[node.row] = rows.vector, rows
+            self._mask = present
+            self._block(node.blocks[0])
+            if leaves(node.blocks[0]):
+                left = fn.binary("xor", present, self._mask)
+                fn.store(fn.binary("xor", fn.load(left.type, going), left), going)
+        self._mask = fn.load(lanes.bit, going)
+
+    @contextlib.contextmanager
+    def _slices(self, node: ir.ForEach, going: Value) -> Iterator[tuple[Positions, Value]]:
+        fn, lanes, buffer = self._fn, self._lanes, self._lanes.arguments.buffer
+        bounds = fn.offset(
+            buffer(Word.SLICES, node.inverse), fn.binary("udiv", self._start, BLOCK), 4
+        )
+        first, stop = (fn.cast("zext", fn.load(I32, fn.offset(bounds, k)), I64) for k in (0, 4))
+        lane = fn.binary("and", self._start, BLOCK - 1) if lanes.width < BLOCK else constant(I64, 0)
+        with fn.count(first, stop) as block, lanes.memory.scope():
+            bits = fn.load(I16, fn.offset(buffer(Word.MASKS, node.inverse.table), block, 2))
+            present = fn.binary("and", fn.load(lanes.bit, going), lanes.mask(bits, self._start))
+            start = fn.binary("add", fn.binary("mul", block, BLOCK), lane)
+            yield lanes.run(start, streams=True), present
+        poll(lanes, self._services.budget, fn.binary("sub", stop, first))
+
+    @contextlib.contextmanager
+    def _lists(self, node: ir.ForEach, going: Value) -> Iterator[tuple[Positions, Value]]:
+        fn, lanes, array = self._fn, self._lanes, self._lanes.arguments.array
+        target = Positions(self._get(node.args[0]))
+        first, stop = (
+            lanes.memory.load(array(Word.STARTS, node.inverse, offset=k), target, self._mask)
+            for k in (0, 4)
+        )
+        cursor, head, after = fn.variable(first.type), fn.label(), fn.label()
+        fn.store(first, cursor)
+        fn.fall_into(head)
+        index = fn.load(first.type, cursor)
+        present = fn.binary("and", fn.load(lanes.bit, going), fn.compare("slt", index, stop))
+        fn.jump_unless(fn.any(present), after)
+        with lanes.memory.scope():
+            entries = array(Word.ENTRIES, node.inverse)
+            yield Positions(lanes.memory.load(entries, Positions(index), present)), present
+        fn.store(fn.select(present, fn.binary("add", index, 1), index), cursor)
+        poll(lanes, self._services.budget)
+        fn.jump(head)
+        fn.begin(after)

@@ -1,0 +1,181 @@
+"""Grid cells: from coordinates to positions, and back.
+
+A vector's rows lie in one line of the grid. So its coordinates are the same in every lane, except
+the last, which counts up; and a neighbour at a fixed offset is a plain vector load, unless the
+offset leaves the line. The body of a stencil is therefore written twice: once for the inside of a
+line, and once for its ends.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from relalg.backends.cpu import arithmetic
+from relalg.backends.cpu.access import Positions
+from relalg.backends.cpu.arguments import Word
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import I32, I64, Spot, Value, constant
+from relalg.staging import ir
+from relalg.staging.types import Scalar, Table
+
+
+class Course(NamedTuple):
+    """An integer that is `fixed` for a whole line, plus the own last coordinate if it `counts`."""
+
+    fixed: Value
+    counts: bool = False
+
+
+class Line:
+    """The line of the kernel's own grid that the current run lies in."""
+
+    def __init__(self, lanes: Lanes, table: Table, start: Value) -> None:
+        fn, size = lanes.fn, lanes.arguments.size
+        self.table, pitch = table, size(Word.PITCH, table)
+        number = fn.binary("udiv", start, pitch)
+        self.first = fn.binary("mul", number, pitch)
+        self.outer = [number]
+        if len(table.periodic) == 3:
+            middle = size(Word.EXTENT, table, 1)
+            self.outer = [fn.binary("udiv", number, middle), fn.binary("urem", number, middle)]
+        self.head: Spot = fn.spot()
+        self.inside = constant(I64, 0), pitch  # where every offset stays in its line
+
+
+class Cells:
+    def __init__(self, lanes: Lanes, line: Line | None, row: ir.Input, start: Value) -> None:
+        self._lanes, self._fn, self._line = lanes, lanes.fn, line
+        self._courses: dict[ir.Value, Course] = {}
+        self._known: dict[ir.Value, tuple[list[Value], list[Course | None]]] = {}
+        self.inside = False  # whether the code being written is for the inside of a line
+        self.has_inside = False
+        if line is not None:
+            self.along = lanes.fn.binary("sub", start, line.first)
+            outer = [lanes.splat(lanes.fn.cast("trunc", x, I32)) for x in line.outer]
+            courses: list[Course | None] = [*map(Course, line.outer), Course(_ZERO, counts=True)]
+            self._known[row] = [*outer, lanes.counting(self.along)], courses
+
+    def _size(self, kind: Value, *need: object) -> Value:
+        """A table's size, in the type of `kind`."""
+        size = self._lanes.arguments.size(*need)
+        with self._fn.inserting(self._lanes.invariants):
+            scalar = self._fn.cast("trunc", size, kind.type.times(0))
+            return self._lanes.splat(scalar) if kind.type.lanes else scalar
+
+    def _course(self, value: ir.Value) -> Course | None:
+        if isinstance(value, ir.Const) and value.type in (Scalar.I32, Scalar.I64):
+            return Course(constant(I64, value.value))
+        return self._courses.get(value)
+
+    def note_invariant(self, value: ir.Value, vector: Value) -> None:
+        if self._line is not None and value.type in (Scalar.I32, Scalar.I64):
+            fn = self._fn
+            self._courses[value] = Course(fn.cast("sext", fn.extract(vector, 0), I64))
+
+    def note(self, op: ir.Op) -> None:
+        """Follow a coordinate through integer arithmetic."""
+        courses = [course for arg in op.args if (course := self._course(arg))]
+        if (
+            self._line is None
+            or len(courses) < len(op.args)
+            or op.type not in (Scalar.I32, Scalar.I64)
+        ):
+            return
+        fn, a, b = self._fn, courses[0], courses[-1]
+        if op.name == "cast" and op.type is Scalar.I64:
+            self._courses[op] = a
+        elif {
+            "add": a.counts + b.counts < 2,
+            "sub": not b.counts,
+            "mul": not (a.counts or b.counts),
+        }.get(op.name):
+            with fn.inserting(self._line.head):
+                fixed = fn.binary(op.name, a.fixed, b.fixed)
+                if op.type is Scalar.I32:
+                    fixed = fn.cast("sext", fn.cast("trunc", fixed, I32), I64)
+            self._courses[op] = Course(fixed, a.counts or b.counts)
+
+    def coordinates(self, cell: ir.Value, key: Value) -> list[Value]:
+        if cell in self._known:
+            return self._known[cell][0]
+        fn, table, found = self._fn, ir.table_of(cell), []
+        for axis in reversed(range(1, len(table.periodic))):
+            last = axis == len(table.periodic) - 1
+            size = self._size(key, *((Word.PITCH, table) if last else (Word.EXTENT, table, axis)))
+            above = arithmetic.floor_divide(fn, Scalar.I32, key, size)
+            found.append(fn.binary("sub", key, fn.binary("mul", above, size)))
+            key = above
+        return [key, *reversed(found)]
+
+    def coordinate(self, node: ir.Coordinate, key: Value) -> Value:
+        course = self._known[node.args[0]][1][node.axis] if node.args[0] in self._known else None
+        if course is not None:
+            self._courses[node] = course
+        return self.coordinates(node.args[0], key)[node.axis]
+
+    def row_id(self, cell: ir.Value, key: Value) -> Value:
+        return self._flattened(ir.table_of(cell), self.coordinates(cell, key), padded=False)
+
+    def _flattened(self, table: Table, coordinates: list[Value], *, padded: bool = True) -> Value:
+        total = coordinates[0]
+        for axis, x in list(enumerate(coordinates))[1:]:
+            last = padded and axis == len(coordinates) - 1
+            size = self._size(x, *((Word.PITCH, table) if last else (Word.EXTENT, table, axis)))
+            total = self._fn.binary("add", self._fn.binary("mul", total, size), x)
+        return total
+
+    def _fitted(self, table: Table, axis: int, x: Value) -> Value:
+        fn, size = self._fn, self._size(x, Word.EXTENT, table, axis)
+        if not table.periodic[axis]:
+            low = fn.intrinsic("smax", x, constant(x.type, 0))
+            return fn.intrinsic("smin", low, fn.binary("sub", size, 1))
+        # Nearly always one period is enough, and a division is not needed.
+        near = fn.select(fn.compare("slt", x, 0), fn.binary("add", x, size), x)
+        near = fn.select(fn.compare("sge", x, size), fn.binary("sub", x, size), near)
+        result, far = fn.variable(x.type), fn.compare("uge", near, size)
+        fn.store(near, result)
+        with fn.when(fn.any(far) if x.type.lanes else far, rarely=True):
+            kind = Scalar.I32 if x.type.bits == 32 else Scalar.I64
+            fn.store(arithmetic.operate(fn, "mod", kind, x, size), result)
+        return fn.load(x.type, result)
+
+    def cell(self, node: ir.Cell, coordinates: list[Value]) -> Positions:
+        fn, table, line = self._fn, ir.table_of(node), self._line
+        *outer, last = courses = list(map(self._course, node.args))
+        fixed = [course.fixed for course in outer if course and not course.counts]
+        if line is not None and len(fixed) == len(outer) and last and last.counts:
+            level = last.fixed == _ZERO and table is line.table
+            self.has_inside |= not level
+            if level or self.inside:
+                return self._in_line(node, line, fixed, last, level=level)
+        vector = I32.times(self._lanes.width)
+        fitted = [
+            fn.cast("trunc", self._fitted(table, axis, x), vector)
+            for axis, x in enumerate(coordinates)
+        ]
+        self._known[node] = fitted, [None] * len(courses)
+        return Positions(self._flattened(table, fitted))
+
+    def _in_line(
+        self, node: ir.Cell, line: Line, outer: list[Value], last: Course, *, level: bool
+    ) -> Positions:
+        fn, lanes, table = self._fn, self._lanes, ir.table_of(node)
+        with fn.inserting(line.head):
+            outer = [self._fitted(table, axis, x) for axis, x in enumerate(outer)]
+            first = self._flattened(table, [*outer, last.fixed])
+            if not level:
+                # Far offsets are cut short, so that the bounds below cannot overflow.
+                offset = fn.intrinsic("smax", last.fixed, constant(I64, -(2**40)))
+                offset = fn.intrinsic("smin", offset, constant(I64, 2**40))
+                room = fn.binary("sub", self._size(offset, Word.EXTENT, table, len(outer)), offset)
+                line.inside = (
+                    fn.intrinsic("smax", line.inside[0], fn.binary("sub", _ZERO, offset)),
+                    fn.intrinsic("smin", line.inside[1], room),
+                )
+        vectors = [lanes.splat(fn.cast("trunc", x, I32)) for x in outer]
+        along = lanes.counting(fn.binary("add", self.along, last.fixed))
+        self._known[node] = [*vectors, along], [*map(Course, outer), last]
+        return lanes.run(fn.binary("add", first, self.along), aligned=level)
+
+
+_ZERO = constant(I64, 0)

@@ -1,0 +1,122 @@
+"""The CPU device: compiles a program for a layout, and binds it to a store's buffers."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+
+from relalg.backends.commands import Commands, Task
+from relalg.backends.cpu import jit, sharing, tiling
+from relalg.backends.cpu.assembler import Assembler
+from relalg.backends.cpu.cores import default_threads
+from relalg.backends.cpu.launch import Bound, Compiled, following
+from relalg.backends.cpu.lowering import lower
+from relalg.backends.cpu.recorder import Recorder
+from relalg.backends.cpu.target import Target, host
+from relalg.backends.device import Device, Launch, Recording, parameter_struct
+from relalg.backends.layout import Layout
+from relalg.backends.memory import BLOCK, Data
+from relalg.staging import ir
+from relalg.staging.unit import TASKS
+
+GRAIN = 8000  # vector instructions: less work than this is not worth another thread
+
+_compiled = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Target], Compiled]]()
+
+
+class CpuDevice(Device):
+    """Tests force what would not pay: a `grain` of 1 threads, reorders and tiles the smallest
+    tables, and `scatter` names a strategy of `sharing`, or "gather"."""
+
+    name = "cpu"
+    optimises = spreads = True
+    forms = ("llvm", "assembly")
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        target: Target | None = None,
+        grain: int = GRAIN,
+        scatter: str | None = None,
+    ) -> None:
+        self.threads = threads or default_threads()
+        self._target, self._grain = target, grain
+        self.is_eager, self.scatter = grain == 1, scatter
+
+    @property
+    def target(self) -> Target:
+        return self._target or host()
+
+    def compile(self, program: ir.Program, data: Data) -> Compiled:
+        known, key = _compiled.setdefault(program, {}), (Layout.of(program, data), self.target)
+        if key not in known:
+            lowered = lower(program, key[0], self.target.width)
+            known[key] = Compiled(lowered, jit.load(lowered.text, self.target, ["rows", "merge"]))
+        return known[key]
+
+    def _bound(self, data: Data, task: Task, shares: sharing.Sharing | None = None) -> Bound:
+        compiled, blocks = self.compile(task.program, data), len(task.rows.blocks)
+        if shares is None:
+            worth = min(blocks, blocks * compiled.lowered.cost // self._grain, self.threads)
+            threads = 1 if compiled.lowered.notes.prints else max(worth, 1)
+            wanted = self.scatter if self.scatter in sharing.STRATEGIES and threads > 1 else None
+            shares = sharing.choose(task, compiled.lowered.accumulators, data, threads, wanted)
+        return Bound(task, compiled, data, shares)
+
+    def bind(self, task: Task, data: Data) -> Launch:
+        return self._launch(self._bound(data, task), data)
+
+    def bind_range(self, program: ir.Program, data: Data) -> Launch:
+        task, lowered = Task.bare(program), self.compile(program, data).lowered
+        if program.table is TASKS:  # each has a block to itself, and is worth a thread
+            is_serial, size, cost = False, BLOCK, self._grain
+        else:
+            # In the order of their rows, claims need no atomics and always come out the same.
+            is_serial = any(isinstance(node, ir.Claim | ir.Print) for node in ir.walk(program.body))
+            size, cost = 1, lowered.cost
+        known: dict[int, tuple[Bound, Launch]] = {}
+
+        def run(count: int, *numbers: object) -> None:
+            count *= size
+            blocks = -(-count // BLOCK)
+            worth = 1 if is_serial else max(min(blocks, blocks * cost // self._grain), 1)
+            threads = self.threads if worth >= self.threads else 1 << (worth.bit_length() - 1)
+            if threads not in known:
+                shares = sharing.anywhere(task.rows, lowered.accumulators, data, threads)
+                bound = self._bound(data, task, shares)
+                known[threads] = bound, self._launch(bound, data)
+            bound, launch = known[threads]
+            bound.deal(count)
+            launch(*numbers)
+
+        return run
+
+    def _launch(self, bound: Bound, data: Data) -> Launch:
+        task, job = bound.task, Assembler()
+        words, job.bounds[bound] = bound.arguments(), None
+        job.phases(bound.phases(words), data.meter(task.program.name, task.traffic))
+        pack = functools.partial(parameter_struct(task.program).pack_into, words.data, 0)
+        return following([bound], job.runner(pack))
+
+    def record(self, commands: Commands, data: Data) -> Recording:
+        tile = functools.partial(tiling.plan, data=data, threads=self.threads, always=self.is_eager)
+        return Recorder(data, functools.partial(self._bound, data), tile).record(commands)
+
+    def explain(self, task: Task, data: Data) -> dict[str, str]:
+        bound = self._bound(data, task)
+        shares = bound.sharing
+        found = {
+            "vector width": f"{self.target.width} lanes ({self.target.cpu})",
+            "threads": f"{max(map(len, shares.phases))} of {self.threads}",
+        }
+        if shares.windows:
+            notes = filter(None, (shares.strategy, shares.note, f"{bound.scatter_bytes:,} bytes"))
+            found["scatter"] = ", ".join(notes)
+        return found
+
+    def code(self, task: Task, data: Data, form: str) -> str:
+        text = self.compile(task.program, data).lowered.text
+        return jit.assembly(text, self.target) if form == "assembly" else text
+
+    def describe(self) -> str:
+        return f"{self.target.cpu}, {self.target.width} lanes, {self.threads} threads"

@@ -1,0 +1,63 @@
+"""What the parts of the lowering share while they write one function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from relalg.backends.cpu.access import Memory, Positions
+from relalg.backends.cpu.arguments import Arguments, Need
+from relalg.backends.cpu.llvm import I1, I32, I64, PTR, Module, Type, Value, constant, constants
+from relalg.backends.layout import Layout
+from relalg.backends.memory import BLOCK
+from relalg.staging.types import Column
+
+
+class Lanes:
+    """A function that runs one part of a step, on `width` rows at a time."""
+
+    def __init__(
+        self, module: Module, name: str, width: int, layout: Layout, needs: dict[Need, int]
+    ) -> None:
+        self.fn = fn = module.function(name, I32, [PTR, I64, I64, PTR])
+        _, self.part, self.parts, self.context = fn.parameters
+        self.width, self.layout = width, layout
+        self.arguments = Arguments(fn, layout, needs)
+        self.memory = Memory(fn, width)
+        self.bit = I1.times(width)
+        self.nobody = constant(self.bit, 0)
+        self.invariants = fn.spot()
+
+    def splat(self, scalar: Value) -> Value:
+        return self.fn.splat(scalar, self.width)
+
+    def counting(self, first: Value) -> Value:
+        """`first`, `first + 1`, ... in 32 bits."""
+        start = self.splat(self.fn.cast("trunc", first, I32))
+        return self.fn.binary("add", start, constants(I32, range(self.width)))
+
+    def run(self, start: Value, *, aligned: bool = True, streams: bool = False) -> Positions:
+        return Positions(self.counting(start), start, aligned, streams)
+
+    def mask(self, bits: Value, start: Value) -> Value:
+        """The lanes of a block's 16 bits that the vector at position `start` has."""
+        fn = self.fn
+        if self.width == BLOCK:
+            return fn.cast("bitcast", bits, self.bit)
+        # With no registers for masks, a cast would be done a bit at a time.
+        first = fn.cast("trunc", fn.binary("and", start, BLOCK - 1), I32)
+        ours = self.splat(fn.binary("lshr", fn.cast("zext", bits, I32), first))
+        each = constants(I32, [1 << lane for lane in range(self.width)])
+        return fn.compare("eq", fn.binary("and", ours, each), each)
+
+    def bits(self, mask: Value) -> Value:
+        return self.fn.cast("zext", self.fn.cast("bitcast", mask, Type(f"i{self.width}")), I64)
+
+    def variable(self, initial: Value) -> Value:
+        place = self.fn.variable(initial.type)
+        with self.fn.at_entry():
+            self.fn.store(initial, place)
+        return place
+
+    def store(self, values: Mapping[tuple[Column, int], Value], rows: Positions) -> None:
+        slots = {self.arguments.slot(*place): value for place, value in values.items()}
+        self.memory.store(slots, rows, self.arguments.filled(list(values)))

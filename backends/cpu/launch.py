@@ -1,0 +1,197 @@
+"""A compiled task with its arguments and its scratch memory, as calls for a job to make."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.commands import Task
+from relalg.backends.cpu import jit
+from relalg.backends.cpu.arguments import Word
+from relalg.backends.cpu.lowering import Lowered
+from relalg.backends.cpu.notes import LOG_SIZE
+from relalg.backends.cpu.scatter import Accumulator, Window
+from relalg.backends.cpu.schedule import dealt
+from relalg.backends.cpu.sharing import Sharing
+from relalg.backends.device import failure, parameter_struct
+from relalg.backends.memory import BLOCK, Buffer, Data
+from relalg.staging.operations import identity
+from relalg.staging.text import render
+
+_MERGE_GRAIN = 256  # blocks: fewer are not worth another thread
+
+
+class Compiled(NamedTuple):
+    lowered: Lowered
+    library: jit.Library
+
+
+class Call(NamedTuple):
+    function: int
+    arguments: int
+    part: int
+    parts: int
+
+
+Phase = list[list[Call]]
+"""For each thread, the calls that it makes in turn. A barrier follows."""
+
+
+@functools.lru_cache(32)
+def _runs(count: int, parts: int) -> Buffer:
+    """The launches of one step mostly have the same count."""
+    return Buffer().fill(dealt(count, parts))
+
+
+class Bound:
+    def __init__(self, task: Task, compiled: Compiled, data: Data, sharing: Sharing) -> None:
+        self.task, self.sharing, self._data = task, sharing, data
+        self._lowered, self._library = lowered, _ = compiled
+        self._rows, parts = data.rows(task.program.table), sharing.division.parts
+        self._kept: list[object] = []  # what the argument words hold only the address of
+        self._scratch: dict[Any, Buffer] = {
+            Word.RUNS: Buffer().fill(sharing.division.runs(self._rows.pitch)),
+            Word.NOTES: Buffer(parts * lowered.notes.size),
+            Word.TOTALS: Buffer(parts * lowered.totals_size),
+            Word.LOG: Buffer(8 + LOG_SIZE if lowered.notes.prints else 0),
+        }
+        self._records = {sums: self._accumulator(sums) for sums in lowered.accumulators}
+        self.prints = lowered.notes.prints
+        self._count = -1
+        self.reset()
+
+    def deal(self, count: int) -> None:
+        """From now on, run the positions below `count`."""
+        if count != self._count:
+            self._count = -1
+            self._scratch[Word.RUNS].adopt(_runs(count, self.sharing.division.parts))
+            self._count = count
+
+    def follow(self) -> None:
+        """Have an elastic task run the rows that its table has now."""
+        self.deal(self._rows.shape[0])
+
+    @property
+    def scatter_bytes(self) -> int:
+        return sum(len(records.data) for records in self._records.values())
+
+    def _accumulator(self, sums: Accumulator) -> Buffer:
+        """Make room for the records, and describe each part's and each copy's to the code."""
+        bounds = self.sharing.windows[sums.table] * BLOCK
+        used = bounds[bounds[:, 0] < bounds[:, 1]]
+        lowest, highest = (used.min(), used.max()) if len(used) else (0, 0)
+        windows = np.zeros((len(bounds), len(Window)), np.int64)
+        windows[:, [Window.FIRST, Window.STOP]] = bounds
+        if self.sharing.is_shared:
+            for phase in self.sharing.phases:
+                for thread, parts in enumerate(phase):
+                    windows[parts, Window.IDLE] = highest + thread * BLOCK
+            starts, size = np.array(-lowest), windows[:, Window.IDLE].max() + BLOCK - lowest
+        else:
+            windows[:, Window.IDLE] = bounds[:, 1]
+            ends = np.cumsum(bounds[:, 1] - bounds[:, 0] + BLOCK)
+            starts, size = ends - BLOCK - bounds[:, 1], ends[-1]
+        records = Buffer(int(size) * sums.stride)
+        windows[:, Window.BASE] = records.data.ctypes.data + starts * sums.stride
+        copies = [[windows[0, 0], lowest, highest, 0]] if self.sharing.is_shared else windows
+        folds = np.concatenate([[[len(copies), lowest, highest, 0]], copies])
+        self._scratch[Word.WINDOWS, sums] = Buffer().fill(windows)
+        self._scratch[Word.FOLDS, sums] = Buffer().fill(folds)
+        return records
+
+    def arguments(
+        self, numbers: tuple[Any, ...] | None = None, swapped: Mapping[Buffer, Buffer] | None = None
+    ) -> NDArray[np.uint64]:
+        """New argument words. With `swapped`, each of its buffers is replaced by another."""
+        words = np.zeros(len(self.task.program.parameters) + len(self._lowered.needs), np.uint64)
+        for i, need in enumerate(self._lowered.needs, len(self.task.program.parameters)):
+            word = self._word(*need)
+            if isinstance(word, Buffer):
+                self._kept.append(word := (swapped or {}).get(word, word))
+            words[i] = word.address if isinstance(word, Buffer) else word
+        if numbers is not None:
+            parameter_struct(self.task.program).pack_into(words.data, 0, *numbers)
+        self._kept.append(words)
+        return words
+
+    def _word(self, word: Any, *about: Any) -> Buffer | int:
+        data = self._data
+        match word:
+            case Word.PARTS:
+                return self.sharing.division.parts
+            case Word.EXTENT:
+                return int(data.rows(about[0]).shape[about[1]])
+            case Word.PITCH:
+                return data.rows(*about).pitch
+            case Word.COLUMN:
+                return data.places(about[0])[int(about[1])].buffer
+            case Word.REGISTER:
+                return data.register(*about)
+            case Word.ROW_IDS:
+                return data.rows(*about).row_ids or 0
+            case Word.MASKS:
+                return data.rows(*about).masks
+            case Word.SLICES:
+                return data.slices(*about) or 0
+            case Word.STARTS:
+                return data.lists(*about).starts
+            case Word.ENTRIES:
+                return data.lists(*about).entries
+        return self._scratch[(word, *about) if about else word]
+
+    def call(self, words: NDArray[np.uint64], part: int) -> Call:
+        return Call(self._library["rows"], words.ctypes.data, part, self.sharing.division.parts)
+
+    def phases(self, words: NDArray[np.uint64]) -> list[Phase]:
+        phases = [
+            [[self.call(words, part) for part in parts] for parts in phase]
+            for phase in self.sharing.phases
+        ]
+        if self._records or self._lowered.totals_size:
+            blocks = sum(int(np.ptp(window)) for window in self.sharing.windows.values())
+            parts = max(1, min(max(map(len, phases)), blocks // _MERGE_GRAIN))
+            merge, address = self._library["merge"], words.ctypes.data
+            phases.append([[Call(merge, address, part, parts)] for part in range(parts)])
+        return phases
+
+    def reset(self) -> None:
+        """Clear what a launch that was stopped has left behind."""
+        for sums, records in self._records.items():
+            records.data.view(sums.kind.dtype)[:] = identity(sums.reduction, sums.kind)
+        self._scratch[Word.NOTES].data[:] = 0
+
+    def _by_row(self, found: list[tuple[int, Any, list[Any]]]) -> list[tuple[int, Any, list[Any]]]:
+        ids = self._rows.ids_at(np.array([position for position, _, _ in found], np.int64))
+        return [(int(ids[i]), found[i][1], found[i][2]) for i in np.argsort(ids, kind="stable")]
+
+    def failure(self) -> Exception | None:
+        notes, program = self._lowered.notes, self.task.program
+        each = self._scratch[Word.NOTES].data.reshape(-1, notes.size)
+        found = self._by_row([lane for note in each for lane in notes.read(note, most=1)])
+        return failure(program.name, program.table, *found[0]) if found else None
+
+    def print(self) -> None:
+        log = self._scratch[Word.LOG]
+        wanted = int(log.data[:8].view(np.int64)[0])
+        lines = self._by_row(list(self._lowered.notes.read(log.data[8 : 8 + wanted])))
+        log.data[: 8 + wanted] = 0
+        sys.stdout.write("".join(render(site.template, shown) for _, site, shown in lines))
+        if wanted > LOG_SIZE:
+            sys.stdout.write(f"[{self.task.program.name} printed more than one launch can hold]\n")
+
+
+def following(bounds: Iterable[Bound], run: Callable[..., None]) -> Callable[..., None]:
+    """A function that deals the rows of the elastic tasks among these anew, and then runs."""
+    elastic = [bound for bound in bounds if bound.task.is_elastic]
+
+    def follow(*numbers: Any) -> None:
+        for bound in elastic:
+            bound.follow()
+        run(*numbers)
+
+    return follow if elastic else run

@@ -1,0 +1,116 @@
+"""From a program to an LLVM module: `rows` runs a part's rows, and `merge` folds their sums."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from relalg.backends.cpu import scatter
+from relalg.backends.cpu.arguments import Need, Word
+from relalg.backends.cpu.body import Body, Services, poll
+from relalg.backends.cpu.cells import Cells, Line
+from relalg.backends.cpu.flow import cost
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import I16, I32, I64, Module, Value, constant
+from relalg.backends.cpu.notes import Notes
+from relalg.backends.cpu.pokes import Logs
+from relalg.backends.cpu.scalar import ScalarBody
+from relalg.backends.cpu.scatter import Accumulator, Scatter
+from relalg.backends.cpu.schedule import RUN_BYTES
+from relalg.backends.cpu.totals import Totals
+from relalg.backends.layout import Layout
+from relalg.backends.memory import BLOCK
+from relalg.staging import ir
+from relalg.staging.passes.promote import promote_own_fields
+from relalg.staging.passes.registers import promote_globals
+from relalg.staging.unit import TASKS
+
+
+@dataclass(frozen=True)
+class Lowered:
+    text: str
+    needs: list[Need]  # the argument's words, after the parameters
+    notes: Notes
+    totals_size: int
+    accumulators: list[Accumulator]
+    cost: int  # of one vector of rows
+
+
+def lower(program: ir.Program, layout: Layout, width: int) -> Lowered:
+    if program.table is TASKS:
+        width = 1
+    else:
+        program = promote_own_fields(promote_globals(program))
+    module = Module()
+    needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
+    notes, totals, sums = Notes(program, width), Totals(program), scatter.accumulators(program)
+
+    lanes = Lanes(module, "rows", width, layout, needs)
+    budget = lanes.variable(constant(I64, 1024))
+    services = Services(notes, totals, Scatter(lanes, sums), Logs(lanes), budget)
+    _runs(lanes, services, program)
+    totals.finish(lanes)
+    services.logs.finish()
+    lanes.fn.do("ret i32 0")
+
+    lanes = Lanes(module, "merge", width, layout, needs)
+    for accumulator in sums:
+        scatter.merge(lanes, accumulator)
+    with lanes.fn.when(lanes.fn.compare("eq", lanes.part, 0)):
+        totals.merge(lanes)
+    lanes.fn.do("ret i32 0")
+
+    words = list(needs)[len(program.parameters) :]
+    return Lowered(str(module), words, notes, totals.size, sums, cost(program.body))
+
+
+def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
+    """Loop over this part's runs, and over the vectors of each."""
+    fn, table = lanes.fn, lanes.arguments.buffer(Word.RUNS)
+
+    def word(record: Value, i: int) -> Value:
+        return fn.cast("zext", fn.load(I32, fn.offset(record, 4 * i)), I64)
+
+    share = fn.offset(table, lanes.part, RUN_BYTES)
+    with fn.count(word(share, 0), word(share, 1)) as number:
+        run = fn.offset(table, number, RUN_BYTES)
+        begin, end = (fn.binary("mul", word(run, i), BLOCK) for i in (0, 1))
+        bits = fn.cast("trunc", word(run, 2), I16)
+        line = Line(lanes, program.table, begin) if program.table.periodic else None
+        if program.table is TASKS:  # each has a block to itself
+            with fn.count(word(run, 0), word(run, 1)) as task:
+                ScalarBody(lanes, services, program, task).block(program.body)
+        else:
+            with fn.count(begin, end, lanes.width) as start:
+                _vector(lanes, services, program, line, start, bits)
+        poll(lanes, services.budget, fn.binary("sub", word(run, 1), word(run, 0)))
+
+
+def _vector(
+    lanes: Lanes,
+    services: Services,
+    program: ir.Program,
+    line: Line | None,
+    start: Value,
+    bits: Value,
+) -> None:
+    fn = lanes.fn
+    mask, is_full = lanes.mask(bits, start), fn.compare("eq", bits, -1)
+    cells = Cells(lanes, line, program.row, start)
+    choice, after = fn.spot(), fn.label()
+    Body(lanes, services, cells, program, start).write(mask, is_full)
+    if line is not None and cells.has_inside:
+        inside, ends = fn.label(), fn.label()
+        fn.jump(after)
+        fn.begin(inside)
+        along, cells = cells.along, Cells(lanes, line, program.row, start)
+        cells.inside = True
+        Body(lanes, services, cells, program, start).write(
+            constant(lanes.bit, 1), constant(is_full.type, 1)
+        )
+        with fn.inserting(choice):
+            low = fn.compare("sge", along, line.inside[0])
+            high = fn.compare("sle", fn.binary("add", along, lanes.width), line.inside[1])
+            fits = fn.binary("and", fn.binary("and", low, high), is_full)
+            fn.do(f"br {fits}, label %{inside}, label %{ends}")
+            fn.begin(ends)
+    fn.fall_into(after)

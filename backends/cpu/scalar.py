@@ -1,0 +1,136 @@
+"""A program's body for one row, with real branches: for long, sequential tasks.
+
+Values are vectors of one lane, so that the arithmetic of kernels serves here too.
+"""
+
+from __future__ import annotations
+
+from relalg.backends.cpu import arithmetic, totals
+from relalg.backends.cpu.arguments import Word
+from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
+from relalg.backends.cpu.body import Services, poll
+from relalg.backends.cpu.cells import Cells
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import I32, I64, Value, constant
+from relalg.backends.memory import BLOCK
+from relalg.staging import ir
+from relalg.staging.types import stored_as
+
+
+class ScalarBody:
+    def __init__(self, lanes: Lanes, services: Services, program: ir.Program, row: Value) -> None:
+        self._lanes, self._fn, self._services = lanes, lanes.fn, services
+        self._row, self._on = row, constant(lanes.bit, 1)
+        self._cells = Cells(lanes, None, program.row, row)
+        self._values: dict[ir.Value, Value] = {program.row: lanes.counting(row)}
+        self._places: dict[ir.Variable, Value] = {}
+        self._ends: dict[ir.Label, str] = {}
+        for i, node in enumerate(program.parameters):
+            stored = lanes.arguments.word(in_memory(element(node.type)), i)
+            self._values[node] = lanes.splat(from_memory(lanes.fn, stored, element(node.type)))
+
+    def _get(self, value: ir.Value) -> Value:
+        if isinstance(value, ir.Const):
+            return constant(element(value.type).times(1), value.value)
+        return self._values[value]
+
+    def _place(self, variable: ir.Variable) -> Value:
+        if variable not in self._places:
+            self._places[variable] = self._fn.variable(element(variable.type).times(1))
+        return self._places[variable]
+
+    def _address(self, node: ir.Load | ir.Store | ir.Claim | ir.Prefetch) -> Value:
+        fn, slot = self._fn, self._lanes.arguments.slot(node.column, node.slot)
+        row, (offset, stride, lanes) = fn.extract(self._get(node.args[0]), 0), slot.packing
+        row, start = fn.cast("zext", row, I64), fn.offset(slot.base, offset * lanes)
+        if lanes == 1:
+            return fn.offset(start, row, stride)
+        block = fn.offset(start, fn.binary("and", row, -BLOCK), stride)
+        return fn.offset(block, fn.binary("and", row, BLOCK - 1), in_memory(slot.type).bits // 8)
+
+    def block(self, nodes: ir.Block) -> None:
+        for node in nodes:
+            args = list(map(self._get, node.args))
+            if isinstance(node, ir.Value):
+                self._values[node] = self._compute(node, args)
+            else:
+                self._statement(node, args)
+
+    def _compute(self, node: ir.Value, args: list[Value]) -> Value:
+        fn, lanes, kind = self._fn, self._lanes, element(node.type).times(1)
+        match node:
+            case ir.Op(name="cast"):
+                source, target = stored_as(node.args[0].type), stored_as(node.type)
+                return arithmetic.convert(fn, args[0], source, target)
+            case ir.Op():
+                return arithmetic.operate(fn, node.name, stored_as(node.args[-1].type), *args)
+            case ir.Read():
+                return fn.load(kind, self._place(node.variable))
+            case ir.LoadGlobal():
+                place = totals.address(lanes, node.register, node.slot)
+                return totals.load(lanes, place, stored_as(node.type))
+            case ir.Lookup():
+                table, index = fn.module.table(in_memory(kind).times(0), node.numbers), args[0]
+                index = fn.cast("zext", fn.extract(index, 0), I64)
+                place = fn.offset(table, index, in_memory(kind).bits // 8)
+                return from_memory(fn, fn.load(in_memory(kind), place), kind)
+            case ir.Require():
+                self._services.notes.fail(lanes, node, fn.compare("slt", args[0], 0), self._row, ())
+                return args[0]
+            case ir.RowId():  # of a grid's cell
+                return self._cells.row_id(node.args[0], args[0])
+            case ir.Extent():
+                size = lanes.arguments.size(Word.EXTENT, node.table, node.axis)
+                return lanes.splat(fn.cast("trunc", size, I32))
+            case ir.Coordinate():
+                return self._cells.coordinate(node, args[0])
+            case ir.Cell():
+                return self._cells.cell(node, args).vector
+        assert isinstance(node, ir.Load)
+        return from_memory(fn, fn.load(in_memory(kind), self._address(node)), kind)
+
+    def _statement(self, node: ir.Node, args: list[Value]) -> None:
+        fn, lanes, services = self._fn, self._lanes, self._services
+        match node:
+            case ir.Assign():
+                fn.store(args[0], self._place(node.variable))
+            case ir.Store(reduction=None):
+                fn.store(to_memory(fn, args[1]), self._address(node))
+            case ir.Claim():
+                pointer = self._address(node)
+                old = fn.load(I32.times(1), pointer)
+                fn.store(fn.binary("add", old, 1), pointer)
+                fn.store(old, self._place(node.variable))
+            case ir.Prefetch():
+                fn.prefetch(self._address(node))
+            case ir.StoreGlobal(reduction=None):
+                fn.store(to_memory(fn, args[0]), totals.address(lanes, node.register, node.slot))
+            case ir.StoreGlobal():
+                services.totals.add(lanes, node, args[0], self._on)
+            case ir.Pause():
+                poll(lanes, services.budget)
+            case ir.Print():
+                services.notes.print(lanes, node, self._on, self._row, args)
+            case ir.Fail():
+                services.notes.fail(lanes, node, self._on, self._row, args)
+            case ir.If():
+                otherwise, after = fn.label(), fn.label()
+                fn.jump_unless(fn.extract(args[0], 0), otherwise)
+                self.block(node.blocks[0])
+                fn.jump(after)
+                fn.begin(otherwise)
+                self.block(node.blocks[1])
+                fn.fall_into(after)
+            case ir.Scope():
+                self._ends[node.label] = fn.label()
+                self.block(node.blocks[0])
+                fn.fall_into(self._ends[node.label])
+            case ir.Leave():
+                fn.jump(self._ends[node.label])
+                fn.begin(fn.label())
+            case _:
+                assert isinstance(node, ir.Loop)
+                fn.fall_into(head := fn.label())
+                self.block(node.blocks[0])
+                fn.jump(head)
+                fn.begin(fn.label())

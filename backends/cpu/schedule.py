@@ -1,0 +1,65 @@
+"""Divides a launch's rows among parts, as runs of consecutive blocks with one mask.
+
+The division depends only on the rows and the number of threads, so results repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.memory import BLOCK, Selection
+
+RUN_BYTES = 12
+_LONGEST_RUN = 256  # blocks; a kernel looks for Ctrl-C between runs
+_HANDS = 16  # the runs that each part is dealt, at least
+
+
+class Division(NamedTuple):
+    """Part `p` has the blocks from `shares[p]` up to `shares[p + 1]`."""
+
+    rows: Selection
+    shares: NDArray[Any]
+
+    @classmethod
+    def even(cls, rows: Selection, parts: int) -> Division:
+        return cls(rows, np.arange(parts + 1) * len(rows.blocks) // parts)
+
+    @property
+    def parts(self) -> int:
+        return len(self.shares) - 1
+
+    def runs(self, pitch: int) -> NDArray[np.uint32]:
+        """Rows of three words: each part's first and last run, then each run's blocks and mask.
+
+        Given a grid's `pitch`, no run leaves its line.
+        """
+        (blocks, masks), parts = self.rows, self.parts
+        breaks = np.ones(len(blocks) + 1, bool)
+        breaks[1:-1] = (np.diff(blocks) != 1) | (masks[1:] != masks[:-1])
+        breaks[:-1] |= (blocks % (pitch // BLOCK) if pitch else blocks) % _LONGEST_RUN == 0
+        breaks[self.shares] = True
+        edges = np.flatnonzero(breaks)
+        firsts = np.searchsorted(edges, self.shares) + parts
+        head = np.stack([firsts[:-1], firsts[1:], np.zeros(parts, int)], axis=1)
+        begin = blocks[edges[:-1]]
+        body = np.stack([begin, begin + np.diff(edges), masks[edges[:-1]]], axis=1)
+        return np.concatenate([head, body]).astype(np.uint32)
+
+
+def dealt(count: int, parts: int) -> NDArray[np.uint32]:
+    """The runs of the positions below `count`, dealt in turn: some stretches cost far more."""
+    full, rest = divmod(count, BLOCK)
+    length = min(max(full // (_HANDS * parts), 1), _LONGEST_RUN)
+    hands = -(-full // (length * parts))
+    runs = np.zeros((parts * (hands + 1) + 1, 3), np.uint32)
+    runs[:parts, 0] = parts + hands * np.arange(parts)
+    runs[:parts, 1] = runs[:parts, 0] + hands
+    begins = np.arange(hands * parts).reshape(hands, parts).T.ravel() * length
+    runs[parts:-1, 0], runs[parts:-1, 1] = np.minimum([begins, begins + length], full)
+    runs[parts:-1, 2] = (1 << BLOCK) - 1
+    runs[-1] = full, full + 1, (1 << rest) - 1
+    runs[parts - 1, 1] += bool(rest)
+    return runs

@@ -1,0 +1,70 @@
+"""Moves between vectors of one slot for many rows, and records of many slots for one row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from relalg.backends.cpu.llvm import Function, Value
+
+
+def concatenate(fn: Function, pieces: Sequence[Value]) -> Value:
+    while len(pieces) > 1:
+        picks = range(2 * pieces[0].type.lanes)
+        pieces = [fn.shuffle(a, b, picks) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
+
+
+def transpose(fn: Function, vectors: Sequence[Value]) -> list[Value]:
+    """Transpose the square that `k` vectors make in each group of `k` lanes, for `k` of 2 or 4.
+
+    A group is 16 bytes, and shuffles within those are the cheapest on every processor.
+    """
+    k, width = len(vectors), vectors[0].type.lanes
+
+    def mix(a: Value, b: Value, pattern: Sequence[int]) -> Value:
+        picks = [g + p % k + p // k * width for g in range(0, width, k) for p in pattern]
+        return fn.shuffle(a, b, picks)
+
+    if k == 2:
+        return [mix(vectors[0], vectors[1], pattern) for pattern in ((0, 2), (1, 3))]
+    a, b, c, d = vectors
+    halves = [(mix(a, b, p), mix(c, d, p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [mix(x, y, p) for x, y in halves for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def from_chunks(fn: Function, chunks: Sequence[Value]) -> list[Value]:
+    """Given 16 bytes for each lane, return a vector for each of their words."""
+    k = chunks[0].type.lanes
+    return transpose(fn, [concatenate(fn, chunks[j::k]) for j in range(k)])
+
+
+def to_chunks(fn: Function, vectors: Sequence[Value]) -> list[Value]:
+    """The inverse of `from_chunks`."""
+    k, rows = len(vectors), transpose(fn, vectors)
+    return [
+        fn.shuffle(row, row, range(group, group + k))
+        for group in range(0, vectors[0].type.lanes, k)
+        for row in rows
+    ]
+
+
+def deinterleave(fn: Function, vectors: Sequence[Value]) -> list[Value]:
+    """Given consecutive records of a power of two of words, return a vector for each word."""
+    width = vectors[0].type.lanes
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [fn.shuffle(a, b, range(odd, 2 * width, 2)) for odd in (0, 1) for a, b in pairs]
+    return list(vectors)
+
+
+def interleave(fn: Function, vectors: Sequence[Value]) -> list[Value]:
+    """The inverse of `deinterleave`."""
+    width, half = vectors[0].type.lanes, len(vectors) // 2
+    zipped = [lane + side * width for lane in range(width) for side in (0, 1)]
+    for _ in range(len(vectors).bit_length() - 1):
+        vectors = [
+            fn.shuffle(a, b, picks)
+            for a, b in zip(vectors[:half], vectors[half:], strict=True)
+            for picks in (zipped[:width], zipped[width:])
+        ]
+    return list(vectors)

@@ -1,0 +1,29 @@
+"""C's fmod, which is exact."""
+
+from __future__ import annotations
+
+import math
+
+from relalg.backends.elementary.values import Real
+
+from .emitter import defer_to_libm, narrow, widen
+
+# Up to here a quotient's product with a float, or with half of a double, is exact in a double.
+_LIMIT = 2.0**26
+
+
+def fmod(x: Real, y: Real) -> Real:
+    dividend, divisor = abs(x), abs(y)
+    a, b = widen(dividend), widen(divisor)
+    quotient = a / b
+    # The nearest integer is the true quotient or one more. If it is infinite, `rest` is NaN.
+    n = (quotient + a.rounder) - a.rounder
+    extreme = quotient > _LIMIT
+    if x.is_single:
+        rest = narrow(n.mul_add(-b, a))
+    else:
+        high = b.leading(27)
+        rest = n.mul_add(high - b, n.mul_add(-high, a))
+        extreme |= (a > 2.0**1023) & (quotient > 0.5)  # n b could overflow.
+    result = rest.where(rest < 0, rest + divisor).with_sign_of(x).where(dividend < divisor, x)
+    return defer_to_libm("fmod", extreme & (dividend < math.inf) & (divisor > 0), result, x, y)

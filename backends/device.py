@@ -1,0 +1,101 @@
+"""What every device offers, and the errors that a launch on any of them reports alike."""
+
+from __future__ import annotations
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from relalg.backends.commands import Commands, Task
+from relalg.backends.memory import Buffer, Data
+from relalg.staging import ir
+from relalg.staging.errors import DeviceError, KernelError, RelalgError
+from relalg.staging.symbols import RowBase
+from relalg.staging.text import render
+from relalg.staging.types import Table, Type, stored_as
+
+Launch: TypeAlias = Callable[..., None]
+"""Runs a task, given its parameters. It is good until the data's layout changes."""
+
+
+class Recording(NamedTuple):
+    """Commands, ready to run in one call, and how they were scheduled."""
+
+    run: Callable[[], None]
+    outline: list[str]
+
+
+class Device(ABC):
+    name: str
+    optimises: bool  # whether rows may be reordered, fields repacked and commands recorded for it
+    forms: tuple[str, ...] = ()  # of code, besides the IR
+    spreads = False  # whether the turns of a `Spread` share one thread, as a vector
+    is_eager = False  # for tests: optimise the smallest tables too
+    scatter: str | None = None  # for tests: the scatter strategy to prefer
+
+    @abstractmethod
+    def bind(self, task: Task, data: Data) -> Launch: ...
+
+    @abstractmethod
+    def bind_range(self, program: ir.Program, data: Data) -> Launch:
+        """Like `bind`, for the positions below a count that each launch gives first."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def record(self, commands: Commands, data: Data) -> Recording:
+        raise DeviceError(f"the {self.name} device runs launches only one by one")
+
+    def check(self) -> None:
+        """Raise the error of an earlier launch. It waits only for launches that could have one."""
+        return
+
+    def wait(self) -> None:
+        """Return when every launch has ended, and `check` them."""
+        return
+
+    def lend(self, buffer: Buffer, view: NDArray[Any]) -> Any:
+        """The device's own kind of array, over the same bytes of a buffer as a NumPy view."""
+        self.renew(buffer)
+        return view
+
+    def reclaim(self, buffer: Buffer) -> None:
+        """Take note that a lent array may have been written."""
+        _ = buffer.data
+
+    def renew(self, buffer: Buffer) -> None:
+        """Make a lent array show what has happened to its buffer."""
+        buffer.read()
+
+    def explain(self, task: Task, data: Data) -> dict[str, str]:
+        """How a task would be run, by topic."""
+        return {}
+
+    def code(self, task: Task, data: Data, form: str) -> str:
+        """The text of one of `forms`."""
+        raise NotImplementedError
+
+
+def parameter_struct(program: ir.Program) -> struct.Struct:
+    """Packs a program's parameters into a word each, and refuses what is no such number."""
+    return word_struct(parameter.type for parameter in program.parameters)
+
+
+def word_struct(types: Iterable[Type]) -> struct.Struct:
+    """A value of each type, in eight bytes each."""
+    dtypes = [stored_as(kind).dtype for kind in types]
+    return struct.Struct("".join(f"{dtype.char}{8 - dtype.itemsize}x" for dtype in dtypes))
+
+
+def failure(
+    name: str, table: Table, row_id: int, node: ir.Fail | ir.Require, shown: Sequence[Any]
+) -> RelalgError:
+    if isinstance(node, ir.Require):
+        kind, message = node.error, node.message
+    else:
+        kind, message = KernelError, render(node.template, shown)
+    where = "" if table.relation is RowBase else f", on row {row_id} of {table}"
+    return kind(f"in {name}{where}: {message}\n{node.position.quote()}")

@@ -1,0 +1,1 @@
+"""What every GPU shares: the lowering, lazy transfers and graphs. A `Driver` does the rest."""

@@ -1,0 +1,106 @@
+"""The shaders that come from no kernel: fills, copies, and the decisions of a graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+from relalg.backends.gpu import status
+from relalg.backends.gpu.frame import Frame, Want
+from relalg.backends.gpu.shader import Address, Shader
+from relalg.backends.memory import Packing
+from relalg.staging import ir
+from relalg.staging.types import Scalar
+
+Slots: TypeAlias = tuple[tuple[int, Packing, int], ...]  # an operand, a place in it, and a size
+EXCHANGED = 16  # bytes a thread
+_BITS = {1: Scalar.U8, 2: Scalar.U16, 4: Scalar.U32}
+
+
+def _operands(f: Frame, count: int) -> list[int]:
+    return [f.binding(Want.OPERAND, i) for i in range(count)]
+
+
+def _pieces(f: Frame, slots: Slots) -> Iterator[tuple[Scalar, Address, list[ir.Value]]]:
+    """Each slot as unsigned integers of up to 32 bits, which any device can move unchanged."""
+    for operand, packing, size in slots:
+        _operands(f, operand + 1)
+        address, *terms = f.slot(f.binding(Want.OPERAND, operand), packing, size, f.thread)
+        for start in range(0, size, 4):
+            yield _BITS[min(size, 4)], replace(address, offset=address.offset + start), terms
+
+
+@functools.lru_cache(256)
+def fill(slots: Slots) -> Shader:
+    """It takes each slot's value, four bytes to a uniform."""
+    f, values = Frame(), []
+    for kind, address, terms in _pieces(f, slots):
+        values.append(ir.Input(kind))
+        f.put(address, *terms, values[-1])
+    return f.shader("fill", values)
+
+
+@functools.lru_cache(256)
+def copy(sources: Slots, targets: Slots) -> Shader:
+    f = Frame()
+    values = [f.fetch(kind, address, *terms) for kind, address, terms in _pieces(f, sources)]
+    for (_, address, terms), value in zip(_pieces(f, targets), values, strict=True):
+        f.put(address, *terms, value)
+    return f.shader("copy", ())
+
+
+@functools.cache
+def exchange() -> Shader:
+    f = Frame()
+    a, b = _operands(f, 2)
+    with f.scope() as end:
+        f.pass_gate(end)
+        for offset in range(0, EXCHANGED, 4):
+            places = [Address(binding, offset, (EXCHANGED,)) for binding in (a, b)]
+            values = [f.fetch(Scalar.U32, place, f.thread) for place in places]
+            for place, value in zip(places, reversed(values), strict=True):
+                f.put(place, f.thread, value)
+    return f.shader("swap", ())
+
+
+def _flag(f: Frame) -> ir.Value:
+    return f.cast(f.fetch(Scalar.BOOL, Address(f.binding(Want.OPERAND, 0))), Scalar.I32)
+
+
+@functools.cache
+def branch() -> Shader:
+    """Opens the gate that it is given if its operand holds, and otherwise the next one."""
+    f, first = Frame(), ir.Input(Scalar.I32)
+    gates = first, f.op("add", first, 1)
+    for gate in gates:
+        f.put(status.WORD, gate, f.const(0))
+    with f.scope() as end:
+        f.pass_gate(end)
+        f.put(status.WORD, f.op("sub", gates[1], _flag(f)), f.const(1))
+    return f.shader("when", [first])
+
+
+@functools.cache
+def begin_turns() -> Shader:
+    """Starts a batch of a loop, and takes the most turns that it may make."""
+    f, room = Frame(), ir.Input(Scalar.I32)
+    for index, value in (status.GOING, f.const(1)), (status.TURNS, f.const(0)), (status.ROOM, room):
+        f.put(status.word(index), value)
+    return f.shader("loop_while", [room])
+
+
+@functools.cache
+def next_turn() -> Shader:
+    """Counts a turn if its operand holds and there is room, and otherwise ends the loop."""
+    f = Frame()
+    with f.scope() as end:
+        f.pass_gate(end)
+        holds = _flag(f)
+        turns, room = (f.fetch(Scalar.I32, status.word(i)) for i in (status.TURNS, status.ROOM))
+        going = f.op("and", holds, f.cast(f.op("lt", turns, room), Scalar.I32))
+        f.put(status.word(status.HOLDS), holds)
+        f.put(status.word(status.GOING), going)
+        f.put(status.word(status.TURNS), f.op("add", turns, going))
+    return f.shader("loop_while", ())

@@ -1,0 +1,88 @@
+"""A shader under construction, with the buffers and the numbers that it will need from the host."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+from relalg.backends.gpu import status
+from relalg.backends.gpu.shader import STATUS, Address, Fetch, Put, Shader
+from relalg.backends.memory import BLOCK, Packing
+from relalg.staging import ir
+from relalg.staging.types import Scalar
+from relalg.staging.writer import Writer
+
+
+class Want(Enum):
+    # Buffers.
+    STATUS = auto()
+    COLUMN = auto()
+    REGISTER = auto()
+    ROW_IDS = auto()
+    MASKS = auto()
+    SLICES = auto()
+    STARTS = auto()
+    ENTRIES = auto()
+    BLOCKS = auto()  # the launch's rows: a block's number and its mask, for each 16 threads
+    PRINTS = auto()
+    OPERAND = auto()  # of a fixed shader, by number
+    # Numbers.
+    EXTENT = auto()
+    STEP = auto()  # how many positions, or lines, one step along the axis before this one skips
+    MAGIC = auto()  # see `Quotient`
+    SHIFT = auto()
+    IS_SPARSE = auto()  # whether there are BLOCKS; otherwise each thread has its own position
+    FIRST_SITE = auto()
+
+
+Need: TypeAlias = tuple[Any, ...]  # a `Want`, and what it is about
+
+
+class Frame(Writer):
+    """The uniforms are the parameters, then the `numbers`, and last the gate.
+
+    Unless the gate is zero, it names a word of the status, and threads run only if that is set.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.thread, self._gate = ir.Input(Scalar.I32), ir.Input(Scalar.I32)
+        self.buffers: dict[Need, int] = {(Want.STATUS,): STATUS}
+        self.numbers: dict[Need, ir.Input] = {}
+
+    def binding(self, *need: Hashable) -> int:
+        return self.buffers.setdefault(need, len(self.buffers))
+
+    def number(self, *need: Hashable, kind: Scalar = Scalar.I32) -> ir.Input:
+        return self.numbers.setdefault(need, ir.Input(kind))
+
+    def fetch(self, kind: Scalar, address: Address, *terms: ir.Value) -> ir.Value:
+        return self.emit(Fetch(kind, address, args=terms))
+
+    def put(self, address: Address, *args: ir.Value, reduction: ir.Reduction | None = None) -> None:
+        self.emit(Put(address, reduction, args=args))
+
+    def item(self, index: ir.Value, *need: Hashable, offset: int = 0) -> ir.Value:
+        """An element of a plain array of `Int32`, or the one `offset` bytes on."""
+        return self.fetch(Scalar.I32, Address(self.binding(*need), offset, (4,)), index)
+
+    def slot(
+        self, binding: int, packing: Packing, size: int, row: ir.Value
+    ) -> tuple[Address, *tuple[ir.Value, ...]]:
+        offset, stride, lanes = packing
+        if lanes == 1:
+            return Address(binding, offset, (stride,)), row
+        scales = BLOCK * stride, size
+        return Address(binding, offset * BLOCK, scales), *self.block_and_lane(row)
+
+    def block_and_lane(self, row: ir.Value) -> tuple[ir.Value, ir.Value]:
+        return self.op("shr", row, BLOCK.bit_length() - 1), self.op("and", row, BLOCK - 1)
+
+    def pass_gate(self, end: ir.Label) -> None:
+        with self.when(self.op("ne", self._gate, 0)):
+            self.leave_if(self.op("eq", self.fetch(Scalar.I32, status.WORD, self._gate), 0), end)
+
+    def shader(self, name: str, parameters: Sequence[ir.Input]) -> Shader:
+        uniforms = (*parameters, *self.numbers.values(), self._gate)
+        return Shader(name, len(self.buffers), self.thread, uniforms, self.body)

@@ -1,0 +1,105 @@
+"""A lowered task, with the buffers and sizes that it has in one store."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from relalg.backends.commands import Task
+from relalg.backends.gpu.cells import divisor
+from relalg.backends.gpu.driver import Memory
+from relalg.backends.gpu.frame import Want
+from relalg.backends.gpu.lowering import Lowered
+from relalg.backends.gpu.queue import UNGATED, Queue, Work, words
+from relalg.backends.memory import BLOCK, Buffer, Data
+from relalg.staging import ir
+from relalg.staging.types import Table
+
+
+class Bound:
+    def __init__(self, queue: Queue, task: Task, lowered: Lowered, data: Data) -> None:
+        self._queue, self._lowered, self._data = queue, lowered, data
+        blocks, masks = task.rows
+        self.threads = int(np.bitwise_count(masks).sum())
+        end = int(blocks[-1]) * BLOCK + int(masks[-1]).bit_length() if len(blocks) else 0
+        self._blocks = Buffer()
+        if end != self.threads:
+            self._blocks.fill(np.stack([blocks, masks.astype(np.int32)], axis=1))
+            self.threads = len(blocks) * BLOCK
+        self._followed = data.rows(task.program.table) if task.is_elastic else None
+        self._first_site = queue.journal.enrol(lowered.sites)
+        self._buffers = tuple(self._buffer(*need) for need in lowered.buffers)
+        written = (self._buffers[i] for i in sorted(lowered.shader.written))
+        self._written = tuple(buffer for buffer in written if isinstance(buffer, Buffer))
+        self._numbers = words(*(self._number(*need) for need in lowered.numbers))
+        may_be_cut = queue.driver.capabilities.cuts_loops and any(
+            isinstance(node, ir.Loop) or getattr(node, "reduction", None)
+            for node in ir.walk(lowered.shader.body)
+        )
+        self.reports = (
+            {self._first_site: lowered.sites} if lowered.sites.nodes or may_be_cut else {}
+        )
+        self._prints = lowered.sites.prints
+
+    def _buffer(self, want: Want, *about: Any) -> Buffer | Memory:
+        data = self._data
+        found: Buffer | None
+        match want:
+            case Want.STATUS:
+                return self._queue.journal.memory
+            case Want.PRINTS:
+                return self._queue.journal.prints
+            case Want.BLOCKS:
+                return self._blocks
+            case Want.COLUMN:
+                return data.places(about[0])[int(about[1])].buffer
+            case Want.REGISTER:
+                return data.register(*about)
+            case Want.MASKS:
+                return data.rows(*about).masks
+            case Want.STARTS:
+                return data.lists(*about).starts
+            case Want.ENTRIES:
+                return data.lists(*about).entries
+        found = data.slices(*about) if want is Want.SLICES else data.rows(*about).row_ids
+        assert found is not None
+        return found
+
+    def _number(self, want: Want, *about: Any) -> int:
+        match want:
+            case Want.IS_SPARSE:
+                return self._blocks.size > 0
+            case Want.FIRST_SITE:
+                return self._first_site
+            case Want.EXTENT:
+                return int(self._data.rows(about[0]).shape[about[1]])
+            case Want.STEP:
+                return self._step(*about)
+        return divisor(max(self._step(*about), 1))[want is Want.SHIFT]
+
+    def _step(self, table: Table, axis: int) -> int:
+        rows = self._data.rows(table)
+        return rows.pitch if axis == len(rows.shape) - 1 else rows.shape[axis]
+
+    def follow(self) -> int:
+        """The threads that a launch needs now."""
+        if self._followed is not None:
+            self.threads = self._followed.shape[0]
+        return self.threads
+
+    def work(self, numbers: tuple[Any, ...], gate: bytes = UNGATED) -> Work:
+        uniforms = self._lowered.hoisted.pack(numbers) + self._numbers + gate
+        return Work(self._lowered.shader, self._buffers, self._written, uniforms, self.follow())
+
+    def launch_first(self, count: int, *numbers: Any) -> None:
+        self.threads = count
+        self.launch(*numbers)
+
+    def launch(self, *numbers: Any) -> None:
+        work, queue = self.work(numbers), self._queue
+        if self.threads:
+            queue.journal.pending.update(self.reports)
+            queue.send(work)
+            if self._prints:
+                queue.journal.check()

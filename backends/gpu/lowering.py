@@ -1,0 +1,257 @@
+"""From a program to a shader: one row a thread."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from dataclasses import dataclass
+
+from relalg.backends.gpu import notes
+from relalg.backends.gpu.cells import Cells
+from relalg.backends.gpu.driver import Capabilities
+from relalg.backends.gpu.frame import Frame, Need, Want
+from relalg.backends.gpu.hoisting import Hoisted
+from relalg.backends.gpu.notes import Site, Sites
+from relalg.backends.gpu.shader import Address, Claim, Contribute, Shader, Total
+from relalg.backends.layout import Layout
+from relalg.backends.memory import BLOCK
+from relalg.staging import ir
+from relalg.staging.errors import DeviceError
+from relalg.staging.passes.promote import promote_own_fields
+from relalg.staging.passes.registers import promote_globals
+from relalg.staging.passes.share import share_values
+from relalg.staging.source import NOWHERE
+from relalg.staging.types import Column, Scalar, Table, stored_as
+
+
+@dataclass(frozen=True)
+class Lowered:
+    shader: Shader
+    hoisted: Hoisted
+    buffers: list[Need]
+    numbers: list[Need]
+    sites: Sites
+
+
+def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lowered:
+    lacking = {Scalar.F64} if not capabilities.float64 else set()
+    lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
+    promoted = _loading_early(promote_own_fields(promote_globals(program)))
+    hoisted = Hoisted(promoted, is_needed=bool(lacking))
+    halved = set(itertools.compress(hoisted.program.parameters, hoisted.halved))
+    _refuse(hoisted.program, halved, lacking, capabilities.adapter)
+    body = _Body(hoisted.program, halved, layout)
+    f, sites = body.frame, Sites(program.name, program.table, tuple(body.sites))
+    shader = f.shader(program.name, body.parameters)
+    return Lowered(shader, hoisted, list(f.buffers), list(f.numbers), sites)
+
+
+def _loading_early(program: ir.Program) -> ir.Program:
+    """Load before its queries what a row reads of itself in them. A GPU's compiler would not."""
+    loops = tuple(node for node in ir.walk(program.body) if isinstance(node, ir.ForEach))
+    own = (n for n in ir.walk(loops) if isinstance(n, ir.Load) and n.args[0] is program.row)
+    loads = tuple(map(dataclasses.replace, own))
+    return (
+        share_values(dataclasses.replace(program, body=loads + program.body)) if loads else program
+    )
+
+
+def _refuse(program: ir.Program, halved: set[ir.Input], lacking: set[Scalar], adapter: str) -> None:
+    found = [
+        (node.position, value.type)
+        for node in (ir.walk(program.body) if lacking else ())
+        for value in (node, *node.args)
+        if isinstance(value, ir.Value) and value.type in lacking and value not in halved
+    ]
+    for position, kind in sorted(found, key=lambda use: use[0] is NOWHERE):
+        raise DeviceError(
+            f"{program.name} computes in {kind}, which {adapter} does not have\n"
+            f"{position.quote()}\nUse 32-bit types there, or another device"
+        )
+
+
+class _Body:
+    def __init__(self, program: ir.Program, halved: set[ir.Input], layout: Layout) -> None:
+        self.frame = f = Frame()
+        self._parts: dict[ir.Value, list[ir.Input]] = {
+            x: list(map(ir.Input, [Scalar.U32] * 2 if x in halved else [stored_as(x.type)]))
+            for x in program.parameters
+        }
+        self.parameters = [part for parts in self._parts.values() for part in parts]
+        self.sites: list[Site] = []
+        self._program, self._layout, self._cells = program, layout, Cells(f)
+        self._values: dict[ir.Value, ir.Value] = {x: parts[0] for x, parts in self._parts.items()}
+        self._variables: dict[ir.Variable, ir.Variable] = {}
+        self._slots = dict(layout.slots)
+        self._owners: dict[int, tuple[Column, int]] = {}
+        with f.scope() as self._end:
+            f.pass_gate(self._end)
+            self._values[program.row] = row = self._own_row()
+            if program.table.periodic:
+                self._cells.remember(program.table, row)
+            self._block(program.body)
+
+    def _own_row(self) -> ir.Value:
+        f = self.frame
+        row = f.variable(f.thread)
+        with f.when(f.op("ne", f.number(Want.IS_SPARSE), 0)):
+            entry, lane = f.block_and_lane(f.thread)
+            block, mask = (
+                f.fetch(Scalar.I32, Address(f.binding(Want.BLOCKS), offset, (8,)), entry)
+                for offset in (0, 4)
+            )
+            f.leave_if(_is_hole(f, mask, lane), self._end)
+            f.assign(row, f.op("add", f.op("mul", block, BLOCK), lane))
+        return f.read(row)
+
+    def _get(self, value: ir.Value) -> ir.Value:
+        if isinstance(value, ir.Const):
+            return self.frame.const(value.value, value.type)
+        return self._values[value]
+
+    def _variable(self, variable: ir.Variable) -> ir.Variable:
+        return self._variables.setdefault(variable, ir.Variable(stored_as(variable.type)))
+
+    def _slot(self, node: ir.Load | ir.Store | ir.Claim) -> tuple[Address, *tuple[ir.Value, ...]]:
+        return self._slot_at(node.column, node.slot, self._get(node.args[0]))
+
+    def _slot_at(
+        self, column: Column, slot: int, row: ir.Value
+    ) -> tuple[Address, *tuple[ir.Value, ...]]:
+        buffer, packing, _ = self._slots[column][slot]
+        binding = self.frame.binding(Want.COLUMN, *self._owners.setdefault(buffer, (column, slot)))
+        return self.frame.slot(binding, packing, stored_as(column.slots[slot]).dtype.itemsize, row)
+
+    def _register(self, node: ir.LoadGlobal | ir.StoreGlobal) -> Address:
+        return Address(self.frame.binding(Want.REGISTER, node.register), 8 * node.slot)
+
+    def _block(self, block: ir.Block) -> None:
+        for node in block:
+            args = list(map(self._get, node.args))
+            if isinstance(node, ir.Value):
+                self._values[node] = self._compute(node, args)
+            else:
+                self._statement(node, args)
+
+    def _nested(self, block: ir.Block) -> ir.Block:
+        with self.frame.block() as nodes:
+            self._block(block)
+        return tuple(nodes)
+
+    def _compute(self, node: ir.Value, args: list[ir.Value]) -> ir.Value:
+        f, kind = self.frame, stored_as(node.type)
+        match node:
+            case ir.Op(name="cast"):
+                return f.cast(args[0], kind)
+            case ir.Op():
+                return f.op(node.name, *args, to=kind)
+            case ir.Read():
+                return f.read(self._variable(node.variable))
+            case ir.Load():
+                return f.fetch(kind, *self._slot(node))
+            case ir.LoadGlobal():
+                return f.fetch(kind, self._register(node))
+            case ir.Lookup():
+                return f.emit(ir.Lookup(kind, node.numbers, args=tuple(args)))
+            case ir.Require():
+                with f.when(f.op("lt", args[0], 0)):
+                    self._note(node)
+                return args[0]
+            case ir.RowId():
+                return self._row_id(ir.table_of(node.args[0]), args[0])
+            case ir.Extent():
+                return f.number(Want.EXTENT, node.table, node.axis)
+            case ir.Coordinate():
+                return self._cells.coordinates(ir.table_of(node.args[0]), args[0])[node.axis]
+        assert isinstance(node, ir.Cell)
+        return self._cells.cell(ir.table_of(node), args)
+
+    def _row_id(self, table: Table, row: ir.Value) -> ir.Value:
+        if table.periodic:
+            return self._cells.row_id(table, row)
+        is_moved = table in self._layout.renumbered
+        return self.frame.item(row, Want.ROW_IDS, table) if is_moved else row
+
+    def _statement(self, node: ir.Node, args: list[ir.Value]) -> None:
+        f = self.frame
+        match node:
+            case ir.Assign():
+                f.assign(self._variable(node.variable), args[0])
+            case ir.Store():
+                f.put(*self._slot(node), args[1], reduction=node.reduction)
+            case ir.Claim():
+                address, *terms = self._slot(node)
+                old = f.emit(Claim(Scalar.I32, address, "add", args=(*terms, f.const(1))))
+                f.assign(self._variable(node.variable), old)
+            case ir.Append():
+                self._append(node, *args)
+            case ir.StoreGlobal(reduction=None):
+                f.put(self._register(node), args[0])
+            case ir.StoreGlobal():
+                assert node.reduction is not None
+                total = Total(self._register(node), stored_as(args[0].type), node.reduction)
+                f.emit(Contribute(total, args=(args[0],)))
+            case ir.Print() | ir.Fail():
+                self._note(node)
+            case ir.ForEach():
+                self._for_each(node, args[0])
+            case ir.Spread():
+                self._spread(node, args)
+            case ir.Leave():
+                f.emit(ir.Leave(node.label))
+            case ir.Scope():
+                f.emit(ir.Scope(node.label, blocks=(self._nested(node.blocks[0]),)))
+            case ir.If() | ir.Loop():
+                f.emit(type(node)(args=tuple(args), blocks=tuple(map(self._nested, node.blocks))))
+
+    def _spread(self, node: ir.Spread, args: list[ir.Value]) -> None:
+        f, (first, stop, *others) = self.frame, args
+        with contextlib.ExitStack() as loops:
+            if others:
+                turn, _ = loops.enter_context(f.count(f.const(0), f.const(len(args) // 2)))
+                for i, (a, b) in enumerate(zip(others[::2], others[1::2], strict=True), 1):
+                    test = f.op("eq", turn, i)
+                    first, stop = f.op("select", test, a, first), f.op("select", test, b, stop)
+            self._values[node.number], _ = loops.enter_context(f.count(first, stop))
+            self._block(node.blocks[0])
+
+    def _append(self, node: ir.Append, room: ir.Value, limit: ir.Value, *values: ir.Value) -> None:
+        f = self.frame
+        counter = Address(f.binding(Want.REGISTER, node.counter))
+        index = f.emit(Claim(Scalar.I32, counter, "add", args=(f.const(1),)))
+        # Each thread passes the limit only once, so the count stays within 32 bits.
+        f.leave_if(f.op("lt", f.cast(limit, Scalar.U32), f.cast(index, Scalar.U32)), self._end)
+        with f.when(f.op("lt", index, room)):
+            for slot, value in enumerate(values):
+                f.put(*self._slot_at(node.column, slot, index), value)
+
+    def _note(self, site: Site) -> None:
+        values: notes.Shown = [self._parts.get(x) or (self._get(x),) for x in notes.shown(site)]
+        row_id = self._row_id(self._program.table, self._values[self._program.row])
+        write = notes.note_line if isinstance(site, ir.Print) else notes.note_failure
+        write(self.frame, len(self.sites), row_id, values)
+        self.sites.append(site)
+        if not isinstance(site, ir.Print):
+            self.frame.emit(ir.Leave(self._end))
+
+    def _for_each(self, node: ir.ForEach, target: ir.Value) -> None:
+        f, inverse = self.frame, node.inverse
+        if node.args[0] is self._program.row and inverse in self._layout.sliced:
+            block, lane = f.block_and_lane(target)
+            first, stop = (f.item(block, Want.SLICES, inverse, offset=k) for k in (0, 4))
+            with f.count(first, stop) as (holders, done):
+                masks = Address(f.binding(Want.MASKS, inverse.table), 0, (2,))
+                mask = f.cast(f.fetch(Scalar.U16, masks, holders), Scalar.I32)
+                f.leave_if(_is_hole(f, mask, lane), done)  # a row's holders leave no gaps
+                self._values[node.row] = f.op("add", f.op("mul", holders, BLOCK), lane)
+                self._block(node.blocks[0])
+        else:
+            first, stop = (f.item(target, Want.STARTS, inverse, offset=k) for k in (0, 4))
+            with f.count(first, stop) as (entry, _):
+                self._values[node.row] = f.item(entry, Want.ENTRIES, inverse)
+                self._block(node.blocks[0])
+
+
+def _is_hole(f: Frame, mask: ir.Value, lane: ir.Value) -> ir.Value:
+    return f.op("eq", f.op("and", f.op("shr", mask, lane), 1), 0)

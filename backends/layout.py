@@ -1,0 +1,56 @@
+"""What compiled code depends on, on any device, in how the data lies."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+from relalg.backends.memory import Data, Packing
+from relalg.staging import ir
+from relalg.staging.passes.trust import can_stop
+from relalg.staging.types import Column, Inverse, Table
+
+_KINDS = ir.Load, ir.Store, ir.Claim, ir.Append, ir.Prefetch, ir.ForEach, ir.RowId
+_found = weakref.WeakKeyDictionary[ir.Program, list[ir.Node]]()
+
+
+def _touching(program: ir.Program) -> list[ir.Node]:
+    """Edits have each program bound again and again, and some are large."""
+    if program not in _found:
+        _found[program] = [node for node in ir.walk(program.body) if isinstance(node, _KINDS)]
+    return _found[program]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Sizes are no part of it."""
+
+    slots: tuple[tuple[Column, tuple[tuple[int, Packing, int], ...]], ...]  # buffer, packing, count
+    sliced: frozenset[Inverse]
+    renumbered: frozenset[Table]
+
+    @classmethod
+    def of(cls, program: ir.Program, data: Data, *, names_rows: bool = False) -> Layout:
+        """With `names_rows`, the code itself finds the id of a row that fails or prints."""
+        nodes, numbers = _touching(program), dict[int, int]()
+        touching = ir.Load | ir.Store | ir.Claim | ir.Append | ir.Prefetch
+        columns = {node.column: None for node in nodes if isinstance(node, touching)}
+        slots = tuple(
+            (
+                column,
+                tuple(
+                    (numbers.setdefault(id(p.buffer), len(numbers)), p.packing, p.neighbours)
+                    for p in data.places(column)
+                ),
+            )
+            for column in columns
+        )
+        inverses = (node.inverse for node in nodes if isinstance(node, ir.ForEach))
+        tables = [ir.table_of(node.args[0]) for node in nodes if isinstance(node, ir.RowId)]
+        if names_rows and can_stop(program):
+            tables.append(program.table)
+        return cls(
+            slots,
+            frozenset(inverse for inverse in inverses if data.slices(inverse) is not None),
+            frozenset(table for table in tables if data.rows(table).row_ids is not None),
+        )

@@ -1,0 +1,288 @@
+"""How a store's data lies in memory, as the storage layer describes it to devices.
+
+Rows are addressed by position, which only storage can turn into a `row_id`. Positions come in
+blocks of `BLOCK`, and some may be holes. A key holds the position of its row.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import tracemalloc
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from relalg.staging.errors import DeviceError
+from relalg.staging.stencils import Path
+from relalg.staging.types import Column, Inverse, Register, Table
+
+BLOCK = 16
+LEAD = 256  # readable bytes before a buffer, so that a record of row -1 may be loaded
+_ALIGNMENT = 64
+_PAGE = 4096
+_MAPPED = 1 << 19  # bytes
+# Large arrays that start at the same place in a page make loads wait for unrelated stores.
+_staggers = itertools.cycle(range(0, 21 * 64 * _ALIGNMENT, 21 * _ALIGNMENT))
+
+
+def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """Like `np.zeros`, but large arrays take no memory until touched, and give it back at once."""
+    size = count * np.dtype(dtype).itemsize
+    try:
+        if size < _MAPPED or not hasattr(mmap, "MAP_PRIVATE"):
+            return np.zeros(count, dtype)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (MemoryError, OSError, OverflowError):
+        raise DeviceError(f"there is no memory for another {size / 2**30:.1f} GiB") from None
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(pages, dtype)
+    if tracemalloc.is_tracing():  # so that memory profilers see it, as they see NumPy's own
+        block = ctypes.c_uint(np.lib.tracemalloc_domain), ctypes.c_size_t(array.ctypes.data)
+        ctypes.pythonapi.PyTraceMalloc_Track(*block, ctypes.c_size_t(size))
+        weakref.finalize(array, ctypes.pythonapi.PyTraceMalloc_Untrack, *block).atexit = False
+    return array
+
+
+class Mirror(ABC):
+    """A buffer's bytes on a device with memory of its own. They move only when they are needed."""
+
+    is_ahead = False  # the device has changed them
+    is_behind = False  # the host has
+
+    @abstractmethod
+    def download(self, into: NDArray[np.uint8]) -> None: ...
+
+    @abstractmethod
+    def upload(self, data: NDArray[np.uint8], offset: int) -> None: ...
+
+    @abstractmethod
+    def fill(self, places: Sequence[Place], values: Sequence[Any]) -> None:
+        """Give each of a table's slots one value at every position, on this device."""
+
+    @abstractmethod
+    def copy(self, sources: Sequence[Place], targets: Sequence[Place]) -> None:
+        """Copy some of a table's slots to others, on this device."""
+
+
+class Buffer:
+    """Bytes that may move. Compiled code finds them through `cell`, which never does."""
+
+    __slots__ = ("__weakref__", "_bytes", "_room", "_start", "cell", "is_blank", "mirror", "size")
+
+    def __init__(self, size: int = 0) -> None:
+        self.cell = np.zeros(1, np.uint64)
+        self.allocate(size)
+
+    def allocate(self, size: int) -> None:
+        """Move to `size` zero bytes. A vector load may run over the end, into spare ones."""
+        period = _PAGE if size > 16 * _PAGE else _ALIGNMENT
+        raw = zeros(LEAD + size + period + _ALIGNMENT, np.uint8)
+        address = raw.ctypes.data  # Ctrl-C may come in any call, so none follows the first change
+        start = LEAD + (next(_staggers) - address) % period
+        self._bytes = self._room = raw[start : start + size]
+        self.size = size
+        self.mirror: Mirror | None = None
+        self.is_blank = True  # the host has written nothing, so a new mirror needs no upload
+        self.cell[0] = self._start = address + start
+
+    def resize(self, size: int) -> None:
+        """Have `size` bytes, of any value. Room is kept to spare, so that it seldom moves."""
+        if not size <= len(self._room) <= 4 * size + _MAPPED:
+            self.allocate(size + size // 4 // _ALIGNMENT * _ALIGNMENT)
+        self._bytes, self.size = self._room[:size], size
+        if self.mirror is not None:
+            self.mirror.is_behind = False
+
+    @property
+    def room(self) -> int:
+        return len(self._room)
+
+    def read(self) -> NDArray[np.uint8]:
+        """The bytes, to look at."""
+        if self.mirror is not None and self.mirror.is_ahead:
+            self.mirror.download(self._bytes)
+            self.mirror.is_ahead = False
+        view = self._bytes.view()
+        view.flags.writeable = False
+        return view
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        """The bytes, to change before the next launch."""
+        if self.mirror is not None:
+            self.read()
+            self.mirror.is_behind = True
+        self.is_blank = False
+        return self._bytes
+
+    def unfetched(self) -> NDArray[np.uint8]:
+        """The host's bytes as they are, which a mirror may be ahead of."""
+        return self._bytes
+
+    def send(self, parts: Sequence[range]) -> None:
+        """These of the `unfetched` bytes have been changed, since a `read`."""
+        self.is_blank = False
+        if self.mirror is not None and not self.mirror.is_behind:
+            for part in parts:
+                self.mirror.upload(self._bytes[part.start : part.stop], part.start)
+
+    def discard(self) -> None:
+        """All that matters is about to be overwritten, so nothing need come back from a device."""
+        if self.mirror is not None:
+            self.mirror.is_behind, self.mirror.is_ahead = True, False
+
+    def fill(self, array: NDArray[Any]) -> Buffer:
+        if self.mirror is None or array.nbytes != self.size:
+            self.allocate(array.nbytes)
+        self.discard()
+        self.data.view(array.dtype)[:] = array.ravel()
+        return self
+
+    def adopt(self, other: Buffer) -> None:
+        self._take(other)
+        self.cell[0] = other._start
+
+    def twin(self) -> Buffer:
+        """Holds this buffer's present bytes, for another to adopt."""
+        twin = object.__new__(Buffer)
+        twin._take(self)
+        return twin
+
+    def _take(self, other: Buffer) -> None:
+        self._bytes, self._start, self.size = other._bytes, other._start, other.size
+        self._room = other._room
+        self.mirror, self.is_blank = other.mirror, other.is_blank
+
+    @property
+    def address(self) -> int:
+        """The address of the cell."""
+        return self.cell.ctypes.data
+
+
+class Packing(NamedTuple):
+    """Where a slot lies among the others of its buffer.
+
+    Each row has `stride` bytes. With one lane they are a record, and the slot is at `offset` in it.
+    With `BLOCK` lanes, a block's values of each slot lie side by side, at `offset * BLOCK`.
+    """
+
+    offset: int
+    stride: int
+    lanes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    buffer: Buffer
+    packing: Packing
+    dtype: np.dtype[Any]
+    neighbours: int  # how many slots share the buffer, this one included
+
+    def view(self) -> NDArray[Any]:
+        """The slot's values by position, shaped (blocks, BLOCK), to change."""
+        return self._over(self.buffer.data)
+
+    def values(self) -> NDArray[Any]:
+        """The same, to look at."""
+        return self._over(self.buffer.read())
+
+    def unfetched(self) -> NDArray[Any]:
+        return self._over(self.buffer.unfetched())
+
+    def _over(self, data: NDArray[np.uint8]) -> NDArray[Any]:
+        offset, stride, lanes = self.packing
+        strides = (BLOCK * stride, stride if lanes == 1 else self.dtype.itemsize)
+        shape = (len(data) // (BLOCK * stride), BLOCK)
+        return np.ndarray(shape, self.dtype, data, offset * lanes, strides)
+
+
+class Rows(Protocol):
+    """A table's rows."""
+
+    shape: tuple[int, ...]
+    pitch: int  # for a grid, the positions in a line along its last axis
+    capacity: int  # positions, holes included
+
+    @property
+    def row_ids(self) -> Buffer | None:
+        """An int32 for each position; None in a grid, and where positions are row ids."""
+
+    @property
+    def masks(self) -> Buffer:
+        """A uint16 for each block, with a bit for each row in it."""
+
+    def ids_at(self, positions: NDArray[Any]) -> NDArray[Any]: ...
+
+
+class Lists(NamedTuple):
+    """An inverse: position `p` is held by the rows `entries[starts[p] : starts[p + 1]]`."""
+
+    starts: Buffer
+    entries: Buffer
+
+
+class Reach(NamedTuple):
+    """For each block of a launch, the blocks from `first` up to `stop` hold all that it reaches."""
+
+    first: NDArray[np.int32]
+    stop: NDArray[np.int32]
+
+
+class Meter:
+    """Counts the time that launches with one name and size take."""
+
+    def __init__(self) -> None:
+        self.words = np.zeros((2, 2), np.int64)  # nanoseconds and runs: of first and later steps
+
+    def address(self, *, counts: bool) -> int:
+        return self.words.ctypes.data + (0 if counts else self.words.strides[0])
+
+
+class Data(Protocol):
+    """A store, as a device sees it."""
+
+    def rows(self, table: Table) -> Rows: ...
+    def places(self, column: Column) -> list[Place]: ...
+    def register(self, register: Register) -> Buffer:
+        """Eight bytes for each slot."""
+
+    def meter(self, name: str, traffic: int, launches: int = 1) -> Meter: ...
+    def reach(self, table: Table, path: Path, rows: Selection) -> Reach | None:
+        """Where a path from some rows leads, if that is known and will hold."""
+
+    def lists(self, inverse: Inverse) -> Lists: ...
+    def slices(self, inverse: Inverse) -> Buffer | None:
+        """An int32 `s` for each block of the target and one more, if the holders are sliced.
+
+        The k-th holders of block `b`'s rows then make up block `s[b] + k` of their own table.
+        """
+
+
+class Selection(NamedTuple):
+    """The rows of a launch: ascending blocks, each with a bit for each row."""
+
+    blocks: NDArray[np.int32]
+    masks: NDArray[np.uint16]
+
+    @classmethod
+    def first(cls, count: int) -> Selection:
+        """The positions below `count`."""
+        masks = np.full(-(-count // BLOCK), (1 << BLOCK) - 1, np.uint16)
+        masks[-1:] >>= -count % BLOCK
+        return cls(np.arange(len(masks), dtype=np.int32), masks)
+
+    def equals(self, other: Selection) -> bool:
+        return np.array_equal(self.blocks, other.blocks) and np.array_equal(self.masks, other.masks)
+
+    def positions(self) -> NDArray[np.int64]:
+        block, lane = np.nonzero(self.masks[:, None] >> np.arange(BLOCK, dtype=np.uint16) & 1)
+        return self.blocks[block].astype(np.int64) * BLOCK + lane

@@ -1,0 +1,1 @@
+"""The "python" device: the oracle that every other device is compared with."""

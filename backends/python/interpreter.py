@@ -1,0 +1,208 @@
+"""Runs a program one row after another, in the order of their ids, with NumPy's scalars."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.commands import Task
+from relalg.backends.device import Device, Launch, failure, parameter_struct
+from relalg.backends.memory import BLOCK, Data, Selection
+from relalg.backends.signals import held_back
+from relalg.staging import ir, operations
+from relalg.staging.operations import OPERATIONS
+from relalg.staging.text import render
+from relalg.staging.types import NO_ROW, Column, Inverse, Register, Scalar, Table, stored_as
+
+
+class PythonDevice(Device):
+    name = "python"
+    optimises = False
+
+    def bind(self, task: Task, data: Data) -> Launch:
+        form, meter = parameter_struct(task.program), data.meter(task.program.name, task.traffic)
+        pauses = any(isinstance(node, ir.Pause) for node in ir.walk(task.program.body))
+
+        def run(*numbers: Any) -> None:
+            start, parameters = time.perf_counter_ns(), form.unpack(form.pack(*numbers))
+            with held_back() if pauses else contextlib.nullcontext(lambda: None) as pause:
+                _Run(task.program, data, parameters, pause).over(task.rows)
+            meter.words[0] += time.perf_counter_ns() - start, 1
+
+        return run
+
+    def bind_range(self, program: ir.Program, data: Data) -> Launch:
+        return lambda count, *numbers: self.bind(Task.bare(program, count), data)(*numbers)
+
+    def describe(self) -> str:
+        return "a plain interpreter, for checking and debugging"
+
+
+class _Run:
+    def __init__(
+        self,
+        program: ir.Program,
+        data: Data,
+        parameters: tuple[Any, ...],
+        pause: Callable[[], None],
+    ) -> None:
+        self._program, self._data, self._pause = program, data, pause
+        self._values: dict[object, Any] = {
+            node: stored_as(node.type).dtype.type(value)
+            for node, value in zip(program.parameters, parameters, strict=True)
+        }
+        self._views: dict[tuple[Column, int], NDArray[Any]] = {}
+        self._holders: dict[Inverse, dict[int, list[int]]] = {}
+        self._totals: dict[tuple[Register, int], Any] = {}
+
+    def over(self, rows: Selection) -> None:
+        with np.errstate(all="ignore"):
+            for position in self._in_order(self._program.table, rows.positions()):
+                self._values[self._program.row] = np.int32(position)
+                self._block(self._program.body)
+            for place, total in self._totals.items():
+                self._global(*place)[0] = total
+
+    def _in_order(self, table: Table, positions: NDArray[Any]) -> list[int]:
+        ids = self._data.rows(table).ids_at(positions)
+        return [int(position) for position in positions[np.argsort(ids)]]
+
+    def _row_id(self, table: Table, position: int) -> Any:
+        return np.int32(self._data.rows(table).ids_at(np.array([position]))[0])
+
+    def _view(self, column: Column, slot: int) -> NDArray[Any]:
+        if (column, slot) not in self._views:
+            self._views[column, slot] = self._data.places(column)[slot].view()
+        return self._views[column, slot]
+
+    def _global(self, register: Register, slot: int) -> NDArray[Any]:
+        return self._data.register(register).data[8 * slot :].view(register.slots[slot].dtype)
+
+    def _holding(self, inverse: Inverse, target: int) -> list[int]:
+        """Found by a scan, so that the storage layer's indices are checked too."""
+        if inverse not in self._holders:
+            masks = self._data.rows(inverse.table).masks.data.view(np.uint16)
+            every = Selection(np.arange(len(masks), dtype=np.int32), masks).positions()
+            found = self._holders[inverse] = {}
+            for position in self._in_order(inverse.table, every):
+                for key in {int(self._view(*k)[divmod(position, BLOCK)]) for k in inverse.keys}:
+                    found.setdefault(key, []).append(position)
+        return self._holders[inverse].get(int(target), [])
+
+    def _block(self, block: ir.Block) -> ir.Label | None:
+        """Return the label that is being left, if any."""
+        values = self._values
+        for node in block:
+            args = [arg.value if isinstance(arg, ir.Const) else values[arg] for arg in node.args]
+            if isinstance(node, ir.Value):
+                values[node] = self._compute(node, args)
+            elif node.blocks or isinstance(node, ir.Leave):
+                leaving = self._control(node, args)
+                if leaving is not None:
+                    return leaving
+            else:
+                self._effect(node, args)
+        return None
+
+    def _control(self, node: ir.Node, args: list[Any]) -> ir.Label | None:
+        leaving = None
+        match node:
+            case ir.Leave():
+                return node.label
+            case ir.If():
+                return self._block(node.blocks[0 if args[0] else 1])
+            case ir.Scope():
+                leaving = self._block(node.blocks[0])
+                return None if leaving is node.label else leaving
+            case ir.Loop():
+                while leaving is None:
+                    leaving = self._block(node.blocks[0])
+            case ir.ForEach():
+                for row in self._holding(node.inverse, args[0]):
+                    self._values[node.row] = np.int32(row)
+                    if (leaving := self._block(node.blocks[0])) is not None:
+                        break
+            case ir.Spread():
+                for first, stop in zip(args[::2], args[1::2], strict=True):
+                    for self._values[node.number] in np.arange(first, stop, dtype=np.int32):
+                        self._block(node.blocks[0])
+        return leaving
+
+    def _compute(self, node: ir.Value, args: list[Any]) -> Any:
+        match node:
+            case ir.Op():
+                return operations.evaluate(node, args)
+            case ir.Read():
+                return self._values[node.variable]
+            case ir.Load():
+                return self._view(node.column, node.slot)[divmod(args[0], BLOCK)]
+            case ir.LoadGlobal():
+                return self._global(node.register, node.slot)[0]
+            case ir.Lookup():
+                return node.numbers[args[0]]
+            case ir.Require():
+                if args[0] == NO_ROW:
+                    self._fail(node, [])
+                return args[0]
+            case ir.RowId():
+                return self._row_id(ir.table_of(node.args[0]), args[0])
+            case ir.Extent():
+                return np.int32(self._data.rows(node.table).shape[node.axis])
+            case ir.Coordinate():
+                padded = self._padded_shape(ir.table_of(node.args[0]))
+                return np.int32(np.unravel_index(args[0], padded)[node.axis])
+        table = ir.table_of(node)
+        shape = self._data.rows(table).shape
+        inside = [
+            int(x) % size if periodic else min(max(int(x), 0), size - 1)
+            for x, size, periodic in zip(args, shape, table.periodic, strict=True)
+        ]
+        return np.int32(np.ravel_multi_index(inside, self._padded_shape(table)))
+
+    def _padded_shape(self, table: Table) -> tuple[int, ...]:
+        rows = self._data.rows(table)
+        return (*rows.shape[:-1], rows.pitch)
+
+    def _effect(self, node: ir.Node, args: list[Any]) -> None:
+        match node:
+            case ir.Assign():
+                self._values[node.variable] = args[0]
+            case ir.Store():
+                view, where = self._view(node.column, node.slot), divmod(args[0], BLOCK)
+                combine = OPERATIONS[node.reduction] if node.reduction else None
+                view[where] = combine(view[where], args[1]) if combine else args[1]
+            case ir.Claim():
+                view, where = self._view(node.column, node.slot), divmod(args[0], BLOCK)
+                self._values[node.variable] = view[where]
+                view[where] += 1
+            case ir.Append():
+                counter, (room, _, *item) = self._global(node.counter, 0), args
+                for slot, value in enumerate(item if counter[0] < room else ()):
+                    self._view(node.column, slot)[divmod(counter[0], BLOCK)] = value
+                counter[0] += 1
+            case ir.StoreGlobal(reduction=None):
+                self._global(node.register, node.slot)[0] = args[0]
+            case ir.StoreGlobal():
+                assert node.reduction is not None
+                place = node.register, node.slot
+                total = self._totals.get(place, self._global(*place)[0])
+                if node.reduction == "add" and node.args[0].type is Scalar.F32:
+                    total = np.float64(total)
+                self._totals[place] = OPERATIONS[node.reduction](total, args[0])
+            case ir.Pause():
+                self._pause()
+            case ir.Print():
+                sys.stdout.write(render(node.template, args))
+            case ir.Fail():
+                self._fail(node, args)
+
+    def _fail(self, node: ir.Fail | ir.Require, shown: list[Any]) -> None:
+        program = self._program
+        row_id = self._row_id(program.table, self._values[program.row])
+        raise failure(program.name, program.table, row_id, node, shown)

@@ -1,0 +1,1 @@
+"""Vulkan, Metal and DirectX 12, through wgpu."""
