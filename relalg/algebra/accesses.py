@@ -1,0 +1,89 @@
+"""The rows at which a kernel reads or writes a field, found by walking its stencil."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, TypeAlias
+
+from relalg.algebra import cells, keys, pairs
+from relalg.algebra.pairs import Ids, Pairs
+from relalg.staging.errors import DataError, StagingError
+from relalg.staging.stage import Staged
+from relalg.staging.stencils import Affine, Follow, Path
+from relalg.staging.types import Column, Inverse
+from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData
+
+Verb: TypeAlias = Literal["reads", "writes"]
+
+
+def paths_of(staged: Staged, column: Column, verb: Verb) -> set[Path]:
+    """A reduction both reads and writes."""
+    paths: set[Path] = set()
+    for access in staged.effects.accesses:
+        counts = access.changes if verb == "writes" else access.mode != "write"
+        if access.target is not column or not counts:
+            continue
+        if access.stencil is None:
+            why = "on every row" if access.mode == "invert" else "on rows known only when it runs"
+            raise StagingError(
+                f"{staged.program.name} {verb} {column} {why}\n"
+                f"{access.position.quote()}      {access}\n"
+                f"Take it that each row {verb} all of {column.table}."
+            )
+        paths |= access.stencil
+    return paths
+
+
+def target_of(storage: Storage, source: TableData, step: Affine) -> TableData:
+    """The grid that a step leads to, if the step is sure to be what the kernel computes."""
+    target = storage.rows(step.table)
+    for factors, offset in zip(step.matrix, step.offset, strict=True):
+        span = sum(abs(k) * size for k, size in zip(factors, source.shape, strict=True))
+        if span + abs(offset) >= 2**31:
+            raise StagingError(
+                f"an index into {step.table} may overflow 32 bits, so its cell is known only when "
+                "the kernel runs"
+            )
+    if source.count and not target.count:
+        raise DataError(f"the kernel needs a cell of {step.table}, which has none")
+    return target
+
+
+def reached(storage: Storage, start: TableData, ids: Ids, paths: Iterable[Path]) -> Pairs:
+    """Each of these rows, paired with the rows at the ends of the paths."""
+    parts, count = [], 0
+    for part in _walk(storage, start, (ids, ids), list(paths)):
+        parts.append(part)
+        count += len(part[0])
+        pairs.check_count(count)
+    return pairs.union(*parts)
+
+
+def _walk(storage: Storage, start: TableData, own: Pairs, paths: list[Path]) -> Iterator[Pairs]:
+    """Paths that begin alike share that work."""
+    pending = [(start, own, paths)]
+    while pending:
+        rows, held, paths = pending.pop()
+        rests: dict[Follow | Inverse | Affine, list[Path]] = {}
+        for path in paths:
+            if path:
+                rests.setdefault(path[0], []).append(path[1:])
+            else:
+                yield held
+        pending += [(*_take(storage, rows, held, step), rest) for step, rest in rests.items()]
+
+
+def _take(
+    storage: Storage, rows: TableData, held: Pairs, step: Follow | Inverse | Affine
+) -> tuple[TableData, Pairs]:
+    own, at = held
+    if isinstance(step, Affine):
+        target = target_of(storage, rows, step)
+        return target, (own, cells.moved(rows, step, target, at))
+    if isinstance(step, Follow):
+        found = keys.read_slot(storage, step.column, step.slot, at)
+        target = keys.target_of(storage, [(step.column, step.slot)])
+        return target, (own[found >= 0], found[found >= 0])
+    holders = pairs.normal(*keys.read_pairs(storage, step.keys)[::-1])
+    return storage.rows(step.table), pairs.compose(held, holders)

@@ -1,0 +1,255 @@
+"""Maps: sets of pairs of rows, typed by the relations on their two sides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from relalg.algebra import pairs, spaces
+from relalg.algebra.pairs import Ids, Pairs
+from relalg.algebra.spaces import Pair, PairSpace, Space, check_meet, check_store, factors
+from relalg.context import Context, on_host
+from relalg.sets import Set, as_set, set_of
+from relalg.staging.errors import DataError, SchemaError
+from relalg.staging.symbols import describe
+from relalg.storage.stamps import Snapshot
+from relalg.typed.relations import Relation
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_R_co = TypeVar("_R_co", bound=Relation, covariant=True)
+_B_co = TypeVar("_B_co", bound=Relation, covariant=True)
+_A = TypeVar("_A", bound=Relation)
+_B = TypeVar("_B", bound=Relation)
+_C = TypeVar("_C", bound=Relation)
+
+
+class Map(Generic[_R_co, _B_co]):
+    """A set of pairs of rows. It is a snapshot, and does not follow the keys that it came from."""
+
+    _context: Context
+    _from: Space
+    _to: Space
+    _taken: tuple[Snapshot, Snapshot]
+
+    def __init__(self) -> None:
+        raise SchemaError("maps come from store.map, Map.from_pairs, sets and other maps")
+
+    @staticmethod
+    def _of(context: Context, source: Space, target: Space, held: Pairs) -> Map[Any, Any]:
+        on_host("the algebra of maps")
+        new: Map[Any, Any] = object.__new__(Map)
+        new._context, new._from, new._to = context, source, target
+        new._taken = spaces.snapshot(source, held[0]), spaces.snapshot(target, held[1])
+        return new
+
+    @property
+    def _pairs(self) -> Pairs:
+        return self._taken[0].ids("this map"), self._taken[1].ids("this map")
+
+    def _with(self, source: Space, target: Space, left: Ids, right: Ids) -> Map[Any, Any]:
+        return self._of(self._context, source, target, pairs.normal(left, right))
+
+    def _like(self, held: Pairs) -> Self:
+        return self._of(self._context, self._from, self._to, held)  # type: ignore[return-value]
+
+    def _kept(self, mask: NDArray[np.bool_]) -> Self:
+        return self._like((self._pairs[0][mask], self._pairs[1][mask]))
+
+    @staticmethod
+    def from_pairs(domain: Set[_A], range: Set[_B], ids: ArrayLike) -> Map[_A, _B]:
+        """The map with these pairs of row ids, shaped (n, 2), each from `domain` to `range`."""
+        sides = as_set("from_pairs", domain), as_set("from_pairs", range)
+        check_store(domain._context, range._context)
+        try:
+            given = np.asarray(ids)
+        except ValueError as error:
+            raise DataError(f"these pairs are no array: {error}") from None
+        if given.shape in ((0,), (0, 2)):
+            given = np.zeros((0, 2), np.int64)
+        if given.dtype.kind not in "iu" or given.shape[1:] != (2,):
+            raise DataError(f"pairs are integers shaped (n, 2), not {given.dtype} {given.shape}")
+        for side, column in zip(sides, given.T, strict=True):
+            good = (column >= 0) & (column < spaces.stamp_of(side._space).count)
+            if good.all() and side._ids is not None:
+                good = pairs.among(column.astype(np.int64), side._ids)
+            if not good.all():
+                i = good.argmin()
+                raise DataError(f"pair {i} names row {column[i]}, which is not among {side!r}")
+        return Map._of(domain._context, domain._space, range._space, pairs.normal(*given.T))
+
+    def __repr__(self) -> str:
+        is_stale = any(side.lost is not None for side in self._taken)
+        what = "deleted or replaced rows" if is_stale else f"{len(self)} pairs"
+        return f"<map of {what} from {self._from.table} to {self._to.table}>"
+
+    def __len__(self) -> int:
+        on_host("a map's length")
+        return len(self._pairs[0])
+
+    def __iter__(self) -> Iterator[tuple[_R_co, _B_co]]:
+        on_host("going through a map's pairs")
+        found: Iterator[Any] = spaces.members(self._context, [self._from, self._to], self._pairs)
+        return found
+
+    def __contains__(self, pair: object) -> bool:
+        on_host("a test for being in a map")
+        left, right = self._pairs
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            return False
+        a, b = spaces.id_in(self._from, pair[0]), spaces.id_in(self._to, pair[1])
+        if a is None or b is None:
+            return False
+        start, stop = np.searchsorted(left, [a, a + 1])
+        return b in right[start:stop]
+
+    def pairs(self) -> NDArray[np.int64]:
+        """The pairs' row ids, shaped (n, 2) and sorted."""
+        on_host("a map's pairs")
+        return np.stack(self._pairs, axis=1)
+
+    def to_scipy(self) -> csr_array[np.float64]:
+        """A sparse matrix over the two whole tables, with a 1 for each pair.
+
+        Its `data` is in the order of `pairs()`, and so of the rows from `Store.tabulate`.
+        """
+        from scipy.sparse import csr_array
+
+        left = self._pairs[0]
+        pairs.check_count(self._from.count)
+        starts = np.searchsorted(left, np.arange(self._from.count + 1))
+        parts = np.ones(len(self)), self._pairs[1].copy(), starts
+        return csr_array(parts, shape=(self._from.count, self._to.count))
+
+    def _same(self, sign: str, other: object) -> Pairs:
+        m = as_map(sign, other)
+        check_meet(f"the domain on the right of {sign}", self._from, m._from)
+        check_meet(f"the range on the right of {sign}", self._to, m._to)
+        return m._pairs
+
+    def __or__(self, other: Self) -> Self:
+        return self._like(pairs.union(self._pairs, self._same("|", other)))
+
+    def __and__(self, other: Self) -> Self:
+        return self._kept(pairs.shared(self._pairs, self._same("&", other)))
+
+    def __sub__(self, other: Self) -> Self:
+        return self._kept(~pairs.shared(self._pairs, self._same("-", other)))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Map)
+            and (self._from, self._to) == (other._from, other._to)
+            and all(map(np.array_equal, self._pairs, other._pairs))
+        )
+
+    def domain(self) -> Set[_R_co]:
+        """The rows that are first in some pair."""
+        return set_of(self._context, self._from, pairs.distinct(self._pairs[0]))
+
+    def range(self) -> Set[_B_co]:
+        """The rows that are second in some pair."""
+        return set_of(self._context, self._to, pairs.distinct(self._pairs[1]))
+
+    def reverse(self) -> Map[_B_co, _R_co]:
+        return self._with(self._to, self._from, *self._pairs[::-1])
+
+    def intersect_domain(self, rows: Set[_R_co]) -> Self:
+        """The pairs that start in `rows`."""
+        check_meet("intersect_domain's rows", self._from, as_set("intersect_domain", rows)._space)
+        return self._kept(pairs.among(self._pairs[0], rows.ids()))
+
+    def intersect_range(self, rows: Set[_B_co]) -> Self:
+        """The pairs that end in `rows`."""
+        check_meet("intersect_range's rows", self._to, as_set("intersect_range", rows)._space)
+        return self._kept(pairs.among(self._pairs[1], rows.ids()))
+
+    def apply_range(self, m: Map[_B_co, _A]) -> Map[_R_co, _A]:
+        """This map and then `m`: a -> c wherever a -> b here and b -> c there."""
+        check_meet("the domain of apply_range's map", self._to, as_map("apply_range", m)._from)
+        return self._of(self._context, self._from, m._to, pairs.compose(self._pairs, m._pairs))
+
+    def apply_domain(self, m: Map[_R_co, _A]) -> Map[_A, _B_co]:
+        """c -> b wherever a -> b here and a -> c there."""
+        check_meet("the domain of apply_domain's map", self._from, as_map("apply_domain", m)._from)
+        i, j = pairs.matches(m._pairs[0], self._pairs[0])
+        return self._with(m._to, self._to, m._pairs[1][i], self._pairs[1][j])
+
+    def retag_domain(self, relation: type[_A]) -> Map[_A, _B_co]:
+        """The same ids, with the first of each pair as a row of another table of the same size."""
+        rows = spaces.retagged(self._context, self._from, relation)
+        return self._of(self._context, rows, self._to, self._pairs)
+
+    def retag_range(self, relation: type[_A]) -> Map[_R_co, _A]:
+        """The same ids, with the second of each pair as a row of another table of the same size."""
+        rows = spaces.retagged(self._context, self._to, relation)
+        return self._of(self._context, self._from, rows, self._pairs)
+
+    def wrap(self) -> Set[Pair[_R_co, _B_co]]:
+        """The pairs as a set."""
+        space = PairSpace(self._from, self._to)
+        return set_of(self._context, space, space.pack(*self._pairs))
+
+    def product(self, m: Map[_A, _B]) -> Map[Pair[_R_co, _A], Pair[_B_co, _B]]:
+        """(a, c) -> (b, d) wherever a -> b here and c -> d there."""
+        check_store(self._context, as_map("product", m)._context)
+        source, target = PairSpace(self._from, m._from), PairSpace(self._to, m._to)
+        (a, b), (c, d), (i, j) = self._pairs, m._pairs, pairs.every(len(self), len(m))
+        return self._with(source, target, source.pack(a[i], c[j]), target.pack(b[i], d[j]))
+
+    def range_product(self, m: Map[_R_co, _A]) -> Map[_R_co, Pair[_B_co, _A]]:
+        """a -> (b, c) wherever a -> b here and a -> c there."""
+        other = as_map("range_product", m)
+        check_meet("the domain of range_product's map", self._from, other._from)
+        target, (a, b) = PairSpace(self._to, m._to), self._pairs
+        i, j = pairs.matches(a, m._pairs[0])
+        return self._with(self._from, target, a[i], target.pack(b[i], m._pairs[1][j]))
+
+    def domain_product(self, m: Map[_A, _B_co]) -> Map[Pair[_R_co, _A], _B_co]:
+        """(a, c) -> b wherever a -> b here and c -> b there."""
+        check_meet("the range of domain_product's map", self._to, as_map("domain_product", m)._to)
+        return self.reverse().range_product(m.reverse()).reverse()
+
+    def _factor(self, side: int, part: int) -> Map[Any, Any]:
+        ends, held = [self._from, self._to], list(self._pairs)
+        whole = factors(f"to have factors, a map's {('domain', 'range')[side]}", ends[side])
+        ends[side], held[side] = (whole.first, whole.second)[part], whole.unpack(held[side])[part]
+        return self._with(ends[0], ends[1], held[0], held[1])
+
+    def domain_factor_domain(self: Map[Pair[_A, _B], _C]) -> Map[_A, _C]:
+        """a -> c from (a, b) -> c."""
+        return self._factor(0, 0)
+
+    def domain_factor_range(self: Map[Pair[_A, _B], _C]) -> Map[_B, _C]:
+        """b -> c from (a, b) -> c."""
+        return self._factor(0, 1)
+
+    def range_factor_domain(self: Map[_A, Pair[_B, _C]]) -> Map[_A, _B]:
+        """a -> b from a -> (b, c)."""
+        return self._factor(1, 0)
+
+    def range_factor_range(self: Map[_A, Pair[_B, _C]]) -> Map[_A, _C]:
+        """a -> c from a -> (b, c)."""
+        return self._factor(1, 1)
+
+    def curry(self: Map[Pair[_A, _B], _C]) -> Map[_A, Pair[_B, _C]]:
+        """a -> (b, c) from (a, b) -> c."""
+        whole = factors("to be curried, a map's domain", self._from)
+        (a, b), target = whole.unpack(self._pairs[0]), PairSpace(whole.second, self._to)
+        return self._with(whole.first, target, a, target.pack(b, self._pairs[1]))
+
+    def uncurry(self: Map[_A, Pair[_B, _C]]) -> Map[Pair[_A, _B], _C]:
+        """(a, b) -> c from a -> (b, c)."""
+        whole = factors("to be uncurried, a map's range", self._to)
+        (b, c), source = whole.unpack(self._pairs[1]), PairSpace(self._from, whole.first)
+        return self._with(source, whole.second, source.pack(self._pairs[0], b), c)
+
+
+def as_map(user: str, given: object) -> Map[Any, Any]:
+    if not isinstance(given, Map):
+        raise SchemaError(f"{user} needs a map, as from store.map(key), not {describe(given)}")
+    return given

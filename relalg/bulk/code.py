@@ -1,0 +1,171 @@
+"""Writes the library's own programs, with Python's operators. Nothing checks them for races."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeAlias
+
+from relalg.bulk.arrays import ITEMS
+from relalg.staging import ir
+from relalg.staging.passes.dead import drop_dead
+from relalg.staging.types import Column, Register, Scalar, Table, Type, stored_as
+from relalg.staging.writer import Writer
+
+Operand: TypeAlias = "X | float"
+
+
+def _binary(name: str, *, flipped: bool = False) -> Callable[[X, Operand], X]:
+    def method(self: X, other: Operand) -> X:
+        return self.code.op(name, other, self) if flipped else self.code.op(name, self, other)
+
+    return method
+
+
+class X:
+    """A scalar of a program. A plain number takes the type of the value that it meets."""
+
+    __slots__ = ("code", "node")
+
+    def __init__(self, code: Code, node: ir.Value) -> None:
+        self.code, self.node = code, node
+
+    @property
+    def type(self) -> Scalar:
+        return stored_as(self.node.type)
+
+    __add__, __sub__, __mul__ = _binary("add"), _binary("sub"), _binary("mul")
+    __radd__, __rsub__ = _binary("add"), _binary("sub", flipped=True)
+    __rmul__ = _binary("mul")
+    __truediv__, __mod__ = _binary("div"), _binary("mod")
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
+    __rlshift__ = _binary("shl", flipped=True)
+    __lt__, __le__ = _binary("lt"), _binary("le")
+    __gt__, __ge__ = _binary("lt", flipped=True), _binary("le", flipped=True)
+    eq, ne, min, max = _binary("eq"), _binary("ne"), _binary("min"), _binary("max")
+
+    def __invert__(self) -> X:
+        return self.code.op("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a program's value has no truth in Python")
+
+    def to(self, kind: Type) -> X:
+        """A conversion. To a table, it makes a position into a key."""
+        if self.node.type is kind:
+            return self
+        return X(self.code, self.code.writer.emit(ir.Op(kind, "cast", args=(self.node,))))
+
+    def pick(self, a: Operand, b: Operand) -> X:
+        """`a` if this holds, and otherwise `b`."""
+        kind = next((x.type for x in (a, b) if isinstance(x, X)), Scalar.I32)
+        return self.code.op("select", self, *(self.code.value(x, kind) for x in (a, b)))
+
+
+class Var:
+    def __init__(self, code: Code, variable: ir.Variable) -> None:
+        self._code, self.variable = code, variable
+
+    def get(self) -> X:
+        return X(self._code, self._code.writer.read(self.variable))
+
+    def set(self, value: Operand) -> None:
+        self._code.writer.assign(self.variable, self._code.value(value, self.variable.type).node)
+
+
+class Code:
+    """One program, which runs for each `item` from zero."""
+
+    def __init__(self, table: Table = ITEMS) -> None:
+        self.writer, self._row = Writer(), ir.Input(table)
+        self.item = X(self, self._row)
+        self.sums: dict[ir.Variable, ir.Reduction] = {}
+        self._parameters: list[ir.Input] = []
+
+    def program(self, name: str) -> ir.Program:
+        return drop_dead(ir.Program(name, self._row, tuple(self._parameters), self.writer.body))
+
+    def parameter(self, kind: Type = Scalar.I32) -> X:
+        self._parameters.append(ir.Input(kind))
+        return X(self, self._parameters[-1])
+
+    def parameters(self, count: int, kind: Type = Scalar.I32) -> list[X]:
+        return [self.parameter(kind) for _ in range(count)]
+
+    def value(self, value: Operand, kind: Type = Scalar.I32) -> X:
+        return value if isinstance(value, X) else X(self, self.writer.const(value, kind))
+
+    def op(self, name: str, *operands: Operand) -> X:
+        kind = next(x.type for x in reversed(operands) if isinstance(x, X))
+        return X(self, self.writer.op(name, *(self.value(x, kind).node for x in operands)))
+
+    def var(self, initial: Operand, kind: Type = Scalar.I32) -> Var:
+        return Var(self, self.writer.variable(self.value(initial, kind).node))
+
+    def emit(self, node: ir.Value) -> X:
+        return X(self, self.writer.emit(node))
+
+    def load(self, column: Column, at: Operand, slot: int = 0) -> X:
+        kind = stored_as(column.slots[slot])
+        return self.emit(ir.Load(kind, column, slot, args=(self.value(at).node,)))
+
+    def loads(self, column: Column, at: Operand) -> list[X]:
+        return [self.load(column, at, slot) for slot in range(len(column.slots))]
+
+    def store(self, column: Column, at: Operand, *values: Operand, first: int = 0) -> None:
+        for slot, value in enumerate(values, first):
+            args = self.value(at).node, self.value(value, column.slots[slot]).node
+            self.writer.emit(ir.Store(column, slot, args=args))
+
+    def reduce(self, column: Column, slot: int, reduction: ir.Reduction, row: X, value: X) -> None:
+        self.writer.emit(ir.Store(column, slot, reduction, args=(row.node, value.node)))
+
+    def prefetch(self, column: Column, at: X, slot: int = 0) -> None:
+        self.writer.emit(ir.Prefetch(column, slot, args=(at.node,)))
+
+    def claim(self, column: Column, at: X) -> X:
+        variable = ir.Variable(Scalar.I32)
+        self.writer.emit(ir.Claim(column, 0, variable, args=(at.node,)))
+        return Var(self, variable).get()
+
+    def total(self, register: Register, slot: int, reduction: ir.Reduction, value: Operand) -> None:
+        node = self.value(value, register.slots[slot]).node
+        self.writer.emit(ir.StoreGlobal(register, slot, reduction, args=(node,)))
+
+    def when(self, test: X) -> AbstractContextManager[None]:
+        return self.writer.when(test.node)
+
+    def scope(self) -> AbstractContextManager[ir.Label]:
+        return self.writer.scope()
+
+    def loop(self) -> AbstractContextManager[ir.Label]:
+        return self.writer.loop()
+
+    def leave(self, label: ir.Label) -> None:
+        self.writer.emit(ir.Leave(label))
+
+    def leave_if(self, test: X, label: ir.Label) -> None:
+        self.writer.leave_if(test.node, label)
+
+    @contextlib.contextmanager
+    def range(self, first: Operand, stop: Operand) -> Iterator[X]:
+        with self.writer.count(self.value(first).node, self.value(stop).node) as (number, _):
+            yield X(self, number)
+
+    @contextlib.contextmanager
+    def spread(self, *ranges: Operand) -> Iterator[X]:
+        """An `ir.Spread`, which may reduce into any of `sums`."""
+        number, ends = ir.Input(Scalar.I32), tuple(self.value(x).node for x in ranges)
+        with self.writer.block() as nodes:
+            yield X(self, number)
+        assigned = {node.variable for node in ir.walk(tuple(nodes)) if isinstance(node, ir.Assign)}
+        sums = tuple(item for item in self.sums.items() if item[0] in assigned)
+        self.writer.emit(ir.Spread(number, sums, args=ends, blocks=(tuple(nodes),)))
+
+    def every(self, tests: Sequence[X]) -> X:
+        result = tests[0] if tests else self.value(True, Scalar.BOOL)
+        for test in tests[1:]:
+            result &= test
+        return result

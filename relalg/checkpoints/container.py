@@ -1,0 +1,156 @@
+"""The file: a header, blocks of bytes, a manifest and a trailer. Each byte is under a check."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import stat
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.checkpoints.manifest import Record, damaged, pick
+from relalg.replacing import scratch_for
+from relalg.staging.errors import DataError
+
+VERSION = 1
+_MAGIC = b"\x89relalg\r\n\x1a\n\0"  # a transfer as text spoils it, as it does PNG's
+_HEADER = struct.Struct("<12sI")
+_TRAILER = struct.Struct("<Q32s")
+_LARGEST_MANIFEST = 1 << 26
+_PIECE = 1 << 20
+
+
+def path_of(path: object) -> Path:
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise DataError(f"a checkpoint needs the path of a file, not {path!r}")
+    return Path(name)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` only once all of it is on the disk."""
+    if path.exists() and not path.is_file():
+        raise DataError("something other than a file has that name")
+    with scratch_for(path) as scratch, scratch.open("wb") as file:
+        yield file
+
+
+class Writer:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._blocks: list[dict[str, Any]] = []
+        file.write(_HEADER.pack(_MAGIC, VERSION))
+
+    def block(self, arrays: Iterable[NDArray[Any]]) -> int:
+        """Write arrays end to end, one in memory at a time. Return the block's number."""
+        digest, size = hashlib.sha256(), 0
+        for array in arrays:
+            flat = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1)
+            data = flat.view(np.uint8).data
+            digest.update(data)
+            size += self._file.write(data)
+        self._blocks.append({"size": size, "sha256": digest.hexdigest()})
+        return len(self._blocks) - 1
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        text = json.dumps({**manifest, "blocks": self._blocks}).encode()
+        if len(text) > _LARGEST_MANIFEST:
+            raise DataError("the store has too many fields for a checkpoint")
+        self._file.write(text + _TRAILER.pack(len(text), hashlib.sha256(text).digest()))
+
+
+def opened(path: Path) -> BinaryIO:
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+        raise DataError("it is not a file")
+    return path.open("rb")
+
+
+class Reader:
+    """No block is read twice, so what it allocates is bounded by the size of the file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.manifest, self.length = self._read_manifest()
+        for feature in self.manifest.items("requires", str):
+            raise DataError(f"it needs {feature!r:.80}, which a later release of relalg has")
+        blocks = self.manifest.records("blocks")
+        self._sizes = [block.get("size", int) for block in blocks]
+        self._digests = [block.get("sha256", str) for block in blocks]
+        self._starts = list(itertools.accumulate(self._sizes, initial=_HEADER.size))
+        if self._starts[-1] != self.length:
+            raise damaged("its blocks do not fill it")
+        self._unread = set(range(len(blocks)))
+
+    def _read_manifest(self) -> tuple[Record, int]:
+        header = self._file.read(_HEADER.size)
+        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+            raise DataError("it is not a relalg checkpoint")
+        version = _HEADER.unpack(header)[1]
+        if version != VERSION:
+            raise DataError(f"its format is version {version}, and this release reads {VERSION}")
+        end = self._file.seek(0, os.SEEK_END) - _TRAILER.size
+        if end < _HEADER.size:
+            raise damaged("it is cut short")
+        size, digest = _TRAILER.unpack(self._bytes(end, _TRAILER.size))
+        if size > min(end - _HEADER.size, _LARGEST_MANIFEST):
+            raise damaged("it is cut short, or its end is overwritten")
+        text = self._bytes(end - size, size)
+        if hashlib.sha256(text).digest() != digest:
+            raise damaged("it is cut short, or its manifest fails its checksum")
+        try:
+            return Record(json.loads(text.decode()), "the whole"), end - size
+        except (ValueError, RecursionError):
+            raise damaged("its manifest is not JSON") from None
+
+    def _bytes(self, start: int, size: int) -> bytes:
+        self._file.seek(start)
+        data = self._file.read(size)
+        if len(data) != size:
+            raise damaged("it shrank while it was read")
+        return data
+
+    def size(self, number: object) -> int:
+        return pick(self._sizes, number, "block")
+
+    def arrays(
+        self, number: int, dtypes: list[np.dtype[Any]], count: int, what: str
+    ) -> Iterator[NDArray[Any]]:
+        """`count` values of each type. They are known to be sound only once all are taken."""
+        if self.size(number) != count * sum(dtype.itemsize for dtype in dtypes):
+            raise damaged(f"{what} has the wrong number of values")
+        if number not in self._unread:
+            raise damaged(f"{what} shares its block")
+        self._unread.remove(number)
+        return self._arrays(number, dtypes, count, what)
+
+    def _arrays(
+        self, number: int, dtypes: list[np.dtype[Any]], count: int, what: str
+    ) -> Iterator[NDArray[Any]]:
+        digest, start = hashlib.sha256(), self._starts[number]
+        for dtype in dtypes:
+            data = self._bytes(start, count * dtype.itemsize)
+            start += len(data)
+            digest.update(data)
+            if dtype.kind == "b" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
+                raise damaged(f"{what} has a Bool that is neither true nor false")
+            yield np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False)
+        if digest.hexdigest() != self._digests[number]:
+            raise damaged(f"{what} fails its checksum")
+
+    def check_the_rest(self) -> None:
+        """A file is sound or not, whichever parts of it this store has a use for."""
+        for number in sorted(self._unread):
+            digest, stop = hashlib.sha256(), self._starts[number + 1]
+            for start in range(self._starts[number], stop, _PIECE):
+                digest.update(self._bytes(start, min(_PIECE, stop - start)))
+            if digest.hexdigest() != self._digests[number]:
+                raise damaged(f"block {number} fails its checksum")

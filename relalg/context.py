@@ -1,0 +1,108 @@
+"""What a store and its sets share: the data, the device, and the rules for touching them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from relalg.backends.device import Device
+from relalg.graphs.steps import Step
+from relalg.staging.errors import DataError, StagingError
+from relalg.staging.trace import active
+from relalg.staging.types import Column
+from relalg.storage import transfer
+from relalg.storage.columns import ColumnData
+from relalg.storage.loans import Loan
+from relalg.storage.storage import Storage
+
+
+class Recorder(Protocol):
+    """Takes the steps that a function makes, in place of their being run."""
+
+    def record(self, context: Context, step: Callable[[], list[Step]]) -> None: ...
+
+
+class _Recording(threading.local):
+    recorder: Recorder | None = None
+
+
+recording = _Recording()
+_contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+
+
+def on_host(what: str) -> None:
+    """Refuse, in a kernel, something whose result would be frozen into its code."""
+    if active.trace is not None:
+        raise StagingError(
+            f"{what} belongs on the host, not in a kernel. Pass the value as a parameter, or use a "
+            "Global's `value`"
+        )
+
+
+class Context:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.storage = Storage(optimises=device.optimises, is_eager=device.is_eager)
+        self.lock = threading.RLock()
+        self.loans: list[Loan] = []
+        _contexts.add(self)
+
+    @contextlib.contextmanager
+    def access(self, what: str, *, settles: bool = True) -> Iterator[Storage]:
+        """Touch the data now. Arrays on loan stay in step with it."""
+        on_host(what)
+        if recording.recorder is not None:
+            raise StagingError(
+                f"{what} cannot be part of a graph: it would happen now, and not when the graph "
+                "runs. Keep what changes in a Global"
+            )
+        with self.lock:
+            self.device.check()
+            if settles:
+                self.storage.settle()
+            for loan in self.loans:
+                loan.put_back()
+            try:
+                yield self.storage
+            finally:
+                for loan in self.loans:
+                    loan.refresh()
+
+    def perform(self, what: str, run: Callable[[], None], steps: Callable[[], list[Step]]) -> None:
+        """Change data now, or add the steps that would to the graph that is being recorded."""
+        if recording.recorder is not None:
+            on_host(what)
+            with self.lock:
+                self.storage.settle()
+                recording.recorder.record(self, steps)
+        elif self.loans or active.trace is not None:
+            with self.access(what):
+                run()
+        else:
+            with self.lock:
+                self.storage.settle()
+                run()
+
+    def check_not_lent(self, *columns: ColumnData) -> None:
+        for loan in self.loans:
+            if loan.column in columns:
+                raise DataError(f"{loan.column.name} is borrowed. Leave that `with` block first")
+
+    def swap(self, a: Column, b: Column) -> None:
+        pair = self.storage.column(a), self.storage.column(b)
+        self.check_not_lent(*pair)
+        transfer.swap(self.storage, *pair)
+
+
+def _unlock_all() -> None:
+    """A thread that held a store's lock does not exist in a forked child."""
+    for context in _contexts:
+        context.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)

@@ -1,0 +1,59 @@
+"""What all domains share: their data as arrays and files, and their named groups."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Generic, TypeVar, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg import Array, Bool, Mat, Number, Relation, Set, Store, Vec, fields_of, io
+
+_V = TypeVar("_V", bound=Relation, covariant=True)
+_C = TypeVar("_C", bound=Relation, covariant=True)
+
+
+class Domain(ABC):
+    """Tables of one store that make up a shape. A subclass says how they look as a mesh."""
+
+    @abstractmethod
+    def data(self) -> io.MeshData:
+        """The points and cells as they are now, with their numeric fields."""
+
+    def write(self, path: str | PathLike[str]) -> None:
+        """Write `data()` to a file. The suffix chooses the format."""
+        io.write(path, self.data())
+
+
+@dataclass(frozen=True)
+class Group(Generic[_V, _C]):
+    """The part of a mesh that a file names."""
+
+    vertices: Set[_V]
+    """Those that it names, and the corners of its cells and of its marked faces and lines."""
+    cells: Set[_C]
+
+
+def numeric_fields(
+    store: Store, relation: type[Relation], *, omit: tuple[str, ...] = ()
+) -> dict[str, NDArray[Any]]:
+    """The values of the fields that hold numbers, vectors or matrices, or several of one type."""
+    found = {}
+    for name, field in fields_of(relation).items():
+        kind = field.kind
+        is_array = isinstance(kind, type) and issubclass(kind, Array)
+        if name not in omit and (is_array or _is_numeric(kind)):
+            values = store[field]
+            # An array of keys reads as int32 too, and its ids must not pass for data.
+            if values.dtype.names is None and not (is_array and values.dtype == np.int32):
+                found[name] = values
+    return found
+
+
+def _is_numeric(kind: Any) -> bool:
+    if parts := get_args(kind):
+        return all(map(_is_numeric, parts))
+    return isinstance(kind, type) and issubclass(kind, Number | Bool | Vec | Mat)

@@ -1,0 +1,115 @@
+"""A triangle surface that a tet mesh carries along. Its edges and triangles are trimesh's."""
+
+from __future__ import annotations
+
+from typing import Any, Generic
+
+import numpy as np
+from numpy.typing import ArrayLike
+from typing_extensions import TypeVar
+
+from relalg import (
+    DataError,
+    Float32,
+    Real,
+    Row,
+    SchemaError,
+    Set,
+    Store,
+    Vec4,
+    field,
+    kernel,
+    stored,
+)
+from relalg.domains import tetmesh, trimesh
+from relalg.domains._files import Source
+from relalg.domains._locating import locate_in_tets
+from relalg.domains._tables import check_schema
+from relalg.domains._uniform import UniformMesh, load_uniform
+from relalg.domains.trimesh import Edges, Tris
+
+__all__ = ["Edges", "Surface", "Tris", "Vertices", "load"]
+
+_E = TypeVar("_E", bound=Edges[Any], covariant=True)
+_C = TypeVar("_C", bound=Tris[Any, Any], covariant=True)
+_T = TypeVar("_T", bound=tetmesh.Tets[Any, Any], covariant=True)
+_S = TypeVar("_S", bound=Real, default=Float32)
+
+
+class Vertices(trimesh.Vertices[_E, _C, _S], Generic[_E, _C, _T, _S]):
+    @field
+    def tet(self) -> Row[_T]:
+        return stored()
+
+    @field
+    def weights(self) -> Vec4[_S]:
+        """Barycentric: `weights[i]` is the share of `tet.v[i]`."""
+        return stored()
+
+
+_Vs = TypeVar("_Vs", bound=Vertices[Any, Any, Any, Any])
+_Es = TypeVar("_Es", bound=Edges[Any])
+_Cs = TypeVar("_Cs", bound=Tris[Any, Any])
+
+
+class Surface(UniformMesh[_Vs, _Es, _Cs]):
+    """Adds a surface to the store of `cage`, and binds each vertex to the tet that holds it now.
+
+    A vertex up to `reach` outside the cage is bound to the tet that it stands out of least.
+    """
+
+    _kind, _noun = "triangle", "triangle"
+    tris: Set[_Cs]
+
+    def __init__(
+        self,
+        store: Store,
+        schema: tuple[type[_Vs], type[_Es], type[_Cs]],
+        cage: tetmesh.TetMesh[Any, Any, Any],
+        points: ArrayLike,
+        tris: ArrayLike,
+        *,
+        reach: float = 0.0,
+    ) -> None:
+        check_schema(store, schema, (Vertices, Edges, Tris))
+        if not isinstance(cage, tetmesh.TetMesh) or cage._store is not store:
+            raise SchemaError("a surface needs a TetMesh that is in the same store")
+        if not isinstance(reach, int | float | np.number) or not 0 <= reach < np.inf:
+            raise DataError(f"reach is a finite distance, not {reach!r}")
+        vertex, (node, _, tet) = schema[0], cage._schema
+        positions, nodes = self._checked(points, tris)[0], store[node.pos]
+        if not np.isfinite(nodes).all():
+            raise DataError("the tet mesh has positions that are not finite")
+        # A point on the cage's skin may have been rounded to either side of it.
+        slack = float(8 * np.finfo(nodes.dtype).eps * np.abs(nodes).max(initial=0))
+        corners = nodes.astype(np.float64)[store[tet.v]]
+        tets, weights = locate_in_tets(positions, corners, reach + slack)
+        bound: dict[Any, ArrayLike] = {vertex.tet: tets, vertex.weights: weights}
+        self.tris = self._build(store, schema, positions, tris, False, bound, {tet: len(corners)})
+
+    def update(self) -> None:
+        """Move the vertices to where their tets now put them. This is one launch."""
+        _follow(self.vertices)
+
+
+def load(
+    store: Store,
+    schema: tuple[type[_Vs], type[_Es], type[_Cs]],
+    cage: tetmesh.TetMesh[Any, Any, Any],
+    path: Source,
+    *,
+    reach: float = 0.0,
+) -> Surface[_Vs, _Es, _Cs]:
+    """Read the triangles and the groups of a file, or of a `MeshData`."""
+
+    def make(points: ArrayLike, tris: ArrayLike) -> Surface[_Vs, _Es, _Cs]:
+        return Surface(store, schema, cage, points, tris, reach=reach)
+
+    return load_uniform(path, "triangle", "triangle", make)
+
+
+@kernel
+def _follow(v: Any) -> None:
+    scalar = type(v.weights[0])
+    a, b, c, d = (v.weights[i] * v.tet.v[i].pos.astype(scalar) for i in range(4))
+    v.pos = a + b + c + d

@@ -1,0 +1,271 @@
+"""Regular grids in 2D and 3D: cells, the vertices at their corners, and dual cells.
+
+A dual cell is centred on a vertex, and its corners are the centres of cells.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Generic, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from typing_extensions import TypeVar
+
+from relalg import (
+    DataError,
+    Field,
+    Float32,
+    Grid2,
+    Grid3,
+    Real,
+    SchemaError,
+    Set,
+    StagingError,
+    Store,
+    Vec,
+    Vec2,
+    Vec3,
+    affine,
+    field,
+    io,
+    stored,
+)
+from relalg.domains._domain import Domain, numeric_fields
+from relalg.domains._splines import spline
+from relalg.domains._tables import add_tables, check_schema
+
+__all__ = ["Cells2", "Cells3", "Duals2", "Duals3", "Grid", "Vertices2", "Vertices3"]
+
+_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Real)
+_G = TypeVar("_G", bound=Grid2 | Grid3)
+_S = TypeVar("_S", bound=Real, default=Float32)
+_VTK_CORNERS = ((0, 0), (1, 0), (1, 1), (0, 1))
+
+
+class Cells2(Grid2, Generic[_S]):
+    @field
+    def center(self) -> Vec2[_S]:
+        return stored()
+
+
+class Vertices2(Grid2, Generic[_S]):
+    @field
+    def pos(self) -> Vec2[_S]:
+        return stored()
+
+
+class Duals2(Grid2):
+    """`Grid.vertex_of` gives a dual's centre."""
+
+
+class Cells3(Grid3, Generic[_S]):
+    @field
+    def center(self) -> Vec3[_S]:
+        return stored()
+
+
+class Vertices3(Grid3, Generic[_S]):
+    @field
+    def pos(self) -> Vec3[_S]:
+        return stored()
+
+
+class Duals3(Grid3):
+    """`Grid.vertex_of` gives a dual's centre."""
+
+
+_Cs = TypeVar("_Cs", bound=Cells2[Any] | Cells3[Any])
+_Vs = TypeVar("_Vs", bound=Vertices2[Any] | Vertices3[Any])
+_Ds = TypeVar("_Ds", bound=Duals2 | Duals3)
+
+
+class Grid(Domain, Generic[_Cs, _Vs, _Ds]):
+    """Adds a grid's three tables to a store. Give the grid to a kernel to use its methods there.
+
+    `shape` counts cells. There is one more vertex, and dual, along each axis that is not periodic.
+    """
+
+    cells: Set[_Cs]
+    vertices: Set[_Vs]
+    duals: Set[_Ds]
+    boundary: Set[_Cs]
+    """The cells within `boundary_depth` of a wall. A periodic axis has no walls."""
+    interior: Set[_Cs]
+    boundary_vertices: Set[_Vs]
+    """Those on a wall."""
+    shape: tuple[int, ...]
+    periodic: tuple[bool, ...]
+    origin: tuple[float, ...]
+    """The position of the first vertex."""
+    spacing: tuple[float, ...]
+
+    def __init__(
+        self,
+        store: Store,
+        schema: tuple[type[_Cs], type[_Vs], type[_Ds]],
+        shape: tuple[int, ...],
+        *,
+        origin: ArrayLike = 0.0,
+        spacing: ArrayLike = 1.0,
+        boundary_depth: int = 1,
+    ) -> None:
+        self.shape = _shape(shape)
+        axes = len(self.shape)
+        bases = (Cells2, Vertices2, Duals2) if axes == 2 else (Cells3, Vertices3, Duals3)
+        check_schema(store, schema, bases)
+        cell, vertex, dual = schema
+        self.periodic = cell.__periodic__
+        if not self.periodic == vertex.__periodic__ == dual.__periodic__:
+            raise SchemaError("give a grid's cells, vertices and duals the same `periodic=`")
+        if cell.center.kind is not vertex.pos.kind:
+            raise SchemaError("give a grid's cells and vertices one precision")
+        self.origin = _per_axis("origin", origin, axes)
+        self.spacing = _per_axis("spacing", spacing, axes)
+        if min(self.spacing) <= 0:
+            raise DataError(f"spacing must be positive, not {spacing!r}")
+        if not isinstance(boundary_depth, int | np.integer) or boundary_depth < 0:
+            raise DataError(f"boundary_depth is a number of cells, not {boundary_depth!r}")
+        nodes = tuple(n + (not wraps) for n, wraps in zip(self.shape, self.periodic, strict=True))
+        positions: dict[Any, ArrayLike] = {
+            cell.center: self._lattice(self.shape, 0.5),
+            vertex.pos: self._lattice(nodes, 0.0),
+        }
+        add_tables(store, {cell: self.shape, vertex: nodes, dual: nodes}, positions)
+
+        self._store, self._schema = store, schema
+        self.cells, self.vertices, self.duals = store.all(cell), store.all(vertex), store.all(dual)
+        self.boundary = self.cells.where(self._near_walls(self.shape, boundary_depth))
+        self.interior = self.cells - self.boundary
+        self.boundary_vertices = self.vertices.where(self._near_walls(nodes, 1))
+
+    def corners(self, cell: _Cs) -> list[_Vs]:
+        """A cell's 4 or 8 vertices. The last axis varies fastest."""
+        return [self._step(cell, 0, self._schema[1], offset) for offset in self._offsets(0, 1)]
+
+    def cells_around(self, row: _Vs | _Ds) -> list[_Cs]:
+        """The 4 or 8 cells at a vertex, or at a dual's corners. At a wall, some are repeated."""
+        start = 2 if isinstance(row, self._schema[2]) else 1
+        return [self._step(row, start, self._schema[0], offset) for offset in self._offsets(-1, 0)]
+
+    def vertex_of(self, dual: _Ds) -> _Vs:
+        return self._step(dual, 2, self._schema[1], (0,) * len(self.shape))
+
+    def dual_of(self, vertex: _Vs) -> _Ds:
+        return self._step(vertex, 1, self._schema[2], (0,) * len(self.shape))
+
+    def cell_at(self, point: Vec[Any, Any]) -> _Cs:
+        """In a kernel, the cell that holds a point, or the nearest one."""
+        return self.weights(self._schema[0], point, degree=0)[0][0]
+
+    def dual_at(self, point: Vec[Any, Any]) -> _Ds:
+        """In a kernel, the dual that holds a point, or the nearest one."""
+        return self.weights(self._schema[2], point, degree=0)[0][0]
+
+    def weights(
+        self, relation: type[_G], point: Vec[Any, _F], *, degree: Literal[0, 1, 2] = 1
+    ) -> list[tuple[_G, _F, Vec[Any, _F]]]:
+        """In a kernel, the rows near a point: each with its B-spline weight, and the way to it.
+
+        The weights sum to one. Beyond a wall, the last row stands in for those that are missing.
+        """
+        ours = [cls for cls in self._schema if issubclass(cls, relation)]
+        if len(ours) != 1:
+            raise StagingError(f"{relation.__name__} is not this grid's cells, vertices or duals")
+        vector: Any = type(point)
+        if not isinstance(point, Vec) or len(point) != len(self.shape):
+            raise StagingError(f"a point here is a Vec{len(self.shape)}, not a {vector.__name__}")
+        if not isinstance(point[0], Real):
+            raise StagingError(f"a point has real coordinates, and a {vector.__name__} has not")
+        half = 0.5 if ours[0] is self._schema[0] else 0.0
+        spacing = vector(*self.spacing)
+        found = spline(ours[0], (point - vector(*self.origin)) / spacing - half, degree)
+        return [(row, weight, way * spacing) for row, weight, way in found]
+
+    def sample(
+        self, values: Field[Any, _T], point: Vec[Any, Any], *, degree: Literal[0, 1, 2] = 1
+    ) -> _T:
+        """In a kernel, a field of the cells, vertices or duals, interpolated at a point."""
+        near = self.weights(values.relation, point, degree=degree)
+        terms = [weight * values[row] for row, weight, _ in near]
+        total: _T = sum(terms[1:], terms[0])
+        return total
+
+    def scatter(
+        self,
+        values: Field[Any, _T],
+        point: Vec[Any, Any],
+        amount: _T | float,
+        *,
+        degree: Literal[0, 1, 2] = 1,
+    ) -> None:
+        """In a kernel, share an amount among the rows near a point: the transpose of `sample`."""
+        for row, weight, _ in self.weights(values.relation, point, degree=degree):
+            values[row] += weight * amount
+
+    def data(self) -> io.MeshData:
+        """Quads or hexahedra. The far end of a periodic axis repeats its first vertices."""
+        store, (cell, vertex, dual), axes = self._store, self._schema, len(self.shape)
+        nodes = tuple(n + 1 for n in self.shape)
+        ids = np.arange(np.prod(nodes)).reshape(nodes)
+        order = _VTK_CORNERS if axes == 2 else [(*xy, z) for z in (0, 1) for xy in _VTK_CORNERS]
+        corners = [ids[tuple(map(slice, c, np.add(c, self.shape)))].ravel() for c in order]
+        kind = "quad" if axes == 2 else "hexahedron"
+        on_points = numeric_fields(store, vertex, omit=("pos",))
+        for name, array in numeric_fields(store, dual).items():
+            on_points[f"{dual.__name__}.{name}" if name in on_points else name] = array
+        rows = tuple(
+            np.indices(nodes).reshape(axes, -1) % np.c_[list(store[vertex.pos].shape[:-1])]
+        )
+        return io.MeshData(
+            points=self._lattice(nodes, 0.0).reshape(-1, axes),
+            cells={kind: np.stack(corners, axis=1)},
+            point_data={name: array[rows] for name, array in on_points.items()},
+            cell_data={
+                name: {kind: array.reshape(-1, *array.shape[axes:])}
+                for name, array in numeric_fields(store, cell, omit=("center",)).items()
+            },
+        )
+
+    def _offsets(self, low: int, high: int) -> list[tuple[int, ...]]:
+        return list(itertools.product((low, high), repeat=len(self.shape)))
+
+    def _step(self, row: Any, start: int, target: type[_G], offset: tuple[int, ...]) -> _G:
+        if not isinstance(row, self._schema[start]):
+            wanted = self._schema[start].__name__
+            raise StagingError(f"this needs a row of {wanted}, not of {type(row).__name__}")
+        return affine(target, np.eye(len(offset), dtype=int).tolist(), offset, row)
+
+    def _lattice(self, counts: tuple[int, ...], shift: float) -> NDArray[np.float64]:
+        steps = np.moveaxis(np.indices(counts), 0, -1) + shift
+        return np.asarray(steps * self.spacing + self.origin, np.float64)
+
+    def _near_walls(self, counts: tuple[int, ...], depth: int) -> NDArray[np.bool_]:
+        near = np.zeros(counts, bool)
+        for i, n, wraps in zip(np.indices(counts, sparse=True), counts, self.periodic, strict=True):
+            if not wraps:
+                near |= (i < depth) | (i >= n - depth)
+        return near
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    if not (
+        isinstance(shape, tuple | list)
+        and len(shape) in (2, 3)
+        and all(isinstance(n, int | np.integer) and n > 0 for n in shape)
+    ):
+        raise DataError(f"a grid's shape is 2 or 3 positive numbers of cells, not {shape!r}")
+    if np.prod(np.array(shape, float) + 1) >= 2**31:
+        raise DataError(f"a grid of shape {shape} is too large: a table has under 2**31 rows")
+    return tuple(map(int, shape))
+
+
+def _per_axis(name: str, given: ArrayLike, axes: int) -> tuple[float, ...]:
+    try:
+        numbers = np.broadcast_to(np.asarray(given, float), axes)
+    except (TypeError, ValueError):
+        numbers = np.array([np.nan])
+    if not np.isfinite(numbers).all():
+        raise DataError(f"{name} is one finite number, or {axes} of them, not {given!r}")
+    return tuple(numbers.tolist())

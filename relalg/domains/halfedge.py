@@ -1,0 +1,236 @@
+"""Half-edge meshes: oriented manifold surfaces of any polygons, with or without a boundary."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Generic
+
+import numpy as np
+from numpy.typing import ArrayLike
+from typing_extensions import TypeVar
+
+from relalg import (
+    DataError,
+    Float32,
+    Query,
+    Real,
+    Relation,
+    Row,
+    Set,
+    Store,
+    Vec3,
+    field,
+    io,
+    stored,
+)
+from relalg.domains._checks import blocks_of, first, points_of
+from relalg.domains._domain import Domain, Group, numeric_fields
+from relalg.domains._files import Groups, Source, members_of, named, opened
+from relalg.domains._shapes import (
+    Blocks,
+    Ids,
+    by_kind,
+    facets_of,
+    highest,
+    of_dimension,
+    shape_of,
+    spans,
+)
+from relalg.domains._tables import add_tables, check_schema
+
+__all__ = ["Faces", "HalfEdgeMesh", "HalfEdges", "Vertices", "load"]
+
+_V = TypeVar("_V", bound=Relation, covariant=True)
+_H = TypeVar("_H", bound="HalfEdges[Any, Any, Any]", covariant=True)
+_F = TypeVar("_F", bound=Relation, covariant=True)
+_S = TypeVar("_S", bound=Real, default=Float32)
+
+
+class HalfEdges(Relation, Generic[_V, _H, _F]):
+    """Each face's sides in turn, and then those that run round the holes."""
+
+    @field
+    def tail(self) -> Row[_V]:
+        return stored()
+
+    @field
+    def head(self) -> Row[_V]:
+        return stored()
+
+    @field
+    def next(self) -> Row[_H]:
+        return stored()
+
+    @field
+    def prev(self) -> Row[_H]:
+        return stored()
+
+    @field
+    def twin(self) -> Row[_H]:
+        return stored()
+
+    @field
+    def face(self) -> Row[_F] | None:
+        """None round a hole."""
+        return stored()
+
+
+class Faces(Relation, Generic[_H]):
+    halfedges: Query[Faces[_H], _H] = Query(lambda h: h.face)
+
+    @field
+    def halfedge(self) -> Row[_H]:
+        """The one that leaves the face's first corner."""
+        return stored()
+
+
+class Vertices(Relation, Generic[_H, _S]):
+    halfedges: Query[Vertices[_H, _S], _H] = Query(lambda h: h.tail)
+
+    @field
+    def pos(self) -> Vec3[_S]:
+        return stored()
+
+    @field
+    def halfedge(self) -> Row[_H] | None:
+        """One that leaves the vertex: on the boundary, the one with no face. None if unused."""
+        return stored()
+
+
+_Vs = TypeVar("_Vs", bound=Vertices[Any, Any])
+_Hs = TypeVar("_Hs", bound=HalfEdges[Any, Any, Any])
+_Fs = TypeVar("_Fs", bound=Faces[Any])
+
+
+class HalfEdgeMesh(Domain, Generic[_Vs, _Hs, _Fs]):
+    """Adds a mesh's three tables to a store. `faces` and `groups` are as in a `MeshData`."""
+
+    vertices: Set[_Vs]
+    halfedges: Set[_Hs]
+    faces: Set[_Fs]
+    boundary_halfedges: Set[_Hs]
+    """Those with no face."""
+    boundary: Set[_Vs]
+    groups: dict[str, Group[_Vs, _Fs]]
+
+    def __init__(
+        self,
+        store: Store,
+        schema: tuple[type[_Vs], type[_Hs], type[_Fs]],
+        points: ArrayLike,
+        faces: Mapping[str, ArrayLike],
+        *,
+        groups: Groups | None = None,
+    ) -> None:
+        check_schema(store, schema, (Vertices, HalfEdges, Faces))
+        positions = points_of(points, 3, flat=True)
+        count, (vertex, half, face) = len(positions), schema
+        blocks = blocks_of(faces, count)
+        if highest(blocks) != 2:
+            raise DataError(f"this mesh needs polygons, but has {', '.join(blocks) or 'no cells'}")
+        polygons = of_dimension(blocks, 2)
+        members, links = members_of(groups or {}, blocks, count), _Links(polygons, count)
+        values: dict[Any, ArrayLike] = {
+            vertex.pos: positions,
+            vertex.halfedge: links.of_vertex,
+            half.tail: links.tail,
+            half.head: links.tail[links.twin],
+            half.next: links.next,
+            half.prev: np.argsort(links.next),
+            half.twin: links.twin,
+            half.face: links.face,
+            face.halfedge: links.of_face,
+        }
+        add_tables(store, {vertex: count, half: len(links.tail), face: len(links.of_face)}, values)
+
+        self._store, self._schema, self._spans = store, schema, spans(polygons)
+        self.vertices, self.halfedges = store.all(vertex), store.all(half)
+        self.faces = store.all(face)
+        self.boundary_halfedges = self.halfedges - store.map(half.face).domain()
+        self.boundary = self.boundary_halfedges.apply(store.map(half.tail))
+        self.groups = {name: each.sets(self.vertices, self.faces) for name, each in members.items()}
+
+    def data(self) -> io.MeshData:
+        store, (vertex, _, face), blocks = self._store, self._schema, self._polygons()
+        return io.MeshData(
+            points=store[vertex.pos].astype(np.float64),
+            cells=blocks,
+            groups=named(self.groups, blocks),
+            point_data=numeric_fields(store, vertex, omit=("pos",)),
+            cell_data=by_kind(numeric_fields(store, face), blocks),
+        )
+
+    def _polygons(self) -> Blocks:
+        """The faces as the keys have them now, since a kernel may have flipped edges."""
+        store, (_, half, face) = self._store, self._schema
+        starts, after, tail = store[face.halfedge], store[half.next], store[half.tail]
+        blocks = {}
+        for kind, span in self._spans.items():
+            walk = [starts[span]]
+            for _ in range(shape_of(kind).corners):
+                walk.append(after[walk[-1]])
+            is_back = np.stack(walk[1:], axis=1) == walk[0][:, None]
+            if (bad := first(is_back[:, :-1].any(axis=1) | ~is_back[:, -1])) is not None:
+                raise DataError(f"by its half-edges, face {span.start + bad} is no longer a {kind}")
+            blocks[kind] = tail[np.stack(walk[:-1], axis=1)].astype(np.int64)
+        return blocks
+
+
+def load(
+    store: Store, schema: tuple[type[_Vs], type[_Hs], type[_Fs]], path: Source
+) -> HalfEdgeMesh[_Vs, _Hs, _Fs]:
+    """Read the polygons and the groups of a file, or of a `MeshData`."""
+    with opened(path) as data:
+        return HalfEdgeMesh(store, schema, data.points, data.cells, groups=data.groups)
+
+
+class _Links:
+    """The keys of a half-edge mesh, as arrays."""
+
+    def __init__(self, polygons: Blocks, count: int) -> None:
+        sides, face = facets_of(polygons, 2)
+        twin = _twins(sides, face, count)
+        rim = np.flatnonzero(twin < 0)
+        twin[rim] = outer = len(sides) + np.arange(len(rim))
+        self.tail = np.concatenate([sides[:, 0], sides[rim, 1]])
+        self.twin = np.concatenate([twin, rim])
+        self.face = np.concatenate([face, np.full(len(rim), -1)])
+        self.of_face = np.flatnonzero(np.diff(face, prepend=-1))
+        # The half-edges round holes come last, so a vertex's highest is one of them if it has any.
+        self.of_vertex = np.full(count, -1)
+        np.maximum.at(self.of_vertex, self.tail, np.arange(len(self.tail)))
+        _refuse_pinch(first(np.bincount(self.tail[outer]) > 1))
+        following = np.arange(1, len(sides) + 1)
+        following[np.append(self.of_face[1:], len(sides)) - 1] = self.of_face
+        self.next = np.concatenate([following, self.of_vertex[sides[rim, 0]]])
+        self._check_fans()
+
+    def _check_fans(self) -> None:
+        """Turning about a vertex must reach all of its half-edges, and so the highest."""
+        turn, highest_seen = self.next[self.twin], np.arange(len(self.tail))
+        for _ in range(int(np.bincount(self.tail).max()).bit_length()):
+            highest_seen, turn = np.maximum(highest_seen, highest_seen[turn]), turn[turn]
+        stray = first(highest_seen != self.of_vertex[self.tail])
+        _refuse_pinch(None if stray is None else int(self.tail[stray]))
+
+
+def _twins(sides: Ids, face: Ids, count: int) -> Ids:
+    """For each side, the one that runs the other way, or -1."""
+    codes, wanted = sides @ np.array([count, 1]), sides @ np.array([1, count])
+    order = np.argsort(codes, kind="stable")
+    if (bad := first(np.diff(codes[order]) == 0)) is not None:
+        (tail, head), (a, b) = sides[order[bad]], face[order[bad : bad + 2]]
+        raise DataError(
+            f"faces {a} and {b} both run from vertex {tail} to vertex {head}: one is turned over, "
+            "or over two faces meet there. trimesh takes such surfaces"
+        )
+    found = order[np.minimum(np.searchsorted(codes[order], wanted), len(codes) - 1)]
+    return np.where(codes[found] == wanted, found, -1)
+
+
+def _refuse_pinch(vertex: int | None) -> None:
+    if vertex is not None:
+        raise DataError(
+            f"separate fans of faces touch at vertex {vertex}, so the surface is no manifold. Give "
+            "each fan a vertex of its own"
+        )

@@ -1,0 +1,1 @@
+"""Operations, views and invariants: edits of topology, as transactions."""

@@ -1,0 +1,74 @@
+"""The run-time check for conflicting writes, by the same rule that the prover has.
+
+A write hides an earlier one of the same turn of a loop, if both name the row in the same way. Any
+other two writes to one place must have one value, which is not computed from that field.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from relalg.bulk.code import X
+from relalg.edits.transaction import Transaction
+from relalg.edits.writes import Target, Write, Writes
+from relalg.staging import ir
+from relalg.staging.errors import VerificationError
+
+_HIDDEN = -1  # in place of a turn
+
+
+def check_conflicts(tx: Transaction, writes: Writes, program: ir.Program) -> None:
+    """Before they land."""
+    for target in writes.made:
+        _hide(tx, writes, target)
+        _compare(tx, writes, target, program)
+
+
+def _hide(tx: Transaction, writes: Writes, target: Target) -> None:
+    c, turns = tx.c, writes.turns(target).array
+    names = [(write.slot, *map(_name, write.args[:-1])) for write in writes.made[target]]
+    if len(set(names)) == len(names):
+        return
+    with writes.landing(target) as (at, (row, site, _)), c.range(0, at) as i:
+        other_row, other, _ = c.loads(writes.log(target).array, i)
+        ours, theirs = (writes.about(x, list(map(names.index, names))) for x in (site, other))
+        with c.when(row.eq(other_row) & ours.eq(theirs) & c.load(turns, i).eq(c.load(turns, at))):
+            c.store(turns, i, _HIDDEN)
+
+
+def _compare(tx: Transaction, writes: Writes, target: Target, program: ir.Program) -> None:
+    c, sites, turns = tx.c, writes.made[target], writes.turns(target).array
+    facts = [w.slot for w in sites], [int(_reads_itself(w, target, program)) for w in sites]
+    with (
+        writes.landing(target) as (at, (row, site, value)),
+        c.when(c.load(turns, at).ne(_HIDDEN)),
+        c.range(0, at) as i,
+    ):
+        other_row, other, other_value = c.loads(writes.log(target).array, i)
+        with c.when(row.eq(other_row) & c.load(turns, i).ne(_HIDDEN)):
+            slots, reads = ([writes.about(x, fact) for x in (site, other)] for fact in facts)
+            is_same = value.eq(other_value) | (value.ne(value) & other_value.ne(other_value))
+            with c.when(X.eq(*slots) & ~(is_same & (reads[0] | reads[1]).eq(0))):
+                message = f"two of its writes to {target.owner} conflict"
+                tx.refuse(VerificationError, message, sites[-1].position)
+
+
+def _name(row: ir.Value) -> Hashable:
+    if isinstance(row, ir.Require):
+        return _name(row.args[0])
+    return (row.column, row.slot, _name(row.args[0])) if isinstance(row, ir.Load) else row
+
+
+def _reads_itself(write: Write, target: Target, program: ir.Program) -> bool:
+    """Whether a number may be computed from the field that it goes to."""
+    assigned = [node for node in ir.walk(program.body) if isinstance(node, ir.Assign)]
+    seen, pending = set[ir.Node](), [] if target.holds_keys else [write.args[-1]]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if target.owner in (getattr(node, name, None) for name in ("column", "register")):
+                return True
+            seen.add(node)
+            pending += node.args
+            if isinstance(node, ir.Read):
+                pending += [each.args[0] for each in assigned if each.variable is node.variable]
+    return False

@@ -1,0 +1,95 @@
+"""Code that walks and changes the linked lists of inverses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from relalg.bulk.code import Code, X
+from relalg.edits.books import BORN, UNLINKED, WORK, Books, Listing
+from relalg.edits.schema import is_view
+from relalg.staging import ir
+from relalg.staging.types import Table
+from relalg.staging.unit import TASKS
+
+_FIRST = _NEXT = 0
+_LAST = _PREVIOUS = 1
+
+
+class Lists:
+    def __init__(self, code: Code, books: Books) -> None:
+        self._c, self._books = code, books
+
+    @contextlib.contextmanager
+    def each(self, listing: Listing, target: X, *, backwards: bool = False) -> Iterator[X]:
+        c = self._c
+        cursor = c.var(c.load(self._books.ends(listing), target, _LAST if backwards else _FIRST))
+        with c.loop() as done:
+            node = cursor.get()
+            c.leave_if(node < 0, done)
+            cursor.set(c.load(self._books.links(listing), node, _PREVIOUS if backwards else _NEXT))
+            yield node >> listing.shift
+
+    def birth(self, table: Table, row: X) -> X:
+        return self._c.load(self._books.records(table), row, BORN)
+
+    def precedes(self, table: Table, a: X, b: X) -> X:
+        if not is_view(table):
+            return self.birth(table, a) < self.birth(table, b)
+        found: X | None = None
+        for column, slot, target, _ in reversed(self._books.schema.views[table]):
+            x, y = (self.birth(target, self._c.load(column, row, slot)) for row in (a, b))
+            found = x < y if found is None else (x < y) | (x.eq(y) & found)
+        assert found is not None
+        return found
+
+    def _nodes(self, listing: Listing, row: X) -> list[tuple[X, X]]:
+        """Each slot's node and key."""
+        keys = [self._c.load(column, row, slot) for column, slot in listing.inverse.keys]
+        return [((row << listing.shift) + i, key) for i, key in enumerate(keys)]
+
+    def link(self, listing: Listing, row: X, *, is_last: bool = False) -> None:
+        """Enter a row in the list of each of its keys, unless one of its slots has it there."""
+        c, ends, links = self._c, self._books.ends(listing), self._books.links(listing)
+        nodes = self._nodes(listing, row)
+        for node, key in nodes:
+            absent = [k.ne(key) | c.load(links, n, _PREVIOUS).eq(UNLINKED) for n, k in nodes]
+            with c.when(c.every([key >= 0, *absent])):
+                before, after = c.var(c.load(ends, key, _LAST)), c.var(-1)
+                if listing.is_sorted and not is_last:
+                    with c.loop() as found:
+                        other = before.get()
+                        c.leave_if(other < 0, found)
+                        table = listing.inverse.table
+                        c.leave_if(self.precedes(table, other >> listing.shift, row), found)
+                        after.set(other)
+                        before.set(c.load(links, other, _PREVIOUS))
+                c.store(links, node, after.get(), before.get())
+                self._join(listing, key, before.get(), after.get(), node, node)
+
+    def unlink(self, listing: Listing, row: X, only: int | None = None) -> None:
+        """Take out a row, or `only` one slot. Its keys must be those with which it went in."""
+        c, links = self._c, self._books.links(listing)
+        nodes = self._nodes(listing, row)
+        for node, key in nodes if only is None else [nodes[only]]:
+            after, before = c.loads(links, node)
+            with c.when(before.ne(UNLINKED)):
+                c.store(links, node, UNLINKED, first=_PREVIOUS)
+                self._join(listing, key, before, after, after, before)
+
+    def _join(self, listing: Listing, key: X, before: X, after: X, onward: X, back: X) -> None:
+        """Point the node `before` to `onward`, and the node `after` to `back`."""
+        c, ends, links = self._c, self._books.ends(listing), self._books.links(listing)
+        for node, slot, value in (before, _NEXT, onward), (after, _PREVIOUS, back):
+            with c.when(node < 0):
+                c.store(ends, key, value, first=slot)
+            with c.when(node >= 0):
+                c.store(links, node, value, first=slot)
+
+
+def build(books: Books, listing: Listing) -> ir.Program:
+    """Fill empty lists with the rows of the work, which is in the order of their ids."""
+    c = Code(TASKS)
+    with c.range(0, c.parameter()) as i:
+        Lists(c, books).link(listing, c.load(WORK, i), is_last=True)
+    return c.program("lists")

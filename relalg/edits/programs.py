@@ -1,0 +1,172 @@
+"""The programs that edit a store: one native loop, with a transaction for each row of the work."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from relalg.bulk.code import Code, X
+from relalg.edits.books import STATE, WORK, Books, State
+from relalg.edits.conflicts import check_conflicts
+from relalg.edits.copies import Editing, evaluate
+from relalg.edits.counts import Counts
+from relalg.edits.needs import Needs, keys_into
+from relalg.edits.roots import Roots
+from relalg.edits.schema import is_view
+from relalg.edits.script import Script
+from relalg.edits.transaction import Problem, Transaction
+from relalg.edits.writes import Writes
+from relalg.staging import ir
+from relalg.staging.errors import DataError, KernelError, RelalgError, VerificationError
+from relalg.staging.stage import Staged
+from relalg.staging.types import Column, Scalar, Table
+from relalg.staging.unit import TASKS
+
+Columns = Mapping[Table, Sequence[Column]]
+
+
+class Routine(NamedTuple):
+    """Its program takes the length of the work, the room in each log, and then its own numbers."""
+
+    program: ir.Program
+    logs: list[Column]
+    problems: list[Problem]
+
+
+@contextlib.contextmanager
+def _transactions(
+    c: Code, books: Books, table: Table, columns: Columns, count: X, room: X
+) -> Iterator[tuple[Transaction, X, ir.Label]]:
+    """Gives each row that is still there, and the label that ends its transaction."""
+    with c.loop() as finish:
+        cursor = c.load(STATE, 0, State.CURSOR)
+        c.leave_if(cursor >= count, finish)
+        c.writer.emit(ir.Pause())
+        (row, birth), tx = c.loads(WORK, cursor), Transaction(c, books, room, columns)
+        with c.scope() as tx.escape:
+            c.leave_if(tx.lists.birth(table, row).ne(birth), tx.escape)
+            yield tx, row, tx.escape
+        c.leave_if(c.load(STATE, 0, State.STATUS).ne(0), finish)
+        c.store(STATE, 0, cursor + 1, first=State.CURSOR)
+        c.store(STATE, 0, 0, first=State.PRINTED)
+
+
+def _routine(c: Code, name: str, tx: Transaction) -> Routine:
+    return Routine(c.program(name), [log.array for log in tx.logs.values()], tx.problems)
+
+
+def count_view(books: Books, viewdef: Staged, columns: Columns) -> Routine:
+    """Add what each row of the work emits to the one view that `columns` has."""
+    c, table = Code(TASKS), viewdef.program.table
+    with _transactions(c, books, table, columns, *c.parameters(2)) as (tx, row, _):
+        counts = Counts(tx)
+        evaluate(tx, viewdef, row, DataError, counts.gain)
+        counts.reserve()
+        counts.apply()
+        tx.commit()
+    return _routine(c, viewdef.program.name, tx)
+
+
+def operate(
+    books: Books, script: Script, needs: Needs, columns: Columns, is_checked: bool
+) -> Routine:
+    """Its own numbers are the script's, and then the birth of each row among them."""
+    c, program = Code(TASKS), script.program
+    sizes = c.parameters(2)
+    given = {x: c.parameter(x.type) for x in program.parameters}
+    births = {x: c.parameter(Scalar.I64) for x in given if isinstance(x.type, Table)}
+    with _transactions(c, books, program.table, columns, *sizes) as (tx, row, end):
+        for x, birth in births.items():
+            with c.when(given[x] >= 0), c.when(tx.lists.birth(ir.table_of(x), given[x]).ne(birth)):
+                message = f"its argument {script.names.get(x, '')} is a row that has been deleted"
+                tx.refuse(DataError, message, script.position)
+        writes, counts = Writes(tx, is_checked=is_checked), Counts(tx)
+        values = {program.row: row.to(program.table), **given}
+        Editing(tx, writes, {x: value.node for x, value in values.items()}).block(program.body)
+        if is_checked:
+            check_conflicts(tx, writes, program)
+            _check_set(tx, script)
+        roots = Roots(tx, writes, 0)
+        roots.find(needs.viewdefs)
+        _evaluate(tx, roots, needs.viewdefs, tx.is_new, KernelError, counts.lose)
+        _apply(tx, writes)
+        with tx.undoable():
+            if is_checked:
+                _check_dangling(tx, script)
+            _evaluate(tx, roots, needs.viewdefs, tx.is_gone, KernelError, counts.gain)
+            counts.cancel()
+            counts.reserve()
+            counts.apply()
+            with tx.undoable():
+                roots = Roots(tx, writes, 1)
+                roots.find(needs.invariants)
+                _evaluate(tx, roots, needs.invariants, tx.is_gone, VerificationError)
+                tx.commit()
+                c.store(STATE, 0, c.load(STATE, 0, State.APPLIED) + 1, first=State.APPLIED)
+                c.leave(end)
+            if needs.invariants:
+                counts.undo()
+        if is_checked or needs.viewdefs:
+            _undo(tx, writes)
+    return _routine(c, program.name, tx)
+
+
+def _evaluate(
+    tx: Transaction,
+    roots: Roots,
+    definitions: Sequence[Staged],
+    is_absent: Callable[[Table, X], X],
+    error: type[RelalgError],
+    take: Callable[[Table, list[X]], None] | None = None,
+) -> None:
+    for definition in definitions:
+        table = definition.program.table
+        with roots.log(table).each() as (_, (row,)), tx.c.when(~is_absent(table, row)):
+            evaluate(tx, definition, row, error, take)
+
+
+def _edited(tx: Transaction) -> list[Table]:
+    return [table for table in tx.columns if not is_view(table)]
+
+
+def _apply(tx: Transaction, writes: Writes) -> None:
+    for table in _edited(tx):
+        with tx.deleted(table).each() as (_, (row,)):
+            tx.unlink(table, row)
+    writes.exchange(backwards=False)
+    for table in _edited(tx):
+        with tx.each_new(table) as row, tx.c.when(~tx.is_gone(table, row)):
+            tx.link(table, row, is_last=True)
+
+
+def _undo(tx: Transaction, writes: Writes) -> None:
+    for table in _edited(tx):
+        with tx.each_new(table) as row:
+            tx.unlink(table, row)
+    writes.exchange(backwards=True)
+    for table in _edited(tx):
+        with tx.deleted(table).each() as (_, (row,)), tx.c.when(~tx.is_new(table, row)):
+            tx.link(table, row)
+
+
+def _check_set(tx: Transaction, script: Script) -> None:
+    for key in tx.books.schema.keys:
+        if not key.nullable and key.column.table in _edited(tx):
+            c, table = tx.c, key.column.table
+            with tx.each_new(table) as row:
+                is_unset = c.load(key.column, row, key.slot) < 0
+                with c.when(is_unset & ~tx.is_gone(table, row)):
+                    message = f"it leaves {key.column} unset on a new row"
+                    tx.refuse(VerificationError, message, script.position)
+
+
+def _check_dangling(tx: Transaction, script: Script) -> None:
+    for table in _edited(tx):
+        for inverse in keys_into(tx.books.schema, table):
+            message = f"it deletes a row of {table} to which {inverse.keys[0][0]} still leads"
+            with (
+                tx.deleted(table).each() as (_, (row,)),
+                tx.lists.each(tx.books.listing(inverse), row),
+            ):
+                tx.refuse(VerificationError, message, script.position)

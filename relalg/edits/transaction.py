@@ -1,0 +1,169 @@
+"""The code of one transaction's bookkeeping: its logs, and the rows that it makes and deletes.
+
+A new row is a free position that nothing leads to yet, so it is written in place. Counters are
+variables until the commit. So a transaction that stops before it applies its logs leaves no trace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from relalg.bulk.arrays import array
+from relalg.bulk.code import Code, Operand, Var, X
+from relalg.edits.books import BORN, EDITS, MARK, PAGE, STATE, TOP, Books, State, Status
+from relalg.edits.lists import Lists
+from relalg.edits.schema import is_view
+from relalg.staging import ir
+from relalg.staging.errors import RelalgError
+from relalg.staging.source import Position
+from relalg.staging.types import NO_ROW, Column, Scalar, Table
+
+
+class Problem(NamedTuple):
+    error: type[RelalgError]
+    message: str
+    position: Position
+
+
+class Log:
+    def __init__(self, tx: Transaction, column: Column, length: Var) -> None:
+        self._tx, self.array, self.length = tx, column, length
+
+    def add(self, *item: Operand) -> None:
+        c, at = self._tx.c, self.length.get()
+        with c.when(at >= self._tx.room):
+            self._tx.stop(Status.LOG_FULL)
+        c.store(self.array, at, *item)
+        self.length.set(at + 1)
+
+    @contextlib.contextmanager
+    def each(self, *, backwards: bool = False) -> Iterator[tuple[X, list[X]]]:
+        c, length = self._tx.c, self.length.get()
+        with c.range(0, length) as i:
+            at = length - 1 - i if backwards else i
+            yield at, c.loads(self.array, at)
+
+
+class _Supply(NamedTuple):
+    """A table's free stack and births: as they were, and as they are."""
+
+    first_top: X
+    first_birth: X
+    top: Var
+    birth: Var
+
+
+class Transaction:
+    escape: ir.Label  # leaving it undoes all that has been done so far
+
+    def __init__(
+        self, c: Code, books: Books, room: X, columns: Mapping[Table, Sequence[Column]]
+    ) -> None:
+        """`columns` has the fields in use, for each table that may gain or lose rows."""
+        self.c, self.books, self.room, self.columns = c, books, room, columns
+        self.lists = Lists(c, books)
+        self.number = c.load(STATE, 0, State.TRANSACTION) + 2  # it makes up to two searches
+        c.store(STATE, 0, self.number, first=State.TRANSACTION)
+        self._supplies: dict[Table, _Supply] = {}
+        for table in columns:
+            top, birth, _ = c.loads(books.counters(table), 0)
+            self._supplies[table] = _Supply(top, birth, c.var(top), c.var(birth))
+        self._at_start = c.writer.spot()
+        self.logs: dict[Hashable, Log] = {}
+        self.problems: list[Problem] = []
+
+    def log(self, key: Hashable, *slots: Scalar) -> Log:
+        if key not in self.logs:
+            length = ir.Variable(Scalar.I32)
+            self._at_start(ir.Assign(length, args=(self.c.value(0).node,)))
+            column = array(f"log {len(self.logs)}", *slots or [Scalar.I32])
+            self.logs[key] = Log(self, column, Var(self.c, length))
+        return self.logs[key]
+
+    def stop(self, status: Status, detail: int = 0) -> None:
+        self.c.store(STATE, 0, status, detail, first=State.STATUS)
+        self.c.leave(self.escape)
+
+    def refuse(self, error: type[RelalgError], message: str, position: Position) -> None:
+        self.problems.append(Problem(error, message, position))
+        self.stop(Status.PROBLEM, len(self.problems) - 1)
+
+    @contextlib.contextmanager
+    def undoable(self) -> Iterator[None]:
+        """A block after which stands the code that undoes what came just before it."""
+        outer = self.escape
+        with self.c.scope() as self.escape:
+            yield
+        self.escape = outer
+
+    def need(self, table: Table, count: Operand) -> None:
+        with self.c.when(self._supplies[table].top.get() < count):
+            self.stop(Status.TABLE_FULL, self.books.tables.index(table))
+
+    def create(self, table: Table, source: X | None = None) -> X:
+        """There must be room: see `need`."""
+        c, (_, _, top, birth) = self.c, self._supplies[table]
+        top.set(top.get() - 1)
+        row = c.load(self.books.free(table), top.get())
+        c.store(self.books.records(table), row, birth.get(), 0, 0)
+        birth.set(birth.get() + 1)
+        for column in self.columns[table]:
+            blank = [NO_ROW if isinstance(kind, Table) else 0 for kind in column.slots]
+            c.store(column, row, *(blank if source is None else c.loads(column, source)))
+        return row
+
+    def delete(self, table: Table, row: X) -> None:
+        with self.c.when(~self.is_gone(table, row)):
+            self.deleted(table).add(row)
+            self.c.store(self.books.records(table), row, self.number, first=MARK)
+
+    def deleted(self, table: Table) -> Log:
+        return self.log(("deleted", table))
+
+    def is_new(self, table: Table, row: X) -> X:
+        if table not in self._supplies:
+            return self.c.value(False, Scalar.BOOL)
+        return self.lists.birth(table, row) >= self._supplies[table].first_birth
+
+    def is_gone(self, table: Table, row: X) -> X:
+        if table not in self._supplies:
+            return self.c.value(False, Scalar.BOOL)
+        return self.c.load(self.books.records(table), row, MARK).eq(
+            0 if is_view(table) else self.number
+        )
+
+    @contextlib.contextmanager
+    def each_new(self, table: Table) -> Iterator[X]:
+        """In the order of their making, those that are gone again included."""
+        c, supply = self.c, self._supplies[table]
+        with c.range(0, supply.first_top - supply.top.get()) as i:
+            yield c.load(self.books.free(table), supply.first_top - 1 - i)
+
+    def link(self, table: Table, row: X, *, is_last: bool = False) -> None:
+        for listing in self.books.held_by(table):
+            self.lists.link(listing, row, is_last=is_last)
+
+    def unlink(self, table: Table, row: X) -> None:
+        for listing in self.books.held_by(table):
+            self.lists.unlink(listing, row)
+
+    def note_change(self, table: Table, row: X) -> None:
+        self.c.store(self.books.changed(table), row >> (PAGE.bit_length() - 1), 1)
+
+    def commit(self) -> None:
+        c, books = self.c, self.books
+        for table, supply in self._supplies.items():
+            with self.each_new(table) as row:
+                self.note_change(table, row)
+            edits = supply.first_top - supply.top.get() + self.deleted(table).length.get()
+            with self.deleted(table).each() as (_, (row,)):
+                self.note_change(table, row)
+                c.store(books.records(table), row, -1, first=BORN)
+                c.store(books.free(table), supply.top.get(), row)
+                supply.top.set(supply.top.get() + 1)
+            edits = c.load(books.counters(table), 0, EDITS) + edits.to(Scalar.I64)
+            c.store(
+                books.counters(table), 0, supply.top.get(), supply.birth.get(), edits, first=TOP
+            )

@@ -1,0 +1,109 @@
+"""An operation's writes to old rows and to globals: logged, then applied, and perhaps undone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from relalg.bulk.code import X
+from relalg.edits.transaction import Log, Transaction
+from relalg.staging import ir
+from relalg.staging.types import Column, Register, Scalar, Table, stored_as
+
+Write = ir.Store | ir.StoreGlobal
+_VALUE = 2  # an entry is a row, the number of the write that made it, and a value
+
+
+class Target(NamedTuple):
+    """The slots that share a log: a field's keys, or its numbers of one type."""
+
+    owner: Column | Register
+    type: Scalar
+    holds_keys: bool
+
+
+def _target(write: Write) -> Target:
+    owner = write.column if isinstance(write, ir.Store) else write.register
+    kind = owner.slots[write.slot]
+    return Target(owner, stored_as(kind), isinstance(kind, Table))
+
+
+class Writes:
+    def __init__(self, tx: Transaction, *, is_checked: bool) -> None:
+        self._tx, self._c, self._is_checked = tx, tx.c, is_checked
+        self._turns, self._turn = tx.c.var(0), tx.c.value(0)
+        self.made: dict[Target, list[Write]] = {}
+
+    def log(self, target: Target) -> Log:
+        return self._tx.log(target, Scalar.I32, Scalar.I32, target.type)
+
+    def turns(self, target: Target) -> Log:
+        """For each entry of a checked log, the turn of the innermost loop that made it."""
+        return self._tx.log(("turns", target))
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        outer, self._turn = self._turn, self._turns.get() + 1
+        self._turns.set(self._turn)
+        yield
+        self._turn = outer
+
+    def add(self, write: Write, row: X, value: X) -> None:
+        sites = self.made.setdefault(_target(write), [])
+        self.log(_target(write)).add(row, len(sites), value)
+        if self._is_checked:
+            self.turns(_target(write)).add(self._turn)
+        sites.append(write)
+
+    def about(self, site: X, values: list[int]) -> X:
+        """Something known about the write with this number."""
+        if len(set(values)) == 1:
+            return self._c.value(values[0])
+        numbers = tuple(map(Scalar.I32.dtype.type, values))
+        return self._c.emit(ir.Lookup(Scalar.I32, numbers, args=(site.node,)))
+
+    @contextlib.contextmanager
+    def landing(self, target: Target, *, backwards: bool = False) -> Iterator[tuple[X, list[X]]]:
+        """The entries for rows that stay."""
+        with self.log(target).each(backwards=backwards) as (at, entry):
+            if isinstance(target.owner, Register):
+                yield at, entry
+            else:
+                with self._c.when(~self._tx.is_gone(target.owner.table, entry[0])):
+                    yield at, entry
+
+    def exchange(self, *, backwards: bool) -> None:
+        """Swap each entry's value with the one in its place, keeping the lists right."""
+        c = self._c
+        for target, sites in self.made.items():
+            slots = [write.slot for write in sites]
+            with self.landing(target, backwards=backwards) as (at, (row, site, value)):
+                for slot in sorted(set(slots)):
+                    with c.when(self.about(site, slots).eq(slot)):
+                        old = self._replace(target, slot, row, value)
+                        c.store(self.log(target).array, at, old, first=_VALUE)
+        self._relink()
+
+    def _relink(self) -> None:
+        for target in self.made:
+            listings = [x for x in self._tx.books.listings if target.owner in dict(x.inverse.keys)]
+            if target.holds_keys and listings:
+                with self.landing(target) as (_, (row, _, _)):
+                    for listing in listings:
+                        self._tx.lists.link(listing, row)
+
+    def _replace(self, target: Target, slot: int, row: X, value: X) -> X:
+        c, owner = self._c, target.owner
+        if isinstance(owner, Register):
+            old = c.emit(ir.LoadGlobal(target.type, owner, slot))
+            c.writer.emit(ir.StoreGlobal(owner, slot, args=(value.node,)))
+        else:
+            old = c.load(owner, row, slot)
+            for listing in self._tx.books.listings:
+                if (owner, slot) in (keys := listing.inverse.keys):
+                    with c.when(old.ne(value)):
+                        self._tx.lists.unlink(listing, row, keys.index((owner, slot)))
+            c.store(owner, row, value, first=slot)
+            self._tx.note_change(owner.table, row)
+        return old

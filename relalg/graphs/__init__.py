@@ -1,0 +1,1 @@
+"""Graphs: steps that are recorded once, and run many times in one native call."""

@@ -1,0 +1,223 @@
+"""The builder of graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import numbers
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from relalg.context import Context, Recorder, on_host, recording
+from relalg.graphs import drawing, steps
+from relalg.graphs.bindings import Bindings
+from relalg.graphs.runner import Runner
+from relalg.graphs.steps import Launch, Step
+from relalg.staging.capture import runtime
+from relalg.staging.capture.convert import keep_source
+from relalg.staging.errors import DataError, SchemaError, StagingError
+from relalg.staging.source import here
+from relalg.staging.stage import Staged, stage
+from relalg.staging.symbols import describe
+from relalg.staging.types import Column, Register
+from relalg.staging.unit import UNIT
+from relalg.store import Store
+from relalg.typed.fields import Field
+from relalg.typed.globals import Global
+from relalg.typed.relations import Relation
+from relalg.typed.scalars import Bool
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_R = TypeVar("_R", bound=Relation)
+_MAX_DEPTH = 100
+
+
+class _InBlock:
+    """Stands in as the recorder while a block is open, to catch what was meant to be recorded."""
+
+    def record(self, context: Context, step: Callable[[], list[Step]]) -> None:
+        raise StagingError(
+            f"this would run once, now, and not as part of the open block\n{here().quote()}\n"
+            "Record it with graph.call or graph.swap"
+        )
+
+
+class Graph:
+    """Steps on one store, recorded once and run many times. It computes what they do one by one."""
+
+    def __init__(self, store: Store) -> None:
+        if not isinstance(store, Store):
+            raise SchemaError(f"a graph needs a store, not {describe(store)}")
+        self._store, self._context = store, store._context
+        self._blocks: list[list[Step]] = [[]]  # the whole graph, and then each open block
+        self._bindings = Bindings()
+        self._runner: Runner | None = None
+        self._open_when: steps.When | None = None  # if `otherwise` may follow
+
+    def _add(self, *new: Step) -> None:
+        self._blocks[-1] += new
+        self._runner = self._open_when = None
+
+    @contextlib.contextmanager
+    def _collecting(self, recorder: Recorder) -> Iterator[list[Step]]:
+        """Steps that join the graph only if all of them could be recorded."""
+        on_host("recording a graph")
+        if len(self._blocks) > _MAX_DEPTH:
+            raise StagingError(f"a graph's blocks are nested more than {_MAX_DEPTH} deep")
+        self._blocks.append([])
+        outer, recording.recorder, self._open_when = recording.recorder, recorder, None
+        try:
+            yield self._blocks[-1]
+        finally:
+            recording.recorder = outer
+            self._blocks.pop()
+            self._open_when = None
+
+    def call(self, k: Callable[_P, None], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        """Call `k` once, and record the launches, joins, swaps, copies, loads and graphs it runs.
+
+        Their arguments are frozen now, so keep what changes between runs in a `Global`.
+        """
+        if not callable(k):
+            raise StagingError(f"a graph calls kernels, functions and graphs, not {describe(k)}")
+        with self._collecting(_Into(self)) as found:
+            if inspect.isgeneratorfunction(k) or inspect.iscoroutinefunction(k):
+                raise StagingError(f"calling {describe(k)} runs none of it. Use a plain function")
+            k(*args, **kwargs)
+            self._bindings.add()
+        self._add(*found)
+
+    def swap(self, a: Field[_R, _T], b: Field[_R, _T]) -> None:
+        self.call(lambda: self._store.swap(a, b))
+
+    def scalar(self, body: Callable[[], None]) -> None:
+        """A step that runs once, and may read and write globals freely."""
+        self._add(self._scalar(body, lambda: runtime.callee(body)()))
+
+    def _scalar(self, function: object, body: Callable[[], None]) -> Launch:
+        if not callable(function):
+            raise StagingError(
+                f"a graph needs a function of no arguments, not {describe(function)}"
+            )
+        on_host("recording a graph")
+        keep_source(function)
+        name, resolve = getattr(function, "__name__", "scalar"), self._context.storage.resolve
+        known: list[Staged] = []
+
+        def staged() -> Staged:
+            if not known or known[0].guards.broken():
+                new = stage(name, lambda _: body(), UNIT, lambda _: ([], {}), resolve)
+                for access in new.effects.accesses:
+                    if isinstance(access.target, Column):
+                        raise StagingError(
+                            f"{name} touches {access.target}, and may touch only globals\n"
+                            f"{access.position.quote()}\nUse a kernel, with graph.call"
+                        )
+                known[:] = [new]
+            return known[0]
+
+        launch = Launch(staged)
+        self._bindings.add([launch])
+        return launch
+
+    def _test(self, test: Callable[[], Bool]) -> tuple[Launch, Register]:
+        flag: Any = Global(bool)
+        flag._register.name = "the condition"
+
+        def decide() -> None:
+            result = runtime.callee(test)()
+            if result is None:
+                raise StagingError("a graph's condition must return a Bool")
+            flag.value = runtime.truth(result)
+
+        return self._scalar(test, decide), flag._register
+
+    @contextlib.contextmanager
+    def _block(self, step: steps.Repeat | steps.When | steps.While) -> Iterator[None]:
+        with self._collecting(_InBlock()) as step.body:
+            yield
+        self._add(step)
+        self._open_when = step if isinstance(step, steps.When) else None
+
+    def repeat(self, times: int) -> AbstractContextManager[None]:
+        return self._block(steps.Repeat(_count("times", times)))
+
+    def when(self, test: Callable[[], Bool]) -> AbstractContextManager[None]:
+        """A block that runs if `test()`, a function of globals, holds when it is reached."""
+        return self._block(steps.When(*self._test(test)))
+
+    @contextlib.contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """A block that runs if the `when` block just before it does not."""
+        step = self._open_when
+        if step is None:
+            raise StagingError("graph.otherwise() must come straight after a graph.when() block")
+        with self._collecting(_InBlock()) as body:
+            yield
+        step.otherwise, self._runner = body, None
+
+    def loop_while(self, test: Callable[[], Bool], limit: int) -> AbstractContextManager[None]:
+        """A block that repeats while `test()` holds. If it still does after `limit` turns, the
+        run stops with a `KernelError`."""
+        turns = _count("limit", limit)
+        message = f"a loop's condition still holds after its limit of {turns} turns"
+        message += f"\n{here().quote()}"
+        return self._block(steps.While(*self._test(test), turns, message))
+
+    def _steps(self) -> list[Step]:
+        if len(self._blocks) > 1:
+            raise StagingError("this graph is still being recorded. Leave its blocks first")
+        return self._blocks[0]
+
+    def _ready(self) -> Runner:
+        if self._runner is None or self._bindings.is_stale():
+            self._runner = None  # even if what follows fails
+            self._bindings.renew(steps.staged(self._steps()))
+            self._runner = Runner(self._context, self._steps())
+        return self._runner
+
+    def run(self) -> None:
+        """Run every step. Inside `call`, it makes them part of that graph, as they are now."""
+        self._context.perform(
+            "running a graph", lambda: self._ready().run(), lambda: steps.copied(self._steps())
+        )
+
+    __call__ = run
+
+    def draw(self, form: Literal["text", "dot"] = "text") -> str:
+        """The steps with their effects, as indented text or as source for Graphviz."""
+        if form not in ("text", "dot"):
+            raise DataError(f'a graph is drawn as "text" or "dot", not {form!r}')
+        return "\n".join((drawing.dot if form == "dot" else drawing.text)(self._steps()))
+
+    def explain(self) -> str:
+        """The schedule of each native call: `+` is a fusion, and `|` a barrier that was dropped."""
+        with self._context.access("explaining a graph"):
+            calls = [segment.outline for segment in self._ready().segments if segment.ready()]
+        lines = [line for outline in calls for line in ("one call", *("  " + x for x in outline))]
+        return "\n".join(lines) or "every step is launched by itself"
+
+    def __str__(self) -> str:
+        return self.draw()
+
+
+class _Into:
+    """The recorder while a graph calls a function."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def record(self, context: Context, step: Callable[[], list[Step]]) -> None:
+        if context is not self._graph._context:
+            raise SchemaError("a graph can only touch the store that it was made for")
+        new = step()
+        self._graph._bindings.add(steps.staged(new))
+        self._graph._add(*new)
+
+
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**63:
+        raise DataError(f"{name} is a whole number from 0 up to 2**63, not {value!r}")
+    return int(value)

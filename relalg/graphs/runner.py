@@ -1,0 +1,135 @@
+"""Runs a graph's steps: in native segments where the device can, and otherwise one by one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from relalg.context import Context
+from relalg.edits.schema import is_view
+from relalg.graphs import steps
+from relalg.graphs.segments import Segment
+from relalg.graphs.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
+from relalg.launch import Plan
+from relalg.staging import ir
+from relalg.staging.errors import DataError, KernelError, SchemaError
+from relalg.staging.types import Register, Table
+from relalg.tailor import tables_of
+
+Action = Callable[[], None]
+
+
+class Runner:
+    """It is good until a name that one of the steps' functions read is rebound."""
+
+    def __init__(self, context: Context, body: list[Step]) -> None:
+        self._context = context
+        self._staged = {s: s.stage() for s in steps.leaves(body) if isinstance(s, Launch)}
+        self._inverted = {
+            column
+            for staged in self._staged.values()
+            for inverse in staged.effects.inverses
+            for column, _ in inverse.keys
+        }
+        self._has_views = any(
+            is_view(table) for staged in self._staged.values() for table in tables_of(staged)
+        )
+        self.segments: list[Segment] = []
+        self.run = self._block(body, native=context.device.optimises)
+
+    def _needs_host(self, step: Step) -> bool:
+        """The host redoes an index or a view, between a key's change and its next use."""
+        for leaf in steps.leaves([step]):
+            if isinstance(leaf, Launch):
+                staged = self._staged[leaf]
+                prints = any(isinstance(node, ir.Print) for node in ir.walk(staged.program.body))
+                if prints or not self._inverted.isdisjoint(staged.effects.changed):
+                    return True
+                slots = (kind for column in staged.effects.changed for kind in column.slots)
+                if self._has_views and any(isinstance(kind, Table) for kind in slots):
+                    return True
+            elif not isinstance(leaf, Swap) or self._context.storage.column(leaf.a).key_slots:
+                return True
+        return False
+
+    def _block(self, body: list[Step], *, native: bool) -> Action:
+        actions: list[Action] = []
+        for on_host, group in itertools.groupby(body, lambda s: not native or self._needs_host(s)):
+            if on_host:
+                actions += [self._step(step, native=native) for step in group]
+            else:
+                actions.append(self._segment(list(group)))
+        return actions[0] if len(actions) == 1 else lambda: _run_all(actions)
+
+    def _segment(self, body: list[Step]) -> Action:
+        context, segment = self._context, Segment(self._context, body)
+        one_by_one = self._block(body, native=False)
+        self.segments.append(segment)
+
+        def run() -> None:
+            try:
+                native = None if context.loans else segment.ready()
+            except (DataError, SchemaError):  # it is an error only if that step is reached
+                native = None
+            (native or one_by_one)()
+
+        return run
+
+    def _step(self, step: Step, *, native: bool) -> Action:
+        if isinstance(step, Launch):
+            return self._launch(step)
+        if isinstance(step, Swap):
+            return lambda: self._context.swap(step.a, step.b)
+        if isinstance(step, OnHost | Pairing):
+            return lambda: _on_host(step)
+        body = self._block(step.body, native=native)
+        if isinstance(step, Repeat):
+            return lambda: _run_all(itertools.repeat(body, step.times))
+        holds = self._test(step.test, step.flag)
+        if isinstance(step, When):
+            otherwise = self._block(step.otherwise, native=native)
+            return lambda: body() if holds() else otherwise()
+        return lambda: _loop(step, holds, body)
+
+    def _launch(self, step: Launch) -> Action:
+        context, plans = self._context, list[Plan]()
+
+        def run() -> None:
+            steps.check(step.stamps)
+            if not plans or not plans[0].renew(step.ids):
+                plans[:] = [Plan(context, self._staged[step], step.ids)]
+            plans[0].run(*step.numbers)
+
+        return run
+
+    def _test(self, test: Launch, flag: Register) -> Callable[[], bool]:
+        launch, buffer = self._launch(test), self._context.storage.register(flag)
+
+        def holds() -> bool:
+            launch()
+            self._context.device.check()
+            return bool(buffer.read()[0])
+
+        return holds
+
+
+def _on_host(step: OnHost | Pairing) -> None:
+    steps.check(step.stamps)
+    if isinstance(step, OnHost):
+        step.run()
+    else:
+        step.stage().run(step.numbers)
+
+
+def _run_all(actions: Iterable[Action]) -> None:
+    for action in actions:
+        action()
+
+
+def _loop(step: While, holds: Callable[[], bool], body: Action) -> None:
+    turns = 0
+    while holds():
+        if turns == step.limit:
+            raise KernelError(step.message)
+        body()
+        turns += 1

@@ -1,0 +1,142 @@
+"""A stretch of a graph that needs nothing from the host, as one recording on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from relalg.backends import commands
+from relalg.backends.commands import Run, Task
+from relalg.context import Context
+from relalg.graphs import moves, steps
+from relalg.graphs.steps import Launch, Step, Swap
+from relalg.launch import Chores, positions
+from relalg.sizes import Sizes
+from relalg.staging import ir
+from relalg.staging.effects import Effects, effects_of
+from relalg.staging.passes.arguments import passed_checks
+from relalg.staging.passes.fuse import fuse
+from relalg.staging.unit import UNIT
+from relalg.storage import layouts
+from relalg.tailor import tailor, task_of
+
+_LARGEST_FUSED = 1500  # nodes: past this, spills and compile time outweigh a pass over the data
+
+
+class Segment:
+    def __init__(self, context: Context, body: list[Step]) -> None:
+        self._context, self._storage, self._body = context, context.storage, body
+        self.epoch = -1
+        self._run: Callable[[], None] | None = None
+        self._tasks: dict[Launch, Task] = {}
+        self._by_value: dict[Swap, Launch] = {}
+        self._launches = [step for step in steps.leaves(body) if isinstance(step, Launch)]
+        self._stamps = list({stamp: None for step in self._launches for stamp in step.stamps})
+        self._sizes = Sizes[tuple[Callable[[], None] | None, list[str]]](context)
+        # These outlast a binding, so that the next one finds their code compiled.
+        self._moves: dict[Swap, Launch] = {}
+        self._programs: dict[tuple[ir.Program, ir.Program], tuple[ir.Program, Effects] | None] = {}
+        self._fused: dict[tuple[Task, Task], Task | None] = {}
+        self.outline: list[str] = []
+
+    def ready(self) -> Callable[[], None] | None:
+        """A function that runs the segment; None while it uses a key that is not yet set."""
+        steps.check(self._stamps)
+        if self.epoch != self._storage.epoch or self._run is None:
+            found = self._sizes.find()
+            self._run, self.outline = found if found and found[0] else self._bind()
+            self._sizes.depend(self)
+        return self._run
+
+    def _bind(self) -> tuple[Callable[[], None] | None, list[str]]:
+        self._arrange()
+        effects = [task.effects for task in self._tasks.values()]
+        swaps = (step for step in steps.leaves(self._body) if isinstance(step, Swap))
+        swapped = [column for swap in swaps for column in (swap.a, swap.b)]
+        chores, run, outline = Chores(self._storage, effects, swapped), None, self.outline
+        if not chores.unsure:
+            recording = self._context.device.record(self._commands(self._body), self._storage)
+            run, outline = chores.around(recording.run), recording.outline
+        return self._sizes.keep((run, outline), {step.stage(): None for step in self._tasks})
+
+    def _arrange(self) -> None:
+        """Settle the layouts for every step, before any of them is compiled."""
+        storage, leaves = self._storage, list(steps.leaves(self._body))
+        launches = self._launches
+        changed = (column for step in launches for column in step.stage().effects.changed)
+        for column in map(storage.column, changed):
+            # No order or schedule can follow a key that changes in the middle of a native call.
+            if column.key_slots and column.is_steady:
+                column.expect_changes()
+                storage.keys_changed(column)
+        epoch = None
+        while epoch != storage.epoch:
+            epoch, self._by_value, self._fused = storage.epoch, {}, {}
+            for swap in (step for step in leaves if isinstance(step, Swap)):
+                if not layouts.make_alike(storage, storage.column(swap.a), storage.column(swap.b)):
+                    if swap not in self._moves:
+                        pairs = (swap.a, swap.b), (swap.b, swap.a)
+                        self._moves[swap] = moves.copy(f"swap {swap.a} and {swap.b}", *pairs)
+                    self._by_value[swap] = self._moves[swap]
+            shared: dict[tuple[object, ...], Task] = {}
+            self._tasks = {}
+            for step in (*launches, *self._by_value.values()):
+                passed = passed_checks(step.stage().program, step.numbers)
+                key = step.stage(), step.subset, passed
+                if key not in shared:
+                    shared[key] = tailor(self._context, step.stage(), step.ids, passed)
+                self._tasks[step] = shared[key]
+
+    def _run_of(self, step: Launch) -> Run:
+        return Run(self._tasks[step], positions(step.numbers))
+
+    def _commands(self, body: list[Step]) -> commands.Commands:
+        result: list[commands.Command] = []
+
+        def add(run: Run) -> None:
+            last = result[-1] if result else None
+            if isinstance(last, Run) and (task := self._fusion(last.task, run.task)):
+                result[-1] = Run(task, last.numbers + run.numbers)
+            else:
+                result.append(run)
+
+        for step in body:
+            match step:
+                case Launch():
+                    add(self._run_of(step))
+                case Swap() if step in self._by_value:
+                    add(self._run_of(self._by_value[step]))
+                case Swap():
+                    a, b = (self._storage.column(column).buffers for column in (step.a, step.b))
+                    result.append(commands.Exchange(tuple(zip(a, b, strict=True))))
+                case steps.Repeat():
+                    # A loop of nothing but jumps would never look for Ctrl-C.
+                    if step.times and (turn := self._commands(step.body)):
+                        result.append(commands.Repeat(step.times, turn))
+                case steps.When():
+                    add(self._run_of(step.test))
+                    arms = self._commands(step.body), self._commands(step.otherwise)
+                    result.append(commands.When(step.flag, *arms))
+                case steps.While():
+                    test, turn = [self._run_of(step.test)], self._commands(step.body)
+                    result.append(commands.While(test, step.flag, turn, step.limit, step.message))
+        return result
+
+    def _fusion(self, a: Task, b: Task) -> Task | None:
+        """One task for both, where they stream over some of the same fields."""
+        if (a, b) not in self._fused:
+            self._fused[a, b] = None
+            same_rows = a.program.table is b.program.table and a.rows.equals(b.rows)
+            overlap = set(a.effects.columns) & set(b.effects.columns)
+            pays = a.program.table is UNIT or overlap
+            alike = same_rows and a.is_elastic == b.is_elastic
+            if alike and pays and (fused := self._program(a.program, b.program)):
+                task = task_of(self._storage, *fused, a.rows, a.is_whole, is_elastic=a.is_elastic)
+                self._fused[a, b] = task
+        return self._fused[a, b]
+
+    def _program(self, a: ir.Program, b: ir.Program) -> tuple[ir.Program, Effects] | None:
+        if (a, b) not in self._programs:
+            small = sum(1 for _ in ir.walk(a.body + b.body)) <= _LARGEST_FUSED
+            program = fuse(a, b) if small else None
+            self._programs[a, b] = (program, effects_of(program)) if program else None
+        return self._programs[a, b]

@@ -1,0 +1,45 @@
+"""A cut inside a file's very last index leaves all counts right, and another valid index."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.io._kinds import Indices
+from relalg.io._words import Words
+
+WHOLE_OR_CUT = "Add a line break if the file is whole, or else export it again."
+
+
+def check_last_index(words: Words, sizes: Indices, corners: Indices, points: int) -> None:
+    """For a file whose last word is the last of `corners`. Many whole files lack the final line
+    break too, so one is refused only if its last cell does not fit the others."""
+    written = words[len(words) - 1]
+    if not words.ends_abruptly or not written.lstrip("-").isdigit():
+        return
+    if not 0 < 10 * abs(int(written)) <= points:
+        return
+    last, before = corners[-1], corners[: -sizes[-1]]
+    cell = np.repeat(np.arange(len(sizes) - 1), sizes[:-1])
+    neighbours = before[np.isin(cell, cell[before == last])]
+    others = corners[-sizes[-1] : -1]
+    if last not in others and np.isin(others, neighbours).any():
+        return
+    if not neighbours.size and len(np.unique(corners)) == points:
+        return
+    raise words.error(
+        len(words) - 1,
+        f"the file stops at {written} with no line break, so that index may be cut short.",
+        WHOLE_OR_CUT,
+    )
+
+
+def check_last_tag(words: Words, tags: NDArray[np.float64]) -> None:
+    """For a file whose last word is the last of `tags`: a new tag that begins an old one."""
+    written = words[len(words) - 1]
+    if not words.ends_abruptly or tags[-1] in tags[:-1]:
+        return
+    if any(f"{tag:.0f}".startswith(written) for tag in np.unique(tags[:-1])):
+        raise words.error(
+            len(words) - 1,
+            f"the file stops at {written} with no line break, so that number may be cut short.",
+            WHOLE_OR_CUT,
+        )

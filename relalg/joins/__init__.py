@@ -1,0 +1,1 @@
+"""Joins: a function of two rows, run for the pairs that a traversal finds."""

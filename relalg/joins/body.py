@@ -1,0 +1,175 @@
+"""A join's function, staged for two tables, and what it makes of its output tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from relalg.bulk.arrays import ITEMS
+from relalg.joins import rules
+from relalg.joins.functions import Resolve, give, is_current, is_settled
+from relalg.joins.marks import Emit, Site, Wins, Write
+from relalg.joins.verbs import row_of
+from relalg.staging import ir
+from relalg.staging.capture import runtime
+from relalg.staging.errors import EffectError, SchemaError, StagingError
+from relalg.staging.forms import NOTHING
+from relalg.staging.source import defined_at
+from relalg.staging.stage import Arguments, Staged, stage
+from relalg.staging.symbols import Key, describe
+from relalg.staging.trace import current
+from relalg.staging.types import Column, Table
+from relalg.typed.kinds import KeyKind, ScalarKind
+
+_T = TypeVar("_T")
+_MOST_KEPT = 128
+
+
+class Memo:
+    """Keeps what is derived from staged code, so that each store does not compile it anew."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """Threads that make one thing at once all get the first."""
+        found: _T | None = self._kept.get(key)
+        if found is None:
+            found = self._kept.setdefault(key, make())
+            for old in list(self._kept)[:-_MOST_KEPT]:
+                self._kept.pop(old, None)
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    table: Table
+    is_merge: bool
+    is_single: bool  # no pair makes more than one row
+    primary: tuple[Column, ...]
+
+
+class Body(Memo):
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        keep: Callable[..., Any] | None,
+        tables: tuple[Table, Table],
+        arguments: Arguments,
+        resolve: Resolve,
+    ) -> None:
+        super().__init__()
+        self.name, self.tables = name, tables
+        body, arguments = _checked(function), _with_rows(tables, arguments)
+        self.staged = stage(name, body, ITEMS, arguments, resolve, rules.apply_rules)
+        program = self.staged.program
+        self.rows, self.parameters = program.parameters[:2], program.parameters[2:]
+        self.nodes = list(ir.walk(program.body))
+        self.sites = [node.site for node in self.nodes if isinstance(node, Emit)]
+        loops = (node for node in self.nodes if isinstance(node, ir.Loop | ir.ForEach))
+        self.looped = {n.site for n in ir.walk(tuple(loops)) if isinstance(n, Emit)}
+        self.scratch: dict[Column, tuple[Column, Column]] = {}  # see `contests`
+        self.outputs = [self._output(t, resolve) for t in {s.table: None for s in self.sites}]
+        self.merged = self._merged()
+        self.contests: dict[Column, set[int]] = {}  # each argmin's field, and the sides it is on
+        for node in self.nodes:
+            if isinstance(node, Wins):
+                self.contests.setdefault(node.column, set()).add(self.rows.index(node.args[0]))
+        self.keep = self._keep(keep, resolve) if keep else None
+        self.parts = [self.staged, *filter(None, [self.keep])]
+        for part in self.parts:
+            self._check_primary_keys(part.program)
+
+    def is_current(self, resolve: Resolve) -> bool:
+        return all(is_current(part, resolve) for part in self.parts)
+
+    def derived(self, start: set[ir.Value], kinds: tuple[type[ir.Value], ...]) -> list[ir.Value]:
+        """The values of some kinds that need nothing else. None can fail, wherever it stands."""
+        known, found = set(start), []
+        for node in self.nodes:
+            is_safe = isinstance(node, kinds) or (isinstance(node, ir.Require) and is_settled(node))
+            if is_safe and all(arg in known or isinstance(arg, ir.Const) for arg in node.args):
+                assert isinstance(node, ir.Value)
+                known.add(node)
+                found.append(node)
+        return found
+
+    def _output(self, table: Table, resolve: Resolve) -> Output:
+        sites = [site for site in self.sites if site.table is table]
+        if table in self.tables:
+            raise EffectError(
+                f"{self.name} runs over {table}, so it cannot also replace its rows\n"
+                + sites[0].position.quote()
+            )
+        is_single = rules.most_times(self.staged.program.body, sites) < 2
+        primary = tuple(vars(table.relation)[n]._column for n in table.relation.__primary_key__)
+        for column, side in zip(primary, self.tables, strict=False):
+            kind = column.kind
+            if not isinstance(kind, KeyKind) or kind.nullable or resolve(kind.type) is not side:
+                raise SchemaError(
+                    f"{self.name} puts its pair in the primary key of {table}, so {column} must "
+                    f"hold Row[{side}], not {kind}"
+                )
+        if primary and not is_single:
+            lines = "\n".join({site.position.quote(): None for site in sites})
+            raise EffectError(
+                f"{table} has a primary key, so {self.name} may {sites[0].verb} at most once for a "
+                f"pair, and not in a loop\n{lines}"
+            )
+        return Output(table, sites[0].is_merge, is_single, primary)
+
+    def _merged(self) -> Output | None:
+        found = [output for output in self.outputs if output.is_merge]
+        if len(found) > 1:
+            raise EffectError(
+                f"{self.name} merges into both {found[0].table} and {found[1].table}. Use two joins"
+            )
+        return found[0] if found else None
+
+    def _keep(self, test: Callable[..., Any], resolve: Resolve) -> Staged:
+        if self.merged is None:
+            raise StagingError(
+                f"keep_if is for the rows that a merge does not reach, but {self.name} has no merge"
+                f"\n{defined_at(test).quote()}"
+            )
+        site, name = Site(self.merged.table, True, defined_at(test)), f"{self.name}.keep_if"
+
+        def body(_: object) -> None:
+            result = runtime.callee(test)(row_of(current(), site))
+            if result is None or result is NOTHING:
+                raise StagingError(f"this must return a Bool\n{site.position.quote()}")
+            give(runtime.truth(result), ScalarKind(bool))
+
+        return stage(name, body, ITEMS, lambda _: ([], {}), resolve, rules.apply_rules)
+
+    def _check_primary_keys(self, program: ir.Program) -> None:
+        fixed = {c: row for o in self.outputs for c, row in zip(o.primary, self.rows, strict=False)}
+        for node in ir.walk(program.body):
+            if isinstance(node, Write) and fixed.get(node.column, node.args[0]) is not node.args[0]:
+                raise EffectError(
+                    f"{node.column} is part of a primary key, which always holds the join's pair\n"
+                    + node.position.quote()
+                )
+
+
+def _with_rows(tables: tuple[Table, Table], arguments: Arguments) -> Arguments:
+    def build(declare: Any) -> tuple[list[Any], dict[str, Any]]:
+        current().pair = pair = tuple(map(declare, tables))
+        args, kwargs = arguments(declare)
+        return [*(Key(row).row() for row in pair), *args], kwargs
+
+    return build
+
+
+def _checked(function: Callable[..., Any]) -> Callable[..., None]:
+    def body(_: object, /, *args: Any, **kwargs: Any) -> None:
+        result = runtime.callee(function)(*args, **kwargs)
+        if result is not None and result is not NOTHING:
+            raise StagingError(
+                f"a join returns nothing, but this one gives {describe(result)}. Use emit, or "
+                f"reduce into a field\n{defined_at(function).quote()}"
+            )
+
+    return body

@@ -1,0 +1,272 @@
+"""Joins as users hold them."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, Generic, NamedTuple, Self
+
+from typing_extensions import ParamSpec, TypeVar
+
+from relalg.edits.schema import is_view
+from relalg.graphs.steps import Pairing, Step
+from relalg.joins.body import Body
+from relalg.joins.functions import Resolve
+from relalg.joins.indexes import Index
+from relalg.joins.session import Session
+from relalg.joins.surveys import Survey
+from relalg.kernels import Kernel, check_primary_keys
+from relalg.launch import stamps_among
+from relalg.parameters import Signature
+from relalg.restagings import Restagings
+from relalg.sets import Set, as_set
+from relalg.shapes import Group, is_gone, weakly_held
+from relalg.staging.capture.convert import keep_source
+from relalg.staging.errors import EffectError, SchemaError, StagingError
+from relalg.staging.source import defined_at, user_depth
+from relalg.staging.stage import Staged
+from relalg.staging.symbols import describe
+from relalg.staging.trace import active
+from relalg.staging.types import Table
+from relalg.storage.stamps import check
+from relalg.typed.relations import Relation
+from relalg.typed.scalars import Bool
+
+_A = TypeVar("_A", bound=Relation)
+_P = ParamSpec("_P")
+_Rest = ParamSpec("_Rest", default=...)
+_Own = TypeVar("_Own", bound=Relation, default=Any)
+_Other = TypeVar("_Other", bound=Relation, default=Any)
+_R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
+_B_contra = TypeVar("_B_contra", bound=Relation, contravariant=True)
+_MOST_VARIANTS = 64
+
+
+class _Definition:
+    """What a join shares with those that `using` makes of it."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
+        self.signature = Signature(self.name, function, rows=2)
+        self.keep: Callable[..., Any] | None = None
+        self.bodies: dict[tuple[tuple[Table, Table], Group], Body] = {}
+        self.restagings = Restagings(self.name)
+        keep_source(function)
+
+    def body(self, tables: tuple[Table, Table], shape: Group, resolve: Resolve) -> Body:
+        body = self.bodies.get((tables, shape))
+        if body is None or not body.is_current(resolve):
+            for i, table in enumerate(tables):
+                wanted = self.signature.relation(i)
+                if wanted is not None and not issubclass(table.relation, wanted):
+                    raise StagingError(
+                        f"the {('left', 'right')[i]} side of {self.name} is rows of "
+                        f"{wanted.__name__}, not of {table}"
+                    )
+            build = functools.partial(self.signature.build, shape)
+            body = Body(self.name, self.function, self.keep, tables, build, resolve)
+            for site in body.sites:
+                if is_view(site.table):
+                    raise EffectError(
+                        f"the rows of the view {site.table} come from its viewdef, so {self.name} "
+                        f"cannot {site.verb} them\n{site.position.quote()}\nUse a plain Relation"
+                    )
+            check_primary_keys(body.staged)
+            kept = [item for item in list(self.bodies.items()) if not is_gone(item[0][1])]
+            self.bodies = dict(kept[-_MOST_VARIANTS:]) | {(tables, shape): body}
+        return body
+
+
+class _Search(NamedTuple):
+    """All that one call runs. It stays good for the code that it was staged with."""
+
+    session: Session
+    surveys: tuple[Survey, ...]
+    may_build: tuple[bool, ...]
+    verify: bool
+
+    @property
+    def parts(self) -> list[Staged]:
+        indexed = (part for survey in self.surveys for part in survey.outline.parts)
+        return [*self.session.body.parts, *indexed]
+
+    @property
+    def outputs(self) -> list[tuple[str, Table]]:
+        return list({(site.verb, site.table): None for site in self.session.body.sites})
+
+    def run(self, numbers: Sequence[Any]) -> None:
+        self.session.run(numbers, self.surveys, self.may_build, verify=self.verify)
+
+
+class Join(Generic[_R_contra, _B_contra, _P]):
+    """Call it with two sets, and the function's other arguments, to run it for every pair.
+
+    Given one set twice, it meets each unordered pair once, the lower id first, and each row with
+    itself.
+    """
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        if not callable(body) or isinstance(body, Kernel | Join):
+            raise StagingError(f"@join goes on a function, not on a {describe(body)}")
+        self._definition = _Definition(body)
+        self._indexes: tuple[Index[Any], ...] = ()
+        self._verify = False
+        self._plain: Self | None = None  # the join that `using` was first called on
+        self._forget()
+        functools.update_wrapper(self, body, updated=())
+
+    def _forget(self) -> None:
+        self._last_parts: list[Staged] = []
+        self._sessions = weakref.WeakKeyDictionary[
+            Set[Any], weakref.WeakKeyDictionary[Set[Any], dict[Group, Session]]
+        ]()
+
+    def __repr__(self) -> str:
+        using = " using {} and {}".format(*self._indexes) if self._indexes else ""
+        return f"<join {self._definition.name}{using}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name, as a function is. Indexes are made anew, and hold no data then."""
+        if self._plain is None:
+            return self.__qualname__  # type: ignore[attr-defined, no-any-return]
+        makers = [functools.partial(type(i), i._function, **i._options) for i in self._indexes]
+        is_shared = self._indexes[0] is self._indexes[1]
+        return _with_indexes, (self._plain, makers[: 2 - is_shared], self._verify)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def using(
+        self, left: Index[_R_contra], right: Index[_B_contra], *, verify: bool = False
+    ) -> Self:
+        """The same join, meeting only the pairs that two indexes allow.
+
+        With `verify`, each call also scans every pair, and refuses to go on if one would be missed.
+        """
+        for i, index in enumerate((left, right)):
+            self._check_index(i, index)
+        if len({left._builds, right._builds} - {None}) != 1:
+            raise StagingError(
+                f"{left} and {right} do not go together. Use a BVH on both sides, or a SpatialHash "
+                "on both, or one of those and a Scan"
+            )
+        key: object = type(self), self._definition, right, bool(verify)
+        if key not in left._joins:  # so that a call in a loop keeps what it has compiled
+            new = object.__new__(type(self))
+            vars(new).update(vars(self))
+            new._indexes, new._verify, new._plain = (left, right), bool(verify), self._plain or self
+            new._forget()
+            left._joins = dict(list(left._joins.items())[-_MOST_VARIANTS:]) | {key: new}
+        found: Self = left._joins[key]
+        return found
+
+    def _check_index(self, i: int, index: object) -> None:
+        if not isinstance(index, Index):
+            raise StagingError(
+                f"using() takes a BVH, a SpatialHash or a Scan for each side, not {describe(index)}"
+            )
+        try:
+            ours, theirs = self._definition.signature.relation(i), index._signature.relation()
+        except SchemaError:  # a class is yet to be defined, so the call will check
+            return
+        if ours and theirs and not (issubclass(ours, theirs) or issubclass(theirs, ours)):
+            raise StagingError(
+                f"{index} is for rows of {theirs.__name__}, but the {('left', 'right')[i]} side of "
+                f"{self._definition.name} is rows of {ours.__name__}"
+            )
+
+    def keep_if(self, test: Callable[[_A], Bool]) -> Callable[[_A], Bool]:
+        """Keep the rows that `merge` does not reach, where `test` holds. It may write its row."""
+        if not callable(test):
+            raise StagingError(f"keep_if goes on a function, not on a {describe(test)}")
+        keep_source(test)
+        self._definition.keep, self._definition.bodies = test, {}
+        return test
+
+    def __call__(
+        self, left: Set[_R_contra], right: Set[_B_contra], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None:
+        name = self._definition.name
+        if active.trace is not None:
+            raise StagingError(f"the join {name} is called inside a kernel. Call it from the host")
+        context = as_set(name, left)._context
+        if as_set(name, right)._context is not context:
+            raise SchemaError(f"{name} is given sets of two stores")
+        check(left._stamps + right._stamps, f"a set that {name} is given")
+        shape, numbers = self._definition.signature.split(context, args, kwargs)
+
+        def search(_kept: object = weakly_held(shape)) -> _Search:
+            return self._search(left, right, shape)
+
+        def steps() -> list[Step]:
+            search()  # a mistake should show now
+            sides = (_described(over) for over in (left, right))
+            using = " using {} and {}".format(*self._indexes) if self._indexes else ""
+            stamps = left._stamps + right._stamps + stamps_among(numbers)
+            heading = f"{name} over {' and '.join(sides)}{using}"
+            return [Pairing(heading, search, tuple(numbers), stamps)]
+
+        context.perform("a join", lambda: search().run(numbers), steps)
+
+    def _search(self, left: Set[Any], right: Set[Any], shape: Group) -> _Search:
+        may_build = tuple(index._builds is not None for index in self._indexes)
+        session, surveys = self._session(left, right, shape), tuple(self._surveys(left, right))
+        if surveys:  # this may stage more, which must see the names as they are now
+            surveys[0].outline.meet(surveys[1].outline, left._context.storage.resolve)
+        search = _Search(session, surveys, may_build, self._verify)
+        earlier, self._last_parts = self._last_parts, search.parts
+        if earlier != self._last_parts:
+            for name in {part.guards.broken() for part in earlier}:
+                if name is not None:
+                    self._definition.restagings.note(name)
+        return search
+
+    def _surveys(self, left: Set[Any], right: Set[Any]) -> list[Survey]:
+        kinds = [index._builds for index in self._indexes if index._builds]
+        pairs = zip(self._indexes, (left, right), strict=False)
+        return [index._survey(over, kinds[0]) for index, over in pairs]
+
+    def _session(self, left: Set[Any], right: Set[Any], shape: Group) -> Session:
+        context, sets = left._context, [(over._rows, over._taken) for over in (left, right)]
+        tables = left._rows.table, right._rows.table
+        body = self._definition.body(tables, shape, context.storage.resolve)
+        known = self._sessions.setdefault(left, weakref.WeakKeyDictionary()).setdefault(right, {})
+        if shape not in known or known[shape].body is not body:
+            for old in list(known)[:-_MOST_VARIANTS]:
+                del known[old]
+            if left is right:
+                self._warn_of_one_side(body)
+            known[shape] = Session(context, body, sets, is_self=left is right)
+        return known[shape]
+
+    def _warn_of_one_side(self, body: Body) -> None:
+        where = defined_at(self._definition.function)
+        for column, roles in body.contests.items():
+            if len(roles) == 1:
+                message = (
+                    f"{body.name} meets each pair of a set with itself only once, so its argmin of "
+                    f"{column} sees only rows with {'lower' if 1 in roles else 'higher'} ids. Add "
+                    f"the same block for the other row\n{where.quote()}"
+                )
+                warnings.warn(message, UserWarning, stacklevel=user_depth())
+
+
+def _described(over: Set[Any]) -> str:
+    return f"{over._rows.table}" if over._ids is None else f"{len(over)} rows of {over._rows.table}"
+
+
+def _with_indexes(
+    plain: Join[Any, Any, ...], makers: Sequence[Callable[[], Index[Any]]], verify: bool
+) -> Join[Any, Any, ...]:
+    indexes = [make() for make in makers]
+    return plain.using(indexes[0], indexes[-1], verify=verify)
+
+
+def join(body: Callable[Concatenate[_Own, _Other, _Rest], None]) -> Join[_Own, _Other, _Rest]:
+    """Make a join of a function whose first two parameters are rows."""
+    return Join(body)

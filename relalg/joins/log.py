@@ -1,0 +1,64 @@
+"""The log into which a search puts what it finds. It grows until all of that fits."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+
+from relalg.bulk.arrays import tally
+from relalg.bulk.code import Code, Operand
+from relalg.bulk.grouping import ungrouped
+from relalg.bulk.workspace import Workspace
+from relalg.staging import ir
+from relalg.staging.types import Scalar
+
+_LENGTH = tally("the log's length", (Scalar.U32, 0))
+_LONGEST = 2**31 - 2**21  # threads overshoot a limit by a little
+_LEAST_ROOM = 8 * ir.LEAST_ROOM
+
+
+@functools.cache
+def memory() -> int:
+    """The bytes that one join may take: half of the machine's."""
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    except (AttributeError, ValueError, OSError):
+        return 8 << 30
+
+
+def most_items(size: int) -> int:
+    return min(memory() // size, _LONGEST)
+
+
+def appender(c: Code, width: int) -> Callable[..., None]:
+    """A function that adds an item. The program takes the two numbers that `Log.fill` gives."""
+    bounds = c.parameters(2)
+
+    def append(*item: Operand) -> None:
+        args = tuple(c.value(x).node for x in (*bounds, *item))
+        c.writer.emit(ir.Append(ungrouped(width), _LENGTH, args=args))
+
+    return append
+
+
+class Log:
+    def __init__(self, space: Workspace, width: int) -> None:
+        self._space, self._width, self._room = space, width, 0
+
+    def fill(self, search: Callable[[int, int], None], guess: int, limit: int) -> int | None:
+        """Run a search, which has no other effect. Give the length, or None past `limit`."""
+        limit = max(limit, _LEAST_ROOM)
+        self._room = self._room or guess
+        while True:
+            room = min(self._room + _LEAST_ROOM, limit)
+            self._space.reserve(ungrouped(self._width), room)
+            self._space.reset(_LENGTH)
+            search(room, limit)
+            (length,) = self._space.tallied(_LENGTH)
+            if length > limit:
+                return None
+            if not length <= room <= 8 * (length + _LEAST_ROOM):
+                self._room = length + length // 4
+            if length <= room:
+                return int(length)

@@ -1,0 +1,201 @@
+"""A table that a join fills. Its next rows are written aside, and replace the old ones whole."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+from relalg.backends.memory import BLOCK, Buffer
+from relalg.bulk import sums
+from relalg.bulk.arrays import ITEMS, integers, tally
+from relalg.bulk.code import Code
+from relalg.bulk.workspace import Workspace
+from relalg.joins import log
+from relalg.joins.body import Body, Output
+from relalg.joins.making import Draft
+from relalg.joins.marks import ReadBack, Write
+from relalg.staging import ir
+from relalg.staging.errors import DataError, SchemaError
+from relalg.staging.types import NO_ROW, Column, Scalar, Table, stored_as
+from relalg.storage.atomic import complete
+from relalg.storage.renumber import restore
+from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData, whole_blocks
+from relalg.typed.fields import fields_of
+
+_Names = Mapping[Column, Column]
+
+
+def _aliases(columns: tuple[Column, ...]) -> _Names:
+    return {c: Column(c.name, ITEMS, tuple(map(stored_as, c.slots)), "records") for c in columns}
+
+
+class _Shadow:
+    """Buffers that are packed like a table's own."""
+
+    def __init__(self, space: Workspace, names: _Names) -> None:
+        self.names, self._space = names, space
+        self._buffers: dict[Buffer, tuple[Buffer, int]] = {}
+        self._places = [space.context.storage.places(column) for column in names]
+        for alias, places in zip(names.values(), self._places, strict=True):
+            for place in places:
+                self._buffers.setdefault(place.buffer, (Buffer(), place.packing.stride))
+            twins = [dataclasses.replace(p, buffer=self._buffers[p.buffer][0]) for p in places]
+            space.share(alias, twins)
+
+    def fits(self, names: _Names) -> bool:
+        places = map(self._space.context.storage.places, names)
+        return names is self.names and all(
+            a is b for a, b in zip(places, self._places, strict=True)
+        )
+
+    def reserve(self, count: int) -> None:
+        for buffer, stride in self._buffers.values():
+            buffer.resize(whole_blocks(count) * stride)
+
+    def exchange(self) -> list[Callable[[], None]]:
+        pairs = [(real, buffer) for real, (buffer, _) in self._buffers.items()]
+        return [functools.partial(a.adopt, b.twin()) for p in pairs for a, b in (p, p[::-1])]
+
+
+class OutputTable:
+    def __init__(self, space: Workspace, body: Body, output: Output) -> None:
+        self._space, self._body, self.output = space, body, output
+        self._storage = space.context.storage
+        self._sums = Workspace(space.context, body.name)
+        self._shadows: dict[str, _Shadow] = {}
+        self._checked = -1
+        self.columns: tuple[Column, ...] | None = None
+        nodes = (node for part in body.parts for node in ir.walk(part.program.body))
+        touched = [node.column for node in nodes if isinstance(node, ReadBack | Write)]
+        self._touched = {c: None for c in (*output.primary, *touched) if c.table is output.table}
+
+    def prepare(self) -> None:
+        """Check the table, and name its fields for the join's programs."""
+        storage, body, table = self._storage, self._body, self.output.table
+        if table not in storage.tables:
+            raise SchemaError(
+                f"{body.name} fills {table}, which the store lacks. Add it first: "
+                f"store.add({table})"
+            )
+        self.rows = rows = storage.rows(table)
+        self._check_unreferenced(rows)
+        for column in self._touched:
+            storage.column(column)
+        self._space.context.check_not_lent(*rows.columns.values())
+        if not rows.is_output:
+            if rows.order is not None:
+                restore(storage, rows)
+            rows.is_output = rows.pinned = True
+        if self.columns != (columns := tuple(rows.columns)):
+            self.draft = body.once((self.output, columns), lambda: self._draft(columns))
+            self._space.share(self.draft.counts, self._sums.places(sums.COUNTS))
+            self._size = sum(column.size for column in rows.columns.values())
+            self.columns = columns
+
+    def _check_unreferenced(self, rows: TableData) -> None:
+        storage, is_new = self._storage, self._checked != self._storage.epoch
+        for table, data in storage.tables.items():
+            declared = [field._column for field in fields_of(table.relation)] if is_new else []
+            for column in (*declared, *data.columns):
+                if _leads_to(storage, column, rows.table):
+                    raise SchemaError(
+                        f"{self._body.name} replaces the rows of {rows.table}, so no key may lead "
+                        f"there, but {column} does. Find those rows by a Query"
+                    )
+        self._checked = storage.epoch
+
+    def _draft(self, columns: tuple[Column, ...]) -> Draft:
+        counts = integers(f"the counts of output {self._body.outputs.index(self.output)}")
+        made = tally("the rows made", (Scalar.I32, 0), (Scalar.I32, 0))
+        return Draft(self.output, _aliases(columns), counts, made)
+
+    def _shadow(self, name: str, names: _Names, count: int) -> _Shadow:
+        if name not in self._shadows or not self._shadows[name].fits(names):
+            self._shadows[name] = _Shadow(self._space, names)
+        self._shadows[name].reserve(count)
+        return self._shadows[name]
+
+    @property
+    def bytes_per_pair(self) -> int:
+        return 2 * self._size + 4
+
+    def begin(self, pairs: int) -> None:
+        """Make room for what the first phase writes."""
+        self._pairs = pairs
+        self._count = pairs if self.output.is_single else 0
+        if self.output.is_single:
+            self._space.reserve(self.draft.counts, pairs)
+        else:
+            sums.clear(self._sums, pairs + 1)
+        self._new = self._shadow("draft", self.draft.columns, self._count)
+
+    def make_room(self) -> None:
+        """Make room for what the final phase writes."""
+        self._space.reset(self.draft.made)
+        if not self.output.is_single:
+            sums.accumulate(self._sums, self._pairs + 1)
+            self._count, most = sums.accumulated(self._sums)[0], log.most_items(self.bytes_per_pair)
+            if self._count > most:
+                raise DataError(
+                    f"{self._body.name} emits more than the {most:,} rows of {self.output.table} "
+                    "that memory holds. Emit fewer, or reduce into a field instead"
+                )
+            self._new.reserve(self._count)
+
+    def finish(self) -> list[Callable[[], None]]:
+        """The steps that put the new rows in place. They cannot fail."""
+        space, body, draft = self._space, self._body, self.draft
+        made, unset = space.tallied(draft.made)
+        if self.output.is_single and made < self._pairs:
+            names = body.once(("packed", draft.made), lambda: _aliases(tuple(draft.columns)))
+            self._count, self._new = made, self._shadow("packed", names, made)
+            sums.accumulate(self._sums, self._pairs)
+            program = body.once(("pack", *names.values()), lambda: _pack(draft, names))
+            space.run(program, self._pairs, self._pairs, made)
+        names, count = self._new.names, self._count
+        seal = body.once(("seal", *names.values()), lambda: _seal(names))
+        space.run(seal, -count % BLOCK if count else BLOCK, count)
+        return [*self._new.exchange(), functools.partial(self._replaced, is_complete=not unset)]
+
+    def _replaced(self, *, is_complete: bool) -> None:
+        self.rows.replace(self._count)
+        for column in self.rows.columns.values():
+            column.version += 1
+            if column.key_slots:
+                column.is_complete = is_complete
+                column.expect_changes()
+                self._storage.keys_changed(column)
+
+
+def commit(outputs: list[OutputTable]) -> None:
+    complete(*(step for steps in [output.finish() for output in outputs] for step in steps))
+
+
+def _leads_to(storage: Storage, column: Column, table: Table) -> bool:
+    keys = (kind for kind in column.slots if isinstance(kind, Table))
+    return any(issubclass(table.relation, k.relation) and storage.resolve(k) is table for k in keys)
+
+
+def _pack(draft: Draft, names: _Names) -> ir.Program:
+    """Close the gaps that pairs without a row have left."""
+    c = Code()
+    pairs, made = c.parameters(2)
+    start = c.load(draft.counts, c.item)
+    stop = (c.item + 1 < pairs).pick(c.load(draft.counts, (c.item + 1).min(pairs - 1)), made)
+    with c.when(start < stop):
+        for column, source in draft.columns.items():
+            c.store(names[column], start, *c.loads(source, c.item))
+    return c.program("output")
+
+
+def _seal(names: _Names) -> ir.Program:
+    """The holes after the last row hold no key."""
+    c = Code()
+    hole = c.parameter() + c.item
+    for column, alias in names.items():
+        for slot, kind in enumerate(column.slots):
+            if isinstance(kind, Table):
+                c.store(alias, hole, NO_ROW, first=slot)
+    return c.program("output")

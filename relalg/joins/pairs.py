@@ -1,0 +1,158 @@
+"""A join's body, copied for one pair: to learn whether it does anything, or to do that."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from relalg.bulk.code import Code, Var, X
+from relalg.joins import contests
+from relalg.joins.body import Body
+from relalg.joins.functions import UserCode
+from relalg.joins.marks import Emit, IsNew, ReadBack, Settle, Site, Wins, Write
+from relalg.joins.sides import Side
+from relalg.staging import ir
+from relalg.staging.passes.symmetry import is_symmetric
+from relalg.staging.types import Column, Scalar, Table
+
+
+class Phase(IntEnum):
+    """Some joins go through their pairs several times. One program serves every phase, since
+    another might round otherwise."""
+
+    COUNT = 0  # the rows that each pair emits, and each argmin's least value
+    TIE = 1
+    FINAL = 2
+
+
+class Pair(NamedTuple):
+    code: Code
+    body: Body
+    sides: Sequence[Side]
+    ids: Sequence[X]
+    values: Mapping[ir.Value, ir.Value]  # the rows, the parameters, and whatever else is at hand
+    reduce: Callable[[Column, int, ir.Reduction, X, X], None]
+
+
+class Rows(Protocol):
+    """The rows that a pair makes in one table."""
+
+    def begin(self, site: Site) -> None: ...
+    def slot(self, site: Site, column: Column, slot: int) -> Var: ...
+    def is_new(self) -> X: ...
+
+
+class _ForPair(UserCode):
+    def __init__(self, pair: Pair) -> None:
+        left, right = map(Side.name, pair.sides, pair.ids)
+        super().__init__(pair.code, pair.values, ["on ", *left, " and ", *right, ": "])
+        self._pair = pair
+
+    def node(self, node: ir.Node) -> bool:
+        if isinstance(node, ir.RowId) and node.args[0] in self._pair.body.rows:
+            self.values[node] = self._pair.ids[self._pair.body.rows.index(node.args[0])].node
+            return True
+        return super().node(node)
+
+
+def acts(pair: Pair) -> X:
+    """Whether the body has any effect on a pair. It stops at the first."""
+    c = pair.code
+    found = c.var(False, Scalar.BOOL)
+    with c.scope() as end:
+        _Test(pair, found, end).block(pair.body.staged.program.body)
+    return found.get()
+
+
+def acts_either_way(body: Body, sides: Sequence[Side]) -> bool:
+    """Whether `acts` is sure to give the same with a self-join's rows exchanged."""
+    c, ids = Code(), [ir.Input(Scalar.I32) for _ in sides]
+    values: dict[ir.Value, ir.Value] = {x: x for x in (*body.rows, *body.parameters)}
+    acts(Pair(c, body, sides, [X(c, x) for x in ids], values, c.reduce))
+    return is_symmetric(c.writer.body, {body.rows[0]: body.rows[1], ids[0]: ids[1]})
+
+
+class _Test(_ForPair):
+    def __init__(self, pair: Pair, found: Var, end: ir.Label) -> None:
+        super().__init__(pair)
+        self._found, self._end = found, end
+
+    def node(self, node: ir.Node) -> bool:
+        if isinstance(node, ir.Store | ir.StoreGlobal | ir.Print | ir.Fail | Emit | Settle):
+            self.fail(node, (), ())
+            return False
+        if isinstance(node, Wins):
+            row, value = map(self.get, node.args)
+            self.values[node] = (value < self.code.load(node.column, row)).node
+            return True
+        return super().node(node)
+
+    def fail(self, node: ir.Node, template: ir.Template, shown: tuple[ir.Value, ...]) -> None:
+        self._found.set(True)
+        self.code.leave(self._end)
+
+
+class Act(_ForPair):
+    """`phase` is None where there is only the final one."""
+
+    def __init__(self, pair: Pair, phase: X | None, outputs: Mapping[Table, Rows]) -> None:
+        super().__init__(pair)
+        self._phase, self._outputs = phase, outputs
+        self._has_won = {
+            (column, role): self.code.var(False, Scalar.BOOL)
+            for column, roles in pair.body.contests.items()
+            for role in roles
+        }
+
+    def _finally(self) -> AbstractContextManager[None]:
+        if self._phase is None:
+            return contextlib.nullcontext()
+        return self.code.when(self._phase.eq(Phase.FINAL))
+
+    def node(self, node: ir.Node) -> bool:
+        match node:
+            case Emit(site=site):
+                self._outputs[site.table].begin(site)
+            case IsNew(site=site):
+                self.values[node] = self._outputs[site.table].is_new().node
+            case ReadBack(site=site):
+                value = self._outputs[site.table].slot(site, node.column, node.slot).get()
+                self.values[node] = value.to(node.type).node
+            case Write(site=site):
+                self._outputs[site.table].slot(site, node.column, node.slot).set(
+                    self.get(*node.args)
+                )
+            case Wins():
+                self.values[node] = self._wins(node).node
+            case Settle():
+                self.code.store(node.column, *map(self.get, node.args), first=node.slot)
+            case ir.Store():
+                assert node.reduction is not None
+                row, value = map(self.get, node.args)
+                with self._finally():
+                    self._pair.reduce(node.column, node.slot, node.reduction, row, value)
+            case ir.StoreGlobal() | ir.Print():
+                with self._finally():
+                    super().node(node)
+            case _:
+                return super().node(node)
+        return True
+
+    def _wins(self, node: Wins) -> X:
+        c, pair, phase = self.code, self._pair, self._phase
+        assert phase is not None
+        role, (row, value) = pair.body.rows.index(node.args[0]), map(self.get, node.args)
+        least, tie = contests.scratch(pair.body, node.column)
+        rank = pair.ids[1 - role].to(Scalar.U32) * 2 + role
+        beats, is_least = value < c.load(node.column, row), value.eq(c.load(least, row))
+        with c.when(phase.eq(Phase.COUNT) & beats):
+            pair.reduce(least, 0, "minimum", row, value)
+        with c.when(phase.eq(Phase.TIE) & beats & is_least):
+            pair.reduce(tie, 0, "minimum", row, rank)
+        has_won = self._has_won[node.column, role]
+        wins = phase.eq(Phase.FINAL) & is_least & rank.eq(c.load(tie, row)) & ~has_won.get()
+        has_won.set(has_won.get() | wins)
+        return wins

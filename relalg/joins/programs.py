@@ -1,0 +1,116 @@
+"""A join's main programs.
+
+A join that only reduces does that during its sweeps. Any other first finds the pairs on which its
+body does something, sorts them, and runs the body for each. For a merge, the table's old rows are
+sorted in among the pairs, each just before the pair that it belongs to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from relalg.bulk import sorting
+from relalg.bulk.arrays import tally
+from relalg.bulk.code import Code, X
+from relalg.joins import log
+from relalg.joins.body import Body, Output
+from relalg.joins.cargo import AHEAD, prefetch
+from relalg.joins.making import Draft, ManyRows, OneRow
+from relalg.joins.pairs import Act, Pair, acts, acts_either_way
+from relalg.joins.sides import Side
+from relalg.joins.sweeps import Sweep
+from relalg.staging import ir
+from relalg.staging.types import NO_ROW, Scalar
+
+FOUND = Scalar.I32.highest  # in a merge's list, where an old row has its id
+REPEATED = tally("the first row whose primary key is another's", (Scalar.I32, FOUND))
+
+
+def width(body: Body) -> int:
+    """The integers in an item of the list of pairs."""
+    return 3 if body.merged else 2
+
+
+def has_phases(body: Body) -> bool:
+    return bool(body.contests) or not all(output.is_single for output in body.outputs)
+
+
+def _parameters(c: Code, body: Body) -> dict[ir.Value, ir.Value]:
+    return {parameter: c.parameter(parameter.type).node for parameter in body.parameters}
+
+
+def find(body: Body, sweep: Sweep) -> ir.Program:
+    """It takes the join's numbers, the log's, and the walk's."""
+    c = Code()
+    given, append = _parameters(c, body), log.appender(c, width(body))
+    either_way = sweep.is_half and acts_either_way(body, (sweep.query, sweep.other))
+    with sweep.pairs(c, body, given, either_way=either_way) as pair, c.when(acts(pair)):
+        a, b = pair.ids
+        append(*((a.min(b), a.max(b)) if either_way else (a, b)), *[FOUND] * (width(body) - 2))
+    return c.program(f"{body.name}: search")
+
+
+def act_at_once(body: Body, sweep: Sweep) -> ir.Program:
+    """It takes the join's numbers, the phase, and the walk's numbers."""
+    c = Code()
+    given, phase = _parameters(c, body), c.parameter()
+    with sweep.pairs(c, body, given) as pair:
+        Act(pair, phase if has_phases(body) else None, {}).block(body.staged.program.body)
+    return c.program(body.name)
+
+
+def list_old_rows(body: Body, merged: Output) -> ir.Program:
+    c = Code()
+    append = log.appender(c, 3)
+    keys = (
+        c.load(column, c.item).to(t) for column, t in zip(merged.primary, body.tables, strict=True)
+    )
+    append(*(c.emit(ir.RowId(Scalar.I32, args=(key.node,))) for key in keys), c.item)
+    return c.program("search")
+
+
+def _is_same(item: Sequence[X], other: Sequence[X]) -> X:
+    return item[0].eq(other[0]) & item[1].eq(other[1])
+
+
+def find_repeats() -> ir.Program:
+    c = Code()
+    item, after = (c.loads(sorting.in_order(3), at) for at in (c.item, c.item + 1))
+    c.total(REPEATED, 0, "minimum", _is_same(item, after).pick(after[2], FOUND))
+    return c.program("search")
+
+
+def act(body: Body, sides: Sequence[Side], drafts: Sequence[Draft]) -> ir.Program:
+    """It runs over the sorted list, and takes the join's numbers, the phase, and its length."""
+    c, listed = Code(), sorting.in_order(width(body))
+    values, (phase, count), item = _parameters(c, body), c.parameters(2), c.loads(listed, c.item)
+    values |= {row: side.key(x).node for row, side, x in zip(body.rows, sides, item, strict=False)}
+    pair, old = Pair(c, body, sides, item[:2], values, c.reduce), None
+    with c.when(c.item + AHEAD < count):  # the left rows come in order, but not the right
+        prefetch(c, body, 1, sides[1].key(c.load(listed, c.item + AHEAD, 1)))
+    if body.merged:
+        before = c.loads(listed, (c.item - 1).max(0))
+        after = c.loads(listed, (c.item + 1).min(count - 1))
+        # An old row whose pair follows is left to that.
+        own = (_is_same(item, after) & after[2].eq(FOUND)).pick(NO_ROW, item[2])
+        found = (_is_same(item, before) & before[2].ne(FOUND)).pick(before[2], NO_ROW)
+        old = item[2].eq(FOUND).pick(found, own)
+    outputs = {
+        draft.output.table: OneRow(pair, draft, old if draft.output.is_merge else None)
+        if draft.output.is_single
+        else ManyRows(pair, draft, phase)
+        for draft in drafts
+    }
+    doer = Act(pair, phase if has_phases(body) else None, outputs)
+    with c.when(item[2].eq(FOUND)) if body.merged else contextlib.nullcontext():
+        doer.block(body.staged.program.body)
+    if body.merged and body.keep and old is not None:
+        row = outputs[body.merged.table]
+        assert isinstance(row, OneRow)
+        with c.when((old >= 0) & ~row.is_made.get()):
+            doer.block(body.keep.program.body)
+            row.is_made.set(doer.result[0])
+    for rows in outputs.values():
+        rows.finish()
+    return c.program(body.name)

@@ -1,0 +1,157 @@
+"""A join on two sets: what it keeps between calls, and the steps of one call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.bulk import sorting
+from relalg.bulk.workspace import Workspace
+from relalg.context import Context
+from relalg.edits.schema import is_view
+from relalg.joins import contests, log, programs, reads, rules
+from relalg.joins.body import Body
+from relalg.joins.outputs import OutputTable, commit
+from relalg.joins.pairs import Phase
+from relalg.joins.sides import Members
+from relalg.joins.surveys import Survey
+from relalg.joins.traversal import Pass, Traversal
+from relalg.launch import Chores, positions
+from relalg.staging import ir
+from relalg.staging.errors import DataError, VerificationError
+from relalg.staging.stage import Staged
+from relalg.storage.stamps import Snapshot
+from relalg.storage.tables import TableData
+from relalg.tailor import tables_of
+
+_find_repeats = functools.cache(programs.find_repeats)
+
+
+class Session:
+    def __init__(
+        self,
+        context: Context,
+        body: Body,
+        sets: Sequence[tuple[TableData, Snapshot | None]],
+        *,
+        is_self: bool,
+    ) -> None:
+        self.body, self._context, self._storage = body, context, context.storage
+        self._space = space = Workspace(context, body.name)
+        self._members = [Members(space, role, *each) for role, each in enumerate(sets)]
+        self._traversal = Traversal(space, body, self._members, is_self=is_self)
+        self._outputs = [OutputTable(space, body, output) for output in body.outputs]
+        self._width, self._log = programs.width(body), log.Log(space, programs.width(body))
+        self._prints = any(isinstance(node, ir.Print) for node in body.nodes)
+        self._packed: object = None
+        self._checked: list[Staged] = []
+        self._keys_made: list[Hashable] = []
+
+    def run(
+        self,
+        numbers: Sequence[Any],
+        surveys: Sequence[Survey],
+        may_build: Sequence[bool],
+        *,
+        verify: bool,
+    ) -> None:
+        body, storage = self.body, self._storage
+        if surveys:
+            surveys[0].outline.meet(surveys[1].outline, storage.resolve)
+        parts = [*body.parts, *(part for survey in surveys for part in survey.outline.parts)]
+        if parts != self._checked:
+            accesses = (access for part in parts for access in part.effects.accesses)
+            rules.check_races(body.name, accesses, body.sites)
+            self._checked = parts
+        for table in (table for part in parts for table in tables_of(part) if is_view(table)):
+            storage.rows(table).refresh()
+        has_pairs = all(members.count for members in self._members)
+        packs = self._packed != (storage.epoch, parts)
+        reads.prepare(storage, parts if has_pairs else body.parts[1:], packs=packs)
+        self._packed = (storage.epoch, parts) if has_pairs else None
+        for output in self._outputs:
+            output.prepare()
+        numbers = positions(numbers)
+        passes = self._traversal.indexed(surveys, may_build) if surveys else self._traversal.scan()
+        if verify and surveys:
+            self._verify(passes, numbers, " and ".join({s.outline.name: None for s in surveys}))
+        chores = Chores(storage, [part.effects for part in body.parts])
+        chores.unsure = []
+        if self._outputs or self._prints or (body.contests and surveys):
+            chores.around(self._act_on_list)(self._list(passes, numbers), numbers)
+        else:
+            run = functools.partial(self._traversal.run, programs.act_at_once, passes, *numbers)
+            chores.around(self._phases)(run)
+
+    def _phases(self, run: Callable[[int], None]) -> None:
+        contests.reset(self._space, self.body)
+        if programs.has_phases(self.body):
+            run(Phase.COUNT)
+        if self.body.contests:
+            run(Phase.TIE)
+        for output in self._outputs:
+            output.make_room()
+        run(Phase.FINAL)
+
+    def _act_on_list(self, count: int, numbers: Sequence[Any]) -> None:
+        body, sides = self.body, tuple(members.side() for members in self._members)
+        drafts = [output.draft for output in self._outputs]
+        key = sides, *(draft.made for draft in drafts)
+        program = body.once(key, lambda: programs.act(body, sides, drafts))
+        for output in self._outputs:
+            output.begin(count)
+        self._phases(lambda phase: self._space.run(program, count, *numbers, phase, count))
+        commit(self._outputs)
+        self._keys_made = self._primary_stamp()
+
+    def _primary_stamp(self) -> list[Hashable]:
+        primary = self.body.merged.primary if self.body.merged else ()
+        return reads.stamp(self._storage, primary)
+
+    def _list(self, passes: Sequence[Pass], numbers: Sequence[Any], *, old: bool = True) -> int:
+        """Sort the pairs on which the body acts, with a merge's `old` rows, and count them."""
+        body, space, merged = self.body, self._space, self.body.merged if old else None
+        kept = self._storage.rows(merged.table).count if merged else 0
+        for column in merged.primary if merged else ():
+            if not self._storage.column(column).check_complete():
+                raise DataError(f"{column} is part of a primary key, but was never loaded")
+
+        def search(*bounds: int) -> None:
+            self._traversal.run(programs.find, passes, *numbers, *bounds)
+            if merged and kept:
+                program = body.once("old", lambda: programs.list_old_rows(body, merged))
+                space.run(program, kept, *bounds)
+
+        limit = log.most_items(20 * self._width + sum(o.bytes_per_pair for o in self._outputs))
+        length = self._log.fill(search, kept + 4 * sum(each.queries for each in passes), limit)
+        if length is None:
+            raise DataError(
+                f"{body.name} acts on more than the {limit:,} pairs that memory holds. Check its "
+                "test, and whether many rows lie at one place; or reduce into a field, with no emit"
+            )
+        count = sorting.sort(space, self._width, length, self._members[0].rows.count)
+        if merged and kept and self._keys_made != self._primary_stamp():
+            space.reset(programs.REPEATED)
+            space.run(_find_repeats(), count - 1)
+            if (row := space.tallied(programs.REPEATED)[0]) != programs.FOUND:
+                raise DataError(f"row {row} of {merged.table} repeats an earlier row's primary key")
+        return count
+
+    def _verify(self, passes: Sequence[Pass], numbers: Sequence[Any], indexes: str) -> None:
+        def pairs(passes: Sequence[Pass]) -> NDArray[np.int64]:
+            count = self._list(passes, numbers, old=False)
+            left, right, *_ = self._space.read(sorting.in_order(self._width), count)
+            return np.asarray(left.astype(np.int64) << 32 | right)
+
+        missed = np.setdiff1d(pairs(self._traversal.scan()), pairs(passes), assume_unique=True)
+        if len(missed):
+            (left, right), (a, b) = self.body.tables, divmod(int(missed[0]), 1 << 32)
+            others = f", and {len(missed) - 1:,} more" if len(missed) > 1 else ""
+            raise VerificationError(
+                f"{self.body.name} acts on {left}[{a}] and {right}[{b}], but a search by {indexes} "
+                f"misses that pair{others}. The cells or the volumes of such a pair must overlap"
+            )

@@ -1,0 +1,130 @@
+"""What every index keeps for a set: a description of each row, and the rows that it cannot hold."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from relalg.bulk import grouping
+from relalg.bulk.arrays import integers
+from relalg.bulk.code import Code, X
+from relalg.bulk.workspace import Workspace
+from relalg.context import Context
+from relalg.joins import log, reads
+from relalg.joins.body import Memo
+from relalg.joins.functions import Function, Resolve, is_current
+from relalg.joins.sides import Members, Side
+from relalg.staging import ir
+from relalg.staging.stage import Staged
+from relalg.staging.types import Column
+from relalg.storage.stamps import Snapshot
+from relalg.storage.tables import TableData
+
+if TYPE_CHECKING:
+    from relalg.joins.sweeps import Search
+
+ESCAPED = integers("escaped")
+"""The ids of the rows that are tested against every row of the other side, ascending."""
+
+
+def entries(width: int) -> Column:
+    """What an index holds, in its own order. The first integer is a row's id."""
+    return integers("entries", width)
+
+
+class Outline(Memo, ABC):
+    """An index's functions, staged for one table."""
+
+    described: Column  # by row id
+
+    def __init__(self, name: str, functions: Sequence[Function | None]) -> None:
+        super().__init__()
+        self.name = name
+        self.parts: list[Staged] = [function.staged for function in functions if function]
+
+    def is_current(self, resolve: Resolve) -> bool:
+        return all(is_current(part, resolve) for part in self.parts)
+
+    @abstractmethod
+    def meet(self, right: Outline, resolve: Resolve) -> None:
+        """Check that this can stand on the left of another, and stage what that needs."""
+
+    @abstractmethod
+    def describe(self, c: Code, side: Side, row_id: X) -> list[X]:
+        """A row's item of `described`."""
+
+    @abstractmethod
+    def is_escaped(self, item: Sequence[X]) -> X: ...
+
+    def survey(self, side: Side) -> ir.Program:
+        c = Code()
+        row_id = side.member(c.item)
+        c.store(self.described, row_id, *self.describe(c, side, row_id))
+        return c.program(self.name)
+
+    def list_escaped(self, side: Side) -> ir.Program:
+        c = Code()
+        append, row_id = log.appender(c, 1), side.member(c.item)
+        with c.when(self.is_escaped(c.loads(self.described, row_id))):
+            append(row_id)
+        return c.program("escapes")
+
+
+class Survey(ABC):
+    """An index's data for one set. `version` advances whenever it is redone."""
+
+    def __init__(
+        self, context: Context, outline: Outline, rows: TableData, subset: Snapshot | None
+    ) -> None:
+        self.outline, self.space = outline, Workspace(context, outline.name)
+        self.members = Members(self.space, 0, rows, subset)
+        self.version = self.escaped = 0
+        self._stamp: list[Hashable] | None = None
+        self._read = {a.target: None for part in outline.parts for a in part.effects.accesses}
+
+    def run(self, name: str, count: int, *numbers: Any, about: tuple[Hashable, ...] = ()) -> None:
+        """Run the program that a method of the outline makes."""
+        make = functools.partial(getattr(self.outline, name), *about)
+        self.space.run(self.outline.once((name, *about), make), count, *numbers)
+
+    def refresh(self) -> None:
+        storage, members = self.space.context.storage, self.members
+        stamp = [members.rows.generation, *reads.stamp(storage, self._read)]
+        if stamp == self._stamp:
+            return
+        self._stamp, side = None, members.side()
+        self.version += 1
+        self.space.reserve(self.outline.described, members.rows.count)
+        self.escaped = self._survey(side)
+        if self.escaped:
+
+            def search(*bounds: int) -> None:
+                self.run("list_escaped", members.count, *bounds, about=(side,))
+
+            length = log.Log(self.space, 1).fill(search, self.escaped, 2**31 - 1) or 0
+            (ids,) = self.space.read(grouping.ungrouped(1), length)
+            self.space.write(ESCAPED, np.sort(ids[ids >= 0]))
+        self._stamp = stamp
+
+    @abstractmethod
+    def _survey(self, side: Side) -> int:
+        """Describe every row, and count those that escape."""
+
+    @abstractmethod
+    def mirrors(self, query: Survey) -> bool:
+        """Whether this has an `order`, and the same pairs would meet with their rows exchanged."""
+
+    @abstractmethod
+    def search(self, query: Survey, query_role: int, *, is_half: bool) -> Search:
+        """Build what is still missing, for the rows of another survey to look through.
+
+        If it `is_half`, each query is an entry, and skips the entries before its own.
+        """
+
+    @abstractmethod
+    def order(self) -> Column | None:
+        """The `entries` that hold each row that has not escaped, once and near its neighbours."""

@@ -1,0 +1,171 @@
+"""Sweeps: each row of one side, the query, goes through some entries for rows of the other.
+
+What the join's body computes from the query alone is done once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from relalg.bulk.arrays import Form, twin
+from relalg.bulk.code import Code, Var, X
+from relalg.joins.body import Body
+from relalg.joins.cargo import Cargo, Values
+from relalg.joins.functions import UserCode
+from relalg.joins.pairs import Pair
+from relalg.joins.sides import Side
+from relalg.joins.surveys import Outline
+from relalg.staging import ir
+from relalg.staging.operations import identity
+from relalg.staging.types import Column
+
+_FIXED = ir.Load, ir.Op, ir.LoadGlobal, ir.Extent, ir.Coordinate, ir.Cell
+
+Walk: TypeAlias = Callable[[Code, Sequence[X], Column], AbstractContextManager[X]]
+"""Given the query's description, or else its own entry after the id, and the cargo, loops over some
+entries' numbers."""
+
+
+class Search(NamedTuple):
+    """An index, ready to be walked."""
+
+    walk: Walk
+    numbers: Sequence[int]  # the walk's parameters
+    entries: Column
+    count: int  # type: ignore[assignment]
+    arrays: Mapping[Column, Column]  # the walk's name for each of the index's arrays
+    spreads: bool  # the walk meets entries in runs
+    is_described: bool = True  # it needs the query's description
+
+
+@contextlib.contextmanager
+def every_entry(c: Code, item: Sequence[X], cargo: Column) -> Iterator[X]:
+    with c.spread(0, c.parameter()) as entry:
+        yield entry
+
+
+@contextlib.contextmanager
+def later_entries(c: Code, item: Sequence[X], cargo: Column) -> Iterator[X]:
+    """For a scan of a set against itself."""
+    with c.spread(c.item, c.parameter()) as entry:
+        yield entry
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """All that a sweep's code depends on."""
+
+    name: str
+    query: Side
+    other: Side
+    is_self: bool
+    form: Form  # of the cargo
+    walk: Walk
+    entries: Column | None = None  # or else the other side's members
+    outline: Outline | None = None  # the query's, whose escaped rows sit this sweep out
+    order: Column | None = None  # of the queries, or else as members
+    is_half: bool = False  # each pair is met once, with either of its rows as the query
+
+    @property
+    def _roles(self) -> tuple[int, ...]:
+        """Those that an entry's row may play."""
+        return (0, 1) if self.is_half else (self.other.role,)
+
+    def cargo(self, body: Body) -> Cargo:
+        name, roles = f"the cargo of {self.name}", self._roles
+        return body.once(
+            (self, name),
+            lambda: Cargo(name, body, self.other, roles, self.entries, None, self.form),
+        )
+
+    def luggage(self, body: Body) -> Cargo | None:
+        """The same for queries that are out of their rows' order, with their descriptions."""
+        name, roles = f"the queries of {self.name}", () if self.is_half else (self.query.role,)
+        described, order = self._described, self.order
+        if order is None or (self.is_half and not described):
+            return None
+        return body.once(
+            (self, name), lambda: Cargo(name, body, self.query, roles, order, described, "planes")
+        )
+
+    @property
+    def _described(self) -> Column | None:
+        return twin(self.outline.described, "the query's") if self.outline else None
+
+    @contextlib.contextmanager
+    def pairs(
+        self, c: Code, body: Body, given: Mapping[ir.Value, ir.Value], *, either_way: bool = False
+    ) -> Iterator[Pair]:
+        """With `either_way`, the left row of a half sweep's pair may have the higher id."""
+        query, other, cargo, luggage = self.query, self.other, self.cargo(body), self.luggage(body)
+        known = dict(given)
+        if luggage:
+            own, *item = luggage.head(c, c.item)
+            known |= luggage.values(c, c.item)
+        elif self.is_half:
+            own, *item = cargo.head(c, c.item)
+        else:
+            own = query.member(c.item)
+            item = c.loads(self._described, own) if self._described else []
+        with c.scope() as end:
+            if self.outline:
+                c.leave_if(self.outline.is_escaped(item), end)
+            key = query.key(own)
+            known |= {} if self.is_half else {body.rows[query.role]: key.node}
+            once = UserCode(c, known, ())
+            once.block(tuple(body.derived({*known} & {*body.rows, *body.parameters}, _FIXED)))
+            sums, mine = _Sums(c, key), cargo.values(c, c.item) if self.is_half else {}
+            with self.walk(c, item, cargo.array) as entry:
+                sides, ids = [query, other], [own, c.load(cargo.array, entry)]
+                values = cargo.values(c, entry)
+                if query.role:
+                    sides, ids = sides[::-1], ids[::-1]
+                if either_way:
+                    values |= {x: mine[x] for x, role in cargo.roles.items() if role == query.role}
+                elif self.is_half:
+                    values = _in_order(cargo, c.load(cargo.array, entry) < own, mine, values)
+                    ids = [ids[0].min(ids[1]), ids[0].max(ids[1])]
+                for role in self._roles:
+                    values[body.rows[role]] = sides[role].key(ids[role]).node
+                is_sorted = self.is_half or self.walk is later_entries or not self.is_self
+                with contextlib.nullcontext() if is_sorted else c.when(ids[0] <= ids[1]):
+                    yield Pair(c, body, sides, ids, once.values | values, sums.add)
+            sums.finish()
+
+
+def _in_order(cargo: Cargo, is_lower: X, mine: Values, theirs: Values) -> Values:
+    """Gives the left row's loads to the entry's row if that `is_lower`, and else to the query's."""
+    found: Values = {}
+    for load, role in cargo.roles.items():
+        a, b = (X(is_lower.code, each[load]) for each in (theirs, mine))
+        found[load] = (is_lower.pick(b, a) if role else is_lower.pick(a, b)).to(load.type).node
+    return found
+
+
+class _Sums:
+    """Reductions. Those into the query's row are kept in variables until its walk ends."""
+
+    def __init__(self, c: Code, key: X) -> None:
+        self._c, self._key, self._before = c, key, c.writer.spot()
+        self._kept: dict[tuple[Column, int, ir.Reduction], Var] = {}
+
+    def add(self, column: Column, slot: int, reduction: ir.Reduction, row: X, value: X) -> None:
+        c, kind = self._c, value.type
+        if row.node is not self._key.node:
+            c.reduce(column, slot, reduction, row, value)
+            return
+        if (column, slot, reduction) not in self._kept:
+            total = self._kept[column, slot, reduction] = Var(c, ir.Variable(kind))
+            c.sums[total.variable] = reduction
+            start = c.value(identity(reduction, kind), kind)
+            self._before(ir.Assign(total.variable, args=(start.node,)))
+        total = self._kept[column, slot, reduction]
+        total.set(c.op(reduction, total.get(), value))
+
+    def finish(self) -> None:
+        for place, total in self._kept.items():
+            self._c.reduce(*place, self._key, total.get())

@@ -1,0 +1,277 @@
+"""The bounding volume hierarchy: rows along a Hilbert curve, grouped by fours, level upon level.
+
+Nodes lie in the order of a depth-first walk. Each has its volume, the node that follows all of its
+own, and what it is: the number of a leaf, `_INNER`, or `_UNBOUNDED` if its volume overflowed. So a
+walk needs no stack. When rows move, the order is kept and the volumes are refitted, until
+neighbours on the curve have drifted too far apart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relalg.bulk import grouping, sorting
+from relalg.bulk.arrays import array, tally
+from relalg.bulk.code import Code, X
+from relalg.joins import hilbert
+from relalg.joins.functions import Function, Resolve
+from relalg.joins.sides import Side
+from relalg.joins.surveys import Outline, Survey, entries
+from relalg.joins.sweeps import Search
+from relalg.staging import ir
+from relalg.staging.capture import runtime
+from relalg.staging.errors import StagingError
+from relalg.staging.source import defined_at
+from relalg.staging.types import Column, Scalar, Table, stored_as
+from relalg.typed import kinds
+from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
+
+_LEAVES = entries(1)
+_INNER, _UNBOUNDED = -1, -2
+_SAMPLES = 512
+_ESCAPES = tally("the rows that escape", (Scalar.I32, 0))
+_WEAR = tally("the wear of an order", (Scalar.F32, 0), (Scalar.I32, 0))
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def call(volume: Any, *others: Any) -> Any:
+        found = runtime.attribute(volume, name)
+        return runtime.callee(found)(*others) if callable(found) else found
+
+    return call
+
+
+def _is_finite(c: Code, volume: Sequence[X]) -> X:
+    return c.every([c.op("abs", x) < math.inf for x in volume if x.type.is_float])
+
+
+class Volumes(Outline):
+    """A row is described by its volume. One that is not finite escapes."""
+
+    def __init__(
+        self, name: str, table: Table, resolve: Resolve, volume: Callable[..., Any]
+    ) -> None:
+        self._volume = Function(name, volume, [KeyKind(table)], resolve)
+        self.overlaps: dict[Kind, Function] = {}  # by the kind of volume on the right
+        self.kind = kind = self._volume.kind
+        cls = kind.cls if isinstance(kind, Product) else object
+        if not all(hasattr(cls, member) for member in ("union", "overlaps", "centre")):
+            raise StagingError(
+                f"{name} needs a volume, such as a Box3, and not {kind}. A Struct of your own is "
+                "one if it has union(other), overlaps(other) and centre"
+            )
+        self._where = defined_at(volume)
+        self._union = self._member("union", [kind, kind], resolve)
+        if self._union.kind != kind:
+            raise StagingError(f"{kind}.union must give a {kind}, not {self._union.kind}")
+        self._centre = self._member("centre", [kind], resolve)
+        super().__init__(name, [self._volume, self._union, self._centre])
+        slots = [stored_as(leaf.type) for leaf in kinds.leaves(kind)]
+        self.described = array("volumes", *slots)
+        self.nodes = array("nodes", *slots, Scalar.I32, Scalar.I32)
+        centre = [stored_as(leaf.type) for leaf in kinds.leaves(self._centre.kind)][:3]
+        self._real = Scalar.F64 if Scalar.F64 in centre else Scalar.F32
+        self.samples = array("samples", *[self._real] * len(centre))
+
+    def _member(self, name: str, takes: Sequence[Kind], resolve: Resolve) -> Function:
+        """A mistake in the library's volumes has no line of the user's but the one that made it."""
+        try:
+            return Function(f"{self.kind}.{name}", _method(name), takes, resolve)
+        except StagingError as error:
+            message = f"{error}\n{self._where.quote()}      gives this {self.kind}"
+            raise StagingError(message) from error.__cause__
+
+    def meet(self, right: Outline, resolve: Resolve) -> None:
+        assert isinstance(right, Volumes)
+        if right.kind not in self.overlaps:
+            test = self._member("overlaps", [self.kind, right.kind], resolve)
+            if test.kind != ScalarKind(bool):
+                raise StagingError(f"{self.kind}.overlaps must give a Bool, not {test.kind}")
+            self.parts.append(test.staged)
+            self.overlaps[right.kind] = test
+
+    def describe(self, c: Code, side: Side, row_id: X) -> list[X]:
+        volume = self._volume(c, side.key(row_id), who=["on ", *side.name(row_id), ": "])
+        c.total(_ESCAPES, 0, "add", self.is_escaped(volume).pick(1, 0))
+        return volume
+
+    def is_escaped(self, item: Sequence[X]) -> X:
+        return ~_is_finite(item[0].code, item)
+
+    def _point(self, c: Code, row_id: X) -> list[X]:
+        return [x.to(self._real) for x in self._centre(c, *c.loads(self.described, row_id))[:3]]
+
+    def sample(self, side: Side) -> ir.Program:
+        c = Code()
+        step, count = c.parameters(2)
+        scrambled = (c.item * 40503) % step  # rows may be in some regular order
+        member = (c.item * step + scrambled).min(count - 1)
+        c.store(self.samples, c.item, *self._point(c, side.member(member)))
+        return c.program("build")
+
+    def encode(self, side: Side) -> ir.Program:
+        c = Code()
+        shift, (*centre, scale) = (
+            c.parameter(),
+            c.parameters(len(self.samples.slots) + 1, self._real),
+        )
+        row_id = side.member(c.item)
+        point = [(x - at) * scale for x, at in zip(self._point(c, row_id), centre, strict=True)]
+        high, low = hilbert.encode(c, point)
+        first = self.is_escaped(c.loads(self.described, row_id)).pick(-1, high >> shift)
+        c.store(grouping.ungrouped(4), c.item, first, high, low, row_id)
+        return c.program("build")
+
+    def keep_order(self) -> ir.Program:
+        c = Code()
+        c.store(_LEAVES, c.item, c.load(sorting.in_order(4), c.item, 3))
+        return c.program("build")
+
+    def wear(self) -> ir.Program:
+        """Sums each step along the order, squared, as a share of a step to an unrelated row.
+
+        That is like the area of the lowest nodes, whatever the scale and the outliers.
+        """
+        c = Code()
+        count, row_id = c.parameter(), c.load(_LEAVES, c.item)
+        half, own = count >> 1, self._point(c, row_id)
+
+        def squared_distance(leaf: X) -> X:
+            total = c.value(0, self._real)
+            for a, b in zip(own, self._point(c, c.load(_LEAVES, leaf)), strict=True):
+                total += (a - b) * (a - b)
+            return total
+
+        near = squared_distance((c.item + 1).min(count - 1))
+        far = squared_distance((c.item < half).pick(c.item + half, c.item - half))
+        c.total(_WEAR, 0, "add", (near < far).pick(near / far, 1).to(Scalar.F32))
+        c.total(_WEAR, 1, "add", self.is_escaped(c.loads(self.described, row_id)).pick(1, 0))
+        return c.program("refit")
+
+    def fit(self, is_lowest: bool) -> ir.Program:
+        """The nodes of one level, from the one below."""
+        c = Code()
+        level, depth, count = c.parameters(3)
+        first = c.item << (2 * level)
+        own = _node_at(c, first, level, depth)
+        after = _node_at(c, first + (count - first).min(1 << (2 * level)), depth, depth)
+        if is_lowest:
+            leaf = c.loads(self.described, c.load(_LEAVES, c.item))
+            c.store(self.nodes, own, *leaf, after, c.item)
+            return c.program("refit")
+        *volume, child, what = map(c.var, c.loads(self.nodes, own + 1))
+        with c.loop() as done:
+            c.leave_if(child.get() >= after, done)
+            *other, onward, kind = c.loads(self.nodes, child.get())
+            joined = self._union(c, *(x.get() for x in volume), *other)
+            for variable, x in zip(
+                (*volume, child, what), (*joined, onward, kind.min(what.get())), strict=True
+            ):
+                variable.set(x)
+        joined = [x.get() for x in volume]
+        is_bounded = _is_finite(c, joined) & what.get().ne(_UNBOUNDED)
+        c.store(self.nodes, own, *joined, after, is_bounded.pick(_INNER, _UNBOUNDED))
+        return c.program("refit")
+
+
+def _node_at(c: Code, first: X, level: X, depth: X) -> X:
+    """The node of a level whose leaves start at `first`: how many nodes come before it."""
+    before = c.var(0)
+    with c.range(0, depth + 1) as other:
+        whole, is_inside = first >> (2 * other), (first & ((1 << (2 * other)) - 1)).ne(0)
+        before.set(before.get() + whole + (is_inside | (other > level)).pick(1, 0))
+    return before.get()
+
+
+@dataclass(frozen=True)
+class _Walk:
+    tree: Volumes
+    overlap: Function
+    query_role: int
+    is_half: bool
+
+    @contextlib.contextmanager
+    def __call__(self, c: Code, item: Sequence[X], _: Column) -> Iterator[X]:
+        (end, depth), leaf = c.parameters(2), c.var(0)
+        node = c.var(_node_at(c, c.item, c.value(0), depth) if self.is_half else 0)
+        with c.loop() as done:
+            # Rows that run side by side each find a leaf, and then do the costly part together.
+            with c.loop() as found:
+                at = node.get()
+                c.leave_if(at >= end, done)
+                *volume, after, what = c.loads(self.tree.nodes, at)
+                pair = (*volume, *item) if self.query_role else (*item, *volume)
+                meets = self.overlap(c, *pair)[0] | what.eq(_UNBOUNDED)
+                node.set(meets.pick(at + 1, after))
+                leaf.set(what)
+                c.leave_if(meets & (what >= 0), found)
+            yield leaf.get()
+
+
+class Tree(Survey):
+    outline: Volumes
+    _leaves = -1  # in the present order
+    _ordered = _fitted = 0  # the versions for which that was done
+    _fresh_wear = 0.0
+    _rows = (0, 0)  # the generation and the count of the rows in that order
+
+    def _survey(self, side: Side) -> int:
+        self.space.reset(_ESCAPES)
+        self.run("survey", self.members.count, about=(side,))
+        return int(self.space.tallied(_ESCAPES)[0])
+
+    def _wear(self) -> float:
+        self.space.reset(_WEAR)
+        self.run("wear", self._leaves, self._leaves)
+        wear, escaped = self.space.tallied(_WEAR)
+        return math.inf if escaped else float(wear)
+
+    def order(self) -> Column:
+        if self._ordered != self.version:
+            rows = self.members.rows.generation, self.members.count - self.escaped
+            if self._leaves < 0 or rows != self._rows or self._wear() > 2 * self._fresh_wear + 4:
+                self._leaves = -1
+                self._leaves, self._rows = self._sort(), rows
+                self._fresh_wear = self._wear()
+            self._ordered = self.version
+        return _LEAVES
+
+    def _sort(self) -> int:
+        space, count, side = self.space, self.members.count, self.members.side()
+        samples = min(count, _SAMPLES)
+        space.reserve(self.outline.samples, samples)
+        self.run("sample", samples, count // max(samples, 1), count, about=(side,))
+        frame = hilbert.frame(np.array(space.read(self.outline.samples, samples)))
+        bits = min(count.bit_length() + 1, 24)
+        space.reserve(grouping.ungrouped(4), count)
+        self.run("encode", count, hilbert.WORD - bits, *frame, about=(side,))
+        leaves = sorting.sort(space, 4, count, 1 << bits)
+        space.reserve(_LEAVES, leaves)
+        self.run("keep_order", leaves)
+        return leaves
+
+    def mirrors(self, query: Survey) -> bool:
+        return query is self
+
+    def search(self, query: Survey, query_role: int, *, is_half: bool) -> Search:
+        assert isinstance(query, Tree)
+        left, right = (self, query) if query_role else (query, self)
+        walk = _Walk(self.outline, left.outline.overlaps[right.outline.kind], query_role, is_half)
+        self.order()
+        depth = (max(self._leaves - 1, 0).bit_length() + 1) // 2
+        counts = [-(-self._leaves // 4**level) for level in range(depth + 1)]
+        if self._fitted != self.version:
+            self.space.reserve(self.outline.nodes, sum(counts))
+            for level, count in enumerate(counts):
+                self.run("fit", count, level, depth, self._leaves, about=(not level,))
+            self._fitted = self.version
+        nodes = self.outline.nodes
+        return Search(
+            walk, [sum(counts), depth], _LEAVES, self._leaves, {nodes: nodes}, spreads=False
+        )

@@ -1,0 +1,110 @@
+"""Data as terms. Comparisons, logic and integer sums are exact; other arithmetic is unknown.
+
+A float is the integer that numbers it in ascending order, with -0.0 at -1 and NaNs at both ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relalg.proofs import terms
+from relalg.proofs.terms import BOOL, INT, Symbol, Term, and_, at_most, eq, ite, less, not_, number
+from relalg.staging import ir, operations
+from relalg.staging.types import Scalar
+
+
+def sort_of(kind: Scalar) -> str:
+    return BOOL if kind is Scalar.BOOL else INT
+
+
+def encode(value: Any, kind: Scalar) -> Term:
+    if kind is Scalar.BOOL:
+        return terms.truth(value)
+    if not kind.is_float:
+        return number(int(value))
+    value = kind.dtype.type(np.nan if np.isnan(value) else value)
+    bits = int(abs(value).view(f"u{kind.dtype.itemsize}"))
+    return number(-1 - bits if np.signbit(value) else bits)
+
+
+def decode(term: Term, kind: Scalar) -> Any:
+    if not kind.is_float:
+        return kind.dtype.type(term.data if kind.lowest <= term.data <= kind.highest else 0)
+    bits = max(term.data, -1 - term.data)
+    if bits > encode(np.inf, kind).data:
+        return kind.dtype.type(np.nan)
+    value = np.dtype(f"u{kind.dtype.itemsize}").type(bits).view(kind.dtype)
+    return -value if term.data < 0 else value
+
+
+def in_range(term: Term, kind: Scalar) -> Term:
+    """An unknown, as a value of this type."""
+    if not kind.is_integer:
+        return term
+    fits = and_(at_most(number(kind.lowest), term), at_most(term, number(kind.highest)))
+    return ite(fits, term, number(0))
+
+
+def _compare_floats(name: str, a: Term, b: Term, kind: Scalar) -> Term:
+    low, high = encode(-np.inf, kind), encode(np.inf, kind)
+    ordered = and_(*(and_(at_most(low, x), at_most(x, high)) for x in (a, b)))
+    a, b = (ite(eq(x, number(-1)), number(0), x) for x in (a, b))
+    holds = and_(ordered, {"lt": less, "le": at_most, "eq": eq, "ne": eq}[name](a, b))
+    return not_(holds) if name == "ne" else holds
+
+
+def _exactly(node: ir.Op, args: Sequence[Term]) -> Term | None:
+    name, given, kind = node.name, node.args[-1].type, node.type
+    if name == "select":
+        return ite(*args)
+    a, b = args[0], args[-1]
+    if isinstance(given, Scalar) and given.is_float:
+        return _compare_floats(name, a, b, given) if name in operations.COMPARISONS else None
+    if name in ("eq", "ne"):
+        return eq(a, b) if name == "eq" else terms.ne(a, b)
+    if not (isinstance(given, Scalar) and isinstance(kind, Scalar)):
+        return None
+    if given is Scalar.BOOL:
+        if name == "cast":
+            return ite(a, encode(1, kind), encode(0, kind))
+        logic = {"and": and_(a, b), "or": terms.or_(a, b), "xor": terms.ne(a, b), "not": not_(a)}
+        return logic.get(name)
+    match name:
+        case "lt" | "le":
+            return less(a, b) if name == "lt" else at_most(a, b)
+        case "add" | "sub":
+            return terms.arithmetic(name, a, b, kind)
+        case "neg":
+            return terms.arithmetic("sub", number(0), a, kind)
+        case "min" | "minimum":
+            return ite(less(b, a), b, a)
+        case "max" | "maximum":
+            return ite(less(a, b), b, a)
+        case "cast" if kind is Scalar.BOOL:
+            return terms.ne(a, number(0))
+        case "cast" if kind.is_integer:
+            return a if kind.lowest <= given.lowest and given.highest <= kind.highest else None
+    return None
+
+
+class Arithmetic:
+    """Gives equal computations one symbol."""
+
+    def __init__(self) -> None:
+        self._symbols: dict[tuple[object, ...], Symbol] = {}
+
+    def compute(self, node: ir.Op, args: Sequence[Term]) -> Term:
+        if (exact := _exactly(node, args)) is not None:
+            return exact
+        kind, given = node.type, [x.type for x in node.args if isinstance(x.type, Scalar)]
+        assert isinstance(kind, Scalar)
+
+        def meaning(*values: Term) -> Term:
+            with np.errstate(all="ignore"):
+                return encode(operations.evaluate(node, list(map(decode, values, given))), kind)
+
+        symbol = Symbol(sort_of(kind), meaning=meaning if len(given) == len(args) else None)
+        return in_range(self._symbols.setdefault((node.name, kind, *given), symbol)(*args), kind)

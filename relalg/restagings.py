@@ -1,0 +1,25 @@
+"""Warns of code that is staged again and again."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+
+from relalg.staging.errors import RestagingWarning
+from relalg.staging.source import user_depth
+
+_WARN_AFTER = 5  # restagings for one changing name
+
+
+class Restagings:
+    def __init__(self, owner: str) -> None:
+        self._owner, self._counts = owner, Counter[str]()
+
+    def note(self, name: str) -> None:
+        self._counts[name] += 1
+        if self._counts[name] == _WARN_AFTER:
+            message = (
+                f"{self._owner} is compiled again each time that {name} changes. Pass it as a "
+                "parameter, or keep it in a Global"
+            )
+            warnings.warn(message, RestagingWarning, stacklevel=user_depth())

@@ -1,0 +1,58 @@
+"""Inverses of keys, as lists of the rows that hold each row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.cpu import routines
+from relalg.backends.memory import Buffer, Lists, zeros
+from relalg.staging.errors import DataError
+from relalg.storage.columns import ColumnData
+from relalg.storage.tables import MAX_POSITIONS, TableData
+
+Slots = Sequence[tuple[ColumnData, int]]
+
+
+def by_position(keys: Slots) -> list[NDArray[np.int32]]:
+    return [column.places[slot].values() for column, slot in keys]
+
+
+def by_id(keys: Slots) -> list[NDArray[np.int32]]:
+    rows, views = keys[0][0].rows, by_position(keys)
+    if rows.order is None and not rows.pitch:
+        return views
+    return [rows.in_host_order(view).reshape(-1) for view in views]
+
+
+def holders(keys: routines.Keys, size: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The rows that hold key `k` are `rows[starts[k] : starts[k + 1]]`, in ascending order."""
+    counts = routines.count(keys, size)
+    total = int(counts.sum(dtype=np.int64))
+    if total > MAX_POSITIONS:
+        raise DataError(f"an inverse is limited to {MAX_POSITIONS:,} pairs")
+    # Each key's cursor starts at its list, and ends at the next one's.
+    starts, rows = zeros(size + 1, np.int32), zeros(total, np.int32)
+    np.cumsum(counts[:-1], out=starts[2:])
+    del counts
+    routines.distribute(keys, starts[1:], 1, rows)
+    return starts, rows
+
+
+class Index:
+    """Built when first needed, and again after its keys change."""
+
+    def __init__(self, keys: Slots, target: TableData) -> None:
+        self.keys, self.target = keys, target
+        self.is_stale = True
+        self._lists = Lists(Buffer(), Buffer())
+
+    def lists(self) -> Lists:
+        if self.is_stale:
+            starts, ids = holders(by_id(self.keys), self.target.capacity)
+            self._lists.starts.fill(starts)
+            self._lists.entries.fill(self.keys[0][0].rows.positions_of(ids))
+            self.is_stale = False
+        return self._lists

@@ -1,0 +1,87 @@
+"""Chooses how fields are packed: from a kernel's effects, for a swap, or as the user says."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from relalg.staging.effects import Effects
+from relalg.staging.stencils import Affine, Path, Stencil
+from relalg.staging.types import Column, Inverse
+from relalg.storage.columns import ColumnData, Style, pack
+from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData
+
+_CHUNK = 16  # bytes that one lane gathers at a time
+_LARGEST_GROUP = 64  # a cache line
+
+
+def repack(storage: Storage, columns: Sequence[ColumnData], style: Style) -> None:
+    storage.epoch += 1
+    pack(columns, style)
+
+
+def pack_gathered(storage: Storage, effects: Effects) -> None:
+    """Make records of the fields that are read through keys, and one of those read together."""
+    together: dict[tuple[TableData, Stencil], dict[ColumnData, None]] = {}
+    for access in effects.accesses:
+        paths = access.stencil
+        if isinstance(access.target, Column) and access.mode == "read":
+            column = storage.column(access.target)
+            streams = paths is not None and all(_streams(storage, path) for path in paths)
+            if not (streams or column.is_pinned):
+                together.setdefault((column.rows, paths), {})[column] = None
+    for columns in together.values():
+        free = [c for c in columns if len(c.group) == 1 and not c.is_swapped]
+        size = sum(column.size for column in free)
+        if size <= _LARGEST_GROUP and _chunks(size) < sum(_chunks(column.size) for column in free):
+            repack(storage, sorted(free, key=lambda c: -c.places[0].dtype.itemsize), Style.RECORDS)
+        for column in columns:
+            if column.places[0].packing.lanes > 1:
+                repack(storage, [column], Style.RECORDS)
+
+
+def _chunks(size: int) -> int:
+    return -(-size // _CHUNK)
+
+
+def _streams(storage: Storage, path: Path) -> bool:
+    """Whether the lanes' rows at the end of a path lie side by side."""
+    if len(path) == 1 and isinstance(path[0], Inverse):
+        return storage.slices(path[0]) is not None
+    return all(isinstance(step, Affine) for step in path)
+
+
+def _are_alike(a: ColumnData, b: ColumnData) -> bool:
+    packings = ([(place.packing, place.neighbours) for place in c.places] for c in (a, b))
+    return len(a.group) == len(b.group) == 1 and next(packings) == next(packings)
+
+
+def make_alike(storage: Storage, a: ColumnData, b: ColumnData) -> bool:
+    """Pack two fields so that a swap can exchange their buffers, if the user's pins allow.
+
+    A field copies a pinned partner only at its first swap, and later moves only to records. So its
+    layout settles, however many partners and kernels want different ones.
+    """
+    pinned = next((column for column in (a, b) if column.is_pinned), None)
+    style = pinned.style if pinned else Style.RECORDS
+    for column in (a, b) if pinned is None or len(pinned.group) == 1 else ():
+        may_move = not column.is_pinned and (style is Style.RECORDS or not column.is_swapped)
+        suits = len(column.group) == 1 and column.style is style
+        if may_move and not suits and not _are_alike(a, b):
+            repack(storage, [column], style)
+    a.is_swapped = b.is_swapped = True
+    return _are_alike(a, b)
+
+
+def pin(storage: Storage, columns: Sequence[ColumnData], style: Style) -> None:
+    repack(storage, columns, style)
+    for column in columns:
+        column.is_pinned = True
+    for column in columns[0].rows.columns.values():
+        column.is_swapped = False  # so that it may follow the new pin
+
+
+def sharers(column: ColumnData) -> list[ColumnData]:
+    """The fields that are now in the same buffer as this one, itself included."""
+    buffer = column.places[0].buffer
+    return [other for other in column.rows.columns.values() if other.places[0].buffer is buffer]

@@ -1,0 +1,115 @@
+"""Hidden renumbering, so that rows which keys join lie near each other in memory.
+
+A mesh's vertices are put in breadth-first order from its rim, as Cuthill and McKee do, and its
+elements in the order of their first vertices. Tables that are well numbered are left alone.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.cpu import routines
+from relalg.backends.memory import BLOCK
+from relalg.staging.effects import Effects
+from relalg.staging.stencils import Follow
+from relalg.staging.types import Inverse
+from relalg.storage.indices import Slots, by_position, holders
+from relalg.storage.renumber import reorder
+from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData
+
+LARGE = 1 << 15  # rows: a smaller table stays in the caches in any order
+_SAMPLES = 256  # blocks
+
+Links = dict[tuple[TableData, TableData], Slots]
+
+
+def links(storage: Storage, effects: Effects) -> Links:
+    """The steady keys into large tables that a kernel goes through, by source and target."""
+    found = {
+        key: None
+        for access in effects.accesses
+        for path in access.stencil or ()
+        for step in path
+        if isinstance(step, Follow | Inverse)
+        for key in (step.keys if isinstance(step, Inverse) else [(step.column, step.slot)])
+    }
+    result: dict[tuple[TableData, TableData], list[Any]] = {}
+    for declared, slot in sorted(found, key=lambda key: (key[0].name, key[1])):
+        column = storage.column(declared)
+        target = storage.target(column, slot)
+        if target and column.is_steady and target.count >= (2 if storage.is_eager else LARGE):
+            result.setdefault((column.rows, target), []).append((column, slot))
+    return dict(result.items())
+
+
+def _is_new(storage: Storage, rows: TableData, keys: Slots) -> bool:
+    """Each table is looked at once, and again only if its keys change."""
+    if rows.is_surveyed or not storage.is_free(rows):
+        return False
+    rows.is_surveyed = True
+    for column, _ in keys:
+        column.is_relied_on = True
+    return True
+
+
+def _are_far(storage: Storage, a: NDArray[Any], b: NDArray[Any], target: TableData) -> bool:
+    """Whether pairs of keys are further apart than in a well-numbered solid mesh."""
+    distances = np.abs(a - b)[(a >= 0) & (b >= 0)]
+    return (
+        storage.is_eager or (distances > 4 * target.count ** (2 / 3)).sum() > 0.1 * distances.size
+    )
+
+
+def _sample(view: NDArray[Any]) -> NDArray[Any]:
+    return view[:: max(1, len(view) // _SAMPLES)]
+
+
+def order_targets(storage: Storage, found: Links) -> None:
+    for (source, target), keys in found.items():
+        if (source is target or len(keys) > 1) and _is_new(storage, target, keys):
+            _reorder(storage, target, _target_order(storage, keys, target))
+
+
+def order_sources(storage: Storage, found: Links) -> None:
+    for (source, target), keys in found.items():
+        if source is not target and _is_new(storage, source, keys):
+            _reorder(storage, source, _source_order(storage, keys, target))
+
+
+def _reorder(storage: Storage, rows: TableData, positions: NDArray[np.int32] | None) -> None:
+    """By now no view of the old keys is left to keep them in memory."""
+    if positions is not None:
+        reorder(storage, rows, positions)
+
+
+def _target_order(storage: Storage, keys: Slots, target: TableData) -> NDArray[np.int32] | None:
+    views = by_position(keys)
+    if keys[0][0].rows is target:
+        own = np.arange(target.capacity, dtype=np.int32).reshape(-1, BLOCK)
+        views.insert(0, np.where(np.max(views, axis=0) < 0, -1, own).astype(np.int32))
+    far = any(_are_far(storage, _sample(views[0]), _sample(view), target) for view in views[1:])
+    return _breadth_first(views, target) if far else None
+
+
+def _breadth_first(views: list[NDArray[np.int32]], target: TableData) -> NDArray[np.int32]:
+    seeds, degrees = target.occupied(), routines.count(views, target.capacity)
+    degrees -= 1
+    rim = int(np.searchsorted(seeds, np.int32(np.argmin(degrees.view(np.uint32)))))  # 0 ranks last
+    seeds[[0, rim]] = seeds[[rim, 0]]
+    del degrees
+    return routines.breadth_first(views, *holders(views, target.capacity), seeds)
+
+
+def _source_order(storage: Storage, keys: Slots, target: TableData) -> NDArray[np.int32] | None:
+    source, view = keys[0][0].rows, by_position(keys)[0]
+    if not _are_far(storage, _sample(view)[:, 1:], _sample(view)[:, :-1], target):
+        return None
+    ranked = holders([view], target.capacity)[1]
+    if len(ranked) == source.count:
+        return ranked
+    present = source.occupied()
+    return np.concatenate([ranked, present[view.reshape(-1)[present] < 0]])

@@ -1,0 +1,87 @@
+"""Which blocks of a table a stencil's path can reach from each block of a launch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.memory import BLOCK, Reach, Selection
+from relalg.staging.stencils import Affine, Follow, Path
+from relalg.staging.types import NO_ROW, Inverse
+from relalg.storage.tables import TableData, slabs
+
+if TYPE_CHECKING:
+    from relalg.storage.storage import Storage
+
+_NOWHERE = 2**31 - 1
+
+
+def reach(storage: Storage, start: TableData, path: Path, rows: Selection) -> Reach | None:
+    if path and isinstance(path[0], Inverse):
+        return _through_slices(storage, path[0], path[1:], rows)
+    columns = [storage.column(step.column) for step in path if isinstance(step, Follow)]
+    if any(isinstance(step, Inverse) for step in path) or not all(c.is_steady for c in columns):
+        return None
+    for column in columns:
+        column.is_relied_on = True
+    found = Reach(*np.empty((2, len(rows.blocks)), np.int32))
+    lanes = np.arange(BLOCK, dtype=np.int32)
+    for slab in slabs(len(rows.blocks)):
+        blocks, table = rows.blocks[slab], start
+        present = rows.masks[slab, None] >> lanes & 1
+        positions = np.where(present, blocks[:, None] * BLOCK + lanes, NO_ROW)
+        for i, step in enumerate(path):
+            if isinstance(step, Follow):
+                column = storage.column(step.column)
+                view = column.places[step.slot].values()
+                moved = view[np.divmod(positions, BLOCK)] if i else view[blocks]
+                table = storage.target(column, step.slot) or table
+            else:
+                assert isinstance(step, Affine)
+                if _may_overflow(table, step):
+                    return None
+                source, table = table, storage.rows(step.table)
+                moved = _affine(source, step, table, positions)
+            positions = np.where(positions < 0, NO_ROW, moved)
+        lowest = positions.astype(np.uint32).min(axis=1)  # which ranks NO_ROW last
+        found.first[slab] = np.where(lowest > _NOWHERE, _NOWHERE, lowest // BLOCK)
+        found.stop[slab] = positions.max(axis=1) // BLOCK + 1
+    return found
+
+
+def _may_overflow(source: TableData, step: Affine) -> bool:
+    """A kernel's own arithmetic on an index wraps at 32 bits, and so may lead anywhere."""
+    return any(
+        abs(offset) + sum(abs(f) * n for f, n in zip(factors, source.shape, strict=True)) >= 2**31
+        for factors, offset in zip(step.matrix, step.offset, strict=True)
+    )
+
+
+def _affine(source: TableData, step: Affine, target: TableData, positions: NDArray[Any]) -> Any:
+    index = np.unravel_index(np.maximum(positions, 0), (*source.shape[:-1], source.pitch))
+    inside = []
+    for factors, offset, size, wraps in zip(
+        step.matrix, step.offset, target.shape, target.table.periodic, strict=True
+    ):
+        x = sum(map(np.multiply, factors, index)) + offset
+        inside.append(x % size if wraps else np.clip(x, 0, size - 1))
+    return np.ravel_multi_index(inside, (*target.shape[:-1], target.pitch))
+
+
+def _through_slices(
+    storage: Storage, inverse: Inverse, rest: Path, rows: Selection
+) -> Reach | None:
+    slices, source = storage.slices(inverse), storage.rows(inverse.table)
+    if slices is None:
+        return None
+    starts = slices.read().view(np.int32)
+    masks = source.masks.read().view(np.uint16)[: starts[-1]]
+    inner = reach(storage, source, rest, Selection(np.arange(len(masks), dtype=np.int32), masks))
+    if inner is None:
+        return None
+    empty = (np.diff(starts) == 0)[rows.blocks]
+    first = np.minimum.reduceat(np.r_[inner.first, _NOWHERE], starts[:-1])[rows.blocks]
+    stop = np.maximum.reduceat(np.r_[inner.stop, 0], starts[:-1])[rows.blocks]
+    return Reach(np.where(empty, _NOWHERE, first), np.where(empty, 0, stop))

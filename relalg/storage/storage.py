@@ -1,0 +1,169 @@
+"""All the data of one store, and what must follow when some of it changes."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+from relalg.backends.memory import Buffer, Lists, Meter, Place, Reach, Selection
+from relalg.staging.errors import DataError, SchemaError
+from relalg.staging.stencils import Path
+from relalg.staging.types import Column, Inverse, Register, Table
+from relalg.staging.unit import UNIT
+from relalg.storage.columns import ColumnData, Style
+from relalg.storage.indices import Index
+from relalg.storage.reach import reach
+from relalg.storage.tables import TableData, Upkeep
+
+
+class Slicing(NamedTuple):
+    """A table whose order follows one of its keys: see `Data.slices`."""
+
+    inverse: Inverse
+    target: TableData
+    starts: Buffer
+    firm: bool  # a query loop needs it, so no other key may take its place
+
+
+class Storage:
+    def __init__(self, *, optimises: bool, is_eager: bool) -> None:
+        self.optimises, self.is_eager = optimises, is_eager
+        self.tables: dict[Table, TableData] = {}
+        self.epoch = 0  # counts the changes after which bound launches are no longer good
+        self.slicings: dict[TableData, Slicing] = {}
+        self.meters: dict[tuple[str, int, int], Meter] = {}
+        self.pins: dict[TableData, Style] = {}  # for the fields of a table that are not yet in use
+        self.upkeep: Upkeep | None = None
+        self._unit = TableData(UNIT, (1,))
+        self._meanings: dict[Table, Table] = {}
+        self._indices: dict[Inverse, Index] = {}
+        self._registers = weakref.WeakKeyDictionary[Register, Buffer]()
+
+    def add(self, table: Table, shape: tuple[int, ...]) -> TableData:
+        if table in self.tables:
+            raise SchemaError(
+                f"the store already has {table}. Get its rows with store.all({table})"
+            )
+        for other in self.tables:
+            if issubclass(table.relation, other.relation) or issubclass(
+                other.relation, table.relation
+            ):
+                raise SchemaError(
+                    f"a store cannot hold both {other} and {table}, since one is a subclass of the "
+                    "other. Give them a common base, and leave that out of the store"
+                )
+        self.tables[table] = TableData(table, shape)
+        self.tables[table].upkeep = self.upkeep
+        self.epoch += 1
+        return self.tables[table]
+
+    def resolve(self, declared: Table) -> Table:
+        """The table meant by a name in a schema: itself, or else its one subclass in the store."""
+        if declared in self.tables:
+            return declared
+        if declared not in self._meanings:
+            found = [
+                table for table in self.tables if issubclass(table.relation, declared.relation)
+            ]
+            if len(found) > 1:
+                names = " or ".join(map(str, found))
+                raise SchemaError(f"{declared} may mean {names} in this store. Name one of them")
+            if not found:
+                return declared
+            self._meanings[declared] = found[0]
+        return self._meanings[declared]
+
+    def rows(self, table: Table) -> TableData:
+        found = self._unit if table is UNIT else self.tables.get(self.resolve(table))
+        if found is None:
+            raise SchemaError(f"the store has no {table}. Add it first: store.add({table}, size)")
+        return found
+
+    def column(self, column: Column) -> ColumnData:
+        rows = self.rows(column.table)
+        rows.refresh()
+        if column not in rows.columns:
+            streams = self.optimises and (rows.is_output or not rows.pinned)
+            usual = Style.BLOCKS if streams else Style.RECORDS
+            data = rows.columns[column] = ColumnData(column, rows, self.pins.get(rows, usual))
+            data.is_pinned = rows in self.pins
+        return rows.columns[column]
+
+    def places(self, column: Column) -> list[Place]:
+        return self.column(column).places
+
+    def register(self, register: Register) -> Buffer:
+        if register not in self._registers:
+            buffer = self._registers[register] = Buffer(8 * len(register.slots))
+            for slot, value in enumerate(register.initial):
+                buffer.data[8 * slot :].view(value.dtype)[0] = value
+        return self._registers[register]
+
+    def target(self, column: ColumnData, slot: int) -> TableData | None:
+        """The table that a key leads to. None before any key or kernel has needed it."""
+        declared = column.slots[slot]
+        assert isinstance(declared, Table)
+        return self.tables.get(self._meanings.get(declared, declared))
+
+    def index(self, inverse: Inverse) -> Index:
+        if inverse not in self._indices:
+            keys = [(self.column(column), slot) for column, slot in inverse.keys]
+            declared = keys[0][0].slots[keys[0][1]]
+            assert isinstance(declared, Table)
+            self._indices[inverse] = Index(keys, self.rows(declared))
+        return self._indices[inverse]
+
+    def check_keys(self, inverse: Inverse) -> None:
+        """Inverting a key uses it on every row."""
+        for column, _ in self.index(inverse).keys:
+            if not column.check_complete():
+                raise DataError(f"{column.name} is inverted, but was never loaded or written")
+
+    def lists(self, inverse: Inverse) -> Lists:
+        return self.index(inverse).lists()
+
+    def slices(self, inverse: Inverse) -> Buffer | None:
+        slicing = self.slicings.get(self.rows(inverse.table))
+        return slicing.starts if slicing and slicing.inverse == inverse else None
+
+    def reach(self, table: Table, path: Path, rows: Selection) -> Reach | None:
+        return reach(self, self.rows(table), path, rows)
+
+    def meter(self, name: str, traffic: int, launches: int = 1) -> Meter:
+        return self.meters.setdefault((name, traffic, launches), Meter())
+
+    def is_target(self, rows: TableData) -> bool:
+        return any(slicing.target is rows for slicing in self.slicings.values())
+
+    def is_free(self, rows: TableData) -> bool:
+        """Whether nothing depends on a table's order."""
+        return not (rows.pinned or rows in self.slicings or self.is_target(rows))
+
+    def watch(self, column: ColumnData) -> None:
+        """Have every change to a field counted in its `version`."""
+        self.epoch += not column.is_watched
+        column.is_watched = True
+
+    def settle(self) -> None:
+        if self.upkeep is not None:
+            self.upkeep.settle()
+
+    def keys_changed(self, column: ColumnData) -> None:
+        self.epoch += column.feeds_view
+        for index in self._indices.values():
+            index.is_stale |= any(column is key for key, _ in index.keys)
+        if column.is_relied_on:
+            column.is_relied_on, column.upsets = False, column.upsets + 1
+            slicing = self.slicings.get(column.rows)
+            if slicing and self.column(slicing.inverse.keys[0][0]) is column:
+                del self.slicings[column.rows]
+            for rows in (column.rows, *(self.target(column, slot) for slot in column.key_slots)):
+                if rows is not None:
+                    rows.is_surveyed = False
+            self.epoch += 1
+
+    def order_changed(self, rows: TableData) -> None:
+        for index in self._indices.values():
+            index.is_stale |= rows in (index.target, index.keys[0][0].rows)
+        self.slicings = {t: s for t, s in self.slicings.items() if rows not in (t, s.target)}
+        self.epoch += 1

@@ -1,0 +1,254 @@
+"""A table's rows: how many there are, and the position that each has in storage."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.memory import BLOCK, Buffer, Selection, zeros
+from relalg.staging.errors import DataError
+from relalg.staging.types import NO_ROW, Column, Table
+
+if TYPE_CHECKING:
+    from relalg.storage.columns import ColumnData
+
+MAX_POSITIONS = 2**31 - 4 * BLOCK  # a key has 32 bits
+_SLAB = 512  # blocks
+
+
+def whole_blocks(count: int) -> int:
+    return max(-(-count // BLOCK), 1) * BLOCK
+
+
+def slabs(length: int, scale: int = 1) -> Iterator[slice]:
+    """Pieces of an array of blocks, or with `scale=BLOCK` of rows, to keep temporaries small."""
+    return (slice(first, first + _SLAB * scale) for first in range(0, length, _SLAB * scale))
+
+
+def inverted(order: NDArray[Any], size: int) -> NDArray[np.int32]:
+    """Where each number below `size` is in `order`. One more entry makes `NO_ROW` map to itself."""
+    result = zeros(size + 1, np.int32)
+    for slab in slabs(len(order), BLOCK):
+        result[order[slab]] = np.arange(*slab.indices(len(order)), dtype=np.int32)
+    result[NO_ROW] = NO_ROW
+    return result
+
+
+class Dependent(Protocol):
+    epoch: int  # the storage's, when it was bound
+
+
+class Upkeep(Protocol):
+    def settle(self) -> None: ...
+    def refresh(self, rows: TableData) -> None: ...
+
+
+class Ledger(Protocol):
+    def position(self, birth: int, hint: int) -> int | None: ...
+    def births_at(self, positions: Any) -> Any: ...
+
+
+class TableData:
+    def __init__(self, table: Table, shape: tuple[int, ...]) -> None:
+        self.table, self.shape, self.count = table, shape, math.prod(shape)
+        # Each line of a grid starts a block, so that a vector's cells are neighbours.
+        self.pitch = whole_blocks(shape[-1]) if table.periodic else 0
+        self.capacity = whole_blocks(math.prod(shape[:-1]) * self.pitch or self.count)
+        if self.capacity > MAX_POSITIONS:
+            raise DataError(
+                f"{table} would have {self.count:,} rows, and a table is limited to "
+                f"{MAX_POSITIONS:,}, counting each line of a grid up to a multiple of {BLOCK}"
+            )
+        self.columns = weakref.WeakKeyDictionary[Column, "ColumnData"]()
+        self.row_ids: Buffer | None = None
+        self.pinned = bool(table.periodic)  # its order must stay the host's
+        self.is_surveyed = False  # whether `locality` has judged its order
+        self.is_output = False  # joins replace its rows
+        self.generation = 0  # how often rows have come or gone
+        self.edits = 0  # the rows that have, since its order was last judged
+        # Each row has a birth: a number that no other row of the table will ever have.
+        self._births: NDArray[np.int64] | None = None  # by id; or else the last ones, in order
+        self._by_birth: NDArray[np.intp] | None = None
+        self.next_birth = self.count
+        self.first_birth = 0  # earlier rows were all replaced at once
+        self.upkeep: Upkeep | None = None  # if the store has views, or has been edited
+        self.ledger: Ledger | None = None  # while it is being edited, and ids mean nothing
+        self.dependents = weakref.WeakSet[Dependent]()  # what is bound to its present rows
+        self._masks: Buffer | None = None
+        self._positions: NDArray[np.int32] | None = None
+
+    @property
+    def order(self) -> NDArray[np.int32] | None:
+        """The row id at each position, `NO_ROW` in a hole; None if the rows were never moved."""
+        return None if self.row_ids is None else self.row_ids.read().view(np.int32)
+
+    def replace(self, count: int) -> None:
+        """Have `count` other rows, in the host's order. The caller has seen to the fields."""
+        self.first_birth = self.next_birth
+        self.relabel(None, None, self.next_birth + count, count=count)
+
+    def relabel(
+        self,
+        row_ids: Buffer | None,
+        births: NDArray[np.int64] | None,
+        next_birth: int,
+        *,
+        count: int,
+        has_changed: bool = True,
+    ) -> None:
+        self.recount(count)
+        self._births, self._by_birth, self.next_birth = births, None, next_birth
+        self.generation += has_changed
+        self.set_order(row_ids)
+        for dependent in self.dependents:
+            dependent.epoch = -1
+        self.dependents.clear()
+
+    def recount(self, count: int) -> None:
+        self.shape, self.count = (count,), count
+
+    def refresh(self) -> None:
+        """Bring it up to date, if it is a view."""
+        if self.upkeep is not None:
+            self.upkeep.refresh(self)
+
+    def settle(self) -> None:
+        """The same, and make ids mean something."""
+        if self.upkeep is not None:
+            self.upkeep.settle()
+            self.upkeep.refresh(self)
+
+    @property
+    def births(self) -> NDArray[np.int64] | None:
+        """By id, and never changed in place. None if they are the last `count`, in order."""
+        return self._births
+
+    def births_of(self, ids: Any) -> Any:
+        return ids + (self.next_birth - self.count) if self._births is None else self._births[ids]
+
+    def pin_births(self) -> NDArray[np.int64]:
+        """All of them, which `id_of` will go by while the count changes."""
+        if self._births is None:
+            self._births = np.arange(self.next_birth - self.count, self.next_birth, dtype=np.int64)
+        return self._births
+
+    def ids_of(self, births: NDArray[np.int64]) -> NDArray[np.int64]:
+        """`NO_ROW` for a row that has gone."""
+        if self._births is None or not len(self._births):
+            ids = births - (self.next_birth - self.count)
+            return np.where((ids >= 0) & (self._births is None), ids, NO_ROW)
+        if self._by_birth is None:
+            self._by_birth = np.argsort(self._births, kind="stable")
+        at = np.searchsorted(self._births, births, sorter=self._by_birth)
+        ids = self._by_birth[np.minimum(at, len(self._births) - 1)]
+        return np.where(self._births[ids] == births, ids, NO_ROW)
+
+    def id_of(self, birth: int) -> int | None:
+        if self._births is None:
+            found = birth - (self.next_birth - self.count)
+            return found if found >= 0 else None
+        found = int(self.ids_of(np.array([birth]))[0])
+        return None if found == NO_ROW else found
+
+    def set_order(self, row_ids: Buffer | None) -> None:
+        self.row_ids, self._masks, self._positions = row_ids, None, None
+        self.capacity = whole_blocks(self.count) if self.order is None else len(self.order)
+
+    def ids_at(self, positions: NDArray[Any]) -> NDArray[Any]:
+        """Row ids for positions. `NO_ROW` stays."""
+        if self.pitch:
+            ids = positions - positions // self.pitch * (self.pitch - self.shape[-1])
+        elif self.order is not None:
+            ids = self.order[positions]
+        else:
+            return positions
+        return np.where(positions < 0, NO_ROW, ids) if positions.min(initial=0) < 0 else ids
+
+    def positions_of(self, ids: NDArray[Any]) -> NDArray[Any]:
+        """Positions for row ids. `NO_ROW` stays."""
+        if self.pitch:
+            padding = self.pitch - self.shape[-1]
+            ids = ids.astype(np.int32, copy=False)
+            return np.asarray(ids + np.maximum(ids, 0) // max(self.shape[-1], 1) * padding)
+        if self.order is None:
+            return ids
+        if self._positions is None:
+            self._positions = inverted(self.order, self.count)
+        if ids.ndim > 1:
+            return np.asarray(self._positions[ids])
+        found = zeros(len(ids), np.int32)
+        for slab in slabs(len(ids), BLOCK):
+            found[slab] = self._positions[ids[slab]]
+        return found
+
+    def in_host_order(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """An array by position, shaped (blocks, BLOCK), as the host sees it. It may be a view."""
+        if self.pitch and self.count:
+            return stored.reshape(*self.shape[:-1], self.pitch)[..., : self.shape[-1]]
+        if self.order is None:
+            return stored.reshape(-1)[: self.count].reshape(self.shape)
+        result = np.empty(self.count + 1, stored.dtype)
+        result[self.order.reshape(stored.shape)] = stored  # the holes land on the spare last row
+        return result[:-1]
+
+    def put(self, stored: NDArray[Any], values: NDArray[Any]) -> None:
+        """Fill an array by position, shaped (blocks, BLOCK), from one in the host's order."""
+        if not self.count:
+            return
+        if self.order is not None:
+            order = self.order.reshape(stored.shape)
+            for slab in slabs(len(order)):
+                stored[slab] = np.where(order[slab] < 0, stored[slab], values[order[slab]])
+        elif self.pitch:
+            lines, length = stored.reshape(*self.shape[:-1], -1, BLOCK), self.shape[-1]
+            _put_lines(lines, values, length)
+        else:
+            _put_lines(stored, values, self.count)
+
+    @property
+    def masks(self) -> Buffer:
+        if self._masks is None:
+            if self.order is not None:
+                masks = np.packbits(self.order >= 0, bitorder="little").view(np.uint16)
+            else:
+                span, length = (
+                    (self.pitch, self.shape[-1]) if self.pitch else (self.capacity, self.count)
+                )
+                filled = np.clip(length - np.arange(0, span, BLOCK), 0, BLOCK if self.count else 0)
+                masks = np.tile(
+                    ((1 << filled) - 1).astype(np.uint16), max(self.capacity // span, 1)
+                )
+            self._masks = Buffer().fill(masks)
+        return self._masks
+
+    def occupied(self) -> NDArray[np.int32]:
+        """The positions that are no holes, of a table that is no grid."""
+        found, count = zeros(self.count, np.int32), 0
+        for slab in slabs(self.capacity, BLOCK):
+            part = np.arange(*slab.indices(self.capacity))
+            part = part[part < self.count if self.order is None else self.order[slab] >= 0]
+            found[count : count + len(part)] = part
+            count += len(part)
+        return found
+
+    def selection(self, ids: NDArray[Any] | None) -> Selection:
+        """The blocks of the rows with these ids, or of all rows."""
+        masks = self.masks.read().view(np.uint16)
+        if ids is not None:
+            chosen = np.zeros(self.capacity, bool)
+            chosen[self.positions_of(ids)] = True
+            masks = np.packbits(chosen, bitorder="little").view(np.uint16)
+        blocks = np.flatnonzero(masks).astype(np.int32)
+        return Selection(blocks, masks[blocks])
+
+
+def _put_lines(blocks: NDArray[Any], values: NDArray[Any], length: int) -> None:
+    full, rest = divmod(length, BLOCK)
+    blocks[..., :full, :] = values[..., : full * BLOCK].reshape(*values.shape[:-1], full, BLOCK)
+    if rest:
+        blocks[..., full, :rest] = values[..., full * BLOCK :]

@@ -1,0 +1,145 @@
+"""Moves values between storage and the host's arrays, and between fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.staging.errors import DataError
+from relalg.staging.types import NO_ROW, Register
+from relalg.storage.atomic import complete
+from relalg.storage.columns import ColumnData
+from relalg.storage.layouts import make_alike
+from relalg.storage.storage import Storage
+from relalg.typed import arrays, kinds
+from relalg.typed.kinds import KeyKind, Kind
+
+
+def read(storage: Storage, column: ColumnData) -> NDArray[Any]:
+    rows = column.rows
+    result = np.zeros(rows.shape, arrays.dtype_of(column.kind))
+    for slot, view in enumerate(arrays.slot_views(column.kind, result, len(rows.shape))):
+        values = rows.in_host_order(column.places[slot].values())
+        target = storage.target(column, slot) if slot in column.key_slots else None
+        view[...] = values if target is None else target.ids_at(values)
+    return result
+
+
+def prepare_load(storage: Storage, column: ColumnData, data: Any) -> Callable[[], None]:
+    """Check data, and return a function that loads it and cannot fail."""
+    slots = arrays.checked_slots(column.kind, data, column.rows.shape, column.name)
+    return prepare_slots(storage, column, slots)
+
+
+def prepare_slots(
+    storage: Storage, column: ColumnData, slots: list[NDArray[Any]]
+) -> Callable[[], None]:
+    """The same, for an array of the table's shape for each slot. Only keys are checked."""
+    for slot in column.key_slots:
+        leaf = kinds.leaves(column.kind)[slot]
+        assert isinstance(leaf, KeyKind)
+        slots[slot] = key_positions(storage, column.name, leaf, slots[slot])
+
+    def load() -> None:
+        column.version += 1
+        is_uniform = column.rows.count and not any(any(slot.strides) for slot in slots)
+        if column.mirror and is_uniform and not column.key_slots:
+            column.mirror.fill(column.places, [slot.flat[0] for slot in slots])
+            return
+        if column.places[0].neighbours <= len(column.places):
+            for buffer in column.buffers:
+                buffer.discard()
+        for slot in column.key_slots:  # the host may never have seen the holes after a join's rows
+            column.places[slot].view()[-1] = NO_ROW
+        for place, values in zip(column.places, slots, strict=True):
+            column.rows.put(place.view(), values)
+        if column.key_slots:
+            column.is_complete = True
+            storage.keys_changed(column)
+
+    return lambda: complete(load)
+
+
+def key_positions(
+    storage: Storage, name: str, kind: KeyKind, ids: NDArray[Any], by_id: NDArray[Any] | None = None
+) -> NDArray[Any]:
+    """Check keys, and give what storage holds for them. A target about to grow gives `by_id`."""
+    ids = ids if ids.dtype.kind == "i" else ids.astype(np.int32)
+    lowest = NO_ROW if kind.nullable else 0
+    if ids.max(initial=NO_ROW) == NO_ROW and ids.min(initial=lowest) >= lowest:
+        return ids
+    target = storage.rows(kind.type)
+    count = target.count if by_id is None else len(by_id)
+    if ids.min() < lowest or ids.max() >= count:
+        row = int(np.flatnonzero((ids < lowest) | (ids >= count))[0])
+        none = ", and -1 for None" if kind.nullable else ""
+        raise DataError(
+            f"row {row} of {name} would be {ids.flat[row]}, but {target.table} has "
+            f"{count} rows. Keys count from 0{none}"
+        )
+    return target.positions_of(ids) if by_id is None else np.where(ids < 0, NO_ROW, by_id[ids])
+
+
+def register_slots(data: NDArray[np.uint8], register: Register) -> list[NDArray[Any]]:
+    return [data[8 * i :].view(kind.dtype)[:1] for i, kind in enumerate(register.slots)]
+
+
+def read_global(storage: Storage, register: Register, kind: Kind) -> NDArray[Any]:
+    result = np.zeros(1, arrays.dtype_of(kind))
+    views = arrays.slot_views(kind, result, 1)
+    slots = register_slots(storage.register(register).read(), register)
+    for view, values in zip(views, slots, strict=True):
+        view[...] = values
+    return result[0, ...]
+
+
+def prepare_global(
+    storage: Storage, register: Register, kind: Kind, data: Any
+) -> Callable[[], None]:
+    slots = arrays.checked_slots(kind, data, (), register.name)
+
+    def load() -> None:
+        buffer = storage.register(register)
+        buffer.discard()
+        for view, value in zip(register_slots(buffer.data, register), slots, strict=True):
+            view[...] = value
+
+    return load
+
+
+def copy(storage: Storage, source: ColumnData, target: ColumnData) -> None:
+    def overwrite() -> None:
+        if mirror := source.mirror or target.mirror:
+            mirror.copy(source.places, target.places)
+        else:
+            for old, new in zip(source.places, target.places, strict=True):
+                np.copyto(new.view(), old.values())
+        _changed(storage, target, is_complete=source.is_complete)
+
+    complete(overwrite)
+
+
+def swap(storage: Storage, a: ColumnData, b: ColumnData) -> None:
+    """Exchange buffers. The two are packed alike first, so that no kernel is compiled again."""
+    steps: list[Callable[[], None]] = []
+    alike = make_alike(storage, a, b)
+    for ours, theirs in ((a, b), (b, a)):
+        if alike:
+            buffers = zip(ours.buffers, theirs.buffers, strict=True)
+            steps += [partial(buffer.adopt, other.twin()) for buffer, other in buffers]
+        else:
+            places = zip(ours.places, theirs.places, strict=True)
+            steps += [partial(np.copyto, to.view(), old.values().copy()) for to, old in places]
+        steps.append(partial(_changed, storage, ours, is_complete=theirs.is_complete))
+    complete(*steps)
+
+
+def _changed(storage: Storage, column: ColumnData, *, is_complete: bool) -> None:
+    column.is_complete, column.version = is_complete, column.version + 1
+    if column.key_slots:
+        storage.keys_changed(column)
+        storage.epoch += not column.is_complete  # launches took it to be set for good

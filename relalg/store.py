@@ -1,0 +1,368 @@
+"""The store: all the data of one simulation, on one device."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from os import PathLike
+from typing import Any, Literal, TypeVar, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from relalg.algebra import keys
+from relalg.algebra.maps import Map, as_map
+from relalg.algebra.spaces import check_meet
+from relalg.backends.device import Device
+from relalg.context import Context
+from relalg.devices import open_device
+from relalg.edits import batches
+from relalg.edits.schema import check_settable, is_view
+from relalg.edits.upkeep import upkeep_of
+from relalg.graphs import moves, transfers
+from relalg.graphs.steps import Step, Swap
+from relalg.sets import Set, as_set
+from relalg.staging.errors import DataError, DeviceError, SchemaError
+from relalg.staging.symbols import describe
+from relalg.staging.types import Column, Table
+from relalg.storage import layouts, transfer
+from relalg.storage.columns import ColumnData, Style
+from relalg.storage.loans import Loan
+from relalg.timings import Profile
+from relalg.typed.arrays import checked_slots
+from relalg.typed.fields import Field, Keys, Reads, fields_of
+from relalg.typed.generic import Value
+from relalg.typed.globals import Global
+from relalg.typed.grids import MAX_EXTENT
+from relalg.typed.kinds import KeyKind, ScalarKind
+from relalg.typed.queries import Query, queries_of
+from relalg.typed.relations import Relation, table_of
+from relalg.typed.scalars import Bool, Integer, Number, Real
+
+_T = TypeVar("_T")
+_V = TypeVar("_V", bound=Value | tuple[Any, ...])
+_F = TypeVar("_F", bound=Real)
+_I = TypeVar("_I", bound=Integer)
+_A = TypeVar("_A", bound=Relation)
+_B = TypeVar("_B", bound=Relation)
+_R = TypeVar("_R", bound=Relation)
+
+
+class Store:
+    """`device` is "cpu", "cuda", "wgpu", or "python" for the slow interpreter.
+
+    `threads` is for the CPU, and defaults to all cores. On a GPU, `block_size` fixes the threads in
+    a block, and `synchronous` waits for each launch, to time it and to raise its errors at once.
+    """
+
+    def __init__(
+        self,
+        device: str = "cpu",
+        *,
+        threads: int | None = None,
+        comm: Any = None,
+        block_size: int | None = None,
+        synchronous: bool = False,
+    ) -> None:
+        if comm is not None:
+            raise DeviceError("this release runs in one process. Leave `comm` out")
+        chosen: object = device
+        if not isinstance(chosen, Device):
+            chosen = open_device(device, threads, block_size, synchronous=synchronous)
+        self._context = Context(chosen)
+        self._sets: dict[Table, Set[Any]] = {}
+
+    def __repr__(self) -> str:
+        tables = ", ".join(f"{table} {rows._size}" for table, rows in self._sets.items())
+        return f"<store on {self._context.device.name}: {tables or 'empty'}>"
+
+    def _repr_html_(self) -> str:
+        from relalg.displays import store_html  # which needs this module
+
+        return store_html(self)
+
+    def add(self, relation: type[_R], size: int | tuple[int, ...] = 0) -> Set[_R]:
+        """Make a relation's table, with `size` rows or a grid's shape. Return all its rows."""
+        table = table_of(relation)
+        _check_schema(table)
+        with self._context.access("adding a table") as storage:
+            shape = _shape(table, size)
+            if is_view(table) and shape != (0,):
+                raise DataError(f"the rows of the view {table} come from its viewdef. Give no size")
+            rows = storage.add(table, shape)
+            if is_view(table):
+                upkeep_of(self._context)
+            self._sets[table] = Set._of(self._context, rows, None)
+        return self._sets[table]
+
+    def all(self, relation: type[_R]) -> Set[_R]:
+        """The set that `add` returned."""
+        return self._sets[self._context.storage.rows(table_of(relation)).table]
+
+    def append(
+        self,
+        relation: type[_R],
+        count: int,
+        data: Mapping[Field[_R, Any], ArrayLike | Number | Value] | None = None,
+    ) -> Set[_R]:
+        """Add `count` rows after the last, and return them. If any data is bad, nothing changes.
+
+        `data` is loaded into the new rows. It must have each key that may not be None.
+        """
+        given: object = {} if data is None else data
+        if not isinstance(given, Mapping):
+            raise DataError(f"append takes a dict from fields to their data, not {describe(given)}")
+        with self._context.access("appending rows") as storage:
+            rows = storage.rows(table_of(relation))
+            columns = {self._declared(field): values for field, values in given.items()}
+            return Set._of(self._context, rows, batches.append(self._context, rows, count, columns))
+
+    def delete(self, rows: Set[Relation]) -> None:
+        """Delete rows, and close up the ids of the rest. No row that stays may lead to one."""
+        if as_set("delete", rows)._context is not self._context:
+            raise SchemaError("these rows belong to another store")
+        with self._context.access("deleting rows"):
+            batches.delete(self._context, rows._rows, rows.ids())
+
+    def __contains__(self, relation: object) -> bool:
+        """Whether the store has this relation's table, or a subclass's."""
+        wanted = table_of(relation).relation
+        return any(issubclass(table.relation, wanted) for table in self._sets)
+
+    @overload
+    def map(self, key: Field[_R, _B]) -> Map[_R, _B]: ...
+    @overload
+    def map(self, key: Field[_R, _B | None]) -> Map[_R, _B]: ...
+    @overload
+    def map(self, key: Reads[_R, Keys[_B]]) -> Map[_R, _B]: ...
+    @overload
+    def map(self, key: Reads[_R, tuple[Keys[_B], ...]]) -> Map[_R, _B]: ...
+    @overload
+    def map(self, key: Query[_R, _B]) -> Map[_R, _B]: ...
+    def map(self, key: Any) -> Map[Any, Any]:
+        """Each row paired with the rows that its key holds, or that its query finds, now."""
+        with self._context.access("making a map") as storage:
+            if isinstance(key, Query):
+                slots = keys.slots_of_query(storage, key)
+            elif isinstance(key, Field):
+                slots = keys.slots_of(self._declared(key))
+            else:
+                raise SchemaError(f"a map is made of a key field or a query, not {describe(key)}")
+            ends = storage.rows(slots[0][0].table), keys.target_of(storage, slots)
+            found = Map._of(self._context, *ends, keys.read_pairs(storage, slots))
+        return found.reverse() if isinstance(key, Query) else found
+
+    def tabulate(self, m: Map[_A, _B], first: Field[_R, _A], second: Field[_R, _B]) -> Set[_R]:
+        """Add the table of two keys, with a row for each pair in the order of `m.pairs()`."""
+        held = as_map("tabulate", m).pairs()
+        with self._context.access("adding a table") as storage:
+            for key, side in ((first, m._from), (second, m._to)):
+                kind = key._column.kind if isinstance(key, Field) else None
+                if not isinstance(kind, KeyKind):
+                    raise SchemaError(f"tabulate needs fields that hold one key each, not {key!r}")
+                check_settable(key._column)
+                check_meet(f"the map's side for {key._name}", storage.rows(kind.type), side)
+            if first is second or first.relation is not second.relation:
+                raise SchemaError(f"tabulate needs two keys of one table, not {first}, {second}")
+            rows = self.add(first.relation, len(held))
+            self[first], self[second] = held.T
+        return rows
+
+    def _declared(self, field: object) -> Column:
+        if not isinstance(field, Field):
+            raise SchemaError(f"a store holds fields and globals, not a {describe(field)}")
+        return keys.declared(self._context.storage, field)
+
+    def _column(self, field: object) -> ColumnData:
+        with self._context.lock:
+            return self._context.storage.column(self._declared(field))
+
+    @overload
+    def __getitem__(self, what: Global[_F]) -> float: ...
+    @overload
+    def __getitem__(self, what: Global[_I]) -> int: ...
+    @overload
+    def __getitem__(self, what: Global[Bool]) -> bool: ...
+    @overload
+    def __getitem__(self, what: Global[_V]) -> NDArray[Any]: ...
+    @overload
+    def __getitem__(self, what: Field[_R, _T]) -> NDArray[Any]: ...
+    def __getitem__(self, what: Any) -> Any:
+        """A read-only copy, so that a write to it cannot be lost in silence."""
+        with self._context.access("reading the store") as storage:
+            if isinstance(what, Global):
+                array = transfer.read_global(storage, what._register, what._kind)
+                if isinstance(what._kind, ScalarKind):
+                    return array.item()
+            else:
+                array = transfer.read(storage, self._column(what))
+        array.flags.writeable = False
+        return array
+
+    def __setitem__(
+        self, what: Field[_R, _T] | Global[_T], data: ArrayLike | Number | Value | Mapping[str, Any]
+    ) -> None:
+        """Load data, which is broadcast. If any of it is bad, nothing changes."""
+        storage = self._context.storage
+        if isinstance(what, Field):
+            check_settable(self._declared(what))
+
+        def load() -> None:
+            if isinstance(what, Global):
+                transfer.prepare_global(storage, what._register, what._kind, data)()
+            else:
+                transfer.prepare_load(storage, self._column(what), data)()
+
+        self._context.perform("loading the store", load, lambda: self._load_steps(what, data))
+
+    def _load_steps(self, what: Field[Any, Any] | Global[Any], data: Any) -> list[Step]:
+        if isinstance(what, Global):
+            register = what._register
+            return [moves.fill(register, checked_slots(what._kind, data, (), register.name))]
+        return transfers.load(self._context.storage, self._declared(what), data)
+
+    def _pair(self, verb: str, a: object, b: object) -> tuple[Column, Column]:
+        first, second = self._declared(a), self._declared(b)
+        if first.table is not second.table or first.kind != second.kind:
+            raise SchemaError(
+                f"to {verb} fields, they need one table and one type, but {first} holds "
+                f"{first.kind} and {second} holds {second.kind}"
+            )
+        for column in (first, second) if verb == "swap" else (second,):
+            check_settable(column)
+        return first, second
+
+    def swap(self, a: Field[_R, _T], b: Field[_R, _T]) -> None:
+        """Exchange the values of two fields, copying nothing."""
+        pair = self._pair("swap", a, b)
+        self._context.perform("a swap", lambda: self._context.swap(*pair), lambda: [Swap(*pair)])
+
+    def copy(self, source: Field[_R, _T], target: Field[_R, _T]) -> None:
+        pair, storage = self._pair("copy", source, target), self._context.storage
+        self._context.perform(
+            "a copy",
+            lambda: transfer.copy(storage, *map(storage.column, pair)),
+            lambda: [transfers.copy(storage, *pair)],
+        )
+
+    def pin_layout(
+        self,
+        what: type[Relation] | Field[Any, Any] | Sequence[Field[Any, Any]],
+        layout: Literal["soa", "aos", "blocks"],
+    ) -> None:
+        """Fix how a table, a field or a group of fields lies in memory. No result changes.
+
+        "soa" is an array for each scalar, "aos" a record for each row, and "blocks" the same
+        record with 16 rows' values side by side.
+        """
+        if layout not in [style.value for style in Style]:
+            raise DataError(f'a layout is "soa", "aos" or "blocks", not {layout!r}')
+        with self._context.access("pinning a layout") as storage:
+            if isinstance(what, type):
+                rows = storage.rows(table_of(what))
+                declared = self._group(fields_of(rows.table.relation))
+                added = [column for column in rows.columns.values() if column not in declared]
+                self._pin([declared, *([column] for column in added)], Style(layout))
+                storage.pins[rows] = Style(layout)
+            else:
+                group = self._group(what if isinstance(what, Sequence) else [what])
+                if len({column.rows for column in group}) != 1:
+                    raise SchemaError("a group is one or more fields of one table")
+                self._pin([group], Style(layout))
+
+    def _group(self, fields: Iterable[object]) -> list[ColumnData]:
+        return list(dict.fromkeys(map(self._column, fields)))
+
+    def _pin(self, groups: list[list[ColumnData]], style: Style) -> None:
+        self._context.check_not_lent(*(column for group in groups for column in group))
+        for group in filter(None, groups):
+            layouts.pin(self._context.storage, group, style)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a checkpoint. An earlier file at `path` stays whole until the new one is."""
+        from relalg import checkpoints
+
+        checkpoints.save(self, path)
+
+    def load(
+        self, path: str | PathLike[str], *relations: type[Relation] | Field[Any, Any] | Global[Any]
+    ) -> None:
+        """Read a checkpoint, from any device. If it does not fit, nothing changes.
+
+        `relations` names the tables that the store lacks, and may include outside fields and
+        globals, where several have a saved name.
+        """
+        from relalg import checkpoints
+
+        checkpoints.load(self, path, relations)
+
+    def check(self) -> None:
+        """Raise `DataError`, naming the row, if an invariant does not hold."""
+        with self._context.access("checking invariants"):
+            upkeep_of(self._context).check()
+
+    def synchronize(self) -> None:
+        """Wait until every launch has ended, and raise the error of one that failed."""
+        with self._context.access("waiting for the device"):
+            self._context.device.wait()
+
+    def profile(self, *, reset: bool = False) -> Profile:
+        """Time and bandwidth by kernel, since the store was made or the last `reset`."""
+        with self._context.access("a profile") as storage:
+            found = Profile(storage.meters)
+            for meter in storage.meters.values() if reset else ():
+                meter.words[:] = 0
+        return found
+
+    def borrow(
+        self, field: Field[_R, _T], *, order: Literal["host", "storage"] = "host"
+    ) -> AbstractContextManager[Any]:
+        """Lend a field as a writable array, for a `with` block. Keys are read-only.
+
+        It is CuPy's on "cuda", and otherwise NumPy's. Nothing is copied for a grid, or with
+        `order="storage"`.
+        """
+        if order not in ("host", "storage"):
+            raise DataError(f'order is "host" or "storage", not {order!r}')
+        return self._lend(self._column(field), in_place=order == "storage")
+
+    @contextlib.contextmanager
+    def _lend(self, column: ColumnData, *, in_place: bool) -> Iterator[Any]:
+        context = self._context
+        with context.access("borrowing") as storage:
+            context.check_not_lent(column)
+            loan = Loan(storage, context.device, column, in_place=in_place)
+        context.loans.append(loan)
+        try:
+            yield loan.array
+        finally:
+            with context.lock:
+                context.loans.remove(loan)
+                loan.end()
+
+
+def _check_schema(table: Table) -> None:
+    """Resolve every annotation, so that a bad one shows when its table is added."""
+    for field in fields_of(table.relation):
+        _ = field.kind
+    for query in queries_of(table.relation):
+        query._inverse(lambda other: table if issubclass(table.relation, other.relation) else other)
+
+
+def _shape(table: Table, size: Any) -> tuple[int, ...]:
+    axes = len(table.periodic) or 1
+    try:
+        sizes = size if isinstance(size, tuple | list) or np.ndim(size) else (size,)
+        shape = tuple(map(operator.index, sizes))
+    except TypeError:
+        shape = ()
+    if shape == (0,):
+        return shape * axes
+    if len(shape) != axes or min(shape) < 0 or isinstance(size, bool):
+        wanted = f"a tuple of {axes} sizes" if table.periodic else "a number of rows"
+        raise DataError(f"{table} needs {wanted}, not {size!r}")
+    if table.periodic and max(shape) > MAX_EXTENT:
+        raise DataError(f"a grid is limited to {MAX_EXTENT:,} cells along an axis")
+    return shape
