@@ -1,0 +1,78 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import gpus
+from support.census import Census
+from support.devices import DEVICES, GPUS
+
+
+def give_up(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpus",
+        action="store_true",
+        help="fail if wgpu or cuda tests are skipped, or if none of them runs",
+    )
+    parser.addoption(
+        "--long",
+        action="append",
+        default=[],
+        choices=GPUS,
+        help="run the tests marked `long` on this device too. Without a real GPU they take minutes",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("require_gpus") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Census())
+    # A hook rather than a fixture, so that it also covers what test modules do on import.
+    cache = tempfile.TemporaryDirectory(prefix="relalg-cache-")
+    environment = pytest.MonkeyPatch()
+    environment.setenv("RELALG_CACHE_DIR", cache.name)
+    config.add_cleanup(cache.cleanup)
+    config.add_cleanup(environment.undo)
+
+
+def pytest_generate_tests(metafunc):
+    if "device" not in metafunc.fixturenames:
+        return
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        if "device" in mark.args[0]:
+            return
+    chosen = metafunc.definition.get_closest_marker("devices")
+    usual = ("host", *DEVICES) if "compute" in metafunc.fixturenames else DEVICES
+    metafunc.parametrize("device", chosen.args if chosen else usual)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the markers
+def pytest_collection_modifyitems(config, items):
+    left_out = set()
+    for item in items:
+        device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        if device in GPUS:
+            item.add_marker(device)
+            if item.get_closest_marker("long") and device not in config.getoption("long"):
+                left_out.add(item)
+        item.user_properties += [("gpu", gpu) for gpu in GPUS if item.get_closest_marker(gpu)]
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_runtest_setup(item):
+    for device in GPUS:
+        if item.get_closest_marker(device) and (reason := gpus.prepare(device)):
+            give_up(reason)
+
+
+@pytest.fixture(scope="session")
+def meshes():
+    """The folder of real meshes. Their licences keep them out of the repository."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "meshes"
+    if not folder.is_dir():
+        give_up(f"the real meshes are not in {folder}")
+    return folder

@@ -1,0 +1,17 @@
+"""Asking the prover about an operation, with no store."""
+
+import pytest
+
+from relalg import VerificationError
+from relalg.proofs import prove
+
+
+def verdict(operation):
+    ((script, schema),) = operation._alone()
+    return prove(script, schema)
+
+
+def refutation(operation):
+    with pytest.raises(VerificationError) as caught:
+        verdict(operation)
+    return str(caught.value)
