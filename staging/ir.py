@@ -257,6 +257,7 @@ class Program:
     row: Input
     parameters: tuple[Input, ...]
     body: Block
+    fuses: bool = True  # whether a product may be added without being rounded first
 
     @property
     def table(self) -> Table:

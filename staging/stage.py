@@ -29,6 +29,13 @@ Arguments = Callable[[Callable[[Type], ir.Input]], tuple[list[Any], dict[str, An
 Rules = Callable[[ir.Program], tuple[ir.Program, Effects]]
 """Finds a program's reductions and effects, and refuses it if it races."""
 
+_NO_RESULT = {
+    "kernel": ("a kernel", "Write the result to a field, or reduce it into a Global"),
+    "operation": ("an operation", "Call abort() to give up, or write the result to a Global"),
+    "invariant": ("an invariant", "Use assert for what must hold"),
+    "viewdef": ("a viewdef", "Make each row with emit, and set its keys"),
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Staged:
@@ -99,13 +106,16 @@ def _record(
     result = runtime.callee(function)(Key(row).row(), *args, **kwargs)
     trace.check_tested()
     if result is not None and result is not NOTHING:
+        what, advice = _NO_RESULT.get(trace.role, _NO_RESULT["kernel"])
         raise StagingError(
-            f"a kernel returns nothing, but this one gives {describe(result)}. Write the result to "
-            f"a field, or reduce it into a Global\n{defined_at(function).quote()}"
+            f"{what} returns nothing, but this one gives {describe(result)}. {advice}\n"
+            + defined_at(function).quote()
         )
     if len(trace.drafts) != 1:
         raise StagingError("a builder's block was entered and never left")
-    return ir.Program(name, row, tuple(parameters), trace.draft.freeze())
+    # A proof takes a sum in an operation's guard to equal the same sum in an invariant.
+    fuses = trace.role not in ("operation", "invariant")
+    return ir.Program(name, row, tuple(parameters), trace.draft.freeze(), fuses)
 
 
 def _cause(error: Exception) -> BaseException | None:

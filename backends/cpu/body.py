@@ -20,7 +20,7 @@ from relalg.backends.cpu.spreading import spread
 from relalg.backends.memory import BLOCK, Packing
 from relalg.staging import ir
 from relalg.staging.types import Column, Table, stored_as
-from relalg.staging.unit import ITEMS
+from relalg.staging.unit import ITEMS, TASKS
 
 _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
 _POLL_EVERY = 4096
@@ -149,8 +149,11 @@ class Body:
                 self._runs[op] = Positions(self._values[op], start)
 
     def _compute(self, node: ir.Value) -> Value:
-        if self._program.table is ITEMS and isinstance(node, ir.Op) and fusing.is_sum(node):
-            return fusing.add(self._fn, node, self._get)
+        if isinstance(node, ir.Op) and fusing.is_sum(node):
+            if self._program.table is ITEMS:
+                return fusing.add(self._fn, node, self._get)
+            if self._program.table is TASKS or not self._program.fuses:  # edits run as tasks
+                return self._fn.binary("f" + node.name, *map(self._get, node.args))
         fn, lanes, args = self._fn, self._lanes, list(map(self._get, node.args))
         kind = stored_as(node.type)
         match node:
