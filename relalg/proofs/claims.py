@@ -211,7 +211,11 @@ def _computed_from(program: ir.Program, place: Place) -> set[object]:
             edges.append((node.args[0], node.variable))
         elif isinstance(node, ir.Value):
             edges += [(arg, node) for arg in node.args]
-    found: set[object] = {place[0]}
-    while more := {to for source, to in edges if source in found} - found:
-        found |= more
+    uses: dict[object, list[object]] = {}
+    for source, to in edges:
+        uses.setdefault(source, []).append(to)
+    found, pending = set[object](), list[object]([place[0]])
+    while pending:
+        found.add(source := pending.pop())
+        pending += uses.pop(source, ())
     return found

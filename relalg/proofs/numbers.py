@@ -1,4 +1,4 @@
-"""Data as terms. Comparisons, logic and integer sums are exact; other arithmetic is unknown.
+"""Data as terms. Logic, comparisons, signs, extremes and integer sums are exact, and nothing else.
 
 A float is the integer that numbers it in ascending order, with -0.0 at -1 and NaNs at both ends.
 """
@@ -56,13 +56,26 @@ def _compare_floats(name: str, a: Term, b: Term, kind: Scalar) -> Term:
     return not_(holds) if name == "ne" else holds
 
 
+def _of_floats(name: str, a: Term, b: Term, kind: Scalar) -> Term | None:
+    match name:
+        case "neg" | "abs":
+            negated = terms.arithmetic("sub", number(-1), a)
+            return negated if name == "neg" else ite(less(a, number(0)), negated, a)
+        case "min" | "minimum" | "max" | "maximum":
+            wins = _compare_floats("lt", *((b, a) if name.startswith("min") else (a, b)), kind)
+            if name.endswith("imum"):
+                wins = terms.or_(wins, _compare_floats("ne", b, b, kind))
+            return ite(wins, b, a)
+    return _compare_floats(name, a, b, kind) if name in operations.COMPARISONS else None
+
+
 def _exactly(node: ir.Op, args: Sequence[Term]) -> Term | None:
     name, given, kind = node.name, node.args[-1].type, node.type
     if name == "select":
         return ite(*args)
     a, b = args[0], args[-1]
     if isinstance(given, Scalar) and given.is_float:
-        return _compare_floats(name, a, b, given) if name in operations.COMPARISONS else None
+        return _of_floats(name, a, b, given)
     if name in ("eq", "ne"):
         return eq(a, b) if name == "eq" else terms.ne(a, b)
     if not (isinstance(given, Scalar) and isinstance(kind, Scalar)):
@@ -79,6 +92,8 @@ def _exactly(node: ir.Op, args: Sequence[Term]) -> Term | None:
             return terms.arithmetic(name, a, b, kind)
         case "neg":
             return terms.arithmetic("sub", number(0), a, kind)
+        case "abs":
+            return ite(less(a, number(0)), terms.arithmetic("sub", number(0), a, kind), a)
         case "min" | "minimum":
             return ite(less(b, a), b, a)
         case "max" | "maximum":
@@ -95,8 +110,13 @@ class Arithmetic:
 
     def __init__(self) -> None:
         self._symbols: dict[tuple[object, ...], Symbol] = {}
+        self._bounds: dict[Term, dict[Term, None]] = {}  # the constants compared with each term
 
     def compute(self, node: ir.Op, args: Sequence[Term]) -> Term:
+        if node.name in operations.COMPARISONS:
+            for term, bound in (args, args[::-1]):
+                if bound.op == "const" and term.op != "const":
+                    self._bounds.setdefault(term, {})[bound] = None
         if (exact := _exactly(node, args)) is not None:
             return exact
         kind, given = node.type, [x.type for x in node.args if isinstance(x.type, Scalar)]
@@ -107,4 +127,19 @@ class Arithmetic:
                 return encode(operations.evaluate(node, list(map(decode, values, given))), kind)
 
         symbol = Symbol(sort_of(kind), meaning=meaning if len(given) == len(args) else None)
-        return in_range(self._symbols.setdefault((node.name, kind, *given), symbol)(*args), kind)
+        symbol = self._symbols.setdefault((node.name, kind, *given), symbol)
+        if node.name == "cast" and kind.is_float and given[0].is_float:
+            return self._rounded(args[0], symbol, given[0], kind)
+        return in_range(symbol(*args), kind)
+
+    def _rounded(self, term: Term, cast: Symbol, given: Scalar, kind: Scalar) -> Term:
+        """Rounding keeps order, so a bound on a `float` argument holds once it is stored."""
+        result = cast(term)
+        for bound in self._bounds.get(term, ()):
+            for step in (1, -1):
+                low, high = (term, bound)[::step]
+                was = _compare_floats("le", low, high, given)
+                low, high = (result, cast(bound))[::step]
+                is_lost = and_(was, not_(_compare_floats("le", low, high, kind)))
+                result = ite(is_lost, cast(bound), result)
+        return result

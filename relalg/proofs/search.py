@@ -143,14 +143,18 @@ class _Search:
         """Plain numbers first, since they are easier to read. Then the solver's, and mixtures."""
         dice = random.Random(0)
 
-        def mixture(pool: list[float], trust: float) -> _Guess:
+        def mixture(pool: list[float], trust: float, *, integers: bool = False) -> _Guess:
             def guess(atom: Term, kind: Scalar) -> Term:
-                if not kind.is_float or dice.random() < trust:
+                is_guessed = kind.is_float or (integers and kind.is_integer)
+                if not is_guessed or dice.random() < trust:
                     return self.solver.value(atom)
                 return numbers.encode(dice.choice(pool), kind)
 
             return guess
 
+        if any(kind.is_integer for _, kind in self._world.data.values()):
+            for pool in ([0.0], [1.0], [2.0], *[[-1.0, 0.0, 1.0, 2.0, 3.0]] * 3):
+                yield mixture(pool, 0, integers=True)
         for pool in ([0.0], [1.0], *[[0.0, 1.0]] * 4, *[[-1.0, 0.0, 1.0, 2.0]] * 6):
             yield mixture(pool, 0)
         yield mixture([], 1)

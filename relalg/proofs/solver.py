@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -28,6 +29,8 @@ class Solver:
         self._functions: dict[Symbol, z3.FuncDeclRef] = {}
         self._constants: dict[Sort, list[Term]] = {}
         self._spent = 0
+        self._kept: list[z3.Ast] = []
+        weakref.finalize(self, _release, self._context, self._kept).atexit = False
 
     def check(self, formulas: Iterable[Term], most: int, **options: bool) -> Answer:
         """Whether the formulas can all hold, at an effort of `most` or less."""
@@ -65,7 +68,8 @@ class Solver:
         return self._sorts[sort]
 
     def _keep(self, made: z3.Ast) -> z3.Ast:
-        z3.Z3_inc_ref(self._c, made)  # it is freed with the context
+        z3.Z3_inc_ref(self._c, made)
+        self._kept.append(made)
         return made
 
     def _translate(self, root: Term) -> z3.Ast:
@@ -103,6 +107,12 @@ class Solver:
 
 _OF_MANY = {"and": z3.Z3_mk_and, "or": z3.Z3_mk_or, "add": z3.Z3_mk_add, "sub": z3.Z3_mk_sub}
 _OF_FEW = {"not": z3.Z3_mk_not, "ite": z3.Z3_mk_ite, "eq": z3.Z3_mk_eq, "less": z3.Z3_mk_lt}
+
+
+def _release(context: z3.Context, kept: list[z3.Ast]) -> None:
+    """A context that is left to free them goes over all of them once for each level of nesting."""
+    for each in kept:
+        z3.Z3_dec_ref(context.ref(), each)
 
 
 def _array(items: Sequence[z3.Ast]) -> object:

@@ -66,7 +66,7 @@ def _name(example: Example, row: Term) -> str:
 
 
 def _field(owner: Column | Register, slot: int | None = None) -> str:
-    name = str(owner).rpartition(".")[2]
+    name = str(owner).removeprefix(f"{owner.table}." if isinstance(owner, Column) else "")
     return name if slot is None or len(owner.slots) == 1 else f"{name}[{slot}]"
 
 
