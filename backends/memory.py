@@ -102,6 +102,18 @@ class Buffer:
         if self.mirror is not None:
             self.mirror.is_behind = False
 
+    def extended(self, size: int, room: int) -> Buffer:
+        """These bytes and more, to `adopt`. They move only if they must, and then get `room`."""
+        kept = self.read()
+        if size <= len(self._room):
+            longer = self.twin()
+        else:
+            longer = Buffer(max(size, room))
+            longer._room[: self.size] = kept
+        longer._bytes, longer.size = longer._room[:size], size
+        longer.mirror, longer.is_blank = None, False
+        return longer
+
     @property
     def room(self) -> int:
         return len(self._room)

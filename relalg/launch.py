@@ -94,7 +94,15 @@ class Plan:
 
     run: Callable[..., None]
 
-    def __init__(self, context: Context, staged: Staged, ids: NDArray[np.int64] | None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        staged: Staged,
+        ids: NDArray[np.int64] | None,
+        *,
+        is_once: bool = False,
+    ) -> None:
+        self._is_once = is_once
         self._context, self._staged, self.guards = context, staged, staged.guards
         self._sizes, self.epoch = Sizes[Callable[..., None]](context), -1
         self.run = self._bind(ids)
@@ -111,7 +119,7 @@ class Plan:
 
     def _bind(self, ids: NDArray[np.int64] | None) -> Callable[..., None]:
         context, staged = self._context, self._staged
-        storage, task = context.storage, tailor(context, staged, ids)
+        storage, task = context.storage, tailor(context, staged, ids, is_once=self._is_once)
         chores, bound = Chores(storage, [task.effects]), context.device.bind(task, storage)
         launch = chores.around(_checked(context.device, bound) if chores.unsure else bound)
         if any(isinstance(parameter.type, Table) for parameter in staged.program.parameters):

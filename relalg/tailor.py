@@ -50,15 +50,18 @@ def tailor(
     staged: Staged,
     ids: NDArray[np.int64] | None,
     passed: frozenset[ir.Node] = frozenset(),
+    *,
+    is_once: bool = False,
 ) -> Task:
     """It may move rows and repack fields, which advances the storage's epoch.
 
-    `passed` are checks that cannot fail with the only arguments that the task will get.
+    `passed` are checks that cannot fail with the only arguments that the task will get. No search
+    for a better order pays for a task that `is_once` to be run.
     """
     storage, program, effects = context.storage, staged.program, staged.effects
     _check(storage, staged, ids)
     if context.device.optimises:
-        links = locality.links(storage, effects)
+        links = {} if is_once else locality.links(storage, effects)
         locality.order_targets(storage, links)
         for inverse in effects.own_inverses:
             try_slicing(storage, inverse, padding=_QUERY_PADDING, firm=True)

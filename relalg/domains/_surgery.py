@@ -84,10 +84,8 @@ def _between(a: Any, b: Any, share: Any) -> Any:
 
 
 def split(a: Any, b: Any, share: Any) -> Any:
-    for t in a.tris & b.tris:
-        # Two triangles back to back would share their new edges.
-        if any(u != t for u in t.v[0].tris & t.v[1].tris & t.v[2].tris):
-            abort()
+    if _apex(a, b) == _apex(b, a):  # two triangles back to back would share their new edges
+        abort()
     middle = _between(a, b, share)
     for t in a.tris & b.tris:
         clone(t).v = tuple(middle if v == a else v for v in t.v)

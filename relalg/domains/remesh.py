@@ -239,6 +239,8 @@ def _size(name: str, given: object) -> float:
 
 def _check_winding(corners: Ids, count: int) -> None:
     codes = (corners * count + np.roll(corners, -1, axis=1)).ravel()
+    if np.diff(np.sort(codes)).all():  # many times faster than the sort that names the triangles
+        return
     order = np.argsort(codes, kind="stable")
     for i in np.flatnonzero(np.diff(codes[order]) == 0)[:1]:
         tail, head = divmod(codes[order[i]], count)

@@ -1,16 +1,24 @@
-"""Code that keeps views: each row counts the emits that make it, and lives while there are any."""
+"""Code that keeps views: each row counts the emits that make it, and lives while there are any.
+
+A transaction logs the emits that it loses and gains. Most cancel or repeat, so they are summed by
+their keys before any row is looked for.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from relalg.bulk.arrays import integers
 from relalg.bulk.code import X
 from relalg.edits.books import MARK
 from relalg.edits.schema import Schema, is_view
 from relalg.edits.transaction import Log, Transaction
-from relalg.staging.types import NO_ROW, Inverse, Scalar, Table
+from relalg.staging.types import Inverse, Scalar, Table
 
-_FEW = 32  # losses, each of which is compared with every gain
+BUCKETS = integers("buckets of emits")
+_SPREAD, _MOST_SPREAD = 16, 1 << 24  # buckets for each of so many entries that a log has room for
+_STEP, _BUCKET, _EARLIER, _KEYS = range(4)  # an entry; `_EARLIER` is the next in its bucket
+_MIXER = 0x2C1B3C6D
 
 
 def lookup(schema: Schema, view: Table) -> Inverse:
@@ -19,85 +27,106 @@ def lookup(schema: Schema, view: Table) -> Inverse:
     return Inverse(((first.column, first.slot),))
 
 
+def buckets(room: int) -> int:
+    return min(room, _MOST_SPREAD) * _SPREAD
+
+
 class Counts:
     def __init__(self, tx: Transaction) -> None:
         self._tx, self._c = tx, tx.c
         self._keys = {view: tx.books.schema.views[view] for view in tx.columns if is_view(view)}
 
     def _find(self, view: Table, keys: Sequence[X]) -> X:
-        c, books, found = self._c, self._tx.books, self._c.var(-1)
-        listing = books.listing(lookup(books.schema, view))
-        # A row whose second key is new is new itself, and at the end of the list, sorted or not.
-        is_recent = len(keys) > 1 and self._keys[view][1].target in self._tx.columns
-        only_new = self._tx.is_new(self._keys[view][1].target, keys[1]) if is_recent else None
-        with c.scope() as done, self._tx.lists.each(listing, keys[0], backwards=True) as row:
-            if only_new is not None:
-                with c.when(only_new):
-                    c.leave_if(~self._tx.is_new(view, row), done)
-            rest = zip(self._keys[view][1:], keys[1:], strict=True)
+        c, tx, found = self._c, self._tx, self._c.var(-1)
+        listing, slots = tx.books.listing(lookup(tx.books.schema, view)), self._keys[view]
+        are_old = [~tx.is_new(slot.target, key) for slot, key in zip(slots, keys, strict=True)]
+        with c.when(c.every(are_old)), c.scope() as done, tx.lists.each(listing, keys[0]) as row:
+            rest = zip(slots[1:], keys[1:], strict=True)
             with c.when(c.every([c.load(k.column, row, k.slot).eq(key) for k, key in rest])):
                 found.set(row)
                 c.leave(done)
         return found.get()
 
-    def _lost(self, view: Table) -> Log:
-        return self._tx.log(("lost", view), *[Scalar.I32] * len(self._keys[view]))
-
-    def _gained(self, view: Table) -> Log:
-        return self._tx.log(("gained", view), *[Scalar.I32] * len(self._keys[view]))
+    def _emits(self, view: Table) -> Log:
+        return self._tx.log(("emits", view), *[Scalar.I32] * (_KEYS + len(self._keys[view])))
 
     def lose(self, view: Table, keys: Sequence[X]) -> None:
-        self._lost(view).add(*keys)
+        """Rows are mostly gained beside those lost, so what that will touch is sent for now."""
+        books, target = self._tx.books, self._keys[view][0].target
+        self._c.prefetch(books.records(target), keys[0])
+        for listing in (each for each in books.listings if each.target is target):
+            self._c.prefetch(books.ends(listing), keys[0])
+        self._emits(view).add(-1, self._bucket(keys), 0, *keys)
 
     def gain(self, view: Table, keys: Sequence[X]) -> None:
-        self._gained(view).add(*keys)
+        self._emits(view).add(1, self._bucket(keys), 0, *keys)
 
-    def _add(self, view: Table, row: X, step: int) -> X:
+    def _add(self, view: Table, row: X, step: X) -> X:
         records = self._tx.books.records(view)
         count = self._c.load(records, row, MARK) + step
         self._c.store(records, row, count, first=MARK)
         return count
 
-    def cancel(self) -> None:
-        """Strike out the losses that gains make up for, which then need no search."""
-        c = self._c
-        for view in self._keys:
-            lost, gained = self._lost(view), self._gained(view)
-            with (
-                c.when(lost.length.get() <= _FEW),
-                lost.each() as (at, keys),
-                c.scope() as done,
-                gained.each() as (other, theirs),
-                c.when(c.every(list(map(X.eq, keys, theirs)))),
-            ):
-                c.store(lost.array, at, NO_ROW)
-                c.store(gained.array, other, NO_ROW)
-                c.leave(done)
+    def _bucket(self, keys: Sequence[X]) -> X:
+        mixed = self._c.value(0)
+        for key in keys:
+            mixed = (mixed + key) * _MIXER
+        return (mixed ^ (mixed >> 15)) & (self._tx.room.min(_MOST_SPREAD) * _SPREAD - 1)
+
+    def _sum(self, log: Log) -> None:
+        """Leave one entry for each distinct row.
+
+        The buckets are never cleared: one is in use only if the entry that it names agrees.
+        """
+        c, kept = self._c, self._c.var(0)
+        with log.each() as (_, (step, bucket, _, *keys)), c.scope() as summed:
+            named, last = c.load(BUCKETS, bucket), c.var(-1)
+            is_kept = named.to(Scalar.U32) < kept.get().to(Scalar.U32)
+            with c.when(is_kept & c.load(log.array, is_kept.pick(named, 0), _BUCKET).eq(bucket)):
+                last.set(named)
+                at = c.var(named)
+                with c.loop() as absent:
+                    total, _, earlier, *theirs = c.loads(log.array, at.get())
+                    with c.when(c.every(list(map(X.eq, keys, theirs)))):
+                        c.store(log.array, at.get(), total + step, first=_STEP)
+                        c.leave(summed)
+                    c.leave_if(earlier < 0, absent)
+                    at.set(earlier)
+            c.store(log.array, kept.get(), step, bucket, last.get(), *keys)
+            c.store(BUCKETS, bucket, kept.get())
+            kept.set(kept.get() + 1)
+        log.length.set(kept.get())
 
     def reserve(self) -> None:
+        """Call it once all emits are logged. It leaves those that change a count."""
+        c = self._c
         for view in self._keys:
-            self._tx.need(view, self._gained(view).length.get())
+            log, kept, gains = self._emits(view), c.var(0), c.var(0)
+            self._sum(log)
+            with log.each() as (_, entry):
+                c.store(log.array, kept.get(), *entry)
+                kept.set(kept.get() + entry[_STEP].ne(0).pick(1, 0))
+                gains.set(gains.get() + (entry[_STEP] > 0).pick(1, 0))
+            log.length.set(kept.get())
+            self._tx.need(view, gains.get())
 
     def apply(self) -> None:
-        """Gains come first, so that a row which is both lost and gained stays the row it was.
-
-        Each entry's first key is replaced by its row, for `undo`.
-        """
+        """Each entry's first key is replaced by its row, for `undo`."""
         c, tx = self._c, self._tx
         for view, slots in self._keys.items():
-            with self._gained(view).each() as (at, keys), c.when(keys[0] >= 0):
-                found = c.var(self._find(view, keys))
-                with c.when(found.get() < 0):
-                    found.set(row := tx.create(view))
+            with self._emits(view).each() as (at, (step, _, _, *keys)), c.scope() as done:
+                row = self._find(view, keys)
+                with c.when(row < 0):
+                    new = tx.create(view)
                     for slot, key in zip(slots, keys, strict=True):
-                        c.store(slot.column, row, key, first=slot.slot)
-                    tx.link(view, row)
-                self._add(view, found.get(), 1)
-                c.store(self._gained(view).array, at, found.get())
-            with self._lost(view).each() as (at, keys), c.when(keys[0] >= 0):
-                c.store(self._lost(view).array, at, row := self._find(view, keys))
-                with c.when(self._add(view, row, -1).eq(0)):
-                    tx.deleted(view).add(row)  # there is room, since there was for the losses
+                        c.store(slot.column, new, key, first=slot.slot)
+                    c.store(tx.books.records(view), new, step, first=MARK)
+                    c.store(self._emits(view).array, at, new, first=_KEYS)
+                    tx.link(view, new, is_fresh=True)
+                    c.leave(done)
+                c.store(self._emits(view).array, at, row, first=_KEYS)
+                with c.when(self._add(view, row, step).eq(0)):
+                    tx.deleted(view).add(row)  # there is room, since there was for the emits
                     tx.unlink(view, row)
 
     def undo(self) -> None:
@@ -105,8 +134,7 @@ class Counts:
         for view in self._keys:
             with tx.deleted(view).each() as (_, (row,)):
                 tx.link(view, row)
-            for log, step in (self._lost(view), 1), (self._gained(view), -1):
-                with log.each() as (_, (row, *_)), self._c.when(row >= 0):
-                    self._add(view, row, step)
+            with self._emits(view).each() as (_, (step, _, _, row, *_)):
+                self._add(view, row, 0 - step)
             with tx.each_new(view) as row:
                 tx.unlink(view, row)

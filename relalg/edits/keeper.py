@@ -16,18 +16,21 @@ from relalg.bulk.workspace import Workspace
 from relalg.context import Context
 from relalg.edits import lists
 from relalg.edits.books import STATE, UNLINKED, WORK, Books, Listing, State, Status
+from relalg.edits.counts import BUCKETS, buckets
 from relalg.edits.ledger import Ledger, extend, renew, slots
 from relalg.edits.needs import Needs
 from relalg.edits.programs import Columns, Routine
 from relalg.edits.schema import Schema, is_view
+from relalg.edits.scouting import QUEUE, QUEUE_LENGTH
 from relalg.joins.body import Memo
 from relalg.staging.errors import DataError, DeviceError
 from relalg.staging.types import Column, Inverse, Table, stored_as
 from relalg.storage import resizing
 from relalg.storage.atomic import complete
-from relalg.storage.tables import MAX_POSITIONS, TableData
+from relalg.storage.tables import MAX_POSITIONS
 
 _MOST_TRANSACTIONS = 1 << 30
+_MOST_GROWTH = 16  # times, at one step
 programs = Memo()  # which stores with the same books share
 
 
@@ -43,6 +46,7 @@ class Keeper:
         self._renamed: dict[Column, Column] = {}  # in this spell, during which they must last
         self._room = 64
         renew(self._space, STATE, 1, *[0] * len(State))
+        self._space.reserve(QUEUE, QUEUE_LENGTH)
         self._state = slots(self._space, STATE)
 
     @property
@@ -116,7 +120,7 @@ class Keeper:
                 renew(
                     space, books.links(listing), ledger.rows.capacity << listing.shift, -1, UNLINKED
                 )
-                self._load_work(ledger, ledger.positions)
+                self._load_work(ledger.positions)
                 build = programs.once(
                     (books, listing), functools.partial(lists.build, books, listing)
                 )
@@ -128,13 +132,13 @@ class Keeper:
         for column in columns:
             self._storage.watch(column)
         ends = (self._storage.rows(table) for table in (listing.inverse.table, listing.target))
-        orders = [(rows.generation, rows.row_ids) for rows in ends]
+        orders = [(rows.generation, rows.orders) for rows in ends]
         return listing, *orders, *((column, column.version) for column in columns)
 
-    def _load_work(self, ledger: Ledger, positions: NDArray[Any] | Sequence[int]) -> None:
+    def _load_work(self, positions: NDArray[Any] | Sequence[int], *births: NDArray[Any]) -> None:
         self._space.reserve(WORK, len(positions))
-        rows, births = slots(self._space, WORK)
-        rows[: len(positions)], births[: len(positions)] = positions, ledger.births_at(positions)
+        for slot, values in zip(slots(self._space, WORK), (positions, *births), strict=False):
+            slot[: len(positions)] = values
 
     def columns(self, needs: Needs) -> Columns:
         """The fields of each table that may gain rows, which a program must fill in.
@@ -166,12 +170,13 @@ class Keeper:
         """Run a routine for some rows, making room as it asks. Count the transactions applied."""
         assert needs in self._ready
         space, state = self._space, self._state
-        self._load_work(self.ledgers[table], positions)
+        self._load_work(positions, self.ledgers[table].births_at(positions))
         state[State.CURSOR][0] = state[State.APPLIED][0] = state[State.PRINTED][0] = 0
         before = {each: self.ledgers[each].count for each in needs.resized}
         while True:
             for log in routine.logs:
                 space.reserve(log, self._room)
+            space.reserve(BUCKETS, buckets(self._room))
             state[State.STATUS][0] = Status.DONE
             try:
                 space.run(routine.program, 1, len(positions), self._room, *numbers)
@@ -201,38 +206,43 @@ class Keeper:
         return int(slots(self._space, WORK)[1][self._state[State.CURSOR][0]])
 
     def _grow(self, table: Table, expected: int) -> None:
-        """Make room for about as many rows as the work is `expected` to end with."""
+        """Set aside room for the rows that the work is `expected` to end with, and open some of it.
+
+        Its first rows overstate that, since later ones find their rows made or gone. Room is free,
+        but an open position costs memory, and time at every settling.
+        """
         books, ledger = self.books, self.ledgers[table]
         shift = max((listing.shift for listing in books.held_by(table)), default=0)
-        most = (MAX_POSITIONS >> shift) // BLOCK * BLOCK
-        capacity = resizing.larger(
-            ledger.rows, most, min(expected * 9 // 8, 8 * ledger.rows.capacity, most)
-        )
+        most, now = (MAX_POSITIONS >> shift) // BLOCK * BLOCK, ledger.rows.capacity
+        expected = min(expected, _MOST_GROWTH * now, most)
+        capacity = resizing.larger(ledger.rows, most, now + (expected - now) // 4, share=8)
+        room = min(max(expected, 2 * capacity), most)
         for listing in books.listings:
             if listing.target is table:
-                extend(self._space, books.ends(listing), capacity, -1, -1)
+                extend(self._space, books.ends(listing), capacity, room, -1, -1)
             if listing.inverse.table is table:
-                extend(self._space, books.links(listing), capacity << listing.shift, -1, UNLINKED)
-        ledger.grow(capacity)
+                sizes = capacity << listing.shift, room << listing.shift
+                extend(self._space, books.links(listing), *sizes, -1, UNLINKED)
+        ledger.grow(capacity, room)
 
     def unlist(self, table: Table) -> None:
         """Have a table's lists made anew, at the next spell."""
         for listing in self.books.held_by(table):
             self._listed.pop(listing.inverse, None)
 
-    def settle(self) -> list[TableData]:
-        """End a spell. Give the tables that may now be tidied."""
+    def settle(self) -> list[Ledger]:
+        """End a spell. Give the ledgers of the tables that may now be tidied."""
         if not self._ready:
             return []
         resized = {table: None for needs in self._ready for table in needs.resized}
         written = {column: None for needs in self._ready for column in needs.written}
         steps = [functools.partial(self._settle, table) for table in sorted(resized, key=is_view)]
         complete(*steps, functools.partial(self._close, resized, written))
-        return [self.ledgers[table].rows for table in resized]
+        return [self.ledgers[table] for table in resized]
 
     def _settle(self, table: Table) -> None:
         keys = self.books.schema.views[table] if is_view(table) else []
-        self.ledgers[table].settle([(key.column, key.slot) for key in keys])
+        self.ledgers[table].settle([(x.column, x.slot, self.ledgers[x.target]) for x in keys])
 
     def _close(self, resized: dict[Table, None], written: dict[Column, None]) -> None:
         storage = self._storage

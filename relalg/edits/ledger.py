@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from relalg.backends.memory import BLOCK, Buffer
 from relalg.bulk.workspace import Workspace
 from relalg.edits.books import EDITS, NEXT_BIRTH, PAGE, TOP, Books
+from relalg.edits.ranking import Ranked, by_keys, sorted_by
 from relalg.edits.schema import is_view
 from relalg.staging.types import Column
 from relalg.storage import resizing
+from relalg.storage.deferred import Deferred, Labels
 from relalg.storage.tables import TableData, whole_blocks
 
 
@@ -31,14 +33,13 @@ def slots(space: Workspace, column: Column) -> list[NDArray[Any]]:
     ]
 
 
-def extend(space: Workspace, column: Column, count: int, *blank: int) -> None:
-    """Make room for more items, keeping those that are there."""
+def extend(space: Workspace, column: Column, count: int, room: int, *blank: int) -> None:
+    """Have more items, keeping those that are there. If they must move, there is `room` for more."""
     buffer, stride = _records(space, column)
-    kept = buffer.data
-    if whole_blocks(count) * stride > len(kept):
-        buffer.allocate(whole_blocks(count) * stride)
-        buffer.data[: len(kept)] = kept
-        _fill(space, column, len(kept) // stride, blank)
+    if whole_blocks(count) * stride > (kept := buffer.size):
+        buffer.adopt(buffer.extended(whole_blocks(count) * stride, room * stride))
+        if blank:
+            _fill(space, column, kept // stride, blank)
 
 
 def renew(space: Workspace, column: Column, count: int, *blank: int) -> None:
@@ -69,23 +70,33 @@ class Ledger:
         self._free, self._changed = books.free(table), books.changed(table)
         self._stamp: tuple[object, ...] = ()
         self.version = 0  # advances when it is made anew
-        self.counts: NDArray[Any] | None = None  # for a view, by id
-        self.positions = np.zeros(0, np.int32)  # by id, as of the last settling
+        self._positions: NDArray[np.int32] | Deferred = np.zeros(0, np.int32)
+        self._counts: NDArray[Any] | None = np.zeros(0)  # a view's, by id, until marked anew
+
+    @property
+    def positions(self) -> NDArray[np.int32]:
+        """By id, as of the last settling."""
+        held = self._positions
+        return held.labels.positions if isinstance(held, Deferred) else held
 
     def _arrangement(self) -> tuple[object, ...]:
-        return self.rows.generation, self.rows.row_ids, self.rows.capacity, self.rows.next_birth
+        return self.rows.generation, self.rows.orders, self.rows.capacity, self.rows.next_birth
 
     def open(self) -> None:
         rows, space = self.rows, self._space
-        births = rows.pin_births()
+        if isinstance(self._positions, Deferred):
+            self._positions.detach()
         if self._stamp != self._arrangement():
+            if self._counts is None and is_view(rows.table) and len(self.positions):
+                self._counts = self.marks[self.positions]
             self.version += 1
-            self.positions = rows.positions_of(np.arange(rows.count, dtype=np.int32))
+            births = rows.pin_births()
+            self._positions = rows.positions_of(np.arange(rows.count, dtype=np.int32))
             renew(space, self._records, rows.capacity, -1, 0, 0)
             born, marks, _ = slots(space, self._records)
             born[self.positions] = births
-            if self.counts is not None and len(self.counts) == rows.count:
-                marks[self.positions] = self.counts
+            if self._counts is not None and len(self._counts) == rows.count:
+                marks[self.positions] = self._counts
             free = np.flatnonzero(born < 0)[::-1]
             space.reserve(self._free, rows.capacity)
             slots(space, self._free)[0][: len(free)] = free
@@ -93,6 +104,7 @@ class Ledger:
             renew(space, self._changed, -(-rows.capacity // PAGE), 0)
             self._stamp = self._arrangement()
         self._look()
+        self._counts = None
 
     def _look(self) -> None:
         self._born, self.marks, _ = slots(self._space, self._records)
@@ -117,54 +129,77 @@ class Ledger:
     def births_at(self, positions: Any) -> Any:
         return self._born[positions]
 
-    def grow(self, capacity: int) -> None:
+    def grow(self, capacity: int, room: int) -> None:
         space, old = self._space, self.rows.capacity
         try:
-            extend(space, self._records, capacity, -1, 0, 0)
+            extend(space, self._records, capacity, room, -1, 0, 0)
         finally:
             self._look()
-        extend(space, self._free, capacity, 0)
-        extend(space, self._changed, -(-capacity // PAGE), 0)
+        extend(space, self._free, capacity, room)
+        extend(space, self._changed, -(-capacity // PAGE), room // PAGE, 0)
         top = int(self._tally[TOP][0])
 
+        fresh = np.arange(capacity - 1, old - 1, -1, dtype=np.int32)
+
         def supply() -> None:
-            slots(space, self._free)[0][top : top + capacity - old] = np.arange(old, capacity)[::-1]
+            slots(space, self._free)[0][top : top + capacity - old] = fresh
             self._tally[TOP][0] = top + capacity - old
 
-        resizing.grow(self.rows, capacity, supply)
+        resizing.grow(self.rows, capacity, supply, room=room)
 
     def drop_uncounted(self) -> bool:
         """Free a view's rows that nothing emits. If there were any, its lists are stale."""
-        alive = self._alive()
-        gone, top = alive[self.marks[alive] == 0], int(self._tally[TOP][0])
+        gone = np.flatnonzero(self.is_alive() & (self.marks[: self.rows.capacity] == 0))
+        top = int(self._tally[TOP][0])
         slots(self._space, self._free)[0][top : top + len(gone)] = gone
         slots(self._space, self._changed)[0][gone // PAGE] = 1
         self._born[gone], self._tally[TOP][0] = -1, top + len(gone)
         self._tally[EDITS][0] += len(gone)
         return bool(len(gone))
 
-    def _alive(self) -> NDArray[np.intp]:
-        alive = np.ones(self.rows.capacity, bool)
-        alive[slots(self._space, self._free)[0][: self._tally[TOP][0]]] = False
-        return np.flatnonzero(alive)
+    def _holes(self) -> NDArray[Any]:
+        return slots(self._space, self._free)[0][: self._tally[TOP][0]]
 
-    def settle(self, keys: Sequence[tuple[Column, int]]) -> None:
+    def is_alive(self) -> NDArray[np.bool_]:
+        """A transaction that stopped may have left a birth in a hole."""
+        alive = np.ones(self.rows.capacity, bool)
+        alive[self._holes()] = False
+        return alive
+
+    def _by_birth(self) -> NDArray[np.int32]:
+        """The rows that were there keep their order, so only the new ones need sorting."""
+        is_alive = self.is_alive()
+        is_new = is_alive & (self._born[: len(is_alive)] >= self.rows.next_birth)
+        new = np.flatnonzero(is_new).astype(np.int32)
+        if (np.diff(births := self._born[new]) < 0).any():
+            new = sorted_by(new, [births])
+        return np.concatenate([self.positions[(is_alive & ~is_new).take(self.positions)], new])
+
+    def _by_keys(self, keys: Sequence[tuple[Column, int, Ledger]]) -> Deferred:
+        """Sorting is most of the cost of settling, and a view's ids may never be asked for."""
+        storage, count, capacity = self._space.context.storage, self.count, self.rows.capacity
+        targets = [(target.rows.capacity, target.positions) for _, _, target in keys]
+
+        def find(born: NDArray[np.int64], *values: NDArray[np.int32]) -> Labels:
+            ranked = [Ranked(x.ravel(), *target) for x, target in zip(values, targets, strict=True)]
+            positions = by_keys(ranked, count)
+            return resizing.labelled(positions, born.take(positions), capacity)
+
+        values = (storage.places(column)[slot].values() for column, slot, _ in keys)
+        return Deferred(find, self._born, *values)
+
+    def settle(self, keys: Sequence[tuple[Column, int, Ledger]]) -> None:
         """Give the rows their ids again. A view's `keys` must lead to tables that have theirs."""
-        storage, rows, alive = self._space.context.storage, self.rows, self._alive()
-        ranks = []
-        for column, slot in keys:
-            held = storage.places(column)[slot].values().reshape(-1).take(alive)
-            target = storage.target(storage.column(column), slot)
-            assert target is not None
-            ranks.append(target.ids_at(held) if target.order is None else target.order.take(held))
-        self.positions = _sorted_by(alive, ranks or [self._born.take(alive)])
+        storage, rows = self._space.context.storage, self.rows
         edits, next_birth = (int(self._tally[i][0]) for i in (EDITS, NEXT_BIRTH))
-        self.counts = self.marks[self.positions] if is_view(rows.table) else None
-        resizing.relabel(
-            storage, rows, self.positions, self._born[self.positions], next_birth, edits
-        )
+        if keys:
+            self._positions = order = self._by_keys(keys)
+            resizing.relabel_later(storage, rows, order, self._holes(), next_birth, edits)
+        else:
+            self._positions = positions = self._by_birth()
+            resizing.relabel(storage, rows, positions, self._born[positions], next_birth, edits)
         # As in a new ledger, so that rows lie where they would after a checkpoint.
-        slots(self._space, self._free)[0][: self._tally[TOP][0]][::-1].sort()
+        self._holes()[::-1].sort()
         self._tally[EDITS][0], self._stamp = 0, self._arrangement()
 
     def take_changes(self) -> list[range]:
@@ -173,21 +208,3 @@ class Ledger:
         edges = np.flatnonzero(np.diff(flags, prepend=0, append=0)) * PAGE
         flags[:] = 0
         return [range(a, min(b, self.rows.capacity)) for a, b in edges.reshape(-1, 2).tolist()]
-
-
-def _sorted_by(positions: NDArray[Any], keys: Sequence[NDArray[Any]]) -> NDArray[np.int32]:
-    """Sorting one array of packed words is many times faster than an indirect sort."""
-    if not len(positions):
-        return np.zeros(0, np.int32)
-    lows = [*(int(key.min()) for key in keys), 0]
-    parts = [*keys, positions]
-    widths = [(int(part.max()) - low).bit_length() for part, low in zip(parts, lows, strict=True)]
-    if sum(widths) > 63:
-        return np.asarray(positions[np.lexsort(keys[::-1])], np.int32)
-    words = np.zeros(len(positions), np.int64)
-    for part, low, width in zip(parts, lows, widths, strict=True):
-        words <<= width
-        words += part
-        words -= low
-    words.sort()
-    return words.astype(np.int32) & np.int32((1 << widths[-1]) - 1)

@@ -12,7 +12,7 @@ from relalg.staging import ir
 from relalg.staging.types import Table
 from relalg.staging.unit import TASKS
 
-_FIRST = _NEXT = 0
+_FIRST = NEXT = 0
 _LAST = _PREVIOUS = 1
 
 
@@ -21,13 +21,13 @@ class Lists:
         self._c, self._books = code, books
 
     @contextlib.contextmanager
-    def each(self, listing: Listing, target: X, *, backwards: bool = False) -> Iterator[X]:
+    def each(self, listing: Listing, target: X) -> Iterator[X]:
         c = self._c
-        cursor = c.var(c.load(self._books.ends(listing), target, _LAST if backwards else _FIRST))
+        cursor = c.var(c.load(self._books.ends(listing), target, _FIRST))
         with c.loop() as done:
             node = cursor.get()
             c.leave_if(node < 0, done)
-            cursor.set(c.load(self._books.links(listing), node, _PREVIOUS if backwards else _NEXT))
+            cursor.set(c.load(self._books.links(listing), node, NEXT))
             yield node >> listing.shift
 
     def birth(self, table: Table, row: X) -> X:
@@ -48,12 +48,20 @@ class Lists:
         keys = [self._c.load(column, row, slot) for column, slot in listing.inverse.keys]
         return [((row << listing.shift) + i, key) for i, key in enumerate(keys)]
 
-    def link(self, listing: Listing, row: X, *, is_last: bool = False) -> None:
-        """Enter a row in the list of each of its keys, unless one of its slots has it there."""
+    def link(
+        self, listing: Listing, row: X, *, is_fresh: bool = False, is_last: bool = False
+    ) -> None:
+        """Enter a row in the list of each of its keys, unless one of its slots has it there.
+
+        One that `is_fresh` is in no list yet.
+        """
         c, ends, links = self._c, self._books.ends(listing), self._books.links(listing)
         nodes = self._nodes(listing, row)
-        for node, key in nodes:
-            absent = [k.ne(key) | c.load(links, n, _PREVIOUS).eq(UNLINKED) for n, k in nodes]
+        for i, (node, key) in enumerate(nodes):
+            if is_fresh:
+                absent = [k.ne(key) for _, k in nodes[:i]]
+            else:
+                absent = [k.ne(key) | c.load(links, n, _PREVIOUS).eq(UNLINKED) for n, k in nodes]
             with c.when(c.every([key >= 0, *absent])):
                 before, after = c.var(c.load(ends, key, _LAST)), c.var(-1)
                 if listing.is_sorted and not is_last:
@@ -80,7 +88,7 @@ class Lists:
     def _join(self, listing: Listing, key: X, before: X, after: X, onward: X, back: X) -> None:
         """Point the node `before` to `onward`, and the node `after` to `back`."""
         c, ends, links = self._c, self._books.ends(listing), self._books.links(listing)
-        for node, slot, value in (before, _NEXT, onward), (after, _PREVIOUS, back):
+        for node, slot, value in (before, NEXT, onward), (after, _PREVIOUS, back):
             with c.when(node < 0):
                 c.store(ends, key, value, first=slot)
             with c.when(node >= 0):
@@ -91,5 +99,5 @@ def build(books: Books, listing: Listing) -> ir.Program:
     """Fill empty lists with the rows of the work, which is in the order of their ids."""
     c = Code(TASKS)
     with c.range(0, c.parameter()) as i:
-        Lists(c, books).link(listing, c.load(WORK, i), is_last=True)
+        Lists(c, books).link(listing, c.load(WORK, i), is_fresh=True, is_last=True)
     return c.program("lists")

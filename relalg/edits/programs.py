@@ -14,6 +14,7 @@ from relalg.edits.counts import Counts
 from relalg.edits.needs import Needs, keys_into
 from relalg.edits.roots import Roots
 from relalg.edits.schema import is_view
+from relalg.edits.scouting import Scout
 from relalg.edits.script import Script
 from relalg.edits.transaction import Problem, Transaction
 from relalg.edits.writes import Writes
@@ -36,13 +37,15 @@ class Routine(NamedTuple):
 
 @contextlib.contextmanager
 def _transactions(
-    c: Code, books: Books, table: Table, columns: Columns, count: X, room: X
+    c: Code, books: Books, needs: Needs, table: Table, columns: Columns, count: X, room: X
 ) -> Iterator[tuple[Transaction, X, ir.Label]]:
     """Gives each row that is still there, and the label that ends its transaction."""
+    scout = Scout(c, books, needs, table)
     with c.loop() as finish:
         cursor = c.load(STATE, 0, State.CURSOR)
         c.leave_if(cursor >= count, finish)
         c.writer.emit(ir.Pause())
+        scout.look_ahead(cursor, count)
         (row, birth), tx = c.loads(WORK, cursor), Transaction(c, books, room, columns)
         with c.scope() as tx.escape:
             c.leave_if(tx.lists.birth(table, row).ne(birth), tx.escape)
@@ -56,10 +59,10 @@ def _routine(c: Code, name: str, tx: Transaction) -> Routine:
     return Routine(c.program(name), [log.array for log in tx.logs.values()], tx.problems)
 
 
-def count_view(books: Books, viewdef: Staged, columns: Columns) -> Routine:
+def count_view(books: Books, viewdef: Staged, needs: Needs, columns: Columns) -> Routine:
     """Add what each row of the work emits to the one view that `columns` has."""
     c, table = Code(TASKS), viewdef.program.table
-    with _transactions(c, books, table, columns, *c.parameters(2)) as (tx, row, _):
+    with _transactions(c, books, needs, table, columns, *c.parameters(2)) as (tx, row, _):
         counts = Counts(tx)
         evaluate(tx, viewdef, row, DataError, counts.gain)
         counts.reserve()
@@ -76,7 +79,7 @@ def operate(
     sizes = c.parameters(2)
     given = {x: c.parameter(x.type) for x in program.parameters}
     births = {x: c.parameter(Scalar.I64) for x in given if isinstance(x.type, Table)}
-    with _transactions(c, books, program.table, columns, *sizes) as (tx, row, end):
+    with _transactions(c, books, needs, program.table, columns, *sizes) as (tx, row, end):
         for x, birth in births.items():
             with c.when(given[x] >= 0), c.when(tx.lists.birth(ir.table_of(x), given[x]).ne(birth)):
                 message = f"its argument {script.names.get(x, '')} is a row that has been deleted"
@@ -95,7 +98,6 @@ def operate(
             if is_checked:
                 _check_dangling(tx, script)
             _evaluate(tx, roots, needs.viewdefs, tx.is_gone, KernelError, counts.gain)
-            counts.cancel()
             counts.reserve()
             counts.apply()
             with tx.undoable():
@@ -103,7 +105,6 @@ def operate(
                 roots.find(needs.invariants)
                 _evaluate(tx, roots, needs.invariants, tx.is_gone, VerificationError)
                 tx.commit()
-                c.store(STATE, 0, c.load(STATE, 0, State.APPLIED) + 1, first=State.APPLIED)
                 c.leave(end)
             if needs.invariants:
                 counts.undo()
@@ -137,7 +138,7 @@ def _apply(tx: Transaction, writes: Writes) -> None:
     writes.exchange(backwards=False)
     for table in _edited(tx):
         with tx.each_new(table) as row, tx.c.when(~tx.is_gone(table, row)):
-            tx.link(table, row, is_last=True)
+            tx.link(table, row, is_fresh=True)
 
 
 def _undo(tx: Transaction, writes: Writes) -> None:

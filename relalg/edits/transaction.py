@@ -141,9 +141,11 @@ class Transaction:
         with c.range(0, supply.first_top - supply.top.get()) as i:
             yield c.load(self.books.free(table), supply.first_top - 1 - i)
 
-    def link(self, table: Table, row: X, *, is_last: bool = False) -> None:
+    def link(self, table: Table, row: X, *, is_fresh: bool = False) -> None:
         for listing in self.books.held_by(table):
-            self.lists.link(listing, row, is_last=is_last)
+            self.lists.link(
+                listing, row, is_fresh=is_fresh, is_last=is_fresh and not is_view(table)
+            )
 
     def unlink(self, table: Table, row: X) -> None:
         for listing in self.books.held_by(table):
@@ -154,6 +156,7 @@ class Transaction:
 
     def commit(self) -> None:
         c, books = self.c, self.books
+        c.store(STATE, 0, c.load(STATE, 0, State.APPLIED) + 1, first=State.APPLIED)
         for table, supply in self._supplies.items():
             with self.each_new(table) as row:
                 self.note_change(table, row)

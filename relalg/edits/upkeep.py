@@ -112,8 +112,8 @@ class Upkeep:
                 right = [each for each, stamp in self._stamps.items() if stamp == self._stamp(each)]
                 edited = self.keeper.settle()
                 self._stamps = {each: self._stamp(each) for each in right}
-                for rows in edited:
-                    resizing.tidy(self._storage, rows)
+                for ledger in edited:
+                    resizing.tidy(self._storage, ledger.rows, ledger.is_alive())
             finally:
                 self._is_busy = was_busy
 
@@ -156,7 +156,7 @@ class Upkeep:
             ledger, columns = keeper.ledgers[view], keeper.columns(wanted)
             ledger.marks[:] = 0
             for each in wanted.viewdefs:
-                make = functools.partial(programs.count_view, keeper.books, each, columns)
+                make = functools.partial(programs.count_view, keeper.books, each, wanted, columns)
                 routine = memo.once((keeper.books, each, *columns.items()), make)
                 keeper.run(
                     wanted,
@@ -207,11 +207,8 @@ class Upkeep:
             if self._stamps.get(invariant) != self._stamp(invariant):
                 self.settle()
                 try:
-                    Plan(
-                        self._context,
-                        memo.once(invariant, functools.partial(_kernel, invariant)),
-                        None,
-                    ).run()
+                    staged = memo.once(invariant, functools.partial(_kernel, invariant))
+                    Plan(self._context, staged, None, is_once=True).run()
                     self._context.device.check()
                 except KernelError as error:
                     raise DataError(f"an invariant does not hold: {error}") from None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from relalg.bulk.code import X
 from relalg.edits.transaction import Log, Transaction
 from relalg.staging import ir
-from relalg.staging.types import Column, Register, Scalar, Table, stored_as
+from relalg.staging.types import NO_ROW, Column, Register, Scalar, Table, stored_as
 
 Write = ir.Store | ir.StoreGlobal
 _VALUE = 2  # an entry is a row, the number of the write that made it, and a value
@@ -89,7 +89,9 @@ class Writes:
         for target in self.made:
             listings = [x for x in self._tx.books.listings if target.owner in dict(x.inverse.keys)]
             if target.holds_keys and listings:
-                with self.landing(target) as (_, (row, _, _)):
+                latest = self._c.var(NO_ROW)  # a field's slots are mostly written together
+                with self.landing(target) as (_, (row, _, _)), self._c.when(row.ne(latest.get())):
+                    latest.set(row)
                     for listing in listings:
                         self._tx.lists.link(listing, row)
 

@@ -13,6 +13,7 @@ from relalg.backends.memory import BLOCK, Buffer
 from relalg.staging.errors import DataError
 from relalg.staging.types import NO_ROW
 from relalg.storage.atomic import complete
+from relalg.storage.deferred import Deferred, Labels
 from relalg.storage.renumber import new_order, reorder, restore
 from relalg.storage.storage import Storage
 from relalg.storage.tables import MAX_POSITIONS, TableData, whole_blocks
@@ -21,23 +22,27 @@ _LEAST_GROWTH = 256  # positions
 _HOLES = 0.15  # as a share of the rows: more than this among them slow kernels down
 
 
-def larger(rows: TableData, most: int = MAX_POSITIONS, least: int = 0) -> int:
-    """The next capacity for a table that is full."""
-    wanted = max(rows.capacity + rows.capacity // 2 + _LEAST_GROWTH, least)
+def larger(rows: TableData, most: int = MAX_POSITIONS, least: int = 0, *, share: int = 2) -> int:
+    """The next capacity for a table that is full: by one part in `share`, if that is enough."""
+    wanted = max(rows.capacity + rows.capacity // share + _LEAST_GROWTH, least)
     capacity = min(whole_blocks(wanted), most // BLOCK * BLOCK)
     if capacity <= rows.capacity or capacity < least:
         raise DataError(f"{rows.table} is limited to {most:,} rows")
     return capacity
 
 
-def grow(rows: TableData, capacity: int, *then: Callable[[], None]) -> None:
-    """Add holes at the end. Nothing changes if memory runs out. The table must be `relabel`led."""
+def grow(rows: TableData, capacity: int, *then: Callable[[], None], room: int = 0) -> None:
+    """Add holes at the end. Nothing changes if memory runs out. The table must be `relabel`led.
+
+    A field that has to move gets `room` for so many positions, which takes no memory until used.
+    """
     moves: dict[Buffer, Buffer] = {}
     for column in rows.columns.values():
         for place in column.places:
             if place.buffer not in moves:
-                moves[place.buffer] = Buffer(capacity * place.packing.stride)
-                moves[place.buffer].data[: place.buffer.size] = place.buffer.read()
+                stride = place.packing.stride
+                moves[place.buffer] = place.buffer.extended(capacity * stride, room * stride)
+                moves[place.buffer].data[place.buffer.size :] = 0
     steps = [functools.partial(old.adopt, new) for old, new in moves.items()]
     complete(*steps, functools.partial(setattr, rows, "capacity", capacity), *then)
 
@@ -51,36 +56,66 @@ def relabel(
     edits: int,
 ) -> None:
     """The rows are now those at `positions`, in that order, after `edits` came or went."""
-    row_ids, order = new_order(rows.capacity)
+    row_ids = labelled(positions, births, rows.capacity).row_ids
+    holes = np.flatnonzero(row_ids.read().view(np.int32) < 0)
+    _relabel(storage, rows, row_ids, births, holes, next_birth, edits)
+
+
+def relabel_later(
+    storage: Storage,
+    rows: TableData,
+    order: Deferred,
+    holes: NDArray[Any],
+    next_birth: int,
+    edits: int,
+) -> None:
+    """The same, for the rows at all other positions than `holes`."""
+    _relabel(storage, rows, order, order, holes, next_birth, edits)
+
+
+def labelled(positions: NDArray[Any], births: NDArray[np.int64], capacity: int) -> Labels:
+    row_ids, order = new_order(capacity)
     order[positions] = np.arange(len(positions), dtype=np.int32)
-    holes = order.reshape(-1, BLOCK) < 0
+    return Labels(positions, births, row_ids)
+
+
+def _relabel(
+    storage: Storage,
+    rows: TableData,
+    row_ids: Buffer | Deferred,
+    births: NDArray[np.int64] | Deferred,
+    holes: NDArray[Any],
+    next_birth: int,
+    edits: int,
+) -> None:
+    count, where = rows.capacity - len(holes), np.divmod(holes, BLOCK)
 
     def change() -> None:
         for column in rows.columns.values():
             column.version += 1
             for slot in column.key_slots:
-                np.copyto(column.places[slot].unfetched(), NO_ROW, where=holes)
+                column.places[slot].unfetched()[where] = NO_ROW
             if column.key_slots:
                 storage.keys_changed(column)
-        rows.relabel(row_ids, births, next_birth, count=len(births), has_changed=edits > 0)
+        rows.relabel(row_ids, births, next_birth, count=count, has_changed=edits > 0)
         storage.order_changed(rows)
 
     rows.edits += edits
     complete(change)
 
 
-def tidy(storage: Storage, rows: TableData) -> None:
+def tidy(storage: Storage, rows: TableData, is_used: NDArray[np.bool_] | None = None) -> None:
     """After a `relabel`, close holes where that pays, and let much changed rows be reordered."""
-    order = rows.order
-    assert order is not None
-    used = np.flatnonzero(order >= 0)
-    holes = (int(used[-1]) + 1 if len(used) else 0) - rows.count
+    if is_used is None:
+        assert rows.order is not None
+        is_used = rows.order >= 0
+    holes = (len(is_used) - int(is_used[::-1].argmax()) if rows.count else 0) - rows.count
     if rows.pinned:
         restore(storage, rows)
     elif holes > _HOLES * rows.count + _LEAST_GROWTH or rows.capacity > 4 * (
         rows.count + _LEAST_GROWTH
     ):
-        reorder(storage, rows, used)
+        reorder(storage, rows, np.flatnonzero(is_used))
     if rows.edits > rows.count:
         rows.edits, rows.is_surveyed = 0, False
         for column in rows.columns.values():

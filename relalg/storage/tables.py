@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from relalg.backends.memory import BLOCK, Buffer, Selection, zeros
 from relalg.staging.errors import DataError
 from relalg.staging.types import NO_ROW, Column, Table
+from relalg.storage.deferred import Deferred
 
 if TYPE_CHECKING:
     from relalg.storage.columns import ColumnData
@@ -65,14 +66,15 @@ class TableData:
                 f"{MAX_POSITIONS:,}, counting each line of a grid up to a multiple of {BLOCK}"
             )
         self.columns = weakref.WeakKeyDictionary[Column, "ColumnData"]()
-        self.row_ids: Buffer | None = None
+        self._row_ids: Buffer | Deferred | None = None
+        self.orders = 0  # how often it has been given one
         self.pinned = bool(table.periodic)  # its order must stay the host's
         self.is_surveyed = False  # whether `locality` has judged its order
         self.is_output = False  # joins replace its rows
         self.generation = 0  # how often rows have come or gone
         self.edits = 0  # the rows that have, since its order was last judged
         # Each row has a birth: a number that no other row of the table will ever have.
-        self._births: NDArray[np.int64] | None = None  # by id; or else the last ones, in order
+        self._births: NDArray[np.int64] | Deferred | None = None
         self._by_birth: NDArray[np.intp] | None = None
         self.next_birth = self.count
         self.first_birth = 0  # earlier rows were all replaced at once
@@ -81,6 +83,11 @@ class TableData:
         self.dependents = weakref.WeakSet[Dependent]()  # what is bound to its present rows
         self._masks: Buffer | None = None
         self._positions: NDArray[np.int32] | None = None
+
+    @property
+    def row_ids(self) -> Buffer | None:
+        held = self._row_ids
+        return held.labels.row_ids if isinstance(held, Deferred) else held
 
     @property
     def order(self) -> NDArray[np.int32] | None:
@@ -94,8 +101,8 @@ class TableData:
 
     def relabel(
         self,
-        row_ids: Buffer | None,
-        births: NDArray[np.int64] | None,
+        row_ids: Buffer | Deferred | None,
+        births: NDArray[np.int64] | Deferred | None,
         next_birth: int,
         *,
         count: int,
@@ -126,27 +133,29 @@ class TableData:
     @property
     def births(self) -> NDArray[np.int64] | None:
         """By id, and never changed in place. None if they are the last `count`, in order."""
-        return self._births
+        held = self._births
+        return held.labels.births if isinstance(held, Deferred) else held
 
     def births_of(self, ids: Any) -> Any:
-        return ids + (self.next_birth - self.count) if self._births is None else self._births[ids]
+        return ids + (self.next_birth - self.count) if self.births is None else self.births[ids]
 
     def pin_births(self) -> NDArray[np.int64]:
         """All of them, which `id_of` will go by while the count changes."""
-        if self._births is None:
-            self._births = np.arange(self.next_birth - self.count, self.next_birth, dtype=np.int64)
-        return self._births
+        if (births := self.births) is None:
+            births = np.arange(self.next_birth - self.count, self.next_birth, dtype=np.int64)
+            self._births = births
+        return births
 
     def ids_of(self, births: NDArray[np.int64]) -> NDArray[np.int64]:
         """`NO_ROW` for a row that has gone."""
-        if self._births is None or not len(self._births):
+        if (ours := self.births) is None or not len(ours):
             ids = births - (self.next_birth - self.count)
-            return np.where((ids >= 0) & (self._births is None), ids, NO_ROW)
+            return np.where((ids >= 0) & (ours is None), ids, NO_ROW)
         if self._by_birth is None:
-            self._by_birth = np.argsort(self._births, kind="stable")
-        at = np.searchsorted(self._births, births, sorter=self._by_birth)
-        ids = self._by_birth[np.minimum(at, len(self._births) - 1)]
-        return np.where(self._births[ids] == births, ids, NO_ROW)
+            self._by_birth = np.argsort(ours, kind="stable")
+        at = np.searchsorted(ours, births, sorter=self._by_birth)
+        ids = self._by_birth[np.minimum(at, len(ours) - 1)]
+        return np.where(ours[ids] == births, ids, NO_ROW)
 
     def id_of(self, birth: int) -> int | None:
         if self._births is None:
@@ -155,9 +164,11 @@ class TableData:
         found = int(self.ids_of(np.array([birth]))[0])
         return None if found == NO_ROW else found
 
-    def set_order(self, row_ids: Buffer | None) -> None:
-        self.row_ids, self._masks, self._positions = row_ids, None, None
-        self.capacity = whole_blocks(self.count) if self.order is None else len(self.order)
+    def set_order(self, row_ids: Buffer | Deferred | None) -> None:
+        self._row_ids, self._masks, self._positions = row_ids, None, None
+        self.orders += 1
+        if not isinstance(row_ids, Deferred):
+            self.capacity = whole_blocks(self.count) if self.order is None else len(self.order)
 
     def ids_at(self, positions: NDArray[Any]) -> NDArray[Any]:
         """Row ids for positions. `NO_ROW` stays."""

@@ -1,0 +1,94 @@
+"""Code that brings into the cache what the next transactions are likely to touch.
+
+A transaction follows its lists one node at a time, and so waits for memory at each. Here the lists
+round a batch of rows are followed side by side, and the waits overlap. Nothing is changed.
+"""
+
+from __future__ import annotations
+
+from relalg.bulk.arrays import integers
+from relalg.bulk.code import Code, X
+from relalg.edits.books import BORN, STATE, WORK, Books, Listing, State
+from relalg.edits.lists import NEXT
+from relalg.edits.needs import Needs
+from relalg.staging.types import Column, Table
+
+QUEUE = integers("scouted nodes")
+QUEUE_LENGTH = 1024  # which also bounds the time that long lists take
+_BATCH = 32  # rows of the work
+_LEAST_WORK = 256  # rows
+_LEAST_APPLIED = 4  # in a batch: a transaction that aborts has seldom touched much
+
+
+class Scout:
+    """Make it before the loop over the work."""
+
+    def __init__(self, c: Code, books: Books, needs: Needs, table: Table) -> None:
+        self._c, self._books, self._table = c, books, table
+        self._listings = [books.listing(inverse) for inverse, _ in needs.inverses]
+        used = [column for part in needs.parts for column in part.effects.columns]
+        listed = [column for each in self._listings for column, _ in each.inverse.keys]
+        self._columns = list(dict.fromkeys([*used, *listed]))
+        self._keys = [
+            key
+            for key in books.schema.keys
+            if key.column.table is table and key.column in self._columns
+        ]
+        self._applied = c.var(c.load(STATE, 0, State.APPLIED))
+
+    def look_ahead(self, cursor: X, count: X) -> None:
+        c = self._c
+        with c.when((cursor & (_BATCH - 1)).eq(0) & (count >= _LEAST_WORK)):
+            applied, stop = c.load(STATE, 0, State.APPLIED), (count - cursor).min(_BATCH) + cursor
+            with c.range(stop, (count - stop).min(_BATCH) + stop) as i:
+                self._fetch(self._table, c.load(WORK, i))
+            with c.when(applied - self._applied.get() >= _LEAST_APPLIED):
+                for listing in self._listings:
+                    self._follow(listing, cursor, stop)
+            self._applied.set(applied)
+
+    def _fetch(self, table: Table, row: X) -> None:
+        columns: list[Column] = [self._books.records(table)]
+        for column in columns + [each for each in self._columns if each.table is table]:
+            for slot in range(len(column.slots)) if column.table is table else [0]:
+                self._c.prefetch(column, row, slot)
+
+    def _follow(self, listing: Listing, first: X, stop: X) -> None:
+        """The lists of some rows of the work, and of the rows that their keys lead to."""
+        c, books, target = self._c, self._books, listing.target
+        keys = [key for key in self._keys if key.target is target][: QUEUE_LENGTH // _BATCH - 2]
+        if not keys and target is not self._table:
+            return
+        length = c.var(0)
+
+        def add(value: X, is_wanted: X) -> None:
+            c.store(QUEUE, length.get(), value)
+            length.set(length.get() + is_wanted.pick(1, 0))
+
+        def reach(node: X) -> None:
+            c.prefetch(books.links(listing), node.max(0))
+            add(node, node >= 0)
+
+        latest = [c.var(-1) for _ in keys]
+        with c.range(first, stop) as i:
+            row, birth = c.loads(WORK, i)
+            is_there = c.load(books.records(self._table), row, BORN).eq(birth)
+            if target is self._table:
+                add(row, is_there)
+            for key, before in zip(keys, latest, strict=True):
+                value = is_there.pick(c.load(key.column, row, key.slot), before.get())
+                c.prefetch(books.ends(listing), value.max(0))
+                add(value, (value >= 0) & value.ne(before.get()))
+                before.set(value)
+        targets = length.get()
+        length.set(0)
+        with c.range(0, targets) as i:
+            self._fetch(target, row := c.load(QUEUE, i))
+            reach(c.load(books.ends(listing), row, NEXT))
+        at = c.var(0)
+        with c.loop() as done:
+            c.leave_if((at.get() >= length.get()) | (length.get() >= QUEUE_LENGTH), done)
+            node = c.load(QUEUE, at.get())
+            self._fetch(listing.inverse.table, node >> listing.shift)
+            reach(c.load(books.links(listing), node, NEXT))
+            at.set(at.get() + 1)

@@ -1,0 +1,43 @@
+"""A table's order that is worked out only if something asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.memory import Buffer
+
+
+class Labels(NamedTuple):
+    positions: NDArray[np.int32]  # by id
+    births: NDArray[np.int64]  # by id
+    row_ids: Buffer  # by position
+
+
+class _Recipe(NamedTuple):
+    find: Callable[..., Labels]
+    arrays: tuple[NDArray[Any], ...]
+    are_own: bool
+
+
+class Deferred:
+    """`find` reads nothing that can change but its `arrays`. Call `detach` before those do."""
+
+    def __init__(self, find: Callable[..., Labels], *arrays: NDArray[Any]) -> None:
+        self._state: Labels | _Recipe = _Recipe(find, arrays, are_own=False)
+
+    def detach(self) -> None:
+        state = self._state
+        if isinstance(state, _Recipe) and not state.are_own:
+            self._state = _Recipe(state.find, tuple(x.copy() for x in state.arrays), are_own=True)
+
+    @property
+    def labels(self) -> Labels:
+        while isinstance(state := self._state, _Recipe):
+            found = state.find(*state.arrays)
+            if self._state is state:  # or else another thread may have changed the arrays
+                self._state = found
+        return state
