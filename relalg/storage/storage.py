@@ -155,7 +155,8 @@ class Storage:
         if column.is_relied_on:
             column.is_relied_on, column.upsets = False, column.upsets + 1
             slicing = self.slicings.get(column.rows)
-            if slicing and self.column(slicing.inverse.keys[0][0]) is column:
+            # Not through `self.column`, which would count a view again in the middle of a change.
+            if slicing and column.rows.columns.get(slicing.inverse.keys[0][0]) is column:
                 del self.slicings[column.rows]
             for rows in (column.rows, *(self.target(column, slot) for slot in column.key_slots)):
                 if rows is not None:
