@@ -34,7 +34,7 @@ def slots(space: Workspace, column: Column) -> list[NDArray[Any]]:
 
 
 def extend(space: Workspace, column: Column, count: int, room: int, *blank: int) -> None:
-    """Have more items, keeping those that are there. If they must move, there is `room` for more."""
+    """Have more items, keeping those that are there. If they must move, they get `room`."""
     buffer, stride = _records(space, column)
     if whole_blocks(count) * stride > (kept := buffer.size):
         buffer.adopt(buffer.extended(whole_blocks(count) * stride, room * stride))

@@ -11,11 +11,12 @@ from relalg.bulk.code import Code, X
 from relalg.edits.books import BORN, STATE, WORK, Books, Listing, State
 from relalg.edits.lists import NEXT
 from relalg.edits.needs import Needs
-from relalg.staging.types import Column, Table
+from relalg.staging.types import Table
 
 QUEUE = integers("scouted nodes")
 QUEUE_LENGTH = 1024  # which also bounds the time that long lists take
 _BATCH = 32  # rows of the work
+_MOST_SLOTS = 4  # of a field: a wider one is not worth its instructions
 _LEAST_WORK = 256  # rows
 _LEAST_APPLIED = 4  # in a batch: a transaction that aborts has seldom touched much
 
@@ -48,9 +49,10 @@ class Scout:
             self._applied.set(applied)
 
     def _fetch(self, table: Table, row: X) -> None:
-        columns: list[Column] = [self._books.records(table)]
-        for column in columns + [each for each in self._columns if each.table is table]:
-            for slot in range(len(column.slots)) if column.table is table else [0]:
+        if table in self._books.tables:
+            self._c.prefetch(self._books.records(table), row)
+        for column in (each for each in self._columns if each.table is table):
+            for slot in range(min(len(column.slots), _MOST_SLOTS)):
                 self._c.prefetch(column, row, slot)
 
     def _follow(self, listing: Listing, first: X, stop: X) -> None:
