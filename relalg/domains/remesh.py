@@ -183,7 +183,11 @@ class EditableMesh(Domain, Generic[_Vs, _Es, _Cs]):
         _check_winding(corners, len(positions))
         sizes: dict[type[Relation], int] = {vertex: len(positions), tri: len(corners), edge: 0}
         add_tables(store, sizes, {vertex.pos: positions, tri.v: corners})
-        tri._edges = edge
+        # Other stores may hold these triangles with other edges. A common base means each of them.
+        known = vars(tri).get("_edges", edge)
+        tri._edges = next(
+            base for base in edge.__mro__ if issubclass(known, base) and issubclass(base, Edges)
+        )
         self._store, self._schema = store, schema
         self.vertices, self.edges, self.tris = store.all(vertex), store.all(edge), store.all(tri)
         self.groups: dict[str, Group[_Vs, _Cs]] = {}

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, Literal, TypeVar, cast
 
 from relalg.edits.marks import Yield
@@ -35,10 +37,11 @@ Role = Literal["viewdef", "invariant"]
 
 
 class Definition:
-    def __init__(self, role: Role, function: Callable[..., None]) -> None:
+    def __init__(self, role: Role, function: Callable[..., None], maker: CodeType) -> None:
+        """`maker` is the code in which it is decorated."""
         if not callable(function) or type(function).__module__.startswith("relalg."):
             raise StagingError(f"@{role} goes on a function, not on a {describe(function)}")
-        self.role, self._function = role, function
+        self.role, self._function, self._maker = role, function, maker
         self.name = getattr(function, "__name__", type(function).__name__)
         self.position, self._signature = defined_at(function), Signature(self.name, function)
         self._staged: dict[Table, list[Staged]] = {}
@@ -50,7 +53,7 @@ class Definition:
         keep_source(function)
 
     def attach(self) -> bool:
-        """Join the relation's definitions, in place of any earlier one of this name and place."""
+        """Join the relation's definitions, in place of any earlier making of this one."""
         try:
             relation = self._signature.relation()
         except SchemaError:  # the class is yet to be defined
@@ -60,9 +63,20 @@ class Definition:
         names = (getattr(self._function, key, id(self)) for key in ("__module__", "__qualname__"))
         cells = map(id, getattr(self._function, "__closure__", None) or ())
         known = vars(relation).get("__definitions__", {})
-        relation.__definitions__ = known | {(*names, *cells): self}
+        name = (*names, *cells)
+        kept = {key: x for key, x in known.items() if key[0] != name or self._stands_beside(x)}
+        relation.__definitions__ = kept | {(name, self.position): self}
         _defining.add(relation)
         return True
+
+    def _stands_beside(self, earlier: Definition) -> bool:
+        """Whether one of the same name is another definition, and not this one made before.
+
+        A notebook compiles each statement of a cell by itself, so there only `_` is sure to be.
+        """
+        ours, theirs = self.position, earlier.position
+        is_elsewhere = ours.file == theirs.file and ours.line != theirs.line
+        return is_elsewhere and (self._maker is earlier._maker or self.name == "_")
 
     def staged(self, table: Table, resolve: Resolve) -> Staged:
         known = self._staged.get(table, [])
@@ -114,7 +128,7 @@ def version() -> int:
 
 
 def _enrol(role: Role, function: Callable[..., None]) -> None:
-    definition = Definition(role, function)
+    definition = Definition(role, function, sys._getframe(2).f_code)
     _enrolled[0] += 1
     if not definition.attach():
         _waiting[:] = [*_waiting[-_MOST_WAITING:], definition]

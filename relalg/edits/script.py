@@ -18,7 +18,7 @@ from relalg.staging.errors import EffectError
 from relalg.staging.forms import parts_of
 from relalg.staging.source import Position, defined_at
 from relalg.staging.stage import Staged, stage
-from relalg.staging.symbols import Key, key_of
+from relalg.staging.symbols import Key, Symbol, key_of
 from relalg.staging.trace import current
 from relalg.staging.types import Column, Table
 from relalg.typed.relations import View
@@ -35,7 +35,7 @@ class Script:
 
     staged: Staged
     position: Position
-    names: Mapping[ir.Value, str]  # of the rows among its inputs
+    names: Mapping[ir.Value, str]  # of its inputs
     nullable: frozenset[ir.Value]  # those that may be None
 
     @property
@@ -69,6 +69,7 @@ def stage_script(
     resolve: Resolve,
 ) -> Script:
     keys: dict[Key, str] = {}
+    numbers: dict[ir.Value, str] = {}
 
     def arguments(declare: Any) -> tuple[list[Any], dict[str, Any]]:
         current().role = "operation"
@@ -76,22 +77,24 @@ def stage_script(
         names = [p.name for p in signature.given][: len(args)]
         names += names[-1:] * (len(args) - len(names))
         keys.clear()
+        numbers.clear()
         for argument, value in (*zip(names, args, strict=True), *kwargs.items()):
-            _name_keys(value, argument, keys)
+            _name(value, argument, keys, numbers)
         return args, kwargs
 
     staged = stage(name, function, table, arguments, resolve, _rules, forwards_keys=False)
     names = {staged.program.row: signature.row.name} | {key.node: x for key, x in keys.items()}
-    return Script(
-        staged, defined_at(function), names, frozenset(key.node for key in keys if key.nullable)
-    )
+    nullable = frozenset(key.node for key in keys if key.nullable)
+    return Script(staged, defined_at(function), names | numbers, nullable)
 
 
-def _name_keys(value: Any, name: str, found: dict[Key, str]) -> None:
+def _name(value: Any, name: str, keys: dict[Key, str], numbers: dict[ir.Value, str]) -> None:
     if (key := key_of(value)) is not None:
-        found[key] = name
+        keys[key] = name
+    elif isinstance(value, Symbol) and isinstance(value._node, ir.Input):
+        numbers[value._node] = name
     for i, part in value.items() if isinstance(value, dict) else enumerate(parts_of(value) or ()):
-        _name_keys(part, f"{name}[{i!r}]", found)
+        _name(part, f"{name}[{i!r}]", keys, numbers)
 
 
 def _rules(program: ir.Program) -> tuple[ir.Program, Effects]:

@@ -333,3 +333,23 @@ def test_a_key_that_could_dangle_stops_collapses_alone():
     assert mesh.split_longer(0.6) > 0
     with pytest.raises(VerificationError, match=r"Pins\.vertex"):
         remesh.collapse(mesh.edges[0])
+
+
+def test_a_mesh_with_other_edges_leaves_another_store_alone():
+    class Points(remesh.Vertices["Sides", "Faces"]):
+        pass
+
+    class Sides(remesh.Edges[Points]):
+        pass
+
+    class Faces(remesh.Tris[Points]):
+        pass
+
+    class Marked(Sides):
+        mark: Field[Marked, Int32]
+
+    meshes = [
+        remesh.EditableMesh(Store(), (Points, edge, Faces), np.eye(3), [[0, 1, 2]])
+        for edge in (Sides, Marked)
+    ]
+    assert [mesh.split_longer(1.3) for mesh in meshes] == [3, 3]

@@ -34,6 +34,7 @@ from relalg import (
     clone,
     delete,
     emit,
+    invariant,
     kernel,
     locate,
     new,
@@ -268,3 +269,54 @@ def test_only_keys_that_a_field_names_are_part_of_the_schema():
     with pytest.raises(DataError, match="Follows"):
         graph.run()
     assert store[Follows.dst].tolist() == [2, 2, 1, 2, 0]
+
+
+def test_definitions_that_share_a_name_all_count():
+    class Gauges(Relation):
+        x: Field[Gauges, Int32]
+
+    @invariant
+    def within(g: Row[Gauges]):
+        assert g.x >= 0
+
+    @invariant
+    def within(g: Row[Gauges]):  # noqa: F811
+        assert g.x < 100
+
+    store = Store()
+    store.add(Gauges, 1)
+    for bad in -5, 100:
+        store[Gauges.x] = bad
+        with pytest.raises(DataError, match="invariant"):
+            store.check()
+
+
+def test_a_file_that_runs_again_replaces_its_definitions(tmp_path):
+    class Gauges(Relation):
+        x: Field[Gauges, Int32]
+
+    path, store = tmp_path / "rules.py", Store()
+    store.add(Gauges, 1)
+    store[Gauges.x] = 50
+    for limit in 10, 100:
+        rule = f"@invariant\ndef within(g: Row[Gauges]):\n    assert g.x < {limit}\n"
+        path.write_text(source := "\n" * limit + rule)
+        names = {"invariant": invariant, "Row": Row, "Gauges": Gauges, "__name__": "rules"}
+        exec(compile(source, str(path), "exec"), names)
+    store.check()
+
+
+def test_a_counter_example_names_its_numbers():
+    class Gauges(Relation):
+        x: Field[Gauges, Int32]
+
+    @invariant
+    def is_positive(g: Row[Gauges]):
+        assert g.x >= 0
+
+    @operation
+    def set_to(g: Row[Gauges], level: Int32):
+        g.x = level
+
+    with pytest.raises(VerificationError, match="level = -"):
+        set_to.verify()
