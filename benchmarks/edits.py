@@ -1,4 +1,4 @@
-"""What an edit costs as a mesh grows, refinement beside PyMeshLab, and memory over many edits.
+"""The cost of an edit, refinement beside PyMeshLab, and memory and kernels after many edits.
 
 All of it uses `relalg.domains.remesh` as it comes. Memory is measured on Linux only.
 """
@@ -14,10 +14,11 @@ import numpy as np
 from collide import KOALA
 from prepare import resident
 
-from relalg import Row, Store, abort, io, operation, row_id
+from relalg import Field, Row, Store, Vec3f, abort, cross, io, kernel, operation, row_id
 from relalg.domains import remesh
 
 EDITS = 1000
+ROUNDS, LAUNCHES = 10, 800
 
 
 class Vertices(remesh.Vertices["Edges", "Tris"]):
@@ -133,17 +134,76 @@ def report_memory(cycles):
     print(f"resident over split-and-collapse cycles on {count:,} triangles: {', '.join(marks)}")
 
 
+velocity, normal, pull = (Field(Vertices, Vec3f) for _ in range(3))
+
+
+@kernel
+def stream(v: Row[Vertices]) -> None:
+    velocity[v] = 0.5 * velocity[v] + v.pos
+
+
+@kernel
+def scatter(t: Row[Tris]) -> None:
+    a, b, c = t.v
+    for v in t.v:
+        normal[v] += cross(b.pos - a.pos, c.pos - a.pos)
+
+
+@kernel
+def query(v: Row[Vertices]) -> None:
+    pull[v] = sum(e.head.pos - v.pos for e in v.edges)
+
+
+def worn(triangles, launch):
+    """A mesh that has been edited all over, with launches in between."""
+    store, mesh = editable(*torus(triangles))
+    rng = np.random.default_rng(0)
+    for _ in range(ROUNDS):
+        launch(mesh)
+        for edit in remesh.split, remesh.flip, remesh.collapse:
+            edit.each(mesh.edges.where(rng.random(len(mesh.edges)) < 0.01))
+    return store, mesh
+
+
+def kernel_times(triangles, launch, result):
+    """Seconds for each launch, in turns: on an edited mesh, and on its arrays in a new store."""
+    store, mesh = worn(triangles, launch)
+    other, fresh = editable(store[Vertices.pos], store[Tris.v])
+    store[result] = 0
+    times = np.array([[timed(launch, x)[0] for x in (mesh, fresh)] for _ in range(LAUNCHES)])
+    np.testing.assert_allclose(store[result], other[result], atol=1e-4)
+    return times
+
+
+def report_kernels(triangles):
+    kernels = {
+        "stream": (lambda mesh: stream(mesh.vertices), velocity),
+        "gather and scatter": (lambda mesh: scatter(mesh.tris), normal),
+        "query loop": (lambda mesh: query(mesh.vertices), pull),
+    }
+    print(f"after {ROUNDS} rounds of edits on {triangles:,} triangles, as times a fresh load")
+    print("| kernel | fresh, ms | launches 2 to 11 | the last 100 | slowest after the first, ms |")
+    print("|---" + "|---:" * 4 + "|")
+    for name, (launch, result) in kernels.items():
+        times = kernel_times(triangles, launch, result)
+        early, late = (np.median(x[:, 0] / x[:, 1]) for x in (times[1:11], times[-100:]))
+        print(f"| {name} | {np.median(times[-100:, 1]) * 1e3:.2f} | {early:.2f} ", end="")
+        print(f"| {late:.2f} | {times[1:, 0].max() * 1e3:.0f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mesh", nargs="?", type=Path, default=KOALA)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--cycles", type=int, default=1_000_000)
+    parser.add_argument("--triangles", type=int, default=500_000, help="for the kernels")
     options = parser.parse_args()
     if not options.mesh.is_file():
         parser.error(f"{options.mesh} is not there. Name a file of triangles")
     report_memory(options.cycles)
     report_refinement(options.mesh, options.repeats)
     report_costs(options.repeats)
+    report_kernels(options.triangles)
 
 
 if __name__ == "__main__":

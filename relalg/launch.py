@@ -16,6 +16,7 @@ from relalg.staging.effects import Effects
 from relalg.staging.errors import DataError
 from relalg.staging.stage import Staged
 from relalg.staging.types import Column, Register, Table
+from relalg.storage.patience import Use, Wait
 from relalg.storage.stamps import Snapshot, Stamp
 from relalg.storage.storage import Storage
 from relalg.tailor import tailor
@@ -29,6 +30,11 @@ def positions(numbers: Sequence[Any]) -> tuple[Any, ...]:
 def stamps_among(numbers: Sequence[Any]) -> tuple[Snapshot, ...]:
     rows = (x for x in numbers if isinstance(x, Handle))
     return tuple(Snapshot(Stamp(x.rows), np.array([x.row_id], np.int64)) for x in rows)
+
+
+def use_of(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None, times: int = 1) -> Use:
+    rows = storage.rows(staged.program.table)
+    return Use(rows, staged.effects, times * (1 if ids is None else len(ids) / max(rows.count, 1)))
 
 
 class Chores:
@@ -122,6 +128,7 @@ class Plan:
         storage, task = context.storage, tailor(context, staged, ids, is_once=self._is_once)
         chores, bound = Chores(storage, [task.effects]), context.device.bind(task, storage)
         launch = chores.around(_checked(context.device, bound) if chores.unsure else bound)
+        launch = Wait(storage, [use_of(storage, staged, ids)]).around(launch)
         if any(isinstance(parameter.type, Table) for parameter in staged.program.parameters):
             return self._sizes.keep(lambda *numbers: launch(*positions(numbers)), [staged])
         return self._sizes.keep(launch, [staged])

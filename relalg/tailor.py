@@ -21,7 +21,7 @@ from relalg.staging.passes.gather import gather, gatherable
 from relalg.staging.passes.trust import trust_keys
 from relalg.staging.stage import Staged
 from relalg.staging.types import Column, Inverse, Table
-from relalg.storage import layouts, locality
+from relalg.storage import layouts, locality, resizing
 from relalg.storage.slicing import try_slicing
 from relalg.storage.storage import Storage
 from relalg.typed import kinds
@@ -61,6 +61,7 @@ def tailor(
     storage, program, effects = context.storage, staged.program, staged.effects
     _check(storage, staged, ids)
     if context.device.optimises:
+        resizing.close_holes(storage, storage.rows(program.table))
         links = {} if is_once else locality.links(storage, effects)
         locality.order_targets(storage, links)
         for inverse in effects.own_inverses:

@@ -31,6 +31,7 @@ def describe(storage: Storage, fields: list[Fields], writer: Writer) -> dict[str
             "pinned": rows.pinned,
             "surveyed": rows.is_surveyed,
             **({"edits": rows.edits} if rows.edits else {}),
+            **({} if rows.patience is None else {"patience": rows.patience}),
             "style": storage.pins[rows].value if rows in storage.pins else None,
             "fields": [
                 _of_field(number, rows.columns[column], buffers)
@@ -61,6 +62,7 @@ def _of_field(number: int, column: ColumnData, buffers: dict[Buffer, int]) -> di
         "swapped": column.is_swapped,
         "relied_on": column.is_relied_on,
         "upsets": column.upsets,
+        **({"patience": column.patience} if column.key_slots else {}),
     }
 
 
@@ -99,6 +101,7 @@ def follow_order(storage: Storage, rows: TableData, hint: Record, reader: Reader
     if not is_permutation(order[order != NO_ROW], rows.count):
         raise damaged(f"{what} loses a row")
     rows.set_order(Buffer().fill(order))
+    rows.patience = hint.get("patience", int) if hint.has("patience") else None
 
 
 def is_permutation(ids: Any, count: int) -> bool:
@@ -123,6 +126,8 @@ def follow_fields(
             raise damaged(f"{column.name} has two layouts")
         column.is_pinned, column.is_swapped = entry.get("pinned", bool), entry.get("swapped", bool)
         column.is_relied_on, column.upsets = entry.get("relied_on", bool), entry.get("upsets", int)
+        if entry.has("patience"):
+            column.patience = entry.get("patience", int)
         member = entry.get("offset", int), column, entry.get("grouped", bool)
         groups.setdefault((entry.get("buffer", int), style), []).append(member)
     for (_, style), group in groups.items():

@@ -9,7 +9,7 @@ from relalg.backends.commands import Run, Task
 from relalg.context import Context
 from relalg.graphs import moves, steps
 from relalg.graphs.steps import Launch, Step, Swap
-from relalg.launch import Chores, positions
+from relalg.launch import Chores, positions, use_of
 from relalg.sizes import Sizes
 from relalg.staging import ir
 from relalg.staging.effects import Effects, effects_of
@@ -17,6 +17,7 @@ from relalg.staging.passes.arguments import passed_checks
 from relalg.staging.passes.fuse import fuse
 from relalg.staging.unit import UNIT
 from relalg.storage import layouts
+from relalg.storage.patience import Wait
 from relalg.tailor import tailor, task_of
 
 _LARGEST_FUSED = 1500  # nodes: past this, spills and compile time outweigh a pass over the data
@@ -48,6 +49,7 @@ class Segment:
         return self._run
 
     def _bind(self) -> tuple[Callable[[], None] | None, list[str]]:
+        self._wait().foresee()
         self._arrange()
         effects = [task.effects for task in self._tasks.values()]
         swaps = (step for step in steps.leaves(self._body) if isinstance(step, Swap))
@@ -55,8 +57,12 @@ class Segment:
         chores, run, outline = Chores(self._storage, effects, swapped), None, self.outline
         if not chores.unsure:
             recording = self._context.device.record(self._commands(self._body), self._storage)
-            run, outline = chores.around(recording.run), recording.outline
+            run, outline = self._wait().around(chores.around(recording.run)), recording.outline
         return self._sizes.keep((run, outline), {step.stage(): None for step in self._tasks})
+
+    def _wait(self) -> Wait:
+        storage, runs = self._storage, steps.runs(self._body)
+        return Wait(storage, (use_of(storage, step.stage(), step.ids, n) for step, n in runs))
 
     def _arrange(self) -> None:
         """Settle the layouts for every step, before any of them is compiled."""

@@ -102,6 +102,16 @@ def leaves(steps: list[Step]) -> Iterator[Launch | Pairing | Swap | OnHost]:
             yield step
 
 
+def runs(steps: list[Step], times: int = 1) -> Iterator[tuple[Launch, int]]:
+    """Each launch, and how often it runs. One that hangs on a test counts once."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from runs(step.body, times * step.times)
+        else:
+            count = times if isinstance(step, Launch) else min(times, 1)
+            yield from ((leaf, count) for leaf in leaves([step]) if isinstance(leaf, Launch))
+
+
 def staged(steps: list[Step]) -> list[Launch | Pairing]:
     """The steps that have code."""
     return [step for step in leaves(steps) if isinstance(step, Launch | Pairing)]

@@ -34,6 +34,7 @@ class ColumnData:
         self.is_complete = not any(self._is_required(slot) for slot in self.key_slots)
         self.is_relied_on = False  # an order or a schedule holds only while its keys stay
         self.upsets = 0  # how often they have changed even so
+        self.patience = 1  # in rows: what launches must lose before they count as steady again
         self.is_pinned = False  # its packing is the user's choice
         self.is_swapped = False  # so it needs buffers of its own
         self.version = 0  # counts its changes, those by launches only if it `is_watched`
@@ -57,10 +58,10 @@ class ColumnData:
 
     @property
     def is_steady(self) -> bool:
-        return self.upsets < _CHANCES
+        return self.upsets < _CHANCES or not self.patience
 
     def expect_changes(self) -> None:
-        self.upsets = _CHANCES
+        self.upsets, self.patience = _CHANCES, max(self.patience, 1)
 
     @property
     def size(self) -> int:

@@ -6,6 +6,7 @@ elements in the order of their first vertices. Tables that are well numbered are
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from relalg.backends.cpu import routines
 from relalg.backends.memory import BLOCK
 from relalg.staging.effects import Effects
 from relalg.staging.stencils import Follow
-from relalg.staging.types import Inverse
+from relalg.staging.types import Column, Inverse
 from relalg.storage.indices import Slots, by_position, holders
 from relalg.storage.renumber import reorder
 from relalg.storage.storage import Storage
@@ -23,12 +24,14 @@ from relalg.storage.tables import TableData
 
 LARGE = 1 << 15  # rows: a smaller table stays in the caches in any order
 _SAMPLES = 256  # blocks
+_FAR, _STRAYS = 0.1, 0.02  # the share of keys that may lead far: as loaded, and after edits
+_STEP = 256  # rows: an edited table is sorted again if its neighbouring keys differ by more
 
 Links = dict[tuple[TableData, TableData], Slots]
 
 
-def links(storage: Storage, effects: Effects) -> Links:
-    """The steady keys into large tables that a kernel goes through, by source and target."""
+def keys_used(effects: Effects) -> list[tuple[Column, int]]:
+    """The slots that a kernel follows or inverts."""
     found = {
         key: None
         for access in effects.accesses
@@ -37,8 +40,13 @@ def links(storage: Storage, effects: Effects) -> Links:
         if isinstance(step, Follow | Inverse)
         for key in (step.keys if isinstance(step, Inverse) else [(step.column, step.slot)])
     }
+    return sorted(found, key=lambda key: (key[0].name, key[1]))
+
+
+def links(storage: Storage, effects: Effects) -> Links:
+    """The steady keys into large tables that a kernel goes through, by source and target."""
     result: dict[tuple[TableData, TableData], list[Any]] = {}
-    for declared, slot in sorted(found, key=lambda key: (key[0].name, key[1])):
+    for declared, slot in keys_used(effects):
         column = storage.column(declared)
         target = storage.target(column, slot)
         if target and column.is_steady and target.count >= (2 if storage.is_eager else LARGE):
@@ -56,12 +64,19 @@ def _is_new(storage: Storage, rows: TableData, keys: Slots) -> bool:
     return True
 
 
+def _is_edited(rows: TableData) -> bool:
+    return bool(rows.generation) and not rows.is_output
+
+
 def _are_far(storage: Storage, a: NDArray[Any], b: NDArray[Any], target: TableData) -> bool:
-    """Whether pairs of keys are further apart than in a well-numbered solid mesh."""
+    """Whether pairs of keys are further apart than in a well-numbered solid mesh.
+
+    Edits put new rows wherever there is room, so that even a few cost a miss each.
+    """
+    share = _STRAYS if _is_edited(target) else _FAR
     distances = np.abs(a - b)[(a >= 0) & (b >= 0)]
-    return (
-        storage.is_eager or (distances > 4 * target.count ** (2 / 3)).sum() > 0.1 * distances.size
-    )
+    far = np.count_nonzero(distances > 4 * target.count ** (2 / 3))
+    return bool(storage.is_eager or far > share * distances.size)
 
 
 def _sample(view: NDArray[Any]) -> NDArray[Any]:
@@ -71,7 +86,21 @@ def _sample(view: NDArray[Any]) -> NDArray[Any]:
 def order_targets(storage: Storage, found: Links) -> None:
     for (source, target), keys in found.items():
         if (source is target or len(keys) > 1) and _is_new(storage, target, keys):
+            orders = target.orders
             _reorder(storage, target, _target_order(storage, keys, target))
+            if target.orders != orders and _is_edited(target):
+                for rows in _holders_of(storage, target):
+                    rows.is_surveyed = False
+
+
+def _holders_of(storage: Storage, target: TableData) -> Iterator[TableData]:
+    """The other tables that have a key into this one."""
+    for rows in storage.tables.values():
+        ends = (
+            storage.target(c, slot) for c in list(rows.columns.values()) for slot in c.key_slots
+        )
+        if rows is not target and target in ends:
+            yield rows
 
 
 def order_sources(storage: Storage, found: Links) -> None:
@@ -106,7 +135,11 @@ def _breadth_first(views: list[NDArray[np.int32]], target: TableData) -> NDArray
 
 def _source_order(storage: Storage, keys: Slots, target: TableData) -> NDArray[np.int32] | None:
     source, view = keys[0][0].rows, by_position(keys)[0]
-    if not _are_far(storage, _sample(view)[:, 1:], _sample(view)[:, :-1], target):
+    a, b = _sample(view)[:, 1:], _sample(view)[:, :-1]
+    is_mixed = (
+        _is_edited(source) and (np.abs(a - b)[(a >= 0) & (b >= 0)] > _STEP).sum() > _FAR * a.size
+    )
+    if not (is_mixed or _are_far(storage, a, b, target)):
         return None
     ranked = holders([view], target.capacity)[1]
     if len(ranked) == source.count:

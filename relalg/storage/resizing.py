@@ -20,6 +20,8 @@ from relalg.storage.tables import MAX_POSITIONS, TableData, whole_blocks
 
 _LEAST_GROWTH = 256  # positions
 _HOLES = 0.15  # as a share of the rows: more than this among them slow kernels down
+_FEW_HOLES = 0.005  # more than this leave enough blocks ragged to be worth closing, in time
+_SWEEPS = 512  # over a ragged table lose about the time that closing its holes takes
 
 
 def larger(rows: TableData, most: int = MAX_POSITIONS, least: int = 0, *, share: int = 2) -> int:
@@ -91,12 +93,16 @@ def _relabel(
     count, where = rows.capacity - len(holes), np.divmod(holes, BLOCK)
 
     def change() -> None:
+        rows.recount(count)
         for column in rows.columns.values():
             column.version += 1
             for slot in column.key_slots:
                 column.places[slot].unfetched()[where] = NO_ROW
             if column.key_slots:
                 storage.keys_changed(column)
+        for source, slicing in list(storage.slicings.items()):
+            if slicing.target is rows:
+                storage.upset(source.columns[slicing.inverse.keys[0][0]])
         rows.relabel(row_ids, births, next_birth, count=count, has_changed=edits > 0)
         storage.order_changed(rows)
 
@@ -116,7 +122,17 @@ def tidy(storage: Storage, rows: TableData, is_used: NDArray[np.bool_] | None = 
         rows.count + _LEAST_GROWTH
     ):
         reorder(storage, rows, np.flatnonzero(is_used))
+    elif holes > _FEW_HOLES * rows.count and storage.optimises:
+        rows.patience = storage.price(rows, _SWEEPS)
     if rows.edits > rows.count:
         rows.edits, rows.is_surveyed = 0, False
         for column in rows.columns.values():
             column.upsets = 0
+
+
+def close_holes(storage: Storage, rows: TableData) -> None:
+    """Close those that `tidy` left, if launches have since run out of patience with them."""
+    if rows.patience == 0:
+        if storage.is_free(rows):
+            reorder(storage, rows, rows.occupied())
+        rows.patience = None

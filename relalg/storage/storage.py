@@ -15,6 +15,9 @@ from relalg.storage.indices import Index
 from relalg.storage.reach import reach
 from relalg.storage.tables import TableData, Upkeep
 
+_SWEEPS = 64  # through a key that no order follows lose about the time that making one takes
+_OVERHEAD = 1 << 15  # rows that take as long to move as launches take to be bound again
+
 
 class Slicing(NamedTuple):
     """A table whose order follows one of its keys: see `Data.slices`."""
@@ -152,16 +155,29 @@ class Storage:
         self.epoch += column.feeds_view
         for index in self._indices.values():
             index.is_stale |= any(column is key for key, _ in index.keys)
+        self.upset(column)
+
+    def upset(self, column: ColumnData) -> None:
+        """Let go of any order that follows a key, and begin anew to wait for it to rest."""
+        column.patience = self.price(column.rows, _SWEEPS)
         if column.is_relied_on:
             column.is_relied_on, column.upsets = False, column.upsets + 1
             slicing = self.slicings.get(column.rows)
             # Not through `self.column`, which would count a view again in the middle of a change.
             if slicing and column.rows.columns.get(slicing.inverse.keys[0][0]) is column:
                 del self.slicings[column.rows]
-            for rows in (column.rows, *(self.target(column, slot) for slot in column.key_slots)):
-                if rows is not None:
-                    rows.is_surveyed = False
-            self.epoch += 1
+            self.review(column)
+
+    def price(self, rows: TableData, sweeps: int) -> int:
+        """The rows that launches visit, in losing the time that a new order of a table takes."""
+        return 1 + (8 * rows.count if self.is_eager else sweeps * (rows.count + _OVERHEAD))
+
+    def review(self, column: ColumnData) -> None:
+        """Have the next launches judge the orders at both ends of a key."""
+        for rows in (column.rows, *(self.target(column, slot) for slot in column.key_slots)):
+            if rows is not None:
+                rows.is_surveyed = False
+        self.epoch += 1
 
     def order_changed(self, rows: TableData) -> None:
         for index in self._indices.values():

@@ -68,6 +68,7 @@ class TableData:
         self.columns = weakref.WeakKeyDictionary[Column, "ColumnData"]()
         self._row_ids: Buffer | Deferred | None = None
         self.orders = 0  # how often it has been given one
+        self.patience: int | None = None  # rows that launches must visit before holes are closed
         self.pinned = bool(table.periodic)  # its order must stay the host's
         self.is_surveyed = False  # whether `locality` has judged its order
         self.is_output = False  # joins replace its rows
@@ -166,7 +167,7 @@ class TableData:
 
     def set_order(self, row_ids: Buffer | Deferred | None) -> None:
         self._row_ids, self._masks, self._positions = row_ids, None, None
-        self.orders += 1
+        self.orders, self.patience = self.orders + 1, None
         if not isinstance(row_ids, Deferred):
             self.capacity = whole_blocks(self.count) if self.order is None else len(self.order)
 
