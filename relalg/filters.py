@@ -13,14 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.context import Context
-from relalg.launch import Plan
+from relalg.launch import plan_of
 from relalg.parameters import Signature
 from relalg.staging.capture import runtime
 from relalg.staging.errors import EffectError, RestagingWarning
 from relalg.staging.printer import show
 from relalg.staging.source import user_depth
 from relalg.staging.stage import Staged, stage
-from relalg.storage import transfer
 from relalg.storage.tables import TableData
 from relalg.typed.fields import Field
 
@@ -54,10 +53,10 @@ def filter_rows(
                 )
         _note(rows, keep, staged)
         try:
-            Plan(context, staged, ids).run(*numbers)
-            return transfer.read(storage, storage.column(passed._column))
+            plan_of(context, staged, ids).run(*numbers)
+            return context.read(passed._column)
         finally:  # a join would otherwise take it for one of its output's fields, and keep it
-            rows.columns.pop(passed._column, None)
+            context.forget(passed._column)
 
 
 def _note(rows: TableData, keep: object, staged: Staged) -> None:

@@ -90,11 +90,24 @@ class Handle:
     def resolve(self, table: Table) -> Table:
         return self.context.storage.resolve(table)
 
+    def _values(self, column: Column) -> list[Any]:
+        """Of each slot, with keys as positions."""
+        storage, team = self.context.storage, self.context.team
+        if team is None:
+            where = divmod(self.position, BLOCK)
+            return [place.values()[where] for place in storage.places(column)]
+        slots = zip(
+            column.slots, team.data.read_slots(column, np.array([self.row_id])), strict=True
+        )
+        return [
+            storage.rows(kind).positions_of(x)[0] if isinstance(kind, Table) and x >= 0 else x[0]
+            for kind, x in slots
+        ]
+
     def read(self, column: Column) -> Any:
         with self.context.access("reading a row", settles=False) as storage:
-            where, parts = divmod(self.position, BLOCK), []
-            for leaf, place in zip(kinds.leaves(column.kind), storage.places(column), strict=True):
-                value = place.values()[where]
+            parts = []
+            for leaf, value in zip(kinds.leaves(column.kind), self._values(column), strict=True):
                 if not isinstance(leaf, KeyKind):
                     parts.append(typed(const(leaf.type, value)))
                 elif value != NO_ROW:
@@ -107,6 +120,9 @@ class Handle:
 
     def holders(self, inverse: Inverse) -> list[Any]:
         with self.context.access("a query") as storage:
+            if (team := self.context.team) is not None:
+                rows, ids = storage.rows(inverse.table), team.data.holders(inverse, self.row_id)
+                return self._rows_at(rows, rows.positions_of(ids))
             storage.check_keys(inverse)
             starts, entries = (buffer.read().view(np.int32) for buffer in storage.lists(inverse))
             found = entries[starts[self.position] : starts[self.position + 1]]

@@ -18,7 +18,7 @@ from relalg.context import Context, recording
 from relalg.edits.schema import check_settable
 from relalg.explain import explain
 from relalg.graphs.steps import Launch
-from relalg.launch import Plan, stamps_among
+from relalg.launch import Runnable, plan_of, stamps_among
 from relalg.parameters import Signature
 from relalg.restagings import Restagings
 from relalg.sets import Set
@@ -139,6 +139,8 @@ class Kernel(Generic[_R_contra, _P]):
         Nothing is run. Arguments that are all plain numbers may be left out.
         """
         with self._inspected(over, args, kwargs) as staged:
+            if (team := over._context.team) is not None:
+                return team.explain(staged, over._ids, code)
             return explain(over._context, staged, over._ids, code)
 
     def reads(
@@ -197,13 +199,13 @@ class Kernel(Generic[_R_contra, _P]):
         with context.access("inspecting a kernel") as storage:
             yield self._staged(over._rows.table, shape, storage.resolve)
 
-    def _plan(self, over: Set[Any], shape: Group) -> Plan:
+    def _plan(self, over: Set[Any], shape: Group) -> Runnable:
         context, plan = over._context, over._plans.get(self._token, {}).get(shape)
         if plan is None or plan.guards.broken() or not plan.renew(over._ids):
             staged = self._staged(over._rows.table, shape, context.storage.resolve)
             self._sets.add(over)
             self._drop_orphans(over)
-            plan = over._plans[self._token][shape] = Plan(context, staged, over._ids)
+            plan = over._plans[self._token][shape] = plan_of(context, staged, over._ids)
         handles = self._signature.handles(shape)
         if handles is not None and self._handles in (None, handles):
             numbers = [i for i in range(len(shape.shapes)) if i not in handles]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from relalg.host import Handle
 from relalg.sizes import Sizes
 from relalg.staging.effects import Effects
 from relalg.staging.errors import DataError
+from relalg.staging.guards import Guards
 from relalg.staging.stage import Staged
 from relalg.staging.types import Column, Register, Table
 from relalg.storage.patience import Use, Wait
@@ -93,6 +94,21 @@ def _checked(device: Device, launch: Launch) -> Launch:
         device.check()
 
     return run
+
+
+class Runnable(Protocol):
+    """A `Plan`, or what stands in for one on a store that ranks share."""
+
+    guards: Guards
+    epoch: int
+
+    @property
+    def run(self) -> Callable[..., None]: ...
+    def renew(self, ids: NDArray[np.int64] | None) -> bool: ...
+
+
+def plan_of(context: Context, staged: Staged, ids: NDArray[np.int64] | None) -> Runnable:
+    return Plan(context, staged, ids) if context.team is None else context.team.plan(staged, ids)
 
 
 class Plan:

@@ -13,7 +13,7 @@ from relalg.algebra import cells, pairs, spaces
 from relalg.algebra.spaces import Pair, PairSpace, Space
 from relalg.context import Context, on_host
 from relalg.filters import filter_rows
-from relalg.launch import Plan
+from relalg.launch import Runnable
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.symbols import describe
 from relalg.storage.stamps import Snapshot
@@ -40,7 +40,7 @@ class Set(Generic[_R_co]):
     _context: Context
     _space: Space
     _taken: Snapshot | None
-    _plans: dict[object, dict[Any, Plan]]  # by kernel, then by arguments
+    _plans: dict[object, dict[Any, Runnable]]  # by kernel, then by arguments
 
     def __init__(self) -> None:
         raise SchemaError("sets come from store.add, store.all and other sets")

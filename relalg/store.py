@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from os import PathLike
 from typing import Any, Literal, TypeVar, overload
@@ -12,19 +12,20 @@ from typing import Any, Literal, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from relalg import parts
 from relalg.algebra import keys
 from relalg.algebra.maps import Map, as_map
 from relalg.algebra.spaces import check_meet
 from relalg.backends.device import Device
-from relalg.context import Context
-from relalg.devices import open_device
+from relalg.context import Context, Lending
+from relalg.devices import open_device, shared_context
 from relalg.edits import batches
 from relalg.edits.schema import check_settable, is_view
 from relalg.edits.upkeep import upkeep_of
 from relalg.graphs import moves, transfers
 from relalg.graphs.steps import Step, Swap
 from relalg.sets import Set, as_set
-from relalg.staging.errors import DataError, DeviceError, SchemaError
+from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.symbols import describe
 from relalg.staging.types import Column, Table
 from relalg.storage import layouts, transfer
@@ -55,6 +56,7 @@ class Store:
 
     `threads` is for the CPU, and defaults to all cores. On a GPU, `block_size` fixes the threads in
     a block, and `synchronous` waits for each launch, to time it and to raise its errors at once.
+    With `comm`, a communicator of mpi4py, its ranks share the rows, and all make the same calls.
     """
 
     def __init__(
@@ -66,12 +68,19 @@ class Store:
         block_size: int | None = None,
         synchronous: bool = False,
     ) -> None:
-        if comm is not None:
-            raise DeviceError("this release runs in one process. Leave `comm` out")
-        chosen: object = device
-        if not isinstance(chosen, Device):
-            chosen = open_device(device, threads, block_size, synchronous=synchronous)
-        self._context = Context(chosen)
+        def opened(threads: int | None) -> Device:
+            chosen: object = device
+            if isinstance(chosen, Device):
+                return chosen
+            return open_device(device, threads, block_size, synchronous=synchronous)
+
+        if comm is None:
+            self._context = Context(opened(threads))
+        else:
+            self._context = shared_context(
+                comm, lambda n: opened(n if threads is None else threads)
+            )
+        self._comm = comm
         self._sets: dict[Table, Set[Any]] = {}
 
     def __repr__(self) -> str:
@@ -88,10 +97,12 @@ class Store:
         table = table_of(relation)
         _check_schema(table)
         with self._context.access("adding a table") as storage:
-            shape = _shape(table, size)
-            if is_view(table) and shape != (0,):
-                raise DataError(f"the rows of the view {table} come from its viewdef. Give no size")
-            rows = storage.add(table, shape)
+            if is_view(table):
+                self._context.check_alone(f"the view {table}")
+            if (team := self._context.team) is not None:
+                rows = team.add(table, lambda: _shape(table, size))
+            else:
+                rows = storage.add(table, _shape(table, size))
             if is_view(table):
                 upkeep_of(self._context)
             self._sets[table] = Set._of(self._context, rows, None)
@@ -114,6 +125,7 @@ class Store:
         given: object = {} if data is None else data
         if not isinstance(given, Mapping):
             raise DataError(f"append takes a dict from fields to their data, not {describe(given)}")
+        self._context.check_alone("append")
         with self._context.access("appending rows") as storage:
             rows = storage.rows(table_of(relation))
             columns = {self._declared(field): values for field, values in given.items()}
@@ -123,6 +135,7 @@ class Store:
         """Delete rows, and close up the ids of the rest. No row that stays may lead to one."""
         if as_set("delete", rows)._context is not self._context:
             raise SchemaError("these rows belong to another store")
+        self._context.check_alone("delete")
         with self._context.access("deleting rows"):
             batches.delete(self._context, rows._rows, rows.ids())
 
@@ -197,7 +210,7 @@ class Store:
                 if isinstance(what._kind, ScalarKind):
                     return array.item()
             else:
-                array = transfer.read(storage, self._column(what))
+                array = self._context.read(self._declared(what))
         array.flags.writeable = False
         return array
 
@@ -205,23 +218,71 @@ class Store:
         self, what: Field[_R, _T] | Global[_T], data: ArrayLike | Number | Value | Mapping[str, Any]
     ) -> None:
         """Load data, which is broadcast. If any of it is bad, nothing changes."""
-        storage = self._context.storage
+        context = self._context
         if isinstance(what, Field):
             check_settable(self._declared(what))
 
         def load() -> None:
             if isinstance(what, Global):
-                transfer.prepare_global(storage, what._register, what._kind, data)()
+                register = what._register
+                context.load(register, lambda: checked_slots(what._kind, data, (), register.name))
             else:
-                transfer.prepare_load(storage, self._column(what), data)()
+                column = self._declared(what)
+                (rows := context.storage.rows(column.table)).refresh()
+                context.load(
+                    column, lambda: checked_slots(column.kind, data, rows.shape, column.name)
+                )
 
-        self._context.perform("loading the store", load, lambda: self._load_steps(what, data))
+        context.perform("loading the store", load, lambda: self._load_steps(what, data))
+
+    @property
+    def comm(self) -> Any:
+        """The communicator that it was given, or None."""
+        return self._comm
+
+    def owned(self, relation: type[_R]) -> Set[_R]:
+        """The rows that this rank has now. Without `comm`, that is all of them."""
+        with self._context.access("asking for a rank's rows") as storage:
+            rows, team = storage.rows(table_of(relation)), self._context.team
+            rows.refresh()
+            ids = (
+                np.arange(rows.count) if team is None else team.holdings.of(rows.table).share.owned
+            )
+            return Set._of(self._context, rows, ids.astype(np.int64))
+
+    def read_part(self, field: Field[_R, _T], ids: ArrayLike) -> NDArray[Any]:
+        """A read-only copy of a field on the rows with these ids. Each rank may ask for others."""
+        with self._context.access("reading the store"):
+            array = parts.read(self._context, self._declared(field), ids)
+        array.flags.writeable = False
+        return array
+
+    def load_part(
+        self,
+        field: Field[_R, _T],
+        ids: ArrayLike,
+        data: ArrayLike | Number | Value | Mapping[str, Any],
+    ) -> None:
+        """Load the rows with these ids. Each rank may give any, whoever owns them."""
+        with self._context.access("loading a part"):
+            check_settable(column := self._declared(field))
+            parts.load(self._context, column, ids, data)
+
+    def partition(
+        self, relation: type[Relation], ranks: ArrayLike, *, ids: ArrayLike | None = None
+    ) -> None:
+        """Give each row of a table to a rank, or with `ids` the rows that this rank names.
+
+        Tables that have not been partitioned so will follow it.
+        """
+        with self._context.access("partitioning") as storage:
+            parts.partition(self._context, storage.rows(table_of(relation)), ranks, ids)
 
     def _load_steps(self, what: Field[Any, Any] | Global[Any], data: Any) -> list[Step]:
         if isinstance(what, Global):
             register = what._register
             return [moves.fill(register, checked_slots(what._kind, data, (), register.name))]
-        return transfers.load(self._context.storage, self._declared(what), data)
+        return transfers.load(self._context, self._declared(what), data)
 
     def _pair(self, verb: str, a: object, b: object) -> tuple[Column, Column]:
         first, second = self._declared(a), self._declared(b)
@@ -240,11 +301,9 @@ class Store:
         self._context.perform("a swap", lambda: self._context.swap(*pair), lambda: [Swap(*pair)])
 
     def copy(self, source: Field[_R, _T], target: Field[_R, _T]) -> None:
-        pair, storage = self._pair("copy", source, target), self._context.storage
-        self._context.perform(
-            "a copy",
-            lambda: transfer.copy(storage, *map(storage.column, pair)),
-            lambda: [transfers.copy(storage, *pair)],
+        pair, context = self._pair("copy", source, target), self._context
+        context.perform(
+            "a copy", lambda: context.copy(*pair), lambda: [transfers.copy(context, *pair)]
         )
 
     def pin_layout(
@@ -259,31 +318,30 @@ class Store:
         """
         if layout not in [style.value for style in Style]:
             raise DataError(f'a layout is "soa", "aos" or "blocks", not {layout!r}')
-        with self._context.access("pinning a layout") as storage:
-            if isinstance(what, type):
-                rows = storage.rows(table_of(what))
-                declared = self._group(fields_of(rows.table.relation))
-                added = [column for column in rows.columns.values() if column not in declared]
-                self._pin([declared, *([column] for column in added)], Style(layout))
-                storage.pins[rows] = Style(layout)
-            else:
-                group = self._group(what if isinstance(what, Sequence) else [what])
-                if len({column.rows for column in group}) != 1:
-                    raise SchemaError("a group is one or more fields of one table")
-                self._pin([group], Style(layout))
-
-    def _group(self, fields: Iterable[object]) -> list[ColumnData]:
-        return list(dict.fromkeys(map(self._column, fields)))
-
-    def _pin(self, groups: list[list[ColumnData]], style: Style) -> None:
-        self._context.check_not_lent(*(column for group in groups for column in group))
-        for group in filter(None, groups):
-            layouts.pin(self._context.storage, group, style)
+        context, style = self._context, Style(layout)
+        with context.access("pinning a layout") as storage:
+            rows = storage.rows(table_of(what)) if isinstance(what, type) else None
+            named = what if isinstance(what, Sequence) else [what]
+            fields = fields_of(rows.table.relation) if rows else named
+            group = list(dict.fromkeys(map(self._declared, fields)))
+            if rows is None and len({column.table for column in group}) != 1:
+                raise SchemaError("a group is one or more fields of one table")
+            if context.team is not None:
+                return context.team.pin(group, style, rows.table if rows else None)
+            groups = [list(map(storage.column, group))]
+            groups += [[x] for x in rows.columns.values() if x not in groups[0]] if rows else []
+            context.check_not_lent(*(column for group in groups for column in group))
+            for columns in filter(None, groups):
+                layouts.pin(storage, columns, style)
+            if rows is not None:
+                storage.pins[rows] = style
+        return None
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint. An earlier file at `path` stays whole until the new one is."""
         from relalg import checkpoints
 
+        self._context.check_alone("save")
         checkpoints.save(self, path)
 
     def load(
@@ -296,10 +354,12 @@ class Store:
         """
         from relalg import checkpoints
 
+        self._context.check_alone("load")
         checkpoints.load(self, path, relations)
 
     def check(self) -> None:
         """Raise `DataError`, naming the row, if an invariant does not hold."""
+        self._context.check_alone("the check of invariants")
         with self._context.access("checking invariants"):
             upkeep_of(self._context).check()
 
@@ -326,14 +386,18 @@ class Store:
         """
         if order not in ("host", "storage"):
             raise DataError(f'order is "host" or "storage", not {order!r}')
-        return self._lend(self._column(field), in_place=order == "storage")
+        return self._lend(self._declared(field), in_place=order == "storage")
 
     @contextlib.contextmanager
-    def _lend(self, column: ColumnData, *, in_place: bool) -> Iterator[Any]:
+    def _lend(self, column: Column, *, in_place: bool) -> Iterator[Any]:
         context = self._context
         with context.access("borrowing") as storage:
-            context.check_not_lent(column)
-            loan = Loan(storage, context.device, column, in_place=in_place)
+            if context.team is None:
+                context.check_not_lent(data := storage.column(column))
+                loan: Lending = Loan(storage, context.device, data, in_place=in_place)
+            else:
+                context.check_not_lent(column)
+                loan = context.team.lend(column)
         context.loans.append(loan)
         try:
             yield loan.array
@@ -363,6 +427,8 @@ def _shape(table: Table, size: Any) -> tuple[int, ...]:
     if len(shape) != axes or min(shape) < 0 or isinstance(size, bool):
         wanted = f"a tuple of {axes} sizes" if table.periodic else "a number of rows"
         raise DataError(f"{table} needs {wanted}, not {size!r}")
+    if is_view(table):
+        raise DataError(f"the rows of the view {table} come from its viewdef. Give no size")
     if table.periodic and max(shape) > MAX_EXTENT:
         raise DataError(f"a grid is limited to {MAX_EXTENT:,} cells along an axis")
     return shape

@@ -87,6 +87,12 @@ def tables_of(staged: Staged) -> list[Table]:
 
 
 def _check(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None) -> None:
+    check_cells(storage, staged, ids)
+    for inverse in staged.effects.inverses:
+        storage.check_keys(inverse)
+
+
+def check_cells(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None) -> None:
     tables = [storage.rows(table) for table in staged.effects.tables]
     for table in tables_of(staged):
         storage.rows(table).refresh()
@@ -97,8 +103,6 @@ def _check(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None) -> N
                 raise DataError(
                     f"{staged.program.name} needs a cell of {node.type}, which has none"
                 )
-    for inverse in staged.effects.inverses:
-        storage.check_keys(inverse)
 
 
 def _gathering_key(context: Context, program: ir.Program) -> Inverse | None:

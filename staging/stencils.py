@@ -81,15 +81,8 @@ class Stencils:
         return None
 
     def _cells(self, cell: ir.Cell) -> Stencil:
-        """The cell at each turn of the counted loops that its index depends on."""
-        counters = _counters(cell)
-        if math.prod(map(len, counters.values())) > _MAX_PATHS:
-            return None
-        turns = (
-            dict(zip(counters, at, strict=True)) for at in itertools.product(*counters.values())
-        )
-        found = (as_affine(cell, turn) for turn in turns)
-        return _union(step and self._extend(*step) for step in found)
+        steps = affine_steps(cell)
+        return None if steps is None else _union(self._extend(*step) for step in steps)
 
     def _extend(self, source: ir.Value, step: Follow | Inverse | Affine) -> Stencil:
         paths = self.of(source)
@@ -103,6 +96,18 @@ def _union(stencils: Iterable[Stencil]) -> Stencil:
             return None
         paths |= stencil
     return frozenset(paths) if len(paths) <= _MAX_PATHS else None
+
+
+def affine_steps(cell: ir.Cell) -> list[tuple[ir.Value, Affine]] | None:
+    """`as_affine` at each turn of the counted loops that the cell's index depends on."""
+    counters, found = _counters(cell), []
+    if math.prod(map(len, counters.values())) > _MAX_PATHS:
+        return None
+    for at in itertools.product(*counters.values()):
+        if (step := as_affine(cell, dict(zip(counters, at, strict=True)))) is None:
+            return None
+        found.append(step)
+    return found
 
 
 def as_affine(

@@ -58,14 +58,13 @@ def target_of(storage: Storage, slots: Slots) -> TableData:
 
 def read_slot(storage: Storage, column: Column, slot: int, ids: Ids | None = None) -> Ids:
     """The ids that one slot holds, on these rows or on all. None is negative."""
-    positions = storage.rows(column.table).in_host_order(storage.places(column)[slot].values())
-    positions = positions.reshape(-1) if ids is None else positions.reshape(-1)[ids]
-    leaf = kinds.leaves(column.kind)[slot]
+    found, leaf = storage.keys(column, slot, ids), kinds.leaves(column.kind)[slot]
     assert isinstance(leaf, kinds.KeyKind)
-    if not leaf.nullable and positions.min(initial=0) < 0:
-        row = positions.argmin() if ids is None else ids[positions.argmin()]
+    if not leaf.nullable and found.min(initial=0) < 0:
+        row = found.argmin() if ids is None else ids[found.argmin()]
         raise DataError(f"{column} was never loaded or written on row {row}")
-    return storage.rows(leaf.type).ids_at(positions).astype(np.int64)
+    storage.rows(leaf.type)  # which refuses a table that the store lacks
+    return found.astype(np.int64)
 
 
 def read_pairs(storage: Storage, slots: Slots) -> Pairs:

@@ -92,6 +92,7 @@ class Operation(Generic[_R_contra, _P]):
         if store is None:
             found = self._alone()
         elif isinstance(store, Store):
+            store._context.check_alone(f"the operation {self._name}")
             with store._context.access("verifying an operation") as storage:
                 scripts, upkeep = self._imagined(storage.resolve), upkeep_of(store._context)
                 found = [(script, upkeep.schema_for(script)) for script in scripts]
@@ -158,6 +159,7 @@ class Operation(Generic[_R_contra, _P]):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> int:
+        context.check_alone(f"the operation {self._name}")
         with context.access("an operation", settles=False) as storage:
             shape, numbers = self._signature.split(context, args, kwargs)
             script = self._script(rows.table, shape, storage.resolve)

@@ -10,7 +10,7 @@ from relalg.edits.schema import is_view
 from relalg.graphs import steps
 from relalg.graphs.segments import Segment
 from relalg.graphs.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
-from relalg.launch import Plan
+from relalg.launch import Runnable, plan_of
 from relalg.staging import ir
 from relalg.staging.errors import DataError, KernelError, SchemaError
 from relalg.staging.types import Register, Table
@@ -35,7 +35,7 @@ class Runner:
             is_view(table) for staged in self._staged.values() for table in tables_of(staged)
         )
         self.segments: list[Segment] = []
-        self.run = self._block(body, native=context.device.optimises)
+        self.run = self._block(body, native=context.device.optimises and context.team is None)
 
     def _needs_host(self, step: Step) -> bool:
         """The host redoes an index or a view, between a key's change and its next use."""
@@ -92,12 +92,12 @@ class Runner:
         return lambda: _loop(step, holds, body)
 
     def _launch(self, step: Launch) -> Action:
-        context, plans = self._context, list[Plan]()
+        context, plans = self._context, list[Runnable]()
 
         def run() -> None:
             steps.check(step.stamps)
             if not plans or not plans[0].renew(step.ids):
-                plans[:] = [Plan(context, self._staged[step], step.ids)]
+                plans[:] = [plan_of(context, self._staged[step], step.ids)]
             plans[0].run(*step.numbers)
 
         return run

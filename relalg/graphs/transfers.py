@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from relalg.context import Context
 from relalg.graphs import moves
 from relalg.graphs.steps import Launch, OnHost, Step
 from relalg.staging.errors import DataError
@@ -18,47 +19,52 @@ from relalg.storage.storage import Storage
 from relalg.typed.arrays import checked_slots
 
 
-def copy(storage: Storage, source: Column, target: Column) -> Launch | OnHost:
-    name, column = f"copy {source} to {target}", storage.column
-    if column(source).key_slots:
-        return OnHost(name, lambda: transfer.copy(storage, column(source), column(target)))
+def _has_keys(column: Column) -> bool:
+    return any(isinstance(kind, Table) for kind in column.slots)
+
+
+def copy(context: Context, source: Column, target: Column) -> Launch | OnHost:
+    name = f"copy {source} to {target}"
+    if _has_keys(source):
+        return OnHost(name, lambda: context.copy(source, target))
     return moves.copy(name, (source, target))
 
 
-def load(storage: Storage, column: Column, data: Any) -> list[Step]:
+def load(context: Context, column: Column, data: Any) -> list[Step]:
     """One value fills whatever rows the table has at each run. An array is for its present ones."""
-    rows = storage.rows(column.table)
+    rows = context.storage.rows(column.table)
     rows.refresh()
     slots = checked_slots(column.kind, data, rows.shape, column.name)
     if rows.pitch and not rows.count:
         return []
+    whole = slots
     if rows.count < 2 and not rows.pitch:  # only more rows show whether it is one value
         try:
             slots = checked_slots(column.kind, data, (2,), column.name)
         except DataError:
-            return [_array(storage, column, data)]
+            return [_array(context, column, whole)]
     if any(any(slot.strides) for slot in slots):
-        return [_array(storage, column, data)]
-    if storage.column(column).key_slots:
-        return [_fill_keys(storage, column, [slot.flat[0] for slot in slots])]
+        return [_array(context, column, whole)]
+    if _has_keys(column):
+        return [_fill_keys(context, column, [slot.flat[0] for slot in slots])]
     return [moves.fill(column, slots)]
 
 
-def _array(storage: Storage, column: Column, data: Any) -> Step:
-    frozen = dataclasses.replace(column, name=f"the data for {column}")
-    transfer.prepare_load(storage, storage.column(frozen), data)()
-    step = copy(storage, frozen, column)
+def _array(context: Context, column: Column, slots: list[NDArray[Any]]) -> Step:
+    frozen, storage = dataclasses.replace(column, name=f"the data for {column}"), context.storage
+    context.load(frozen, lambda: slots)
+    step = copy(context, frozen, column)
     step.stamps = (Stamp(storage.rows(column.table)), *_targets(storage, column))
     return step
 
 
-def _fill_keys(storage: Storage, column: Column, values: list[Any]) -> Step:
-    def prepared() -> Callable[[], None]:
-        data = storage.column(column)
-        slots = [np.broadcast_to(value, data.rows.shape) for value in values]
-        return transfer.prepare_slots(storage, data, slots)
+def _fill_keys(context: Context, column: Column, values: list[Any]) -> Step:
+    storage = context.storage
 
-    prepared()  # a bad key should show now
+    def slots() -> list[NDArray[Any]]:
+        return [np.broadcast_to(value, storage.rows(column.table).shape) for value in values]
+
+    transfer.check_keys(storage, column, slots())  # a bad key should show now
     named = [
         Snapshot(Stamp(storage.rows(kind)), np.array([value], np.int64))
         if isinstance(kind, Table) and value != NO_ROW
@@ -68,7 +74,7 @@ def _fill_keys(storage: Storage, column: Column, values: list[Any]) -> Step:
 
     def fill() -> None:
         values[:] = [x.ids()[0] if x else old for x, old in zip(named, values, strict=True)]
-        prepared()()
+        context.load(column, slots)
 
     return OnHost(f"fill {column}", fill, tuple(filter(None, named)))
 

@@ -14,7 +14,6 @@ from relalg.io import MeshData
 from relalg.plot._skins import dimension
 from relalg.sets import Set
 from relalg.staging.errors import DataError, SchemaError
-from relalg.storage import transfer
 from relalg.typed.fields import Field
 from relalg.typed.relations import table_of
 
@@ -88,8 +87,8 @@ def _read(rows: Set[Any], field: Field[Any, Any]) -> NDArray[Any]:
     table = rows._rows.table
     if not issubclass(table.relation, table_of(field.relation).relation):
         raise SchemaError(f"{field._name} is no field of {table}")
-    with rows._context.access("drawing a field") as storage:
-        return transfer.read(storage, storage.column(field._on(table.relation)._column))
+    with rows._context.access("drawing a field"):
+        return rows._context.read(field._on(table.relation)._column)
 
 
 def _numbers(name: str, data: Any) -> Floats:

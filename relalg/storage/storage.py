@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from relalg.backends.memory import Buffer, Lists, Meter, Place, Reach, Selection
 from relalg.staging.errors import DataError, SchemaError
@@ -42,7 +44,7 @@ class Storage:
         self._indices: dict[Inverse, Index] = {}
         self._registers = weakref.WeakKeyDictionary[Register, Buffer]()
 
-    def add(self, table: Table, shape: tuple[int, ...]) -> TableData:
+    def check_new(self, table: Table) -> None:
         if table in self.tables:
             raise SchemaError(
                 f"the store already has {table}. Get its rows with store.all({table})"
@@ -55,9 +57,25 @@ class Storage:
                     f"a store cannot hold both {other} and {table}, since one is a subclass of the "
                     "other. Give them a common base, and leave that out of the store"
                 )
+
+    def add(self, table: Table, shape: tuple[int, ...]) -> TableData:
+        self.check_new(table)
         self.tables[table] = TableData(table, shape)
         self.tables[table].upkeep = self.upkeep
         self.epoch += 1
+        return self.tables[table]
+
+    def remake(self, table: Table, shape: tuple[int, ...]) -> TableData:
+        """Put a table with no fields in another's place. No key may lead to the old one."""
+        old, self.tables[table] = self.tables[table], TableData(table, shape)
+        old.columns.clear()
+        self.pins.pop(old, None)
+        self._indices = {
+            inverse: index
+            for inverse, index in self._indices.items()
+            if old not in (index.target, index.keys[0][0].rows)
+        }
+        self.order_changed(old)
         return self.tables[table]
 
     def resolve(self, declared: Table) -> Table:
@@ -106,7 +124,18 @@ class Storage:
         """The table that a key leads to. None before any key or kernel has needed it."""
         declared = column.slots[slot]
         assert isinstance(declared, Table)
-        return self.tables.get(self._meanings.get(declared, declared))
+        return self.tables.get(self.meant(declared))
+
+    def meant(self, declared: Table) -> Table:
+        """Like `resolve`, but it settles nothing."""
+        return self._meanings.get(declared, declared)
+
+    def keys(self, column: Column, slot: int, ids: NDArray[Any] | None = None) -> NDArray[Any]:
+        """The ids that one slot holds, on these rows or on all."""
+        data = self.column(column)
+        positions = data.rows.in_host_order(data.places[slot].values()).reshape(-1)
+        positions, target = positions if ids is None else positions[ids], self.target(data, slot)
+        return positions if target is None else target.ids_at(positions)
 
     def index(self, inverse: Inverse) -> Index:
         if inverse not in self._indices:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.backends.memory import BLOCK
 from relalg.staging.errors import DataError
-from relalg.staging.types import NO_ROW, Register
+from relalg.staging.types import NO_ROW, Column, Register
 from relalg.storage.atomic import complete
 from relalg.storage.columns import ColumnData
 from relalg.storage.layouts import make_alike
@@ -69,19 +70,86 @@ def key_positions(
 ) -> NDArray[Any]:
     """Check keys, and give what storage holds for them. A target about to grow gives `by_id`."""
     ids = ids if ids.dtype.kind == "i" else ids.astype(np.int32)
-    lowest = NO_ROW if kind.nullable else 0
-    if ids.max(initial=NO_ROW) == NO_ROW and ids.min(initial=lowest) >= lowest:
+    if not _check_range(storage, name, kind, ids, None if by_id is None else len(by_id)):
         return ids
+    if by_id is None:
+        return storage.rows(kind.type).positions_of(ids)
+    return np.where(ids < 0, NO_ROW, by_id[ids])
+
+
+def _check_range(
+    storage: Storage,
+    name: str,
+    kind: KeyKind,
+    keys: NDArray[Any],
+    count: int | None = None,
+    rows: NDArray[Any] | None = None,
+) -> bool:
+    """Say whether any key leads to a row. `rows` has the id of each one's holder."""
+    lowest = NO_ROW if kind.nullable else 0
+    if not keys.size or keys.max() == NO_ROW == lowest == keys.min():
+        return False
     target = storage.rows(kind.type)
-    count = target.count if by_id is None else len(by_id)
-    if ids.min() < lowest or ids.max() >= count:
-        row = int(np.flatnonzero((ids < lowest) | (ids >= count))[0])
+    count = target.count if count is None else count
+    if keys.min() < lowest or keys.max() >= count:
+        at = int(np.flatnonzero((keys < lowest) | (keys >= count))[0])
         none = ", and -1 for None" if kind.nullable else ""
         raise DataError(
-            f"row {row} of {name} would be {ids.flat[row]}, but {target.table} has "
-            f"{count} rows. Keys count from 0{none}"
+            f"row {at if rows is None else rows[at]} of {name} would be {keys.flat[at]}, but "
+            f"{target.table} has {count} rows. Keys count from 0{none}"
         )
-    return target.positions_of(ids) if by_id is None else np.where(ids < 0, NO_ROW, by_id[ids])
+    return True
+
+
+def check_keys(
+    storage: Storage, column: Column, slots: list[NDArray[Any]], rows: NDArray[Any] | None = None
+) -> None:
+    """For the slots of a whole table, or of the rows with these ids."""
+    for leaf, keys in zip(kinds.leaves(column.kind), slots, strict=True):
+        if isinstance(leaf, KeyKind):
+            _check_range(storage, column.name, leaf, keys, rows=rows)
+
+
+def check_repeats(name: str, ids: NDArray[Any], slots: list[NDArray[Any]]) -> None:
+    """A row may be given twice, but only with one value."""
+    if (ids[1:] > ids[:-1]).all():
+        return
+    order = np.argsort(ids, kind="stable")
+    again = np.flatnonzero(ids[order[1:]] == ids[order[:-1]])
+    for slot in slots:
+        a, b = slot[order[again]], slot[order[again + 1]]
+        if (differs := (a != b) & ((a == a) | (b == b))).any():
+            row = ids[order[again[differs.argmax()]]]
+            raise DataError(f"row {row} of {name} is given two different values. Give it one")
+
+
+def read_rows(storage: Storage, column: ColumnData, ids: NDArray[Any]) -> list[NDArray[Any]]:
+    """Each slot's values on a few rows, without a copy of the rest."""
+    where, found = np.divmod(column.rows.positions_of(ids), BLOCK), []
+    for slot, place in enumerate(column.places):
+        values = place.values()[where]
+        is_set_key = slot in column.key_slots and (values != NO_ROW).any()
+        target = storage.target(column, slot) if is_set_key else None
+        found.append(values if target is None else target.ids_at(values))
+    return found
+
+
+def load_rows(
+    storage: Storage, column: ColumnData, ids: NDArray[Any], slots: list[NDArray[Any]]
+) -> None:
+    slots = [x.astype(place.dtype) for x, place in zip(slots, column.places, strict=True)]
+    check_repeats(column.name, ids, slots)
+    for slot, leaf in enumerate(kinds.leaves(column.kind)):
+        if isinstance(leaf, KeyKind):
+            slots[slot] = key_positions(storage, column.name, leaf, slots[slot])
+    where = np.divmod(column.rows.positions_of(ids), BLOCK)
+
+    def load() -> None:
+        for place, values in zip(column.places, slots, strict=True):
+            place.view()[where] = values
+        _changed(storage, column, is_complete=column.check_complete())
+
+    complete(load)
 
 
 def register_slots(data: NDArray[np.uint8], register: Register) -> list[NDArray[Any]]:
@@ -97,18 +165,11 @@ def read_global(storage: Storage, register: Register, kind: Kind) -> NDArray[Any
     return result[0, ...]
 
 
-def prepare_global(
-    storage: Storage, register: Register, kind: Kind, data: Any
-) -> Callable[[], None]:
-    slots = arrays.checked_slots(kind, data, (), register.name)
-
-    def load() -> None:
-        buffer = storage.register(register)
-        buffer.discard()
-        for view, value in zip(register_slots(buffer.data, register), slots, strict=True):
-            view[...] = value
-
-    return load
+def set_global(storage: Storage, register: Register, slots: list[NDArray[Any]]) -> None:
+    buffer = storage.register(register)
+    buffer.discard()
+    for view, value in zip(register_slots(buffer.data, register), slots, strict=True):
+        view[...] = value
 
 
 def copy(storage: Storage, source: ColumnData, target: ColumnData) -> None:

@@ -33,9 +33,11 @@ def target(width):
     return replace(host(), width=width)
 
 
-def cpu_store(width=None, threads=3, scatter=None):
+def cpu_store(width=None, threads=3, scatter=None, comm=None):
     """It has a chosen vector width, and uses its threads even on tiny tables."""
-    return Store(CpuDevice(threads, target(width or host().width), grain=1, scatter=scatter))
+    return Store(
+        CpuDevice(threads, target(width or host().width), grain=1, scatter=scatter), comm=comm
+    )
 
 
 def driver_of(gpu):
@@ -47,10 +49,10 @@ def waiting_store(device, threads=None):
     return Store(device, synchronous=True) if device in GPUS else Store(device, threads=threads)
 
 
-def eager_store(device, width=None, threads=3, scatter=None, *, synchronous=True):
+def eager_store(device, width=None, threads=3, scatter=None, *, synchronous=True, comm=None):
     """It treats tiny tables like large ones. Only "cpu" heeds `width`, `threads` and `scatter`."""
     if device == "python":
-        return Store(device)
+        return Store(device, comm=comm)
     if device in GPUS:
-        return Store(GpuDevice(driver_of(device), eager=True, synchronous=synchronous))
-    return cpu_store(int(device.removeprefix("cpu") or 0) or width, threads, scatter)
+        return Store(GpuDevice(driver_of(device), eager=True, synchronous=synchronous), comm=comm)
+    return cpu_store(int(device.removeprefix("cpu") or 0) or width, threads, scatter, comm)

@@ -1,0 +1,262 @@
+"""Talks to the other ranks, and makes sure that none of them waits for ever.
+
+Every call that communicates opens with a roll call, which has the same form whatever the call is.
+So ranks that go different ways, or exit, meet there and are told. After it they are in lockstep,
+and an error that they have not agreed on aborts the job.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from relalg.staging.errors import DataError, DeviceError, RelalgError
+
+_T = TypeVar("_T")
+Columns = list[NDArray[Any]]
+"""Arrays of one length, with a part of each item in each."""
+_LEAVING = "exiting"
+_TAGS = 32767  # the least that MPI promises
+_channels: list[Channel] = []
+_process = os.getpid()
+
+
+def channel_of(comm: object) -> Channel:
+    """Stores on one communicator share a channel, so a rank that picks the wrong store is heard."""
+    if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+        raise DeviceError(f"comm is a communicator of mpi4py, such as MPI.COMM_WORLD, not {comm!r}")
+    found = comm.Get_attr(_attribute())
+    if not isinstance(found, Channel):
+        found = Channel(comm.Dup())
+        comm.Set_attr(_attribute(), found)
+        _channels.append(found)
+    return found
+
+
+class Channel:
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
+        self.tag = 0  # it changes when messages are abandoned, so that they match no later receive
+        self._abandoned: list[object] = []
+
+    @contextlib.contextmanager
+    def lockstep(self) -> Iterator[None]:
+        """Others will wait for this rank, so it may leave only by an error that all raise."""
+        try:
+            yield
+        except BaseException as error:
+            self.give_up(error)
+
+    def give_up(self, error: BaseException) -> NoReturn:
+        if getattr(error, "_is_on_all_ranks", False) or self.size == 1:
+            raise error
+        traceback.print_exception(error)
+        _abort()
+
+    def agree(self, what: str, digest: int = 0, history: int = 0, *, flag: bool = False) -> bool:
+        """Take a roll call, and say whether any rank raised its flag."""
+        return RollCall(self, what, digest, history, flag=flag).finish()
+
+    def share(self, error: BaseException | None, order: int = 0) -> NoReturn:
+        """Some rank has failed. Raise on all the error that is first in `order`."""
+        kind = type(error) if type(error).__module__ == "relalg" else None
+        text = str(error) if kind else f"{type(error).__name__}: {error}"
+        told = self.comm.allgather(error and (order, self.rank, kind, text))
+        _, rank, kind, text = min(filter(None, told), key=lambda report: report[:2])
+        if not all(report and report[2:] == (kind, text) for report in told):
+            text += f"\nThis happened on rank {rank}."
+        raise on_all_ranks((kind or DeviceError)(text)) from (error if kind is None else None)
+
+    def together(self, attempt: Callable[[], _T]) -> _T:
+        """In lockstep, do something that may fail on some ranks, and then fails on all."""
+        try:
+            result = attempt()
+        except Exception as error:
+            self.any([True])
+            self.share(error)
+        if self.any([False])[0]:
+            self.share(None)
+        return result
+
+    def any(self, flags: Sequence[bool | np.bool_]) -> list[bool]:
+        return [bool(count) for count in self.sum(flags)]
+
+    def sum(self, numbers: Any) -> NDArray[np.int64]:
+        totals = np.array(numbers, np.int64)
+        self.comm.Allreduce(MPI.IN_PLACE, totals, MPI.SUM)
+        return totals
+
+    def counts(self, count: int) -> NDArray[np.int64]:
+        """Each rank's number."""
+        found = np.empty(self.size, np.int64)
+        self.comm.Allgather(np.array([count], np.int64), found)
+        return found
+
+    def joined(self, columns: Columns) -> Columns:
+        """All ranks' items, end to end."""
+        ours, counts = _records(columns), self.counts(len(columns[0]))
+        found, item = np.empty(counts.sum(), ours.dtype), _item(ours.itemsize)
+        self.comm.Allgatherv([ours.view(np.uint8), item], [found.view(np.uint8), counts, item])
+        return _columns(found)
+
+    def abandon(self, requests: Sequence[MPI.Request], buffers: object) -> None:
+        """Messages that will never be matched. MPI may go on using their memory."""
+        for request in filter(None, requests):
+            request.Cancel()
+            request.Free()
+        self._abandoned.append(buffers)
+
+    def confusion(self, what: str, digest: int, history: int) -> RelalgError:
+        """After a roll call that failed."""
+        self.tag = (self.tag + 1) % _TAGS
+        calls = self.comm.allgather((what, digest, history))
+        part, other = next(
+            (part, rank)
+            for part in (0, 2, 1)
+            for rank, call in enumerate(calls)
+            if call[part] != calls[0][part]
+        )
+        advice = "Every rank must make the same calls on a store, in the same order"
+        if part == 0:
+            text = f"rank 0 is {calls[0][0]}, but rank {other} is {calls[other][0]}. {advice}"
+        elif part == 1:
+            text = f"ranks 0 and {other} have different data while {what}. All ranks must give the "
+            text += "same. For data of which each has a part, use store.load_part"
+        else:
+            text = f"ranks 0 and {other} have run different launches on this store, or given them "
+            text += f"different arguments, so its data can no longer be used. {advice}"
+        return on_all_ranks(DataError(text))
+
+
+class RollCall:
+    """Asks whether all ranks are making the same call, on the same data, with the same past."""
+
+    def __init__(
+        self, channel: Channel, what: str, digest: int, history: int, *, flag: bool = False
+    ) -> None:
+        self._channel, self._call = channel, (what, digest, history)
+        name = zlib.crc32(what.encode(errors="replace"))
+        self._words = np.array([name, digest, history, -name, -digest, -history, flag], np.int64)
+        self.request = channel.comm.Iallreduce(MPI.IN_PLACE, self._words, MPI.MAX)
+
+    def finish(self) -> bool:
+        self.request.Wait()
+        a, b, c, least_a, least_b, least_c, flag = self._words.tolist()
+        # A rank that raises its flag may have no digest to give.
+        if a + least_a or (b + least_b and not flag) or c + least_c:
+            raise self._channel.confusion(*self._call)
+        return bool(flag)
+
+
+class Errand:
+    """Takes each of some items to a rank, and can bring an answer back for each."""
+
+    def __init__(self, channel: Channel, ranks: NDArray[Any]) -> None:
+        small = ranks.astype(np.uint16) if channel.size <= 2**16 else ranks  # for a radix sort
+        self._comm, self._order = channel.comm, np.argsort(small, kind="stable")
+        self.sent = np.bincount(ranks, minlength=channel.size).astype(np.int64)
+        self.received = np.empty_like(self.sent)
+        self._comm.Alltoall(self.sent, self.received)
+
+    def in_order(self, values: NDArray[Any]) -> NDArray[Any]:
+        """By the rank that they go to."""
+        return values.take(self._order)
+
+    def there(self, *columns: NDArray[Any]) -> Columns:
+        """What all ranks send here, by rank."""
+        return _columns(self._trade(self.in_order(_records(columns)), self.sent, self.received))
+
+    def back(self, *answers: NDArray[Any]) -> Columns:
+        by_rank = self._trade(_records(answers), self.received, self.sent)
+        found = np.empty_like(by_rank)
+        found[self._order] = by_rank
+        return _columns(found)
+
+    def _trade(
+        self, ours: NDArray[Any], sent: NDArray[Any], received: NDArray[Any]
+    ) -> NDArray[Any]:
+        found, item = np.empty(received.sum(), ours.dtype), _item(ours.itemsize)
+        self._comm.Alltoallv(
+            [ours.view(np.uint8), sent, item], [found.view(np.uint8), received, item]
+        )
+        return found
+
+    def senders(self) -> NDArray[np.int64]:
+        return np.repeat(np.arange(len(self.received)), self.received)
+
+
+def on_all_ranks(error: RelalgError) -> RelalgError:
+    """Mark an error that every rank is raising at the same point."""
+    vars(error)["_is_on_all_ranks"] = True
+    return error
+
+
+def _records(columns: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """So that they travel in one message."""
+    found = np.empty(len(columns[0]), [(str(i), x.dtype) for i, x in enumerate(columns)])
+    for i, column in enumerate(columns):
+        found[str(i)] = column
+    return found
+
+
+def _columns(records: NDArray[Any]) -> Columns:
+    return [records[name] for name in records.dtype.names or ()]
+
+
+@functools.cache
+def _item(size: int) -> MPI.Datatype:
+    """MPI counts in 32 bits, which is enough for rows but not for their bytes."""
+    return MPI.BYTE.Create_contiguous(size).Commit()
+
+
+@functools.cache
+def _attribute() -> int:
+    """With the first store, take charge of how this process ends."""
+    earlier = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
+        try:
+            earlier(kind, error, at)
+        finally:
+            if _is_running() and MPI.COMM_WORLD.Get_size() > 1:
+                _abort()
+
+    sys.excepthook = report
+    atexit.register(_leave)
+    return MPI.Comm.Create_keyval()
+
+
+def _is_running() -> bool:
+    return os.getpid() == _process and not MPI.Is_finalized()
+
+
+def _abort() -> NoReturn:
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    MPI.COMM_WORLD.Abort(1)
+
+
+def _leave() -> None:
+    """Answer every roll call until the others exit too."""
+    if not _is_running():
+        return
+    calls = {channel: RollCall(channel, _LEAVING, 0, 0) for channel in _channels}
+    while calls:
+        channel = list(calls)[MPI.Request.Waitany([call.request for call in calls.values()])]
+        try:
+            calls.pop(channel).finish()
+        except DataError:
+            calls[channel] = RollCall(channel, _LEAVING, 0, 0)

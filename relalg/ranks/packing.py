@@ -1,0 +1,99 @@
+"""Copies values between a rank's tables and the bytes of its messages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.memory import BLOCK, Buffer
+from relalg.ranks.holdings import Holdings
+from relalg.ranks.ids import Ids
+from relalg.staging import ir
+from relalg.staging.operations import identity
+from relalg.staging.types import Column, Scalar, stored_as
+
+COMBINE: dict[ir.Reduction, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def neutral(reduction: ir.Reduction, kind: Scalar) -> Any:
+    """Adding it leaves even the sign of a zero alone."""
+    value = identity(reduction, kind)
+    return -value if reduction == "add" and kind.is_float else value
+
+
+class Batch(NamedTuple):
+    """Some rows of a field. A row may come several times, in the order of the ranks."""
+
+    column: Column
+    ids: Ids
+    places: dict[int, NDArray[Any]]  # by slot: where each row's value is, counting such values
+    reduction: ir.Reduction | None
+
+
+class _Move(NamedTuple):
+    buffer: Buffer
+    kind: Scalar
+    reduction: ir.Reduction | None
+    stored: NDArray[np.intp]
+    packed: NDArray[np.intp]
+
+
+class Packer:
+    """It follows the rows when the local store moves them, or packs their fields anew."""
+
+    def __init__(
+        self, holdings: Holdings, batches: Sequence[Batch], data: NDArray[np.uint8]
+    ) -> None:
+        self._holdings, self._batches, self._data = holdings, batches, data
+        self._epoch, self._found = -1, list[_Move]()
+
+    def _moves(self) -> list[_Move]:
+        """One for all the slots of a type that share a buffer."""
+        holdings = self._holdings
+        if self._epoch != holdings.storage.epoch:
+            found: dict[tuple[Buffer, Scalar, ir.Reduction | None], list[Any]] = {}
+            for column, ids, places, reduction in self._batches:
+                positions = holdings.positions(holdings.of(column.table), ids).astype(np.intp)
+                block, lane = np.divmod(positions, BLOCK)
+                for slot, packed in places.items():
+                    place = holdings.storage.places(column)[slot]
+                    (offset, stride, lanes), size = place.packing, place.dtype.itemsize
+                    at = (
+                        block * BLOCK * stride
+                        + offset * lanes
+                        + lane * (size if lanes > 1 else stride)
+                    )
+                    key = place.buffer, stored_as(column.slots[slot]), reduction
+                    found.setdefault(key, []).append((at // size, packed))
+            self._found = [_Move(*key, *np.concatenate(x, axis=1)) for key, x in found.items()]
+            self._epoch = holdings.storage.epoch
+        return self._found
+
+    def pack(self) -> None:
+        for buffer, kind, _, stored, packed in self._moves():
+            self._data.view(kind.dtype)[packed] = buffer.read().view(kind.dtype).take(stored)
+
+    def unpack(self) -> None:
+        for buffer, kind, reduction, stored, packed in self._moves():
+            values, target = self._data.view(kind.dtype).take(packed), buffer.data.view(kind.dtype)
+            if reduction is None:
+                target[stored] = values
+            else:
+                with np.errstate(all="ignore"):
+                    COMBINE[reduction].at(target, stored, values)
+
+    def clear(self) -> None:
+        for buffer, kind, reduction, stored, _ in self._moves():
+            assert reduction is not None
+            buffer.data.view(kind.dtype)[stored] = neutral(reduction, kind)

@@ -1,0 +1,161 @@
+"""Finds out, just before a launch, which cells it will `locate`.
+
+A scout is the kernel with its effects taken out. It notes the bounds of the cells that it locates,
+and a row stops at the first that lies outside the window, since what is there is not yet known.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relalg.ranks.holdings import integers
+from relalg.ranks.ids import NONE, Ids, flattened
+from relalg.ranks.localising import Lines, number
+from relalg.ranks.needs import Needs
+from relalg.ranks.shares import Share
+from relalg.staging import ir
+from relalg.staging.passes.dead import drop_dead
+from relalg.staging.passes.promote import promote_own_fields
+from relalg.staging.passes.rebuild import rebuild
+from relalg.staging.passes.share import share_values
+from relalg.staging.types import NO_ROW, Register, Scalar, Table
+
+_FAR = 2**31 - 1
+
+
+class Window:
+    """The box of a grid's cells that this rank's rows of some table may locate.
+
+    A periodic axis counts from `base`, across from the rank's own cells, so that they are in one
+    piece with those around them.
+    """
+
+    def __init__(self, share: Share) -> None:
+        self._shape, self.version = share.whole.shape, 0
+        axes = zip(share.shadows, share.table.periodic, strict=True)
+        middles = [(np.flatnonzero(s).mean(), len(s)) if p and s.any() else (0, 1) for s, p in axes]
+        self.base = [(int(middle) - size // 2) % size for middle, size in middles]
+        self.close()
+
+    def close(self) -> None:
+        self.low, self.high = [_FAR] * len(self._shape), [-1] * len(self._shape)
+        self.version += 1
+
+    def has(self, low: Sequence[int], high: Sequence[int]) -> bool:
+        return all(map(int.__le__, [*self.low, *high], [*low, *self.high]))
+
+    def widen(self, low: Sequence[int], high: Sequence[int], margin: int) -> None:
+        """Every rank must call it, even one that has missed nothing."""
+        self.version += 1
+        for axis, size in enumerate(self._shape) if not self.has(low, high) else ():
+            self.low[axis] = max(min(self.low[axis], low[axis] - margin), 0)
+            self.high[axis] = min(max(self.high[axis], high[axis] + margin), size - 1)
+
+    def ids(self) -> Ids:
+        if self.high[0] < 0:
+            return NONE
+        spans = zip(self.low, self.high, self.base, self._shape, strict=True)
+        axes = [np.sort((np.arange(a, b + 1) + base) % size) for a, b, base, size in spans]
+        return flattened(axes, self._shape)
+
+    def numbers(self) -> list[int]:
+        return [x for axis in zip(self.base, self.low, self.high, strict=True) for x in axis]
+
+
+class Scout:
+    """Its programs take each window's `numbers` after the kernel's own."""
+
+    def __init__(self, program: ir.Program, needs: Needs) -> None:
+        self._program, self._located = program, dict.fromkeys(needs.located)
+        axes = [(grid, axis) for grid in needs.windows for axis in range(len(grid.periodic))]
+        self._axes = {x: tuple(ir.Input(Scalar.I32) for _ in range(3)) for x in axes}
+        slots = (Scalar.I32,) * len(axes)
+        self.lows = Register("the first cells", slots, (np.int32(_FAR),) * len(axes))
+        self.highs = Register("the last cells", slots, (np.int32(-1),) * len(axes))
+        self.home = integers("the cell of each row", program.table)  # its id, plus one
+        self.guide = next(filter(_varies, needs.located), None)
+        self.stops = False
+        if any(isinstance(node, ir.Cell) for node in ir.walk(self.program(homes=False).body)):
+            self.stops = True
+
+    def program(self, *, homes: bool) -> ir.Program:
+        """With `homes`, it also notes where each row's `guide` is."""
+        end, body = ir.Label(), self._program.body
+        last = max(
+            i for i, top in enumerate(body) if any(n in self._located for n in ir.walk((top,)))
+        )
+
+        def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+            lines, leave = Lines(), ((ir.Leave(end),), ())
+            match node:
+                case ir.Cell() if original in self._located:
+                    outside = self._note(lines, node, homes=homes and original is self.guide)
+                    lines += [ir.If(args=(outside,), blocks=leave)] if self.stops else []
+                case ir.Require(args=(key,)):
+                    is_none = lines.op("eq", key, ir.Const(key.type, NO_ROW))
+                    lines.append(ir.If(args=(is_none,), blocks=leave))
+                    lines.op("select", is_none, key, key)
+                    return lines
+                case ir.Fail():
+                    return [ir.Leave(end)]
+                case ir.Print() | ir.StoreGlobal():
+                    return []
+                case ir.Store() if node.reduction:
+                    return []
+            return [*lines, node]
+
+        start = dataclasses.replace(self._program, body=body[: last + 1])
+        program = promote_own_fields(rebuild(start, replace))
+        body = rebuild(program, lambda _, node: [] if self._is_a_write(node) else [node]).body
+        given = (*program.parameters, *(x for inputs in self._axes.values() for x in inputs))
+        scope = ir.Scope(end, blocks=(body,))
+        program = ir.Program(f"{program.name} (scout)", program.row, given, (scope,))
+        return drop_dead(share_values(drop_dead(program)))
+
+    def _is_a_write(self, node: ir.Node) -> bool:
+        return isinstance(node, ir.Store) and node.column is not self.home
+
+    def _note(self, lines: Lines, cell: ir.Cell, *, homes: bool) -> ir.Value:
+        """Give whether the cell is outside its window."""
+        grid, tests = ir.table_of(cell), list[ir.Value]()
+        flat: ir.Value = number(0)
+        for axis, x in enumerate(cell.args):
+            slot, (base, low, high) = list(self._axes).index((grid, axis)), self._axes[grid, axis]
+            size = lines.value(ir.Extent(Scalar.I32, grid, axis))
+            if grid.periodic[axis]:
+                inside, moved = lines.wrapped(x, number(0), size), lines.wrapped(x, base, size)
+            else:
+                last = lines.cast(lines.op("sub", size, number(1)), x.type)
+                clamped = lines.op("minimum", lines.op("maximum", x, number(0, x.type)), last)
+                inside = moved = lines.cast(clamped, Scalar.I32)
+            lines.append(ir.StoreGlobal(self.lows, slot, "minimum", args=(moved,)))
+            lines.append(ir.StoreGlobal(self.highs, slot, "maximum", args=(moved,)))
+            tests += lines.op("lt", moved, low), lines.op("lt", high, moved)
+            flat = lines.op("add", lines.op("mul", flat, size), inside)
+        if homes:
+            home = self._program.row, lines.op("add", flat, number(1))
+            lines.append(ir.Store(self.home, 0, "maximum", args=home))
+        while len(tests) > 1:
+            tests.append(lines.op("or", tests.pop(), tests.pop()))
+        return tests[0]
+
+    def spans(self, values: Sequence[Any]) -> dict[Table, list[int]]:
+        """The values of `lows` or `highs`, by grid."""
+        found: dict[Table, list[int]] = {}
+        for (grid, _), value in zip(self._axes, values, strict=True):
+            found.setdefault(grid, []).append(int(value))
+        return found
+
+
+def _varies(cell: ir.Cell) -> bool:
+    """Whether it may be another for each row."""
+    seen, pending = set[ir.Value](), list(cell.args)
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            pending += value.args
+    return any(isinstance(value, ir.Load | ir.Read | ir.RowId) for value in seen)
