@@ -33,14 +33,16 @@ def has_side(t: Any, a: Any, b: Any) -> Any:
     return any(x == a and y == b for x, y in sides(t))
 
 
-def _apex(a: Any, b: Any) -> Any:
-    """The third corner of the triangle that runs from a to b; a itself if there is none."""
-    found = a
+def _apexes(a: Any, b: Any) -> tuple[Any, Any]:
+    """The third corners of the triangles that run from a to b, and back. Else a, and b."""
+    left, right = a, b
     for t in a.tris & b.tris:
         for i in range(3):
             if t.v[i] == a and t.v[(i + 1) % 3] == b:
-                found = t.v[(i + 2) % 3]
-    return found
+                left = t.v[(i + 2) % 3]
+            if t.v[i] == b and t.v[(i + 1) % 3] == a:
+                right = t.v[(i + 2) % 3]
+    return left, right
 
 
 def is_border_edge(a: Any, b: Any) -> Any:
@@ -84,7 +86,8 @@ def _between(a: Any, b: Any, share: Any) -> Any:
 
 
 def split(a: Any, b: Any, share: Any) -> Any:
-    if _apex(a, b) == _apex(b, a):  # two triangles back to back would share their new edges
+    left, right = _apexes(a, b)
+    if left == right:  # two triangles back to back would share their new edges
         abort()
     middle = _between(a, b, share)
     for t in a.tris & b.tris:
@@ -138,7 +141,7 @@ def _spoils(a: Any, b: Any, is_tail_out: Any, is_head_out: Any) -> Any:
 
 def flip(a: Any, b: Any, guard: Callable[[Any, Any, Any, Any], None] | None = None) -> None:
     """`guard` is given the positions of the ends, and of the apexes to the left and the right."""
-    c, d = _apex(a, b), _apex(b, a)
+    c, d = _apexes(a, b)
     if c in (a, d) or d == b:
         abort()
     if guard is not None:

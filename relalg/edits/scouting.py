@@ -26,7 +26,8 @@ class Scout:
 
     def __init__(self, c: Code, books: Books, needs: Needs, table: Table) -> None:
         self._c, self._books, self._table = c, books, table
-        self._listings = [books.listing(inverse) for inverse, _ in needs.inverses]
+        # The others are seldom walked to their ends.
+        self._listings = [books.listing(x) for x, is_queried in needs.inverses if is_queried]
         used = [column for part in needs.parts for column in part.effects.columns]
         listed = [column for each in self._listings for column, _ in each.inverse.keys]
         self._columns = list(dict.fromkeys([*used, *listed]))

@@ -20,6 +20,8 @@ from relalg.staging.errors import RelalgError
 from relalg.staging.source import Position
 from relalg.staging.types import NO_ROW, Column, Scalar, Table
 
+_AHEAD = 24  # how far down the free stack a position is fetched
+
 
 class Problem(NamedTuple):
     error: type[RelalgError]
@@ -107,12 +109,20 @@ class Transaction:
         c, (_, _, top, birth) = self.c, self._supplies[table]
         top.set(top.get() - 1)
         row = c.load(self.books.free(table), top.get())
+        self._warm(table, c.load(self.books.free(table), (top.get() - _AHEAD).max(0)))
         c.store(self.books.records(table), row, birth.get(), 0, 0)
         birth.set(birth.get() + 1)
         for column in self.columns[table]:
             blank = [NO_ROW if isinstance(kind, Table) else 0 for kind in column.slots]
             c.store(column, row, *(blank if source is None else c.loads(column, source)))
         return row
+
+    def _warm(self, table: Table, row: X) -> None:
+        """Stores land in order, so one that misses the cache would hold up all after it."""
+        for column in (self.books.records(table), *self.columns[table]):
+            self.c.prefetch(column, row)
+        for listing in self.books.held_by(table):
+            self.c.prefetch(self.books.links(listing), row << listing.shift)
 
     def delete(self, table: Table, row: X) -> None:
         with self.c.when(~self.is_gone(table, row)):

@@ -67,6 +67,7 @@ class TableData:
             )
         self.columns = weakref.WeakKeyDictionary[Column, "ColumnData"]()
         self._row_ids: Buffer | Deferred | None = None
+        self._is_plain = True  # positions are ids, as in a table that has only gained rows
         self.orders = 0  # how often it has been given one
         self.patience: int | None = None  # rows that launches must visit before holes are closed
         self.pinned = bool(table.periodic)  # its order must stay the host's
@@ -168,6 +169,9 @@ class TableData:
     def set_order(self, row_ids: Buffer | Deferred | None) -> None:
         self._row_ids, self._masks, self._positions = row_ids, None, None
         self.orders, self.patience = self.orders + 1, None
+        self._is_plain = row_ids is None or (
+            isinstance(row_ids, Buffer) and _counts_up(row_ids, self.count)
+        )
         if not isinstance(row_ids, Deferred):
             self.capacity = whole_blocks(self.count) if self.order is None else len(self.order)
 
@@ -175,7 +179,7 @@ class TableData:
         """Row ids for positions. `NO_ROW` stays."""
         if self.pitch:
             ids = positions - positions // self.pitch * (self.pitch - self.shape[-1])
-        elif self.order is not None:
+        elif not self._is_plain and self.order is not None:
             ids = self.order[positions]
         else:
             return positions
@@ -187,7 +191,7 @@ class TableData:
             padding = self.pitch - self.shape[-1]
             ids = ids.astype(np.int32, copy=False)
             return np.asarray(ids + np.maximum(ids, 0) // max(self.shape[-1], 1) * padding)
-        if self.order is None:
+        if self._is_plain or self.order is None:
             return ids
         if self._positions is None:
             self._positions = inverted(self.order, self.count)
@@ -202,7 +206,7 @@ class TableData:
         """An array by position, shaped (blocks, BLOCK), as the host sees it. It may be a view."""
         if self.pitch and self.count:
             return stored.reshape(*self.shape[:-1], self.pitch)[..., : self.shape[-1]]
-        if self.order is None:
+        if self._is_plain or self.order is None:
             return stored.reshape(-1)[: self.count].reshape(self.shape)
         result = np.empty(self.count + 1, stored.dtype)
         result[self.order.reshape(stored.shape)] = stored  # the holes land on the spare last row
@@ -257,6 +261,11 @@ class TableData:
             masks = np.packbits(chosen, bitorder="little").view(np.uint16)
         blocks = np.flatnonzero(masks).astype(np.int32)
         return Selection(blocks, masks[blocks])
+
+
+def _counts_up(row_ids: Buffer, count: int) -> bool:
+    order = row_ids.read().view(np.int32)[:count]
+    return bool(count and order[0] == 0 and (order[1:] > order[:-1]).all())
 
 
 def _put_lines(blocks: NDArray[Any], values: NDArray[Any], length: int) -> None:
