@@ -51,6 +51,10 @@ class Outline(Storage):
     def register(self, register: Register) -> Buffer:
         return self._local.register(register)
 
+    def uses(self, target: Column | Register) -> bool:
+        is_field = isinstance(target, Column) and self._team.holdings.is_used(target)
+        return is_field or (isinstance(target, Register) and self._local.uses(target))
+
     def keys(self, column: Column, slot: int, ids: NDArray[Any] | None = None) -> NDArray[Any]:
         return self._team.data.read_slots(column, ids, [slot])[0].reshape(-1)
 

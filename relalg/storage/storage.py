@@ -120,6 +120,11 @@ class Storage:
                 buffer.data[8 * slot :].view(value.dtype)[0] = value
         return self._registers[register]
 
+    def uses(self, target: Column | Register) -> bool:
+        if isinstance(target, Register):
+            return target in self._registers
+        return target.table in self.tables and target in self.tables[target.table].columns
+
     def target(self, column: ColumnData, slot: int) -> TableData | None:
         """The table that a key leads to. None before any key or kernel has needed it."""
         declared = column.slots[slot]
