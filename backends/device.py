@@ -32,6 +32,7 @@ class Device(ABC):
     name: str
     optimises: bool  # whether rows may be reordered, fields repacked and commands recorded for it
     forms: tuple[str, ...] = ()  # of code, besides the IR
+    has_own_memory = False
     spreads = False  # whether the turns of a `Spread` share one thread, as a vector
     is_eager = False  # for tests: optimise the smallest tables too
     scatter: str | None = None  # for tests: the scatter strategy to prefer

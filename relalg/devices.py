@@ -42,7 +42,7 @@ def open_device(
     return GpuDevice(driver, block_size and int(block_size), synchronous=synchronous)
 
 
-def shared_context(comm: object, opened: Callable[[int], Device]) -> Context:
+def shared_context(comm: object, device: object, opened: Callable[[int], Device]) -> Context:
     """For the ranks of a communicator. `opened` takes a rank's share of the threads."""
     if "mpi4py.MPI" not in sys.modules:  # importing it here would start MPI for nothing
         raise DeviceError(
@@ -51,4 +51,4 @@ def shared_context(comm: object, opened: Callable[[int], Device]) -> Context:
         )
     from relalg.ranks.opening import open_team
 
-    return open_team(comm, opened).context
+    return open_team(comm, device, opened).context

@@ -78,7 +78,7 @@ class Store:
             self._context = Context(opened(threads))
         else:
             self._context = shared_context(
-                comm, lambda n: opened(n if threads is None else threads)
+                comm, device, lambda n: opened(n if threads is None else threads)
             )
         self._comm = comm
         self._sets: dict[Table, Set[Any]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import tempfile
 import threading
@@ -44,6 +45,14 @@ def open_driver() -> Driver:
                 _opened.append(driver)
     _opened[0].queue.check_process()
     return _opened[0]
+
+
+def choose_gpu(turn: int) -> None:
+    """Deal a machine's GPUs to its processes, unless this one has left the first or opened it."""
+    runtime = _import_cupy().cuda.runtime
+    with contextlib.suppress(RuntimeError):  # opening the driver will say what is wrong
+        if not _opened and (count := runtime.getDeviceCount()) and runtime.getDevice() == 0:
+            runtime.setDevice(turn % count)
 
 
 def _import_cupy() -> Api:

@@ -27,7 +27,7 @@ _lowered = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Capabilities
 class GpuDevice(Device):
     """It serves one store. Tests make it `eager`, to reorder even the smallest tables."""
 
-    optimises = True
+    optimises = has_own_memory = True
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from relalg.ranks.holdings import Holdings
 from relalg.ranks.ids import Ids
 from relalg.ranks.packing import Batch, Packer
+from relalg.ranks.packing_gpu import GpuPacker
 from relalg.ranks.routes import Route
 from relalg.staging import ir
 from relalg.staging.types import Column, stored_as
@@ -50,7 +51,8 @@ class _Bag:
         words = np.zeros(size // _WORD, np.uint64)
         self.messages = {rank: words[part] for rank, part in bounds.items()}
         batches = [_batch(p, found) for p, found in zip(parcels, runs, strict=True) if found]
-        self.packer = Packer(holdings, batches, words.view(np.uint8))
+        packer = GpuPacker if holdings.local.device.has_own_memory else Packer
+        self.packer = packer(holdings, batches, words.view(np.uint8))
 
 
 def _batch(parcel: Parcel, runs: list[tuple[Ids, list[int]]]) -> Batch:

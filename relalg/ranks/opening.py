@@ -8,28 +8,30 @@ from collections.abc import Callable
 
 from relalg.backends.cpu.cores import default_threads
 from relalg.backends.device import Device
-from relalg.ranks.channel import Channel, channel_of
+from relalg.ranks.channel import channel_of
 from relalg.ranks.team import Team
 
 
-def open_team(comm: object, open_device: Callable[[int], Device]) -> Team:
+def open_team(comm: object, device: object, open_device: Callable[[int], Device]) -> Team:
     """`open_device` takes the number of threads that is this rank's share of its cores."""
     channel = channel_of(comm)
     with channel.lockstep():
         channel.agree("making a store")
-        sharers = _sharers(channel)
-        device = channel.together(lambda: open_device(_threads(sharers)))
-    return Team(channel, device)
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        everyone = channel.comm.allgather((socket.gethostname(), cores))
+        here = {r: x for r, (name, x) in enumerate(everyone) if name == everyone[channel.rank][0]}
 
+        def opened() -> Device:
+            if device == "cuda":
+                from relalg.backends.cuda.driver import choose_gpu
 
-def _sharers(channel: Channel) -> int:
-    """How many ranks may run on this one's cores."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-    name = socket.gethostname()
-    everyone = channel.comm.allgather((name, cores))
-    return sum(other == name and not cores.isdisjoint(theirs) for other, theirs in everyone)
+                choose_gpu(list(here).index(channel.rank))
+            return open_device(_threads(sum(not cores.isdisjoint(x) for x in here.values())))
+
+        return Team(channel, channel.together(opened))
 
 
 def _threads(sharers: int) -> int:
+    """For one of so many ranks that may run on the same cores."""
     is_chosen = os.environ.get("RELALG_THREADS", "").strip()
     return default_threads() if is_chosen else max(default_threads() // sharers, 1)

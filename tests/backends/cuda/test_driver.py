@@ -166,6 +166,18 @@ def test_another_current_gpu_is_left_current(driver, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
+@pytest.mark.parametrize(("turn", "current", "chosen"), [(1, 0, [1]), (5, 0, [2]), (1, 2, [])])
+def test_ranks_take_a_machines_gpus_in_turn(monkeypatch, turn, current, chosen):
+    runtime, calls = cupy.cuda.runtime, []
+    monkeypatch.setattr(cuda, "_import_cupy", lambda: cupy)
+    monkeypatch.setattr(cuda, "_opened", [])
+    monkeypatch.setattr(runtime, "getDeviceCount", lambda: 3)
+    monkeypatch.setattr(runtime, "getDevice", lambda: current)
+    monkeypatch.setattr(runtime, "setDevice", calls.append)
+    cuda.choose_gpu(turn)
+    assert calls == chosen
+
+
 def test_ctrl_c_ends_a_wait_and_not_the_work(driver, monkeypatch):
     memory, main = driver.allocate(4), threading.get_ident()
     driver.launch(append(memory, 1))
