@@ -169,9 +169,11 @@ def kernel_times(triangles, launch, result):
     """Seconds for each launch, in turns: on an edited mesh, and on its arrays in a new store."""
     store, mesh = worn(triangles, launch)
     other, fresh = editable(store[Vertices.pos], store[Tris.v])
-    store[result] = 0
     times = np.array([[timed(launch, x)[0] for x in (mesh, fresh)] for _ in range(LAUNCHES)])
-    np.testing.assert_allclose(store[result], other[result], atol=1e-4)
+    store[result] = other[result] = 0
+    launch(mesh)
+    launch(fresh)
+    np.testing.assert_allclose(store[result], other[result], atol=1e-6)
     return times
 
 
