@@ -70,7 +70,10 @@ def tailor(
         if passed:
             program, effects = _variant(program, passed, partial(drop_checks, program, passed))
         program, effects = _variant(program, complete, partial(trust_keys, program, complete))
-        if ids is None and (key := _gathering_key(context, program)):
+        key = _gathering_key(context, program) if ids is None else None
+        if ids is not None and (found := _gathered_part(context, program, ids)):
+            key, ids = found
+        if key is not None:
             program, effects = _variant(program, key, partial(gather, program, key))
         locality.order_sources(storage, links)
         layouts.pack_gathered(storage, effects)
@@ -121,6 +124,24 @@ def _gathering_key(context: Context, program: ir.Program) -> Inverse | None:
         if (pays or device.scatter) and try_slicing(storage, inverse, padding=padding, firm=False):
             return inverse
     return None
+
+
+def _gathered_part(
+    context: Context, program: ir.Program, ids: NDArray[np.int64]
+) -> tuple[Inverse, NDArray[np.int64]] | None:
+    """The key that a table is sliced by, and some of its targets, if a subset is all that they
+    hold."""
+    storage, source = context.storage, context.storage.rows(program.table)
+    slicing = storage.slicings.get(source)
+    if slicing is None or context.device.scatter not in (None, "gather"):
+        return None
+    if slicing.inverse not in gatherable(program):
+        return None
+    keys = storage.keys(*slicing.inverse.keys[0])
+    is_chosen = np.zeros(slicing.target.count + 1, bool)  # the last is for None
+    is_chosen[keys[ids]] = True
+    is_closed = not is_chosen[-1] and np.count_nonzero(is_chosen[keys]) == len(ids)
+    return (slicing.inverse, np.flatnonzero(is_chosen)) if is_closed else None
 
 
 def task_of(

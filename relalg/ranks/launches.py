@@ -18,7 +18,7 @@ from relalg.ranks.channel import RollCall
 from relalg.ranks.localising import Localiser
 from relalg.ranks.mail import Parcel
 from relalg.ranks.needs import Needs
-from relalg.ranks.schedules import Schedule
+from relalg.ranks.schedules import Part, Schedule
 from relalg.ranks.scouting import Scout
 from relalg.ranks.totals import Totals
 from relalg.staging import ir
@@ -139,7 +139,7 @@ class TeamPlan:
             self.prepare(self._digest)
         holdings, schedule = self._holdings, self.schedule
         text = explain(
-            holdings.local, self._study.code.fit(holdings)[0], schedule.local_ids("all"), code
+            holdings.local, self._study.code.fit(holdings)[0], schedule.local_ids(), code
         )
         return text if code is not None else "\n".join([text, *schedule.describe()])
 
@@ -177,7 +177,7 @@ class TeamPlan:
         restore = self._backup() if self._unsure else None
         errors: list[Exception] = []
 
-        def run(part: str) -> None:
+        def run(part: Part) -> None:
             try:
                 schedule.run(code, part, numbers)
                 if closes:

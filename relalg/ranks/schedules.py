@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,12 @@ from relalg.ranks.mail import Mail, Parcel
 from relalg.ranks.needs import Needs
 from relalg.ranks.routes import Routes
 from relalg.ranks.scouting import Window
+from relalg.staging.stage import Staged
 from relalg.staging.stencils import Follow
 from relalg.staging.types import NO_ROW, Column, Table
+from relalg.tailor import tailor
 
+Part = Literal["all", "inside", "border"]
 _MOST_GIVEN = 64  # rows that have been arguments, and whose ghosts are kept
 _FEWEST_INSIDE = 2048  # rows: with fewer, a second launch costs more than the wait that it hides
 
@@ -47,7 +50,8 @@ class Schedule:
         self.homebound: list[Parcel] = []
         self._far_keys: list[Column] = []  # those that it uses on ghosts
         self._mails: dict[tuple[Parcel, ...], Mail] = {}
-        self._plans: dict[tuple[Localiser, str], tuple[Plan, Ids | None, list[int]]] = {}
+        self._plans: dict[tuple[Localiser, Part], tuple[Plan, Ids | None, list[int]]] = {}
+        self._split: dict[Part, Ids] = {}
         self.is_bound = False
 
     def _premises_now(self) -> Hashable:
@@ -114,7 +118,7 @@ class Schedule:
         return self.ghosts.held.get(holding.table, NONE) if is_current else NONE
 
     def unbind(self) -> None:
-        self._plans, self._mails, self.is_bound = {}, {}, False
+        self._plans, self._mails, self._split, self.is_bound = {}, {}, {}, False
 
     def describe(self) -> list[str]:
         channel, count = self._holdings.channel, len(self.ghosts.border)
@@ -141,19 +145,31 @@ class Schedule:
         fewest = 1 if self._holdings.local.device.is_eager else _FEWEST_INSIDE
         return len(self.ghosts.border) > 0 and count - len(self.ghosts.border) >= fewest
 
-    def local_ids(self, part: str) -> Ids | None:
-        """Of "all" the rows, the "border" or the "inside". None for the whole local table."""
-        ids = self.ghosts.border if part == "border" else self.rows()
-        if part == "inside":
-            ids = ids[find(self.ghosts.border, ids) < 0]
-        is_whole = len(ids) == self._holdings.storage.rows(self._holding.table).count
-        return None if is_whole else np.sort(self._holding.local(ids))
+    def local_ids(self) -> Ids | None:
+        """None for the whole local table."""
+        ids, count = self.rows(), self._holdings.storage.rows(self._holding.table).count
+        return None if len(ids) == count else np.sort(self._holding.local(ids))
 
-    def run(self, code: Localiser, part: str, numbers: Sequence[Any]) -> None:
+    def _halves(self, staged: Staged) -> dict[Part, Ids]:
+        """Where a scatter is gathered by a key, all the holders of a row go into one half."""
+        holdings, ids = self._holdings, self.local_ids()
+        is_border = np.zeros(holdings.storage.rows(self._holding.table).count, bool)
+        is_border[self._holding.local(self.ghosts.border)] = True
+        task = tailor(holdings.local, staged, ids)
+        if task.program.table is not staged.program.table:
+            keys = holdings.storage.keys(*task.effects.own_inverses[0].keys[0])
+            is_border = find(merged([keys[is_border]]), keys) >= 0
+        ids = np.arange(len(is_border), dtype=np.int32) if ids is None else ids
+        return {"border": ids[is_border[ids]], "inside": ids[~is_border[ids]]}
+
+    def run(self, code: Localiser, part: Part, numbers: Sequence[Any]) -> None:
         holdings, key = self._holdings, (code, part)
         bound = self._plans.get(key)
         if bound is None or not bound[0].renew(bound[1]):
-            ids, (staged, further) = self.local_ids(part), code.fit(holdings)
+            staged, further = code.fit(holdings)
+            if part != "all" and not self._split:
+                self._split = self._halves(staged)
+            ids = self.local_ids() if part == "all" else self._split[part]
             bound = self._plans[key] = Plan(holdings.local, staged, ids), ids, further
         if self._given:
             numbers = [self._row(i, x) if i in self._given else x for i, x in enumerate(numbers)]

@@ -35,7 +35,7 @@ def gatherable(program: ir.Program) -> list[Inverse]:
 
 
 def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
-    """The program over the key's target. It is right only for all rows, each with its key set."""
+    """The program over the key's target. It runs for every holder of the rows that it is given."""
 
     def is_key(node: ir.Node) -> bool:
         if not isinstance(node, ir.Load) or node.args[0] is not program.row:

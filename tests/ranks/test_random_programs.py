@@ -10,6 +10,7 @@ import pytest
 from support import plans
 from support.devices import eager_store
 from support.layouts import pin
+from support.scatters import Mesh
 from support.seeds import seeds
 from support.worlds import World
 
@@ -94,3 +95,18 @@ def test_graphs_under_pinned_layouts(comm, seed, tmp_path):
         for change in (world.change(), world.change()):
             change(store)
             change(oracle)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("strategy", ["gather", "owners"])
+def test_scatters_on_a_mesh(comm, strategy, tmp_path):
+    (own := tmp_path / str(comm.rank)).mkdir()
+    mesh = Mesh(random.Random(comm.size), own / "mesh.py")
+    store = mesh.fill(eager_store("cpu", threads=2, scatter=strategy, comm=comm))
+    oracle = mesh.fill(Store("python"))
+    scatters = [mesh.scatter(kernel) for kernel in mesh.scatters]
+    for step in (*scatters, *mesh.updates(), *scatters, mesh.rekey(), *scatters):
+        step(store)
+        step(oracle)
+    for field in (field for fields in mesh.tables.values() for field in fields):
+        np.testing.assert_array_equal(store[field], oracle[field], err_msg=str(field))
