@@ -40,6 +40,8 @@ bench: .venv-bench/.installed
 	$(BENCH) benchmarks/spheres_scaling.py
 	$(BENCH) benchmarks/collide.py $(MESH)
 	$(BENCH) benchmarks/edits.py $(MESH)
+	$(BENCH) benchmarks/partitions.py
+	$(BENCH) benchmarks/ranks.py
 
 # Warp and Taichi have no wheels for some systems, and the benchmark runs without them.
 GPU_PIP := .venv-gpu/bin/pip install --quiet --disable-pip-version-check
@@ -54,7 +56,7 @@ bench-gpu:
 
 .venv-bench/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-bench
-	$(BENCH) -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	$(BENCH) -m pip install --quiet --disable-pip-version-check --editable '.[bench,mpi]'
 	touch $@
 
 lint: .venv/.dev

@@ -21,6 +21,7 @@ import workloads
 from relalg import Store
 
 CASE = "fem-ordered"
+TINY = "fem-tiny"  # 512 vertices, so a step is nearly all overhead
 # One process's threads must be free to use the cores of the ranks that wait for it.
 SETTINGS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -68,7 +69,7 @@ def report_speed(comm, cases, turns):
         print(f"| case | {comm.size} ranks, ms | {comm.size} threads, ms | ratio |")
         print("|---|---:|---:|---:|")
     for case in cases:
-        inputs = workloads.inputs(case)
+        inputs = workloads.make_fem(8, False) if case == TINY else workloads.inputs(case)
         expected = comm.bcast(None if comm.rank else workloads.reference(case, inputs))
         shared = checked(case, inputs, expected, comm=comm, threads=1)
         alone = None if comm.rank else checked(case, inputs, expected, threads=comm.size)
@@ -119,7 +120,7 @@ def report_memory(comm):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    cases = CASE, "springs-ordered", "heat-ordered", "jacobi", "mpm", "cg"
+    cases = CASE, "springs-ordered", "heat-ordered", "jacobi", "mpm", "cg", TINY
     parser.add_argument("--only", nargs="+", default=cases)
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--part", choices=("speed", "memory"), help="run on the ranks at hand")
