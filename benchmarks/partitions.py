@@ -62,8 +62,9 @@ def main():
     parser.add_argument("--bandwidth", type=float, default=0.5e9, help="bytes a second, packed")
     options = parser.parse_args()
     run.use_cache(run.CACHE)
-    print("| vertices | parts | ghosts: mean | most | share of the vertices | neighbours: mean ", end="")
-    print("| most | most tets, times the mean | predicted step, ms | predicted speed-up |")
+    print("| vertices | parts | ghosts: mean | most | all, over the vertices ", end="")
+    print("| neighbours: mean | most | most tets, over the mean ", end="")
+    print("| predicted step, ms | predicted speed-up |")
     print("|---:" * 10 + "|")
     for side in options.sides:
         inputs = workloads.make_fem(side, False)
@@ -73,8 +74,9 @@ def main():
             found = cut(inputs["tets"], count, parts)
             step, ghosts, near = predicted(found, alone, options), found.ghosts, found.neighbours
             print(
-                f"| | {parts} | {ghosts.mean():,.0f} | {ghosts.max():,} | {ghosts.sum() / count:.1%} "
-                f"| {near.mean():.1f} | {near.max()} | {found.tets.max() / found.tets.mean():.2f} "
+                f"| | {parts} | {ghosts.mean():,.0f} | {ghosts.max():,} "
+                f"| {ghosts.sum() / count:.1%} | {near.mean():.1f} | {near.max()} "
+                f"| {found.tets.max() / found.tets.mean():.2f} "
                 f"| {step * 1e3:.2g} | {alone / step:.3g} |"
             )
 
