@@ -341,7 +341,6 @@ class Store:
         """Write a checkpoint. An earlier file at `path` stays whole until the new one is."""
         from relalg import checkpoints
 
-        self._context.check_alone("save")
         checkpoints.save(self, path)
 
     def load(
@@ -354,7 +353,6 @@ class Store:
         """
         from relalg import checkpoints
 
-        self._context.check_alone("load")
         checkpoints.load(self, path, relations)
 
     def check(self) -> None:

@@ -36,19 +36,39 @@ def path_of(path: object) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def explained(preface: str = "") -> Iterator[None]:
+    """Make the system's errors `DataError`s, and put a preface on all of those."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{preface}{error.strerror or error}") from error
+    except DataError as error:
+        raise DataError(f"{preface}{error}") from None
+
+
+def replacing(path: Path) -> contextlib.AbstractContextManager[Path]:
     """A new file, which takes the place of `path` only once all of it is on the disk."""
     if path.exists() and not path.is_file():
         raise DataError("something other than a file has that name")
-    with scratch_for(path) as scratch, scratch.open("wb") as file:
-        yield file
+    return scratch_for(path)
 
 
 class Writer:
-    def __init__(self, file: BinaryIO) -> None:
+    """One of several may fill a file, if each skips the others' blocks and one has the ends."""
+
+    def __init__(self, file: BinaryIO, *, has_ends: bool = True) -> None:
         self._file = file
-        self._blocks: list[dict[str, Any]] = []
-        file.write(_HEADER.pack(_MAGIC, VERSION))
+        self.blocks: list[dict[str, Any]] = []
+        if has_ends:
+            file.write(_HEADER.pack(_MAGIC, VERSION))
+        else:
+            file.seek(_HEADER.size)
+
+    def skip(self, size: int) -> int:
+        """Leave room for another writer's block, whose checksum must be added before `finish`."""
+        self._file.seek(size, os.SEEK_CUR)
+        self.blocks.append({"size": size})
+        return len(self.blocks) - 1
 
     def block(self, arrays: Iterable[NDArray[Any]]) -> int:
         """Write arrays end to end, one in memory at a time. Return the block's number."""
@@ -58,11 +78,11 @@ class Writer:
             data = flat.view(np.uint8).data
             digest.update(data)
             size += self._file.write(data)
-        self._blocks.append({"size": size, "sha256": digest.hexdigest()})
-        return len(self._blocks) - 1
+        self.blocks.append({"size": size, "sha256": digest.hexdigest()})
+        return len(self.blocks) - 1
 
     def finish(self, manifest: dict[str, Any]) -> None:
-        text = json.dumps({**manifest, "blocks": self._blocks}).encode()
+        text = json.dumps({**manifest, "blocks": self.blocks}).encode()
         if len(text) > _LARGEST_MANIFEST:
             raise DataError("the store has too many fields for a checkpoint")
         self._file.write(text + _TRAILER.pack(len(text), hashlib.sha256(text).digest()))
@@ -75,7 +95,7 @@ def opened(path: Path) -> BinaryIO:
 
 
 class Reader:
-    """No block is read twice, so what it allocates is bounded by the size of the file."""
+    """No block is claimed twice, so what it allocates is bounded by the size of the file."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -88,7 +108,8 @@ class Reader:
         self._starts = list(itertools.accumulate(self._sizes, initial=_HEADER.size))
         if self._starts[-1] != self.length:
             raise damaged("its blocks do not fill it")
-        self._unread = set(range(len(blocks)))
+        self._names: dict[int, str] = {}  # of the blocks that are claimed
+        self._untested = set(range(len(blocks)))
 
     def _read_manifest(self) -> tuple[Record, int]:
         header = self._file.read(_HEADER.size)
@@ -101,6 +122,7 @@ class Reader:
         if end < _HEADER.size:
             raise damaged("it is cut short")
         size, digest = _TRAILER.unpack(self._bytes(end, _TRAILER.size))
+        self.fingerprint: bytes = digest
         if size > min(end - _HEADER.size, _LARGEST_MANIFEST):
             raise damaged("it is cut short, or its end is overwritten")
         text = self._bytes(end - size, size)
@@ -121,36 +143,56 @@ class Reader:
     def size(self, number: object) -> int:
         return pick(self._sizes, number, "block")
 
+    def claim(self, number: int, dtypes: list[np.dtype[Any]], count: int, what: str) -> None:
+        """Take a block to hold `count` values of each type."""
+        if self.size(number) != count * sum(dtype.itemsize for dtype in dtypes):
+            raise damaged(f"{what} has the wrong number of values")
+        if number in self._names:
+            raise damaged(f"{what} shares its block")
+        self._names[number] = what
+
     def arrays(
         self, number: int, dtypes: list[np.dtype[Any]], count: int, what: str
     ) -> Iterator[NDArray[Any]]:
-        """`count` values of each type. They are known to be sound only once all are taken."""
-        if self.size(number) != count * sum(dtype.itemsize for dtype in dtypes):
-            raise damaged(f"{what} has the wrong number of values")
-        if number not in self._unread:
-            raise damaged(f"{what} shares its block")
-        self._unread.remove(number)
-        return self._arrays(number, dtypes, count, what)
+        self.claim(number, dtypes, count, what)
+        return self.stream(number, dtypes, count)
 
-    def _arrays(
-        self, number: int, dtypes: list[np.dtype[Any]], count: int, what: str
+    def stream(
+        self, number: int, dtypes: list[np.dtype[Any]], count: int
     ) -> Iterator[NDArray[Any]]:
+        """A claimed block's arrays. They are known to be sound only once all are taken."""
         digest, start = hashlib.sha256(), self._starts[number]
         for dtype in dtypes:
             data = self._bytes(start, count * dtype.itemsize)
             start += len(data)
             digest.update(data)
-            if dtype.kind == "b" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
-                raise damaged(f"{what} has a Bool that is neither true nor false")
-            yield np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False)
-        if digest.hexdigest() != self._digests[number]:
-            raise damaged(f"{what} fails its checksum")
+            yield self._decoded(number, data, dtype)
+        self._test(number, digest.hexdigest())
 
-    def check_the_rest(self) -> None:
-        """A file is sound or not, whichever parts of it this store has a use for."""
-        for number in sorted(self._unread):
-            digest, stop = hashlib.sha256(), self._starts[number + 1]
-            for start in range(self._starts[number], stop, _PIECE):
-                digest.update(self._bytes(start, min(_PIECE, stop - start)))
-            if digest.hexdigest() != self._digests[number]:
-                raise damaged(f"block {number} fails its checksum")
+    def piece(self, number: int, offset: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+        """Values from `offset` bytes into a claimed block. Its checksum remains to be tested."""
+        data = self._bytes(self._starts[number] + offset, count * dtype.itemsize)
+        return self._decoded(number, data, dtype)
+
+    def _decoded(self, number: int, data: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
+        if dtype.kind == "b" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
+            raise damaged(f"{self._names[number]} has a Bool that is neither true nor false")
+        return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False)
+
+    def _test(self, number: int, digest: str) -> None:
+        if digest != self._digests[number]:
+            raise damaged(f"{self._names.get(number, f'block {number}')} fails its checksum")
+        self._untested.discard(number)
+
+    def check_the_rest(self, reader: int = 0, readers: int = 1) -> None:
+        """A file is sound or not, whichever parts of it this store has a use for.
+
+        Among several readers, each tests the blocks that start in its stretch of the file.
+        """
+        for number in sorted(self._untested):
+            first, stop = self._starts[number : number + 2]
+            if first * readers // (self.length + 1) == reader:
+                digest = hashlib.sha256()
+                for start in range(first, stop, _PIECE):
+                    digest.update(self._bytes(start, min(_PIECE, stop - start)))
+                self._test(number, digest.hexdigest())

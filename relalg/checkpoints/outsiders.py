@@ -34,10 +34,7 @@ class Outsider:
         return self.target.table if isinstance(self.target, Column) else None
 
     def is_used(self, storage: Storage) -> bool:
-        if isinstance(self.target, Register):
-            return self.target in storage._registers
-        rows = storage.tables.get(self.target.table)
-        return rows is not None and self.target in rows.columns
+        return storage.uses(self.target)
 
 
 def existing(tables: Collection[Table]) -> list[Outsider]:

@@ -14,7 +14,7 @@ from relalg.checkpoints.container import Writer
 from relalg.checkpoints.outsiders import Outsider
 from relalg.checkpoints.spelling import declared, spelled
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.types import Column, Register
+from relalg.staging.types import Column, Register, Table
 from relalg.storage import transfer
 from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
@@ -25,72 +25,88 @@ if TYPE_CHECKING:
 
 
 def save(store: Store, path: str | PathLike[str]) -> None:
-    target = container.path_of(path)
     with store._context.access("saving") as storage:
+        if (team := store._context.team) is not None:
+            from relalg.checkpoints import shared_saving  # which needs mpi4py
+
+            return shared_saving.save(team, path)
+        target = container.path_of(path)
         for rows in storage.tables.values():
             # A view whose keys are not loaded yet is counted after the checkpoint is read.
             with contextlib.suppress(DataError, SchemaError):
                 rows.refresh()
-        try:
-            with container.replacing(target) as file:
-                _write(storage, Writer(file))
-        except OSError as error:
-            raise DataError(f"cannot save {target}: {error.strerror or error}") from error
-        except DataError as error:
-            raise DataError(f"cannot save {target}: {error}") from None
+        with (
+            container.explained(f"cannot save {target}: "),
+            container.replacing(target) as scratch,
+            scratch.open("wb") as file,
+        ):
+            writer = Writer(file)
+            writer.finish(Saving(storage, writer).write(outsiders.in_use(storage)))
+    return None
 
 
-def _write(storage: Storage, writer: Writer) -> None:
-    used, tables, listed = outsiders.in_use(storage), [], list[hints.Fields]()
-    for table, rows in storage.tables.items():
-        fields = [(f._column, {"name": name}) for name, f in declared(table.relation).items()]
-        fields += [
-            (outsider.target, _naming(outsider))
+class Saving:
+    """Writes each table as one part."""
+
+    def __init__(self, storage: Storage, writer: Writer) -> None:
+        self._storage, self._writer = storage, writer
+
+    def write(self, used: list[Outsider]) -> dict[str, Any]:
+        """Write the blocks, and give the manifest."""
+        storage, tables, listed = self._storage, [], list[hints.Fields]()
+        for table, rows in storage.tables.items():
+            fields = [(f._column, {"name": name}) for name, f in declared(table.relation).items()]
+            fields += [
+                (outsider.target, _naming(outsider))
+                for outsider in used
+                if isinstance(outsider.target, Column) and outsider.table is table
+            ]
+            tables.append(
+                {
+                    "name": table.name,
+                    "class": f"{table.relation.__module__}.{table.relation.__qualname__}",
+                    "shape": rows.shape,
+                    "periodic": table.periodic,
+                    **({"output": True} if rows.is_output else {}),
+                    **({"edited": True} if rows.generation and not rows.is_output else {}),
+                    "parts": self._parts(rows),
+                    "fields": [naming | self._field(column) for column, naming in fields],
+                }
+            )
+            listed.append([column if storage.uses(column) else None for column, _ in fields])
+        globals_ = [
+            _naming(outsider) | {"type": spelled(outsider.kind), "block": self._global(register)}
             for outsider in used
-            if isinstance(outsider.target, Column) and outsider.table is table
+            if isinstance(register := outsider.target, Register)
         ]
-        tables.append(
-            {
-                "name": table.name,
-                "class": f"{table.relation.__module__}.{table.relation.__qualname__}",
-                "shape": rows.shape,
-                "periodic": table.periodic,
-                **({"output": True} if rows.is_output else {}),
-                **({"edited": True} if rows.generation and not rows.is_output else {}),
-                "parts": [{"rows": rows.count}],
-                "fields": [naming | _field(storage, rows, c, writer) for c, naming in fields],
-            }
-        )
-        listed.append([column if column in rows.columns else None for column, _ in fields])
-    globals_ = [
-        _naming(outsider)
-        | {
-            "type": spelled(outsider.kind),
-            "block": writer.block(
-                transfer.register_slots(storage.register(outsider.target).read(), outsider.target)
-            ),
-        }
-        for outsider in used
-        if isinstance(outsider.target, Register)
-    ]
-    manifest: dict[str, Any] = {"requires": [], "tables": tables, "globals": globals_}
-    if storage.optimises:
-        manifest["hints"] = hints.describe(storage, listed, writer)
-    writer.finish(manifest)
+        manifest: dict[str, Any] = {"requires": [], "tables": tables, "globals": globals_}
+        if storage.optimises:
+            manifest["hints"] = hints.describe(storage, listed, self._writer)
+        return manifest
+
+    def _field(self, column: Column) -> dict[str, Any]:
+        entry: dict[str, Any] = {"type": spelled(column.kind)}
+        if self._storage.uses(column):
+            numbers = {table: number for number, table in enumerate(self._storage.tables)}
+            keys = (slot for slot in column.slots if isinstance(slot, Table))
+            entry["targets"] = [numbers.get(self._storage.meant(key)) for key in keys]
+            entry["blocks"] = self._blocks(column)
+        return entry
+
+    def _global(self, register: Register) -> int:
+        data = self._storage.register(register).read()
+        return self._writer.block(transfer.register_slots(data, register))
+
+    def _parts(self, rows: TableData) -> list[dict[str, int]]:
+        return [{"rows": rows.count}]
+
+    def _blocks(self, column: Column) -> list[int]:
+        data = self._storage.tables[column.table].columns[column]
+        return [self._writer.block(slots_by_id(self._storage, data))]
 
 
 def _naming(outsider: Outsider) -> dict[str, Any]:
     return {"name": outsider.name, "modules": outsider.modules}
-
-
-def _field(storage: Storage, rows: TableData, column: Column, writer: Writer) -> dict[str, Any]:
-    entry: dict[str, Any] = {"type": spelled(column.kind)}
-    if (data := rows.columns.get(column)) is not None:
-        tables = list(storage.tables.values())
-        targets = (storage.target(data, slot) for slot in data.key_slots)
-        entry["targets"] = [None if target is None else tables.index(target) for target in targets]
-        entry["blocks"] = [writer.block(slots_by_id(storage, data))]
-    return entry
 
 
 def slots_by_id(storage: Storage, column: ColumnData) -> Iterator[NDArray[Any]]:

@@ -1,0 +1,194 @@
+"""What a checkpoint holds, paired with a store's tables, fields and globals."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from relalg.checkpoints import fitting, outsiders
+from relalg.checkpoints.container import Reader
+from relalg.checkpoints.manifest import Record, damaged, pick
+from relalg.checkpoints.parts import Parts
+from relalg.checkpoints.spelling import declared
+from relalg.context import Context
+from relalg.edits.schema import is_view
+from relalg.edits.upkeep import upkeep_of
+from relalg.sets import Set
+from relalg.staging.errors import DataError
+from relalg.staging.source import user_depth
+from relalg.staging.types import NO_ROW, Column, Register, Table
+from relalg.storage.atomic import complete
+from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData
+from relalg.typed.fields import Field
+from relalg.typed.globals import Global
+from relalg.typed.relations import table_of
+
+if TYPE_CHECKING:
+    from relalg.store import Store
+
+
+def check_request(context: Context, relations: Sequence[Any]) -> None:
+    """For the faults that are not the file's."""
+    for thing in relations:
+        if not isinstance(thing, Field | Global):
+            context.storage.resolve(table_of(thing))
+    context.check_not_lent(*(loan.column for loan in context.loans))
+
+
+class Contents:
+    """`new` is a storage with the saved tables and globals, and as yet no fields.
+
+    Among `relations` may be outside fields and globals, which settle who has a saved name.
+    """
+
+    def __init__(self, reader: Reader, old: Storage, relations: Sequence[Any]) -> None:
+        self._reader, self._old, manifest = reader, old, reader.manifest
+        given = [thing for thing in relations if isinstance(thing, Field | Global)]
+        named = [table_of(thing) for thing in relations if not isinstance(thing, Field | Global)]
+        offered = list(dict.fromkeys([*map(old.resolve, named), *old.tables]))
+        self.new = Storage(optimises=old.optimises, is_eager=old.is_eager)
+        self.new._meanings = dict(old._meanings)
+        self.replaced: set[TableData] = set()  # of the store's tables, those that get other rows
+        entries = manifest.records("tables")
+        tables = fitting.tables_for(entries, offered)
+        self.rows = [self._add(*pair) for pair in zip(entries, tables, strict=True)]
+        self._entries = dict(zip(self.rows, entries, strict=True))
+        self._fields = {rows: entry.records("fields") for rows, entry in self._entries.items()}
+
+        columns: dict[Record, Column] = {}
+        outside: list[tuple[Table | None, Record]] = []
+        for table, listed in zip(tables, self._fields.values(), strict=True):
+            columns |= fitting.declared_columns([f for f in listed if not f.has("modules")], table)
+            outside += [(table, field) for field in listed if field.has("modules")]
+        outside += [(None, entry) for entry in manifest.records("globals")]
+        places, self.lost = outsiders.match(outside, tables, given, old)
+        for entry, outsider in places.items():
+            if isinstance(outsider.target, Column):
+                columns[entry] = outsider.target
+            else:
+                self._read_global(entry, outsider.target)
+        # A grid with no cells may still claim many lines, each of which would take memory.
+        hollow = {rows.table for rows in self.rows if not rows.count and rows.capacity > 1 << 12}
+        self._columns = {
+            e: c for e, c in columns.items() if e.has("blocks") and c.table not in hollow
+        }
+
+    def _add(self, entry: Record, table: Table) -> TableData:
+        shape, present = fitting.shape_of(entry, table), self._old.tables.get(table)
+        is_output = entry.has("output") and entry.get("output", bool)
+        if is_output and table.periodic:
+            raise damaged(f"{table} is a grid, and so no join's output")
+        is_edited = is_view(table) or (entry.has("edited") and entry.get("edited", bool))
+        if is_edited and table.periodic:
+            raise damaged(f"{table} is a grid, and so was never edited")
+        if present is not None and (
+            is_output or is_edited or present.is_output or present.generation
+        ):
+            self.replaced.add(present)
+        elif present is not None and present.shape != shape:
+            raise DataError(
+                f"{table} has the shape {present.shape} in the store, but {shape} in the "
+                "checkpoint. Load into a store that lacks the table"
+            )
+        rows = self.new.add(table, shape)
+        rows.is_output = is_output
+        rows.pinned |= is_output
+        rows.generation = int(is_edited)
+        if present is not None and present in self.replaced:
+            rows.generation, rows.first_birth = present.generation + 1, present.next_birth
+            rows.next_birth = present.next_birth + rows.count
+        return rows
+
+    def _read_global(self, entry: Record, register: Register) -> None:
+        dtypes, data = [slot.dtype for slot in register.slots], self.new.register(register).data
+        values = self._reader.arrays(entry.get("block", int), dtypes, 1, register.name)
+        for slot, value in enumerate(values):
+            data[8 * slot :].view(value.dtype)[:1] = value
+
+    def parts(self, rows: TableData) -> Parts:
+        return Parts(self._reader, self._entries[rows].records("parts"), rows)
+
+    def listed(self, rows: TableData) -> list[Column | None]:
+        """A table's fields in the manifest's order, with None for those that are not loaded."""
+        return [self._columns.get(entry) for entry in self._fields[rows]]
+
+    def fields(self, rows: TableData) -> Iterator[tuple[Column, list[int]]]:
+        """Those that are loaded, with their blocks."""
+        for entry in filter(self._columns.__contains__, self._fields[rows]):
+            self._follow_targets(entry, self._columns[entry])
+            yield self._columns[entry], entry.items("blocks", int)
+
+    def _follow_targets(self, entry: Record, column: Column) -> None:
+        keys = [slot for slot in column.slots if isinstance(slot, Table)]
+        if len(targets := entry.get("targets", list)) != len(keys):
+            raise damaged(f"{column} has the wrong number of keys")
+        for key, number in zip(keys, targets, strict=True):
+            if number is not None:
+                table = pick(self.rows, number, "targets").table
+                is_meant = key is table or self.new._meanings.setdefault(key, table) is table
+                if not (is_meant and issubclass(table.relation, key.relation)):
+                    raise DataError(f"{column} leads to {key} in the schema, but to another table")
+
+    def check_keys(self, column: Column, slot: int, values: NDArray[Any]) -> None:
+        if isinstance(kind := column.slots[slot], Table):
+            target = self.new.tables.get(self.new.meant(kind))
+            count = 0 if target is None else target.count
+            if values.min(initial=0) < NO_ROW or values.max(initial=NO_ROW) >= count:
+                raise damaged(f"{column} has a key that leads to no row")
+
+    def survivors(self, used: Sequence[Column]) -> list[Column]:
+        """Scratch fields, and those in which a graph keeps the arrays that it loads."""
+        old = self._old
+        known = {outsider.target for outsider in outsiders.existing(old.tables)}
+        known |= {f._column for table in old.tables for f in declared(table.relation).values()}
+
+        def lasts(column: Column) -> bool:
+            ends = (old.meant(x) for x in (column.table, *column.slots) if isinstance(x, Table))
+            return self.replaced.isdisjoint(map(old.tables.get, ends))
+
+        return [column for column in used if column not in known and lasts(column)]
+
+    def warn(self, source: Path) -> None:
+        """Before anything changes, in case warnings are errors."""
+        if self.lost:
+            warnings.warn(
+                f"{source} holds {', '.join(self.lost[:10])}, which this program has not made, "
+                "so load() leaves that out. Make outside fields and globals before loading",
+                stacklevel=user_depth(),
+            )
+
+
+def take_over(store: Store, new: Storage) -> None:
+    """Sets and rows refer to a table's object, and graphs to a global's buffer, so those stay."""
+    context, old = store._context, store._context.storage
+    kept = {rows: old.tables.get(table, rows) for table, rows in new.tables.items()}
+    tables = {table: kept[rows] for table, rows in new.tables.items()}
+    sets = {t: Set[Any]._of(context, rows, None) for t, rows in tables.items()} | store._sets
+    slicings = {kept[t]: s._replace(target=kept[s.target]) for t, s in new.slicings.items()}
+    pins = old.pins | {kept[rows]: style for rows, style in new.pins.items()}
+    registers = [
+        (old.register(outsider.target), new.register(outsider.target))
+        for outsider in outsiders.existing(())
+        if isinstance(outsider.target, Register) and any(map(outsider.is_used, (old, new)))
+    ]
+
+    def exchange() -> None:
+        for rows, stays in kept.items():
+            vars(stays).update(vars(rows))
+            for column in stays.columns.values():
+                column.rows = stays
+        for buffer, saved in registers:
+            buffer.data[:] = saved.data
+        old.tables, old.slicings, old.pins = tables, slicings, pins
+        old._meanings.update(new._meanings)  # in place, since a rank's local storage shares it
+        old.epoch, old.upkeep, old._indices = old.epoch + 1, None, {}
+        if any(map(is_view, tables)):
+            upkeep_of(context)
+        store._sets = {table: sets[table] for table in tables}
+
+    complete(exchange)
