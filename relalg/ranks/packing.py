@@ -43,14 +43,15 @@ class Batch(NamedTuple):
 
 class _Move(NamedTuple):
     buffer: Buffer
-    kind: Scalar
+    message: NDArray[Any]  # all the bytes, as values of the slots' type
+    neutral: Any
     reduction: ir.Reduction | None
     stored: NDArray[np.intp]
-    packed: NDArray[np.intp]
+    packed: NDArray[np.intp] | slice
 
 
 class Packer:
-    """It follows the rows when the local store moves them, or packs their fields anew."""
+    """For the host's memory. It follows rows and fields when the local store moves them."""
 
     def __init__(
         self, holdings: Holdings, batches: Sequence[Batch], data: NDArray[np.uint8]
@@ -76,24 +77,37 @@ class Packer:
                     )
                     key = place.buffer, stored_as(column.slots[slot]), reduction
                     found.setdefault(key, []).append((at // size, packed))
-            self._found = [_Move(*key, *np.concatenate(x, axis=1)) for key, x in found.items()]
+            self._found = [self._move(*key, *np.concatenate(x, axis=1)) for key, x in found.items()]
             self._epoch = holdings.storage.epoch
         return self._found
 
+    def _move(
+        self, buffer: Buffer, kind: Scalar, reduction: ir.Reduction | None, *places: NDArray[Any]
+    ) -> _Move:
+        stored, packed = places
+        is_run = (np.diff(packed) == 1).all()
+        run = slice(int(packed[0]), int(packed[-1]) + 1) if is_run else packed
+        return _Move(
+            buffer,
+            self._data.view(kind.dtype),
+            reduction and neutral(reduction, kind),
+            reduction,
+            stored,
+            run,
+        )
+
     def pack(self) -> None:
-        for buffer, kind, _, stored, packed in self._moves():
-            self._data.view(kind.dtype)[packed] = buffer.read().view(kind.dtype).take(stored)
+        for buffer, message, _, _, stored, packed in self._moves():
+            message[packed] = buffer.unfetched().view(message.dtype).take(stored)
 
     def unpack(self) -> None:
-        for buffer, kind, reduction, stored, packed in self._moves():
-            values, target = self._data.view(kind.dtype).take(packed), buffer.data.view(kind.dtype)
+        for buffer, message, _, reduction, stored, packed in self._moves():
             if reduction is None:
-                target[stored] = values
+                buffer.data.view(message.dtype)[stored] = message[packed]
             else:
                 with np.errstate(all="ignore"):
-                    COMBINE[reduction].at(target, stored, values)
+                    COMBINE[reduction].at(buffer.data.view(message.dtype), stored, message[packed])
 
     def clear(self) -> None:
-        for buffer, kind, reduction, stored, _ in self._moves():
-            assert reduction is not None
-            buffer.data.view(kind.dtype)[stored] = neutral(reduction, kind)
+        for buffer, message, nothing, _, stored, _ in self._moves():
+            buffer.data.view(message.dtype)[stored] = nothing
