@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Generic, TypeVar, get_args
@@ -10,7 +12,7 @@ from typing import Any, Generic, TypeVar, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg import Array, Bool, Mat, Number, Relation, Set, Store, Vec, fields_of, io
+from relalg import Array, Bool, Field, Mat, Number, Relation, Set, Store, Vec, fields_of, io
 
 _V = TypeVar("_V", bound=Relation, covariant=True)
 _C = TypeVar("_C", bound=Relation, covariant=True)
@@ -23,9 +25,17 @@ class Domain(ABC):
     def data(self) -> io.MeshData:
         """The points and cells as they are now, with their numeric fields."""
 
+    def piece(self) -> io.MeshData:
+        """The cells that this rank owns, with their points. Unless overridden, it is `data()`."""
+        return self.data()
+
     def write(self, path: str | PathLike[str]) -> None:
-        """Write `data()` to a file. The suffix chooses the format."""
-        io.write(path, self.data())
+        """Write `data()` to a file, or `piece()` to `.pvtu`. The suffix chooses the format."""
+        io.write(path, self.piece() if names_pieces(path) else self.data())
+
+
+def names_pieces(path: object) -> bool:
+    return isinstance(path, str | PathLike) and os.fsdecode(path).lower().endswith(".pvtu")
 
 
 @dataclass(frozen=True)
@@ -41,12 +51,18 @@ def numeric_fields(
     store: Store, relation: type[Relation], *, omit: tuple[str, ...] = ()
 ) -> dict[str, NDArray[Any]]:
     """The values of the fields that hold numbers, vectors or matrices, or several of one type."""
+    return read_numeric(store.__getitem__, relation, omit)
+
+
+def read_numeric(
+    read: Callable[[Field[Any, Any]], NDArray[Any]], relation: type[Relation], omit: tuple[str, ...]
+) -> dict[str, NDArray[Any]]:
     found = {}
     for name, field in fields_of(relation).items():
         kind = field.kind
         is_array = isinstance(kind, type) and issubclass(kind, Array)
         if name not in omit and (is_array or _is_numeric(kind)):
-            values = store[field]
+            values = read(field)
             # An array of keys reads as int32 too, and its ids must not pass for data.
             if values.dtype.names is None and not (is_array and values.dtype == np.int32):
                 found[name] = values

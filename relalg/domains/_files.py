@@ -78,9 +78,16 @@ def members_of(groups: Groups, blocks: Blocks, count: int) -> dict[str, Members]
 
 def named(groups: Mapping[str, Group[Any, Any]], blocks: Blocks) -> dict[str, dict[str, Ids]]:
     """Groups as a file holds them: by their cells, and by any vertices that those leave out."""
+    return named_members({n: (g.vertices.ids(), g.cells.ids()) for n, g in groups.items()}, blocks)
+
+
+def named_members(
+    groups: Mapping[str, tuple[Ids, Ids]], blocks: Blocks
+) -> dict[str, dict[str, Ids]]:
+    """The same, given each one's vertices and cells."""
     found: dict[str, dict[str, Ids]] = {}
-    for name, group in groups.items():
-        cells, loose, parts = group.cells.ids(), group.vertices.ids(), {}
+    for name, (vertices, cells) in groups.items():
+        loose, parts = vertices, {}
         for kind, span in spans(blocks).items():
             parts[kind] = cells[(cells >= span.start) & (cells < span.stop)] - span.start
             loose = np.setdiff1d(loose, blocks[kind][parts[kind]])

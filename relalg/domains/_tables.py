@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from relalg import Field, Relation, SchemaError, Store
+from relalg import Field, Relation, SchemaError, Store, View
 
 
 def check_schema(store: Store, schema: object, bases: Sequence[type[Relation]]) -> None:
@@ -45,6 +45,8 @@ def add_tables(
     # A store cannot drop a table, so a scratch one meets any refusal first. It also lacks the
     # user's other tables, and so refuses a key that leads into another mesh.
     _fill(Store("python"), {**(uses or {}), **sizes}, values)
+    if store.comm is not None:  # which refuses a view, so those go first
+        sizes = dict(sorted(sizes.items(), key=lambda item: not issubclass(item[0], View)))
     _fill(store, sizes, values)
 
 

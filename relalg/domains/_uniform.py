@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from relalg import Field, Map, Relation, Row, Set, Store, field, io, stored
 from relalg.domains._checks import blocks_of, corners_of, points_of
-from relalg.domains._domain import Domain, Group, numeric_fields
+from relalg.domains._domain import Group, numeric_fields
 from relalg.domains._files import Source, members_of, named, opened, sole_kind
+from relalg.domains._pieces import SharedDomain, mesh_piece
 from relalg.domains._shapes import Ids, Shape, by_kind, facets_of, mask_of, numbered, shape_of
 from relalg.domains._tables import add_tables
 
@@ -35,7 +36,7 @@ class Edges(Relation, Generic[_V]):
         return stored()
 
 
-class UniformMesh(Domain, Generic[_Vs, _Es, _Cs]):
+class UniformMesh(SharedDomain, Generic[_Vs, _Es, _Cs]):
     _kind: ClassVar[str]
     _noun: ClassVar[str]
 
@@ -90,6 +91,12 @@ class UniformMesh(Domain, Generic[_Vs, _Es, _Cs]):
             point_data=numeric_fields(store, vertex, omit=("pos",)),
             cell_data=by_kind(numeric_fields(store, cell), blocks),
         )
+
+    def piece(self) -> io.MeshData:
+        store, (vertex, _, cell) = self._store, self._schema
+        ids = store.owned(cell).ids()
+        blocks = {self._kind: store.read_part(cell.v, ids).astype(np.int64)}
+        return mesh_piece(store, vertex, cell, ids, blocks, self.groups)
 
 
 def load_uniform(source: Source, kind: str, adjective: str, make: Callable[[Any, Ids], _M]) -> _M:

@@ -5,7 +5,10 @@ A dual cell is centred on a vertex, and its corners are the centres of cells.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, Generic, Literal
 
 import numpy as np
@@ -31,7 +34,9 @@ from relalg import (
     io,
     stored,
 )
-from relalg.domains._domain import Domain, numeric_fields
+from relalg.domains._domain import numeric_fields
+from relalg.domains._pieces import SharedDomain, numeric_part
+from relalg.domains._shapes import Ids
 from relalg.domains._splines import spline
 from relalg.domains._tables import add_tables, check_schema
 
@@ -81,7 +86,7 @@ _Vs = TypeVar("_Vs", bound=Vertices2[Any] | Vertices3[Any])
 _Ds = TypeVar("_Ds", bound=Duals2 | Duals3)
 
 
-class Grid(Domain, Generic[_Cs, _Vs, _Ds]):
+class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
     """Adds a grid's three tables to a store. Give the grid to a kernel to use its methods there.
 
     `shape` counts cells. There is one more vertex, and dual, along each axis that is not periodic.
@@ -92,7 +97,6 @@ class Grid(Domain, Generic[_Cs, _Vs, _Ds]):
     duals: Set[_Ds]
     boundary: Set[_Cs]
     """The cells within `boundary_depth` of a wall. A periodic axis has no walls."""
-    interior: Set[_Cs]
     boundary_vertices: Set[_Vs]
     """Those on a wall."""
     shape: tuple[int, ...]
@@ -134,11 +138,15 @@ class Grid(Domain, Generic[_Cs, _Vs, _Ds]):
         }
         add_tables(store, {cell: self.shape, vertex: nodes, dual: nodes}, positions)
 
-        self._store, self._schema = store, schema
+        self._store, self._schema, self._nodes = store, schema, nodes
         self.cells, self.vertices, self.duals = store.all(cell), store.all(vertex), store.all(dual)
         self.boundary = self.cells.where(self._near_walls(self.shape, boundary_depth))
-        self.interior = self.cells - self.boundary
         self.boundary_vertices = self.vertices.where(self._near_walls(nodes, 1))
+
+    @functools.cached_property
+    def interior(self) -> Set[_Cs]:
+        """The other cells. It lists nearly all of them on every rank, so it is made on demand."""
+        return self.cells - self.boundary
 
     def corners(self, cell: _Cs) -> list[_Vs]:
         """A cell's 4 or 8 vertices. The last axis varies fastest."""
@@ -206,26 +214,48 @@ class Grid(Domain, Generic[_Cs, _Vs, _Ds]):
 
     def data(self) -> io.MeshData:
         """Quads or hexahedra. The far end of a periodic axis repeats its first vertices."""
-        store, (cell, vertex, dual), axes = self._store, self._schema, len(self.shape)
-        nodes = tuple(n + 1 for n in self.shape)
-        ids = np.arange(np.prod(nodes)).reshape(nodes)
-        order = _VTK_CORNERS if axes == 2 else [(*xy, z) for z in (0, 1) for xy in _VTK_CORNERS]
-        corners = [ids[tuple(map(slice, c, np.add(c, self.shape)))].ravel() for c in order]
-        kind = "quad" if axes == 2 else "hexahedron"
-        on_points = numeric_fields(store, vertex, omit=("pos",))
-        for name, array in numeric_fields(store, dual).items():
+        store, axes = self._store, len(self.shape)
+
+        def read(relation: Any, ids: Ids, omit: tuple[str, ...]) -> dict[str, NDArray[Any]]:
+            fields = numeric_fields(store, relation, omit=omit).items()
+            return {name: array.reshape(-1, *array.shape[axes:])[ids] for name, array in fields}
+
+        cells, count = self.cells.ids(), np.prod(np.add(self.shape, 1))
+        return self._mesh(cells, np.arange(count), self._corner_points(cells), read)
+
+    def piece(self) -> io.MeshData:
+        cells = self._store.owned(self._schema[0]).ids()
+        corners = self._corner_points(cells)
+        points, read = np.unique(corners), functools.partial(numeric_part, self._store)
+        mesh = self._mesh(cells, points, np.searchsorted(points, corners), read)
+        return dataclasses.replace(mesh, comm=self._store.comm)
+
+    def _corner_points(self, cells: Ids) -> Ids:
+        """Points are numbered through a lattice with one more along every axis than the cells."""
+        lattice, is_flat = [n + 1 for n in self.shape], len(self.shape) == 2
+        order = _VTK_CORNERS if is_flat else [(*xy, z) for z in (0, 1) for xy in _VTK_CORNERS]
+        lowest = np.ravel_multi_index(np.unravel_index(cells, self.shape), lattice)
+        steps = np.ravel_multi_index(tuple(np.transpose(order)), lattice)
+        return np.asarray(np.add.outer(lowest, steps), np.int64)
+
+    def _mesh(
+        self,
+        cells: Ids,
+        points: Ids,
+        corners: Ids,
+        read: Callable[[Any, Ids, tuple[str, ...]], dict[str, NDArray[Any]]],
+    ) -> io.MeshData:
+        (cell, vertex, dual), kind = self._schema, "quad" if len(self.shape) == 2 else "hexahedron"
+        index = np.unravel_index(points, [n + 1 for n in self.shape])
+        rows = np.asarray(np.ravel_multi_index(index, self._nodes, mode="wrap"), np.int64)
+        on_points = read(vertex, rows, ("pos",))
+        for name, array in read(dual, rows, ()).items():
             on_points[f"{dual.__name__}.{name}" if name in on_points else name] = array
-        rows = tuple(
-            np.indices(nodes).reshape(axes, -1) % np.c_[list(store[vertex.pos].shape[:-1])]
-        )
         return io.MeshData(
-            points=self._lattice(nodes, 0.0).reshape(-1, axes),
-            cells={kind: np.stack(corners, axis=1)},
-            point_data={name: array[rows] for name, array in on_points.items()},
-            cell_data={
-                name: {kind: array.reshape(-1, *array.shape[axes:])}
-                for name, array in numeric_fields(store, cell, omit=("center",)).items()
-            },
+            points=np.stack(index, axis=1) * np.array(self.spacing) + self.origin,
+            cells={kind: corners},
+            point_data=on_points,
+            cell_data={name: {kind: x} for name, x in read(cell, cells, ("center",)).items()},
         )
 
     def _offsets(self, low: int, high: int) -> list[tuple[int, ...]]:

@@ -24,8 +24,9 @@ from relalg import (
     stored,
 )
 from relalg.domains._checks import blocks_of, first, points_of
-from relalg.domains._domain import Domain, Group, numeric_fields
+from relalg.domains._domain import Group, numeric_fields
 from relalg.domains._files import Groups, Source, members_of, named, opened
+from relalg.domains._pieces import SharedDomain, from_all, mesh_piece, of_each_kind
 from relalg.domains._shapes import (
     Blocks,
     Ids,
@@ -102,7 +103,7 @@ _Hs = TypeVar("_Hs", bound=HalfEdges[Any, Any, Any])
 _Fs = TypeVar("_Fs", bound=Faces[Any])
 
 
-class HalfEdgeMesh(Domain, Generic[_Vs, _Hs, _Fs]):
+class HalfEdgeMesh(SharedDomain, Generic[_Vs, _Hs, _Fs]):
     """Adds a mesh's three tables to a store. `faces` and `groups` are as in a `MeshData`."""
 
     vertices: Set[_Vs]
@@ -151,7 +152,8 @@ class HalfEdgeMesh(Domain, Generic[_Vs, _Hs, _Fs]):
         self.groups = {name: each.sets(self.vertices, self.faces) for name, each in members.items()}
 
     def data(self) -> io.MeshData:
-        store, (vertex, _, face), blocks = self._store, self._schema, self._polygons()
+        store, (vertex, _, face) = self._store, self._schema
+        blocks = self._polygons(self.faces.ids())
         return io.MeshData(
             points=store[vertex.pos].astype(np.float64),
             cells=blocks,
@@ -160,19 +162,25 @@ class HalfEdgeMesh(Domain, Generic[_Vs, _Hs, _Fs]):
             cell_data=by_kind(numeric_fields(store, face), blocks),
         )
 
-    def _polygons(self) -> Blocks:
-        """The faces as the keys have them now, since a kernel may have flipped edges."""
-        store, (_, half, face) = self._store, self._schema
-        starts, after, tail = store[face.halfedge], store[half.next], store[half.tail]
-        blocks = {}
-        for kind, span in self._spans.items():
-            walk = [starts[span]]
+    def piece(self) -> io.MeshData:
+        store, (vertex, _, face) = self._store, self._schema
+        ids = store.owned(face).ids()
+        return mesh_piece(store, vertex, face, ids, self._polygons(ids), self.groups)
+
+    def _polygons(self, faces: Ids) -> Blocks:
+        """Some faces as the keys have them now, since a kernel may have flipped edges."""
+        store, (_, half, face), blocks = self._store, self._schema, {}
+        for kind, ids in of_each_kind(faces, self._spans).items():
+            walk = [store.read_part(face.halfedge, ids)]
             for _ in range(shape_of(kind).corners):
-                walk.append(after[walk[-1]])
+                walk.append(store.read_part(half.next, walk[-1]))
             is_back = np.stack(walk[1:], axis=1) == walk[0][:, None]
-            if (bad := first(is_back[:, :-1].any(axis=1) | ~is_back[:, -1])) is not None:
-                raise DataError(f"by its half-edges, face {span.start + bad} is no longer a {kind}")
-            blocks[kind] = tail[np.stack(walk[:-1], axis=1)].astype(np.int64)
+            broken = ids[is_back[:, :-1].any(axis=1) | ~is_back[:, -1]]
+            if len(bad := np.concatenate(from_all(store, broken[:1]))):
+                raise DataError(f"by its half-edges, face {bad.min()} is no longer a {kind}")
+            sides = np.stack(walk[:-1], axis=1)
+            tails = store.read_part(half.tail, sides.ravel())
+            blocks[kind] = tails.reshape(sides.shape).astype(np.int64)
         return blocks
 
 

@@ -25,7 +25,8 @@ from relalg import (
     stored,
 )
 from relalg.domains._checks import points_of
-from relalg.domains._domain import Domain, numeric_fields
+from relalg.domains._domain import numeric_fields
+from relalg.domains._pieces import SharedDomain, numeric_part
 from relalg.domains._tables import add_tables, check_schema
 from relalg.domains.grid import Cells2, Cells3, Grid
 
@@ -61,7 +62,7 @@ class Particles3(Relation, Generic[_C3, _S]):
 _Ps = TypeVar("_Ps", bound=Particles2[Any, Any] | Particles3[Any, Any])
 
 
-class Cloud(Domain, Generic[_Ps]):
+class Cloud(SharedDomain, Generic[_Ps]):
     """Adds a table of particles to the store of a grid, and calls `update`."""
 
     particles: Set[_Ps]
@@ -93,6 +94,16 @@ class Cloud(Domain, Generic[_Ps]):
             points=self._store[self._relation.pos].astype(np.float64),
             cells={},
             point_data=numeric_fields(self._store, self._relation, omit=("pos",)),
+        )
+
+    def piece(self) -> io.MeshData:
+        store, relation = self._store, self._relation
+        ids = store.owned(relation).ids()
+        return io.MeshData(
+            points=store.read_part(relation.pos, ids).astype(np.float64),
+            cells={},
+            point_data=numeric_part(store, relation, ids, ("pos",)),
+            comm=store.comm,
         )
 
 

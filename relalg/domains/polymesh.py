@@ -32,7 +32,17 @@ from relalg import (
 from relalg.domains._checks import blocks_of, in_space, points_of
 from relalg.domains._faces import FaceArrays, matching
 from relalg.domains._files import Groups, Source, members_of, named, opened
-from relalg.domains._shapes import by_kind, highest, of_dimension, stacked
+from relalg.domains._pieces import SharedDomain, from_all, mesh_piece, of_each_kind
+from relalg.domains._shapes import (
+    Blocks,
+    Ids,
+    by_kind,
+    highest,
+    of_dimension,
+    shape_of,
+    spans,
+    stacked,
+)
 
 __all__ = ["Cells", "Edges", "Faces", "Group", "PolyMesh", "Vertices", "load"]
 
@@ -139,7 +149,7 @@ class Group(domains.Group[_Vs, _Cs], Generic[_Vs, _Es, _Fs, _Cs]):
     faces: Set[_Fs]
 
 
-class PolyMesh(domains.Domain, Generic[_Vs, _Es, _Fs, _Cs]):
+class PolyMesh(SharedDomain, Generic[_Vs, _Es, _Fs, _Cs]):
     """Adds a mesh's four tables to a store.
 
     `cells` and `groups` are as in a `MeshData`. The cells of the highest dimension make the mesh,
@@ -179,9 +189,9 @@ class PolyMesh(domains.Domain, Generic[_Vs, _Es, _Fs, _Cs]):
         if not 2 <= self.dimension <= axes:
             wanted = "polygons or solids" if axes == 3 else "polygons, and no solids"
             raise DataError(f"this mesh needs {wanted}, but has {', '.join(blocks) or 'no cells'}")
-        self._blocks = of_dimension(blocks, self.dimension)
+        main = of_dimension(blocks, self.dimension)
         members = members_of(groups or {}, blocks, len(positions))
-        found = FaceArrays(in_space(positions), self._blocks, self.dimension)
+        found = FaceArrays(in_space(positions), main, self.dimension)
         marked = {
             name: [
                 matching(rows, [*of_dimension(group.markers, n).values()], f"a marker in {name!r}")
@@ -203,12 +213,14 @@ class PolyMesh(domains.Domain, Generic[_Vs, _Es, _Fs, _Cs]):
             cell.volume: found.cells.volumes,
             cell.center: found.cells.centers[:, :axes],
         }
-        if all(rows.shape[1] <= 8 for rows in self._blocks.values()):
-            values[cell.v] = stacked([*self._blocks.values()], 8)
+        fits = all(rows.shape[1] <= 8 for rows in main.values())
+        if fits:
+            values[cell.v] = stacked([*main.values()], 8)
         sizes = map(len, (positions, found.ends, found.inside, found.cells.volumes))
         domains.add_tables(store, dict(zip(schema, sizes, strict=True)), values)
 
-        self._store, self._schema = store, schema
+        self._store, self._schema, self._spans = store, schema, spans(main)
+        self._unstored = None if fits else main  # the corners, if no field can hold them
         self.vertices, self.edges = store.all(vertex), store.all(edge)
         self.faces, self.cells = store.all(face), store.all(cell)
         self.interior_faces = store.map(face.outside).domain()
@@ -226,13 +238,33 @@ class PolyMesh(domains.Domain, Generic[_Vs, _Es, _Fs, _Cs]):
 
     def data(self) -> io.MeshData:
         store, (vertex, _, _, cell) = self._store, self._schema
+        blocks = self._corners(self.cells.ids())
         return io.MeshData(
             points=store[vertex.pos].astype(np.float64),
-            cells={kind: rows.copy() for kind, rows in self._blocks.items()},
-            groups=named(self.groups, self._blocks),
+            cells=blocks,
+            groups=named(self.groups, blocks),
             point_data=domains.numeric_fields(store, vertex, omit=("pos",)),
-            cell_data=by_kind(domains.numeric_fields(store, cell), self._blocks),
+            cell_data=by_kind(domains.numeric_fields(store, cell), blocks),
         )
+
+    def piece(self) -> io.MeshData:
+        store, (vertex, _, _, cell) = self._store, self._schema
+        ids = store.owned(cell).ids()
+        return mesh_piece(store, vertex, cell, ids, self._corners(ids), self.groups)
+
+    def _corners(self, cells: Ids) -> Blocks:
+        blocks = {}
+        for kind, ids in of_each_kind(cells, self._spans).items():
+            if self._unstored is None:
+                corners = self._store.read_part(self._schema[3].v, ids)
+                width = shape_of(kind).corners
+                broken = ids[((corners >= 0) != (np.arange(8) < width)).any(axis=1)]
+                if len(bad := np.concatenate(from_all(self._store, broken[:1]))):
+                    raise DataError(f"by its corners, cell {bad.min()} is no longer a {kind}")
+                blocks[kind] = corners[:, :width].astype(np.int64)
+            else:
+                blocks[kind] = self._unstored[kind][ids - self._spans[kind].start]
+        return blocks
 
 
 def load(

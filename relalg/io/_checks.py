@@ -11,19 +11,20 @@ from relalg.io._mesh_data import MeshData
 from relalg.staging.errors import DataError
 
 
-def checked(path: Path, mesh: MeshData, advice: str) -> MeshData:
+def checked(path: Path, mesh: MeshData, advice: str, *, may_be_empty: bool = False) -> MeshData:
     """The mesh with arrays of the documented types, and without kinds that have no cells."""
     try:
-        return _checked(mesh)
+        return _checked(mesh, may_be_empty=may_be_empty)
     except ValueError as error:
         raise DataError(f"{path}: {error} {advice}") from None
 
 
-def _checked(mesh: MeshData) -> MeshData:
+def _checked(mesh: MeshData, *, may_be_empty: bool) -> MeshData:
     with np.errstate(invalid="ignore"):  # a signalling NaN is reported below
         points = _numbers(mesh.points, "the points").astype(np.float64, copy=False)
-    if not points.size:
+    if not (points.size or may_be_empty):
         raise ValueError("the mesh has no points.")
+    points = points.reshape(0, 3) if points.shape == (0,) else points
     if points.ndim != 2 or points.shape[1] not in (2, 3):
         raise ValueError(f"the points have shape {points.shape}, not (n, 2) or (n, 3).")
     if not (finite := np.isfinite(points)).all():

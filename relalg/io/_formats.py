@@ -11,6 +11,7 @@ from relalg.io import (
     _medit,
     _obj,
     _off,
+    _pieces,
     _ply,
     _stl,
     _su2,
@@ -23,6 +24,7 @@ from relalg.io import (
 from relalg.io._atomic import replacing
 from relalg.io._checks import checked
 from relalg.io._mesh_data import MeshData
+from relalg.io._ranks import Ranks
 from relalg.io._words import EXPORT_AGAIN
 from relalg.staging.errors import DataError
 
@@ -67,22 +69,47 @@ def read(path: str | PathLike[str]) -> MeshData:
 def write(path: str | PathLike[str], mesh: MeshData) -> None:
     """Write a mesh in the format that the suffix names. Only `.vtu` keeps groups and data.
 
+    A `.pvtu` file is an index of `.vtu` pieces, one from each rank of `mesh.comm`.
+
     The file is replaced in one step. Raises DataError, and leaves any earlier file as it was, if
     the mesh is inconsistent, the format cannot hold its cells, or the file cannot be written.
     """
-    file = as_path(path)
-    writer = _WRITERS.get(file.suffix.lower())
-    if writer is None:
+    ranks = ranks_of(mesh)
+    with ranks.call("writing pieces"):
+        file = ranks.together(lambda: _target(path, mesh))
+        ranks.check_same(file, "the path")
+        if file.suffix.lower() == _pieces.SUFFIX:
+            _pieces.write(file, mesh, ranks)
+        else:
+            _write_whole(file, mesh)
+
+
+def ranks_of(mesh: object) -> Ranks:
+    return Ranks(mesh.comm if isinstance(mesh, MeshData) else None)
+
+
+def _target(path: str | PathLike[str], mesh: object) -> Path:
+    file, suffixes = as_path(path), [*_WRITERS, _pieces.SUFFIX]
+    if file.suffix.lower() not in suffixes:
         raise DataError(
             f"{file}: cannot write a mesh with the suffix {file.suffix!r}. "
-            f"Give a name that ends in one of {', '.join(_WRITERS)}."
+            f"Give a name that ends in one of {', '.join(suffixes)}."
         )
     if not isinstance(mesh, MeshData):
         raise DataError(f"{file}: cannot write a {type(mesh).__name__}. Give a MeshData.")
+    if mesh.comm is not None and file.suffix.lower() != _pieces.SUFFIX:
+        raise DataError(
+            f"{file}: this MeshData has `comm`, so it is only one rank's piece. "
+            f"Give a name that ends in {_pieces.SUFFIX}."
+        )
+    return file
+
+
+def _write_whole(file: Path, mesh: MeshData) -> None:
     mesh = checked(file, mesh, "Nothing was written.")
     with replacing(file) as scratch:
         try:
-            writer(scratch, mesh)
+            _WRITERS[file.suffix.lower()](scratch, mesh)
         except ValueError as error:
             raise DataError(f"{file}: {error} Nothing was written.") from None
 

@@ -30,3 +30,7 @@ class MeshData:
 
     cell_data: dict[str, dict[str, NDArray[Any]]] = field(default_factory=dict)
     """For each name, and each kind of cell that has such data, an array with one row a cell."""
+
+    comm: Any = None
+    """If this is one rank's piece of a mesh, the communicator of mpi4py whose ranks have the rest.
+    They write their pieces together."""

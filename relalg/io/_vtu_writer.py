@@ -4,6 +4,7 @@ meshio's writer is not used, since it neither escapes names nor takes data on on
 """
 
 import base64
+import math
 import re
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,17 +16,22 @@ from relalg.io._kinds import vtk_type
 from relalg.io._mesh_data import MeshData
 
 GROUP_PREFIX = "group:"
+CONVENTIONS = 'version="1.0" byte_order="LittleEndian" header_type="UInt64"'
+Arrays = dict[str, NDArray[Any]]
 _VTK_VERTEX = 1
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def write(path: Path, mesh: MeshData) -> None:
+    write_flat(path, mesh, *flat_data(mesh))
+
+
+def write_flat(path: Path, mesh: MeshData, point_data: Arrays, cell_data: Arrays) -> None:
     # ParaView draws only cells, so bare points become a cell each.
     cells = mesh.cells or {"vertex": np.arange(len(mesh.points))[:, None]}
     counts = [len(array) for array in cells.values()]
     sizes = np.repeat([array.shape[1] for array in cells.values()], counts)
     types = np.repeat([vtk_type(kind) for kind in mesh.cells] or [_VTK_VERTEX], counts)
-    point_data, cell_data = flat_data(mesh)
     sections = {
         "Points": {"Points": points_in_3d(mesh)},
         "Cells": {
@@ -38,9 +44,9 @@ def write(path: Path, mesh: MeshData) -> None:
     }
     with path.open("wb") as file:
         file.write(
-            b'<?xml version="1.0"?>\n<VTKFile type="UnstructuredGrid" version="1.0" '
-            b'byte_order="LittleEndian" header_type="UInt64">\n<UnstructuredGrid>\n'
-            b'<Piece NumberOfPoints="%d" NumberOfCells="%d">\n' % (len(mesh.points), len(sizes))
+            f'<?xml version="1.0"?>\n<VTKFile type="UnstructuredGrid" {CONVENTIONS}>\n'
+            f'<UnstructuredGrid>\n<Piece NumberOfPoints="{len(mesh.points)}" '
+            f'NumberOfCells="{len(sizes)}">\n'.encode()
         )
         for section, arrays in sections.items():
             file.write(f"<{section}>\n".encode())
@@ -54,7 +60,7 @@ def points_in_3d(mesh: MeshData) -> NDArray[np.float64]:
     return np.pad(mesh.points, ((0, 0), (0, 3 - mesh.points.shape[1])))
 
 
-def flat_data(mesh: MeshData) -> tuple[dict[str, NDArray[Any]], dict[str, NDArray[Any]]]:
+def flat_data(mesh: MeshData) -> tuple[Arrays, Arrays]:
     """Arrays over all the points and over all the cells, with each group as a mask."""
     for name in (*mesh.point_data, *mesh.cell_data):
         if name.startswith(GROUP_PREFIX):
@@ -94,15 +100,23 @@ def attribute(text: str) -> str:
     return re.sub(r'[&<>"\t\n\r]', lambda character: f"&#{ord(character[0])};", text)
 
 
+def _written_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    is_odd = dtype.kind == "f" and dtype.itemsize not in (4, 8)
+    return np.dtype("<f8") if is_odd else dtype.newbyteorder("<")
+
+
+def described(name: str, array: NDArray[Any]) -> str:
+    """An array's attributes, in a file and in an index of pieces."""
+    dtype = _written_as(array.dtype)
+    scalar = {"f": "Float", "i": "Int", "u": "UInt"}[dtype.kind] + str(8 * dtype.itemsize)
+    components = f' NumberOfComponents="{math.prod(array.shape[1:])}"' if array.ndim > 1 else ""
+    return f'type="{scalar}" Name="{attribute(name)}"{components}'
+
+
 def _write_array(file: BinaryIO, name: str, array: NDArray[Any]) -> None:
-    if array.dtype.kind == "b":
-        array = array.astype(np.uint8)
-    elif array.dtype.kind == "f" and array.itemsize not in (4, 8):
-        array = array.astype(np.float64)
-    scalar = {"f": "Float", "i": "Int", "u": "UInt"}[array.dtype.kind] + str(8 * array.itemsize)
-    components = f' NumberOfComponents="{array[0].size}"' if array.ndim > 1 else ""
-    raw = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-    tag = f'<DataArray type="{scalar}" Name="{attribute(name)}"{components} format="binary">\n'
-    file.write(tag.encode())
+    raw = array.astype(_written_as(array.dtype), copy=False).tobytes()
+    file.write(f'<DataArray {described(name, array)} format="binary">\n'.encode())
     file.write(base64.b64encode(len(raw).to_bytes(8, "little") + raw))
     file.write(b"\n</DataArray>\n")
