@@ -15,9 +15,7 @@ from relalg.explain import explain
 from relalg.host import Handle
 from relalg.launch import Plan
 from relalg.ranks.channel import RollCall
-from relalg.ranks.localising import Localiser
 from relalg.ranks.mail import Parcel
-from relalg.ranks.needs import Needs
 from relalg.ranks.schedules import Part, Schedule
 from relalg.ranks.scouting import Scout
 from relalg.ranks.totals import Totals
@@ -33,23 +31,8 @@ from relalg.tailor import check_cells, tables_of
 if TYPE_CHECKING:
     from relalg.ranks.team import Team
 
+_CHANGES = 4  # after so many, a key into a grid is taken to change at every step
 _MARGIN = 4  # cells round those that were located, so that a window lasts for many steps
-
-
-class Study:
-    """What is known of a program, whatever rows it runs over."""
-
-    def __init__(self, program: ir.Program, shape_of: Callable[[Table], tuple[int, ...]]) -> None:
-        self.digest = zlib.crc32(show(program).encode(errors="replace"))
-        self.needs, self.code = Needs(program, shape_of), Localiser(program)
-        self.scout = Scout(program, self.needs) if self.needs.located else None
-        if self.scout is not None:
-            scouting = self.scout.program(homes=False)
-            self.scouting, self.homing = (
-                Localiser(scouting),
-                Localiser(self.scout.program(homes=True)),
-            )
-            self.scouted = {n.column for n in ir.walk(scouting.body) if isinstance(n, ir.Load)}
 
 
 class ScalarPlan:
@@ -81,7 +64,9 @@ class TeamPlan:
         program, effects = staged.program, staged.effects
         self._stamps = [Stamp(holdings.outline.rows(table)) for table in tables_of(staged)]
         check_cells(holdings.outline, staged, ids)
-        self._study = study = team.study(program)
+        self._plain = team.study(program)
+        self._changing = self._changing_keys()
+        self._study = study = self._plain.given_changing(self._changing)
         self._what, self._pack = f"launching {program.name}", parameter_struct(program).pack
         self._digest = zlib.crc32(b"" if ids is None else ids.tobytes() + b"some", study.digest)
         self._digest = zlib.crc32(bytes(repr(self._names()), "ascii"), self._digest)
@@ -99,7 +84,13 @@ class TeamPlan:
         return [self._holdings.state(column).serial for column in self._staged.effects.columns]
 
     def renew(self, ids: NDArray[np.int64] | None) -> bool:
+        if self._plain.cell_keys and self._changing != self._changing_keys():
+            return False
         return not any(stamp.is_stale for stamp in self._stamps)
+
+    def _changing_keys(self) -> tuple[Column, ...]:
+        keys = self._plain.cell_keys
+        return tuple(key for key in keys if self._holdings.state(key).version >= _CHANGES)
 
     def run(self, *numbers: Any) -> None:
         schedule = self.schedule

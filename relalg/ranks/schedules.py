@@ -18,6 +18,7 @@ from relalg.ranks.mail import Mail, Parcel
 from relalg.ranks.needs import Needs
 from relalg.ranks.routes import Routes
 from relalg.ranks.scouting import Window
+from relalg.ranks.shortcuts import rim
 from relalg.staging.stage import Staged
 from relalg.staging.stencils import Follow
 from relalg.staging.types import NO_ROW, Column, Table
@@ -93,6 +94,8 @@ class Schedule:
         starts = {needs.own: self.rows()} | {needs.given[i]: x for i, x in self._given.items()}
         starts |= {needs.windows[grid]: window.ids() for grid, window in self._windows.items()}
         self.unbind()
+        for root in needs.roots[1:] or needs.roots:  # with other roots, all rows are the border
+            starts[root] = rim(holdings, root, starts[root])
         self.ghosts = ghosts = find_ghosts(holdings, needs, starts)
         self.inbound, self.homebound, self._far_keys = [], [], list(needs.inverted)
         for column, ids in ghosts.read.items():

@@ -18,12 +18,13 @@ from relalg.ranks.building import Builder
 from relalg.ranks.channel import Channel
 from relalg.ranks.holdings import Holdings
 from relalg.ranks.ids import Ids, find
-from relalg.ranks.launches import ScalarPlan, Study, TeamPlan
+from relalg.ranks.launches import ScalarPlan, TeamPlan
 from relalg.ranks.loans import SharedLoan
 from relalg.ranks.placing import Placer
 from relalg.ranks.routes import Routes
 from relalg.ranks.scouting import Window
 from relalg.ranks.shares import Basis
+from relalg.ranks.studies import Study
 from relalg.ranks.traffic import Traffic, digest_of
 from relalg.staging import ir
 from relalg.staging.stage import Staged

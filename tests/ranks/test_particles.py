@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from support.sheets import both
@@ -35,6 +37,7 @@ class Cells(Grid2, periodic=(True, False)):
 class Beads(Relation):
     at: Field[Beads, Vec2i]
     cell: Field[Beads, Row[Cells]]
+    earlier: Field[Beads, Row[Cells]]
     seen: Field[Beads, Int32]
 
 
@@ -112,6 +115,29 @@ def test_a_query_finds_the_beads_of_other_ranks_in_order(comm, device):
         for dx in 1, 3, -30, 1:
             drift(beads, dx)
             look_around(beads)
+    assert_same(*stores)
+
+
+@kernel
+def listen(b: Row[Beads]) -> None:
+    b.seen += b.cell(2, -1).hits + 3 * b.cell.hits
+    b.cell(-1, 1).order += b.seen
+
+
+def test_a_key_that_changes_at_every_step_is_followed_with_no_new_search(comm, device):
+    stores = both(comm, device)
+    for store in stores:
+        _, beads = filled(store)
+        for dx in 1, 3, -30, 1, 20, 1, 1:
+            drift(beads, dx)
+            listen(beads)
+    assert_same(*stores)
+    with mock.patch("relalg.ranks.schedules.find_ghosts", side_effect=AssertionError):
+        for _ in range(2):
+            stores[0].swap(Beads.cell, Beads.earlier)
+            stores[0].swap(Beads.cell, Beads.earlier)
+            listen(stores[0].all(Beads))
+            listen(stores[1].all(Beads))
     assert_same(*stores)
 
 
