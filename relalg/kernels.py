@@ -214,9 +214,16 @@ class Kernel(Generic[_R_contra, _P]):
         return plan
 
     def _drop_orphans(self, over: Set[Any]) -> None:
-        """Drop the plans whose variants have gone, since they hold memory."""
+        """Drop the plans whose variants have gone, since they hold memory.
+
+        Ranks must all keep a plan that can still be run, and which variants are crowded out
+        depends on when each collects its garbage.
+        """
         plans = list(over._plans.get(self._token, {}).items())
-        kept = [plan for key, plan in plans if (over._rows.table, key) in self._variants]
+        if over._context.team is None:
+            kept = [plan for key, plan in plans if (over._rows.table, key) in self._variants]
+        else:
+            kept = [plan for key, plan in plans if isinstance(key, Group) and not is_gone(key)]
         over._plans[self._token] = {key: plan for key, plan in plans if plan in kept}
 
     def _staged(self, table: Table, shape: Group, resolve: Callable[[Table], Table]) -> Staged:

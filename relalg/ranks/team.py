@@ -134,7 +134,8 @@ class Team:
 
     def pin(self, group: Sequence[Column], style: Style, table: Table | None) -> None:
         """It takes effect when the table is next built."""
-        with self.call(f"pinning a layout to {style.value}", lambda: None):
+        what = table or ", ".join(map(str, group))
+        with self.call(f"pinning the layout of {what} to {style.value}", lambda: None):
             self.builder.pin(group, style, table)
             chosen = {table, *(column.table for column in group)}
             self.builder.shelve(map(self.holdings.of, filter(None, chosen)), self.holdings.fields())

@@ -20,13 +20,23 @@ from relalg.typed import arrays
 if TYPE_CHECKING:
     from relalg.ranks.team import Team
 
+_ENDS = slice(1), slice(-1, None)
+
 
 def digest_of(slots: Sequence[NDArray[Any]], start: int = 0) -> int:
-    """An axis along which a value is only broadcast counts once."""
+    """An axis along which nothing changes counts once, whether or not it is broadcast."""
     for slot in slots:
-        values = slot[tuple(slice(None if stride else 1) for stride in slot.strides)]
-        start = zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data, start)
+        bits = _unbroadcast(slot).view(f"u{slot.itemsize}")
+        for axis in range(bits.ndim):
+            first, last = (bits[(slice(None),) * axis + (end,)] for end in _ENDS)
+            bits = first if (first == last).all() and (first == bits).all() else bits
+        start = zlib.crc32(repr(bits.shape).encode(), start)
+        start = zlib.crc32(np.ascontiguousarray(bits).reshape(-1).view(np.uint8).data, start)
     return start
+
+
+def _unbroadcast(slot: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(slot[tuple(slice(None if stride else 1) for stride in slot.strides)])
 
 
 class Traffic:
@@ -91,8 +101,7 @@ class Traffic:
             slots, digest = check(), holdings.name(column)
             transfer.check_keys(holdings.outline, column, slots)
             for slot, kind in zip(slots, column.slots, strict=True):
-                once = slot[tuple(slice(None if stride else 1) for stride in slot.strides)]
-                digest = digest_of([once.astype(stored_as(kind).dtype)], digest)
+                digest = digest_of([_unbroadcast(slot).astype(stored_as(kind).dtype)], digest)
             owned = holdings.of(column.table).share.owned
             where = np.unravel_index(owned, slots[0].shape) if len(owned) else None
             return [x.reshape(-1)[:0] if where is None else x[where] for x in slots], digest
