@@ -36,7 +36,9 @@ def check_request(context: Context, relations: Sequence[Any]) -> None:
     """For the faults that are not the file's."""
     for thing in relations:
         if not isinstance(thing, Field | Global):
-            context.storage.resolve(table_of(thing))
+            table = context.storage.resolve(table_of(thing))
+            if is_view(table):
+                context.check_alone(f"the view {table}")
     context.check_not_lent(*(loan.column for loan in context.loans))
 
 

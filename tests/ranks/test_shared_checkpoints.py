@@ -8,6 +8,8 @@ import warnings
 import numpy as np
 import pytest
 from support import checkpoints, crew
+from support.devices import eager_store
+from support.seeds import seeds
 from support.trusses import (
     SCHEMA,
     Bars,
@@ -19,8 +21,10 @@ from support.trusses import (
     step,
     truss,
 )
+from support.worlds import World
 
-from relalg import DataError, Field, Graph, Int64, SchemaError, Store
+from relalg import DataError, DeviceError, Field, Graph, Int64, SchemaError, Store
+from relalg.domains import remesh
 
 
 @pytest.mark.parametrize("joints", [2, 70])
@@ -249,3 +253,74 @@ def test_no_rank_holds_a_whole_field(comm, tmp_path):
         tracemalloc.stop()
     assert peak < 0.7 * count * 16 * 8
     assert np.array_equal(resumed.read_part(wide, ids), ids[:, None] + np.arange(16))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("seed", seeds(2))
+def test_generated_programs_go_back_and_on_again(comm, tmp_path, seed):
+    (own := tmp_path / str(comm.rank)).mkdir()
+    world = World(11000 + seed, own, 3)
+    store, oracle = world.fill(Store("python", comm=comm)), world.fill(Store("python"))
+    for kernel, relation in list(world.kernels.items()):
+        try:
+            kernel.explain(store.all(relation), 0, 0.0, code="ir")
+        except DeviceError:  # an unbounded walk
+            del world.kernels[kernel]
+    steps = world.steps(8)
+    for each in steps[:5]:
+        each(store)
+        each(oracle)
+    store.save(tmp_path / "run")
+    for each in steps[5:]:
+        each(store)
+    store.load(tmp_path / "run")
+    world.assert_equal(store, oracle, "after the load")
+    for each in steps:
+        each(store)
+        each(oracle)
+    world.assert_equal(store, oracle, "at the end")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.devices("cpu", "wgpu", "cuda")
+def test_a_compiled_store_goes_back(comm, tmp_path, device):
+    store, oracle = eager_store(device, comm=comm), truss()
+    on_first(comm, oracle.save, tmp_path / "run")
+    store.load(tmp_path / "run", *SCHEMA)
+    store.pin_layout(Joints, "aos")
+    step(store)
+    store.save(tmp_path / "run")
+    step(store)
+    store.load(tmp_path / "run")
+    step(store)
+    step(oracle)
+    step(oracle)
+    assert_same(store, oracle)
+
+
+@pytest.mark.ranks(2)
+def test_a_view_is_refused(comm, tmp_path):
+    class V(remesh.Vertices["E", "T"]): ...
+
+    class E(remesh.Edges[V]): ...
+
+    class T(remesh.Tris[V]): ...
+
+    alone, store = Store("python"), Store("python", comm=comm)
+    remesh.EditableMesh(alone, (V, E, T), np.eye(3), [[0, 1, 2]])
+    on_first(comm, alone.save, tmp_path / "run")
+    assert "one rank" in refusal(comm, store.load, tmp_path / "run", V, E, T, kind=DeviceError)
+    assert V not in store
+
+
+@pytest.mark.ranks(2)
+def test_a_joins_output_loads_as_a_table_and_is_saved_as_an_output(comm, tmp_path):
+    path, store, oracle = tmp_path / "run", truss(comm), truss(seed=1)
+    on_first(comm, oracle.save, path)
+    on_first(comm, checkpoints.rewrite, path, lambda m: m["tables"][2].update(output=True))
+    store.load(path)
+    step(store)
+    step(oracle)
+    assert_same(store, oracle)
+    store.save(path)
+    assert checkpoints.read(path)["tables"][2]["output"]
