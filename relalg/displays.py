@@ -1,4 +1,7 @@
-"""How stores and sets look in a notebook. Every name is escaped, and no field is allocated."""
+"""How stores and sets look in a notebook. Every name is escaped, and no field is allocated.
+
+None of it is collective, since a notebook may show a value on only some ranks.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.memory import BLOCK
+from relalg.context import Context
 from relalg.plot._outlines import fields_in_use, outlines_of, size_of
-from relalg.staging.types import NO_ROW
-from relalg.storage.columns import ColumnData
-from relalg.storage.storage import Storage
+from relalg.staging.types import Column
+from relalg.storage import transfer
 from relalg.typed import arrays
 from relalg.typed.fields import fields_of
 
@@ -37,15 +39,18 @@ def store_html(store: Store) -> str:
 
 
 def set_html(rows: Set[Any]) -> str:
-    """The first and last rows, with their values."""
-    table, ids = rows._rows, rows.ids()
+    """The first and last rows, with their values. A rank shows those that it owns."""
+    context, table, ids = rows._context, rows._rows, rows.ids()
+    caption = f"{len(ids):,} of the {size_of(table.shape)} rows of {table.table}"
+    if (team := context.team) is not None and team.channel.size > 1:
+        ids = ids[team.holdings.of(table.table).share.owns(ids)]
+        caption += f". Shown from the {len(ids):,} that rank {team.channel.rank} owns"
     cut = len(ids) > 2 * _ENDS
     shown = np.concatenate([ids[:_ENDS], ids[-_ENDS:]]) if cut else ids
     declared = [field._column for field in fields_of(table.table.relation)]
-    with rows._context.access("showing a set") as storage:
-        every = dict.fromkeys([*declared, *fields_in_use(table)])
-        used = [column for column in every if column in table.columns]
-        columns = [_texts(storage, table.columns[column], shown) for column in used]
+    with context.access("showing a set") as storage:
+        used = fields_in_use(storage, table)
+        columns = [_texts(context, column, shown) for column in used]
     prefix = f"{table.table}."
     heads = ["id", *(column.name.removeprefix(prefix) for column in used)]
     if table.table.periodic:
@@ -55,21 +60,20 @@ def set_html(rows: Set[Any]) -> str:
     lines: list[Sequence[str]] = list(zip(map(str, shown), *columns, strict=True))
     if cut:
         lines.insert(_ENDS, ["…"] * len(heads))
-    caption = f"{len(ids):,} of the {size_of(table.shape)} rows of {table.table}"
     if unused := [column.name.removeprefix(prefix) for column in declared if column not in used]:
         caption += f". Not yet used: {', '.join(unused)}"
     return _table(caption, heads, lines)
 
 
-def _texts(storage: Storage, column: ColumnData, ids: NDArray[np.int64]) -> list[str]:
+def _texts(context: Context, column: Column, ids: NDArray[np.int64]) -> list[str]:
     """A field's values on a few rows, without a copy of the rest."""
-    places = np.divmod(column.rows.positions_of(ids), BLOCK)
+    if context.team is None:
+        slots = transfer.read_rows(context.storage, context.storage.column(column), ids)
+    else:
+        slots = context.team.holdings.take(column, ids)
     values = np.zeros(len(ids), arrays.dtype_of(column.kind))
-    for slot, view in enumerate(arrays.slot_views(column.kind, values, 1)):
-        found = column.places[slot].values()[places]
-        is_set_key = slot in column.key_slots and (found != NO_ROW).any()
-        target = storage.target(column, slot) if is_set_key else None
-        view[...] = found if target is None else target.ids_at(found)
+    for view, found in zip(arrays.slot_views(column.kind, values, 1), slots, strict=True):
+        view[...] = found
     return [_text(value) for value in values]
 
 

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from relalg.replacing import scratch_for
 from relalg.staging.errors import DataError, RelalgError
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ def save(ax: Axes, out: str | PathLike[str] | None) -> None:
     picture = io.BytesIO()  # so that a failure to draw leaves an earlier file whole
     ax.figure.figure.savefig(picture, format=_format(out), dpi=130, bbox_inches="tight")
     try:
-        Path(out).write_bytes(picture.getvalue())
+        with scratch_for(Path(out)) as scratch:  # several ranks may be saving the same picture
+            scratch.write_bytes(picture.getvalue())
     except OSError as error:
         raise DataError(f"{out} cannot be written: {error.strerror}") from None
 

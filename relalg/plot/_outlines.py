@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from relalg.staging.types import Column, Table
+from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed import slots
 from relalg.typed.fields import Field, fields_of
@@ -36,19 +37,19 @@ class Outline:
 
 def outlines_of(store: Store) -> list[Outline]:
     with store._context.lock:
-        found = []
-        for table, rows in store._context.storage.tables.items():
+        found, storage = [], store._context.storage
+        for table, rows in storage.tables.items():
             size = "?" if store._sets[table]._size == "?" else size_of(rows.shape)
-            found.append(outline(table, size, fields_in_use(rows)))
+            found.append(outline(table, size, fields_in_use(storage, rows)))
         return found
 
 
-def fields_in_use(rows: TableData) -> list[Column]:
+def fields_in_use(storage: Storage, rows: TableData) -> list[Column]:
     """Without the library's own columns, such as an argmin's scratch, which no `Field` names."""
     relation, outside = rows.table.relation, (ref() for ref in slots.outsiders.valuerefs())
     added = [f for f in outside if isinstance(f, Field) and issubclass(relation, f.relation)]
-    named = {field._on(relation)._column for field in (*fields_of(relation), *added)}
-    return [column for column in rows.columns if column in named]
+    named = (field._on(relation)._column for field in (*fields_of(relation), *added))
+    return list(filter(storage.uses, dict.fromkeys(named)))
 
 
 def outline(table: Table, size: str = "", used: Iterable[Column] = ()) -> Outline:
