@@ -21,7 +21,7 @@ from relalg.context import Context, Lending
 from relalg.devices import open_device, shared_context
 from relalg.edits import batches
 from relalg.edits.schema import check_settable, is_view
-from relalg.edits.upkeep import upkeep_of
+from relalg.edits.upkeep import check_shared, upkeep_of
 from relalg.graphs import moves, transfers
 from relalg.graphs.steps import Step, Swap
 from relalg.sets import Set, as_set
@@ -122,22 +122,34 @@ class Store:
 
         `data` is loaded into the new rows. It must have each key that may not be None.
         """
-        given: object = {} if data is None else data
-        if not isinstance(given, Mapping):
-            raise DataError(f"append takes a dict from fields to their data, not {describe(given)}")
-        self._context.check_alone("append")
-        with self._context.access("appending rows") as storage:
+
+        def columns() -> dict[Column, Any]:
+            given: object = {} if data is None else data
+            if not isinstance(given, Mapping):
+                raise DataError(
+                    f"append takes a dict from fields to their data, not {describe(given)}"
+                )
+            return {self._declared(field): values for field, values in given.items()}
+
+        context = self._context
+        with context.access("appending rows") as storage:
             rows = storage.rows(table_of(relation))
-            columns = {self._declared(field): values for field, values in given.items()}
-            return Set._of(self._context, rows, batches.append(self._context, rows, count, columns))
+            if context.team is None:
+                return Set._of(context, rows, batches.append(context, rows, count, columns()))
+            from relalg.ranks import resizing  # which needs mpi4py
+
+            return Set._of(context, rows, resizing.append(context.team, rows, count, columns))
 
     def delete(self, rows: Set[Relation]) -> None:
         """Delete rows, and close up the ids of the rest. No row that stays may lead to one."""
         if as_set("delete", rows)._context is not self._context:
             raise SchemaError("these rows belong to another store")
-        self._context.check_alone("delete")
         with self._context.access("deleting rows"):
-            batches.delete(self._context, rows._rows, rows.ids())
+            if self._context.team is None:
+                return batches.delete(self._context, rows._rows, rows.ids())
+            from relalg.ranks import resizing  # which needs mpi4py
+
+            return resizing.delete(self._context.team, rows._rows, rows.ids)
 
     def __contains__(self, relation: object) -> bool:
         """Whether the store has this relation's table, or a subclass's."""
@@ -357,9 +369,11 @@ class Store:
 
     def check(self) -> None:
         """Raise `DataError`, naming the row, if an invariant does not hold."""
-        self._context.check_alone("the check of invariants")
         with self._context.access("checking invariants"):
-            upkeep_of(self._context).check()
+            if self._context.team is None:
+                upkeep_of(self._context).check()
+            else:
+                check_shared(self._context)
 
     def synchronize(self) -> None:
         """Wait until every launch has ended, and raise the error of one that failed."""

@@ -99,8 +99,9 @@ class Cloud(SharedDomain, Generic[_Ps]):
     def piece(self) -> io.MeshData:
         store, relation = self._store, self._relation
         ids = store.owned(relation).ids()
+        pos: Any = relation.pos
         return io.MeshData(
-            points=store.read_part(relation.pos, ids).astype(np.float64),
+            points=store.read_part(pos, ids).astype(np.float64),
             cells={},
             point_data=numeric_part(store, relation, ids, ("pos",)),
             comm=store.comm,

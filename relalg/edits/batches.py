@@ -17,7 +17,7 @@ from relalg.edits.books import PAGE
 from relalg.edits.schema import is_view
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.symbols import describe
-from relalg.staging.types import NO_ROW, Column
+from relalg.staging.types import NO_ROW, Column, Table
 from relalg.storage import resizing, transfer
 from relalg.storage.atomic import complete
 from relalg.storage.columns import ColumnData
@@ -29,12 +29,12 @@ from relalg.typed.fields import fields_of
 _MOST_SENDS = 64  # past this, one upload of a whole field is quicker
 
 
-def append(
+def checked_rows(
     context: Context, rows: TableData, count: int, given: Mapping[Column, Any]
-) -> NDArray[np.int64]:
-    """Give the new rows' ids."""
-    storage, count = context.storage, _count(count)
-    _check_resizable(context, rows)
+) -> tuple[int, int, dict[Column, list[NDArray[Any]]]]:
+    """How many are to be appended, the capacity for them, and their slots, with keys unchecked."""
+    count = _count(count)
+    check_resizable(context, rows)
     for column in given:
         if column.table is not rows.table:
             raise SchemaError(f"{column} is no field of {rows.table}, to which these rows go")
@@ -45,6 +45,15 @@ def append(
     if total > capacity:
         capacity = resizing.larger(rows, least=total)
     data = {c: arrays.checked_slots(c.kind, x, (count,), c.name) for c, x in given.items()}
+    return count, capacity, data
+
+
+def append(
+    context: Context, rows: TableData, count: int, given: Mapping[Column, Any]
+) -> NDArray[np.int64]:
+    """Give the new rows' ids."""
+    count, capacity, data = checked_rows(context, rows, count, given)
+    storage, total = context.storage, rows.count + count
     kept, is_free = _positions(rows), np.ones(capacity, bool)
     is_free[kept] = False
     new = np.flatnonzero(is_free)[:count].astype(np.int32)
@@ -82,7 +91,7 @@ def append(
 def delete(context: Context, rows: TableData, ids: NDArray[np.int64]) -> None:
     """A view loses its rows that lead to these at once, and any others when it is next used."""
     storage = context.storage
-    _check_resizable(context, rows)
+    check_resizable(context, rows)
     if not len(ids):
         return
     going = {rows: np.zeros(rows.count, bool)}  # by id
@@ -96,11 +105,8 @@ def delete(context: Context, rows: TableData, ids: NDArray[np.int64]) -> None:
             continue
         if not is_view(holders.table):
             first = int(stays.argmax())
-            raise DataError(
-                f"row {rows.ids_at(keys[first : first + 1])[0]} of {rows.table} cannot be deleted, "
-                f"since {column.name} leads to it from row {first}. Delete that row first, or "
-                "change its key"
-            )
+            target = rows.ids_at(keys[first : first + 1])[0]
+            raise undeletable(rows.table, target, column.name, first)
         context.check_not_lent(*holders.columns.values())
         going[holders] = going.get(holders, False) | leads
     steps = []
@@ -112,6 +118,13 @@ def delete(context: Context, rows: TableData, ids: NDArray[np.int64]) -> None:
         complete(*steps)
         for table in going:
             resizing.tidy(storage, table)
+
+
+def undeletable(table: Table, row: int, key: str, holder: int) -> DataError:
+    return DataError(
+        f"row {row} of {table} cannot be deleted, since {key} leads to it from row {holder}. "
+        "Delete that row first, or change its key"
+    )
 
 
 def _remove(
@@ -134,7 +147,7 @@ def _count(count: Any) -> int:
     return operator.index(count)
 
 
-def _check_resizable(context: Context, rows: TableData) -> None:
+def check_resizable(context: Context, rows: TableData) -> None:
     if rows.pitch:
         raise SchemaError(f"{rows.table} is a grid, so its cells cannot be added or deleted")
     if is_view(rows.table):
@@ -142,7 +155,8 @@ def _check_resizable(context: Context, rows: TableData) -> None:
             f"the rows of the view {rows.table} come from its viewdef. Edit the tables that it is "
             "made of"
         )
-    context.check_not_lent(*rows.columns.values())
+    lent = (loan.column for loan in context.loans if isinstance(loan.column, Column))  # by ranks
+    context.check_not_lent(*rows.columns.values(), *(c for c in lent if c.table is rows.table))
 
 
 def _needs_keys(column: Column) -> bool:

@@ -206,13 +206,24 @@ class Upkeep:
         for invariant in schema.invariants:
             if self._stamps.get(invariant) != self._stamp(invariant):
                 self.settle()
-                try:
-                    staged = memo.once(invariant, functools.partial(_kernel, invariant))
-                    Plan(self._context, staged, None, is_once=True).run()
-                    self._context.device.check()
-                except KernelError as error:
-                    raise DataError(f"an invariant does not hold: {error}") from None
+                _check(self._context, invariant)
                 self._stamps[invariant] = self._stamp(invariant)
+
+
+def check_shared(context: Context) -> None:
+    """On a store that ranks share, which has no views and so needs no upkeep."""
+    storage = context.storage
+    for invariant in schema_of(storage.tables, (), storage.resolve).invariants:
+        _check(context, invariant)
+
+
+def _check(context: Context, invariant: Staged) -> None:
+    staged, team = memo.once(invariant, functools.partial(_kernel, invariant)), context.team
+    try:
+        (team.plan(staged, None) if team else Plan(context, staged, None, is_once=True)).run()
+        context.device.check()
+    except KernelError as error:
+        raise DataError(f"an invariant does not hold: {error}") from None
 
 
 def _kernel(invariant: Staged) -> Staged:

@@ -110,6 +110,14 @@ def check_keys(
             _check_range(storage, column.name, leaf, keys, rows=rows)
 
 
+def check_new_keys(storage: Storage, column: Column, slots: list[NDArray[Any]], total: int) -> None:
+    """For the slots of rows that will bring their table to a `total`."""
+    for leaf, keys in zip(kinds.leaves(column.kind), slots, strict=True):
+        if isinstance(leaf, KeyKind):
+            count = total if storage.resolve(leaf.type) is column.table else None
+            _check_range(storage, f"the new {column}", leaf, keys, count)
+
+
 def check_repeats(name: str, ids: NDArray[Any], slots: list[NDArray[Any]]) -> None:
     """A row may be given twice, but only with one value."""
     if (ids[1:] > ids[:-1]).all():
