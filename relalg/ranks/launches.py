@@ -18,11 +18,11 @@ from relalg.ranks.channel import RollCall
 from relalg.ranks.mail import Parcel
 from relalg.ranks.schedules import Part, Schedule
 from relalg.ranks.scouting import Scout
+from relalg.ranks.studies import fingerprint
 from relalg.ranks.totals import Totals
 from relalg.staging import ir
 from relalg.staging.errors import DataError, RelalgError
 from relalg.staging.passes.trust import trust_keys
-from relalg.staging.printer import show
 from relalg.staging.stage import Staged
 from relalg.staging.types import Column, Table
 from relalg.storage.stamps import Stamp
@@ -42,7 +42,7 @@ class ScalarPlan:
 
     def __init__(self, team: Team, staged: Staged) -> None:
         self._team, self._plan, self.guards = team, Plan(team.context, staged, None), staged.guards
-        self._digest = zlib.crc32(show(staged.program).encode(errors="replace"))
+        self._digest = fingerprint(staged.program)
         self._pack = parameter_struct(staged.program).pack
 
     def renew(self, ids: NDArray[np.int64] | None) -> bool:
@@ -76,7 +76,8 @@ class TeamPlan:
         self._changed = {column: holdings.state(column) for column in effects.changed}
         self._keys = [column for column, state in self._changed.items() if state.key_slots]
         trusting = trust_keys(program, set(effects.required))
-        self._may_fail = any(isinstance(n, ir.Fail | ir.Require) for n in ir.walk(trusting.body))
+        checks = (isinstance(node, ir.Fail | ir.Require) for node in ir.walk(trusting.body))
+        self._may_fail = bool(study.guarded) or any(checks)
         self._seen, self._overlaps, self._is_new = -1, False, True
         self._unsure: list[Column] = []
 
@@ -104,6 +105,8 @@ class TeamPlan:
                 self.prepare(digest)
             if self._study.scout is not None:
                 self._scout(self._study.scout, numbers, digest)
+                for grid in self._study.guarded:
+                    numbers = (*numbers, *self._windows[grid].limits())
             self._launch(numbers, digest)
         except BaseException as error:
             self._channel.give_up(error)

@@ -2,18 +2,21 @@
 
 A scout is the kernel with its effects taken out. It notes the bounds of the cells that it locates,
 and a row stops at the first that lies outside the window, since what is there is not yet known.
+
+A compiler may fuse other multiply-adds in the scout than in the kernel. So a window has a spare
+cell on each side, and a kernel whose cells depend on rounding checks that it has kept within those.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from relalg.ranks.holdings import integers
-from relalg.ranks.ids import NONE, Ids, flattened
+from relalg.ranks.ids import Ids, flattened
 from relalg.ranks.localising import Lines, number
 from relalg.ranks.needs import Needs
 from relalg.ranks.shares import Share
@@ -22,9 +25,13 @@ from relalg.staging.passes.dead import drop_dead
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.passes.share import share_values
-from relalg.staging.types import NO_ROW, Register, Scalar, Table
+from relalg.staging.types import NO_ROW, Register, Scalar, Table, stored_as
 
 _FAR = 2**31 - 1
+_ASTRAY = (
+    "a difference in rounding took it to a cell of {} that its rank had not fetched. Write the "
+    "cell's coordinates to a field in one kernel, and locate it in the next"
+)
 
 
 class Window:
@@ -35,7 +42,7 @@ class Window:
     """
 
     def __init__(self, share: Share) -> None:
-        self._shape, self.version = share.whole.shape, 0
+        self._shape, self._wraps, self.version = share.whole.shape, share.table.periodic, 0
         axes = zip(share.shadows, share.table.periodic, strict=True)
         middles = [(np.flatnonzero(s).mean(), len(s)) if p and s.any() else (0, 1) for s, p in axes]
         self.base = [(int(middle) - size // 2) % size for middle, size in middles]
@@ -55,15 +62,29 @@ class Window:
             self.low[axis] = max(min(self.low[axis], low[axis] - margin), 0)
             self.high[axis] = min(max(self.high[axis], high[axis] + margin), size - 1)
 
+    def _fetched(self) -> Iterator[tuple[int, int, int]]:
+        """Each axis's `base`, `low` and `high`, with the spare cells."""
+        axes = zip(self.base, self.low, self.high, self._shape, self._wraps, strict=True)
+        for base, low, high, size, wraps in axes:
+            if high < 0:
+                yield 0, 0, -1
+            elif wraps:
+                yield (base + low - 1) % size, 0, min(high - low + 2, size - 1)
+            else:
+                yield 0, max(low - 1, 0), min(high + 1, size - 1)
+
     def ids(self) -> Ids:
-        if self.high[0] < 0:
-            return NONE
-        spans = zip(self.low, self.high, self.base, self._shape, strict=True)
-        axes = [np.sort((np.arange(a, b + 1) + base) % size) for a, b, base, size in spans]
+        spans = zip(self._fetched(), self._shape, strict=True)
+        axes = [np.sort((np.arange(a, b + 1) + base) % size) for (base, a, b), size in spans]
         return flattened(axes, self._shape)
 
     def numbers(self) -> list[int]:
+        """For a scout."""
         return [x for axis in zip(self.base, self.low, self.high, strict=True) for x in axis]
+
+    def limits(self) -> list[int]:
+        """For a guarded kernel."""
+        return [x for axis in self._fetched() for x in axis]
 
 
 class Scout:
@@ -79,8 +100,26 @@ class Scout:
         self.home = integers("the cell of each row", program.table)  # its id, plus one
         self.guide = next(filter(_varies, needs.located), None)
         self.stops = False
-        if any(isinstance(node, ir.Cell) for node in ir.walk(self.program(homes=False).body)):
-            self.stops = True
+        nodes = list(ir.walk(self.program(homes=False).body))
+        self.stops = any(isinstance(node, ir.Cell) for node in nodes)
+        self.rounds = any(isinstance(n, ir.Op) and stored_as(n.type).is_float for n in nodes)
+
+    def guarded(self) -> ir.Program:
+        """The kernel, which fails rather than leave a window. It takes each one's `limits`."""
+
+        def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+            lines = Lines()
+            if isinstance(node, ir.Cell) and original in self._located:
+                fail = ir.Fail((_ASTRAY.format(node.type),), position=node.position)
+                outside = self._is_outside(lines, node, self._in_window(lines, node))
+                lines.append(ir.If(args=(outside,), blocks=((fail,), ())))
+            return [*lines, node]
+
+        program = rebuild(self._program, replace)
+        return drop_dead(share_values(dataclasses.replace(program, parameters=self._parameters())))
+
+    def _parameters(self) -> tuple[ir.Input, ...]:
+        return *self._program.parameters, *(x for inputs in self._axes.values() for x in inputs)
 
     def program(self, *, homes: bool) -> ir.Program:
         """With `homes`, it also notes where each row's `guide` is."""
@@ -111,9 +150,8 @@ class Scout:
         start = dataclasses.replace(self._program, body=body[: last + 1])
         program = promote_own_fields(rebuild(start, replace))
         body = rebuild(program, lambda _, node: [] if self._is_a_write(node) else [node]).body
-        given = (*program.parameters, *(x for inputs in self._axes.values() for x in inputs))
         scope = ir.Scope(end, blocks=(body,))
-        program = ir.Program(f"{program.name} (scout)", program.row, given, (scope,))
+        program = ir.Program(f"{program.name} (scout)", program.row, self._parameters(), (scope,))
         return drop_dead(share_values(drop_dead(program)))
 
     def _is_a_write(self, node: ir.Node) -> bool:
@@ -121,24 +159,38 @@ class Scout:
 
     def _note(self, lines: Lines, cell: ir.Cell, *, homes: bool) -> ir.Value:
         """Give whether the cell is outside its window."""
-        grid, tests = ir.table_of(cell), list[ir.Value]()
+        grid, coordinates = ir.table_of(cell), self._in_window(lines, cell)
         flat: ir.Value = number(0)
-        for axis, x in enumerate(cell.args):
-            slot, (base, low, high) = list(self._axes).index((grid, axis)), self._axes[grid, axis]
-            size = lines.value(ir.Extent(Scalar.I32, grid, axis))
-            if grid.periodic[axis]:
-                inside, moved = lines.wrapped(x, number(0), size), lines.wrapped(x, base, size)
-            else:
-                last = lines.cast(lines.op("sub", size, number(1)), x.type)
-                clamped = lines.op("minimum", lines.op("maximum", x, number(0, x.type)), last)
-                inside = moved = lines.cast(clamped, Scalar.I32)
+        for axis, (x, moved) in enumerate(zip(cell.args, coordinates, strict=True)):
+            slot = list(self._axes).index((grid, axis))
             lines.append(ir.StoreGlobal(self.lows, slot, "minimum", args=(moved,)))
             lines.append(ir.StoreGlobal(self.highs, slot, "maximum", args=(moved,)))
-            tests += lines.op("lt", moved, low), lines.op("lt", high, moved)
+            size = lines.value(ir.Extent(Scalar.I32, grid, axis))
+            inside = lines.wrapped(x, number(0), size) if grid.periodic[axis] else moved
             flat = lines.op("add", lines.op("mul", flat, size), inside)
         if homes:
             home = self._program.row, lines.op("add", flat, number(1))
             lines.append(ir.Store(self.home, 0, "maximum", args=home))
+        return self._is_outside(lines, cell, coordinates)
+
+    def _in_window(self, lines: Lines, cell: ir.Cell) -> list[ir.Value]:
+        """Its coordinates, as its window counts them."""
+        grid, found = ir.table_of(cell), []
+        for axis, x in enumerate(cell.args):
+            size = lines.value(ir.Extent(Scalar.I32, grid, axis))
+            if grid.periodic[axis]:
+                found.append(lines.wrapped(x, self._axes[grid, axis][0], size))
+            else:
+                last = lines.cast(lines.op("sub", size, number(1)), x.type)
+                clamped = lines.op("minimum", lines.op("maximum", x, number(0, x.type)), last)
+                found.append(lines.cast(clamped, Scalar.I32))
+        return found
+
+    def _is_outside(self, lines: Lines, cell: ir.Cell, coordinates: list[ir.Value]) -> ir.Value:
+        tests = list[ir.Value]()
+        for axis, x in enumerate(coordinates):
+            _, low, high = self._axes[ir.table_of(cell), axis]
+            tests += lines.op("lt", x, low), lines.op("lt", high, x)
         while len(tests) > 1:
             tests.append(lines.op("or", tests.pop(), tests.pop()))
         return tests[0]

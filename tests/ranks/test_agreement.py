@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.sheets import Nodes, sheet
 
-from relalg import DataError, Field, Float64, Grid2, Row, Store, kernel, kernels
+from relalg import DataError, Field, Float64, Global, Graph, Grid2, Row, Store, kernel, kernels
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -53,3 +53,23 @@ def test_one_rank_may_collect_dropped_fields_long_before_another(comm):
                 garbage.clear()
                 gc.collect()
     assert (store[Nodes.y] == 6).all()
+
+
+def test_a_global_that_starts_at_another_value_on_each_rank_is_refused(comm):
+    rate = Global(Float64, comm.rank)
+
+    @kernel
+    def fill(n: Row[Nodes]) -> None:
+        n.y = rate.value
+
+    def double() -> None:
+        rate.value *= 2
+
+    store = Store("python", comm=comm)
+    nodes, _ = sheet(store, 4)
+    with pytest.raises(DataError, match="different data while preparing to launch fill"):
+        fill(nodes)
+    (graph := Graph(store)).scalar(double)
+    graph.run()
+    with pytest.raises(DataError, match="can no longer be used"):
+        store[Nodes.y]
