@@ -29,6 +29,7 @@ Columns = list[NDArray[Any]]
 """Arrays of one length, with a part of each item in each."""
 _LEAVING = "exiting"
 _TAGS = 32767  # the least that MPI promises
+_STORES, _STORE_SHIFT = 2**14, 48  # the top of a history says whose it is
 _channels: list[Channel] = []
 _process = os.getpid()
 
@@ -50,6 +51,12 @@ class Channel:
         self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
         self.tag = 0  # it changes when messages are abandoned, so that they match no later receive
         self._abandoned: list[object] = []
+        self._stores = 0
+
+    def new_mark(self) -> int:
+        """The bits that set a new store's history apart from those of the others."""
+        self._stores += 1
+        return self._stores % _STORES << _STORE_SHIFT
 
     @contextlib.contextmanager
     def lockstep(self) -> Iterator[None]:
@@ -131,6 +138,8 @@ class Channel:
         advice = "Every rank must make the same calls on a store, in the same order"
         if part == 0:
             text = f"rank 0 is {calls[0][0]}, but rank {other} is {calls[other][0]}. {advice}"
+        elif (calls[0][2] ^ calls[other][2]) >> _STORE_SHIFT:
+            text = f"ranks 0 and {other} are {what} on different stores. {advice}"
         elif part == 1:
             text = f"ranks 0 and {other} have different data while {what}. All ranks must give the "
             text += "same. For data of which each has a part, use store.load_part"

@@ -70,15 +70,15 @@ class Team:
         self.routes, self.data = Routes(channel), Traffic(self)
         self.context = Context(device)  # the user's
         self.context.team, self.context.storage = self, self.outline
-        self._changes = 0
+        self._changes, self._mark = 0, channel.new_mark()
         self._studies = weakref.WeakValueDictionary[int, Study]()  # each keeps its program alive
         self._windows: dict[tuple[Table, Table], Window] = {}
         self._moves: dict[Table, tuple[int, int]] = {}  # by what kernel, and the launches since
 
     @property
     def history(self) -> int:
-        """A checksum of every change that needed no roll call."""
-        return self._changes | self.holdings.uses % 2**30 << 32
+        """Which store it is, and a checksum of every change that needed no roll call."""
+        return self._changes | self.holdings.uses % 2**16 << 32 | self._mark
 
     def agree(self, what: str, digest: int = 0, *, flag: bool = False) -> bool:
         return self.channel.agree(what, digest, self.history, flag=flag)

@@ -73,3 +73,13 @@ def test_a_global_that_starts_at_another_value_on_each_rank_is_refused(comm):
     graph.run()
     with pytest.raises(DataError, match="can no longer be used"):
         store[Nodes.y]
+
+
+def test_a_rank_that_picks_another_store_is_told(comm):
+    stores = [Store("python", comm=comm) for _ in range(2)]
+    for heat, store in enumerate(stores):
+        store.add(Cells, (4, 4))
+        store[Cells.heat] = heat
+    with pytest.raises(DataError, match=r"0 and 1 are reading Cells\.heat on different stores"):
+        stores[comm.rank][Cells.heat]
+    assert stores[1][Cells.heat].all()

@@ -46,3 +46,23 @@ def test_a_query_finds_the_cells_at_both_ends_in_order(comm):
         store[Cells.zone] = (np.arange(24)[:, None] + 2) % 24 // 4
         visit(zones)
     np.testing.assert_array_equal(*(store[Zones.order] for store in stores))
+
+
+def test_ghosts_are_fetched_again_once_the_box_has_grown(comm):
+    height = Field(Cells, Int32)
+
+    @kernel
+    def near(c: Row[Cells]) -> None:
+        c.seen += height[c(1, 0)]
+
+    @kernel
+    def far(c: Row[Cells]) -> None:
+        c.seen += row_id(c(3, 0))
+
+    stores = both(comm)
+    for store in stores:
+        cells = store.add(Cells, SHAPE)
+        store[height] = np.arange(1, 25)[:, None]
+        for launch in near, far, near:
+            launch(cells)
+    np.testing.assert_array_equal(*(store[Cells.seen] for store in stores))
