@@ -40,6 +40,7 @@ bench: .venv-bench/.installed
 	$(BENCH) benchmarks/spheres_scaling.py
 	$(BENCH) benchmarks/collide.py $(MESH)
 	$(BENCH) benchmarks/edits.py $(MESH)
+	$(BENCH) benchmarks/exported.py
 	$(BENCH) benchmarks/partitions.py
 	$(BENCH) benchmarks/ranks.py
 

@@ -17,7 +17,7 @@ LOWER_FLOORS = {
 }
 # These are written as a third party would write them.
 CLIENTS = ("domains", "demos", "solvers")
-PUBLIC_PACKAGES = ("domains", "io", "demos", "plot", "solvers")
+PUBLIC_PACKAGES = ("domains", "io", "demos", "export", "plot", "solvers")
 
 Name = tuple[str, ...]
 

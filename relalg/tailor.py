@@ -52,11 +52,13 @@ def tailor(
     passed: frozenset[ir.Node] = frozenset(),
     *,
     is_once: bool = False,
+    for_any_rows: bool = False,
 ) -> Task:
     """It may move rows and repack fields, which advances the storage's epoch.
 
     `passed` are checks that cannot fail with the only arguments that the task will get. No search
-    for a better order pays for a task that `is_once` to be run.
+    for a better order pays for a task that `is_once` to be run. One `for_any_rows` will also get
+    other subsets than `ids`.
     """
     storage, program, effects = context.storage, staged.program, staged.effects
     _check(storage, staged, ids)
@@ -71,7 +73,11 @@ def tailor(
             program, effects = _variant(program, passed, partial(drop_checks, program, passed))
         program, effects = _variant(program, complete, partial(trust_keys, program, complete))
         key = _gathering_key(context, program) if ids is None else None
-        if ids is not None and (found := _gathered_part(context, program, ids)):
+        if (
+            ids is not None
+            and not for_any_rows
+            and (found := _gathered_part(context, program, ids))
+        ):
             key, ids = found
         if key is not None:
             program, effects = _variant(program, key, partial(gather, program, key))

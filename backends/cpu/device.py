@@ -40,7 +40,7 @@ class CpuDevice(Device):
         scatter: str | None = None,
     ) -> None:
         self.threads = threads or default_threads()
-        self._target, self._grain = target, grain
+        self._target, self.grain = target, grain
         self.is_eager, self.scatter = grain == 1, scatter
 
     @property
@@ -57,7 +57,7 @@ class CpuDevice(Device):
     def _bound(self, data: Data, task: Task, shares: sharing.Sharing | None = None) -> Bound:
         compiled, blocks = self.compile(task.program, data), len(task.rows.blocks)
         if shares is None:
-            worth = min(blocks, blocks * compiled.lowered.cost // self._grain, self.threads)
+            worth = min(blocks, blocks * compiled.lowered.cost // self.grain, self.threads)
             threads = 1 if compiled.lowered.notes.prints else max(worth, 1)
             wanted = self.scatter if self.scatter in sharing.STRATEGIES and threads > 1 else None
             shares = sharing.choose(task, compiled.lowered.accumulators, data, threads, wanted)
@@ -69,7 +69,7 @@ class CpuDevice(Device):
     def bind_range(self, program: ir.Program, data: Data) -> Launch:
         task, lowered = Task.bare(program), self.compile(program, data).lowered
         if program.table is TASKS:  # each has a block to itself, and is worth a thread
-            is_serial, size, cost = False, BLOCK, self._grain
+            is_serial, size, cost = False, BLOCK, self.grain
         else:
             # In the order of their rows, claims need no atomics and always come out the same.
             is_serial = any(isinstance(node, ir.Claim | ir.Print) for node in ir.walk(program.body))
@@ -79,7 +79,7 @@ class CpuDevice(Device):
         def run(count: int, *numbers: object) -> None:
             count *= size
             blocks = -(-count // BLOCK)
-            worth = 1 if is_serial else max(min(blocks, blocks * cost // self._grain), 1)
+            worth = 1 if is_serial else max(min(blocks, blocks * cost // self.grain), 1)
             threads = self.threads if worth >= self.threads else 1 << (worth.bit_length() - 1)
             if threads not in known:
                 shares = sharing.anywhere(task.rows, lowered.accumulators, data, threads)

@@ -22,6 +22,7 @@ _PASSES = ("sroa", "aggressive_dce")
 _LEVEL = 1
 # The linker may put a library's code and its constants any distance apart.
 _RELOCATION, _CODE_MODEL = "default", "jitdefault"
+_SHARED = "pic", "small"
 # An engine keeps a record of every library that it ever linked, so each serves only so many.
 _LINKS_PER_ENGINE = 32
 
@@ -43,9 +44,14 @@ _engine: binding.LLJIT | None = None
 _serials = itertools.count()
 
 
-def emit_object(text: str, target: Target, level: int = _LEVEL) -> bytes:
-    """An object file, for any target."""
-    with _optimised(text, target, level) as (machine, module):
+def emit_object(
+    text: str, target: Target, level: int = _LEVEL, *, is_shared: bool = False
+) -> bytes:
+    """An object file, for any target. One that `is_shared` is for the system's linker."""
+    with _optimised(text, target, level, _SHARED if is_shared else (_RELOCATION, _CODE_MODEL)) as (
+        machine,
+        module,
+    ):
         return machine.emit_object(module)
 
 
@@ -78,7 +84,10 @@ def load(text: str, target: Target, names: Sequence[str], level: int = _LEVEL) -
 
 @contextmanager
 def _optimised(
-    text: str, target: Target, level: int = _LEVEL
+    text: str,
+    target: Target,
+    level: int = _LEVEL,
+    model: tuple[str, str] = (_RELOCATION, _CODE_MODEL),
 ) -> Iterator[tuple[binding.TargetMachine, binding.ModuleRef]]:
     with toolchain.entered(f"compile for {target.triple}"), ExitStack() as stack:
         from llvmlite import binding
@@ -86,7 +95,7 @@ def _optimised(
         own = stack.enter_context
         machine = own(
             binding.Target.from_triple(target.triple).create_target_machine(
-                target.cpu, target.features, level, _RELOCATION, _CODE_MODEL
+                target.cpu, target.features, level, *model
             )
         )
         # The global context would keep every constant and type for ever.

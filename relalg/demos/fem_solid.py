@@ -131,13 +131,14 @@ class Solid:
     ) -> None:
         vertices, edges, tets = store.all(Vertices), store.all(Edges), store.all(Tets)
         weigh(tets, density)
-        free = vertices.where(lambda v: v.mass > 0) - clamped  # a file may have unused points
+        # A file may have unused points.
+        self.free = vertices.where(lambda v: v.mass > 0) - clamped
         points = store[Vertices.pos]
         tolerance = 1e-11 * float((points.max(axis=0) - points.min(axis=0)).max())
         self.store = store
         self.solver = solvers.conjugate_gradients(
             store,
-            free,
+            self.free,
             multiply,
             Vertices.correction,
             Vertices.force,
@@ -155,13 +156,13 @@ class Solid:
         self.newton.call(store.__setitem__, largest_correction, 0)
         self.newton.call(correct, vertices)
 
-        self._step = Graph(store)
-        self._step.call(store.__setitem__, largest_correction, 2 * tolerance)
-        with self._step.loop_while(lambda: largest_correction.value > tolerance, limit=50):
-            self._step.call(self.newton)
-        self._step.call(finish_step, vertices)
+        self.advance = Graph(store)  # by one over `rate`
+        self.advance.call(store.__setitem__, largest_correction, 2 * tolerance)
+        with self.advance.loop_while(lambda: largest_correction.value > tolerance, limit=50):
+            self.advance.call(self.newton)
+        self.advance.call(finish_step, vertices)
 
     def step(self, dt: float) -> None:
         """Advance by `dt`, or to equilibrium if that is infinite."""
         self.store[rate] = 1 / dt
-        self._step.run()
+        self.advance.run()

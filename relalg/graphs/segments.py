@@ -89,8 +89,11 @@ class Segment:
                 passed = passed_checks(step.stage().program, step.numbers)
                 key = step.stage(), step.subset, passed
                 if key not in shared:
-                    shared[key] = tailor(self._context, step.stage(), step.ids, passed)
+                    shared[key] = self._tailored(step, passed)
                 self._tasks[step] = shared[key]
+
+    def _tailored(self, step: Launch, passed: frozenset[ir.Node]) -> Task:
+        return tailor(self._context, step.stage(), step.ids, passed)
 
     def _run_of(self, step: Launch) -> Run:
         return Run(self._tasks[step], positions(step.numbers))

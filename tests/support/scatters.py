@@ -86,17 +86,23 @@ class Mesh:
         text = _SCHEMA + _scatter(rng, "first") + _scatter(rng, "second")
         self.module = m = import_source(path, text)
         self.scatters = [m.first, m.second]
-        self._verts, self._cells = rng.choice([(40, 70), (97, 130), (150, 100), (33, 200)])
         verts = [m.Verts.pos, m.Verts.old, m.Verts.force, m.Verts.mass, m.Verts.low, m.Verts.bits]
         self._keys = [m.Cells.a, m.Cells.b, m.Cells.spare, m.Cells.maybe, m.Cells.pair]
         self.tables = {m.Verts: [*verts, m.Verts.twin], m.Cells: [*self._keys, m.Cells.w]}
         self.members = [*self.tables[m.Verts], *self.tables[m.Cells], m.total]
+        self.resized()
+
+    def resized(self):
+        """Choose the sizes and the data anew."""
+        m = self.module
+        self._verts, self._cells = self._rng.choice([(40, 70), (97, 130), (150, 100), (33, 200)])
         self._loads = [
             *map(self._load_keys, self._keys),
             Load(m.Verts.twin, np.arange(self._verts)[::-1]),
             Load(m.Verts.pos, self._numbers.integers(-4, 5, (self._verts, 3))),
             Load(m.Cells.w, self._numbers.integers(-2, 3, self._cells)),
         ]
+        return self
 
     def _load_keys(self, field):
         """Keys into a band of vertices, which is narrow or wide and starts anywhere."""

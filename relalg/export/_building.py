@@ -1,0 +1,101 @@
+"""Compiles a library's tasks with LLVM, and links them to the runtime with a C compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from relalg.backends.cpu import jit
+from relalg.backends.cpu.target import Target, host
+from relalg.export._contents import Contents
+from relalg.export._description import Description
+from relalg.export._interface import Interface
+from relalg.replacing import scratch_for
+from relalg.staging.errors import DataError, DeviceError
+
+_RUNTIME = Path(__file__).with_name("runtime")
+_PRELUDE = """\
+#include "public.h"
+#include "runtime.h"
+
+static int (*const _run)(store *, int, uint64_t *) = ra_run;
+"""
+# LLVM aborts the process on some names, so it is asked in another.
+_PROBE = """
+import sys
+from llvmlite import binding
+binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple(sys.argv[1]).create_target_machine(sys.argv[2])
+kind = "<16 x i32>"
+text = f"define void @f(ptr %p) {{ %a = load {kind}, ptr %p\\n %b = mul {kind} %a, %a\\n"
+text += f"store {kind} %b, ptr %p\\n ret void }}"
+print(machine.emit_assembly(binding.parse_assembly(text)))
+"""
+
+
+def target_for(cpu: str) -> Target:
+    if cpu == "native":
+        return host()
+    if isinstance(cpu, str) and re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", cpu):
+        command = [sys.executable, "-c", _PROBE, host().triple, cpu]
+        probe = subprocess.run(command, capture_output=True, text=True, check=False)
+        if not probe.returncode and "not a recognized processor" not in probe.stderr:
+            products = [line for line in probe.stdout.splitlines() if "mul" in line]
+            width = 16 if "zmm" in str(products) else 8 if "ymm" in str(products) else 4
+            return dataclasses.replace(host(), cpu=cpu, features="", width=width)
+    raise DeviceError(
+        f"LLVM knows no processor {cpu!r} for {host().triple}. Give a name that Clang's -march or "
+        '-mcpu takes, such as "x86-64-v3", or "native"'
+    )
+
+
+def build(contents: Contents, folder: Path) -> Path:
+    name, description = contents.name, Description(contents).text()
+    interface = Interface(contents)
+    library = folder / f"lib{name}.so"
+    with tempfile.TemporaryDirectory(prefix="relalg-export-") as scratch:
+        work = Path(scratch)
+        (work / "public.h").write_text(interface.header(), encoding="utf-8")
+        source = _PRELUDE + description + interface.definitions()
+        (work / "module.c").write_text(source, encoding="utf-8")
+        for number, compiled in enumerate(contents.tasks.values()):
+            text = re.sub(
+                r"^define i32 @(rows|merge)\(",
+                rf"define hidden i32 @\g<1>{number}(",
+                compiled.lowered.text,
+                flags=re.MULTILINE,
+            )
+            (work / f"{number}.o").write_bytes(
+                jit.emit_object(text, contents.target, is_shared=True)
+            )
+        _link(work, [f"{number}.o" for number in range(len(contents.tasks))], library.name)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for made, path in (library.name, library), ("public.h", folder / f"{name}.h"):
+                with scratch_for(path) as new:
+                    new.write_bytes((work / made).read_bytes())
+        except OSError as error:
+            raise DataError(f"cannot write to {folder}: {error.strerror or error}") from error
+    return library
+
+
+def _link(work: Path, objects: list[str], output: str) -> None:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    sources = ["module.c", *sorted(map(str, _RUNTIME.glob("*.c")))]
+    flags = ["-std=gnu11", "-O2", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden"]
+    command = [*compiler, *flags, f"-I{_RUNTIME}", *sources, *objects, "-lm", "-o", output]
+    try:
+        done = subprocess.run(command, cwd=work, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise DeviceError(
+            f"exporting needs GCC or Clang, and {compiler[0]} does not run: {error.strerror}. "
+            "Install one, or name it in the variable CC"
+        ) from None
+    if done.returncode:
+        raise DeviceError(f"{compiler[0]} could not build the library:\n{done.stderr[-4000:]}")

@@ -1,0 +1,212 @@
+"""A library's functions: declared in its header, defined on the runtime, and listed for Python."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relalg.checkpoints.spelling import spelled
+from relalg.export._contents import Contents
+from relalg.export._entries import Entry
+from relalg.export._spelling import (
+    comment,
+    declaration,
+    distinct,
+    identifier,
+    literal,
+    scalar,
+    word,
+)
+from relalg.staging.types import Table, stored_as
+from relalg.typed import arrays
+from relalg.typed.kinds import Kind
+
+FORMAT = 1  # of the manifest
+_HEAD = """\
+/* {p}: a simulation exported by relalg, for the processor {cpu}. Link with -l{p}.
+ *
+ * A store may be used by one thread at a time, and different stores by any. */
+#ifndef {P}_RELALG_H
+#define {P}_RELALG_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+typedef struct {p}_store {p}_store;
+
+typedef enum {{
+    {P}_OK,
+    {P}_DATA_ERROR,   /* a bad argument, which changes nothing; or a key that was never set */
+    {P}_KERNEL_ERROR, /* a kernel failed, and the fields that it writes are unspecified */
+    {P}_DEVICE_ERROR, /* too little memory, or the wrong processor */
+    {P}_STOPPED       /* by {p}_stop */
+}} {p}_status;
+
+/* The rows of each table, or the cells along each axis of a grid. */
+typedef struct {{
+{sizes}
+}} {p}_sizes;
+"""
+_TAIL = "\n#ifdef __cplusplus\n}\n#endif\n#endif\n"
+
+
+class Function(NamedTuple):
+    name: str  # after the module's
+    meant: str  # in the user's words
+    parameters: str
+    body: str
+    before: str = ""  # in the header
+    result: str = ""  # if not a status
+
+
+class Interface:
+    def __init__(self, contents: Contents) -> None:
+        self._c, self._p = contents, contents.name
+        self._store = f"{self._p}_store *store"
+        self._types: list[tuple[str, str]] = []
+        self._manifest: dict[str, Any] = {"format": FORMAT, "name": self._p}
+        self._manifest |= {part: {} for part in ("fields", "globals", "sets", "entries")}
+        tables = list(contents.storage.tables)
+        distinct("tables", ((identifier(table.name), table.name) for table in tables))
+        self._manifest["tables"] = {table.name: len(table.periodic) or 1 for table in tables}
+        others = [*self._fields(), *self._globals(), *self._sets(), *self._entries()]
+        self._functions = [*self._basics(), *others]
+        names = [(name, name) for name in ("store", "status", "sizes")] + self._types
+        names += [(function.name, function.meant) for function in self._functions]
+        distinct("names", ((f"{self._p}_{name}", meant) for name, meant in names))
+
+    def _signature(self, function: Function) -> str:
+        result = function.result or f"{self._p}_status "
+        return f"{result}{self._p}_{function.name}({function.parameters})"
+
+    def header(self) -> str:
+        sizes = [
+            f"    int32_t {identifier(name)}{f'[{axes}]' if axes > 1 else ''};"
+            for name, axes in self._manifest["tables"].items()
+        ]
+        names = {"p": self._p, "P": self._p.upper(), "cpu": self._c.target.cpu}
+        head = _HEAD.format(**names, sizes="\n".join(sizes) or "    int32_t unused;")
+        return head + "".join(f"{f.before}{self._signature(f)};\n" for f in self._functions) + _TAIL
+
+    def definitions(self) -> str:
+        exported = '__attribute__((visibility("default")))'
+        return "".join(
+            f"\n{exported}\n{self._signature(f)} {{\n    {f.body}\n}}\n" for f in self._functions
+        )
+
+    def _call(self, function: str, *arguments: object) -> str:
+        given = ", ".join(map(str, arguments))
+        return f"return {function}((struct store *)store, {given});"
+
+    def _basics(self) -> Iterator[Function]:
+        p, store = self._p, self._store
+        yield Function(
+            "create",
+            "create",
+            f"{p}_store **store, const {p}_sizes *sizes, int threads",
+            "return ra_create(&module, (const int32_t *)sizes, threads, (struct store **)store);",
+            "\n/* Values start at zero, keys at -1, and subsets empty. 0 threads: all cores. */\n",
+        )
+        yield Function(
+            "destroy", "destroy", store, "ra_destroy((struct store *)store);", "", "void "
+        )
+        about = "\n/* What went wrong in this thread's last call that failed. */\n"
+        yield Function("message", "message", "void", "return ra_message();", about, "const char *")
+        about = "\n/* End the run that is going on. Any thread or signal handler may call it. */\n"
+        body = "if (store) ((struct store *)store)->is_stopping = true;"
+        yield Function("stop", "stop", store, body, about, "void ")
+        about, text = (
+            "\n/* All of this as JSON, for other languages. */\n",
+            json.dumps(self._manifest),
+        )
+        yield Function(
+            "manifest", "manifest", "void", f"return {literal(text)};", about, "const char *"
+        )
+
+    def _item(self, name: str, kind: Kind) -> tuple[str, str]:
+        """The type that an array of these values counts, and its definition if it needs one."""
+        base = arrays.dtype_of(kind).base
+        if base.names is None:
+            return scalar(base), ""
+        self._types.append((f"{word(name)}_item", name))
+        spelling = f"{self._p}_{word(name)}_item"
+        return spelling, f"typedef {declaration(base, spelling)};\n"
+
+    def _fields(self) -> Iterator[Function]:
+        before = (
+            "\n/* Fields. An array goes by row, with a grid's last axis fastest, and matrices by\n"
+            " * rows. `count` is its length. A key is a row's id, or -1 for None. */\n"
+        )
+        for column, name in self._c.field_names.items():
+            (item, definition), number = self._item(name, column.kind), self._c.fields[column]
+            before += f"\n{comment(f'{name}: {spelled(column.kind)}')}\n{definition}"
+            for verb, const in ("load", "const "), ("read", ""):
+                parameters = f"{self._store}, {const}{item} *values, size_t count"
+                body = self._call(f"ra_{verb}", number, "values", "count")
+                yield Function(f"{verb}_{word(name)}", name, parameters, body, before)
+                before = ""
+            entry = {"table": column.table.name, "type": _typed(arrays.dtype_of(column.kind))}
+            self._manifest["fields"][name] = entry | {"word": word(name)}
+
+    def _globals(self) -> Iterator[Function]:
+        for name, thing in self._c.global_names.items():
+            dtype, number = arrays.dtype_of(thing._kind), self._c.globals[thing._register]
+            item, definition = self._item(name, thing._kind)
+            before = f"\n{comment(f'The global {name}: {spelled(thing._kind)}')}\n{definition}"
+            length = f"[{np.prod(dtype.shape)}]" if dtype.shape else ""
+            given = f"const {item} value{length}" if length else f"{item} value"
+            body = self._call("ra_set", number, "value" if length else "&value")
+            if definition and not length:
+                given, body = f"const {item} *value", self._call("ra_set", number, "value")
+            yield Function(f"set_{word(name)}", name, f"{self._store}, {given}", body, before)
+            wanted = f"{item} value{length}" if length else f"{item} *value"
+            body = self._call("ra_get", number, "value")
+            yield Function(f"get_{word(name)}", name, f"{self._store}, {wanted}", body)
+            self._manifest["globals"][name] = {"type": _typed(dtype), "word": word(name)}
+
+    def _sets(self) -> Iterator[Function]:
+        for number, (name, table) in enumerate(self._c.sets.values()):
+            before = f"\n{comment(f'The subset {name}: the ids of its rows of {table}.')}\n"
+            parameters = f"{self._store}, const int32_t *ids, size_t count"
+            body = self._call("ra_choose", number, "ids", "count")
+            yield Function(f"choose_{word(name)}", name, parameters, body, before)
+            self._manifest["sets"][name] = {"word": word(name)}
+
+    def _entries(self) -> Iterator[Function]:
+        for number, entry in enumerate(self._c.entries):
+            yield self._entry(number, entry)
+
+    def _entry(self, number: int, entry: Entry) -> Function:
+        given = list(entry.parameters or ())
+        names = [identifier(x.name + "_" * (x.name == "store")) for x in given]
+        distinct("parameters", zip(names, (x.name for x in given), strict=True))
+        dtypes = [stored_as(x.type).dtype for x in given]
+        rows = [
+            f"`{n}` is a row of {x.type}."
+            for n, x in zip(names, given, strict=True)
+            if isinstance(x.type, Table)
+        ]
+        parameters = ", ".join([self._store, *map(declaration, dtypes, names)])
+        # No parameter starts with an underscore, so none can hide these names.
+        lines = [f"uint64_t _words[{len(given) + 1}] = {{0}};"]
+        lines += [f"__builtin_memcpy(&_words[{i}], &{x}, sizeof {x});" for i, x in enumerate(names)]
+        lines.append(f"return _run((struct store *)store, {number}, _words);")
+        listed = [[x.name, dtype.name] for x, dtype in zip(given, dtypes, strict=True)]
+        self._manifest["entries"][entry.name] = {"parameters": listed, "word": word(entry.name)}
+        before = f"\n{comment(' '.join([entry.about, *rows]))}\n"
+        return Function(word(entry.name), entry.name, parameters, "\n    ".join(lines), before)
+
+
+def _typed(dtype: np.dtype[Any]) -> Any:
+    """A scalar's name or a struct's members, and a shape."""
+    base = dtype.base
+    item = [[name, _typed(base[name])] for name in base.names] if base.names else base.name
+    return [item, list(dtype.shape)]

@@ -1,0 +1,47 @@
+/* Memory as compiled tasks need it, and the message of the last error. */
+#define _DEFAULT_SOURCE
+#include "runtime.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { LEAD = 256, ALIGNMENT = 64, PAGE = 4096, LARGE = 1 << 19 };
+
+static _Thread_local char message[1024];
+
+int fail(int status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+const char *ra_message(void) { return message; }
+
+int no_memory(void) { return fail(DEVICE_ERROR, "there is no more memory"); }
+
+/* Zeros, with spare bytes on both sides for a vector's loads. It keeps the old ones if it fails. */
+int allocate(memory *m, int64_t size) {
+    static atomic_uint turn;
+    uintptr_t period = size > 16 * PAGE ? PAGE : ALIGNMENT;
+    char *raw = calloc(LEAD + size + period + ALIGNMENT, 1);
+    if (!raw) return no_memory();
+    /* Large arrays that start at the same place in a page make loads wait for unrelated stores. */
+    uintptr_t stagger = (uintptr_t)atomic_fetch_add(&turn, 1) * 21 * ALIGNMENT;
+    char *data = raw + LEAD + (stagger - (uintptr_t)raw - LEAD) % period;
+#ifdef MADV_HUGEPAGE
+    if (size >= LARGE)
+        madvise(data + -(uintptr_t)data % PAGE, size / PAGE * PAGE - PAGE, MADV_HUGEPAGE);
+#endif
+    free(m->raw);
+    *m = (memory){data, raw};
+    return OK;
+}
+
+void release(memory *m) {
+    free(m->raw);
+    *m = (memory){0};
+}

@@ -1,0 +1,294 @@
+/* The hidden order of rows, and inverses. relalg/storage/ does the same, and gives the reasons. */
+#include "runtime.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { WINDOW = 256 };
+
+static void move_rows(store *s, int which, const int32_t *ids, int64_t capacity, const memory *to) {
+    const table *t = &s->tables[which];
+    EACH(field, s->module->fields)
+        if (field->table == which)
+            EACH(slot, field->slots) {
+                char *old = s->buffers[slot->buffer].data;
+                for (int64_t p = 0; p < capacity; p++) {
+                    char *place = slot_at(s, slot, to[slot->buffer].data, p);
+                    if (ids[p] != NO_ROW)
+                        memcpy(place, slot_at(s, slot, old, t->positions[ids[p]]), slot->size);
+                    else if (slot->is_key) *(int32_t *)place = NO_ROW;
+                }
+            }
+}
+
+/* Give each position the row whose id `order` has there. Nothing changes if memory runs out. */
+static int renumber(store *s, int which, memory *order, int64_t capacity) {
+    const module_info *m = s->module;
+    table *t = &s->tables[which];
+    memory masks = {0}, *moved = calloc(m->buffers.count + 1, sizeof *moved);
+    int status = moved ? allocate(&masks, capacity / 8) : no_memory();
+    for (int i = 0; !status && i < m->buffers.count; i++)
+        if (m->buffers.at[i].table == which)
+            status = allocate(&moved[i], capacity * m->buffers.at[i].stride);
+    if (!status) {
+        move_rows(s, which, ints(*order), capacity, moved);
+        for (int i = 0; i < m->buffers.count; i++)
+            if (moved[i].data) {
+                release(&s->buffers[i]);
+                s->buffers[i] = moved[i], moved[i] = (memory){0};
+            }
+        memory old = t->row_ids;
+        release(&t->masks);
+        t->row_ids = *order, t->masks = masks, t->capacity = capacity;
+        *order = old, masks = (memory){0};
+        fill_masks(t);
+        for (int64_t p = 0; p < capacity; p++)
+            if (ints(t->row_ids)[p] != NO_ROW) t->positions[ints(t->row_ids)[p]] = (int32_t)p;
+        EACH(field, m->fields)
+            EACH(slot, field->slots)
+                if (slot->is_key && slot->target == which)
+                    for (int64_t p = 0; p < s->tables[field->table].capacity; p++) {
+                        int32_t *key =
+                            (int32_t *)slot_at(s, slot, s->buffers[slot->buffer].data, p);
+                        if (*key != NO_ROW) *key = t->positions[ints(old)[*key]];
+                    }
+        for (int i = 0; i < m->inverses.count; i++) s->lists[i].is_current = false;
+        s->epoch++, s->needs_slices = true;
+    }
+    for (int i = 0; moved && i < m->buffers.count; i++) release(&moved[i]);
+    free(moved), release(&masks), release(order);
+    return status;
+}
+
+static int new_order(memory *order, int64_t capacity) {
+    TRY(allocate(order, 4 * capacity));
+    memset(order->data, 0xff, 4 * capacity);
+    return OK;
+}
+
+/* The key in one slot of a row, unless an earlier slot has the same. */
+static int32_t fresh_key(const store *s, const link_info *link, int i, int64_t position) {
+    int32_t key = *key_at(s, link->keys.at[i], position);
+    while (i--)
+        if (*key_at(s, link->keys.at[i], position) == key) return NO_ROW;
+    return key;
+}
+
+static int invert(const store *s, const link_info *link, lists *found) {
+    const table *source = &s->tables[link->source];
+    int64_t size = s->tables[link->target].capacity, total = 0;
+    TRY(allocate(&found->starts, 4 * (size + 2)));
+    int32_t *starts = ints(found->starts);
+    for (int64_t p = 0; p < source->capacity; p++)
+        for (int i = 0; i < link->keys.count; i++) {
+            int32_t key = fresh_key(s, link, i, p);
+            if (key != NO_ROW) starts[key + 2]++, total++;
+        }
+    if (total > INT32_MAX) return fail(DATA_ERROR, "an inverse is limited to %d pairs", INT32_MAX);
+    TRY(allocate(&found->entries, 4 * total));
+    for (int64_t p = 2; p < size + 2; p++) starts[p] += starts[p - 1];
+    /* Each key's cursor starts at its list, and ends at the next one's. */
+    for (int64_t id = 0; id < source->count; id++)
+        for (int i = 0; i < link->keys.count; i++) {
+            int32_t key = fresh_key(s, link, i, source->positions[id]);
+            if (key != NO_ROW) ints(found->entries)[starts[key + 1]++] = source->positions[id];
+        }
+    return OK;
+}
+
+int make_lists(store *s, int inverse) {
+    if (!s->lists[inverse].is_current)
+        TRY(invert(s, &s->module->inverses.at[inverse], &s->lists[inverse]));
+    s->lists[inverse].is_current = true;
+    return OK;
+}
+
+/* Whether a row's first key is far from its `other` one, from the row itself if that is -1, or
+ * from the next row's first key if it is 0. */
+static bool are_far(const store *s, const link_info *link, int other) {
+    double far = 4 * pow((double)s->tables[link->target].count, 2.0 / 3);
+    int64_t pairs = 0, distant = 0;
+    for (int64_t p = 0; p + 1 < s->tables[link->source].capacity; p += 7) {
+        int64_t a = *key_at(s, link->keys.at[0], p);
+        int64_t b = other < 0 ? p : *key_at(s, link->keys.at[other], p + !other);
+        if (a != NO_ROW && b != NO_ROW) pairs++, distant += llabs(a - b) > far;
+    }
+    return distant > 0.1 * pairs || s->module->grain == 1; /* tests force it */
+}
+
+static void search(const store *s, const link_info *link, lists holders, int32_t *queue,
+                   bool *seen) {
+    const table *t = &s->tables[link->target];
+    const int32_t *starts = ints(holders.starts);
+    int64_t rim = t->positions[0], found = 0, done = 0;
+    for (int64_t id = 0; id < t->count; id++) {
+        int32_t p = t->positions[id];
+        if ((uint32_t)(starts[p + 1] - starts[p] - 1) <
+            (uint32_t)(starts[rim + 1] - starts[rim] - 1))
+            rim = p;
+    }
+#define VISIT(row)                                                                                 \
+    do {                                                                                           \
+        int32_t p_ = (row);                                                                        \
+        if (p_ != NO_ROW && !seen[p_]) seen[p_] = true, queue[found++] = p_;                       \
+    } while (0)
+    for (int64_t id = -1; id < t->count; id++) {
+        VISIT(id < 0 ? (int32_t)rim : t->positions[id]);
+        for (; done < found; done++) {
+            int32_t p = queue[done];
+            if (link->source == link->target)
+                EACH(key, link->keys) VISIT(*key_at(s, *key, p));
+            for (int32_t i = starts[p]; i < starts[p + 1]; i++) {
+                int32_t holder = ints(holders.entries)[i];
+                if (link->source == link->target) VISIT(holder);
+                EACH(key, link->keys) VISIT(*key_at(s, *key, holder));
+            }
+        }
+    }
+}
+
+/* Put a link's targets in breadth-first order, or its sources in the order of their first keys. */
+static int follow_link(store *s, link_info link, bool moves_target) {
+    int which = moves_target ? link.target : link.source;
+    const table *t = &s->tables[which];
+    lists holders = {0};
+    memory order = {0}, seen = {0};
+    if (!moves_target) link.keys.count = 1;
+    int status = invert(s, &link, &holders);
+    if (!status) status = new_order(&order, whole_blocks(t->count));
+    if (!status) status = allocate(&seen, t->capacity);
+    if (!status && moves_target) {
+        search(s, &link, holders, ints(order), (bool *)seen.data);
+    } else if (!status) {
+        int64_t found = ints(holders.starts)[s->tables[link.target].capacity];
+        memcpy(order.data, holders.entries.data, 4 * found);
+        for (int64_t id = 0; id < t->count; id++)
+            if (*key_at(s, link.keys.at[0], t->positions[id]) == NO_ROW)
+                ints(order)[found++] = t->positions[id];
+    }
+    for (int64_t i = 0; !status && i < t->count; i++)
+        ints(order)[i] = ints(t->row_ids)[ints(order)[i]];
+    release(&holders.starts), release(&holders.entries), release(&seen);
+    if (!status) status = renumber(s, which, &order, whole_blocks(t->count));
+    release(&order);
+    return status;
+}
+
+static bool is_sliced(const store *s, int which) {
+    EACH(slicing, s->module->slicings)
+        if (slicing->source == which) return true;
+    return false;
+}
+
+static int follow_links(store *s, bool moves_target) {
+    EACH(link, s->module->links) {
+        int which = moves_target ? link->target : link->source;
+        bool is_far = false;
+        if (s->tables[link->target].count < s->module->large || s->tables[which].pitch ||
+            is_sliced(s, which))
+            continue;
+        if (!moves_target) {
+            is_far = link->source != link->target && are_far(s, link, 0);
+        } else {
+            is_far = link->source == link->target && are_far(s, link, -1);
+            for (int i = 1; i < link->keys.count; i++) is_far |= are_far(s, link, i);
+        }
+        if (is_far) TRY(follow_link(s, *link, moves_target));
+    }
+    return OK;
+}
+
+static int by_rank(const void *a, const void *b) {
+    int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
+    return (x > y) - (x < y);
+}
+
+static int sort_by_degree(store *s, int which, const int32_t *degrees) {
+    const table *t = &s->tables[which];
+    memory order = {0};
+    TRY(new_order(&order, whole_blocks(t->count)));
+    int64_t ranks[WINDOW], p = 0;
+    for (int64_t done = 0; done < t->count;) {
+        int count = 0;
+        for (; count < WINDOW && p < t->capacity; p++)
+            if (ints(t->row_ids)[p] != NO_ROW)
+                ranks[count++] = (int64_t)(INT32_MAX - degrees[p]) << 32 | p;
+        qsort(ranks, count, sizeof *ranks, by_rank);
+        for (int i = 0; i < count; i++)
+            ints(order)[done++] = ints(t->row_ids)[ranks[i] & INT32_MAX];
+    }
+    return renumber(s, which, &order, whole_blocks(t->count));
+}
+
+/* Count each target's holders, and give the positions that slices of them would take. */
+static int64_t count_degrees(const store *s, const link_info *slicing, int32_t *degrees,
+                             int64_t *held) {
+    int64_t size = s->tables[slicing->target].capacity, padded = 0;
+    memset(degrees, 0, 4 * size);
+    *held = 0;
+    for (int64_t p = 0; p < s->tables[slicing->source].capacity; p++) {
+        int32_t key = *key_at(s, slicing->keys.at[0], p);
+        if (key != NO_ROW) degrees[key]++, ++*held;
+    }
+    for (int64_t block = 0; block < size; block += BLOCK) {
+        int32_t most = 0;
+        for (int lane = 0; lane < BLOCK; lane++)
+            if (degrees[block + lane] > most) most = degrees[block + lane];
+        padded += (int64_t)most * BLOCK;
+    }
+    return padded;
+}
+
+static int slice(store *s, const link_info *slicing, int32_t *degrees) {
+    table *source = &s->tables[slicing->source], *target = &s->tables[slicing->target];
+    bool is_free = !target->pitch && !is_sliced(s, slicing->target);
+    for (const link_info *earlier = s->module->slicings.at; earlier < slicing; earlier++)
+        is_free &= earlier->target != slicing->target;
+    int64_t held, padded = count_degrees(s, slicing, degrees, &held);
+    if (is_free && padded > 1.08 * held) {
+        TRY(sort_by_degree(s, slicing->target, degrees));
+        padded = count_degrees(s, slicing, degrees, &held);
+    }
+    int64_t capacity = whole_blocks(padded + source->count - held);
+    if (capacity > INT32_MAX - 4 * BLOCK)
+        return fail(DATA_ERROR, "the keys of %s are too uneven for the layout that was exported",
+                    s->module->fields.at[slicing->keys.at[0].field].name);
+    TRY(allocate(&source->slices, 4 * (target->capacity / BLOCK + 1)));
+    int32_t *starts = ints(source->slices), *cursors = degrees;
+    for (int64_t block = 0; block < target->capacity / BLOCK; block++) {
+        int32_t most = 0;
+        for (int64_t p = block * BLOCK; p < (block + 1) * BLOCK; p++) {
+            if (degrees[p] > most) most = degrees[p];
+            cursors[p] = starts[block] * BLOCK + (int32_t)(p % BLOCK);
+        }
+        starts[block + 1] = starts[block] + most;
+    }
+    memory order = {0};
+    TRY(new_order(&order, capacity));
+    for (int64_t id = 0; id < source->count; id++) {
+        int32_t key = *key_at(s, slicing->keys.at[0], source->positions[id]);
+        ints(order)[key == NO_ROW ? padded++ : (cursors[key] += BLOCK) - BLOCK] = (int32_t)id;
+    }
+    return renumber(s, slicing->source, &order, capacity);
+}
+
+/* Slices depend on the order of their targets, so they come last, and after any that slice those.
+ */
+int arrange(store *s) {
+    if (s->needs_order) {
+        TRY(follow_links(s, true));
+        TRY(follow_links(s, false));
+        s->needs_order = false;
+    }
+    if (s->needs_slices)
+        EACH(slicing, s->module->slicings) {
+            memory degrees = {0};
+            TRY(allocate(&degrees, 4 * s->tables[slicing->target].capacity));
+            int status = slice(s, slicing, ints(degrees));
+            release(&degrees);
+            TRY(status);
+        }
+    s->needs_slices = false;
+    return OK;
+}
