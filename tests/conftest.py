@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A run in the background inherits SIGINT ignored. Tests of Ctrl-C would then never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("require_gpus") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Census())
     # A hook rather than a fixture, so that it also covers what test modules do on import.
