@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu demo lint bench bench-gpu
+.PHONY: test test-gpu demo lint fuzz bench bench-gpu
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
@@ -59,6 +59,13 @@ bench-gpu:
 	$(PYTHON) -m venv .venv-bench
 	$(BENCH) -m pip install --quiet --disable-pip-version-check --editable '.[bench,mpi]'
 	touch $@
+
+SECONDS_EACH ?= 600
+
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/python tests/fuzzing.py readers -max_total_time=$(SECONDS_EACH)
+	$(BIN)/python tests/fuzzing.py checkpoints -max_total_time=$(SECONDS_EACH)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

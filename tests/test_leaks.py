@@ -39,7 +39,7 @@ def census(stores):
         once(number)
     gc.collect()
     status = Path("/proc/self/status").read_text()
-    found = {name: int(re.search(name + r":\\s*(\\d+)", status)[1]) for name in ("VmRSS", "Threads")}
+    found = {x: int(re.search(x + r":\\s*(\\d+)", status)[1]) for x in ("VmRSS", "Threads")}
     return found | {"objects": len(gc.get_objects())}
 
 print(json.dumps([census(200), census(1000)]))
