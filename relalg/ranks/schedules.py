@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.backends.memory import BLOCK
 from relalg.host import Handle
 from relalg.launch import Plan
 from relalg.ranks.ghosts import Ghosts, find_ghosts
@@ -26,6 +27,7 @@ from relalg.tailor import tailor
 
 Part = Literal["all", "inside", "border"]
 _MOST_GIVEN = 64  # rows that have been arguments, and whose ghosts are kept
+_AHEAD = 8  # the inside has one row in so many, or so many for each on the border
 _FEWEST_INSIDE = 2048  # rows: with fewer, a second launch costs more than the wait that it hides
 
 
@@ -154,16 +156,27 @@ class Schedule:
         return None if len(ids) == count else np.sort(self._holding.local(ids))
 
     def _halves(self, staged: Staged) -> dict[Part, Ids]:
-        """Where a scatter is gathered by a key, all the holders of a row go into one half."""
+        """Each block goes whole into one half, or its vectors would be run twice. Where a scatter
+        is gathered by a key, those are the blocks of the key's target."""
         holdings, ids = self._holdings, self.local_ids()
-        is_border = np.zeros(holdings.storage.rows(self._holding.table).count, bool)
-        is_border[self._holding.local(self.ghosts.border)] = True
         task = tailor(holdings.local, staged, ids)
-        if task.program.table is not staged.program.table:
-            keys = holdings.storage.keys(*task.effects.own_inverses[0].keys[0])
-            is_border = find(merged([keys[is_border]]), keys) >= 0
-        ids = np.arange(len(is_border), dtype=np.int32) if ids is None else ids
-        return {"border": ids[is_border[ids]], "inside": ids[~is_border[ids]]}
+        rows = holdings.storage.rows(task.program.table)
+        if task.program.table is staged.program.table:
+            leaders = np.arange(rows.count, dtype=np.int32)
+        else:
+            leaders = holdings.storage.keys(*task.effects.own_inverses[0].keys[0])
+        size = 1 if holdings.local.device.is_eager else BLOCK  # tests have few blocks
+        blocks = rows.positions_of(leaders) // size
+        is_border = np.zeros(rows.capacity // size + 1, bool)
+        is_border[-1] = True  # for None
+        is_border[blocks[self._holding.local(self.ghosts.border)]] = True
+        ids = np.arange(len(blocks), dtype=np.int32) if ids is None else ids
+        # Ranks meet after it, and two passes share a cache badly, so the inside is only as large
+        # as hides a message. The rest goes with the border.
+        inside = np.bincount(blocks[ids][~is_border[blocks[ids]]], minlength=len(is_border))
+        enough = max(len(ids) // _AHEAD, _AHEAD * len(self.ghosts.border))
+        is_border |= np.cumsum(inside) - inside >= enough
+        return {"border": ids[is_border[blocks[ids]]], "inside": ids[~is_border[blocks[ids]]]}
 
     def run(self, code: Localiser, part: Part, numbers: Sequence[Any]) -> None:
         holdings, key = self._holdings, (code, part)

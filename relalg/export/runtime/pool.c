@@ -16,21 +16,22 @@ enum { MOST_THREADS = 1024, STACK = 16 << 20, SPIN_NS = 200000, PAUSES = 256 };
 
 typedef struct {
     _Alignas(128) atomic_bool is_posted;
+    function *function; /* this and the next three are read only after a claim */
+    void *words, *context;
+    int64_t parts;
     pool *pool;
     pthread_t thread;
 } seat;
 
 struct pool {
     _Alignas(128) atomic_int unfinished;
+    atomic_bool has_failed;
     _Alignas(128) atomic_int sleepers;
-    atomic_bool has_failed, is_closing;
+    atomic_bool is_closing;
     int threads, started;
     pid_t process;
     pthread_mutex_t lock;
     pthread_cond_t bell;
-    function *function; /* this and the next three are read only after a claim */
-    void *words, *context;
-    int64_t parts;
     seat seats[];
 };
 
@@ -51,7 +52,8 @@ static int64_t now(void) {
 static void claim(pool *p, seat *which) {
     if (!atomic_load_explicit(&which->is_posted, memory_order_relaxed)) return;
     if (!atomic_exchange(&which->is_posted, false)) return;
-    if (p->function(p->words, which - p->seats, p->parts, p->context)) p->has_failed = true;
+    if (which->function(which->words, which - p->seats, which->parts, which->context))
+        p->has_failed = true;
     atomic_fetch_sub(&p->unfinished, 1);
 }
 
@@ -89,10 +91,12 @@ static void ring(pool *p) {
 /* Say whether a part failed. There are no more parts than threads. */
 bool ra_pool_run(pool *p, function *f, void *words, int64_t parts, void *context) {
     if (parts == 1) return f(words, 0, 1, context) != 0;
-    p->function = f, p->words = words, p->context = context, p->parts = parts;
-    p->has_failed = false;
-    p->unfinished = (int)parts;
-    for (int64_t part = 0; part < parts; part++) p->seats[part].is_posted = true;
+    atomic_store_explicit(&p->has_failed, false, memory_order_relaxed);
+    atomic_store_explicit(&p->unfinished, (int)parts, memory_order_relaxed);
+    for (seat *each = p->seats + parts; each-- > p->seats;) {
+        each->function = f, each->words = words, each->context = context, each->parts = parts;
+        each->is_posted = true;
+    }
     if (p->sleepers && p->process == getpid()) ring(p); /* a forked child has no workers */
     for (int64_t part = 0; part < parts; part++) claim(p, &p->seats[part]);
     for (int turn = 1; p->unfinished; turn++)
