@@ -60,7 +60,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     cases = "fem-ordered", "fem-shuffled", "springs-shuffled", "heat-shuffled", "mpm", "jacobi"
     parser.add_argument("--only", nargs="+", default=("bar-6", "bar-12", *cases))
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=15)
     options = parser.parse_args()
     run.use_cache(run.CACHE)
     print("| case | JIT, ms | exported, ms | ratio |\n|---|---:|---:|---:|")
