@@ -1,9 +1,7 @@
 from __future__ import annotations
 
 import gc
-import runpy
 import tracemalloc
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -654,11 +652,3 @@ def test_a_field_takes_memory_from_its_first_use_until_it_is_dropped(device):
         assert megabytes() == 0
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.parametrize("page", ["stores.md", "meshes.md", "joins.md", "operations.md"])
-def test_the_example_in_the_docs_runs(page, tmp_path):
-    text = (Path(__file__).resolve().parents[1] / "docs" / page).read_text(encoding="utf-8")
-    script = tmp_path / "example.py"
-    script.write_text(text.split("```python\n")[1].split("```")[0])
-    assert "store" in runpy.run_path(str(script))

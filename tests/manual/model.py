@@ -1,0 +1,25 @@
+"""The file that docs/command-line.md checks."""
+
+from collections.abc import Callable
+
+from relalg import Field, Float32, Relation, Row, kernel
+
+
+class Nodes(Relation):
+    x: Field["Nodes", Float32]
+    next: Field["Nodes", Row["Nodes"]]
+
+
+@kernel
+def smooth(n: Row[Nodes]) -> None:
+    n.x = n.next.x
+
+
+@kernel
+def advance(n: Row[Nodes], dt: float) -> None:
+    n.x += dt
+
+
+@kernel
+def apply(n: Row[Nodes], f: Callable[[Float32], Float32]) -> None:
+    n.x = f(n.x)
