@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from relalg.staging import forms, ir
 from relalg.staging.bounds import keep_either
 from relalg.staging.forms import Form
 from relalg.staging.source import here
-from relalg.staging.symbols import Truth, Weak
+from relalg.staging.symbols import Truth, Weak, key_of
 from relalg.staging.trace import Draft, Facts, Trace, current
 from relalg.staging.types import Scalar
+
+_Keys: TypeAlias = Sequence[Sequence[Any]]  # each merged nullable key, and then its value by edge
 
 
 class Carrier:
@@ -115,29 +117,38 @@ class Join:
             trace.emit(ir.Scope(label, position=here()), body)
         merged = carrier.read()
         arrivals = [carrier.split(edge.values) for edge in edges]
-        for result, *sources in zip(carrier.split(merged), *arrivals, strict=True):
-            self._inherit(result, sources)
+        scalars = list(zip(carrier.split(merged), *arrivals, strict=True))
+        keys = [each for each in scalars if (key := key_of(each[0])) and key.nullable]
+        for result, *sources in scalars:
+            self._inherit(result, sources, keys)
         return merged
 
     def _form(self, i: int) -> Form:
         each = (forms.form_of(edge.values[i], edge.facts) for edge in self.edges)
         return forms.loosen(functools.reduce(forms.unify, each), self.born)
 
-    def _inherit(self, result: object, sources: Sequence[Any]) -> None:
+    def _inherit(self, result: object, sources: Sequence[Any], keys: _Keys) -> None:
         """Keep what is known of a merged scalar on every path."""
         if isinstance(result, Truth):
-            result.if_true = self._known_if(True, sources)
-            result.if_false = self._known_if(False, sources)
+            result.if_true = self._known_if(True, sources, keys)
+            result.if_false = self._known_if(False, sources, keys)
         elif isinstance(result, Weak):
             if self._trace.rolling or len(sources) == 1:
                 keep_either(result, sources)
             if len(sources) == 1 and isinstance(sources[0], Weak) and sources[0].single is None:
                 result.single = None
 
-    def _known_if(self, outcome: bool, sources: Sequence[Any]) -> Facts:
-        known = [
-            edge.facts | getattr(source, "if_true" if outcome else "if_false", frozenset())
-            for edge, source in zip(self.edges, sources, strict=True)
-            if source is not (not outcome)
-        ]
+    def _known_if(self, outcome: bool, sources: Sequence[Any], keys: _Keys) -> Facts:
+        """What holds on every edge that can give a merged test this outcome."""
+        known = []
+        for i, (edge, source) in enumerate(zip(self.edges, sources, strict=True)):
+            if source is not (not outcome):
+                facts = edge.facts | getattr(source, "if_true" if outcome else "if_false", set())
+                tested = (row.__row__.node for row, *each in keys if _is_row(each[i], facts))
+                known.append(facts.union(tested))
         return frozenset.intersection(*known) if known else frozenset()
+
+
+def _is_row(value: object, facts: Facts) -> bool:
+    key = key_of(value)
+    return key is not None and not key.may_be_none(facts)

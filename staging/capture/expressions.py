@@ -74,9 +74,28 @@ class Expressions(ast.NodeTransformer):
 
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
+        if bindings.rebound([node]) & self._tracked and (deciding := self._deciding(node)):
+            return at(node, deciding)
         if isinstance(node, ast.BoolOp):
             return at(node, self._short_circuit(node, self.test))
         return at(node, invoke(RUNTIME, "truth", self(node)))
+
+    def _deciding(self, node: ast.expr) -> ast.expr | None:
+        """A compound test with `:=` in it, as choices that keep track of what each has assigned."""
+        names = self._assigned([node])
+        arms: tuple[ast.expr, ast.expr]
+        match node:
+            case ast.UnaryOp(ast.Not(), operand):
+                return invoke(RUNTIME, "opposite", self.test(operand))
+            case ast.BoolOp(op, [test, *others]):
+                rest = at(node, ast.BoolOp(op, others)) if others[1:] else others[0]
+                stopped = at(node, ast.Constant(isinstance(op, ast.Or)))
+                arms = (stopped, rest) if isinstance(op, ast.Or) else (rest, stopped)
+            case ast.IfExp(test, body, orelse):
+                arms = body, orelse
+            case _:
+                return None
+        return invoke(FRAME, "decide", names, self.test(test), *(thunk(self.test(a)) for a in arms))
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
         for name, child in ast.iter_fields(node):
@@ -97,7 +116,7 @@ class Expressions(ast.NodeTransformer):
         return self._short_circuit(node, self)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        names = self._assigned([node.body, node.orelse])
+        names = self._assigned([node])
         arms = thunk(self(node.body)), thunk(self(node.orelse))
         return invoke(FRAME, "choose", names, self.test(node.test), *arms)
 

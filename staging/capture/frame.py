@@ -11,8 +11,9 @@ from types import CellType, FrameType
 from typing import Any
 
 from relalg.staging import ir
-from relalg.staging.arithmetic import negate, truth
+from relalg.staging.arithmetic import truth
 from relalg.staging.capture.state import State
+from relalg.staging.capture.verdicts import Verdict, assume, opposite
 from relalg.staging.errors import RelalgError, StagingError
 from relalg.staging.forms import NOTHING, Unset
 from relalg.staging.join import Join
@@ -104,13 +105,37 @@ class Frame:
             return then() if test else otherwise()
         branch = self.branch(names)
         branch.test(test)
-        branch.value = then()
+        branch.results = [then()]
         branch.rest()
-        branch.value = otherwise()
-        value = branch.close()
+        branch.results = [otherwise()]
+        (value,) = branch.close() or [None]
         if isinstance(value, Unset):
             raise StagingError(f"this expression {value.reason}")
         return value
+
+    def decide(self, names: Names, test: Truth | bool, then: Thunk, otherwise: Thunk) -> Any:
+        """Like `choose`, between two tests that assign `names`."""
+        if not isinstance(test, Truth):
+            return then() if test else otherwise()
+        state, branch = self.state(names), self.branch(names)
+        branch.test(test)
+        branch.results = self._outcomes(names, then())
+        branch.rest()
+        branch.results = self._outcomes(names, otherwise())
+        result, *values = branch.close() or [False]
+        if not isinstance(result, Truth):
+            return result
+        return Verdict(result, state, values[: len(state.cells)], values[len(state.cells) :])
+
+    def _outcomes(self, names: Names, test: Truth | bool) -> list[Any]:
+        """The test, then the names' values if it passes, then their values if it fails."""
+        state, results = self.state(names), [test]
+        either = state.read()
+        for outcome in (True, False):
+            assume(test, outcome)
+            results += [NOTHING] * len(either) if test is (not outcome) else state.read()
+        state.write(either)
+        return results
 
     def and_(self, names: Names, first: Thunk, *rest: Thunk) -> Any:
         value = first()
@@ -137,7 +162,7 @@ class Frame:
             detail = message()
             raise AssertionError("assert failed" if detail is None else detail)
         branch = self.branch(())
-        branch.test(negate(test))
+        branch.test(opposite(test))
         detail = message()
         self._fail(AssertionError, "assert failed", () if detail is None else (detail,))
         branch.close()
@@ -227,7 +252,7 @@ class Branch:
         self._frame, self._names = frame, names
         self._taken = False
         self._tests: list[_Test] = []
-        self.value: Any = None
+        self.results: list[Any] = []  # of the present arm, where the branch is an expression
 
     def test(self, test: Truth | bool) -> bool:
         """Whether Python should run this test's body now."""
@@ -240,25 +265,28 @@ class Branch:
         self._tests.append(_Test(test, here(), self._state.read(), trace.facts))
         trace.open()
         trace.facts |= test.if_true
+        assume(test, True)
         return True
 
     def rest(self) -> bool:
         """Whether any row goes on to the next `elif` or `else`."""
         if self._tests and self._tests[-1].then is None:
             trace, test = self._frame.trace, self._tests[-1]
-            self._join.arrive([self.value, *self._state.read()])
+            self._join.arrive([*self.results, *self._state.read()])
             test.then = trace.close()
             trace.open()
             trace.alive, trace.facts = True, test.facts | test.truth.if_false
             self._state.write(test.values)
+            assume(test.truth, False)
         return not self._taken
 
-    def close(self) -> Any:
+    def close(self) -> list[Any]:
+        """The merged results, if any path goes on."""
         if not self._tests:
-            return None
+            return []
         trace = self._frame.trace
         self.rest()
-        self._join.arrive([self.value, *self._state.read()])
+        self._join.arrive([*self.results, *self._state.read()])
         for test in reversed(self._tests):
             assert test.then is not None
             otherwise = trace.close()
@@ -267,6 +295,6 @@ class Branch:
             )
         merged = self._join.close()
         if merged is None:
-            return None
-        self._state.write(merged[1:])
-        return merged[0]
+            return []
+        self._state.write(merged[len(self.results) :])
+        return merged[: len(self.results)]

@@ -15,10 +15,11 @@ from types import GeneratorType
 from typing import Any
 
 from relalg.staging import forms, ir
-from relalg.staging.arithmetic import binary, negate, truth
+from relalg.staging.arithmetic import binary, truth
 from relalg.staging.bounds import is_exact
 from relalg.staging.capture.calls import special
 from relalg.staging.capture.frame import Consumer, Frame, Names, revive
+from relalg.staging.capture.verdicts import opposite
 from relalg.staging.errors import StagingError
 from relalg.staging.indexing import choose
 from relalg.staging.join import Carrier, Join
@@ -173,7 +174,7 @@ class Loop:
 
     def _leave_unless(self, test: Truth | bool, done: Join) -> None:
         branch = self._frame.branch(())
-        if branch.test(negate(test)):
+        if branch.test(opposite(test)):
             done.arrive(self._state.read(), jump=True)
         branch.close()
 

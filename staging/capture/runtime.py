@@ -22,12 +22,13 @@ from relalg.staging.capture.operators import (
 from relalg.staging.capture.overrides import listed, once
 from relalg.staging.capture.printing import concatenate, formatted
 from relalg.staging.capture.regions import Region
+from relalg.staging.capture.verdicts import opposite
 from relalg.staging.trace import current
 
 __all__ = [
     "Frame", "Loop", "Place", "Region", "attribute", "binary", "callee", "chain", "changing",
     "compare", "concatenate", "dict", "formatted", "inplace", "item", "list", "listed", "made",
-    "negate", "once", "set", "slice", "subject", "truth", "unary", "unpacked",
+    "negate", "once", "opposite", "set", "slice", "subject", "truth", "unary", "unpacked",
 ]  # fmt: skip
 
 _T = TypeVar("_T")
