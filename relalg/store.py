@@ -32,7 +32,7 @@ from relalg.storage import layouts, transfer
 from relalg.storage.columns import ColumnData, Style
 from relalg.storage.loans import Loan
 from relalg.timings import Profile
-from relalg.typed.arrays import checked_slots
+from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.fields import Field, Keys, Reads, fields_of
 from relalg.typed.generic import Value
 from relalg.typed.globals import Global
@@ -40,7 +40,7 @@ from relalg.typed.grids import MAX_EXTENT
 from relalg.typed.kinds import KeyKind, ScalarKind
 from relalg.typed.queries import Query, queries_of
 from relalg.typed.relations import Relation, table_of
-from relalg.typed.scalars import Bool, Integer, Number, Real
+from relalg.typed.scalars import Bool, Integer, Real
 
 _T = TypeVar("_T")
 _V = TypeVar("_V", bound=Value | tuple[Any, ...])
@@ -116,7 +116,7 @@ class Store:
         self,
         relation: type[_R],
         count: int,
-        data: Mapping[Field[_R, Any], ArrayLike | Number | Value] | None = None,
+        data: Mapping[Field[_R, Any], Data] | None = None,
     ) -> Set[_R]:
         """Add `count` rows after the last, and return them. If any data is bad, nothing changes.
 
@@ -226,9 +226,7 @@ class Store:
         array.flags.writeable = False
         return array
 
-    def __setitem__(
-        self, what: Field[_R, _T] | Global[_T], data: ArrayLike | Number | Value | Mapping[str, Any]
-    ) -> None:
+    def __setitem__(self, what: Field[_R, _T] | Global[_T], data: Data) -> None:
         """Load data, which is broadcast. If any of it is bad, nothing changes."""
         context = self._context
         if isinstance(what, Field):
@@ -269,12 +267,7 @@ class Store:
         array.flags.writeable = False
         return array
 
-    def load_part(
-        self,
-        field: Field[_R, _T],
-        ids: ArrayLike,
-        data: ArrayLike | Number | Value | Mapping[str, Any],
-    ) -> None:
+    def load_part(self, field: Field[_R, _T], ids: ArrayLike, data: Data) -> None:
         """Load the rows with these ids. Each rank may give any, whoever owns them."""
         with self._context.access("loading a part"):
             check_settable(column := self._declared(field))

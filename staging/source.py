@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import sys
 from pathlib import PurePath
@@ -30,6 +31,7 @@ class Position(NamedTuple):
 NOWHERE = Position("<relalg>", 0)
 
 
+@functools.lru_cache(maxsize=1024)  # each operation's position asks this of several frames
 def is_library(module: str) -> bool:
     """Whether a module is relalg's own machinery."""
     return module.partition(".")[0] == "relalg" and not module.startswith(_CLIENTS)

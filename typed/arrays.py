@@ -6,10 +6,10 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from relalg.staging.errors import DataError
 from relalg.staging.promotion import operand
@@ -18,8 +18,15 @@ from relalg.staging.types import NO_ROW, Scalar, stored_as
 from relalg.typed import kinds
 from relalg.typed.generic import Value
 from relalg.typed.kinds import KeyKind, Kind, Leaf, Product
-from relalg.typed.relations import row_id
+from relalg.typed.relations import Relation, row_id
+from relalg.typed.scalars import Number
 from relalg.typed.tensors import Tensor
+
+# A checker takes a list of ints and floats, or of rows and None, for one of objects.
+Data: TypeAlias = (
+    ArrayLike | Number | Value | Relation | Sequence[object] | Mapping[str, Any] | None
+)
+"""What can be loaded into a field or a global."""
 
 
 def _members(kind: Kind) -> tuple[str, ...] | None:

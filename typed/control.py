@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
 from relalg.staging import builders, indexing
 from relalg.staging.errors import StagingError
@@ -26,10 +26,13 @@ class Var(Generic[_T]):
     def __init__(self, initial: _T) -> None:
         self._variable = builders.Variable(initial)
 
-    if TYPE_CHECKING:
-        value: _T
-    else:
-        value = property(lambda self: self._variable.get(), lambda self, x: self._variable.set(x))
+    @property
+    def value(self) -> _T:
+        return cast(_T, self._variable.get())
+
+    @value.setter
+    def value(self, value: _T) -> None:
+        self._variable.set(value)
 
 
 @overload

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from numpy.typing import ArrayLike
-
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.trace import active
 from relalg.staging.types import Register
 from relalg.typed import kinds, slots
-from relalg.typed.arrays import checked_slots
-from relalg.typed.generic import Value
+from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.kinds import ScalarKind
-from relalg.typed.scalars import Number, Slot
+from relalg.typed.scalars import Slot
 
 _T = TypeVar("_T")
 
@@ -23,7 +20,7 @@ class Global(Generic[_T]):
 
     __slots__ = ("__weakref__", "_kind", "_register")
 
-    def __init__(self, kind: type[_T], initial: ArrayLike | Number | Value = 0) -> None:
+    def __init__(self, kind: type[_T], initial: Data = 0) -> None:
         self._kind, name = kinds.kind_of(kind), slots.assigned_name("global")
         leaves = kinds.leaves(self._kind)
         scalars = tuple(leaf.type for leaf in leaves if isinstance(leaf, ScalarKind))

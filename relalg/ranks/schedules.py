@@ -13,7 +13,7 @@ from relalg.host import Handle
 from relalg.launch import Plan
 from relalg.ranks.ghosts import Ghosts, find_ghosts
 from relalg.ranks.holdings import Holding, Holdings
-from relalg.ranks.ids import NONE, Ids, find, merged
+from relalg.ranks.ids import NONE, Ids, merged
 from relalg.ranks.localising import Localiser
 from relalg.ranks.mail import Mail, Parcel
 from relalg.ranks.needs import Needs

@@ -98,3 +98,15 @@ def host(store: Store) -> None:
     store.append(Vertices, 1, {Edges.rest: 1.0})  # E
     store.delete(made[0])  # E
     store[Probes.ray] = {"origin": store[Vertices.pos], "reach": 1}
+    store[Vertices.pos] = [[0, 0, 0], [0.5, 0, 0]]
+    store[Vertices.pos] = [Vec3f(1), Vec3f(2)]
+    store[Probes.nearest] = [store.all(Vertices)[0], None]
+    store[Probes.nearest] = None
+    store[Vertices.pos] = store.all(Vertices)  # E
+
+
+def builders(v: Row[Vertices]) -> None:
+    total = ra.Var(Float32(0))
+    total.value += v.pos.x
+    assert_type(total.value, Float32)
+    total.value = v.pos  # E

@@ -1,13 +1,15 @@
 """The file that docs/command-line.md checks."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 from relalg import Field, Float32, Relation, Row, kernel
 
 
 class Nodes(Relation):
-    x: Field["Nodes", Float32]
-    next: Field["Nodes", Row["Nodes"]]
+    x: Field[Nodes, Float32]
+    next: Field[Nodes, Row[Nodes]]
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Each row of docs/limits.md gives the code's own figure, and the error that going past it raises."""
+"""Each row of docs/limits.md gives the code's own figure, and the error for going past it."""
 
 import contextlib
 import functools
