@@ -1,9 +1,14 @@
-"""Faults that users of similar libraries have met, each with the right result."""
+"""Faults that users of similar libraries have met, each with the right result.
+
+One needs MPI, and is in ranks/test_partitions.py: two sets counted into one global.
+"""
 
 from __future__ import annotations
 
+import html
 import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -16,7 +21,9 @@ from support.devices import GPUS, cpu_store, eager_store
 
 import relalg
 from relalg import (
+    BVH,
     Bool,
+    Box3,
     DataError,
     Field,
     Float32,
@@ -24,19 +31,26 @@ from relalg import (
     Global,
     Grid2,
     Int32,
+    Mat2f,
     Mat4d,
     Query,
     Relation,
     Row,
+    SpatialHash,
     StagingError,
     Store,
+    Vec2f,
     Vec2i,
     Vec3f,
+    emit,
+    floor,
+    join,
     kernel,
     length,
     locate,
     maximum,
     row_id,
+    svd,
 )
 
 SCALE = 1
@@ -253,6 +267,56 @@ def test_an_empty_table_does_nothing_and_breaks_nothing(store):
         springs[0]
 
 
+@join
+def link_near(a: Row[Items], b: Row[Items]) -> None:
+    if a != b and abs(a.x - b.x) < 0.6:
+        s = emit(Springs)
+        s.tail, s.head = a, b
+
+
+def test_an_empty_table_is_joined_indexed_and_saved(store, tmp_path):
+    tree = BVH(lambda i: Box3.around(Vec3f(i.x), margin=0.3))
+    items, springs = store.add(Items, 0), store.add(Springs)
+    link_near(items, items)
+    link_near.using(tree, tree)(items, items)
+    store.save(tmp_path / "empty")
+    store.load(tmp_path / "empty")
+    assert (len(items), len(springs)) == (0, 0)
+
+    store.append(Items, 3, {Items.x: [0, 5, 0.5]})
+    link_near.using(tree, tree)(items, items)
+    assert (store[Springs.tail].tolist(), store[Springs.head].tolist()) == ([0], [2])
+
+
+def test_hash_cells_meet_across_zero(store):
+    reach = SpatialHash(lambda i: (Int32(floor(i.x - 0.6)), Int32(floor(i.x + 0.6))))
+    items, _ = store.add(Items, 2), store.add(Springs)
+    store[Items.x] = [-0.3, 0.2]
+    link_near.using(reach, SpatialHash(lambda i: Int32(floor(i.x))))(items, items)
+    assert (store[Springs.tail].tolist(), store[Springs.head].tolist()) == ([0], [1])
+
+
+def test_svd_of_rotations_mirrors_and_zero(store):
+    class Factors(Relation):
+        m: Field[Factors, Mat2f]
+        u: Field[Factors, Mat2f]
+        s: Field[Factors, Vec2f]
+        vh: Field[Factors, Mat2f]
+
+    @kernel
+    def factorise(f):
+        f.u, f.s, f.vh = svd(f.m)
+
+    eye = np.eye(2)
+    given = np.array([[[0, -1], [1, 0]], -eye, np.diag([1, -1]), 2 * eye, 0 * eye])
+    rows = store.add(Factors, len(given))
+    store[Factors.m] = given
+    factorise(rows)
+    u, s, vh = store[Factors.u], store[Factors.s], store[Factors.vh]
+    np.testing.assert_allclose(s, [[1, 1], [1, 1], [1, 1], [2, 2], [0, 0]], atol=1e-6)
+    np.testing.assert_allclose(u * s[:, None] @ vh, given, atol=1e-6)
+
+
 @pytest.mark.parametrize("form", ["transposed", "strided", "reversed", "read-only", "big-endian"])
 def test_any_array_loads_its_values(store, form):
     values = np.arange(57, dtype=np.float32).reshape(19, 3)
@@ -315,6 +379,9 @@ def test_field_names_stay_names(store):
     store[Names.float] = [0, 5]
     größer(rows)
     assert (store[Names.class_].tolist(), store[Names.größe].tolist()) == ([1, 6], [0, 70])
+    for shown in (store._repr_html_(), rows._repr_html_()):
+        words = set(re.findall(r"\w+", html.unescape(re.sub("<[^>]*>", " ", shown))))
+        assert {"float", "class_", "größe", "_Names__x"} <= words
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["two stores", "one store"])

@@ -1,23 +1,22 @@
-"""mypy and pyright, run on the real package, accept the programs and reject the marked mistakes."""
+"""mypy and pyright, on the installed wheel, accept the programs and reject the marked mistakes."""
 
 import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from installing import ROOT, run
 from marks import marked_lines
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
 PROGRAMS = sorted(path.stem for path in HERE.glob("programs/[a-z]*.py"))
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
+def project(site, tmp_path_factory):
     """A user's folder, outside the checkout."""
     folder = tmp_path_factory.mktemp("checked")
     (folder / "programs").mkdir()
@@ -25,23 +24,15 @@ def project(tmp_path_factory):
         shutil.copy(HERE / "programs" / f"{name}.py", folder / "programs")
     for name in ("accepted.py", "misuse.py", "two_meshes.py"):
         shutil.copy(HERE / name, folder)
-    settings = {"typeCheckingMode": "standard", "extraPaths": [str(ROOT)]}
+    settings = {"typeCheckingMode": "standard", "extraPaths": [str(site)]}
     (folder / "pyrightconfig.json").write_text(json.dumps(settings))
     return folder
 
 
-def run(project, *command):
+def check(project, site, *command):
     # On the path, the package counts as installed: its own faults are for `make lint` to report.
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, "-m", *command],
-        cwd=project,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 1, done.stdout + done.stderr
-    return done.stdout
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    return run(sys.executable, "-m", *command, status=1, cwd=project, env=environment)
 
 
 def covered(found):
@@ -56,14 +47,14 @@ def expected(project):
     }
 
 
-def test_mypy_rejects_exactly_the_marked_lines(project):
-    output = run(project, "mypy", "--strict", "--cache-dir", os.devnull, ".")
+def test_mypy_rejects_exactly_the_marked_lines(project, site):
+    output = check(project, site, "mypy", "--strict", "--cache-dir", os.devnull, ".")
     found = re.findall(r"^(\S+?):(\d+): error", output, re.MULTILINE)
     assert covered(found) == expected(project), output
 
 
-def test_pyright_rejects_exactly_the_marked_lines(project):
-    output = run(project, "pyright", "--outputjson", "--pythonpath", sys.executable)
+def test_pyright_rejects_exactly_the_marked_lines(project, site):
+    output = check(project, site, "pyright", "--outputjson", "--pythonpath", sys.executable)
     errors = [d for d in json.loads(output)["generalDiagnostics"] if d["severity"] == "error"]
     found = {(d["file"], d["range"]["start"]["line"] + 1): d["message"] for d in errors}
     assert covered(found) == expected(project), found

@@ -1,25 +1,12 @@
 """The copied programs run unchanged."""
 
-import itertools
-
 import numpy as np
 import pytest
 from programs import contacts, remesh, solver, springs, tracers
+from references import ONE_TET, springs_in_numpy, springs_on_one_tet
 from support.devices import COMPILED
 
 from relalg import Store, io
-
-
-def springs_in_numpy(points, tets, steps):
-    pairs = [tets[:, pair] for pair in itertools.permutations(range(4), 2)]
-    tail, head = np.unique(np.concatenate(pairs), axis=0).T
-    rest = np.linalg.norm(points[head] - points[tail], axis=1)
-    pos, vel = points * [1.1, 1, 1], np.zeros_like(points)
-    for _ in range(steps):
-        d = pos[head] - pos[tail]
-        np.add.at(vel, tail, 1e-3 * 50 * (1 - rest / np.linalg.norm(d, axis=1))[:, None] * d)
-        pos += 1e-3 * vel
-    return 0.5 * (vel**2).sum()
 
 
 @pytest.mark.devices(*COMPILED)
@@ -32,11 +19,8 @@ def test_springs_agrees_with_numpy(meshes, device):
 
 def test_springs_on_one_tet(device, tmp_path):
     path = tmp_path / "one.mesh"
-    path.write_text(
-        "MeshVersionFormatted 1\nDimension 3\nVertices 4\n1 0 0 0\n0 1 0 0\n0 0 1 0\n0 0 0 0\n"
-        "Tetrahedra 1\n1 2 3 4 0\nEnd\n"
-    )
-    expected = springs_in_numpy(np.eye(4, 3), np.array([[0, 1, 2, 3]]), 50)
+    path.write_text(ONE_TET)
+    expected = springs_on_one_tet(50)
     assert springs.main(str(path), 50, device) == pytest.approx(expected, 1e-4)
 
 
