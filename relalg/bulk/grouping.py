@@ -21,11 +21,11 @@ MARGIN = 8  # the holes before the first grouped item, and after the last
 _BUCKETS = 128
 _CHUNK = 1 << 13  # items: the least that is worth a task
 _MOST_CHUNKS = 64
-_RANKS = integers("ranks")
-_STARTS = integers("buckets")  # for each chunk, one for holes and one for each bucket
+RANKS = integers("ranks")
+STARTS = integers("buckets")  # for each chunk, one for holes and one for each bucket
 _LINE = 16  # integers in a cache line
 _ROW = _BUCKETS + _LINE
-_FOUND = tally("the count and the longest segment", (Scalar.I32, 0), (Scalar.I32, 0))
+FOUND = tally("the count and the longest segment", (Scalar.I32, 0), (Scalar.I32, 0))
 
 
 def ungrouped(width: int) -> Column:
@@ -37,7 +37,7 @@ def grouped(width: int) -> Column:
     return integers("grouped", width, "planes")
 
 
-def _dealt(width: int) -> Column:
+def dealt(width: int) -> Column:
     return integers("dealt", width)
 
 
@@ -94,61 +94,61 @@ def _by_buckets(
     at each count for the place before it."""
     shift = max((bins - 1).bit_length() - (_BUCKETS - 1).bit_length(), 0)
     numbers = -(-length // chunks), length, shift
-    space.reserve(_STARTS, (chunks + 1) * _ROW)
-    space.reserve(_RANKS, length)
-    space.reserve(_dealt(width), length)
+    space.reserve(STARTS, (chunks + 1) * _ROW)
+    space.reserve(RANKS, length)
+    space.reserve(dealt(width), length)
     space.reserve(COUNTS, bins + 1)
-    space.reset(_FOUND)
-    space.run(_deal(width, places=False), chunks, *numbers)
-    space.run(_sum_chunks(), 1, chunks)
-    space.run(_deal(width, places=True), chunks, *numbers)
-    space.run(_finish(width), ((bins - 1) >> shift) + 1, chunks * _ROW, bins, shift)
-    count, longest = space.tallied(_FOUND)
+    space.reset(FOUND)
+    space.run(deal(width, places=False), chunks, *numbers)
+    space.run(sum_chunks(), 1, chunks)
+    space.run(deal(width, places=True), chunks, *numbers)
+    space.run(finish(width), ((bins - 1) >> shift) + 1, chunks * _ROW, bins, shift)
+    count, longest = space.tallied(FOUND)
     return count, longest
 
 
 @functools.cache
-def _deal(width: int, *, places: bool) -> ir.Program:
+def deal(width: int, *, places: bool) -> ir.Program:
     """Count a chunk's items by bucket; or else, once those are summed, place them."""
     c = Code(TASKS)
     size, length, shift = c.parameters(3)
     row, first = c.item * _ROW, c.item * size
     if not places:
         with c.range(0, _ROW) as i:
-            c.store(_STARTS, row + i, 0)
+            c.store(STARTS, row + i, 0)
     with c.range(first, first + (length - first).min(size)) as i:
         item = c.loads(ungrouped(width), i)
         bucket = (row + 1) + (item[0] >> (shift & 31))
         if places:
-            place = c.load(_STARTS, bucket) + c.load(_RANKS, i)
-            c.prefetch(_dealt(width), place + _LINE)  # no hardware follows so many streams
-            c.store(_dealt(width), place, *item)
+            place = c.load(STARTS, bucket) + c.load(RANKS, i)
+            c.prefetch(dealt(width), place + _LINE)  # no hardware follows so many streams
+            c.store(dealt(width), place, *item)
         else:
-            c.store(_RANKS, i, c.claim(_STARTS, bucket))
+            c.store(RANKS, i, c.claim(STARTS, bucket))
     return c.program("sort")
 
 
 @functools.cache
-def _sum_chunks() -> ir.Program:
+def sum_chunks() -> ir.Program:
     """One more row has where each bucket ends."""
     c = Code(TASKS)
     chunks, total = c.parameter(), c.var(0)
     with c.range(0, _BUCKETS + 1) as bucket:
         with c.range(0, chunks) as chunk:
-            count = c.load(_STARTS, chunk * _ROW + bucket)
-            c.store(_STARTS, chunk * _ROW + bucket, total.get())
+            count = c.load(STARTS, chunk * _ROW + bucket)
+            c.store(STARTS, chunk * _ROW + bucket, total.get())
             total.set(total.get() + count)
-        c.store(_STARTS, chunks * _ROW + bucket, total.get())
+        c.store(STARTS, chunks * _ROW + bucket, total.get())
     c.store(COUNTS, 0, 0)
     return c.program("sort")
 
 
 @functools.cache
-def _finish(width: int) -> ir.Program:
+def finish(width: int) -> ir.Program:
     """Group one bucket. It writes where each segment ends, and places items back from there."""
     c = Code(TASKS)
     ends, bins, shift = c.parameters(3)
-    holes, first, stop = (c.load(_STARTS, at) for at in (ends, ends + c.item, ends + c.item + 1))
+    holes, first, stop = (c.load(STARTS, at) for at in (ends, ends + c.item, ends + c.item + 1))
     low = c.item << shift
     own = low + 1, (low + (bins - low).min(1 << shift)) + 1
     with c.range(*own) as i:
@@ -157,7 +157,7 @@ def _finish(width: int) -> ir.Program:
         for slot in range(width):
             c.prefetch(grouped(width), (first - holes + MARGIN) + line * _LINE, slot)
     with c.range(first, stop) as i:
-        c.store(_RANKS, i, c.claim(COUNTS, c.load(_dealt(width), i) + 1))
+        c.store(RANKS, i, c.claim(COUNTS, c.load(dealt(width), i) + 1))
     total, longest = c.var(first - holes), c.var(0)
     with c.range(*own) as i:
         count = c.load(COUNTS, i)
@@ -165,9 +165,9 @@ def _finish(width: int) -> ir.Program:
         c.store(COUNTS, i, total.get())
         longest.set(longest.get().max(count))
     with c.range(first, stop) as i:
-        item = c.loads(_dealt(width), i)
-        place = c.load(COUNTS, item[0] + 1) - c.load(_RANKS, i)
+        item = c.loads(dealt(width), i)
+        place = c.load(COUNTS, item[0] + 1) - c.load(RANKS, i)
         c.store(grouped(width), place + (MARGIN - 1), *item)
-    c.total(_FOUND, 0, "add", stop - first)
-    c.total(_FOUND, 1, "maximum", longest.get())
+    c.total(FOUND, 0, "add", stop - first)
+    c.total(FOUND, 1, "maximum", longest.get())
     return c.program("sort")

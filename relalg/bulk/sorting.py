@@ -28,11 +28,11 @@ def sort(space: Workspace, width: int, length: int, bins: int) -> int:
     """Sort `length` of the `ungrouped` items, whose first integers are below `bins`; count them."""
     count, longest = group(space, width, length, bins)
     space.reserve(in_order(width), count)
-    space.run(_rank(width), count)
+    space.run(rank(width), count)
     run = _TILE
     while run < longest:
         space.exchange(in_order(width), grouped(width))
-        space.run(_merge(width), count, run)
+        space.run(merge(width), count, run)
         run *= 2
     return count
 
@@ -47,7 +47,7 @@ def _segment(c: Code, item: Sequence[X]) -> tuple[X, X]:
 
 
 @functools.cache
-def _rank(width: int) -> ir.Program:
+def rank(width: int) -> ir.Program:
     """Most segments are so short that an item need only look at its neighbours."""
     c = Code()
     window = [c.loads(grouped(width), c.item + i) for i in range(2 * MARGIN + 1)]
@@ -59,19 +59,19 @@ def _rank(width: int) -> ir.Program:
     with c.when(window[0][0].eq(item[0]) | window[-1][0].eq(item[0])):
         start, stop = _segment(c, item)
         first = start + ((c.item - start) & -_TILE)
-        rank = c.var(first)
-        c.sums[rank.variable] = "add"
+        ranked = c.var(first)
+        c.sums[ranked.variable] = "add"
         with c.spread(first + MARGIN, first + MARGIN + (stop - first).min(_TILE)) as i:
             other = c.loads(grouped(width), i)
-            rank.set(rank.get() + _precedes(other[1:], item[1:]).pick(1, 0))
-        place.set(rank.get())
+            ranked.set(ranked.get() + _precedes(other[1:], item[1:]).pick(1, 0))
+        place.set(ranked.get())
     c.store(in_order(width), c.item, item[0])
     c.store(in_order(width), place.get(), *item[1:], first=1)
     return c.program("sort")
 
 
 @functools.cache
-def _merge(width: int) -> ir.Program:
+def merge(width: int) -> ir.Program:
     """Each item moves up by as many items of the run next to its own as precede it."""
     c = Code()
     run, item = c.parameter(), c.loads(grouped(width), c.item)

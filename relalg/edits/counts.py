@@ -16,7 +16,7 @@ from relalg.edits.transaction import Log, Transaction
 from relalg.staging.types import Inverse, Scalar, Table
 
 BUCKETS = integers("buckets of emits")
-_SPREAD, _MOST_SPREAD = 16, 1 << 24  # buckets for each of so many entries that a log has room for
+SPREAD, MOST_SPREAD = 16, 1 << 24  # buckets for each of so many entries that a log has room for
 _STEP, _BUCKET, _EARLIER, _KEYS = range(4)  # an entry; `_EARLIER` is the next in its bucket
 _MIXER = 0x2C1B3C6D
 
@@ -28,7 +28,7 @@ def lookup(schema: Schema, view: Table) -> Inverse:
 
 
 def buckets(room: int) -> int:
-    return min(room, _MOST_SPREAD) * _SPREAD
+    return min(room, MOST_SPREAD) * SPREAD
 
 
 class Counts:
@@ -71,7 +71,7 @@ class Counts:
         mixed = self._c.value(0)
         for key in keys:
             mixed = (mixed + key) * _MIXER
-        return (mixed ^ (mixed >> 15)) & (self._tx.room.min(_MOST_SPREAD) * _SPREAD - 1)
+        return (mixed ^ (mixed >> 15)) & (self._tx.room.min(MOST_SPREAD) * SPREAD - 1)
 
     def _sum(self, log: Log) -> None:
         """Leave one entry for each distinct row.

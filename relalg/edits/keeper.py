@@ -27,11 +27,22 @@ from relalg.staging.errors import DataError, DeviceError
 from relalg.staging.types import Column, Inverse, Table, stored_as
 from relalg.storage import resizing
 from relalg.storage.atomic import complete
+from relalg.storage.storage import Storage
 from relalg.storage.tables import MAX_POSITIONS
 
 _MOST_TRANSACTIONS = 1 << 30
 _MOST_GROWTH = 16  # times, at one step
 programs = Memo()  # which stores with the same books share
+
+
+def widened(storage: Storage, books: Books, schema: Schema, needs: Needs) -> Books:
+    """Every program must keep all the lists right, so none is ever dropped."""
+    listings = {listing.inverse: listing for listing in books.listings}
+    for inverse, is_sorted in needs.inverses:
+        if inverse not in listings or is_sorted:
+            listings[inverse] = Listing(inverse, storage.index(inverse).target.table, is_sorted)
+    tables = tuple(dict.fromkeys((*books.tables, *needs.tables)))
+    return Books(schema, tables, tuple(listings.values()))
 
 
 class Keeper:
@@ -59,13 +70,13 @@ class Keeper:
     def can_join(self, schema: Schema, needs: Needs) -> bool:
         """Whether an open spell can go on with this program too."""
         is_worn = self._state[State.TRANSACTION][0] >= _MOST_TRANSACTIONS
-        return not is_worn and self._widened(schema, needs) == self.books
+        return not is_worn and widened(self._storage, self.books, schema, needs) == self.books
 
     def open(self, schema: Schema, needs: Needs) -> None:
         """Begin a spell, or go on with one that the program `can_join`."""
         with held_back():
             if not self.is_open:
-                self._open(self._widened(schema, needs))
+                self._open(widened(self._storage, self.books, schema, needs))
             self._admit(needs)
 
     def _admit(self, needs: Needs) -> None:
@@ -79,17 +90,6 @@ class Keeper:
         self._ready.add(needs)
         for ledger in self.ledgers.values():
             ledger.rows.ledger = ledger
-
-    def _widened(self, schema: Schema, needs: Needs) -> Books:
-        """Every program must keep all the lists right, so none is ever dropped."""
-        listings = {listing.inverse: listing for listing in self.books.listings}
-        for inverse, is_sorted in needs.inverses:
-            if inverse not in listings or is_sorted:
-                listings[inverse] = Listing(
-                    inverse, self._storage.index(inverse).target.table, is_sorted
-                )
-        tables = tuple(dict.fromkeys((*self.books.tables, *needs.tables)))
-        return Books(schema, tables, tuple(listings.values()))
 
     def _fetch(self, column: Column) -> None:
         for buffer in self._storage.column(column).buffers:

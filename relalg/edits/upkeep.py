@@ -218,7 +218,7 @@ def check_shared(context: Context) -> None:
 
 
 def _check(context: Context, invariant: Staged) -> None:
-    staged, team = memo.once(invariant, functools.partial(_kernel, invariant)), context.team
+    staged, team = memo.once(invariant, functools.partial(checking_kernel, invariant)), context.team
     try:
         (team.plan(staged, None) if team else Plan(context, staged, None, is_once=True)).run()
         context.device.check()
@@ -226,6 +226,6 @@ def _check(context: Context, invariant: Staged) -> None:
         raise DataError(f"an invariant does not hold: {error}") from None
 
 
-def _kernel(invariant: Staged) -> Staged:
+def checking_kernel(invariant: Staged) -> Staged:
     program = as_kernel(invariant.program)
     return dataclasses.replace(invariant, program=program, effects=effects_of(program))

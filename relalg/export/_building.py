@@ -9,7 +9,9 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from relalg.backends.cpu import jit
 from relalg.backends.cpu.target import Target, host
@@ -22,9 +24,14 @@ from relalg.staging.errors import DataError, DeviceError
 _RUNTIME = Path(__file__).with_name("runtime")
 _PRELUDE = """\
 #include "public.h"
-#include "runtime.h"
+#include "edits.h"
+#include "joins.h"
 
-static int (*const _run)(store *, int, uint64_t *) = ra_run;
+static int _run(store *s, int entry, uint64_t *numbers, int64_t *applied) {
+    int status = ra_run(s, entry, numbers);
+    if (s && applied) *applied = s->applied;
+    return status;
+}
 """
 # LLVM aborts the process on some names, so it is asked in another.
 _PROBE = """
@@ -55,26 +62,34 @@ def target_for(cpu: str) -> Target:
     )
 
 
-def build(contents: Contents, folder: Path) -> Path:
-    name, description = contents.name, Description(contents).text()
-    interface = Interface(contents)
+class Sources(NamedTuple):
+    header: str
+    module: str  # in C
+    tasks: Sequence[str]  # in LLVM
+
+
+def sources_of(contents: Contents) -> Sources:
+    description = Description(contents)
+    data, interface = description.text(), Interface(contents)
+    module = _PRELUDE + data + interface.definitions()
+    return Sources(interface.header(), module, list(description.tasks.texts))
+
+
+def build(name: str, sources: Sources, target: Target, folder: Path) -> Path:
     library = folder / f"lib{name}.so"
     with tempfile.TemporaryDirectory(prefix="relalg-export-") as scratch:
         work = Path(scratch)
-        (work / "public.h").write_text(interface.header(), encoding="utf-8")
-        source = _PRELUDE + description + interface.definitions()
-        (work / "module.c").write_text(source, encoding="utf-8")
-        for number, compiled in enumerate(contents.tasks.values()):
+        (work / "public.h").write_text(sources.header, encoding="utf-8")
+        (work / "module.c").write_text(sources.module, encoding="utf-8")
+        for number, code in enumerate(sources.tasks):
             text = re.sub(
                 r"^define i32 @(rows|merge)\(",
                 rf"define hidden i32 @\g<1>{number}(",
-                compiled.lowered.text,
+                code,
                 flags=re.MULTILINE,
             )
-            (work / f"{number}.o").write_bytes(
-                jit.emit_object(text, contents.target, is_shared=True)
-            )
-        _link(work, [f"{number}.o" for number in range(len(contents.tasks))], library.name)
+            (work / f"{number}.o").write_bytes(jit.emit_object(text, target, is_shared=True))
+        _link(work, [f"{number}.o" for number in range(len(sources.tasks))], library.name)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for made, path in (library.name, library), ("public.h", folder / f"{name}.h"):

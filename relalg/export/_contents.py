@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,10 +14,14 @@ from relalg.backends.commands import Commands, Task
 from relalg.backends.cpu.lowering import Lowered, lower
 from relalg.backends.cpu.target import Target
 from relalg.backends.layout import Layout
-from relalg.backends.memory import Buffer, Packing
-from relalg.export._entries import Entry, Recording
+from relalg.backends.memory import Buffer, Data, Packing
+from relalg.export._edits import Edits
+from relalg.export._entries import Entry, Joining, Recording
+from relalg.export._initialisers import NONE
+from relalg.joins.join import Search
 from relalg.sets import Set
 from relalg.staging import ir
+from relalg.staging.effects import Effects
 from relalg.staging.errors import SchemaError
 from relalg.staging.types import Column, Inverse, Register, Table
 from relalg.staging.unit import UNIT
@@ -44,6 +48,11 @@ class Compiled(NamedTuple):
     needed_keys: list[Column]  # it does not check for itself that they are set
 
 
+def needed_keys(every: Sequence[Effects]) -> list[Column]:
+    inverted = (c for effects in every for inverse in effects.inverses for c, _ in inverse.keys)
+    return [*(column for effects in every for column in effects.required), *inverted]
+
+
 class Contents:
     def __init__(
         self,
@@ -51,6 +60,7 @@ class Contents:
         storage: Storage,
         recordings: Sequence[Recording],
         named: Mapping[str, Any],
+        edits: Edits | None,
         target: Target,
         grain: int,
     ) -> None:
@@ -76,37 +86,75 @@ class Contents:
         self.tasks: dict[Task, Compiled] = {}
         self.entries: dict[Entry, Commands] = {}
         self.swapped: set[Buffer] = set()
+        self.searches, self.edits = Numbering[Search](), edits
+        self.checks: list[Task] = []  # of the invariants
         for recording in recordings:
-            self.entries[recording.entry] = found = recording.commands()
-            for command in _leaves(found):
-                if isinstance(command, commands.Exchange):
-                    self.swapped.update(buffer for pair in command.pairs for buffer in pair)
-                elif command.task not in self.tasks:
-                    self.tasks[command.task] = self._compiled(recording, command.task)
+            self._take(recording)
+        self.outputs = {table: None for search in self.searches for _, table in search.outputs}
+        self.resized = self.outputs | (edits.resized if edits else {})
         self._number()
+
+    def _take(self, recording: Recording) -> None:
+        entry, found = recording.entry, recording.commands()
+        for command in _leaves(found):
+            if isinstance(command, commands.Exchange):
+                self.swapped.update(buffer for pair in command.pairs for buffer in pair)
+            elif isinstance(command, Joining):
+                _, session = self.searches[command.search], command.search.session
+                for side in session.members:
+                    self._check_named(entry, session.body.name, side.rows.table, side.subset)
+            elif command.task not in self.tasks:
+                self.tasks[command.task] = self._compiled(recording, command.task)
+        if entry.edit:
+            program = entry.edit.script.program
+            self._check_named(entry, program.name, program.table, entry.edit.subset)
+        if self.edits and entry in self.edits.checks:
+            self.checks += [command.task for command in found if isinstance(command, commands.Run)]
+        else:
+            self.entries[entry] = found
+
+    def _check_named(self, entry: Entry, name: str, table: Table, subset: Snapshot | None) -> None:
+        if subset is not None and subset not in self.sets:
+            raise SchemaError(
+                f"{entry.name} runs {name} over a subset of {table}, whose rows the C program must "
+                "choose. Name it: module.name(some=that_set)"
+            )
 
     def _compiled(self, recording: Recording, task: Task) -> Compiled:
         program, effects, subset = task.program, task.effects, recording.subsets[task]
-        if subset is not None and subset not in self.sets:
-            raise SchemaError(
-                f"{recording.entry.name} runs {program.name} over a subset of {program.table}, "
-                "whose rows the C program must choose. Name it: module.name(some=that_set)"
-            )
-        numbered = (
-            ir.table_of(n.args[0]) for n in ir.walk(program.body) if isinstance(n, ir.RowId)
-        )
-        layout = dataclasses.replace(
-            Layout.of(program, self.storage), renumbered=frozenset(numbered)
-        )
+        self._check_named(recording.entry, program.name, program.table, subset)
         trusted = recording.required[task].difference(effects.required)
         needed = trusted | {column for inverse in effects.inverses for column, _ in inverse.keys}
-        return Compiled(lower(program, layout, self.target.width), subset, sorted(needed, key=str))
+        return Compiled(self.lower(program, self.storage), subset, sorted(needed, key=str))
+
+    def lower(self, program: ir.Program, data: Data) -> Lowered:
+        """For rows in any order."""
+        nodes = ir.walk(program.body)
+        numbered = frozenset(ir.table_of(n.args[0]) for n in nodes if isinstance(n, ir.RowId))
+        layout = dataclasses.replace(Layout.of(program, data), renumbered=numbered)
+        return lower(program, layout, self.target.width)
+
+    def set_of(self, subset: Snapshot | None) -> int:
+        return NONE if subset is None else list(self.sets).index(subset)
+
+    def keys_for(self, search: Search) -> list[Column]:
+        merged = search.session.body.merged
+        return [
+            *needed_keys([x.effects for x in search.parts]),
+            *(merged.primary if merged else ()),
+        ]
+
+    def _launched(self) -> list[Effects]:
+        joined = (part.effects for search in self.searches for part in search.parts)
+        return [*(task.effects for task in self.tasks), *joined]
 
     def _number(self) -> None:
         """What nothing can ever set would be a zero where the example has data."""
-        accesses = [access for task in self.tasks for access in task.effects.accesses]
+        edited = [part.effects for part in self.edits.parts] if self.edits else []
+        accesses = [access for effects in self._launched() + edited for access in effects.accesses]
         settable: set[object] = {access.target for access in accesses if access.changes}
         settable |= {*self.field_names, *(x._register for x in self.global_names.values())}
+        settable.update(self._columns_of(self.outputs))
         touched = [access.target for access in accesses]
         touched += [key for compiled in self.tasks.values() for key in compiled.needed_keys]
         in_swaps = [
@@ -121,8 +169,11 @@ class Contents:
                     f"{target} is read, but nothing in the module can set it. Name it, so that the "
                     "C program can: module.name(something=it)"
                 )
-        for target in (*self.field_names, *touched, *in_swaps):
+        for target in (*self.field_names, *touched, *in_swaps, *self._columns_of(self.resized)):
             _ = self.fields[target] if isinstance(target, Column) else self.globals[target]
+
+    def _columns_of(self, tables: Iterable[Table]) -> list[Column]:
+        return [column for table in tables for column in self.storage.rows(table).columns]
 
     def _is_blank(self, target: Column | Register) -> bool:
         if isinstance(target, Column):
@@ -138,18 +189,22 @@ class Contents:
         return [(column, Packing(offset, stride, 1)) for offset in arrays.slot_offsets(column.kind)]
 
     def target_of(self, declared: Table) -> int:
-        return self.tables.get(self.storage.resolve(declared), -1)
+        return self.tables.get(self.storage.resolve(declared), NONE)
 
     def changing_keys(self) -> set[Column]:
-        changed = {column for task in self.tasks for column in task.effects.changed}
+        """Without those that only edits change, after which every task is bound anew."""
+        changed = {column for effects in self._launched() for column in effects.changed}
+        changed.update(self._columns_of(self.outputs))
         return changed | {
             c for c in self.fields if any(b in self.swapped for b, _ in self.places(c))
         }
 
 
-def _leaves(found: Commands) -> Iterator[commands.Run | commands.Exchange]:
+def _leaves(
+    found: Sequence[commands.Command | Joining],
+) -> Iterator[commands.Run | commands.Exchange | Joining]:
     for command in found:
-        if isinstance(command, commands.Run | commands.Exchange):
+        if isinstance(command, commands.Run | commands.Exchange | Joining):
             yield command
         else:
             for body in bodies(command):

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from relalg.backends.commands import Commands, Task
+from relalg.bulk.workspace import Workspace
 from relalg.context import Context
+from relalg.edits.operation import Operation
+from relalg.edits.script import Script
 from relalg.graphs import steps
 from relalg.graphs.segments import Segment
 from relalg.host import Handle
+from relalg.joins import contests, reads
+from relalg.joins.join import Search
+from relalg.joins.outputs import OutputTable
 from relalg.shapes import Constant, Group, Shape
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError, SchemaError
-from relalg.staging.types import Column, Scalar, Type
+from relalg.staging.stage import Staged
+from relalg.staging.types import Column, Scalar, Table, Type
 from relalg.storage.stamps import Snapshot, Stamp
+from relalg.storage.storage import Storage
 from relalg.tailor import tailor
 from relalg.typed import kinds
+from relalg.typed.fields import fields_of
 
 
 class Parameter(NamedTuple):
@@ -27,11 +37,22 @@ class Parameter(NamedTuple):
 
 
 @dataclass(eq=False)
+class Edit:
+    """An operation, for each row of a set or for one."""
+
+    operation: Operation[Any, ...]
+    script: Script
+    subset: Snapshot | None
+    is_for_one: bool
+
+
+@dataclass(eq=False)
 class Entry:
     name: str
     about: str
     steps: list[steps.Step]
-    parameters: Sequence[Parameter] | None = None  # of a kernel. A graph's numbers are frozen
+    parameters: Sequence[Parameter] | None = None  # a graph's numbers are frozen
+    edit: Edit | None = None  # in place of steps
 
 
 def parameters_of(names: Sequence[str], shape: Group) -> Iterator[Parameter]:
@@ -52,30 +73,87 @@ def _numbers(shape: Shape) -> Iterator[tuple[Type, bool]]:
         yield from ((leaf.type, getattr(leaf, "nullable", False)) for leaf in kinds.leaves(shape))
 
 
+def search_of(step: steps.Pairing) -> Search:
+    search = step.stage()
+    assert isinstance(search, Search)
+    return search
+
+
+def parts_of(step: steps.Launch | steps.Pairing) -> Sequence[Staged]:
+    return [step.stage()] if isinstance(step, steps.Launch) else step.stage().parts
+
+
 def check_steps(entry: Entry) -> None:
     for step in steps.leaves(entry.steps):
-        if isinstance(step, steps.Pairing):
-            raise DeviceError(
-                f"{entry.name} has the join {step.name}. Joins cannot be exported yet"
-            )
         if isinstance(step, steps.OnHost):
             raise DeviceError(
                 f"{entry.name} has the step '{step.name}', which needs Python. Set keys in a kernel"
             )
-        if not isinstance(step, steps.Launch):
+        if isinstance(step, steps.Swap):
             continue
-        program = step.stage().program
+        if isinstance(step, steps.Pairing) and search_of(step).verify:
+            raise DeviceError(
+                f"{entry.name} has {step.name} with verify=True, which needs Python. Export it "
+                "without"
+            )
         has_rows = entry.parameters is None and any(isinstance(x, Handle) for x in step.numbers)
         if has_rows or any(isinstance(stamp, Stamp) for stamp in step.stamps):
             raise SchemaError(
-                f"{entry.name} has a row or an array frozen in '{program.name}', but an exported "
-                "store has rows of its own. Keep it in a field, and load that from C"
+                f"{entry.name} has a row or an array frozen in '{parts_of(step)[0].program.name}', "
+                "but an exported store has its own rows. Keep it in a field, and load that from C"
             )
-        for node in ir.walk(program.body):
-            if isinstance(node, ir.Print):
-                raise DeviceError(
-                    f"{program.name} prints, so it cannot be exported\n{node.position.quote()}"
-                )
+        for part in parts_of(step):
+            check_silent(part)
+
+
+def check_silent(part: Staged) -> None:
+    for node in ir.walk(part.program.body):
+        if isinstance(node, ir.Print):
+            raise DeviceError(
+                f"{part.program.name} prints, so it cannot be exported\n{node.position.quote()}"
+            )
+
+
+def unsteady(storage: Storage, columns: Iterable[Column]) -> None:
+    """Have no layout follow the keys among these."""
+    for column in map(storage.column, columns):
+        if column.key_slots and column.is_steady:
+            column.expect_changes()
+            storage.keys_changed(column)
+
+
+def take_up_table(storage: Storage, table: Table) -> None:
+    """Code that makes rows must know every field that the C program can reach."""
+    for field in fields_of(table.relation):
+        storage.column(field._column)
+    unsteady(storage, list(storage.rows(table).columns))
+
+
+def take_up(context: Context, entry: Entry) -> None:
+    """Bring all that an entry touches into use in the example."""
+    storage = context.storage
+    for step in steps.leaves(entry.steps):
+        if isinstance(step, steps.Swap):
+            storage.column(step.a), storage.column(step.b)
+    for step in steps.staged(entry.steps):
+        for part in parts_of(step):
+            for column in part.effects.columns:
+                storage.column(column)
+            unsteady(storage, part.effects.changed)
+        if isinstance(step, steps.Pairing):
+            body = search_of(step).session.body
+            for column in (x for each in body.contests for x in contests.scratch(body, each)):
+                storage.column(column)
+            for output in body.outputs:
+                OutputTable(Workspace(context, body.name), body, output).prepare()
+                take_up_table(storage, output.table)
+
+
+class Joining(NamedTuple):
+    """A command that only a library has."""
+
+    search: Search
+    numbers: tuple[Any, ...]
 
 
 class Recording(Segment):
@@ -100,6 +178,25 @@ class Recording(Segment):
             self.subsets[task] = self.subsets[a]
             self.required[task] = self.required[a] | self.required[b]
         return task
+
+    def _arrange(self) -> None:
+        for step in steps.leaves(self._body):
+            if isinstance(step, steps.Pairing):
+                search = search_of(step)
+                reads.prepare(
+                    self._storage, search.session.checked_parts(search.surveys), packs=True
+                )
+        super()._arrange()
+
+    def _commands(self, body: list[steps.Step]) -> Commands:
+        found: list[Any] = []
+        for are_joins, group in itertools.groupby(body, lambda x: isinstance(x, steps.Pairing)):
+            some = list[Any](group)
+            if are_joins:
+                found += [Joining(search_of(step), step.numbers) for step in some]
+            else:
+                found += super()._commands(some)
+        return found
 
     def commands(self) -> Commands:
         return self._commands(self._body)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relalg.checkpoints.spelling import spelled
+from relalg.edits.schema import is_view
 from relalg.export._contents import Contents
 from relalg.export._entries import Entry
 from relalg.export._spelling import (
@@ -47,10 +48,11 @@ typedef enum {{
     {P}_DATA_ERROR,   /* a bad argument, which changes nothing; or a key that was never set */
     {P}_KERNEL_ERROR, /* a kernel failed, and the fields that it writes are unspecified */
     {P}_DEVICE_ERROR, /* too little memory, or the wrong processor */
-    {P}_STOPPED       /* by {p}_stop */
+    {P}_STOPPED,      /* by {p}_stop */
+    {P}_VERIFICATION_ERROR /* an operation that was not proved failed a check, and was undone */
 }} {p}_status;
 
-/* The rows of each table, or the cells along each axis of a grid. */
+/* The rows of each table, or the cells along each axis of a grid. A view has no size here. */
 typedef struct {{
 {sizes}
 }} {p}_sizes;
@@ -74,10 +76,18 @@ class Interface:
         self._types: list[tuple[str, str]] = []
         self._manifest: dict[str, Any] = {"format": FORMAT, "name": self._p}
         self._manifest |= {part: {} for part in ("fields", "globals", "sets", "entries")}
-        tables = list(contents.storage.tables)
+        tables = [table for table in contents.storage.tables if not is_view(table)]
         distinct("tables", ((identifier(table.name), table.name) for table in tables))
         self._manifest["tables"] = {table.name: len(table.periodic) or 1 for table in tables}
-        others = [*self._fields(), *self._globals(), *self._sets(), *self._entries()]
+        self._manifest["outputs"] = [table.name for table in contents.outputs]
+        self._manifest["counts"] = {table.name: word(table.name) for table in contents.resized}
+        others = [
+            *self._counts(),
+            *self._fields(),
+            *self._globals(),
+            *self._sets(),
+            *self._entries(),
+        ]
         self._functions = [*self._basics(), *others]
         names = [(name, name) for name in ("store", "status", "sizes")] + self._types
         names += [(function.name, function.meant) for function in self._functions]
@@ -131,6 +141,14 @@ class Interface:
             "manifest", "manifest", "void", f"return {literal(text)};", about, "const char *"
         )
 
+    def _counts(self) -> Iterator[Function]:
+        before = "\n/* The rows that a table has now. */\n"
+        for table in self._c.resized:
+            parameters = f"{self._store}, int32_t *count"
+            body = self._call("ra_count", self._c.tables[table], "count")
+            yield Function(f"count_{word(table.name)}", table.name, parameters, body, before)
+            before = ""
+
     def _item(self, name: str, kind: Kind) -> tuple[str, str]:
         """The type that an array of these values counts, and its definition if it needs one."""
         base = arrays.dtype_of(kind).base
@@ -148,13 +166,14 @@ class Interface:
         for column, name in self._c.field_names.items():
             (item, definition), number = self._item(name, column.kind), self._c.fields[column]
             before += f"\n{comment(f'{name}: {spelled(column.kind)}')}\n{definition}"
-            for verb, const in ("load", "const "), ("read", ""):
+            is_fixed = is_view(column.table) and any(isinstance(x, Table) for x in column.slots)
+            for verb, const in [("load", "const "), ("read", "")][is_fixed:]:
                 parameters = f"{self._store}, {const}{item} *values, size_t count"
                 body = self._call(f"ra_{verb}", number, "values", "count")
                 yield Function(f"{verb}_{word(name)}", name, parameters, body, before)
                 before = ""
             entry = {"table": column.table.name, "type": _typed(arrays.dtype_of(column.kind))}
-            self._manifest["fields"][name] = entry | {"word": word(name)}
+            self._manifest["fields"][name] = entry | {"word": word(name), "fixed": is_fixed}
 
     def _globals(self) -> Iterator[Function]:
         for name, thing in self._c.global_names.items():
@@ -186,7 +205,7 @@ class Interface:
 
     def _entry(self, number: int, entry: Entry) -> Function:
         given = list(entry.parameters or ())
-        names = [identifier(x.name + "_" * (x.name == "store")) for x in given]
+        names = [identifier(x.name + "_" * (x.name in ("store", "applied"))) for x in given]
         distinct("parameters", zip(names, (x.name for x in given), strict=True))
         dtypes = [stored_as(x.type).dtype for x in given]
         rows = [
@@ -194,13 +213,20 @@ class Interface:
             for n, x in zip(names, given, strict=True)
             if isinstance(x.type, Table)
         ]
-        parameters = ", ".join([self._store, *map(declaration, dtypes, names)])
+        counted = ["int64_t *applied"] if entry.edit else []
+        rows += ["`applied`, unless it is NULL, gets the runs that took effect."] * len(counted)
+        parameters = ", ".join([self._store, *map(declaration, dtypes, names), *counted])
         # No parameter starts with an underscore, so none can hide these names.
         lines = [f"uint64_t _words[{len(given) + 1}] = {{0}};"]
         lines += [f"__builtin_memcpy(&_words[{i}], &{x}, sizeof {x});" for i, x in enumerate(names)]
-        lines.append(f"return _run((struct store *)store, {number}, _words);")
+        applied = "applied" if counted else "0"
+        lines.append(f"return _run((struct store *)store, {number}, _words, {applied});")
         listed = [[x.name, dtype.name] for x, dtype in zip(given, dtypes, strict=True)]
-        self._manifest["entries"][entry.name] = {"parameters": listed, "word": word(entry.name)}
+        self._manifest["entries"][entry.name] = {
+            "parameters": listed,
+            "word": word(entry.name),
+            "counts": bool(counted),
+        }
         before = f"\n{comment(' '.join([entry.about, *rows]))}\n"
         return Function(word(entry.name), entry.name, parameters, "\n    ".join(lines), before)
 

@@ -18,10 +18,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from relalg.staging.errors import DataError, DeviceError, KernelError, RelalgError, SchemaError
+from relalg.staging.errors import (
+    DataError,
+    DeviceError,
+    EffectError,
+    KernelError,
+    RelalgError,
+    SchemaError,
+    VerificationError,
+)
 
 _FORMAT = 1
-_ERRORS: tuple[type[RelalgError], ...] = DataError, KernelError, DeviceError, KernelError
+_ERRORS: tuple[type[RelalgError], ...] = (
+    DataError,
+    KernelError,
+    DeviceError,
+    KernelError,
+    VerificationError,
+)
 
 
 def load(path: str | PathLike[str]) -> Library:
@@ -61,13 +75,16 @@ class Library:
         for part in parts:
             if isinstance(name, str) and name in self._manifest[part]:
                 return part, self._manifest[part][name]
-        known = ", ".join(each for part in parts for each in self._manifest[part]) or "none"
+        known = ", ".join({each: 0 for part in parts for each in self._manifest[part]}) or "none"
         raise SchemaError(f"{self._name} has no {name!r} among its {' or '.join(parts)}: {known}")
 
     def store(
         self, sizes: Mapping[str, int | tuple[int, ...]], *, threads: int | None = None
     ) -> LibraryStore:
-        """A new store, given each table's rows or shape by its name."""
+        """A new store, given each table's rows or shape by its name.
+
+        Views have none, and the outputs of joins need none.
+        """
         return LibraryStore(self, sizes, threads)
 
 
@@ -78,6 +95,7 @@ class LibraryStore:
         self, library: Library, sizes: Mapping[str, int | tuple[int, ...]], threads: int | None
     ) -> None:
         self._library, tables = library, library._manifest["tables"]
+        sizes = {**dict.fromkeys(library._manifest["outputs"], 0), **sizes}
         if set(sizes) != set(tables):
             raise DataError(f"a store needs the sizes of {', '.join(tables)}, and of nothing else")
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -97,9 +115,17 @@ class LibraryStore:
         with self._lock:
             self._library._call(name, self._store, *arguments)
 
+    def shape(self, table: str) -> tuple[int, ...]:
+        """The rows that a table has now, or the cells along each axis of a grid."""
+        part, word = self._library._find(table, "counts", "tables")
+        if part == "tables":
+            return self._shapes[table]
+        self._call(f"count_{word}", ctypes.byref(count := ctypes.c_int32()))
+        return (count.value,)
+
     def _blank(self, name: str) -> tuple[bool, str, NDArray[Any]]:
         part, entry = self._library._find(name, "fields", "globals")
-        shape = self._shapes[entry["table"]] if part == "fields" else ()
+        shape = self.shape(entry["table"]) if part == "fields" else ()
         return part == "fields", entry["word"], np.zeros(shape, _dtype(entry["type"]))
 
     def __getitem__(self, name: str) -> Any:
@@ -114,6 +140,8 @@ class LibraryStore:
 
     def __setitem__(self, name: str, data: ArrayLike) -> None:
         is_field, word, values = self._blank(name)
+        if is_field and self._library._manifest["fields"][name]["fixed"]:
+            raise EffectError(f"{name} is a key of a view, so only its viewdef sets it")
         _fill(name, values, data)
         if is_field:
             self._call(f"load_{word}", _address(values), ctypes.c_size_t(values.size))
@@ -132,8 +160,11 @@ class LibraryStore:
         rows = _converted(name, ids, np.dtype(np.int32)).reshape(-1)
         self._call(f"choose_{word}", _address(rows), ctypes.c_size_t(len(rows)))
 
-    def run(self, name: str, *numbers: float) -> None:
-        """Launch a kernel or run a graph. The numbers are those of its function in the header."""
+    def run(self, name: str, *numbers: float) -> int | None:
+        """Call one of the module's functions, with the numbers that it has in the header.
+
+        An operation gives the number of its runs that did not abort.
+        """
         entry = self._library._find(name, "entries")[1]
         if len(numbers) != len(entry["parameters"]):
             names = ", ".join(map(operator.itemgetter(0), entry["parameters"])) or "no numbers"
@@ -142,6 +173,8 @@ class LibraryStore:
         for (parameter, kind), number in zip(entry["parameters"], numbers, strict=True):
             _fill(f"{name}'s argument {parameter}", value := np.zeros((), kind), number)
             arguments.append(_by_value(value))
+        applied = ctypes.c_int64()
+        arguments += [ctypes.byref(applied)] * entry["counts"]
         running = self._runner.submit(self._call, entry["word"], *arguments)
         try:
             wait([running])
@@ -151,6 +184,7 @@ class LibraryStore:
                 wait([running], 0.01)
             raise
         running.result()
+        return applied.value if entry["counts"] else None
 
 
 def _dtype(typed: Any) -> np.dtype[Any]:

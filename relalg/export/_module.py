@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+from relalg.algebra import keys
 from relalg.backends.cpu.device import CpuDevice
-from relalg.edits.schema import is_view
+from relalg.edits.operation import Operation
 from relalg.export import _building, _entries
 from relalg.export._contents import Contents
-from relalg.export._entries import Entry
+from relalg.export._edits import edits_of
+from relalg.export._entries import Edit, Entry, Parameter
 from relalg.graphs.graph import Graph
+from relalg.host import Handle
+from relalg.joins.join import Join
 from relalg.kernels import Kernel
-from relalg.sets import Set
+from relalg.parameters import Signature
+from relalg.sets import Set, as_set
+from relalg.shapes import Group
 from relalg.staging.errors import DeviceError, SchemaError
 from relalg.staging.symbols import describe
 from relalg.store import Store
@@ -24,10 +31,11 @@ from relalg.typed.relations import Relation
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R", bound=Relation)
+_B = TypeVar("_B", bound=Relation)
 
 
 class Module:
-    """The schema of a store, with kernels and graphs on it, to be written as a library.
+    """The schema of a store, with the code that runs on it, to be written as a library.
 
     `store` is an example: layouts are chosen for its data, and none of that data is exported.
     """
@@ -54,17 +62,69 @@ class Module:
     ) -> None:
         """Add a function that launches a kernel. The numbers and rows among its arguments are only
         examples, and become parameters. Any others are fixed."""
-        if not isinstance(kernel, Kernel):
-            raise DeviceError(
-                f"{describe(kernel)} is no kernel. Record a function of launches in a Graph; joins "
-                "and operations cannot be exported yet"
-            )
+        _check_kind(kernel, Kernel, "kernel")
         graph = Graph(self._store)
         graph.call(kernel, over, *args, **kwargs)
-        shape, _ = kernel._signature.split(self._store._context, args, kwargs)
-        names = [parameter.name for parameter in kernel._signature.given]
+        _, parameters = self._split(kernel._signature, args, kwargs)
         about = _entries.about(kernel._body, f"The kernel {kernel._name}, over {over._rows.table}.")
-        self._add(Entry(name, about, graph._steps(), list(_entries.parameters_of(names, shape))))
+        self._add(Entry(name, about, graph._steps(), parameters))
+
+    def join(
+        self,
+        name: str,
+        join: Join[_R, _B, _P],
+        left: Set[_R],
+        right: Set[_B],
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> None:
+        """Add a function that runs a join, with its indexes. Arguments are as for a kernel."""
+        _check_kind(join, Join, "join")
+        graph, definition = Graph(self._store), join._definition
+        graph.call(join, left, right, *args, **kwargs)
+        _, parameters = self._split(definition.signature, args, kwargs)
+        plain = f"The join {definition.name}, over {left._rows.table} and {right._rows.table}."
+        self._add(
+            Entry(name, _entries.about(definition.function, plain), graph._steps(), parameters)
+        )
+
+    def operation(
+        self,
+        name: str,
+        operation: Operation[_R, _P],
+        over: Set[_R] | _R,
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> None:
+        """Add a function that runs an operation for each row of a set; or given a row, for the one
+        that C names. Arguments are as for a kernel. It is proved when the module is written."""
+        _check_kind(operation, Operation, "operation")
+        context, row = self._store._context, over.__row__ if isinstance(over, Relation) else None
+        if isinstance(row, Handle):
+            owner, table, subset = row.context, row.rows.table, None
+        else:
+            rows = as_set(operation._name, over)
+            owner, table, subset = rows._context, rows._rows.table, rows._taken
+        if owner is not context:
+            raise SchemaError(f"{name} has rows of another store")
+        with context.access("exporting") as storage:
+            shape, parameters = self._split(operation._signature, args, kwargs)
+            script = operation._script(table, shape, storage.resolve)
+        which = "one" if isinstance(row, Handle) else "each"
+        plain = f"The operation {operation._name}, for {which} row of {table}."
+        if isinstance(row, Handle):
+            parameters.insert(0, Parameter(script.names.get(script.program.row, "row"), table))
+        edit = Edit(operation, script, subset, isinstance(row, Handle))
+        self._add(Entry(name, _entries.about(operation._body, plain), [], parameters, edit))
+
+    def _split(
+        self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Group, list[Parameter]]:
+        shape, _ = signature.split(self._store._context, args, kwargs)
+        names = [parameter.name for parameter in signature.given]
+        return shape, list(_entries.parameters_of(names, shape))
 
     def graph(self, name: str, graph: Graph) -> None:
         """Add a function that runs a graph, as it is recorded now."""
@@ -103,11 +163,24 @@ class Module:
         """
         context, target = self._store._context, _building.target_for(cpu)
         with context.access("exporting") as storage:
-            for table in filter(is_view, storage.tables):
-                raise DeviceError(f"the store has the view {table}. Views cannot be exported yet")
-            recordings = _entries.record(context, list(self._entries.values()))
-            contents = Contents(self._name, storage, recordings, self._named, target, self._grain)
-        return _building.build(contents, Path(folder))
+            entries, named = list(self._entries.values()), self._named
+            for field in (thing for thing in named.values() if isinstance(thing, Field)):
+                storage.column(keys.declared(storage, field))
+            for entry in entries:
+                _entries.take_up(context, entry)
+            edits = edits_of(context, entries)
+            recordings = _entries.record(context, entries + (edits.checks if edits else []))
+            contents = Contents(self._name, storage, recordings, named, edits, target, self._grain)
+            sources = _building.sources_of(contents)
+        return _building.build(self._name, sources, target, Path(folder))
+
+
+def _check_kind(thing: object, kind: type[Any], noun: str) -> None:
+    if not isinstance(thing, kind):
+        raise SchemaError(
+            f"{describe(thing)} is no {noun}. A module has kernel(), join() and operation() for "
+            "those, and graph() for a function of launches that is recorded in a Graph"
+        )
 
 
 def _check_name(name: object, taken: dict[str, Any]) -> None:

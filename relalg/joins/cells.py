@@ -87,6 +87,7 @@ class Cells(Outline):
         if self._huge and self._huge.kind != ScalarKind(bool):
             raise StagingError(f"`huge` of {name} must give a Bool, not {self._huge.kind}")
         super().__init__(name, [self._cells, self.hash, self._huge])
+        self.can_escape = self.is_range or huge is not None
         self.described = integers("cells", self.axes + (self.axes if self.is_range else 1))
 
     def meet(self, right: Outline, resolve: Resolve) -> None:

@@ -24,11 +24,11 @@ def scratch(body: Body, column: Column) -> tuple[Column, Column]:
 
 def reset(space: Workspace, body: Body) -> None:
     for column in body.contests:
-        program = body.once(("reset", column), lambda: _reset(body, column))  # noqa: B023
+        program = body.once(("reset", column), lambda: resetting(body, column))  # noqa: B023
         space.run(program, space.rows(column.table).capacity)
 
 
-def _reset(body: Body, column: Column) -> ir.Program:
+def resetting(body: Body, column: Column) -> ir.Program:
     c = Code()
     for each in scratch(body, column):
         c.store(each, c.item, identity("minimum", stored_as(each.slots[0])))

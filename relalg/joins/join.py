@@ -79,7 +79,7 @@ class _Definition:
         return body
 
 
-class _Search(NamedTuple):
+class Search(NamedTuple):
     """All that one call runs. It stays good for the code that it was staged with."""
 
     session: Session
@@ -201,7 +201,7 @@ class Join(Generic[_R_contra, _B_contra, _P]):
         check(left._stamps + right._stamps, f"a set that {name} is given")
         shape, numbers = self._definition.signature.split(context, args, kwargs)
 
-        def search(_kept: object = weakly_held(shape)) -> _Search:
+        def search(_kept: object = weakly_held(shape)) -> Search:
             return self._search(left, right, shape)
 
         def steps() -> list[Step]:
@@ -214,12 +214,12 @@ class Join(Generic[_R_contra, _B_contra, _P]):
 
         context.perform("a join", lambda: search().run(numbers), steps)
 
-    def _search(self, left: Set[Any], right: Set[Any], shape: Group) -> _Search:
+    def _search(self, left: Set[Any], right: Set[Any], shape: Group) -> Search:
         may_build = tuple(index._builds is not None for index in self._indexes)
         session, surveys = self._session(left, right, shape), tuple(self._surveys(left, right))
         if surveys:  # this may stage more, which must see the names as they are now
             surveys[0].outline.meet(surveys[1].outline, left._context.storage.resolve)
-        search = _Search(session, surveys, may_build, self._verify)
+        search = Search(session, surveys, may_build, self._verify)
         earlier, self._last_parts = self._last_parts, search.parts
         if earlier != self._last_parts:
             for name in {part.guards.broken() for part in earlier}:

@@ -13,7 +13,7 @@ from relalg.bulk.workspace import Workspace
 from relalg.staging import ir
 from relalg.staging.types import Scalar
 
-_LENGTH = tally("the log's length", (Scalar.U32, 0))
+LENGTH = tally("the log's length", (Scalar.U32, 0))
 _LONGEST = 2**31 - 2**21  # threads overshoot a limit by a little
 _LEAST_ROOM = 8 * ir.LEAST_ROOM
 
@@ -37,7 +37,7 @@ def appender(c: Code, width: int) -> Callable[..., None]:
 
     def append(*item: Operand) -> None:
         args = tuple(c.value(x).node for x in (*bounds, *item))
-        c.writer.emit(ir.Append(ungrouped(width), _LENGTH, args=args))
+        c.writer.emit(ir.Append(ungrouped(width), LENGTH, args=args))
 
     return append
 
@@ -53,9 +53,9 @@ class Log:
         while True:
             room = min(self._room + _LEAST_ROOM, limit)
             self._space.reserve(ungrouped(self._width), room)
-            self._space.reset(_LENGTH)
+            self._space.reset(LENGTH)
             search(room, limit)
-            (length,) = self._space.tallied(_LENGTH)
+            (length,) = self._space.tallied(LENGTH)
             if length > limit:
                 return None
             if not length <= room <= 8 * (length + _LEAST_ROOM):

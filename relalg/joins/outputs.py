@@ -27,11 +27,11 @@ from relalg.typed.fields import fields_of
 _Names = Mapping[Column, Column]
 
 
-def _aliases(columns: tuple[Column, ...]) -> _Names:
+def aliases(columns: tuple[Column, ...]) -> _Names:
     return {c: Column(c.name, ITEMS, tuple(map(stored_as, c.slots)), "records") for c in columns}
 
 
-class _Shadow:
+class Shadow:
     """Buffers that are packed like a table's own."""
 
     def __init__(self, space: Workspace, names: _Names) -> None:
@@ -64,7 +64,7 @@ class OutputTable:
         self._space, self._body, self.output = space, body, output
         self._storage = space.context.storage
         self._sums = Workspace(space.context, body.name)
-        self._shadows: dict[str, _Shadow] = {}
+        self._shadows: dict[str, Shadow] = {}
         self._checked = -1
         self.columns: tuple[Column, ...] | None = None
         nodes = (node for part in body.parts for node in ir.walk(part.program.body))
@@ -109,11 +109,11 @@ class OutputTable:
     def _draft(self, columns: tuple[Column, ...]) -> Draft:
         counts = integers(f"the counts of output {self._body.outputs.index(self.output)}")
         made = tally("the rows made", (Scalar.I32, 0), (Scalar.I32, 0))
-        return Draft(self.output, _aliases(columns), counts, made)
+        return Draft(self.output, aliases(columns), counts, made)
 
-    def _shadow(self, name: str, names: _Names, count: int) -> _Shadow:
+    def _shadow(self, name: str, names: _Names, count: int) -> Shadow:
         if name not in self._shadows or not self._shadows[name].fits(names):
-            self._shadows[name] = _Shadow(self._space, names)
+            self._shadows[name] = Shadow(self._space, names)
         self._shadows[name].reserve(count)
         return self._shadows[name]
 
@@ -149,10 +149,10 @@ class OutputTable:
         space, body, draft = self._space, self._body, self.draft
         made, unset = space.tallied(draft.made)
         if self.output.is_single and made < self._pairs:
-            names = body.once(("packed", draft.made), lambda: _aliases(tuple(draft.columns)))
+            names = body.once(("packed", draft.made), lambda: aliases(tuple(draft.columns)))
             self._count, self._new = made, self._shadow("packed", names, made)
             sums.accumulate(self._sums, self._pairs)
-            program = body.once(("pack", *names.values()), lambda: _pack(draft, names))
+            program = body.once(("pack", *names.values()), lambda: pack(draft, names))
             space.run(program, self._pairs, self._pairs, made)
         names, count = self._new.names, self._count
         seal = body.once(("seal", *names.values()), lambda: _seal(names))
@@ -169,6 +169,11 @@ class OutputTable:
                 self._storage.keys_changed(column)
 
 
+def bytes_per_pair(width: int, outputs: list[OutputTable]) -> int:
+    """In a join's list of pairs, while it is sorted, and in the rows that are made of it."""
+    return 20 * width + sum(output.bytes_per_pair for output in outputs)
+
+
 def commit(outputs: list[OutputTable]) -> None:
     complete(*(step for steps in [output.finish() for output in outputs] for step in steps))
 
@@ -178,7 +183,7 @@ def _leads_to(storage: Storage, column: Column, table: Table) -> bool:
     return any(issubclass(table.relation, k.relation) and storage.resolve(k) is table for k in keys)
 
 
-def _pack(draft: Draft, names: _Names) -> ir.Program:
+def pack(draft: Draft, names: _Names) -> ir.Program:
     """Close the gaps that pairs without a row have left."""
     c = Code()
     pairs, made = c.parameters(2)

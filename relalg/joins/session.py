@@ -15,7 +15,7 @@ from relalg.context import Context
 from relalg.edits.schema import is_view
 from relalg.joins import contests, log, programs, reads, rules
 from relalg.joins.body import Body
-from relalg.joins.outputs import OutputTable, commit
+from relalg.joins.outputs import OutputTable, bytes_per_pair, commit
 from relalg.joins.pairs import Phase
 from relalg.joins.sides import Members
 from relalg.joins.surveys import Survey
@@ -40,16 +40,29 @@ class Session:
         *,
         is_self: bool,
     ) -> None:
-        self.body, self._context, self._storage = body, context, context.storage
+        self.body, self.context, self._storage = body, context, context.storage
+        self.is_self = is_self
         self._space = space = Workspace(context, body.name)
-        self._members = [Members(space, role, *each) for role, each in enumerate(sets)]
-        self._traversal = Traversal(space, body, self._members, is_self=is_self)
+        self.members = [Members(space, role, *each) for role, each in enumerate(sets)]
+        self._traversal = Traversal(space, body, self.members, is_self=is_self)
         self._outputs = [OutputTable(space, body, output) for output in body.outputs]
         self._width, self._log = programs.width(body), log.Log(space, programs.width(body))
         self._prints = any(isinstance(node, ir.Print) for node in body.nodes)
         self._packed: object = None
         self._checked: list[Staged] = []
         self._keys_made: list[Hashable] = []
+
+    def checked_parts(self, surveys: Sequence[Survey]) -> list[Staged]:
+        """All the user's code in a call, unless it races."""
+        body = self.body
+        if surveys:
+            surveys[0].outline.meet(surveys[1].outline, self._storage.resolve)
+        parts = [*body.parts, *(part for survey in surveys for part in survey.outline.parts)]
+        if parts != self._checked:
+            accesses = (access for part in parts for access in part.effects.accesses)
+            rules.check_races(body.name, accesses, body.sites)
+            self._checked = parts
+        return parts
 
     def run(
         self,
@@ -60,16 +73,10 @@ class Session:
         verify: bool,
     ) -> None:
         body, storage = self.body, self._storage
-        if surveys:
-            surveys[0].outline.meet(surveys[1].outline, storage.resolve)
-        parts = [*body.parts, *(part for survey in surveys for part in survey.outline.parts)]
-        if parts != self._checked:
-            accesses = (access for part in parts for access in part.effects.accesses)
-            rules.check_races(body.name, accesses, body.sites)
-            self._checked = parts
+        parts = self.checked_parts(surveys)
         for table in (table for part in parts for table in tables_of(part) if is_view(table)):
             storage.rows(table).refresh()
-        has_pairs = all(members.count for members in self._members)
+        has_pairs = all(members.count for members in self.members)
         packs = self._packed != (storage.epoch, parts)
         reads.prepare(storage, parts if has_pairs else body.parts[1:], packs=packs)
         self._packed = (storage.epoch, parts) if has_pairs else None
@@ -98,7 +105,7 @@ class Session:
         run(Phase.FINAL)
 
     def _act_on_list(self, count: int, numbers: Sequence[Any]) -> None:
-        body, sides = self.body, tuple(members.side() for members in self._members)
+        body, sides = self.body, tuple(members.side() for members in self.members)
         drafts = [output.draft for output in self._outputs]
         key = sides, *(draft.made for draft in drafts)
         program = body.once(key, lambda: programs.act(body, sides, drafts))
@@ -126,14 +133,14 @@ class Session:
                 program = body.once("old", lambda: programs.list_old_rows(body, merged))
                 space.run(program, kept, *bounds)
 
-        limit = log.most_items(20 * self._width + sum(o.bytes_per_pair for o in self._outputs))
+        limit = log.most_items(bytes_per_pair(self._width, self._outputs))
         length = self._log.fill(search, kept + 4 * sum(each.queries for each in passes), limit)
         if length is None:
             raise DataError(
                 f"{body.name} acts on more than the {limit:,} pairs that memory holds. Check its "
                 "test, and whether many rows lie at one place; or reduce into a field, with no emit"
             )
-        count = sorting.sort(space, self._width, length, self._members[0].rows.count)
+        count = sorting.sort(space, self._width, length, self.members[0].rows.count)
         if merged and kept and self._keys_made != self._primary_stamp():
             space.reset(programs.REPEATED)
             space.run(_find_repeats(), count - 1)

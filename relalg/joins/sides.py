@@ -14,8 +14,8 @@ from relalg.staging.types import Table
 from relalg.storage.stamps import Snapshot
 from relalg.storage.tables import TableData
 
-_MEMBERS = tuple(integers(f"members {role}") for role in (0, 1))
-_POSITIONS = tuple(integers(f"positions {role}") for role in (0, 1))
+MEMBERS = tuple(integers(f"members {role}") for role in (0, 1))
+POSITIONS = tuple(integers(f"positions {role}") for role in (0, 1))
 
 
 class Side(NamedTuple):
@@ -28,10 +28,10 @@ class Side(NamedTuple):
 
     def member(self, i: X) -> X:
         """The id of the set's `i`-th row."""
-        return i.code.load(_MEMBERS[self.role], i) if self.is_subset else i
+        return i.code.load(MEMBERS[self.role], i) if self.is_subset else i
 
     def key(self, row_id: X) -> X:
-        position = row_id.code.load(_POSITIONS[self.role], row_id) if self.is_moved else row_id
+        position = row_id.code.load(POSITIONS[self.role], row_id) if self.is_moved else row_id
         return position.to(self.table)
 
     def name(self, row_id: X) -> list[str | X]:
@@ -44,22 +44,22 @@ class Members:
     def __init__(
         self, space: Workspace, role: int, rows: TableData, subset: Snapshot | None
     ) -> None:
-        self._space, self._role, self.rows, self._subset = space, role, rows, subset
+        self._space, self._role, self.rows, self.subset = space, role, rows, subset
         self._order: tuple[Any, ...] = ()
         self._ids: NDArray[np.int64] | None = None  # as the workspace has them
 
     @property
     def count(self) -> int:
-        return self.rows.count if self._subset is None else self._subset.count
+        return self.rows.count if self.subset is None else self.subset.count
 
     def side(self) -> Side:
         rows = self.rows
-        if self._subset is not None and (ids := self._subset.ids()) is not self._ids:
-            self._space.write(_MEMBERS[self._role], ids)
+        if self.subset is not None and (ids := self.subset.ids()) is not self._ids:
+            self._space.write(MEMBERS[self._role], ids)
             self._ids = ids
         is_moved = rows.row_ids is not None or bool(rows.pitch)
         if is_moved and self._order != (rows.row_ids, rows.shape):
             positions = rows.positions_of(np.arange(rows.count, dtype=np.int32))
-            self._space.write(_POSITIONS[self._role], positions)
+            self._space.write(POSITIONS[self._role], positions)
             self._order = rows.row_ids, rows.shape
-        return Side(rows.table, self._role, self._subset is not None, is_moved)
+        return Side(rows.table, self._role, self.subset is not None, is_moved)

@@ -32,11 +32,11 @@ from relalg.staging.types import Column, Scalar, Table, stored_as
 from relalg.typed import kinds
 from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
 
-_LEAVES = entries(1)
+LEAVES = entries(1)
 _INNER, _UNBOUNDED = -1, -2
 _SAMPLES = 512
-_ESCAPES = tally("the rows that escape", (Scalar.I32, 0))
-_WEAR = tally("the wear of an order", (Scalar.F32, 0), (Scalar.I32, 0))
+ESCAPES = tally("the rows that escape", (Scalar.I32, 0))
+WEAR = tally("the wear of an order", (Scalar.F32, 0), (Scalar.I32, 0))
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -76,8 +76,8 @@ class Volumes(Outline):
         self.described = array("volumes", *slots)
         self.nodes = array("nodes", *slots, Scalar.I32, Scalar.I32)
         centre = [stored_as(leaf.type) for leaf in kinds.leaves(self._centre.kind)][:3]
-        self._real = Scalar.F64 if Scalar.F64 in centre else Scalar.F32
-        self.samples = array("samples", *[self._real] * len(centre))
+        self.real = Scalar.F64 if Scalar.F64 in centre else Scalar.F32
+        self.samples = array("samples", *[self.real] * len(centre))
 
     def _member(self, name: str, takes: Sequence[Kind], resolve: Resolve) -> Function:
         """A mistake in the library's volumes has no line of the user's but the one that made it."""
@@ -96,16 +96,20 @@ class Volumes(Outline):
             self.parts.append(test.staged)
             self.overlaps[right.kind] = test
 
+    def walk(self, query: Volumes, query_role: int, *, is_half: bool) -> _Walk:
+        left, right = (self, query) if query_role else (query, self)
+        return _Walk(self, left.overlaps[right.kind], query_role, is_half)
+
     def describe(self, c: Code, side: Side, row_id: X) -> list[X]:
         volume = self._volume(c, side.key(row_id), who=["on ", *side.name(row_id), ": "])
-        c.total(_ESCAPES, 0, "add", self.is_escaped(volume).pick(1, 0))
+        c.total(ESCAPES, 0, "add", self.is_escaped(volume).pick(1, 0))
         return volume
 
     def is_escaped(self, item: Sequence[X]) -> X:
         return ~_is_finite(item[0].code, item)
 
     def _point(self, c: Code, row_id: X) -> list[X]:
-        return [x.to(self._real) for x in self._centre(c, *c.loads(self.described, row_id))[:3]]
+        return [x.to(self.real) for x in self._centre(c, *c.loads(self.described, row_id))[:3]]
 
     def sample(self, side: Side) -> ir.Program:
         c = Code()
@@ -119,7 +123,7 @@ class Volumes(Outline):
         c = Code()
         shift, (*centre, scale) = (
             c.parameter(),
-            c.parameters(len(self.samples.slots) + 1, self._real),
+            c.parameters(len(self.samples.slots) + 1, self.real),
         )
         row_id = side.member(c.item)
         point = [(x - at) * scale for x, at in zip(self._point(c, row_id), centre, strict=True)]
@@ -130,7 +134,7 @@ class Volumes(Outline):
 
     def keep_order(self) -> ir.Program:
         c = Code()
-        c.store(_LEAVES, c.item, c.load(sorting.in_order(4), c.item, 3))
+        c.store(LEAVES, c.item, c.load(sorting.in_order(4), c.item, 3))
         return c.program("build")
 
     def wear(self) -> ir.Program:
@@ -139,19 +143,19 @@ class Volumes(Outline):
         That is like the area of the lowest nodes, whatever the scale and the outliers.
         """
         c = Code()
-        count, row_id = c.parameter(), c.load(_LEAVES, c.item)
+        count, row_id = c.parameter(), c.load(LEAVES, c.item)
         half, own = count >> 1, self._point(c, row_id)
 
         def squared_distance(leaf: X) -> X:
-            total = c.value(0, self._real)
-            for a, b in zip(own, self._point(c, c.load(_LEAVES, leaf)), strict=True):
+            total = c.value(0, self.real)
+            for a, b in zip(own, self._point(c, c.load(LEAVES, leaf)), strict=True):
                 total += (a - b) * (a - b)
             return total
 
         near = squared_distance((c.item + 1).min(count - 1))
         far = squared_distance((c.item < half).pick(c.item + half, c.item - half))
-        c.total(_WEAR, 0, "add", (near < far).pick(near / far, 1).to(Scalar.F32))
-        c.total(_WEAR, 1, "add", self.is_escaped(c.loads(self.described, row_id)).pick(1, 0))
+        c.total(WEAR, 0, "add", (near < far).pick(near / far, 1).to(Scalar.F32))
+        c.total(WEAR, 1, "add", self.is_escaped(c.loads(self.described, row_id)).pick(1, 0))
         return c.program("refit")
 
     def fit(self, is_lowest: bool) -> ir.Program:
@@ -162,7 +166,7 @@ class Volumes(Outline):
         own = _node_at(c, first, level, depth)
         after = _node_at(c, first + (count - first).min(1 << (2 * level)), depth, depth)
         if is_lowest:
-            leaf = c.loads(self.described, c.load(_LEAVES, c.item))
+            leaf = c.loads(self.described, c.load(LEAVES, c.item))
             c.store(self.nodes, own, *leaf, after, c.item)
             return c.program("refit")
         *volume, child, what = map(c.var, c.loads(self.nodes, own + 1))
@@ -222,14 +226,14 @@ class Tree(Survey):
     _rows = (0, 0)  # the generation and the count of the rows in that order
 
     def _survey(self, side: Side) -> int:
-        self.space.reset(_ESCAPES)
+        self.space.reset(ESCAPES)
         self.run("survey", self.members.count, about=(side,))
-        return int(self.space.tallied(_ESCAPES)[0])
+        return int(self.space.tallied(ESCAPES)[0])
 
     def _wear(self) -> float:
-        self.space.reset(_WEAR)
+        self.space.reset(WEAR)
         self.run("wear", self._leaves, self._leaves)
-        wear, escaped = self.space.tallied(_WEAR)
+        wear, escaped = self.space.tallied(WEAR)
         return math.inf if escaped else float(wear)
 
     def order(self) -> Column:
@@ -240,7 +244,7 @@ class Tree(Survey):
                 self._leaves, self._rows = self._sort(), rows
                 self._fresh_wear = self._wear()
             self._ordered = self.version
-        return _LEAVES
+        return LEAVES
 
     def _sort(self) -> int:
         space, count, side = self.space, self.members.count, self.members.side()
@@ -252,7 +256,7 @@ class Tree(Survey):
         space.reserve(grouping.ungrouped(4), count)
         self.run("encode", count, hilbert.WORD - bits, *frame, about=(side,))
         leaves = sorting.sort(space, 4, count, 1 << bits)
-        space.reserve(_LEAVES, leaves)
+        space.reserve(LEAVES, leaves)
         self.run("keep_order", leaves)
         return leaves
 
@@ -261,8 +265,7 @@ class Tree(Survey):
 
     def search(self, query: Survey, query_role: int, *, is_half: bool) -> Search:
         assert isinstance(query, Tree)
-        left, right = (self, query) if query_role else (query, self)
-        walk = _Walk(self.outline, left.outline.overlaps[right.outline.kind], query_role, is_half)
+        walk = self.outline.walk(query.outline, query_role, is_half=is_half)
         self.order()
         depth = (max(self._leaves - 1, 0).bit_length() + 1) // 2
         counts = [-(-self._leaves // 4**level) for level in range(depth + 1)]
@@ -273,5 +276,5 @@ class Tree(Survey):
             self._fitted = self.version
         nodes = self.outline.nodes
         return Search(
-            walk, [sum(counts), depth], _LEAVES, self._leaves, {nodes: nodes}, spreads=False
+            walk, [sum(counts), depth], LEAVES, self._leaves, {nodes: nodes}, spreads=False
         )

@@ -29,6 +29,7 @@ from relalg import (
     Relation,
     Row,
     SchemaError,
+    SpatialHash,
     Store,
     Struct,
     Vec2d,
@@ -248,14 +249,16 @@ def test_what_cannot_be_exported_says_why(tmp_path):
 
     store, extra = Store(), Field(Nodes, Float64)
     nodes, _ = sheet(store)
-    store[wind] = 1
+    store[wind], grid = 1, SpatialHash(lambda n: Int32(n.x))
 
     def graph(*call):
         (recorded := Graph(store)).call(*call)
         return lambda module: module.graph("f", recorded)
 
     for error, message, add in [
-        (DeviceError, "Joins cannot", graph(meet, nodes, nodes)),
+        (DeviceError, "verify=True", graph(meet.using(grid, grid, verify=True), nodes, nodes)),
+        (SchemaError, "runs meet over a subset", graph(meet, nodes, nodes - nodes)),
+        (SchemaError, "is no kernel", lambda m: m.kernel("f", meet, nodes)),
         (DeviceError, "prints", graph(chatter, nodes)),
         (DeviceError, "needs Python", graph(store.__setitem__, Links.head, 0)),
         (SchemaError, "frozen", graph(store.__setitem__, Nodes.y, np.arange(144))),

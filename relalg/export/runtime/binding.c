@@ -6,6 +6,7 @@
 #include <string.h>
 
 enum { MERGE_GRAIN = 256, LONGEST_RUN = 256, SMALL = 1 << 16, MOST_COPIES = 8 };
+enum { HANDS = 16, ALL_COPIES = 1 << 23 };
 enum { BASE, FIRST, STOP, IDLE, WINDOW_WORDS };
 
 typedef struct {
@@ -24,17 +25,9 @@ void unbind_task(store *s, int task) {
     *b = (binding){0};
 }
 
-static uint32_t mask_of(const store *s, const task_info *task, int64_t block) {
-    const table *t = &s->tables[task->table];
-    uint32_t mask = ((uint16_t *)t->masks.data)[block];
-    for (int lane = 0; task->set >= 0 && lane < BLOCK; lane++)
-        if (mask >> lane & 1 && !s->sets[task->set][ints(t->row_ids)[block * BLOCK + lane]])
-            mask ^= 1u << lane;
-    return mask;
-}
-
 /* First each part's range of runs, and then the runs. */
-static int divide(const store *s, const task_info *task, binding *b, int64_t blocks) {
+static int divide(const store *s, const task_info *task, binding *b, const uint16_t *masks,
+                  int64_t blocks) {
     const table *t = &s->tables[task->table];
     TRY(allocate(&b->runs, (b->parts + blocks) * sizeof(run)));
     run *runs = (run *)b->runs.data;
@@ -42,7 +35,7 @@ static int divide(const store *s, const task_info *task, binding *b, int64_t blo
     for (int64_t part = 0; part < b->parts; part++) {
         runs[part].first = (uint32_t)count;
         for (; taken < (part + 1) * blocks / b->parts; block++) {
-            uint32_t mask = mask_of(s, task, block);
+            uint32_t mask = masks[block];
             if (!mask) continue;
             run *last = &runs[count - 1];
             bool breaks = (t->pitch ? block % (t->pitch / BLOCK) : block) % LONGEST_RUN == 0;
@@ -129,10 +122,19 @@ static int make_records(const sum_info *sum, const binding *b, sums *kept, int64
     return OK;
 }
 
+static int64_t worth(const store *s, const task_info *task, int64_t blocks) {
+    int64_t parts = task->is_serial ? 1 : least(blocks, blocks * task->cost / s->module->grain);
+    return most(least(parts, ra_pool_threads(s->pool)), 1);
+}
+
 /* Halve the parts until their copies of a large table take little more memory than the table. */
-static int share(const store *s, const task_info *task, binding *b, int64_t blocks) {
+static int share(const store *s, const task_info *task, binding *b, const uint16_t *masks) {
+    int64_t blocks = 0;
+    for (int64_t block = 0; block < s->tables[task->table].capacity / BLOCK; block++)
+        blocks += masks[block] != 0;
+    b->parts = worth(s, task, blocks);
     for (bool is_affordable = false; !is_affordable;) {
-        TRY(divide(s, task, b, blocks));
+        TRY(divide(s, task, b, masks, blocks));
         is_affordable = true;
         for (int i = 0; i < task->sums.count; i++) {
             int64_t rows, size = s->tables[task->sums.at[i].table].capacity;
@@ -141,14 +143,6 @@ static int share(const store *s, const task_info *task, binding *b, int64_t bloc
         }
         if (!is_affordable) b->parts = (b->parts + 1) / 2;
     }
-    int64_t merged = 0;
-    for (int i = 0; i < task->sums.count; i++)
-        TRY(make_records(&task->sums.at[i], b, &b->sums[i], &merged));
-    merged /= MERGE_GRAIN;
-    b->merge_parts = !task->sums.count && !task->totals_size ? 0
-                     : merged < 1                            ? 1
-                     : merged < b->parts                     ? merged
-                                                             : b->parts;
     return OK;
 }
 
@@ -170,29 +164,95 @@ static uint64_t word_of(store *s, binding *b, const word_info *word) {
     case W_TOTALS: return (uintptr_t)&b->totals.data;
     case W_WINDOWS: return (uintptr_t)&b->sums[i].windows.data;
     case W_FOLDS: return (uintptr_t)&b->sums[i].folds.data;
+    case W_POSITIONS: return (uintptr_t)&s->tables[i].positions.data;
+    case W_MEMBERS: return (uintptr_t)&s->sets[i].ids.data;
     }
     return 0;
 }
 
-int bind_task(store *s, int which) {
+static int begin(store *s, int which) {
     const task_info *task = &s->module->tasks.at[which];
     binding *b = &s->bindings[which];
     unbind_task(s, which);
-    int64_t blocks = 0;
-    for (int64_t block = 0; block < s->tables[task->table].capacity / BLOCK; block++)
-        blocks += mask_of(s, task, block) != 0;
-    b->parts = blocks * task->cost / s->module->grain;
-    if (b->parts > blocks) b->parts = blocks;
-    if (b->parts > ra_pool_threads(s->pool)) b->parts = ra_pool_threads(s->pool);
-    if (b->parts < 1) b->parts = 1;
     b->words = calloc(task->parameters + task->words.count + 1, 8);
     b->sums = calloc(task->sums.count + 1, sizeof *b->sums);
-    if (!b->words || !b->sums) return no_memory();
-    TRY(share(s, task, b, blocks));
+    return b->words && b->sums ? OK : no_memory();
+}
+
+static int finish(store *s, const task_info *task, binding *b) {
+    int64_t merged = 0;
+    for (int i = 0; i < task->sums.count; i++)
+        TRY(make_records(&task->sums.at[i], b, &b->sums[i], &merged));
+    if (task->sums.count || task->totals_size)
+        b->merge_parts = most(least(merged / MERGE_GRAIN, b->parts), 1);
     TRY(allocate(&b->notes, b->parts * task->note_size));
     TRY(allocate(&b->totals, b->parts * task->totals_size));
     for (int i = 0; i < task->words.count; i++)
         b->words[task->parameters + i] = word_of(s, b, &task->words.at[i]);
-    b->epoch = s->epoch;
+    b->made = now(s);
     return OK;
+}
+
+static bool is_current(const store *s, const task_info *task, const binding *b) {
+    EACH(sum, task->sums)
+        if (s->tables[sum->table].resized > b->made) return false;
+    return b->made > s->upset;
+}
+
+int bind_task(store *s, int which) {
+    const task_info *task = &s->module->tasks.at[which];
+    const table *t = &s->tables[task->table];
+    const subset *set = task->set == NONE ? NULL : &s->sets[task->set];
+    binding *b = &s->bindings[which];
+    if (is_current(s, task, b) && b->made > t->resized && (!set || b->made > set->chosen))
+        return OK;
+    TRY(begin(s, which));
+    memory chosen = {0};
+    if (set) TRY(allocate(&chosen, t->capacity / 8));
+    uint16_t *masks = (uint16_t *)(set ? chosen : t->masks).data;
+    for (int64_t i = 0; set && i < set->count; i++) {
+        int32_t p = ints(t->positions)[ints(set->ids)[i]];
+        masks[p / BLOCK] |= 1 << p % BLOCK;
+    }
+    int status = share(s, task, b, masks);
+    release(&chosen);
+    return status ? status : finish(s, task, b);
+}
+
+/* The runs of the positions below `count`, dealt in turn: some stretches cost far more. */
+static int deal(binding *b, int64_t count) {
+    int64_t full = count / BLOCK, length = least(most(full / (HANDS * b->parts), 1), LONGEST_RUN);
+    int64_t hands = (full + length * b->parts - 1) / (length * b->parts), next = b->parts;
+    TRY(make_room(&b->runs, (b->parts * (hands + 1) + 1) * sizeof(run)));
+    run *runs = (run *)b->runs.data;
+    for (int64_t part = 0; part < b->parts; part++) {
+        runs[part].first = (uint32_t)next;
+        for (int64_t first = part * length; first < full; first += b->parts * length)
+            runs[next++] =
+                (run){(uint32_t)first, (uint32_t)least(first + length, full), (1 << BLOCK) - 1};
+        runs[part].stop = (uint32_t)next;
+    }
+    runs[next] = (run){(uint32_t)full, (uint32_t)full + 1, (1u << count % BLOCK) - 1};
+    runs[b->parts - 1].stop += count % BLOCK != 0;
+    b->dealt = count;
+    return OK;
+}
+
+/* For an elastic task. Its parts go by powers of two, so that it is seldom bound anew. */
+int bind_items(store *s, int which, int64_t count) {
+    const task_info *task = &s->module->tasks.at[which];
+    binding *b = &s->bindings[which];
+    if (task->table == TASKS) count *= BLOCK; /* each has a block to itself */
+    int64_t threads = worth(s, task, whole_blocks(count) / BLOCK), rows = 0;
+    while (threads < ra_pool_threads(s->pool) && threads & (threads - 1)) threads--;
+    if (!is_current(s, task, b) || threads != b->threads) {
+        TRY(begin(s, which));
+        EACH(sum, task->sums) rows += s->tables[sum->table].capacity;
+        b->threads = threads,
+        b->parts = rows ? least(threads, most(2, ALL_COPIES / rows)) : threads;
+        for (int i = 0; i < task->sums.count; i++)
+            TRY(find_windows(s, &task->sums.at[i], b, &b->sums[i], &rows));
+        TRY(finish(s, task, b));
+    }
+    return count == b->dealt ? OK : deal(b, count);
 }

@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 enum { LEAD = 256, ALIGNMENT = 64, PAGE = 4096, LARGE = 1 << 19 };
@@ -37,7 +38,24 @@ int allocate(memory *m, int64_t size) {
         madvise(data + -(uintptr_t)data % PAGE, size / PAGE * PAGE - PAGE, MADV_HUGEPAGE);
 #endif
     free(m->raw);
-    *m = (memory){data, raw};
+    *m = (memory){data, raw, size};
+    return OK;
+}
+
+/* Have at least so many bytes, of any value. Sizes that wander cost few allocations. */
+int make_room(memory *m, int64_t size) {
+    bool fits = m->data && size <= m->size && m->size <= 8 * size + LARGE;
+    return fits ? OK : allocate(m, size + size / 4);
+}
+
+/* The same, keeping those that are there. */
+int extend(memory *m, int64_t size) {
+    if (m->data && size <= m->size) return OK;
+    memory larger = {0};
+    TRY(allocate(&larger, size + size / 2));
+    if (m->size) memcpy(larger.data, m->data, m->size);
+    release(m);
+    *m = larger;
     return OK;
 }
 

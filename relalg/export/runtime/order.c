@@ -16,10 +16,19 @@ static void move_rows(store *s, int which, const int32_t *ids, int64_t capacity,
                 for (int64_t p = 0; p < capacity; p++) {
                     char *place = slot_at(s, slot, to[slot->buffer].data, p);
                     if (ids[p] != NO_ROW)
-                        memcpy(place, slot_at(s, slot, old, t->positions[ids[p]]), slot->size);
+                        memcpy(place, slot_at(s, slot, old, ints(t->positions)[ids[p]]),
+                               slot->size);
                     else if (slot->is_key) *(int32_t *)place = NO_ROW;
                 }
             }
+    for (int i = 0; i < s->module->buffers.count; i++) {
+        const buffer_info *b = &s->module->buffers.at[i];
+        for (int64_t p = 0; b->table == which && b->is_books && p < capacity; p++)
+            if (ids[p] != NO_ROW)
+                memcpy(to[i].data + p * b->stride,
+                       s->buffers[i].data + (int64_t)ints(t->positions)[ids[p]] * b->stride,
+                       b->stride);
+    }
 }
 
 /* Give each position the row whose id `order` has there. Nothing changes if memory runs out. */
@@ -42,19 +51,21 @@ static int renumber(store *s, int which, memory *order, int64_t capacity) {
         release(&t->masks);
         t->row_ids = *order, t->masks = masks, t->capacity = capacity;
         *order = old, masks = (memory){0};
-        fill_masks(t);
+        fill_masks(t, 0);
         for (int64_t p = 0; p < capacity; p++)
-            if (ints(t->row_ids)[p] != NO_ROW) t->positions[ints(t->row_ids)[p]] = (int32_t)p;
+            if (ints(t->row_ids)[p] != NO_ROW) ints(t->positions)[ints(t->row_ids)[p]] = (int32_t)p;
         EACH(field, m->fields)
             EACH(slot, field->slots)
                 if (slot->is_key && slot->target == which)
                     for (int64_t p = 0; p < s->tables[field->table].capacity; p++) {
                         int32_t *key =
                             (int32_t *)slot_at(s, slot, s->buffers[slot->buffer].data, p);
-                        if (*key != NO_ROW) *key = t->positions[ints(old)[*key]];
+                        if (*key != NO_ROW) *key = ints(t->positions)[ints(old)[*key]];
                     }
         for (int i = 0; i < m->inverses.count; i++) s->lists[i].is_current = false;
-        s->epoch++, s->needs_slices = true;
+        s->upset = now(s), t->is_shuffled = true;
+        EACH(slicing, m->slicings)
+            s->needs_slices |= slicing->source == which || slicing->target == which;
     }
     for (int i = 0; moved && i < m->buffers.count; i++) release(&moved[i]);
     free(moved), release(&masks), release(order);
@@ -64,6 +75,19 @@ static int renumber(store *s, int which, memory *order, int64_t capacity) {
 static int new_order(memory *order, int64_t capacity) {
     TRY(allocate(order, 4 * capacity));
     memset(order->data, 0xff, 4 * capacity);
+    return OK;
+}
+
+/* Put the rows side by side: in the order of their ids, or else in the one that they have. */
+int close_holes(store *s, int which, bool by_id) {
+    table *t = &s->tables[which];
+    memory order = {0};
+    TRY(new_order(&order, whole_blocks(t->count)));
+    for (int64_t p = 0, done = 0; done < t->count; p++)
+        if (by_id || ints(t->row_ids)[p] != NO_ROW)
+            ints(order)[done++] = by_id ? (int32_t)p : ints(t->row_ids)[p];
+    TRY(renumber(s, which, &order, whole_blocks(t->count)));
+    t->is_shuffled = !by_id;
     return OK;
 }
 
@@ -91,8 +115,9 @@ static int invert(const store *s, const link_info *link, lists *found) {
     /* Each key's cursor starts at its list, and ends at the next one's. */
     for (int64_t id = 0; id < source->count; id++)
         for (int i = 0; i < link->keys.count; i++) {
-            int32_t key = fresh_key(s, link, i, source->positions[id]);
-            if (key != NO_ROW) ints(found->entries)[starts[key + 1]++] = source->positions[id];
+            int32_t key = fresh_key(s, link, i, ints(source->positions)[id]);
+            if (key != NO_ROW)
+                ints(found->entries)[starts[key + 1]++] = ints(source->positions)[id];
         }
     return OK;
 }
@@ -121,9 +146,9 @@ static void search(const store *s, const link_info *link, lists holders, int32_t
                    bool *seen) {
     const table *t = &s->tables[link->target];
     const int32_t *starts = ints(holders.starts);
-    int64_t rim = t->positions[0], found = 0, done = 0;
+    int64_t rim = ints(t->positions)[0], found = 0, done = 0;
     for (int64_t id = 0; id < t->count; id++) {
-        int32_t p = t->positions[id];
+        int32_t p = ints(t->positions)[id];
         if ((uint32_t)(starts[p + 1] - starts[p] - 1) <
             (uint32_t)(starts[rim + 1] - starts[rim] - 1))
             rim = p;
@@ -134,7 +159,7 @@ static void search(const store *s, const link_info *link, lists holders, int32_t
         if (p_ != NO_ROW && !seen[p_]) seen[p_] = true, queue[found++] = p_;                       \
     } while (0)
     for (int64_t id = -1; id < t->count; id++) {
-        VISIT(id < 0 ? (int32_t)rim : t->positions[id]);
+        VISIT(id < 0 ? (int32_t)rim : ints(t->positions)[id]);
         for (; done < found; done++) {
             int32_t p = queue[done];
             if (link->source == link->target)
@@ -164,8 +189,8 @@ static int follow_link(store *s, link_info link, bool moves_target) {
         int64_t found = ints(holders.starts)[s->tables[link.target].capacity];
         memcpy(order.data, holders.entries.data, 4 * found);
         for (int64_t id = 0; id < t->count; id++)
-            if (*key_at(s, link.keys.at[0], t->positions[id]) == NO_ROW)
-                ints(order)[found++] = t->positions[id];
+            if (*key_at(s, link.keys.at[0], ints(t->positions)[id]) == NO_ROW)
+                ints(order)[found++] = ints(t->positions)[id];
     }
     for (int64_t i = 0; !status && i < t->count; i++)
         ints(order)[i] = ints(t->row_ids)[ints(order)[i]];
@@ -186,7 +211,7 @@ static int follow_links(store *s, bool moves_target) {
         int which = moves_target ? link->target : link->source;
         bool is_far = false;
         if (s->tables[link->target].count < s->module->large || s->tables[which].pitch ||
-            is_sliced(s, which))
+            s->module->tables.at[which].is_output || is_sliced(s, which))
             continue;
         if (!moves_target) {
             is_far = link->source != link->target && are_far(s, link, 0);
@@ -232,10 +257,10 @@ static int64_t count_degrees(const store *s, const link_info *slicing, int32_t *
         if (key != NO_ROW) degrees[key]++, ++*held;
     }
     for (int64_t block = 0; block < size; block += BLOCK) {
-        int32_t most = 0;
+        int32_t deepest = 0;
         for (int lane = 0; lane < BLOCK; lane++)
-            if (degrees[block + lane] > most) most = degrees[block + lane];
-        padded += (int64_t)most * BLOCK;
+            if (degrees[block + lane] > deepest) deepest = degrees[block + lane];
+        padded += (int64_t)deepest * BLOCK;
     }
     return padded;
 }
@@ -251,23 +276,23 @@ static int slice(store *s, const link_info *slicing, int32_t *degrees) {
         padded = count_degrees(s, slicing, degrees, &held);
     }
     int64_t capacity = whole_blocks(padded + source->count - held);
-    if (capacity > INT32_MAX - 4 * BLOCK)
+    if (capacity > MAX_POSITIONS)
         return fail(DATA_ERROR, "the keys of %s are too uneven for the layout that was exported",
                     s->module->fields.at[slicing->keys.at[0].field].name);
     TRY(allocate(&source->slices, 4 * (target->capacity / BLOCK + 1)));
     int32_t *starts = ints(source->slices), *cursors = degrees;
     for (int64_t block = 0; block < target->capacity / BLOCK; block++) {
-        int32_t most = 0;
+        int32_t deepest = 0;
         for (int64_t p = block * BLOCK; p < (block + 1) * BLOCK; p++) {
-            if (degrees[p] > most) most = degrees[p];
+            if (degrees[p] > deepest) deepest = degrees[p];
             cursors[p] = starts[block] * BLOCK + (int32_t)(p % BLOCK);
         }
-        starts[block + 1] = starts[block] + most;
+        starts[block + 1] = starts[block] + deepest;
     }
     memory order = {0};
     TRY(new_order(&order, capacity));
     for (int64_t id = 0; id < source->count; id++) {
-        int32_t key = *key_at(s, slicing->keys.at[0], source->positions[id]);
+        int32_t key = *key_at(s, slicing->keys.at[0], ints(source->positions)[id]);
         ints(order)[key == NO_ROW ? padded++ : (cursors[key] += BLOCK) - BLOCK] = (int32_t)id;
     }
     return renumber(s, slicing->source, &order, capacity);

@@ -43,7 +43,7 @@ static void relax(void) {
 #endif
 }
 
-static int64_t now(void) {
+static int64_t nanoseconds(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
@@ -62,8 +62,8 @@ static void await(pool *p, seat *own) {
     for (int turn = 1; !own->is_posted && !p->is_closing; turn++) {
         relax();
         if (turn % PAUSES) continue;
-        if (!deadline) deadline = now() + SPIN_NS;
-        if (now() < deadline) continue;
+        if (!deadline) deadline = nanoseconds() + SPIN_NS;
+        if (nanoseconds() < deadline) continue;
         pthread_mutex_lock(&p->lock);
         p->sleepers++;
         while (!own->is_posted && !p->is_closing) pthread_cond_wait(&p->bell, &p->lock);

@@ -1,167 +1,47 @@
 /* The part of an exported library that is the same for every module.
  *
- * A module is a constant description of tables, fields, tasks and commands. The rules for rows,
- * positions and packings are those of backends/memory.py, which the compiled tasks rely on. */
+ * The rules for rows, positions and packings are those of backends/memory.py, which the compiled
+ * tasks rely on. */
 #ifndef RELALG_RUNTIME_H
 #define RELALG_RUNTIME_H
 
+#include "description.h"
+
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
 
 enum { BLOCK = 16, NO_ROW = -1 };
-enum { OK, DATA_ERROR, KERNEL_ERROR, DEVICE_ERROR, STOPPED };
+enum { OK, DATA_ERROR, KERNEL_ERROR, DEVICE_ERROR, STOPPED, VERIFICATION_ERROR };
 
+#define MAX_POSITIONS (INT32_MAX - 4 * BLOCK + 1)
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         int status_ = (call);                                                                      \
         if (status_) return status_;                                                               \
     } while (0)
-#define EACH(item, list)                                                                           \
-    for (__typeof__((list).at + 0) item = (list).at; item && item < (list).at + (list).count;      \
-         item++)
-#define LIST(type)                                                                                 \
-    struct {                                                                                       \
-        int count;                                                                                 \
-        const type *at;                                                                            \
-    }
-
-/* The description. Every `int` that names something is its index in the module, or -1. */
-
-typedef struct {
-    const char *name;
-    int axes;
-    bool is_grid;
-} table_info;
-typedef struct {
-    int table, stride, lanes;
-} buffer_info;
-typedef struct {
-    int buffer, offset, size;
-    int host_offset; /* in a value as the C program has it */
-    bool is_key, is_nullable, is_bool;
-    int target;
-} slot_info;
-typedef struct {
-    const char *name;
-    int table, host_size, items; /* a value is `items` of what the C program counts */
-    LIST(slot_info) slots;
-} field_info;
-typedef struct {
-    LIST(uint64_t) initial;
-    LIST(slot_info) slots;
-} global_info;
-typedef struct {
-    const char *name;
-    int table;
-} set_info;
-typedef struct {
-    int field, slot;
-} key_info;
-typedef struct {
-    int source, target;
-    LIST(key_info) keys;
-} link_info;
-
-typedef enum {
-    W_COLUMN,
-    W_REGISTER,
-    W_ROW_IDS,
-    W_MASKS,
-    W_SLICES,
-    W_STARTS,
-    W_ENTRIES,
-    W_EXTENT,
-    W_PITCH,
-    W_RUNS,
-    W_PARTS,
-    W_NOTES,
-    W_TOTALS,
-    W_WINDOWS,
-    W_FOLDS
-} word_kind;
-typedef struct {
-    word_kind kind;
-    int index, axis;
-} word_info;
-typedef enum { FOLLOW, LISTS, SLICES } step_kind;
-typedef struct {
-    step_kind kind;
-    int index, slot;
-} step_info;
-typedef struct {
-    LIST(step_info) steps;
-} path_info;
-typedef struct {
-    int table, stride, size;
-    uint64_t neutral;
-    bool is_known; /* the rows that it can reach are those at the ends of `paths` */
-    LIST(path_info) paths;
-} sum_info;
-typedef struct {
-    const char *text;
-    char type;
-} piece_info; /* text, then a value of this type */
-typedef struct {
-    int status;
-    LIST(piece_info) pieces;
-} site_info;
-typedef int32_t function(void *words, int64_t part, int64_t parts, void *context);
-typedef struct {
-    const char *name;
-    function *rows, *merge;
-    int table, set, parameters, cost, note_size, totals_size;
-    LIST(word_info) words;
-    LIST(sum_info) sums;
-    LIST(site_info) sites;
-    LIST(int) needed_keys, changed_keys, inverses;
-} task_info;
-
-/* The bodies of a command follow it, and have `first` and `second` commands. */
-typedef enum { RUN, SWAP, SWAPPED_KEYS, REPEAT, WHEN, WHILE } command_kind;
-typedef struct {
-    command_kind kind;
-    int a, b, first, second;
-    uint64_t times;
-    const uint64_t *numbers;
-    const char *message;
-} command_info;
-typedef struct {
-    int parameter, table;
-    bool is_nullable;
-} row_info;
-typedef struct {
-    LIST(command_info) commands;
-    LIST(row_info) rows;
-} entry_info;
-
-typedef struct {
-    int width;
-    int grain; /* vector instructions: less work than this is not worth another thread */
-    int large; /* rows: a smaller table stays in the caches in any order */
-    LIST(table_info) tables;
-    LIST(buffer_info) buffers;
-    LIST(field_info) fields;
-    LIST(global_info) globals;
-    LIST(set_info) sets;
-    LIST(link_info) inverses, slicings, links;
-    LIST(task_info) tasks;
-    LIST(entry_info) entries;
-} module_info;
 
 /* A store. Compiled code finds memory through the address of its `data`. */
 
 typedef struct {
     char *data;
     void *raw;
+    int64_t size;
 } memory;
+typedef uint64_t moment; /* on the store's clock. What was never made has 0 */
 typedef struct {
     int32_t shape[3];
     int64_t count, capacity, pitch;
     memory row_ids, masks, slices;
-    int32_t *positions; /* by id */
+    memory positions; /* by id */
+    moment resized;   /* when rows last came or went */
+    bool is_shuffled; /* its rows may be out of the order of their ids */
 } table;
+typedef struct {
+    memory ids; /* ascending */
+    int64_t count;
+    moment chosen;
+    bool is_lost; /* one of its rows has gone */
+} subset;
 typedef struct {
     memory starts, entries;
     bool is_current;
@@ -170,24 +50,33 @@ typedef struct {
     memory records, windows, folds;
 } sums;
 typedef struct {
-    uint64_t epoch;
+    moment made;
     int64_t parts, merge_parts;
+    int64_t threads, dealt; /* what an elastic task was last worth, and its positions then */
     uint64_t *words;
     memory runs, notes, totals;
     sums *sums;
 } binding;
 typedef struct pool pool;
+typedef struct join join;
+typedef struct survey survey;
+typedef struct books books;
 typedef struct store {
     int32_t (*poll)(struct store *); /* first, since a task takes the store for its context */
     const module_info *module;
     table *tables;
     memory *buffers, *globals;
-    bool **sets;       /* by id */
+    subset *sets;
     bool *is_complete; /* for each field: its keys are known to be set */
     lists *lists;
     binding *bindings;
     pool *pool;
-    uint64_t epoch; /* a binding of an earlier one is made again */
+    join *joins;
+    survey *surveys;
+    books *books;
+    moment clock, *field_times, *global_times;
+    moment upset;    /* when rows last moved, or keys were loaded or edited */
+    int64_t applied; /* the transactions of the last operation */
     bool needs_order, needs_slices;
     atomic_bool is_stopping;
 } store;
@@ -205,6 +94,13 @@ static inline int32_t *key_at(const store *s, key_info key, int64_t position) {
 }
 
 static inline int32_t *ints(memory m) { return (int32_t *)m.data; }
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline void exchange(memory *a, memory *b) {
+    memory held = *a;
+    *a = *b, *b = held;
+}
+static inline moment now(store *s) { return ++s->clock; }
 static inline int64_t whole_blocks(int64_t n) {
     return n ? (n + BLOCK - 1) / BLOCK * BLOCK : BLOCK;
 }
@@ -214,6 +110,8 @@ int fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3
 const char *ra_message(void);
 int no_memory(void);
 int allocate(memory *m, int64_t size);
+int make_room(memory *m, int64_t size);
+int extend(memory *m, int64_t size);
 void release(memory *m);
 
 /* storage.c */
@@ -223,21 +121,57 @@ int ra_load(store *s, int field, const void *values, size_t count);
 int ra_read(store *s, int field, void *values, size_t count);
 int ra_set(store *s, int global, const void *value);
 int ra_get(store *s, int global, void *value);
+int ra_count(store *s, int table, int32_t *count);
+void fill_masks(const table *t, int64_t first);
+int extend_ids(store *s, int table, int64_t capacity);
+void blank_keys(const store *s, int table, int64_t first, int64_t stop);
+
+/* subsets.c */
 int ra_choose(store *s, int set, const int32_t *ids, size_t count);
-int check_complete(store *s, int field);
-void keys_changed(store *s, int field);
-void fill_masks(const table *t);
+int check_subset(const store *s, int set);
+int64_t members(const store *s, int table, int set);
+
+/* upkeep.c */
+int ready_table(store *s, int table);
+int prepare(store *s, const use_info *use);
+void note_changes(store *s, const use_info *use);
+void field_changed(store *s, int field);
+void rows_changed(store *s, int table);
+bool has_changed(const store *s, const watch_info *watch, moment since);
 
 /* order.c */
 int arrange(store *s);
+int close_holes(store *s, int table, bool by_id);
 int make_lists(store *s, int inverse);
 
 /* binding.c */
 int bind_task(store *s, int task);
+int bind_items(store *s, int task, int64_t count);
 void unbind_task(store *s, int task);
+
+/* launch.c */
+int launch(store *s, int task, const uint64_t *numbers);
+int run_items(store *s, int task, int64_t count, const uint64_t *numbers);
+#define RUN_ITEMS(s, task, count, ...) run_items(s, task, count, (uint64_t[]){__VA_ARGS__})
+int stopped(void);
+int reserve(store *s, array_info array, int64_t count);
+void reset(store *s, int global);
+static inline int32_t tallied(const store *s, int global, int slot) {
+    return ints(s->globals[global])[2 * slot];
+}
 
 /* commands.c */
 int ra_run(store *s, int entry, uint64_t *numbers);
+
+/* joins.c */
+int create_joins(store *s);
+int run_join(store *s, int join, const uint64_t *numbers);
+
+/* edits.c */
+int create_books(store *s);
+void destroy_books(store *s);
+int refresh_view(store *s, int view);
+int operate(store *s, int operation, const uint64_t *numbers);
 
 /* pool.c */
 int ra_pool_create(int threads, pool **made);

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_POSITIONS (INT32_MAX - 4 * BLOCK)
 #define MAX_EXTENT (1 << 30)
 
 static int32_t poll_store(store *s) {
@@ -26,10 +25,29 @@ static int check_processor(int width) {
     return OK;
 }
 
-void fill_masks(const table *t) {
+void fill_masks(const table *t, int64_t first) {
     uint16_t *masks = (uint16_t *)t->masks.data;
-    for (int64_t p = 0; p < t->capacity; p++)
-        masks[p / BLOCK] |= (ints(t->row_ids)[p] != NO_ROW) << p % BLOCK;
+    for (int64_t block = first / BLOCK; block < t->capacity / BLOCK; block++) {
+        uint16_t mask = 0;
+        for (int lane = 0; lane < BLOCK; lane++)
+            mask |= (ints(t->row_ids)[block * BLOCK + lane] != NO_ROW) << lane;
+        masks[block] = mask;
+    }
+}
+
+int extend_ids(store *s, int which, int64_t capacity) {
+    table *t = &s->tables[which];
+    TRY(extend(&t->row_ids, 4 * capacity));
+    TRY(extend(&t->positions, 4 * capacity));
+    return extend(&t->masks, capacity / 8);
+}
+
+void blank_keys(const store *s, int which, int64_t first, int64_t stop) {
+    EACH(field, s->module->fields)
+        if (field->table == which)
+            EACH(slot, field->slots)
+                for (int64_t p = first; slot->is_key && p < stop; p++)
+                    *(int32_t *)slot_at(s, slot, s->buffers[slot->buffer].data, p) = NO_ROW;
 }
 
 static int make_table(table *t, const table_info *info, const int32_t *sizes) {
@@ -46,13 +64,13 @@ static int make_table(table *t, const table_info *info, const int32_t *sizes) {
     t->count = lines * length, t->capacity = lines * line, t->pitch = info->is_grid ? line : 0;
     TRY(allocate(&t->row_ids, 4 * t->capacity));
     TRY(allocate(&t->masks, t->capacity / 8));
-    if (!(t->positions = malloc(4 * t->count + 4))) return no_memory();
+    TRY(allocate(&t->positions, 4 * t->count));
     memset(t->row_ids.data, 0xff, 4 * t->capacity);
     for (int64_t id = 0; id < t->count; id++) {
-        t->positions[id] = (int32_t)(id / length * line + id % length);
-        ints(t->row_ids)[t->positions[id]] = (int32_t)id;
+        ints(t->positions)[id] = (int32_t)(id / length * line + id % length);
+        ints(t->row_ids)[ints(t->positions)[id]] = (int32_t)id;
     }
-    fill_masks(t);
+    fill_masks(t, 0);
     return OK;
 }
 
@@ -61,24 +79,25 @@ static int fill_store(store *s, const int32_t *sizes, int threads) {
 #define ROOM(member, list) (s->member = calloc(m->list.count + 1, sizeof *s->member))
     if (!ROOM(tables, tables) || !ROOM(buffers, buffers) || !ROOM(globals, globals) ||
         !ROOM(sets, sets) || !ROOM(is_complete, fields) || !ROOM(lists, inverses) ||
-        !ROOM(bindings, tasks))
+        !ROOM(bindings, tasks) || !ROOM(field_times, fields) || !ROOM(global_times, globals))
         return no_memory();
-    for (int i = 0; i < m->tables.count; sizes += m->tables.at[i++].axes)
-        TRY(make_table(&s->tables[i], &m->tables.at[i], sizes));
-    for (int i = 0; i < m->buffers.count; i++)
-        TRY(allocate(&s->buffers[i],
-                     s->tables[m->buffers.at[i].table].capacity * m->buffers.at[i].stride));
-    for (int i = 0; i < m->fields.count; i++)
-        for (int slot = 0; slot < m->fields.at[i].slots.count; slot++)
-            if (m->fields.at[i].slots.at[slot].is_key)
-                for (int64_t p = 0; p < s->tables[m->fields.at[i].table].capacity; p++)
-                    *key_at(s, (key_info){i, slot}, p) = NO_ROW;
+    for (int i = 0; i < m->tables.count; i++) {
+        const table_info *info = &m->tables.at[i];
+        TRY(make_table(&s->tables[i], info, info->view == NONE ? sizes : &(int32_t){0}));
+        if (info->view == NONE) sizes += info->axes;
+    }
+    for (int i = 0; i < m->buffers.count; i++) {
+        const buffer_info *b = &m->buffers.at[i];
+        TRY(allocate(&s->buffers[i], b->table < 0 ? 0 : s->tables[b->table].capacity * b->stride));
+    }
+    for (int i = 0; i < m->tables.count; i++) blank_keys(s, i, 0, s->tables[i].capacity);
     for (int i = 0; i < m->globals.count; i++) {
         TRY(allocate(&s->globals[i], 8 * m->globals.at[i].initial.count));
-        memcpy(s->globals[i].data, m->globals.at[i].initial.at, 8 * m->globals.at[i].initial.count);
+        reset(s, i);
     }
-    for (int i = 0; i < m->sets.count; i++)
-        if (!(s->sets[i] = calloc(s->tables[m->sets.at[i].table].count + 1, 1))) return no_memory();
+    for (int i = 0; i < m->sets.count; i++) TRY(allocate(&s->sets[i].ids, 0));
+    TRY(create_joins(s));
+    TRY(create_books(s));
     return ra_pool_create(threads, &s->pool);
 }
 
@@ -89,7 +108,7 @@ int ra_create(const module_info *module, const int32_t *sizes, int threads, stor
     TRY(check_processor(module->width));
     store *s = calloc(1, sizeof *s);
     if (!s) return no_memory();
-    s->poll = poll_store, s->module = module, s->epoch = 1, s->needs_slices = true;
+    s->poll = poll_store, s->module = module, s->upset = now(s), s->needs_slices = true;
     int status = fill_store(s, sizes, threads);
     if (status) ra_destroy(s);
     else *made = s;
@@ -100,23 +119,33 @@ void ra_destroy(store *s) {
     if (!s) return;
     const module_info *m = s->module;
     ra_pool_destroy(s->pool);
+    destroy_books(s);
     for (int i = 0; s->bindings && i < m->tasks.count; i++) unbind_task(s, i);
     for (int i = 0; s->tables && i < m->tables.count; i++) {
         table *t = &s->tables[i];
-        release(&t->row_ids), release(&t->masks), release(&t->slices), free(t->positions);
+        release(&t->row_ids), release(&t->masks), release(&t->slices), release(&t->positions);
     }
     for (int i = 0; s->buffers && i < m->buffers.count; i++) release(&s->buffers[i]);
     for (int i = 0; s->globals && i < m->globals.count; i++) release(&s->globals[i]);
-    for (int i = 0; s->sets && i < m->sets.count; i++) free(s->sets[i]);
+    for (int i = 0; s->sets && i < m->sets.count; i++) release(&s->sets[i].ids);
     for (int i = 0; s->lists && i < m->inverses.count; i++)
         release(&s->lists[i].starts), release(&s->lists[i].entries);
     free(s->tables), free(s->buffers), free(s->globals), free(s->sets);
-    free(s->is_complete), free(s->lists), free(s->bindings), free(s);
+    free(s->is_complete), free(s->lists), free(s->bindings), free(s->joins), free(s->surveys);
+    free(s->field_times), free(s->global_times), free(s);
 }
 
-static int check_array(const store *s, int field, const void *values, size_t count) {
+int ra_count(store *s, int which, int32_t *count) {
+    if (!s || !count) return fail(DATA_ERROR, "there is no store, or no place for the count");
+    TRY(ready_table(s, which));
+    *count = (int32_t)s->tables[which].count;
+    return OK;
+}
+
+static int check_array(store *s, int field, const void *values, size_t count) {
     if (!s) return fail(DATA_ERROR, "there is no store");
     const field_info *f = &s->module->fields.at[field];
+    TRY(ready_table(s, f->table));
     size_t wanted = (size_t)s->tables[f->table].count * f->items;
     if (count != wanted)
         return fail(DATA_ERROR, "%s has %zu items, %d for each row, but the array has %zu", f->name,
@@ -151,16 +180,14 @@ int ra_load(store *s, int field, const void *values, size_t count) {
         }
     for (int64_t id = 0; id < t->count; id++)
         EACH(slot, f->slots) {
-            char *to = slot_at(s, slot, s->buffers[slot->buffer].data, t->positions[id]);
+            char *to = slot_at(s, slot, s->buffers[slot->buffer].data, ints(t->positions)[id]);
             memcpy(to, (const char *)values + id * f->host_size + slot->host_offset, slot->size);
             if (slot->is_bool) *to = *to != 0;
             if (slot->is_key && *(int32_t *)to != NO_ROW)
-                *(int32_t *)to = s->tables[slot->target].positions[*(int32_t *)to];
+                *(int32_t *)to = ints(s->tables[slot->target].positions)[*(int32_t *)to];
         }
-    if (has_keys) {
-        keys_changed(s, field);
-        s->needs_order = true, s->epoch++;
-    }
+    field_changed(s, field);
+    if (has_keys) s->needs_order = true, s->upset = now(s);
     return OK;
 }
 
@@ -170,7 +197,8 @@ int ra_read(store *s, int field, void *values, size_t count) {
     const table *t = &s->tables[f->table];
     for (int64_t id = 0; id < t->count; id++)
         EACH(slot, f->slots) {
-            const char *from = slot_at(s, slot, s->buffers[slot->buffer].data, t->positions[id]);
+            const char *from =
+                slot_at(s, slot, s->buffers[slot->buffer].data, ints(t->positions)[id]);
             if (slot->is_key && *(const int32_t *)from != NO_ROW)
                 from = s->tables[slot->target].row_ids.data + 4 * (int64_t)*(const int32_t *)from;
             memcpy((char *)values + id * f->host_size + slot->host_offset, from, slot->size);
@@ -185,6 +213,7 @@ int ra_set(store *s, int global, const void *value) {
         memcpy(to, (const char *)value + slot->host_offset, slot->size);
         if (slot->is_bool) *to = *to != 0;
     }
+    s->global_times[global] = now(s);
     return OK;
 }
 
@@ -194,40 +223,4 @@ int ra_get(store *s, int global, void *value) {
         memcpy((char *)value + slot->host_offset, s->globals[global].data + slot->offset,
                slot->size);
     return OK;
-}
-
-int ra_choose(store *s, int set, const int32_t *ids, size_t count) {
-    if (!s || (count && !ids)) return fail(DATA_ERROR, "there is no store, or no array of ids");
-    const set_info *info = &s->module->sets.at[set];
-    int64_t rows = s->tables[info->table].count;
-    for (size_t i = 0; i < count; i++)
-        if (ids[i] < 0 || ids[i] >= rows)
-            return fail(DATA_ERROR, "%s cannot have row %" PRId32 ", since %s has %" PRId64 " rows",
-                        info->name, ids[i], s->module->tables.at[info->table].name, rows);
-    memset(s->sets[set], 0, rows);
-    for (size_t i = 0; i < count; i++) s->sets[set][ids[i]] = true;
-    for (int i = 0; i < s->module->tasks.count; i++)
-        if (s->module->tasks.at[i].set == set) s->bindings[i].epoch = 0;
-    return OK;
-}
-
-int check_complete(store *s, int field) {
-    const field_info *f = &s->module->fields.at[field];
-    const table *t = &s->tables[f->table];
-    for (int slot = 0; !s->is_complete[field] && slot < f->slots.count; slot++)
-        if (f->slots.at[slot].is_key && !f->slots.at[slot].is_nullable)
-            for (int64_t id = 0; id < t->count; id++)
-                if (*key_at(s, (key_info){field, slot}, t->positions[id]) == NO_ROW)
-                    return fail(DATA_ERROR, "%s was never loaded or written on row %" PRId64,
-                                f->name, id);
-    s->is_complete[field] = true;
-    return OK;
-}
-
-void keys_changed(store *s, int field) {
-    const module_info *m = s->module;
-    for (int i = 0; i < m->inverses.count; i++)
-        EACH(key, m->inverses.at[i].keys)
-            if (key->field == field) s->lists[i].is_current = false;
-    EACH(slicing, m->slicings) s->needs_slices |= slicing->keys.at[0].field == field;
 }

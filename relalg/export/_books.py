@@ -1,0 +1,130 @@
+"""Describes operations, views and invariants, as runtime/edits.h declares them."""
+
+from __future__ import annotations
+
+from relalg.bulk.workspace import Workspace
+from relalg.edits import counts, lists, programs, scouting
+from relalg.edits.books import STATE, WORK, Listing
+from relalg.edits.needs import Needs
+from relalg.edits.programs import Columns, Routine
+from relalg.edits.schema import is_view
+from relalg.export._contents import Contents, needed_keys
+from relalg.export._edits import Edits
+from relalg.export._entries import Edit
+from relalg.export._initialisers import indices, listed, named, pointer, record
+from relalg.export._spelling import literal
+from relalg.export._tasks import Tasks
+from relalg.staging.errors import DataError, KernelError, VerificationError
+from relalg.staging.stage import Staged
+from relalg.staging.types import Column, Table
+
+_STATUSES = {
+    DataError: "DATA_ERROR",
+    KernelError: "KERNEL_ERROR",
+    VerificationError: "VERIFICATION_ERROR",
+}
+
+
+class Bookkeeping:
+    def __init__(self, contents: Contents, tasks: Tasks, edits: Edits) -> None:
+        self._c, self._tasks, self._edits, self._books = contents, tasks, edits, edits.books
+        self._space = Workspace(edits.context, "")
+
+    def record(self) -> str:
+        edits, tasks = self._edits, self._tasks
+        checks = zip(self._c.checks, edits.invariants, strict=True)
+        return pointer(
+            "books_info",
+            state=self._buffer(STATE),
+            work=self._buffer(WORK),
+            buckets=self._buffer(counts.BUCKETS),
+            spread=counts.SPREAD,
+            most_spread=counts.MOST_SPREAD,
+            queue=self._buffer(scouting.QUEUE),
+            queue_length=scouting.QUEUE_LENGTH,
+            ledgers=listed("ledger_info", map(self._ledger, self._books.tables)),
+            listings=listed("listing_info", map(self._listing, self._books.listings)),
+            views=listed("view_info", (self._view(*item) for item in edits.views.items())),
+            invariants=listed(
+                "invariant_info", (record(tasks.kernels[t], self._watch(x)) for t, x in checks)
+            ),
+            operations=listed("operation_info", map(self._operation, edits.operations)),
+        )
+
+    def _buffer(self, column: Column) -> int:
+        return self._tasks.buffer(self._space.places(column)[0])
+
+    def _watch(self, *parts: Staged) -> str:
+        columns = (column for part in parts for column in part.effects.columns)
+        return self._tasks.watch(columns, (t for part in parts for t in part.effects.tables))
+
+    def _ledger(self, table: Table) -> str:
+        books, number = self._books, self._c.tables[table]
+        arrays = books.records, books.counters, books.free, books.changed
+        buffers = [self._buffer(array(table)) for array in arrays]
+        if is_view(table):  # its records count the emits that make each row
+            stride = self._space.places(books.records(table))[0].packing.stride
+            self._tasks.buffer_records[buffers[0]] = record(number, stride, 1, True)
+        return record(number, *buffers)
+
+    def _listing(self, listing: Listing) -> str:
+        books, tables = self._books, (listing.inverse.table, listing.target)
+        return record(
+            *(self._c.tables[table] for table in tables),
+            listing.shift,
+            self._buffer(books.ends(listing)),
+            self._buffer(books.links(listing)),
+            self._tasks.routine(self._space, lists.build(books, listing)),
+            self._tasks.watch((column for column, _ in listing.inverse.keys), tables),
+        )
+
+    def _columns(self, needs: Needs) -> Columns:
+        return {table: tuple(self._c.storage.rows(table).columns) for table in needs.resized}
+
+    def _routine(self, routine: Routine, table: Table) -> str:
+        problems = (
+            record(_STATUSES[error], literal(f"{message}\n{position.quote()}"))
+            for error, message, position in routine.problems
+        )
+        return record(
+            self._tasks.routine(self._space, routine.program),
+            self._c.tables[table],
+            indices(map(self._buffer, routine.logs)),
+            listed("problem_info", problems),
+        )
+
+    def _view(self, view: Table, needs: Needs) -> str:
+        c, columns = self._c, self._columns(needs)
+        counters = (
+            self._routine(programs.count_view(self._books, x, needs, columns), x.program.table)
+            for x in needs.viewdefs
+        )
+        keys = (record(c.fields[x.column], x.slot) for x in self._edits.schema.views[view])
+        return record(
+            c.tables[view],
+            self._watch(*needs.viewdefs),
+            self._tasks.use([viewdef.effects for viewdef in needs.viewdefs]),
+            listed("routine_info", counters),
+            listed("key_info", keys),
+        )
+
+    def _operation(self, edit: Edit) -> str:
+        c, needs, program = self._c, self._edits.operations[edit], edit.script.program
+        routine = programs.operate(
+            self._books, edit.script, needs, self._columns(needs), self._edits.is_checked[edit]
+        )
+        rows = (
+            record(i, c.target_of(parameter.type))
+            for i, parameter in enumerate(program.parameters)
+            if isinstance(parameter.type, Table)
+        )
+        keys = needed_keys([part.effects for part in needs.parts])
+        return named(
+            routine=self._routine(routine, program.table),
+            use=self._tasks.use([edit.script.staged.effects], keys),
+            set=c.set_of(edit.subset),
+            parameters=len(program.parameters),
+            is_for_one=edit.is_for_one,
+            resized=indices(c.tables[table] for table in sorted(needs.resized, key=is_view)),
+            rows=listed("row_info", rows),
+        )

@@ -1,0 +1,56 @@
+"""What a library's operations and views need of the example: proofs, books, and fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from relalg.context import Context
+from relalg.edits import needs
+from relalg.edits.books import Books
+from relalg.edits.keeper import widened
+from relalg.edits.schema import is_view
+from relalg.edits.upkeep import checking_kernel, upkeep_of
+from relalg.export._entries import Edit, Entry, check_silent, take_up_table, unsteady
+from relalg.graphs.steps import Launch
+from relalg.staging.stage import Staged
+
+
+class Edits:
+    """All of a module's routines keep one set of books."""
+
+    def __init__(self, context: Context, edits: Sequence[Edit]) -> None:
+        self.context, storage, upkeep = context, context.storage, upkeep_of(context)
+        for edit in edits:
+            upkeep.schema_for(edit.script)
+        self.schema = schema = upkeep.schema()
+        self.is_checked = {x: not x.operation._is_proved(x.script, schema) for x in edits}
+        self.operations = {
+            edit: needs.for_script(edit.script, schema, is_checked=self.is_checked[edit])
+            for edit in edits
+        }
+        self.views = {view: needs.for_view(view, schema) for view in schema.views}
+        self.invariants = schema.invariants if edits else ()
+        self.checks = list(map(_check, self.invariants))
+        self.books = Books(schema, (), ())
+        every = [*self.operations.values(), *self.views.values()]
+        self.parts = list({part: None for wanted in every for part in wanted.parts})
+        self.resized = {table: None for wanted in every for table in wanted.resized}
+        for wanted in every:
+            self.books = widened(storage, self.books, schema, wanted)
+            for column in wanted.columns:
+                storage.column(column)
+            unsteady(storage, wanted.written)
+        for table in self.resized:
+            take_up_table(storage, table)
+        for part in (*self.parts, *self.invariants):
+            check_silent(part)
+
+
+def _check(invariant: Staged) -> Entry:
+    staged = checking_kernel(invariant)
+    return Entry(staged.program.name, "", [Launch(lambda: staged)], ())
+
+
+def edits_of(context: Context, entries: Iterable[Entry]) -> Edits | None:
+    edits = [entry.edit for entry in entries if entry.edit]
+    return Edits(context, edits) if edits or any(map(is_view, context.storage.tables)) else None

@@ -1,0 +1,140 @@
+"""Describes the indexes of joins, as runtime/joins.h declares them."""
+
+from __future__ import annotations
+
+from relalg.bulk import grouping, sorting, sums
+from relalg.bulk.workspace import Workspace
+from relalg.export._contents import Contents, Numbering
+from relalg.export._initialisers import NONE, listed, named, pointer, record
+from relalg.export._spelling import literal
+from relalg.export._tasks import Tasks
+from relalg.joins import cells, log, sides, trees
+from relalg.joins.cells import Cells, Plan
+from relalg.joins.sides import Members, Side
+from relalg.joins.surveys import ESCAPED, Survey
+from relalg.joins.trees import Volumes
+
+
+def side_of(c: Contents, tasks: Tasks, space: Workspace, members: Members, role: int) -> Side:
+    """The runtime may renumber any table."""
+    table, subset = members.rows.table, c.set_of(members.subset)
+    tasks.supply(space, sides.POSITIONS[role], "W_POSITIONS", c.tables[table])
+    tasks.supply(space, sides.MEMBERS[role], "W_MEMBERS", subset)
+    return Side(table, role, subset != NONE, is_moved=True)
+
+
+def side_record(c: Contents, members: Members) -> str:
+    return record(c.tables[members.rows.table], c.set_of(members.subset))
+
+
+def log_record(tasks: Tasks, space: Workspace, width: int) -> str:
+    return record(tasks.array(space, grouping.ungrouped(width)), tasks.tally(space, log.LENGTH))
+
+
+def sorter_record(tasks: Tasks, space: Workspace, width: int, *, only_groups: bool = False) -> str:
+    arrays = {
+        "grouped": grouping.grouped(width),
+        "sorted": sorting.in_order(width),
+        "counts": sums.COUNTS,
+        "starts": grouping.STARTS,
+        "ranks": grouping.RANKS,
+        "dealt": grouping.dealt(width),
+    }
+    programs = {
+        "count": grouping.deal(width, places=False),
+        "sum": grouping.sum_chunks(),
+        "place": grouping.deal(width, places=True),
+        "finish": grouping.finish(width),
+    }
+    if not only_groups:
+        programs |= {"rank": sorting.rank(width), "merge": sorting.merge(width)}
+    return named(
+        **{name: tasks.array(space, column) for name, column in arrays.items()},
+        **{name: tasks.routine(space, program) for name, program in programs.items()},
+        found=tasks.tally(space, grouping.FOUND),
+    )
+
+
+class Surveyed:
+    """An index on one set. Joins say what they need of it before it is described."""
+
+    def __init__(self, contents: Contents, tasks: Tasks, survey: Survey, number: int) -> None:
+        self._c, self._tasks, self._members = contents, tasks, survey.members
+        self.outline, self.number = survey.outline, number
+        self.space = Workspace(survey.space.context, self.outline.name)
+        self.side = side_of(contents, tasks, self.space, survey.members, 0)
+        self.plans = Numbering[Plan]()
+        self.is_ordered = False
+        self.can_escape = not isinstance(self.outline, Cells) or self.outline.can_escape
+
+    def record(self) -> str:
+        tasks, space, outline, side = self._tasks, self.space, self.outline, self.side
+        read = (access.target for part in outline.parts for access in part.effects.accesses)
+        members = self._grid(outline) if isinstance(outline, Cells) else {}
+        if isinstance(outline, Volumes) and self.is_ordered:
+            members = self._tree(outline)
+        if self.can_escape:
+            members["list_escaped"] = tasks.routine(space, outline.list_escaped(side))
+        return named(
+            name=literal(outline.name),
+            side=side_record(self._c, self._members),
+            watch=tasks.watch(read, [side.table], self._c.set_of(self._members.subset)),
+            describe=tasks.routine(space, outline.survey(side)),
+            seen=tasks.tally(space, cells.SEEN if isinstance(outline, Cells) else trees.ESCAPES),
+            described=tasks.array(space, outline.described),
+            escaped=tasks.array(space, ESCAPED),
+            log=log_record(tasks, space, 1),
+            **members,
+        )
+
+    def _grid(self, outline: Cells) -> dict[str, object]:
+        grid = pointer(
+            "grid_info",
+            axes=outline.axes,
+            bins=outline.bins or 0,
+            most_cells=cells.MOST_CELLS,
+            is_range=outline.is_range,
+            corners=self._tasks.array(self.space, grouping.ungrouped(2)),
+            plans=listed("plan_info", (self._plan(outline, plan) for plan in self.plans)),
+        )
+        if not self.plans:
+            return {"grid": grid}
+        return {"grid": grid, "sorter": sorter_record(self._tasks, self.space, 2, only_groups=True)}
+
+    def _plan(self, outline: Cells, plan: Plan) -> str:
+        if plan.is_corner:
+            programs = [outline.list_corners(self.side, plan), outline.enter_corners(plan)]
+        else:
+            programs = [outline.enter_cells(self.side, plan, places) for places in (False, True)]
+        return record(
+            plan.is_dense,
+            plan.is_corner,
+            *(self._tasks.routine(self.space, program) for program in programs),
+            self._tasks.array(self.space, outline.entries(plan)),
+        )
+
+    def _tree(self, outline: Volumes) -> dict[str, object]:
+        tasks, space = self._tasks, self.space
+        arrays = {
+            "samples": outline.samples,
+            "codes": grouping.ungrouped(4),
+            "leaves": trees.LEAVES,
+            "nodes": outline.nodes,
+        }
+        programs = {
+            "sample": outline.sample(self.side),
+            "encode": outline.encode(self.side),
+            "keep_order": outline.keep_order(),
+            "wear": outline.wear(),
+            "fit_leaves": outline.fit(is_lowest=True),
+            "fit": outline.fit(is_lowest=False),
+        }
+        tree = pointer(
+            "tree_info",
+            axes=len(outline.samples.slots),
+            real_size=outline.real.dtype.itemsize,
+            wear_tally=tasks.tally(space, trees.WEAR),
+            **{name: tasks.array(space, column) for name, column in arrays.items()},
+            **{name: tasks.routine(space, program) for name, program in programs.items()},
+        )
+        return {"tree": tree, "sorter": sorter_record(tasks, space, 4)}

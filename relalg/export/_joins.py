@@ -1,0 +1,220 @@
+"""Describes joins, as runtime/joins.h declares them.
+
+In Python a join compiles the sweep that suits its data at each call. A library has a few to choose
+from, the last of which suits any.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from relalg.bulk import sums
+from relalg.bulk.arrays import Form, twin
+from relalg.bulk.workspace import Workspace
+from relalg.export._contents import Contents
+from relalg.export._indexes import Surveyed, log_record, side_of, side_record, sorter_record
+from relalg.export._initialisers import NONE, listed, named, pointer, record
+from relalg.export._spelling import literal
+from relalg.export._tasks import Tasks
+from relalg.joins import cells, contests, outputs, programs, sweeps, trees, walks
+from relalg.joins.cargo import Cargo
+from relalg.joins.cells import Cells, Plan
+from relalg.joins.join import Search
+from relalg.joins.outputs import OutputTable
+from relalg.joins.surveys import ESCAPED, Survey
+from relalg.joins.sweeps import Sweep
+from relalg.joins.trees import Volumes
+from relalg.staging.types import Column
+
+_LINES = {1: 1, 2: 2, 3: 5}  # of the cells around one, its own line and those after it
+_OURS, _THEIRS = "the query's", "the index's"
+
+
+def describe(contents: Contents, tasks: Tasks) -> tuple[list[str], list[str]]:
+    """The joins, and the surveys that they share."""
+    surveys: dict[Survey, Surveyed] = {}
+    for survey in (survey for search in contents.searches for survey in search.surveys):
+        if survey not in surveys:
+            surveys[survey] = Surveyed(contents, tasks, survey, len(surveys))
+    joins = [_Join(contents, tasks, search, surveys).record() for search in contents.searches]
+    return joins, [survey.record() for survey in surveys.values()]
+
+
+class _Join:
+    def __init__(
+        self, contents: Contents, tasks: Tasks, search: Search, known: Mapping[Survey, Surveyed]
+    ) -> None:
+        self._c, self._tasks, self._search = contents, tasks, search
+        self._body, self._members = search.session.body, search.session.members
+        self._space = space = Workspace(search.session.context, self._body.name)
+        self._sides = [side_of(contents, tasks, space, m, i) for i, m in enumerate(self._members)]
+        self._surveys = [known[survey] for survey in search.surveys]
+        self._is_self = search.session.is_self
+        self._is_listed = bool(self._body.outputs or (self._body.contests and self._surveys))
+        self._role = self._query_role()
+
+    def _query_role(self) -> int:
+        left, right = (members.count for members in self._members)
+        if not self._surveys:
+            return int(right > left)
+        if not all(self._search.may_build):
+            return self._search.may_build.index(False)
+        first, second = (survey.outline for survey in self._surveys)
+        if isinstance(first, Cells) and isinstance(second, Cells):
+            return int(second.is_range and not first.is_range)  # points make the better index
+        return int(left > 2 * right)
+
+    def record(self) -> str:
+        c, tasks, body, space = self._c, self._tasks, self._body, self._space
+        every = [part.effects for part in self._search.parts]
+        tables = [*body.tables, *(output.table for output in body.outputs)]
+        resets = [(contests.resetting(body, column), column.table) for column in body.contests]
+        keys = self._c.keys_for(self._search)
+        return named(
+            name=literal(body.name),
+            use=tasks.use(every, keys, (x for effects in every for x in effects.inverses), tables),
+            sides=record(*(side_record(c, members) for members in self._members)),
+            parameters=len(body.parameters),
+            role=self._role,
+            surveys=record(*[survey.number for survey in self._surveys] or [NONE, NONE]),
+            routes=listed("route_info", self._routes()),
+            escapes=record(*map(self._escapes, (1 - self._role, self._role))),
+            has_phases=programs.has_phases(body),
+            contests=listed(
+                "contest_info", (record(tasks.routine(space, p), c.tables[t]) for p, t in resets)
+            ),
+            **(self._list() if self._is_listed else {"act": NONE}),
+        )
+
+    def _lend(self, survey: Surveyed, column: Column, role: str) -> Column:
+        self._space.share(twin(column, role), survey.space.places(column))
+        return twin(column, role)
+
+    def _sweep(self, name: str, role: int, *rest: Any, form: Form = "planes") -> str:
+        body, sides = self._body, self._sides
+        sweep = Sweep(name, sides[role], sides[1 - role], self._is_self, form, *rest)
+        program = (programs.find if self._is_listed else programs.act_at_once)(body, sweep)
+        cargoes = map(self._cargo, (sweep.cargo(body), sweep.luggage(body)))
+        return record(self._tasks.routine(self._space, program), *cargoes)
+
+    def _cargo(self, cargo: Cargo | None) -> str:
+        if cargo is None:
+            return named(task=NONE)
+        tasks, sets = self._tasks, (self._c.set_of(members.subset) for members in self._members)
+        return record(
+            tasks.routine(self._space, cargo.program),
+            tasks.array(self._space, cargo.array),
+            tasks.watch(cargo.columns, self._body.tables, *sets),
+        )
+
+    def _routes(self) -> Iterator[str]:
+        if not self._surveys:
+            walk = sweeps.later_entries if self._is_self else sweeps.every_entry
+            yield named(sweep=self._sweep("a scan", self._role, walk))
+            return
+        query, target = self._surveys[self._role], self._surveys[1 - self._role]
+        self._lend(query, query.outline.described, _OURS)
+        if isinstance(query.outline, Cells) and isinstance(target.outline, Cells):
+            self._space.share(walks.STARTS, target.space.places(sums.COUNTS))
+            yield from self._through_grid(query, target, query.outline, target.outline)
+        else:
+            yield self._through_tree(query, target)
+
+    def _through_tree(self, query: Surveyed, target: Surveyed) -> str:
+        ours, tree, is_half = query.outline, target.outline, query is target
+        assert isinstance(ours, Volumes)
+        assert isinstance(tree, Volumes)
+        is_ordered = self._search.may_build[self._role]
+        query.is_ordered |= is_ordered
+        target.is_ordered = True
+        self._space.share(tree.nodes, target.space.places(tree.nodes))
+        walk = tree.walk(ours, self._role, is_half=is_half)
+        order = self._lend(query, trees.LEAVES, _OURS) if is_ordered else None
+        rest = walk, self._lend(target, trees.LEAVES, _THEIRS), ours, order, is_half
+        sweep = self._sweep("an index", self._role, *rest, form="records")
+        return named(sweep=sweep, order="IN_QUERY_ORDER" if is_ordered else "AS_MEMBERS")
+
+    def _through_grid(
+        self, query: Surveyed, target: Surveyed, ours: Cells, grid: Cells
+    ) -> Iterator[str]:
+        def route(plan: Plan, walk: sweeps.Walk, *, is_half: bool, compare: int = NONE) -> str:
+            entries, outline = grid.entries(plan), ours if compare == NONE else None
+            is_ordered = is_half or (self._is_self and plan.is_corner and not target.can_escape)
+            order = self._lend(target, entries, _OURS) if is_ordered else None
+            rest = walk, self._lend(target, entries, _THEIRS), outline, order, is_half
+            return named(
+                sweep=self._sweep("an index", self._role, *rest),
+                order="IN_TARGET_ORDER" if is_ordered else "AS_MEMBERS",
+                plan=target.plans[plan],
+                compare=compare,
+                differs=self._tasks.tally(target.space, cells.DIFFERS),
+            )
+
+        can_be_dense = not (grid.hash or grid.bins)
+        if self._is_self and can_be_dense and ours.is_range and not grid.is_range:
+            target.space.share(twin(ours.described, "another"), query.space.places(ours.described))
+            compare = self._tasks.routine(target.space, grid.compare(target.side, ours))
+            lines = walks.LaterLines(_LINES[grid.axes])
+            yield route(Plan(True, True, True), lines, is_half=True, compare=compare)
+        for is_corner in (True, False)[: 1 + grid.is_range]:
+            for is_dense in (True, False)[not can_be_dense :]:
+                plan, is_half = Plan(is_dense, is_corner, not grid.is_range), query is target
+                is_half &= is_corner
+                yield route(plan, walks.Walk(grid, ours, plan, is_half), is_half=is_half)
+
+    def _escapes(self, role: int) -> str:
+        """The rows of the other side go through those that have escaped on this one."""
+        if not self._surveys or not self._surveys[role].can_escape:
+            return record(0)
+        if role == self._role:
+            escaped = self._lend(self._surveys[role], ESCAPED, _OURS)
+            return self._sweep("the query's escapes", 1 - role, sweeps.every_entry, escaped)
+        escaped, query = self._lend(self._surveys[role], ESCAPED, _THEIRS), self._surveys[1 - role]
+        return self._sweep("escapes", 1 - role, sweeps.every_entry, escaped, query.outline)
+
+    def _list(self) -> dict[str, object]:
+        tasks, body, space = self._tasks, self._body, self._space
+        width, tables = programs.width(body), [OutputTable(space, body, x) for x in body.outputs]
+        records = list(map(self._output, tables))
+        members: dict[str, object] = {
+            "act": tasks.routine(space, programs.act(body, self._sides, [x.draft for x in tables])),
+            "bytes_per_pair": outputs.bytes_per_pair(width, tables),
+            "log": log_record(tasks, space, width),
+            "sorter": sorter_record(tasks, space, width),
+            "outputs": listed("output_info", records),
+        }
+        if body.merged:
+            members["merge"] = pointer(
+                "merge_info",
+                table=self._c.tables[body.merged.table],
+                list_old=tasks.routine(space, programs.list_old_rows(body, body.merged)),
+                find_repeats=tasks.routine(space, programs.find_repeats()),
+                repeated=tasks.tally(space, programs.REPEATED),
+                primary=tasks.watch(body.merged.primary, ()),
+            )
+        return members
+
+    def _output(self, output: OutputTable) -> str:
+        c, tasks, space = self._c, self._tasks, self._space
+        output.prepare()
+        draft, shadows = output.draft, dict[int, str]()
+        packed = outputs.aliases(tuple(draft.columns))
+        for names in draft.columns, packed:
+            outputs.Shadow(space, names)
+        for column in draft.columns:
+            _ = c.fields[column]
+            places = map(space.places, (column, draft.columns[column], packed[column]))
+            for real, *twins in zip(*places, strict=True):
+                number = tasks.buffers[real.buffer]
+                shadows[number] = record(number, *map(tasks.buffer, twins))
+        is_single = output.output.is_single
+        return named(
+            table=c.tables[output.output.table],
+            bytes_per_pair=output.bytes_per_pair,
+            made=tasks.tally(space, draft.made),
+            pack=tasks.routine(space, outputs.pack(draft, packed)) if is_single else NONE,
+            is_single=is_single,
+            counts=tasks.array(space, draft.counts),
+            shadows=listed("shadow_info", shadows.values()),
+        )

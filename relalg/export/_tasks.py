@@ -1,0 +1,235 @@
+"""Describes compiled tasks: a user's kernels, and the library's own programs with their scratch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from relalg.backends.commands import Task
+from relalg.backends.cpu.arguments import Need, Word
+from relalg.backends.cpu.lowering import Lowered
+from relalg.backends.cpu.scatter import Accumulator
+from relalg.backends.memory import Buffer, Data, Packing, Place
+from relalg.bulk.arrays import Tally
+from relalg.bulk.workspace import Workspace
+from relalg.edits.schema import is_view
+from relalg.export._contents import Compiled, Contents, Numbering, needed_keys
+from relalg.export._initialisers import NONE, as_word, indices, listed, named, record
+from relalg.export._spelling import literal
+from relalg.staging import ir
+from relalg.staging.effects import Effects
+from relalg.staging.errors import DataError
+from relalg.staging.operations import identity
+from relalg.staging.stencils import Affine, Follow, Path
+from relalg.staging.text import RowNumber
+from relalg.staging.types import Column, Inverse, Register, Table, stored_as
+from relalg.staging.unit import ITEMS, TASKS
+
+_LETTERS = {"l": "q", "L": "Q"}  # NumPy's for 64 bits depend on the system
+
+
+class Tasks:
+    """Each method gives a number or some C, and numbers whatever that mentions."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._c, self._storage = contents, contents.storage
+        self.records: list[str] = []
+        self.texts = Numbering[str]()  # of LLVM modules, which tasks may share
+        self.buffers = Numbering[object]()
+        self.buffer_records: dict[int, str] = {}
+        self.changing = contents.changing_keys()
+        self.slicings = [
+            slicing.inverse
+            for slicing in self._storage.slicings.values()
+            if any(slicing.inverse in task.effects.own_inverses for task in contents.tasks)
+        ]
+        self._tallies: dict[Buffer, Register] = {}
+        self._supplied: dict[Buffer, str] = {}
+        self.kernels = {task: self._kernel(task, each) for task, each in contents.tasks.items()}
+
+    def _add(
+        self, program: ir.Program, lowered: Lowered, data: Data, sums: list[str], **members: object
+    ) -> int:
+        code, words = (
+            self.texts[lowered.text],
+            (self._word(data, x, lowered) for x in lowered.needs),
+        )
+        common = {
+            "name": literal(program.name),
+            "rows": f"rows{code}",
+            "merge": f"merge{code}",
+            "parameters": len(program.parameters),
+            "cost": lowered.cost,
+            "note_size": lowered.notes.size,
+            "totals_size": lowered.totals_size,
+            "words": listed("word_info", words),
+            "sums": listed("sum_info", sums),
+            "sites": listed("site_info", map(_site, lowered.notes.sites)),
+        }
+        self.records.append(named(**common | members))
+        return len(self.records) - 1
+
+    def _kernel(self, task: Task, compiled: Compiled) -> int:
+        (lowered, subset, needed), effects = compiled, task.effects
+        lists = [x for x in effects.inverses if x in effects.far_inverses or x not in self.slicings]
+        return self._add(
+            task.program,
+            lowered,
+            self._storage,
+            [self._sum(sums, None if task.is_elastic else task) for sums in lowered.accumulators],
+            table=self._c.tables[task.program.table],
+            set=self._c.set_of(subset),
+            is_elastic=task.is_elastic,
+            use=self.use([effects], needed, lists),
+        )
+
+    def routine(self, space: Workspace, program: ir.Program) -> int:
+        """A program for `run_items`, with the arrays that its names stand for now."""
+        lowered, is_tasks = self._c.lower(program, space), program.table is TASKS
+        return self._add(
+            program,
+            lowered,
+            space,
+            [self._sum(sums, None) for sums in lowered.accumulators],
+            table="TASKS" if is_tasks else "ITEMS",
+            set=NONE,
+            cost=self._c.grain if is_tasks else lowered.cost,
+            is_elastic=True,
+            is_serial=not is_tasks and any(isinstance(n, ir.Claim) for n in ir.walk(program.body)),
+        )
+
+    def use(
+        self,
+        every: Sequence[Effects],
+        keys: Iterable[Column] | None = None,
+        lists: Iterable[Inverse] = (),
+        tables: Iterable[Table] = (),
+    ) -> str:
+        c, accesses = self._c, [access for effects in every for access in effects.accesses]
+        tables = [*tables, *(table for effects in every for table in effects.tables)]
+        changed = [x.target for x in accesses if x.changes and self.is_followed(x.target)]
+        return named(
+            tables=indices(c.tables[t] for t in tables if is_view(t) or t in c.outputs),
+            needed_keys=indices(
+                c.fields[x] for x in (needed_keys(every) if keys is None else keys)
+            ),
+            inverses=indices(c.inverses[inverse] for inverse in lists),
+            changed_fields=indices(c.fields[x] for x in changed if isinstance(x, Column)),
+            changed_globals=indices(c.globals[x] for x in changed if isinstance(x, Register)),
+        )
+
+    def is_followed(self, target: Column | Register) -> bool:
+        """Whether anything may be derived from it."""
+        has_keys = any(isinstance(kind, Table) for kind in target.slots)
+        return has_keys or bool(self._c.searches) or self._c.edits is not None
+
+    def watch(
+        self, targets: Iterable[Column | Register], tables: Iterable[Table], *sets: int
+    ) -> str:
+        c, targets = self._c, list(targets)
+        return named(
+            tables=indices(c.tables[table] for table in tables if table is not ITEMS),
+            fields=indices(c.fields[x] for x in targets if isinstance(x, Column)),
+            globals=indices(c.globals[x] for x in targets if isinstance(x, Register)),
+            sets=indices(number for number in sets if number != NONE),
+        )
+
+    def buffer(self, place: Place) -> int:
+        """Of scratch."""
+        number = self.buffers[place.buffer]
+        self.buffer_records.setdefault(number, record(NONE, *place.packing[1:]))
+        return number
+
+    def array(self, space: Workspace, column: Column) -> str:
+        return indices(map(self.buffer, space.places(column)))
+
+    def tally(self, space: Workspace, tally: Tally) -> int:
+        """Each workspace has its own."""
+        own = self._tallies.setdefault(space.register(tally), dataclasses.replace(tally))
+        return self._c.globals[own]
+
+    def supply(self, space: Workspace, column: Column, word: str, index: int) -> None:
+        """Let a name stand for integers that the runtime keeps for itself."""
+        place = Place(Buffer(), Packing(0, 4, 1), np.dtype(np.int32), 1)
+        self._supplied[place.buffer] = record(word, index, 0)
+        space.share(column, [place])
+
+    def _word(self, data: Data, need: Need, lowered: Lowered) -> str:
+        c, about = self._c, list[Any](need[1:])
+        word, index, axis = need[0], 0, 0
+        assert isinstance(word, Word)
+        match word:
+            case Word.COLUMN:
+                place = data.places(about[0])[about[1]]
+                if place.buffer in self._supplied:
+                    return self._supplied[place.buffer]
+                if about[0].table is ITEMS:
+                    index = self.buffer(place)
+                else:
+                    index, _ = self.buffers[place.buffer], c.fields[about[0]]
+            case Word.REGISTER if isinstance(data, Workspace) and isinstance(about[0], Tally):
+                index = self.tally(data, about[0])
+            case Word.REGISTER:
+                index = c.globals[about[0]]
+            case Word.ROW_IDS | Word.MASKS | Word.PITCH:
+                index = c.tables[about[0]]
+            case Word.EXTENT:
+                index, axis = c.tables[about[0]], about[1]
+            case Word.SLICES:
+                index = c.tables[about[0].table]
+            case Word.STARTS | Word.ENTRIES:
+                index = c.inverses[about[0]]
+            case Word.WINDOWS | Word.FOLDS:
+                index = lowered.accumulators.index(about[0])
+        return record(f"W_{word.name}", index, axis)
+
+    def _sum(self, sums: Accumulator, task: Task | None) -> str:
+        """With no task, it may reach any row."""
+        columns, accesses = {c for c, _ in sums.slots}, task.effects.accesses if task else ()
+        stencils = [a.stencil for a in accesses if a.reduces and a.target in columns]
+        paths = {self._path(path) for stencil in stencils for path in stencil or ()}
+        is_known = task is not None and None not in stencils and None not in paths
+        return record(
+            self._c.tables[sums.table],
+            sums.stride,
+            sums.kind.dtype.itemsize,
+            as_word(identity(sums.reduction, sums.kind)),
+            is_known,
+            listed("path_info", sorted(filter(None, paths)) if is_known else ()),
+        )
+
+    def _path(self, path: Path) -> str | None:
+        """None if where it leads is not worked out, or may change from one launch to the next."""
+        steps = []
+        for step in path:
+            if isinstance(step, Affine):
+                return None
+            keys = step.keys if isinstance(step, Inverse) else [(step.column, step.slot)]
+            if any(column in self.changing for column, _ in keys):
+                return None
+            if isinstance(step, Follow):
+                steps.append(record("FOLLOW", self._c.fields[step.column], step.slot))
+            elif step in self.slicings:
+                steps.append(record("SLICES", self._c.tables[step.table], 0))
+            else:
+                steps.append(record("LISTS", self._c.inverses[step], 0))
+        return record(listed("step_info", steps))
+
+
+def _site(node: ir.Fail | ir.Require | ir.Print) -> str:
+    """Each piece is some text, and then the type of a value to show."""
+    pieces, text, values = [], node.message if isinstance(node, ir.Require) else "", iter(node.args)
+    for part in () if isinstance(node, ir.Require) else node.template:
+        if isinstance(part, str):
+            text += part
+        else:
+            char = stored_as(next(values).type).dtype.char
+            letter = "r" if part[1] is RowNumber else _LETTERS.get(char, char)
+            pieces.append(record(literal(text), ord(letter)))
+            text = ""
+    pieces.append(record(literal(f"{text}\n{node.position.quote()}"), 0))
+    is_data = isinstance(node, ir.Require) and node.error is DataError
+    return record("DATA_ERROR" if is_data else "KERNEL_ERROR", listed("piece_info", pieces))

@@ -1,0 +1,160 @@
+/* A module, as constant data. Every `int` that names something is its index there, or NONE. */
+#ifndef RELALG_DESCRIPTION_H
+#define RELALG_DESCRIPTION_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define EACH(item, list)                                                                           \
+    for (__typeof__((list).at + 0) item = (list).at; item && item < (list).at + (list).count;      \
+         item++)
+#define LIST(type)                                                                                 \
+    struct {                                                                                       \
+        int count;                                                                                 \
+        const type *at;                                                                            \
+    }
+
+enum { NONE = -1, ITEMS = -2, TASKS = -3 }; /* the last two stand for a table */
+
+typedef struct {
+    const char *name;
+    int axes;
+    bool is_grid,
+        is_output; /* joins replace an output's rows, which lie in the order of their ids */
+    int view;
+} table_info;
+typedef struct {
+    int table, stride, lanes; /* scratch has no table */
+    bool is_books;            /* it holds no field, but its items move with their rows */
+} buffer_info;
+typedef LIST(int) array_info; /* the buffers of a scratch array */
+typedef struct {
+    int buffer, offset, size;
+    int host_offset; /* in a value as the C program has it */
+    bool is_key, is_nullable, is_bool;
+    int target;
+} slot_info;
+typedef struct {
+    const char *name;
+    int table, host_size, items; /* a value is `items` of what the C program counts */
+    LIST(slot_info) slots;
+} field_info;
+typedef struct {
+    LIST(uint64_t) initial;
+    LIST(slot_info) slots;
+} global_info;
+typedef struct {
+    const char *name;
+    int table;
+} set_info;
+typedef struct {
+    int field, slot;
+} key_info;
+typedef struct {
+    int source, target;
+    LIST(key_info) keys;
+} link_info;
+typedef struct {
+    LIST(int) tables, fields, globals, sets;
+} watch_info; /* what something is derived from */
+typedef struct {
+    LIST(int) tables, needed_keys, inverses, changed_fields, changed_globals;
+} use_info; /* what must be seen to before and after a step */
+
+typedef enum {
+    W_COLUMN,
+    W_REGISTER,
+    W_ROW_IDS,
+    W_MASKS,
+    W_SLICES,
+    W_STARTS,
+    W_ENTRIES,
+    W_EXTENT,
+    W_PITCH,
+    W_RUNS,
+    W_PARTS,
+    W_NOTES,
+    W_TOTALS,
+    W_WINDOWS,
+    W_FOLDS,
+    W_POSITIONS,
+    W_MEMBERS
+} word_kind;
+typedef struct {
+    word_kind kind;
+    int index, axis;
+} word_info;
+typedef enum { FOLLOW, LISTS, SLICES } step_kind;
+typedef struct {
+    step_kind kind;
+    int index, slot;
+} step_info;
+typedef struct {
+    LIST(step_info) steps;
+} path_info;
+typedef struct {
+    int table, stride, size;
+    uint64_t neutral;
+    bool is_known; /* the rows that it can reach are those at the ends of `paths` */
+    LIST(path_info) paths;
+} sum_info;
+typedef struct {
+    const char *text;
+    char type;
+} piece_info; /* text, then a value of this type */
+typedef struct {
+    int status;
+    LIST(piece_info) pieces;
+} site_info;
+typedef int32_t function(void *words, int64_t part, int64_t parts, void *context);
+typedef struct {
+    const char *name;
+    function *rows, *merge;
+    int table, set, parameters, cost, note_size, totals_size;
+    LIST(word_info) words;
+    LIST(sum_info) sums;
+    LIST(site_info) sites;
+    bool is_elastic; /* it runs for the first so many positions, a different number each time */
+    bool is_serial;
+    use_info use;
+} task_info;
+
+/* The bodies of a command follow it, and have `first` and `second` commands. */
+typedef enum { RUN, JOIN, OPERATE, SWAP, SWAPPED_FIELDS, REPEAT, WHEN, WHILE } command_kind;
+typedef struct {
+    command_kind kind;
+    int a, b, first, second;
+    uint64_t times;
+    const uint64_t *numbers;
+    const char *message;
+} command_info;
+typedef struct {
+    int parameter, table;
+    bool is_nullable;
+} row_info;
+typedef struct {
+    LIST(command_info) commands;
+    LIST(row_info) rows;
+} entry_info;
+
+typedef struct join_info join_info;
+typedef struct survey_info survey_info;
+typedef struct books_info books_info;
+typedef struct {
+    int width;
+    int grain; /* vector instructions: less work than this is not worth another thread */
+    int large; /* rows: a smaller table stays in the caches in any order */
+    LIST(table_info) tables;
+    LIST(buffer_info) buffers;
+    LIST(field_info) fields;
+    LIST(global_info) globals;
+    LIST(set_info) sets;
+    LIST(link_info) inverses, slicings, links;
+    LIST(task_info) tasks;
+    LIST(entry_info) entries;
+    LIST(join_info) joins;
+    LIST(survey_info) surveys;
+    const books_info *books;
+} module_info;
+
+#endif

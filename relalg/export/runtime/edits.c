@@ -1,0 +1,158 @@
+/* Runs operations, counts stale views again, and checks invariants. See relalg/edits/upkeep.py. */
+#include "edits.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DONE, LOG_FULL, TABLE_FULL, PROBLEM };
+
+int create_books(store *s) {
+    const books_info *info = s->module->books;
+    if (!info) return OK;
+    books *b = s->books = calloc(1, sizeof *b);
+    if (!b) return no_memory();
+    b->room = 64;
+    b->spares = calloc(s->module->tables.count, sizeof *b->spares);
+    b->listed = calloc(info->listings.count + 1, sizeof(moment));
+    b->counted = calloc(info->views.count + 1, sizeof(moment));
+    b->checked = calloc(info->invariants.count + 1, sizeof(moment));
+    return b->spares && b->listed && b->counted && b->checked ? OK : no_memory();
+}
+
+void destroy_books(store *s) {
+    books *b = s->books;
+    if (!b) return;
+    for (int i = 0; b->spares && i < s->module->tables.count; i++) release(&b->spares[i]);
+    free(b->spares), free(b->listed), free(b->counted), free(b->checked), free(b);
+}
+
+static state *state_of(const store *s) { return (state *)s->buffers[s->module->books->state].data; }
+
+/* Run a routine for the rows of the work, making room as it asks. It sets the first two numbers. */
+static int run_routine(store *s, const routine_info *routine, int64_t count, uint64_t *numbers) {
+    const books_info *b = s->module->books;
+    const char *name = s->module->tasks.at[routine->task].name;
+    state *at = state_of(s);
+    at->cursor = at->applied = 0;
+    for (;;) {
+        int64_t room = s->books->room;
+        TRY(reserve(s, routine->logs, room));
+        TRY(reserve(s, (array_info){1, &b->buckets}, least(room, b->most_spread) * b->spread));
+        at->status = DONE, numbers[0] = count, numbers[1] = room;
+        TRY(run_items(s, routine->task, 1, numbers));
+        if (at->status == DONE) return OK;
+        if (at->status == PROBLEM) {
+            const problem_info *problem = &routine->problems.at[at->detail];
+            return fail(problem->status, "in %s: %s", name, problem->text);
+        }
+        if (at->status == TABLE_FULL) TRY(grow(s, &b->ledgers.at[at->detail]));
+        else if (room < 1 << 28) s->books->room *= 4;
+        else return fail(DEVICE_ERROR, "%s makes too many changes for one transaction", name);
+    }
+}
+
+/* The rows have been edited in place, and the lists with them. */
+static void keep_lists(store *s) {
+    s->upset = now(s);
+    for (int i = 0; i < s->module->books->listings.count; i++) s->books->listed[i] = now(s);
+}
+
+static int count_view(store *s, const view_info *view) {
+    EACH(routine, view->counters) {
+        int64_t count = s->tables[routine->table].count;
+        TRY(load_work(s, routine->table, NULL, count));
+        TRY(run_routine(s, routine, count, (uint64_t[2]){0}));
+    }
+    return OK;
+}
+
+/* Rows that stay in the view keep their other fields. */
+int refresh_view(store *s, int which) {
+    const books_info *b = s->module->books;
+    const view_info *view = &b->views.at[which];
+    if (!has_changed(s, &view->watch, s->books->counted[which])) return OK;
+    s->books->counted[which] = 0;
+    TRY(prepare(s, &view->use));
+    TRY(open_books(s));
+    for (int64_t p = 0; p < s->tables[view->table].capacity; p++)
+        records_of(s, ledger_of(s, view->table))[p].mark = 0;
+    int status = count_view(s, view);
+    bool has_dropped = !status && drop_uncounted(s, view->table);
+    settle(s, view->table);
+    keep_lists(s);
+    for (int i = 0; has_dropped && i < b->listings.count; i++)
+        if (b->listings.at[i].source == view->table) s->books->listed[i] = 0;
+    if (!status) s->books->counted[which] = now(s);
+    tidy(s, view->table);
+    return status;
+}
+
+static int reworded(int status, const char *start, size_t skipped) {
+    char said[1024];
+    snprintf(said, sizeof said, "%s", ra_message() + skipped);
+    return fail(status, "%s%s", start, said);
+}
+
+/* Check the data that an operation's proof assumes. */
+static int check(store *s) {
+    const books_info *b = s->module->books;
+    for (int i = 0; i < b->views.count; i++) TRY(refresh_view(s, i));
+    for (int i = 0; i < b->invariants.count; i++) {
+        if (!has_changed(s, &b->invariants.at[i].watch, s->books->checked[i])) continue;
+        int status = launch(s, b->invariants.at[i].task, NULL);
+        if (status == KERNEL_ERROR) return reworded(DATA_ERROR, "an invariant does not hold: ", 0);
+        TRY(status);
+        s->books->checked[i] = now(s);
+    }
+    return OK;
+}
+
+static void name_row(store *s, const routine_info *routine, int status, int32_t position) {
+    const char *name = s->module->tasks.at[routine->task].name;
+    char start[256];
+    size_t plain = snprintf(start, sizeof start, "in %s:", name);
+    if (plain >= sizeof start || strncmp(ra_message(), start, plain)) return;
+    snprintf(start, sizeof start, "in %s, on row %" PRId32 " of %s:", name,
+             ints(s->tables[routine->table].row_ids)[position],
+             s->module->tables.at[routine->table].name);
+    reworded(status, start, plain);
+}
+
+static int transact(store *s, const operation_info *op, const int32_t *ids, int64_t count,
+                    uint64_t *numbers) {
+    const books_info *b = s->module->books;
+    TRY(open_books(s));
+    TRY(load_work(s, op->routine.table, ids, count));
+    int status = run_routine(s, &op->routine, count, numbers);
+    s->applied = state_of(s)->applied;
+    EACH(which, op->resized) settle(s, *which);
+    note_changes(s, &op->use);
+    keep_lists(s);
+    for (int i = 0; i < b->views.count; i++) s->books->counted[i] = now(s);
+    for (int i = 0; i < b->invariants.count; i++) s->books->checked[i] = now(s);
+    if (status && state_of(s)->cursor < count)
+        name_row(s, &op->routine, status,
+                 ((work *)s->buffers[b->work].data)[state_of(s)->cursor].position);
+    EACH(which, op->resized) tidy(s, *which);
+    return status;
+}
+
+/* Rows among its numbers are ids, since the checks may move rows. */
+int operate(store *s, int which, const uint64_t *given) {
+    const operation_info *op = &s->module->books->operations.at[which];
+    TRY(check(s));
+    TRY(prepare(s, &op->use));
+    TRY(check_subset(s, op->set));
+    uint64_t numbers[2 + op->parameters + op->rows.count], *births = numbers + 2 + op->parameters;
+    memcpy(numbers + 2, given + op->is_for_one, 8 * op->parameters);
+    EACH(row, op->rows) {
+        int32_t id = (int32_t)numbers[2 + row->parameter];
+        *births++ = id;
+        if (id != NO_ROW) numbers[2 + row->parameter] = ints(s->tables[row->table].positions)[id];
+    }
+    if (op->is_for_one) return transact(s, op, &(int32_t){(int32_t)given[0]}, 1, numbers);
+    const int32_t *ids = op->set == NONE ? NULL : ints(s->sets[op->set].ids);
+    return transact(s, op, ids, members(s, op->routine.table, op->set), numbers);
+}

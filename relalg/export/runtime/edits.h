@@ -1,0 +1,89 @@
+/* Operations, views and invariants. Their tasks and books are those of relalg/edits/. */
+#ifndef RELALG_EDITS_H
+#define RELALG_EDITS_H
+
+#include "runtime.h"
+
+enum { UNLINKED = -2, PAGE_ROWS = 256 };
+
+/* A `records` or a `counters`, and so on, is the buffer of that array of edits/books.py. */
+typedef struct {
+    int table, records, counters, free, changed;
+} ledger_info;
+typedef struct {
+    int source, target, shift, ends, links, build;
+    watch_info watch;
+} listing_info;
+typedef struct {
+    int status;
+    const char *text;
+} problem_info;
+typedef struct {
+    int task, table;
+    array_info logs;
+    LIST(problem_info) problems;
+} routine_info;
+typedef struct {
+    int table;
+    watch_info watch;
+    use_info use;
+    LIST(routine_info) counters;
+    LIST(key_info) keys;
+} view_info;
+typedef struct {
+    int task;
+    watch_info watch;
+} invariant_info;
+typedef struct {
+    routine_info routine;
+    use_info use;
+    int set, parameters;
+    bool is_for_one;   /* its row comes before its parameters */
+    LIST(int) resized; /* views last */
+    LIST(row_info) rows;
+} operation_info;
+struct books_info {
+    int state, work, buckets, spread, most_spread, queue, queue_length;
+    LIST(ledger_info) ledgers;
+    LIST(listing_info) listings;
+    LIST(view_info) views;
+    LIST(invariant_info) invariants;
+    LIST(operation_info) operations;
+};
+
+typedef struct {
+    int64_t born;
+    int32_t mark, rooted;
+} record;
+typedef struct {
+    int32_t top;
+    int64_t next_birth, edits;
+} counters;
+typedef struct {
+    int32_t position;
+    int64_t birth;
+} work;
+typedef struct {
+    int32_t transaction, cursor, applied, status, detail, printed;
+} state;
+
+struct books {
+    memory *spares; /* for each table, so that settling it cannot run out of memory */
+    moment *listed, *counted, *checked;
+    int64_t room; /* in each log */
+};
+
+static inline record *records_of(const store *s, const ledger_info *ledger) {
+    return (record *)s->buffers[ledger->records].data;
+}
+
+/* ledgers.c */
+const ledger_info *ledger_of(const store *s, int table);
+int open_books(store *s);
+int load_work(store *s, int table, const int32_t *ids, int64_t count);
+int grow(store *s, const ledger_info *ledger);
+bool drop_uncounted(store *s, int table);
+void settle(store *s, int table);
+void tidy(store *s, int table);
+
+#endif

@@ -1,0 +1,167 @@
+/* The steps of one call of a join. See relalg/joins/session.py and traversal.py. */
+#include "joins.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { COUNT, TIE, FINAL }; /* phases */
+enum { PASSES = 3 };        /* an index's, and then those of the rows that escape it */
+
+typedef struct {
+    const join_info *info;
+    const uint64_t *numbers;
+    pass passes[PASSES];
+    int64_t pairs, *made; /* the length of its list, and the rows of each output */
+} call;
+
+int create_joins(store *s) {
+    s->joins = calloc(s->module->joins.count + 1, sizeof *s->joins);
+    s->surveys = calloc(s->module->surveys.count + 1, sizeof *s->surveys);
+    return s->joins && s->surveys ? OK : no_memory();
+}
+
+static int64_t rows_on(const store *s, const join_info *j, int role) {
+    return members(s, j->sides[role].table, j->sides[role].set);
+}
+
+static int find_passes(store *s, const join_info *j, pass *passes) {
+    int64_t queries = rows_on(s, j, j->role), targets = rows_on(s, j, !j->role);
+    const route_info *route = j->routes.at;
+    if (!queries || !targets) return OK;
+    if (j->surveys[0] == NONE) {
+        passes[0] = (pass){&route->sweep, queries, targets, {targets}};
+        return OK;
+    }
+    int asking = j->surveys[j->role], asked = j->surveys[!j->role];
+    const survey *query = &s->surveys[asking], *target = &s->surveys[asked];
+    TRY(refresh_survey(s, j->surveys[0]));
+    TRY(refresh_survey(s, j->surveys[1]));
+    if (s->module->surveys.at[asked].grid) TRY(grid_pass(s, j, passes, &route));
+    else TRY(tree_pass(s, asked, passes));
+    if (route->order == IN_QUERY_ORDER) TRY(order_tree(s, asking));
+    passes[0].sweep = &route->sweep, passes[0].entries = target->count;
+    passes[0].queries = route->order == AS_MEMBERS
+                            ? queries
+                            : (route->order == IN_QUERY_ORDER ? query : target)->count;
+    passes[1] = (pass){&j->escapes[0], queries, target->escaped, {target->escaped}};
+    passes[2] = (pass){&j->escapes[1], targets, query->escaped, {query->escaped}};
+    return OK;
+}
+
+static int gather(store *s, const join_info *j, const cargo_info *cargo, int64_t count,
+                  moment *time) {
+    bool is_stale = has_changed(s, &cargo->watch, *time) || s->upset > *time;
+    for (int role = 0; role < 2 && j->surveys[role] != NONE; role++) {
+        const survey *v = &s->surveys[j->surveys[role]];
+        is_stale |= v->surveyed > *time || v->built > *time;
+    }
+    if (cargo->task == NONE || !is_stale) return OK;
+    *time = 0;
+    TRY(reserve(s, cargo->array, count));
+    TRY(RUN_ITEMS(s, cargo->task, count, count));
+    *time = now(s);
+    return OK;
+}
+
+static int gather_all(store *s, call *c, gathering *gathered) {
+    for (pass *p = c->passes; p < c->passes + PASSES; p++, gathered++) {
+        if (!p->entries) p->queries = 0;
+        if (!p->queries) continue;
+        if (gathered->sweep != p->sweep) *gathered = (gathering){.sweep = p->sweep};
+        TRY(gather(s, c->info, &p->sweep->cargo, p->entries, &gathered->cargo));
+        TRY(gather(s, c->info, &p->sweep->luggage, p->queries, &gathered->luggage));
+    }
+    return OK;
+}
+
+/* A task takes the join's numbers, then one or two more, and then perhaps a walk's. */
+static int run_with(store *s, const call *c, int task, int64_t count, const int64_t *more,
+                    int extra, const uint64_t *walk) {
+    int own = c->info->parameters;
+    uint64_t numbers[own + 2 + MOST_NUMBERS];
+    if (own) memcpy(numbers, c->numbers, 8 * own);
+    memcpy(numbers + own, more, 8 * extra);
+    if (walk) memcpy(numbers + own + extra, walk, 8 * MOST_NUMBERS);
+    return run_items(s, task, count, numbers);
+}
+
+static int sweep(store *s, const call *c, const int64_t *more, int extra) {
+    for (const pass *p = c->passes; p < c->passes + PASSES; p++)
+        if (p->queries) TRY(run_with(s, c, p->sweep->task, p->queries, more, extra, p->numbers));
+    return OK;
+}
+
+static int64_t old_rows(const store *s, const join_info *j) {
+    return j->merge ? s->tables[j->merge->table].count : 0;
+}
+
+static int find(store *s, void *context, int64_t room, int64_t limit) {
+    const call *c = context;
+    TRY(sweep(s, c, (int64_t[]){room, limit}, 2));
+    return c->info->merge
+               ? RUN_ITEMS(s, c->info->merge->list_old, old_rows(s, c->info), room, limit)
+               : OK;
+}
+
+/* Sort the pairs on which the body acts, with a merge's old rows. */
+static int list_pairs(store *s, call *c, join *kept) {
+    const join_info *j = c->info;
+    int64_t limit = most_items(j->bytes_per_pair), length;
+    if (!kept->room) kept->room = old_rows(s, j) + 4 * c->passes[0].queries;
+    TRY(fill_log(s, &j->log, &kept->room, limit, find, c, &length));
+    if (length > limit)
+        return fail(DATA_ERROR,
+                    "%s acts on more than the %" PRId64
+                    " pairs that memory holds. Check its test, and "
+                    "whether many rows lie at one place; or reduce into a field, with no emit",
+                    j->name, limit);
+    TRY(sort(s, &j->sorter, length, s->tables[j->sides[0].table].count, &c->pairs));
+    if (!old_rows(s, j) || !has_changed(s, &j->merge->primary, kept->merged)) return OK;
+    reset(s, j->merge->repeated);
+    TRY(run_items(s, j->merge->find_repeats, c->pairs - 1, NULL));
+    int32_t row = tallied(s, j->merge->repeated, 0);
+    if (row == INT32_MAX) return OK;
+    return fail(DATA_ERROR, "row %" PRId32 " of %s repeats an earlier row's primary key", row,
+                s->module->tables.at[j->merge->table].name);
+}
+
+static int run_phase(store *s, const call *c, int64_t phase) {
+    int64_t more[] = {phase, c->pairs};
+    return c->info->act == NONE ? sweep(s, c, more, 1)
+                                : run_with(s, c, c->info->act, c->pairs, more, 2, NULL);
+}
+
+static int act(store *s, call *c) {
+    const join_info *j = c->info;
+    const output_info *outputs = j->outputs.at;
+    EACH(output, j->outputs) TRY(begin_output(s, output, c->pairs));
+    EACH(contest, j->contests)
+        TRY(run_items(s, contest->task, s->tables[contest->table].capacity, NULL));
+    if (j->has_phases) TRY(run_phase(s, c, COUNT));
+    if (j->contests.count) TRY(run_phase(s, c, TIE));
+    for (int i = 0; i < j->outputs.count; i++)
+        TRY(count_output(s, j, &outputs[i], c->pairs, &c->made[i]));
+    TRY(run_phase(s, c, FINAL));
+    for (int i = 0; i < j->outputs.count; i++)
+        TRY(finish_output(s, &outputs[i], c->pairs, &c->made[i]));
+    for (int i = 0; i < j->outputs.count; i++) commit_output(s, &outputs[i], c->pairs, c->made[i]);
+    return OK;
+}
+
+int run_join(store *s, int which, const uint64_t *numbers) {
+    const join_info *j = &s->module->joins.at[which];
+    join *kept = &s->joins[which];
+    int64_t made[j->outputs.count + 1];
+    call c = {.info = j, .numbers = numbers, .made = made};
+    TRY(prepare(s, &j->use));
+    TRY(check_subset(s, j->sides[0].set));
+    TRY(check_subset(s, j->sides[1].set));
+    TRY(find_passes(s, j, c.passes));
+    TRY(gather_all(s, &c, kept->gathered));
+    if (j->act != NONE) TRY(list_pairs(s, &c, kept));
+    int status = act(s, &c);
+    note_changes(s, &j->use);
+    if (!status) kept->merged = now(s);
+    return status;
+}

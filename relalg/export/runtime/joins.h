@@ -1,0 +1,165 @@
+/* Joins. Their tasks are those of relalg/joins/ and relalg/bulk/, where the reasons are given. */
+#ifndef RELALG_JOINS_H
+#define RELALG_JOINS_H
+
+#include "runtime.h"
+
+enum { AXES = 3, MOST_NUMBERS = 16 }; /* the latter are those of a walk */
+
+typedef struct {
+    array_info items;
+    int length; /* a tally */
+} log_info;
+typedef struct {
+    array_info grouped, sorted, counts, starts, ranks, dealt;
+    int found; /* a tally */
+    int count, sum, place, finish, rank, merge;
+} sorter_info;
+typedef struct {
+    int table, set;
+} side_info;
+
+/* One way to put a spatial hash's rows in bins. */
+typedef struct {
+    bool is_dense, is_corner;
+    int first, second; /* list and enter the corners, or count and place the cells */
+    array_info entries;
+} plan_info;
+typedef struct {
+    int axes, bins, most_cells;
+    bool is_range;
+    array_info corners;
+    LIST(plan_info) plans;
+} grid_info;
+typedef struct {
+    int axes, real_size, wear_tally;
+    array_info samples, codes, leaves, nodes;
+    int sample, encode, keep_order, wear, fit_leaves, fit;
+} tree_info;
+struct survey_info {
+    const char *name;
+    side_info side;
+    watch_info watch;
+    int describe, seen, list_escaped;
+    array_info described, escaped;
+    log_info log;
+    sorter_info sorter;
+    const grid_info *grid;
+    const tree_info *tree;
+};
+
+typedef struct {
+    int task;
+    array_info array;
+    watch_info watch;
+} cargo_info;
+typedef struct {
+    int task;
+    cargo_info cargo, luggage;
+} sweep_info;
+/* A sweep through an index. Of a join's routes, the first that suits the data is taken. */
+typedef enum { AS_MEMBERS, IN_QUERY_ORDER, IN_TARGET_ORDER } query_order;
+typedef struct {
+    sweep_info sweep;
+    query_order order;
+    int plan;
+    int compare, differs; /* for a sweep of the later lines of cells */
+} route_info;
+
+typedef struct {
+    int real, draft, packed;
+} shadow_info;
+typedef struct {
+    int table, bytes_per_pair, made, pack;
+    bool is_single;
+    array_info counts;
+    LIST(shadow_info) shadows;
+} output_info;
+typedef struct {
+    int table, list_old, find_repeats, repeated;
+    watch_info primary;
+} merge_info;
+typedef struct {
+    int task, table;
+} contest_info;
+struct join_info {
+    const char *name;
+    use_info use;
+    side_info sides[2];
+    int parameters, role, surveys[2]; /* the role is that of the side which queries */
+    LIST(route_info) routes;
+    sweep_info escapes[2]; /* of the target's rows, and of the query's */
+    bool has_phases;
+    LIST(contest_info) contests;
+    int act, bytes_per_pair; /* with no `act`, its sweeps act at once */
+    log_info log;
+    sorter_info sorter;
+    LIST(output_info) outputs;
+    const merge_info *merge;
+};
+
+struct survey {
+    moment surveyed, built;
+    int64_t escaped, count, room; /* `count` is of its entries, and `room` is its log's */
+    struct {
+        int plan;
+        double cells;
+        int64_t low[AXES], high[AXES], spans[AXES], box[2 * AXES], bins;
+        bool is_corner, is_even, has_margin;
+    } grid;
+    struct {
+        moment sorted, ordered;
+        double fresh_wear;
+    } tree;
+};
+typedef struct {
+    const sweep_info *sweep;
+    moment cargo, luggage;
+} gathering;
+struct join {
+    int64_t room;
+    moment merged;
+    gathering gathered[3];
+};
+
+/* A sweep, with its numbers. */
+typedef struct {
+    const sweep_info *sweep;
+    int64_t queries, entries;
+    uint64_t numbers[MOST_NUMBERS];
+} pass;
+
+static inline int bit_length(int64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }
+static inline int32_t *plane(const store *s, array_info array, int slot) {
+    return ints(s->buffers[array.at[slot]]);
+}
+
+/* lists.c */
+typedef int search(store *s, void *context, int64_t room, int64_t limit);
+int64_t most_items(int64_t size);
+int fill_log(store *s, const log_info *log, int64_t *room, int64_t limit, search *find,
+             void *context, int64_t *length);
+int clear_counts(store *s, array_info counts, int64_t count);
+int64_t accumulate(store *s, array_info counts, int64_t count);
+int group(store *s, const sorter_info *sorter, int64_t length, int64_t bins);
+int sort(store *s, const sorter_info *sorter, int64_t length, int64_t bins, int64_t *count);
+
+/* surveys.c */
+int refresh_survey(store *s, int survey);
+
+/* grids.c */
+int read_cells(store *s, const survey_info *info, survey *found);
+int grid_pass(store *s, const join_info *j, pass *found, const route_info **route);
+
+/* trees.c */
+int order_tree(store *s, int survey);
+int tree_pass(store *s, int survey, pass *found);
+
+/* outputs.c */
+int begin_output(store *s, const output_info *output, int64_t pairs);
+int count_output(store *s, const join_info *j, const output_info *output, int64_t pairs,
+                 int64_t *count);
+int finish_output(store *s, const output_info *output, int64_t pairs, int64_t *count);
+void commit_output(store *s, const output_info *output, int64_t pairs, int64_t count);
+
+#endif

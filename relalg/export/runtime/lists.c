@@ -1,0 +1,84 @@
+/* Lists of small integers: the log that a search fills, running sums, and sorting. */
+#include "joins.h"
+
+#include <string.h>
+#include <unistd.h>
+
+enum { LEAST_ROOM = 4096, LONGEST = INT32_MAX - (1 << 21) + 1 };                  /* joins/log.py */
+enum { MARGIN = 8, BUCKETS = 128, ROW = 144, CHUNK = 1 << 13, MOST_CHUNKS = 64 }; /* grouping.py */
+enum { TILE = 64 };                                                               /* sorting.py */
+
+/* One join may take half of the machine's memory. */
+int64_t most_items(int64_t size) {
+    static _Atomic int64_t bytes;
+    if (!bytes) {
+        int64_t pages = sysconf(_SC_PHYS_PAGES);
+        bytes = pages > 0 ? pages * sysconf(_SC_PAGESIZE) / 2 : INT64_C(8) << 30;
+    }
+    return least(bytes / size, LONGEST);
+}
+
+/* Run a search until its finds fit. They are lost if their length ends above `limit`. */
+int fill_log(store *s, const log_info *log, int64_t *wanted, int64_t limit, search *find,
+             void *context, int64_t *length) {
+    for (;;) {
+        int64_t room = least(*wanted + LEAST_ROOM, limit);
+        TRY(reserve(s, log->items, room));
+        reset(s, log->length);
+        TRY(find(s, context, room, limit));
+        *length = (uint32_t)tallied(s, log->length, 0);
+        if (*length > limit) return OK;
+        if (*length > room || room > 8 * (*length + LEAST_ROOM)) *wanted = *length + *length / 4;
+        if (*length <= room) return OK;
+    }
+}
+
+int clear_counts(store *s, array_info counts, int64_t count) {
+    TRY(reserve(s, counts, count));
+    memset(plane(s, counts, 0), 0, 4 * count);
+    return OK;
+}
+
+/* Replace each count by the sum of those before it, and give the sum of all. */
+int64_t accumulate(store *s, array_info counts, int64_t count) {
+    int32_t *each = plane(s, counts, 0);
+    int64_t total = 0;
+    for (int64_t i = 0; i < count; i++) {
+        int32_t own = each[i];
+        each[i] = (int32_t)total, total += own;
+    }
+    return total;
+}
+
+int group(store *s, const sorter_info *sorter, int64_t length, int64_t bins) {
+    int64_t chunks = most(least(length / (s->module->grain == 1 ? 16 : CHUNK), MOST_CHUNKS), 1);
+    int64_t shift = most(bit_length(bins - 1) - bit_length(BUCKETS - 1), 0);
+    int64_t size = (length + chunks - 1) / chunks;
+    TRY(reserve(s, sorter->grouped, length + 2 * MARGIN));
+    TRY(reserve(s, sorter->starts, (chunks + 1) * ROW));
+    TRY(reserve(s, sorter->ranks, length));
+    TRY(reserve(s, sorter->dealt, length));
+    TRY(reserve(s, sorter->counts, bins + 1));
+    reset(s, sorter->found);
+    TRY(RUN_ITEMS(s, sorter->count, chunks, size, length, shift));
+    TRY(RUN_ITEMS(s, sorter->sum, 1, chunks));
+    TRY(RUN_ITEMS(s, sorter->place, chunks, size, length, shift));
+    TRY(RUN_ITEMS(s, sorter->finish, ((bins - 1) >> shift) + 1, chunks * ROW, bins, shift));
+    int32_t *firsts = plane(s, sorter->grouped, 0);
+    for (int i = 0; i < MARGIN; i++)
+        firsts[i] = firsts[MARGIN + tallied(s, sorter->found, 0) + i] = -1;
+    return OK;
+}
+
+int sort(store *s, const sorter_info *sorter, int64_t length, int64_t bins, int64_t *count) {
+    TRY(group(s, sorter, length, most(bins, 1)));
+    *count = tallied(s, sorter->found, 0);
+    TRY(reserve(s, sorter->sorted, *count));
+    TRY(run_items(s, sorter->rank, *count, NULL));
+    for (int64_t run = TILE; run < tallied(s, sorter->found, 1); run *= 2) {
+        for (int i = 0; i < sorter->sorted.count; i++)
+            exchange(&s->buffers[sorter->sorted.at[i]], &s->buffers[sorter->grouped.at[i]]);
+        TRY(RUN_ITEMS(s, sorter->merge, *count, run));
+    }
+    return OK;
+}

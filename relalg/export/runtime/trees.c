@@ -1,0 +1,110 @@
+/* The bounding volume hierarchy. See relalg/joins/trees.py and hilbert.py. */
+#include "joins.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SAMPLES = 512, WORD = 30 };
+
+static int ascending(const void *a, const void *b) {
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+static uint64_t word_of(double x, int size) {
+    uint64_t word = 0;
+    float narrow = (float)x;
+    memcpy(&word, size == 4 ? (void *)&narrow : (void *)&x, size);
+    return word;
+}
+
+/* A centre and a scale that put most of the samples within 1 of zero. */
+static void find_frame(const store *s, const tree_info *tree, int64_t count, uint64_t *frame) {
+    int buffer = tree->samples.at[0], finite = 0;
+    double halves[AXES][SAMPLES], widest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const char *sample = s->buffers[buffer].data + i * s->module->buffers.at[buffer].stride;
+        bool is_finite = true;
+        for (int axis = 0; axis < tree->axes; axis++) {
+            double x = tree->real_size == 4 ? ((const float *)sample)[axis]
+                                            : ((const double *)sample)[axis];
+            halves[axis][finite] = x / 2, is_finite &= isfinite(x) != 0;
+        }
+        finite += is_finite;
+    }
+    for (int axis = 0; axis < tree->axes; axis++) {
+        qsort(halves[axis], finite, sizeof(double), ascending);
+        double low = finite ? halves[axis][finite / 32] : 0;
+        double high = finite ? halves[axis][finite - 1 - finite / 32] : 0;
+        frame[axis] = word_of(low + high, tree->real_size), widest = fmax(widest, high - low);
+    }
+    frame[tree->axes] =
+        word_of(finite ? fmin(fmax(0.9 / widest, 1e-30), 1e30) : 1, tree->real_size);
+}
+
+static int measure_wear(store *s, const tree_info *tree, int64_t leaves, double *wear) {
+    float sum;
+    reset(s, tree->wear_tally);
+    TRY(RUN_ITEMS(s, tree->wear, leaves, leaves));
+    memcpy(&sum, s->globals[tree->wear_tally].data, sizeof sum);
+    *wear = tallied(s, tree->wear_tally, 1) ? INFINITY : sum;
+    return OK;
+}
+
+static int sort_leaves(store *s, const survey_info *info, survey *v) {
+    const tree_info *tree = info->tree;
+    int64_t count = members(s, info->side.table, info->side.set), samples = least(count, SAMPLES);
+    int64_t bits = least(bit_length(count) + 1, 24);
+    uint64_t numbers[2 + AXES] = {WORD - bits};
+    TRY(reserve(s, tree->samples, samples));
+    TRY(RUN_ITEMS(s, tree->sample, samples, count / samples, count));
+    find_frame(s, tree, samples, numbers + 1);
+    TRY(reserve(s, tree->codes, count));
+    TRY(run_items(s, tree->encode, count, numbers));
+    TRY(sort(s, &info->sorter, count, 1 << bits, &v->count));
+    TRY(reserve(s, tree->leaves, v->count));
+    TRY(run_items(s, tree->keep_order, v->count, NULL));
+    return measure_wear(s, tree, v->count, &v->tree.fresh_wear);
+}
+
+/* The order is kept until its rows change, or its neighbours have drifted too far apart. */
+int order_tree(store *s, int which) {
+    const survey_info *info = &s->module->surveys.at[which];
+    const side_info *side = &info->side;
+    survey *v = &s->surveys[which];
+    if (v->tree.ordered > v->surveyed) return OK;
+    double wear = INFINITY;
+    if (v->tree.sorted > s->tables[side->table].resized &&
+        (side->set == NONE || v->tree.sorted > s->sets[side->set].chosen) &&
+        v->count == members(s, side->table, side->set) - v->escaped)
+        TRY(measure_wear(s, info->tree, v->count, &wear));
+    if (wear > 2 * v->tree.fresh_wear + 4) {
+        v->tree.sorted = 0;
+        TRY(sort_leaves(s, info, v));
+        v->tree.sorted = now(s);
+    }
+    v->tree.ordered = now(s);
+    return OK;
+}
+
+static int64_t nodes_at(const survey *v, int64_t level) {
+    return (v->count + (INT64_C(1) << 2 * level) - 1) >> 2 * level;
+}
+
+int tree_pass(store *s, int which, pass *found) {
+    const tree_info *tree = s->module->surveys.at[which].tree;
+    survey *v = &s->surveys[which];
+    TRY(order_tree(s, which));
+    int64_t depth = (bit_length(most(v->count - 1, 0)) + 1) / 2, nodes = 0;
+    for (int64_t level = 0; level <= depth; level++) nodes += nodes_at(v, level);
+    if (!v->built) {
+        TRY(reserve(s, tree->nodes, nodes));
+        for (int64_t level = 0; level <= depth; level++)
+            TRY(RUN_ITEMS(s, level ? tree->fit : tree->fit_leaves, nodes_at(v, level), level, depth,
+                          v->count));
+        v->built = now(s);
+    }
+    found->numbers[0] = nodes, found->numbers[1] = depth;
+    return OK;
+}
