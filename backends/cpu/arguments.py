@@ -1,41 +1,21 @@
-"""A compiled kernel's one argument: a row of 64-bit words, its parameters first."""
+"""A compiled kernel's one argument: a row of 64-bit words, its parameters first.
+
+For a buffer, the word is the address of its cell.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from enum import Enum, auto
-from typing import TypeAlias
 
 from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.llvm import I32, I64, PTR, Function, Type, Value
 from relalg.backends.layout import Layout
 from relalg.backends.memory import Packing
+from relalg.backends.needs import Need, Word
 from relalg.staging.types import Column
 
-
-class Word(Enum):
-    """What a word holds. For a buffer, that is the address of its cell."""
-
-    COLUMN = auto()
-    REGISTER = auto()
-    ROW_IDS = auto()
-    MASKS = auto()
-    SLICES = auto()
-    STARTS = auto()
-    ENTRIES = auto()
-    EXTENT = auto()
-    PITCH = auto()
-    RUNS = auto()  # the launch's rows: see `schedule`
-    PARTS = auto()
-    NOTES = auto()  # each part's failure
-    TOTALS = auto()  # each part's share of the reductions into globals
-    WINDOWS = auto()  # each part's rows of an accumulator
-    FOLDS = auto()  # each copy's
-    LOG = auto()
-
-
-Need: TypeAlias = tuple[Hashable, ...]  # a word, and what it is about
+__all__ = ["Arguments", "Need", "Word"]
 
 
 class Arguments:

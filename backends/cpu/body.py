@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from relalg.backends.cpu import arithmetic, fusing, pokes, totals
 from relalg.backends.cpu.access import Positions, Slot
-from relalg.backends.cpu.arguments import Word
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import Cells
 from relalg.backends.cpu.flow import cost, leaves, openers
@@ -18,6 +17,7 @@ from relalg.backends.cpu.notes import Notes
 from relalg.backends.cpu.scatter import Scatter
 from relalg.backends.cpu.spreading import spread
 from relalg.backends.memory import BLOCK, Packing
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import Column, Table, stored_as
 from relalg.staging.unit import ITEMS, TASKS

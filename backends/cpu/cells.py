@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from relalg.backends.cpu import arithmetic
 from relalg.backends.cpu.access import Positions
-from relalg.backends.cpu.arguments import Word
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, Spot, Value, constant
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import Scalar, Table
 

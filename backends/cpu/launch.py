@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.cpu import jit
-from relalg.backends.cpu.arguments import Word
 from relalg.backends.cpu.lowering import Lowered
 from relalg.backends.cpu.notes import LOG_SIZE
 from relalg.backends.cpu.scatter import Accumulator, Window
@@ -20,6 +19,7 @@ from relalg.backends.cpu.schedule import dealt
 from relalg.backends.cpu.sharing import Sharing
 from relalg.backends.device import failure, parameter_struct
 from relalg.backends.memory import BLOCK, Buffer, Data
+from relalg.backends.needs import Word, in_store
 from relalg.staging.operations import identity
 from relalg.staging.text import render
 
@@ -119,29 +119,11 @@ class Bound:
         self._kept.append(words)
         return words
 
-    def _word(self, word: Any, *about: Any) -> Buffer | int:
-        data = self._data
-        match word:
-            case Word.PARTS:
-                return self.sharing.division.parts
-            case Word.EXTENT:
-                return int(data.rows(about[0]).shape[about[1]])
-            case Word.PITCH:
-                return data.rows(*about).pitch
-            case Word.COLUMN:
-                return data.places(about[0])[int(about[1])].buffer
-            case Word.REGISTER:
-                return data.register(*about)
-            case Word.ROW_IDS:
-                return data.rows(*about).row_ids or 0
-            case Word.MASKS:
-                return data.rows(*about).masks
-            case Word.SLICES:
-                return data.slices(*about) or 0
-            case Word.STARTS:
-                return data.lists(*about).starts
-            case Word.ENTRIES:
-                return data.lists(*about).entries
+    def _word(self, word: Word, *about: Any) -> Buffer | int:
+        if word is Word.PARTS:
+            return self.sharing.division.parts
+        if (found := in_store(self._data, word, *about)) is not None:
+            return found
         return self._scratch[(word, *about) if about else word]
 
     def call(self, words: NDArray[np.uint64], part: int) -> Call:

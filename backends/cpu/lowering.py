@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from relalg.backends.cpu import scatter
-from relalg.backends.cpu.arguments import Need, Word
 from relalg.backends.cpu.body import Body, Services, poll
 from relalg.backends.cpu.cells import Cells, Line
 from relalg.backends.cpu.flow import cost
@@ -19,6 +18,7 @@ from relalg.backends.cpu.schedule import RUN_BYTES
 from relalg.backends.cpu.totals import Totals
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals

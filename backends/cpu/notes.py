@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.cpu.arguments import Word
 from relalg.backends.cpu.arithmetic import to_memory
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, Value, constant
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import stored_as
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from relalg.backends.cpu.access import Slot
-from relalg.backends.cpu.arguments import Word
 from relalg.backends.cpu.arithmetic import in_memory, to_memory
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I8, I32, I64, Value, constant
 from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import NO_ROW, Column
 

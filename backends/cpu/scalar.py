@@ -6,13 +6,13 @@ Values are vectors of one lane, so that the arithmetic of kernels serves here to
 from __future__ import annotations
 
 from relalg.backends.cpu import arithmetic, totals
-from relalg.backends.cpu.arguments import Word
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
 from relalg.backends.cpu.body import Services, poll
 from relalg.backends.cpu.cells import Cells
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, Value, constant
 from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import stored_as
 

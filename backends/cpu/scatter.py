@@ -13,11 +13,11 @@ from enum import IntEnum
 
 from relalg.backends.cpu import shuffles
 from relalg.backends.cpu.access import CHUNK, Slot
-from relalg.backends.cpu.arguments import Word
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, PTR, Value, constant
 from relalg.backends.memory import BLOCK, Packing
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.operations import identity
 from relalg.staging.types import Column, Scalar, Table, stored_as

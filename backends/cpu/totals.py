@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from relalg.backends.cpu import arithmetic
-from relalg.backends.cpu.arguments import Word
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, Value, constant
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.operations import identity
 from relalg.staging.types import Register, Scalar

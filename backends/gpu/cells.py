@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from relalg.backends.gpu.frame import Frame, Want
+from relalg.backends.gpu.frame import Frame
 from relalg.backends.gpu.shader import Quotient
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import Scalar, Table
 
@@ -31,8 +32,8 @@ class Cells:
             return self._known[table, cell]
         f, found = self._f, []
         for axis in reversed(range(1, len(table.periodic))):
-            step = f.number(Want.STEP, table, axis)
-            aids = (f.number(want, table, axis, kind=Scalar.U32) for want in _AIDS)
+            step = f.number(Word.STEP, table, axis)
+            aids = (f.number(word, table, axis, kind=Scalar.U32) for word in _AIDS)
             above = f.emit(Quotient(Scalar.I32, args=(cell, step, *aids)))
             found.append(f.op("sub", cell, f.op("mul", above, step)))
             cell = above
@@ -41,15 +42,15 @@ class Cells:
         return found
 
     def row_id(self, table: Table, cell: ir.Value) -> ir.Value:
-        return self._flattened(table, self.coordinates(table, cell), Want.EXTENT)
+        return self._flattened(table, self.coordinates(table, cell), Word.EXTENT)
 
     def cell(self, table: Table, coordinates: Sequence[ir.Value]) -> ir.Value:
         fitted = [self._fitted(table, axis, x) for axis, x in enumerate(coordinates)]
-        cell = self._flattened(table, fitted, Want.STEP)
+        cell = self._flattened(table, fitted, Word.STEP)
         self._known[table, cell] = fitted
         return cell
 
-    def _flattened(self, table: Table, coordinates: list[ir.Value], size: Want) -> ir.Value:
+    def _flattened(self, table: Table, coordinates: list[ir.Value], size: Word) -> ir.Value:
         f, total = self._f, coordinates[0]
         for axis, x in list(enumerate(coordinates))[1:]:
             total = f.op("add", f.op("mul", total, f.number(size, table, axis)), x)
@@ -60,7 +61,7 @@ class Cells:
             return x
         f, kind = self._f, x.type
         assert isinstance(kind, Scalar)
-        size = f.cast(f.number(Want.EXTENT, table, axis), kind)
+        size = f.cast(f.number(Word.EXTENT, table, axis), kind)
         if not table.periodic[axis]:
             return f.cast(f.op("min", f.op("max", x, 0), f.op("sub", size, 1)), Scalar.I32)
         # Nearly always one period is enough, and a division is not needed.
@@ -72,4 +73,4 @@ class Cells:
         return f.cast(f.read(result), Scalar.I32)
 
 
-_AIDS = Want.MAGIC, Want.SHIFT
+_AIDS = Word.MAGIC, Word.SHIFT

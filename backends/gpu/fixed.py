@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from relalg.backends.gpu import status
-from relalg.backends.gpu.frame import Frame, Want
+from relalg.backends.gpu.frame import Frame
 from relalg.backends.gpu.shader import Address, Shader
 from relalg.backends.memory import Packing
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import Scalar
 
@@ -20,14 +21,14 @@ _BITS = {1: Scalar.U8, 2: Scalar.U16, 4: Scalar.U32}
 
 
 def _operands(f: Frame, count: int) -> list[int]:
-    return [f.binding(Want.OPERAND, i) for i in range(count)]
+    return [f.binding(Word.OPERAND, i) for i in range(count)]
 
 
 def _pieces(f: Frame, slots: Slots) -> Iterator[tuple[Scalar, Address, list[ir.Value]]]:
     """Each slot as unsigned integers of up to 32 bits, which any device can move unchanged."""
     for operand, packing, size in slots:
         _operands(f, operand + 1)
-        address, *terms = f.slot(f.binding(Want.OPERAND, operand), packing, size, f.thread)
+        address, *terms = f.slot(f.binding(Word.OPERAND, operand), packing, size, f.thread)
         for start in range(0, size, 4):
             yield _BITS[min(size, 4)], replace(address, offset=address.offset + start), terms
 
@@ -66,7 +67,7 @@ def exchange() -> Shader:
 
 
 def _flag(f: Frame) -> ir.Value:
-    return f.cast(f.fetch(Scalar.BOOL, Address(f.binding(Want.OPERAND, 0))), Scalar.I32)
+    return f.cast(f.fetch(Scalar.BOOL, Address(f.binding(Word.OPERAND, 0))), Scalar.I32)
 
 
 @functools.cache

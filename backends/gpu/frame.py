@@ -3,40 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from enum import Enum, auto
-from typing import Any, TypeAlias
 
 from relalg.backends.gpu import status
 from relalg.backends.gpu.shader import STATUS, Address, Fetch, Put, Shader
 from relalg.backends.memory import BLOCK, Packing
+from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.types import Scalar
 from relalg.staging.writer import Writer
-
-
-class Want(Enum):
-    # Buffers.
-    STATUS = auto()
-    COLUMN = auto()
-    REGISTER = auto()
-    ROW_IDS = auto()
-    MASKS = auto()
-    SLICES = auto()
-    STARTS = auto()
-    ENTRIES = auto()
-    BLOCKS = auto()  # the launch's rows: a block's number and its mask, for each 16 threads
-    PRINTS = auto()
-    OPERAND = auto()  # of a fixed shader, by number
-    # Numbers.
-    EXTENT = auto()
-    STEP = auto()  # how many positions, or lines, one step along the axis before this one skips
-    MAGIC = auto()  # see `Quotient`
-    SHIFT = auto()
-    IS_SPARSE = auto()  # whether there are BLOCKS; otherwise each thread has its own position
-    FIRST_SITE = auto()
-
-
-Need: TypeAlias = tuple[Any, ...]  # a `Want`, and what it is about
 
 
 class Frame(Writer):
@@ -48,7 +22,7 @@ class Frame(Writer):
     def __init__(self) -> None:
         super().__init__()
         self.thread, self._gate = ir.Input(Scalar.I32), ir.Input(Scalar.I32)
-        self.buffers: dict[Need, int] = {(Want.STATUS,): STATUS}
+        self.buffers: dict[Need, int] = {(Word.STATUS,): STATUS}
         self.numbers: dict[Need, ir.Input] = {}
 
     def binding(self, *need: Hashable) -> int:

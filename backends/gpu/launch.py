@@ -9,10 +9,10 @@ import numpy as np
 from relalg.backends.commands import Task
 from relalg.backends.gpu.cells import divisor
 from relalg.backends.gpu.driver import Memory
-from relalg.backends.gpu.frame import Want
 from relalg.backends.gpu.lowering import Lowered
 from relalg.backends.gpu.queue import UNGATED, Queue, Work, words
 from relalg.backends.memory import BLOCK, Buffer, Data
+from relalg.backends.needs import Word, in_store
 from relalg.staging import ir
 from relalg.staging.types import Table
 
@@ -42,41 +42,29 @@ class Bound:
         )
         self._prints = lowered.sites.prints
 
-    def _buffer(self, want: Want, *about: Any) -> Buffer | Memory:
-        data = self._data
-        found: Buffer | None
-        match want:
-            case Want.STATUS:
+    def _buffer(self, word: Word, *about: Any) -> Buffer | Memory:
+        match word:
+            case Word.STATUS:
                 return self._queue.journal.memory
-            case Want.PRINTS:
+            case Word.PRINTS:
                 return self._queue.journal.prints
-            case Want.BLOCKS:
+            case Word.BLOCKS:
                 return self._blocks
-            case Want.COLUMN:
-                return data.places(about[0])[int(about[1])].buffer
-            case Want.REGISTER:
-                return data.register(*about)
-            case Want.MASKS:
-                return data.rows(*about).masks
-            case Want.STARTS:
-                return data.lists(*about).starts
-            case Want.ENTRIES:
-                return data.lists(*about).entries
-        found = data.slices(*about) if want is Want.SLICES else data.rows(*about).row_ids
-        assert found is not None
+        found = in_store(self._data, word, *about)
+        assert isinstance(found, Buffer)
         return found
 
-    def _number(self, want: Want, *about: Any) -> int:
-        match want:
-            case Want.IS_SPARSE:
+    def _number(self, word: Word, *about: Any) -> int:
+        match word:
+            case Word.IS_SPARSE:
                 return self._blocks.size > 0
-            case Want.FIRST_SITE:
+            case Word.FIRST_SITE:
                 return self._first_site
-            case Want.EXTENT:
+            case Word.EXTENT:
                 return int(self._data.rows(about[0]).shape[about[1]])
-            case Want.STEP:
+            case Word.STEP:
                 return self._step(*about)
-        return divisor(max(self._step(*about), 1))[want is Want.SHIFT]
+        return divisor(max(self._step(*about), 1))[word is Word.SHIFT]
 
     def _step(self, table: Table, axis: int) -> int:
         rows = self._data.rows(table)

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from relalg.backends.gpu import notes
 from relalg.backends.gpu.cells import Cells
 from relalg.backends.gpu.driver import Capabilities
-from relalg.backends.gpu.frame import Frame, Need, Want
+from relalg.backends.gpu.frame import Frame
 from relalg.backends.gpu.hoisting import Hoisted
 from relalg.backends.gpu.notes import Site, Sites
 from relalg.backends.gpu.shader import Address, Claim, Contribute, Shader, Total
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
 from relalg.staging.passes.promote import promote_own_fields
@@ -95,10 +96,10 @@ class _Body:
     def _own_row(self) -> ir.Value:
         f = self.frame
         row = f.variable(f.thread)
-        with f.when(f.op("ne", f.number(Want.IS_SPARSE), 0)):
+        with f.when(f.op("ne", f.number(Word.IS_SPARSE), 0)):
             entry, lane = f.block_and_lane(f.thread)
             block, mask = (
-                f.fetch(Scalar.I32, Address(f.binding(Want.BLOCKS), offset, (8,)), entry)
+                f.fetch(Scalar.I32, Address(f.binding(Word.BLOCKS), offset, (8,)), entry)
                 for offset in (0, 4)
             )
             f.leave_if(_is_hole(f, mask, lane), self._end)
@@ -120,11 +121,11 @@ class _Body:
         self, column: Column, slot: int, row: ir.Value
     ) -> tuple[Address, *tuple[ir.Value, ...]]:
         buffer, packing, _ = self._slots[column][slot]
-        binding = self.frame.binding(Want.COLUMN, *self._owners.setdefault(buffer, (column, slot)))
+        binding = self.frame.binding(Word.COLUMN, *self._owners.setdefault(buffer, (column, slot)))
         return self.frame.slot(binding, packing, stored_as(column.slots[slot]).dtype.itemsize, row)
 
     def _register(self, node: ir.LoadGlobal | ir.StoreGlobal) -> Address:
-        return Address(self.frame.binding(Want.REGISTER, node.register), 8 * node.slot)
+        return Address(self.frame.binding(Word.REGISTER, node.register), 8 * node.slot)
 
     def _block(self, block: ir.Block) -> None:
         for node in block:
@@ -161,7 +162,7 @@ class _Body:
             case ir.RowId():
                 return self._row_id(ir.table_of(node.args[0]), args[0])
             case ir.Extent():
-                return f.number(Want.EXTENT, node.table, node.axis)
+                return f.number(Word.EXTENT, node.table, node.axis)
             case ir.Coordinate():
                 return self._cells.coordinates(ir.table_of(node.args[0]), args[0])[node.axis]
         assert isinstance(node, ir.Cell)
@@ -171,7 +172,7 @@ class _Body:
         if table.periodic:
             return self._cells.row_id(table, row)
         is_moved = table in self._layout.renumbered
-        return self.frame.item(row, Want.ROW_IDS, table) if is_moved else row
+        return self.frame.item(row, Word.ROW_IDS, table) if is_moved else row
 
     def _statement(self, node: ir.Node, args: list[ir.Value]) -> None:
         f = self.frame
@@ -218,7 +219,7 @@ class _Body:
 
     def _append(self, node: ir.Append, room: ir.Value, limit: ir.Value, *values: ir.Value) -> None:
         f = self.frame
-        counter = Address(f.binding(Want.REGISTER, node.counter))
+        counter = Address(f.binding(Word.REGISTER, node.counter))
         index = f.emit(Claim(Scalar.I32, counter, "add", args=(f.const(1),)))
         # Each thread passes the limit only once, so the count stays within 32 bits.
         f.leave_if(f.op("lt", f.cast(limit, Scalar.U32), f.cast(index, Scalar.U32)), self._end)
@@ -239,17 +240,17 @@ class _Body:
         f, inverse = self.frame, node.inverse
         if node.args[0] is self._program.row and inverse in self._layout.sliced:
             block, lane = f.block_and_lane(target)
-            first, stop = (f.item(block, Want.SLICES, inverse, offset=k) for k in (0, 4))
+            first, stop = (f.item(block, Word.SLICES, inverse, offset=k) for k in (0, 4))
             with f.count(first, stop) as (holders, done):
-                masks = Address(f.binding(Want.MASKS, inverse.table), 0, (2,))
+                masks = Address(f.binding(Word.MASKS, inverse.table), 0, (2,))
                 mask = f.cast(f.fetch(Scalar.U16, masks, holders), Scalar.I32)
                 f.leave_if(_is_hole(f, mask, lane), done)  # a row's holders leave no gaps
                 self._values[node.row] = f.op("add", f.op("mul", holders, BLOCK), lane)
                 self._block(node.blocks[0])
         else:
-            first, stop = (f.item(target, Want.STARTS, inverse, offset=k) for k in (0, 4))
+            first, stop = (f.item(target, Word.STARTS, inverse, offset=k) for k in (0, 4))
             with f.count(first, stop) as (entry, _):
-                self._values[node.row] = f.item(entry, Want.ENTRIES, inverse)
+                self._values[node.row] = f.item(entry, Word.ENTRIES, inverse)
                 self._block(node.blocks[0])
 
 

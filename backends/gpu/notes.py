@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from relalg.backends.gpu import status
-from relalg.backends.gpu.frame import Frame, Want
+from relalg.backends.gpu.frame import Frame
 from relalg.backends.gpu.shader import STATUS, Address, Claim
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import Scalar, Table, stored_as
 
@@ -49,7 +50,7 @@ def note_failure(f: Frame, site: int, row_id: ir.Value, values: Shown) -> None:
 
 
 def note_line(f: Frame, site: int, row_id: ir.Value, values: Shown) -> None:
-    log = Address(f.binding(Want.PRINTS))
+    log = Address(f.binding(Word.PRINTS))
     _append(f, status.PRINTED, log, status.PRINT_UNITS, site, row_id, values)
 
 
@@ -66,7 +67,7 @@ def _append(
     with f.when(f.op("le", f.fetch(Scalar.I32, used), room)):  # so that the count cannot wrap
         start = f.emit(Claim(Scalar.I32, used, "add", args=(f.const(units),)))
         with f.when(f.op("le", start, room - units)):
-            words = [(0, f.op("add", f.number(Want.FIRST_SITE), site)), (4, row_id)]
+            words = [(0, f.op("add", f.number(Word.FIRST_SITE), site)), (4, row_id)]
             for i, parts in enumerate(values, 1):
                 at = enumerate(parts, 2 * i)
                 words += [(4 * word, f.cast(x, noted_as(x))) for word, x in at]

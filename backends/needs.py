@@ -1,0 +1,68 @@
+"""What compiled code asks of the host when it is bound, and the answers that a store can give."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+from relalg.backends.memory import Buffer, Data
+
+
+class Word(Enum):
+    """A buffer or a number."""
+
+    # A store's, which `in_store` finds.
+    COLUMN = auto()
+    REGISTER = auto()
+    ROW_IDS = auto()
+    MASKS = auto()
+    SLICES = auto()
+    STARTS = auto()
+    ENTRIES = auto()
+    EXTENT = auto()
+    PITCH = auto()
+    # The CPU's own.
+    RUNS = auto()  # the launch's rows: see `cpu/schedule.py`
+    PARTS = auto()
+    NOTES = auto()  # each part's failure
+    TOTALS = auto()  # each part's share of the reductions into globals
+    WINDOWS = auto()  # each part's rows of an accumulator
+    FOLDS = auto()  # each copy's
+    LOG = auto()
+    # A GPU's own.
+    STATUS = auto()
+    BLOCKS = auto()  # the launch's rows: a block's number and its mask, for each 16 threads
+    PRINTS = auto()
+    OPERAND = auto()  # of a fixed shader, by number
+    STEP = auto()  # how many positions, or lines, one step along the axis before this one skips
+    MAGIC = auto()  # see `Quotient`
+    SHIFT = auto()
+    IS_SPARSE = auto()  # whether there are BLOCKS; otherwise each thread has its own position
+    FIRST_SITE = auto()
+
+
+Need: TypeAlias = tuple[Any, ...]  # a word, and what it is about
+
+
+def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
+    """None for a device's own word, and 0 for a buffer that the store does without."""
+    match word:
+        case Word.COLUMN:
+            return data.places(about[0])[int(about[1])].buffer
+        case Word.REGISTER:
+            return data.register(*about)
+        case Word.ROW_IDS:
+            return data.rows(*about).row_ids or 0
+        case Word.MASKS:
+            return data.rows(*about).masks
+        case Word.SLICES:
+            return data.slices(*about) or 0
+        case Word.STARTS:
+            return data.lists(*about).starts
+        case Word.ENTRIES:
+            return data.lists(*about).entries
+        case Word.EXTENT:
+            return int(data.rows(about[0]).shape[about[1]])
+        case Word.PITCH:
+            return data.rows(*about).pitch
+    return None
