@@ -265,3 +265,10 @@ def stored() -> Never:
 
 def fields_of(relation: type[Relation]) -> list[Field[Any, Any]]:
     return list({id(m): m for m in vars(relation).values() if isinstance(m, Field)}.values())
+
+
+def added_columns(relation: type[Relation]) -> list[Column]:
+    """Those of the fields that `Field(...)` has added to a relation, oldest first."""
+    things = (reference() for reference in slots.outsiders.valuerefs())
+    fields = (f for f in things if isinstance(f, Field) and issubclass(relation, f.relation))
+    return [field._on(relation)._column for field in fields]

@@ -14,8 +14,8 @@ from relalg.staging import ir
 from relalg.staging.errors import EffectError, RelalgError, SchemaError
 from relalg.staging.stage import Staged
 from relalg.staging.types import Column, Table
-from relalg.typed import kinds, slots
-from relalg.typed.fields import Field, fields_of
+from relalg.typed import kinds
+from relalg.typed.fields import added_columns, fields_of
 from relalg.typed.relations import View, table_of
 
 
@@ -92,9 +92,7 @@ def outside_keys(table: Table, used: Iterable[Column]) -> list[Column]:
     """Without the library's own, such as a graph's copy of an array, which no `Field` names."""
     if not (keys := [c for c in used if any(isinstance(slot, Table) for slot in c.slots)]):
         return []
-    fields = (ref() for ref in slots.outsiders.valuerefs())
-    ours = (f for f in fields if isinstance(f, Field) and issubclass(table.relation, f.relation))
-    named = {field._on(table.relation)._column for field in ours}
+    named = set(added_columns(table.relation))
     return [column for column in keys if column in named]
 
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from relalg.staging.types import Column, Table
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
-from relalg.typed import slots
-from relalg.typed.fields import Field, fields_of
+from relalg.typed.fields import added_columns, fields_of
 from relalg.typed.queries import queries_of
 from relalg.typed.relations import Relation
 
@@ -46,9 +45,8 @@ def outlines_of(store: Store) -> list[Outline]:
 
 def fields_in_use(storage: Storage, rows: TableData) -> list[Column]:
     """Without the library's own columns, such as an argmin's scratch, which no `Field` names."""
-    relation, outside = rows.table.relation, (ref() for ref in slots.outsiders.valuerefs())
-    added = [f for f in outside if isinstance(f, Field) and issubclass(relation, f.relation)]
-    named = (field._on(relation)._column for field in (*fields_of(relation), *added))
+    relation = rows.table.relation
+    named = [field._on(relation)._column for field in fields_of(relation)] + added_columns(relation)
     return list(filter(storage.uses, dict.fromkeys(named)))
 
 
