@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from relalg.backends.cpu.pool_ir import MAX_THREADS
+from relalg.backends.cpu.pool_records import MAX_THREADS
 from relalg.staging.errors import DeviceError
 
 

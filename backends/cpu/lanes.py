@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from relalg.backends.cpu.access import Memory, Positions
-from relalg.backends.cpu.arguments import Arguments, Need
+from relalg.backends.cpu.arguments import Arguments
 from relalg.backends.cpu.llvm import I1, I32, I64, PTR, Module, Type, Value, constant, constants
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Need
 from relalg.staging.types import Column
 
 

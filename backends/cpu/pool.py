@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from relalg.backends.cpu import jit, pool_ir
 from relalg.backends.cpu.cores import default_threads
-from relalg.backends.cpu.pool_ir import PoolField
+from relalg.backends.cpu.pool_records import MAX_THREADS, POOL_WORDS, PoolField
 from relalg.backends.cpu.target import host
 from relalg.staging.errors import DeviceError
 
@@ -53,7 +53,7 @@ class Job:
 
     def __init__(self, steps: Sequence[Step], threads: int) -> None:
         widest = max((step.parts for step in steps), default=1)
-        threads = max(1, min(threads, widest, pool_ir.MAX_THREADS))
+        threads = max(1, min(threads, widest, MAX_THREADS))
         words = [threads, len(steps), *itertools.chain.from_iterable(steps)]
         record = (ctypes.c_int64 * len(words))(*words)
         self.run: Callable[[], int] = functools.partial(_entry(), ctypes.byref(record))
@@ -67,7 +67,7 @@ def _entry() -> Callable[..., int]:
     library = jit.load(pool_ir.text(host().triple), host(), ["run", "pool"], 0)
     # Workers never end, so their code and mailboxes must outlive the interpreter.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-    pool = (ctypes.c_uint64 * pool_ir.POOL_WORDS).from_address(library["pool"])
+    pool = (ctypes.c_uint64 * POOL_WORDS).from_address(library["pool"])
 
     def introduce(main_thread: int | None) -> None:
         pool[PoolField.MAIN_THREAD] = main_thread or 0

@@ -4,8 +4,6 @@ Each worker has a mailbox. For a step on `team` threads, the caller posts parts 
 to worker `t`, runs its own share, claims whatever is still unclaimed, and waits for the rest. A
 thread reads what to run only after it has claimed a part, and the caller posts nothing new until
 that part is finished. So a worker may be late by any amount: it finds no work, or current work.
-
-Every field is a 64-bit word, and the enumerations give their positions.
 """
 
 from __future__ import annotations
@@ -13,7 +11,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 
 from relalg.backends.cpu.llvm import (
     I1,
@@ -21,15 +18,23 @@ from relalg.backends.cpu.llvm import (
     I64,
     PTR,
     VOID,
-    Function,
     Module,
     Type,
     Value,
     constant,
 )
+from relalg.backends.cpu.pool_records import (
+    POOL,
+    POOL_WORDS,
+    ContextField,
+    JobField,
+    MailboxField,
+    PoolField,
+    PoolWriter,
+    StepField,
+    as_word,
+)
 
-MAX_THREADS = 1024
-_LINE = 16  # words: some processors have 128-byte cache lines, and others fetch lines in pairs
 _AFFINITY_BYTES = 128
 _STACK_BYTES = 16 << 20
 _SIGNAL_NS = 50_000_000
@@ -37,62 +42,6 @@ _WORKER_SPIN_NS = 200_000  # bridges the Python between two launches
 _CALLER_SPIN_NS = 100_000
 _PAUSES_PER_ROUND = 256  # some microseconds, after which a spinner looks at the clock
 _PARTS_PER_POLL = 8  # parts too short to poll must add up to a poll, without slowing short jobs
-
-
-class PoolField(IntEnum):
-    """The process's one pool. The mailboxes follow it."""
-
-    BUSY = 0
-    WORKERS = 1
-    EXHAUSTED = 2  # the system refused a thread
-    MAIN_THREAD = 3  # set by Python, as are the next two
-    FORKS = 4
-    ERROR_TYPE = 5
-    CORES = 6  # also set by Python
-    STOP = _LINE  # read by every poll, so its line holds only what seldom changes
-    CALLER_CORE = _LINE + 1
-
-
-class _Mailbox(IntEnum):
-    UNCLAIMED = 0
-    UNFINISHED = 1
-    STEP = 2
-    FIRST = 3  # the worker's number, and so its first part
-    SHARE = 4  # how many parts were posted
-    TEAM = 5
-    WORKER_ASLEEP = 6
-    CALLER_ASLEEP = 7
-    WORKER_BELL = 8  # a lock that is held, except to wake its sleeper
-    CALLER_BELL = 9
-
-
-class _Job(IntEnum):
-    THREADS = 0
-    COUNT = 1
-    STEPS = 2
-
-
-class _Step(IntEnum):
-    FUNCTION = 0
-    ARGUMENTS = 1
-    PARTS = 2  # negative for a jump
-    METER = 3
-
-
-class _Context(IntEnum):
-    """On its own thread's stack. Workers use only the first two fields."""
-
-    POLL = 0
-    STOP = 1  # the address of the job's stop flag
-    OWN_STOP = 2  # that flag, for a job that runs without the pool
-    THREAD_STATE = 3
-    DEADLINE = 4  # for the next look at signals; 0 until the clock is first read
-    RAISED = 5
-    PARTS_RUN = 6
-
-
-POOL_WORDS = (2 + MAX_THREADS) * _LINE
-_POOL = Value(PTR, "@pool")
 _FORKED = "A signal handler forked during a launch, which the child process cannot finish."
 
 
@@ -108,81 +57,8 @@ def text(triple: str) -> str:
     return str(module)
 
 
-class _Writer(Function):
-    """A function, with shorthands for words in records, atomics and loops."""
-
-    def __init__(self, module: Module, name: str, result: Type, *parameters: Type) -> None:
-        super().__init__(module, name, result, parameters)
-        module.functions.append(self)
-
-    def at(self, record: Value, field: int) -> Value:
-        return self.offset(record, int(field), 8)
-
-    def get(self, record: Value, field: int = 0, kind: Type = I64) -> Value:
-        return self.load(kind, self.at(record, field))
-
-    def put(self, record: Value, field: int, value: Value | int) -> None:
-        self.store(_word(value), self.at(record, field))
-
-    def observe(self, word: Value, order: str = "monotonic") -> Value:
-        return self.let(I64, f"load atomic i64, {word} {order}, align 8")
-
-    def publish(self, word: Value, value: Value | int, order: str = "monotonic") -> None:
-        self.do(f"store atomic {_word(value)}, {word} {order}, align 8")
-
-    def modify(self, op: str, word: Value, value: int, order: str) -> Value:
-        return self.let(I64, f"atomicrmw {op} {word}, {_word(value)} {order}, align 8")
-
-    def is_set(self, value: Value) -> Value:
-        return self.compare("ne", value, 0)
-
-    def stopped(self, context: Value) -> Value:
-        return self.is_set(self.observe(self.get(context, _Context.STOP, PTR)))
-
-    def stop(self, context: Value) -> None:
-        self.publish(self.get(context, _Context.STOP, PTR), 1)
-
-    def mailbox(self, worker: Value) -> Value:
-        return self.offset(self.at(_POOL, _LINE), worker, 8 * _LINE)
-
-    def invoke(self, callee: str | Value, result: Type, *arguments: Value | int) -> Value:
-        """Call a function of this module, or a pointer."""
-        name = f"@{callee}" if isinstance(callee, str) else callee.name
-        call = f"call {result} {name}({', '.join(str(_word(a)) for a in arguments)})"
-        if result != VOID:
-            return self.let(result, call)
-        self.do(call)
-        return Value(VOID, "")
-
-    def leave(self, value: Value | None = None) -> None:
-        self.do(f"ret {value or 'void'}")
-
-    def leave_if(self, test: Value, value: Value | None = None) -> None:
-        with self.when(test):
-            self.leave(value)
-            self.begin(self.label())
-
-    @contextmanager
-    def forever(self) -> Iterator[None]:
-        """A loop that ends the function."""
-        head = self.label()
-        self.fall_into(head)
-        yield
-        self.jump(head)
-
-    def pause(self, triple: str) -> None:
-        if triple.startswith("x86_64"):
-            self.call("llvm.x86.sse2.pause", VOID)
-        elif triple.startswith(("aarch64", "arm64")):
-            self.call("llvm.aarch64.isb", VOID, constant(I32, 15))  # `yield` takes no time
-
-
-def _word(value: Value | int) -> Value:
-    return value if isinstance(value, Value) else constant(I64, value)
-
-
 def _now(module: Module) -> None:
-    f = _Writer(module, "now", I64)
+    f = PoolWriter(module, "now", I64)
     moment = f.variable(I64, 2)
     f.call("clock_gettime", I32, constant(I32, time.CLOCK_MONOTONIC), moment)
     f.leave(f.binary("add", f.binary("mul", f.get(moment, 0), 10**9), f.get(moment, 1)))
@@ -194,7 +70,7 @@ def _wake(module: Module) -> None:
     The waker changes a word, then reads the flag; the sleeper sets the flag, then reads the word.
     Both are sequentially consistent in between, so at least one of them sees the other.
     """
-    f = _Writer(module, "wake", VOID, PTR, PTR)
+    f = PoolWriter(module, "wake", VOID, PTR, PTR)
     asleep, bell = f.parameters
     with f.when(f.is_set(f.observe(asleep, "seq_cst"))):
         f.leave_if(f.compare("eq", f.modify("xchg", asleep, 0, "seq_cst"), 0))
@@ -204,7 +80,7 @@ def _wake(module: Module) -> None:
 
 def _sleep(module: Module) -> None:
     """Sleep if `word` still holds `seen`, until woken or for some microseconds (-1: no limit)."""
-    f = _Writer(module, "doze", VOID, PTR, PTR, PTR, I64, I64)
+    f = PoolWriter(module, "doze", VOID, PTR, PTR, PTR, I64, I64)
     asleep, bell, word, seen, microseconds = f.parameters
 
     def await_bell(limit: Value) -> Value:
@@ -215,59 +91,62 @@ def _sleep(module: Module) -> None:
     with f.when(f.compare("eq", f.observe(word, "seq_cst"), seen)):
         f.leave_if(f.compare("eq", await_bell(microseconds), 1))
     with f.when(f.compare("eq", f.modify("xchg", asleep, 0, "seq_cst"), 0)):
-        await_bell(_word(-1))  # a ring is on its way, and must not be left for the next sleep
+        await_bell(as_word(-1))  # a ring is on its way, and must not be left for the next sleep
     f.leave()
 
 
 def _worker_poll(module: Module) -> None:
-    f = _Writer(module, "worker_poll", I32, PTR)
+    f = PoolWriter(module, "worker_poll", I32, PTR)
     f.leave(f.cast("zext", f.stopped(f.parameters[0]), I32))
 
 
 def _caller_poll(module: Module) -> None:
     """As a worker's poll, and now and then it runs Python's signal handlers."""
-    f = _Writer(module, "caller_poll", I32, PTR)
+    f = PoolWriter(module, "caller_poll", I32, PTR)
     (context,) = f.parameters
     done = f.label()
-    f.jump_unless(f.compare("eq", f.get(context, _Context.RAISED), 0), done)
-    deadline = f.get(context, _Context.DEADLINE)
+    f.jump_unless(f.compare("eq", f.get(context, ContextField.RAISED), 0), done)
+    deadline = f.get(context, ContextField.DEADLINE)
     f.jump_unless(f.compare("sge", f.invoke("now", I64), deadline), done)
 
     # Handlers run only on the main thread, so others need not compete for the GIL.
     thread = f.call("PyThread_get_thread_ident", I64)
-    is_main = f.compare("eq", thread, f.get(_POOL, PoolField.MAIN_THREAD))
+    is_main = f.compare("eq", thread, f.get(POOL, PoolField.MAIN_THREAD))
     with f.when(f.binary("and", is_main, f.is_set(deadline))):
-        f.call("PyEval_RestoreThread", VOID, f.get(context, _Context.THREAD_STATE, PTR))
-        forks = f.get(_POOL, PoolField.FORKS)
+        f.call("PyEval_RestoreThread", VOID, f.get(context, ContextField.THREAD_STATE, PTR))
+        forks = f.get(POOL, PoolField.FORKS)
         raised = f.is_set(f.call("PyErr_CheckSignals", I32))
         orphaned = f.binary(
             "and",
-            f.compare("ne", f.get(_POOL, PoolField.FORKS), forks),
-            f.compare("eq", f.get(context, _Context.STOP, PTR), f.at(_POOL, PoolField.STOP)),
+            f.compare("ne", f.get(POOL, PoolField.FORKS), forks),
+            f.compare("eq", f.get(context, ContextField.STOP, PTR), f.at(POOL, PoolField.STOP)),
         )
         with f.when(f.binary("or", raised, orphaned)):
-            f.put(context, _Context.RAISED, 1)
+            f.put(context, ContextField.RAISED, 1)
             f.stop(context)
             with f.when(f.binary("xor", raised, 1)):
                 message = module.table(Type("i8"), [*_FORKED.encode(), 0])
-                f.call("PyErr_SetString", VOID, f.get(_POOL, PoolField.ERROR_TYPE, PTR), message)
+                f.call("PyErr_SetString", VOID, f.get(POOL, PoolField.ERROR_TYPE, PTR), message)
         f.call("PyEval_SaveThread", PTR)
-    f.put(context, _Context.DEADLINE, f.binary("add", f.invoke("now", I64), _SIGNAL_NS))
+    f.put(context, ContextField.DEADLINE, f.binary("add", f.invoke("now", I64), _SIGNAL_NS))
     f.fall_into(done)
     f.leave(f.cast("zext", f.stopped(context), I32))
 
 
 def _part(module: Module) -> None:
     """Run one part, unless the job has stopped."""
-    f = _Writer(module, "part", VOID, PTR, I64, PTR)
+    f = PoolWriter(module, "part", VOID, PTR, I64, PTR)
     step, part, context = f.parameters
-    count = f.binary("add", f.get(context, _Context.PARTS_RUN), 1)
-    f.put(context, _Context.PARTS_RUN, count)
+    count = f.binary("add", f.get(context, ContextField.PARTS_RUN), 1)
+    f.put(context, ContextField.PARTS_RUN, count)
     with f.when(f.compare("eq", f.binary("urem", count, _PARTS_PER_POLL), 0)):
-        f.invoke(f.get(context, _Context.POLL, PTR), I32, context)
+        f.invoke(f.get(context, ContextField.POLL, PTR), I32, context)
     f.leave_if(f.stopped(context))
-    function, arguments = f.get(step, _Step.FUNCTION, PTR), f.get(step, _Step.ARGUMENTS, PTR)
-    status = f.invoke(function, I32, arguments, part, f.get(step, _Step.PARTS), context)
+    function, arguments = (
+        f.get(step, StepField.FUNCTION, PTR),
+        f.get(step, StepField.ARGUMENTS, PTR),
+    )
+    status = f.invoke(function, I32, arguments, part, f.get(step, StepField.PARTS), context)
     with f.when(f.is_set(status)):
         f.stop(context)
     f.leave()
@@ -275,34 +154,37 @@ def _part(module: Module) -> None:
 
 def _drain(module: Module) -> None:
     """Claim and run a mailbox's parts, until none is left unclaimed."""
-    f = _Writer(module, "drain", VOID, PTR, PTR)
+    f = PoolWriter(module, "drain", VOID, PTR, PTR)
     box, context = f.parameters
-    unclaimed = f.at(box, _Mailbox.UNCLAIMED)
+    unclaimed = f.at(box, MailboxField.UNCLAIMED)
     with f.forever():
         left = f.observe(unclaimed)
         f.leave_if(f.compare("eq", left, 0))
         fewer = f.binary("sub", left, 1)
         swap = f"cmpxchg {unclaimed}, {left}, {fewer} acquire monotonic, align 8"
         with f.when(f.let(I1, f"extractvalue {f.let(Type('{i64, i1}'), swap)}, 1")):
-            turn = f.binary("sub", f.get(box, _Mailbox.SHARE), left)
-            skipped = f.binary("mul", turn, f.get(box, _Mailbox.TEAM))
-            part = f.binary("add", f.get(box, _Mailbox.FIRST), skipped)
-            f.invoke("part", VOID, f.get(box, _Mailbox.STEP, PTR), part, context)
-            before = f.modify("sub", f.at(box, _Mailbox.UNFINISHED), 1, "seq_cst")
+            turn = f.binary("sub", f.get(box, MailboxField.SHARE), left)
+            skipped = f.binary("mul", turn, f.get(box, MailboxField.TEAM))
+            part = f.binary("add", f.get(box, MailboxField.FIRST), skipped)
+            f.invoke("part", VOID, f.get(box, MailboxField.STEP, PTR), part, context)
+            before = f.modify("sub", f.at(box, MailboxField.UNFINISHED), 1, "seq_cst")
             with f.when(f.compare("eq", before, 1)):
-                asleep, bell = f.at(box, _Mailbox.CALLER_ASLEEP), f.at(box, _Mailbox.CALLER_BELL)
+                asleep, bell = (
+                    f.at(box, MailboxField.CALLER_ASLEEP),
+                    f.at(box, MailboxField.CALLER_BELL),
+                )
                 f.invoke("wake", VOID, asleep, bell)
                 f.leave()  # another look would take the line away from the caller
                 f.begin(f.label())
 
 
 @contextmanager
-def _spinning(f: _Writer, triple: str, nanoseconds: int, *, yielding: bool) -> Iterator[None]:
+def _spinning(f: PoolWriter, triple: str, nanoseconds: int, *, yielding: bool) -> Iterator[None]:
     """Repeat the body, which jumps out once it is content, and go on when the time is up."""
     deadline, head = f.variable(I64), f.label()
-    f.store(_word(0), deadline)
+    f.store(as_word(0), deadline)
     f.fall_into(head)
-    with f.count(_word(0), _word(_PAUSES_PER_ROUND)):
+    with f.count(as_word(0), as_word(_PAUSES_PER_ROUND)):
         yield
         f.pause(triple)
     now = f.invoke("now", I64)
@@ -313,47 +195,47 @@ def _spinning(f: _Writer, triple: str, nanoseconds: int, *, yielding: bool) -> I
     f.jump_unless(f.compare("sge", now, f.get(deadline)), head)
 
 
-def _new_context(f: _Writer, poll: str) -> Value:
-    context = f.variable(I64, len(_Context))
-    for field in _Context:
+def _new_context(f: PoolWriter, poll: str) -> Value:
+    context = f.variable(I64, len(ContextField))
+    for field in ContextField:
         f.put(context, field, 0)
-    f.put(context, _Context.POLL, Value(PTR, f"@{poll}"))
+    f.put(context, ContextField.POLL, Value(PTR, f"@{poll}"))
     return context
 
 
-def _core(f: _Writer) -> Value:
+def _core(f: PoolWriter) -> Value:
     return f.cast("sext", f.call("sched_getcpu", I32), I64)
 
 
-def _step_aside(f: _Writer, box: Value) -> None:
+def _step_aside(f: PoolWriter, box: Value) -> None:
     """Leave the caller's core, where Linux tends to wake a thread and leave it for a long time."""
-    core, size = _core(f), _word(_AFFINITY_BYTES)
-    shared = f.compare("eq", core, f.observe(f.at(_POOL, PoolField.CALLER_CORE)))
-    has_room = f.compare("slt", f.get(box, _Mailbox.FIRST), f.get(_POOL, PoolField.CORES))
+    core, size = _core(f), as_word(_AFFINITY_BYTES)
+    shared = f.compare("eq", core, f.observe(f.at(POOL, PoolField.CALLER_CORE)))
+    has_room = f.compare("slt", f.get(box, MailboxField.FIRST), f.get(POOL, PoolField.CORES))
     fits = f.compare("ult", core, 8 * _AFFINITY_BYTES)
     with f.when(f.binary("and", f.binary("and", shared, has_room), fits), rarely=True):
         allowed, me = f.variable(I64, _AFFINITY_BYTES // 8), constant(I32, 0)
         with f.when(f.compare("eq", f.call("sched_getaffinity", I32, me, size, allowed), 0)):
             word = f.offset(allowed, f.binary("lshr", core, 6), 8)
-            usual, bit = f.load(I64, word), f.binary("shl", _word(1), f.binary("and", core, 63))
+            usual, bit = f.load(I64, word), f.binary("shl", as_word(1), f.binary("and", core, 63))
             for bits in (f.binary("and", usual, f.binary("xor", bit, -1)), usual):
                 f.store(bits, word)
                 f.call("sched_setaffinity", I32, me, size, allowed)
 
 
 def _worker(module: Module, triple: str) -> None:
-    f = _Writer(module, "worker", VOID, PTR)
+    f = PoolWriter(module, "worker", VOID, PTR)
     (box,) = f.parameters
     context = _new_context(f, "worker_poll")
-    f.put(context, _Context.STOP, f.at(_POOL, PoolField.STOP))
-    unclaimed, work = f.at(box, _Mailbox.UNCLAIMED), f.label()
+    f.put(context, ContextField.STOP, f.at(POOL, PoolField.STOP))
+    unclaimed, work = f.at(box, MailboxField.UNCLAIMED), f.label()
     with f.forever():
         if "linux" in triple:
             _step_aside(f, box)
         # An idle worker holds no part, so it can give its core away without delaying anyone.
         with _spinning(f, triple, _WORKER_SPIN_NS, yielding=True):
             f.jump_unless(f.compare("eq", f.observe(unclaimed), 0), work)
-        asleep, bell = f.at(box, _Mailbox.WORKER_ASLEEP), f.at(box, _Mailbox.WORKER_BELL)
+        asleep, bell = f.at(box, MailboxField.WORKER_ASLEEP), f.at(box, MailboxField.WORKER_BELL)
         f.invoke("doze", VOID, asleep, bell, unclaimed, 0, -1)
         if "linux" in triple:
             _step_aside(f, box)
@@ -363,9 +245,9 @@ def _worker(module: Module, triple: str) -> None:
 
 def _join(module: Module, triple: str) -> None:
     """Wait until a mailbox's parts are finished."""
-    f = _Writer(module, "join", VOID, PTR, PTR)
+    f = PoolWriter(module, "join", VOID, PTR, PTR)
     box, context = f.parameters
-    unfinished = f.at(box, _Mailbox.UNFINISHED)
+    unfinished = f.at(box, MailboxField.UNFINISHED)
 
     def leave_if_finished() -> Value:
         left = f.observe(unfinished, "acquire")
@@ -378,62 +260,65 @@ def _join(module: Module, triple: str) -> None:
     with f.forever():
         f.invoke("caller_poll", I32, context)
         left = leave_if_finished()
-        asleep, bell = f.at(box, _Mailbox.CALLER_ASLEEP), f.at(box, _Mailbox.CALLER_BELL)
+        asleep, bell = f.at(box, MailboxField.CALLER_ASLEEP), f.at(box, MailboxField.CALLER_BELL)
         f.invoke("doze", VOID, asleep, bell, unfinished, left, _SIGNAL_NS // 1000)
 
 
 def _grow(module: Module) -> None:
     """Start workers until there are `wanted`. The GIL keeps our stack size from other threads."""
-    f = _Writer(module, "grow", VOID, I64)
+    f = PoolWriter(module, "grow", VOID, I64)
     (wanted,) = f.parameters
-    f.leave_if(f.is_set(f.get(_POOL, PoolField.EXHAUSTED)))
+    f.leave_if(f.is_set(f.get(POOL, PoolField.EXHAUSTED)))
     refused = f.label()
-    with f.count(f.get(_POOL, PoolField.WORKERS), wanted) as index:
+    with f.count(f.get(POOL, PoolField.WORKERS), wanted) as index:
         worker = f.binary("add", index, 1)
         box = f.mailbox(worker)
-        f.put(box, _Mailbox.FIRST, worker)
-        for field in (_Mailbox.WORKER_BELL, _Mailbox.CALLER_BELL):
+        f.put(box, MailboxField.FIRST, worker)
+        for field in (MailboxField.WORKER_BELL, MailboxField.CALLER_BELL):
             bell = f.call("PyThread_allocate_lock", PTR)
             f.jump_unless(f.compare("ne", bell, Value(PTR, "null")), refused)
-            f.call("PyThread_acquire_lock_timed", I32, bell, _word(0), constant(I32, 0))
+            f.call("PyThread_acquire_lock_timed", I32, bell, as_word(0), constant(I32, 0))
             f.put(box, field, bell)
         usual = f.call("PyThread_get_stacksize", I64)
-        f.call("PyThread_set_stacksize", I32, f.intrinsic("umax", usual, _word(_STACK_BYTES)))
+        f.call("PyThread_set_stacksize", I32, f.intrinsic("umax", usual, as_word(_STACK_BYTES)))
         thread = f.call("PyThread_start_new_thread", I64, Value(PTR, "@worker"), box)
         f.call("PyThread_set_stacksize", I32, usual)
         f.jump_unless(f.compare("ne", thread, -1), refused)
-        f.put(_POOL, PoolField.WORKERS, worker)
+        f.put(POOL, PoolField.WORKERS, worker)
     f.leave()
     f.begin(refused)
-    f.put(_POOL, PoolField.EXHAUSTED, 1)
+    f.put(POOL, PoolField.EXHAUSTED, 1)
     f.leave()
 
 
 def _step(module: Module) -> None:
     """Run every part of a step, on at most `threads` threads."""
-    f = _Writer(module, "step", VOID, PTR, I64, PTR)
+    f = PoolWriter(module, "step", VOID, PTR, I64, PTR)
     step, threads, context = f.parameters
-    parts = f.get(step, _Step.PARTS)
-    team, one = f.intrinsic("smin", threads, parts), _word(1)
+    parts = f.get(step, StepField.PARTS)
+    team, one = f.intrinsic("smin", threads, parts), as_word(1)
 
     with f.when(f.compare("sgt", team, 1)):
         with f.count(one, team) as worker:
             box = f.mailbox(worker)
             later = f.binary("sub", f.binary("sub", parts, worker), 1)
             share = f.binary("add", f.binary("udiv", later, team), 1)
-            f.put(box, _Mailbox.STEP, step)
-            f.put(box, _Mailbox.TEAM, team)
-            f.put(box, _Mailbox.SHARE, share)
-            f.publish(f.at(box, _Mailbox.UNFINISHED), share)
-            f.publish(f.at(box, _Mailbox.UNCLAIMED), share, "release")
+            f.put(box, MailboxField.STEP, step)
+            f.put(box, MailboxField.TEAM, team)
+            f.put(box, MailboxField.SHARE, share)
+            f.publish(f.at(box, MailboxField.UNFINISHED), share)
+            f.publish(f.at(box, MailboxField.UNCLAIMED), share, "release")
         f.do("fence seq_cst")  # one for all the mailboxes, so that their cache misses overlap
         with f.count(one, team) as worker:
             box = f.mailbox(worker)
-            asleep, bell = f.at(box, _Mailbox.WORKER_ASLEEP), f.at(box, _Mailbox.WORKER_BELL)
+            asleep, bell = (
+                f.at(box, MailboxField.WORKER_ASLEEP),
+                f.at(box, MailboxField.WORKER_BELL),
+            )
             f.invoke("wake", VOID, asleep, bell)
 
     cursor, head, helping = f.variable(I64), f.label(), f.label()
-    f.store(_word(0), cursor)
+    f.store(as_word(0), cursor)
     f.fall_into(head)
     part = f.get(cursor)
     f.jump_unless(f.compare("slt", part, parts), helping)
@@ -448,63 +333,66 @@ def _step(module: Module) -> None:
     f.leave()
 
 
-def _steps(f: _Writer, job: Value, threads: Value, context: Value, status: Value) -> None:
+def _steps(f: PoolWriter, job: Value, threads: Value, context: Value, status: Value) -> None:
     cursor, clock, head, finished = f.variable(I64), f.variable(I64), f.label(), f.label()
-    f.store(_word(0), cursor)
+    f.store(as_word(0), cursor)
     f.store(f.invoke("now", I64), clock)
     f.fall_into(head)
     index = f.get(cursor)
-    f.jump_unless(f.compare("slt", index, f.get(job, _Job.COUNT)), finished)
+    f.jump_unless(f.compare("slt", index, f.get(job, JobField.COUNT)), finished)
     f.store(f.binary("add", index, 1), cursor)
-    step = f.offset(f.at(job, _Job.STEPS), index, 8 * len(_Step))
-    with f.when(f.compare("slt", f.get(step, _Step.PARTS), 0)):
-        test, arguments = f.get(step, _Step.FUNCTION, PTR), f.get(step, _Step.ARGUMENTS, PTR)
+    step = f.offset(f.at(job, JobField.STEPS), index, 8 * len(StepField))
+    with f.when(f.compare("slt", f.get(step, StepField.PARTS), 0)):
+        test, arguments = (
+            f.get(step, StepField.FUNCTION, PTR),
+            f.get(step, StepField.ARGUMENTS, PTR),
+        )
         with f.when(f.is_set(f.invoke(test, I32, arguments, 0, 1, context))):
-            f.store(f.binary("xor", f.get(step, _Step.PARTS), -1), cursor)
+            f.store(f.binary("xor", f.get(step, StepField.PARTS), -1), cursor)
         f.jump(head)
         f.begin(f.label())
     f.invoke("step", VOID, step, threads, context)
-    with f.when(f.is_set(f.get(step, _Step.METER))):
-        meter, now = f.get(step, _Step.METER, PTR), f.invoke("now", I64)
+    with f.when(f.is_set(f.get(step, StepField.METER))):
+        meter, now = f.get(step, StepField.METER, PTR), f.invoke("now", I64)
         f.put(meter, 0, f.binary("add", f.get(meter), f.binary("sub", now, f.get(clock))))
         f.put(meter, 1, f.binary("add", f.get(meter, 1), 1))
         f.store(now, clock)
     f.jump_unless(f.stopped(context), head)
     f.store(f.binary("add", index, 1), status)
-    f.publish(f.get(context, _Context.STOP, PTR), 0)
+    f.publish(f.get(context, ContextField.STOP, PTR), 0)
     f.fall_into(finished)
 
 
 def _run(module: Module, triple: str) -> None:
     """Called with the GIL. It returns with an exception set if a signal handler raised one."""
-    f = _Writer(module, "run", I32, PTR)
+    f = PoolWriter(module, "run", I32, PTR)
     (job,) = f.parameters
     context = _new_context(f, "caller_poll")
-    f.put(context, _Context.STOP, f.at(context, _Context.OWN_STOP))
+    f.put(context, ContextField.STOP, f.at(context, ContextField.OWN_STOP))
     threads, status = f.variable(I64), f.variable(I64)
-    f.store(_word(1), threads)
-    f.store(_word(0), status)
+    f.store(as_word(1), threads)
+    f.store(as_word(0), status)
 
-    busy, pool_stop = f.at(_POOL, PoolField.BUSY), f.at(_POOL, PoolField.STOP)
-    wanted, ready = f.binary("sub", f.get(job, _Job.THREADS), 1), f.label()
+    busy, pool_stop = f.at(POOL, PoolField.BUSY), f.at(POOL, PoolField.STOP)
+    wanted, ready = f.binary("sub", f.get(job, JobField.THREADS), 1), f.label()
     f.jump_unless(f.compare("sgt", wanted, 0), ready)
     f.jump_unless(f.compare("eq", f.modify("xchg", busy, 1, "acquire"), 0), ready)
-    with f.when(f.compare("slt", f.get(_POOL, PoolField.WORKERS), wanted), rarely=True):
+    with f.when(f.compare("slt", f.get(POOL, PoolField.WORKERS), wanted), rarely=True):
         f.invoke("grow", VOID, wanted)
-    workers = f.intrinsic("smin", f.get(_POOL, PoolField.WORKERS), wanted)
+    workers = f.intrinsic("smin", f.get(POOL, PoolField.WORKERS), wanted)
     f.store(f.binary("add", workers, 1), threads)
-    f.put(context, _Context.STOP, pool_stop)
+    f.put(context, ContextField.STOP, pool_stop)
     if "linux" in triple:
-        core, known = _core(f), f.at(_POOL, PoolField.CALLER_CORE)
+        core, known = _core(f), f.at(POOL, PoolField.CALLER_CORE)
         with f.when(f.compare("ne", f.observe(known), core)):
             f.publish(known, core)
     f.fall_into(ready)
 
-    f.put(context, _Context.THREAD_STATE, f.call("PyEval_SaveThread", PTR))
+    f.put(context, ContextField.THREAD_STATE, f.call("PyEval_SaveThread", PTR))
     _steps(f, job, f.get(threads), context, status)
 
     # Free the pool first: the GIL may be long in coming, and at exit a daemon thread never gets it.
-    with f.when(f.compare("eq", f.get(context, _Context.STOP, PTR), pool_stop)):
+    with f.when(f.compare("eq", f.get(context, ContextField.STOP, PTR), pool_stop)):
         f.publish(busy, 0, "release")
-    f.call("PyEval_RestoreThread", VOID, f.get(context, _Context.THREAD_STATE, PTR))
+    f.call("PyEval_RestoreThread", VOID, f.get(context, ContextField.THREAD_STATE, PTR))
     f.leave(f.cast("trunc", f.get(status), I32))

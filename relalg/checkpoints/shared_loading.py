@@ -21,7 +21,8 @@ from relalg.checkpoints import container, outsiders
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.contents import Contents, check_request, take_over
 from relalg.checkpoints.shared_saving import digest_of_path, together
-from relalg.ranks.channel import Channel, Errand, on_all_ranks
+from relalg.ranks.channel import Channel, on_all_ranks
+from relalg.ranks.errands import Errand
 from relalg.ranks.holdings import Holding, Holdings, Slots
 from relalg.ranks.ids import find
 from relalg.ranks.shares import Basis

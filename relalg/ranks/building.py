@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from relalg.ranks.channel import Errand
+from relalg.ranks.errands import Errand
 from relalg.ranks.holdings import Holding, Holdings
 from relalg.ranks.ids import Box, Ids, find, merged, shadows
 from relalg.staging.types import Column, Table

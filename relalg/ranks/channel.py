@@ -25,8 +25,6 @@ from numpy.typing import NDArray
 from relalg.staging.errors import DataError, DeviceError, RelalgError
 
 _T = TypeVar("_T")
-Columns = list[NDArray[Any]]
-"""Arrays of one length, with a part of each item in each."""
 _LEAVING = "exiting"
 _TAGS = 32767  # the least that MPI promises
 _STORES, _STORE_SHIFT = 2**14, 48  # the top of a history says whose it is
@@ -111,13 +109,6 @@ class Channel:
         self.comm.Allgather(np.array([count], np.int64), found)
         return found
 
-    def joined(self, columns: Columns) -> Columns:
-        """All ranks' items, end to end."""
-        ours, counts = _records(columns), self.counts(len(columns[0]))
-        found, item = np.empty(counts.sum(), ours.dtype), _item(ours.itemsize)
-        self.comm.Allgatherv([ours.view(np.uint8), item], [found.view(np.uint8), counts, item])
-        return _columns(found)
-
     def abandon(self, requests: Sequence[MPI.Request], buffers: object) -> None:
         """Messages that will never be matched. MPI may go on using their memory."""
         for request in filter(None, requests):
@@ -169,65 +160,10 @@ class RollCall:
         return bool(flag)
 
 
-class Errand:
-    """Takes each of some items to a rank, and can bring an answer back for each."""
-
-    def __init__(self, channel: Channel, ranks: NDArray[Any]) -> None:
-        small = ranks.astype(np.uint16) if channel.size <= 2**16 else ranks  # for a radix sort
-        self._comm, self._order = channel.comm, np.argsort(small, kind="stable")
-        self.sent = np.bincount(ranks, minlength=channel.size).astype(np.int64)
-        self.received = np.empty_like(self.sent)
-        self._comm.Alltoall(self.sent, self.received)
-
-    def in_order(self, values: NDArray[Any]) -> NDArray[Any]:
-        """By the rank that they go to."""
-        return values.take(self._order)
-
-    def there(self, *columns: NDArray[Any]) -> Columns:
-        """What all ranks send here, by rank."""
-        return _columns(self._trade(self.in_order(_records(columns)), self.sent, self.received))
-
-    def back(self, *answers: NDArray[Any]) -> Columns:
-        by_rank = self._trade(_records(answers), self.received, self.sent)
-        found = np.empty_like(by_rank)
-        found[self._order] = by_rank
-        return _columns(found)
-
-    def _trade(
-        self, ours: NDArray[Any], sent: NDArray[Any], received: NDArray[Any]
-    ) -> NDArray[Any]:
-        found, item = np.empty(received.sum(), ours.dtype), _item(ours.itemsize)
-        self._comm.Alltoallv(
-            [ours.view(np.uint8), sent, item], [found.view(np.uint8), received, item]
-        )
-        return found
-
-    def senders(self) -> NDArray[np.int64]:
-        return np.repeat(np.arange(len(self.received)), self.received)
-
-
 def on_all_ranks(error: RelalgError) -> RelalgError:
     """Mark an error that every rank is raising at the same point."""
     vars(error)["_is_on_all_ranks"] = True
     return error
-
-
-def _records(columns: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """So that they travel in one message."""
-    found = np.empty(len(columns[0]), [(str(i), x.dtype) for i, x in enumerate(columns)])
-    for i, column in enumerate(columns):
-        found[str(i)] = column
-    return found
-
-
-def _columns(records: NDArray[Any]) -> Columns:
-    return [records[name] for name in records.dtype.names or ()]
-
-
-@functools.cache
-def _item(size: int) -> MPI.Datatype:
-    """MPI counts in 32 bits, which is enough for rows but not for their bytes."""
-    return MPI.BYTE.Create_contiguous(size).Commit()
 
 
 @functools.cache

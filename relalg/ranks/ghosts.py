@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from relalg.algebra import cells, pairs
-from relalg.ranks.channel import Errand
+from relalg.ranks.errands import Errand
 from relalg.ranks.holdings import Holdings
 from relalg.ranks.ids import NONE, Ids, find, merged
 from relalg.ranks.needs import Needs, Spot, Step

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK
 from relalg.context import Context
-from relalg.ranks.channel import Channel, Errand
+from relalg.ranks.channel import Channel
+from relalg.ranks.errands import Errand
 from relalg.ranks.ids import NONE, Box, Ids, find
 from relalg.ranks.shares import Share
 from relalg.staging.types import NO_ROW, Column, Scalar, Table, stored_as

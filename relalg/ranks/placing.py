@@ -15,7 +15,7 @@ import numpy as np
 from relalg.algebra import pairs
 from relalg.ranks import cuts
 from relalg.ranks.building import Builder
-from relalg.ranks.channel import Errand
+from relalg.ranks.errands import Errand
 from relalg.ranks.holdings import Holding, Holdings
 from relalg.ranks.ids import Ids, find, merged
 from relalg.ranks.shares import Basis

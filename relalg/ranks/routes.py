@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from relalg.ranks.channel import Channel, Errand
+from relalg.ranks.channel import Channel
+from relalg.ranks.errands import Errand
 from relalg.ranks.holdings import Holding
 from relalg.ranks.ids import Ids, find
 

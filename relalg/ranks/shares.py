@@ -8,7 +8,8 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.ranks.channel import Channel, Errand
+from relalg.ranks.channel import Channel
+from relalg.ranks.errands import Errand
 from relalg.ranks.ids import Ids, find, shadows
 from relalg.storage.tables import TableData
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.ranks.channel import Errand, on_all_ranks
+from relalg.ranks.channel import on_all_ranks
+from relalg.ranks.errands import Errand, joined
 from relalg.ranks.holdings import Slots
 from relalg.ranks.ids import Ids, merged
 from relalg.staging.errors import DataError
@@ -52,7 +53,7 @@ class Traffic:
 
         with self._team.call(f"reading {column}", room, lambda _: holdings.name(column)) as result:
             owned = holdings.of(column.table).share.owned
-            ids, *slots = self._channel.joined([owned, *holdings.take(column)])
+            ids, *slots = joined(self._channel, [owned, *holdings.take(column)])
             flat, ids = result.reshape(len(ids), *result.shape[len(shape) :]), ids.astype(np.intp)
             for view, values in zip(arrays.slot_views(column.kind, flat, 1), slots, strict=True):
                 view[ids] = values
@@ -82,7 +83,7 @@ class Traffic:
             self.check_inverted([column for column, _ in inverse.keys])
             owned = holdings.of(inverse.table).share.owned
             ours = merged(owned[holdings.take(c, None, [i])[0] == row_id] for c, i in inverse.keys)
-            return np.sort(self._channel.joined([ours])[0])
+            return np.sort(joined(self._channel, [ours])[0])
 
     def check_inverted(self, columns: Iterable[Column]) -> None:
         """In lockstep. Inverting a key uses it on every row."""

@@ -4,7 +4,7 @@ import pytest
 
 from relalg.backends.cpu import cores
 from relalg.backends.cpu.pool import default_threads
-from relalg.backends.cpu.pool_ir import MAX_THREADS
+from relalg.backends.cpu.pool_records import MAX_THREADS
 from relalg.staging.errors import DeviceError
 
 
