@@ -1,16 +1,14 @@
-"""Builds shaders by hand, and runs them on wgpu drivers with chosen features and limits."""
+"""Runs shaders on wgpu drivers with chosen features and limits."""
 
 import functools
 
 import numpy as np
 
 from relalg.backends.gpu.driver import Dispatch
-from relalg.backends.gpu.shader import Address, Fetch, Put, Shader
 from relalg.backends.wgpu import target
 from relalg.backends.wgpu.driver import WgpuDriver, open_driver
-from relalg.staging import ir
-from relalg.staging.operations import COMPARISONS
 from relalg.staging.types import Scalar
+from support.shaders import downloaded, packed, uploaded
 
 _KINDS = {
     "plain": {"without": set(target.FEATURES) - {target.FLOAT64, target.INT64}},
@@ -33,89 +31,10 @@ def driver(kind="full"):
     return open_driver() if kind == "full" else WgpuDriver(**_KINDS[kind])
 
 
-def const(value, kind=Scalar.I32):
-    return ir.Const(kind, kind.dtype.type(value))
-
-
-def column(binding, kind, offset=0):
-    return Address(binding, offset, (kind.dtype.itemsize,))
-
-
-class Builder:
-    def __init__(self):
-        self.thread = ir.Input(Scalar.I32)
-        self.body = []
-        self.uniforms = []
-
-    def add(self, node):
-        self.body.append(node)
-        return node
-
-    def uniform(self, kind):
-        self.uniforms.append(ir.Input(kind))
-        return self.uniforms[-1]
-
-    def op(self, name, *args):
-        kind = Scalar.BOOL if name in COMPARISONS else args[-1].type
-        return self.add(ir.Op(kind, name, args=args))
-
-    def cast(self, value, kind):
-        return self.add(ir.Op(kind, "cast", args=(value,)))
-
-    def fetch(self, binding, kind, index=None):
-        return self.add(Fetch(kind, column(binding, kind), args=(index or self.thread,)))
-
-    def put(self, binding, value, index=None, reduction=None, offset=0):
-        address = column(binding, value.type, offset)
-        self.add(Put(address, reduction, args=(index or self.thread, value)))
-
-    def block(self, fill):
-        outer, self.body = self.body, []
-        fill()
-        inner, self.body = self.body, outer
-        return tuple(inner)
-
-    def when(self, test, then, otherwise=lambda: None):
-        self.add(ir.If(args=(test,), blocks=(self.block(then), self.block(otherwise))))
-
-    def repeat(self, count, fill, label=None):
-        """`fill` is given the number of the turn."""
-        counter, label = ir.Variable(Scalar.I32), label or ir.Label()
-
-        def turn():
-            now = self.add(ir.Read(Scalar.I32, counter))
-            self.when(self.op("le", count, now), lambda: self.add(ir.Leave(label)))
-            self.add(ir.Assign(counter, args=(self.op("add", now, const(1)),)))
-            fill(now)
-
-        self.add(ir.Assign(counter, args=(const(0),)))
-        self.add(ir.Scope(label, blocks=((ir.Loop(blocks=(self.block(turn),)),),)))
-
-    def shader(self, arrays):
-        """It has the status, and then this many more bindings."""
-        return Shader("probe", arrays + 1, self.thread, tuple(self.uniforms), tuple(self.body))
-
-
-def uploaded(device, array):
-    memory = device.allocate(array.nbytes)
-    memory.upload(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    return memory
-
-
-def downloaded(memory, dtype):
-    found = np.empty(memory.size, np.uint8)
-    memory.download(found)
-    return found.view(dtype)
-
-
-def packed(*values):
-    return b"".join(value.tobytes().ljust(8, b"\0") for value in values)
-
-
-def run(device, builder, threads, *arrays, uniforms=(), block=None, cut=False):
+def run(device, sketch, threads, *arrays, uniforms=(), block=None, cut=False):
     """The arrays afterwards. They are bindings 1 and up."""
     memories = (device.allocate(4), *(uploaded(device, array) for array in arrays))
-    shader = builder.shader(len(arrays))
+    shader = sketch.shader(bindings=len(memories))
     device.launch(Dispatch(shader, memories, packed(*uniforms), threads, block))
     assert cut is None or bool(downloaded(memories[0], np.uint32)[0]) == cut
     return [

@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.cuda import Sketch, get, packed, put, standin_driver
+from support.cuda import standin_driver
 from support.cupy_standin import cupy, gpu
+from support.shaders import Sketch, downloaded, packed, uploaded
 
 from relalg import DeviceError
 from relalg.backends.cuda import driver as cuda
@@ -49,10 +50,10 @@ def append(memory, digit, block_size=None):
 def test_memory_starts_at_zero_and_keeps_what_it_is_given(driver, size):
     memory, data = driver.allocate(size), np.arange(size // 2).astype(np.uint8)
     expected = np.append(data, np.zeros(size - len(data)))
-    assert not get(memory, np.uint8).any()
+    assert not downloaded(memory, np.uint8).any()
     memory.upload(data)
     data[:] = 9
-    np.testing.assert_array_equal(get(memory, np.uint8), expected)
+    np.testing.assert_array_equal(downloaded(memory, np.uint8), expected)
 
 
 def test_a_launch_neither_waits_nor_copies_nor_compiles_again(driver):
@@ -63,7 +64,7 @@ def test_a_launch_neither_waits_nor_copies_nor_compiles_again(driver):
             driver.launch(append(memory, digit))
         driver.launch(append(memory, 4)._replace(shader=appending()))
     assert {name: n for name, n in vars(counts).items() if n} == {"launches": 4}
-    assert get(memory, I32).tolist() == [12234] * 2
+    assert downloaded(memory, I32).tolist() == [12234] * 2
 
 
 def test_a_recording_is_one_graph_that_keeps_its_memory(driver):
@@ -72,14 +73,14 @@ def test_a_recording_is_one_graph_that_keeps_its_memory(driver):
     replay = driver.record(dispatches)
     del dispatches
     gc.collect()
-    assert get(memory, I32) == 0
+    assert downloaded(memory, I32) == 0
     with gpu.counting() as counts:
         replay()
         driver.launch(append(memory, 3))
         replay()
         driver.record([])()
     assert (counts.graph_launches, counts.launches, counts.synchronizations) == (2, 1, 0)
-    assert get(memory, I32) == 12312
+    assert downloaded(memory, I32) == 12312
 
 
 def test_memory_outlives_its_work_and_is_then_freed(driver):
@@ -99,7 +100,7 @@ def test_the_block_size(driver, threads, asked, shape):
     driver.launch(append(memory, 7, asked))
     _, grid, block = gpu.launched[-1]
     assert (grid[0], block[0]) == shape
-    assert (get(memory, I32) == 7).all()
+    assert (downloaded(memory, I32) == 7).all()
     assert driver.compile(APPEND, asked)["block"].startswith(f"{asked or 256} threads")
 
 
@@ -114,11 +115,11 @@ def test_a_total_takes_only_the_blocks_that_run_at_once(driver):
     s.emit(Contribute(Total(Address(0), Scalar.I32, "add"), args=(s.const(1),)))
     driver.launch(Dispatch(s.shader(), (memory,), b"", 100_001))
     assert gpu.launched[-1].grid[0] == gpu.multiprocessors * 1024 // 256
-    assert get(memory, I32) == 100_001
+    assert downloaded(memory, I32) == 100_001
 
 
 def test_a_view_is_the_memory_itself(driver):
-    memory = put(driver, np.arange(8, dtype=I32))
+    memory = uploaded(driver, np.arange(8, dtype=I32))
     with gpu.counting() as counts:
         view = driver.view(memory, 4, (2, 2), (4, 16), I32)
     assert not any(vars(counts).values())
@@ -138,7 +139,7 @@ def test_work_on_the_users_stream_takes_its_turn(driver, kind):
         view[...] = view * 10 + 4
     replay()
     with cupy.cuda.Stream(non_blocking=True):
-        assert get(memory, I32) == 12345
+        assert downloaded(memory, I32) == 12345
 
 
 def test_threads_with_streams_of_their_own_share_one_order(driver):
@@ -154,7 +155,7 @@ def test_threads_with_streams_of_their_own_share_one_order(driver):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert get(memory, I32) == 200
+    assert downloaded(memory, I32) == 200
 
 
 def test_another_current_gpu_is_left_current(driver, monkeypatch):
@@ -193,10 +194,10 @@ def test_ctrl_c_ends_a_wait_and_not_the_work(driver, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(cupy.cuda.runtime, "eventQuery", never_done)
             with pytest.raises(KeyboardInterrupt):
-                get(memory, I32)
+                downloaded(memory, I32)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert get(memory, I32) == 1
+    assert downloaded(memory, I32) == 1
 
 
 def test_a_fault_during_a_wait_is_raised_by_name(driver, monkeypatch):
@@ -287,4 +288,4 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(driver, monkeypatch):
         finally:
             os._exit(refused)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
-    assert get(memory, I32) == 1
+    assert downloaded(memory, I32) == 1

@@ -7,7 +7,8 @@ import typing
 
 import numpy as np
 import pytest
-from support.cuda import ARCHITECTURES, Sketch, get, need_nvrtc, put, run
+from support.cuda import ARCHITECTURES, need_nvrtc, run
+from support.shaders import Sketch, downloaded, uploaded
 
 from relalg import DeviceError, Store
 from relalg.backends.cuda import nvrtc, printer
@@ -184,11 +185,11 @@ def test_a_float32_total_is_rounded_once_in_every_launch_and_place(driver):
     s = Sketch()
     s.emit(Contribute(Total(Address(1), Scalar.F32, "add"), args=(s.load(0, Scalar.F32),)))
     values = np.random.default_rng(0).uniform(0, 1, 20_000).astype(np.float32)
-    shader, memory = s.shader(), put(driver, values)
+    shader, memory = s.shader(), uploaded(driver, values)
     for count, first in (20_000, 2.0**24), (1, 0.0), (777, -5.0), (20_000, 0.0):
-        total = put(driver, np.float32([first]))
+        total = uploaded(driver, np.float32([first]))
         driver.launch(Dispatch(shader, (memory, total), b"", count))
-        assert get(total, np.float32) == np.float32(first + values[:count].sum(dtype=float))
+        assert downloaded(total, np.float32) == np.float32(first + values[:count].sum(dtype=float))
 
 
 def test_threads_that_leave_early_still_bring_their_part_of_a_total(driver):
@@ -243,7 +244,7 @@ def test_uniforms_may_pass_the_limit_on_arguments(driver, bindings, uniforms):
         driver.launch(dispatch)
     replay()
     for i, output in enumerate(outputs, 1):
-        np.testing.assert_array_equal(get(output, np.float64), i * numbers)
+        np.testing.assert_array_equal(downloaded(output, np.float64), i * numbers)
 
 
 def test_too_many_bindings_are_refused():

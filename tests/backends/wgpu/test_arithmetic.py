@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.wgpu_shaders import Builder, assert_same, const, driver, run
+from support.shaders import Sketch, const
+from support.wgpu_shaders import assert_same, driver, run
 
 from relalg.backends.gpu.shader import Quotient
 from relalg.staging import ir, operations
@@ -45,13 +46,13 @@ def meaning(name, *columns):
         return np.array([function(*row) for row in zip(*columns, strict=True)])
 
 
-def check(builder, inputs, results, device="full"):
+def check(sketch, inputs, results, device="full"):
     """`results` holds a description, a value and what it should be in each row."""
     count, first = len(inputs[0]), len(inputs) + 1
     stride = -(-count // 8) * 64
     for index, (_, value, _) in enumerate(results):
-        builder.put(first, value, offset=index * stride)
-    out = run(driver(device), builder, count, *inputs, np.zeros((len(results), stride), np.uint8))
+        sketch.store(first, value, offset=index * stride)
+    out = run(driver(device), sketch, count, *inputs, np.zeros((len(results), stride), np.uint8))
     for row, (what, value, expected) in zip(out[-1], results, strict=True):
         assert_same(row.view(value.type.dtype)[:count], expected, what)
 
@@ -59,8 +60,8 @@ def check(builder, inputs, results, device="full"):
 @pytest.mark.parametrize("kind", Scalar, ids=str)
 def test_operations(kind):
     columns = np.array(list(itertools.product(edges(kind), repeat=2))).T
-    b = Builder()
-    args = b.fetch(1, kind), b.fetch(2, kind)
+    b = Sketch()
+    args = b.load(1, kind), b.load(2, kind)
     results = []
     for name in names(kind):
         n = 1 if name in UNARY else 2
@@ -78,11 +79,11 @@ def test_operations(kind):
 def test_division_and_roots_are_refined_where_they_may_be_rough(device, kind):
     whole = np.arange(1, 500, dtype=kind.dtype)
     xs, ys = np.array(list(itertools.product(edges(kind), repeat=2))).T
-    xs, ys, b = np.r_[whole * whole, xs], np.r_[whole, ys], Builder()
-    x, y = b.fetch(1, kind), b.fetch(2, kind)
-    b.put(1, b.op("div", x, y))
-    b.put(2, b.op("sqrt", x))
-    assert "m_div" in driver(device).source(b.shader(2))
+    xs, ys, b = np.r_[whole * whole, xs], np.r_[whole, ys], Sketch()
+    x, y = b.load(1, kind), b.load(2, kind)
+    b.store(1, b.op("div", x, y))
+    b.store(2, b.op("sqrt", x))
+    assert "m_div" in driver(device).source(b.shader(bindings=3))
     results = run(driver(device), b, len(xs), xs, ys)
     for found, expected in zip(results, [meaning("div", xs, ys), meaning("sqrt", xs)], strict=True):
         exact = ~np.isfinite(expected) | (expected == 0) | (np.arange(len(xs)) < len(whole))
@@ -92,11 +93,15 @@ def test_division_and_roots_are_refined_where_they_may_be_rough(device, kind):
 
 @pytest.mark.parametrize("source", Scalar, ids=str)
 def test_casts(source):
-    values, b = edges(source), Builder()
-    x = b.fetch(1, source)
+    values, b = edges(source), Sketch()
+    x = b.load(1, source)
     with np.errstate(all="ignore"):
         results = [
-            (str(kind), b.cast(x, kind), np.array([operations.cast(v, kind) for v in values]))
+            (
+                str(kind),
+                b.op("cast", x, to=kind),
+                np.array([operations.cast(v, kind) for v in values]),
+            )
             for kind in Scalar
         ]
     for name, wide in itertools.product(operations.COMPARISONS, [Scalar.I64, Scalar.U64]):
@@ -110,8 +115,8 @@ def test_casts(source):
     "kind", [Scalar.I8, Scalar.I32, Scalar.U32, Scalar.I64, Scalar.F32, Scalar.F64]
 )
 def test_constants_are_not_folded_by_other_rules(kind):
-    values, b = edges(kind), Builder()
-    x, results = b.fetch(1, kind), []
+    values, b = edges(kind), Sketch()
+    x, results = b.load(1, kind), []
     numbers = [0, -0.0, np.inf, np.nan] if kind.is_float else [0, kind.lowest, kind.highest]
     rest = ["div"] if kind.is_float else ["floordiv", "mod", "shl"]
     for name, number in itertools.product(["add", "sub", "mul", "lt", *rest], numbers):
@@ -123,15 +128,15 @@ def test_constants_are_not_folded_by_other_rules(kind):
         results.append((f"-{number}", b.op("neg", c), meaning("neg", same)))
         for to in (Scalar.U8, Scalar.I32, Scalar.U64, Scalar.F32):
             expected = np.full(len(values), operations.cast(same[0], to))
-            results.append((f"{to}({number})", b.cast(c, to), expected))
+            results.append((f"{to}({number})", b.op("cast", c, to=to), expected))
     check(b, [values], results)
 
 
 @pytest.mark.parametrize("kind", [Scalar.F32, Scalar.F64], ids=str)
 def test_floats_are_not_treated_as_real_numbers(kind):
     xs, ys = np.array(list(itertools.product(edges(kind), repeat=2))).T
-    b, big = Builder(), kind.dtype.type(2.0**100)
-    x, y, c, op = b.fetch(1, kind), b.fetch(2, kind), const(big, kind), b.op
+    b, big = Sketch(), kind.dtype.type(2.0**100)
+    x, y, c, op = b.load(1, kind), b.load(2, kind), const(big, kind), b.op
     root, half = op("sqrt", x), const(0.5, kind)
     with np.errstate(all="ignore"):
         results = [
@@ -151,16 +156,16 @@ def test_floats_are_not_treated_as_real_numbers(kind):
 
 @pytest.mark.parametrize("kind", Scalar, ids=str)
 def test_lookups_and_uniforms(kind):
-    values, b = edges(kind), Builder()
+    values, b = edges(kind), Sketch()
     rows = np.arange(len(values), dtype=np.int32)
     results = [
-        ("lookup", b.add(ir.Lookup(kind, tuple(table), args=(b.thread,))), table)
+        ("lookup", b.emit(ir.Lookup(kind, tuple(table), args=(b.thread,))), table)
         for table in (values, values[::-1])
     ]
     check(b, [rows], results)
-    b = Builder()
+    b = Sketch()
     for row in rows:
-        b.put(1, b.uniform(kind), const(row))
+        b.store(1, b.uniform(kind), const(row))
     assert_same(run(driver(), b, 1, np.zeros_like(values), uniforms=values)[0], values)
 
 
@@ -170,7 +175,7 @@ def test_quotients():
     d = np.maximum(rng.integers(1, 2**31, len(n)) >> rng.integers(0, 31, len(n)), 1)
     shift = np.array([int(x - 1).bit_length() for x in d], np.uint32)
     magic = np.array([-(-(2 ** (31 + int(s))) // int(x)) for s, x in zip(shift, d, strict=True)])
-    b, kinds = Builder(), (Scalar.I32, Scalar.I32, Scalar.U32, Scalar.U32)
-    args = tuple(b.fetch(binding, kind) for binding, kind in enumerate(kinds, 1))
+    b, kinds = Sketch(), (Scalar.I32, Scalar.I32, Scalar.U32, Scalar.U32)
+    args = tuple(b.load(binding, kind) for binding, kind in enumerate(kinds, 1))
     inputs = [n, d.astype(np.int32), magic.astype(np.uint32), shift]
-    check(b, inputs, [("n // d", b.add(Quotient(Scalar.I32, args=args)), n // inputs[1])], "bare")
+    check(b, inputs, [("n // d", b.emit(Quotient(Scalar.I32, args=args)), n // inputs[1])], "bare")

@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 import pytest
-from support.wgpu_shaders import Builder, const, driver, run
+from support.shaders import Sketch, const
+from support.wgpu_shaders import driver, run
 
 from relalg import DeviceError
 from relalg.backends.wgpu import control
@@ -57,33 +58,34 @@ def stage(b, block, state, labels=()):
     def number(value):
         return const(value, Scalar.U32)
 
-    def fill(inner, *more):
-        return lambda *_: stage(b, inner, state, (*labels, *more))
+    def fill(inner):
+        return lambda: stage(b, inner, state, labels)
 
     for kind, first, *rest in block:
         if kind == "leave":
-            b.add(ir.Leave(labels[first]))
+            b.emit(ir.Leave(labels[first]))
             continue
-        label = ir.Label()
         if kind == "scope":
-            b.add(ir.Scope(label, blocks=(b.block(fill(first, label)),)))
+            with b.scope() as end:
+                stage(b, first, state, (*labels, end))
             continue
-        now = b.add(ir.Read(Scalar.U32, state))
+        now = b.emit(ir.Read(Scalar.U32, state))
         if kind == "mark":
             new = b.op("add", b.op("mul", now, number(31)), number(first))
-            b.add(ir.Assign(state, args=(new,)))
+            b.emit(ir.Assign(state, args=(new,)))
         elif kind == "if":
-            b.when(b.cast(b.op("and", now, number(1 << first)), Scalar.BOOL), *map(fill, rest))
+            b.branch(b.cast(b.op("and", now, number(1 << first)), Scalar.BOOL), *map(fill, rest))
         else:
             count = b.cast(b.op("and", now, number(3)), Scalar.I32)
-            b.repeat(count, fill(first, label), label)
+            with b.count(const(0), count) as (_, end):
+                stage(b, first, state, (*labels, end))
 
 
 def check(block):
-    b, state = Builder(), ir.Variable(Scalar.U32)
-    b.add(ir.Assign(state, args=(b.cast(b.thread, Scalar.U32),)))
+    b, state = Sketch(), ir.Variable(Scalar.U32)
+    b.emit(ir.Assign(state, args=(b.cast(b.thread, Scalar.U32),)))
     stage(b, block, state)
-    b.put(1, b.add(ir.Read(Scalar.U32, state)))
+    b.store(1, b.emit(ir.Read(Scalar.U32, state)))
     (found,) = run(driver(), b, THREADS, np.zeros((THREADS, 1), np.uint32))
     states = [[thread] for thread in range(THREADS)]
     for expected in states:
@@ -124,7 +126,7 @@ def test_too_many_nested_loops_are_refused():
     block = [("mark", 1)]
     for _ in range(control.DEEPEST + 1):
         block = [("loop", block)]
-    with pytest.raises(DeviceError, match="probe nests over 32 loops"):
+    with pytest.raises(DeviceError, match="sketch nests over 32 loops"):
         check(block)
 
 
@@ -141,11 +143,11 @@ def test_too_many_nested_loops_are_refused():
     ],
 )
 def test_a_loop_is_finished_or_reported(outer, inner, long):
-    b = Builder()
-    counts = b.fetch(1, Scalar.I32), b.fetch(2, Scalar.I32)
+    b = Sketch()
+    counts = b.load(1, Scalar.I32), b.load(2, Scalar.I32)
 
     def tick(_):
-        b.put(3, const(1), reduction="add")
+        b.store(3, const(1), reduction="add")
 
     b.repeat(counts[0], lambda turn: (tick(turn), b.repeat(counts[1], tick)))
     outer, inner = np.array([outer, inner], np.int32)
@@ -156,19 +158,19 @@ def test_a_loop_is_finished_or_reported(outer, inner, long):
 
 def test_threads_that_take_turns_to_loop_share_the_budget():
     """No thread here makes more than 40,000 turns."""
-    b = Builder()
+    b = Sketch()
     for parity in (0, 1):
         mine = b.op("eq", b.op("and", b.thread, const(1)), const(parity))
         count = b.op("select", mine, const(40_000), const(0))
-        b.repeat(count, lambda _: b.put(1, const(1), reduction="add"))
+        b.repeat(count, lambda _: b.store(1, const(1), reduction="add"))
     cut = driver().capabilities.cuts_loops
     (turns,) = run(driver(), b, 8, np.zeros(8, np.int32), cut=cut)
     assert (turns == 40_000).all() != cut
 
 
 def test_swapping_counts_as_looping():
-    b = Builder()
-    b.repeat(const(20_000), lambda _: b.put(1, const(1, Scalar.F32), const(0), "add"))
+    b = Sketch()
+    b.repeat(const(20_000), lambda _: b.store(1, const(1, Scalar.F32), const(0), "add"))
     cut = driver().capabilities.cuts_loops
     (total,) = run(driver("bare"), b, 8, np.zeros(1, np.float32), cut=cut)
     assert (total[0] == 160_000) != cut

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.wgpu_shaders import Builder, assert_same, const, downloaded, driver, packed, uploaded
+from support.shaders import Sketch, const, downloaded, packed, uploaded
+from support.wgpu_shaders import assert_same, driver
 
 from relalg import DeviceError
 from relalg.backends.gpu.driver import Dispatch
@@ -27,10 +28,10 @@ class Hash:
     """A number on the device that tells which uniforms it was given, and in what order."""
 
     def __init__(self, device):
-        b = Builder()
-        old = b.op("mul", b.fetch(1, Scalar.U32), const(31, Scalar.U32))
-        b.put(1, b.op("add", old, b.uniform(Scalar.U32)))
-        self.shader, self.memories = b.shader(1), (device.allocate(4), device.allocate(4))
+        b = Sketch()
+        old = b.op("mul", b.load(1, Scalar.U32), const(31, Scalar.U32))
+        b.store(1, b.op("add", old, b.uniform(Scalar.U32)))
+        self.shader, self.memories = b.shader(bindings=2), (device.allocate(4), device.allocate(4))
 
     def step(self, number):
         return Dispatch(self.shader, self.memories, packed(np.uint32(number)), 1)
@@ -139,12 +140,14 @@ def test_caches_keep_nothing_alive(dying):
 
 
 def test_work_keeps_its_memory():
-    device, b = driver(), Builder()
-    b.put(2, b.fetch(1, Scalar.I32), reduction="add")
+    device, b = driver(), Sketch()
+    b.store(2, b.load(1, Scalar.I32), reduction="add")
     values, out = np.arange(50, dtype=np.int32), device.allocate(200)
 
     def fleeting():
-        return Dispatch(b.shader(2), (device.allocate(4), uploaded(device, values), out), b"", 50)
+        return Dispatch(
+            b.shader(bindings=3), (device.allocate(4), uploaded(device, values), out), b"", 50
+        )
 
     replay = device.record([fleeting()])
     device.launch(fleeting())
@@ -200,11 +203,12 @@ PRELUDE = """
 import os, signal, sys, threading
 import numpy as np
 from relalg import DeviceError
+from support.shaders import *
 from support.wgpu_shaders import *
-device, b = driver(), Builder()
-b.repeat(const(30_000), lambda _: b.put(1, const(1), reduction="add"))
+device, b = driver(), Sketch()
+b.repeat(const(30_000), lambda _: b.store(1, const(1), reduction="add"))
 memories = device.allocate(4), device.allocate(4 * 64)
-slow = Dispatch(b.shader(1), memories, b"", 64)
+slow = Dispatch(b.shader(bindings=2), memories, b"", 64)
 def laps():
     return downloaded(memories[1], np.int32)[0] // 30_000
 """
