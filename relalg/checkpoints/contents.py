@@ -146,7 +146,7 @@ class Contents:
     def survivors(self, used: Sequence[Column]) -> list[Column]:
         """Scratch fields, and those in which a graph keeps the arrays that it loads."""
         old = self._old
-        known = {outsider.target for outsider in outsiders.existing(old.tables)}
+        known = {found.target for found in outsiders.existing(old.tables, set(used).__contains__)}
         known |= {f._column for table in old.tables for f in declared(table.relation).values()}
 
         def lasts(column: Column) -> bool:
@@ -175,8 +175,8 @@ def take_over(store: Store, new: Storage) -> None:
     pins = old.pins | {kept[rows]: style for rows, style in new.pins.items()}
     registers = [
         (old.register(outsider.target), new.register(outsider.target))
-        for outsider in outsiders.existing(())
-        if isinstance(outsider.target, Register) and any(map(outsider.is_used, (old, new)))
+        for outsider in outsiders.existing((), lambda target: old.uses(target) or new.uses(target))
+        if isinstance(outsider.target, Register)
     ]
 
     def exchange() -> None:

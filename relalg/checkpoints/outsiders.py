@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -37,8 +37,10 @@ class Outsider:
         return storage.uses(self.target)
 
 
-def existing(tables: Collection[Table]) -> list[Outsider]:
-    """Every global, and every outside field of these tables, oldest first. Scratch is left out."""
+def existing(
+    tables: Collection[Table], wanted: Callable[[Column | Register], bool] = lambda _: True
+) -> list[Outsider]:
+    """The wanted globals and outside fields of these tables, oldest first. Scratch is left out."""
     found = []
     for thing in _alive():
         if isinstance(thing, Global):
@@ -48,7 +50,8 @@ def existing(tables: Collection[Table]) -> list[Outsider]:
             own = thing._on(table.relation)
             if own not in declared(table.relation).values():
                 found.append(Outsider(thing, own._column, own._column.kind, thing._name))
-    _name_by_variables(found)
+    found = [outsider for outsider in found if wanted(outsider.target)]
+    _name_by_variables(found)  # which searches every module, unless there is nothing to name
     return [outsider for outsider in found if not _is_scratch(outsider.name)]
 
 
@@ -66,10 +69,10 @@ def _name_by_variables(found: list[Outsider]) -> None:
     holders: dict[int, dict[str, list[str]]] = {id(outsider.thing): {} for outsider in found}
     for name, module in list(sys.modules.items()) if found else ():
         if issubclass(type(module), ModuleType):  # asking a lazy module anything would load it
-            members = object.__getattribute__(module, "__dict__").copy()
+            members = object.__getattribute__(module, "__dict__")
             if holders.keys().isdisjoint(map(id, members.values())):
                 continue
-            for variable, value in members.items():
+            for variable, value in members.copy().items():
                 if id(value) in holders and variable.strip("_"):
                     holders[id(value)].setdefault(variable, []).append(name)
     for outsider in found:
@@ -80,12 +83,12 @@ def _name_by_variables(found: list[Outsider]) -> None:
 
 
 def in_use(storage: Storage) -> list[Outsider]:
-    def look() -> list[Outsider]:
-        return [outsider for outsider in existing(storage.tables) if outsider.is_used(storage)]
-
-    if not all(outsider.modules for outsider in look()):
-        gc.collect()  # what a finished function left in a cycle could never be loaded
-    return look()
+    found = existing(storage.tables, storage.uses)
+    if all(outsider.modules for outsider in found):
+        return found
+    del found
+    gc.collect()  # what a finished function left in a cycle could never be loaded
+    return existing(storage.tables, storage.uses)
 
 
 def match(
@@ -95,6 +98,8 @@ def match(
     storage: Storage,
 ) -> tuple[dict[Record, Outsider], list[str]]:
     """Where each saved entry belongs, and the names of those that have no place."""
+    if not entries and not given:
+        return {}, []
     try:
         return _match(entries, existing(tables), given, storage)
     except _AmbiguousError:
