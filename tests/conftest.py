@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -31,14 +32,33 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A run in the background inherits SIGINT ignored. Tests of Ctrl-C would then never end.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if config.getoption("require_gpus") and not hasattr(config, "workerinput"):
+    if hasattr(config, "workerinput"):
+        return  # it has inherited the environment, so all workers share one cache
+    if config.getoption("require_gpus"):
         config.pluginmanager.register(Census())
     # A hook rather than a fixture, so that it also covers what test modules do on import.
     cache = tempfile.TemporaryDirectory(prefix="relalg-cache-")
     environment = pytest.MonkeyPatch()
     environment.setenv("RELALG_CACHE_DIR", cache.name)
+    environment.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on the workers' cores
     config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # nearly all that is made here stays
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _lean_collections():
+    """Each `gc.collect()` would otherwise walk through all that earlier modules have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -189,9 +189,11 @@ def test_the_imitation_of_a_gpu_is_rough_until_refined():
 def test_angles_that_nearly_cancel_in_reduction(name, kind):
     info = np.finfo(kind.dtype)
     closest = []
-    for exponent in range(info.maxexp - info.nmant):
+    exponents = info.maxexp - info.nmant
+    places = two_over_pi(exponents + 200)
+    for exponent in range(exponents):
         # The best approximations of 2^exponent * 2/pi give the closest calls.
-        quadrants = Fraction(two_over_pi(exponent + 200) % 2**200, 2**200)
+        quadrants = Fraction((places >> (exponents - exponent)) % 2**200, 2**200)
         closest.append(
             quadrants.limit_denominator(2 ** (info.nmant + 1) - 1).denominator << exponent
         )
