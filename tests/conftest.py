@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import gpus
+from support import gpus, quick
 from support.census import Census
 from support.devices import DEVICES, GPUS
 
@@ -20,6 +20,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail if wgpu or cuda tests are skipped, or if none of them runs",
     )
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out `slow` tests, and run a share of the seeds, the GPU cases and the MPI sizes",
+    )
+    parser.addoption("--full", action="store_false", dest="quick", help="undo an earlier --quick")
     parser.addoption(
         "--long",
         action="append",
@@ -76,12 +82,14 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     left_out = set()
     for item in items:
-        device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        device = quick.parameters(item).get("device")
         if device in GPUS:
             item.add_marker(device)
             if item.get_closest_marker("long") and device not in config.getoption("long"):
                 left_out.add(item)
         item.user_properties += [("gpu", gpu) for gpu in GPUS if item.get_closest_marker(gpu)]
+    if config.getoption("quick"):
+        left_out = set(items) - set(quick.chosen([item for item in items if item not in left_out]))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
