@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick",
         action="store_true",
-        help="leave out `slow` tests, and run a share of the seeds, the GPU cases and the MPI sizes",
+        help="leave out `slow` tests, and run a share of the seeds, GPU cases and MPI sizes",
     )
     parser.addoption("--full", action="store_false", dest="quick", help="undo an earlier --quick")
     parser.addoption(

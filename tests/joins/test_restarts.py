@@ -105,7 +105,7 @@ def test_the_scratch_of_an_argmin_is_not_saved(tmp_path):
     text = (tmp_path / "after").read_bytes()
     assert b"Beads" in text
     assert b"least" not in text
-    assert b"tie" not in text
+    assert b"tie" not in text.replace(b"patience", b"")
     store.load(tmp_path / "before")
     closest(beads, links)
     assert store[Beads.total].tolist() == [*range(39), 38]
