@@ -21,6 +21,7 @@ from relalg.typed.fields import Field
 from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
 
 MAX_ITEMS = 1024  # in one container: each becomes a parameter of its own
+MAX_NESTED_ITEMS = 16_384  # in all the containers of one argument
 MAX_DEPTH = 32
 
 
@@ -29,7 +30,7 @@ class Splitter:
 
     def __init__(self, context: Context, place: str, found: list[Any]) -> None:
         self._context, self._place, self._found = context, place, found
-        self._depth = 0
+        self._depth = self._items = 0
 
     def split(self, value: Any, expected: Expected) -> Shape:
         match expected:
@@ -153,6 +154,11 @@ class Splitter:
 
     def _group(self, value: Any, expected: Iterable[Expected]) -> Shape:
         self._check_size(len(value))
+        self._items += len(value)
+        if self._items > MAX_NESTED_ITEMS:
+            raise DataError(
+                f"{self._place} has over {MAX_NESTED_ITEMS:,} items in all. Put them in a table"
+            )
         if self._depth == MAX_DEPTH:
             raise DataError(f"{self._place} holds itself, or is nested over {MAX_DEPTH} deep")
         names, items = (tuple(value), value.values()) if isinstance(value, dict) else ((), value)

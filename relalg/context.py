@@ -53,12 +53,12 @@ recording = _Recording()
 _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
-def on_host(what: str) -> None:
+def on_host(what: str, advice: str = "") -> None:
     """Refuse, in a kernel, something whose result would be frozen into its code."""
     if active.trace is not None:
         raise StagingError(
             f"{what} belongs on the host, not in a kernel. Pass the value as a parameter, or use a "
-            "Global's `value`"
+            f"Global's `value`{advice}"
         )
 
 

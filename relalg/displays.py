@@ -40,13 +40,15 @@ def store_html(store: Store) -> str:
 
 def set_html(rows: Set[Any]) -> str:
     """The first and last rows, with their values. A rank shows those that it owns."""
-    context, table, ids = rows._context, rows._rows, rows.ids()
+    context, table = rows._context, rows._rows
+    ids: Any = range(len(rows)) if rows._ids is None else rows._ids
     caption = f"{len(ids):,} of the {size_of(table.shape)} rows of {table.table}"
     if (team := context.team) is not None and team.channel.size > 1:
+        ids = rows.ids()
         ids = ids[team.holdings.of(table.table).share.owns(ids)]
         caption += f". Shown from the {len(ids):,} that rank {team.channel.rank} owns"
     cut = len(ids) > 2 * _ENDS
-    shown = np.concatenate([ids[:_ENDS], ids[-_ENDS:]]) if cut else ids
+    shown = np.concatenate([ids[:_ENDS], ids[-_ENDS:]]) if cut else np.array(ids, np.int64)
     declared = [field._column for field in fields_of(table.table.relation)]
     with context.access("showing a set") as storage:
         used = fields_in_use(storage, table)

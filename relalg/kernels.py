@@ -22,7 +22,7 @@ from relalg.launch import Runnable, plan_of, stamps_among
 from relalg.parameters import Signature
 from relalg.restagings import Restagings
 from relalg.sets import Set
-from relalg.shapes import Group, is_gone, weakly_held
+from relalg.shapes import Group, is_gone, object_in, weakly_held
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import EffectError, StagingError
 from relalg.staging.stage import Staged, stage
@@ -31,7 +31,7 @@ from relalg.staging.trace import active
 from relalg.staging.types import Column, Table
 from relalg.storage.stamps import check
 from relalg.typed.fields import Field
-from relalg.typed.relations import Relation
+from relalg.typed.relations import Relation, redefinition
 
 if TYPE_CHECKING:
     import islpy
@@ -205,6 +205,9 @@ class Kernel(Generic[_R_contra, _P]):
             staged = self._staged(over._rows.table, shape, context.storage.resolve)
             self._sets.add(over)
             self._drop_orphans(over)
+            if plan is None and (kind := object_in(shape)) is not None:
+                shapes = [key for key in over._plans[self._token] if isinstance(key, Group)]
+                self._restagings.note_objects(kind, sum(object_in(x) is kind for x in shapes) + 1)
             plan = over._plans[self._token][shape] = plan_of(context, staged, over._ids)
         handles = self._signature.handles(shape)
         if handles is not None and self._handles in (None, handles):
@@ -237,7 +240,10 @@ class Kernel(Generic[_R_contra, _P]):
                 self._restagings.note(changed)
         wanted = self._signature.relation()
         if wanted is not None and not issubclass(table.relation, wanted):
-            raise StagingError(f"{self._name} runs over rows of {wanted.__name__}, not of {table}")
+            raise StagingError(
+                f"{self._name} runs over rows of {wanted.__name__}, not of {table}"
+                + redefinition(wanted, table.relation)
+            )
         build = functools.partial(self._signature.build, shape)
         staged = stage(self._name, self._body, table, build, resolve)
         check_primary_keys(staged)

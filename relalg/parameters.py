@@ -17,6 +17,10 @@ from relalg.typed.relations import Relation
 from relalg.typed.scopes import Namespace, Scope
 
 STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_METHOD = (
+    ". The first parameter, here `self`, is the row. For a method of an object, leave out the "
+    "decorator, and keep `kernel(self.method)` in an attribute"
+)
 
 
 class Signature:
@@ -71,7 +75,8 @@ class Signature:
         try:
             bound = self._signature.bind(*[None] * len(self.rows), *args, **kwargs)
         except TypeError as error:
-            raise StagingError(f"{self._name}: {error}") from None
+            is_method = self.row.name == "self" and "missing" in str(error)
+            raise StagingError(f"{self._name}: {error}{_METHOD if is_method else ''}") from None
         bound.apply_defaults()
         found: list[Any] = []
         shapes = []

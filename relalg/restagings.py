@@ -9,6 +9,7 @@ from relalg.staging.errors import RestagingWarning
 from relalg.staging.source import user_depth
 
 _WARN_AFTER = 5  # restagings for one changing name
+_MANY_OBJECTS = 32  # variants for one set, which differ in an object that is an argument
 
 
 class Restagings:
@@ -21,5 +22,14 @@ class Restagings:
             message = (
                 f"{self._owner} is compiled again each time that {name} changes. Pass it as a "
                 "parameter, or keep it in a Global"
+            )
+            warnings.warn(message, RestagingWarning, stacklevel=user_depth())
+
+    def note_objects(self, kind: type[object], count: int) -> None:
+        if count == _MANY_OBJECTS:
+            message = (
+                f"{self._owner} is compiled again for each new {kind.__name__} that it is given. "
+                "Make that once, outside the loop, and pass numbers that change as parameters, "
+                "in a tuple or in a Struct"
             )
             warnings.warn(message, RestagingWarning, stacklevel=user_depth())

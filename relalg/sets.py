@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NoReturn, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,6 +79,9 @@ class Set(Generic[_R_co]):
             return f"<a set of deleted or replaced rows of {self._space.table}>"
         return f"<{self._size} rows of {self._space.table}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise DataError("a set belongs to its store, and cannot be copied or pickled. Use ids()")
+
     @property
     def _size(self) -> str:
         """A view has none while the keys that it is made of are not loaded."""
@@ -100,7 +103,7 @@ class Set(Generic[_R_co]):
         return self._space.count if self._ids is None else len(self._ids)
 
     def __iter__(self) -> Iterator[_R_co]:
-        on_host("going through a set's rows")
+        on_host("going through a set's rows", ". To reach other rows, use a query or a @join")
         ids = range(len(self)) if self._ids is None else self._ids
         return map(operator.itemgetter(0), spaces.members(self._context, [self._space], [ids]))
 
@@ -182,7 +185,8 @@ class Set(Generic[_R_co]):
         if isinstance(table, TableData) and mask.shape == shape:
             mask = mask.reshape(-1)[ids]
         elif mask.shape != ids.shape:
-            raise DataError(f"a mask for {table.table} has shape {shape}, not {mask.shape}")
+            advice = "" if mask.shape else ". To test a field, pass a function of the row"
+            raise DataError(f"a mask for {table.table} has shape {shape}, not {mask.shape}{advice}")
         return self._of(self._context, table, ids[mask.astype(bool)])
 
     def apply(self, m: Map[_R_co, _B]) -> Set[_B]:

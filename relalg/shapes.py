@@ -7,6 +7,7 @@ import numbers
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, TypeAlias
 
 from relalg.staging import ir
@@ -19,6 +20,8 @@ from relalg.typed.fields import Field
 from relalg.typed.globals import Global
 from relalg.typed.kinds import KeyKind, Kind
 
+_PLAIN = str | bytes | numbers.Number | range
+
 
 class Constant:
     """An argument that the code is specialised for."""
@@ -27,7 +30,7 @@ class Constant:
         # A field that its owner drops should free its memory, so the cache must not hold it.
         self.is_weak = isinstance(value, Field | Global)
         self.get: Callable[[], Any] = weakref.ref(value) if self.is_weak else lambda: value
-        is_plain = isinstance(value, str | bytes | numbers.Number | range)
+        is_plain = isinstance(value, _PLAIN)
         self._hash = hash(value) if is_plain or inspect.ismethod(value) else id(value)
 
     def __hash__(self) -> int:
@@ -82,3 +85,13 @@ def weakly_held(shape: Shape) -> list[Any]:
 
 def is_gone(shape: Shape) -> bool:
     return None in weakly_held(shape)
+
+
+def object_in(shape: Shape) -> type[Any] | None:
+    """The class of the first argument that the code is specialised for by its identity alone."""
+    if isinstance(shape, Group):
+        return next(filter(None, map(object_in, shape.shapes)), None)
+    if isinstance(shape, Constant) and not shape.is_weak:
+        value = shape.get()
+        return None if isinstance(value, _PLAIN | Enum | type | None) else type(value)
+    return None

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from os import PathLike
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -39,7 +39,7 @@ from relalg.typed.globals import Global
 from relalg.typed.grids import MAX_EXTENT
 from relalg.typed.kinds import KeyKind, ScalarKind
 from relalg.typed.queries import Query, queries_of
-from relalg.typed.relations import Relation, table_of
+from relalg.typed.relations import Relation, redefinition, table_of
 from relalg.typed.scalars import Bool, Integer, Real
 
 _T = TypeVar("_T")
@@ -87,6 +87,9 @@ class Store:
         tables = ", ".join(f"{table} {rows._size}" for table, rows in self._sets.items())
         return f"<store on {self._context.device.name}: {tables or 'empty'}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise DataError("a store cannot be copied or pickled. Use its methods save and load")
+
     def _repr_html_(self) -> str:
         from relalg.displays import store_html  # which needs this module
 
@@ -110,7 +113,11 @@ class Store:
 
     def all(self, relation: type[_R]) -> Set[_R]:
         """The set that `add` returned."""
-        return self._sets[self._context.storage.rows(table_of(relation)).table]
+        table = table_of(relation)
+        try:
+            return self._sets[self._context.storage.rows(table).table]
+        except SchemaError as error:
+            raise self._namesake(table.relation) or error from None
 
     def append(
         self,
@@ -197,8 +204,20 @@ class Store:
 
     def _declared(self, field: object) -> Column:
         if not isinstance(field, Field):
-            raise SchemaError(f"a store holds fields and globals, not a {describe(field)}")
-        return keys.declared(self._context.storage, field)
+            raise SchemaError(
+                f"a store holds fields and globals, not a {describe(field)}. Name one, as in "
+                "store[Vertices.pos]; for some rows of it, use read_part or load_part"
+            )
+        try:
+            return keys.declared(self._context.storage, field)
+        except SchemaError as error:
+            raise self._namesake(field.relation) or error from None
+
+    def _namesake(self, relation: type[Relation]) -> SchemaError | None:
+        """The error for a class that the store lacks, if it has another of that name."""
+        note = redefinition(relation, *(table.relation for table in self._sets))
+        lacks = note and relation not in self
+        return SchemaError(f"the store has no {relation.__name__}{note}") if lacks else None
 
     def _column(self, field: object) -> ColumnData:
         with self._context.lock:

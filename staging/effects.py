@@ -134,7 +134,8 @@ def _report(name: str, target: Column | Register, culprits: tuple[Access, ...]) 
     lines = [f"{access.position.quote():{width}}      {access}" for access in culprits]
     if isinstance(target, Register):
         advice = "A kernel may only read a global, or only reduce it with one operator, as in "
-        advice += "`g.value += x`. Split the kernel in two, or set the global from the host."
+        advice += "`g.value += x`, `g.value |= test` or `g.value = max(g.value, x)`. Split the "
+        advice += "kernel in two, or set the global from the host."
     elif len(culprits) == 1:
         advice = "Several rows may write there at once. Reduce with += or minimum, or run the "
         advice += f"kernel over {target.table}."

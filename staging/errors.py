@@ -1,8 +1,16 @@
 """The errors that relalg raises."""
 
+from relalg.staging.source import positions
+
 
 class RelalgError(Exception):
     """The base of every error that relalg raises."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the user's lines, without the pages of ours between them."""
+        quotes = (position.quote() for position in positions(self.__traceback__))
+        lines = [quote for quote in quotes if quote not in str(self)]
+        return ["Traceback (most recent call last):", *lines, f"{type(self).__name__}: {self}"]
 
 
 class SchemaError(RelalgError):

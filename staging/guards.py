@@ -69,6 +69,9 @@ class Guards:
         read = functools.partial(getattr, owner, name, _MISSING)
         self._readers[id(owner), ".", name] = f"the attribute {name}", read
 
+    def values(self) -> list[Any]:
+        return [read() for _, read in self._readers.values()]
+
     def seal(self) -> None:
         """Note each binding's value, once staging is over and can change it no more."""
         self._seen = [(read, read(), name) for name, read in self._readers.values()]

@@ -17,7 +17,7 @@ from relalg.staging.bounds import keep_either
 from relalg.staging.errors import StagingError
 from relalg.staging.promotion import convert, operand, scalar_of
 from relalg.staging.source import here
-from relalg.staging.symbols import Symbol, Truth, Weak, describe, is_symbolic
+from relalg.staging.symbols import Symbol, Truth, Weak, advice_on, describe, is_symbolic
 from relalg.staging.trace import (
     MustUnrollError,
     active,
@@ -31,6 +31,7 @@ from relalg.staging.trace import (
 )
 from relalg.staging.types import Scalar
 
+MAX_LOOKUP = 2**18  # the items that an index chooses from, all of which become part of the code
 _LONGEST_CHAIN = 64  # a longer list is better walked by unrolling the loop that indexes it
 
 
@@ -102,7 +103,17 @@ def _is_at(position: ir.Value, k: int) -> Truth:
     return Truth(op("eq", position, const(Scalar.I32, k)))
 
 
+def _check_lookup(count: int) -> None:
+    if count > MAX_LOOKUP:
+        raise StagingError(
+            f"an index that depends on the row may choose from {MAX_LOOKUP:,} constants, and here "
+            f"are {count:,}. Load them into a field, and reach it by a key or with locate"
+        )
+
+
 def get(items: Sequence[Any], index: object) -> Any:
+    if is_symbolic(index):
+        _check_lookup(len(items))
     position = checked(index, len(items))
     if isinstance(position, int):
         return items[position]
@@ -115,10 +126,14 @@ def from_array(array: NDArray[Any], index: Any) -> Any:
     """`array[index]`. A part with axes left is an array of objects, so that `+` still adds."""
     parts = index if isinstance(index, tuple) else (index,)
     if not all(isinstance(part, slice) or operand(part) is not None for part in parts):
-        raise StagingError("beside an index that depends on the row, use only integers and slices")
+        raise StagingError(
+            "beside an index that depends on the row, use only integers and slices"
+            + advice_on(*parts)
+        )
     kept = [part for part in parts if isinstance(part, slice) or is_symbolic(part)]
     axes = [axis for axis, part in enumerate(kept) if is_symbolic(part)]
     array = array[tuple(slice(None) if is_symbolic(part) else part for part in parts)]
+    _check_lookup(array.size)
     array = np.moveaxis(array, axes, range(len(axes)))
     position: ir.Value = const(Scalar.I32, 0)
     for axis, length in zip(axes, array.shape, strict=False):
@@ -128,7 +143,12 @@ def from_array(array: NDArray[Any], index: Any) -> Any:
     if not array.size:
         raise StagingError("an empty array is indexed")
     shape = array.shape[len(axes) :]
-    found = _at(array.reshape(-1, math.prod(shape)).tolist(), position)
+    rows = array.reshape(-1, math.prod(shape))
+    if len(rows) > _LONGEST_CHAIN and array.dtype.kind in "fi":  # their one type is known
+        leaf = forms.Leaf(kind := Scalar.F64 if array.dtype.kind == "f" else Scalar.I64, weak=True)
+        found = [_table(position, leaf, tuple(column)) for column in rows.T.astype(kind.dtype)]
+    else:
+        found = _at(rows.tolist(), position)
     return np.fromiter(found, object).reshape(shape) if shape else found[0]
 
 
@@ -150,7 +170,11 @@ def _at(items: Sequence[Any], position: ir.Value) -> Any:
 def _lookup(position: ir.Value, leaf: forms.Leaf, column: Sequence[Any]) -> Any:
     assert isinstance(leaf.type, Scalar)
     nodes = [convert(number, leaf.type) for number in map(operand, column) if number is not None]
-    numbers = tuple(node.value for node in nodes if isinstance(node, ir.Const))
+    return _table(position, leaf, tuple(node.value for node in nodes if isinstance(node, ir.Const)))
+
+
+def _table(position: ir.Value, leaf: forms.Leaf, numbers: tuple[Any, ...]) -> Any:
+    assert isinstance(leaf.type, Scalar)
     node = emit(ir.Lookup(leaf.type, numbers, args=(position,), position=here()))
     value = forms.from_nodes(leaf, [node])
     if isinstance(value, Weak) and leaf.type.is_integer and current().rolling:

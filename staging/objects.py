@@ -16,7 +16,7 @@ import numpy as np
 
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
-from relalg.staging.source import is_library
+from relalg.staging.source import Position, here, is_library
 
 _T = TypeVar("_T")
 CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
@@ -72,11 +72,14 @@ def reachable(things: Iterable[Any], depth: int) -> Iterator[Any]:
             continue
         if not isinstance(thing, tuple):
             yield thing
-        if depth and isinstance(thing, list | tuple | deque | dict):
-            yield from reachable(thing.values() if isinstance(thing, dict) else thing, depth - 1)
-        elif depth:
-            members = [*getattr(thing, "__dict__", {}).values(), *_slots(thing).values()]
-            yield from reachable(members, depth - 1)
+        if depth:
+            yield from reachable(_members(thing), depth - 1)
+
+
+def _members(thing: object) -> Iterable[Any]:
+    if isinstance(thing, list | tuple | deque | dict):
+        return thing.values() if isinstance(thing, dict) else thing
+    return [*getattr(thing, "__dict__", {}).values(), *_slots(thing).values()]
 
 
 class Objects:
@@ -85,6 +88,8 @@ class Objects:
         self._births: dict[int, tuple[object, int]] = {}  # holding the object keeps its id unique
         self._sources: dict[int, list[object]] = {}  # the iterators that an iterator draws on
         self._undo: dict[Hashable, tuple[object, Callable[[], None]]] = {}
+        self._names: list[tuple[str, Callable[[], Any], Position]] = []  # outer ones, assigned
+        self._changed: list[tuple[object, Snapshot, Position]] = []
 
     def made(self, thing: _T) -> _T:
         """Note that `thing` has just come into being."""
@@ -125,7 +130,25 @@ class Objects:
     def remember(self, thing: object) -> None:
         """Keep what an object from outside holds, in case staging has to start over."""
         if id(thing) not in self._births and id(thing) not in self._undo:
-            self._undo[id(thing)] = thing, Snapshot(thing).restore
+            snapshot = Snapshot(thing)
+            self._undo[id(thing)] = thing, snapshot.restore
+            self._changed.append((thing, snapshot, here()))
+
+    def kept(self, name: str, read: Callable[[], Any]) -> None:
+        """Note an assignment to a name that outlasts the staging."""
+        self._names.append((name, read, here()))
+
+    def check_kept(
+        self, is_symbolic: Callable[[object], bool], outside: Callable[[], Iterable[Any]]
+    ) -> None:
+        """Refuse a symbolic value that is left where the host would look for a row's result."""
+        for name, read, position in self._names:
+            if is_symbolic(read()):
+                raise _escape(name, position)
+        for thing, snapshot, position in self._changed:
+            holds = snapshot.differs() and any(map(is_symbolic, _members(thing)))
+            if holds and any(thing is other for other in reachable(outside(), 3)):
+                raise _escape(f"a Python {type(thing).__name__}", position)
 
     def on_undo(self, key: Hashable, restore: Callable[[], None]) -> None:
         self._undo.setdefault(key, (None, restore))
@@ -156,4 +179,11 @@ def refusal(what: str) -> StagingError:
     return StagingError(
         f"{what} is changed under a branch or loop that depends on the row, but Python runs this "
         "line once, while staging. Keep such state in a local name, a Vec, an Array or a Var"
+    )
+
+
+def _escape(what: str, position: Position) -> StagingError:
+    return StagingError(
+        f"{what} is left holding a value that depends on the row, but Python runs this line once, "
+        "while staging. Write results to a field, or reduce them into a Global\n" + position.quote()
     )

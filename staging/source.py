@@ -9,6 +9,8 @@ from pathlib import PurePath
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
+from relalg.staging.notebooks import cell_name
+
 # These parts of the package use the public API alone, and are staged like anybody's code.
 _CLIENTS = ("relalg.domains.", "relalg.demos.", "relalg.solvers")
 
@@ -18,7 +20,7 @@ class Position(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line}"
+        return f"{cell_name(self.file) or PurePath(self.file).name}:{self.line}"
 
     @property
     def text(self) -> str:
@@ -39,7 +41,7 @@ def is_library(module: str) -> bool:
 
 def _is_users(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__") or ""
-    return not is_library(module) and module != "contextlib"
+    return not is_library(module) and module != "contextlib" and module[:8] != "IPython."
 
 
 def user_frame() -> FrameType | None:

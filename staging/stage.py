@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from relalg.staging import ir
+from relalg.staging.advice import explained
 from relalg.staging.builders import Restage
 from relalg.staging.capture import runtime
-from relalg.staging.capture.state import explain
 from relalg.staging.effects import Effects, check_races, effects_of
-from relalg.staging.errors import EffectError, RelalgError, SchemaError, StagingError
+from relalg.staging.errors import RelalgError, StagingError
 from relalg.staging.forms import NOTHING
 from relalg.staging.guards import Guards
 from relalg.staging.passes.dead import drop_dead
 from relalg.staging.passes.reductions import find_reductions
 from relalg.staging.passes.share import share_values
-from relalg.staging.source import defined_at, positions
-from relalg.staging.symbols import Key, describe
+from relalg.staging.source import defined_at
+from relalg.staging.symbols import Key, describe, is_symbolic
 from relalg.staging.trace import Hints, MustUnrollError, TooLargeError, Trace, tracing
 from relalg.staging.types import Table, Type
 from relalg.staging.unit import UNIT
@@ -73,9 +73,9 @@ def stage(
             if not trace.rolled:
                 # A range too long to unroll hides the fault that kept it from being a loop.
                 hidden = first_error if isinstance(error, TooLargeError) else None
-                raise hidden or _explained(name, trace, error) from _cause(error)
+                raise hidden or explained(name, trace, error) from _cause(error)
             if not isinstance(error, MustUnrollError):
-                first_error = first_error or _explained(name, trace, error)
+                first_error = first_error or explained(name, trace, error)
             # Blame the open loop; failing that, the one that costs least to unroll.
             shortest = min(trace.rolled, key=trace.rolled.__getitem__)
             hints.unrolled.add(trace.rolling[-1] if trace.rolling else shortest)
@@ -111,6 +111,7 @@ def _record(
             f"{what} returns nothing, but this one gives {describe(result)}. {advice}\n"
             + defined_at(function).quote()
         )
+    trace.objects.check_kept(is_symbolic, trace.guards.values)
     if len(trace.drafts) != 1:
         raise StagingError("a builder's block was entered and never left")
     # A proof takes a sum in an operation's guard to equal the same sum in an invariant.
@@ -120,23 +121,3 @@ def _record(
 
 def _cause(error: Exception) -> BaseException | None:
     return None if isinstance(error, RelalgError) else error
-
-
-def _explained(name: str, trace: Trace, error: Exception) -> Exception:
-    """The error as one of ours, with the user's lines."""
-    if isinstance(error, EffectError):
-        return error
-    if isinstance(error, RelalgError):
-        message = str(error)
-    elif isinstance(error, RecursionError):
-        message = "recursion must end by a test on plain Python values. Otherwise, write a loop"
-    else:
-        message = explain(trace, error) or f"{type(error).__name__}: {error}"
-        if trace.barrier() and not isinstance(error, NameError | TypeError | AttributeError):
-            message += (
-                "\nBoth sides of a branch on a row's values run while staging, whether or not any "
-                "row takes them"
-            )
-    lines = [position.quote() for position in positions(error.__traceback__)[-6:]]
-    kind = SchemaError if isinstance(error, SchemaError) else StagingError
-    return kind("\n".join([f"in {name}: {message}", *lines]))

@@ -16,8 +16,8 @@ def needs_source(what: str) -> StagingError:
     return StagingError(
         f"{what} depends on the row, but Python needs it now. This happens inside a function that "
         "relalg cannot rewrite: a built-in, another library's, or one whose source text is not at "
-        "hand (`exec`, `python -c`, a file edited since its import). Put the function in a file, "
-        "or use the builders when, select, loop_while and for_each"
+        "hand (`exec`, the plain prompt, a file edited since its import). Put the function in a "
+        "file, or use the builders when, select, loop_while and for_each"
     )
 
 
@@ -249,3 +249,12 @@ def describe(value: object) -> str:
     if isinstance(value, tuple | list):
         return f"{type(value).__name__} of {len(value)}"
     return "None" if value is None else python_type(value).__name__
+
+
+def advice_on(*things: object) -> str:
+    """A sentence to end an error with, if one of these things is often mistaken for another.
+
+    A class gives its own by the method `__advice__`.
+    """
+    found = (thing.__advice__() for thing in things if hasattr(type(thing), "__advice__"))  # type: ignore[attr-defined]
+    return next((f". {text}" for text in found), "")

@@ -92,7 +92,7 @@ class Trace:
         self.assigning = 0  # when the open assignment to a component began
         self.last_when: Any = None
         self.consumer: Any = None  # the loop that is about to start a generator
-        self.size = 0
+        self.size = self._calls = 0
         self.role = "kernel"  # what is being staged, for the functions that belong to one kind
         self.last_stop: ir.Node | None = None  # a call that never returns
         self.pair: tuple[ir.Value, ...] = ()  # the two rows, in a join
@@ -104,11 +104,7 @@ class Trace:
     def emit(self, node: _N, *drafts: Draft) -> _N:
         self.check_tested()
         self.size += 1
-        if self.size > MAX_NODES:
-            raise TooLargeError(
-                f"the kernel unrolls to more than {MAX_NODES:,} operations. Pass loop bounds as "
-                "parameters, or split the kernel"
-            )
+        self._check_size()
         if isinstance(node, ir.LoadGlobal | ir.StoreGlobal | ir.Extent):
             self.oldest_used = 0
         elif isinstance(node, ir.Store):
@@ -118,6 +114,18 @@ class Trace:
                 self.oldest_used = value.born
         self.draft.items.append((node, drafts) if drafts else node)
         return node
+
+    def called(self) -> None:
+        """Calls count like operations, since they take as much time and memory to stage."""
+        self._calls += 1
+        self._check_size()
+
+    def _check_size(self) -> None:
+        if self.size + self._calls > MAX_NODES:
+            raise TooLargeError(
+                f"the kernel unrolls to more than {MAX_NODES:,} operations and calls. Pass loop "
+                "bounds as parameters, or split the kernel"
+            )
 
     def check_tested(self) -> None:
         if self.untested is not None:
@@ -160,11 +168,12 @@ class Trace:
     def checkpoint(self) -> Callable[[], None]:
         """Return a function that forgets all that is emitted from now on."""
         depth, length, facts, now = len(self.drafts), len(self.draft.items), self.facts, ir.tick()
-        variables, size = self.variables, self.size
+        variables, size, calls = self.variables, self.size, self._calls
 
         def rewind() -> None:
             del self.drafts[depth:], self.draft.items[length:]
             self.alive, self.facts, self.variables, self.size = True, facts, variables, size
+            self._calls = calls
             for join in self.joins:
                 join.edges = [edge for edge in join.edges if edge.draft.born < now]
             self.joins = [join for join in self.joins if join.edges]

@@ -490,6 +490,7 @@ def test_a_kernel_with_no_file_runs_or_says_what_to_do(tmp_path, wrap):
     builders = BRANCHING.replace("if row_id(i) > 0:", "with when(row_id(i) > 0):")
     result = python(tmp_path, "-c", wrap.format(PREAMBLE + builders + BRANCHING))
     if result.returncode:
+        assert wrap != "{}", result.stderr
         assert result.stdout == "[0, 7, 7]\n"
         message = result.stderr.partition("StagingError: ")[2]
         assert "source" in message

@@ -114,6 +114,15 @@ class Field(Member, Generic[_R, _T]):
     def __repr__(self) -> str:
         return f"<field {self._name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._attribute is None:
+            raise SchemaError(f"{self._name} is not declared in a class, so it cannot be pickled")
+        return getattr, (self._relation, self._attribute)
+
+    def __advice__(self) -> str:
+        value = f"row.{self._attribute}" if self._attribute else "field[row]"
+        return f"{self._name} is the whole field. One row's value is {value}"
+
     def _column_for(self, row: object) -> Column:
         if not isinstance(row, self._relation):
             raise StagingError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.trace import active
@@ -32,6 +32,12 @@ class Global(Generic[_T]):
 
     def __repr__(self) -> str:
         return f"<global {self._register}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy would be another global, which no kernel writes
+
+    def __advice__(self) -> str:
+        return "In a kernel, read or reduce a Global's `value`, as in `total.value += x`"
 
     if TYPE_CHECKING:
         value: Slot[_T]

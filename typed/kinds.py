@@ -100,7 +100,10 @@ def kind_of(annotation: Any, scope: Scope = NO_SCOPE) -> Kind:
                 cls = specialised(cls, *(type_argument(part, scope) for part in arguments))
             return _of_class(cls)
     if isinstance(annotation, TypeVar):
-        raise SchemaError(f"the type variable {annotation} is not bound. Subclass with arguments")
+        raise SchemaError(
+            f"the type variable {annotation} is not bound. Give a value's type its arguments, as "
+            "in Vec3[Float32] or Vec3f, and subclass a generic relation with arguments"
+        )
     advice = {float: "Float32 or Float64", int: "Int32 or Int64"}.get(
         cls if isinstance(cls, type) else object,
         "a number such as Float32, Bool, a Vec, Mat, Array or Struct, a Row, or a tuple of these",

@@ -33,9 +33,14 @@ class Query(Member, Generic[_R, _B]):
     """`edges: Query[Vertices, Edges] = Query(lambda e: e.tail)`: the rows whose key is this row."""
 
     def __init__(self, key: Callable[[_B], _R | Keys[_R] | None]) -> None:
+        if not callable(key):
+            raise SchemaError(f"Query needs a function, as in Query(lambda e: e.tail), not {key!r}")
         self._key = key
         self._relation: Any = None
         self._name = ""
+
+    def __repr__(self) -> str:
+        return f"<query {self._name}>"
 
     def __set_name__(self, owner: type[Any], name: str) -> None:
         self._owner, self._annotation = owner, own_annotations(owner).get(name)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 from relalg.staging import ir
+from relalg.staging.advice import no_field
 from relalg.staging.arithmetic import negate, truth
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.source import here
@@ -41,6 +42,9 @@ class Member:
     def _annotations(self) -> Sequence[object]:
         return ()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # like a class, it names data and holds none
+
 
 class Relation(RowBase):
     """A subclass declares a table; its instances are that table's rows."""
@@ -73,7 +77,7 @@ class Relation(RowBase):
 
         def __setattr__(self, name, value):
             if not hasattr(inspect.getattr_static(type(self), name, None), "__set__"):
-                raise StagingError(f"{type(self).__name__} has no field {name!r}")
+                raise StagingError(no_field(self, name))
             object.__setattr__(self, name, value)
 
         def __eq__(self, other):
@@ -89,6 +93,10 @@ class Relation(RowBase):
 
         def __bool__(self):
             return key_of(self) is None or bool(truth(self))
+
+        def __advice__(self):
+            ways = "c(dx, dy) for a neighbour, index(c)" if self.__table__.periodic else "row_id"
+            return f"A row is no number and no array. Use a field, a key or {ways}"
 
         def __copy__(self):
             return self
@@ -147,6 +155,16 @@ def table_of(relation: object) -> Table:
             f"type arguments alone make no table. Declare one: class Mine({cls.__name__}[...]): ..."
         )
     return cls.__table__
+
+
+def redefinition(wanted: type[Any], *found: type[Any]) -> str:
+    """A sentence to end an error with, if a class is taken for another of the same name."""
+    if all(other is wanted or other.__name__ != wanted.__name__ for other in found):
+        return ""
+    return (
+        f". There are two classes named {wanted.__name__}, as when a notebook's cell runs again. "
+        "After redefining a class, make its stores and kernels anew"
+    )
 
 
 def handle_of(row: object, user: str) -> Key | HostRow:

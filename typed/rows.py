@@ -32,6 +32,14 @@ class Rows(Selection, Generic[_R_co]):
     def __len__(self) -> int:
         return len(self._found())
 
+    def __repr__(self) -> str:
+        if any(key_of(row) for _, row in self.__terms__):
+            return f"<rows of {self.__terms__[0][0].table}>"
+        return f"Rows({self._found()})"
+
+    def __advice__(self) -> str:
+        return "Loop over a query's rows, as in `sum(e.weight for e in v.edges)`"
+
     def __and__(self, other: Self) -> Self:
         if not isinstance(other, Rows):
             raise StagingError(f"a query's rows cannot be intersected with {describe(other)}")

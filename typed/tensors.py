@@ -52,6 +52,11 @@ class Tensor(Value):
     def __bool__(self) -> bool:
         raise StagingError(f"a {describe(self)} is neither true nor false. Compare it first")
 
+    def __advice__(self) -> str:
+        return (
+            "Use its components, or functions such as length, normalize, dot, minimum, det and sum"
+        )
+
     def __pos__(self) -> Self:
         return self
 

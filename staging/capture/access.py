@@ -17,7 +17,15 @@ from relalg.staging.capture.operators import inplace
 from relalg.staging.errors import StagingError
 from relalg.staging.objects import CONTAINERS
 from relalg.staging.source import is_library
-from relalg.staging.symbols import Composite, RowBase, Symbol, describe, is_symbolic, python_type
+from relalg.staging.symbols import (
+    Composite,
+    RowBase,
+    Symbol,
+    advice_on,
+    describe,
+    is_symbolic,
+    python_type,
+)
 from relalg.staging.trace import current
 
 _SUPER = operator.attrgetter("__self_class__.__mro__", "__thisclass__")
@@ -95,6 +103,8 @@ def item(container: Any, index: Any) -> Any:
             return indexing.get(container, index)
     if isinstance(container, defaultdict) and index not in container:
         changing(container)
+    if not hasattr(container, "__getitem__") and (advice := advice_on(container)):
+        raise StagingError(f"{describe(container)} cannot be indexed{advice}")
     value = container[index]
     if isinstance(container, dict) and not trace.objects.is_local(container):
         trace.guards.item(container, index, f"the item {index!r}")
@@ -170,6 +180,11 @@ def _write(thing: Any, kind: str, part: Any, value: Any) -> None:
     if method is not None:
         method(part, value)
         return
+    if isinstance(thing, np.ndarray) and thing.dtype != object and is_symbolic((part, value)):
+        raise StagingError(
+            "a NumPy array cannot be written with values that depend on the row. For results, "
+            "use a field; for scratch, a list, a Vec or an Array"
+        )
     if not _is_ours(thing):
         changing(thing)
     if kind == ".":

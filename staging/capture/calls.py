@@ -209,12 +209,19 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = {name: _callback(value) for name, value in kwargs.items()}
     try:
         result = function(*args, **kwargs)
-    except TypeError as error:
+    except (TypeError, StagingError) as error:
         if not is_symbolic(given) or (
             isinstance(function, FunctionType) and is_users(_home(function))
         ):
             raise
         name = getattr(function, "__name__", type(function).__name__)
+        if isinstance(function, np.ufunc) or _is_numpys(function):
+            raise StagingError(
+                f"NumPy's {name}() fails on a value that depends on the row. Use relalg's vectors, "
+                "matrices and functions (Vec3f, length, dot, sqrt, minimum ...), or Python's sum"
+            ) from None
+        if isinstance(error, StagingError):
+            raise
         raise StagingError(
             f"{name}() fails on a value that depends on the row: {error}. Use relalg's functions, "
             "or write one of your own"
@@ -226,6 +233,10 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, Iterator) and (sources := [x for x in given if isinstance(x, Iterator)]):
         objects.draws_on(result, list(sources))
     return objects.made(result) if getattr(function, "__name__", "") in _MAKERS else result
+
+
+def _is_numpys(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] == "numpy"
 
 
 def _at_risk(function: Any, given: tuple[Any, ...]) -> Iterator[Any]:

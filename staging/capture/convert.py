@@ -10,6 +10,7 @@ import importlib
 import inspect
 import linecache
 import pickle
+import sys
 import warnings
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
@@ -19,6 +20,7 @@ from relalg.staging.capture import bindings
 from relalg.staging.capture.expressions import RUNTIME, at, definition, signature
 from relalg.staging.capture.rewrite import rewrite
 from relalg.staging.guards import global_names
+from relalg.staging.notebooks import magic_texts
 
 _Function: TypeAlias = ast.FunctionDef | ast.Lambda
 _BODY = "__body__"
@@ -64,17 +66,26 @@ def _converted(code: CodeType, filename: str) -> CodeType | None:
         return None
     # pytest rewrites asserts, so there the bytecode cannot vouch for the text.
     trusted = "@pytest_ar" in global_names(code)
-    for refresh in (True,) if trusted else (False, True):
-        if refresh:
-            linecache.checkcache(filename)
-        tree = _parsed("".join(linecache.getlines(filename)))
-        for found, owner in _candidates(tree, code, ""):
+    for text in _texts(filename, fresh=trusted):
+        for found, owner in _candidates(_parsed(text), code, ""):
             arguments, body = _parts(found, owner)
             if trusted or _digest(_compile(code, found, arguments, body)) == _digest(code):
                 if not bindings.can_rewrite(body):
                     return None
                 return _compile(code, found, arguments, rewrite(arguments, body))
     return None
+
+
+def _texts(filename: str, *, fresh: bool) -> Iterator[str]:
+    """What some code may have been compiled from. Only a file's present text is `fresh`."""
+    if not fresh:
+        yield "".join(linecache.getlines(filename))
+    linecache.checkcache(filename)
+    yield "".join(linecache.getlines(filename))
+    if filename.startswith("<") and not fresh:
+        yield from magic_texts()
+        if sys.argv[:1] == ["-c"]:
+            yield from sys.orig_argv[1:]
 
 
 @functools.lru_cache(maxsize=32)

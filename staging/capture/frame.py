@@ -16,6 +16,7 @@ from relalg.staging.capture.state import State
 from relalg.staging.capture.verdicts import Verdict, assume, opposite
 from relalg.staging.errors import RelalgError, StagingError
 from relalg.staging.forms import NOTHING, Unset
+from relalg.staging.guards import contents
 from relalg.staging.join import Join
 from relalg.staging.objects import refusal
 from relalg.staging.rows import unknown_length
@@ -45,6 +46,7 @@ class Frame:
         whichever function, carries them.
         """
         self.trace = trace = current()
+        trace.called()
         self.cells = dict(zip(names.__code__.co_freevars, names.__closure__ or (), strict=True))
         for name, cell in self.cells.items():
             if name not in nonlocals:
@@ -84,6 +86,10 @@ class Frame:
         local = objects.is_local(cell)
         if not (objects.may_change(cell, self._barrier) if local else not self.trace.barrier()):
             raise refusal(f"{name}, which belongs to another function or module,")
+        if cell is None:
+            objects.kept(name, functools.partial(self._globals.get, name))
+        elif not local:
+            objects.kept(name, functools.partial(contents, cell))
         if cell is None and name in self._globals:
             restore = functools.partial(self._globals.__setitem__, name, self._globals[name])
             objects.on_undo((id(self._globals), name), restore)

@@ -11,6 +11,7 @@ import numpy as np
 
 from relalg.staging.arithmetic import apply
 from relalg.staging.capture.calls import OVERRIDES, stands_for, watched
+from relalg.staging.indexing import choose
 from relalg.staging.operations import ELEMENTARY
 from relalg.staging.promotion import explicit, operand, scalar_of, single, varies
 from relalg.staging.symbols import Symbol, Typed, Weak, is_symbolic
@@ -65,6 +66,10 @@ def _log(value: Any, base: Any = None) -> Any:
     return _checked("log", value) if base is None else _log(value) / _log(base)
 
 
+def _clip(value: Any, low: Any, high: Any) -> Any:
+    return apply("minimum", apply("maximum", value, low, real=False), high, real=False)
+
+
 def _install() -> None:
     _extend(round, functools.partial(_rounded, "rint"), 1)
     for name in ("floor", "ceil", "trunc"):
@@ -78,6 +83,8 @@ def _install() -> None:
     for name in ("minimum", "maximum", "abs"):
         function = functools.partial(apply, name, real=False)
         _extend(getattr(np, name), function, 1 if name == "abs" else 2)
+    _extend(np.clip, _clip, 3)
+    _extend(np.where, choose, 3)
     _extend(math.log, _log, 1, 2)
     _extend(math.hypot, lambda *xs: functools.reduce(functools.partial(apply, "hypot"), xs), 2, 3)
     _extend(math.fabs, functools.partial(apply, "abs"), 1)

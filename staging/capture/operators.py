@@ -17,7 +17,16 @@ from relalg.staging.forms import parts_of
 from relalg.staging.indexing import choose
 from relalg.staging.objects import CONTAINERS
 from relalg.staging.rows import Selection
-from relalg.staging.symbols import Composite, Symbol, Truth, Weak, describe, is_symbolic, key_of
+from relalg.staging.symbols import (
+    Composite,
+    Symbol,
+    Truth,
+    Weak,
+    advice_on,
+    describe,
+    is_symbolic,
+    key_of,
+)
 from relalg.staging.trace import MustUnrollError, current
 
 _DUNDERS = {
@@ -78,10 +87,12 @@ def binary(name: str, left: Any, right: Any) -> Any:
     try:
         result = getattr(operator, f"__{word}__")(left, right)
     except TypeError:
-        if not any(isinstance(x, Symbol) for x in (left, right)):
+        advice = advice_on(left, right)
+        if not advice and not any(isinstance(x, Symbol) for x in (left, right)):
             raise
         spelled = getattr(operator, f"__{word}__").__doc__.removeprefix("Same as ").split()[1]
-        raise StagingError(f"there is no {describe(left)} {spelled} {describe(right)}") from None
+        missing = f"{describe(left)} {spelled} {describe(right)}"
+        raise StagingError(f"there is no {missing}{advice}") from None
     return current().objects.made(result) if isinstance(result, CONTAINERS) else result
 
 

@@ -1,20 +1,22 @@
 """Each row of docs/limits.md gives the code's own figure, and the error for going past it."""
 
-import contextlib
-import functools
+import json
+import os
 import re
-from typing import Literal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+from manual import excesses
 from support import pages
 
 import relalg
-from relalg import Array, Field, Float32, Graph, Grid2, Relation, Row, SpatialHash, Store, kernel
-from relalg.arguments import MAX_DEPTH, MAX_ITEMS
+from relalg.arguments import MAX_DEPTH, MAX_ITEMS, MAX_NESTED_ITEMS
 from relalg.devices import MAX_THREADS
 from relalg.graphs import graph
 from relalg.joins import indexes
-from relalg.staging import trace
+from relalg.staging import indexing, trace
 from relalg.staging.capture import loops
 from relalg.storage.tables import MAX_POSITIONS
 from relalg.typed.generic import MAX_SLOTS
@@ -22,85 +24,65 @@ from relalg.typed.grids import MAX_EXTENT
 
 TEXT = pages.text_of("limits.md")
 ROWS = re.findall(r"^\| (.*) \| ([\d,]+) \| `(\w+)` \|$", TEXT, re.MULTILINE)
-
-
-class Things(Relation):
-    x: Field["Things", Float32]
-
-
-class Cells(Grid2): ...
-
-
-def launch(function, *arguments):
-    kernel(function)(Store("python").add(Things, 1), *arguments)
-
-
-def pass_on(argument):
-    launch(lambda t, anything: None, argument)
-
-
-def nest_argument(depth):
-    pass_on(functools.reduce(lambda inner, _: (inner,), range(depth), 1.0))
-
-
-def nest_branches(depth):
-    def descend(t, left):
-        if left and t.x > left:
-            descend(t, left - 1)
-
-    def body(t: Row[Things]):
-        descend(t, depth)
-
-    launch(body)
-
-
-def unroll(count):
-    def body(t: Row[Things]):
-        x = t.x
-        for _ in [None] * count:
-            x = x * x
-        t.x = x
-
-    launch(body)
-
-
-def nest_blocks(depth):
-    steps = Graph(Store("python"))
-    with contextlib.ExitStack() as stack:
-        for _ in range(depth):
-            stack.enter_context(steps.repeat(1))
-
-
-# By the start of a row: its figure, and what asks for a given amount.
 LIMITS = {
-    "Rows in": (MAX_POSITIONS, lambda n: Store().add(Things, n)),
-    "Cells along": (MAX_EXTENT, lambda n: Store().add(Cells, (1, n))),
-    "Pairs that": (MAX_POSITIONS, None),  # it would take 8 GiB of keys
-    "Scalars in": (MAX_SLOTS, lambda n: Field(Things, Array[Literal[n], Float32])),
-    "Items in": (MAX_ITEMS, lambda n: pass_on([1.0] * n)),
-    "Bins of": (indexes._MOST_BINS, lambda n: SpatialHash(lambda t: 0, bins=n)),
-    "Threads of": (MAX_THREADS, lambda n: Store("python", threads=n)),
-    "Operations in": (trace.MAX_NODES, unroll),
-    "Nested branches": (trace.MAX_DEPTH, nest_branches),
-    "Nested tuples": (MAX_DEPTH, nest_argument),
-    "Nested blocks": (graph._MAX_DEPTH, nest_blocks),
+    "Rows in": MAX_POSITIONS,
+    "Cells along": MAX_EXTENT,
+    "Pairs that": MAX_POSITIONS,  # it would take 8 GiB of keys to reach
+    "Scalars in": MAX_SLOTS,
+    "Items in one tuple": MAX_ITEMS,
+    "Items in one argument": MAX_NESTED_ITEMS,
+    "Bins of": indexes._MOST_BINS,
+    "Threads of": MAX_THREADS,
+    "Operations and": trace.MAX_NODES,
+    "Constants in": indexing.MAX_LOOKUP,
+    "Nested branches": trace.MAX_DEPTH,
+    "Nested tuples": MAX_DEPTH,
+    "Nested blocks": graph._MAX_DEPTH,
 }
 
 
-@pytest.mark.parametrize("start", LIMITS)
-def test_the_limit_is_as_stated(start):
-    ((_, stated, error),) = (row for row in ROWS if row[0].startswith(start))
-    most, ask = LIMITS[start]
-    assert stated == f"{most:,}"
-    if ask is None:
-        return
-    if ask is not unroll:  # a kernel has some operations besides
-        ask(most)
-    with pytest.raises(getattr(relalg, error), match=f"{most}|{most:,}"):
-        ask(most + 1)
+def stated(start):
+    ((_, figure, error),) = (row for row in ROWS if row[0].startswith(start))
+    return int(figure.replace(",", "")), error
 
 
-def test_no_figure_is_left_out():
+def test_the_figures_are_those_of_the_code():
     assert len(ROWS) == len(LIMITS)
+    assert {start: stated(start)[0] for start in LIMITS} == LIMITS
     assert f"over {loops.LONG_RANGE} turns" in TEXT
     assert f"over {loops._MANY_COPIES} copies" in TEXT
+
+
+@pytest.mark.parametrize("start", [start for start in excesses.ASKS if start != "Operations and"])
+def test_the_limit_can_be_reached_but_not_passed(start):
+    most, error = stated(start)
+    excesses.ASKS[start](most)
+    with pytest.raises(getattr(relalg, error), match=f"{most}|{most:,}"):
+        excesses.ASKS[start](most + 1)
+
+
+def test_calls_count_as_operations(monkeypatch):
+    def nothing(n):
+        return n and (nothing(n - 1), nothing(n - 1))[0]
+
+    monkeypatch.setattr(trace, "MAX_NODES", 1000)
+    excesses.launch(lambda t: nothing(8) or None)
+    with pytest.raises(relalg.StagingError, match="more than 1,000 operations and calls"):
+        excesses.launch(lambda t: nothing(80) or None)
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="it needs Linux's /proc")
+def test_far_past_each_limit_the_refusal_is_quick_and_needs_little_memory():
+    environment = os.environ | {"PYTHONPATH": str(pages.ROOT)}
+    command = [sys.executable, excesses.__file__]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert found.pop("Memory")[0][:2] == ["DeviceError", "there is no memory for another 7.5 GiB"]
+    assert set(found) == set(LIMITS) - {"Pairs that"}
+    for start, outcomes in found.items():
+        most, error = stated(start)
+        for raised, message, seconds in outcomes:
+            assert raised == error, (start, message)
+            assert re.search(f"{most}|{most:,}", message), message
+            assert seconds < (30 if start == "Operations and" else 3), start  # of processor time

@@ -74,3 +74,9 @@ def test_stops_the_launch(function, device):
 def test_a_constant_test_gives_the_type_that_a_symbolic_one_would():
     assert select(True, 0, Vec3f(1)) == Vec3f(0)
     assert type(select(False, (Float32(1), 2), (0.5, 3))[0]) is Float32
+
+
+@pytest.mark.parametrize("dtype", ["float32", ">f8", "int8", "int64"])
+def test_a_long_array_gives_its_items(dtype, device):
+    table = (np.arange(200).reshape(100, 2) * 0.75 - 60).astype(dtype)
+    agree(lambda x, n: table[n * 9][0] * x + table[n, 1] // 3, device)

@@ -102,10 +102,12 @@ def test_a_kernel_returns_nothing(device):
 
 def test_a_value_cannot_leave_its_kernel(device):
     kept = []
-    launched(lambda r: kept.append(r.x), device)
+    with pytest.raises(StagingError, match="left holding a value that depends on the row"):
+        launched(lambda r: kept.append(r.x), device)
+    launched(lambda r: kept.append(lambda x=r.x: x), device)  # where no check looks
 
     def reuse(r):
-        r.out = kept[0]
+        r.out = kept[0]()
 
     with pytest.raises(StagingError, match="outside the branch, loop or kernel"):
         launched(reuse, device)
