@@ -89,7 +89,7 @@ def pytest_collection_modifyitems(config, items):
                 left_out.add(item)
         item.user_properties += [("gpu", gpu) for gpu in GPUS if item.get_closest_marker(gpu)]
     if config.getoption("quick"):
-        left_out = set(items) - set(quick.chosen([item for item in items if item not in left_out]))
+        left_out = set(items) - quick.chosen([item for item in items if item not in left_out])
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

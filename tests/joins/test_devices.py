@@ -203,6 +203,7 @@ def test_a_merge_and_an_argmin_between_a_grid_and_a_table(device):
     assert store[Balls.count].tolist() == [last.get(b, 0) for b in range(30)]
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_nvrtc_compiles_what_joins_launch(monkeypatch):
     need_nvrtc()

@@ -1,36 +1,37 @@
-"""Chooses the cases that `--quick` runs. The choice depends only on their names."""
+"""Chooses the cases that `--quick` runs, by their names, so that each run has the same."""
 
 import zlib
 from collections import defaultdict
 
 from support.devices import GPUS
 
+_ONE_REPEAT_IN = 12  # of the GPU cases of tests that also run on the CPU or the oracle
+_ONE_OWN_IN = 4  # of the cases of each test that runs on GPUs alone, or is `sampled`
+_ONE_SEED_IN = 3
+_RANKS = 3  # the fewest of which one has two neighbours
+
 
 def chosen(items):
     items = [item for item in items if not item.get_closest_marker("slow")]
-    items = _thinned(items, _function, "seed", lambda seeds: seeds[: _share(seeds, 3)])
-    items = _thinned(items, _function, "comm", lambda sizes: [3 if 3 in sizes else sizes[-1]])
-    on_host = {_function(item) for item in items if not _gpu(item)}
-    groups = defaultdict(list)
+    items = _with_some(items, "seed", lambda seeds: _first(seeds, _ONE_SEED_IN))
+    items = _with_some(items, "comm", lambda sizes: [_RANKS] if _RANKS in sizes else sizes[-1:])
+    on_host = {_test(item) for item in items if not _gpu(item)}
+    kept, own = set(), defaultdict(list)
     for item in items:
-        if gpu := _gpu(item):
-            # What the CPU runs too is sampled by file. A GPU's own tests each keep some cases.
-            is_repeat = _function(item) in on_host
-            groups[gpu, item.path if is_repeat else _function(item), 16 if is_repeat else 4].append(
-                item
-            )
-    kept = set()
-    for (_, _, one_in), cases in groups.items():
-        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
-        kept.update(cases[: _share(cases, one_in)])
-    return [item for item in items if item in kept or not _gpu(item)]
+        if _test(item) not in on_host or item.get_closest_marker("sampled"):
+            own[_test(item), _gpu(item)].append(item)
+        elif not _gpu(item) or _lot(item) % _ONE_REPEAT_IN == 0:
+            kept.add(item)
+    for cases in own.values():
+        kept.update(_first(sorted(cases, key=_lot), _ONE_OWN_IN))
+    return kept
 
 
 def parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
-def _function(item):
+def _test(item):
     return item.path, item.originalname
 
 
@@ -38,19 +39,23 @@ def _gpu(item):
     return next((gpu for gpu in GPUS if item.get_closest_marker(gpu)), None)
 
 
-def _share(things, one_in):
-    return -(-len(things) // one_in)
+def _lot(item):
+    return zlib.crc32(item.name.encode())
 
 
-def _thinned(items, group, name, choose):
-    """Each test keeps only the chosen values of a parameter."""
+def _first(things, one_in):
+    return things[: -(-len(things) // one_in)]
+
+
+def _with_some(items, name, choose):
+    """Each test that has this parameter keeps only the values that are chosen from its own."""
     values = defaultdict(dict)
     for item in items:
         if name in parameters(item):
-            values[group(item)][parameters(item)[name]] = None
-    kept = {key: choose(list(found)) for key, found in values.items()}
+            values[_test(item)][parameters(item)[name]] = None
+    kept = {test: choose(list(found)) for test, found in values.items()}
     return [
         item
         for item in items
-        if name not in parameters(item) or parameters(item)[name] in kept[group(item)]
+        if name not in parameters(item) or parameters(item)[name] in kept[_test(item)]
     ]

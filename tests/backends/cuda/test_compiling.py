@@ -108,6 +108,7 @@ def kernels_in(file):
     return [f.name for f in functions if {"kernel", "join"} & {*map(ast.unparse, f.decorator_list)}]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", DEMOS)
 def test_a_demo_compiles(name, monkeypatch, tmp_path):
     collector, files = Collector(), {"SQUARE": tmp_path / "a.su2", "TETS": tmp_path / "a.mesh"}
@@ -125,6 +126,7 @@ def test_a_demo_compiles(name, monkeypatch, tmp_path):
             assert nvrtc.build(text, architecture).startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 def test_the_benchmarks_compile_without_spills(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     collector, workloads = Collector(), importlib.import_module("workloads")

@@ -252,6 +252,7 @@ def test_too_many_bindings_are_refused():
         printer.source(wide_shader(511, 1))
 
 
+@pytest.mark.sampled
 @each_type
 def test_nvrtc_takes_all_of_that(kind):
     need_nvrtc()
