@@ -227,11 +227,11 @@ def read(folder, name, content):
 def plain(value):
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
-    return value.tolist()
+    return None if value is None else value.tolist()
 
 
 def assert_is_the_sample(mesh, name):
-    expected = {"points": POINTS, "groups": {}, "point_data": {}, "cell_data": {}}
+    expected = {"points": POINTS, "groups": {}, "point_data": {}, "cell_data": {}, "comm": None}
     assert plain(vars(mesh)) == expected | SAMPLES[name][1]
     assert mesh.points.dtype == np.float64
     assert all(cells.dtype == np.int64 for cells in mesh.cells.values())
