@@ -1,10 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu demo lint fuzz bench bench-gpu
+.PHONY: test test-full test-gpu demo lint fuzz bench bench-gpu
+
+# Without bytecode, each of the many processes that the tests start would compile all it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --quick $(ARGS)
+
+test-full:
+	$(MAKE) test ARGS='--full $(ARGS)'
 
 # The extra that suits NVIDIA's driver, after a comma, or nothing if there is none.
 # CUDA 13 needs driver 580, and compiles for nothing older than sm_75.
@@ -84,5 +90,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable '.[dev]'
 	touch .venv/.installed $@

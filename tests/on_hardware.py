@@ -38,7 +38,7 @@ def hardware():
 def main():
     found = hardware()
     if not found:
-        sys.exit("There is no GPU here. `make test` runs the same tests without one.")
+        sys.exit("There is no GPU here. `make test-full` runs the same tests without one.")
     for device, name in found.items():
         print(f"{device}: {name}", flush=True)
     # Each worker takes some hundred megabytes of the GPU's memory.
