@@ -56,6 +56,7 @@ def test_the_hand_written_kernels_compile_without_spills(architecture):
     assert usage.spilled == usage.stack == 0
 
 
+@pytest.mark.slow
 def test_every_case_equals_its_reference(bench, tmp_path, capfd):
     path = tmp_path / "results.json"
     status = bench.main(["--also", "", "--json", str(path)], cupy_standin.install)
@@ -81,6 +82,7 @@ def test_a_wrong_result_is_not_timed_and_fails_the_run(bench, monkeypatch, capfd
     assert "| launch | WRONG 5.0e-01 | WRONG 5.0e-01 | - |" in capfd.readouterr().out
 
 
+@pytest.mark.slow
 def test_others_are_left_out_when_absent_or_late(bench, monkeypatch, capfd):
     monkeypatch.setitem(bench.OPENERS, "warp", functools.partial(importlib.import_module, "absent"))
     monkeypatch.setitem(bench.OPENERS, "taichi", bench.OPENERS["cupy"])

@@ -46,6 +46,7 @@ print(json.dumps([census(200), census(1000)]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_thousand_stores_and_kernels(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)

@@ -194,6 +194,7 @@ class Walk:
                 self.stretch(size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(2))
 def test_thousands_of_edits_through_growth_and_compaction(seed, monkeypatch):
     monkeypatch.setattr(operation, "CHECKS_PROVED", seed % 2 == 1)

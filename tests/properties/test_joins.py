@@ -104,6 +104,7 @@ def test_a_traversal_finds_what_brute_force_does(device, traversal, seed):
     check_motion(eager_store(device), traversal, ARRANGEMENTS[arrangement], count, rng, motions)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("traversal", USUAL)
 @pytest.mark.parametrize("width", EACH_WIDTH)

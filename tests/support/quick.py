@@ -18,9 +18,12 @@ def chosen(items):
     on_host = {_test(item) for item in items if not _gpu(item)}
     kept, own = set(), defaultdict(list)
     for item in items:
-        if _test(item) not in on_host or item.get_closest_marker("sampled"):
-            own[_test(item), _gpu(item)].append(item)
-        elif not _gpu(item) or _lot(item) % _ONE_REPEAT_IN == 0:
+        if _gpu(item) and _test(item) in on_host:
+            if _lot(item) % _ONE_REPEAT_IN == 0:
+                kept.add(item)
+        elif _gpu(item) or item.get_closest_marker("sampled"):
+            own[_test(item), _gpu(item) or parameters(item).get("device")].append(item)
+        else:
             kept.add(item)
     for cases in own.values():
         kept.update(_first(sorted(cases, key=_lot), _ONE_OWN_IN))

@@ -109,6 +109,7 @@ def test_factors_rebuild_awkward_matrices(compute, n, scalar):
     check_all(a, compute(factor, types(n, scalar), (Mat[n, n, scalar], a)))
 
 
+@pytest.mark.sampled
 @pytest.mark.devices(*COMPILED)
 @pytest.mark.parametrize(("n", "scalar"), SIZES)
 def test_thousands_of_awkward_matrices(compute, n, scalar):

@@ -70,6 +70,7 @@ def test_kernels_draw_what_the_host_does(store, kind, seed):
         np.testing.assert_allclose(found, np.array(expected, float), 0, tolerance)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("scalar", [Float32, Float64])
 @pytest.mark.devices(*COMPILED)
 def test_numbers_are_well_spread_and_independent(scalar, device):
