@@ -7,8 +7,7 @@ import pytest
 from support import webs
 from support.devices import GPUS, eager_store
 from support.seeds import seeds
-from support.web_model import ModelError, assert_same, fill, rewire
-from support.webs import Arcs, Links, Nodes
+from support.webs import Arcs, Links, ModelError, Nodes, assert_same
 
 from relalg import DataError, Store, proofs, row_id
 from relalg.edits import keeper, operation
@@ -44,7 +43,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:squash could be neither")
 class Walk:
     def __init__(self, store, seed, count):
         self.store, self.rng = store, np.random.default_rng(seed)
-        self.model = fill(store, self.rng, count)
+        self.model = webs.fill(store, self.rng, count)
         self.edits, self.held = 0, {}
         self.hold()
 
@@ -166,7 +165,7 @@ class Walk:
         self.after_change()
 
     def rewire(self):
-        rewire(self.store, self.model, self.rng, 0.2)
+        webs.rewire(self.store, self.model, self.rng, 0.2)
         self.after_change()
 
     def stretch(self, size):
