@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, NoReturn, Self, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    NoReturn,
+    Self,
+    SupportsIndex,
+    TypeVar,
+    overload,
+)
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,7 +117,7 @@ class Set(Generic[_R_co]):
         ids = range(len(self)) if self._ids is None else self._ids
         return map(operator.itemgetter(0), spaces.members(self._context, [self._space], [ids]))
 
-    def __getitem__(self, i: int) -> _R_co:
+    def __getitem__(self, i: SupportsIndex) -> _R_co:
         on_host("taking a row from a set")
         try:
             position = operator.index(i)

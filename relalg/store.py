@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from os import PathLike
-from typing import Any, Literal, NoReturn, TypeVar, overload
+from typing import Any, Literal, NoReturn, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -95,7 +95,7 @@ class Store:
 
         return store_html(self)
 
-    def add(self, relation: type[_R], size: int | tuple[int, ...] = 0) -> Set[_R]:
+    def add(self, relation: type[_R], size: SupportsIndex | Sequence[SupportsIndex] = 0) -> Set[_R]:
         """Make a relation's table, with `size` rows or a grid's shape. Return all its rows."""
         table = table_of(relation)
         _check_schema(table)

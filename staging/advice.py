@@ -8,7 +8,7 @@ import traceback
 from relalg.staging.capture.state import explain
 from relalg.staging.errors import EffectError, RelalgError, SchemaError, StagingError
 from relalg.staging.source import positions
-from relalg.staging.symbols import RowBase, advice_on, describe
+from relalg.staging.symbols import RowBase, Symbol, advice_on, describe
 from relalg.staging.trace import Trace
 
 
@@ -38,7 +38,7 @@ def _message(trace: Trace, error: Exception) -> str:
     if isinstance(error, AttributeError) and error.name is not None:
         if isinstance(error.obj, RowBase) and not hasattr(type(error.obj), error.name):
             return no_field(error.obj, error.name)
-        if advice := advice_on(error.obj):
+        if (advice := advice_on(error.obj)) or isinstance(error.obj, Symbol):
             return f"{describe(error.obj)} has no .{error.name}{advice}"
     message = explain(trace, error) or f"{type(error).__name__}: {error}{_shadowed(error)}"
     if trace.barrier() and not isinstance(error, NameError | TypeError | AttributeError):

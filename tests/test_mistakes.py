@@ -115,6 +115,11 @@ def method_of_a_vector(p):
     p.age = p.pos.norm()
 
 
+@REFUSED.saying(r"int has no \.value")
+def member_of_a_chosen_constant(p):
+    p.age = (1 if p.age > 0 else 2).value
+
+
 @REFUSED.saying("there is no Vec2f @ Vec2f. .* dot")
 def product_of_vectors(p):
     p.age = p.pos @ p.pos
@@ -196,6 +201,15 @@ def test_numpy_clips_and_chooses_scalars(device):
     limit(people)
     expected = [np.clip(ages, 0, 1), np.where(ages > 0, ages, 7)]
     np.testing.assert_array_equal(store[People.pos].T, expected)
+
+
+def test_numpy_knows_scalars(store):
+    @kernel
+    def square(p, by: float):
+        p.age = np.square(p.age) * by if np.isscalar(by) and np.isscalar(p.age) else 0
+
+    square(store.all(People), 2)
+    assert store[People.age].tolist() == [2, 0.5, 32]
 
 
 def test_a_flag_is_set_as_the_error_advises(store):

@@ -43,7 +43,12 @@ class Mat(Tensor, Generic[_N, _M, _S]):
     __slots__ = ()
 
     def __init__(
-        self, *rows: Vec[_M, _S] | Sequence[_S | float] | NDArray[Any] | _S | float
+        self,
+        *rows: Vec[_M, _S]
+        | Sequence[_S | float | Sequence[_S | float]]
+        | NDArray[Any]
+        | _S
+        | float,
     ) -> None:
         given: Sequence[Any] = rows
         if len(given) == 1 and _is_nested(given[0]):

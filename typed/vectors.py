@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from relalg.staging import indexing
 from relalg.staging.errors import StagingError
@@ -32,7 +33,13 @@ class Vec(Tensor, Generic[_N, _S]):
 
     __slots__ = ()
 
-    def __init__(self, *parts: _S | Integer | float) -> None:
+    @overload
+    def __init__(self, *parts: _S | Integer | float) -> None: ...
+    @overload
+    def __init__(
+        self, parts: Sequence[_S | Integer | float] | NDArray[Any] | Vec[_N, _S] | Vec[_N, _I], /
+    ) -> None: ...
+    def __init__(self, *parts: Any) -> None:
         given: Sequence[Any] = parts
         if len(given) == 1 and isinstance(given[0], Vec | list | tuple | np.ndarray):
             given = given if is_scalar(given[0]) else list(given[0])

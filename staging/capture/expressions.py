@@ -93,6 +93,8 @@ class Expressions(ast.NodeTransformer):
                 arms = (stopped, rest) if isinstance(op, ast.Or) else (rest, stopped)
             case ast.IfExp(test, body, orelse):
                 arms = body, orelse
+            case ast.Compare(ops=[_, _, *_]):
+                return self._chain("chained_test", node)
             case _:
                 return None
         return invoke(FRAME, "decide", names, self.test(test), *(thunk(self.test(a)) for a in arms))
@@ -130,12 +132,16 @@ class Expressions(ast.NodeTransformer):
         return invoke(RUNTIME, "binary", name, self(node.left), self(node.right))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        if node.ops[1:]:
+            return self._chain("chain", node)
+        name = ast.Constant(type(node.ops[0]).__name__)
+        return invoke(RUNTIME, "compare", name, self(node.left), self(node.comparators[0]))
+
+    def _chain(self, function: str, node: ast.Compare) -> ast.expr:
         names = self._assigned(node.comparators)
-        ops = [ast.Constant(type(op).__name__) for op in node.ops]
-        if len(ops) == 1:
-            return invoke(RUNTIME, "compare", ops[0], self(node.left), self(node.comparators[0]))
+        ops = sequence(ast.Constant(type(op).__name__) for op in node.ops)
         rest = (thunk(self(value)) for value in node.comparators)
-        return invoke(RUNTIME, "chain", load(FRAME), names, sequence(ops), self(node.left), *rest)
+        return invoke(RUNTIME, function, load(FRAME), names, ops, self(node.left), *rest)
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         if node.target.id not in self._tracked:

@@ -85,6 +85,8 @@ def _install() -> None:
         _extend(getattr(np, name), function, 1 if name == "abs" else 2)
     _extend(np.clip, _clip, 3)
     _extend(np.where, choose, 3)
+    _extend(np.isscalar, lambda _: True, 1)
+    _extend(np.square, lambda x: x * x, 1)
     _extend(math.log, _log, 1, 2)
     _extend(math.hypot, lambda *xs: functools.reduce(functools.partial(apply, "hypot"), xs), 2, 3)
     _extend(math.fabs, functools.partial(apply, "abs"), 1)

@@ -197,6 +197,17 @@ def chain(frame: Frame, names: Names, ops: Names, left: Any, *rest: Thunk) -> An
     )
 
 
+def chained_test(frame: Frame, names: Names, ops: Names, left: Any, *rest: Thunk) -> Any:
+    """A `chain` of which only the truth matters, and which assigns `names`."""
+    right = rest[0]()
+    test = truth(compare(ops[0], left, right))
+    if len(ops) == 1:
+        return test
+    return frame.decide(
+        names, test, lambda: chained_test(frame, names, ops[1:], right, *rest[1:]), lambda: False
+    )
+
+
 def subject(value: Any, by_identity: bool) -> Any:
     """The subject of a `match` that takes it apart, whose patterns Python tests by itself."""
     pending, seen = [value], set()

@@ -12,6 +12,7 @@ from relalg.staging.capture.loops import Loop
 from relalg.staging.capture.operators import (
     binary,
     chain,
+    chained_test,
     compare,
     inplace,
     subject,
@@ -26,9 +27,9 @@ from relalg.staging.capture.verdicts import opposite
 from relalg.staging.trace import current
 
 __all__ = [
-    "Frame", "Loop", "Place", "Region", "attribute", "binary", "callee", "chain", "changing",
-    "compare", "concatenate", "dict", "formatted", "inplace", "item", "list", "listed", "made",
-    "negate", "once", "opposite", "set", "slice", "subject", "truth", "unary", "unpacked",
+    "Frame", "Loop", "Place", "Region", "attribute", "binary", "callee", "chain", "chained_test",
+    "changing", "compare", "concatenate", "dict", "formatted", "inplace", "item", "list", "listed",
+    "made", "negate", "once", "opposite", "set", "slice", "subject", "truth", "unary", "unpacked",
 ]  # fmt: skip
 
 _T = TypeVar("_T")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Generic, Literal, TypeVar, assert_type
 
+import numpy as np
 from programs.springs import Edges, Tets, Vertices, energy
 from programs.tracers import Cells
 
@@ -85,6 +86,13 @@ def maths(v: Row[Vertices], m: Mat3f, x: Float32, i: Int32) -> None:
     _ = ra.length(Vec3i(1))  # E
     _ = x + Float64(1)  # E
     _ = m * m  # E
+    assert_type(Vec3f([1, 2, x]), Vec3f)
+    assert_type(Vec3f(np.ones(3)), Vec3f)
+    assert_type(Vec3f(Vec3i(1)), Vec3f)
+    assert_type(Mat3f([[1, 0, 0], [0, x, 0], [0, 0, 0.5]]), Mat3f)
+    assert_type(round(x), int)
+    _ = Vec3f(Vec3d(1))  # E
+    _ = Vec3f(Vec2i(1))  # E
 
 
 def host(store: Store) -> None:
@@ -102,6 +110,8 @@ def host(store: Store) -> None:
     store[Vertices.pos] = [Vec3f(1), Vec3f(2)]
     store[Probes.nearest] = [store.all(Vertices)[0], None]
     store[Probes.nearest] = None
+    assert_type(store.add(Vertices, np.int64(3))[np.argmax(store[Edges.rest])], Vertices)
+    store.add(Vertices, 1e3)  # E
     store[Vertices.pos] = store.all(Vertices)  # E
 
 

@@ -56,6 +56,11 @@ def in_an_expression(x, n):
 
 
 @AGREE
+def in_a_chain_of_comparisons(x, n):
+    return a + b + c if 0 < (a := x + 1) < (b := x * n) < (c := x + 9) else a
+
+
+@AGREE
 def in_a_comprehension(x, n):
     return sum(b for k in range(n) if k % 2 and (b := x * k) > 1)
 
