@@ -47,6 +47,8 @@ class Set(Generic[_R_co]):
     keeps to its own rows through edits, and refuses use once one of them has gone.
     """
 
+    # With no dict, `vertices.mass = 1` fails, where it would be a lost write.
+    __slots__ = ("__weakref__", "_context", "_plans", "_space", "_taken")
     _context: Context
     _space: Space
     _taken: Snapshot | None

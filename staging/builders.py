@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from relalg.staging import forms, ir
@@ -21,6 +21,21 @@ from relalg.staging.types import Scalar
 
 class Restage(BaseException):
     """The hints have grown: stage the function again. No `except Exception` may stop this."""
+
+
+class Block(AbstractContextManager[Any, Any]):
+    """A builder as users get it. One that is never entered would guard nothing, in silence."""
+
+    def __init__(self, name: str, manager: AbstractContextManager[Any, Any]) -> None:
+        self._manager, self._unentered = manager, current().unentered
+        self._unentered[self] = name, here()
+
+    def __enter__(self) -> Any:
+        self._unentered.pop(self, None)
+        return self._manager.__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._manager.__exit__(*error)
 
 
 class Variable:

@@ -112,6 +112,8 @@ def _record(
             + defined_at(function).quote()
         )
     trace.objects.check_kept(is_symbolic, trace.guards.values)
+    for builder, position in trace.unentered.values():
+        raise StagingError(f"{builder}() does nothing outside a `with`\n{position.quote()}")
     if len(trace.drafts) != 1:
         raise StagingError("a builder's block was entered and never left")
     # A proof takes a sum in an operation's guard to equal the same sum in an invariant.

@@ -91,6 +91,7 @@ class Trace:
         self.handlers = 0  # how many open statements may catch an exception
         self.assigning = 0  # when the open assignment to a component began
         self.last_when: Any = None
+        self.unentered: dict[object, tuple[str, Position]] = {}  # builders that await a `with`
         self.consumer: Any = None  # the loop that is about to start a generator
         self.size = self._calls = 0
         self.role = "kernel"  # what is being staged, for the functions that belong to one kind

@@ -17,6 +17,7 @@ from relalg import (
     Field,
     Float32,
     Global,
+    Graph,
     Grid2,
     Query,
     Relation,
@@ -25,10 +26,12 @@ from relalg import (
     SchemaError,
     StagingError,
     Store,
+    Var,
     Vec2f,
     Vec3,
     kernel,
     row_id,
+    when,
 )
 
 REFUSED = Cases()
@@ -53,7 +56,8 @@ class Settings:
     seen: list = dataclasses.field(default_factory=list)
 
 
-total, changed = Global(Float32), Global(Bool)
+total = Global(Float32)
+changed = Global(Bool)
 SUM, FOUND, SETTINGS, ARRAY = 0.0, [], Settings(), np.zeros(3)
 
 
@@ -88,6 +92,38 @@ def global_as_a_variable(p):
 @REFUSED.saying(r"People\.age is the whole field\. One row's value is row\.age")
 def field_as_a_number(p):
     p.age = People.age + p.age
+
+
+@REFUSED.saying("no number or truth value. For that of changed, use its `value`")
+def global_as_a_test(p):
+    if changed:
+        p.age = 0
+
+
+@REFUSED.saying("Global cannot be compared with int.* `value`")
+def global_in_a_comparison(p):
+    p.age = 1 if total == 0 else 2
+
+
+@REFUSED.saying("Field cannot be compared with int.* the whole field")
+def field_in_a_comparison(p):
+    p.age = 1 if People.age != 0 else 2
+
+
+@REFUSED.saying("Rows cannot be compared with list of 0")
+def query_in_a_comparison(p):
+    p.age = 1 if p.calls == [] else 2
+
+
+@REFUSED.saying("a Var is neither true nor false")
+def variable_as_a_test(p):
+    p.age = 1 if Var(False) else 2
+
+
+@REFUSED.saying(r"when\(\) does nothing outside a `with`\n.*if when")
+def builder_as_a_test(p):
+    if when(p.age > 100):
+        p.age = 0
 
 
 @REFUSED.saying("Rows cannot be indexed. Loop over")
@@ -293,6 +329,20 @@ def test_mistakes_on_the_host(store):
         store[People.age, 0] = 1
     with pytest.raises(DataError, match="pass a function of the row"):
         store.all(People).where(People.age == 1)
+
+
+def test_a_global_is_not_taken_for_its_value_on_the_host(store):
+    for attempt in (lambda: bool(changed), lambda: total == 0, lambda: 0.5 != total):  # noqa: SIM300
+        with pytest.raises(StagingError, match=r"(changed|total), use store\["):
+            attempt()
+    assert total in [None, changed, total]
+    with pytest.raises(StagingError, match="use its `value`"), Graph(store).when(lambda: changed):
+        pass
+
+
+def test_a_write_to_a_set_is_not_lost(store):
+    with pytest.raises(AttributeError, match="age"):
+        store.all(People).age = 1
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])

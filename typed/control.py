@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 from relalg.staging import builders, indexing
 from relalg.staging.errors import StagingError
@@ -34,6 +34,14 @@ class Var(Generic[_T]):
     def value(self, value: _T) -> None:
         self._variable.set(value)
 
+    def __advice__(self) -> str:
+        return "Use its `value`"
+
+    if not TYPE_CHECKING:
+
+        def __bool__(self):
+            raise StagingError("a Var is neither true nor false. Use its `value`")
+
 
 @overload
 def select(test: Bool, a: _F, b: float) -> _F: ...
@@ -55,19 +63,19 @@ def is_none(key: Relation | None) -> Bool:
 
 def when(test: Bool) -> AbstractContextManager[None, bool]:
     """A block that runs on the rows where `test` holds."""
-    return builders.when(test)  # type: ignore[return-value]
+    return builders.Block("when", builders.when(test))
 
 
 def otherwise() -> AbstractContextManager[None, bool]:
     """A block that runs on the rows which the `when` just before it left out."""
-    return builders.otherwise()  # type: ignore[return-value]
+    return builders.Block("otherwise", builders.otherwise())
 
 
 def loop_while(test: Callable[[], Bool]) -> AbstractContextManager[None]:
     """A block that repeats as long as `test()` holds."""
-    return builders.loop_while(test)
+    return builders.Block("loop_while", builders.loop_while(test))
 
 
 def for_each(rows: Rows[_R]) -> AbstractContextManager[_R]:
     """A block that runs for each row of a query."""
-    return builders.for_each(rows)
+    return builders.Block("for_each", builders.for_each(rows))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from relalg.staging.errors import SchemaError, StagingError
+from relalg.staging.promotion import operand
 from relalg.staging.trace import active
 from relalg.staging.types import Register
 from relalg.typed import kinds, slots
@@ -42,6 +43,15 @@ class Global(Generic[_T]):
     if TYPE_CHECKING:
         value: Slot[_T]
     else:
+        __hash__ = object.__hash__
+
+        def __bool__(self):
+            raise _no_number(self._register)
+
+        def __eq__(self, other):
+            if operand(other) is not None:
+                raise _no_number(self._register)
+            return NotImplemented
 
         @property
         def value(self):
@@ -50,6 +60,11 @@ class Global(Generic[_T]):
         @value.setter
         def value(self, value):
             slots.store_global(_in_kernel(self._register), self._kind, value)
+
+
+def _no_number(register: Register) -> StagingError:
+    use = "its `value`" if active.trace else "store[...]"
+    return StagingError(f"a Global is no number or truth value. For that of {register}, use {use}")
 
 
 def _in_kernel(register: Register) -> Register:

@@ -21,6 +21,10 @@ _C = TypeVar("_C", bound=Relation, covariant=True)
 class Domain(ABC):
     """Tables of one store that make up a shape. A subclass says how they look as a mesh."""
 
+    def __repr__(self) -> str:
+        sets = [f"{name} {rows!r}" for name, rows in vars(self).items() if isinstance(rows, Set)]
+        return f"<{type(self).__name__}: {', '.join(x for x in sets if x[0] != '_')}>"
+
     @abstractmethod
     def data(self) -> io.MeshData:
         """The points and cells as they are now, with their numeric fields."""

@@ -96,7 +96,10 @@ def _target(path: str | PathLike[str], mesh: object) -> Path:
             f"Give a name that ends in one of {', '.join(suffixes)}."
         )
     if not isinstance(mesh, MeshData):
-        raise DataError(f"{file}: cannot write a {type(mesh).__name__}. Give a MeshData.")
+        raise DataError(
+            f"{file}: cannot write a {type(mesh).__name__}. Give a MeshData, such as a domain's "
+            "data()."
+        )
     if mesh.comm is not None and file.suffix.lower() != _pieces.SUFFIX:
         raise DataError(
             f"{file}: this MeshData has `comm`, so it is only one rank's piece. "

@@ -1,6 +1,7 @@
 """A time series for ParaView: a .pvd index and one .vtu file a frame."""
 
 import math
+import reprlib
 from os import PathLike
 
 from relalg.io._atomic import replacing
@@ -46,7 +47,8 @@ class TimeSeries:
         try:
             time = float(time)
         except (TypeError, ValueError, OverflowError):
-            raise DataError(f"{self._path}: the time must be a number, not {time!r}.") from None
+            given = reprlib.repr(time)
+            raise DataError(f"{self._path}: the time must be a number, not {given}.") from None
         if not math.isfinite(time):
             raise DataError(f"{self._path}: the time must be finite, not {time}.")
         if self._frames and time <= (last := self._frames[-1][0]):

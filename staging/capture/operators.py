@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Iterator
 from types import GeneratorType, ModuleType
@@ -119,11 +120,19 @@ def compare(name: str, left: Any, right: Any) -> Any:
         test = binary(name, len(left), len(right))
         for a, b in reversed(list(zip(left, right, strict=False))):
             test = choose(compare("Eq", a, b), test, truth(compare(name, a, b)))
+    elif name in ("Eq", "NotEq") and (advice := _mistaken(left, right)):
+        raise StagingError(f"{describe(left)} cannot be compared with {describe(right)}{advice}")
     elif name == "NotEq" and special(left, "__eq__") and not special(left, "__ne__"):
         test = truth(binary("Eq", left, right))
     else:
         return binary(name, left, right)
     return negate(test) if name in ("IsNot", "NotIn", "NotEq") else test
+
+
+def _mistaken(*pair: object) -> str:
+    """Advice, if `==` would find a field, a query or the like unequal to any value at all."""
+    others = [x for x in pair if not isinstance(x, Symbol | Composite | numbers.Number | list)]
+    return advice_on(*others) if len(others) == 1 and key_of(others[0]) is None else ""
 
 
 def _are_sequences(a: object, b: object) -> bool:

@@ -187,3 +187,14 @@ def test_parts_of_different_grids_are_refused(device):
         g.corners(g.vertices[0])
     with pytest.raises(StagingError, match="not this grid's"):
         g.cells.where(lambda cell: g.sample(other[0].q, cell.center) > 0)
+
+
+def test_a_domain_shows_its_sets():
+    class Cells(grid.Cells2): ...
+
+    class Vertices(grid.Vertices2): ...
+
+    class Duals(grid.Duals2): ...
+
+    shown = repr(grid.Grid(Store("python"), (Cells, Vertices, Duals), (2, 3)))
+    assert shown.startswith("<Grid: cells <6 rows of Cells>, vertices <12 rows of Vertices>")
