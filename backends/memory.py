@@ -26,6 +26,7 @@ from relalg.staging.types import Column, Inverse, Register, Table
 
 BLOCK = 16
 LEAD = 256  # readable bytes before a buffer, so that a record of row -1 may be loaded
+_TRAIL = 256  # and after it, for the other lanes of a vector that starts at its last item
 _ALIGNMENT = 64
 _PAGE = 4096
 _MAPPED = 1 << 19  # bytes
@@ -85,7 +86,7 @@ class Buffer:
     def allocate(self, size: int) -> None:
         """Move to `size` zero bytes. A vector load may run over the end, into spare ones."""
         period = _PAGE if size > 16 * _PAGE else _ALIGNMENT
-        raw = zeros(LEAD + size + period + _ALIGNMENT, np.uint8)
+        raw = zeros(LEAD + size + period + _TRAIL, np.uint8)
         address = raw.ctypes.data  # Ctrl-C may come in any call, so none follows the first change
         start = LEAD + (next(_staggers) - address) % period
         self._bytes = self._room = raw[start : start + size]

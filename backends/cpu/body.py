@@ -102,6 +102,14 @@ class Body:
     def _rows(self, key: ir.Value) -> Positions:
         return self._runs.get(key) or Positions(self._get(key))
 
+    def _within_reach(self, key: ir.Value) -> Positions:
+        """With no lane on, items that are far ahead may be past their array's spare bytes."""
+        fn, rows = self._fn, self._rows(key)
+        match key:
+            case ir.Op(args=(_, ir.Const(value=step))) if rows.start is not None and step > BLOCK:
+                return Positions(rows.vector, fn.select(fn.any(self._mask), rows.start, 0))
+        return rows
+
     def _block(self, block: ir.Block) -> None:
         with contextlib.ExitStack() as stack:
             for i, node in enumerate(block):
@@ -165,7 +173,7 @@ class Body:
                 return fn.load(element(kind).times(lanes.width), self._place(node.variable))
             case ir.Load():
                 slot = lanes.arguments.slot(node.column, node.slot)
-                rows = self._rows(node.args[0])
+                rows = self._within_reach(node.args[0])
                 value = lanes.memory.load(slot, rows, self._mask)
                 if isinstance(node.type, Table):
                     self._runs[node] = Positions(value, home=lanes.memory.side_by_side(slot, rows))

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { LEAD = 256, ALIGNMENT = 64, PAGE = 4096, LARGE = 1 << 19 };
+enum { LEAD = 256, TRAIL = 256, ALIGNMENT = 64, PAGE = 4096, LARGE = 1 << 19 };
 
 static _Thread_local char message[1024];
 
@@ -28,7 +28,7 @@ int no_memory(void) { return fail(DEVICE_ERROR, "there is no more memory"); }
 int allocate(memory *m, int64_t size) {
     static atomic_uint turn;
     uintptr_t period = size > 16 * PAGE ? PAGE : ALIGNMENT;
-    char *raw = calloc(LEAD + size + period + ALIGNMENT, 1);
+    char *raw = calloc(LEAD + size + period + TRAIL, 1);
     if (!raw) return no_memory();
     /* Large arrays that start at the same place in a page make loads wait for unrelated stores. */
     uintptr_t stagger = (uintptr_t)atomic_fetch_add(&turn, 1) * 21 * ALIGNMENT;
