@@ -79,19 +79,27 @@ def _reach(task: Task) -> int | None:
     return reach
 
 
-def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) -> Tiling | None:
-    """`always` tiles wherever it is possible, whether it pays or not."""
+def thinnest(body: Commands) -> int | None:
+    """The lines that a chunk must have; None unless these are plain sweeps of one grid."""
     tasks = [command.task for command in body if isinstance(command, Run)]
     if not tasks or not all(isinstance(command, Run | Exchange) for command in body):
         return None
     reaches = [reach for task in tasks if (reach := _reach(task)) is not None]
-    table = tasks[0].program.table
-    if len(reaches) < len(tasks) or any(task.program.table is not table for task in tasks):
+    if len(reaches) < len(tasks) or len({task.program.table for task in tasks}) > 1:
         return None
+    return max(*reaches, 1)
+
+
+def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) -> Tiling | None:
+    """`always` tiles wherever it is possible, whether it pays or not."""
+    if (least := thinnest(body)) is None:
+        return None
+    tasks = [command.task for command in body if isinstance(command, Run)]
+    table = tasks[0].program.table
     lines, footprint = data.rows(table).shape[0], _footprint(tasks, data)
     if not len(tasks[0].rows.blocks) or (footprint <= threads * _NEAR_CACHE and not always):
         return None
-    thickness = max(*reaches, 1, 0 if always else _CHUNK_BYTES * lines // footprint)
+    thickness = max(least, 0 if always else _CHUNK_BYTES * lines // footprint)
     chunks = max(lines // thickness, 1)
     depth = _NEAR_CACHE * chunks // footprint
     if depth < 4 and footprint > 4 * _FAR_CACHE:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 import shlex
@@ -101,10 +102,23 @@ def build(name: str, sources: Sources, target: Target, folder: Path) -> Path:
 
 
 def _link(work: Path, objects: list[str], output: str) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    sources = ["module.c", *sorted(map(str, _RUNTIME.glob("*.c")))]
-    flags = ["-std=gnu11", "-O2", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden"]
-    command = [*compiler, *flags, f"-I{_RUNTIME}", *sources, *objects, "-lm", "-o", output]
+    compiler = tuple(shlex.split(os.environ.get("CC") or "cc"))
+    runtime = _compiled_runtime(compiler)
+    for name, code in runtime.items():
+        (work / name).write_bytes(code)
+    _compile(compiler, work, "-shared", "module.c", *runtime, *objects, "-lm", "-o", output)
+
+
+@functools.cache
+def _compiled_runtime(compiler: tuple[str, ...]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix="relalg-export-") as work:
+        _compile(compiler, Path(work), "-c", *map(str, _RUNTIME.glob("*.c")))
+        return {path.name: path.read_bytes() for path in sorted(Path(work).glob("*.o"))}
+
+
+def _compile(compiler: Sequence[str], work: Path, *arguments: str) -> None:
+    flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden", f"-I{_RUNTIME}"]
+    command = [*compiler, *flags, *arguments]
     try:
         done = subprocess.run(command, cwd=work, capture_output=True, text=True, check=False)
     except OSError as error:

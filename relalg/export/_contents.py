@@ -191,6 +191,11 @@ class Contents:
     def target_of(self, declared: Table) -> int:
         return self.tables.get(self.storage.resolve(declared), NONE)
 
+    def key_target(self, column: Column, slot: int) -> int:
+        declared = column.slots[slot]
+        assert isinstance(declared, Table)
+        return self.target_of(declared)
+
     def changing_keys(self) -> set[Column]:
         """Without those that only edits change, after which every task is bound anew."""
         changed = {column for effects in self._launched() for column in effects.changed}

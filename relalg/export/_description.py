@@ -9,6 +9,7 @@ import numpy as np
 
 from relalg.backends import commands
 from relalg.backends.commands import Commands
+from relalg.backends.cpu import tiling
 from relalg.backends.device import word_struct
 from relalg.backends.memory import Buffer
 from relalg.export import _joins
@@ -21,7 +22,7 @@ from relalg.export._tasks import Tasks
 from relalg.staging import ir
 from relalg.staging.types import Column, Register, Table
 from relalg.staging.unit import UNIT
-from relalg.storage.locality import LARGE, keys_used
+from relalg.storage.locality import LARGE
 from relalg.typed import arrays, kinds
 
 
@@ -46,7 +47,7 @@ class Description:
             "sets": ("set_info", (record(literal(n), c.tables[t]) for n, t in c.sets.values())),
             "inverses": ("link_info", (self._link(x.keys) for x in c.inverses)),
             "slicings": ("link_info", (self._link(x.keys) for x in tasks.slicings)),
-            "links": ("link_info", map(self._link, self._links())),
+            "links": ("link_info", map(self._link, tasks.links.values())),
             "tasks": ("task_info", tasks.records),
             "entries": ("entry_info", entries),
             "joins": ("join_info", joins),
@@ -64,7 +65,14 @@ class Description:
         axes = 0 if table is UNIT else len(table.periodic) or 1
         views = list(self._c.edits.views) if self._c.edits else []
         view, is_output = views.index(table) if table in views else NONE, table in self._c.outputs
-        return record(literal(table.name), axes, bool(table.periodic), is_output, view)
+        return record(
+            literal(table.name),
+            axes,
+            bool(table.periodic),
+            any(table.periodic[:1]),
+            is_output,
+            view,
+        )
 
     def _slot(self, buffer: int, offset: int, leaf: Any, host_offset: int) -> str:
         dtype, is_key = arrays.dtype_of(leaf), isinstance(leaf, kinds.KeyKind)
@@ -94,25 +102,10 @@ class Description:
             listed("uint64_t", map(as_word, register.initial)), listed("slot_info", slots)
         )
 
-    def _target(self, column: Column, slot: int) -> int:
-        declared = column.slots[slot]
-        assert isinstance(declared, Table)
-        return self._c.target_of(declared)
-
     def _link(self, keys: Iterable[tuple[Column, int]]) -> str:
         (column, slot), *_ = keys = list(keys)
         held = listed("key_info", (record(self._c.fields[c], i) for c, i in keys))
-        return record(self._c.tables[column.table], self._target(column, slot), held)
-
-    def _links(self) -> list[list[tuple[Column, int]]]:
-        """The steady keys that tasks go through, by their two tables."""
-        found: dict[tuple[Table, int], dict[tuple[Column, int], None]] = {}
-        for column, slot in (key for task in self._c.tasks for key in keys_used(task.effects)):
-            if column not in self.tasks.changing and self._target(column, slot) >= 0:
-                found.setdefault((column.table, self._target(column, slot)), {})[column, slot] = (
-                    None
-                )
-        return [list(keys) for keys in found.values()]
+        return record(self._c.tables[column.table], self._c.key_target(column, slot), held)
 
     def _entry(self, entry: Entry, found: Commands) -> str:
         rows = [
@@ -151,9 +144,21 @@ class Description:
         """A field that is swapped has its buffers to itself."""
         return next(c for c in self._c.fields if any(x is buffer for x, _ in self._c.places(c)))
 
+    def _thinnest(self, body: Commands) -> int:
+        """Keys that are swapped must be checked anew, which no tile waits for."""
+        swaps = (
+            x
+            for command in body
+            if isinstance(command, commands.Exchange)
+            for x in command.pairs[0]
+        )
+        if any(isinstance(kind, Table) for x in swaps for kind in self._owner(x).slots):
+            return 0
+        return tiling.thinnest(body) or 0
+
     def _block(self, command: commands.Repeat | commands.When | commands.While, *sizes: int) -> str:
         if isinstance(command, commands.Repeat):
-            return record("REPEAT", 0, 0, *sizes, f"{command.times}u")
+            return record("REPEAT", self._thinnest(command.body), 0, *sizes, f"{command.times}u")
         flag = self._c.globals[command.flag]
         if isinstance(command, commands.When):
             return record("WHEN", flag, 0, *sizes)

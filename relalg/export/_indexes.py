@@ -16,11 +16,10 @@ from relalg.joins.trees import Volumes
 
 
 def side_of(c: Contents, tasks: Tasks, space: Workspace, members: Members, role: int) -> Side:
-    """The runtime may renumber any table."""
     table, subset = members.rows.table, c.set_of(members.subset)
     tasks.supply(space, sides.POSITIONS[role], "W_POSITIONS", c.tables[table])
     tasks.supply(space, sides.MEMBERS[role], "W_MEMBERS", subset)
-    return Side(table, role, subset != NONE, is_moved=True)
+    return Side(table, role, subset != NONE, tasks.is_moved(table))
 
 
 def side_record(c: Contents, members: Members) -> str:

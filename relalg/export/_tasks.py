@@ -27,6 +27,7 @@ from relalg.staging.stencils import Affine, Follow, Path
 from relalg.staging.text import RowNumber
 from relalg.staging.types import Column, Inverse, Register, Table, stored_as
 from relalg.staging.unit import ITEMS, TASKS
+from relalg.storage.locality import keys_used
 
 _LETTERS = {"l": "q", "L": "Q"}  # NumPy's for 64 bits depend on the system
 
@@ -46,9 +47,25 @@ class Tasks:
             for slicing in self._storage.slicings.values()
             if any(slicing.inverse in task.effects.own_inverses for task in contents.tasks)
         ]
+        self.links = self._links()
         self._tallies: dict[Buffer, Register] = {}
         self._supplied: dict[Buffer, str] = {}
         self.kernels = {task: self._kernel(task, each) for task, each in contents.tasks.items()}
+
+    def _links(self) -> dict[tuple[int, int], dict[tuple[Column, int], None]]:
+        """The steady keys that kernels go through, by their two tables."""
+        c, found = self._c, dict[tuple[int, int], dict[tuple[Column, int], None]]()
+        for column, slot in (key for task in c.tasks for key in keys_used(task.effects)):
+            if column not in self.changing and (target := c.key_target(column, slot)) != NONE:
+                found.setdefault((c.tables[column.table], target), {})[column, slot] = None
+        return found
+
+    def is_moved(self, table: Table) -> bool:
+        """Whether its rows' positions may differ from their ids."""
+        c, sliced = self._c, (inverse.keys[0] for inverse in self.slicings)
+        ends = [*self.links, *((c.tables[key[0].table], c.key_target(*key)) for key in sliced)]
+        is_edited = c.edits is not None and table in c.edits.resized
+        return bool(table.periodic) or is_edited or any(c.tables[table] in pair for pair in ends)
 
     def _add(
         self, program: ir.Program, lowered: Lowered, data: Data, sums: list[str], **members: object

@@ -13,6 +13,7 @@ from support.layouts import STRATEGIES, pin
 from support.scatters import Mesh
 from support.seeds import seeds
 from support.steps import Launch, Load
+from support.sweeps import Sweeps
 from support.worlds import World
 
 from relalg import Graph, Store, export
@@ -102,3 +103,22 @@ def test_graphs_of_scatters_on_a_mesh_of_another_size(seed, tmp_path):
             plans.run(plan, oracle)
             assert_equal(store, oracle, m, mesh.members, f"on {threads} threads")
             assert store["dial"] == oracle[plans.dial]
+
+
+@pytest.mark.parametrize("seed", seeds(5))
+def test_sweeps_tiled_in_time(seed, tmp_path):
+    rng, threads = random.Random(seed), 1 + seed % 5
+    sweeps, example = Sweeps(rng, tmp_path / f"sweeps_{seed}.py", threads), cpu_store()
+    example.add(sweeps.grid, (3,) * len(sweeps.shape))
+    pin(rng, example, {sweeps.grid: sweeps.fields}, seed)
+    graph, times = Graph(example), rng.choice([3, 5, 7, 12, 31])
+    with graph.repeat(times):
+        graph.call(sweeps.turn, example)
+    module = export.Module("sweeps", example)
+    module.graph("go", graph)
+    store = export.load(module.write(tmp_path)).store({"Cells": sweeps.shape}, threads=threads)
+    names, arrays = [f"Cells.{name}" for name in "uvw"], [load.data for load in sweeps.loads()]
+    for name, array in zip(names, arrays, strict=True):
+        store[name] = array
+    store.run("go"), store.run("go")
+    np.testing.assert_array_equal([store[x] for x in names], sweeps.expected(arrays, 2 * times))

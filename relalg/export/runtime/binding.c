@@ -10,9 +10,6 @@ enum { HANDS = 16, ALL_COPIES = 1 << 23 };
 enum { BASE, FIRST, STOP, IDLE, WINDOW_WORDS };
 
 typedef struct {
-    uint32_t first, stop, mask;
-} run;
-typedef struct {
     int64_t first, stop;
 } span;
 

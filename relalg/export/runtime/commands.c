@@ -17,7 +17,7 @@ static void swapped_fields(store *s, int a, int b) {
 
 static bool holds(const store *s, int flag) { return *s->globals[flag].data; }
 
-static int run(store *s, const command_info *c, int count, const uint64_t *numbers) {
+int run_commands(store *s, const command_info *c, int count, const uint64_t *numbers) {
     if (s->poll(s)) return stopped();
     for (const command_info *end = c + count; c < end; c += 1 + c->first + c->second) {
         const command_info *first = c + 1, *second = first + c->first;
@@ -27,18 +27,22 @@ static int run(store *s, const command_info *c, int count, const uint64_t *numbe
         case OPERATE: TRY(operate(s, c->a, numbers)); break;
         case SWAP: TRY(swap(s, c->a, c->b)); break;
         case SWAPPED_FIELDS: swapped_fields(s, c->a, c->b); break;
-        case REPEAT:
-            for (uint64_t turn = 0; turn < c->times; turn++) TRY(run(s, first, c->first, NULL));
+        case REPEAT: {
+            uint64_t turn = 0;
+            if (c->a) TRY(run_tiles(s, c, &turn));
+            for (; turn < c->times; turn++) TRY(run_commands(s, first, c->first, NULL));
             break;
+        }
         case WHEN:
-            TRY(holds(s, c->a) ? run(s, first, c->first, NULL) : run(s, second, c->second, NULL));
+            TRY(holds(s, c->a) ? run_commands(s, first, c->first, NULL)
+                               : run_commands(s, second, c->second, NULL));
             break;
         case WHILE:
             for (uint64_t turn = 0;; turn++) {
-                TRY(run(s, first, c->first, NULL));
+                TRY(run_commands(s, first, c->first, NULL));
                 if (!holds(s, c->a)) break;
                 if (turn == c->times) return fail(KERNEL_ERROR, "%s", c->message);
-                TRY(run(s, second, c->second, NULL));
+                TRY(run_commands(s, second, c->second, NULL));
             }
             break;
         }
@@ -64,7 +68,7 @@ static int run_with_rows(store *s, const entry_info *entry, uint64_t *numbers) {
             if (id != NO_ROW) numbers[row->parameter] = ints(s->tables[row->table].positions)[id];
         }
     }
-    return run(s, c, entry->commands.count, numbers);
+    return run_commands(s, c, entry->commands.count, numbers);
 }
 
 int ra_run(store *s, int which, uint64_t *numbers) {

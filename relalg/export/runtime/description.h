@@ -19,8 +19,8 @@ enum { NONE = -1, ITEMS = -2, TASKS = -3 }; /* the last two stand for a table */
 typedef struct {
     const char *name;
     int axes;
-    bool is_grid,
-        is_output; /* joins replace an output's rows, which lie in the order of their ids */
+    bool is_grid, wraps; /* along its first axis */
+    bool is_output;      /* joins replace an output's rows, which lie in the order of their ids */
     int view;
 } table_info;
 typedef struct {
@@ -119,7 +119,8 @@ typedef struct {
     use_info use;
 } task_info;
 
-/* The bodies of a command follow it, and have `first` and `second` commands. */
+/* The bodies of a command follow it, and have `first` and `second` commands. A REPEAT that can be
+ * tiled has the least thickness of a chunk in `a`. */
 typedef enum { RUN, JOIN, OPERATE, SWAP, SWAPPED_FIELDS, REPEAT, WHEN, WHILE } command_kind;
 typedef struct {
     command_kind kind;

@@ -47,6 +47,9 @@ typedef struct {
     bool is_current;
 } lists;
 typedef struct {
+    uint32_t first, stop, mask;
+} run; /* of blocks */
+typedef struct {
     memory records, windows, folds;
 } sums;
 typedef struct {
@@ -70,6 +73,7 @@ typedef struct store {
     bool *is_complete; /* for each field: its keys are known to be set */
     lists *lists;
     binding *bindings;
+    memory tile_runs, tile_words;
     pool *pool;
     join *joins;
     survey *surveys;
@@ -161,7 +165,11 @@ static inline int32_t tallied(const store *s, int global, int slot) {
 }
 
 /* commands.c */
+int run_commands(store *s, const command_info *commands, int count, const uint64_t *numbers);
 int ra_run(store *s, int entry, uint64_t *numbers);
+
+/* tiling.c */
+int run_tiles(store *s, const command_info *repeat, uint64_t *done);
 
 /* joins.c */
 int create_joins(store *s);
