@@ -142,6 +142,7 @@ def test_integer_division_by_literals(store, name):
     check_integers(store, name, [edges(name)], operations)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["Int8", "UInt16", "Int32", "UInt32"])
 def test_a_widened_integer_meets_literals(store, name):
     """A compiler may narrow these again, by rules that depend on the literal."""

@@ -29,6 +29,7 @@ def test_points_reach_their_known_places_at_half_time(device):
     assert store[Vertices.pos] == pytest.approx(np.array(list(PATHS.values())), abs=error)
 
 
+@pytest.mark.slow
 def test_the_sphere_stays_a_closed_manifold_and_its_volume_returns():
     store = Store()
     drop, sizes = enright.Drop(store, 0.025), []

@@ -62,6 +62,7 @@ def test_the_exact_solution_is_the_published_one():
     np.testing.assert_allclose(euler_tube.exact(x, 0.2), sod(x), atol=1e-11)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mesh", [euler_tube.tube, rough])
 @pytest.mark.long
 def test_sod_converges_and_keeps_its_mass_and_energy(mesh, device):

@@ -41,6 +41,7 @@ def test_a_tangle_on_a_coarse_grid(device):
     assert check(device, (rng.integers(0, 3, (20, 3)).astype(float), tris)) > 50
 
 
+@pytest.mark.slow
 def test_real_meshes_against_turned_copies(device, meshes):
     assert check(device, with_copy(surfaces.read(str(meshes / "spot.obj")), 40)) > 500
     cube = surfaces.read(str(meshes / "20mm-xyz-cube.stl"))

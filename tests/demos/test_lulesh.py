@@ -16,7 +16,7 @@ pytestmark = pytest.mark.devices(*COMPILED)
     [
         (5, 72, 7.853665102146e3),
         (10, 231, 2.720531168470e4),
-        pytest.param(30, 932, 2.025074785072e5, marks=pytest.mark.long),
+        pytest.param(30, 932, 2.025074785072e5, marks=[pytest.mark.long, pytest.mark.slow]),
     ],
 )
 def test_the_end_matches_the_official_code(size, cycles, energy, device):

@@ -30,6 +30,7 @@ def on_a_floor(store, degrees=0.0, **options):
     return World(store, shapes, np.array([np.inf, 2]), **options), axes
 
 
+@pytest.mark.slow
 def test_an_unstruck_tower_stands_on_the_floor_and_needs_the_warm_start_for_it():
     errors = []
     for warm in (False, True):

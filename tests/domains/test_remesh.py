@@ -190,6 +190,7 @@ def is_safe_to_collapse(tris, a, b):
     return link(a) & link(b) == link(a, b)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SHAPES)
 def test_random_edits_keep_the_topology_and_refuse_only_what_they_must(name):
     (points, tris), euler = SHAPES[name]
@@ -272,6 +273,7 @@ def test_an_operation_of_the_users_gets_the_new_vertex():
     assert store[Vertices.pos][4].tolist() == [0.5, 0.5, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["koala.obj", "hemisphere.off"])
 def test_a_real_mesh_is_refined_coarsened_and_written(meshes, name, tmp_path):
     store = Store()

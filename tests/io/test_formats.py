@@ -266,6 +266,7 @@ def test_a_file_cut_anywhere_is_refused_or_has_lost_no_cell(tmp_path, name):
         assert name in message
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SAMPLES)
 def test_random_damage_gives_a_valid_mesh_or_a_data_error(tmp_path, name):
     rng = random.Random(0)

@@ -57,6 +57,7 @@ def check_kernels(comm, seed, folder, device):
     world.assert_equal(store, oracle, "at the end")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", seeds(6))
 def test_kernels_in_the_interpreter(comm, seed, tmp_path):
     check_kernels(comm, 4 * seed + comm.size, tmp_path, "python")
@@ -67,6 +68,7 @@ def test_compiled_kernels(comm, seed, tmp_path):
     check_kernels(comm, 5000 + 4 * seed + comm.size, tmp_path, "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, 3)
 @pytest.mark.devices("wgpu", "cuda")
 @pytest.mark.parametrize("seed", seeds(1))

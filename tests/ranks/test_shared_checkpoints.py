@@ -114,6 +114,7 @@ def test_an_edited_table_takes_its_saved_size(comm, tmp_path, joints):
     assert ids[ids < 11].tolist() == list(range(comm.rank, min(11, joints + 1), 3))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3)
 def test_damage_to_any_block_is_found_by_all(comm, tmp_path):
     path, store = tmp_path / "run", truss(comm)

@@ -89,6 +89,7 @@ def compare(comm, run, *arguments):
             np.testing.assert_array_equal(found[name], values, err_msg=name)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["springs", "heat", "fem", "euler", "mpm", "lulesh"])
 def test_a_demo_equals_its_run_in_one_process(comm, name):
     compare(comm, globals()[f"run_{name}"])

@@ -114,6 +114,7 @@ def test_accuracy_and_special_values(name, dtype, cpu):
     check(name, function, samples(name, dtype, 2000))
 
 
+@pytest.mark.sampled
 @every_dtype
 @every_name
 @pytest.mark.parametrize("lanes", [1, 8])
@@ -151,6 +152,7 @@ def test_idle_lanes_stay_off_the_rare_branch(name, dtype):
     assert len(calls) == 1
 
 
+@pytest.mark.sampled
 @every_dtype
 @every_name
 @pytest.mark.parametrize("cpu", ["aarch64", "x86-64"] if ON_X86 else ["aarch64"])
