@@ -91,6 +91,8 @@ class Contents:
         for recording in recordings:
             self._take(recording)
         self.outputs = {table: None for search in self.searches for _, table in search.outputs}
+        # Kernels over these were made for rows side by side, even if only the example has the join.
+        self.dense = {table for table, rows in storage.tables.items() if rows.is_output}
         self.resized = self.outputs | (edits.resized if edits else {})
         self._number()
 

@@ -64,7 +64,7 @@ class Description:
     def _table(self, table: Table) -> str:
         axes = 0 if table is UNIT else len(table.periodic) or 1
         views = list(self._c.edits.views) if self._c.edits else []
-        view, is_output = views.index(table) if table in views else NONE, table in self._c.outputs
+        view, is_output = views.index(table) if table in views else NONE, table in self._c.dense
         return record(
             literal(table.name),
             axes,

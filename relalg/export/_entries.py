@@ -173,7 +173,10 @@ class Recording(Segment):
         return task
 
     def _fusion(self, a: Task, b: Task) -> Task | None:
-        task = super()._fusion(a, b) if self.subsets[a] is self.subsets[b] else None
+        # The keys of a fused task are checked before it, when the first part has yet to set them.
+        if self.subsets[a] is not self.subsets[b] or self.required[b] & set(a.effects.changed):
+            return None
+        task = super()._fusion(a, b)
         if task is not None:
             self.subsets[task] = self.subsets[a]
             self.required[task] = self.required[a] | self.required[b]

@@ -129,7 +129,7 @@ class Tasks:
         tables = [*tables, *(table for effects in every for table in effects.tables)]
         changed = [x.target for x in accesses if x.changes and self.is_followed(x.target)]
         return named(
-            tables=indices(c.tables[t] for t in tables if is_view(t) or t in c.outputs),
+            tables=indices(c.tables[t] for t in tables if is_view(t) or t in c.dense),
             needed_keys=indices(
                 c.fields[x] for x in (needed_keys(every) if keys is None else keys)
             ),

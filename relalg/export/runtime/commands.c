@@ -3,16 +3,15 @@
 
 #include <inttypes.h>
 
-static int swap(store *s, int a, int b) {
-    TRY(ready_table(s, s->module->buffers.at[a].table));
-    exchange(&s->buffers[a], &s->buffers[b]);
-    return OK;
-}
-
-static void swapped_fields(store *s, int a, int b) {
-    bool was_complete = s->is_complete[a];
-    s->is_complete[a] = s->is_complete[b], s->is_complete[b] = was_complete;
-    field_changed(s, a), field_changed(s, b);
+/* Do a SWAP or a SWAPPED_FIELDS, on a table that is ready. */
+void swap(store *s, const command_info *c) {
+    if (c->kind == SWAP) {
+        exchange(&s->buffers[c->a], &s->buffers[c->b]);
+        return;
+    }
+    bool was_complete = s->is_complete[c->a];
+    s->is_complete[c->a] = s->is_complete[c->b], s->is_complete[c->b] = was_complete;
+    field_changed(s, c->a), field_changed(s, c->b);
 }
 
 static bool holds(const store *s, int flag) { return *s->globals[flag].data; }
@@ -25,8 +24,8 @@ int run_commands(store *s, const command_info *c, int count, const uint64_t *num
         case RUN: TRY(launch(s, c->a, c->numbers ? c->numbers : numbers)); break;
         case JOIN: TRY(run_join(s, c->a, c->numbers ? c->numbers : numbers)); break;
         case OPERATE: TRY(operate(s, c->a, numbers)); break;
-        case SWAP: TRY(swap(s, c->a, c->b)); break;
-        case SWAPPED_FIELDS: swapped_fields(s, c->a, c->b); break;
+        case SWAP: TRY(ready_table(s, s->module->buffers.at[c->a].table)); /* fall through */
+        case SWAPPED_FIELDS: swap(s, c); break;
         case REPEAT: {
             uint64_t turn = 0;
             if (c->a) TRY(run_tiles(s, c, &turn));

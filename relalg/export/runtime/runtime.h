@@ -137,6 +137,7 @@ int64_t members(const store *s, int table, int set);
 
 /* upkeep.c */
 int ready_table(store *s, int table);
+int visit_table(store *s, int table);
 int prepare(store *s, const use_info *use);
 void note_changes(store *s, const use_info *use);
 void field_changed(store *s, int field);
@@ -165,6 +166,7 @@ static inline int32_t tallied(const store *s, int global, int slot) {
 }
 
 /* commands.c */
+void swap(store *s, const command_info *c);
 int run_commands(store *s, const command_info *commands, int count, const uint64_t *numbers);
 int ra_run(store *s, int entry, uint64_t *numbers);
 

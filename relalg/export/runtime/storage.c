@@ -138,7 +138,7 @@ void ra_destroy(store *s) {
 
 int ra_count(store *s, int which, int32_t *count) {
     if (!s || !count) return fail(DATA_ERROR, "there is no store, or no place for the count");
-    TRY(ready_table(s, which));
+    TRY(visit_table(s, which));
     *count = (int32_t)s->tables[which].count;
     return OK;
 }
@@ -146,7 +146,7 @@ int ra_count(store *s, int which, int32_t *count) {
 static int check_array(store *s, int field, const void *values, size_t count) {
     if (!s) return fail(DATA_ERROR, "there is no store");
     const field_info *f = &s->module->fields.at[field];
-    TRY(ready_table(s, f->table));
+    TRY(visit_table(s, f->table));
     size_t wanted = (size_t)s->tables[f->table].count * f->items;
     if (count != wanted)
         return fail(DATA_ERROR, "%s has %zu items, %d for each row, but the array has %zu", f->name,

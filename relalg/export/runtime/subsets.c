@@ -6,7 +6,7 @@
 int ra_choose(store *s, int set, const int32_t *ids, size_t count) {
     if (!s || (count && !ids)) return fail(DATA_ERROR, "there is no store, or no array of ids");
     const set_info *info = &s->module->sets.at[set];
-    TRY(ready_table(s, info->table));
+    TRY(visit_table(s, info->table));
     int64_t rows = s->tables[info->table].count;
     for (size_t i = 0; i < count; i++)
         if (ids[i] < 0 || ids[i] >= rows)

@@ -127,13 +127,24 @@ static int32_t seam(void *words, int64_t part, int64_t parts, void *s) {
     return (part || t->wraps) && wavefront(t, border, border, -1, -1, s);
 }
 
+static int prepare_sweeps(store *s, const command_info *repeat) {
+    for (const command_info *c = repeat + 1; c <= repeat + repeat->first; c++) {
+        if (c->kind == RUN) TRY(prepare(s, &s->module->tasks.at[c->a].use));
+        if (c->kind == SWAP) TRY(ready_table(s, s->module->buffers.at[c->a].table));
+    }
+    return OK;
+}
+
 /* Run as many of a loop's turns as fill whole tiles, and count them in `done`. */
 int run_tiles(store *s, const command_info *repeat, uint64_t *done) {
     const command_info *body = repeat + 1, *end = body + repeat->first;
     tiling t = {0};
     if (!plan(s, repeat, &t)) return OK;
-    for (const command_info *c = body; c < end; c++)
-        if (c->kind == RUN) TRY(prepare(s, &s->module->tasks.at[c->a].use));
+    if (prepare_sweeps(s, repeat)) { /* the first turn may set a key that it then follows */
+        TRY(run_commands(s, body, repeat->first, NULL));
+        ++*done;
+        TRY(prepare_sweeps(s, repeat));
+    }
     TRY(bind_sweeps(s, repeat, &t));
     for (; *done + t.turns <= repeat->times; *done += t.turns) {
         bool is_stopped =
@@ -141,8 +152,8 @@ int run_tiles(store *s, const command_info *repeat, uint64_t *done) {
         for (int64_t turn = 0; turn < t.turns; turn++)
             for (const command_info *c = body; c < end; c++)
                 if (c->kind == RUN) note_changes(s, &s->module->tasks.at[c->a].use);
-                else TRY(run_commands(s, c, 1, NULL));
-        if (is_stopped) return stopped();
+                else swap(s, c);
+        if (is_stopped || s->poll(s)) return stopped();
     }
     return OK;
 }

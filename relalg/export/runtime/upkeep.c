@@ -22,6 +22,12 @@ int ready_table(store *s, int which) {
     return info->is_output && s->tables[which].is_shuffled ? close_holes(s, which, true) : OK;
 }
 
+/* The same, at the start of a call that is no run. An earlier stop is not meant for it. */
+int visit_table(store *s, int which) {
+    s->is_stopping = false;
+    return ready_table(s, which);
+}
+
 int prepare(store *s, const use_info *use) {
     EACH(which, use->tables) TRY(ready_table(s, *which));
     EACH(field, use->needed_keys)
