@@ -29,7 +29,9 @@ from relalg import (
     Var,
     Vec2f,
     Vec3,
+    join,
     kernel,
+    operation,
     row_id,
     when,
 )
@@ -308,6 +310,13 @@ def test_a_class_that_was_defined_again_is_named_as_such(store):
 
     with pytest.raises(StagingError, match="two classes named People"):
         kernel(body)(Store("python").add(again, 1))
+
+    def pair(a: Row[People], b: Row[People]): ...
+
+    rows = Store("python").add(again, 1)
+    for attempt in (lambda: operation(body).each(rows), lambda: join(pair)(rows, rows)):
+        with pytest.raises(StagingError, match="two classes named People"):
+            attempt()
     for attempt in (lambda: store.all(again), lambda: store[age]):
         with pytest.raises(
             SchemaError, match=r"has no People\. There are two classes named People"

@@ -38,7 +38,7 @@ from relalg.staging.types import Register, Table
 from relalg.standins import StandIns, UnknowableError
 from relalg.storage.tables import TableData
 from relalg.store import Store
-from relalg.typed.relations import Relation
+from relalg.typed.relations import Relation, redefinition
 
 _P = ParamSpec("_P")
 _Rest = ParamSpec("_Rest", default=...)
@@ -131,7 +131,10 @@ class Operation(Generic[_R_contra, _P]):
             self._restagings.note(changed)
         wanted = self._signature.relation()
         if wanted is not None and not issubclass(table.relation, wanted):
-            raise StagingError(f"{self._name} runs for a row of {wanted.__name__}, not of {table}")
+            raise StagingError(
+                f"{self._name} runs for a row of {wanted.__name__}, not of {table}"
+                + redefinition(wanted, table.relation)
+            )
         script = stage_script(self._name, self._body, self._signature, table, shape, resolve)
         kept = [item for item in list(self._scripts.items()) if not is_gone(item[0][1])]
         known = [other for other in known[-8:] if not other.staged.guards.broken()]

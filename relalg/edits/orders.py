@@ -31,7 +31,8 @@ def compare_rows(program: ir.Program) -> ir.Program:
             raise StagingError(
                 f"in {program.name}: ids shift as rows come and go, so here they may only be "
                 f"compared, as in row_id(a) < row_id(b), and not those of a view\n"
-                f"{node.position.quote()}\nKeep a number in a field, if you need one"
+                f"{node.position.quote()}\nKeep a number in a field, if you need one. Random "
+                "numbers come from ids too, so have a kernel draw them into a field"
             )
     return program
 

@@ -17,7 +17,7 @@ from relalg.graphs.steps import Launch, Step
 from relalg.staging.capture import runtime
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import DataError, SchemaError, StagingError
-from relalg.staging.source import here
+from relalg.staging.source import Position, here
 from relalg.staging.stage import Staged, stage
 from relalg.staging.symbols import describe
 from relalg.staging.types import Column, Register
@@ -55,6 +55,7 @@ class Graph:
         self._bindings = Bindings()
         self._runner: Runner | None = None
         self._open_when: steps.When | None = None  # if `otherwise` may follow
+        self._unentered: dict[object, Position] = {}  # blocks that no `with` has taken
 
     def _add(self, *new: Step) -> None:
         self._blocks[-1] += new
@@ -141,16 +142,31 @@ class Graph:
         self._add(step)
         self._open_when = step if isinstance(step, steps.When) else None
 
+    def _awaited(self, block: AbstractContextManager[None]) -> AbstractContextManager[None]:
+        """One that is never entered would leave its steps outside it, in silence."""
+
+        @contextlib.contextmanager
+        def entered() -> Iterator[None]:
+            del self._unentered[block]
+            with block:
+                yield
+
+        self._unentered[block], self._runner = here(), None
+        return entered()
+
     def repeat(self, times: int) -> AbstractContextManager[None]:
-        return self._block(steps.Repeat(_count("times", times)))
+        return self._awaited(self._block(steps.Repeat(_count("times", times))))
 
     def when(self, test: Callable[[], Bool]) -> AbstractContextManager[None]:
         """A block that runs if `test()`, a function of globals, holds when it is reached."""
-        return self._block(steps.When(*self._test(test)))
+        return self._awaited(self._block(steps.When(*self._test(test))))
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        """A block that runs if the `when` block just before it does not."""
+        return self._awaited(self._otherwise())
 
     @contextlib.contextmanager
-    def otherwise(self) -> Iterator[None]:
-        """A block that runs if the `when` block just before it does not."""
+    def _otherwise(self) -> Iterator[None]:
         step = self._open_when
         if step is None:
             raise StagingError("graph.otherwise() must come straight after a graph.when() block")
@@ -164,11 +180,16 @@ class Graph:
         turns = _count("limit", limit)
         message = f"a loop's condition still holds after its limit of {turns} turns"
         message += f"\n{here().quote()}"
-        return self._block(steps.While(*self._test(test), turns, message))
+        return self._awaited(self._block(steps.While(*self._test(test), turns, message)))
 
     def _steps(self) -> list[Step]:
         if len(self._blocks) > 1:
             raise StagingError("this graph is still being recorded. Leave its blocks first")
+        for position in self._unentered.values():
+            raise StagingError(
+                f"this opens a block of a graph, so it needs `with`\n{position.quote()}\n"
+                "Record the graph again, with the block's steps under it"
+            )
         return self._blocks[0]
 
     def _ready(self) -> Runner:

@@ -18,7 +18,7 @@ from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import DataError, SchemaError, StagingError
 from relalg.staging.symbols import describe
 from relalg.staging.types import Table
-from relalg.typed.relations import Relation
+from relalg.typed.relations import Relation, redefinition
 from relalg.typed.scalars import Bool, Integer
 from relalg.typed.vectors import Vec
 
@@ -68,7 +68,10 @@ class Index(Generic[_R_contra]):
         if outline is None or not outline.is_current(resolve):
             wanted = self._signature.relation()
             if wanted is not None and not issubclass(table.relation, wanted):
-                raise StagingError(f"{self} is for rows of {wanted.__name__}, not of {table}")
+                raise StagingError(
+                    f"{self} is for rows of {wanted.__name__}, not of {table}"
+                    + redefinition(wanted, table.relation)
+                )
             make = Cells if kind is Grid else Volumes
             outline = make(self._name, table, resolve, self._function, **self._options)
             self._outlines[table, kind] = outline

@@ -31,7 +31,7 @@ from relalg.staging.symbols import describe
 from relalg.staging.trace import active
 from relalg.staging.types import Table
 from relalg.storage.stamps import check
-from relalg.typed.relations import Relation
+from relalg.typed.relations import Relation, redefinition
 from relalg.typed.scalars import Bool
 
 _A = TypeVar("_A", bound=Relation)
@@ -63,7 +63,7 @@ class _Definition:
                 if wanted is not None and not issubclass(table.relation, wanted):
                     raise StagingError(
                         f"the {('left', 'right')[i]} side of {self.name} is rows of "
-                        f"{wanted.__name__}, not of {table}"
+                        f"{wanted.__name__}, not of {table}" + redefinition(wanted, table.relation)
                     )
             build = functools.partial(self.signature.build, shape)
             body = Body(self.name, self.function, self.keep, tables, build, resolve)

@@ -258,6 +258,19 @@ def test_otherwise_must_follow_its_when(graph):
         pass
 
 
+def test_a_block_without_with_is_refused(store, items):
+    for forget in (
+        lambda graph: graph.repeat(10),
+        lambda graph: graph.when(lambda: count.value > 0),
+        lambda graph: graph.otherwise(),
+        lambda graph: graph.loop_while(lambda: count.value > 0, limit=3),
+    ):
+        (graph := Graph(store)).run()
+        forget(graph)
+        with pytest.raises(StagingError, match=r"needs `with`\n.*lambda graph"):
+            graph.run()
+
+
 def test_bad_arguments_are_refused(store, items, graph):
     def lazy():
         yield add(items, 1)
