@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import copy
 import errno
+import gc
 import os
 import signal
 import subprocess
@@ -250,6 +251,7 @@ def test_fields_and_globals_made_in_a_function(path):
     with pytest.raises(DataError, match="holds nothing for"):
         loaded(path, "cpu", Global(Int8))
     del new
+    gc.collect()  # in Python 3.13 the refusal leaves a cycle that holds them
     with pytest.warns(UserWarning, match="'weight' of Nodes.*has not made"):
         assert contents(loaded(path)) == contents(filled())
     weight = Field(Nodes, Float64)

@@ -48,6 +48,7 @@ def test_an_unstruck_tower_stands_on_the_floor_and_needs_the_warm_start_for_it()
     assert carried == pytest.approx(9.81 * 30 * 8 * np.arange(6, 0, -1), rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_whole_tower_stops_swaying():
     store, speeds = Store("cpu"), []
     world = tower.build(store, 16, speed=0)
