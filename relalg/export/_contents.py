@@ -65,9 +65,7 @@ class Contents:
         grain: int,
     ) -> None:
         self.name, self.storage, self.target, self.grain = name, storage, target, grain
-        self.tables = Numbering[Table](
-            {table: i for i, table in enumerate([*storage.tables, UNIT])}
-        )
+        self.tables = {table: i for i, table in enumerate([*storage.tables, UNIT])}
         self.fields, self.globals = Numbering[Column](), Numbering[Register]()
         self.inverses = Numbering[Inverse]()
         self.sets: dict[Snapshot, tuple[str, Table]] = {}

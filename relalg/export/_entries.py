@@ -132,6 +132,9 @@ def take_up_table(storage: Storage, table: Table) -> None:
 def take_up(context: Context, entry: Entry) -> None:
     """Bring all that an entry touches into use in the example."""
     storage = context.storage
+    for parameter in entry.parameters or ():
+        if isinstance(parameter.type, Table):
+            storage.rows(parameter.type)  # which refuses one that the store lacks
     for step in steps.leaves(entry.steps):
         if isinstance(step, steps.Swap):
             storage.column(step.a), storage.column(step.b)
@@ -170,6 +173,9 @@ class Recording(Segment):
         passed = passed if self.entry.parameters is None else frozenset()
         task = tailor(self._context, staged, step.ids, passed, for_any_rows=True)
         self.subsets[task], self.required[task] = step.subset, set(staged.effects.required)
+        if step in self._by_value.values():  # a key that is known to be set must stay so
+            changed = staged.effects.changed
+            self.required[task].update(x for x in changed if self._storage.column(x).key_slots)
         return task
 
     def _fusion(self, a: Task, b: Task) -> Task | None:

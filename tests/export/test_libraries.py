@@ -37,6 +37,7 @@ from relalg import (
     export,
     join,
     kernel,
+    operation,
 )
 
 ROOT = Path(__file__).parents[2]
@@ -190,6 +191,23 @@ def test_unset_keys_and_empty_tables(library):
     assert empty["Nodes.pos"].shape == (0, 2)
 
 
+def test_an_unset_key_is_not_swapped_into_one_that_kernels_trust(tmp_path):
+    example, spare = Store(), Field(Links, Row[Nodes])
+    sheet(example)
+    example.pin_layout([Links.head, Links.tail], "aos")
+    (graph := Graph(example)).swap(Links.head, spare)
+    module = export.Module("m", example)
+    module.name(spare=spare)
+    module.graph("swap", graph)
+    store = export.load(module.write(tmp_path)).store({"Nodes": 2, "Links": 1})
+    store["Links.head"] = 1
+    with pytest.raises(DataError, match="spare was never loaded"):
+        store.run("swap")
+    store["spare"] = 0
+    store.run("swap")
+    assert (store["Links.head"], store["spare"]) == (0, 1)
+
+
 def test_ctrl_c_stops_a_run(library):
     store, tails, heads = filled(library, 3)
     timer = threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
@@ -243,6 +261,14 @@ def test_what_cannot_be_exported_says_why(tmp_path):
     def meet(a: Row[Nodes], b: Row[Nodes]) -> None:
         a.count += 1
 
+    @join
+    def greet(a: Row[Nodes], b: Row[Nodes], gift: Row[Things] | None) -> None:
+        a.count += 1 if gift else 0
+
+    @operation
+    def accept(n: Row[Nodes], gift: Row[Things] | None) -> None:
+        n.count = 1 if gift else 0
+
     @kernel
     def chatter(n: Row[Nodes]) -> None:
         print(n.x)
@@ -259,6 +285,8 @@ def test_what_cannot_be_exported_says_why(tmp_path):
         (DeviceError, "verify=True", graph(meet.using(grid, grid, verify=True), nodes, nodes)),
         (SchemaError, "runs meet over a subset", graph(meet, nodes, nodes - nodes)),
         (SchemaError, "is no kernel", lambda m: m.kernel("f", meet, nodes)),
+        (SchemaError, "has no Things", lambda m: m.join("f", greet, nodes, nodes, None)),
+        (SchemaError, "has no Things", lambda m: m.operation("f", accept, nodes, None)),
         (DeviceError, "prints", graph(chatter, nodes)),
         (DeviceError, "needs Python", graph(store.__setitem__, Links.head, 0)),
         (SchemaError, "frozen", graph(store.__setitem__, Nodes.y, np.arange(144))),
