@@ -44,6 +44,7 @@ class Edit:
     script: Script
     subset: Snapshot | None
     is_for_one: bool
+    shape: Group  # of its arguments
 
 
 @dataclass(eq=False)
@@ -132,6 +133,9 @@ def take_up_table(storage: Storage, table: Table) -> None:
 def take_up(context: Context, entry: Entry) -> None:
     """Bring all that an entry touches into use in the example."""
     storage = context.storage
+    check_steps(entry)  # as they are staged now
+    if edit := entry.edit:
+        edit.script = edit.operation._script(edit.script.program.table, edit.shape, storage.resolve)
     for parameter in entry.parameters or ():
         if isinstance(parameter.type, Table):
             storage.rows(parameter.type)  # which refuses one that the store lacks

@@ -116,7 +116,7 @@ class Module:
         plain = f"The operation {operation._name}, for {which} row of {table}."
         if isinstance(row, Handle):
             parameters.insert(0, Parameter(script.names.get(script.program.row, "row"), table))
-        edit = Edit(operation, script, subset, isinstance(row, Handle))
+        edit = Edit(operation, script, subset, isinstance(row, Handle), shape)
         self._add(Entry(name, _entries.about(operation._body, plain), [], parameters, edit))
 
     def _split(

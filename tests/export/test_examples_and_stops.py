@@ -154,3 +154,17 @@ def test_a_stop_leaves_no_swap_of_a_tile_undone(library):
 
 def test_tiled_sweeps_with_no_swap_are_stopped(library):
     interrupt(filled(library), "count_up")
+
+
+def test_python_names_count_as_they_are_when_the_module_is_written(tmp_path):
+    def grow(p: Row[Posts]) -> None:
+        p.height += step
+
+    example, step = cpu_store(), 1
+    posts, module = example.add(Posts, 1), export.Module("fence", example)
+    module.kernel("by_kernel", kernel(grow), posts)
+    module.operation("by_operation", operation(grow), posts)
+    step = 10
+    store = export.load(module.write(tmp_path)).store({"Posts": 1})
+    store.run("by_kernel"), store.run("by_operation")
+    assert store["Posts.height"].tolist() == [20]
