@@ -1,4 +1,4 @@
-"""Neither what an example has been through, nor a stop, changes what a library computes later."""
+"""A library computes the same whatever its example has been through, and after a stop."""
 
 from __future__ import annotations
 

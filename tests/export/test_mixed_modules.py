@@ -254,6 +254,7 @@ def exported(tmp_path_factory):
     return export.load(module.write(tmp_path_factory.mktemp("colony"))), example
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(2))
 def test_calls_in_any_order(exported, seed):
     """The first seed's oracle is the example, which exporting has left as it was."""
