@@ -349,6 +349,7 @@ def spots(node, trail=()):
             yield from spots(child, (*trail, key))
 
 
+@pytest.mark.slow
 def test_a_forged_manifest_is_refused_or_harmless(path):
     sound, refused, expected = read(path), 0, contents(filled())
     forgeries = {int: [-1, 0, 2**31 - 100], str: ["soa"], list: [[]], bool: [True], dict: [7]}

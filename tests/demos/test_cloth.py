@@ -138,6 +138,7 @@ def test_no_point_of_a_triangle_is_nearer_than_the_nearest():
     assert (found <= np.linalg.norm(tried @ corners, axis=2) + 1e-6).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collide", [True, False])
 def test_the_sheet_passes_through_itself_only_without_the_join(collide):
     store, found = Store("cpu"), []

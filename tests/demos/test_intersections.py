@@ -34,6 +34,7 @@ def check(device, surface):
     return len(expected)
 
 
+@pytest.mark.slow("python")
 @pytest.mark.devices(*DEVICES)
 def test_a_tangle_on_a_coarse_grid(device):
     rng = np.random.default_rng(0)

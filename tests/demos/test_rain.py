@@ -27,6 +27,7 @@ def shower_of(device, surface, drops):
     return store, shower, store[Vertices.at][surface[1]].astype(np.int64)
 
 
+@pytest.mark.slow("python")
 @pytest.mark.devices(*DEVICES)
 def test_the_first_hit_is_that_of_a_brute_force(device):
     rng = np.random.default_rng(0)

@@ -98,6 +98,7 @@ def test_a_collision_conserves_momenta_and_loses_energy():
     assert 9 / 8 < (mass @ (vel**2).sum(axis=1) + (own * spin).sum()) / 2 < 0.9 * 9 / 2
 
 
+@pytest.mark.slow("python")
 def test_devices_agree_over_a_few_steps(device):
     stores = eager_store(device), Store("cpu")
     for store in stores:

@@ -124,6 +124,7 @@ def finish(one_pass, *args, **options):
     return sum(counts)
 
 
+@pytest.mark.slow("python")
 def test_passes_keep_a_square_and_its_linear_fields(device):
     store, mesh = make(*square(3), device)
     for field, linear in LINEAR.items():
@@ -251,6 +252,7 @@ def test_a_collapse_toward_the_inside_leaves_the_border_where_it_is(ends):
     assert sorted(store[Vertices.label]) == [i for i in range(16) if i != 5]
 
 
+@pytest.mark.slow
 def test_two_meshes_share_a_store_and_one_interpolates_its_own_way():
     store, flat = make(*globe(0))
     ball = remesh.EditableMesh(store, (Beads, Threads, Patches), *globe(0))

@@ -18,6 +18,7 @@ def sorts(monkeypatch):
     return calls
 
 
+@pytest.mark.slow("python")
 def test_a_batch_does_what_single_calls_do(device):
     (one, _, tris, _), (other, *_) = (strip(Store(device), 300) for _ in range(2))
     assert poke.each(tris) == sum(poke(t) for t in other.all(Tris))

@@ -25,6 +25,7 @@ def steps(store, reaches):
     return [store[field].tolist() for field in FIELDS]
 
 
+@pytest.mark.slow("python")
 @pytest.mark.sampled
 @pytest.mark.parametrize("target", ["no tables", "never joined", "larger", "smaller"])
 def test_a_restarted_run_goes_on_as_an_uninterrupted_one(device, target, tmp_path):

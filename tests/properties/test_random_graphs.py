@@ -18,6 +18,7 @@ from relalg import Graph, Store
 pytestmark = pytest.mark.devices(*COMPILED)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", seeds(8))
 def test_any_graph(seed, tmp_path, device):
     rng, world = random.Random(seed), World(1000 + seed, tmp_path, kernels=3)

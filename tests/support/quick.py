@@ -6,15 +6,15 @@ from collections import defaultdict
 from support.devices import GPUS
 
 _ONE_REPEAT_IN = 12  # of the GPU cases of tests that also run on the CPU or the oracle
-_ONE_OWN_IN = 4  # of the cases of each test that runs on GPUs alone, or is `sampled`
+_ONE_OWN_IN = 8  # of the cases of each test that runs on GPUs alone, or is `sampled`
 _ONE_SEED_IN = 3
-_RANKS = 3  # the fewest of which one has two neighbours
+_RANKS = 2
 
 
 def chosen(items):
-    items = [item for item in items if not item.get_closest_marker("slow")]
+    items = [item for item in items if not _is_slow(item)]
     items = _with_some(items, "seed", lambda seeds: _first(seeds, _ONE_SEED_IN))
-    items = _with_some(items, "comm", lambda sizes: [_RANKS] if _RANKS in sizes else sizes[-1:])
+    items = _with_some(items, "comm", lambda sizes: [_RANKS] if _RANKS in sizes else [max(sizes)])
     on_host = {_test(item) for item in items if not _gpu(item)}
     kept, own = set(), defaultdict(list)
     for item in items:
@@ -32,6 +32,11 @@ def chosen(items):
 
 def parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_slow(item):
+    device = parameters(item).get("device")
+    return any(not mark.args or device in mark.args for mark in item.iter_markers("slow"))
 
 
 def _test(item):

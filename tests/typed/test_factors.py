@@ -103,6 +103,7 @@ def check_all(a, found):
     check_eigh(a, *found[5:])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("n", "scalar"), SIZES[:4])
 def test_factors_rebuild_awkward_matrices(compute, n, scalar):
     a = awkward(n, DTYPES[scalar], 1)

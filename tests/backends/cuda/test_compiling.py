@@ -108,7 +108,7 @@ def kernels_in(file):
     return [f.name for f in functions if {"kernel", "join"} & {*map(ast.unparse, f.decorator_list)}]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEMOS)
 def test_a_demo_compiles(name, monkeypatch, tmp_path):
     collector, files = Collector(), {"SQUARE": tmp_path / "a.su2", "TETS": tmp_path / "a.mesh"}

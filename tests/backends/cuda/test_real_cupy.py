@@ -156,6 +156,7 @@ def open_without_a_gpu():
     print("errors agree")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "check",
     [
