@@ -1,4 +1,4 @@
-PYTHON ?= python
+PYTHON = python
 CPU ?= native
 CFLAGS ?= -O2 -std=c11 -Wall -Wextra -pedantic
 

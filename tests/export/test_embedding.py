@@ -12,7 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-ENVIRONMENT = os.environ | {"PATH": PATH, "PYTHONPATH": str(ROOT)}
+# MAKEFLAGS would hand on the variables of `make test PYTHON=...`.
+ENVIRONMENT = os.environ | {"PATH": PATH, "PYTHONPATH": str(ROOT), "MAKEFLAGS": ""}
 
 
 def needs(*programs):
@@ -124,6 +125,7 @@ int main(void) {
 
 @needs("cc", "valgrind")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the target is x86-64-v3")
+@pytest.mark.slow
 def test_joins_and_operations_are_clean_under_valgrind(tmp_path):
     (tmp_path / "rods.py").write_text(RODS)
     (tmp_path / "main.c").write_text(HALVING)

@@ -98,6 +98,7 @@ def test_the_guide_quotes_the_package():
         assert " ".join(block.text.split()) in " ".join(source.split())
 
 
+@pytest.mark.slow
 def test_mypy_says_only_what_the_pages_quote(tmp_path):
     # One run for everything, since most of its time goes to relalg and NumPy.
     # Strict mypy reports an ignore that is not needed, so each marked line must be refused.
