@@ -10,7 +10,7 @@ from relalg.edits.books import Books
 from relalg.edits.keeper import widened
 from relalg.edits.schema import is_view
 from relalg.edits.upkeep import checking_kernel, upkeep_of
-from relalg.export._entries import Edit, Entry, check_silent, take_up_table, unsteady
+from relalg.export._entries import Edit, Entry, check_silent, take_up_table
 from relalg.graphs.steps import Launch
 from relalg.staging.stage import Staged
 
@@ -39,7 +39,7 @@ class Edits:
             self.books = widened(storage, self.books, schema, wanted)
             for column in wanted.columns:
                 storage.column(column)
-            unsteady(storage, wanted.written)
+            storage.expect_changes(wanted.written)
         for table in self.resized:
             take_up_table(storage, table)
         for part in (*self.parts, *self.invariants):

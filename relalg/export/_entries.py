@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -115,19 +115,11 @@ def check_silent(part: Staged) -> None:
             )
 
 
-def unsteady(storage: Storage, columns: Iterable[Column]) -> None:
-    """Have no layout follow the keys among these."""
-    for column in map(storage.column, columns):
-        if column.key_slots and column.is_steady:
-            column.expect_changes()
-            storage.keys_changed(column)
-
-
 def take_up_table(storage: Storage, table: Table) -> None:
     """Code that makes rows must know every field that the C program can reach."""
     for field in fields_of(table.relation):
         storage.column(field._column)
-    unsteady(storage, list(storage.rows(table).columns))
+    storage.expect_changes(list(storage.rows(table).columns))
 
 
 def take_up(context: Context, entry: Entry) -> None:
@@ -146,7 +138,7 @@ def take_up(context: Context, entry: Entry) -> None:
         for part in parts_of(step):
             for column in part.effects.columns:
                 storage.column(column)
-            unsteady(storage, part.effects.changed)
+            storage.expect_changes(part.effects.changed)
         if isinstance(step, steps.Pairing):
             body = search_of(step).session.body
             for column in (x for each in body.contests for x in contests.scratch(body, each)):

@@ -68,12 +68,8 @@ class Segment:
         """Settle the layouts for every step, before any of them is compiled."""
         storage, leaves = self._storage, list(steps.leaves(self._body))
         launches = self._launches
-        changed = (column for step in launches for column in step.stage().effects.changed)
-        for column in map(storage.column, changed):
-            # No order or schedule can follow a key that changes in the middle of a native call.
-            if column.key_slots and column.is_steady:
-                column.expect_changes()
-                storage.keys_changed(column)
+        # No order or schedule can follow a key that changes in the middle of a native call.
+        storage.expect_changes(x for step in launches for x in step.stage().effects.changed)
         epoch = None
         while epoch != storage.epoch:
             epoch, self._by_value, self._fused = storage.epoch, {}, {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -190,6 +191,13 @@ class Storage:
         for index in self._indices.values():
             index.is_stale |= any(column is key for key, _ in index.keys)
         self.upset(column)
+
+    def expect_changes(self, columns: Iterable[Column]) -> None:
+        """Have no layout follow the keys among these."""
+        for column in map(self.column, columns):
+            if column.key_slots and column.is_steady:
+                column.expect_changes()
+                self.keys_changed(column)
 
     def upset(self, column: ColumnData) -> None:
         """Let go of any order that follows a key, and begin anew to wait for it to rest."""
