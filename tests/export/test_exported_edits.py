@@ -1,13 +1,11 @@
 """Exported operations, views and invariants equal a model in plain Python."""
 
-import contextlib
-
 import numpy as np
 import pytest
 from support import webs
 from support.devices import cpu_store
 from support.seeds import seeds
-from support.webs import Arcs, Links, ModelError, Nodes
+from support.webs import Arcs, Links, Nodes
 
 from relalg import DataError, EffectError, Store, VerificationError, export, operation, proofs
 
@@ -46,31 +44,21 @@ class Walk:
         for field in Nodes.tag, Nodes.parent, Links.ends, Links.weight:
             self.store[field._column.name] = example[field]
 
-    def names(self, table):
-        model = self.model
-        return (
-            sorted(model.arcs()) if table is Arcs else list(getattr(model, table.__name__.lower()))
-        )
+    def after_change(self):
+        self.model.drop_notes()
+        return self.model.arcs()
 
     def each(self, verb, share):
-        table, names = TABLES[verb], self.names(TABLES[verb])
+        table, names = TABLES[verb], self.model.names(TABLES[verb])
         ids = np.flatnonzero(self.rng.random(len(names)) < share)
         self.store.choose(f"some_{table.__name__}", ids)
         ours = theirs = [int(self.rng.integers(1, 90))] * (verb in ("sprout", "annotate"))
         if verb == "adopt":
             theirs = [int(self.rng.integers(-1, len(names)))]
             ours = [[*names, None][theirs[0]]]
-        count, outcome, waiting = 0, contextlib.nullcontext(), set(names)
-        for name in (names[i] for i in ids):
-            if name in waiting:
-                try:
-                    count += getattr(self.model, verb)(name, *ours)
-                except ModelError as error:
-                    at = self.names(table).index(name)
-                    outcome = pytest.raises(error.args[0], match=f"row {at} of .*{error.args[1]}")
-                    break
-                self.model.drop_notes()
-                waiting &= set(self.names(table))
+        count, outcome = self.model.each(
+            verb, table, [names[i] for i in ids], ours, self.after_change
+        )
         with outcome:
             assert self.store.run(verb, *theirs) == count
 

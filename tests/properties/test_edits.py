@@ -1,7 +1,5 @@
 """Random edits, among kernels, loads and reads, leave a store equal to a model in plain Python."""
 
-import contextlib
-
 import numpy as np
 import pytest
 from support import webs
@@ -54,10 +52,6 @@ class Walk:
             getattr(webs, verb).each(rows - rows, *self.arguments(verb)[1])
         return self
 
-    def names(self, table):
-        model = self.model
-        return sorted(model.arcs()) if table is Arcs else list(self.rows(table))
-
     def rows(self, table):
         return self.model.nodes if table is Nodes else self.model.links
 
@@ -67,7 +61,7 @@ class Walk:
     def hold(self):
         """Take rows for later calls. Those stay in use as they are moved and deleted."""
         for table in (Nodes, Links, Arcs):
-            names = self.names(table)
+            names = self.model.names(table)
             for i in self.rng.permutation(len(names))[:8]:
                 self.held[table, names[i]] = self.store.all(table)[i]
         self.held = dict(list(self.held.items())[-60:])
@@ -110,20 +104,11 @@ class Walk:
 
     def each(self, verb, share):
         table, (ours, theirs) = TABLES[verb], self.arguments(verb)
-        names, over = self.names(table), self.store.all(table)
+        names, over = self.model.names(table), self.store.all(table)
         if share < 1:
             mask = self.rng.random(len(names)) < share
             names, over = [k for k, m in zip(names, mask, strict=True) if m], over.where(mask)
-        count, outcome, waiting = 0, contextlib.nullcontext(), set(names)
-        for name in names:
-            if name in (waiting if table is Arcs else self.rows(table)):
-                try:
-                    count += getattr(self.model, verb)(name, *ours)
-                except ModelError as error:
-                    at = self.names(table).index(name)
-                    outcome = pytest.raises(error.args[0], match=f"row {at} of .*{error.args[1]}")
-                    break
-                waiting &= self.after_change()
+        count, outcome = self.model.each(verb, table, names, ours, self.after_change)
         with outcome:
             assert getattr(webs, verb).each(over, *theirs) == count
         self.edits += count
@@ -141,7 +126,7 @@ class Walk:
         assert len(self.store.all(Arcs)) == len(model.arcs())
 
     def query(self):
-        nodes, links, arcs = (self.names(table) for table in (Nodes, Links, Arcs))
+        nodes, links, arcs = (self.model.names(table) for table in (Nodes, Links, Arcs))
         for (table, name), row in self.held.items():
             if table is Nodes and name in self.model.nodes:
                 assert row_id(row) == nodes.index(name)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from relalg import (
     Field,
@@ -315,6 +317,30 @@ class Model:
     def annotate(self, arc, note):
         self.notes[arc] = note
         return True
+
+    def names(self, table):
+        """In the order of their ids."""
+        return (
+            sorted(self.arcs())
+            if table is Arcs
+            else list(self.nodes if table is Nodes else self.links)
+        )
+
+    def each(self, verb, table, names, arguments, after_change):
+        """The runs that go through, and a block that expects any error.
+
+        `after_change` is called after each run, and gives the arcs.
+        """
+        count, waiting = 0, set(names)
+        for name in names:
+            if name in {Arcs: waiting, Nodes: self.nodes, Links: self.links}[table]:
+                try:
+                    count += getattr(self, verb)(name, *arguments)
+                except ModelError as error:
+                    match = f"row {self.names(table).index(name)} of .*{error.args[1]}"
+                    return count, pytest.raises(error.args[0], match=match)
+                waiting &= after_change()
+        return count, contextlib.nullcontext()
 
     def expected(self):
         """Every field, as the store should give it."""
