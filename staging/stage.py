@@ -117,8 +117,8 @@ def _record(
     if len(trace.drafts) != 1:
         raise StagingError("a builder's block was entered and never left")
     # A proof takes a sum in an operation's guard to equal the same sum in an invariant.
-    fuses = trace.role not in ("operation", "invariant")
-    return ir.Program(name, row, tuple(parameters), trace.draft.freeze(), fuses)
+    contracts = trace.role not in ("operation", "invariant", "viewdef")
+    return ir.Program(name, row, tuple(parameters), trace.draft.freeze(), contracts)
 
 
 def _cause(error: Exception) -> BaseException | None:

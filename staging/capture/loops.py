@@ -7,77 +7,37 @@ real loop's body is staged again until the forms of the names that it carries ha
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
 
 from relalg.staging import forms, ir
-from relalg.staging.arithmetic import binary, truth
 from relalg.staging.bounds import is_exact
 from relalg.staging.capture.calls import special
 from relalg.staging.capture.frame import Consumer, Frame, Names, revive
+from relalg.staging.capture.ranges import Range, make_range
 from relalg.staging.capture.verdicts import opposite
 from relalg.staging.errors import StagingError
-from relalg.staging.indexing import choose
 from relalg.staging.join import Carrier, Join
-from relalg.staging.promotion import explicit, operand, scalar_of
 from relalg.staging.rows import Selection, visiting
 from relalg.staging.source import here
-from relalg.staging.symbols import Truth, Weak, describe, is_symbolic, needs_source
-from relalg.staging.trace import MustUnrollError, Trace, const, fail_if, op
+from relalg.staging.symbols import Truth, Weak
+from relalg.staging.trace import MustUnrollError, Trace, const, op
 from relalg.staging.types import Scalar
+
+__all__ = ["LONG_RANGE", "Loop", "Range", "make_range"]
 
 LONG_RANGE = 16  # more turns than this are tried as a real loop
 _MANY_COPIES = 256  # and so are fewer, where nested ranges would make more copies than this
+_MOST_TURNS = 2**44  # no run takes more, so `range(sys.maxsize)` stays far from overflow
 _MAX_ROUNDS = 50
 _ONLY_INSIDE = forms.Unset("is set only inside a loop, which may not have run. Set it first")
 
 
-@dataclass(frozen=True, eq=False)
-class Range:
-    """A `range` with a symbolic bound."""
-
-    start: Any
-    stop: Any
-    step: Any
-
-    def __iter__(self) -> Iterator[Any]:
-        raise StagingError("a range whose length depends on the row can only be looped over")
-
-    def __eq__(self, other: object) -> bool:
-        raise StagingError("a range whose length depends on the row cannot be compared")
-
-    def __len__(self) -> int:
-        raise needs_source("the length of a range")
-
-    def length(self) -> Any:
-        self.check_step()
-        return binary("max", -((self.start - self.stop) // self.step), 0)
-
-    def __reversed__(self) -> Range:
-        last = self.start + (self.length() - 1) * self.step
-        return Range(last, self.start - self.step, -self.step)
-
-    def check_step(self) -> None:
-        is_zero = op("eq", explicit(self.step, Scalar.I64), const(Scalar.I64, 0))
-        fail_if(is_zero, ("range() has a step of zero",))
-
-
-def make_range(*bounds: Any) -> range | Range:
-    if not any(map(is_symbolic, bounds)):
-        return range(*bounds)
-    for bound in bounds:
-        number = operand(bound)
-        if number is None or scalar_of(number).is_float:
-            raise StagingError(f"range() needs integers, not {describe(bound)}")
-    wide = [
-        Weak(explicit(bound, Scalar.I64)) if is_symbolic(bound) else operator.index(bound)
-        for bound in bounds
-    ]
-    return Range(*([0, *wide, 1] if len(wide) == 1 else [*wide, 1][:3]))
+def _length(span: range) -> int:
+    """`len` refuses to go beyond 64 bits."""
+    return max(-((span.start - span.stop) // span.step), 0)
 
 
 @contextlib.contextmanager
@@ -142,7 +102,7 @@ class Loop:
             trace.objects.change(iterator)
         frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
         consumer, outer = Consumer(frame, self._state.cells), trace.copies
-        copies = outer * max(len(items) if isinstance(items, range) else 1, 1)
+        copies = outer * max(_length(items) if isinstance(items, range) else 1, 1)
         while trace.alive or consumer.entangled:
             trace.consumer = consumer
             item = next(iterator, forms.NOTHING)
@@ -199,28 +159,29 @@ class Loop:
         trace.facts &= facts
         self._state.write(self._carrier.read())
 
-    def _counter(self, start: Any, values: range | None = None) -> Callable[[Any], ir.Value]:
-        """A variable, and a function that reads it and then advances it by a step."""
-        trace, variable, position = self._trace, ir.Variable(Scalar.I64, values), here()
-        trace.emit(ir.Assign(variable, args=(explicit(start, Scalar.I64),), position=position))
+    def _variable(
+        self, start: ir.Value, values: range | None = None
+    ) -> Callable[[Callable[[ir.Value], ir.Value]], ir.Value]:
+        """A function that reads a new variable, and then sets it to what follows from that."""
+        trace, variable, position = self._trace, ir.Variable(start.type, values), here()
+        trace.emit(ir.Assign(variable, args=(start,), position=position))
 
-        def advance(step: Any) -> ir.Value:
-            index = trace.emit(ir.Read(Scalar.I64, variable, position=position))
-            following = op("add", index, explicit(step, Scalar.I64))
-            trace.emit(ir.Assign(variable, args=(following,), position=position))
-            return index
+        def advance(following: Callable[[ir.Value], ir.Value]) -> ir.Value:
+            value = trace.emit(ir.Read(variable.type, variable, position=position))
+            trace.emit(ir.Assign(variable, args=(following(value),), position=position))
+            return value
 
         return advance
 
     def _counted(self, span: Range) -> Iterator[Any]:
-        span.check_step()
-        advance = self._counter(span.start)
+        first, step, test, is_nonempty = span.progression()
+        advance, goes_on = self._variable(first), is_nonempty and self._variable(is_nonempty)
 
         def begin(done: Join) -> Any:
-            index: Any = Weak(advance(span.step))
-            inside = choose(span.step > 0, index < span.stop, index > span.stop)
-            self._leave_unless(truth(inside), done)
-            return index
+            index = advance(lambda number: op("add", number, step))
+            inside = goes_on(lambda _: test(index)) if goes_on else test(index)
+            self._leave_unless(Truth(inside), done)
+            return Weak(index)
 
         return self._tested(begin)
 
@@ -228,21 +189,24 @@ class Loop:
         frame, trace = self._frame, self._trace
         if (frame.is_generator and frame.consumer is None) or not span[1:]:
             return False
-        if max(abs(span.start), abs(span.stop)) >= 2**62 or here() in trace.hints.unrolled:
+        reached = max(abs(span.start), abs(span[:_MOST_TURNS][-1]))
+        if reached >= 2**62 or abs(span[-1]) >= 2**63 or here() in trace.hints.unrolled:
             return False
-        return len(span) > LONG_RANGE or len(span) * trace.copies > _MANY_COPIES
+        return _length(span) > LONG_RANGE or _length(span) * trace.copies > _MANY_COPIES
 
     def _rolled(self, span: range) -> Iterator[Any]:
         """Try a real loop. If anything fails, staging starts over and unrolls this range."""
         trace, position, oldest = self._trace, here(), self._trace.oldest_used
         trace.rolling.append(position)
-        trace.rolled[position] = len(span)
+        trace.rolled[position] = _length(span)
         trace.oldest_used = start = ir.tick()
-        advance, bounds = self._counter(span.start, span), tuple(sorted((span[0], span[-1])))
+        advance, step = self._variable(const(Scalar.I64, span.start), span), span.step
+        low, high = sorted((span[0], span[-1]))
         indices: list[Any] = []
 
         def begin(_: Join) -> Any:
-            indices.append(Weak(advance(span.step), exact=True, bounds=(bounds[0], bounds[1])))
+            index = advance(lambda number: op("add", number, const(Scalar.I64, step)))
+            indices.append(Weak(index, exact=True, bounds=(low, high)))
             return indices[-1]
 
         yield from self._tested(
