@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import numbers
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -17,7 +18,7 @@ from relalg.graphs.steps import Launch, Step
 from relalg.staging.capture import runtime
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import DataError, SchemaError, StagingError
-from relalg.staging.source import Position, here
+from relalg.staging.source import Position, here, user_depth
 from relalg.staging.stage import Staged, stage
 from relalg.staging.symbols import describe
 from relalg.staging.types import Column, Register
@@ -97,6 +98,29 @@ class Graph:
         """A step that runs once, and may read and write globals freely."""
         self._add(self._scalar(body, lambda: runtime.callee(body)()))
 
+    def warn(
+        self,
+        test: Callable[[], Bool],
+        message: str | Callable[[], str],
+        category: type[Warning] = UserWarning,
+    ) -> None:
+        """A step that tests globals. If the test ever holds, the run warns once, when it has ended.
+
+        A `message` that is a function is called then, on the host.
+        """
+        kind: object = category
+        is_warning = isinstance(kind, type) and issubclass(kind, Warning)
+        if not (is_warning and (callable(message) or isinstance(message, str))):
+            raise StagingError(
+                "graph.warn takes a test, a string or a function that gives one, and a class of "
+                f"warning, not {describe(message)} and {describe(category)}"
+            )
+        step, flag = self._test(test, is_kept=True)
+        step.notice = steps.Notice(
+            flag, message if callable(message) else message.__str__, category
+        )
+        self._add(step)
+
     def _scalar(self, function: object, body: Callable[[], None]) -> Launch:
         if not callable(function):
             raise StagingError(
@@ -123,15 +147,17 @@ class Graph:
         self._bindings.add([launch])
         return launch
 
-    def _test(self, test: Callable[[], Bool]) -> tuple[Launch, Register]:
+    def _test(self, test: Callable[[], Bool], *, is_kept: bool = False) -> tuple[Launch, Register]:
+        """A flag that `is_kept` stays set until the host clears it."""
         flag: Any = Global(bool)
-        flag._register.name = "the condition"
+        flag._register.name = "the condition"  # checkpoints leave out what has this name
 
         def decide() -> None:
             result = runtime.callee(test)()
             if result is None:
                 raise StagingError("a graph's condition must return a Bool")
-            flag.value = runtime.truth(result)
+            holds = runtime.truth(result)
+            flag.value = flag.value | holds if is_kept else holds
 
         return self._scalar(test, decide), flag._register
 
@@ -201,9 +227,12 @@ class Graph:
 
     def run(self) -> None:
         """Run every step. Inside `call`, it makes them part of that graph, as they are now."""
+        due: list[steps.Notice] = []
         self._context.perform(
-            "running a graph", lambda: self._ready().run(), lambda: steps.copied(self._steps())
+            "running a graph", lambda: self._ready().run(due), lambda: steps.copied(self._steps())
         )
+        for notice in due:
+            warnings.warn(notice.message(), notice.category, stacklevel=user_depth())
 
     __call__ = run
 

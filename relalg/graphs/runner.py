@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 
 from relalg.context import Context
 from relalg.edits.schema import is_view
 from relalg.graphs import steps
+from relalg.graphs.preflight import Preflight
 from relalg.graphs.segments import Segment
 from relalg.graphs.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
 from relalg.launch import Runnable, plan_of
@@ -35,7 +37,25 @@ class Runner:
             is_view(table) for staged in self._staged.values() for table in tables_of(staged)
         )
         self.segments: list[Segment] = []
-        self.run = self._block(body, native=context.device.optimises and context.team is None)
+        self._notices = list({step.notice: None for step in self._staged if step.notice})
+        self._preflight = Preflight(context, body)
+        self._run = self._block(body, native=context.device.optimises and context.team is None)
+
+    def run(self, due: list[steps.Notice]) -> None:
+        """Run every step, and add to `due` the warnings that they ask for."""
+        backup = self._preflight.check()
+        try:
+            self._run()
+        except DataError:
+            if backup is not None:
+                backup.restore()
+            raise
+        finally:
+            for notice in self._notices:
+                flag = self._context.storage.register(notice.flag)
+                if flag.read()[0]:
+                    flag.data[0] = 0
+                    due.append(notice)
 
     def _needs_host(self, step: Step) -> bool:
         """The host redoes an index or a view, between a key's change and its next use."""
@@ -79,7 +99,7 @@ class Runner:
         if isinstance(step, Launch):
             return self._launch(step)
         if isinstance(step, Swap):
-            return lambda: self._context.swap(step.a, step.b)
+            return functools.partial(self._context.swap, step.a, step.b)
         if isinstance(step, OnHost | Pairing):
             return lambda: _on_host(step)
         body = self._block(step.body, native=native)
@@ -92,22 +112,23 @@ class Runner:
         return lambda: _loop(step, holds, body)
 
     def _launch(self, step: Launch) -> Action:
-        context, plans = self._context, list[Runnable]()
+        context, staged, plans = self._context, self._staged[step], list[Runnable]()
 
         def run() -> None:
             steps.check(step.stamps)
             if not plans or not plans[0].renew(step.ids):
-                plans[:] = [plan_of(context, self._staged[step], step.ids)]
+                plans[:] = [plan_of(context, staged, step.ids)]
             plans[0].run(*step.numbers)
 
         return run
 
     def _test(self, test: Launch, flag: Register) -> Callable[[], bool]:
         launch, buffer = self._launch(test), self._context.storage.register(flag)
+        device = self._context.device
 
         def holds() -> bool:
             launch()
-            self._context.device.check()
+            device.check()
             return bool(buffer.read()[0])
 
         return holds

@@ -16,6 +16,15 @@ from relalg.storage.stamps import Perishable, Snapshot
 
 
 @dataclass(eq=False)
+class Notice:
+    """A warning that the host gives after a run in which a step has set the flag."""
+
+    flag: Register
+    message: Callable[[], str]
+    category: type[Warning]
+
+
+@dataclass(eq=False)
 class Launch:
     """A kernel, a scalar step, a copy or a fill."""
 
@@ -23,6 +32,7 @@ class Launch:
     subset: Snapshot | None = None
     numbers: tuple[Any, ...] = ()
     stamps: tuple[Perishable, ...] = ()  # of the rows that are frozen in it
+    notice: Notice | None = None
 
     @property
     def ids(self) -> NDArray[np.int64] | None:
@@ -63,6 +73,8 @@ class OnHost:
 
     name: str
     run: Callable[[], None]
+    target: Column
+    source: Column | None = None
     stamps: tuple[Perishable, ...] = ()
 
 
@@ -112,14 +124,26 @@ def runs(steps: list[Step], times: int = 1) -> Iterator[tuple[Launch, int]]:
             yield from ((leaf, count) for leaf in leaves([step]) if isinstance(leaf, Launch))
 
 
+def certain(steps: list[Step]) -> Iterator[Launch | Pairing | Swap | OnHost]:
+    """The leaves that every run reaches, in order. Those that it reaches again come twice."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            once = list(certain(step.body))
+            yield from once + list(dict.fromkeys(once)) * (step.times > 1) if step.times else ()
+        else:
+            yield step.test if isinstance(step, When | While) else step
+
+
 def staged(steps: list[Step]) -> list[Launch | Pairing]:
     """The steps that have code."""
     return [step for step in leaves(steps) if isinstance(step, Launch | Pairing)]
 
 
+FROZEN = "a subset, a row or an array that is frozen in this graph"
+
+
 def check(frozen: Sequence[Perishable]) -> None:
-    what = "a subset, a row or an array that is frozen in this graph"
-    stamps.check(frozen, what, "Record the graph again")
+    stamps.check(frozen, FROZEN, "Record the graph again")
 
 
 def copied(steps: list[Step]) -> list[Step]:

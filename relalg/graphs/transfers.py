@@ -26,7 +26,7 @@ def _has_keys(column: Column) -> bool:
 def copy(context: Context, source: Column, target: Column) -> Launch | OnHost:
     name = f"copy {source} to {target}"
     if _has_keys(source):
-        return OnHost(name, lambda: context.copy(source, target))
+        return OnHost(name, lambda: context.copy(source, target), target, source)
     return moves.copy(name, (source, target))
 
 
@@ -76,7 +76,7 @@ def _fill_keys(context: Context, column: Column, values: list[Any]) -> Step:
         values[:] = [x.ids()[0] if x else old for x, old in zip(named, values, strict=True)]
         context.load(column, slots)
 
-    return OnHost(f"fill {column}", fill, tuple(filter(None, named)))
+    return OnHost(f"fill {column}", fill, column, stamps=tuple(filter(None, named)))
 
 
 def _targets(storage: Storage, column: Column) -> list[Stamp]:

@@ -20,6 +20,9 @@ class Perishable(Protocol):
     def lost(self) -> Table | None:
         """The table on whose account it may no longer be used."""
 
+    def needs(self, table: Table) -> bool:
+        """Whether it would be lost if all of a table's rows were replaced."""
+
 
 class Numbering(Protocol):
     """How some members were numbered at one time."""
@@ -47,6 +50,9 @@ class Stamp:
     @property
     def lost(self) -> Table | None:
         return self.rows.table if self.is_stale else None
+
+    def needs(self, table: Table) -> bool:
+        return self.rows.table is table
 
     def renewed(self) -> Stamp:
         return Stamp(self.rows)
@@ -83,6 +89,11 @@ class Snapshot:
     def lost(self) -> Table | None:
         found = self._current()
         return found if isinstance(found, Table) else None
+
+    def needs(self, table: Table) -> bool:
+        state = self._state
+        numbering = None if isinstance(state, Table) else state[0]
+        return bool(self.count) and isinstance(numbering, Stamp) and numbering.needs(table)
 
     def ids(self, what: str = "this set") -> Ids:
         found = self._current()

@@ -160,6 +160,27 @@ def load_rows(
     complete(load)
 
 
+def saved(storage: Storage, column: ColumnData) -> Callable[[], None]:
+    """A function that gives a field its present values again, unset keys included.
+
+    Rows may move meanwhile, but none may come or go.
+    """
+    rows, is_complete = column.rows, column.check_complete()
+    slots = [rows.in_host_order(place.values()).copy() for place in column.places]
+    targets = {slot: found for slot in column.key_slots if (found := storage.target(column, slot))}
+    for slot, target in targets.items():
+        slots[slot] = target.ids_at(slots[slot])
+
+    def put_back() -> None:
+        for slot, (place, values) in enumerate(zip(column.places, slots, strict=True)):
+            rows.put(
+                place.view(), targets[slot].positions_of(values) if slot in targets else values
+            )
+        _changed(storage, column, is_complete=is_complete)
+
+    return put_back
+
+
 def register_slots(data: NDArray[np.uint8], register: Register) -> list[NDArray[Any]]:
     return [data[8 * i :].view(kind.dtype)[:1] for i, kind in enumerate(register.slots)]
 

@@ -375,6 +375,21 @@ def test_a_graph_keeps_its_own_fields_alive(store, items, graph):
     assert (store[Items.x] == RAMP).all()
 
 
+def test_a_warning_comes_once_after_a_run_in_which_its_test_held(store, graph):
+    with graph.repeat(3):
+        graph.scalar(tick)
+        graph.warn(lambda: count.value < 3, lambda: f"now {store[count]}", RuntimeWarning)
+        graph.warn(lambda: count.value == 8, "eight")
+    with pytest.warns(RuntimeWarning, match="now 3") as caught:
+        graph.run()
+    assert len(caught) == 1
+    graph.run()
+    with pytest.warns(UserWarning, match="^eight$"):
+        graph.run()
+    with pytest.raises(StagingError, match="a class of warning"):
+        graph.warn(lambda: count.value > 0, "odd", ValueError)
+
+
 def test_prints_come_in_order(graph, capsys):
     with graph.repeat(3):
         graph.scalar(tick)

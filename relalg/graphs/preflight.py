@@ -1,0 +1,149 @@
+"""Keeps a graph from running halfway before a `DataError`.
+
+What a run is certain to refuse is refused before its first step. What it may refuse, depending on
+the branches that it takes and the keys that it sets, has it take a backup first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from relalg.context import Context
+from relalg.edits.schema import is_view
+from relalg.graphs import steps
+from relalg.graphs.backup import Backup
+from relalg.graphs.steps import Launch, OnHost, Pairing, Step, Swap
+from relalg.staging.errors import DataError, SchemaError
+from relalg.staging.stage import Staged
+from relalg.staging.types import Column, Register, Table
+from relalg.storage.columns import ColumnData
+from relalg.storage.stamps import Perishable
+from relalg.tailor import tables_of
+
+_Leaf = Launch | Pairing | Swap | OnHost
+
+
+class Preflight:
+    def __init__(self, context: Context, body: list[Step]) -> None:
+        self._context, self._storage = context, context.storage
+        self._leaves, certain = list(steps.leaves(body)), list(steps.certain(body))
+        self._certain = list(dict.fromkeys(certain))
+        self._parts = list({part: None for step in self._leaves for part in _parts(step)})
+        self._outputs = list({table: None for step in self._leaves for table in _outputs(step)})
+        self._stamps = list({x: None for step in self._leaves for x in _stamps(step)})
+        self._doomed = next(_replaced_before_use(certain), None)
+        self._may_be_doomed = any(x.needs(table) for x in self._stamps for table in self._outputs)
+        self._tables = list({table: None for part in self._parts for table in tables_of(part)})
+        self._uncounted = [table for table in self._tables if is_view(table)]
+        self._keys = list(dict.fromkeys(self._keys_used()))
+        self._epoch = -1  # in which it last found nothing that could be refused
+        self._found: list[ColumnData] = []  # the keys then
+
+    def check(self) -> Backup | None:
+        """Raise what a run is certain to. Give a backup if it may raise more."""
+        if self._doomed is not None:
+            raise DataError(
+                f"{steps.FROZEN} needs rows of {self._doomed} that a join before it replaces. "
+                f"Record the graph again with store.all({self._doomed}), which follows its table"
+            )
+        is_at_risk = self._may_be_doomed
+        if self._context.loans or (self._stamps and any(x.lost for x in self._stamps)):
+            for step in self._certain:
+                self._check_step(step)
+            is_at_risk = is_at_risk or not all(map(self._can_run, self._leaves))
+        if is_at_risk or not self._is_loaded():
+            return Backup(self._context, self._changed(), self._outputs)
+        return None
+
+    def _check_step(self, step: _Leaf) -> None:
+        steps.check(_stamps(step))
+        if self._context.loans:
+            moved = [step.a, step.b] if isinstance(step, Swap) else []
+            for rows in filter(None, map(self._storage.tables.get, _outputs(step))):
+                moved += rows.columns
+            self._context.check_not_lent(*moved, *filter(None, map(self._in_use, moved)))
+
+    def _can_run(self, step: _Leaf) -> bool:
+        try:
+            self._check_step(step)
+        except DataError:
+            return False
+        return True
+
+    def _is_loaded(self) -> bool:
+        """Whether every key that the steps use is set, and every grid has cells."""
+        storage, team = self._storage, self._context.team
+        if self._epoch == storage.epoch:
+            for key in self._found:  # a join may leave some unset, in the same epoch
+                if not key.is_complete:
+                    break
+            else:
+                return True
+        tables = filter(None, map(storage.tables.get, self._tables))
+        if any(rows.pitch and not rows.count for rows in tables) or not self._are_views_counted():
+            return False
+        keys = [key for key in self._keys if key.table in storage.tables]
+        if team is not None:
+            return all(team.holdings.state(key).is_complete for key in keys)
+        self._found = [self._in_use(key) or storage.column(key) for key in keys]
+        self._epoch = storage.epoch
+        return all(key.check_complete() for key in self._found)
+
+    def _are_views_counted(self) -> bool:
+        """A view cannot be while the keys that it is made of are not loaded."""
+        try:
+            while self._uncounted:
+                self._storage.rows(self._uncounted[-1]).refresh()
+                self._uncounted.pop()
+        except (DataError, SchemaError):
+            return False
+        return True
+
+    def _in_use(self, column: Column) -> ColumnData | None:
+        rows = self._storage.tables.get(column.table)
+        return None if rows is None else rows.columns.get(column)
+
+    def _keys_used(self) -> Iterator[Column]:
+        """With those whose values they may get by a swap or a copy."""
+        used = [key for part in self._parts for key in part.effects.required]
+        used += [key for x in self._parts for each in x.effects.inverses for key, _ in each.keys]
+        sources: dict[Column, list[Column]] = {}
+        for step in self._leaves:
+            if isinstance(step, Swap):
+                sources.setdefault(step.a, []).append(step.b)
+                sources.setdefault(step.b, []).append(step.a)
+            elif isinstance(step, OnHost) and step.source is not None:
+                sources.setdefault(step.target, []).append(step.source)
+        while used:
+            yield (key := used.pop())
+            used += sources.pop(key, [])
+
+    def _changed(self) -> Iterator[Column | Register]:
+        for part in self._parts:
+            yield from (access.target for access in part.effects.accesses if access.changes)
+        for step in self._leaves:
+            if isinstance(step, Swap):
+                yield from (step.a, step.b)
+            elif isinstance(step, OnHost):
+                yield step.target
+
+
+def _parts(step: _Leaf) -> Sequence[Staged]:
+    if isinstance(step, Pairing):
+        return step.stage().parts
+    return [step.stage()] if isinstance(step, Launch) else []
+
+
+def _outputs(step: _Leaf) -> list[Table]:
+    return [table for _, table in step.stage().outputs] if isinstance(step, Pairing) else []
+
+
+def _stamps(step: _Leaf) -> Sequence[Perishable]:
+    return () if isinstance(step, Swap) else step.stamps
+
+
+def _replaced_before_use(in_order: Sequence[_Leaf]) -> Iterator[Table]:
+    replaced: dict[Table, None] = {}
+    for step in in_order:
+        yield from (table for table in replaced for stamp in _stamps(step) if stamp.needs(table))
+        replaced |= dict.fromkeys(_outputs(step))
