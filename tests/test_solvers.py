@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pytest
 import scipy.sparse as sparse
@@ -24,9 +26,11 @@ from relalg import (
     SchemaError,
     Vec2d,
     Vec3f,
+    export,
+    index,
     kernel,
 )
-from relalg.solvers import conjugate_gradients, jacobi
+from relalg.solvers import PrecisionWarning, conjugate_gradients, jacobi
 
 pytestmark = pytest.mark.devices(*COMPILED)
 
@@ -236,3 +240,163 @@ def test_bad_arguments_are_refused(device):
     system.x = Field(Nodes, Int32)
     with pytest.raises(SchemaError, match="Float32, Float64 or vectors"):
         system.solver(jacobi)
+
+
+class Plate(Grid2):
+    x: Field[Plate, Float32]
+    b: Field[Plate, Float32]
+
+
+@kernel
+def laplacian(c: Row[Plate], u, v):
+    v[c] = 4 * u[c] - u[c(1, 0)] - u[c(-1, 0)] - u[c(0, 1)] - u[c(0, -1)]
+
+
+def plate(device, method, size, **options):
+    """A Poisson problem in single precision, and its solver."""
+    store = waiting_store(device, threads=1)
+    cells = store.add(Plate, (size + 2, size + 2))
+    inner = cells.where(lambda c: 0 < index(c).x <= size and 0 < index(c).y <= size)
+    store[Plate.b] = np.random.default_rng(2).uniform(0.5, 1.5, (size + 2, size + 2))
+    options |= {"diagonal": 4} if method is jacobi else {}
+    return store, method(store, inner, laplacian, Plate.x, Plate.b, **options)
+
+
+def true_residual(store):
+    x, b = store[Plate.x].astype(float), store[Plate.b][1:-1, 1:-1]
+    product = 4 * x[1:-1, 1:-1] - x[2:, 1:-1] - x[:-2, 1:-1] - x[1:-1, 2:] - x[1:-1, :-2]
+    return np.linalg.norm(b - product) / np.linalg.norm(b)
+
+
+@pytest.mark.parametrize(
+    ("method", "size", "tolerance"),
+    [(conjugate_gradients, 64, 1e-5), (conjugate_gradients, 8, 1e-30), (jacobi, 8, 1e-9)],
+)
+def test_a_tolerance_beyond_the_precision_gives_a_warning(method, size, tolerance, device):
+    store, solver = plate(device, method, size, tolerance=tolerance, limit=500)
+    with pytest.warns(PrecisionWarning, match="Plate.x.* rounding in Float32") as caught:
+        solver.run()
+    assert [warning.filename for warning in caught] == [__file__]
+    assert 0.5 < store[solver.residual] / true_residual(store) < 2
+    assert not store[solver.converged]
+
+
+def test_a_restart_reaches_what_the_recurrence_only_claims(device):
+    store, solver = plate(device, conjugate_gradients, 64, tolerance=1e-4)
+    solver.run()
+    assert store[solver.converged]
+    assert true_residual(store) < 1.2e-4
+
+
+def test_a_solver_warns_once_from_within_other_graphs(device):
+    store, solver = plate(device, conjugate_gradients, 64)
+    inner, outer = Graph(store), Graph(store)
+    with inner.repeat(3):
+        inner.call(solver)
+    outer.call(inner)
+    outer.call(store.__setitem__, Plate.b, 0)
+    outer.call(solver)
+    with pytest.warns(PrecisionWarning, match=r"about \de-05") as caught:
+        outer.run()
+    assert len(caught) == 1
+    assert store[solver.converged]
+    outer.run()  # with no load left, it has nothing to warn of
+
+
+@both
+def test_a_fixed_number_of_iterations_gives_no_warning(method, device):
+    store, solver = plate(device, method, 8, tolerance=0, limit=400, strict=False)
+    solver.run()
+    assert 0.5 < store[solver.residual] / true_residual(store) < 2
+
+
+@pytest.mark.devices("cpu")
+def test_an_exported_solver_has_the_true_residual_and_names_a_cause(device, tmp_path):
+    example = waiting_store(device)
+    cells = example.add(Plate, (4, 4))
+    inner = cells.where(lambda c: 0 < index(c).x < 3 and 0 < index(c).y < 3)
+    solver = conjugate_gradients(example, inner, laplacian, Plate.x, Plate.b)
+    module = export.Module("plate", example)
+    module.graph("solve", solver)
+    module.name(inner=inner, residual=solver.residual, converged=solver.converged)
+    store = export.load(module.write(tmp_path)).store({"Plate": (66, 66)}, threads=1)
+    store.choose("inner", np.arange(66 * 66).reshape(66, 66)[1:-1, 1:-1].ravel())
+    store["Plate.b"] = 1
+    store.run("solve")
+    fields = {Plate.x: store["Plate.x"], Plate.b: store["Plate.b"]}
+    assert 0.5 < store["residual"] / true_residual(fields) < 2
+    assert not store["converged"]
+    store["Plate.b"] = np.nan
+    with pytest.raises(KernelError, match=r"right side .* is not finite on row 67"):
+        store.run("solve")
+
+
+def failure_of(solver):
+    with pytest.raises(KernelError) as caught:
+        solver.run()
+    return str(caught.value)
+
+
+@both
+def test_bad_input_is_named_with_its_row(method, device):
+    system = System(device, Vec2d)
+    store, solver = system.store, system.solver(method, diagonal=system.diagonal)
+    for field, bad, cause in [
+        (system.b, np.inf, "the right side .* is not finite on row 7"),
+        (system.x, np.nan, "the first guess is not finite on row 7"),
+        (system.diagonal, np.nan, "the diagonal is not finite on row 7"),
+        (system.diagonal, 0, "the diagonal is zero or singular on row 7"),
+        (system.value, np.nan, "`multiply` gives values that are not finite"),
+    ]:
+        good, store[system.x] = store[field], 0
+        store.load_part(field, [7, 30], bad)
+        assert re.search(cause, message := failure_of(solver)), message
+        assert "raise the limit" not in message.lower()
+        store[field] = good
+
+
+@both
+def test_a_negative_diagonal_is_named_only_if_the_run_fails(method, device):
+    system = System(device)
+    store, solver = system.store, system.solver(method, diagonal=system.diagonal, limit=12)
+    store.load_part(system.diagonal, [7], -1e-3)
+    assert "the diagonal is negative on row 7" in failure_of(solver)
+    store[system.value], store[system.x] = -store[system.value], 0
+    store[system.diagonal], system.matrix = -system.matrix.diagonal(), -system.matrix
+    system.solver(method, diagonal=system.diagonal).run()
+    assert system.error() < 1e-8
+
+
+def test_a_singular_block_is_named(device):
+    system, block = System(device, Vec2d), Field(Nodes, Mat2d)
+    system.store[block] = [[0, 1], [1, 0]]
+    system.store.load_part(block, [9], [[1, 2], [2, 4]])
+    assert "singular on row 9" in failure_of(system.solver(jacobi, diagonal=block))
+
+
+def test_a_matrix_that_does_not_suit_the_method_is_named(device):
+    system = System(device)
+    store, values = system.store, system.store[system.value]
+    solver = system.solver(conjugate_gradients, limit=10)
+    assert "at its limit" in failure_of(solver)
+    for scale in (0, np.where(store[Entries.row] % 2, 1, -1)):
+        store[system.value], store[system.x] = values * scale, 0
+        assert "the matrix is singular or not positive definite" in failure_of(solver)
+    store[system.value] = values
+    for limit in (5, 5000):  # before it overflows, and after
+        store[system.x] = 0
+        assert "it diverges" in failure_of(system.solver(jacobi, weight=3, limit=limit))
+
+
+def test_a_bad_preconditioner_is_named(device):
+    system = System(device)
+
+    @kernel
+    def divide(n: Row[Nodes], u, v):
+        v[n] = u[n] / system.diagonal[n]
+
+    solver = system.solver(conjugate_gradients, precondition=divide, limit=20)
+    system.store[system.diagonal] = 0
+    assert "`precondition` gives values that are not finite" in failure_of(solver)
+    system.store[system.diagonal] = np.resize([1, -1], 60)
+    assert "the preconditioner is not positive definite" in failure_of(solver)

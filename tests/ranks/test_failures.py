@@ -11,6 +11,7 @@ from relalg import (
     DataError,
     DeviceError,
     Field,
+    Float32,
     Global,
     Graph,
     Int32,
@@ -23,6 +24,7 @@ from relalg import (
     operation,
     row_id,
 )
+from relalg.solvers import PrecisionWarning, conjugate_gradients
 
 pytestmark = pytest.mark.ranks(3)
 total = Global(Int32, 5)
@@ -72,6 +74,49 @@ def test_an_unset_key_on_one_rank_leaves_all_as_they_were(comm):
     store.load_part(friend, *(([143], [9]) if comm.rank == 1 else ([], [])))
     visit(nodes)
     assert store[Nodes.y].tolist() == [*range(142, -1, -1), 9]
+
+
+def test_a_graph_that_meets_an_unset_key_leaves_all_as_they_were(comm):
+    store = Store("python", comm=comm)
+    nodes, _ = sheet(store)
+    friend, graph = Field(Nodes, Row[Nodes]), Graph(store)
+
+    @kernel
+    def befriend(n: Row[Nodes]) -> None:
+        if row_id(n) < 143:
+            friend[n] = n
+
+    @kernel
+    def visit(n: Row[Nodes]) -> None:
+        n.y = friend[n].x
+
+    graph.call(lambda: (scale(nodes, 2), insist(nodes, -1, -1), befriend(nodes), visit(nodes)))
+    with pytest.raises(DataError, match="row 143"):
+        graph.run()
+    assert (store[Nodes.x].tolist(), store[total]) == (list(range(144)), 5)
+    assert (store[friend] == -1).all()
+    store.load_part(friend, [143], [9])
+    graph.run()
+    assert store[Nodes.y].tolist() == [*range(0, 286, 2), 18]
+
+
+def test_a_solver_warns_and_names_a_bad_row_on_all_ranks(comm):
+    store = Store("python", comm=comm)
+    nodes, _ = sheet(store)
+    x, b, diagonal = (Field(Nodes, Float32) for _ in range(3))
+
+    @kernel
+    def multiply(n: Row[Nodes], u, v) -> None:
+        v[n] = Float32(row_id(n) + 3) * u[n]
+
+    store[b], store[diagonal] = np.linspace(1, 2, 144), np.arange(144) + 3
+    solver = conjugate_gradients(store, nodes, multiply, x, b, diagonal=diagonal, tolerance=1e-12)
+    with pytest.warns(PrecisionWarning):
+        solver.run()
+    assert 1e-9 < store[solver.residual] < 1e-6
+    store.load_part(diagonal, [100], 0)
+    with pytest.raises(KernelError, match="the diagonal is zero or singular on row 100"):
+        solver.run()
 
 
 def test_inverting_a_key_that_one_rank_lacks(comm):
