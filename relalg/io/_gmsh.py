@@ -5,16 +5,21 @@ and loses rows without a word when a count is too small.
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.io._groups import dimension_of, with_parts
 from relalg.io._kinds import Groups, Indices, first_of_equal_rows, positions_by_value
+from relalg.io._line_breaks import seems_shifted
 from relalg.io._mesh_data import MeshData
+from relalg.io._signatures import other_format
 from relalg.io._stream import BinaryStream, Stream, TextStream, chain
 from relalg.io._words import Words, as_text
+from relalg.staging.errors import DataError
 
 # By Gmsh's element type: the kind, its dimension and its corners.
 _TYPES = {
@@ -29,8 +34,10 @@ _TYPES = {
 }
 _CORNERS = np.array([_TYPES[code][2] if code in _TYPES else 0 for code in range(17)])
 _BAD_TYPE = "elements of type {} cannot be read: only those of first order can."
+_ONCE = {"meshformat", "nodes", "elements"}
 _BINARY = re.compile(rb"\$MeshFormat\s+\S+ 1 \d+\r?\n(\x01\0\0\0|\0\0\0\x01)")
-_NAME = re.compile(r'([0-3])\s+(-?[0-9]{1,18})\s+"(.*)"')
+_NAME = re.compile(r'(?:([0-3])\s+)?([-+]?[0-9]{1,18})\s*"(.*)"')
+_DECORATION = re.compile(r"^\+|\.0*$")  # of a whole number
 _COMMENT_LINE = re.compile(rb"^[ \t]*#[^\n]*", re.MULTILINE)
 
 
@@ -39,10 +46,14 @@ class _Block(NamedTuple):
     tags: Indices
     corners: Indices
     physical: Indices  # a row of groups for each element, or one row for all
+    entities: Indices | None = None  # in version 2, each element's
 
 
 def read(path: Path) -> MeshData:
     data = path.read_bytes()
+    if other := other_format(data, "a Gmsh file"):
+        word, what = other
+        raise DataError(f"{path}:1: $MeshFormat should start, not {word!r}: {what}")
     if binary := _BINARY.search(data, 0, 1 << 16):
         return _Reader(BinaryStream(path, data, "<" if binary[1][0] else ">")).read()
     return _Reader(TextStream(Words(path, _COMMENT_LINE.sub(b"", as_text(path, data))))).read()
@@ -61,15 +72,17 @@ class _Reader:
         self.data: dict[tuple[str, str], list[tuple[Indices, Indices, NDArray[Any]]]] = {}
 
     def read(self) -> MeshData:
-        stream, seen = self.stream, set()
+        stream, seen = self.stream, set[str]()
         while line := stream.line():
             name = line[1:].lower()
             if not line.startswith("$") or not (self.version or name in ("meshformat", "comments")):
                 expected = "a section" if self.version else "$MeshFormat"
                 raise stream.error(stream.line_at, f"{expected} should start, not {line[:60]!r}.")
-            if name in seen and name in ("meshformat", "nodes", "elements"):
+            if self._ends_here(name):
+                continue
+            if (what := name.removeprefix("parametric")) in seen & _ONCE:
                 raise stream.error(stream.line_at, f"{line} appears twice.")
-            seen.add(name)
+            seen.add(what)
             known = self._section(name)
             while (end := stream.line()).lower() != f"$end{name}":
                 if not end:
@@ -79,9 +92,17 @@ class _Reader:
                         stream.line_at,
                         f"by its counts, {line} should end here, but has {end[:60]!r}.",
                     )
-        if not self.blocks:
+        if "elements" not in seen:
             raise stream.error(None, "the file has no elements, so it may be cut short.")
         return self._mesh()
+
+    def _ends_here(self, name: str) -> bool:
+        """Pass over the end of a section, if it has nothing in it, not even a count."""
+        stream, before = self.stream, (self.stream.at, self.stream.line_at)
+        if stream.line().lower() == f"$end{name}":
+            return True
+        stream.at, stream.line_at = before
+        return False
 
     def _section(self, name: str) -> bool:
         match name:
@@ -96,7 +117,9 @@ class _Reader:
                     self.stream.line_at, "the mesh is partitioned.", "Export it in one piece."
                 )
             case "nodes":
-                self._nodes()
+                self._nodes(*(self._nodes_2() if self.version == 2 else self._nodes_4()))
+            case "parametricnodes":
+                self._nodes(*self._parametric_nodes())
             case "elements":
                 self._elements_2() if self.version == 2 else self._elements_4()
             case "nodedata" | "elementdata":
@@ -105,13 +128,21 @@ class _Reader:
                 return False
         return True
 
-    def _count(self, what: str) -> int:
-        return self.stream.count(self.stream.line(), what)
+    def _word(self) -> str:
+        """A number that is text even in a binary file, where it has a line of its own."""
+        stream = self.stream
+        if not isinstance(stream, TextStream) or stream.at == stream.end:
+            return stream.line()
+        stream.line_at, stream.at = stream.at, stream.at + 1
+        return stream.words.text(stream.line_at, stream.at)
+
+    def _count(self, what: str, word: str | None = None) -> int:
+        return self.stream.count(_DECORATION.sub("", self._word() if word is None else word), what)
 
     def _format(self) -> None:
         stream = self.stream
         version, _, size, *_ = [*stream.line().split(), "", "", ""]
-        if not re.fullmatch(r"2(\.\d)?|4\.1", version):
+        if not re.fullmatch(r"2(\.\d*)?|4\.10*", version):
             raise stream.error(
                 stream.line_at,
                 f"version {version[:20]!r} cannot be read.",
@@ -127,7 +158,9 @@ class _Reader:
                 raise self.stream.error(
                     self.stream.line_at, 'a line such as 2 1 "wall" should come here.'
                 )
-            self.names[int(found[1]), int(found[2])] = found[3]
+            if found[3]:  # version 2.0 gives no dimension
+                for dimension in [int(found[1])] if found[1] else range(4):
+                    self.names[dimension, int(found[2])] = found[3]
 
     def _list(self, what: str) -> list[int]:
         return self.stream.integers(self.stream.integers(1, self.size_t, "counts")[0], "i4", what)
@@ -142,26 +175,58 @@ class _Reader:
                 if dimension:
                     self._list("bounding entities")
 
-    def _nodes(self) -> None:
-        stream = self.stream
-        if self.version == 2:
-            tag_type = "i4"
-            tags_at, at = stream.locate(self._count("nodes"), [("i4", 1), ("f8", 3)], "nodes")
-            self._check_lines(tags_at, "a node needs a number and 3 coordinates on its line.")
+    def _nodes_2(self) -> tuple[Indices, Indices]:
+        """Where the nodes' numbers are, and their coordinates."""
+        tags_at, at = self.stream.locate(self._count("nodes"), [("i4", 1), ("f8", 3)], "nodes")
+        self._check_lines(tags_at, "a node needs a number and 3 coordinates on its line.")
+        return tags_at, at
+
+    def _parametric_nodes(self) -> tuple[Indices, Indices]:
+        """Each adds its entity's dimension and number, and u on a curve or u, v on a surface."""
+        stream, count = self.stream, self._count("nodes")
+        whole, real = stream.size("i4"), stream.size("f8")
+        if count > stream.end - stream.at:
+            raise stream.too_many(count, "nodes")
+        # Any position may be where a node starts, and the dimension would then give its length.
+        stop = min(stream.end, stream.at + count * (3 * whole + 5 * real))
+        at = np.arange(stream.at + whole + 3 * real, stop - whole, whole)
+        if isinstance(stream, TextStream):
+            at = at[at < _section_end(stream)]
+            dimensions = stream.gather(at, "f8")
         else:
-            tag_type, header = self.size_t, stream.at
-            blocks, total, _, _ = stream.integers(4, self.size_t, "counts")
-            tags_parts, parts = [np.empty((0, 1), np.int64)], [np.empty((0, 3), np.int64)]
-            for _ in range(blocks):
-                dimension, _, parametric = stream.integers(3, "i4", "numbers of a block")
-                (count,) = stream.integers(1, self.size_t, "counts")
-                tags_parts += stream.locate(count, [(tag_type, 1)], "nodes")
-                width = 3 + (dimension % 4 if parametric else 0)
-                parts.append(stream.locate(count, [("f8", width)], "nodes")[0][:, :3])
-                self._check_lines(parts[-1], f"a node needs {width} numbers on its line.")
-            tags_at, at = np.concatenate(tags_parts), np.concatenate(parts)
-            if len(at) != total:
-                raise stream.error(header, f"the count of nodes is {total}, but {len(at)} follow.")
+            dimensions = stream.gather(at, "i4")
+        extra = np.select([dimensions == n for n in range(4)], [0, 1, 2, 0], -1)
+        lengths = np.where(extra < 0, 0, 3 + (3 + extra) * (real // whole))
+        lengths = np.pad(lengths, (0, 2 + 3 * real // whole))  # the rest of the last node
+        bounds = chain(lengths, count)
+        if (broken := np.flatnonzero(bounds[1:] > len(lengths))).size:
+            raise stream.error(
+                stream.at + whole * int(bounds[broken[0]]),
+                f"{count} nodes should be here, each with a number, 3 coordinates, its entity's "
+                "dimension and number, and its parameters.",
+            )
+        starts = stream.at + whole * bounds[:, None]
+        stream.at = int(starts[-1, 0])
+        self._check_lines(starts[:-1], "this node has the wrong count of numbers on its line.")
+        return starts[:-1], starts[:-1] + whole + real * np.arange(3)
+
+    def _nodes_4(self) -> tuple[Indices, Indices]:
+        stream, header = self.stream, self.stream.at
+        blocks, total, _, _ = stream.integers(4, self.size_t, "counts")
+        tags_parts, parts = [np.empty((0, 1), np.int64)], [np.empty((0, 3), np.int64)]
+        for _ in range(blocks):
+            dimension, _, parametric = stream.integers(3, "i4", "numbers of a block")
+            (count,) = stream.integers(1, self.size_t, "counts")
+            tags_parts += stream.locate(count, [(self.size_t, 1)], "nodes")
+            width = 3 + (dimension % 4 if parametric else 0)
+            parts.append(stream.locate(count, [("f8", width)], "nodes")[0][:, :3])
+            self._check_lines(parts[-1], f"a node needs {width} numbers on its line.")
+        if (found := sum(map(len, parts))) != total:
+            raise stream.error(header, f"the count of nodes is {total}, but {found} follow.")
+        return np.concatenate(tags_parts), np.concatenate(parts)
+
+    def _nodes(self, tags_at: Indices, at: Indices) -> None:
+        stream, tag_type = self.stream, "i4" if self.version == 2 else self.size_t
         self.points = stream.coordinates(at, "f8")
         tags = stream.gather(tags_at[:, 0], tag_type).astype(np.int64)
         self.nodes = _Numbering(tags)
@@ -169,11 +234,12 @@ class _Reader:
         stream.require(is_first, tags_at, tags, "node {} appears twice.")
 
     def _check_lines(self, at: Indices, fault: str) -> None:
-        """A row that has lost or gained a number would shift all the later ones."""
+        """`at` has the first word of each of the rows that were last passed over."""
         if isinstance(self.stream, TextStream) and len(at):
             words, starts = self.stream.words, at[:, 0]
-            starts_line = words.lines[starts[1:]] != words.lines[starts[1:] - 1]
-            words.require(starts_line, starts[:-1], fault)
+            if seems_shifted(words, np.append(starts, self.stream.at)):
+                starts_line = words.lines[starts[1:]] != words.lines[starts[1:] - 1]
+                words.require(starts_line, starts[:-1], fault)
 
     def _corners(self, at: Indices, dtype: str) -> Indices:
         tags = self.stream.gather(at, dtype).astype(np.int64)
@@ -186,9 +252,11 @@ class _Reader:
         blocks, total, _, _ = stream.integers(4, self.size_t, "counts")
         for _ in range(blocks):
             dimension, entity, code = stream.integers(3, "i4", "numbers of a block")
+            type_at, (count,) = stream.at - 1, stream.integers(1, self.size_t, "counts")
+            if not count:
+                continue
             if code not in _TYPES:
-                raise stream.error(stream.at - 1, _BAD_TYPE.format(code))
-            (count,) = stream.integers(1, self.size_t, "counts")
+                raise stream.error(type_at, _BAD_TYPE.format(code))
             size = _TYPES[code][2]
             tags_at, at = stream.locate(count, [(self.size_t, 1), (self.size_t, size)], "elements")
             self._check_lines(tags_at, f"this element needs a number and {size} nodes on its line.")
@@ -215,14 +283,16 @@ class _Reader:
             at = labels_at[rows, None] + step * (labels[rows, None] + np.arange(_CORNERS[code]))
             physical = stream.gather(labels_at[rows], "i4") * (labels[rows] > 0)
             tags = stream.gather(starts[rows], "i4")
-            self.blocks.append(_Block(code, tags, self._corners(at, "i4"), physical[:, None]))
+            entities = stream.gather(labels_at[rows] + step * (labels[rows] > 1), "i4")
+            corners = self._corners(at, "i4")
+            self.blocks.append(_Block(code, tags, corners, physical[:, None], entities))
 
     def _data(self, section: str) -> None:
         stream = self.stream
-        strings, _, integers = (self._tags() for _ in range(3))
+        strings, _, integers = map(self._tags, (stream.line, self._word, self._word))
         if not strings or len(integers) < 3:
             raise stream.error(stream.line_at, "this data lacks its name or its counts.")
-        width, count = (stream.count(word, "values") for word in integers[1:3])
+        width, count = (self._count("values", word) for word in integers[1:3])
         tags_at, at = stream.locate(count, [("i4", 1), ("f8", width)], "values")
         self._check_lines(tags_at, f"this row needs a number and {width} values.")
         values = stream.gather(at, "f8")
@@ -232,17 +302,18 @@ class _Reader:
             raise stream.error(stream.line_at, f"{strings[0]} changes its count of components.")
         parts.append(part)
 
-    def _tags(self) -> list[str]:
+    def _tags(self, read: Callable[[], str]) -> list[str]:
         count = self._count("tags")
         if count > self.stream.end - self.stream.at:
             raise self.stream.too_many(count, "tags")
-        return [self.stream.line() for _ in range(count)]
+        return [read() for _ in range(count)]
 
     def _mesh(self) -> MeshData:
         cells: dict[str, Indices] = {}
         groups: Groups = {name: {} for name in self.names.values()}
+        numbered = set()
         rows: dict[str, Indices] = {}  # each element's index among the cells of its kind
-        tags = []
+        tags = [np.empty(0, np.int64)]
         for code in dict.fromkeys(block.code for block in self.blocks):
             kind, dimension, _ = _TYPES[code]
             blocks = [block for block in self.blocks if block.code == code]
@@ -250,15 +321,16 @@ class _Reader:
             rows[kind] = np.arange(len(corners))
             if kind == "vertex":
                 rows[kind] = corners[:, 0]
-            elif self.version == 2 and np.ptp(blocks[0].physical):
-                # Version 2 lists an element once for each group that holds it.
-                first = first_of_equal_rows(corners)
+            elif self.version == 2 and blocks[0].physical.any():
+                first = _first_listings(blocks[0])
                 is_new = first == rows[kind]
                 rows[kind], cells[kind] = (np.cumsum(is_new) - 1)[first], corners[is_new]
             else:
                 cells[kind] = corners
             tags += [block.tags for block in blocks]
             for number, members in _members(blocks).items():
+                if (dimension, number) not in self.names:
+                    numbered.add(str(number))
                 group = groups.setdefault(self.names.get((dimension, number), str(number)), {})
                 group[kind] = np.union1d(group.get(kind, members[:0]), rows[kind][members])
 
@@ -268,16 +340,20 @@ class _Reader:
                 point_data[name] = self._spread(parts, self.nodes, "node")
                 continue
             values = self._spread(parts, _Numbering(np.concatenate(tags)), "element")
-            by_kind = np.split(values, np.cumsum([len(part) for part in rows.values()])[:-1])
+            by_kind = np.split(values, np.cumsum([len(x) for x in rows.values()], dtype=int))[:-1]
             cell_data[name] = {
                 kind: part[np.unique(rows[kind], return_index=True)[1]]
                 for kind, part in zip(rows, by_kind, strict=True)
                 if kind != "vertex" and not np.isnan(part).all()
             }
+        # A name that boundaries of several dimensions share was meant for them all.
+        highest = max(map(dimension_of, rows), default=0)
+        whole = {name for name in self.names.values() if name not in numbered}
+        whole -= {name for name in whole if highest in map(dimension_of, groups[name])}
         return MeshData(
             points=self.points,
             cells=cells,
-            groups=groups,
+            groups=with_parts(groups, whole=whole),
             point_data=point_data,
             cell_data=cell_data,
         )
@@ -325,11 +401,44 @@ def _members(blocks: list[_Block]) -> dict[int, Indices]:
     return {number: np.concatenate(found) for number, found in parts.items() if number}
 
 
+def _first_listings(block: _Block) -> Indices:
+    """For each element of version 2, the first that stands for the same cell.
+
+    A cell is listed once for each time that a group holds its entity, with the corners in another
+    order where the group holds it reversed.
+    """
+    assert block.entities is not None
+    physical, own = block.physical[:, 0], np.arange(len(block.corners))
+    first = first_of_equal_rows(np.sort(block.corners, axis=1))
+    is_repeat = (physical != physical[first]) | (block.entities == block.entities[first])
+    if np.ptp(physical):
+        is_repeat |= (block.corners == block.corners[first]).all(axis=1)
+    return np.where(is_repeat, first, own)
+
+
+def _section_end(stream: TextStream) -> int:
+    ends = stream.words.initials[stream.at :] == ord("$")
+    return stream.at + int(ends.argmax()) if ends.any() else stream.end
+
+
 def _text_elements(stream: TextStream, count: int) -> tuple[Indices, Indices, Indices]:
     """Version 2: where each element starts, its type and its count of labels."""
+    stop = _section_end(stream)
+    try:
+        return _elements_by_line(stream, stop, count)
+    except DataError:
+        if not (flowing := _flowing_elements(stream.words, stream.at, stop, count)):
+            raise
+    stream.at = stop
+    return flowing
+
+
+def _elements_by_line(
+    stream: TextStream, stop: int, count: int
+) -> tuple[Indices, Indices, Indices]:
     words = stream.words
-    bounds = words.line_starts(stream.at, stream.end)[: count + 1]
-    if len(bounds) <= count or (words.initials[bounds[:-1]] == ord("$")).any():
+    bounds = np.append(words.line_starts(stream.at, stop), stop)[: count + 1]
+    if len(bounds) <= count or stop == stream.end:
         raise stream.too_many(count, "elements")
     starts, lengths = bounds[:-1], np.diff(bounds)
     fault = "element {} has the wrong count of numbers for its type."
@@ -340,6 +449,19 @@ def _text_elements(stream: TextStream, count: int) -> tuple[Indices, Indices, In
     words.require((labels >= 0) & (lengths == 3 + labels + sizes), starts, fault)
     stream.at = int(bounds[-1])
     return starts, codes, labels
+
+
+def _flowing_elements(
+    words: Words, start: int, stop: int, count: int
+) -> tuple[Indices, Indices, Indices] | None:
+    """Elements that wrap or share lines, if `count` of them fill the section."""
+    numbers = np.append(words.integers_at(np.arange(start, stop), "value"), [0, 0])
+    codes, labels = numbers[1:-1], numbers[2:]
+    sizes = _CORNERS.take(codes, mode="clip")
+    bounds = chain(np.where((sizes > 0) & (labels >= 0), 3 + labels + sizes, 0), count)
+    if start + bounds[-1] != stop or seems_shifted(words, start + bounds):
+        return None
+    return start + bounds[:-1], codes[bounds[:-1]], labels[bounds[:-1]]
 
 
 def _binary_elements(stream: Stream, count: int) -> tuple[Indices, Indices, Indices]:

@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.io._cuts import check_last_tag
-from relalg.io._kinds import groups_of_tags
+from relalg.io._groups import groups_of_tags
+from relalg.io._line_breaks import seems_shifted
 from relalg.io._mesh_data import MeshData
+from relalg.io._signatures import other_format
 from relalg.io._table import Table
 from relalg.io._words import Words
+from relalg.staging.errors import DataError
 
 # Each keyword's kind of cell and its number of corners.
 _CELLS = {
@@ -48,6 +51,7 @@ class _Section(NamedTuple):
 
 
 def read(path: Path) -> MeshData:
+    _check_format(path)
     words = Words(path)
     sections, has_end = _sections(words)
     dimension = _dimension(words, _only(words, sections, "dimension"))
@@ -83,6 +87,16 @@ def read(path: Path) -> MeshData:
     return MeshData(points=points, cells=cells, groups=groups)
 
 
+def _check_format(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    if start.startswith((b"\1\0\0\0", b"\0\0\0\1")):
+        raise DataError(f"{path}: the file is binary Medit. Rename it to end in .meshb.")
+    if other := other_format(start, "a Medit file"):
+        word, what = other
+        raise DataError(f"{path}:1: {word!r} is neither a number nor a Medit keyword: {what}")
+
+
 def _sections(words: Words) -> tuple[list[_Section], bool]:
     """The sections before End, and whether there is an End."""
     lower_case = words.initials | 0x20
@@ -112,6 +126,8 @@ def _check_keyword(words: Words, at: int) -> None:
     keyword = words[at].lower()
     if keyword in _READ or keyword == "end" or _SKIPPED.fullmatch(keyword):
         return
+    if _is_empty(words, at):
+        return
     if _UNSUPPORTED_CELLS.fullmatch(keyword):
         raise words.error(
             at,
@@ -121,8 +137,17 @@ def _check_keyword(words: Words, at: int) -> None:
     if close := difflib.get_close_matches(keyword, _READ, n=1, cutoff=0.7):
         advice = f"Correct it to {close[0].capitalize()}, or export the file again if it is cut."
     else:
-        advice = "Remove it, or make it a comment with #, or export the file again as ASCII Medit."
+        advice = (
+            "Remove it, with any rows that belong to it, or export the file again as ASCII Medit."
+        )
     raise words.error(at, f"{words[at]!r} is neither a number nor a known Medit keyword.", advice)
+
+
+def _is_empty(words: Words, at: int) -> bool:
+    """Whether a line starts a section that has the count 0, and so can hold nothing to lose."""
+    if not 0 < at < len(words) - 1 or words.lines[at - 1] == words.lines[at]:
+        return False
+    return words[at + 1] == "0" and (at + 2 == len(words) or words[at + 2][0].isalpha())
 
 
 def _only(words: Words, sections: list[_Section], keyword: str) -> _Section:
@@ -148,14 +173,13 @@ def _table(words: Words, section: _Section, width: int) -> Table:
         raise words.error(section.at, f"{name} is not followed by a count.")
     count = words.count(start - 1, f"the count of {name}")
 
-    # The format lets a row wrap and lets rows share a line. A file that does both has more
-    # likely lost a number here and gained one there, which would shift all those between.
-    line_starts = words.line_starts(start, stop)
-    lengths = np.diff(line_starts, append=stop)
-    lines_that_start_a_row = np.count_nonzero((line_starts - start) % width == 0)
-    if stop - start == count * width and lines_that_start_a_row in (count, len(line_starts)):
+    if stop - start == count * width and not seems_shifted(
+        words, np.arange(start, stop + 1, width)
+    ):
         return Table(words, start, count, width)
 
+    line_starts = words.line_starts(start, stop)
+    lengths = np.diff(line_starts, append=stop)
     words.numbers(start, stop)  # a word that is no number explains the mismatch best
     if (odd := np.flatnonzero(lengths % width)).size:
         at = int(line_starts[odd[0]])

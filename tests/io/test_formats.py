@@ -135,7 +135,15 @@ SAMPLES = {
     "m.mesh": (
         "MeshVersionFormatted 2\nDimension 3\nVertices\n5\n" + rows("{xyz} 0") + "Triangles\n1\n"
         "1 2 4 3\nTetrahedra\n2\n1 2 4 5 0\n2 3 4 5 3\nEnd\n",
-        {"cells": SOLID, "groups": {"0": {"tetra": [0]}, "3": {"triangle": [0], "tetra": [1]}}},
+        {
+            "cells": SOLID,
+            "groups": {
+                "0": {"tetra": [0]},
+                "3": {"triangle": [0], "tetra": [1]},
+                "3:surface": {"triangle": [0]},
+                "3:volume": {"tetra": [1]},
+            },
+        },
     ),
     "2.msh": (
         f"$MeshFormat\n2.2 0 8\n$EndMeshFormat\n{NAMES}$Nodes\n5\n"

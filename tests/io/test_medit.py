@@ -58,6 +58,9 @@ def read(tmp_path):
         ("Vertices\n4", "Vertices 4"),
         ("\n", " "),
         (" ", "\n"),
+        ("0 0 9\n1 0 9\n1 1 9\n0 1 9", "0 0 9 1 0\n9 1 1 9 0\n1 9"),
+        ("1 0 9\n1 1 9", "+1. .0 +9\n1D0 1.e+00 09"),
+        ("Triangles", "TrianglesP2 0\nPolygons\n0\nSpheres 0\nTriangles"),
         ("Triangles", OTHER_SECTIONS + "Triangles"),
         ("2\n1 2 3 7\n", "1\n1 2 3 7\nTriangles 1\n"),
         ("1 2 3 7\n1 3 4 8", "0 1 2 7\n0 2 3 8"),
@@ -115,7 +118,8 @@ def test_points_alone(read):
         ("End\n", "Edges", ":13: Edges is not followed by a count"),
         ("End\n", "Normal", ":13: nothing follows Normal"),
         ("1 3 4 8", "1 3 0 8\nEdges 1 3 4 0", ":12: the index 0 is out of range"),
-        ("MeshVersionFormatted 2", "MFEM mesh v1.0", ":1: 'MFEM' is neither"),
+        ("MeshVersionFormatted 2", "MFEM mesh v1.0", ":1: 'MFEM' is neither.*an MFEM mesh"),
+        ("Triangles", "Spheres 1\n0 0 1\nTriangles", ":9: 'Spheres' .* with any rows"),
         ("MeshVersionFormatted 2", "4 2", ":1: a Medit file starts with"),
     ],
 )
@@ -123,3 +127,16 @@ def test_a_broken_file(read, old, new, message):
     assert old in SQUARE
     with pytest.raises(DataError, match=rf"m\.mesh{message}"):
         read(SQUARE.replace(old, new))
+
+
+def test_each_dimension_of_a_shared_number_is_a_group(read):
+    groups = read(SQUARE.replace("End", "Edges 2\n1 2 7\n2 3 9\nEnd")).groups
+    assert {name: {k: ids.tolist() for k, ids in x.items()} for name, x in groups.items()} == {
+        "7": {"triangle": [0], "line": [0]},
+        "7:curve": {"line": [0]},
+        "7:surface": {"triangle": [0]},
+        "8": {"triangle": [1]},
+        "9": {"line": [1], "vertex": [0, 1, 2, 3]},
+        "9:point": {"vertex": [0, 1, 2, 3]},
+        "9:curve": {"line": [1]},
+    }
