@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from relalg import DataError
+from relalg.domains._collapsed import collapses
 from relalg.domains._shapes import Blocks, Ids, shape_of
 
 
@@ -26,25 +27,43 @@ def in_space(points: NDArray[Any]) -> NDArray[np.float64]:
     return np.pad(points.astype(np.float64), [(0, 0), (0, 3 - points.shape[1])])
 
 
-def corners_of(noun: str, cells: ArrayLike, width: int, count: int) -> Ids:
-    """Rows of `width` distinct indices into `count` points."""
-    corners = _table(f"{noun}es" if noun == "hex" else f"{noun}s", cells, (width,))
+def corners_of(kind: str, cells: ArrayLike, count: int, *, noun: str = "") -> Ids:
+    """For each cell of a kind, a row of distinct indices into `count` points."""
+    noun = noun or kind
+    corners = _indices(kind, noun, cells, count)
+    for rows, shape in collapses(kind, corners):
+        advice = "" if shape is None else ". Use polymesh, which takes collapsed cells"
+        raise DataError(f"{noun} {rows[0]} has the same corner twice: {corners[rows[0]]}{advice}")
+    return corners
+
+
+def _indices(kind: str, noun: str, cells: ArrayLike, count: int) -> Ids:
+    corners = _table(f"{noun}es" if noun == "hex" else f"{noun}s", cells, (shape_of(kind).corners,))
     if (bad := first(np.floor(corners) != corners)) is not None:
         raise DataError(f"{noun} {bad} is {corners[bad]}, but its corners must be whole numbers")
     if (bad := first((corners < 0) | (corners >= count))) is not None:
         raise DataError(
             f"{noun} {bad} is {corners[bad]}, but there are {count} points, numbered from 0"
         )
-    if (bad := first(np.diff(np.sort(corners), axis=1) == 0)) is not None:
-        raise DataError(f"{noun} {bad} has the same corner twice: {corners[bad]}")
     return corners.astype(np.int64)
 
 
 def blocks_of(cells: Mapping[str, ArrayLike], count: int) -> Blocks:
-    """Checked corners for each kind of cell."""
+    """Indices into `count` points for each kind of cell. A corner may be there twice."""
     if not isinstance(cells, Mapping):
         raise DataError('cells are a dict of arrays by kind, as in {"triangle": ..., "quad": ...}')
-    return {k: corners_of(k, rows, shape_of(k).corners, count) for k, rows in cells.items()}
+    return {kind: _indices(kind, kind, rows, count) for kind, rows in cells.items()}
+
+
+def check_collapses(cells: Blocks) -> None:
+    """What is left of a cell that has a corner twice must be a cell of the same dimension."""
+    for kind, corners in cells.items():
+        for rows, shape in collapses(kind, corners):
+            if shape is None:
+                raise DataError(
+                    f"{kind} {rows[0]} has the same corner twice, in a way that leaves no "
+                    f"{'solid' if shape_of(kind).dimension == 3 else 'polygon'}: {corners[rows[0]]}"
+                )
 
 
 def first(faults: NDArray[np.bool_]) -> int | None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 from os import PathLike
-from typing import Any, Generic, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,13 +44,47 @@ def names_pieces(path: object) -> bool:
     return isinstance(path, str | PathLike) and os.fsdecode(path).lower().endswith(".pvtu")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False, eq=False)
 class Group(Generic[_V, _C]):
     """The part of a mesh that a file names."""
 
     vertices: Set[_V]
     """Those that it names, and the corners of its cells and of its marked faces and lines."""
     cells: Set[_C]
+    _parts: tuple[str, ...] = dataclass_field(default=(), kw_only=True, repr=False, compare=False)
+    """The names of the groups that it merges, if the file has it in several dimensions."""
+
+    if not TYPE_CHECKING:  # a checker would take any name for an attribute
+
+        def __getattribute__(self, name: str) -> Any:
+            if name == "vertices" and (parts := self._parts):
+                warnings.warn(
+                    f"the group {parts[0].rpartition(':')[0]!r} merges parts of the file that "
+                    "differ in dimension, and has the vertices of them all. Take those of "
+                    f"{' or '.join(f'groups[{part!r}]' for part in parts)}",
+                    stacklevel=2,
+                )
+            return super().__getattribute__(name)
+
+    # A dataclass's own methods would take the vertices, and so warn.
+    def __repr__(self) -> str:
+        sets = (f"{name.lstrip('_')}={rows!r}" for name, rows in _sets(self).items())
+        return f"{type(self).__name__}({', '.join(sets)})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _sets(self) == _sets(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(_sets(self).values()))
+
+
+def _sets(group: object) -> dict[str, Set[Any]]:
+    return {name: rows for name, rows in vars(group).items() if isinstance(rows, Set)}
+
+
+def ids_of(group: Group[Any, Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Its vertices and cells, with no warning if it is merged."""
+    return _sets(group)["vertices"].ids(), group.cells.ids()
 
 
 def numeric_fields(

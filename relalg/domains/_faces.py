@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from relalg import DataError
 from relalg.domains import _volumes
 from relalg.domains._checks import first
-from relalg.domains._shapes import Blocks, Ids, facets_of, mask_of, numbered, padded, stacked
+from relalg.domains._collapsed import facets_left
+from relalg.domains._shapes import Blocks, Ids, mask_of, numbered, padded, stacked
 from relalg.domains._volumes import Reals, dots, lengths, unit
 
 
@@ -16,14 +17,14 @@ class FaceArrays:
     """Corners, edges and sides are ids, with -1 for none."""
 
     def __init__(self, points: Reals, cells: Blocks, dimension: int) -> None:
-        facets, cell = facets_of(cells, 4 if dimension == 3 else 2)
+        facets, cell = facets_left(cells, 4 if dimension == 3 else 2)
         measure = _volumes.of_solids if dimension == 3 else _volumes.of_polygons
         self.cells = geometry = measure(points, facets, cell)
         if (bad := first(geometry.volumes == 0)) is not None:
             raise DataError(f"cell {bad} has no {'volume' if dimension == 3 else 'area'}")
         near, far = _two_sides(facets, cell)
         self.inside, self.outside = cell[near], np.where(far < 0, -1, cell[far])
-        self.corners = padded(_turned(facets[near], geometry.reversed[self.inside]), 4)
+        self.corners = padded(turned(facets[near], geometry.reversed[self.inside]), 4)
         self.centers = geometry.facet_centers[near]
         ours = geometry.facet_vectors[near]
         theirs = geometry.facet_vectors[far] * (far >= 0)[:, None]
@@ -48,6 +49,7 @@ def matching(rows: Ids, markers: list[Ids], what: str) -> NDArray[np.bool_]:
     if not markers:
         return np.zeros(len(rows), bool)
     wanted = stacked(markers, width)
+    wanted[np.triu(wanted[:, :, None] == wanted[:, None], 1).any(axis=1)] = -1  # if collapsed
     # Only rows that lie wholly among the marked corners are worth sorting.
     near = np.flatnonzero((np.isin(rows, wanted) | (rows < 0)).all(axis=1))
     numbers, firsts = numbered(stacked([rows[near], wanted], width))
@@ -72,7 +74,7 @@ def _two_sides(facets: Ids, cell: Ids) -> tuple[Ids, Ids]:
     return near, far
 
 
-def _turned(corners: Ids, turn: NDArray[np.bool_]) -> Ids:
+def turned(corners: Ids, turn: NDArray[np.bool_]) -> Ids:
     size, slot = (corners >= 0).sum(axis=1, keepdims=True), np.arange(corners.shape[1])
     order = np.where(turn[:, None] & (slot < size), size - 1 - slot, slot)
     return np.take_along_axis(corners, order, axis=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from relalg import DataError, Set, io
-from relalg.domains._domain import Group
-from relalg.domains._shapes import Blocks, Ids, highest, mask_of, of_dimension, spans
+from relalg.domains._domain import Group, ids_of
+from relalg.domains._shapes import Blocks, Ids, highest, mask_of, of_dimension, shape_of, spans
 
 Source: TypeAlias = str | PathLike[str] | io.MeshData
 Groups: TypeAlias = Mapping[str, Mapping[str, ArrayLike]]
+_PART = re.compile(r"(.*):(point|curve|surface|volume)'*")
 
 
 @contextmanager
@@ -32,13 +34,20 @@ def opened(source: Source) -> Iterator[io.MeshData]:
         raise DataError(f"{source}: {error}") from None
 
 
-def sole_kind(data: io.MeshData, kind: str, adjective: str) -> Ids:
+def sole_kind(blocks: Blocks, kind: str, adjective: str) -> Ids:
     # Lower cells only mark parts of the mesh, but leaving out others would leave holes.
-    main = of_dimension(data.cells, highest(data.cells))
-    if [name for name, rows in main.items() if len(rows)] != [kind]:
-        found = f"its cells are {', '.join(data.cells)}" if data.cells else "it has no cells"
-        raise DataError(f"this is no {adjective} mesh: {found}. Use polymesh for other cells")
-    return data.cells[kind]
+    dimension = highest(blocks)
+    if [name for name, rows in of_dimension(blocks, dimension).items() if len(rows)] != [kind]:
+        found = f"its cells are {', '.join(blocks)}" if blocks else "it has no cells"
+        advice = ["Use polymesh for other cells"] if dimension > 1 else []
+        if dimension < shape_of(kind).dimension:
+            part = "volume" if shape_of(kind).dimension == 3 else "surface"
+            advice.append(
+                f"If the {part} should be there, mesh it and export it too: Gmsh leaves it out if "
+                "there are physical groups and none holds it"
+            )
+        raise DataError(". ".join([f"this is no {adjective} mesh: {found}", *advice]))
+    return blocks[kind]
 
 
 @dataclass(frozen=True)
@@ -49,9 +58,11 @@ class Members:
     cells: NDArray[np.bool_]
     markers: Blocks
     """The corners of its faces and lines, where those are not the mesh's cells."""
+    parts: tuple[str, ...]
+    """The names of the groups that it merges."""
 
     def sets(self, vertices: Set[Any], cells: Set[Any]) -> Group[Any, Any]:
-        return Group(vertices.where(self.vertices), cells.where(self.cells))
+        return Group(vertices.where(self.vertices), cells.where(self.cells), _parts=self.parts)
 
 
 def members_of(groups: Groups, blocks: Blocks, count: int) -> dict[str, Members]:
@@ -60,9 +71,10 @@ def members_of(groups: Groups, blocks: Blocks, count: int) -> dict[str, Members]
     total = max((span.stop for span in where.values()), default=0)
     if not isinstance(groups, Mapping) or not all(isinstance(g, Mapping) for g in groups.values()):
         raise DataError('groups are indices by name and kind, as in {"wall": {"line": [0, 1]}}')
-    found = {}
+    found, merged = {}, _merged(groups)
     for name, parts in groups.items():
-        members = found[name] = Members(np.zeros(count, bool), np.zeros(total, bool), {})
+        masks = np.zeros(count, bool), np.zeros(total, bool)
+        members = found[name] = Members(*masks, {}, merged.get(name, ()))
         for kind, given in parts.items():
             rows = np.arange(count)[:, None] if kind == "vertex" else blocks.get(kind)
             ids = _indices(name, kind, given, 0 if rows is None else len(rows))
@@ -76,9 +88,18 @@ def members_of(groups: Groups, blocks: Blocks, count: int) -> dict[str, Members]
     return found
 
 
+def _merged(groups: Groups) -> dict[str, tuple[str, ...]]:
+    """The parts of each group that has some. They are known by the names that readers give them."""
+    found: dict[str, tuple[str, ...]] = {}
+    for name in groups:
+        if part := _PART.fullmatch(str(name)):
+            found[part[1]] = (*found.get(part[1], ()), name)
+    return {name: parts for name, parts in found.items() if len(parts) > 1}
+
+
 def named(groups: Mapping[str, Group[Any, Any]], blocks: Blocks) -> dict[str, dict[str, Ids]]:
     """Groups as a file holds them: by their cells, and by any vertices that those leave out."""
-    return named_members({n: (g.vertices.ids(), g.cells.ids()) for n, g in groups.items()}, blocks)
+    return named_members({n: ids_of(g) for n, g in groups.items()}, blocks)
 
 
 def named_members(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg import DataError, Relation, Store, io
-from relalg.domains._domain import Domain, Group, names_pieces, read_numeric
+from relalg.domains._domain import Domain, Group, ids_of, names_pieces, read_numeric
 from relalg.domains._files import named_members
 from relalg.domains._shapes import Blocks, Ids, by_kind
 
@@ -62,10 +62,10 @@ def mesh_piece(
     """`blocks` has the corners of the `cells`, whose ids ascend."""
     points = np.unique(np.concatenate([_NONE, *(rows.ravel() for rows in blocks.values())]))
     positions = store.read_part(vertex.pos, points).astype(np.float64)
-    members = {
-        name: (_among(points, group.vertices.ids()), _among(cells, group.cells.ids()))
-        for name, group in groups.items()
-    }
+    members = {}
+    for name, group in groups.items():
+        its_vertices, its_cells = ids_of(group)
+        members[name] = _among(points, its_vertices), _among(cells, its_cells)
     local = {kind: np.searchsorted(points, rows) for kind, rows in blocks.items()}
     return io.MeshData(
         points=positions,

@@ -28,6 +28,11 @@ class Shape:
         """Each edge, once in each direction."""
         return sorted({(facet[i - 1], b) for facet in self.facets for i, b in enumerate(facet)})
 
+    def facets_in(self, cells: Ids, width: int) -> Ids:
+        """Each cell's facets in turn, as their corners filled out with -1."""
+        local = np.array([facet + (-1,) * (width - len(facet)) for facet in self.facets])
+        return np.where(local < 0, -1, cells[:, local]).reshape(-1, width)
+
 
 def _solid(corners: int, faces: str) -> Shape:
     return Shape(3, corners, tuple(tuple(map(int, face)) for face in faces.split()))
@@ -88,9 +93,9 @@ def facets_of(blocks: Blocks, width: int) -> tuple[Ids, Ids]:
     """Each cell's facets in turn, as their corners filled out with -1, and their cell."""
     corners, counts = [], [np.empty(0, np.int64)]
     for kind, rows in blocks.items():
-        local = np.array([f + (-1,) * (width - len(f)) for f in shape_of(kind).facets])
-        corners.append(np.where(local < 0, -1, rows[:, local]).reshape(-1, width))
-        counts.append(np.full(len(rows), len(local)))
+        shape = shape_of(kind)
+        corners.append(shape.facets_in(rows, width))
+        counts.append(np.full(len(rows), len(shape.facets)))
     each = np.concatenate(counts)
     return stacked(corners, width), np.repeat(np.arange(len(each)), each)
 

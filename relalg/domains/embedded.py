@@ -22,11 +22,10 @@ from relalg import (
     stored,
 )
 from relalg.domains import tetmesh, trimesh
-from relalg.domains._files import Source
+from relalg.domains._files import Groups, Source, opened
 from relalg.domains._locating import locate_in_tets
-from relalg.domains._tables import check_schema
-from relalg.domains._uniform import UniformMesh, load_uniform
-from relalg.domains.trimesh import Edges, Tris
+from relalg.domains._uniform import Cells, Schema, UniformMesh
+from relalg.domains.trimesh import Edges, Faces, Tris
 
 __all__ = ["Edges", "Surface", "Tris", "Vertices", "load"]
 
@@ -50,34 +49,37 @@ class Vertices(trimesh.Vertices[_E, _C, _S], Generic[_E, _C, _T, _S]):
 _Vs = TypeVar("_Vs", bound=Vertices[Any, Any, Any, Any])
 _Es = TypeVar("_Es", bound=Edges[Any])
 _Cs = TypeVar("_Cs", bound=Tris[Any, Any])
+_Fs = TypeVar("_Fs", bound=Faces[Any, Any, Any], default=Any)
 
 
-class Surface(UniformMesh[_Vs, _Es, _Cs]):
+class Surface(UniformMesh[_Vs, _Es, _Cs, _Fs]):
     """Adds a surface to the store of `cage`, and binds each vertex to the tet that holds it now.
 
     A vertex up to `reach` outside the cage is bound to the tet that it stands out of least.
     """
 
-    _kind, _noun = "triangle", "triangle"
+    _kind = _noun = _adjective = "triangle"
+    _bases = Vertices, Edges, Tris, Faces
     tris: Set[_Cs]
 
     def __init__(
         self,
         store: Store,
-        schema: tuple[type[_Vs], type[_Es], type[_Cs]],
+        schema: Schema[_Vs, _Es, _Cs, _Fs],
         cage: tetmesh.TetMesh[Any, Any, Any],
         points: ArrayLike,
-        tris: ArrayLike,
+        tris: Cells,
         *,
+        groups: Groups | None = None,
         reach: float = 0.0,
     ) -> None:
-        check_schema(store, schema, (Vertices, Edges, Tris))
+        self._check_schema(store, schema)
         if not isinstance(cage, tetmesh.TetMesh) or cage._store is not store:
             raise SchemaError("a surface needs a TetMesh that is in the same store")
         if not isinstance(reach, int | float | np.number) or not 0 <= reach < np.inf:
             raise DataError(f"reach is a finite distance, not {reach!r}")
         vertex, (node, _, tet) = schema[0], cage._schema
-        positions, nodes = self._checked(points, tris)[0], store[node.pos]
+        positions, nodes = self._positions(points), store[node.pos]
         if not np.isfinite(nodes).all():
             raise DataError("the tet mesh has positions that are not finite")
         # A point on the cage's skin may have been rounded to either side of it.
@@ -85,7 +87,9 @@ class Surface(UniformMesh[_Vs, _Es, _Cs]):
         corners = nodes.astype(np.float64)[store[tet.v]]
         tets, weights = locate_in_tets(positions, corners, reach + slack)
         bound: dict[Any, ArrayLike] = {vertex.tet: tets, vertex.weights: weights}
-        self.tris = self._build(store, schema, positions, tris, False, bound, {tet: len(corners)})
+        self.tris = self._build(
+            store, schema, positions, tris, groups, False, bound, {tet: len(corners)}
+        )
 
     def update(self) -> None:
         """Move the vertices to where their tets now put them. This is one launch."""
@@ -94,18 +98,16 @@ class Surface(UniformMesh[_Vs, _Es, _Cs]):
 
 def load(
     store: Store,
-    schema: tuple[type[_Vs], type[_Es], type[_Cs]],
+    schema: Schema[_Vs, _Es, _Cs, _Fs],
     cage: tetmesh.TetMesh[Any, Any, Any],
     path: Source,
     *,
     reach: float = 0.0,
-) -> Surface[_Vs, _Es, _Cs]:
+) -> Surface[_Vs, _Es, _Cs, _Fs]:
     """Read the triangles and the groups of a file, or of a `MeshData`."""
-
-    def make(points: ArrayLike, tris: ArrayLike) -> Surface[_Vs, _Es, _Cs]:
-        return Surface(store, schema, cage, points, tris, reach=reach)
-
-    return load_uniform(path, "triangle", "triangle", make)
+    with opened(path) as data:
+        points, cells = data.points, data.cells
+        return Surface(store, schema, cage, points, cells, groups=data.groups, reach=reach)
 
 
 @kernel

@@ -23,7 +23,7 @@ from relalg import (
     io,
     stored,
 )
-from relalg.domains._checks import blocks_of, first, points_of
+from relalg.domains._checks import blocks_of, corners_of, first, points_of
 from relalg.domains._domain import Group, numeric_fields
 from relalg.domains._files import Groups, Source, members_of, named, opened
 from relalg.domains._pieces import SharedDomain, from_all, mesh_piece, of_each_kind
@@ -33,6 +33,7 @@ from relalg.domains._shapes import (
     by_kind,
     facets_of,
     highest,
+    numbered,
     of_dimension,
     shape_of,
     spans,
@@ -129,7 +130,7 @@ class HalfEdgeMesh(SharedDomain, Generic[_Vs, _Hs, _Fs]):
         blocks = blocks_of(faces, count)
         if highest(blocks) != 2:
             raise DataError(f"this mesh needs polygons, but has {', '.join(blocks) or 'no cells'}")
-        polygons = of_dimension(blocks, 2)
+        polygons = {k: corners_of(k, rows, count) for k, rows in of_dimension(blocks, 2).items()}
         members, links = members_of(groups or {}, blocks, count), _Links(polygons, count)
         values: dict[Any, ArrayLike] = {
             vertex.pos: positions,
@@ -230,10 +231,19 @@ def _twins(sides: Ids, face: Ids, count: int) -> Ids:
         (tail, head), (a, b) = sides[order[bad]], face[order[bad : bad + 2]]
         raise DataError(
             f"faces {a} and {b} both run from vertex {tail} to vertex {head}: one is turned over, "
-            "or over two faces meet there. trimesh takes such surfaces"
+            f"or over two faces meet there. {_advice(sides, face)}"
         )
     found = order[np.minimum(np.searchsorted(codes[order], wanted), len(codes) - 1)]
     return np.where(codes[found] == wanted, found, -1)
+
+
+def _advice(sides: Ids, face: Ids) -> str:
+    """Where to take a surface that has a side twice in one direction."""
+    if (np.bincount(face) == 3).all():
+        return "trimesh takes such surfaces"
+    if np.bincount(numbered(sides)[0]).max() > 2:
+        return "Give each sheet vertices of its own, or cut all faces into triangles for a TriMesh"
+    return "Make all faces wind the same way, or use polymesh, whose cells may wind either way"
 
 
 def _refuse_pinch(vertex: int | None) -> None:

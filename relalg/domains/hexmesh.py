@@ -1,4 +1,4 @@
-"""Hexahedral meshes. Subclass the three relations to add fields of your own."""
+"""Hexahedral meshes. Subclass the relations to add fields of your own."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
 
 from relalg import Float32, Query, Real, Relation, Row, Set, Store, Vec3, field, stored
-from relalg.domains._files import Source
-from relalg.domains._tables import check_schema
-from relalg.domains._uniform import Edges, UniformMesh, load_uniform
+from relalg.domains import _boundaries
+from relalg.domains._boundaries import Group
+from relalg.domains._files import Groups, Source, opened
+from relalg.domains._uniform import Cells, Edges, Schema, UniformMesh
 
-__all__ = ["Edges", "HexMesh", "Hexes", "Vertices", "load"]
+__all__ = ["Edges", "Faces", "Group", "HexMesh", "Hexes", "Vertices", "load"]
 
 _T = TypeVar("_T")
 _Eight: TypeAlias = tuple[_T, _T, _T, _T, _T, _T, _T, _T]
@@ -43,44 +44,55 @@ class Vertices(Relation, Generic[_E, _C, _S]):
         return stored()
 
 
+class Faces(_boundaries.Faces[_C, _S], Generic[_V, _C, _S]):
+    """The faces on the boundary, and any others that a group marks. A schema may leave it out."""
+
+    @field
+    def v(self) -> tuple[Row[_V], Row[_V], Row[_V], Row[_V]]:
+        """Anticlockwise when seen from outside."""
+        return stored()
+
+
 _Vs = TypeVar("_Vs", bound=Vertices[Any, Any, Any])
 _Es = TypeVar("_Es", bound=Edges[Any])
 _Cs = TypeVar("_Cs", bound=Hexes[Any, Any])
+_Fs = TypeVar("_Fs", bound=Faces[Any, Any, Any], default=Any)
 
 
-class HexMesh(UniformMesh[_Vs, _Es, _Cs]):
-    """Adds a mesh's three tables to a store. Vertices and hexes keep the order given.
+class HexMesh(UniformMesh[_Vs, _Es, _Cs, _Fs]):
+    """Adds a mesh's tables to a store. Vertices and hexes keep the order given.
 
     Edges run along the sides of hexes. With `all_pairs` they join any two corners of a hex, and
     each vertex to itself, so that a field on edges can hold a stiffness matrix.
     """
 
-    _kind, _noun = "hexahedron", "hex"
+    _kind, _noun, _adjective = "hexahedron", "hex", "hexahedral"
+    _bases = Vertices, Edges, Hexes, Faces
     hexes: Set[_Cs]
 
     def __init__(
         self,
         store: Store,
-        schema: tuple[type[_Vs], type[_Es], type[_Cs]],
+        schema: Schema[_Vs, _Es, _Cs, _Fs],
         points: ArrayLike,
-        hexes: ArrayLike,
+        hexes: Cells,
         *,
+        groups: Groups | None = None,
         all_pairs: bool = False,
     ) -> None:
-        check_schema(store, schema, (Vertices, Edges, Hexes))
-        self.hexes = self._build(store, schema, points, hexes, all_pairs)
+        self._check_schema(store, schema)
+        self.hexes = self._build(store, schema, points, hexes, groups, all_pairs)
 
 
 def load(
     store: Store,
-    schema: tuple[type[_Vs], type[_Es], type[_Cs]],
+    schema: Schema[_Vs, _Es, _Cs, _Fs],
     path: Source,
     *,
     all_pairs: bool = False,
-) -> HexMesh[_Vs, _Es, _Cs]:
+) -> HexMesh[_Vs, _Es, _Cs, _Fs]:
     """Read the hexes and the groups of a file, or of a `MeshData`."""
-
-    def make(points: ArrayLike, hexes: ArrayLike) -> HexMesh[_Vs, _Es, _Cs]:
-        return HexMesh(store, schema, points, hexes, all_pairs=all_pairs)
-
-    return load_uniform(path, "hexahedron", "hexahedral", make)
+    with opened(path) as data:
+        return HexMesh(
+            store, schema, data.points, data.cells, groups=data.groups, all_pairs=all_pairs
+        )

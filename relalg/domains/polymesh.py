@@ -29,7 +29,7 @@ from relalg import (
     io,
     stored,
 )
-from relalg.domains._checks import blocks_of, in_space, points_of
+from relalg.domains._checks import blocks_of, check_collapses, in_space, points_of
 from relalg.domains._faces import FaceArrays, matching
 from relalg.domains._files import Groups, Source, members_of, named, opened
 from relalg.domains._pieces import SharedDomain, from_all, mesh_piece, of_each_kind
@@ -141,7 +141,7 @@ _Fs = TypeVar("_Fs", bound=Faces[Any, Any, Any, Any, Any])
 _Cs = TypeVar("_Cs", bound=Cells[Any, Any, Any, Any])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False, eq=False)
 class Group(domains.Group[_Vs, _Cs], Generic[_Vs, _Es, _Fs, _Cs]):
     """A named part of a mesh, with the edges and faces that its markers stand for."""
 
@@ -190,6 +190,7 @@ class PolyMesh(SharedDomain, Generic[_Vs, _Es, _Fs, _Cs]):
             wanted = "polygons or solids" if axes == 3 else "polygons, and no solids"
             raise DataError(f"this mesh needs {wanted}, but has {', '.join(blocks) or 'no cells'}")
         main = of_dimension(blocks, self.dimension)
+        check_collapses(main)
         members = members_of(groups or {}, blocks, len(positions))
         found = FaceArrays(in_space(positions), main, self.dimension)
         marked = {
@@ -232,6 +233,7 @@ class PolyMesh(SharedDomain, Generic[_Vs, _Es, _Fs, _Cs]):
                 self.cells.where(members[name].cells),
                 self.edges.where(edges),
                 self.faces.where(faces),
+                _parts=members[name].parts,
             )
             for name, (edges, faces) in marked.items()
         }

@@ -179,7 +179,7 @@ class EditableMesh(Domain, Generic[_Vs, _Es, _Cs]):
     ) -> None:
         check_schema(store, schema, (Vertices, Edges, Tris))
         positions, (vertex, edge, tri) = points_of(points, 3, flat=True), schema
-        corners = corners_of("triangle", tris, 3, len(positions))
+        corners = corners_of("triangle", tris, len(positions))
         _check_winding(corners, len(positions))
         sizes: dict[type[Relation], int] = {vertex: len(positions), tri: len(corners), edge: 0}
         add_tables(store, sizes, {vertex.pos: positions, tri.v: corners})
@@ -228,8 +228,9 @@ def load(
 ) -> EditableMesh[_Vs, _Es, _Cs]:
     """Read the triangles and the groups of a file, or of a `MeshData`."""
     with opened(path) as data:
-        tris, count = sole_kind(data, "triangle", "triangle"), len(data.points)
-        members = members_of(data.groups, blocks_of(data.cells, count), count)
+        blocks = blocks_of(data.cells, len(data.points))
+        tris = sole_kind(blocks, "triangle", "triangle")
+        members = members_of(data.groups, blocks, len(data.points))
         mesh = EditableMesh(store, schema, data.points, tris)
     mesh.groups = {name: group.sets(mesh.vertices, mesh.tris) for name, group in members.items()}
     return mesh

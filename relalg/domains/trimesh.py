@@ -1,4 +1,4 @@
-"""Triangle meshes. Subclass the three relations to add fields of your own."""
+"""Triangle meshes. Subclass the relations to add fields of your own."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
 
 from relalg import Float32, Query, Real, Relation, Row, Set, Store, Vec3, field, stored
-from relalg.domains._files import Source
-from relalg.domains._tables import check_schema
-from relalg.domains._uniform import Edges, UniformMesh, load_uniform
+from relalg.domains import _boundaries
+from relalg.domains._boundaries import Group
+from relalg.domains._files import Groups, Source, opened
+from relalg.domains._uniform import Cells, Edges, Schema, UniformMesh
 
-__all__ = ["Edges", "TriMesh", "Tris", "Vertices", "load"]
+__all__ = ["Edges", "Faces", "Group", "TriMesh", "Tris", "Vertices", "load"]
 
 _T = TypeVar("_T")
 _Three: TypeAlias = tuple[_T, _T, _T]
@@ -42,40 +43,51 @@ class Vertices(Relation, Generic[_E, _C, _S]):
         return stored()
 
 
+class Faces(_boundaries.Faces[_C, _S], Generic[_V, _C, _S]):
+    """The sides on the boundary, and any others that a group marks. A schema may leave it out."""
+
+    @field
+    def v(self) -> tuple[Row[_V], Row[_V]]:
+        """In the plane, the inside is on their left."""
+        return stored()
+
+
 _Vs = TypeVar("_Vs", bound=Vertices[Any, Any, Any])
 _Es = TypeVar("_Es", bound=Edges[Any])
 _Cs = TypeVar("_Cs", bound=Tris[Any, Any])
+_Fs = TypeVar("_Fs", bound=Faces[Any, Any, Any], default=Any)
 
 
-class TriMesh(UniformMesh[_Vs, _Es, _Cs]):
-    """Adds a mesh's three tables to a store. Vertices and tris keep the order given."""
+class TriMesh(UniformMesh[_Vs, _Es, _Cs, _Fs]):
+    """Adds a mesh's tables to a store. Vertices and tris keep the order given."""
 
-    _kind, _noun = "triangle", "triangle"
+    _kind, _noun, _adjective = "triangle", "triangle", "triangle"
+    _bases = Vertices, Edges, Tris, Faces
     tris: Set[_Cs]
 
     def __init__(
         self,
         store: Store,
-        schema: tuple[type[_Vs], type[_Es], type[_Cs]],
+        schema: Schema[_Vs, _Es, _Cs, _Fs],
         points: ArrayLike,
-        tris: ArrayLike,
+        tris: Cells,
         *,
+        groups: Groups | None = None,
         self_loops: bool = False,
     ) -> None:
-        check_schema(store, schema, (Vertices, Edges, Tris))
-        self.tris = self._build(store, schema, points, tris, self_loops)
+        self._check_schema(store, schema)
+        self.tris = self._build(store, schema, points, tris, groups, self_loops)
 
 
 def load(
     store: Store,
-    schema: tuple[type[_Vs], type[_Es], type[_Cs]],
+    schema: Schema[_Vs, _Es, _Cs, _Fs],
     path: Source,
     *,
     self_loops: bool = False,
-) -> TriMesh[_Vs, _Es, _Cs]:
+) -> TriMesh[_Vs, _Es, _Cs, _Fs]:
     """Read the tris and the groups of a file, or of a `MeshData`."""
-
-    def make(points: ArrayLike, tris: ArrayLike) -> TriMesh[_Vs, _Es, _Cs]:
-        return TriMesh(store, schema, points, tris, self_loops=self_loops)
-
-    return load_uniform(path, "triangle", "triangle", make)
+    with opened(path) as data:
+        return TriMesh(
+            store, schema, data.points, data.cells, groups=data.groups, self_loops=self_loops
+        )
