@@ -257,7 +257,7 @@ class Program:
     row: Input
     parameters: tuple[Input, ...]
     body: Block
-    fuses: bool = True  # whether a product may be added without being rounded first
+    contracts: bool = True  # whether `passes/fma.py` may add a product without rounding it first
 
     @property
     def table(self) -> Table:

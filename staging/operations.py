@@ -53,6 +53,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "fma": lambda a, b, c: a * b + c,  # rounded only once, on a device that has the instruction
     "div": operator.truediv,
     "floordiv": operator.floordiv,  # of integers, like mod
     "mod": operator.mod,

@@ -10,7 +10,8 @@ from relalg.staging.types import Scalar, Table, stored_as
 
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
-_INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {
+# `fmuladd` always fuses where the processor can. Where it cannot, `fma` would be a call a lane.
+_INTRINSICS = {"abs": "fabs", "rint": "roundeven", "fma": "fmuladd"} | {
     name: name for name in ("sqrt", "floor", "ceil", "trunc", "copysign")
 }
 
@@ -45,7 +46,7 @@ def operate(fn: Function, name: str, kind: Scalar, *args: Value) -> Value:
 def _real(fn: Function, name: str, _: Scalar, *args: Value) -> Value:
     a, b = args[0], args[-1]
     if name in _FLOAT_OPS:
-        return fn.binary(_FLOAT_OPS[name] + " contract", a, b)
+        return fn.binary(_FLOAT_OPS[name], a, b)
     if name in _FLOAT_TESTS:
         return fn.compare(_FLOAT_TESTS[name], a, b)
     if name in _INTRINSICS:

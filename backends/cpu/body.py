@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from relalg.backends.cpu import arithmetic, fusing, pokes, totals
+from relalg.backends.cpu import arithmetic, pokes, totals
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import Cells
@@ -20,7 +20,6 @@ from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.types import Column, Table, stored_as
-from relalg.staging.unit import ITEMS, TASKS
 
 _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
 _POLL_EVERY = 4096
@@ -157,11 +156,6 @@ class Body:
                 self._runs[op] = Positions(self._values[op], start)
 
     def _compute(self, node: ir.Value) -> Value:
-        if isinstance(node, ir.Op) and fusing.is_sum(node):
-            if self._program.table is ITEMS:
-                return fusing.add(self._fn, node, self._get)
-            if self._program.table is TASKS or not self._program.fuses:  # edits run as tasks
-                return self._fn.binary("f" + node.name, *map(self._get, node.args))
         fn, lanes, args = self._fn, self._lanes, list(map(self._get, node.args))
         kind = stored_as(node.type)
         match node:
@@ -313,7 +307,7 @@ class Body:
         """Each lane in turn has all the lanes, for the numbers in its range."""
         fn, lanes, outer = self._fn, self._lanes, (self._values, self._runs, self._cells)
         inside = set(ir.walk(node.blocks[0]))
-        used = {arg: None for each in ir.walk(node.blocks[0]) for arg in fusing.operands(each)}
+        used = {arg: None for each in ir.walk(node.blocks[0]) for arg in each.args}
         varying = [
             x for x in used if x in self._values and x not in inside and x not in self._invariant
         ]

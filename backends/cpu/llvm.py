@@ -161,7 +161,7 @@ class Function:
     # Arithmetic
 
     def binary(self, op: str, a: Value, b: Value | float) -> Value:
-        """`op` is an instruction with any flags: "add", "fmul contract"."""
+        """`op` is an instruction with any flags: "add", "add nsw"."""
         return self.let(a.type, f"{op} {a}, {_operand(a.type, b).name}")
 
     def compare(self, predicate: str, a: Value, b: Value | float) -> Value:

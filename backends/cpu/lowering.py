@@ -20,6 +20,7 @@ from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
+from relalg.staging.passes.fma import contract
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals
 from relalg.staging.unit import TASKS
@@ -36,6 +37,7 @@ class Lowered:
 
 
 def lower(program: ir.Program, layout: Layout, width: int) -> Lowered:
+    program = contract(program)
     if program.table is TASKS:
         width = 1
     else:

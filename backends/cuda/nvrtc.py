@@ -15,7 +15,7 @@ INSTALL = (
     "Run `pip install 'relalg-sim[cuda13]'`, or `pip install 'relalg-sim[cuda12]'` if `nvidia-smi` "
     "shows CUDA 12 or the GPU is older than Turing"
 )
-_OPTIONS = ("--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=true")
+_OPTIONS = ("--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=false")
 
 
 class Usage(NamedTuple):

@@ -19,6 +19,7 @@ from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
+from relalg.staging.passes.fma import contract
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals
 from relalg.staging.passes.share import share_values
@@ -38,7 +39,7 @@ class Lowered:
 def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lowered:
     lacking = {Scalar.F64} if not capabilities.float64 else set()
     lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
-    promoted = _loading_early(promote_own_fields(promote_globals(program)))
+    promoted = _loading_early(promote_own_fields(promote_globals(contract(program))))
     hoisted = Hoisted(promoted, is_needed=bool(lacking))
     halved = set(itertools.compress(hoisted.program.parameters, hoisted.halved))
     _refuse(hoisted.program, halved, lacking, capabilities.adapter)

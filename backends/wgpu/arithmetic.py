@@ -83,6 +83,8 @@ def _real(module: Module, name: str, kind: Scalar, *args: str) -> str:
     match name:
         case "add" | "mul":
             return f"({a} {_INFIX[name]} {b})"
+        case "fma":
+            return f"fma({', '.join(args)})"
         case "sub":
             return f"({a} + {_real(module, 'neg', kind, b)})"
         case "ne":

@@ -62,14 +62,21 @@ def wgsl(shader: Shader, layout: Layout, target: Target, block: int) -> str:
 
 
 def _invites_regrouping(op: ir.Op) -> bool:
-    """`a * b + a * c` may be factored, and `(a + b) - c` reordered, which ruins Kahan's sum."""
+    """`(a + b) - c` may be reordered, which ruins Kahan's sum."""
+    first = op.args[0]
+    is_sum = isinstance(first, ir.Op) and first.name in ("add", "sub", "fma")
+    return op.name == "sub" and (is_sum or isinstance(first, ir.Read))
 
-    def may_be(value: ir.Value, *names: str) -> bool:
-        return isinstance(value, ir.Read) or (isinstance(value, ir.Op) and value.name in names)
 
-    if op.name == "add":
-        return all(may_be(arg, "mul") for arg in op.args)
-    return op.name == "sub" and may_be(op.args[0], "add", "sub")
+def _rounded_products(body: ir.Block) -> set[ir.Value]:
+    """Those that may reach a sum. A driver would be free to fuse them, or to factor two of them."""
+    terms: list[ir.Value] = []
+    for node in ir.walk(body):
+        if isinstance(node, ir.Op) and node.name in ("add", "sub", "select"):
+            terms += node.args
+        elif isinstance(node, ir.Assign) or (isinstance(node, ir.Op) and node.name == "fma"):
+            terms.append(node.args[-1])
+    return {x for x in terms if isinstance(x, ir.Op) and x.name == "mul"}
 
 
 class _Printer:
@@ -84,6 +91,7 @@ class _Printer:
             for number, bundle in enumerate(bundles(shader.body) if target.cuts_loops else ())
             for k, put in enumerate(bundle)
         }
+        self._rounded = _rounded_products(shader.body)
         self._flat = control.is_deep(shader.body)
         self._names: dict[ir.Value | ir.Variable, str] = {shader.thread: "thread"}
         self._uniforms = {value: index for index, value in enumerate(shader.uniforms)}
@@ -190,7 +198,8 @@ class _Printer:
                 source = stored_as(node.args[-1].type)
                 if kind.is_float and _invites_regrouping(node):
                     args[0] = veiled(kind, args[0])
-                return arithmetic.operate(self._module, node.name, source, *args)
+                result = arithmetic.operate(self._module, node.name, source, *args)
+                return veiled(kind, result) if kind.is_float and node in self._rounded else result
             case ir.Read():
                 return self._name(node.variable)
             case ir.Lookup():

@@ -11,6 +11,7 @@ from relalg.bulk.arrays import ITEMS
 from relalg.staging import ir
 from relalg.staging.passes.dead import drop_dead
 from relalg.staging.types import Column, Register, Scalar, Table, Type, stored_as
+from relalg.staging.unit import TASKS
 from relalg.staging.writer import Writer
 
 Operand: TypeAlias = "X | float"
@@ -85,7 +86,9 @@ class Code:
         self._parameters: list[ir.Input] = []
 
     def program(self, name: str) -> ir.Program:
-        return drop_dead(ir.Program(name, self._row, tuple(self._parameters), self.writer.body))
+        contracts = self._row.type is not TASKS  # operations, views and invariants run as tasks
+        parameters = tuple(self._parameters)
+        return drop_dead(ir.Program(name, self._row, parameters, self.writer.body, contracts))
 
     def parameter(self, kind: Type = Scalar.I32) -> X:
         self._parameters.append(ir.Input(kind))

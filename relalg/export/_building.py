@@ -118,7 +118,7 @@ def _compiled_runtime(compiler: tuple[str, ...]) -> dict[str, bytes]:
 
 def _compile(compiler: Sequence[str], work: Path, *arguments: str) -> None:
     flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden", f"-I{_RUNTIME}"]
-    command = [*compiler, *flags, *arguments]
+    command = [*compiler, *flags, "-ffp-contract=off", *arguments]
     try:
         done = subprocess.run(command, cwd=work, capture_output=True, text=True, check=False)
     except OSError as error:

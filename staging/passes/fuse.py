@@ -22,6 +22,7 @@ def fuse(first: ir.Program, second: ir.Program) -> ir.Program | None:
         first.row,
         first.parameters + second.parameters,
         first.body + later.body,
+        first.contracts and second.contracts,
     )
     if len(set(fused.parameters)) < len(fused.parameters):
         return None

@@ -7,6 +7,8 @@ read once. Reductions through other keys remain scatters, so no row is computed 
 
 from __future__ import annotations
 
+import dataclasses
+
 from relalg.staging import ir
 from relalg.staging.operations import identity
 from relalg.staging.passes.dead import drop_dead
@@ -69,7 +71,7 @@ def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
         before.append(ir.Assign(variable, args=(_neutral(store),)))
         after += _finish(variable, store, shared=store.column in scattered)
     loop = ir.ForEach(inverse, program.row, args=(row,), blocks=(body,), position=key.position)
-    result = ir.Program(program.name, row, program.parameters, (*before, loop, *after))
+    result = dataclasses.replace(program, row=row, body=(*before, loop, *after))
     return drop_dead(share_values(result))
 
 

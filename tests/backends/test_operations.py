@@ -362,4 +362,4 @@ def test_every_operation_of_the_ir_is_covered(monkeypatch):
             for label, (staged, _) in operations.items()
         }
         compute(store, name, pairs(name), functions)
-    assert seen == {*OPERATIONS, "cast"}
+    assert seen == {*OPERATIONS, "cast"} - {"fma"}  # a pass makes that: see test_contraction.py
