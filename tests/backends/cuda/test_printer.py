@@ -285,7 +285,7 @@ def test_the_compiled_code_is_exact_and_its_atomics_are_native():
     need_nvrtc()
     kind = Scalar.F32
     ptx = nvrtc.ptx(printer.source(operations_shader(kind, ["div", "sqrt", "mul"])[0]), 75)
-    assert {"div.rn.f32", "sqrt.rn.f32", "mul.f32"} <= set(ptx.split())
+    assert {"div.rn.f32", "sqrt.rn.f32", "mul.rn.f32"} <= set(ptx.split())
     assert not re.search(r"\.(ftz|approx)", ptx)
     for kind, suffix in (Scalar.F32, "f32"), (Scalar.F64, "f64"), (Scalar.I64, "u64"):
         ptx = nvrtc.ptx(printer.source(reductions_shader(kind)), 75)
