@@ -127,12 +127,15 @@ class Function:
         self._body: Spot = []
         self._lines = self._body
         self._count = 0
+        self.is_internal = False
+        self.frame_bound = 0  # bytes, were every value spilled to a place of its own
 
     def __str__(self) -> str:
         parameters = ", ".join(map(str, self.parameters))
         # Without a width here, x86 splits 512-bit vectors in two. Large frames probe the stack.
         attributes = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
-        head = f"define {self.result} @{self.name}({parameters}) {attributes} {{"
+        linkage = "internal " if self.is_internal else ""
+        head = f"define {linkage}{self.result} @{self.name}({parameters}) {attributes} {{"
         return "\n".join([head, *_flattened([self._entry, self._body]), "}"])
 
     def do(self, instruction: str) -> None:
@@ -140,6 +143,7 @@ class Function:
 
     def let(self, kind: Type, instruction: str) -> Value:
         self._count += 1
+        self.frame_bound += _spilled(kind)
         self._lines.append(f"  %v{self._count} = {instruction}")
         return Value(kind, f"%v{self._count}")
 
@@ -210,6 +214,7 @@ class Function:
     # Memory
 
     def variable(self, kind: Type, count: int = 1) -> Value:
+        self.frame_bound += count * _spilled(kind)
         with self.at_entry():
             return self.let(PTR, f"alloca {kind}, i32 {count}, align 64")
 
@@ -276,6 +281,11 @@ class Function:
         self.store(self.binary("add", index, step), counter)
         self.jump(head)
         self.begin(after)
+
+
+def _spilled(kind: Type) -> int:
+    """The bytes that a value may take on the stack, where a mask has up to 32 bits a lane."""
+    return max(kind.lanes * (8 if _BITS.get(kind.element) == 64 else 4), 16)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from relalg.backends.cpu import scatter
+from relalg.backends.cpu import scatter, stacks
 from relalg.backends.cpu.body import Body, Services, poll
 from relalg.backends.cpu.cells import Cells, Line
 from relalg.backends.cpu.flow import cost
@@ -61,6 +61,8 @@ def lower(program: ir.Program, layout: Layout, width: int) -> Lowered:
         totals.merge(lanes)
     lanes.fn.do("ret i32 0")
 
+    for function in list(module.functions):
+        stacks.protect(function)
     words = list(needs)[len(program.parameters) :]
     return Lowered(str(module), words, notes, totals.size, sums, cost(program.body))
 

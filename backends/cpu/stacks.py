@@ -1,0 +1,73 @@
+"""Gives a function whose frame may be large a stack of its own, from the heap, for each call.
+
+A thread's stack may be as small as its maker chose, and a wide kernel spills megabytes.
+"""
+
+from __future__ import annotations
+
+from relalg.backends.cpu.llvm import I32, I64, PTR, VOID, Function, Module, Value, constant
+
+_LARGE = 128 << 10  # of `frame_bound`. A true frame is several times less
+_SPARE = 128 << 10  # for libm, the dynamic linker and signal handlers
+_STEP = (PTR, I64, I64, PTR)  # the parameters of a step's function: see `pool`
+_POLL, _CONTEXT, _STACK = range(3)  # the words of the context that the function gets
+
+
+def protect(function: Function) -> None:
+    """If need be, put a function in its place that calls it on a new stack."""
+    if function.frame_bound <= _LARGE:
+        return
+    module, size = function.module, (2 * function.frame_bound + _SPARE) & -64
+    fn = module.function(function.name, I32, _STEP)
+    function.name, function.is_internal = f"{function.name}.body", True
+    switch = _switch(module, f"{fn.name}.switch")
+    *arguments, outer = fn.parameters
+    stack = fn.call("malloc", PTR, constant(I64, size))
+    with fn.when(fn.compare("eq", stack, Value(PTR, "null")), rarely=True):
+        fn.do("ret i32 1")
+        fn.begin(fn.label())
+    context = fn.variable(PTR, 3)
+    fn.store(_address(_poll(module, f"{fn.name}.poll", switch)), fn.offset(context, _POLL, 8))
+    fn.store(outer, fn.offset(context, _CONTEXT, 8))
+    stacks = fn.offset(stack, size), fn.offset(context, _STACK, 8)
+    status = _call(fn, _address(switch), *arguments, context, _address(function), *stacks)
+    fn.call("free", VOID, stack)
+    fn.do(f"ret {status}")
+
+
+def _address(function: Function) -> Value:
+    return Value(PTR, f"@{function.name}")
+
+
+def _call(fn: Function, callee: Value, *arguments: Value) -> Value:
+    return fn.let(I32, f"call i32 {callee.name}({', '.join(map(str, arguments))})")
+
+
+def _switch(module: Module, name: str) -> Function:
+    """It calls a step's function on another stack, and notes where it left the present one."""
+    fn = module.function(name, I32, [*_STEP, PTR, PTR, PTR])
+    fn.is_internal = True
+    *arguments, callee, top, note = fn.parameters
+    # An alloca past the first block is dynamic, so LLVM finds the frame by its frame pointer.
+    fn.fall_into(fn.label())
+    fn.do(f"store volatile i8 0, {fn.let(PTR, 'alloca i8, align 16')}")
+    own = fn.call("llvm.stacksave.p0", PTR)
+    fn.store(own, note)
+    fn.call("llvm.stackrestore.p0", VOID, top)
+    status = _call(fn, callee, *arguments)
+    fn.call("llvm.stackrestore.p0", VOID, own)
+    fn.do(f"ret {status}")
+    return fn
+
+
+def _poll(module: Module, name: str, switch: Function) -> Function:
+    """The true poll may run Python's signal handlers, which belong on the thread's own stack."""
+    fn = module.function(name, I32, [PTR])
+    fn.is_internal = True
+    outer, stack = (fn.load(PTR, fn.offset(fn.parameters[0], i, 8)) for i in (_CONTEXT, _STACK))
+    unused = constant(I64, 0), constant(I64, 0), outer
+    status = _call(
+        fn, _address(switch), outer, *unused, fn.load(PTR, outer), stack, fn.variable(PTR)
+    )
+    fn.do(f"ret {status}")
+    return fn
