@@ -6,6 +6,7 @@ each is checked, or worked out afresh, before it is followed.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from relalg.backends.memory import BLOCK, Buffer
 from relalg.checkpoints.container import Reader, Writer
 from relalg.checkpoints.manifest import Record, damaged, pick
+from relalg.joins import history
 from relalg.staging.types import NO_ROW, Column, Inverse, Table
 from relalg.storage.columns import ColumnData, Style, pack
 from relalg.storage.storage import Slicing, Storage
@@ -47,6 +49,11 @@ def describe(storage: Storage, fields: list[Fields], writer: Writer) -> dict[str
                     "slot": slot,
                     "firm": slicing.firm,
                 }
+        if builds := history.builds_of(rows):
+            hint["indexes"] = [
+                {"key": key, "leaves": writer.block([build.leaves]), "wear": build.wear}
+                for key, build in builds.items()
+            ]
         tables.append(hint)
     return {"scheme": SCHEME, "tables": tables}
 
@@ -102,6 +109,18 @@ def follow_order(storage: Storage, rows: TableData, hint: Record, reader: Reader
         raise damaged(f"{what} loses a row")
     rows.set_order(Buffer().fill(order))
     rows.patience = hint.get("patience", int) if hint.has("patience") else None
+
+
+def index_builds(rows: TableData, hint: Record, reader: Reader) -> dict[str, history.Build]:
+    builds, what = {}, f"an index of {rows.table}"
+    for entry in hint.records("indexes") if hint.has("indexes") else ():
+        block, wear = entry.get("leaves", int), entry.get("wear", float)
+        (leaves,) = reader.arrays(block, [np.dtype(np.int32)], reader.size(block) // 4, what)
+        is_inside = ((leaves >= 0) & (leaves < rows.count)).all()
+        if not (is_inside and len(np.unique(leaves)) == len(leaves) and 0 <= wear < math.inf):
+            raise damaged(f"{what} does not fit it")
+        builds[entry.get("key", str)] = history.Build(leaves, wear)
+    return builds
 
 
 def is_permutation(ids: Any, count: int) -> bool:

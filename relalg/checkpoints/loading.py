@@ -13,7 +13,8 @@ from relalg.checkpoints import container, hints
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.contents import Contents, check_request, take_over
 from relalg.checkpoints.saving import slots_by_id
-from relalg.staging.types import Column
+from relalg.joins import history
+from relalg.staging.types import Column, Table
 from relalg.storage.storage import Storage
 
 if TYPE_CHECKING:
@@ -32,16 +33,22 @@ def load(store: Store, path: str | PathLike[str], relations: Sequence[Any]) -> N
         with container.explained(f"cannot load {source}: "), container.opened(source) as file:
             reader = Reader(file)
             contents = Contents(reader, storage, relations)
-            _read(reader, contents, storage)
+            builds = _read(reader, contents, storage)
         contents.warn(source)
-        return take_over(store, contents.new)
+        take_over(store, contents.new)
+        for table, rows in storage.tables.items():
+            history.restore(rows, builds.get(table, {}))
+    return None
 
 
-def _read(reader: Reader, contents: Contents, old: Storage) -> None:
-    new = contents.new
+def _read(
+    reader: Reader, contents: Contents, old: Storage
+) -> dict[Table, dict[str, history.Build]]:
+    new, builds = contents.new, {}
     advice = hints.usable(reader.manifest, new)
     for rows, hint in zip(contents.rows, advice, strict=False):
         hints.follow_order(new, rows, hint, reader)
+        builds[rows.table] = hints.index_builds(rows, hint, reader)
     for rows in contents.rows:
         parts = contents.parts(rows)
         if (ids := parts.ids()) is not None:
@@ -54,6 +61,7 @@ def _read(reader: Reader, contents: Contents, old: Storage) -> None:
     used = {column: data for rows in old.tables.values() for column, data in rows.columns.items()}
     for column in contents.survivors(list(used)):
         _fill(contents, column, slots_by_id(old, used[column]), None)
+    return builds
 
 
 def _fill(

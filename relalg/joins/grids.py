@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from relalg.bulk import grouping, sums
 from relalg.bulk.arrays import twin
-from relalg.joins import log
+from relalg.joins import history, log
 from relalg.joins.cells import DIFFERS, MOST_CELLS, SEEN, Cells, Plan
 from relalg.joins.sides import Side
 from relalg.joins.surveys import Survey
@@ -122,6 +122,8 @@ class Grid(Survey):
         assert isinstance(query, Grid)
         if not self._is_built:
             self._build()
+        if self.last_build() is None:
+            self.record(history.Build())
         held, arrays = self.outline.entries(self.plan), {STARTS: sums.COUNTS}
         reach = [(a + b) // 2 for a, b in zip(self._spans, query._spans, strict=True)]
         is_regular = self.plan.is_even and self.plan.is_dense and self._has_margin
@@ -141,4 +143,9 @@ class Grid(Survey):
         return [line - reach[-1] for line in lines if line >= 0]
 
     def order(self) -> Column | None:
-        return self.outline.entries(self.plan) if self._is_built and self.plan.is_corner else None
+        """Only a grid that some join searches is worth building for its order."""
+        if not self.plan.is_corner or self.last_build() is None:
+            return None
+        if not self._is_built:
+            self._build()
+        return self.outline.entries(self.plan)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,11 +15,12 @@ from relalg.bulk.arrays import integers
 from relalg.bulk.code import Code, X
 from relalg.bulk.workspace import Workspace
 from relalg.context import Context
-from relalg.joins import log, reads
+from relalg.joins import history, log, reads
 from relalg.joins.body import Memo
 from relalg.joins.functions import Function, Resolve, is_current
 from relalg.joins.sides import Members, Side
 from relalg.staging import ir
+from relalg.staging.printer import show
 from relalg.staging.stage import Staged
 from relalg.staging.types import Column
 from relalg.storage.stamps import Snapshot
@@ -45,6 +47,7 @@ class Outline(Memo, ABC):
         super().__init__()
         self.name = name
         self.parts: list[Staged] = [function.staged for function in functions if function]
+        self.text = "\n".join(show(part.program) for part in self.parts)
 
     def is_current(self, resolve: Resolve) -> bool:
         return all(is_current(part, resolve) for part in self.parts)
@@ -84,12 +87,30 @@ class Survey(ABC):
         self.members = Members(self.space, 0, rows, subset)
         self.version = self.escaped = 0
         self._stamp: list[Hashable] | None = None
+        self._key = -1, ""  # with the generation that it is for
         self._read = {a.target: None for part in outline.parts for a in part.effects.accesses}
 
     def run(self, name: str, count: int, *numbers: Any, about: tuple[Hashable, ...] = ()) -> None:
         """Run the program that a method of the outline makes."""
         make = functools.partial(getattr(self.outline, name), *about)
         self.space.run(self.outline.once((name, *about), make), count, *numbers)
+
+    def _history_key(self) -> str:
+        """A digest of the index's code and of the set's ids."""
+        rows, subset = self.members.rows, self.members.subset
+        if self._key[0] != rows.generation:
+            digest = hashlib.sha256(self.outline.text.encode(errors="replace"))
+            digest.update(b"" if subset is None else subset.ids().astype("<i4").tobytes())
+            self._key = rows.generation, digest.hexdigest()
+        return self._key[1]
+
+    def last_build(self) -> history.Build | None:
+        """By this index or any like it, in this run or the one that a checkpoint came from."""
+        return history.builds_of(self.members.rows).get(self._history_key())
+
+    def record(self, build: history.Build) -> history.Build:
+        history.record(self.members.rows, self._history_key(), build)
+        return build
 
     def refresh(self) -> None:
         storage, members = self.space.context.storage, self.members

@@ -19,7 +19,7 @@ import numpy as np
 from relalg.bulk import grouping, sorting
 from relalg.bulk.arrays import array, tally
 from relalg.bulk.code import Code, X
-from relalg.joins import hilbert
+from relalg.joins import hilbert, history
 from relalg.joins.functions import Function, Resolve
 from relalg.joins.sides import Side
 from relalg.joins.surveys import Outline, Survey, entries
@@ -220,10 +220,9 @@ class _Walk:
 
 class Tree(Survey):
     outline: Volumes
-    _leaves = -1  # in the present order
+    _build: history.Build | None = None  # whose order `LEAVES` has
+    _leaves = 0
     _ordered = _fitted = 0  # the versions for which that was done
-    _fresh_wear = 0.0
-    _rows = (0, 0)  # the generation and the count of the rows in that order
 
     def _survey(self, side: Side) -> int:
         self.space.reset(ESCAPES)
@@ -237,14 +236,26 @@ class Tree(Survey):
         return math.inf if escaped else float(wear)
 
     def order(self) -> Column:
+        build = self.last_build()
+        if build is not self._build:
+            self.version += self._ordered == self.version  # so that nothing keeps the old order
+            self._adopt(build)
         if self._ordered != self.version:
-            rows = self.members.rows.generation, self.members.count - self.escaped
-            if self._leaves < 0 or rows != self._rows or self._wear() > 2 * self._fresh_wear + 4:
-                self._leaves = -1
-                self._leaves, self._rows = self._sort(), rows
-                self._fresh_wear = self._wear()
+            build, held = self._build, self.members.count - self.escaped
+            if build is None or self._leaves != held or self._wear() > 2 * build.wear + 4:
+                self._build = None
+                self._leaves = self._sort()
+                (leaves,) = self.space.read(LEAVES, self._leaves)
+                self._build = self.record(history.Build(leaves, self._wear()))
             self._ordered = self.version
         return LEAVES
+
+    def _adopt(self, build: history.Build | None) -> None:
+        """A checkpoint's is known to hold distinct rows of the table, but not which."""
+        subset, self._build = self.members.subset, None
+        if build is not None and (subset is None or np.isin(build.leaves, subset.ids()).all()):
+            self.space.write(LEAVES, build.leaves)
+            self._build, self._leaves = build, len(build.leaves)
 
     def _sort(self) -> int:
         space, count, side = self.space, self.members.count, self.members.side()

@@ -1,0 +1,50 @@
+"""What an index's earlier use has decided, on which the order of a join's sums depends.
+
+It is kept for the table and not by the index, under a key that another process arrives at too. So a
+checkpoint can hold it, and any index with that key goes on from it. No value depends on it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.storage.tables import TableData
+
+_MOST_ORDERS = 16  # of a whole table; more of its subsets
+_OVERHEAD = 64  # what a build costs beyond its ids, counted as ids
+_LEAST_ROWS = 1 << 14
+
+
+class Build(NamedTuple):
+    """A tree's row ids as they were last sorted, and their wear then. A grid's has neither."""
+
+    leaves: NDArray[np.int32] = np.zeros(0, np.int32)
+    wear: float = 0.0
+
+
+_builds = weakref.WeakKeyDictionary[TableData, tuple[int, dict[str, Build]]]()
+
+
+def builds_of(rows: TableData) -> dict[str, Build]:
+    """The latest for each key, oldest first. They last until rows come or go."""
+    if rows not in _builds or _builds[rows][0] != rows.generation:
+        restore(rows, {})
+    return _builds[rows][1]
+
+
+def restore(rows: TableData, builds: dict[str, Build]) -> None:
+    _builds[rows] = rows.generation, builds
+
+
+def record(rows: TableData, key: str, build: Build) -> None:
+    """The oldest go when there are too many, as those of indexes that are no longer in use do."""
+    builds = builds_of(rows)
+    builds.pop(key, None)
+    builds[key] = build
+    size = sum(len(each.leaves) + _OVERHEAD for each in builds.values())
+    while size > _MOST_ORDERS * max(rows.count + _OVERHEAD, _LEAST_ROWS):
+        size -= len(builds.pop(next(iter(builds))).leaves) + _OVERHEAD
