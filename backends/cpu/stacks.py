@@ -48,9 +48,9 @@ def _switch(module: Module, name: str) -> Function:
     fn = module.function(name, I32, [*_STEP, PTR, PTR, PTR])
     fn.is_internal = True
     *arguments, callee, top, note = fn.parameters
-    # An alloca past the first block is dynamic, so LLVM finds the frame by its frame pointer.
-    fn.fall_into(fn.label())
-    fn.do(f"store volatile i8 0, {fn.let(PTR, 'alloca i8, align 16')}")
+    # With an alloca of unknown size, LLVM finds the frame by its frame pointer, which stays put.
+    size = fn.binary("or", fn.binary("and", arguments[1], 1), 2)
+    fn.do(f"store volatile i8 0, {fn.let(PTR, f'alloca i8, {size}, align 16')}")
     own = fn.call("llvm.stacksave.p0", PTR)
     fn.store(own, note)
     fn.call("llvm.stackrestore.p0", VOID, top)

@@ -54,7 +54,7 @@ class Range:
     start: Any
     stop: Any
     step: Any
-    is_reversed: bool = False
+    is_reversed: bool = dataclasses.field(default=False, kw_only=True)
 
     def __iter__(self) -> Iterator[Any]:
         raise StagingError("a range whose length depends on the row can only be looped over")

@@ -171,7 +171,7 @@ def test_on_aarch64_the_old_stack_is_found_again_by_the_frame_pointer():
     stacks.protect(fn)
     code = jit.assembly(str(fn.module), Target("aarch64-unknown-linux-gnu", "generic", "", 4))
     switch = code.partition("rows.switch:")[2].partition("\tret")[0]
-    assert re.search(r"mov\s+sp, x5\s+blr\s+x4.*mov\s+sp, x29", switch, re.DOTALL), switch
+    assert re.search(r"mov\s+sp, x5\s.*blr\s+x4.*mov\s+sp, x29", switch, re.DOTALL), switch
 
 
 if __name__ == "__main__":
