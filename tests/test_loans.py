@@ -9,7 +9,20 @@ from scipy.sparse.linalg import LinearOperator, cg, spsolve
 from support.devices import COMPILED, eager_store
 from support.lent import assign, library, on_host
 
-from relalg import Field, Float64, Grid2, Int8, Mat2d, Query, Relation, Row, Store, Vec3f, kernel
+from relalg import (
+    Field,
+    Float64,
+    Graph,
+    Grid2,
+    Int8,
+    Mat2d,
+    Query,
+    Relation,
+    Row,
+    Store,
+    Vec3f,
+    kernel,
+)
 
 pytestmark = pytest.mark.devices(*COMPILED)
 
@@ -101,3 +114,45 @@ def test_dlpack_shares_a_borrowed_array(layout, order, device):
             else:
                 array[...] = 7
         assert (store[field] == 7).all()
+
+
+@pytest.mark.devices("python", "cpu", "wgpu")  # a store loads no CUDA array
+@pytest.mark.parametrize("layout", [None, "aos", "soa", "blocks"])
+def test_a_field_is_loaded_from_a_view_of_itself(layout, device):
+    store = eager_store(device)
+    store.add(Nodes, 37), store.add(Cells, (21, 21))
+    for relation in (Nodes, Cells) if layout else ():
+        store.pin_layout(relation, layout)
+    for field, view in [
+        (Cells.heat, lambda a: a.T),
+        (Cells.heat, lambda a: np.from_dlpack(a)[::-1, ::-1]),
+        (Cells.heat, lambda a: a[:, 3]),
+        (Cells.stress, lambda a: a.swapaxes(-1, -2)),
+        (Cells.stress, lambda a: a[2, 2].T),
+        (Nodes.u, lambda a: a[::-1]),
+        (Nodes.pos, lambda a: a[:, ::-1]),
+        (Nodes.pos, lambda a: a[0, ::-1]),
+    ]:
+        shape = store[field].shape
+        store[field] = values = np.arange(np.prod(shape)).reshape(shape)
+        with store.borrow(field, order="storage") as array:
+            store[field] = view(array)
+            assert np.array_equal(array, np.broadcast_to(view(values), shape))
+        assert np.array_equal(store[field], np.broadcast_to(view(values), shape))
+
+
+@pytest.mark.devices("python", "cpu", "wgpu")
+def test_parts_graphs_and_swapped_fields_are_loaded_from_views(device):
+    store, ramp = eager_store(device), np.arange(37.0)
+    store.add(Nodes, 37)
+    store[Nodes.u], graph = ramp, Graph(store)
+    with store.borrow(Nodes.u, order="storage") as array:
+        graph.call(store.__setitem__, Nodes.u, array[::-1])
+        store.load_part(Nodes.u, np.arange(1, 37), array[:-1])
+        assert array.tolist() == [0, *ramp[:-1]]
+        graph.run()
+    assert store[Nodes.u].tolist() == ramp[::-1].tolist()
+    store.swap(Nodes.u, Nodes.v)  # so the array now shows the other field
+    expected = array[::-1].tolist()
+    store[Nodes.v] = array[::-1]
+    assert store[Nodes.v].tolist() == expected

@@ -44,6 +44,9 @@ def prepare_slots(
         leaf = kinds.leaves(column.kind)[slot]
         assert isinstance(leaf, KeyKind)
         slots[slot] = key_positions(storage, column.name, leaf, slots[slot])
+    own = [buffer.unfetched() for buffer in column.buffers]
+    # A view of a borrowed array would be overwritten while it is read.
+    slots = [x.copy() if any(np.may_share_memory(x, y) for y in own) else x for x in slots]
 
     def load() -> None:
         column.version += 1
