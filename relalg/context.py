@@ -78,6 +78,10 @@ class Context:
         self.team: Team | None = None  # if ranks share the store. Its storage then holds no fields
         _contexts.add(self)
 
+    def __del__(self) -> None:
+        """All that can reach the data holds the context, so the data goes with it."""
+        self.storage.release()
+
     @contextlib.contextmanager
     def access(self, what: str, *, settles: bool = True) -> Iterator[Storage]:
         """Touch the data now. Arrays on loan stay in step with it."""

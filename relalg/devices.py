@@ -51,4 +51,4 @@ def shared_context(comm: object, device: object, opened: Callable[[int], Device]
         )
     from relalg.ranks.opening import open_team
 
-    return open_team(comm, device, opened).context
+    return open_team(comm, device, opened)

@@ -7,6 +7,7 @@ may change only the objects that were made under that same branch or loop.
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FunctionType, MemberDescriptorType, ModuleType, NoneType
@@ -84,7 +85,7 @@ def _members(thing: object) -> Iterable[Any]:
 
 class Objects:
     def __init__(self, barrier: Callable[[], int]) -> None:
-        self._barrier = barrier
+        self._barrier: Any = weakref.WeakMethod(barrier)  # a cycle would hold the user's objects
         self._births: dict[int, tuple[object, int]] = {}  # holding the object keeps its id unique
         self._sources: dict[int, list[object]] = {}  # the iterators that an iterator draws on
         self._undo: dict[Hashable, tuple[object, Callable[[], None]]] = {}
@@ -125,7 +126,7 @@ class Objects:
 
     def may_change(self, thing: object, barrier: int | None = None) -> bool:
         born = self._births.get(id(thing), (None, 0))[1]
-        return born >= (self._barrier() if barrier is None else barrier)
+        return born >= (self._barrier()() if barrier is None else barrier)
 
     def remember(self, thing: object) -> None:
         """Keep what an object from outside holds, in case staging has to start over."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from relalg.backends.cpu import vmath
 from relalg.staging import ir
 
@@ -30,19 +32,23 @@ def openers(block: ir.Block) -> set[ir.Node]:
     """Each variable's first assignment, where no lane has a value from an earlier turn to keep."""
     loops: dict[ir.Variable, list[tuple[ir.Node, ...]]] = {}
     first: dict[ir.Variable, ir.Node] = {}
-
-    def visit(nodes: ir.Block, around: tuple[ir.Node, ...]) -> None:
-        for node in nodes:
-            if isinstance(node, ir.Read | ir.Assign | ir.Claim):
-                first.setdefault(node.variable, node)
-                loops.setdefault(node.variable, []).append(around)
-            repeats = isinstance(node, ir.Loop | ir.ForEach | ir.Spread)
-            for inner in node.blocks:
-                visit(inner, (*around, node) if repeats else around)
-
-    visit(block, ())
+    for node, around in _within_loops(block, ()):
+        if isinstance(node, ir.Read | ir.Assign | ir.Claim):
+            first.setdefault(node.variable, node)
+            loops.setdefault(node.variable, []).append(around)
     return {
         first[variable]
         for variable, (home, *others) in loops.items()
         if all(other[: len(home)] == home for other in others)
     }
+
+
+def _within_loops(
+    nodes: ir.Block, around: tuple[ir.Node, ...]
+) -> Iterator[tuple[ir.Node, tuple[ir.Node, ...]]]:
+    """Each node, with the loops that it is in."""
+    for node in nodes:
+        yield node, around
+        repeats = isinstance(node, ir.Loop | ir.ForEach | ir.Spread)
+        for inner in node.blocks:
+            yield from _within_loops(inner, (*around, node) if repeats else around)

@@ -60,8 +60,11 @@ class Journal:
         if error or head[status.PRINTED]:
             self.memory.upload(np.zeros(status.SIZE, np.uint8))
         self.pending.clear()
-        if error:
-            raise error
+        try:
+            if error:
+                raise error
+        finally:
+            del error  # in a cycle with its traceback, it would hold the callers' stores
 
     def _error(self, head: NDArray[np.int32]) -> Exception | None:
         names = " or ".join({sites.name: None for sites in self.pending.values()})

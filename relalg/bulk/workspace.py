@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial
 from typing import Any
 
@@ -55,7 +56,8 @@ class Workspace:
             self.epoch = self._storage.epoch
         if count:
             if program not in self._launches:
-                self._launches[program] = self._device.bind_range(program, self)
+                data = weakref.proxy(self)  # a cycle would hold the store's memory
+                self._launches[program] = self._device.bind_range(program, data)
             self._launches[program](count, *numbers)
 
     def reserve(self, column: Column, count: int) -> None:

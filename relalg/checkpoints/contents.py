@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,7 @@ class Contents:
         named = [table_of(thing) for thing in relations if not isinstance(thing, Field | Global)]
         offered = list(dict.fromkeys([*map(old.resolve, named), *old.tables]))
         self.new = Storage(optimises=old.optimises, is_eager=old.is_eager)
+        weakref.finalize(self, self.new.release).atexit = False  # whatever no store takes over
         self.new._meanings = dict(old._meanings)
         self.replaced: set[TableData] = set()  # of the store's tables, those that get other rows
         entries = manifest.records("tables")
@@ -186,7 +188,7 @@ def take_over(store: Store, new: Storage) -> None:
                 column.rows = stays
         for buffer, saved in registers:
             buffer.data[:] = saved.data
-        old.tables, old.slicings, old.pins = tables, slicings, pins
+        old.tables, new.tables, old.slicings, old.pins = tables, {}, slicings, pins
         old._meanings.update(new._meanings)  # in place, since a rank's local storage shares it
         old.epoch, old.upkeep, old._indices = old.epoch + 1, None, {}
         if any(map(is_view, tables)):

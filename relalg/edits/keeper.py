@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -53,7 +54,8 @@ class Keeper:
         self.books = Books(Schema((), (), (), ()), (), ())
         self.ledgers: dict[Table, Ledger] = {}
         self._listed: dict[Inverse, Hashable] = {}  # what each list was right for
-        self._ready: set[Needs] = set()  # in this spell
+        # What each program of this spell resizes and writes. Its code may refer to the store.
+        self._ready: dict[weakref.ref[Needs], tuple[Sequence[Table], Sequence[Column]]] = {}
         self._renamed: dict[Column, Column] = {}  # in this spell, during which they must last
         self._room = 64
         renew(self._space, STATE, 1, *[0] * len(State))
@@ -65,7 +67,8 @@ class Keeper:
         return bool(self._ready)
 
     def covers(self, needs: Needs) -> bool:
-        return needs in self._ready and self._state[State.TRANSACTION][0] < _MOST_TRANSACTIONS
+        is_ready = weakref.ref(needs) in self._ready
+        return is_ready and self._state[State.TRANSACTION][0] < _MOST_TRANSACTIONS
 
     def can_join(self, schema: Schema, needs: Needs) -> bool:
         """Whether an open spell can go on with this program too."""
@@ -87,7 +90,7 @@ class Keeper:
             for column in list(storage.rows(table).columns):
                 self._fetch(column)
         storage.epoch += not self._ready  # so that no launch finds its plan good
-        self._ready.add(needs)
+        self._ready[weakref.ref(needs)] = needs.resized, needs.written
         for ledger in self.ledgers.values():
             ledger.rows.ledger = ledger
 
@@ -168,7 +171,7 @@ class Keeper:
         *numbers: Any,
     ) -> int:
         """Run a routine for some rows, making room as it asks. Count the transactions applied."""
-        assert needs in self._ready
+        assert weakref.ref(needs) in self._ready
         space, state = self._space, self._state
         self._load_work(positions, self.ledgers[table].births_at(positions))
         state[State.CURSOR][0] = state[State.APPLIED][0] = state[State.PRINTED][0] = 0
@@ -234,8 +237,8 @@ class Keeper:
         """End a spell. Give the ledgers of the tables that may now be tidied."""
         if not self._ready:
             return []
-        resized = {table: None for needs in self._ready for table in needs.resized}
-        written = {column: None for needs in self._ready for column in needs.written}
+        resized = {table: None for tables, _ in self._ready.values() for table in tables}
+        written = {column: None for _, columns in self._ready.values() for column in columns}
         steps = [functools.partial(self._settle, table) for table in sorted(resized, key=is_view)]
         complete(*steps, functools.partial(self._close, resized, written))
         return [self.ledgers[table] for table in resized]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Hashable, Iterable
 
 from relalg.backends.signals import held_back
@@ -38,6 +39,7 @@ def upkeep_of(context: Context) -> Upkeep:
 
 class Upkeep:
     def __init__(self, context: Context) -> None:
+        context = weakref.proxy(context)  # which owns this, through its storage
         self._context, self._storage, self.keeper = context, context.storage, Keeper(context)
         self._schema = Schema((), (), (), ())
         self._stamps: dict[Table | Staged, Hashable] = {}  # what each was last right for

@@ -66,7 +66,10 @@ class Channel:
 
     def give_up(self, error: BaseException) -> NoReturn:
         if getattr(error, "_is_on_all_ranks", False) or self.size == 1:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # in a cycle with its traceback, it would hold the callers' stores
         traceback.print_exception(error)
         _abort()
 
@@ -78,6 +81,8 @@ class Channel:
         """Some rank has failed. Raise on all the error that is first in `order`."""
         kind = type(error) if type(error).__module__ == "relalg" else None
         text = str(error) if kind else f"{type(error).__name__}: {error}"
+        if error is not None and kind is not None:
+            forget_frames(error)
         told = self.comm.allgather(error and (order, self.rank, kind, text))
         _, rank, kind, text = min(filter(None, told), key=lambda report: report[:2])
         if not all(report and report[2:] == (kind, text) for report in told):
@@ -181,6 +186,11 @@ def _attribute() -> int:
     sys.excepthook = report
     atexit.register(_leave)
     return MPI.Comm.Create_keyval()
+
+
+def forget_frames(error: BaseException) -> None:
+    """For an error that is raised anew. Its frames hold it, and the store, in a cycle."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
 
 
 def _is_running() -> bool:

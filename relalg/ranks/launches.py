@@ -14,7 +14,7 @@ from relalg.backends.device import parameter_struct
 from relalg.explain import explain
 from relalg.host import Handle
 from relalg.launch import Plan
-from relalg.ranks.channel import RollCall
+from relalg.ranks.channel import RollCall, forget_frames
 from relalg.ranks.mail import Parcel
 from relalg.ranks.schedules import Part, Schedule
 from relalg.ranks.scouting import Scout
@@ -233,6 +233,8 @@ class TeamPlan:
             raise
 
     def _renumbered(self, error: Exception) -> tuple[Exception, int]:
+        if isinstance(error, RelalgError):
+            forget_frames(error)
         start = f"in {self._staged.program.name}, on row "
         found = re.match(re.escape(start) + r"(\d+)", str(error))
         if found is None:

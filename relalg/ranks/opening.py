@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 from relalg.backends.cpu.cores import default_threads
 from relalg.backends.device import Device
+from relalg.context import Context
 from relalg.ranks.channel import channel_of
 from relalg.ranks.team import Team
 
 
-def open_team(comm: object, device: object, open_device: Callable[[int], Device]) -> Team:
-    """`open_device` takes the number of threads that is this rank's share of its cores."""
+def open_team(comm: object, device: object, open_device: Callable[[int], Device]) -> Context:
+    """Give the user's context. `open_device` takes this rank's share of the threads."""
     channel = channel_of(comm)
     with channel.lockstep():
         channel.agree("making a store")
@@ -28,7 +29,9 @@ def open_team(comm: object, device: object, open_device: Callable[[int], Device]
                 choose_gpu(list(here).index(channel.rank))
             return open_device(_threads(sum(not cores.isdisjoint(x) for x in here.values())))
 
-        return Team(channel, channel.together(opened))
+        context = Context(channel.together(opened))
+        Team(channel, context)
+        return context
 
 
 def _threads(sharers: int) -> int:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.device import Device
 from relalg.backends.memory import Buffer
 from relalg.context import Context, one_rank_only
 from relalg.ranks.building import Builder
@@ -61,15 +60,17 @@ class Outline(Storage):
 
 
 class Team:
-    def __init__(self, channel: Channel, device: Device) -> None:
-        local = Context(device)
-        self.channel, self.outline = channel, Outline(self, local.storage)
+    """The user's context owns it. References back are weak, so that a dropped store is freed."""
+
+    def __init__(self, channel: Channel, context: Context) -> None:
+        local, team = Context(context.device), weakref.proxy(self)
+        self.channel, self.outline = channel, Outline(team, local.storage)
         self.holdings = Holdings(channel, self.outline, local)
         self.builder = Builder(self.holdings)
         self.placer = Placer(self.holdings, self.builder)
-        self.routes, self.data = Routes(channel), Traffic(self)
-        self.context = Context(device)  # the user's
-        self.context.team, self.context.storage = self, self.outline
+        self.routes, self.data = Routes(channel), Traffic(team)
+        self.context: Context = weakref.proxy(context)
+        context.team, context.storage = self, self.outline
         self._changes, self._mark = 0, channel.new_mark()
         self._studies = weakref.WeakValueDictionary[int, Study]()  # each keeps its program alive
         self._windows: dict[tuple[Table, Table], Window] = {}

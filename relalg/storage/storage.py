@@ -79,6 +79,16 @@ class Storage:
         self.order_changed(old)
         return self.tables[table]
 
+    def release(self) -> None:
+        """Let go of all data now. Tables, fields and upkeep refer to each other, and staged code
+        may refer to this, so the buffers would otherwise wait for the cycle collector."""
+        for rows in self.tables.values():
+            rows.columns.clear()
+            rows.upkeep = rows.ledger = None
+        self.tables, self.slicings, self.pins, self._indices = {}, {}, {}, {}
+        self.upkeep = None
+        self._registers.clear()
+
     def resolve(self, declared: Table) -> Table:
         """The table meant by a name in a schema: itself, or else its one subclass in the store."""
         if declared in self.tables:

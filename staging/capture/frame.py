@@ -55,6 +55,7 @@ class Frame:
         self.consumer: Consumer | None = None
         if waiting is not None and waiting.generator is caller:
             self.consumer, trace.consumer = waiting, None
+            waiting.generator = None  # which holds this, in a cycle
         self._globals, self._nonlocals = caller.f_globals, nonlocals
         self.is_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
         self._barrier, self._depth = trace.barrier(), len(trace.drafts)

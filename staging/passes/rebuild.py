@@ -26,16 +26,20 @@ def rebuild(
 
     The copy already has the new operands and blocks.
     """
-    values: dict[ir.Node, ir.Value] = {}
+    return dataclasses.replace(program, body=_rebuilt(program.body, replace, {}))
 
-    def block(nodes: ir.Block) -> ir.Block:
-        result: list[ir.Node] = []
-        for node in nodes:
-            args = tuple(values.get(value, value) for value in node.args)
-            new = list(replace(node, changed(node, args, tuple(map(block, node.blocks)))))
-            if new and isinstance(new[-1], ir.Value):
-                values[node] = new[-1]
-            result += new
-        return tuple(result)
 
-    return dataclasses.replace(program, body=block(program.body))
+def _rebuilt(
+    nodes: ir.Block,
+    replace: Callable[[ir.Node, ir.Node], Iterable[ir.Node]],
+    values: dict[ir.Node, ir.Value],
+) -> ir.Block:
+    result: list[ir.Node] = []
+    for node in nodes:
+        args = tuple(values.get(value, value) for value in node.args)
+        blocks = tuple([_rebuilt(inner, replace, values) for inner in node.blocks])
+        new = list(replace(node, changed(node, args, blocks)))
+        if new and isinstance(new[-1], ir.Value):
+            values[node] = new[-1]
+        result += new
+    return tuple(result)

@@ -16,17 +16,23 @@ def substitute(
 ) -> ir.Program:
     """Drop each node for which `instead(original, copy)` names a value, and use that value."""
     values: dict[ir.Node, ir.Value] = dict((inputs or {}).items())
+    return dataclasses.replace(program, body=_substituted(program.body, instead, values))
 
-    def block(nodes: ir.Block) -> ir.Block:
-        result = []
-        for original in nodes:
-            args = tuple(values.get(value, value) for value in original.args)
-            node = changed(original, args, tuple(map(block, original.blocks)))
-            other = instead(original, node)
-            if other is None:
-                result.append(node)
-            if isinstance(node, ir.Value):
-                values[original] = other or node
-        return tuple(result)
 
-    return dataclasses.replace(program, body=block(program.body))
+def _substituted(
+    nodes: ir.Block,
+    instead: Callable[[ir.Node, ir.Node], ir.Value | None],
+    values: dict[ir.Node, ir.Value],
+) -> ir.Block:
+    """A closure that called itself would be a cycle, and keep the program's fields alive."""
+    result = []
+    for original in nodes:
+        args = tuple(values.get(value, value) for value in original.args)
+        blocks = tuple([_substituted(inner, instead, values) for inner in original.blocks])
+        node = changed(original, args, blocks)
+        other = instead(original, node)
+        if other is None:
+            result.append(node)
+        if isinstance(node, ir.Value):
+            values[original] = other or node
+    return tuple(result)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from support import crew
@@ -285,3 +289,21 @@ def test_a_job_ends_cleanly(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT.format("pass"))
     status, printed = crew.run_script(2, tmp_path / "script.py")
     assert (status, printed.count("finished")) == (0, 2), printed
+
+
+@pytest.mark.ranks(1, 3)
+def test_a_dropped_store_is_freed_at_once_even_after_errors(comm):
+    gc.disable()
+    try:
+        store = Store(comm=comm)
+        nodes, links = sheet(store)
+        scale(nodes, 2), spread(nodes, Nodes.x, Nodes.y)
+        with contextlib.suppress(KernelError):
+            insist(nodes, 7, 100)
+        with contextlib.suppress(DataError):
+            store[Nodes.x] = [1, 2]
+        buffer = weakref.ref(store._context.team.holdings.storage.places(Nodes.x._column)[0].buffer)
+        del store, nodes, links
+        assert buffer() is None
+    finally:
+        gc.enable()
