@@ -111,7 +111,7 @@ def test_lengths(device, kind):
 
 
 def test_a_length_that_python_refuses_stops_the_launch(device):
-    _, rows, (start, stop, _) = filled(device, Int64, [(-1, HIGH, 1)])
+    store, rows, (start, stop, _) = filled(device, Int64, [(-1, HIGH, 1)])
 
     @kernel
     def measure(s):
@@ -119,10 +119,11 @@ def test_a_length_that_python_refuses_stops_the_launch(device):
 
     with pytest.raises(KernelError, match="the length of this range does not fit in Int64"):
         measure(rows)
+        walked(store)  # a GPU reports at the next read
 
 
 def test_an_unsigned_bound_beyond_int64_stops_the_launch(device):
-    _, rows, (start, stop, _) = filled(device, UInt64, [(HIGH - 1, HIGH + 2, 1)])
+    store, rows, (start, stop, _) = filled(device, UInt64, [(HIGH - 1, HIGH + 2, 1)])
 
     @kernel
     def loop(s):
@@ -130,6 +131,7 @@ def test_an_unsigned_bound_beyond_int64_stops_the_launch(device):
 
     with pytest.raises(KernelError, match=f"range.. takes Int64 bounds, and {HIGH + 2} is"):
         loop(rows)
+        walked(store)
 
 
 @pytest.mark.parametrize(
