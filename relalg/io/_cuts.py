@@ -9,13 +9,18 @@ from relalg.io._words import Words
 WHOLE_OR_CUT = "Add a line break if the file is whole, or else export it again."
 
 
-def check_last_index(words: Words, sizes: Indices, corners: Indices, points: int) -> None:
+def check_last_index(
+    words: Words, sizes: Indices, corners: Indices, points: int, *, largest: int = 0
+) -> None:
     """For a file whose last word is the last of `corners`. Many whole files lack the final line
-    break too, so one is refused only if its last cell does not fit the others."""
+    break too, so one is refused only if its last cell does not fit the others.
+
+    `largest` is the highest number of a point, where the numbers may have gaps.
+    """
     written = words[len(words) - 1]
     if not words.ends_abruptly or not written.lstrip("-").isdigit():
         return
-    if not 0 < 10 * abs(int(written)) <= points:
+    if not 0 < 10 * abs(int(written)) <= max(points, largest):
         return
     last, before = corners[-1], corners[: -sizes[-1]]
     cell = np.repeat(np.arange(len(sizes) - 1), sizes[:-1])

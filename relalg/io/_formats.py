@@ -6,9 +6,13 @@ from os import PathLike
 from pathlib import Path
 
 from relalg.io import (
+    _abaqus,
+    _exodus,
     _exports,
     _gmsh,
     _medit,
+    _meshb,
+    _nastran,
     _obj,
     _off,
     _pieces,
@@ -20,6 +24,7 @@ from relalg.io import (
     _vtk,
     _vtu,
     _vtu_writer,
+    _xdmf,
 )
 from relalg.io._atomic import replacing
 from relalg.io._checks import checked
@@ -40,7 +45,12 @@ _READERS: dict[str, Callable[[Path], MeshData]] = {
     ".msh": _gmsh.read,
     ".su2": _su2.read,
     ".vtk": _vtk.read,
-    ".vtu": _vtu.read,
+    **dict.fromkeys((".vtu", ".vtp", ".vts", ".vtr", ".vti"), _vtu.read),
+    ".meshb": _meshb.read,
+    ".inp": _abaqus.read,
+    **dict.fromkeys((".bdf", ".nas", ".fem"), _nastran.read),
+    **dict.fromkeys((".e", ".exo", ".ex2", ".g", ".gen"), _exodus.read),
+    **dict.fromkeys((".xdmf", ".xmf"), _xdmf.read),
 }
 # A writer raises ValueError for a mesh that its format cannot hold.
 _WRITERS: dict[str, Callable[[Path, MeshData], None]] = {
@@ -52,8 +62,9 @@ _WRITERS: dict[str, Callable[[Path, MeshData], None]] = {
 def read(path: str | PathLike[str]) -> MeshData:
     """Read a mesh file, in the format that its suffix names.
 
-    The formats are OBJ, OFF, PLY, STL, Medit (`.mesh`), Vega (`.veg`), Gmsh (`.msh`), SU2, VTK
-    (`.vtk` and `.vtu`) and TetGen (`.node` with `.ele`; give either file, or their common stem).
+    The formats are OBJ, OFF, PLY, STL, Medit (`.mesh`, `.meshb`), Vega (`.veg`), Gmsh (`.msh`),
+    SU2, VTK (`.vtk`, `.vtu`, `.vtp`, `.vts`, `.vtr`, `.vti`), Abaqus (`.inp`), Nastran (`.bdf`),
+    Exodus (`.exo`), XDMF and TetGen (`.node` with `.ele`; give either file, or their common stem).
 
     Raises DataError, naming the file and where possible the line, if it is missing or broken.
     """
@@ -63,6 +74,10 @@ def read(path: str | PathLike[str]) -> MeshData:
     except OSError as error:
         raise DataError(
             f"{error.filename or file}: cannot be read ({error.strerror}). Check the path."
+        ) from None
+    except MemoryError:
+        raise DataError(
+            f"{file}: the mesh does not fit in memory. Check its counts, or coarsen it."
         ) from None
 
 

@@ -1,7 +1,7 @@
 """The kinds of cell, and sorting a file's mixed list of cells by kind."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 Groups = dict[str, dict[str, Indices]]
+CellData = dict[str, dict[str, NDArray[Any]]]
 
 # VTK's number for each kind, which SU2 uses too, and its count of corners.
 _FIXED = {
@@ -76,6 +77,32 @@ def groups_of_tags(tags: Mapping[str, NDArray[Any]]) -> Groups:
             for tag, rows in positions_by_value(values).items():
                 groups.setdefault(str(tag), {})[kind] = rows
     return groups
+
+
+def joined(
+    parts: Sequence[tuple[dict[str, Indices], CellData]],
+) -> tuple[dict[str, Indices], CellData]:
+    """Several lists of cells and their data as one. Data that a list lacks is NaN there."""
+    cells: dict[str, Indices] = {}
+    data: CellData = {}
+    for kind in dict.fromkeys(kind for part, _ in parts for kind in part):
+        having = [(part[kind], arrays) for part, arrays in parts if kind in part]
+        cells[kind] = _concatenated([rows for rows, _ in having])
+        samples = {name: x[kind] for _, arrays in having for name, x in arrays.items() if kind in x}
+        for name, sample in samples.items():
+            data.setdefault(name, {})[kind] = _concatenated(
+                [
+                    arrays[name][kind]
+                    if kind in arrays.get(name, ())
+                    else np.full((len(rows), *sample.shape[1:]), np.nan)
+                    for rows, arrays in having
+                ]
+            )
+    return cells, data
+
+
+def _concatenated(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 class MixedCells:

@@ -15,9 +15,10 @@ _NAMING = ("g", "o", "usemtl")
 # Only statements known to hold no cells are skipped, or damage would lose cells silently.
 _SKIPPED = (
     *("vt", "vn", "s", "mtllib", "vp", "vc", "mg", "usemap", "maplib", "lod", "bevel"),
-    *("c_interp", "d_interp", "shadow_obj", "trace_obj"),
+    *("c_interp", "d_interp", "shadow_obj", "trace_obj", "ctech", "stech", "vw"),
 )
 _FREE_FORM = ("cstype", "deg", "curv", "curv2", "surf", "parm")
+_NUMBER = re.compile(r"v?[-+.,\d]+([eEdD][-+]?\d+)?")
 _NUMBERED = re.compile(rb"#\d[^\n]*")
 
 
@@ -33,12 +34,9 @@ def read(path: Path) -> MeshData:
         words.require(enough, starts[rows[keyword]], f"a {what} needs at least {least} corners.")
 
     elements = np.sort(np.concatenate([rows["f"], rows["l"], rows["p"]]), kind="stable")
-    if not len(elements):
-        raise words.error(
-            len(words) - 1,
-            "the file stops with no faces, so it seems cut short.",
-            "Export it again, as PLY if it holds only points.",
-        )
+    if not len(elements) and len(rows["vt"]):
+        fault = "the file has texture coordinates but no faces, so it seems cut short."
+        raise words.error(len(words) - 1, fault)
     sizes = lengths[elements] - 1
     defined = np.searchsorted(rows["v"], elements)
     corners = _corners(words, starts[elements], sizes, defined, len(points))
@@ -46,7 +44,7 @@ def read(path: Path) -> MeshData:
     ends_in_vertex = words.initials[last] == ord("v") and words.is_in_unfinished_line(last)
     if len(rows["f"]) and rows["f"][-1] == len(starts) - 1:
         _check_last_face(words, sizes, corners, len(points))
-    elif ends_in_vertex and corners.max(initial=0) < len(points) - 1:
+    elif ends_in_vertex and corners.max(initial=-1) < len(points) - 1:
         fault = "the file stops with no line break among vertices that no face uses."
         raise words.error(len(words) - 1, fault, WHOLE_OR_CUT)
     if len(rows["f"]) < len(elements):
@@ -80,8 +78,16 @@ def _rows_by_keyword(words: Words, starts: Indices) -> dict[str, Indices]:
     for keyword in ("f", "v", *_SKIPPED, "l", "p", *_NAMING):
         found = words.are(starts[left], keyword)
         rows[keyword], left = left[found], left[~found]
-    if left.size:
-        at = int(starts[left[0]])
+    stops = np.append(starts[1:], len(words))
+    for row in left:
+        at, stop = int(starts[row]), int(stops[row])
+        # Some programs sign their files with no `#`. A line that ends in numbers may be a damaged
+        # vertex, without which every index would name the wrong point.
+        is_title = len(rows["v"]) and row < rows["v"][0] and words[at] not in (*_FREE_FORM, "call")
+        if is_title and not (
+            stop - at > 1 and all(_NUMBER.fullmatch(words[stop - n]) for n in (1, 2))
+        ):
+            continue
         if words[at] in _FREE_FORM:
             raise words.error(
                 at, "free-form curves and surfaces cannot be read.", "Export them as polygons."

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.io._cuts import check_last_index
-from relalg.io._kinds import Indices, MixedCells, runs
+from relalg.io._kinds import Indices, MixedCells, joined, runs
 from relalg.io._mesh_data import MeshData
 from relalg.io._stream import BinaryStream, Stream, TextStream, chain
 from relalg.io._words import Words, as_text, bad_index, first_index, without_comments
+from relalg.staging.errors import DataError
 
 _TYPES = {
     "char": "i1",
@@ -32,6 +33,8 @@ _JOINED: dict[str, list[tuple[str, ...]]] = {
     "normal": [("nx", "ny", "nz")],
     "color": [("red", "green", "blue", "alpha"), ("red", "green", "blue")],
 }
+# Cells, and the record that each came from.
+_Cells = tuple[MixedCells, Indices | slice]
 
 
 class _Property(NamedTuple):
@@ -60,26 +63,42 @@ def read(path: Path) -> MeshData:
         stream = BinaryStream(path, data.removeprefix(codecs.BOM_UTF8), order)
     else:
         stream = TextStream(Words(path, without_comments(as_text(path, data))))
-    elements = {element.name: _locate(stream, element) for element in _header(stream)}
-    if stream.line():
-        raise stream.error(stream.line_at, "the file holds more than its header counts.")
+    header = _header(stream)
+    start = stream.at
+    try:
+        elements = _body(stream, header, by_lines=not binary)
+    except DataError as error:
+        if binary:
+            raise
+        # Lines say best where a fault is, so their error stands unless the counts alone fit.
+        stream.at = start
+        try:
+            elements = _body(stream, header, by_lines=False)
+        except DataError:
+            raise error from None
 
     vertex = elements.get("vertex", {})
     axes = [vertex.pop(axis) for axis in "xyz" if axis in vertex]
     if len(axes) < 2 or any(axis.sizes is not None for axis in axes) or not len(axes[0].at):
         raise stream.error(None, "the file has no vertices with x and y coordinates.")
     points = np.stack([stream.coordinates(axis.at, axis.dtype) for axis in axes], axis=1)
-    if strange := {"tristrips", "cell", "tetra", "range_grid"} & elements.keys():
+    if strange := {name for name in ("cell", "tetra", "range_grid") if elements.get(name)}:
         raise stream.error(None, f"{min(strange)} elements cannot be read.", "Export polygons.")
 
-    cells: dict[str, Indices] = {}
-    cell_data: dict[str, dict[str, NDArray[Any]]] = {}
-    for name, find in (("face", _faces), ("edge", _edges)):
+    parts = []
+    for name, find in (("face", _faces), ("tristrips", _strips), ("edge", _edges)):
         if elements.get(name):
-            mixed = find(stream, elements[name], len(points))
-            cells |= mixed.cells
-            for label, values in _data(stream, elements[name]).items():
-                cell_data.setdefault(label, {}).update(mixed.data(values))
+            mixed, source = find(stream, elements[name], len(points))
+            parts.append(
+                (
+                    mixed.cells,
+                    {
+                        label: mixed.data(values[source])
+                        for label, values in _data(stream, elements[name]).items()
+                    },
+                )
+            )
+    cells, cell_data = joined(parts)
     point_data = _data(stream, vertex)
     return MeshData(points=points, cells=cells, point_data=point_data, cell_data=cell_data)
 
@@ -112,16 +131,25 @@ def _name(line: str) -> str:
     return name.lower() if name.lower() in ("x", "y", "z", "vertex_indices") else name
 
 
-def _locate(stream: Stream, element: _Element) -> dict[str, _Located]:
+def _body(
+    stream: Stream, header: list[_Element], *, by_lines: bool
+) -> dict[str, dict[str, _Located]]:
+    elements = {element.name: _locate(stream, element, by_lines) for element in header}
+    if stream.line():
+        raise stream.error(stream.line_at, "the file holds more than its header counts.")
+    return elements
+
+
+def _locate(stream: Stream, element: _Element, by_lines: bool) -> dict[str, _Located]:
     if not element.rows or not element.properties:
         return {}
     what = f"{element.name} elements"
     if element.rows > stream.end - stream.at:
         raise stream.too_many(element.rows, what)
-    if isinstance(stream, TextStream):
+    if by_lines and isinstance(stream, TextStream):
         bounds = np.append(stream.words.line_starts(stream.at, stream.end), stream.end)
     else:
-        bounds = _binary_bounds(stream, element)
+        bounds = _counted_bounds(stream, element)
     if len(bounds) <= element.rows or bounds[element.rows] > stream.end:
         raise stream.too_many(element.rows, what)
     starts, stops = bounds[: element.rows], bounds[1 : element.rows + 1]
@@ -145,7 +173,15 @@ def _locate(stream: Stream, element: _Element) -> dict[str, _Located]:
     return located
 
 
-def _binary_bounds(stream: Stream, element: _Element) -> Indices:
+def _counted_bounds(stream: Stream, element: _Element) -> Indices:
+    def sizes_at(at: Indices, dtype: str) -> Indices:
+        if not isinstance(stream, TextStream):
+            return stream.gather(at, dtype).astype(np.int64)
+        # Most of these words are not counts, and need not be whole.
+        places, inverse = np.unique(at, return_inverse=True)
+        values = np.nan_to_num(stream.gather(places, "f8")).clip(0, stream.end)
+        return np.asarray(values[inverse], np.int64)
+
     def lengths(starts: Indices) -> Indices:
         at = starts
         for _, dtype, count_dtype in element.properties:
@@ -153,7 +189,7 @@ def _binary_bounds(stream: Stream, element: _Element) -> Indices:
                 at = at + stream.size(dtype)
             else:
                 last = stream.end - stream.size(count_dtype)
-                sizes = stream.gather(np.minimum(at, last), count_dtype).astype(np.int64)
+                sizes = sizes_at(np.minimum(at, last), count_dtype)
                 at = at + stream.size(count_dtype) + sizes.clip(0, last) * stream.size(dtype)
         return at - starts
 
@@ -167,28 +203,50 @@ def _binary_bounds(stream: Stream, element: _Element) -> Indices:
     return stream.at + chain(lengths(np.arange(stream.at, stream.end)), element.rows)
 
 
-def _faces(stream: Stream, face: dict[str, _Located], points: int) -> MixedCells:
-    lists = face.get("vertex_indices") or face.get("vertex_index")
+def _lists(stream: Stream, element: dict[str, _Located]) -> tuple[Indices, Indices, Indices, str]:
+    """Where each list of indices starts, its size, where each index is, and their type."""
+    lists = element.get("vertex_indices") or element.get("vertex_index")
     if lists is None or lists.sizes is None:
         raise stream.error(None, "the faces have no list called vertex_indices.")
     dtype, starts, sizes = lists.dtype, lists.at, lists.sizes
-    stream.require(sizes >= 3, starts - 1, sizes, "a face cannot have {} corners.")
     within = runs(np.zeros_like(sizes), sizes)
-    at = np.repeat(starts, sizes) + stream.size(dtype) * within
+    return starts, sizes, np.repeat(starts, sizes) + stream.size(dtype) * within, dtype
+
+
+def _strips(stream: Stream, strips: dict[str, _Located], points: int) -> _Cells:
+    """An index of -1 starts a new strip. A repeated corner only turns or joins strips."""
+    _, sizes, at, dtype = _lists(stream, strips)
+    source = np.repeat(np.arange(len(sizes)), sizes)
+    is_index = stream.gather(at, dtype) != -1
+    strip = (source + np.cumsum(~is_index))[is_index]
+    indices = _indices(stream, at[is_index], dtype, points)
+    firsts = np.flatnonzero(strip[:-2] == strip[2:])
+    is_odd = (firsts - np.searchsorted(strip, strip[firsts])) % 2
+    triangles = indices[np.stack([firsts + is_odd, firsts + 1 - is_odd, firsts + 2], axis=1)]
+    if isinstance(stream, TextStream) and len(firsts) and at[is_index][-1] == stream.end - 1:
+        check_last_index(stream.words, np.full(len(firsts), 3), triangles.ravel(), points)
+    kept = (triangles != np.roll(triangles, 1, axis=1)).all(axis=1)
+    mixed = MixedCells.polygons(np.full(kept.sum(), 3), triangles[kept].ravel())
+    return mixed, source[is_index][firsts[kept]]
+
+
+def _faces(stream: Stream, face: dict[str, _Located], points: int) -> _Cells:
+    starts, sizes, at, dtype = _lists(stream, face)
+    stream.require(sizes >= 3, starts - 1, sizes, "a face cannot have {} corners.")
     corners = _indices(stream, at, dtype, points)
     if isinstance(stream, TextStream) and at[-1] == stream.end - 1:
         check_last_index(stream.words, sizes, corners, points)
-    return MixedCells.polygons(sizes, corners)
+    return MixedCells.polygons(sizes, corners), slice(None)
 
 
-def _edges(stream: Stream, edge: dict[str, _Located], points: int) -> MixedCells:
+def _edges(stream: Stream, edge: dict[str, _Located], points: int) -> _Cells:
     if not {"vertex1", "vertex2"} <= edge.keys():
         raise stream.error(None, "the edges have no vertex1 and vertex2.")
     ends = [edge.pop("vertex1"), edge.pop("vertex2")]
     corners = np.stack([stream.gather(end.at, end.dtype) for end in ends], axis=1)
     at = np.stack([end.at for end in ends], axis=1)
     stream.require((corners >= 0) & (corners < points), at, corners, bad_index(0, points))
-    return MixedCells.polygons(np.full(len(corners), 2), corners.ravel())
+    return MixedCells.polygons(np.full(len(corners), 2), corners.ravel()), slice(None)
 
 
 def _indices(stream: Stream, at: Indices, dtype: str, points: int) -> Indices:

@@ -3,6 +3,7 @@
 Every count is held against what is left of the file before anything is allocated.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from relalg.staging.errors import DataError
 
 # The NumPy type that a binary file stores, with no byte order, and how many of them.
 Column = tuple[str, int]
+_WORD = re.compile(rb"\S{1,60}")
 
 
 class Stream(ABC):
@@ -31,6 +33,22 @@ class Stream(ABC):
     @abstractmethod
     def line(self) -> str:
         """The rest of this line, or else the next that is not blank. It is empty at the end."""
+
+    @abstractmethod
+    def peek(self) -> str:
+        """The next word, in lower case, which is not passed over. It is empty at the end."""
+
+    @abstractmethod
+    def phrase(self, words: int) -> str:
+        """The next words of a text file, wherever its lines break, or a binary file's next line."""
+
+    @abstractmethod
+    def skip_lines(self, count: int, what: str) -> None:
+        """Pass over the lines after the one last read, blank ones included."""
+
+    @abstractmethod
+    def skip_paragraph(self) -> None:
+        """Pass over all up to the next blank line."""
 
     @abstractmethod
     def size(self, dtype: str) -> int:
@@ -101,6 +119,24 @@ class TextStream(Stream):
         self.line_at, self.at = self.at, int(np.searchsorted(lines, lines[self.at], side="right"))
         return self.words.text(self.line_at, self.at)
 
+    def peek(self) -> str:
+        return self.words[self.at].lower() if self.at < self.end else ""
+
+    def phrase(self, words: int) -> str:
+        self.line_at, self.at = self.at, min(self.at + words, self.end)
+        return self.words.text(self.line_at, self.at)
+
+    def skip_lines(self, count: int, what: str) -> None:
+        last = int(self.words.lines[self.at - 1]) + count
+        if last > self.words.line_count:
+            raise self.too_many(count, what)
+        self.at = int(np.searchsorted(self.words.lines, last, side="right"))
+
+    def skip_paragraph(self) -> None:
+        lines = self.words.lines
+        while self.at < self.end and lines[self.at] <= lines[self.at - 1] + 1:
+            self.line()
+
     def size(self, dtype: str) -> int:
         return 1
 
@@ -135,6 +171,19 @@ class BinaryStream(Stream):
             if text := self._data[self.line_at : stop].strip():
                 return decode(text)
         return ""
+
+    def peek(self) -> str:
+        found = _WORD.search(self._data, self.at)
+        return found[0].decode("latin-1").lower() if found else ""
+
+    def phrase(self, words: int) -> str:
+        return self.line()
+
+    def skip_lines(self, count: int, what: str) -> None:
+        for _ in range(count):
+            if not (stop := self._data.find(b"\n", self.at) + 1):
+                raise self.too_many(count, what)
+            self.at = stop
 
     def skip_paragraph(self) -> None:
         self.at = self._data.find(b"\n\n", self.at - 1) + 1 or self.end

@@ -3,6 +3,7 @@
 Triangle, the 2D mesher, writes the same format.
 """
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +13,19 @@ from relalg.io._cuts import check_last_tag
 from relalg.io._kinds import groups_of_tags
 from relalg.io._mesh_data import MeshData
 from relalg.io._table import Table
-from relalg.io._words import Words
+from relalg.io._words import Words, load_text, without_comments
 from relalg.staging.errors import DataError
 
 # By nodes a cell: its kind and its corners, which come before the nodes on its edges.
 _CELLS = {4: ("tetra", 4), 10: ("tetra", 4), 3: ("triangle", 3), 6: ("triangle", 3)}
+# TetGen takes commas between numbers. One with no space after it may be a decimal comma.
+_SEPARATOR = re.compile(rb",(?=\s)")
 _LABELS = slice(0, 1)
 Numbers = NDArray[np.float64]
 
 
 def read(path: Path) -> MeshData:
-    given = Words(path)
+    given = _words(path)
     is_node = path.suffix.lower() == ".node"
     other_suffix = ".ele" if is_node else ".node"
     other = _find(path.with_suffix(""), other_suffix, upper_first=path.suffix.isupper())
@@ -31,7 +34,7 @@ def read(path: Path) -> MeshData:
             f"{path.with_suffix(other_suffix)}: this file is missing, and {path.name} is only half "
             "of a TetGen mesh. Keep the .node and .ele files in one folder."
         )
-    nodes, elements = (given, Words(other)) if is_node else (Words(other), given)
+    nodes, elements = (given, _words(other)) if is_node else (_words(other), given)
     points, first, point_attributes, markers = _points(nodes)
     kind, cells, attributes = _cells(elements, points, first)
     # The last attribute is the number of the region, if TetGen was asked for that.
@@ -47,6 +50,10 @@ def read(path: Path) -> MeshData:
         point_data=_named(point_attributes),
         cell_data={name: {kind: values} for name, values in _named(attributes).items()},
     )
+
+
+def _words(path: Path) -> Words:
+    return Words(path, _SEPARATOR.sub(b" ", without_comments(load_text(path))))
 
 
 def _named(attributes: Numbers) -> dict[str, Numbers]:

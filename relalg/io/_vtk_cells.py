@@ -17,11 +17,10 @@ from relalg.io._kinds import (
 from relalg.io._mesh_data import MeshData
 from relalg.io._vtu_writer import GROUP_PREFIX
 
-VERTICES, POLYLINE, STRIP, POLYGON = 2, 4, 6, 7
-_VERTEX, _PIXEL, _VOXEL = 1, 8, 11
-_LEAST = {_VERTEX: 1, VERTICES: 1, POLYLINE: 2, STRIP: 3, POLYGON: 3}
+EMPTY, _VERTEX, VERTICES, POLYLINE, STRIP, POLYGON, PIXEL, VOXEL = 0, 1, 2, 4, 6, 7, 8, 11
+_LEAST = {EMPTY: 0, _VERTEX: 1, VERTICES: 1, POLYLINE: 2, STRIP: 3, POLYGON: 3}
 _SOLIDS = {code: kind for code, kind in KIND_OF_VTK_TYPE.items() if code >= 10} | {
-    _VOXEL: "hexahedron"
+    VOXEL: "hexahedron"
 }
 
 
@@ -35,10 +34,8 @@ def mesh_of(
 ) -> MeshData:
     """Raises ValueError for cells that are unknown or do not fit their type."""
     _check(types, sizes)
-    for what, count, data in (("point", len(points), point_data), ("cell", len(types), cell_data)):
-        for name, values in data.items():
-            if len(values) != count:
-                raise ValueError(f"{name!r} has {len(values)} values for {count} {what}s.")
+    check_rows(point_data, len(points), "point")
+    check_rows(cell_data, len(types), "cell")
 
     # Polylines and strips become their pieces, and single points are no cells.
     is_run = np.isin(types, (POLYLINE, STRIP))
@@ -52,12 +49,12 @@ def mesh_of(
     # Every other triangle of a strip is listed backwards, and pixels and voxels in a zigzag.
     for swapped in (
         starts[(types == STRIP) & (within % 2 == 1)],
-        starts[np.isin(types, (_PIXEL, _VOXEL))] + 2,
-        starts[types == _VOXEL] + 6,
+        starts[np.isin(types, (PIXEL, VOXEL))] + 2,
+        starts[types == VOXEL] + 6,
     ):
         corners[swapped], corners[swapped + 1] = corners[swapped + 1], corners[swapped]
 
-    types[types == _VOXEL] = 12
+    types[types == VOXEL] = 12
     codes = np.where(types >= 10, -types, sizes)
     mixed = MixedCells(codes, lambda code: _SOLIDS.get(-code) or polygon_kind(code), sizes, corners)
     groups: Groups = {}
@@ -76,10 +73,16 @@ def mesh_of(
     )
 
 
+def check_rows(data: dict[str, NDArray[Any]], count: int, what: str) -> None:
+    for name, values in data.items():
+        if len(values) != count:
+            raise ValueError(f"{name!r} has {len(values)} values for {count} {what}s.")
+
+
 def _check(types: Indices, sizes: Indices) -> None:
     if len(types) != len(sizes):
         raise ValueError(f"there are {len(sizes)} cells but {len(types)} cell types.")
-    kinds = KIND_OF_VTK_TYPE | _SOLIDS | {_PIXEL: "quad"}
+    kinds = KIND_OF_VTK_TYPE | _SOLIDS | {PIXEL: "quad"}
     for code in np.unique(types).tolist():
         if code in kinds:
             fits = sizes == corners_of(kinds[code])

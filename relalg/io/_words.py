@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ _STRING = re.compile(rb'"[^"\n]*"')
 _IS_SPACE = bytes(byte in b" \t\n\v\f" for byte in range(256))
 # Fortran writes 1D-3. Python's float() takes 1_0 for 10, so the underscore is spoilt.
 _TO_PYTHON = bytes.maketrans(b"Dd_", b"ee?")
+_NOT_FINITE = re.compile(rb"1\.#(?:(INF)|IND|[QS]NAN)0*(?:e\+0+)?|nan\(\w*\)")
 _CONTINUATION = re.compile(rb"\\[ \t]*\n")
 # Large files are worked through in batches, since fresh memory costs more than the arithmetic.
 _BATCH = 1 << 15
@@ -56,6 +58,10 @@ class Words:
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    @cached_property
+    def line_count(self) -> int:
+        return self._text.count(b"\n") + (not self._text.endswith(b"\n"))
 
     def __getitem__(self, at: int) -> str:
         """A word for comparing or quoting, shortened if it is absurdly long."""
@@ -126,7 +132,7 @@ class Words:
         return self._parse(text, 0, at)
 
     def _parse(self, text: bytes, start: int, at: NDArray[np.intp] | None) -> NDArray[np.float64]:
-        words = text.translate(_TO_PYTHON).split()
+        words = number_words(text)
         try:
             return np.array(words, dtype=np.float64)
         except ValueError:
@@ -192,6 +198,13 @@ class Words:
         if value < 0 or not value.is_integer():
             raise self.error(at, f"{what} must be a whole number, 0 or more, not {self[at]}.")
         return int(value)
+
+
+def number_words(text: bytes) -> list[bytes]:
+    """Numbers as C and Fortran print them, spelt for Python."""
+    if b"(" in text or b"#" in text:
+        text = _NOT_FINITE.sub(lambda found: b"inf" if found[1] else b"nan", text)
+    return text.translate(_TO_PYTHON).split()
 
 
 def _batches(count: int) -> Iterator[slice]:

@@ -266,6 +266,11 @@ def test_a_file_cut_anywhere_is_refused_or_has_lost_no_cell(tmp_path, name):
         except DataError as error:
             message = str(error)
         else:
+            # These two formats may hold points alone, and then end with a whole line.
+            if name.endswith((".obj", ".vtk")) and not mesh.cells:
+                assert content[length - 1 : length] in ("\n", b"\n")
+                assert plain(mesh.points) == POINTS[: len(mesh.points) if name == "m.obj" else None]
+                continue
             assert plain(mesh.points) == POINTS
             # These two formats have no count of all the cells, and need no end.
             if name not in ("m.obj", "m.mesh"):

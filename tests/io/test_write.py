@@ -84,6 +84,44 @@ def test_other_formats_keep_points_and_cells(tmp_path, suffix, kinds):
     np.testing.assert_equal((back.points, back.cells), (MESH.points, only(*kinds).cells))
 
 
+CORNER = np.array([[0, 0, 0], [0.1, 0, 0], [0, 1, 0], [0, 0, 1e-20]])
+CORNER_ROWS = "0.0 0.0 0.0\n0.1 0.0 0.0\n0.0 1.0 0.0\n0.0 0.0 1e-20\n"
+SHELL = [[0, 2, 1], [0, 1, 3], [1, 2, 3], [0, 3, 2]]
+SHELL_ROWS = "3 0 2 1\n3 0 1 3\n3 1 2 3\n3 0 3 2\n"
+VTK = "# vtk DataFile Version 4.2\nWritten by relalg\nASCII\nDATASET {}\nPOINTS 4 double\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "text"),
+    [
+        ("m.off", {"triangle": SHELL}, f"OFF\n4 4 0\n{CORNER_ROWS}{SHELL_ROWS}"),
+        (
+            "m.vtk",
+            {"triangle": SHELL},
+            VTK.format("POLYDATA") + f"{CORNER_ROWS}POLYGONS 4 16\n{SHELL_ROWS}",
+        ),
+        (
+            "m.vtk",
+            {"triangle": SHELL[:1]},
+            VTK.format("UNSTRUCTURED_GRID") + f"{CORNER_ROWS}CELLS 1 4\n3 0 2 1\nCELL_TYPES 1\n5\n",
+        ),
+        (
+            "m.vtk",
+            {"tetra": [[0, 1, 2, 3]]},
+            VTK.format("UNSTRUCTURED_GRID")
+            + f"{CORNER_ROWS}CELLS 1 5\n4 0 1 2 3\nCELL_TYPES 1\n10\n",
+        ),
+    ],
+    ids=["off", "closed surface", "open surface", "solid"],
+)
+def test_the_layout_that_gmsh_and_tetgen_read(tmp_path, name, cells, text):
+    """They want no comment before OFF's counts and no OFFSETS. TetGen wants a point on each line,
+    and POLYGONS."""
+    io.write(tmp_path / name, io.MeshData(points=CORNER, cells=cells))
+    assert (tmp_path / name).read_bytes() == text.encode()
+    np.testing.assert_equal(io.read(tmp_path / name).cells, cells)
+
+
 def test_stl_keeps_the_triangles(tmp_path):
     cells = np.array([[0, 1, 2], [2, 1, 5], [3, 3, 4]])  # the last has no normal
     io.write(tmp_path / "m.stl", io.MeshData(points=MESH.points, cells={"triangle": cells}))

@@ -1,0 +1,3 @@
+from meshio import Mesh
+
+def read(filename: str) -> Mesh: ...

@@ -1,0 +1,1 @@
+medit_codes: dict[int, tuple[str, str, str]]
