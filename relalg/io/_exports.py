@@ -59,7 +59,7 @@ def _write_off(file: TextIO, mesh: MeshData) -> None:
 
 
 def _write_vtk(file: TextIO, mesh: MeshData) -> None:
-    # TetGen reads only polygonal data, and meshio only grids. TetGen needs a closed surface.
+    # meshio reads only grids, and TetGen only a closed surface of triangles, as polygonal data.
     is_polygonal = _is_closed_surface(mesh)
     dataset, section = ("POLYDATA", "POLYGONS") if is_polygonal else ("UNSTRUCTURED_GRID", "CELLS")
     file.write(f"# vtk DataFile Version 4.2\nWritten by relalg\nASCII\nDATASET {dataset}\n")
@@ -75,10 +75,9 @@ def _write_vtk(file: TextIO, mesh: MeshData) -> None:
 
 
 def _is_closed_surface(mesh: MeshData) -> bool:
-    if not all(kind.startswith(_SURFACES) for kind in mesh.cells):
+    if mesh.cells.keys() != {"triangle"}:
         return False
-    tails = np.concatenate([faces.ravel() for faces in mesh.cells.values()])
-    heads = np.concatenate([np.roll(faces, 1, axis=1).ravel() for faces in mesh.cells.values()])
+    tails, heads = mesh.cells["triangle"], np.roll(mesh.cells["triangle"], 1, axis=1)
     edges = np.minimum(tails, heads) * len(mesh.points) + np.maximum(tails, heads)
     return bool(np.unique(edges, return_counts=True)[1].min() > 1)
 

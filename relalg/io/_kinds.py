@@ -1,7 +1,7 @@
 """The kinds of cell, and sorting a file's mixed list of cells by kind."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,16 +67,6 @@ def first_of_equal_rows(rows: NDArray[Any]) -> Indices:
     first = np.empty(len(rows), np.int64)
     first[order] = order[is_new][np.cumsum(is_new) - 1]
     return first
-
-
-def groups_of_tags(tags: Mapping[str, NDArray[Any]]) -> Groups:
-    """A group for each number. Formats with no way to leave the number out put 0 everywhere."""
-    groups: Groups = {}
-    for kind, values in tags.items():
-        if values.any():
-            for tag, rows in positions_by_value(values).items():
-                groups.setdefault(str(tag), {})[kind] = rows
-    return groups
 
 
 def joined(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.io._cuts import check_last_tag
-from relalg.io._kinds import groups_of_tags
+from relalg.io._groups import groups_of_tags
 from relalg.io._mesh_data import MeshData
 from relalg.io._table import Table
 from relalg.io._words import Words, load_text, without_comments

@@ -487,6 +487,8 @@ def test_tetgen_markers_regions_and_attributes(tmp_path):
     assert plain(mesh.groups) == {
         "1": {"vertex": [0, 1, 2, 3]},
         "2": {"vertex": [4], "tetra": [1]},
+        "2:point": {"vertex": [4]},
+        "2:volume": {"tetra": [1]},
         "12": {"tetra": [0]},
     }
     assert plain(mesh.point_data) == {"attribute0": [0.5, 1.5, 2.5, 3.5, 9]}

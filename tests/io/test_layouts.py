@@ -75,8 +75,10 @@ def test_lines_may_break_anywhere(read, name, head, body, seed):
         ("m.vtk", f"{VTK}{GRID}CELLS 3 9\n3 0 1 2\n0\n3 2 1 3\nCELL_TYPES 3\n5 0 5\n"),
         (
             "m.ply",
-            f"{PLY}element face 2\n{LIST}element tetra 0\n{LIST}end_header\n"
-            f"{XYZ}3 0 1 2\n3 2 1 3\n",
+            (
+                f"{PLY}element face 2\n{LIST}element tetra 0\n{LIST}end_header\n"
+                f"{XYZ}3 0 1 2\n3 2 1 3\n"
+            ),
         ),
         ("m.ply", f"{PLY}element tristrips 1\n{LIST}end_header\n{XYZ}4 0 1 2 3\n"),
         ("m.ply", f"{PLY}element tristrips 1\n{LIST}end_header\n{XYZ}8 0 1 2 -1 2 1 3 -1\n"),
