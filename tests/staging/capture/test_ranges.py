@@ -62,6 +62,12 @@ def walked(store):
     )
 
 
+def finished(store, body, rows):
+    """A GPU reports a failure at the next read."""
+    body(rows)
+    return walked(store)
+
+
 def same(numbers):
     return numbers
 
@@ -118,8 +124,7 @@ def test_a_length_that_python_refuses_stops_the_launch(device):
         s.turns = len(range(start[s], stop[s]))
 
     with pytest.raises(KernelError, match="the length of this range does not fit in Int64"):
-        measure(rows)
-        walked(store)  # a GPU reports at the next read
+        finished(store, measure, rows)
 
 
 def test_an_unsigned_bound_beyond_int64_stops_the_launch(device):
@@ -130,8 +135,7 @@ def test_an_unsigned_bound_beyond_int64_stops_the_launch(device):
         s.turns, s.first, s.last = walk(range(start[s], stop[s]))
 
     with pytest.raises(KernelError, match=f"range.. takes Int64 bounds, and {HIGH + 2} is"):
-        loop(rows)
-        walked(store)
+        finished(store, loop, rows)
 
 
 @pytest.mark.parametrize(
