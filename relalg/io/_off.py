@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from relalg.io._cuts import check_last_index
 from relalg.io._kinds import Indices, MixedCells, runs
+from relalg.io._line_breaks import seems_shifted
 from relalg.io._mesh_data import MeshData
 from relalg.io._stream import chain
 from relalg.io._words import Words, load_text, without_comments
@@ -80,7 +81,7 @@ def _by_counts(
         bounds = chain(np.where(sizes >= 3, lengths, 0), faces)
         if bounds[-1] == len(sizes):
             bounds = np.append(at + 3 + width * np.arange(count), first + bounds)
-            return count, bounds[:-1], np.diff(bounds)
+            return None if seems_shifted(words, bounds) else (count, bounds[:-1], np.diff(bounds))
     return None
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from relalg.io._cuts import check_last_index
 from relalg.io._kinds import Indices, MixedCells, joined, runs
+from relalg.io._line_breaks import seems_shifted
 from relalg.io._mesh_data import MeshData
 from relalg.io._stream import BinaryStream, Stream, TextStream, chain
 from relalg.io._words import Words, as_text, bad_index, first_index, without_comments
@@ -134,15 +135,28 @@ def _name(line: str) -> str:
 def _body(
     stream: Stream, header: list[_Element], *, by_lines: bool
 ) -> dict[str, dict[str, _Located]]:
-    elements = {element.name: _locate(stream, element, by_lines) for element in header}
+    elements: dict[str, dict[str, _Located]] = {}
+    records = []
+    for element in header:
+        elements[element.name], starts = _locate(stream, element, by_lines)
+        records.append(starts)
     if stream.line():
         raise stream.error(stream.line_at, "the file holds more than its header counts.")
+    if (
+        isinstance(stream, TextStream)
+        and not by_lines
+        and seems_shifted(stream.words, np.concatenate([*records, [stream.at]]))
+    ):
+        raise stream.error(None, "a line has lost a number, and another has gained one.")
     return elements
 
 
-def _locate(stream: Stream, element: _Element, by_lines: bool) -> dict[str, _Located]:
+def _locate(
+    stream: Stream, element: _Element, by_lines: bool
+) -> tuple[dict[str, _Located], Indices]:
+    """Where each property is, and where each record starts."""
     if not element.rows or not element.properties:
-        return {}
+        return {}, np.empty(0, np.int64)
     what = f"{element.name} elements"
     if element.rows > stream.end - stream.at:
         raise stream.too_many(element.rows, what)
@@ -170,7 +184,7 @@ def _locate(stream: Stream, element: _Element, by_lines: bool) -> dict[str, _Loc
             at = at + sizes * stream.size(dtype)
     stream.require(at == stops, starts, starts, fault)
     stream.at = int(stops[-1])
-    return located
+    return located, starts
 
 
 def _counted_bounds(stream: Stream, element: _Element) -> Indices:

@@ -49,7 +49,7 @@ def xml(dataset, piece, body, more=""):
 XML_POINTS = f"<Points>{array('p', XYZ, 'Float64', 3)}</Points>"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("width", [1, 2, 5, 7, 9, 100])
 @pytest.mark.parametrize(
     ("name", "head", "body"),
     [
@@ -59,10 +59,9 @@ XML_POINTS = f"<Points>{array('p', XYZ, 'Float64', 3)}</Points>"
         ("m.stl", "solid outer facet\n", f"{FACETS}endsolid"),
     ],
 )
-def test_lines_may_break_anywhere(read, name, head, body, seed):
+def test_lines_may_break_anywhere(read, name, head, body, width):
     words = body.split()
-    breaks = np.random.default_rng(seed).random(len(words)) < seed / 5
-    text = "".join(word + " \n"[int(at)] for word, at in zip(words, breaks, strict=True))
+    text = "\n".join(" ".join(words[at : at + width]) for at in range(0, len(words), width))
     assert_is_the_surface(read(name, f"{head}{text}\n"))
 
 
@@ -88,6 +87,15 @@ def test_lines_may_break_anywhere(read, name, head, body, seed):
 )
 def test_optional_and_unusual_parts(read, name, text):
     assert_is_the_surface(read(name, text))
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "line"),
+    [("m.off", "OFF\n4 2 0\n", 4), ("m.ply", f"{PLY}element face 2\n{LIST}end_header\n", 11)],
+)
+def test_a_number_lost_and_another_gained_are_no_line_breaks(read, name, head, line):
+    with pytest.raises(DataError, match=f"{name}:{line}: "):
+        read(name, f"{head}0 0 0\n3 0\n0 2 0\n3 2 0.5 1\n3 0 1 2\n3 2 1 3\n")
 
 
 def test_an_off_colour_ends_with_its_line(read):
