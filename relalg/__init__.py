@@ -21,6 +21,7 @@ from relalg.staging.errors import (
     RestagingWarning,
     SchemaError,
     StagingError,
+    StaleValueWarning,
     VerificationError,
 )
 from relalg.store import Store
@@ -182,6 +183,7 @@ __all__ = [
     "SpatialHash",
     "Sphere",
     "StagingError",
+    "StaleValueWarning",
     "Store",
     "Struct",
     "Timing",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from relalg.expectations import Expected, Repeated, expected_of, relation_of
 from relalg.shapes import Constant, Group, symbolic
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
+from relalg.staging.guards import same
 from relalg.staging.types import Type
 from relalg.typed.relations import Relation
 from relalg.typed.scopes import Namespace, Scope
@@ -23,11 +25,18 @@ _METHOD = (
 )
 
 
+def _defaults_of(function: object) -> tuple[Any, ...]:
+    is_partial = isinstance(function, functools.partial)
+    named = getattr(function, "keywords" if is_partial else "__kwdefaults__", None) or {}
+    return getattr(function, "__defaults__", None), *named.items()
+
+
 class Signature:
     """Annotations are resolved at first use, so they may name classes that come later."""
 
     def __init__(self, name: str, function: Callable[..., Any], rows: int = 1) -> None:
         self._name, self._signature = name, inspect.signature(function)
+        self._function, self._defaults = function, _defaults_of(function)
         every = list(self._signature.parameters.values())
         if rows > 1 and (len(every) < rows or every[rows - 1].kind >= STARRED[0]):
             raise StagingError(f"the join {name} needs two first parameters, for its rows")
@@ -72,6 +81,8 @@ class Signature:
         self, context: Context, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Group, list[Any]]:
         """The shape of a call's arguments, and the numbers in them."""
+        if not same(defaults := _defaults_of(self._function), self._defaults):
+            self._signature, self._defaults = inspect.signature(self._function), defaults
         try:
             bound = self._signature.bind(*[None] * len(self.rows), *args, **kwargs)
         except TypeError as error:

@@ -45,5 +45,10 @@ class RestagingWarning(UserWarning):
     """A kernel is compiled again and again, because a value that it treats as constant changes."""
 
 
-for _error in (RelalgError, *RelalgError.__subclasses__(), EffectError, RestagingWarning):
+class StaleValueWarning(UserWarning):
+    """Code goes on using the old value of something in Python that has changed, or may have."""
+
+
+for _error in (RelalgError, *RelalgError.__subclasses__(), EffectError):
     _error.__module__ = "relalg"  # tracebacks show the name that users import
+RestagingWarning.__module__ = StaleValueWarning.__module__ = "relalg"

@@ -1,22 +1,33 @@
-"""Guards: the Python bindings that a staged function read, to tell when it must be staged again."""
+"""Guards: the Python state that staged code depends on, to tell when it must be staged again.
+
+They are checked at every launch, so each kind of check is one or two calls into C.
+"""
 
 from __future__ import annotations
 
-import dis
 import functools
+import gc
 import numbers
-from collections.abc import Callable, Hashable
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import chain
+from operator import is_
+from types import CellType, MethodType
+from typing import Any, NamedTuple
 
-_MISSING = object()
+import numpy as np
+from numpy.typing import NDArray
+
+MISSING = object()
+_MOST_ITEMS = 8  # of one list or array that are guarded singly. Beyond that, the whole is cheaper
+_SEPARATOR = (MISSING,)  # keeps apart the members of neighbouring objects
 
 
 def contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return _MISSING
+        return MISSING
 
 
 def same(a: object, b: object) -> bool:
@@ -25,60 +36,164 @@ def same(a: object, b: object) -> bool:
         return True
     if type(a) is not type(b):
         return False
+    if type(a) in (float, int, str, bytes) and a:
+        return a == b or (a != a and b != b)
     if isinstance(a, MethodType) and isinstance(b, MethodType):
         return a.__func__ is b.__func__ and a.__self__ is b.__self__
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(same, a, b))
-    return isinstance(a, numbers.Number | str | bytes | range) and repr(a) == repr(b)
+    return isinstance(a, numbers.Number | np.generic | str | bytes | range) and repr(a) == repr(b)
 
 
-@functools.lru_cache(maxsize=4096)
-def global_names(code: CodeType) -> frozenset[str]:
-    """The global names that a function, or one defined in it, reads."""
-    names = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
-    return frozenset(names).union(
-        *(global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
-    )
+def _views(thing: Any) -> tuple[Iterable[Any], ...]:
+    """Live views of all that a list, a dict or a class holds. Other objects have none."""
+    if isinstance(thing, type):
+        return vars(thing).keys(), vars(thing).values()
+    if type(thing) is dict:
+        return thing.keys(), thing.values()
+    if isinstance(thing, dict):  # the collector leaves out keys that are strings
+        return dict.keys(thing), dict.values(thing)
+    return (thing,) if type(thing) is list else ()
+
+
+def _is_opaque(thing: object) -> bool:
+    return not isinstance(thing, type) and type(thing) not in (list, dict)
+
+
+def members(thing: object) -> tuple[Any, ...]:
+    """All that an object refers to. The garbage collector knows that of every type."""
+    return (*chain(*_views(thing)), *(gc.get_referents(thing) if _is_opaque(thing) else ()))
+
+
+def _item_of(items: Any, index: Any) -> Any:
+    try:
+        return items.item(index) if isinstance(items, np.ndarray) else items[index]
+    except (IndexError, ValueError):
+        return MISSING
+
+
+class ArrayCopy:
+    """What an array holds now, to compare it with later."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array, self._form, self._bytes = array, (array.shape, array.dtype), array.tobytes()
+        self._objects = array.tolist() if array.dtype.hasobject else None  # keeps addresses unique
+        self._in_place = array.flags.c_contiguous and array.dtype.kind in "biufc"
+
+    def matches(self) -> bool:
+        array: Any = self._array
+        if (array.shape, array.dtype) != self._form:
+            return False
+        return self._bytes.startswith(array if self._in_place else array.tobytes())
+
+
+class _Check(NamedTuple):
+    read: Callable[[], Any]
+    seen: Any
+    name: str
+
+    def holds(self) -> bool:
+        return same(self.read(), self.seen)
+
+
+class _MemberChecks:
+    """Checks the members of many objects in one pass, and singly only if some have changed."""
+
+    def __init__(self, things: Sequence[object], checks: Sequence[_Check]) -> None:
+        self._views = [view for thing in things for view in (*_views(thing), _SEPARATOR)]
+        self._opaque = [x for thing in things if _is_opaque(thing) for x in (thing, _SEPARATOR)]
+        self._checks, self._seen = checks, [MISSING]
+
+    def broken(self) -> str | None:
+        now = [*chain.from_iterable(self._views), *gc.get_referents(*self._opaque)]
+        if len(now) != len(self._seen) or not all(map(is_, now, self._seen)):
+            for check in self._checks:
+                if not check.holds():
+                    return check.name
+            self._seen = now
+        return None
 
 
 class Guards:
+    """Each guard has a name for messages, and takes its expected value at the next `seal`."""
+
     def __init__(self) -> None:
-        self._readers: dict[Hashable, tuple[str, Callable[[], Any]]] = {}
-        self._seen: list[tuple[Callable[[], Any], Any, str]] = []
+        self._new: dict[Hashable, tuple[str, Callable[[], Any] | NDArray[Any]]] = {}
+        self._checks: dict[Hashable, _Check] = {}
+        self._given_up: set[Hashable] = set()
+        self._holders: dict[Hashable, object] = {}  # the objects whose members are guarded
+        self._items = Counter[int]()
+        self._single: list[tuple[Callable[[], Any], Any, str]] = []
+        self._together: _MemberChecks | None = None
 
-    def function(self, function: FunctionType, is_local: Callable[[object], bool]) -> None:
-        """Watch a function's code, globals and closure."""
-        if not is_local(function):  # a reloader swaps the code in place
-            read = functools.partial(getattr, function, "__code__")
-            self._readers[id(function)] = f"the code of {function.__name__}", read
-        for name in global_names(function.__code__):
-            self.item(function.__globals__, name, name)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            if not is_local(cell):
-                self._readers[id(cell)] = name, functools.partial(contents, cell)
+    def value(self, key: Hashable, name: str, read: Callable[[], Any]) -> None:
+        """Guard what `read` gives. It must keep alive the objects whose ids are in `key`."""
+        self._new.setdefault(key, (name, read))
 
-    def item(self, mapping: dict[Any, Any], key: Hashable, name: str) -> None:
-        self._readers[id(mapping), key] = name, functools.partial(mapping.get, key, _MISSING)
-
-    def every_item(self, mapping: dict[Any, Any]) -> None:
-        self._readers[id(mapping)] = "a dict", lambda: (*mapping, *mapping.values())
+    def cell(self, cell: CellType, name: str) -> None:
+        self.value(id(cell), name, functools.partial(contents, cell))
 
     def attribute(self, owner: object, name: str) -> None:
-        read = functools.partial(getattr, owner, name, _MISSING)
-        self._readers[id(owner), ".", name] = f"the attribute {name}", read
+        read = functools.partial(getattr, owner, name, MISSING)
+        self.value((id(owner), ".", name), f"the attribute {name}", read)
+
+    def item(self, mapping: dict[Any, Any], key: Hashable, name: str) -> None:
+        self.value((id(mapping), key), name, functools.partial(mapping.get, key, MISSING))
+
+    def element(self, items: list[Any] | NDArray[Any], index: int | tuple[int, ...]) -> None:
+        key, name = (id(items), index), "a list" if isinstance(items, list) else "an array"
+        self._items[id(items)] += key not in self._new
+        if self._items[id(items)] <= _MOST_ITEMS:
+            self.value(key, f"an item of {name}", functools.partial(_item_of, items, index))
+        elif isinstance(items, list):
+            self.members(items, name)
+        else:
+            self.array(items, name)
+
+    def members(self, thing: object, name: str) -> None:
+        """Guard which objects this one refers to, though not what those hold in their turn."""
+        self._holders[id(thing), "members"] = thing
+        self.value((id(thing), "members"), name, functools.partial(members, thing))
+
+    def array(self, array: NDArray[Any], name: str) -> None:
+        place = array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+        self._new.setdefault(place, (name, array))
 
     def values(self) -> list[Any]:
-        return [read() for _, read in self._readers.values()]
+        """What the guards that are not yet sealed see now."""
+        return [read() for _, read in self._new.values() if callable(read)]
 
     def seal(self) -> None:
-        """Note each binding's value, once staging is over and can change it no more."""
-        self._seen = [(read, read(), name) for name, read in self._readers.values()]
+        """Note the value of each new guard."""
+        new = [(key, *guard) for key, guard in self._new.items() if key not in self._checks]
+        self._new.clear()
+        for key, name, source in new:
+            read = source if callable(source) else ArrayCopy(source).matches
+            self._checks[key] = _Check(read, read(), name)
+        if new:
+            self._arrange()
+
+    def _arrange(self) -> None:
+        checks = {key: check for key, check in self._checks.items() if key not in self._given_up}
+        self._single = [(*check,) for key, check in checks.items() if key not in self._holders]
+        held = [key for key in self._holders if key in checks]
+        things, together = [self._holders[key] for key in held], [checks[key] for key in held]
+        self._together = _MemberChecks(things, together) if held else None
 
     def broken(self) -> str | None:
-        """The name of a binding that has changed, if any has."""
-        for read, seen, name in self._seen:
-            if read() is not seen and not same(read(), seen):
+        """The name of something that has changed, if anything has."""
+        for read, seen, name in self._single:
+            if (now := read()) is not seen and not same(now, seen):
                 return name
-        return None
+        return self._together.broken() if self._together else None
+
+    def adopt(self, other: Guards) -> None:
+        """Guard all that another does, against the values that it has seen."""
+        self._checks, self._holders = other._checks | self._checks, other._holders | self._holders
+        self._arrange()
+
+    def give_up_broken(self) -> None:
+        """Stop guarding what has changed, for good."""
+        if self.broken():
+            self._given_up |= {key for key, check in self._checks.items() if not check.holds()}
+            self._arrange()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.staging import forms, ir
+from relalg.staging import forms, ir, symbolic_arrays
 from relalg.staging.arithmetic import truth
 from relalg.staging.bounds import keep_either
 from relalg.staging.errors import StagingError
@@ -123,7 +123,7 @@ def get(items: Sequence[Any], index: object) -> Any:
 
 
 def from_array(array: NDArray[Any], index: Any) -> Any:
-    """`array[index]`. A part with axes left is an array of objects, so that `+` still adds."""
+    """`array[index]`. A part with axes left is still an array, though it cannot be written."""
     parts = index if isinstance(index, tuple) else (index,)
     if not all(isinstance(part, slice) or operand(part) is not None for part in parts):
         raise StagingError(
@@ -149,7 +149,7 @@ def from_array(array: NDArray[Any], index: Any) -> Any:
         found = [_table(position, leaf, tuple(column)) for column in rows.T.astype(kind.dtype)]
     else:
         found = _at(rows.tolist(), position)
-    return np.fromiter(found, object).reshape(shape) if shape else found[0]
+    return symbolic_arrays.chosen(found, shape, array) if shape else found[0]
 
 
 def _at(items: Sequence[Any], position: ir.Value) -> Any:

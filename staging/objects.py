@@ -151,6 +151,12 @@ class Objects:
             if holds and any(thing is other for other in reachable(outside(), 3)):
                 raise _escape(f"a Python {type(thing).__name__}", position)
 
+    def published(self) -> list[object]:
+        """The objects that staging made and left in older ones, as a cache does."""
+        kept = [read() for _, read, _ in self._names]
+        kept += [member for thing, _, _ in self._changed for member in _members(thing)]
+        return [thing for thing in reachable(kept, 1) if self.is_local(thing)]
+
     def on_undo(self, key: Hashable, restore: Callable[[], None]) -> None:
         self._undo.setdefault(key, (None, restore))
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import linecache
 import sys
-from pathlib import PurePath
-from types import FrameType, TracebackType
+from pathlib import Path, PurePath
+from types import FrameType, FunctionType, TracebackType
 from typing import NamedTuple
 
 from relalg.staging.notebooks import cell_name
 
 # These parts of the package use the public API alone, and are staged like anybody's code.
 _CLIENTS = ("relalg.domains.", "relalg.demos.", "relalg.solvers")
+_STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
+_FOREIGN = ("numpy", "scipy", "typing_extensions")
+RUNTIME = "__relalg__"  # the name by which rewritten code calls the library
 
 
 class Position(NamedTuple):
@@ -37,6 +41,24 @@ NOWHERE = Position("<relalg>", 0)
 def is_library(module: str) -> bool:
     """Whether a module is relalg's own machinery."""
     return module.partition(".")[0] == "relalg" and not module.startswith(_CLIENTS)
+
+
+def is_users(module: object) -> bool:
+    """Whether code from the module with this name is rewritten."""
+    if not isinstance(module, str):
+        return True
+    top = module.partition(".")[0]
+    if is_library(module) or top in _FOREIGN:
+        return False
+    if top not in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(top), "__file__", None)  # a user's own random.py is theirs
+    return file is not None and not file.startswith(_STANDARD_LIBRARY)
+
+
+def home(function: FunctionType) -> str:
+    """The name of the module that a function was defined in."""
+    return str(function.__globals__.get("__name__"))
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -18,7 +18,7 @@ from relalg.staging.passes.dead import drop_dead
 from relalg.staging.passes.reductions import find_reductions
 from relalg.staging.passes.share import share_values
 from relalg.staging.source import defined_at
-from relalg.staging.symbols import Key, describe, is_symbolic
+from relalg.staging.symbols import Composite, Key, RowBase, describe, is_symbolic
 from relalg.staging.trace import Hints, MustUnrollError, TooLargeError, Trace, tracing
 from relalg.staging.types import Table, Type
 from relalg.staging.unit import UNIT
@@ -80,8 +80,8 @@ def stage(
             shortest = min(trace.rolled, key=trace.rolled.__getitem__)
             hints.unrolled.add(trace.rolling[-1] if trace.rolling else shortest)
         else:
-            trace.guards.seal()
-            return Staged(program, effects, trace.guards, tables)
+            trace.reads.seal(trace.objects.published(), (RowBase, Composite))
+            return Staged(program, effects, trace.reads.guards, tables)
 
 
 def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
@@ -111,7 +111,7 @@ def _record(
             f"{what} returns nothing, but this one gives {describe(result)}. {advice}\n"
             + defined_at(function).quote()
         )
-    trace.objects.check_kept(is_symbolic, trace.guards.values)
+    trace.objects.check_kept(is_symbolic, trace.reads.guards.values)
     for builder, position in trace.unentered.values():
         raise StagingError(f"{builder}() does nothing outside a `with`\n{position.quote()}")
     if len(trace.drafts) != 1:

@@ -14,8 +14,8 @@ import numpy as np
 
 from relalg.staging import ir, operations
 from relalg.staging.errors import StagingError
-from relalg.staging.guards import Guards
 from relalg.staging.objects import Objects
+from relalg.staging.reads import Reads
 from relalg.staging.source import Position, here
 from relalg.staging.types import NO_ROW, Scalar, Table, Type
 
@@ -77,8 +77,8 @@ class Trace:
         self.facts: Facts = frozenset()
         self.written: dict[object, int] = {}  # when each column or Var was last written
         self.joins: list[Join] = []  # those that a jump has been made to, and are still ahead
-        self.guards = Guards()
         self.objects = Objects(self.barrier)
+        self.reads = Reads(self.objects.is_local)
         self.unset: dict[int, tuple[str, Any]] = {}  # by cell: a name, and why it has no value
         self.rolling: list[Position] = []  # the open long ranges being tried as real loops
         self.rolled: dict[Position, int] = {}  # all that were tried, with their lengths
@@ -90,6 +90,7 @@ class Trace:
         self.hazards: dict[type[Exception], int] = {}  # when Python might last have raised each
         self.handlers = 0  # how many open statements may catch an exception
         self.assigning = 0  # when the open assignment to a component began
+        self.in_numpy = 0  # how many of NumPy's functions that may take symbols are running
         self.last_when: Any = None
         self.unentered: dict[object, tuple[str, Position]] = {}  # builders that await a `with`
         self.consumer: Any = None  # the loop that is about to start a generator

@@ -3,16 +3,24 @@
 A name that is rebound between runs restages the steps that read it, as it would a launch. One that
 is rebound between two steps, such as a loop's variable, has a value for each of them. The graph is
 then frozen: every step keeps the code that it was recorded with.
+
+What a recorded function itself read, such as a number that it passed to a kernel, is always frozen.
+A run warns if something frozen has changed, unless it changed between two steps.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from relalg.graphs.recorded_reads import RecordedGuards, RecordedReads
 from relalg.graphs.steps import Launch, Pairing, Search
+from relalg.staging.errors import StaleValueWarning
 from relalg.staging.guards import Guards
+from relalg.staging.source import user_depth
 from relalg.staging.stage import Staged
 from relalg.staging.types import Table
 
@@ -22,6 +30,32 @@ class Bindings:
         self._readers: dict[Staged | Search, list[Launch | Pairing]] = {}
         self._guards: dict[Guards, None] = {}
         self._is_frozen = False
+        self._of_frozen_steps, self._of_functions = Guards(), RecordedGuards()
+        self._of_inner_graphs: dict[Guards, None] = {}
+
+    def calling(
+        self, function: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> AbstractContextManager[None]:
+        """Note what a function reads, which is called once to record its steps."""
+        self._of_functions.give_up_broken()
+        return RecordedReads(self._of_functions).around(function, args, kwargs)
+
+    def include(self, inner: Bindings) -> None:
+        self._of_inner_graphs |= dict.fromkeys(inner._of_frozen_values())
+
+    def _of_frozen_values(self) -> tuple[Guards, ...]:
+        return self._of_functions, self._of_frozen_steps, *self._of_inner_graphs
+
+    def warn_of_changes(self) -> None:
+        for guards in self._of_frozen_values():
+            if name := guards.broken():
+                message = (
+                    f"{name} has changed since this graph or solver was recorded, and it still "
+                    "uses the old value. Keep what changes in a Global, or record it again. If the "
+                    "old value is wanted, pass it to graph.call or functools.partial as an argument"
+                )
+                warnings.warn(message, StaleValueWarning, stacklevel=user_depth())
+                return
 
     def add(self, steps: Iterable[Launch | Pairing] = ()) -> None:
         """Note what new steps see, and whether the earlier ones still see the same."""
@@ -32,6 +66,9 @@ class Bindings:
             self._is_frozen = True
             for code, readers in self._readers.items():
                 _freeze(readers, code)
+            for guards in self._guards:
+                self._of_frozen_steps.adopt(guards)
+            self._of_frozen_steps.give_up_broken()
             self._readers.clear()
             self._guards.clear()
 

@@ -80,14 +80,16 @@ class Graph:
     def call(self, k: Callable[_P, None], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         """Call `k` once, and record the launches, joins, swaps, copies, loads and graphs it runs.
 
-        Their arguments are frozen now, so keep what changes between runs in a `Global`.
+        Their arguments are frozen now, so keep what changes between runs in a `Global`. A run warns
+        if something that `k` read from Python has changed.
         """
         if not callable(k):
             raise StagingError(f"a graph calls kernels, functions and graphs, not {describe(k)}")
         with self._collecting(_Into(self)) as found:
             if inspect.isgeneratorfunction(k) or inspect.iscoroutinefunction(k):
                 raise StagingError(f"calling {describe(k)} runs none of it. Use a plain function")
-            k(*args, **kwargs)
+            with self._bindings.calling(k, args, kwargs):
+                k(*args, **kwargs)
             self._bindings.add()
         self._add(*found)
 
@@ -228,6 +230,9 @@ class Graph:
     def run(self) -> None:
         """Run every step. Inside `call`, it makes them part of that graph, as they are now."""
         due: list[steps.Notice] = []
+        self._bindings.warn_of_changes()
+        if isinstance(recording.recorder, _Into):
+            recording.recorder.include(self)
         self._context.perform(
             "running a graph", lambda: self._ready().run(due), lambda: steps.copied(self._steps())
         )
@@ -258,6 +263,9 @@ class _Into:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+
+    def include(self, inner: Graph) -> None:
+        self._graph._bindings.include(inner._bindings)
 
     def record(self, context: Context, step: Callable[[], list[Step]]) -> None:
         if context is not self._graph._context:

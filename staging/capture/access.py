@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 from collections import defaultdict
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from relalg.staging import indexing, ir
-from relalg.staging.capture.calls import callee, is_users, special
+from relalg.staging import indexing, ir, symbolic_arrays
+from relalg.staging.capture.calls import callee, special
 from relalg.staging.capture.operators import inplace
 from relalg.staging.errors import StagingError
-from relalg.staging.objects import CONTAINERS
-from relalg.staging.source import is_library
+from relalg.staging.guards import MISSING
+from relalg.staging.reachability import is_ours, is_stored
+from relalg.staging.source import is_users
 from relalg.staging.symbols import (
     Composite,
-    RowBase,
     Symbol,
     advice_on,
     describe,
@@ -43,59 +41,38 @@ def _users_property(thing: Any, name: str) -> property | None:
     return None
 
 
-def _is_ours(thing: object) -> bool:
-    return isinstance(thing, RowBase | Composite | Symbol) or is_library(type(thing).__module__)
-
-
 def attribute(thing: Any, name: str) -> Any:
     found, trace = _users_property(thing, name), current()
     if found is not None:
         if type(thing) is super:
-            return callee(found.fget)(operator.attrgetter("__self__")(thing))
-        trace.guards.attribute(type(thing), name)
+            bases, thing = _SUPER(thing)[0], operator.attrgetter("__self__")(thing)
+            for base in bases:
+                if vars(base).get(name) is found:
+                    trace.reads.guards.attribute(base, name)
+        trace.reads.class_member(thing, name)
         return callee(found.fget)(thing)
     if isinstance(thing, Symbol) and not hasattr(thing, name) and hasattr(python_type(thing), name):
         raise StagingError(f"a {describe(thing)} that depends on the row has no .{name}")
+    if isinstance(thing, symbolic_arrays.SymbolicArray):
+        if name not in symbolic_arrays.ATTRIBUTES and hasattr(thing, name):
+            raise symbolic_arrays.refusal(f".{name}")
+        return iter(thing.reshape(-1)) if name == "flat" else getattr(thing, name)
     cached = getattr(type(thing), name, None) if trace.objects.is_local(thing) else None
     if isinstance(cached, functools.cached_property) and name not in vars(thing):
         vars(changing(thing))[name] = callee(cached.func)(thing)
-    value = getattr(thing, name)
-    if _is_ours(thing) or trace.objects.is_local(thing):
-        if _is_users_member(type(thing), name):
-            trace.guards.attribute(type(thing), name)
-    elif isinstance(thing, ModuleType):
-        trace.guards.item(vars(thing), name, f"{thing.__name__}.{name}")
-    elif _can_be_rebound(thing, name, value):
-        trace.guards.attribute(thing, name)
+    value = MISSING
+    try:
+        value = getattr(thing, name)
+    finally:
+        trace.reads.attribute(thing, name, value)
     return value
-
-
-def _is_users_member(cls: type[Any], name: str) -> bool:
-    """Whether a user's class holds a constant or a method of this name, which may be rebound."""
-    for base in cls.__mro__:
-        if name in vars(base):
-            is_descriptor = hasattr(type(vars(base)[name]), "__set__")
-            return is_users(base.__module__) and not is_descriptor
-    return False
-
-
-def _can_be_rebound(thing: object, name: str, value: object) -> bool:
-    if isinstance(thing, (*CONTAINERS, tuple, str, super)) and not hasattr(thing, "__dict__"):
-        return False
-    stored = inspect.getattr_static(thing, name, None)
-    if stored is value or isinstance(stored, MemberDescriptorType):
-        return True
-    if isinstance(value, MethodType | FunctionType):
-        return isinstance(stored, FunctionType | staticmethod | classmethod)
-    if isinstance(value, int | float | str | tuple | np.generic):  # from a __getattr__, say
-        return not is_symbolic(value)
-    return not isinstance(value, Symbol) and getattr(thing, name) is value
 
 
 def item(container: Any, index: Any) -> Any:
     method, trace = special(container, "__getitem__"), current()
     if method is not None:
         return method(index)
+    trace.reads.item(container, index)
     if is_symbolic(index):
         if isinstance(container, np.ndarray):
             return indexing.from_array(container, index)
@@ -106,8 +83,6 @@ def item(container: Any, index: Any) -> Any:
     if not hasattr(container, "__getitem__") and (advice := advice_on(container)):
         raise StagingError(f"{describe(container)} cannot be indexed{advice}")
     value = container[index]
-    if isinstance(container, dict) and not trace.objects.is_local(container):
-        trace.guards.item(container, index, f"the item {index!r}")
     is_copy = isinstance(index, slice) and isinstance(container, list)
     return trace.objects.made(value) if is_copy else value
 
@@ -171,6 +146,13 @@ def _read(thing: Any, kind: str, part: Any) -> Any:
     return attribute(thing, part) if kind == "." else item(thing, part)
 
 
+def _only_stores(thing: Any, kind: str, part: Any) -> bool:
+    """Whether an assignment is sure to leave the value unread."""
+    if kind == ".":
+        return is_stored(thing, part)
+    return type(thing) in (list, dict) and type(part) in (int, str)
+
+
 def _write(thing: Any, kind: str, part: Any, value: Any) -> None:
     found = _users_property(thing, part) if kind == "." else None
     if found is not None and found.fset is not None:
@@ -181,12 +163,11 @@ def _write(thing: Any, kind: str, part: Any, value: Any) -> None:
         method(part, value)
         return
     if isinstance(thing, np.ndarray) and thing.dtype != object and is_symbolic((part, value)):
-        raise StagingError(
-            "a NumPy array cannot be written with values that depend on the row. For results, "
-            "use a field; for scratch, a list, a Vec or an Array"
-        )
-    if not _is_ours(thing):
+        raise symbolic_arrays.not_writable()
+    if isinstance(thing, np.ndarray) or not is_ours(thing):
         changing(thing)
+    if isinstance(thing, np.ndarray) or is_ours(thing) or not _only_stores(thing, kind, part):
+        current().reads.escape((part, value))
     if kind == ".":
         setattr(thing, part, value)
     elif isinstance(thing, list) and is_symbolic(part):

@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import inspect
 import operator
 import random
-import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 
+from relalg.staging import symbolic_arrays
+from relalg.staging.bytecode import global_names
 from relalg.staging.capture.convert import convert
 from relalg.staging.errors import StagingError
-from relalg.staging.guards import contents, global_names
+from relalg.staging.guards import contents
 from relalg.staging.objects import CONTAINERS, Snapshot, reachable
 from relalg.staging.rows import Selection, unknown_length
-from relalg.staging.source import is_library
+from relalg.staging.source import home, is_library, is_users
 from relalg.staging.symbols import is_symbolic, key_of
-from relalg.staging.trace import MustUnrollError, Trace, current
+from relalg.staging.trace import MustUnrollError, current
 
 OVERRIDES: dict[int, Callable[..., Any]] = {}
 """What stands in for a built-in in staged code, by the built-in's id."""
+TELLS_READS: set[int] = set()
+"""The built-ins whose stand-ins report what they read. The arguments of the others escape."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DEPTH = 3  # how far into its arguments a call that is not rewritten is watched
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__
-_STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
-_FOREIGN = ("numpy", "scipy", "typing_extensions")
+_CACHED = type(functools.cache(iter))
 _PURE = ("builtins", "math", "cmath", "_operator", "operator", "itertools", "_functools", "typing")
 _MAKERS = {"sorted", "iter", "reversed", "copy", "deepcopy", "tolist", "split", "array", "zeros"}
 _MAKERS |= {"ones", "empty", "full", "eye", "arange", "linspace"}
@@ -46,27 +46,11 @@ def stands_for(*originals: object) -> Callable[[_F], _F]:
     return register
 
 
-def is_users(module: object) -> bool:
-    """Whether code from the module with this name is rewritten."""
-    if not isinstance(module, str):
-        return True
-    top = module.partition(".")[0]
-    if is_library(module) or top in _FOREIGN:
-        return False
-    if top not in sys.stdlib_module_names:
-        return True
-    file = getattr(sys.modules.get(top), "__file__", None)  # a user's own random.py is theirs
-    return file is not None and not file.startswith(_STANDARD_LIBRARY)
-
-
-def _home(function: FunctionType) -> Any:
-    return function.__globals__.get("__name__")
-
-
 def special(thing: object, name: str) -> Callable[..., Any] | None:
     """An object's special method, bound and rewritten, if it is the user's."""
     method = getattr(type(thing), name, None)
-    if isinstance(method, FunctionType) and is_users(_home(method)):
+    if isinstance(method, FunctionType) and is_users(home(method)):
+        current().reads.class_member(thing, name)
         return MethodType(_rewritten(method), thing)
     return None
 
@@ -74,33 +58,41 @@ def special(thing: object, name: str) -> Callable[..., Any] | None:
 def callee(function: Any) -> Any:
     """What staged code calls in place of `function`."""
     if id(function) in OVERRIDES:
-        return OVERRIDES[id(function)]
+        override = OVERRIDES[id(function)]
+        return override if id(function) in TELLS_READS else functools.partial(_ours, override)
     if isinstance(function, FunctionType):
-        if is_users(_home(function)):
+        if is_users(home(function)):
             return _rewritten(function)
         if function.__code__ is _MANAGER_CODE and is_users(function.__module__):
             return contextlib.contextmanager(callee(vars(function)["__wrapped__"]))
-        return function if is_library(_home(function)) else functools.partial(watched, function)
+        return functools.partial(_ours if is_library(home(function)) else watched, function)
     if isinstance(function, MethodType) and isinstance(function.__func__, FunctionType):
-        home = _home(function.__func__)
-        if is_users(home) or is_library(home) or function.__func__.__code__ is _MANAGER_CODE:
+        module = home(function.__func__)
+        if is_users(module) or is_library(module) or function.__func__.__code__ is _MANAGER_CODE:
             return MethodType(callee(function.__func__), function.__self__)
     if isinstance(function, functools.partial):
+        current().reads.iterated(function.keywords)
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, type):
         return functools.partial(_construct, function)
     if any(is_library(base.__module__) for base in type(function).__mro__):
-        return special(function, "__call__") or function
+        return special(function, "__call__") or functools.partial(_ours, function)
     return special(function, "__call__") or functools.partial(watched, function)
+
+
+def _ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the library, which may look into anything that it is given, except a class."""
+    given = (*args, *kwargs.values())
+    current().reads.escape(tuple(thing for thing in given if not isinstance(thing, type)))
+    return function(*args, **kwargs)
 
 
 def _rewritten(function: FunctionType) -> Callable[..., Any]:
     trace = current()
-    trace.guards.function(function, trace.objects.is_local)
     converted = convert(function)
     if converted is None:
-        _guard_unseen(trace, function, set())
         return functools.partial(_unseen, function)
+    trace.reads.function(function)
     return rewritten_call(converted)
 
 
@@ -119,46 +111,13 @@ def _unseen(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
             f"{function.__name__} is given a key that may be None, but its source text is not at "
             "hand, so `is None` cannot be seen there. Test the key first"
         )
-    for thing in (*args, *kwargs.values()):
-        if not is_library(type(thing).__module__) and not trace.objects.is_local(thing):
-            for name in set(function.__code__.co_names) & set(getattr(thing, "__dict__", ())):
-                trace.guards.attribute(thing, name)
     return watched(function, *args, **kwargs)
-
-
-def _guard_unseen(trace: Trace, function: FunctionType, seen: set[FunctionType]) -> None:
-    """Without source, the bytecode tells which helpers and attributes a function may read."""
-    seen.add(function)
-    trace.guards.function(function, trace.objects.is_local)
-    known = _outer_names(function)
-    for code in _nested(function.__code__):
-        thing = None
-        for instruction in dis.get_instructions(code):
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-                thing = known.get(instruction.argval)
-            elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and thing is not None:
-                owner, thing = thing, getattr(thing, "__dict__", {}).get(instruction.argval)
-                if thing is None and not isinstance(owner, type):
-                    thing = vars(type(owner)).get(instruction.argval)
-                if not is_library(type(owner).__module__) and thing is not None:
-                    trace.guards.attribute(owner, instruction.argval)
-            elif instruction.opname not in ("EXTENDED_ARG", "PUSH_NULL"):
-                thing = None
-            if isinstance(thing, FunctionType) and thing not in seen and is_users(_home(thing)):
-                _guard_unseen(trace, thing, seen)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     objects = current().objects
     if any(is_library(base.__module__) for base in cls.__mro__):
-        return cls(*args, **kwargs)
+        return _ours(cls, *args, **kwargs)
     plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__
     if plain:
         instance = objects.made(object.__new__(cls))
@@ -176,7 +135,7 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_pure(function: Any, owner: object) -> bool:
     """Whether equal arguments are sure to give equal results."""
-    if isinstance(function, FunctionType) and is_users(_home(function)):
+    if isinstance(function, FunctionType) and is_users(home(function)):
         return function.__name__ == "__init__"
     if owner is not None:
         return isinstance(owner, (*CONTAINERS, str, tuple, int, float, np.generic))
@@ -194,7 +153,9 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = (owner, *args, *kwargs.values())
     if function in (list, tuple, set, iter, zip) and any(isinstance(x, Selection) for x in given):
         raise unknown_length()
-    _guard_inputs(trace, function, given)
+    is_cached = type(function) is _CACHED and function.cache_parameters()["maxsize"] != 0
+    if not is_cached:
+        trace.reads.call(function, args, kwargs)
     for thing in given:
         if isinstance(thing, Iterator | random.Random) or _is_numpy_generator(thing):
             objects.change(thing)
@@ -208,24 +169,26 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(_callback, args))
         kwargs = {name: _callback(value) for name, value in kwargs.items()}
     try:
-        result = function(*args, **kwargs)
+        if _is_numpys(function) and symbolic_arrays.holds_symbols(given):
+            result = symbolic_arrays.call(function, args, kwargs)
+        else:
+            result = function(*args, **kwargs)
     except (TypeError, StagingError) as error:
         if not is_symbolic(given) or (
-            isinstance(function, FunctionType) and is_users(_home(function))
+            isinstance(function, FunctionType) and is_users(home(function))
         ):
             raise
         name = getattr(function, "__name__", type(function).__name__)
-        if isinstance(function, np.ufunc) or _is_numpys(function):
-            raise StagingError(
-                f"NumPy's {name}() fails on a value that depends on the row. Use relalg's vectors, "
-                "matrices and functions (Vec3f, length, dot, sqrt, minimum ...), or Python's sum"
-            ) from None
+        if _is_numpys(function):
+            raise symbolic_arrays.refusal(f"{name}()") from None
         if isinstance(error, StagingError):
             raise
         raise StagingError(
             f"{name}() fails on a value that depends on the row: {error}. Use relalg's functions, "
             "or write one of your own"
         ) from None
+    if is_cached:
+        trace.reads.cached_call(function, args, kwargs)
     for thing, snapshot in snapshots:
         if snapshot.differs():
             snapshot.restore()
@@ -236,14 +199,18 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_numpys(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).partition(".")[0] == "numpy"
+    """Whether this is a function, a class, a method or an object of NumPy's or SciPy's."""
+    owner = getattr(function, "__self__", None)
+    modules = (str(getattr(x, "__module__", "")) for x in (function, type(function), type(owner)))
+    is_method = isinstance(owner, np.ndarray) or getattr(function, "__objclass__", 0) is np.ndarray
+    return is_method or any(name.partition(".")[0] in ("numpy", "scipy") for name in modules)
 
 
 def _at_risk(function: Any, given: tuple[Any, ...]) -> Iterator[Any]:
     """The objects that a call may change. A built-in changes only what it is handed."""
     if not isinstance(function, FunctionType | MethodType) or not current().barrier():
         return reachable(given, 0)
-    if isinstance(function, FunctionType) and is_users(_home(function)):
+    if isinstance(function, FunctionType) and is_users(home(function)):
         given += tuple(_outer_names(function).values())
     return reachable(given, _DEPTH)
 
@@ -255,18 +222,6 @@ def _outer_names(function: FunctionType) -> dict[str, Any]:
     return known | dict(
         zip(code.co_freevars, map(contents, function.__closure__ or ()), strict=True)
     )
-
-
-def _guard_inputs(trace: Trace, function: Any, given: tuple[Any, ...]) -> None:
-    """Watch the user's functions that other code may call, and the dicts that it may read."""
-    for thing in (getattr(function, "__wrapped__", None), *given):
-        if isinstance(thing, FunctionType) and is_users(_home(thing)):
-            _guard_unseen(trace, thing, set())
-        elif isinstance(thing, dict) and not trace.objects.is_local(thing):
-            if thing is given[0] and function.__name__ == "get" and len(given) > 1:
-                trace.guards.item(thing, given[1], f"the item {given[1]!r}")
-            else:
-                trace.guards.every_item(thing)
 
 
 _CALLING = (map, functools.reduce, operator.call)

@@ -16,15 +16,15 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeAlias
 
+from relalg.staging.bytecode import PADDING, global_names
 from relalg.staging.capture import bindings
-from relalg.staging.capture.expressions import RUNTIME, at, definition, signature
+from relalg.staging.capture.expressions import at, definition, signature
 from relalg.staging.capture.rewrite import rewrite
-from relalg.staging.guards import global_names
 from relalg.staging.notebooks import magic_texts
+from relalg.staging.source import RUNTIME
 
 _Function: TypeAlias = ast.FunctionDef | ast.Lambda
 _BODY = "__body__"
-_PADDING = {"PUSH_NULL", "NOP", "EXTENDED_ARG", "RESUME", "PRECALL", "NOT_TAKEN"}
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -141,7 +141,7 @@ def _digest(code: CodeType) -> list[Any]:
 
     Two lambdas on one line with the same digest are interchangeable.
     """
-    kept = [i for i in dis.get_instructions(code) if i.opname not in _PADDING]
+    kept = [i for i in dis.get_instructions(code) if i.opname not in PADDING]
     digest: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
     for instruction in kept:
         name, value = instruction.opname, instruction.argval

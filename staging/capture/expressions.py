@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from relalg.staging.capture import bindings
+from relalg.staging.source import RUNTIME
 
-RUNTIME, FRAME = "__relalg__", "__frame__"
+FRAME = "__frame__"
 _N = TypeVar("_N", bound=ast.AST)
 _Comprehension = ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 # A list given straight to one of these may have any length.
@@ -69,6 +70,16 @@ class Expressions(ast.NodeTransformer):
         self._hoist = hoist  # defines a generator function of `__items__`, and names it
 
     def __call__(self, node: ast.expr) -> ast.expr:
+        """An expression whose value Python itself may look into."""
+        if isinstance(node, ast.Starred):
+            node.value = at(node, invoke(RUNTIME, "unpacked", self(node.value)))
+            return node
+        if isinstance(node, ast.Constant):
+            return node
+        return at(node, invoke(RUNTIME, "escaped", self.passed(node)))
+
+    def passed(self, node: ast.expr) -> ast.expr:
+        """An expression whose value is only stored, or given to code that reports its reads."""
         result: ast.expr = self.visit(node)
         return result if result is node else at(node, result)
 
@@ -78,7 +89,7 @@ class Expressions(ast.NodeTransformer):
             return at(node, deciding)
         if isinstance(node, ast.BoolOp):
             return at(node, self._short_circuit(node, self.test))
-        return at(node, invoke(RUNTIME, "truth", self(node)))
+        return at(node, invoke(RUNTIME, "truth", self.passed(node)))
 
     def _deciding(self, node: ast.expr) -> ast.expr | None:
         """A compound test with `:=` in it, as choices that keep track of what each has assigned."""
@@ -115,98 +126,115 @@ class Expressions(ast.NodeTransformer):
         return invoke(FRAME, method, names, *(thunk(each(value)) for value in node.values))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        return self._short_circuit(node, self)
+        return self._short_circuit(node, self.passed)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         names = self._assigned([node])
-        arms = thunk(self(node.body)), thunk(self(node.orelse))
+        arms = thunk(self.passed(node.body)), thunk(self.passed(node.orelse))
         return invoke(FRAME, "choose", names, self.test(node.test), *arms)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         if isinstance(node.op, ast.Not):
             return invoke(RUNTIME, "negate", self.test(node.operand))
-        return invoke(RUNTIME, "unary", ast.Constant(type(node.op).__name__), self(node.operand))
+        return invoke(
+            RUNTIME, "unary", ast.Constant(type(node.op).__name__), self.passed(node.operand)
+        )
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         name = ast.Constant(type(node.op).__name__)
-        return invoke(RUNTIME, "binary", name, self(node.left), self(node.right))
+        return invoke(RUNTIME, "binary", name, self.passed(node.left), self.passed(node.right))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         if node.ops[1:]:
             return self._chain("chain", node)
         name = ast.Constant(type(node.ops[0]).__name__)
-        return invoke(RUNTIME, "compare", name, self(node.left), self(node.comparators[0]))
+        return invoke(
+            RUNTIME, "compare", name, self.passed(node.left), self.passed(node.comparators[0])
+        )
 
     def _chain(self, function: str, node: ast.Compare) -> ast.expr:
         names = self._assigned(node.comparators)
         ops = sequence(ast.Constant(type(op).__name__) for op in node.ops)
-        rest = (thunk(self(value)) for value in node.comparators)
-        return invoke(RUNTIME, function, load(FRAME), names, ops, self(node.left), *rest)
+        rest = (thunk(self.passed(value)) for value in node.comparators)
+        return invoke(RUNTIME, function, load(FRAME), names, ops, self.passed(node.left), *rest)
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         if node.target.id not in self._tracked:
-            node.value = self(node.value)
+            node.value = self.passed(node.value)
             return node
-        return invoke(FRAME, "bind", ast.Constant(node.target.id), self(node.value))
+        return invoke(FRAME, "bind", ast.Constant(node.target.id), self.passed(node.value))
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        return invoke(RUNTIME, "attribute", self(node.value), ast.Constant(node.attr))
+        return invoke(RUNTIME, "attribute", self.passed(node.value), ast.Constant(node.attr))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
-        return invoke(RUNTIME, "item", self(node.value), self(node.slice))
+        return invoke(RUNTIME, "item", self.passed(node.value), self.passed(node.slice))
 
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
-        node.value = at(node, invoke(RUNTIME, "unpacked", self(node.value)))
+        node.value = at(node, invoke(RUNTIME, "unpacked", self.passed(node.value)))
         return node
 
     def visit_Slice(self, node: ast.Slice) -> ast.expr:
         parts = (node.lower, node.upper, node.step)
-        return invoke(RUNTIME, "slice", *(self(p) if p else ast.Constant(None) for p in parts))
+        return invoke(
+            RUNTIME, "slice", *(self.passed(p) if p else ast.Constant(None) for p in parts)
+        )
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         name = node.func.id if isinstance(node.func, ast.Name) else None
         if name == "super" and not node.args and self._receiver:
             return ast.Call(node.func, [load("__class__"), load(self._receiver)], [])
-        function = at(node, invoke(RUNTIME, "callee", self(node.func)))
+        function = at(node, invoke(RUNTIME, "callee", self.passed(node.func)))
         args: list[ast.expr] = []
         for i, arg in enumerate(node.args):
             if not i and isinstance(arg, ast.ListComp) and name and name in _FOLDS:
                 items = self._generator(arg, arg.elt)
                 args.append(at(arg, invoke(RUNTIME, "listed", load(name), items)))
             elif not i and isinstance(arg, ast.GeneratorExp) and name == "next":
-                args.append(at(arg, invoke(RUNTIME, "once", load(name), self(arg))))
+                args.append(at(arg, invoke(RUNTIME, "once", load(name), self.passed(arg))))
             else:
-                args.append(self(arg))
-        keywords = [at(k, ast.keyword(k.arg, self(k.value))) for k in node.keywords]
+                args.append(self.passed(arg))
+        keywords = [at(k, ast.keyword(k.arg, self._entry(k.arg, k.value))) for k in node.keywords]
         return ast.Call(function, args, keywords)
+
+    def _entry(self, key: object, value: ast.expr) -> ast.expr:
+        """The value in a dict or a call. With no key, it is a mapping that follows `**`."""
+        entry = self.passed(value)
+        return entry if key is not None else at(value, invoke(RUNTIME, "keywords", entry))
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         self.defaults(node.args)
         return node  # like any function, it is converted when it is called
 
     def defaults(self, arguments: ast.arguments) -> None:
-        arguments.defaults = [self(value) for value in arguments.defaults]
-        arguments.kw_defaults = [value and self(value) for value in arguments.kw_defaults]
+        arguments.defaults = [self.passed(value) for value in arguments.defaults]
+        arguments.kw_defaults = [value and self.passed(value) for value in arguments.kw_defaults]
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        return invoke(RUNTIME, "concatenate", *map(self, node.values))
+        return invoke(RUNTIME, "concatenate", *map(self.passed, node.values))
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
-        spec = self(node.format_spec) if node.format_spec else ast.Constant("")
+        spec = self.passed(node.format_spec) if node.format_spec else ast.Constant("")
         return invoke(RUNTIME, "formatted", self(node.value), ast.Constant(node.conversion), spec)
 
     def _made(self, node: ast.expr) -> ast.expr:
         return invoke(RUNTIME, "made", node)
 
-    def visit_List(self, node: ast.List | ast.Dict | ast.Set) -> ast.expr:
-        self.generic_visit(node)
-        return self._made(node)
+    def visit_Tuple(self, node: ast.Tuple | ast.List) -> ast.expr:
+        node.elts = [self.passed(item) for item in node.elts]
+        return node
+
+    def visit_List(self, node: ast.List) -> ast.expr:
+        return self._made(self.visit_Tuple(node))
 
     def visit_Dict(self, node: ast.Dict) -> ast.expr:
-        return self.visit_List(node)
+        node.values = list(map(self._entry, node.keys, node.values))
+        node.keys = [key and self(key) for key in node.keys]
+        return self._made(node)
 
     def visit_Set(self, node: ast.Set) -> ast.expr:
-        return self.visit_List(node)
+        self.generic_visit(node)
+        return self._made(node)
 
     def _generator(self, node: _Comprehension, element: ast.expr) -> ast.expr:
         clauses: Sequence[ast.comprehension] = node.generators
@@ -217,7 +245,7 @@ class Expressions(ast.NodeTransformer):
             items = clause.iter if i else at(node, load("__items__"))
             body = at(node, ast.For(clause.target, items, [body], []))
         function = load(self._hoist([body], node))
-        return self._made(ast.Call(function, [self(clauses[0].iter)], []))
+        return self._made(ast.Call(function, [self.passed(clauses[0].iter)], []))
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.expr:
         return self._generator(node, node.elt)
@@ -226,7 +254,8 @@ class Expressions(ast.NodeTransformer):
         return self._made(invoke(RUNTIME, "list", self._generator(node, node.elt)))
 
     def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
-        return self._made(invoke(RUNTIME, "set", self._generator(node, node.elt)))
+        items = invoke(RUNTIME, "list", self._generator(node, node.elt))
+        return self._made(invoke(RUNTIME, "set", invoke(RUNTIME, "escaped", items)))
 
     def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
         pair = at(node, sequence([node.key, node.value]))

@@ -148,7 +148,7 @@ class Frame:
         value = first()
         if not rest:
             return value
-        test = truth(value)
+        test = tested(value)
         stopped = False if test is value else value
         return self.choose(names, test, lambda: self.and_(names, *rest), lambda: stopped)
 
@@ -156,7 +156,7 @@ class Frame:
         value = first()
         if not rest:
             return value
-        test = truth(value)
+        test = tested(value)
         stopped = True if test is value else value
         return self.choose(names, test, lambda: stopped, lambda: self.or_(names, *rest))
 
@@ -227,6 +227,11 @@ class Frame:
         if isinstance(merged[0], Unset):
             raise StagingError(f"what this function returns {merged[0].reason}")
         return merged[0]
+
+
+def tested(value: Any) -> Truth | bool:
+    current().reads.tested(value)
+    return truth(value)
 
 
 def _holds_values(thing: object) -> bool:

@@ -95,6 +95,7 @@ class Loop:
     def _unrolled(self, items: Any) -> Iterator[Any]:
         trace, method = self._trace, special(items, "__iter__")
         iterator = method() if method else iter(items)
+        trace.reads.iterated(iterator if method else items)
         if isinstance(iterator, Selection | Range):
             yield from self.over(iterator)
             return

@@ -13,7 +13,8 @@ from relalg.staging.arithmetic import apply
 from relalg.staging.capture.calls import OVERRIDES, stands_for, watched
 from relalg.staging.indexing import choose
 from relalg.staging.operations import ELEMENTARY
-from relalg.staging.promotion import explicit, operand, scalar_of, single, varies
+from relalg.staging.promotion import explicit, operand, scalar_of
+from relalg.staging.symbolic_arrays import as_float
 from relalg.staging.symbols import Symbol, Typed, Weak, is_symbolic
 from relalg.staging.trace import may_raise
 from relalg.staging.types import Scalar
@@ -25,7 +26,7 @@ def _float(value: Any = 0.0, /) -> Any:
         return float(value)
     if isinstance(value, Typed) and scalar_of(value).is_float:
         return float(value._known())  # refuses: the result would lose its precision silently
-    return Weak(explicit(value, Scalar.F64), single(value) if varies(value) else None)
+    return as_float(value)
 
 
 @stands_for(int)

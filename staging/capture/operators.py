@@ -6,12 +6,12 @@ import numbers
 import operator
 from collections.abc import Iterator
 from types import GeneratorType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from relalg.staging import arithmetic
+from relalg.staging import symbolic_arrays
 from relalg.staging.arithmetic import negate
 from relalg.staging.capture.calls import OVERRIDES, special
-from relalg.staging.capture.frame import Frame, Names, Thunk
+from relalg.staging.capture.frame import Frame, Names, Thunk, tested
 from relalg.staging.capture.loops import Range
 from relalg.staging.errors import StagingError
 from relalg.staging.forms import parts_of
@@ -30,6 +30,7 @@ from relalg.staging.symbols import (
 )
 from relalg.staging.trace import MustUnrollError, current
 
+_T = TypeVar("_T")
 _DUNDERS = {
     "Add": "add",
     "Sub": "sub",
@@ -61,7 +62,7 @@ def truth(value: Any) -> Truth | bool:
     if isinstance(value, Selection | Range):
         return truth(OVERRIDES[id(any)](_each_true(value)))
     method = special(value, "__bool__") or special(value, "__len__")
-    return arithmetic.truth(method() if method else value)
+    return tested(method() if method else value)
 
 
 def _each_true(rows: Selection | Range) -> Any:
@@ -71,7 +72,7 @@ def _each_true(rows: Selection | Range) -> Any:
 def unary(name: str, value: Any) -> Any:
     dunder = f"__{_DUNDERS[name]}__"
     method = special(value, dunder)
-    return method() if method else getattr(operator, dunder)(value)
+    return method() if method else getattr(operator, dunder)(escaped(value))
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
@@ -80,13 +81,16 @@ def binary(name: str, left: Any, right: Any) -> Any:
     backward = special(right, f"__{_MIRRORED.get(word, 'r' + word)}__")
     if forward or backward:
         plain = getattr(left, f"__{word}__", lambda _: NotImplemented)
-        result = (forward or plain)(right)
+        result = forward(right) if forward else plain(escaped((left, right))[1])
         if result is NotImplemented and backward:
             result = backward(left)
         if result is not NotImplemented:
             return result
+    reads = current().reads
+    for operand in (left, right):
+        (reads.compared if word in ("eq", "ne") else reads.escape)(operand)
     try:
-        result = getattr(operator, f"__{word}__")(left, right)
+        result = getattr(operator, f"__{word}__")(*symbolic_arrays.operands(left, right))
     except TypeError:
         advice = advice_on(left, right)
         if not advice and not any(isinstance(x, Symbol) for x in (left, right)):
@@ -105,7 +109,10 @@ def inplace(name: str, left: Any, right: Any) -> Any:
     if not hasattr(type(left), dunder):
         return binary(name, left, right)
     current().objects.change(left)
-    return getattr(operator, dunder)(left, right)
+    if type(left) is list and type(right) in (list, tuple):
+        left += unpacked(right)
+        return left
+    return getattr(operator, dunder)(*symbolic_arrays.operands(*escaped((left, right))))
 
 
 def compare(name: str, left: Any, right: Any) -> Any:
@@ -137,7 +144,7 @@ def _mistaken(*pair: object) -> str:
 
 def _are_sequences(a: object, b: object) -> bool:
     alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
-    return alike and (is_symbolic(a) or is_symbolic(b))
+    return alike and is_symbolic(escaped((a, b)))
 
 
 def _all(tests: list[Any]) -> Any:
@@ -180,6 +187,11 @@ def _contains(container: Any, wanted: Any) -> Any:
         return (number >= low) & (number <= high) & ((number - low) % abs(container.step) == 0)
     lazy = isinstance(container, Selection | Range | GeneratorType)
     if not (lazy or is_symbolic(wanted) or is_symbolic(container)):
+        reads = current().reads
+        if type(container) is dict:
+            reads.item(container, wanted)
+            return wanted in container
+        reads.escape((container, wanted))
         return wanted in unpacked(container)
     equal = OVERRIDES[id(map)](lambda each: compare("Eq", wanted, each), container)
     return OVERRIDES[id(any)](equal)
@@ -189,9 +201,22 @@ def unpacked(items: Any) -> Any:
     """Something that Python's own syntax is about to iterate over."""
     method = special(items, "__iter__")
     items = method() if method else items
+    current().reads.iterated(items)
     if isinstance(items, Iterator):
         current().objects.change(items)
     return items
+
+
+def keywords(mapping: Any) -> Any:
+    """What follows `**`."""
+    current().reads.iterated(mapping)
+    return mapping
+
+
+def escaped(thing: _T) -> _T:
+    """Something that Python itself is about to use, in a way that is not watched."""
+    current().reads.escape(thing)
+    return thing
 
 
 def chain(frame: Frame, names: Names, ops: Names, left: Any, *rest: Thunk) -> Any:

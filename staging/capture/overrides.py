@@ -7,16 +7,20 @@ import functools
 import itertools
 import math
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, GeneratorType
 from typing import Any
+
+import numpy as np
 
 from relalg.staging import arithmetic
 from relalg.staging.capture import prelude
 from relalg.staging.capture.access import Place, attribute, item
 from relalg.staging.capture.calls import (
     OVERRIDES,
+    TELLS_READS,
     callee,
     rewritten_call,
     special,
@@ -89,6 +93,7 @@ def _count(start: Any = 0, step: Any = 1) -> Any:
 def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     items = watched(list, items)
     scores = items if key is None else list(map(callee(key), items))
+    current().reads.escape(scores)
     if is_symbolic(scores):
         return _staged(prelude.ordered)(scores, items, reverse)
     order = sorted(range(len(items)), key=scores.__getitem__, reverse=reverse)
@@ -133,7 +138,11 @@ def _len(items: Any, /) -> Any:
         return items.length()
     if isinstance(items, Selection | Listed):
         return _staged(prelude.count)(_opened(items))
-    return (special(items, "__len__") or functools.partial(len, items))()
+    if method := special(items, "__len__"):
+        return method()
+    if not isinstance(items, np.ndarray):
+        current().reads.iterated(items)
+    return len(items)
 
 
 @stands_for(abs)
@@ -208,3 +217,10 @@ def _isinstance(value: Any, kinds: Any, /) -> Any:
     if isinstance(value, Truth | Weak):
         return issubclass(_python_type(value), kinds)
     return isinstance(value, kinds)
+
+
+OVERRIDES[id(os.getenv)] = lambda key, default=None: watched(os.environ.get, key, default)
+TELLS_READS.update(
+    map(id, (sum, math.prod, sorted, any, all, min, max, bool, len, enumerate, map, filter, next))
+)
+TELLS_READS.update(map(id, (getattr, hasattr, setattr, isinstance, type, operator.getitem)))

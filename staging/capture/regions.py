@@ -66,7 +66,10 @@ class Region:
         generator = getattr(getattr(manager, "gen", None), "gi_frame", None)  # @contextmanager's
         if generator is not None and is_converted(generator.f_code):
             return _Manager(manager, generator)
-        return _Manager(manager, None) if special(manager, "__enter__") else manager
+        if special(manager, "__enter__"):
+            return _Manager(manager, None)
+        self._trace.reads.escape(manager)
+        return manager
 
     def __enter__(self) -> None:
         self._trace.handlers += bool(self._suppressed)

@@ -16,12 +16,11 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from relalg.staging.capture import bindings, patterns
 from relalg.staging.capture.expressions import (
     FRAME,
-    RUNTIME,
     Expressions,
     at,
     definition,
@@ -33,6 +32,7 @@ from relalg.staging.capture.expressions import (
     thunk,
 )
 from relalg.staging.capture.expressions import signature as plain_signature
+from relalg.staging.source import RUNTIME
 
 
 def _let(name: str, value: ast.expr) -> ast.stmt:
@@ -45,6 +45,13 @@ def _do(owner: str, method: str, *args: ast.expr) -> ast.stmt:
 
 def _if_alive(body: list[ast.stmt]) -> list[ast.stmt]:
     return [ast.If(ast.Attribute(load(FRAME), "alive", ast.Load()), body, [])] if body else []
+
+
+def _unrewritten(nodes: Iterable[ast.AST]) -> list[ast.stmt]:
+    """Let the values of the names in some code escape, since Python runs it as it stands."""
+    found = (inner for node in nodes for inner in ast.walk(node))
+    names = sorted({x.id for x in found if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)})
+    return [_do(RUNTIME, "names_escape", thunk(sequence(map(load, names))))] if names else []
 
 
 def rewrite(
@@ -121,15 +128,15 @@ class _Function:
             case ast.Assign(targets=targets, value=value):
                 name = self._temporary()
                 assigned = [s for target in targets for s in self._assign(target, load(name))]
-                return [_let(name, self._value(value)), *assigned]
+                return [_let(name, self._value.passed(value)), *assigned]
             case ast.AnnAssign():
                 return self._statement(ast.Assign([node.target], node.value)) if node.value else []
             case ast.AugAssign():
                 return self._augment(node)
             case ast.Expr(value=value) if bindings.is_abort(node):
-                return [ast.Expr(self._value(value)), _do(FRAME, "stopped")]
+                return [ast.Expr(self._value.passed(value)), _do(FRAME, "stopped")]
             case ast.Expr(value=ast.Yield(value=value)):
-                item = self._value(value) if value else ast.Constant(None)
+                item = self._value.passed(value) if value else ast.Constant(None)
                 return [ast.Expr(ast.Yield(invoke(FRAME, "yielding", item))), _do(FRAME, "resumed")]
             case ast.Expr(value=ast.YieldFrom(value=value)):
                 name = self._temporary()
@@ -144,7 +151,9 @@ class _Function:
             case ast.Break() | ast.Continue():
                 return [_do(self._loops[-1], type(node).__name__.lower() + "_")]
             case ast.Return(value=value):
-                return [_do(FRAME, "leave", self._value(value) if value else ast.Constant(None))]
+                return [
+                    _do(FRAME, "leave", self._value.passed(value) if value else ast.Constant(None))
+                ]
             case ast.Assert(test=test, msg=message):
                 text = thunk(self._value(message) if message else ast.Constant(None))
                 return [_do(FRAME, "check", self._value.test(test), text)]
@@ -155,16 +164,17 @@ class _Function:
             case ast.Match(subject=subject, cases=cases):
                 name = self._temporary()
                 if chain := patterns.as_if(cases, name):
-                    return [_let(name, self._value(subject)), *self._if(chain)]
+                    return [_let(name, self._value.passed(subject)), *self._if(chain)]
                 strict = ast.Constant(patterns.tests_identity(cases))
                 node.subject = at(node, invoke(RUNTIME, "subject", self._value(subject), strict))
                 for case in cases:
                     case.guard = case.guard and self._value(case.guard)
                     case.body = self._block(case.body)
+                return [*_unrewritten(case.pattern for case in cases), node]
             case ast.Delete(targets=targets):
                 for target in targets:
                     if isinstance(target, ast.Attribute | ast.Subscript):
-                        target.value = invoke(RUNTIME, "changing", self._value(target.value))
+                        target.value = invoke(RUNTIME, "changing", self._value.passed(target.value))
             case ast.Raise(exc=ast.expr() as error):
                 name = self._temporary()
                 node.exc, node.cause = load(name), node.cause and self._value(node.cause)
@@ -172,10 +182,13 @@ class _Function:
                 return [_let(name, self._value(error)), raises]
             case ast.FunctionDef():
                 self._value.defaults(node.args)
+                return [*_unrewritten(node.decorator_list), node]
             case ast.Global() | ast.Nonlocal():
                 return []
-            case ast.Expr():
-                self._value.generic_visit(node)
+            case ast.Expr(value=value):
+                node.value = self._value.passed(value)
+            case _:
+                return [*_unrewritten([node]), node]
         return [node]
 
     def _bind(self, name: str, value: ast.expr) -> list[ast.stmt]:
@@ -190,13 +203,13 @@ class _Function:
             if isinstance(target, ast.Attribute):
                 steps.append(sequence([ast.Constant("."), ast.Constant(target.attr)]))
             else:
-                steps.append(sequence([ast.Constant("["), self._value(target.slice)]))
+                steps.append(sequence([ast.Constant("["), self._value.passed(target.slice)]))
             target = target.value
         name = target.id if isinstance(target, ast.Name) else None
         if name not in self._tracked - self._nonlocals or (name == "self" and self._is_method):
             name = None
         rebinds = ast.Constant(name is not None)
-        return invoke(RUNTIME, "Place", self._value(target), rebinds, *reversed(steps)), name
+        return invoke(RUNTIME, "Place", self._value.passed(target), rebinds, *reversed(steps)), name
 
     def _assign(self, target: ast.expr, value: ast.expr) -> list[ast.stmt]:
         if isinstance(target, ast.Name):
@@ -223,10 +236,10 @@ class _Function:
         if isinstance(node.target, ast.Name):
             name = node.target.id
             return self._bind(
-                name, invoke(RUNTIME, "inplace", op, load(name), self._value(node.value))
+                name, invoke(RUNTIME, "inplace", op, load(name), self._value.passed(node.value))
             )
         (place, root), name = self._place(node.target), self._temporary()
-        updated = invoke(name, "update", op, invoke(name, "read"), self._value(node.value))
+        updated = invoke(name, "update", op, invoke(name, "read"), self._value.passed(node.value))
         return [_let(name, place), _let(root, updated) if root else ast.Expr(updated)]
 
     def _if(self, node: ast.If) -> list[ast.stmt]:
@@ -256,7 +269,7 @@ class _Function:
     def _for(self, node: ast.For) -> list[ast.stmt]:
         name, item, items = self._temporary(), self._temporary(), self._temporary()
         names = self._names([node])
-        start = _let(items, self._value(node.iter))
+        start = _let(items, self._value.passed(node.iter))
         body = [*self._assign(node.target, load(item)), *self._loop_body(name, node.body)]
         return [
             start,
@@ -282,7 +295,7 @@ class _Function:
         if first.optional_vars:
             body += self._assign(first.optional_vars, load(entered))
         watched = ast.With([ast.withitem(load(name))], [*body, *self._block(inner)])
-        manager = invoke(name, "managed", self._value(first.context_expr))
+        manager = invoke(name, "managed", self._value.passed(first.context_expr))
         return [
             _let(name, invoke(RUNTIME, "Region", load(FRAME))),
             ast.With([ast.withitem(manager, store(entered))], [watched]),

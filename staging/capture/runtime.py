@@ -1,9 +1,11 @@
 """Everything that rewritten code calls, under one name that no user's can shadow."""
 
 from builtins import dict, list, set, slice  # noqa: UP029 - rewritten code finds them here
+from types import FunctionType
 from typing import TypeVar
 
 from relalg.staging.arithmetic import negate
+from relalg.staging.bytecode import global_names
 from relalg.staging.capture import numeric  # noqa: F401 - installs its overrides
 from relalg.staging.capture.access import Place, attribute, changing, item
 from relalg.staging.capture.calls import callee
@@ -14,7 +16,9 @@ from relalg.staging.capture.operators import (
     chain,
     chained_test,
     compare,
+    escaped,
     inplace,
+    keywords,
     subject,
     truth,
     unary,
@@ -24,12 +28,14 @@ from relalg.staging.capture.overrides import listed, once
 from relalg.staging.capture.printing import concatenate, formatted
 from relalg.staging.capture.regions import Region
 from relalg.staging.capture.verdicts import opposite
+from relalg.staging.guards import contents
 from relalg.staging.trace import current
 
 __all__ = [
     "Frame", "Loop", "Place", "Region", "attribute", "binary", "callee", "chain", "chained_test",
-    "changing", "compare", "concatenate", "dict", "formatted", "inplace", "item", "list", "listed",
-    "made", "negate", "once", "opposite", "set", "slice", "subject", "truth", "unary", "unpacked",
+    "changing", "compare", "concatenate", "dict", "escaped", "formatted", "inplace", "item",
+    "keywords", "list", "listed", "made", "names_escape", "negate", "once", "opposite", "set",
+    "slice", "subject", "truth", "unary", "unpacked",
 ]  # fmt: skip
 
 _T = TypeVar("_T")
@@ -37,3 +43,9 @@ _T = TypeVar("_T")
 
 def made(thing: _T) -> _T:
     return current().objects.made(thing)
+
+
+def names_escape(names: FunctionType) -> None:
+    """`names` mentions some globals and local names, which need not be set. It is never called."""
+    cells = [contents(cell) for cell in names.__closure__ or ()]
+    escaped((*cells, *map(names.__globals__.get, global_names(names.__code__))))

@@ -1,15 +1,18 @@
 """A kernel is staged again when a binding that it read changes, and only then."""
 
+import copy
 import functools
 import importlib
+import os
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from support.scalars import XS, launched, samples
+from support.scalars import XS, Samples, launched, samples
 from support.sources import import_source
 
-from relalg import RestagingWarning, Var, kernel
+from relalg import RestagingWarning, StaleValueWarning, Var, kernel
 
 SCALE = 1
 STAGINGS = 0
@@ -19,12 +22,12 @@ def sees(change, read, device):
     """What the first row gets from `read()`, before and after a change."""
 
     @kernel
-    def copy(r):
+    def fill(r):
         r.out = read()
 
-    before = launched(copy, device)[0]
+    before = launched(fill, device)[0]
     change()
-    return before, launched(copy, device)[0]
+    return before, launched(fill, device)[0]
 
 
 def test_a_module_global(device, monkeypatch):
@@ -165,3 +168,105 @@ def test_a_second_attempt_does_not_repeat_side_effects(device, monkeypatch):
         r.out = STAGINGS + count + len(log)
 
     assert launched(body, device)[0] == 3
+
+
+def test_the_defaults_of_the_kernel_itself(device):
+    def body(r, a=1.0, *, b=10.0):
+        r.out = a + b
+
+    apply = kernel(body)
+    assert launched(apply, device)[0] == 11
+    body.__defaults__, body.__kwdefaults__["b"] = (2.0,), 20.0
+    assert launched(apply, device)[0] == 22
+
+
+def test_the_environment(monkeypatch):
+    for read in (lambda: int(os.environ["GAIN"]), lambda: int(os.getenv("GAIN"))):
+        monkeypatch.setenv("GAIN", "1")
+        assert sees(lambda: monkeypatch.setenv("GAIN", "2"), read, "python") == (1, 2)
+
+
+def test_an_object_that_staging_made_and_left_outside():
+    cfg = SimpleNamespace(table=None)
+
+    def read():
+        if cfg.table is None:
+            cfg.table = [1]
+        return cfg.table[0]
+
+    assert sees(lambda: cfg.table.__setitem__(0, 2), read, "python") == (1, 2)
+
+
+def test_a_cached_function_is_followed_as_python_would():
+    cfg = SimpleNamespace(dt=1)
+    cached = functools.cache(lambda k: k * cfg.dt)
+    assert sees(lambda: setattr(cfg, "dt", 2), lambda: cached(1), "python") == (1, 1)
+    assert sees(cached.cache_clear, lambda: cached(1), "python") == (1, 2)
+
+
+def test_a_table_that_the_row_indexes(device):
+    table = np.arange(100.0)
+
+    @kernel
+    def look_up(r):
+        r.out = table[r.n]
+
+    assert launched(look_up, device)[0] == 3
+    table *= 2
+    assert launched(look_up, device)[0] == 6
+
+
+def test_a_method_of_a_row_that_code_without_source_reaches(monkeypatch):
+    names = {}
+    exec("def read(rows): return [r for r in rows][0].gain()", names)
+    monkeypatch.setattr(Samples, "gain", lambda self: SCALE, raising=False)
+
+    @kernel
+    def apply(r):
+        r.out = names["read"]([r])
+
+    assert launched(apply, "python")[0] == 1
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    assert launched(apply, "python")[0] == 2
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+def test_state_beside_what_was_read_does_not_restage(has_source, tmp_path):
+    text = """
+import enum, functools
+class Mode(enum.Enum): A, B = 1, 2
+@functools.cache
+def weight(k): return k
+def gain(sim): return sim.dt * sim.options["k"] * sim.state[0] * sim.history[0]
+def read(sim):
+    sim.stagings.append(1)
+    return gain(sim) if sim.mode == Mode.A and sim.bodies else 0
+def loop(sim): return sum(b.mass for _, b in zip("ab", sim.bodies)) * weight(1)
+"""
+    names = vars(import_source(tmp_path / "steady.py", text)) if has_source else {}
+    exec("" if has_source else text, names)
+    body = SimpleNamespace(mass=1, hits=0)
+    sim = SimpleNamespace(dt=2, time=0, options={"k": 3}, state=np.ones(2), history=[1])
+    sim.stagings, sim.mode, sim.bodies = [], names["Mode"].A, [body]
+
+    @kernel
+    def apply(r):
+        r.out = names["read"](sim) * (names["loop"](sim) if has_source else 1)
+
+    for step in range(8):
+        assert launched(apply, "python")[0] == 6
+        sim.time = sim.options["step"] = sim.state[1] = step
+        body.hits = step * has_source
+        sim.history.append(names["weight"](step))
+    assert sim.stagings == [1]
+
+
+def test_too_many_objects_to_watch_give_a_warning():
+    big = [[i] for i in range(20_000)]
+
+    @kernel
+    def apply(r):
+        r.out = copy.copy(big)[1][0]
+
+    with pytest.warns(StaleValueWarning, match="a list.*10,000 objects"):
+        assert launched(apply, "python")[0] == 1
