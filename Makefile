@@ -39,6 +39,7 @@ bench: .venv-bench/.installed
 	$(BENCH) -m compileall -q relalg backends staging typed  # as pip has done for the peers
 	$(BENCH) benchmarks/run.py --impl $(IMPLS) --only $(CASES) --json .venv-bench/results.json
 	$(BENCH) benchmarks/ratios.py .venv-bench/results.json
+	$(BENCH) benchmarks/wide/run.py
 	$(BENCH) benchmarks/run.py --impl $(IMPLS) --startup
 	$(BENCH) benchmarks/prepare.py
 	$(BENCH) benchmarks/lulesh.py

@@ -176,6 +176,7 @@ class Keeper:
         self._load_work(positions, self.ledgers[table].births_at(positions))
         state[State.CURSOR][0] = state[State.APPLIED][0] = state[State.PRINTED][0] = 0
         before = {each: self.ledgers[each].count for each in needs.resized}
+        recounts = [self.ledgers[resized].recount for resized in needs.resized]
         while True:
             for log in routine.logs:
                 space.reserve(log, self._room)
@@ -183,8 +184,10 @@ class Keeper:
             state[State.STATUS][0] = Status.DONE
             try:
                 space.run(routine.program, 1, len(positions), self._room, *numbers)
-            finally:
-                complete(*(self.ledgers[resized].recount for resized in needs.resized))
+                complete(*recounts)
+            except BaseException:  # not `finally`, at whose start Ctrl-C could come
+                complete(*recounts)
+                raise
             status, detail = (int(state[i][0]) for i in (State.STATUS, State.DETAIL))
             if status == Status.DONE:
                 return int(state[State.APPLIED][0])

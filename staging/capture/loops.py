@@ -16,7 +16,7 @@ from relalg.staging import forms, ir
 from relalg.staging.bounds import is_exact
 from relalg.staging.capture.calls import special
 from relalg.staging.capture.frame import Consumer, Frame, Names, revive
-from relalg.staging.capture.ranges import Range, make_range
+from relalg.staging.capture.ranges import Range
 from relalg.staging.capture.verdicts import opposite
 from relalg.staging.errors import StagingError
 from relalg.staging.join import Carrier, Join
@@ -25,8 +25,6 @@ from relalg.staging.source import here
 from relalg.staging.symbols import Truth, Weak
 from relalg.staging.trace import MustUnrollError, Trace, const, op
 from relalg.staging.types import Scalar
-
-__all__ = ["LONG_RANGE", "Loop", "Range", "make_range"]
 
 LONG_RANGE = 16  # more turns than this are tried as a real loop
 _MANY_COPIES = 256  # and so are fewer, where nested ranges would make more copies than this

@@ -12,7 +12,7 @@ from relalg.staging import symbolic_arrays
 from relalg.staging.arithmetic import negate
 from relalg.staging.capture.calls import OVERRIDES, special
 from relalg.staging.capture.frame import Frame, Names, Thunk, tested
-from relalg.staging.capture.loops import Range
+from relalg.staging.capture.ranges import Range
 from relalg.staging.errors import StagingError
 from relalg.staging.forms import parts_of
 from relalg.staging.indexing import choose
@@ -184,7 +184,8 @@ def _contains(container: Any, wanted: Any) -> Any:
             return False
         low, high = sorted((container[0], container[-1]))
         number: Any = wanted
-        return (number >= low) & (number <= high) & ((number - low) % abs(container.step) == 0)
+        step = abs(container.step)
+        return (number >= low) & (number <= high) & (number % step == low % step)
     lazy = isinstance(container, Selection | Range | GeneratorType)
     if not (lazy or is_symbolic(wanted) or is_symbolic(container)):
         reads = current().reads

@@ -28,8 +28,8 @@ from relalg.staging.capture.calls import (
     watched,
 )
 from relalg.staging.capture.convert import convert
-from relalg.staging.capture.loops import Range, make_range
 from relalg.staging.capture.operators import compare, truth
+from relalg.staging.capture.ranges import Range, make_range
 from relalg.staging.errors import StagingError
 from relalg.staging.forms import NOTHING
 from relalg.staging.promotion import operand

@@ -179,3 +179,17 @@ def test_a_plain_range_may_be_longer_than_len_can_say(device):
     store = Store(device)
     pick(store.add(Spans, 1))
     assert store[Spans.last].tolist() == [LOW + 1]
+
+
+def test_membership_of_a_range_wider_than_int64(device):
+    span, numbers = range(LOW, HIGH, 3), [LOW, LOW + 1, -2, 0, 1, 2, HIGH - 3, HIGH - 2, HIGH]
+
+    @kernel
+    def find(s):
+        s.last = 1 if s.first in span else 0
+
+    store = Store(device)
+    rows = store.add(Spans, len(numbers))
+    store[Spans.first] = numbers
+    find(rows)
+    assert store[Spans.last].tolist() == [number in span for number in numbers]
