@@ -1,4 +1,6 @@
-"""Heat in a disc on a 2048^2 grid: a 5-point stencil on its inside, and a second kernel on its rim."""
+"""Heat in a disc on a 2048^2 grid: a 5-point stencil on its inside, and a second kernel
+on its rim.
+"""
 
 import numba as nb
 import numpy as np

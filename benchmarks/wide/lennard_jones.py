@@ -142,7 +142,10 @@ def make():
     rng = np.random.default_rng(0)
     corners = np.stack(np.mgrid[:K, :K, :K], -1).reshape(-1, 1, 3)
     pos = (
-        ([*corners, [0, 0, 0], [0.5, 0.5, 0], [0.5, 0, 0.5], [0, 0.5, 0.5]]).reshape(-1, 3) + 0.25
+        (corners + np.array([[0, 0, 0], [0.5, 0.5, 0], [0.5, 0, 0.5], [0, 0.5, 0.5]])).reshape(
+            -1, 3
+        )
+        + 0.25
     ) * (L / K)
     pos, vel = (pos + rng.uniform(-0.05, 0.05, (N, 3))).astype(F), rng.standard_normal((N, 3), F)
     return {"relalg": with_relalg(pos, vel), "numba": with_numba(pos.copy(), vel.copy())}

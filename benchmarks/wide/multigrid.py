@@ -1,4 +1,6 @@
-"""One V(2,2) cycle for Poisson's equation with Neumann walls, 1024^2 down to 8^2, by damped Jacobi."""
+"""One V(2,2) cycle for Poisson's equation with Neumann walls, 1024^2 down to 8^2, by
+damped Jacobi.
+"""
 
 from __future__ import annotations
 

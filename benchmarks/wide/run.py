@@ -116,8 +116,8 @@ def describe(record):
         return f"FAILED  {record['error']}"
     ms, peer = record["ms"], record["peer"]
     return (
-        f"relalg {ms['relalg']:9.3f} ms   {peer:6} {ms[peer]:9.3f} ms   ratio {record['ratio']:6.3f}   "
-        f"first step {record['first_step_s']['relalg']:5.2f} s"
+        f"relalg {ms['relalg']:9.3f} ms   {peer:6} {ms[peer]:9.3f} ms   "
+        f"ratio {record['ratio']:6.3f}   first step {record['first_step_s']['relalg']:5.2f} s"
     )
 
 
