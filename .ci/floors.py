@@ -1,13 +1,16 @@
-"""Check that each floor imports only what it may, and that every package is in the build.
+"""Check the shape of the source: the order of imports, private attributes, and the build's list.
 
 Usage: python .ci/floors.py [CHECKOUT]
 """
 
 import ast
+import graphlib
 import sys
 import tomllib
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 # The folders that install under `relalg`, each with the floors that it may import.
 LOWER_FLOORS = {
@@ -15,111 +18,167 @@ LOWER_FLOORS = {
     "typed": ("typed", "staging"),
     "backends": ("backends", "staging"),
 }
+# Each part of `relalg` imports only those before it. "" is `relalg/__init__.py`.
+ORDER = (
+    *LOWER_FLOORS, "support", "storage", "runtime", "displays", "frontend", "primitives", "algebra",
+    "kernels", "spatial", "joins", "constraints", "proofs", "edits", "distributed", "checkpoints",
+    "store", "graphs", "", "io", "domains", "solvers", "plot", "export", "demos", "cli", "__main__",
+)  # fmt: skip
+MOST_LOOSE_MODULES = 5
 # These are written as a third party would write them.
 CLIENTS = ("domains", "demos", "solvers")
 PUBLIC_PACKAGES = ("domains", "io", "demos", "export", "plot", "solvers")
+# Other people's names that start with an underscore. The last two have no public counterpart.
+FOREIGN_NAMES = ("_replace", "_fields", "_asdict", "_getframe", "_dispose", "_read_data_item")
 
 Name = tuple[str, ...]
 
 
-def sources(root: Path) -> Iterator[tuple[Path, Name]]:
+class Module(NamedTuple):
+    path: Path  # within the checkout
+    package: Name
+    tree: ast.Module
+
+    @property
+    def name(self) -> Name:
+        return self.package if self.path.stem == "__init__" else (*self.package, self.path.stem)
+
+
+def modules(root: Path) -> Iterator[Module]:
     """Each source file, once, with the package that it installs into."""
     for top in ("relalg", *LOWER_FLOORS):
         for path in sorted((root / top).rglob("*.py")):
             folder = path.parent.relative_to(root).parts
-            if top != "relalg":
-                yield path, ("relalg", *folder)
-            elif floor_of(folder) not in LOWER_FLOORS:  # else it was reached through a link
-                yield path, folder
+            if top != "relalg" or floor_of(folder) not in LOWER_FLOORS:  # else it is behind a link
+                package = folder if top == "relalg" else ("relalg", *folder)
+                yield Module(path.relative_to(root), package, ast.parse(path.read_bytes(), path))
 
 
 def floor_of(name: Name) -> str:
     return name[1] if len(name) > 1 else ""
 
 
-def imports(path: Path, package: Name) -> Iterator[tuple[int, Name, Name]]:
-    """Each import in a file as (line, module, the name taken from that module if any)."""
-    for node in ast.walk(ast.parse(path.read_bytes(), path)):
+def imports(module: Module) -> Iterator[tuple[int, Name, Name]]:
+    """Each import, in functions too, as (line, module, the name taken from that module if any)."""
+    for node in ast.walk(module.tree):
         match node:
             case ast.Import(names):
                 for alias in names:
                     yield node.lineno, tuple(alias.name.split(".")), ()
-            case ast.ImportFrom(module, names, level):
-                base = package[: len(package) - level + 1] if level else ()
+            case ast.ImportFrom(source, names, level):
+                base = module.package[: len(module.package) - level + 1] if level else ()
                 for alias in names:
                     yield (
                         node.lineno,
-                        (*base, *(module.split(".") if module else ())),
+                        (*base, *(source.split(".") if source else ())),
                         (alias.name,),
                     )
             case ast.Attribute(ast.Name("relalg"), attribute):
                 yield node.lineno, ("relalg",), (attribute,)
             case ast.Call(
                 ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module"),
-                [ast.Constant(str(module)), *_],
+                [ast.Constant(str(source)), *_],
             ):
-                yield node.lineno, tuple(module.split(".")), ()
+                yield node.lineno, tuple(source.split(".")), ()
 
 
-def hidden_modules(root: Path) -> set[str]:
-    """The names that `from relalg import ...` would resolve to an internal module."""
-    modules = {path.stem for path in (root / "relalg").iterdir()} | set(LOWER_FLOORS)
-    # An export may share its name with a module, as a function `kernel` in kernel.py does.
-    exports = {
-        name[0]
-        for _, module, name in imports(root / "relalg" / "__init__.py", ("relalg",))
-        if name and module != ("relalg",)
-    }
-    return modules - exports - set(PUBLIC_PACKAGES)
+def resolved(target: Name, known: set[Name]) -> Name:
+    """The module that holds a name, or is that name."""
+    while target and target not in known:
+        target = target[:-1]
+    return target
 
 
-def is_public(module: Name, name: Name, importer: str, hidden: set[str]) -> bool:
-    target = module + name
-    if floor_of(target) == importer:
-        return True
-    if any(part.startswith("_") and not part.endswith("__") for part in target):
-        return False
-    if len(module) > 1:
-        return floor_of(module) in PUBLIC_PACKAGES
-    return floor_of(target) not in hidden
+def is_public(source: Name, name: Name, importer: str, known: set[Name]) -> bool:
+    floor = floor_of(resolved(source + name, known))
+    is_hidden = any(part.startswith("_") and not part.endswith("__") for part in source + name)
+    return floor == importer or (not is_hidden and floor in ("", *PUBLIC_PACKAGES))
 
 
-def broken_rule(importer: str, module: Name, name: Name, hidden: set[str]) -> str | None:
+def broken_rule(importer: str, source: Name, name: Name, known: set[Name]) -> str | None:
     """The rule that an import breaks, if any."""
-    if not module:
+    if not source:
         return "this relative import leaves the package"
-    if module[0] in LOWER_FLOORS:
-        return f"once installed it is called relalg.{module[0]}"
-    if module[0] != "relalg":
+    if source[0] in LOWER_FLOORS:
+        return f"once installed it is called relalg.{source[0]}"
+    if source[0] != "relalg":
         return None
-    if importer in LOWER_FLOORS and floor_of(module + name) not in LOWER_FLOORS[importer]:
+    floor = floor_of(resolved(source + name, known))
+    if importer in LOWER_FLOORS and floor not in LOWER_FLOORS[importer]:
         return f"{importer} may import only {' and '.join(LOWER_FLOORS[importer])}"
-    if importer in CLIENTS and not is_public(module, name, importer, hidden):
+    if importer in CLIENTS and not is_public(source, name, importer, known):
         return f"{importer} may import only the public API"
+    if {importer, floor} <= set(ORDER) and ORDER.index(floor) > ORDER.index(importer):
+        return f"{importer or 'relalg'} comes before {floor or 'the public names'}"
     return None
 
 
-def import_faults(root: Path) -> Iterator[str]:
-    hidden = hidden_modules(root)
-    for path, package in sources(root):
-        for line, module, name in imports(path, package):
-            if rule := broken_rule(floor_of((*package, path.stem)), module, name, hidden):
-                yield f"{path.relative_to(root)}:{line}: imports {'.'.join(module + name)}: {rule}"
+def import_faults(found: list[Module]) -> Iterator[str]:
+    known = {module.name for module in found}
+    for floor in sorted({floor_of(name) for name in known} - set(ORDER)):
+        yield f"relalg/{floor}: give it a place in the ORDER of .ci/floors.py"
+    for module in found:
+        for line, source, name in imports(module):
+            if rule := broken_rule(floor_of(module.name), source, name, known):
+                yield f"{module.path}:{line}: imports {'.'.join(source + name)}: {rule}"
 
 
-def package_faults(root: Path) -> Iterator[str]:
+def circle_faults(found: list[Module]) -> Iterator[str]:
+    """Circles among the modules and packages of each package. `ORDER` rules them out at the top."""
+    known = {module.name for module in found}
+    graphs = defaultdict[Name, dict[str, set[str]]](lambda: defaultdict(set))
+    for module in found:
+        for _, source, name in imports(module):
+            ends = (*module.name, "__init__"), (*resolved(source + name, known), "__init__")
+            depth = next((i for i, (a, b) in enumerate(zip(*ends, strict=False)) if a != b), 0)
+            if depth > 1:
+                graphs[module.name[:depth]][ends[0][depth]].add(ends[1][depth])
+    for package, graph in graphs.items():
+        try:
+            graphlib.TopologicalSorter(graph).prepare()
+        except graphlib.CycleError as error:
+            circle = " -> ".join(reversed(error.args[1]))
+            yield f"{'.'.join(package)}: these import one another in a circle: {circle}"
+
+
+def own_names(tree: ast.Module) -> Iterator[str]:
+    """The attributes that a module's classes define."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name) | ast.Name(name, ast.Store()):
+                yield name
+            case ast.Attribute(ast.Name("self" | "cls"), name, ast.Store()):
+                yield name
+
+
+def privacy_faults(found: list[Module]) -> Iterator[str]:
+    for module in found:
+        allowed = {*own_names(module.tree), *FOREIGN_NAMES}
+        for node in ast.walk(module.tree):
+            match node:
+                case ast.Attribute(ast.Name("self" | "cls") | ast.Call(ast.Name("super"))):
+                    pass
+                case ast.Attribute(_, name) if name[0] == "_" != name[-1] and name not in allowed:
+                    yield f"{module.path}:{node.lineno}: uses {name}, private to another module"
+
+
+def package_faults(root: Path, found: list[Module]) -> Iterator[str]:
     project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))
     listed = set(project["tool"]["setuptools"]["packages"])
-    found = {".".join(package) for _, package in sources(root)}
-    for package in sorted(found - listed):
+    present = {".".join(module.package) for module in found}
+    for package in sorted(present - listed):
         yield f"pyproject.toml: add {package} to tool.setuptools.packages, or wheels will lack it"
-    for package in sorted(listed - found):
+    for package in sorted(listed - present):
         yield f"pyproject.toml: tool.setuptools.packages lists {package}, which has no source"
+    if sum(module.package == ("relalg",) for module in found) > MOST_LOOSE_MODULES:
+        yield f"relalg/ holds more than {MOST_LOOSE_MODULES} loose modules. Use a package"
 
 
 def main() -> int:
     root = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).resolve().parents[1]
-    faults = [*import_faults(root), *package_faults(root)]
+    found = list(modules(root))
+    faults = [*import_faults(found), *circle_faults(found), *privacy_faults(found)]
+    faults += package_faults(root, found)
     print("\n".join(faults) or "The floors are in order.")
     return 1 if faults else 0
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from relalg.backends.memory import Buffer, Selection
 from relalg.staging import ir
-from relalg.staging.effects import Effects
-from relalg.staging.types import Register
+from relalg.staging.analysis.effects import Effects
+from relalg.staging.ir.types import Register
 
 
 @dataclass(frozen=True, eq=False)

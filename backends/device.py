@@ -13,9 +13,9 @@ from relalg.backends.commands import Commands, Task
 from relalg.backends.memory import Buffer, Data
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError, KernelError, RelalgError
-from relalg.staging.symbols import RowBase
-from relalg.staging.text import render
-from relalg.staging.types import Table, Type, stored_as
+from relalg.staging.ir.types import Table, Type, stored_as
+from relalg.staging.tracing.symbols import RowBase
+from relalg.staging.tracing.text import render
 
 Launch: TypeAlias = Callable[..., None]
 """Runs a task, given its parameters. It is good until the data's layout changes."""

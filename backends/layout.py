@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from relalg.backends.memory import Data, Packing
 from relalg.staging import ir
-from relalg.staging.passes.trust import can_stop
-from relalg.staging.types import Column, Inverse, Table
+from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.passes.elide_key_checks import can_stop
 
-_KINDS = ir.Load, ir.Store, ir.Claim, ir.Append, ir.Prefetch, ir.ForEach, ir.RowId
+_KINDS = ir.LoadField, ir.StoreField, ir.Claim, ir.Append, ir.Prefetch, ir.ForEach, ir.RowId
 _found = weakref.WeakKeyDictionary[ir.Program, list[ir.Node]]()
 
 
@@ -33,7 +33,7 @@ class Layout:
     def of(cls, program: ir.Program, data: Data, *, names_rows: bool = False) -> Layout:
         """With `names_rows`, the code itself finds the id of a row that fails or prints."""
         nodes, numbers = _touching(program), dict[int, int]()
-        touching = ir.Load | ir.Store | ir.Claim | ir.Append | ir.Prefetch
+        touching = ir.LoadField | ir.StoreField | ir.Claim | ir.Append | ir.Prefetch
         columns = {node.column: None for node in nodes if isinstance(node, touching)}
         slots = tuple(
             (

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DeviceError
-from relalg.staging.stencils import Path
-from relalg.staging.types import Column, Inverse, Register, Table
+from relalg.staging.ir.types import Column, Inverse, Register, Table
 
 BLOCK = 16
 LEAD = 256  # readable bytes before a buffer, so that a record of row -1 may be loaded
@@ -218,7 +218,7 @@ class Place:
         return np.ndarray(shape, self.dtype, data, offset * lanes, strides)
 
 
-class Rows(Protocol):
+class TableMemory(Protocol):
     """A table's rows."""
 
     shape: tuple[int, ...]
@@ -236,7 +236,7 @@ class Rows(Protocol):
     def ids_at(self, positions: NDArray[Any]) -> NDArray[Any]: ...
 
 
-class Lists(NamedTuple):
+class Csr(NamedTuple):
     """An inverse: position `p` is held by the rows `entries[starts[p] : starts[p + 1]]`."""
 
     starts: Buffer
@@ -263,7 +263,7 @@ class Meter:
 class Data(Protocol):
     """A store, as a device sees it."""
 
-    def rows(self, table: Table) -> Rows: ...
+    def rows(self, table: Table) -> TableMemory: ...
     def places(self, column: Column) -> list[Place]: ...
     def register(self, register: Register) -> Buffer:
         """Eight bytes for each slot."""
@@ -272,7 +272,7 @@ class Data(Protocol):
     def reach(self, table: Table, path: Path, rows: Selection) -> Reach | None:
         """Where a path from some rows leads, if that is known and will hold."""
 
-    def lists(self, inverse: Inverse) -> Lists: ...
+    def lists(self, inverse: Inverse) -> Csr: ...
     def slices(self, inverse: Inverse) -> Buffer | None:
         """An int32 `s` for each block of the target and one more, if the holders are sliced.
 

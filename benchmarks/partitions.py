@@ -15,7 +15,7 @@ import run
 import workloads
 
 from relalg import Store
-from relalg.ranks import cuts
+from relalg.distributed import partitioners
 
 GHOST_BYTES = 12  # a position comes, and a force goes home
 
@@ -30,7 +30,9 @@ class Cut(NamedTuple):
 
 
 def cut(tets, count, parts):
-    owners = cuts.cut_graph(cuts.links(list(tets.T), count), count, parts).astype(np.int64)
+    owners = partitioners.cut_graph(partitioners.links(list(tets.T), count), count, parts).astype(
+        np.int64
+    )
     homes = owners[tets[:, 0]]
     is_far = owners[tets] != homes[:, None]
     takers, ghosts = np.divmod(np.unique((homes[:, None] * count + tets)[is_far]), count)

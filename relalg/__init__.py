@@ -1,17 +1,17 @@
 """Typed relations and compiled kernels for physical simulation."""
 
 from relalg.algebra.maps import Map
+from relalg.algebra.sets import Set
 from relalg.algebra.spaces import Pair
-from relalg.edits.definitions import invariant, viewdef
+from relalg.constraints.definitions import invariant, viewdef
+from relalg.edits.intrinsics import abort, clone, delete, new
 from relalg.edits.operation import Operation, operation
-from relalg.edits.verbs import abort, clone, delete, new
 from relalg.graphs.graph import Graph
 from relalg.joins.indexes import BVH, Index, Scan, SpatialHash, Volume
+from relalg.joins.intrinsics import argmin, emit, merge
 from relalg.joins.join import Join, join
-from relalg.joins.verbs import argmin, emit, merge
-from relalg.kernels import Kernel, kernel
-from relalg.schemas import fields_of
-from relalg.sets import Set
+from relalg.kernels.kernel import Kernel, kernel
+from relalg.runtime.timings import Profile, Timing
 from relalg.staging.errors import (
     DataError,
     DeviceError,
@@ -25,7 +25,6 @@ from relalg.staging.errors import (
     VerificationError,
 )
 from relalg.store import Store
-from relalg.timings import Profile, Timing
 from relalg.typed.control import Var, for_each, is_none, loop_while, otherwise, select, when
 from relalg.typed.editors import Row, field
 from relalg.typed.factors import eigh, polar, svd
@@ -109,6 +108,7 @@ from relalg.typed.scalars import (
     UInt32,
     UInt64,
 )
+from relalg.typed.schemas import fields_of
 from relalg.typed.vectors import (
     Vec,
     Vec2,

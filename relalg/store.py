@@ -12,38 +12,37 @@ from typing import Any, Literal, NoReturn, SupportsIndex, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from relalg import parts
 from relalg.algebra import keys
 from relalg.algebra.maps import Map, as_map
+from relalg.algebra.sets import Set, as_set
 from relalg.algebra.spaces import check_meet
 from relalg.backends.device import Device
-from relalg.context import Context, Lending
-from relalg.devices import open_device, shared_context
 from relalg.edits import batches
-from relalg.edits.schema import check_settable, is_view
-from relalg.edits.upkeep import check_shared, upkeep_of
-from relalg.graphs import moves, transfers
-from relalg.graphs.steps import Step, Swap
-from relalg.sets import Set, as_set
+from relalg.edits.view_maintenance import check_shared, upkeep_of
+from relalg.runtime import moves, parts, transfers
+from relalg.runtime.context import Context, Lending
+from relalg.runtime.devices import open_device, shared_context
+from relalg.runtime.steps import Step, Swap
+from relalg.runtime.timings import Profile
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.symbols import describe
-from relalg.staging.types import Column, Table
+from relalg.staging.ir.types import Column, Table
+from relalg.staging.tracing.symbols import describe
 from relalg.storage import layouts, transfer
 from relalg.storage.columns import ColumnData, Style
 from relalg.storage.loans import Loan
-from relalg.timings import Profile
 from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.fields import Field, Keys, Reads, fields_of
-from relalg.typed.generic import Value
+from relalg.typed.generic import CompositeValue
 from relalg.typed.globals import Global
 from relalg.typed.grids import MAX_EXTENT
 from relalg.typed.kinds import KeyKind, ScalarKind
 from relalg.typed.queries import Query, queries_of
 from relalg.typed.relations import Relation, redefinition, table_of
 from relalg.typed.scalars import Bool, Integer, Real
+from relalg.typed.schemas import check_settable, is_view
 
 _T = TypeVar("_T")
-_V = TypeVar("_V", bound=Value | tuple[Any, ...])
+_V = TypeVar("_V", bound=CompositeValue | tuple[Any, ...])
 _F = TypeVar("_F", bound=Real)
 _I = TypeVar("_I", bound=Integer)
 _A = TypeVar("_A", bound=Relation)
@@ -91,7 +90,7 @@ class Store:
         raise DataError("a store cannot be copied or pickled. Use its methods save and load")
 
     def _repr_html_(self) -> str:
-        from relalg.displays import store_html  # which needs this module
+        from relalg.displays.html import store_html  # which needs this module
 
         return store_html(self)
 
@@ -143,7 +142,7 @@ class Store:
             rows = storage.rows(table_of(relation))
             if context.team is None:
                 return Set._of(context, rows, batches.append(context, rows, count, columns()))
-            from relalg.ranks import resizing  # which needs mpi4py
+            from relalg.distributed import resizing  # which needs mpi4py
 
             return Set._of(context, rows, resizing.append(context.team, rows, count, columns))
 
@@ -154,7 +153,7 @@ class Store:
         with self._context.access("deleting rows"):
             if self._context.team is None:
                 return batches.delete(self._context, rows._rows, rows.ids())
-            from relalg.ranks import resizing  # which needs mpi4py
+            from relalg.distributed import resizing  # which needs mpi4py
 
             return resizing.delete(self._context.team, rows._rows, rows.ids)
 

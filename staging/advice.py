@@ -8,8 +8,8 @@ import traceback
 from relalg.staging.capture.state import explain
 from relalg.staging.errors import EffectError, RelalgError, SchemaError, StagingError
 from relalg.staging.source import positions
-from relalg.staging.symbols import RowBase, Symbol, advice_on, describe
-from relalg.staging.trace import Trace
+from relalg.staging.tracing.symbols import RowBase, Symbol, advice_on, describe
+from relalg.staging.tracing.trace import Trace
 
 
 def explained(name: str, trace: Trace, error: Exception) -> Exception:

@@ -8,21 +8,21 @@ from typing import Any
 
 from relalg.staging import ir
 from relalg.staging.advice import explained
-from relalg.staging.builders import Restage
+from relalg.staging.analysis.effects import Effects, check_races, effects_of
 from relalg.staging.capture import runtime
-from relalg.staging.effects import Effects, check_races, effects_of
 from relalg.staging.errors import RelalgError, StagingError
-from relalg.staging.forms import NOTHING
-from relalg.staging.guards import Guards
-from relalg.staging.passes.dead import drop_dead
+from relalg.staging.ir.types import Table, Type
+from relalg.staging.ir.unit import UNIT
+from relalg.staging.ir.verifier import verify
+from relalg.staging.passes.cse import eliminate_common_values
+from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.reductions import find_reductions
-from relalg.staging.passes.share import share_values
 from relalg.staging.source import defined_at
-from relalg.staging.symbols import Composite, Key, RowBase, describe, is_symbolic
-from relalg.staging.trace import Hints, MustUnrollError, TooLargeError, Trace, tracing
-from relalg.staging.types import Table, Type
-from relalg.staging.unit import UNIT
-from relalg.staging.verify import verify
+from relalg.staging.tracing.builders import Restage
+from relalg.staging.tracing.forms import NOTHING
+from relalg.staging.tracing.guards import Guards
+from relalg.staging.tracing.symbols import Composite, Key, RowBase, describe, is_symbolic
+from relalg.staging.tracing.trace import Hints, MustUnrollError, TooLargeError, Trace, tracing
 
 Arguments = Callable[[Callable[[Type], ir.Input]], tuple[list[Any], dict[str, Any]]]
 """Given a way to declare run-time parameters, builds the arguments that follow the row."""
@@ -64,7 +64,9 @@ def stage(
             with tracing(trace):
                 program = _record(trace, name, function, table, arguments)
             verify(program)
-            program = drop_dead(share_values(drop_dead(program), forwards_keys=forwards_keys))
+            program = eliminate_dead_code(
+                eliminate_common_values(eliminate_dead_code(program), forwards_keys=forwards_keys)
+            )
             program, effects = (rules or _kernel_rules)(program)
         except Restage:
             trace.objects.undo()
@@ -87,7 +89,7 @@ def stage(
 def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
     if program.table is UNIT:  # one row cannot race
         return program, effects_of(program)
-    program = drop_dead(find_reductions(program))
+    program = eliminate_dead_code(find_reductions(program))
     effects = effects_of(program)
     check_races(program.name, effects)
     return program, effects

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from relalg.staging.errors import DataError
-from relalg.staging.promotion import operand
-from relalg.staging.symbols import Symbol, describe
-from relalg.staging.types import NO_ROW, Scalar, stored_as
+from relalg.staging.ir.types import NO_ROW, Scalar, stored_as
+from relalg.staging.tracing.promotion import operand
+from relalg.staging.tracing.symbols import Symbol, describe
 from relalg.typed import kinds
-from relalg.typed.generic import Value
+from relalg.typed.generic import CompositeValue
 from relalg.typed.kinds import KeyKind, Kind, Leaf, Product
 from relalg.typed.relations import Relation, row_id
 from relalg.typed.scalars import Number
@@ -24,7 +24,7 @@ from relalg.typed.tensors import Tensor
 
 # A checker takes a list of ints and floats, or of rows and None, for one of objects.
 Data: TypeAlias = (
-    ArrayLike | Number | Value | Relation | Sequence[object] | Mapping[str, Any] | None
+    ArrayLike | Number | CompositeValue | Relation | Sequence[object] | Mapping[str, Any] | None
 )
 """What can be loaded into a field or a global."""
 
@@ -76,7 +76,7 @@ def checked_slots(kind: Kind, data: Any, rows: tuple[int, ...], place: str) -> l
             return _from_objects(kind, _records(kind, data, len(rows), place), rows, place)
         pairs = zip(kind.parts, columns, strict=True)
         return [slot for part, column in pairs for slot in checked_slots(part, column, rows, place)]
-    if isinstance(data, Value):
+    if isinstance(data, CompositeValue):
         return _from_objects(kind, _records(kind, data, 0, place), rows, place)
     array, shape = _as_array(kind, data, place), rows + dtype_of(kind).shape
     if array.size == 0 and 0 in rows:
@@ -151,7 +151,7 @@ def _flattened(kind: Kind, value: Any, place: str) -> Iterator[Any]:
         yield value
         return
     parts: Sequence[Any] = ()
-    if isinstance(value, Value):
+    if isinstance(value, CompositeValue):
         parts = value.__parts__ if kinds.is_instance(kind, value) else ()
     elif issubclass(kind.cls, Tensor):
         parts = list(_broadcast(_as_array(kind, value, place), kind.shape, place).flat)

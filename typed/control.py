@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
-from relalg.staging import builders, indexing
 from relalg.staging.errors import StagingError
-from relalg.staging.symbols import describe, key_of
+from relalg.staging.tracing import builders, indexing
+from relalg.staging.tracing.symbols import describe, key_of
 from relalg.typed.relations import Relation
 from relalg.typed.rows import Rows
 from relalg.typed.scalars import Bool, Real
@@ -24,7 +24,7 @@ class Var(Generic[_T]):
     __slots__ = ("_variable",)
 
     def __init__(self, initial: _T) -> None:
-        self._variable = builders.Variable(initial)
+        self._variable = builders.BuilderVariable(initial)
 
     @property
     def value(self) -> _T:

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from relalg.staging import builders
-from relalg.staging.indexing import choose
-from relalg.staging.symbols import is_symbolic
+from relalg.staging.tracing import builders
+from relalg.staging.tracing.indexing import choose
+from relalg.staging.tracing.symbols import is_symbolic
 from relalg.typed.maths import copysign, maximum, sqrt
 from relalg.typed.matrices import Mat, inner_product, square_rows
 from relalg.typed.scalars import SCALARS, Int32, Real
@@ -124,7 +124,7 @@ def _converge(step: Callable[..., None], before: _Order, state: list[_Rows]) -> 
             if _is_unsettled(state[0]):
                 state = swept(state)
         return state
-    carried, sweeps = builders.Variable(_frozen(state)), builders.Variable(Int32(0))
+    carried, sweeps = builders.BuilderVariable(_frozen(state)), builders.BuilderVariable(Int32(0))
     with builders.loop_while(
         lambda: _is_unsettled(carried.get()[0]) & (sweeps.get() < _MOST_SWEEPS)
     ):

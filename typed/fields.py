@@ -23,8 +23,8 @@ from typing import (
 )
 
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.symbols import Key, describe
-from relalg.staging.types import Column, Inverse, Table
+from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.tracing.symbols import Key, describe
 from relalg.typed import kinds, slots
 from relalg.typed.kinds import Kind, kind_of
 from relalg.typed.matrices import Mat

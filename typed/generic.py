@@ -10,8 +10,8 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.symbols import Composite, describe
-from relalg.staging.trace import active
+from relalg.staging.tracing.symbols import Composite, describe
+from relalg.staging.tracing.trace import active
 
 MAX_SLOTS = 4096  # scalars in one value: each is a register of its own
 
@@ -43,7 +43,7 @@ def size_of(argument: object) -> int:
     return size
 
 
-class Value(Composite):
+class CompositeValue(Composite):
     """The base of vectors, matrices, arrays and structs."""
 
     __slots__ = ()
@@ -110,14 +110,14 @@ class _Recipe:
         return operator.getitem, ((self.type,), 0)
 
 
-def _restore(cls: type[Value], parts: tuple[Any, ...]) -> Value:
+def _restore(cls: type[CompositeValue], parts: tuple[Any, ...]) -> CompositeValue:
     return cls.__assemble__(parts)
 
 
-def specialised(cls: type[Value], *arguments: Any) -> Any:
+def specialised(cls: type[CompositeValue], *arguments: Any) -> Any:
     if "__made__" not in vars(cls):
         cls.__made__ = {}  # type: ignore[attr-defined]
-    made: dict[tuple[Any, ...], type[Value]] = vars(cls)["__made__"]
+    made: dict[tuple[Any, ...], type[CompositeValue]] = vars(cls)["__made__"]
     if arguments not in made:
         if cls.__arguments__:
             raise SchemaError(f"{cls.__name__} takes no more type arguments")
@@ -137,7 +137,11 @@ def _immutable(value: object) -> StagingError:
 
 def _comparable(a: object, b: object) -> bool:
     """A subclass of a vector only adds methods. A struct's may add members."""
-    if isinstance(a, Value) and isinstance(b, Value) and not hasattr(a, "__members__"):
+    if (
+        isinstance(a, CompositeValue)
+        and isinstance(b, CompositeValue)
+        and not hasattr(a, "__members__")
+    ):
         return (a.__generic__, a.__arguments__) == (b.__generic__, b.__arguments__)
     return type(a) is type(b)
 

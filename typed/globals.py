@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.promotion import operand
-from relalg.staging.trace import active
-from relalg.staging.types import Register
+from relalg.staging.ir.types import Register
+from relalg.staging.tracing.promotion import operand
+from relalg.staging.tracing.trace import active
 from relalg.typed import kinds, slots
 from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.kinds import ScalarKind
-from relalg.typed.scalars import Slot
+from relalg.typed.scalars import NumberAttribute
 
 _T = TypeVar("_T")
 
@@ -41,7 +41,7 @@ class Global(Generic[_T]):
         return "In a kernel, read or reduce a Global's `value`, as in `total.value += x`"
 
     if TYPE_CHECKING:
-        value: Slot[_T]
+        value: NumberAttribute[_T]
     else:
         __hash__ = object.__hash__
 

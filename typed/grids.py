@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 
 from relalg.staging import ir
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.promotion import operand, scalar_of
+from relalg.staging.ir.types import Scalar, Table
 from relalg.staging.source import here
-from relalg.staging.symbols import Key, describe, is_symbolic, typed
-from relalg.staging.trace import current, emit, op
-from relalg.staging.types import Scalar, Table
+from relalg.staging.tracing.promotion import operand, scalar_of
+from relalg.staging.tracing.symbols import Key, describe, is_symbolic, typed
+from relalg.staging.tracing.trace import current, emit, op
 from relalg.typed.maths import maximum, minimum
 from relalg.typed.relations import Relation, handle_of, table_of
 from relalg.typed.scalars import Int32, Int64, Integer, UInt64

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.promotion import meet, operand
-from relalg.staging.symbols import RowBase, Truth, describe, is_symbolic, typed
-from relalg.staging.types import Scalar, Table
-from relalg.typed.generic import MAX_SLOTS, Value, size_of, specialised
+from relalg.staging.ir.types import Scalar, Table
+from relalg.staging.tracing.promotion import meet, operand
+from relalg.staging.tracing.symbols import RowBase, Truth, describe, is_symbolic, typed
+from relalg.typed.generic import MAX_SLOTS, CompositeValue, size_of, specialised
 from relalg.typed.scalars import SCALARS
-from relalg.typed.scopes import NO_SCOPE, Scope
+from relalg.typed.scopes import NO_SCOPE, TypeScope
 from relalg.typed.tensors import Tensor
 
 
@@ -77,7 +77,7 @@ def leaves(kind: Kind) -> tuple[Leaf, ...]:
     return kind.leaves if isinstance(kind, Product) else (kind,)
 
 
-def kind_of(annotation: Any, scope: Scope = NO_SCOPE) -> Kind:
+def kind_of(annotation: Any, scope: TypeScope = NO_SCOPE) -> Kind:
     annotation, scope = scope.unfold(annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     cls = origin or annotation
@@ -95,7 +95,7 @@ def kind_of(annotation: Any, scope: Scope = NO_SCOPE) -> Kind:
             return ScalarKind(cls)
         if issubclass(cls, RowBase) and hasattr(cls, "__table__"):
             return KeyKind(cls.__table__)
-        if issubclass(cls, Value):
+        if issubclass(cls, CompositeValue):
             if arguments:
                 cls = specialised(cls, *(type_argument(part, scope) for part in arguments))
             return _of_class(cls)
@@ -113,7 +113,7 @@ def kind_of(annotation: Any, scope: Scope = NO_SCOPE) -> Kind:
     )
 
 
-def type_argument(annotation: Any, scope: Scope = NO_SCOPE) -> Any:
+def type_argument(annotation: Any, scope: TypeScope = NO_SCOPE) -> Any:
     """A size as an int, or a type in its standard form."""
     annotation, scope = scope.unfold(annotation)
     is_size = isinstance(annotation, int) or typing.get_origin(annotation) is Literal
@@ -147,7 +147,11 @@ def annotation_of(value: object) -> Any:
         return None if None in parts else types.GenericAlias(tuple, parts)
     if isinstance(value, Truth):
         return bool
-    return type(value) if type(value) in SCALARS or isinstance(value, Value | RowBase) else None
+    return (
+        type(value)
+        if type(value) in SCALARS or isinstance(value, CompositeValue | RowBase)
+        else None
+    )
 
 
 def split(kind: Kind, value: Any, place: str) -> Iterator[Any]:
@@ -163,7 +167,7 @@ def split(kind: Kind, value: Any, place: str) -> Iterator[Any]:
             yield from split(part, item, place)
 
 
-def is_instance(kind: Product, value: Value) -> bool:
+def is_instance(kind: Product, value: CompositeValue) -> bool:
     """Whether a value has this kind. Its keys are left for the caller to check."""
     if type(value) is kind.cls:
         return True
@@ -179,7 +183,7 @@ def _parts(kind: Product, value: Any, place: str) -> Sequence[Any]:
     if kind.cls is tuple:
         if isinstance(value, tuple | list) and len(value) == len(kind.parts):
             return value
-    elif isinstance(value, Value):
+    elif isinstance(value, CompositeValue):
         if is_instance(kind, value):
             return value.__parts__
     elif issubclass(kind.cls, Tensor) and not is_symbolic(value) and operand(value) == 0:

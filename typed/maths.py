@@ -11,10 +11,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar, overload
 
-from relalg.staging import arithmetic, indexing
 from relalg.staging.errors import StagingError
-from relalg.staging.promotion import need_operand, scalar_of
-from relalg.staging.symbols import describe
+from relalg.staging.tracing import arithmetic, indexing
+from relalg.staging.tracing.promotion import need_operand, scalar_of
+from relalg.staging.tracing.symbols import describe
 from relalg.typed.matrices import Mat, inner_product, square_rows
 from relalg.typed.scalars import Bool, Integer, Number, Real
 from relalg.typed.tensors import Tensor, build, each, need_floats, scalar_type

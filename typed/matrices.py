@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVa
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.staging import indexing
 from relalg.staging.errors import StagingError
-from relalg.staging.symbols import describe, is_symbolic
+from relalg.staging.tracing import indexing
+from relalg.staging.tracing.symbols import describe, is_symbolic
 from relalg.typed.scalars import Bool, Float32, Float64, Int32, Integer, Number
 from relalg.typed.tensors import Tensor, become, build, component, converted, is_scalar, shape_of
 from relalg.typed.updates import updated

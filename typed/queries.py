@@ -10,10 +10,10 @@ from typing import Any, Generic, Self, TypeVar, overload
 from relalg.staging import ir
 from relalg.staging.capture.calls import callee
 from relalg.staging.errors import RelalgError, SchemaError, StagingError
-from relalg.staging.forms import parts_of
-from relalg.staging.symbols import Key, key_of
-from relalg.staging.trace import Hints, Trace, tracing
-from relalg.staging.types import Inverse, Table
+from relalg.staging.ir.types import Inverse, Table
+from relalg.staging.tracing.forms import parts_of
+from relalg.staging.tracing.symbols import Key, key_of
+from relalg.staging.tracing.trace import Hints, Trace, tracing
 from relalg.typed.fields import Keys
 from relalg.typed.kinds import KeyKind, kind_of
 from relalg.typed.relations import Member, Relation, table_of
@@ -76,7 +76,7 @@ class Query(Member, Generic[_R, _B]):
                 yield from self._slots(part, row)
             return
         node = key.node.args[0] if key and isinstance(key.node, ir.Require) else key and key.node
-        if not isinstance(node, ir.Load) or node.args[0] is not row:
+        if not isinstance(node, ir.LoadField) or node.args[0] is not row:
             raise SchemaError("its function must return a key field of its row, as in e.tail")
         if ir.table_of(node).relation is not self._relation:
             raise SchemaError(f"{node.column} leads to {node.type}, not {self._relation.__name__}")

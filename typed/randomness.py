@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from relalg.staging.errors import StagingError
-from relalg.staging.promotion import operand, scalar_of
-from relalg.staging.symbols import describe
+from relalg.staging.tracing.promotion import operand, scalar_of
+from relalg.staging.tracing.symbols import describe
 from relalg.typed import kinds
 from relalg.typed.maths import cos, log, sin, sqrt
 from relalg.typed.matrices import Mat

@@ -6,15 +6,15 @@ import typing
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
 
-from relalg.staging import indexing
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.symbols import describe
+from relalg.staging.tracing import indexing
+from relalg.staging.tracing.symbols import describe
 from relalg.typed import kinds
-from relalg.typed.generic import Value, is_open, size_of, specialised
+from relalg.typed.generic import CompositeValue, is_open, size_of, specialised
 from relalg.typed.kinds import Product, kind_of
 from relalg.typed.scalars import Integer
 from relalg.typed.scopes import (
-    Scope,
+    TypeScope,
     is_class_variable,
     own_annotations,
     record_namespace,
@@ -27,13 +27,13 @@ _T = TypeVar("_T")
 _REQUIRED = object()
 
 
-def _product(cls: type[Value]) -> Product:
+def _product(cls: type[CompositeValue]) -> Product:
     kind = kind_of(cls)
     assert isinstance(kind, Product)
     return kind
 
 
-def _fill(value: Value, given: list[Any]) -> None:
+def _fill(value: CompositeValue, given: list[Any]) -> None:
     kind = _product(type(value))
     places = (
         [f"{kind}.{name}" for name in kind.names] if kind.names else [f"an {kind}"] * len(given)
@@ -42,7 +42,7 @@ def _fill(value: Value, given: list[Any]) -> None:
     object.__setattr__(value, "__parts__", parts)
 
 
-class Array(Value, Generic[_N, _T]):
+class Array(CompositeValue, Generic[_N, _T]):
     """A fixed number of values, which unlike a tuple's can be assigned. One item fills it."""
 
     __slots__ = ()
@@ -108,7 +108,7 @@ def _member(i: int) -> property:
 
 
 @dataclass_transform()
-class Struct(Value):
+class Struct(CompositeValue):
     """A record of values, declared like a dataclass."""
 
     __slots__ = ()
@@ -190,7 +190,7 @@ def _inferred(cls: Any, given: list[Any]) -> Any:
     """The specialisation of a generic struct that its members' values call for."""
     found: dict[object, Any] = {}
 
-    def match(annotation: Any, scope: Scope, actual: Any) -> None:
+    def match(annotation: Any, scope: TypeScope, actual: Any) -> None:
         while isinstance(annotation, str) and scope.namespace is not None:
             annotation = scope.namespace.evaluate(annotation)
         if isinstance(annotation, TypeVar):

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from relalg.staging.errors import StagingError
-from relalg.staging.rows import Selection
-from relalg.staging.symbols import Key, describe, key_of, needs_source
-from relalg.staging.trace import current
-from relalg.staging.types import Inverse, Table
+from relalg.staging.ir.types import Inverse, Table
+from relalg.staging.tracing.rows import QueryRows
+from relalg.staging.tracing.symbols import Key, describe, key_of, needs_source
+from relalg.staging.tracing.trace import current
 from relalg.typed.relations import Relation, handle_of
 
 _R_co = TypeVar("_R_co", bound=Relation, covariant=True)
 
 
-class Rows(Selection, Generic[_R_co]):
+class Rows(QueryRows, Generic[_R_co]):
     """The rows that hold a key to some row, in ascending `row_id`. `&` intersects two."""
 
     __slots__ = ()

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, final, overload
 
-from relalg.staging import arithmetic  # noqa: F401 - installs the operators
 from relalg.staging.errors import StagingError
-from relalg.staging.promotion import explicit
-from relalg.staging.symbols import CLASSES, Typed
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
+from relalg.staging.tracing import arithmetic  # noqa: F401 - installs the operators
+from relalg.staging.tracing.promotion import explicit
+from relalg.staging.tracing.symbols import CLASSES, Typed
 
 Bool: TypeAlias = bool  # there is no precision to guard, and `not` gives nothing else
 SCALARS: dict[type[Any], Scalar] = {bool: Scalar.BOOL}
@@ -179,7 +179,7 @@ _F = TypeVar("_F", bound=Real)
 _I = TypeVar("_I", bound=Integer)
 
 
-class Slot(Generic[_T]):
+class NumberAttribute(Generic[_T]):
     """To a checker, an attribute that reads as `_T` and also takes a Python number."""
 
     if TYPE_CHECKING:
@@ -188,6 +188,6 @@ class Slot(Generic[_T]):
         @overload
         def __set__(self, owner: object, value: _T) -> None: ...
         @overload
-        def __set__(self: Slot[_F], owner: object, value: float) -> None: ...
+        def __set__(self: NumberAttribute[_F], owner: object, value: float) -> None: ...
         @overload
-        def __set__(self: Slot[_I], owner: object, value: int) -> None: ...
+        def __set__(self: NumberAttribute[_I], owner: object, value: int) -> None: ...

@@ -121,14 +121,14 @@ class Namespace:
 
 
 @dataclass(frozen=True)
-class Scope:
+class TypeScope:
     """A namespace, and what its type variables stand for."""
 
     namespace: Namespace | None = None
-    bindings: Mapping[object, tuple[Any, Scope]] = field(default_factory=dict)
+    bindings: Mapping[object, tuple[Any, TypeScope]] = field(default_factory=dict)
     defaults: bool = True  # whether a type variable that is not bound means its default
 
-    def unfold(self, annotation: Any) -> tuple[Any, Scope]:
+    def unfold(self, annotation: Any) -> tuple[Any, TypeScope]:
         """Strip strings, bound type variables and `Annotated` from the outside of an annotation."""
         text = getattr(annotation, "__forward_arg__", annotation)
         if isinstance(text, str):
@@ -148,11 +148,11 @@ class Scope:
         if type(alias).__name__ == "TypeAliasType":  # the `type` statement
             given = ((argument, self) for argument in typing.get_args(annotation))
             bindings = dict(zip(alias.__type_params__, given, strict=False))
-            return Scope(self.namespace, bindings).unfold(alias.__value__)
+            return TypeScope(self.namespace, bindings).unfold(alias.__value__)
         return annotation, self
 
 
-NO_SCOPE = Scope()
+NO_SCOPE = TypeScope()
 
 
 def own_annotations(thing: Any) -> dict[str, Any]:
@@ -177,10 +177,10 @@ def record_namespace(cls: type[Any], extra: Iterable[object] = ()) -> None:
     cls.__namespace__ = Namespace(annotations, cls=cls, module=ours)
 
 
-def scope_of(cls: type[Any], ancestor: type[Any]) -> Scope:
+def scope_of(cls: type[Any], ancestor: type[Any]) -> TypeScope:
     """The scope of an ancestor's annotations, with the type arguments that `cls` gives it."""
-    itself: dict[object, tuple[Any, Scope]] = {Self: (cls, NO_SCOPE)}
-    scope = Scope(vars(cls).get("__namespace__"), itself)
+    itself: dict[object, tuple[Any, TypeScope]] = {Self: (cls, NO_SCOPE)}
+    scope = TypeScope(vars(cls).get("__namespace__"), itself)
     while cls is not ancestor:
         arguments: Iterable[Any] = vars(cls).get("__arguments__", ())
         # Of several ways up, a direct one states the arguments, where a mixin may leave them open.
@@ -191,5 +191,5 @@ def scope_of(cls: type[Any], ancestor: type[Any]) -> Scope:
                 arguments = typing.get_args(base)
         given = ((argument, scope) for argument in arguments)
         bindings = dict(zip(getattr(parent, "__parameters__", ()), given, strict=False))
-        cls, scope = parent, Scope(vars(parent).get("__namespace__"), itself | bindings)
+        cls, scope = parent, TypeScope(vars(parent).get("__namespace__"), itself | bindings)
     return scope

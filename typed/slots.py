@@ -11,10 +11,10 @@ from typing import Any
 from relalg.staging import ir
 from relalg.staging.capture.convert import is_converted
 from relalg.staging.errors import DataError, StagingError
+from relalg.staging.ir.types import NO_ROW, Column, Register, Scalar
 from relalg.staging.source import here, user_frame
-from relalg.staging.symbols import Key, typed
-from relalg.staging.trace import const, current
-from relalg.staging.types import NO_ROW, Column, Register, Scalar
+from relalg.staging.tracing.symbols import Key, typed
+from relalg.staging.tracing.trace import const, current
 from relalg.typed import kinds
 from relalg.typed.kinds import KeyKind, Kind
 from relalg.typed.relations import handle_of
@@ -53,9 +53,12 @@ def _nodes(kind: Kind, value: Any, place: str) -> Iterator[ir.Value]:
 def _is_untouched(node: ir.Value, owner: Column | Register, slot: int) -> bool:
     """Whether a slot is only being written back, because another component was assigned."""
     load = node.args[0] if isinstance(node, ir.Require) else node
-    if not isinstance(load, ir.Load | ir.LoadGlobal) or not 0 < current().assigning < load.born:
+    if (
+        not isinstance(load, ir.LoadField | ir.LoadGlobal)
+        or not 0 < current().assigning < load.born
+    ):
         return False
-    source = load.column if isinstance(load, ir.Load) else load.register
+    source = load.column if isinstance(load, ir.LoadField) else load.register
     return source is owner and load.slot == slot
 
 
@@ -64,7 +67,9 @@ def load_field(column: Column, key: Key) -> Any:
     parts: list[Any] = []
     for slot, leaf in enumerate(kinds.leaves(column.kind)):
         kind = trace.resolve(leaf.type) if isinstance(leaf, KeyKind) else leaf.type
-        node: ir.Value = trace.emit(ir.Load(kind, column, slot, args=(row,), position=position))
+        node: ir.Value = trace.emit(
+            ir.LoadField(kind, column, slot, args=(row,), position=position)
+        )
         if not isinstance(leaf, KeyKind):
             parts.append(typed(node))
             continue
@@ -88,7 +93,7 @@ def store_field(column: Column, key: Key, value: Any) -> None:
     nodes = list(_nodes(column.kind, value, column.name))
     for slot, node in enumerate(nodes):
         if not _is_untouched(node, column, slot):
-            trace.emit(ir.Store(column, slot, args=(row, node), position=position))
+            trace.emit(ir.StoreField(column, slot, args=(row, node), position=position))
     if any(isinstance(leaf, KeyKind) for leaf in kinds.leaves(column.kind)):
         present = [
             (column, slot, key.path)

@@ -11,16 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.promotion import explicit, meet, mismatch, need_operand, operand, scalar_of
-from relalg.staging.symbols import describe, typed
-from relalg.typed.generic import MAX_SLOTS, Value, is_open, size_of, specialised
+from relalg.staging.tracing.promotion import (
+    explicit,
+    meet,
+    mismatch,
+    need_operand,
+    operand,
+    scalar_of,
+)
+from relalg.staging.tracing.symbols import describe, typed
+from relalg.typed.generic import MAX_SLOTS, CompositeValue, is_open, size_of, specialised
 from relalg.typed.scalars import SCALARS, Float32, Float64, Int32, Integer, Number, Real
 
 _LETTERS: dict[type[Any], str] = {Float32: "f", Float64: "d", Int32: "i"}
 _T = TypeVar("_T", bound="Tensor")
 
 
-class Tensor(Value):
+class Tensor(CompositeValue):
     __slots__ = ()
 
     @classmethod

@@ -8,15 +8,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from relalg.staging import indexing
-from relalg.staging.promotion import operand as as_number
-from relalg.staging.promotion import scalar_of
-from relalg.staging.symbols import typed
-from relalg.typed.generic import Value
+from relalg.staging.tracing import indexing
+from relalg.staging.tracing.promotion import operand as as_number
+from relalg.staging.tracing.promotion import scalar_of
+from relalg.staging.tracing.symbols import typed
+from relalg.typed.generic import CompositeValue
 from relalg.typed.scalars import Integer, Real
 from relalg.typed.tensors import Tensor
 
-_V = TypeVar("_V", bound=Value)
+_V = TypeVar("_V", bound=CompositeValue)
 
 # By the name of Python's operator: its function, and the float and the integer that it ignores.
 _OPERATORS: dict[str, tuple[Callable[[Any, Any], Any], float | None, int | None]] = {

@@ -12,10 +12,19 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVa
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.staging import indexing
 from relalg.staging.errors import StagingError
-from relalg.staging.symbols import describe
-from relalg.typed.scalars import Bool, Float32, Float64, Int32, Integer, Number, Real, Slot
+from relalg.staging.tracing import indexing
+from relalg.staging.tracing.symbols import describe
+from relalg.typed.scalars import (
+    Bool,
+    Float32,
+    Float64,
+    Int32,
+    Integer,
+    Number,
+    NumberAttribute,
+    Real,
+)
 from relalg.typed.tensors import Tensor, become, component, converted, each, is_scalar
 from relalg.typed.updates import updated
 
@@ -79,10 +88,10 @@ class Vec(Tensor, Generic[_N, _S]):
         return updated(self, (index,), (len(self),), name, operand)
 
     if TYPE_CHECKING:
-        x: Slot[_S]
-        y: Slot[_S]
-        z: Slot[_S]
-        w: Slot[_S]
+        x: NumberAttribute[_S]
+        y: NumberAttribute[_S]
+        z: NumberAttribute[_S]
+        w: NumberAttribute[_S]
 
         def __setitem__(self, i: Integer | int, value: _S | float) -> None: ...
         def __eq__(self, other: Self) -> Bool: ...  # type: ignore[override]

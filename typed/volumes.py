@@ -16,7 +16,7 @@ import numpy as np
 from typing_extensions import TypeVar
 
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.symbols import describe
+from relalg.staging.tracing.symbols import describe
 from relalg.typed.control import select
 from relalg.typed.maths import clamp, dot, length, maximum, minimum
 from relalg.typed.records import Struct

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from relalg.backends.cpu import shuffles
 from relalg.backends.cpu.arithmetic import from_memory, in_memory, to_memory
-from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I32, I64, Function, Type, Value, constant
+from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I32, I64, Function, LlvmValue, Type, constant
 from relalg.backends.memory import BLOCK, LEAD, Packing
 
 CHUNK = 16  # bytes: what one lane loads at a time
@@ -25,15 +25,15 @@ _T = TypeVar("_T")
 class Positions:
     """A row for each lane."""
 
-    vector: Value
-    start: Value | None = None  # lane 0's position, where the others follow it
+    vector: LlvmValue
+    start: LlvmValue | None = None  # lane 0's position, where the others follow it
     aligned: bool = False  # and lie in one block
     streams: bool = False  # and later vectors go on from there, through a table that is no grid
-    home: Value | None = None  # the address of the keys, if they were loaded side by side
+    home: LlvmValue | None = None  # the address of the keys, if they were loaded side by side
 
 
 class Slot(NamedTuple):
-    base: Value
+    base: LlvmValue
     packing: Packing
     type: Type  # of one element
 
@@ -47,7 +47,7 @@ def _size(kind: Type) -> int:
     return in_memory(kind).bits // 8
 
 
-class Memory:
+class VectorAccess:
     def __init__(self, fn: Function, width: int) -> None:
         self.fn, self.width = fn, width
         self._known: dict[Hashable, Any] = {}
@@ -64,7 +64,9 @@ class Memory:
             self._known[key] = make()
         return self._known[key]  # type: ignore[no-any-return]
 
-    def addresses(self, base: Value, rows: Value, stride: int) -> Callable[[int], Value]:
+    def addresses(
+        self, base: LlvmValue, rows: LlvmValue, stride: int
+    ) -> Callable[[int], LlvmValue]:
         """Return a function from a lane to the address of its row's record.
 
         The indices go through the stack: a scalar load is cheaper than an extract, and loading
@@ -74,7 +76,7 @@ class Memory:
         factor = stride // unit
         kind = I32 if factor <= 2 else I64
 
-        def spill() -> Value:
+        def spill() -> LlvmValue:
             scaled = fn.binary("mul", fn.cast("zext", rows, kind.times(self.width)), factor)
             place = fn.variable(scaled.type)
             fn.do(f"store volatile {scaled}, {place}, align 64")
@@ -82,14 +84,16 @@ class Memory:
 
         place = self._once(("spill", rows, factor), spill)
 
-        def address(lane: int) -> Value:
+        def address(lane: int) -> LlvmValue:
             pointer = fn.offset(place, lane * kind.bits // 8)
             index = fn.let(kind, f"load volatile {kind}, {pointer}, align 4")
             return fn.offset(base, fn.cast("zext", index, I64), unit)
 
         return address
 
-    def _records(self, slot: Slot, rows: Positions, mask: Value | None) -> Callable[[int], Value]:
+    def _records(
+        self, slot: Slot, rows: Positions, mask: LlvmValue | None
+    ) -> Callable[[int], LlvmValue]:
         fn, stride = self.fn, slot.packing.stride
         if rows.start is not None:
             first = fn.offset(slot.base, rows.start, stride)
@@ -98,19 +102,19 @@ class Memory:
             # A stored key is a row or NO_ROW in every lane, and a buffer has room for row -1.
             home = rows.home
 
-            def address(lane: int) -> Value:
+            def address(lane: int) -> LlvmValue:
                 key = fn.load(I32, fn.offset(home, 4 * lane))
                 return fn.offset(slot.base, fn.cast("sext", key, I64), stride)
 
             return address
         return self.addresses(slot.base, self._safe(rows.vector, mask), stride)
 
-    def _safe(self, rows: Value, mask: Value | None) -> Value:
+    def _safe(self, rows: LlvmValue, mask: LlvmValue | None) -> LlvmValue:
         if mask is None:
             return rows
         return self._once(("safe", rows, mask), lambda: self.fn.select(mask, rows, 0))
 
-    def side_by_side(self, slot: Slot, rows: Positions) -> Value | None:
+    def side_by_side(self, slot: Slot, rows: Positions) -> LlvmValue | None:
         """The address of the lanes' values, if they are adjacent."""
         fn, (offset, stride, lanes) = self.fn, slot.packing
         if rows.start is None:
@@ -125,7 +129,7 @@ class Memory:
         lane = fn.binary("and", rows.start, BLOCK - 1)
         return fn.offset(fn.offset(block, offset * BLOCK), lane, _size(slot.type))
 
-    def _streams(self, slot: Slot, rows: Positions) -> list[Value] | None:
+    def _streams(self, slot: Slot, rows: Positions) -> list[LlvmValue] | None:
         """The addresses of the vectors that the lanes' records fill, if those are few."""
         (_, stride, lanes), size = slot.packing, _size(_word(slot.type))
         if rows.start is None or lanes > 1 or stride not in (size, 2 * size, 4 * size, 8 * size):
@@ -133,13 +137,13 @@ class Memory:
         first = self.fn.offset(slot.base, rows.start, stride)
         return [self.fn.offset(first, i * size * self.width) for i in range(stride // size)]
 
-    def _prefetch(self, slot: Slot, rows: Positions, pointer: Value) -> None:
+    def _prefetch(self, slot: Slot, rows: Positions, pointer: LlvmValue) -> None:
         """Ask for what a stream will need some blocks on, since hardware stops at a page's end."""
         if rows.streams:
             block = BLOCK * slot.packing.stride
             self.fn.prefetch(self.fn.offset(pointer, -(-_AHEAD // block) * block))
 
-    def load(self, slot: Slot, rows: Positions, mask: Value | None) -> Value:
+    def load(self, slot: Slot, rows: Positions, mask: LlvmValue | None) -> LlvmValue:
         fn, (offset, stride, lanes) = self.fn, slot.packing
         stored = in_memory(slot.type).times(self.width)
         pointer = self.side_by_side(slot, rows)
@@ -152,7 +156,7 @@ class Memory:
         streams = self._streams(slot, rows)
         start = 0 if streams else offset // CHUNK * CHUNK
 
-        def load_words() -> list[Value]:
+        def load_words() -> list[LlvmValue]:
             if streams:
                 for stream in streams:
                     self._prefetch(slot, rows, stream)
@@ -170,10 +174,10 @@ class Memory:
         whole = fn.binary("lshr", fn.cast("bitcast", words[index], stored.of("i32")), 8 * byte)
         return from_memory(fn, fn.cast("trunc", whole, stored), slot.type)
 
-    def _load_from_blocks(self, slot: Slot, rows: Positions, mask: Value | None) -> Value:
+    def _load_from_blocks(self, slot: Slot, rows: Positions, mask: LlvmValue | None) -> LlvmValue:
         fn, (offset, stride, _), size = self.fn, slot.packing, _size(slot.type)
 
-        def distances() -> Value:
+        def distances() -> LlvmValue:
             wide = fn.cast("zext", self._safe(rows.vector, mask), I64.times(self.width))
             block = fn.binary("mul", fn.binary("and", wide, -BLOCK), stride)
             return fn.binary(
@@ -189,9 +193,11 @@ class Memory:
             )
         return result
 
-    def store(self, values: Mapping[Slot, Value], rows: Positions, filled: set[Value]) -> None:
+    def store(
+        self, values: Mapping[Slot, LlvmValue], rows: Positions, filled: set[LlvmValue]
+    ) -> None:
         """Write slots of one block. In the buffers that are `filled`, all the rest is padding."""
-        by_buffer: dict[tuple[Value, Type], dict[Slot, Value]] = {}
+        by_buffer: dict[tuple[LlvmValue, Type], dict[Slot, LlvmValue]] = {}
         for slot, value in values.items():
             pointer = self.side_by_side(slot, rows)
             if pointer is not None:
@@ -205,14 +211,14 @@ class Memory:
             mixed = len(slots) < sum(slot.base == base for slot in values)
             self._store_records(slots, word, rows, keep=mixed or base not in filled)
 
-    def _store_lanes(self, slot: Slot, value: Value, rows: Positions) -> None:
+    def _store_lanes(self, slot: Slot, value: LlvmValue, rows: Positions) -> None:
         fn, record = self.fn, self._records(slot, rows, None)
         stored = to_memory(fn, value)
         for lane in range(self.width):
             fn.store(fn.extract(stored, lane), fn.offset(record(lane), slot.packing.offset))
 
     def _store_records(
-        self, slots: Mapping[Slot, Value], word: Type, rows: Positions, *, keep: bool
+        self, slots: Mapping[Slot, LlvmValue], word: Type, rows: Positions, *, keep: bool
     ) -> None:
         fn, first, size = self.fn, next(iter(slots)), _size(word)
         vector = word.times(self.width)

@@ -9,11 +9,11 @@ from collections.abc import Hashable
 
 from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.arithmetic import element
-from relalg.backends.cpu.llvm import I32, I64, PTR, Function, Type, Value
+from relalg.backends.cpu.llvm import I32, I64, PTR, Function, LlvmValue, Type
 from relalg.backends.layout import Layout
 from relalg.backends.memory import Packing
 from relalg.backends.needs import Need, Word
-from relalg.staging.types import Column
+from relalg.staging.ir.types import Column
 
 __all__ = ["Arguments", "Need", "Word"]
 
@@ -23,14 +23,14 @@ class Arguments:
 
     def __init__(self, fn: Function, layout: Layout, needs: dict[Need, int]) -> None:
         self._fn, self._needs = fn, needs
-        self._loaded: dict[Need, Value] = {}
+        self._loaded: dict[Need, LlvmValue] = {}
         self._slots = dict(layout.slots)
         self._owners: dict[int, tuple[Column, int]] = {}
         for column, slots in layout.slots:
             for i, (buffer, _, _) in enumerate(slots):
                 self._owners.setdefault(buffer, (column, i))
 
-    def word(self, kind: Type, *need: Hashable) -> Value:
+    def word(self, kind: Type, *need: Hashable) -> LlvmValue:
         if need not in self._loaded:
             fn, index = self._fn, self._needs.setdefault(need, len(self._needs))
             with fn.at_entry():
@@ -38,10 +38,10 @@ class Arguments:
                 self._loaded[need] = fn.load(PTR, value) if kind == PTR else value
         return self._loaded[need]
 
-    def buffer(self, *need: Hashable) -> Value:
+    def buffer(self, *need: Hashable) -> LlvmValue:
         return self.word(PTR, *need)
 
-    def size(self, *need: Hashable) -> Value:
+    def size(self, *need: Hashable) -> LlvmValue:
         return self.word(I64, *need)
 
     def array(self, *need: Hashable, offset: int = 0) -> Slot:
@@ -53,7 +53,7 @@ class Arguments:
         base = self.buffer(Word.COLUMN, *self._owners[buffer])
         return Slot(base, packing, element(column.slots[slot]))
 
-    def filled(self, slots: list[tuple[Column, int]]) -> set[Value]:
+    def filled(self, slots: list[tuple[Column, int]]) -> set[LlvmValue]:
         """The buffers that hold no slots but these."""
         entries = [self._slots[column][slot] for column, slot in slots]
         return {

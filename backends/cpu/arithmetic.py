@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from relalg.backends.cpu import vmath
-from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I1, Function, Type, Value, constant
-from relalg.staging.types import Scalar, Table, stored_as
+from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I1, Function, LlvmValue, Type, constant
+from relalg.staging.ir.types import Scalar, Table, stored_as
 
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
@@ -28,22 +28,22 @@ def in_memory(kind: Type) -> Type:
     return kind.of("i8") if kind.element == "i1" else kind
 
 
-def to_memory(fn: Function, value: Value) -> Value:
+def to_memory(fn: Function, value: LlvmValue) -> LlvmValue:
     return fn.cast("zext", value, in_memory(value.type))
 
 
-def from_memory(fn: Function, value: Value, kind: Type) -> Value:
+def from_memory(fn: Function, value: LlvmValue, kind: Type) -> LlvmValue:
     return fn.compare("ne", value, 0) if kind.element == "i1" else value
 
 
-def operate(fn: Function, name: str, kind: Scalar, *args: Value) -> Value:
+def operate(fn: Function, name: str, kind: Scalar, *args: LlvmValue) -> LlvmValue:
     """`kind` is the type of the last operand."""
     if name == "select":
         return fn.select(*args)
     return (_real if kind.is_float else _whole)(fn, name, kind, *args)
 
 
-def _real(fn: Function, name: str, _: Scalar, *args: Value) -> Value:
+def _real(fn: Function, name: str, _: Scalar, *args: LlvmValue) -> LlvmValue:
     a, b = args[0], args[-1]
     if name in _FLOAT_OPS:
         return fn.binary(_FLOAT_OPS[name], a, b)
@@ -59,7 +59,7 @@ def _real(fn: Function, name: str, _: Scalar, *args: Value) -> Value:
     return better if name in ("min", "max") else fn.select(fn.compare("uno", b, b), b, better)
 
 
-def _whole(fn: Function, name: str, kind: Scalar, *args: Value) -> Value:
+def _whole(fn: Function, name: str, kind: Scalar, *args: LlvmValue) -> LlvmValue:
     a, b, sign = args[0], args[-1], "s" if kind.is_signed else "u"
     if name in ("lt", "le", "eq", "ne"):
         return fn.compare(sign + name if name[0] == "l" else name, a, b)
@@ -85,7 +85,7 @@ def _whole(fn: Function, name: str, kind: Scalar, *args: Value) -> Value:
     return fn.binary(name, a, b)
 
 
-def floor_divide(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
+def floor_divide(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     one, literal = constant(b.type, 1), not b.name.startswith("%")
     if literal and b.name not in (constant(b.type, 0).name, constant(b.type, -1).name):
         return _floored(fn, kind, a, b)  # LLVM multiplies instead
@@ -104,7 +104,7 @@ def floor_divide(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
     return fn.select(negates, _whole(fn, "neg", kind, a), fn.load(a.type, result))
 
 
-def _by_doubles(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
+def _by_doubles(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     """Exact below 2**52, where a quotient cannot round to the next integer."""
     convert = "sitofp" if kind.is_signed else "uitofp"
     x, y = (fn.cast(convert, value, value.type.of("double")) for value in (a, b))
@@ -113,7 +113,7 @@ def _by_doubles(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
     return fn.cast("trunc", fn.let(wide.type, f"freeze {wide}"), a.type)
 
 
-def _floored(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
+def _floored(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     if not kind.is_signed:
         return fn.binary("udiv", a, b)
     quotient = fn.binary("sdiv", a, b)
@@ -123,7 +123,7 @@ def _floored(fn: Function, kind: Scalar, a: Value, b: Value) -> Value:
     return fn.binary("add", quotient, fn.cast("sext", inexact, a.type))
 
 
-def convert(fn: Function, value: Value, source: Scalar, target: Scalar) -> Value:
+def convert(fn: Function, value: LlvmValue, source: Scalar, target: Scalar) -> LlvmValue:
     if source is target:
         return value
     kind = element(target).times(value.type.lanes)
@@ -139,7 +139,7 @@ def convert(fn: Function, value: Value, source: Scalar, target: Scalar) -> Value
     return fn.cast(widen if kind.bits > value.type.bits else "trunc", value, kind)
 
 
-def _saturated(fn: Function, value: Value, source: Scalar, target: Scalar) -> Value:
+def _saturated(fn: Function, value: LlvmValue, source: Scalar, target: Scalar) -> LlvmValue:
     """LLVM's own saturating casts are done one lane at a time on x86."""
     kind, limit = element(target).times(value.type.lanes), float(target.highest + 1)
     below = float(np.nextafter(source.dtype.type(limit), source.dtype.type(0)))

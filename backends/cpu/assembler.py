@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from relalg.backends.cpu import control
-from relalg.backends.cpu.launch import Bound, Call, Phase
+from relalg.backends.cpu.launch import BoundTask, Call, Phase
 from relalg.backends.cpu.pool import Job, Step, jump
 from relalg.backends.memory import Buffer, Meter
 from relalg.staging.errors import KernelError
@@ -16,7 +16,7 @@ from relalg.staging.errors import KernelError
 
 class Assembler:
     def __init__(self) -> None:
-        self.bounds: dict[Bound, None] = {}
+        self.bounds: dict[BoundTask, None] = {}
         self._steps: list[Step] = []
         self._kept: list[object] = []
         self._exchanged: dict[Buffer, None] = {}

@@ -6,20 +6,21 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from relalg.backends.cpu import arithmetic, pokes, totals
+from relalg.backends.cpu import arithmetic, unchecked_stores
+from relalg.backends.cpu import global_reductions as totals
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
-from relalg.backends.cpu.cells import Cells
+from relalg.backends.cpu.cells import VectorCells
+from relalg.backends.cpu.diagnostics import Notes
 from relalg.backends.cpu.flow import cost, leaves, openers
+from relalg.backends.cpu.inner_vectorise import spread
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I16, I32, I64, PTR, Value, constant
-from relalg.backends.cpu.notes import Notes
+from relalg.backends.cpu.llvm import I16, I32, I64, PTR, LlvmValue, constant
 from relalg.backends.cpu.scatter import Scatter
-from relalg.backends.cpu.spreading import spread
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.types import Column, Table, stored_as
+from relalg.staging.ir.types import Column, Table, stored_as
 
 _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
 _POLL_EVERY = 4096
@@ -30,13 +31,13 @@ class Services:
     """What outlives one vector of rows."""
 
     notes: Notes
-    totals: totals.Totals
+    totals: totals.GlobalReductions
     scatter: Scatter
-    logs: pokes.Logs
-    budget: Value  # turns until the next poll
+    logs: unchecked_stores.Logs
+    budget: LlvmValue  # turns until the next poll
 
 
-def poll(lanes: Lanes, budget: Value, turns: Value | int = 1) -> None:
+def poll(lanes: Lanes, budget: LlvmValue, turns: LlvmValue | int = 1) -> None:
     """Every so often, let the pool stop this part."""
     fn = lanes.fn
     left = fn.binary("sub", fn.load(I64, budget), turns)
@@ -49,21 +50,26 @@ def poll(lanes: Lanes, budget: Value, turns: Value | int = 1) -> None:
             fn.begin(fn.label())
 
 
-class Body:
+class VectorBody:
     def __init__(
-        self, lanes: Lanes, services: Services, cells: Cells, program: ir.Program, start: Value
+        self,
+        lanes: Lanes,
+        services: Services,
+        cells: VectorCells,
+        program: ir.Program,
+        start: LlvmValue,
     ) -> None:
         self._lanes, self._fn, self._services, self._cells = lanes, lanes.fn, services, cells
         self._program, self._start = program, start
         self._own = lanes.run(start, streams=not program.table.periodic)
-        self._values: dict[ir.Value, Value] = {program.row: self._own.vector}
+        self._values: dict[ir.Value, LlvmValue] = {program.row: self._own.vector}
         self._runs: dict[ir.Value, Positions] = {program.row: self._own}
         self._invariant: set[ir.Value] = set()
-        self._places: dict[ir.Variable | ir.Label, Value] = {}
+        self._places: dict[ir.Variable | ir.Label, LlvmValue] = {}
         self._openers = openers(program.body)
-        self._stores: dict[tuple[Column, int], Value] = {}
+        self._stores: dict[tuple[Column, int], LlvmValue] = {}
 
-    def write(self, mask: Value, is_full: Value) -> None:
+    def write(self, mask: LlvmValue, is_full: LlvmValue) -> None:
         fn, lanes = self._fn, self._lanes
         self._mask = self._first_mask = mask
         self._head = fn.spot()
@@ -77,7 +83,7 @@ class Body:
             if self._stores:
                 self._store_own(mask, is_full)
 
-    def _store_own(self, mask: Value, is_full: Value) -> None:
+    def _store_own(self, mask: LlvmValue, is_full: LlvmValue) -> None:
         fn, lanes = self._fn, self._lanes
         places = {place: fn.variable(value.type) for place, value in self._stores.items()}
         for place, value in self._stores.items():
@@ -88,12 +94,12 @@ class Body:
                 fn.store(fn.select(mask, value, old), places[place])
         lanes.store({p: fn.load(v.type, places[p]) for p, v in self._stores.items()}, self._own)
 
-    def _hoisted(self, node: ir.Value, value: Value) -> None:
+    def _hoisted(self, node: ir.Value, value: LlvmValue) -> None:
         self._values[node] = value
         self._invariant.add(node)
         self._cells.note_invariant(node, value)
 
-    def _get(self, value: ir.Value) -> Value:
+    def _get(self, value: ir.Value) -> LlvmValue:
         if isinstance(value, ir.Const):
             return constant(element(value.type).times(self._lanes.width), value.value)
         return self._values[value]
@@ -155,7 +161,7 @@ class Body:
                 start = self._fn.binary("add", self._start, int(step))
                 self._runs[op] = Positions(self._values[op], start)
 
-    def _compute(self, node: ir.Value) -> Value:
+    def _compute(self, node: ir.Value) -> LlvmValue:
         fn, lanes, args = self._fn, self._lanes, list(map(self._get, node.args))
         kind = stored_as(node.type)
         match node:
@@ -165,7 +171,7 @@ class Body:
                 return arithmetic.operate(fn, node.name, stored_as(node.args[-1].type), *args)
             case ir.Read():
                 return fn.load(element(kind).times(lanes.width), self._place(node.variable))
-            case ir.Load():
+            case ir.LoadField():
                 slot = lanes.arguments.slot(node.column, node.slot)
                 rows = self._within_reach(node.args[0])
                 value = lanes.memory.load(slot, rows, self._mask)
@@ -196,7 +202,7 @@ class Body:
         self._runs[node] = self._cells.cell(node, args)
         return self._runs[node].vector
 
-    def _row_id(self, key: ir.Value) -> Value:
+    def _row_id(self, key: ir.Value) -> LlvmValue:
         lanes, table = self._lanes, ir.table_of(key)
         if table.periodic:
             return self._cells.row_id(key, self._get(key))
@@ -205,7 +211,7 @@ class Body:
         ids = lanes.arguments.array(Word.ROW_IDS, table)
         return lanes.memory.load(ids, self._rows(key), self._mask)
 
-    def _place(self, owner: ir.Variable | ir.Label) -> Value:
+    def _place(self, owner: ir.Variable | ir.Label) -> LlvmValue:
         if owner not in self._places:
             lanes = self._lanes
             kind = element(owner.type) if isinstance(owner, ir.Variable) else lanes.bit
@@ -225,14 +231,16 @@ class Body:
                 if mask != self._first_mask and node not in self._openers:
                     value = fn.select(mask, value, fn.load(value.type, place))
                 fn.store(value, place)
-            case ir.Store(reduction=None) if node.args[0] is not self._program.row:
-                pokes.poke(lanes, lanes.arguments.slot(node.column, node.slot), *args, mask=mask)
+            case ir.StoreField(reduction=None) if node.args[0] is not self._program.row:
+                unchecked_stores.poke(
+                    lanes, lanes.arguments.slot(node.column, node.slot), *args, mask=mask
+                )
             case ir.Claim():
                 place, slot = (
                     self._place(node.variable),
                     lanes.arguments.slot(node.column, node.slot),
                 )
-                old = pokes.claim(lanes, slot, args[0], mask)
+                old = unchecked_stores.claim(lanes, slot, args[0], mask)
                 fn.store(fn.select(mask, old, fn.load(old.type, place)), place)
             case ir.Prefetch():
                 slot = lanes.arguments.slot(node.column, node.slot)
@@ -242,9 +250,9 @@ class Body:
                         fn.prefetch(record(lane))
             case ir.Append():
                 services.logs.append(node, args, mask)
-            case ir.Store(reduction=None):
+            case ir.StoreField(reduction=None):
                 self._stores[node.column, node.slot] = args[1]
-            case ir.Store():
+            case ir.StoreField():
                 services.scatter.add(node, args[0], args[1], mask)
             case ir.StoreGlobal(reduction=None):  # in a scalar step, whose row is in lane 0
                 with fn.when(fn.any(mask)):
@@ -319,7 +327,7 @@ class Body:
         with spread(lanes, self._mask, ranges, given, sums) as (rows, self._mask, splats):
             self._values = self._values | {x: splats[given.index(outer[0][x])] for x in varying}
             self._values[node.number], self._runs = rows.vector, {node.number: rows}
-            self._cells = Cells(lanes, None, self._program.row, self._start)
+            self._cells = VectorCells(lanes, None, self._program.row, self._start)
             self._block(node.blocks[0])
         self._values, self._runs, self._cells = outer
         length = fn.cast("sext", fn.extract(fn.binary("sub", stop, first), 0), I64)
@@ -340,7 +348,7 @@ class Body:
         self._mask = fn.load(lanes.bit, going)
 
     @contextlib.contextmanager
-    def _slices(self, node: ir.ForEach, going: Value) -> Iterator[tuple[Positions, Value]]:
+    def _slices(self, node: ir.ForEach, going: LlvmValue) -> Iterator[tuple[Positions, LlvmValue]]:
         fn, lanes, buffer = self._fn, self._lanes, self._lanes.arguments.buffer
         bounds = fn.offset(
             buffer(Word.SLICES, node.inverse), fn.binary("udiv", self._start, BLOCK), 4
@@ -355,7 +363,7 @@ class Body:
         poll(lanes, self._services.budget, fn.binary("sub", stop, first))
 
     @contextlib.contextmanager
-    def _lists(self, node: ir.ForEach, going: Value) -> Iterator[tuple[Positions, Value]]:
+    def _lists(self, node: ir.ForEach, going: LlvmValue) -> Iterator[tuple[Positions, LlvmValue]]:
         fn, lanes, array = self._fn, self._lanes, self._lanes.arguments.array
         target = Positions(self._get(node.args[0]))
         first, stop = (

@@ -13,23 +13,23 @@ from typing import NamedTuple
 from relalg.backends.cpu import arithmetic
 from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, I64, Spot, Value, constant
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, Spot, constant
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.types import Scalar, Table
+from relalg.staging.ir.types import Scalar, Table
 
 
 class Course(NamedTuple):
     """An integer that is `fixed` for a whole line, plus the own last coordinate if it `counts`."""
 
-    fixed: Value
+    fixed: LlvmValue
     counts: bool = False
 
 
-class Line:
+class GridLine:
     """The line of the kernel's own grid that the current run lies in."""
 
-    def __init__(self, lanes: Lanes, table: Table, start: Value) -> None:
+    def __init__(self, lanes: Lanes, table: Table, start: LlvmValue) -> None:
         fn, size = lanes.fn, lanes.arguments.size
         self.table, pitch = table, size(Word.PITCH, table)
         number = fn.binary("udiv", start, pitch)
@@ -42,11 +42,13 @@ class Line:
         self.inside = constant(I64, 0), pitch  # where every offset stays in its line
 
 
-class Cells:
-    def __init__(self, lanes: Lanes, line: Line | None, row: ir.Input, start: Value) -> None:
+class VectorCells:
+    def __init__(
+        self, lanes: Lanes, line: GridLine | None, row: ir.Input, start: LlvmValue
+    ) -> None:
         self._lanes, self._fn, self._line = lanes, lanes.fn, line
         self._courses: dict[ir.Value, Course] = {}
-        self._known: dict[ir.Value, tuple[list[Value], list[Course | None]]] = {}
+        self._known: dict[ir.Value, tuple[list[LlvmValue], list[Course | None]]] = {}
         self.inside = False  # whether the code being written is for the inside of a line
         self.has_inside = False
         if line is not None:
@@ -55,7 +57,7 @@ class Cells:
             courses: list[Course | None] = [*map(Course, line.outer), Course(_ZERO, counts=True)]
             self._known[row] = [*outer, lanes.counting(self.along)], courses
 
-    def _size(self, kind: Value, *need: object) -> Value:
+    def _size(self, kind: LlvmValue, *need: object) -> LlvmValue:
         """A table's size, in the type of `kind`."""
         size = self._lanes.arguments.size(*need)
         with self._fn.inserting(self._lanes.invariants):
@@ -67,7 +69,7 @@ class Cells:
             return Course(constant(I64, value.value))
         return self._courses.get(value)
 
-    def note_invariant(self, value: ir.Value, vector: Value) -> None:
+    def note_invariant(self, value: ir.Value, vector: LlvmValue) -> None:
         if self._line is not None and value.type in (Scalar.I32, Scalar.I64):
             fn = self._fn
             self._courses[value] = Course(fn.cast("sext", fn.extract(vector, 0), I64))
@@ -95,7 +97,7 @@ class Cells:
                     fixed = fn.cast("sext", fn.cast("trunc", fixed, I32), I64)
             self._courses[op] = Course(fixed, a.counts or b.counts)
 
-    def coordinates(self, cell: ir.Value, key: Value) -> list[Value]:
+    def coordinates(self, cell: ir.Value, key: LlvmValue) -> list[LlvmValue]:
         if cell in self._known:
             return self._known[cell][0]
         fn, table, found = self._fn, ir.table_of(cell), []
@@ -107,16 +109,18 @@ class Cells:
             key = above
         return [key, *reversed(found)]
 
-    def coordinate(self, node: ir.Coordinate, key: Value) -> Value:
+    def coordinate(self, node: ir.Coordinate, key: LlvmValue) -> LlvmValue:
         course = self._known[node.args[0]][1][node.axis] if node.args[0] in self._known else None
         if course is not None:
             self._courses[node] = course
         return self.coordinates(node.args[0], key)[node.axis]
 
-    def row_id(self, cell: ir.Value, key: Value) -> Value:
+    def row_id(self, cell: ir.Value, key: LlvmValue) -> LlvmValue:
         return self._flattened(ir.table_of(cell), self.coordinates(cell, key), padded=False)
 
-    def _flattened(self, table: Table, coordinates: list[Value], *, padded: bool = True) -> Value:
+    def _flattened(
+        self, table: Table, coordinates: list[LlvmValue], *, padded: bool = True
+    ) -> LlvmValue:
         total = coordinates[0]
         for axis, x in list(enumerate(coordinates))[1:]:
             last = padded and axis == len(coordinates) - 1
@@ -124,7 +128,7 @@ class Cells:
             total = self._fn.binary("add", self._fn.binary("mul", total, size), x)
         return total
 
-    def _fitted(self, table: Table, axis: int, x: Value) -> Value:
+    def _fitted(self, table: Table, axis: int, x: LlvmValue) -> LlvmValue:
         fn, size = self._fn, self._size(x, Word.EXTENT, table, axis)
         if not table.periodic[axis]:
             low = fn.intrinsic("smax", x, constant(x.type, 0))
@@ -139,7 +143,7 @@ class Cells:
             fn.store(arithmetic.operate(fn, "mod", kind, x, size), result)
         return fn.load(x.type, result)
 
-    def cell(self, node: ir.Cell, coordinates: list[Value]) -> Positions:
+    def cell(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
         fn, table, line = self._fn, ir.table_of(node), self._line
         *outer, last = courses = list(map(self._course, node.args))
         fixed = [course.fixed for course in outer if course and not course.counts]
@@ -157,7 +161,7 @@ class Cells:
         return Positions(self._flattened(table, fitted))
 
     def _in_line(
-        self, node: ir.Cell, line: Line, outer: list[Value], last: Course, *, level: bool
+        self, node: ir.Cell, line: GridLine, outer: list[LlvmValue], last: Course, *, level: bool
     ) -> Positions:
         fn, lanes, table = self._fn, self._lanes, ir.table_of(node)
         with fn.inserting(line.head):

@@ -8,21 +8,21 @@ from __future__ import annotations
 import functools
 
 from relalg.backends.cpu import jit
-from relalg.backends.cpu.llvm import I8, I32, I64, PTR, Function, Module, Value, constant
+from relalg.backends.cpu.llvm import I8, I32, I64, PTR, Function, LlvmModule, LlvmValue, constant
 from relalg.backends.cpu.target import host
 
 CALL_WORDS = 4  # function, arguments, part, parts
 
 
 @functools.cache
-def library() -> jit.Library:
-    module = Module()
+def library() -> jit.LoadedCode:
+    module = LlvmModule()
     for write in (_sequence, _exchange, _always, _unless, _rewind, _spent):
         write(module.function(write.__name__[1:], I32, [PTR, I64, I64, PTR]))
     return jit.load(str(module), host(), [function.name for function in module.functions], 0)
 
 
-def _word(fn: Function, index: int | Value, record: Value | None = None) -> Value:
+def _word(fn: Function, index: int | LlvmValue, record: LlvmValue | None = None) -> LlvmValue:
     return fn.offset(record or fn.parameters[0], index, 8)
 
 
@@ -45,7 +45,7 @@ def _sequence(fn: Function) -> None:
     fn.do("ret i32 0")
 
 
-def _return_if(fn: Function, status: Value) -> None:
+def _return_if(fn: Function, status: LlvmValue) -> None:
     with fn.when(fn.compare("ne", status, 0), rarely=True):
         fn.do(f"ret {status}")
         fn.begin(fn.label())

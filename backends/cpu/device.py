@@ -6,18 +6,18 @@ import functools
 import weakref
 
 from relalg.backends.commands import Commands, Task
-from relalg.backends.cpu import jit, sharing, tiling
+from relalg.backends.cpu import jit, scatter_strategy, tiling
 from relalg.backends.cpu.assembler import Assembler
 from relalg.backends.cpu.cores import default_threads
-from relalg.backends.cpu.launch import Bound, Compiled, following
+from relalg.backends.cpu.launch import BoundTask, Compiled, following
 from relalg.backends.cpu.lowering import lower
-from relalg.backends.cpu.recorder import Recorder
+from relalg.backends.cpu.recorder import CpuRecorder
 from relalg.backends.cpu.target import Target, host
 from relalg.backends.device import Device, Launch, Recording, parameter_struct
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, Data
 from relalg.staging import ir
-from relalg.staging.unit import TASKS
+from relalg.staging.ir.unit import TASKS
 
 GRAIN = 8000  # vector instructions: less work than this is not worth another thread
 
@@ -54,14 +54,22 @@ class CpuDevice(Device):
             known[key] = Compiled(lowered, jit.load(lowered.text, self.target, ["rows", "merge"]))
         return known[key]
 
-    def _bound(self, data: Data, task: Task, shares: sharing.Sharing | None = None) -> Bound:
+    def _bound(
+        self, data: Data, task: Task, shares: scatter_strategy.Sharing | None = None
+    ) -> BoundTask:
         compiled, blocks = self.compile(task.program, data), len(task.rows.blocks)
         if shares is None:
             worth = min(blocks, blocks * compiled.lowered.cost // self.grain, self.threads)
             threads = 1 if compiled.lowered.notes.prints else max(worth, 1)
-            wanted = self.scatter if self.scatter in sharing.STRATEGIES and threads > 1 else None
-            shares = sharing.choose(task, compiled.lowered.accumulators, data, threads, wanted)
-        return Bound(task, compiled, data, shares)
+            wanted = (
+                self.scatter
+                if self.scatter in scatter_strategy.STRATEGIES and threads > 1
+                else None
+            )
+            shares = scatter_strategy.choose(
+                task, compiled.lowered.accumulators, data, threads, wanted
+            )
+        return BoundTask(task, compiled, data, shares)
 
     def bind(self, task: Task, data: Data) -> Launch:
         return self._launch(self._bound(data, task), data)
@@ -74,7 +82,7 @@ class CpuDevice(Device):
             # In the order of their rows, claims need no atomics and always come out the same.
             is_serial = any(isinstance(node, ir.Claim | ir.Print) for node in ir.walk(program.body))
             size, cost = 1, lowered.cost
-        known: dict[int, tuple[Bound, Launch]] = {}
+        known: dict[int, tuple[BoundTask, Launch]] = {}
 
         def run(count: int, *numbers: object) -> None:
             count *= size
@@ -82,7 +90,7 @@ class CpuDevice(Device):
             worth = 1 if is_serial else max(min(blocks, blocks * cost // self.grain), 1)
             threads = self.threads if worth >= self.threads else 1 << (worth.bit_length() - 1)
             if threads not in known:
-                shares = sharing.anywhere(task.rows, lowered.accumulators, data, threads)
+                shares = scatter_strategy.anywhere(task.rows, lowered.accumulators, data, threads)
                 bound = self._bound(data, task, shares)
                 known[threads] = bound, self._launch(bound, data)
             bound, launch = known[threads]
@@ -91,7 +99,7 @@ class CpuDevice(Device):
 
         return run
 
-    def _launch(self, bound: Bound, data: Data) -> Launch:
+    def _launch(self, bound: BoundTask, data: Data) -> Launch:
         task, job = bound.task, Assembler()
         words, job.bounds[bound] = bound.arguments(), None
         job.phases(bound.phases(words), data.meter(task.program.name, task.traffic))
@@ -100,7 +108,7 @@ class CpuDevice(Device):
 
     def record(self, commands: Commands, data: Data) -> Recording:
         tile = functools.partial(tiling.plan, data=data, threads=self.threads, always=self.is_eager)
-        return Recorder(data, functools.partial(self._bound, data), tile).record(commands)
+        return CpuRecorder(data, functools.partial(self._bound, data), tile).record(commands)
 
     def explain(self, task: Task, data: Data) -> dict[str, str]:
         bound = self._bound(data, task)

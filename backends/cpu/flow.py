@@ -13,10 +13,10 @@ def cost(block: ir.Block) -> int:
     total = 0
     for node in block:
         turns = {ir.Loop: 64, ir.ForEach: 8, ir.Spread: 64}.get(type(node), 1)
-        is_heavy = isinstance(node, ir.Store | ir.Claim | ir.Print) or (
+        is_heavy = isinstance(node, ir.StoreField | ir.Claim | ir.Print) or (
             isinstance(node, ir.Op) and node.name in vmath.NAMES
         )
-        own = 16 if is_heavy else 6 if isinstance(node, ir.Load) else 1
+        own = 16 if is_heavy else 6 if isinstance(node, ir.LoadField) else 1
         total += own + turns * sum(map(cost, node.blocks))
     return total
 

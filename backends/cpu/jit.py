@@ -27,7 +27,7 @@ _SHARED = "pic", "small"
 _LINKS_PER_ENGINE = 32
 
 
-class Library:
+class LoadedCode:
     """Loaded code. `library[name]` is an address, valid for as long as the library is alive."""
 
     def __init__(self, engine: binding.LLJIT, code: binding.ResourceTracker) -> None:
@@ -38,7 +38,7 @@ class Library:
         return self._code[name]
 
 
-_alive = weakref.WeakValueDictionary[tuple[str, frozenset[str]], Library]()
+_alive = weakref.WeakValueDictionary[tuple[str, frozenset[str]], LoadedCode]()
 _dropped: deque[tuple[binding.LLJIT, binding.ResourceTracker]] = deque()
 _engine: binding.LLJIT | None = None
 _serials = itertools.count()
@@ -61,7 +61,7 @@ def assembly(text: str, target: Target) -> str:
         return machine.emit_assembly(module)
 
 
-def load(text: str, target: Target, names: Sequence[str], level: int = _LEVEL) -> Library:
+def load(text: str, target: Target, names: Sequence[str], level: int = _LEVEL) -> LoadedCode:
     """Compile `text`, unless memory or the disk cache has it, and find the addresses of `names`.
 
     Level 0 compiles several times faster, and suits code in which no time is spent.
@@ -116,7 +116,7 @@ def _optimised(
         yield machine, module
 
 
-def _link(image: bytes, names: Sequence[str]) -> Library:
+def _link(image: bytes, names: Sequence[str]) -> LoadedCode:
     from llvmlite import binding
 
     global _engine
@@ -128,7 +128,7 @@ def _link(image: bytes, names: Sequence[str]) -> Library:
     builder = binding.JITLibraryBuilder().add_object_img(image).add_current_process()
     for name in names:
         builder.export_symbol(name)
-    return Library(engine, builder.link(engine, f"library{serial}"))
+    return LoadedCode(engine, builder.link(engine, f"library{serial}"))
 
 
 def _drop(engine: binding.LLJIT, code: binding.ResourceTracker) -> None:

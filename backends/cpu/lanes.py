@@ -4,42 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from relalg.backends.cpu.access import Memory, Positions
+from relalg.backends.cpu.access import Positions, VectorAccess
 from relalg.backends.cpu.arguments import Arguments
-from relalg.backends.cpu.llvm import I1, I32, I64, PTR, Module, Type, Value, constant, constants
+from relalg.backends.cpu.llvm import (
+    I1,
+    I32,
+    I64,
+    PTR,
+    LlvmModule,
+    LlvmValue,
+    Type,
+    constant,
+    constants,
+)
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need
-from relalg.staging.types import Column
+from relalg.staging.ir.types import Column
 
 
 class Lanes:
     """A function that runs one part of a step, on `width` rows at a time."""
 
     def __init__(
-        self, module: Module, name: str, width: int, layout: Layout, needs: dict[Need, int]
+        self, module: LlvmModule, name: str, width: int, layout: Layout, needs: dict[Need, int]
     ) -> None:
         self.fn = fn = module.function(name, I32, [PTR, I64, I64, PTR])
         _, self.part, self.parts, self.context = fn.parameters
         self.width, self.layout = width, layout
         self.arguments = Arguments(fn, layout, needs)
-        self.memory = Memory(fn, width)
+        self.memory = VectorAccess(fn, width)
         self.bit = I1.times(width)
         self.nobody = constant(self.bit, 0)
         self.invariants = fn.spot()
 
-    def splat(self, scalar: Value) -> Value:
+    def splat(self, scalar: LlvmValue) -> LlvmValue:
         return self.fn.splat(scalar, self.width)
 
-    def counting(self, first: Value) -> Value:
+    def counting(self, first: LlvmValue) -> LlvmValue:
         """`first`, `first + 1`, ... in 32 bits."""
         start = self.splat(self.fn.cast("trunc", first, I32))
         return self.fn.binary("add", start, constants(I32, range(self.width)))
 
-    def run(self, start: Value, *, aligned: bool = True, streams: bool = False) -> Positions:
+    def run(self, start: LlvmValue, *, aligned: bool = True, streams: bool = False) -> Positions:
         return Positions(self.counting(start), start, aligned, streams)
 
-    def mask(self, bits: Value, start: Value) -> Value:
+    def mask(self, bits: LlvmValue, start: LlvmValue) -> LlvmValue:
         """The lanes of a block's 16 bits that the vector at position `start` has."""
         fn = self.fn
         if self.width == BLOCK:
@@ -50,15 +60,15 @@ class Lanes:
         each = constants(I32, [1 << lane for lane in range(self.width)])
         return fn.compare("eq", fn.binary("and", ours, each), each)
 
-    def bits(self, mask: Value) -> Value:
+    def bits(self, mask: LlvmValue) -> LlvmValue:
         return self.fn.cast("zext", self.fn.cast("bitcast", mask, Type(f"i{self.width}")), I64)
 
-    def variable(self, initial: Value) -> Value:
+    def variable(self, initial: LlvmValue) -> LlvmValue:
         place = self.fn.variable(initial.type)
         with self.fn.at_entry():
             self.fn.store(initial, place)
         return place
 
-    def store(self, values: Mapping[tuple[Column, int], Value], rows: Positions) -> None:
+    def store(self, values: Mapping[tuple[Column, int], LlvmValue], rows: Positions) -> None:
         slots = {self.arguments.slot(*place): value for place, value in values.items()}
         self.memory.store(slots, rows, self.arguments.filled(list(values)))

@@ -12,23 +12,23 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.cpu import jit
-from relalg.backends.cpu.lowering import Lowered
-from relalg.backends.cpu.notes import LOG_SIZE
-from relalg.backends.cpu.scatter import Accumulator, Window
+from relalg.backends.cpu.diagnostics import LOG_SIZE
+from relalg.backends.cpu.lowering import LoweredModule
+from relalg.backends.cpu.scatter import Accumulator, ScatterWindow
+from relalg.backends.cpu.scatter_strategy import Sharing
 from relalg.backends.cpu.schedule import dealt
-from relalg.backends.cpu.sharing import Sharing
 from relalg.backends.device import failure, parameter_struct
 from relalg.backends.memory import BLOCK, Buffer, Data
 from relalg.backends.needs import Word, in_store
-from relalg.staging.operations import identity
-from relalg.staging.text import render
+from relalg.staging.ir.operations import identity
+from relalg.staging.tracing.text import render
 
 _MERGE_GRAIN = 256  # blocks: fewer are not worth another thread
 
 
 class Compiled(NamedTuple):
-    lowered: Lowered
-    library: jit.Library
+    lowered: LoweredModule
+    library: jit.LoadedCode
 
 
 class Call(NamedTuple):
@@ -48,7 +48,7 @@ def _runs(count: int, parts: int) -> Buffer:
     return Buffer().fill(dealt(count, parts))
 
 
-class Bound:
+class BoundTask:
     def __init__(self, task: Task, compiled: Compiled, data: Data, sharing: Sharing) -> None:
         self.task, self.sharing, self._data = task, sharing, data
         self._lowered, self._library = lowered, _ = compiled
@@ -85,19 +85,19 @@ class Bound:
         bounds = self.sharing.windows[sums.table] * BLOCK
         used = bounds[bounds[:, 0] < bounds[:, 1]]
         lowest, highest = (used.min(), used.max()) if len(used) else (0, 0)
-        windows = np.zeros((len(bounds), len(Window)), np.int64)
-        windows[:, [Window.FIRST, Window.STOP]] = bounds
+        windows = np.zeros((len(bounds), len(ScatterWindow)), np.int64)
+        windows[:, [ScatterWindow.FIRST, ScatterWindow.STOP]] = bounds
         if self.sharing.is_shared:
             for phase in self.sharing.phases:
                 for thread, parts in enumerate(phase):
-                    windows[parts, Window.IDLE] = highest + thread * BLOCK
-            starts, size = np.array(-lowest), windows[:, Window.IDLE].max() + BLOCK - lowest
+                    windows[parts, ScatterWindow.IDLE] = highest + thread * BLOCK
+            starts, size = np.array(-lowest), windows[:, ScatterWindow.IDLE].max() + BLOCK - lowest
         else:
-            windows[:, Window.IDLE] = bounds[:, 1]
+            windows[:, ScatterWindow.IDLE] = bounds[:, 1]
             ends = np.cumsum(bounds[:, 1] - bounds[:, 0] + BLOCK)
             starts, size = ends - BLOCK - bounds[:, 1], ends[-1]
         records = Buffer(int(size) * sums.stride)
-        windows[:, Window.BASE] = records.data.ctypes.data + starts * sums.stride
+        windows[:, ScatterWindow.BASE] = records.data.ctypes.data + starts * sums.stride
         copies = [[windows[0, 0], lowest, highest, 0]] if self.sharing.is_shared else windows
         folds = np.concatenate([[[len(copies), lowest, highest, 0]], copies])
         self._scratch[Word.WINDOWS, sums] = Buffer().fill(windows)
@@ -167,7 +167,7 @@ class Bound:
             sys.stdout.write(f"[{self.task.program.name} printed more than one launch can hold]\n")
 
 
-def following(bounds: Iterable[Bound], run: Callable[..., None]) -> Callable[..., None]:
+def following(bounds: Iterable[BoundTask], run: Callable[..., None]) -> Callable[..., None]:
     """A function that deals the rows of the elastic tasks among these anew, and then runs."""
     elastic = [bound for bound in bounds if bound.task.is_elastic]
 

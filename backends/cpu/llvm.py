@@ -46,7 +46,7 @@ VOID, PTR, FLOAT, DOUBLE = Type("void"), Type("ptr"), Type("float"), Type("doubl
 I1, I8, I16, I32, I64 = Type("i1"), Type("i8"), Type("i16"), Type("i32"), Type("i64")
 
 
-class Value(NamedTuple):
+class LlvmValue(NamedTuple):
     """A register or a constant. It prints with its type, as operands do."""
 
     type: Type
@@ -65,19 +65,19 @@ def _literal(kind: Type, number: float) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
-def constant(kind: Type, number: float) -> Value:
+def constant(kind: Type, number: float) -> LlvmValue:
     """`number` in every lane. Integers wrap to the type's width."""
     text = _literal(kind, number)
-    return Value(kind, f"splat ({kind.element} {text})" if kind.lanes else text)
+    return LlvmValue(kind, f"splat ({kind.element} {text})" if kind.lanes else text)
 
 
-def constants(element: Type, numbers: Sequence[float]) -> Value:
+def constants(element: Type, numbers: Sequence[float]) -> LlvmValue:
     """A vector with one of `numbers` in each lane."""
     parts = ", ".join(f"{element} {_literal(element, number)}" for number in numbers)
-    return Value(element.times(len(numbers)), f"<{parts}>")
+    return LlvmValue(element.times(len(numbers)), f"<{parts}>")
 
 
-class Module:
+class LlvmModule:
     """Functions, with the declarations and constant tables that they need."""
 
     def __init__(self) -> None:
@@ -88,14 +88,14 @@ class Module:
         self.functions.append(Function(self, name, result, parameters))
         return self.functions[-1]
 
-    def table(self, element: Type, numbers: Sequence[float]) -> Value:
+    def table(self, element: Type, numbers: Sequence[float]) -> LlvmValue:
         """The address of a constant array."""
         name = f"@table{len(self.declarations)}"
         parts = ", ".join(str(constant(element, number)) for number in numbers)
         self.declarations[name] = (
             f"{name} = private constant [{len(numbers)} x {element}] [{parts}]"
         )
-        return Value(PTR, name)
+        return LlvmValue(PTR, name)
 
     def __str__(self) -> str:
         return "\n".join([*self.declarations.values(), *map(str, self.functions)]) + "\n"
@@ -120,9 +120,11 @@ class Function:
     a Python number, it becomes a constant of the other operand's type.
     """
 
-    def __init__(self, module: Module, name: str, result: Type, parameters: Sequence[Type]) -> None:
+    def __init__(
+        self, module: LlvmModule, name: str, result: Type, parameters: Sequence[Type]
+    ) -> None:
         self.module, self.name, self.result = module, name, result
-        self.parameters = [Value(kind, f"%p{i}") for i, kind in enumerate(parameters)]
+        self.parameters = [LlvmValue(kind, f"%p{i}") for i, kind in enumerate(parameters)]
         self._entry: Spot = []
         self._body: Spot = []
         self._lines = self._body
@@ -141,11 +143,11 @@ class Function:
     def do(self, instruction: str) -> None:
         self._lines.append("  " + instruction)
 
-    def let(self, kind: Type, instruction: str) -> Value:
+    def let(self, kind: Type, instruction: str) -> LlvmValue:
         self._count += 1
         self.frame_bound += _spilled(kind)
         self._lines.append(f"  %v{self._count} = {instruction}")
-        return Value(kind, f"%v{self._count}")
+        return LlvmValue(kind, f"%v{self._count}")
 
     def spot(self) -> Spot:
         spot: Spot = []
@@ -164,21 +166,21 @@ class Function:
 
     # Arithmetic
 
-    def binary(self, op: str, a: Value, b: Value | float) -> Value:
+    def binary(self, op: str, a: LlvmValue, b: LlvmValue | float) -> LlvmValue:
         """`op` is an instruction with any flags: "add", "add nsw"."""
         return self.let(a.type, f"{op} {a}, {_operand(a.type, b).name}")
 
-    def compare(self, predicate: str, a: Value, b: Value | float) -> Value:
+    def compare(self, predicate: str, a: LlvmValue, b: LlvmValue | float) -> LlvmValue:
         op = "fcmp" if a.type.is_float else "icmp"
         return self.let(a.type.of("i1"), f"{op} {predicate} {a}, {_operand(a.type, b).name}")
 
-    def select(self, test: Value, a: Value, b: Value | float) -> Value:
+    def select(self, test: LlvmValue, a: LlvmValue, b: LlvmValue | float) -> LlvmValue:
         return self.let(a.type, f"select {test}, {a}, {_operand(a.type, b)}")
 
-    def cast(self, op: str, a: Value, kind: Type) -> Value:
+    def cast(self, op: str, a: LlvmValue, kind: Type) -> LlvmValue:
         return a if a.type == kind else self.let(kind, f"{op} {a} to {kind}")
 
-    def call(self, name: str, result: Type, *arguments: Value) -> Value:
+    def call(self, name: str, result: Type, *arguments: LlvmValue) -> LlvmValue:
         """Call an intrinsic or a function of the C library, declaring it."""
         kinds = ", ".join(str(argument.type) for argument in arguments)
         self.module.declarations[name] = f"declare {result} @{name}({kinds})"
@@ -186,39 +188,39 @@ class Function:
         if result != VOID:
             return self.let(result, text)
         self.do(text)
-        return Value(VOID, "")
+        return LlvmValue(VOID, "")
 
-    def intrinsic(self, name: str, *arguments: Value) -> Value:
+    def intrinsic(self, name: str, *arguments: LlvmValue) -> LlvmValue:
         """Call `llvm.<name>`, overloaded on its first argument's type and returning that."""
         kind = arguments[0].type
         return self.call(f"llvm.{name}.{kind.suffix}", kind, *arguments)
 
     # Vectors
 
-    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+    def shuffle(self, a: LlvmValue, b: LlvmValue, picks: Sequence[int]) -> LlvmValue:
         return self.let(a.type.times(len(picks)), f"shufflevector {a}, {b}, {_picks(*picks)}")
 
-    def extract(self, vector: Value, lane: Value | int) -> Value:
+    def extract(self, vector: LlvmValue, lane: LlvmValue | int) -> LlvmValue:
         return self.let(vector.type.times(0), f"extractelement {vector}, {_operand(I32, lane)}")
 
-    def insert(self, vector: Value, element: Value, lane: Value | int) -> Value:
+    def insert(self, vector: LlvmValue, element: LlvmValue, lane: LlvmValue | int) -> LlvmValue:
         return self.let(vector.type, f"insertelement {vector}, {element}, {_operand(I32, lane)}")
 
-    def splat(self, scalar: Value, lanes: int) -> Value:
-        first = self.insert(Value(scalar.type.times(lanes), "poison"), scalar, 0)
+    def splat(self, scalar: LlvmValue, lanes: int) -> LlvmValue:
+        first = self.insert(LlvmValue(scalar.type.times(lanes), "poison"), scalar, 0)
         return self.shuffle(first, first, [0] * lanes)
 
-    def any(self, mask: Value) -> Value:
+    def any(self, mask: LlvmValue) -> LlvmValue:
         return self.call(f"llvm.vector.reduce.or.{mask.type.suffix}", I1, mask)
 
     # Memory
 
-    def variable(self, kind: Type, count: int = 1) -> Value:
+    def variable(self, kind: Type, count: int = 1) -> LlvmValue:
         self.frame_bound += count * _spilled(kind)
         with self.at_entry():
             return self.let(PTR, f"alloca {kind}, i32 {count}, align 64")
 
-    def offset(self, pointer: Value, distance: Value | int, unit: int = 1) -> Value:
+    def offset(self, pointer: LlvmValue, distance: LlvmValue | int, unit: int = 1) -> LlvmValue:
         """The address `distance * unit` bytes on."""
         step = "i8" if unit == 1 else f"[{unit} x i8]"
         if isinstance(distance, int) and not distance:
@@ -227,13 +229,13 @@ class Function:
         kind = PTR.times(pointer.type.lanes or distance.type.lanes)
         return self.let(kind, f"getelementptr {step}, {pointer}, {distance}")
 
-    def load(self, kind: Type, pointer: Value) -> Value:
+    def load(self, kind: Type, pointer: LlvmValue) -> LlvmValue:
         return self.let(kind, f"load {kind}, {pointer}, align {max(kind.bits // 8, 1)}")
 
-    def store(self, value: Value, pointer: Value) -> None:
+    def store(self, value: LlvmValue, pointer: LlvmValue) -> None:
         self.do(f"store {value}, {pointer}, align {max(value.type.bits // 8, 1)}")
 
-    def prefetch(self, pointer: Value) -> None:
+    def prefetch(self, pointer: LlvmValue) -> None:
         options = (constant(I32, number) for number in (0, 3, 1))  # to read, to keep, as data
         self.call("llvm.prefetch.p0", VOID, pointer, *options)
 
@@ -254,14 +256,14 @@ class Function:
         self.jump(label)
         self.begin(label)
 
-    def jump_unless(self, test: Value, label: str) -> None:
+    def jump_unless(self, test: LlvmValue, label: str) -> None:
         """Go on in a new block where `test` holds, and otherwise jump."""
         onward = self.label()
         self.do(f"br {test}, label %{onward}, label %{label}")
         self.begin(onward)
 
     @contextmanager
-    def when(self, test: Value, *, rarely: bool = False) -> Iterator[None]:
+    def when(self, test: LlvmValue, *, rarely: bool = False) -> Iterator[None]:
         inside, after = self.label(), self.label()
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
         self.do(f"br {test}, label %{inside}, label %{after}{weights}")
@@ -270,7 +272,7 @@ class Function:
         self.fall_into(after)
 
     @contextmanager
-    def count(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    def count(self, start: LlvmValue, stop: LlvmValue, step: int = 1) -> Iterator[LlvmValue]:
         """A loop over `range(start, stop, step)`."""
         counter, head, after = self.variable(start.type), self.label(), self.label()
         self.store(start, counter)
@@ -293,5 +295,5 @@ def _picks(*lanes: int) -> str:
     return str(constants(I32, lanes))
 
 
-def _operand(kind: Type, value: Value | float) -> Value:
-    return value if isinstance(value, Value) else constant(kind, value)
+def _operand(kind: Type, value: LlvmValue | float) -> LlvmValue:
+    return value if isinstance(value, LlvmValue) else constant(kind, value)

@@ -5,29 +5,29 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from relalg.backends.cpu import scatter, stacks
-from relalg.backends.cpu.body import Body, Services, poll
-from relalg.backends.cpu.cells import Cells, Line
+from relalg.backends.cpu.body import Services, VectorBody, poll
+from relalg.backends.cpu.cells import GridLine, VectorCells
+from relalg.backends.cpu.diagnostics import Notes
 from relalg.backends.cpu.flow import cost
+from relalg.backends.cpu.global_reductions import GlobalReductions
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I16, I32, I64, Module, Value, constant
-from relalg.backends.cpu.notes import Notes
-from relalg.backends.cpu.pokes import Logs
+from relalg.backends.cpu.llvm import I16, I32, I64, LlvmModule, LlvmValue, constant
 from relalg.backends.cpu.scalar import ScalarBody
 from relalg.backends.cpu.scatter import Accumulator, Scatter
 from relalg.backends.cpu.schedule import RUN_BYTES
-from relalg.backends.cpu.totals import Totals
+from relalg.backends.cpu.unchecked_stores import Logs
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
+from relalg.staging.ir.unit import TASKS
 from relalg.staging.passes.fma import contract
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals
-from relalg.staging.unit import TASKS
 
 
 @dataclass(frozen=True)
-class Lowered:
+class LoweredModule:
     text: str
     needs: list[Need]  # the argument's words, after the parameters
     notes: Notes
@@ -36,15 +36,19 @@ class Lowered:
     cost: int  # of one vector of rows
 
 
-def lower(program: ir.Program, layout: Layout, width: int) -> Lowered:
+def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     program = contract(program)
     if program.table is TASKS:
         width = 1
     else:
         program = promote_own_fields(promote_globals(program))
-    module = Module()
+    module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
-    notes, totals, sums = Notes(program, width), Totals(program), scatter.accumulators(program)
+    notes, totals, sums = (
+        Notes(program, width),
+        GlobalReductions(program),
+        scatter.accumulators(program),
+    )
 
     lanes = Lanes(module, "rows", width, layout, needs)
     budget = lanes.variable(constant(I64, 1024))
@@ -64,14 +68,14 @@ def lower(program: ir.Program, layout: Layout, width: int) -> Lowered:
     for function in list(module.functions):
         stacks.protect(function)
     words = list(needs)[len(program.parameters) :]
-    return Lowered(str(module), words, notes, totals.size, sums, cost(program.body))
+    return LoweredModule(str(module), words, notes, totals.size, sums, cost(program.body))
 
 
 def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
     """Loop over this part's runs, and over the vectors of each."""
     fn, table = lanes.fn, lanes.arguments.buffer(Word.RUNS)
 
-    def word(record: Value, i: int) -> Value:
+    def word(record: LlvmValue, i: int) -> LlvmValue:
         return fn.cast("zext", fn.load(I32, fn.offset(record, 4 * i)), I64)
 
     share = fn.offset(table, lanes.part, RUN_BYTES)
@@ -79,7 +83,7 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
         run = fn.offset(table, number, RUN_BYTES)
         begin, end = (fn.binary("mul", word(run, i), BLOCK) for i in (0, 1))
         bits = fn.cast("trunc", word(run, 2), I16)
-        line = Line(lanes, program.table, begin) if program.table.periodic else None
+        line = GridLine(lanes, program.table, begin) if program.table.periodic else None
         if program.table is TASKS:  # each has a block to itself
             with fn.count(word(run, 0), word(run, 1)) as task:
                 ScalarBody(lanes, services, program, task).block(program.body)
@@ -93,22 +97,22 @@ def _vector(
     lanes: Lanes,
     services: Services,
     program: ir.Program,
-    line: Line | None,
-    start: Value,
-    bits: Value,
+    line: GridLine | None,
+    start: LlvmValue,
+    bits: LlvmValue,
 ) -> None:
     fn = lanes.fn
     mask, is_full = lanes.mask(bits, start), fn.compare("eq", bits, -1)
-    cells = Cells(lanes, line, program.row, start)
+    cells = VectorCells(lanes, line, program.row, start)
     choice, after = fn.spot(), fn.label()
-    Body(lanes, services, cells, program, start).write(mask, is_full)
+    VectorBody(lanes, services, cells, program, start).write(mask, is_full)
     if line is not None and cells.has_inside:
         inside, ends = fn.label(), fn.label()
         fn.jump(after)
         fn.begin(inside)
-        along, cells = cells.along, Cells(lanes, line, program.row, start)
+        along, cells = cells.along, VectorCells(lanes, line, program.row, start)
         cells.inside = True
-        Body(lanes, services, cells, program, start).write(
+        VectorBody(lanes, services, cells, program, start).write(
             constant(lanes.bit, 1), constant(is_full.type, 1)
         )
         with fn.inserting(choice):

@@ -18,9 +18,9 @@ from relalg.backends.cpu.llvm import (
     I64,
     PTR,
     VOID,
-    Module,
+    LlvmModule,
+    LlvmValue,
     Type,
-    Value,
     constant,
 )
 from relalg.backends.cpu.pool_records import (
@@ -47,7 +47,7 @@ _FORKED = "A signal handler forked during a launch, which the child process cann
 
 def text(triple: str) -> str:
     """A module that exports the data `pool` and the function `i32 run(ptr job)`."""
-    module = Module()
+    module = LlvmModule()
     module.declarations["pool"] = f"@pool = global [{POOL_WORDS} x i64] zeroinitializer, align 128"
     for write in (_now, _wake, _sleep, _worker_poll, _caller_poll, _part, _drain, _grow, _step):
         write(module)
@@ -57,14 +57,14 @@ def text(triple: str) -> str:
     return str(module)
 
 
-def _now(module: Module) -> None:
+def _now(module: LlvmModule) -> None:
     f = PoolWriter(module, "now", I64)
     moment = f.variable(I64, 2)
     f.call("clock_gettime", I32, constant(I32, time.CLOCK_MONOTONIC), moment)
     f.leave(f.binary("add", f.binary("mul", f.get(moment, 0), 10**9), f.get(moment, 1)))
 
 
-def _wake(module: Module) -> None:
+def _wake(module: LlvmModule) -> None:
     """Whoever clears a sleeper's flag owes it exactly one ring of its bell.
 
     The waker changes a word, then reads the flag; the sleeper sets the flag, then reads the word.
@@ -78,12 +78,12 @@ def _wake(module: Module) -> None:
     f.leave()
 
 
-def _sleep(module: Module) -> None:
+def _sleep(module: LlvmModule) -> None:
     """Sleep if `word` still holds `seen`, until woken or for some microseconds (-1: no limit)."""
     f = PoolWriter(module, "doze", VOID, PTR, PTR, PTR, I64, I64)
     asleep, bell, word, seen, microseconds = f.parameters
 
-    def await_bell(limit: Value) -> Value:
+    def await_bell(limit: LlvmValue) -> LlvmValue:
         lock = f.load(PTR, bell)
         return f.call("PyThread_acquire_lock_timed", I32, lock, limit, constant(I32, 0))
 
@@ -95,12 +95,12 @@ def _sleep(module: Module) -> None:
     f.leave()
 
 
-def _worker_poll(module: Module) -> None:
+def _worker_poll(module: LlvmModule) -> None:
     f = PoolWriter(module, "worker_poll", I32, PTR)
     f.leave(f.cast("zext", f.stopped(f.parameters[0]), I32))
 
 
-def _caller_poll(module: Module) -> None:
+def _caller_poll(module: LlvmModule) -> None:
     """As a worker's poll, and now and then it runs Python's signal handlers."""
     f = PoolWriter(module, "caller_poll", I32, PTR)
     (context,) = f.parameters
@@ -133,7 +133,7 @@ def _caller_poll(module: Module) -> None:
     f.leave(f.cast("zext", f.stopped(context), I32))
 
 
-def _part(module: Module) -> None:
+def _part(module: LlvmModule) -> None:
     """Run one part, unless the job has stopped."""
     f = PoolWriter(module, "part", VOID, PTR, I64, PTR)
     step, part, context = f.parameters
@@ -152,7 +152,7 @@ def _part(module: Module) -> None:
     f.leave()
 
 
-def _drain(module: Module) -> None:
+def _drain(module: LlvmModule) -> None:
     """Claim and run a mailbox's parts, until none is left unclaimed."""
     f = PoolWriter(module, "drain", VOID, PTR, PTR)
     box, context = f.parameters
@@ -195,19 +195,19 @@ def _spinning(f: PoolWriter, triple: str, nanoseconds: int, *, yielding: bool) -
     f.jump_unless(f.compare("sge", now, f.get(deadline)), head)
 
 
-def _new_context(f: PoolWriter, poll: str) -> Value:
+def _new_context(f: PoolWriter, poll: str) -> LlvmValue:
     context = f.variable(I64, len(ContextField))
     for field in ContextField:
         f.put(context, field, 0)
-    f.put(context, ContextField.POLL, Value(PTR, f"@{poll}"))
+    f.put(context, ContextField.POLL, LlvmValue(PTR, f"@{poll}"))
     return context
 
 
-def _core(f: PoolWriter) -> Value:
+def _core(f: PoolWriter) -> LlvmValue:
     return f.cast("sext", f.call("sched_getcpu", I32), I64)
 
 
-def _step_aside(f: PoolWriter, box: Value) -> None:
+def _step_aside(f: PoolWriter, box: LlvmValue) -> None:
     """Leave the caller's core, where Linux tends to wake a thread and leave it for a long time."""
     core, size = _core(f), as_word(_AFFINITY_BYTES)
     shared = f.compare("eq", core, f.observe(f.at(POOL, PoolField.CALLER_CORE)))
@@ -223,7 +223,7 @@ def _step_aside(f: PoolWriter, box: Value) -> None:
                 f.call("sched_setaffinity", I32, me, size, allowed)
 
 
-def _worker(module: Module, triple: str) -> None:
+def _worker(module: LlvmModule, triple: str) -> None:
     f = PoolWriter(module, "worker", VOID, PTR)
     (box,) = f.parameters
     context = _new_context(f, "worker_poll")
@@ -243,13 +243,13 @@ def _worker(module: Module, triple: str) -> None:
         f.invoke("drain", VOID, box, context)
 
 
-def _join(module: Module, triple: str) -> None:
+def _join(module: LlvmModule, triple: str) -> None:
     """Wait until a mailbox's parts are finished."""
     f = PoolWriter(module, "join", VOID, PTR, PTR)
     box, context = f.parameters
     unfinished = f.at(box, MailboxField.UNFINISHED)
 
-    def leave_if_finished() -> Value:
+    def leave_if_finished() -> LlvmValue:
         left = f.observe(unfinished, "acquire")
         f.leave_if(f.compare("sle", left, 0))  # negative if a fork wiped the mailbox under a part
         return left
@@ -264,7 +264,7 @@ def _join(module: Module, triple: str) -> None:
         f.invoke("doze", VOID, asleep, bell, unfinished, left, _SIGNAL_NS // 1000)
 
 
-def _grow(module: Module) -> None:
+def _grow(module: LlvmModule) -> None:
     """Start workers until there are `wanted`. The GIL keeps our stack size from other threads."""
     f = PoolWriter(module, "grow", VOID, I64)
     (wanted,) = f.parameters
@@ -276,12 +276,12 @@ def _grow(module: Module) -> None:
         f.put(box, MailboxField.FIRST, worker)
         for field in (MailboxField.WORKER_BELL, MailboxField.CALLER_BELL):
             bell = f.call("PyThread_allocate_lock", PTR)
-            f.jump_unless(f.compare("ne", bell, Value(PTR, "null")), refused)
+            f.jump_unless(f.compare("ne", bell, LlvmValue(PTR, "null")), refused)
             f.call("PyThread_acquire_lock_timed", I32, bell, as_word(0), constant(I32, 0))
             f.put(box, field, bell)
         usual = f.call("PyThread_get_stacksize", I64)
         f.call("PyThread_set_stacksize", I32, f.intrinsic("umax", usual, as_word(_STACK_BYTES)))
-        thread = f.call("PyThread_start_new_thread", I64, Value(PTR, "@worker"), box)
+        thread = f.call("PyThread_start_new_thread", I64, LlvmValue(PTR, "@worker"), box)
         f.call("PyThread_set_stacksize", I32, usual)
         f.jump_unless(f.compare("ne", thread, -1), refused)
         f.put(POOL, PoolField.WORKERS, worker)
@@ -291,7 +291,7 @@ def _grow(module: Module) -> None:
     f.leave()
 
 
-def _step(module: Module) -> None:
+def _step(module: LlvmModule) -> None:
     """Run every part of a step, on at most `threads` threads."""
     f = PoolWriter(module, "step", VOID, PTR, I64, PTR)
     step, threads, context = f.parameters
@@ -333,7 +333,9 @@ def _step(module: Module) -> None:
     f.leave()
 
 
-def _steps(f: PoolWriter, job: Value, threads: Value, context: Value, status: Value) -> None:
+def _steps(
+    f: PoolWriter, job: LlvmValue, threads: LlvmValue, context: LlvmValue, status: LlvmValue
+) -> None:
     cursor, clock, head, finished = f.variable(I64), f.variable(I64), f.label(), f.label()
     f.store(as_word(0), cursor)
     f.store(f.invoke("now", I64), clock)
@@ -363,7 +365,7 @@ def _steps(f: PoolWriter, job: Value, threads: Value, context: Value, status: Va
     f.fall_into(finished)
 
 
-def _run(module: Module, triple: str) -> None:
+def _run(module: LlvmModule, triple: str) -> None:
     """Called with the GIL. It returns with an exception set if a signal handler raised one."""
     f = PoolWriter(module, "run", I32, PTR)
     (job,) = f.parameters

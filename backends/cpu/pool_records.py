@@ -15,9 +15,9 @@ from relalg.backends.cpu.llvm import (
     PTR,
     VOID,
     Function,
-    Module,
+    LlvmModule,
+    LlvmValue,
     Type,
-    Value,
     constant,
 )
 
@@ -78,59 +78,61 @@ class ContextField(IntEnum):
 
 
 POOL_WORDS = (2 + MAX_THREADS) * _LINE
-POOL = Value(PTR, "@pool")
+POOL = LlvmValue(PTR, "@pool")
 
 
 class PoolWriter(Function):
     """A function, with shorthands for words in records, atomics and loops."""
 
-    def __init__(self, module: Module, name: str, result: Type, *parameters: Type) -> None:
+    def __init__(self, module: LlvmModule, name: str, result: Type, *parameters: Type) -> None:
         super().__init__(module, name, result, parameters)
         module.functions.append(self)
 
-    def at(self, record: Value, field: int) -> Value:
+    def at(self, record: LlvmValue, field: int) -> LlvmValue:
         return self.offset(record, int(field), 8)
 
-    def get(self, record: Value, field: int = 0, kind: Type = I64) -> Value:
+    def get(self, record: LlvmValue, field: int = 0, kind: Type = I64) -> LlvmValue:
         return self.load(kind, self.at(record, field))
 
-    def put(self, record: Value, field: int, value: Value | int) -> None:
+    def put(self, record: LlvmValue, field: int, value: LlvmValue | int) -> None:
         self.store(as_word(value), self.at(record, field))
 
-    def observe(self, word: Value, order: str = "monotonic") -> Value:
+    def observe(self, word: LlvmValue, order: str = "monotonic") -> LlvmValue:
         return self.let(I64, f"load atomic i64, {word} {order}, align 8")
 
-    def publish(self, word: Value, value: Value | int, order: str = "monotonic") -> None:
+    def publish(self, word: LlvmValue, value: LlvmValue | int, order: str = "monotonic") -> None:
         self.do(f"store atomic {as_word(value)}, {word} {order}, align 8")
 
-    def modify(self, op: str, word: Value, value: int, order: str) -> Value:
+    def modify(self, op: str, word: LlvmValue, value: int, order: str) -> LlvmValue:
         return self.let(I64, f"atomicrmw {op} {word}, {as_word(value)} {order}, align 8")
 
-    def is_set(self, value: Value) -> Value:
+    def is_set(self, value: LlvmValue) -> LlvmValue:
         return self.compare("ne", value, 0)
 
-    def stopped(self, context: Value) -> Value:
+    def stopped(self, context: LlvmValue) -> LlvmValue:
         return self.is_set(self.observe(self.get(context, ContextField.STOP, PTR)))
 
-    def stop(self, context: Value) -> None:
+    def stop(self, context: LlvmValue) -> None:
         self.publish(self.get(context, ContextField.STOP, PTR), 1)
 
-    def mailbox(self, worker: Value) -> Value:
+    def mailbox(self, worker: LlvmValue) -> LlvmValue:
         return self.offset(self.at(POOL, _LINE), worker, 8 * _LINE)
 
-    def invoke(self, callee: str | Value, result: Type, *arguments: Value | int) -> Value:
+    def invoke(
+        self, callee: str | LlvmValue, result: Type, *arguments: LlvmValue | int
+    ) -> LlvmValue:
         """Call a function of this module, or a pointer."""
         name = f"@{callee}" if isinstance(callee, str) else callee.name
         call = f"call {result} {name}({', '.join(str(as_word(a)) for a in arguments)})"
         if result != VOID:
             return self.let(result, call)
         self.do(call)
-        return Value(VOID, "")
+        return LlvmValue(VOID, "")
 
-    def leave(self, value: Value | None = None) -> None:
+    def leave(self, value: LlvmValue | None = None) -> None:
         self.do(f"ret {value or 'void'}")
 
-    def leave_if(self, test: Value, value: Value | None = None) -> None:
+    def leave_if(self, test: LlvmValue, value: LlvmValue | None = None) -> None:
         with self.when(test):
             self.leave(value)
             self.begin(self.label())
@@ -150,5 +152,5 @@ class PoolWriter(Function):
             self.call("llvm.aarch64.isb", VOID, constant(I32, 15))  # `yield` takes no time
 
 
-def as_word(value: Value | int) -> Value:
-    return value if isinstance(value, Value) else constant(I64, value)
+def as_word(value: LlvmValue | int) -> LlvmValue:
+    return value if isinstance(value, LlvmValue) else constant(I64, value)

@@ -7,26 +7,28 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from relalg.backends.commands import Commands, Exchange, Repeat, Run, Task, When, While
-from relalg.backends.cpu import sharing
+from relalg.backends.cpu import scatter_strategy
 from relalg.backends.cpu.assembler import Assembler
-from relalg.backends.cpu.launch import Bound, Call, Phase, following
+from relalg.backends.cpu.launch import BoundTask, Call, Phase, following
 from relalg.backends.cpu.tiling import Tiling
 from relalg.backends.device import Recording
 from relalg.backends.memory import Buffer, Data
-from relalg.staging.passes.trust import can_stop
-from relalg.staging.types import Column
+from relalg.staging.ir.types import Column
+from relalg.staging.passes.elide_key_checks import can_stop
 
 
-class Recorder:
+class CpuRecorder:
     def __init__(
         self,
         data: Data,
-        bind: Callable[[Task, sharing.Sharing | None], Bound],
+        bind: Callable[[Task, scatter_strategy.Sharing | None], BoundTask],
         tile: Callable[[Commands, int], Tiling | None],
     ) -> None:
         self._data, self._bind, self._tile = data, bind, tile
         self._job = Assembler()
-        self._bounds: dict[tuple[Task, int], Bound] = {}  # launches of one task share its scratch
+        self._bounds: dict[
+            tuple[Task, int], BoundTask
+        ] = {}  # launches of one task share its scratch
         self._outline: list[str] = []
         self._depth = 0
 
@@ -44,10 +46,12 @@ class Recorder:
         yield
         self._depth -= 1
 
-    def _bound(self, task: Task, tiling: Tiling | None = None) -> Bound:
+    def _bound(self, task: Task, tiling: Tiling | None = None) -> BoundTask:
         key = task, tiling.division.parts if tiling else 0
         if key not in self._bounds:
-            self._bounds[key] = self._bind(task, sharing.plain(tiling.division) if tiling else None)
+            self._bounds[key] = self._bind(
+                task, scatter_strategy.plain(tiling.division) if tiling else None
+            )
             self._job.bounds[self._bounds[key]] = None
         return self._bounds[key]
 
@@ -129,7 +133,7 @@ class Recorder:
     def _tiled(self, body: Commands, tiling: Tiling) -> None:
         """Each sweep gets its buffers as the swaps before it leave them; the swaps come last."""
         swapped: dict[Buffer, Buffer] = {}
-        sweeps: list[tuple[Bound, Call]] = []
+        sweeps: list[tuple[BoundTask, Call]] = []
         pairs: list[tuple[Buffer, Buffer]] = []
         for command in list(body) * tiling.turns:
             if isinstance(command, Run):

@@ -16,7 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.cpu import jit
-from relalg.backends.cpu.llvm import I8, I32, I64, PTR, VOID, Function, Module, Value, constant
+from relalg.backends.cpu.llvm import (
+    I8,
+    I32,
+    I64,
+    PTR,
+    VOID,
+    Function,
+    LlvmModule,
+    LlvmValue,
+    constant,
+)
 from relalg.backends.cpu.target import host
 from relalg.backends.memory import zeros
 
@@ -59,8 +69,8 @@ def _call(name: str, keys: Keys, *arguments: Any) -> None:
 
 
 @functools.cache
-def _library() -> tuple[jit.Library, dict[str, Callable[..., None]]]:
-    module = Module()
+def _library() -> tuple[jit.LoadedCode, dict[str, Callable[..., None]]]:
+    module = LlvmModule()
     _distribute(_Writer(module, "distribute", 3))
     _search(_Writer(module, "search", 6))
     library = jit.load(str(module), host(), ["distribute", "search"])
@@ -68,24 +78,24 @@ def _library() -> tuple[jit.Library, dict[str, Callable[..., None]]]:
 
 
 class _Writer(Function):
-    def __init__(self, module: Module, name: str, extra: int) -> None:
+    def __init__(self, module: LlvmModule, name: str, extra: int) -> None:
         super().__init__(module, name, VOID, [I64] * (4 + extra))
         module.functions.append(self)
         self.table, self.slots, self.rows, self.shift, *self.extra = self.parameters
 
-    def item(self, array: Value, index: Value, size: int = 4) -> Value:
+    def item(self, array: LlvmValue, index: LlvmValue, size: int = 4) -> LlvmValue:
         return self.offset(self.cast("inttoptr", array, PTR), index, size)
 
-    def get(self, array: Value, index: Value) -> Value:
+    def get(self, array: LlvmValue, index: LlvmValue) -> LlvmValue:
         return self.cast("sext", self.load(I32, self.item(array, index)), I64)
 
-    def put(self, array: Value, index: Value, value: Value) -> None:
+    def put(self, array: LlvmValue, index: LlvmValue, value: LlvmValue) -> None:
         self.store(self.cast("trunc", value, I32), self.item(array, index))
 
-    def key(self, row: Value, slot: Value) -> Value:
+    def key(self, row: LlvmValue, slot: LlvmValue) -> LlvmValue:
         return self.get(self.key_address(row, slot), _ZERO)
 
-    def key_address(self, row: Value, slot: Value) -> Value:
+    def key_address(self, row: LlvmValue, slot: LlvmValue) -> LlvmValue:
         record = self.item(self.table, slot, 24)
         base, outer, inner = (self.load(I64, self.offset(record, k)) for k in (0, 8, 16))
         block = self.binary("lshr", row, self.shift)
@@ -96,7 +106,7 @@ class _Writer(Function):
         return self.binary("add", base, distance)
 
     @contextlib.contextmanager
-    def keys_of(self, row: Value) -> Iterator[tuple[Value, Value]]:
+    def keys_of(self, row: LlvmValue) -> Iterator[tuple[LlvmValue, LlvmValue]]:
         with self.count(_ZERO, self.slots) as slot:
             key = self.key(row, slot)
             with self.when(self.compare("sge", key, 0)):
@@ -107,7 +117,7 @@ def _distribute(f: _Writer) -> None:
     cursors, step, out = f.extra
     last = f.binary("sub", f.rows, 1)
 
-    def later_key(row: Value, ahead: int, slot: Value) -> Value:
+    def later_key(row: LlvmValue, ahead: int, slot: LlvmValue) -> LlvmValue:
         key = f.key(f.intrinsic("smin", f.binary("add", row, ahead), last), slot)
         return f.intrinsic("smax", key, _ZERO)
 
@@ -131,7 +141,7 @@ def _search(f: _Writer) -> None:
     f.store(_ZERO, done)
     f.store(_ZERO, found)
 
-    def visit(key: Value) -> None:
+    def visit(key: LlvmValue) -> None:
         mark = f.item(seen, key, 1)
         with f.when(f.compare("eq", f.load(I8, mark), 0)):
             f.store(constant(I8, 1), mark)
@@ -139,7 +149,7 @@ def _search(f: _Writer) -> None:
             f.store(f.binary("add", f.load(I64, found), 1), found)
 
     @contextlib.contextmanager
-    def queued(ahead: int) -> Iterator[Value]:
+    def queued(ahead: int) -> Iterator[LlvmValue]:
         place = f.binary("add", f.load(I64, done), ahead)
         with f.when(f.compare("slt", place, f.load(I64, found))):
             yield f.get(order, place)

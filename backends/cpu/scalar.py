@@ -5,41 +5,43 @@ Values are vectors of one lane, so that the arithmetic of kernels serves here to
 
 from __future__ import annotations
 
-from relalg.backends.cpu import arithmetic, totals
+from relalg.backends.cpu import arithmetic, global_reductions
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
 from relalg.backends.cpu.body import Services, poll
-from relalg.backends.cpu.cells import Cells
+from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, I64, Value, constant
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.types import stored_as
+from relalg.staging.ir.types import stored_as
 
 
 class ScalarBody:
-    def __init__(self, lanes: Lanes, services: Services, program: ir.Program, row: Value) -> None:
+    def __init__(
+        self, lanes: Lanes, services: Services, program: ir.Program, row: LlvmValue
+    ) -> None:
         self._lanes, self._fn, self._services = lanes, lanes.fn, services
         self._row, self._on = row, constant(lanes.bit, 1)
-        self._cells = Cells(lanes, None, program.row, row)
-        self._values: dict[ir.Value, Value] = {program.row: lanes.counting(row)}
-        self._places: dict[ir.Variable, Value] = {}
+        self._cells = VectorCells(lanes, None, program.row, row)
+        self._values: dict[ir.Value, LlvmValue] = {program.row: lanes.counting(row)}
+        self._places: dict[ir.Variable, LlvmValue] = {}
         self._ends: dict[ir.Label, str] = {}
         for i, node in enumerate(program.parameters):
             stored = lanes.arguments.word(in_memory(element(node.type)), i)
             self._values[node] = lanes.splat(from_memory(lanes.fn, stored, element(node.type)))
 
-    def _get(self, value: ir.Value) -> Value:
+    def _get(self, value: ir.Value) -> LlvmValue:
         if isinstance(value, ir.Const):
             return constant(element(value.type).times(1), value.value)
         return self._values[value]
 
-    def _place(self, variable: ir.Variable) -> Value:
+    def _place(self, variable: ir.Variable) -> LlvmValue:
         if variable not in self._places:
             self._places[variable] = self._fn.variable(element(variable.type).times(1))
         return self._places[variable]
 
-    def _address(self, node: ir.Load | ir.Store | ir.Claim | ir.Prefetch) -> Value:
+    def _address(self, node: ir.LoadField | ir.StoreField | ir.Claim | ir.Prefetch) -> LlvmValue:
         fn, slot = self._fn, self._lanes.arguments.slot(node.column, node.slot)
         row, (offset, stride, lanes) = fn.extract(self._get(node.args[0]), 0), slot.packing
         row, start = fn.cast("zext", row, I64), fn.offset(slot.base, offset * lanes)
@@ -56,7 +58,7 @@ class ScalarBody:
             else:
                 self._statement(node, args)
 
-    def _compute(self, node: ir.Value, args: list[Value]) -> Value:
+    def _compute(self, node: ir.Value, args: list[LlvmValue]) -> LlvmValue:
         fn, lanes, kind = self._fn, self._lanes, element(node.type).times(1)
         match node:
             case ir.Op(name="cast"):
@@ -67,8 +69,8 @@ class ScalarBody:
             case ir.Read():
                 return fn.load(kind, self._place(node.variable))
             case ir.LoadGlobal():
-                place = totals.address(lanes, node.register, node.slot)
-                return totals.load(lanes, place, stored_as(node.type))
+                place = global_reductions.address(lanes, node.register, node.slot)
+                return global_reductions.load(lanes, place, stored_as(node.type))
             case ir.Lookup():
                 table, index = fn.module.table(in_memory(kind).times(0), node.numbers), args[0]
                 index = fn.cast("zext", fn.extract(index, 0), I64)
@@ -86,15 +88,15 @@ class ScalarBody:
                 return self._cells.coordinate(node, args[0])
             case ir.Cell():
                 return self._cells.cell(node, args).vector
-        assert isinstance(node, ir.Load)
+        assert isinstance(node, ir.LoadField)
         return from_memory(fn, fn.load(in_memory(kind), self._address(node)), kind)
 
-    def _statement(self, node: ir.Node, args: list[Value]) -> None:
+    def _statement(self, node: ir.Node, args: list[LlvmValue]) -> None:
         fn, lanes, services = self._fn, self._lanes, self._services
         match node:
             case ir.Assign():
                 fn.store(args[0], self._place(node.variable))
-            case ir.Store(reduction=None):
+            case ir.StoreField(reduction=None):
                 fn.store(to_memory(fn, args[1]), self._address(node))
             case ir.Claim():
                 pointer = self._address(node)
@@ -104,7 +106,10 @@ class ScalarBody:
             case ir.Prefetch():
                 fn.prefetch(self._address(node))
             case ir.StoreGlobal(reduction=None):
-                fn.store(to_memory(fn, args[0]), totals.address(lanes, node.register, node.slot))
+                fn.store(
+                    to_memory(fn, args[0]),
+                    global_reductions.address(lanes, node.register, node.slot),
+                )
             case ir.StoreGlobal():
                 services.totals.add(lanes, node, args[0], self._on)
             case ir.Pause():

@@ -15,15 +15,15 @@ from relalg.backends.cpu import shuffles
 from relalg.backends.cpu.access import CHUNK, Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, I64, PTR, Value, constant
+from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.operations import identity
-from relalg.staging.types import Column, Scalar, Table, stored_as
+from relalg.staging.ir.operations import identity
+from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 
 
-class Window(IntEnum):
+class ScatterWindow(IntEnum):
     """The words that describe the rows which one part, or one copy, has."""
 
     BASE = 0  # where the record of position 0 would be
@@ -54,23 +54,23 @@ class Accumulator:
     def stride(self) -> int:
         return self.length * self.kind.dtype.itemsize
 
-    def neutral(self, lanes: int) -> Value:
+    def neutral(self, lanes: int) -> LlvmValue:
         return constant(element(self.kind).times(lanes), identity(self.reduction, self.kind))
 
 
 def accumulators(program: ir.Program) -> list[Accumulator]:
     groups: dict[tuple[Table, Scalar, ir.Reduction], dict[tuple[Column, int], None]] = {}
     for node in ir.walk(program.body):
-        if isinstance(node, ir.Store) and node.reduction:
+        if isinstance(node, ir.StoreField) and node.reduction:
             key = node.column.table, stored_as(node.args[1].type), node.reduction
             groups.setdefault(key, {})[node.column, node.slot] = None
     return [Accumulator(*key, tuple(slots)) for key, slots in groups.items()]
 
 
-def _window(lanes: Lanes, table: Value, number: Value) -> list[Value]:
+def _window(lanes: Lanes, table: LlvmValue, number: LlvmValue) -> list[LlvmValue]:
     fn = lanes.fn
-    record = fn.offset(table, number, 8 * len(Window))
-    return [fn.load(I64 if word else PTR, fn.offset(record, 8 * word)) for word in Window]
+    record = fn.offset(table, number, 8 * len(ScatterWindow))
+    return [fn.load(I64 if word else PTR, fn.offset(record, 8 * word)) for word in ScatterWindow]
 
 
 class Scatter:
@@ -79,8 +79,8 @@ class Scatter:
     def __init__(self, lanes: Lanes, every: list[Accumulator]) -> None:
         self._lanes, fn = lanes, lanes.fn
         self._homes = {slot: (sums, i) for sums in every for i, slot in enumerate(sums.slots)}
-        self._pending: dict[tuple[Accumulator, Value, Value], dict[int, Value]] = {}
-        self._windows: dict[Accumulator, list[Value]] = {}
+        self._pending: dict[tuple[Accumulator, LlvmValue, LlvmValue], dict[int, LlvmValue]] = {}
+        self._windows: dict[Accumulator, list[LlvmValue]] = {}
         for sums in every:
             with fn.inserting(lanes.invariants):
                 table = lanes.arguments.buffer(Word.WINDOWS, sums)
@@ -91,7 +91,7 @@ class Scatter:
                     *(lanes.splat(fn.cast("trunc", x, I32)) for x in bounds),
                 ]
 
-    def add(self, node: ir.Store, rows: Value, value: Value, mask: Value) -> None:
+    def add(self, node: ir.StoreField, rows: LlvmValue, value: LlvmValue, mask: LlvmValue) -> None:
         sums, i = self._homes[node.column, node.slot]
         values = self._pending.setdefault((sums, rows, mask), {})
         if i in values:
@@ -114,7 +114,7 @@ class Scatter:
                     fn.store(to_memory(fn, new), pointer)
         self._pending.clear()
 
-    def _by_lane(self, vectors: list[Value]) -> Iterable[Value]:
+    def _by_lane(self, vectors: list[LlvmValue]) -> Iterable[LlvmValue]:
         fn, kind, count = self._lanes.fn, vectors[0].type, len(vectors)
         if count * kind.bits == 8 * CHUNK:
             return shuffles.to_chunks(fn, vectors)
@@ -154,7 +154,7 @@ def merge(lanes: Lanes, sums: Accumulator) -> None:
             _fold(lanes, sums, copy, position)
 
 
-def _fold(lanes: Lanes, sums: Accumulator, copy: Value, position: Value) -> None:
+def _fold(lanes: Lanes, sums: Accumulator, copy: LlvmValue, position: LlvmValue) -> None:
     fn, memory, rows, merged = lanes.fn, lanes.memory, lanes.run(position), {}
     for i, place in enumerate(sums.slots):
         packing = Packing(i * sums.kind.dtype.itemsize, sums.stride, 1)

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from relalg.backends.cpu.llvm import Function, Value
+from relalg.backends.cpu.llvm import Function, LlvmValue
 
 
-def concatenate(fn: Function, pieces: Sequence[Value]) -> Value:
+def concatenate(fn: Function, pieces: Sequence[LlvmValue]) -> LlvmValue:
     while len(pieces) > 1:
         picks = range(2 * pieces[0].type.lanes)
         pieces = [fn.shuffle(a, b, picks) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
     return pieces[0]
 
 
-def transpose(fn: Function, vectors: Sequence[Value]) -> list[Value]:
+def transpose(fn: Function, vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
     """Transpose the square that `k` vectors make in each group of `k` lanes, for `k` of 2 or 4.
 
     A group is 16 bytes, and shuffles within those are the cheapest on every processor.
     """
     k, width = len(vectors), vectors[0].type.lanes
 
-    def mix(a: Value, b: Value, pattern: Sequence[int]) -> Value:
+    def mix(a: LlvmValue, b: LlvmValue, pattern: Sequence[int]) -> LlvmValue:
         picks = [g + p % k + p // k * width for g in range(0, width, k) for p in pattern]
         return fn.shuffle(a, b, picks)
 
@@ -32,13 +32,13 @@ def transpose(fn: Function, vectors: Sequence[Value]) -> list[Value]:
     return [mix(x, y, p) for x, y in halves for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def from_chunks(fn: Function, chunks: Sequence[Value]) -> list[Value]:
+def from_chunks(fn: Function, chunks: Sequence[LlvmValue]) -> list[LlvmValue]:
     """Given 16 bytes for each lane, return a vector for each of their words."""
     k = chunks[0].type.lanes
     return transpose(fn, [concatenate(fn, chunks[j::k]) for j in range(k)])
 
 
-def to_chunks(fn: Function, vectors: Sequence[Value]) -> list[Value]:
+def to_chunks(fn: Function, vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
     """The inverse of `from_chunks`."""
     k, rows = len(vectors), transpose(fn, vectors)
     return [
@@ -48,7 +48,7 @@ def to_chunks(fn: Function, vectors: Sequence[Value]) -> list[Value]:
     ]
 
 
-def deinterleave(fn: Function, vectors: Sequence[Value]) -> list[Value]:
+def deinterleave(fn: Function, vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
     """Given consecutive records of a power of two of words, return a vector for each word."""
     width = vectors[0].type.lanes
     for _ in range(len(vectors).bit_length() - 1):
@@ -57,7 +57,7 @@ def deinterleave(fn: Function, vectors: Sequence[Value]) -> list[Value]:
     return list(vectors)
 
 
-def interleave(fn: Function, vectors: Sequence[Value]) -> list[Value]:
+def interleave(fn: Function, vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
     """The inverse of `deinterleave`."""
     width, half = vectors[0].type.lanes, len(vectors) // 2
     zipped = [lane + side * width for lane in range(width) for side in (0, 1)]

@@ -5,7 +5,7 @@ A thread's stack may be as small as its maker chose, and a wide kernel spills me
 
 from __future__ import annotations
 
-from relalg.backends.cpu.llvm import I32, I64, PTR, VOID, Function, Module, Value, constant
+from relalg.backends.cpu.llvm import I32, I64, PTR, VOID, Function, LlvmModule, LlvmValue, constant
 
 _LARGE = 128 << 10  # of `frame_bound`. A true frame is several times less
 _SPARE = 128 << 10  # for libm, the dynamic linker and signal handlers
@@ -23,7 +23,7 @@ def protect(function: Function) -> None:
     switch = _switch(module, f"{fn.name}.switch")
     *arguments, outer = fn.parameters
     stack = fn.call("malloc", PTR, constant(I64, size))
-    with fn.when(fn.compare("eq", stack, Value(PTR, "null")), rarely=True):
+    with fn.when(fn.compare("eq", stack, LlvmValue(PTR, "null")), rarely=True):
         fn.do("ret i32 1")
         fn.begin(fn.label())
     context = fn.variable(PTR, 3)
@@ -35,15 +35,15 @@ def protect(function: Function) -> None:
     fn.do(f"ret {status}")
 
 
-def _address(function: Function) -> Value:
-    return Value(PTR, f"@{function.name}")
+def _address(function: Function) -> LlvmValue:
+    return LlvmValue(PTR, f"@{function.name}")
 
 
-def _call(fn: Function, callee: Value, *arguments: Value) -> Value:
+def _call(fn: Function, callee: LlvmValue, *arguments: LlvmValue) -> LlvmValue:
     return fn.let(I32, f"call i32 {callee.name}({', '.join(map(str, arguments))})")
 
 
-def _switch(module: Module, name: str) -> Function:
+def _switch(module: LlvmModule, name: str) -> Function:
     """It calls a step's function on another stack, and notes where it left the present one."""
     fn = module.function(name, I32, [*_STEP, PTR, PTR, PTR])
     fn.is_internal = True
@@ -60,7 +60,7 @@ def _switch(module: Module, name: str) -> Function:
     return fn
 
 
-def _poll(module: Module, name: str, switch: Function) -> Function:
+def _poll(module: LlvmModule, name: str, switch: Function) -> Function:
     """The true poll may run Python's signal handlers, which belong on the thread's own stack."""
     fn = module.function(name, I32, [PTR])
     fn.is_internal = True

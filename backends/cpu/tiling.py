@@ -16,9 +16,9 @@ import numpy as np
 from relalg.backends.commands import Commands, Exchange, Run, Task
 from relalg.backends.cpu.schedule import Division
 from relalg.backends.memory import BLOCK, Data
-from relalg.staging.passes.trust import can_stop
-from relalg.staging.stencils import Affine
-from relalg.staging.types import Column
+from relalg.staging.analysis.stencils import Affine
+from relalg.staging.ir.types import Column
+from relalg.staging.passes.elide_key_checks import can_stop
 
 _CHUNK_BYTES = 16 << 10
 _NEAR_CACHE = 640 << 10  # what one core is taken to have to itself, with room to spare

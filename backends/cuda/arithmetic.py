@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 TYPEDEFS = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;

@@ -16,11 +16,11 @@ import numpy as np
 from relalg.backends import cache
 from relalg.backends.cuda import nvrtc, printer
 from relalg.backends.cuda.memory import CudaMemory
-from relalg.backends.cuda.queue import FORKED, Queue
+from relalg.backends.cuda.queue import FORKED, CudaQueue
 from relalg.backends.gpu.driver import Capabilities, Dispatch, Driver, Memory
 from relalg.backends.gpu.shader import Shader
 from relalg.staging.errors import DeviceError
-from relalg.staging.types import stored_as
+from relalg.staging.ir.types import stored_as
 
 if TYPE_CHECKING:
     from cupy import Api, RawKernel
@@ -117,7 +117,7 @@ class CudaDriver(Driver):
         try:
             if not runtime.getDeviceCount():
                 raise RuntimeError("it counts none")
-            self.queue = Queue(cupy)
+            self.queue = CudaQueue(cupy)
             properties = runtime.getDeviceProperties(self.queue.device)
             major, minor = divmod(runtime.driverGetVersion() // 10, 100)
         except RuntimeError as error:
@@ -268,7 +268,7 @@ class CudaDriver(Driver):
 class _Replay:
     """Launches a CUDA graph, and keeps alive the memory of which that holds only addresses."""
 
-    def __init__(self, queue: Queue, launch: Callable[[Stream], None], kept: object) -> None:
+    def __init__(self, queue: CudaQueue, launch: Callable[[Stream], None], kept: object) -> None:
         self._queue, self._launch, self._kept = queue, launch, kept
 
     def __call__(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.cuda.printer import ALIGNMENT
-from relalg.backends.cuda.queue import OUT_OF_MEMORY, Queue
+from relalg.backends.cuda.queue import OUT_OF_MEMORY, CudaQueue
 from relalg.backends.gpu.driver import Memory
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _STAGED = 64 << 10  # bytes that CUDA takes from the host without waiting for ea
 class CudaMemory(Memory):
     """It is not from CuPy's pool, which would hand it out again while another stream used it."""
 
-    def __init__(self, cupy: Api, queue: Queue, size: int) -> None:
+    def __init__(self, cupy: Api, queue: CudaQueue, size: int) -> None:
         self.size = size
         self._queue = queue
         # Wide loads, and atomics on narrow values, reach the bytes next to their own.

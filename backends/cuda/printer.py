@@ -17,8 +17,8 @@ from relalg.backends.cuda.reductions import Reductions, carried_as, indented
 from relalg.backends.gpu import shader as gpu
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
-from relalg.staging.operations import identity
-from relalg.staging.types import Scalar, stored_as
+from relalg.staging.ir.operations import identity
+from relalg.staging.ir.types import Scalar, stored_as
 
 ALIGNMENT = 16  # of the start and the size of every binding
 USUAL_BLOCK = 256  # the largest block that leaves a thread all the registers that it can name
@@ -159,7 +159,7 @@ class _Printer:
             case gpu.Fetch(address=address):
                 element = self.element(kind, address, node.args)
                 return f"{element} != 0" if kind is Scalar.BOOL else element
-            case gpu.Claim(address=address, reduction=reduction):
+            case gpu.FetchAdd(address=address, reduction=reduction):
                 function = "atomicAdd" if reduction == "add" else "atomicMin"
                 return f"{function}((i32*)({self.place(address, node.args)}), {args[-1]})"
             case gpu.Quotient():

@@ -28,7 +28,7 @@ FORKED = (
 )
 
 
-class Queue:
+class CudaQueue:
     """Work goes on the caller's current stream, as CuPy's own does, so the two take turns.
 
     When that stream changes, the new one waits for the old.

@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from . import arcs, exponential, logarithm, power, trigonometric
-from .values import Bits, Real
+from relalg.backends.elementary import arcs, exponential, logarithm, power, trigonometric
+from relalg.backends.elementary.values import Bits, FloatValue
 
-FUNCTIONS: dict[str, Callable[..., Real]] = {
+FUNCTIONS: dict[str, Callable[..., FloatValue]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
@@ -34,7 +34,7 @@ FUNCTIONS: dict[str, Callable[..., Real]] = {
 }
 
 # These take x, and then n and r such that |x| = n pi/2 + r.
-OF_REDUCED_ANGLES: dict[str, Callable[[Real, Bits, Real], Real]] = {
+OF_REDUCED_ANGLES: dict[str, Callable[[FloatValue, Bits, FloatValue], FloatValue]] = {
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "tan": trigonometric.tan,

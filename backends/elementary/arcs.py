@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import math
 
-from .coefficients import ASIN, ATAN
-from .constants import PI
-from .values import Mask, Real, ordered_sum, polynomial, split
+from relalg.backends.elementary.coefficients import ASIN, ATAN
+from relalg.backends.elementary.constants import PI
+from relalg.backends.elementary.values import FloatValue, Mask, ordered_sum, polynomial, split
 
 
-def asin(x: Real) -> Real:
+def asin(x: FloatValue) -> FloatValue:
     steep, head, tail = _reduced_asin(abs(x))
     factor = x.like(1).where(steep, -2)
     return _angle(x.like(0).where(steep, 2), head * factor, tail * factor).with_sign_of(x)
 
 
-def acos(x: Real) -> Real:
+def acos(x: FloatValue) -> FloatValue:
     steep, head, tail = _reduced_asin(abs(x))
     factor = x.like(-1).where(steep, 2) * x.like(1).with_sign_of(x)
     octants = x.like(2).where(steep, 2 - factor)
     return _angle(octants, head * factor, tail * factor)
 
 
-def atan(x: Real) -> Real:
+def atan(x: FloatValue) -> FloatValue:
     size, one = abs(x), x.like(1)
     steep = size > 1
     octants, t = _reduced_atan(size.where(steep, one), one.where(steep, size), steep)
     return _add_atan(octants, t).with_sign_of(x)
 
 
-def atan2(y: Real, x: Real) -> Real:
+def atan2(y: FloatValue, x: FloatValue) -> FloatValue:
     rise, run = abs(y), abs(x)
     steep = rise > run
     small, large = rise.where(steep, run), run.where(steep, rise)
@@ -43,7 +43,7 @@ def atan2(y: Real, x: Real) -> Real:
     return _add_atan(octants.where(left, 4 - octants), t.where(left, -t)).with_sign_of(y)
 
 
-def _reduced_asin(size: Real) -> tuple[Mask, Real, Real]:
+def _reduced_asin(size: FloatValue) -> tuple[Mask, FloatValue, FloatValue]:
     """Where `size` > 1/2, and two terms that add up to acos(size) / 2 there, else asin(size)."""
     steep = size > 0.5
     z = (size * size).where(steep, size.mul_add(-0.5, 0.5))
@@ -51,7 +51,9 @@ def _reduced_asin(size: Real) -> tuple[Mask, Real, Real]:
     return steep, s, s * z * polynomial(z, ASIN[size.precision])
 
 
-def _reduced_atan(small: Real, large: Real, steep: Mask) -> tuple[Real, Real]:
+def _reduced_atan(
+    small: FloatValue, large: FloatValue, steep: Mask
+) -> tuple[FloatValue, FloatValue]:
     """k and |t| <= 1/2, such that k pi/4 + atan(t) is atan(small / large).
 
     Where `steep`, it is atan(large / small).
@@ -62,12 +64,12 @@ def _reduced_atan(small: Real, large: Real, steep: Mask) -> tuple[Real, Real]:
     return t.like(0).where(steep, 2).where(near, 1), t.where(steep, -t)
 
 
-def _add_atan(octants: Real, t: Real) -> Real:
+def _add_atan(octants: FloatValue, t: FloatValue) -> FloatValue:
     z = t * t
     return _angle(octants, t, t * z * polynomial(z, ATAN[t.precision]))
 
 
-def _angle(octants: Real, head: Real, tail: Real) -> Real:
+def _angle(octants: FloatValue, head: FloatValue, tail: FloatValue) -> FloatValue:
     """octants pi/4 + head + tail, with only the last sum rounding to speak of."""
     high, low = split(PI / 4, head.fraction_bits - 1)
     total, error = ordered_sum(octants * high, head)

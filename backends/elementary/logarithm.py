@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from .coefficients import ATANH, ATANH_TAIL, LOG
-from .constants import LN2, LN10
-from .exponential import ln2_terms
-from .values import Real, ordered_sum, polynomial, split
+from relalg.backends.elementary.coefficients import ATANH, ATANH_TAIL, LOG
+from relalg.backends.elementary.constants import LN2, LN10
+from relalg.backends.elementary.exponential import ln2_terms
+from relalg.backends.elementary.values import FloatValue, ordered_sum, polynomial, split
 
 
-def log(x: Real) -> Real:
+def log(x: FloatValue) -> FloatValue:
     k, f = decompose(x)
     return _with_special_values(x, _add_octaves(k, _add_curvature(f, f)))
 
 
-def log1p(x: Real) -> Real:
+def log1p(x: FloatValue) -> FloatValue:
     total = x + 1
     k, f = decompose(total, subnormals=False)
     lost = (x - (total - 1)) / total
@@ -24,15 +24,15 @@ def log1p(x: Real) -> Real:
     return _with_special_values(total, result).where(x.equals(0), x)
 
 
-def log2(x: Real) -> Real:
+def log2(x: FloatValue) -> FloatValue:
     return _log_to_base(x, LN2)
 
 
-def log10(x: Real) -> Real:
+def log10(x: FloatValue) -> FloatValue:
     return _log_to_base(x, LN10)
 
 
-def decompose(x: Real, *, subnormals: bool = True) -> tuple[Real, Real]:
+def decompose(x: FloatValue, *, subnormals: bool = True) -> tuple[FloatValue, FloatValue]:
     """k and f, exactly, for a finite positive `x`. For any other they are merely finite."""
     width = x.fraction_bits
     # An integer put in the low bits of 2^width is converted by one subtraction.
@@ -49,7 +49,7 @@ def decompose(x: Real, *, subnormals: bool = True) -> tuple[Real, Real]:
     return k, significand.as_real() - 1
 
 
-def extended_log(x: Real) -> tuple[Real, Real]:
+def extended_log(x: FloatValue) -> tuple[FloatValue, FloatValue]:
     """The log of a finite positive `x`, as a term of half its bits and a remainder.
 
     Together they are good to 63 bits for doubles, and 31 for floats.
@@ -78,7 +78,7 @@ def extended_log(x: Real) -> tuple[Real, Real]:
     return high, (head - high) + tail
 
 
-def _add_curvature(f: Real, addend: Real) -> Real:
+def _add_curvature(f: FloatValue, addend: FloatValue) -> FloatValue:
     """log(1 + f) - f + addend."""
     if f.is_single:
         return (f * f).mul_add(polynomial(f, LOG["float"]), addend)
@@ -88,7 +88,7 @@ def _add_curvature(f: Real, addend: Real) -> Real:
     return s.mul_add(z.mul_add(polynomial(z, ATANH["double"]), -f), addend)
 
 
-def _add_octaves(k: Real, rest: Real) -> Real:
+def _add_octaves(k: FloatValue, rest: FloatValue) -> FloatValue:
     """k log(2) + rest."""
     if k.is_single:  # log(2) happens to lie within 0.04 ulp of a float.
         return k.mul_add(float(LN2), rest)
@@ -96,7 +96,7 @@ def _add_octaves(k: Real, rest: Real) -> Real:
     return k.mul_add(high, k.mul_add(low, rest))
 
 
-def _log_to_base(x: Real, log_of_base: Fraction) -> Real:
+def _log_to_base(x: FloatValue, log_of_base: Fraction) -> FloatValue:
     """The large products are exact, so that powers of the base give whole numbers."""
     k, f = decompose(x)
     half = x.half_bits
@@ -111,7 +111,7 @@ def _log_to_base(x: Real, log_of_base: Fraction) -> Real:
     return _with_special_values(x, head + tail)
 
 
-def _with_special_values(x: Real, result: Real) -> Real:
+def _with_special_values(x: FloatValue, result: FloatValue) -> FloatValue:
     # Chosen apart from the result, so that only one selection waits for the polynomial.
     positive = x > 0
     special = x.like(math.nan).where(x.equals(0), -math.inf).where(positive, math.inf)

@@ -5,23 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .coefficients import CBRT
-from .exponential import extended_exp
-from .logarithm import decompose, extended_log
-from .values import Mask, Real, polynomial, power_of_two
+from relalg.backends.elementary.coefficients import CBRT
+from relalg.backends.elementary.exponential import extended_exp
+from relalg.backends.elementary.logarithm import decompose, extended_log
+from relalg.backends.elementary.values import FloatValue, Mask, polynomial, power_of_two
 
 # The binomial series of (cbrt(1 + d) - 1) / d.
 _CBRT_SERIES = (1 / 3, -1 / 9, 5 / 81, -10 / 243)
 
 
-def positive_power(base: Real, y: Real) -> Real:
+def positive_power(base: FloatValue, y: FloatValue) -> FloatValue:
     """exp(y log(base)). The exponential magnifies the product's error, so that has extra bits."""
     high, low = extended_log(base)
     y_high = y.leading(y.half_bits)
     return extended_exp(y_high * high, (y - y_high).mul_add(high, y * low))
 
 
-def power(x: Real, y: Real, positive: Callable[[Real, Real], Real] = positive_power) -> Real:
+def power(
+    x: FloatValue,
+    y: FloatValue,
+    positive: Callable[[FloatValue, FloatValue], FloatValue] = positive_power,
+) -> FloatValue:
     """`positive` need only be right for a finite positive base and a finite exponent."""
     # Any larger exponent, infinity too, acts as this even integer does.
     y = y.clamp(-(2.0**70), 2.0**70)
@@ -37,7 +41,7 @@ def power(x: Real, y: Real, positive: Callable[[Real, Real], Real] = positive_po
     return result.where(undefined, math.nan).where(x.equals(1) | y.equals(0), 1)
 
 
-def cbrt(x: Real) -> Real:
+def cbrt(x: FloatValue) -> FloatValue:
     size = abs(x)
     k, f = decompose(size)
     rounded = k.mul_add(1 / 3, x.rounder)
@@ -54,7 +58,7 @@ def cbrt(x: Real) -> Real:
     return x.where((size > 0) & (size < math.inf), root.with_sign_of(x))
 
 
-def hypot(x: Real, y: Real) -> Real:
+def hypot(x: FloatValue, y: FloatValue) -> FloatValue:
     x, y = abs(x), abs(y)
     # Scale the larger side to where its square is far from both ends of the range.
     limit, step = 2.0 ** (x.bias * 2 // 5), 2.0 ** (x.bias * 3 // 4)
@@ -67,6 +71,6 @@ def hypot(x: Real, y: Real) -> Real:
     return result.where(x.equals(math.inf) | y.equals(math.inf), math.inf)
 
 
-def _is_whole(size: Real) -> Mask:
+def _is_whole(size: FloatValue) -> Mask:
     limit = 2.0**size.fraction_bits
     return (size > limit) | ((size + limit) - limit).equals(size)

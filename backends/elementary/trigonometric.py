@@ -5,34 +5,34 @@ They reduce alike, so a compiler shares most of the work between the sine and co
 
 from __future__ import annotations
 
-from .coefficients import COS, SIN
-from .constants import PI
-from .values import Bits, Real, ordered_sum, polynomial, split
+from relalg.backends.elementary.coefficients import COS, SIN
+from relalg.backends.elementary.constants import PI
+from relalg.backends.elementary.values import Bits, FloatValue, ordered_sum, polynomial, split
 
 # `reduce` serves angles up to 2 to this power.
 REACH = {"float": 10, "double": 23}
 
 
-def sin(x: Real, n: Bits, r: Real) -> Real:
+def sin(x: FloatValue, n: Bits, r: FloatValue) -> FloatValue:
     sine, cosine = _sine_and_cosine(r)
     result = sine.where((n & 1).nonzero(), cosine)
     return _flip(result, _bit_as_sign(n, 1) ^ x.bits())
 
 
-def cos(x: Real, n: Bits, r: Real) -> Real:
+def cos(x: FloatValue, n: Bits, r: FloatValue) -> FloatValue:
     sine, cosine = _sine_and_cosine(r)
     result = cosine.where((n & 1).nonzero(), sine)
     return _flip(result, _bit_as_sign(n + 1, 1))
 
 
-def tan(x: Real, n: Bits, r: Real) -> Real:
+def tan(x: FloatValue, n: Bits, r: FloatValue) -> FloatValue:
     sine, cosine = _sine_and_cosine(r)
     odd = (n & 1).nonzero()
     result = sine.where(odd, cosine) / cosine.where(odd, sine)
     return _flip(result, _bit_as_sign(n, 0) ^ x.bits())
 
 
-def reduce(size: Real) -> tuple[Bits, Real]:
+def reduce(size: FloatValue) -> tuple[Bits, FloatValue]:
     """The low bits of n, and r. An infinite `size` makes r NaN."""
     rounded, n = nearest_quadrant(size)
     # Next to a multiple of pi/2 all of x cancels. Terms this short have exact products with n.
@@ -45,13 +45,13 @@ def reduce(size: Real) -> tuple[Bits, Real]:
     return rounded.bits(), r
 
 
-def nearest_quadrant(size: Real) -> tuple[Real, Real]:
+def nearest_quadrant(size: FloatValue) -> tuple[FloatValue, FloatValue]:
     """n + `rounder`, and n."""
     rounded = size.mul_add(float(2 / PI), size.rounder)
     return rounded, rounded - size.rounder
 
 
-def _sine_and_cosine(r: Real) -> tuple[Real, Real]:
+def _sine_and_cosine(r: FloatValue) -> tuple[FloatValue, FloatValue]:
     z = r * r
     sine = (r * z).mul_add(polynomial(z, SIN[r.precision]), r)
     return sine, z.mul_add(polynomial(z, COS[r.precision]), 1)
@@ -61,6 +61,6 @@ def _bit_as_sign(n: Bits, position: int) -> Bits:
     return n << (n.emitter.width - 1 - position)
 
 
-def _flip(x: Real, sign: Bits) -> Real:
+def _flip(x: FloatValue, sign: Bits) -> FloatValue:
     """`x`, negated where the top bit of `sign` is set."""
     return (x.bits() ^ (sign & (1 << (sign.emitter.width - 1)))).as_real()

@@ -102,12 +102,12 @@ class Bits:
     def nonzero(self) -> Mask:
         return Mask(self.emitter, self.emitter.apply("nonzero", self.value))
 
-    def as_real(self) -> Real:
-        return Real(self.emitter, self.emitter.apply("as_real", self.value))
+    def as_real(self) -> FloatValue:
+        return FloatValue(self.emitter, self.emitter.apply("as_real", self.value))
 
 
 @dataclass(frozen=True)
-class Real:
+class FloatValue:
     """Floats or doubles. Only `mul_add` may fuse, and every comparison with NaN is false."""
 
     emitter: Emitter
@@ -141,80 +141,80 @@ class Real:
         """Adding this rounds a small number to an integer, left in the sum's low bits."""
         return float(3 << (self.fraction_bits - 1))
 
-    def like(self, number: Real | float) -> Real:
-        if isinstance(number, Real):
+    def like(self, number: FloatValue | float) -> FloatValue:
+        if isinstance(number, FloatValue):
             return number
-        return Real(self.emitter, self.emitter.real(number))
+        return FloatValue(self.emitter, self.emitter.real(number))
 
     def bits(self) -> Bits:
         return Bits(self.emitter, self._emit("as_bits"))
 
-    def _emit(self, operation: Operation, *others: Real | float) -> Any:
+    def _emit(self, operation: Operation, *others: FloatValue | float) -> Any:
         operands = (self.like(other).value for other in others)
         return self.emitter.apply(operation, self.value, *operands)
 
     # Arithmetic
 
-    def _apply(self, operation: Operation, *others: Real | float) -> Real:
-        return Real(self.emitter, self._emit(operation, *others))
+    def _apply(self, operation: Operation, *others: FloatValue | float) -> FloatValue:
+        return FloatValue(self.emitter, self._emit(operation, *others))
 
-    def __add__(self, other: Real | float) -> Real:
+    def __add__(self, other: FloatValue | float) -> FloatValue:
         return self._apply("fadd", other)
 
-    def __sub__(self, other: Real | float) -> Real:
+    def __sub__(self, other: FloatValue | float) -> FloatValue:
         return self._apply("fsub", other)
 
-    def __rsub__(self, other: float) -> Real:
+    def __rsub__(self, other: float) -> FloatValue:
         return self.like(other) - self
 
-    def __mul__(self, other: Real | float) -> Real:
+    def __mul__(self, other: FloatValue | float) -> FloatValue:
         return self._apply("fmul", other)
 
-    def __truediv__(self, other: Real | float) -> Real:
+    def __truediv__(self, other: FloatValue | float) -> FloatValue:
         return self._apply("fdiv", other)
 
-    def __rtruediv__(self, other: float) -> Real:
+    def __rtruediv__(self, other: float) -> FloatValue:
         return self.like(other) / self
 
-    def __neg__(self) -> Real:
+    def __neg__(self) -> FloatValue:
         return self._apply("fneg")
 
-    def __abs__(self) -> Real:
+    def __abs__(self) -> FloatValue:
         return self._apply("fabs")
 
-    def mul_add(self, factor: Real | float, addend: Real | float) -> Real:
+    def mul_add(self, factor: FloatValue | float, addend: FloatValue | float) -> FloatValue:
         """`self * factor + addend`, rounded once or twice: no formula may count on either."""
         return self._apply("mul_add", factor, addend)
 
-    def horner_step(self, x: Real, coefficient: float) -> Real:
+    def horner_step(self, x: FloatValue, coefficient: float) -> FloatValue:
         return self._apply("horner_step", x, coefficient)
 
-    def sqrt(self) -> Real:
+    def sqrt(self) -> FloatValue:
         return self._apply("sqrt")
 
-    def with_sign_of(self, other: Real) -> Real:
+    def with_sign_of(self, other: FloatValue) -> FloatValue:
         return self._apply("copysign", other)
 
-    def clamp(self, low: float, high: float) -> Real:
+    def clamp(self, low: float, high: float) -> FloatValue:
         """NaN stays NaN."""
         return self.where(self < low, low).at_most(high)
 
-    def at_most(self, high: float) -> Real:
+    def at_most(self, high: float) -> FloatValue:
         return self.where(self > high, high)
 
-    def leading(self, count: int) -> Real:
+    def leading(self, count: int) -> FloatValue:
         """The first `count` significant bits. Short numbers multiply exactly, fused or not."""
         return (self.bits() & -(1 << (self.fraction_bits + 1 - count))).as_real()
 
     # Tests
 
-    def __lt__(self, other: Real | float) -> Mask:
+    def __lt__(self, other: FloatValue | float) -> Mask:
         return Mask(self.emitter, self._emit("less", other))
 
-    def __gt__(self, other: Real | float) -> Mask:
+    def __gt__(self, other: FloatValue | float) -> Mask:
         return Mask(self.emitter, self._emit("greater", other))
 
-    def equals(self, other: Real | float) -> Mask:
+    def equals(self, other: FloatValue | float) -> Mask:
         return Mask(self.emitter, self._emit("equal", other))
 
     def is_nan(self) -> Mask:
@@ -223,13 +223,13 @@ class Real:
     def sign_is_set(self) -> Mask:
         return Mask(self.emitter, self._emit("sign_is_set"))
 
-    def where(self, mask: Mask, other: Real | float) -> Real:
+    def where(self, mask: Mask, other: FloatValue | float) -> FloatValue:
         """This value, but `other` in the lanes of `mask`."""
         chosen = self.emitter.apply("select", mask.value, self.like(other).value, self.value)
-        return Real(self.emitter, chosen)
+        return FloatValue(self.emitter, chosen)
 
 
-def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
+def polynomial(x: FloatValue, coefficients: Sequence[float]) -> FloatValue:
     """The constant term comes first."""
     if len(coefficients) <= 6:
         return _horner(x, coefficients)
@@ -239,20 +239,20 @@ def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
     return even.mul_add(x, odd).mul_add(x, coefficients[0])
 
 
-def _horner(x: Real, coefficients: Sequence[float]) -> Real:
+def _horner(x: FloatValue, coefficients: Sequence[float]) -> FloatValue:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.horner_step(x, coefficient)
     return total
 
 
-def ordered_sum(large: Real, small: Real) -> tuple[Real, Real]:
+def ordered_sum(large: FloatValue, small: FloatValue) -> tuple[FloatValue, FloatValue]:
     """A sum and its rounding error, which is exact if `large` is zero or the larger."""
     total = large + small
     return total, (large - total) + small
 
 
-def power_of_two(rounded: Real, offset: int = 0) -> Real:
+def power_of_two(rounded: FloatValue, offset: int = 0) -> FloatValue:
     """2^(n + offset), which must be a normal number, from n + `rounder`."""
     return ((rounded.bits() + (rounded.bias + offset)) << rounded.fraction_bits).as_real()
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from relalg.backends.gpu.frame import Frame
+from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.shader import Quotient
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.types import Scalar, Table
+from relalg.staging.ir.types import Scalar, Table
 
 
 def divisor(step: int) -> tuple[int, int]:
@@ -17,8 +17,8 @@ def divisor(step: int) -> tuple[int, int]:
     return -(-(1 << (31 + shift)) // step), shift
 
 
-class Cells:
-    def __init__(self, frame: Frame) -> None:
+class ShaderCells:
+    def __init__(self, frame: ShaderBuilder) -> None:
         self._f = frame
         self._known: dict[tuple[Table, ir.Value], list[ir.Value]] = {}
         self._inside: set[tuple[ir.Value, Table, int]] = set()  # these need no clamping

@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from relalg.backends.commands import Commands, Task
 from relalg.backends.device import Device, Launch, Recording
 from relalg.backends.gpu.driver import Capabilities, Driver
-from relalg.backends.gpu.launch import Bound
-from relalg.backends.gpu.lowering import Lowered, lower
+from relalg.backends.gpu.launch import BoundShader
+from relalg.backends.gpu.lowering import LoweredShader, lower
 from relalg.backends.gpu.queue import Queue
-from relalg.backends.gpu.recorder import Recorder
+from relalg.backends.gpu.recorder import GpuRecorder
 from relalg.backends.layout import Layout
 from relalg.backends.memory import Buffer, Data
 from relalg.staging import ir
-from relalg.staging.types import Column
+from relalg.staging.ir.types import Column
 
 _FORMS = {"cuda": ("cuda",), "wgpu": ("wgsl",)}
-_lowered = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Capabilities], Lowered]]()
+_lowered = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Capabilities], LoweredShader]]()
 
 
 class GpuDevice(Device):
@@ -42,17 +42,17 @@ class GpuDevice(Device):
         self.is_eager, self.scatter = eager, scatter
         self._queue = Queue(driver, block_size, synchronous=synchronous)
 
-    def lower(self, program: ir.Program, data: Data) -> Lowered:
+    def lower(self, program: ir.Program, data: Data) -> LoweredShader:
         known = _lowered.setdefault(program, {})
         key = Layout.of(program, data, names_rows=True), self.driver.capabilities
         if key not in known:
             known[key] = lower(program, *key)
         return known[key]
 
-    def _bound(self, data: Data, task: Task) -> Bound:
+    def _bound(self, data: Data, task: Task) -> BoundShader:
         lowered = self.lower(task.program, data)
         self.driver.compile(lowered.shader, self._queue.block_size)
-        return Bound(self._queue, task, lowered, data)
+        return BoundShader(self._queue, task, lowered, data)
 
     def bind(self, task: Task, data: Data) -> Launch:
         launch = self._bound(data, task).launch
@@ -63,7 +63,7 @@ class GpuDevice(Device):
         return self._queue.metered(data.meter(program.name, 0), launch)
 
     def record(self, commands: Commands, data: Data) -> Recording:
-        return Recorder(self._queue, data, functools.partial(self._bound, data)).record(commands)
+        return GpuRecorder(self._queue, data, functools.partial(self._bound, data)).record(commands)
 
     def check(self) -> None:
         self._queue.journal.check()

@@ -8,23 +8,23 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from relalg.backends.gpu import status
-from relalg.backends.gpu.frame import Frame
+from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.shader import Address, Shader
 from relalg.backends.memory import Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 Slots: TypeAlias = tuple[tuple[int, Packing, int], ...]  # an operand, a place in it, and a size
 EXCHANGED = 16  # bytes a thread
 _BITS = {1: Scalar.U8, 2: Scalar.U16, 4: Scalar.U32}
 
 
-def _operands(f: Frame, count: int) -> list[int]:
+def _operands(f: ShaderBuilder, count: int) -> list[int]:
     return [f.binding(Word.OPERAND, i) for i in range(count)]
 
 
-def _pieces(f: Frame, slots: Slots) -> Iterator[tuple[Scalar, Address, list[ir.Value]]]:
+def _pieces(f: ShaderBuilder, slots: Slots) -> Iterator[tuple[Scalar, Address, list[ir.Value]]]:
     """Each slot as unsigned integers of up to 32 bits, which any device can move unchanged."""
     for operand, packing, size in slots:
         _operands(f, operand + 1)
@@ -36,7 +36,7 @@ def _pieces(f: Frame, slots: Slots) -> Iterator[tuple[Scalar, Address, list[ir.V
 @functools.lru_cache(256)
 def fill(slots: Slots) -> Shader:
     """It takes each slot's value, four bytes to a uniform."""
-    f, values = Frame(), []
+    f, values = ShaderBuilder(), []
     for kind, address, terms in _pieces(f, slots):
         values.append(ir.Input(kind))
         f.put(address, *terms, values[-1])
@@ -45,7 +45,7 @@ def fill(slots: Slots) -> Shader:
 
 @functools.lru_cache(256)
 def copy(sources: Slots, targets: Slots) -> Shader:
-    f = Frame()
+    f = ShaderBuilder()
     values = [f.fetch(kind, address, *terms) for kind, address, terms in _pieces(f, sources)]
     for (_, address, terms), value in zip(_pieces(f, targets), values, strict=True):
         f.put(address, *terms, value)
@@ -54,7 +54,7 @@ def copy(sources: Slots, targets: Slots) -> Shader:
 
 @functools.cache
 def exchange() -> Shader:
-    f = Frame()
+    f = ShaderBuilder()
     a, b = _operands(f, 2)
     with f.scope() as end:
         f.pass_gate(end)
@@ -66,14 +66,14 @@ def exchange() -> Shader:
     return f.shader("swap", ())
 
 
-def _flag(f: Frame) -> ir.Value:
+def _flag(f: ShaderBuilder) -> ir.Value:
     return f.cast(f.fetch(Scalar.BOOL, Address(f.binding(Word.OPERAND, 0))), Scalar.I32)
 
 
 @functools.cache
 def branch() -> Shader:
     """Opens the gate that it is given if its operand holds, and otherwise the next one."""
-    f, first = Frame(), ir.Input(Scalar.I32)
+    f, first = ShaderBuilder(), ir.Input(Scalar.I32)
     gates = first, f.op("add", first, 1)
     for gate in gates:
         f.put(status.WORD, gate, f.const(0))
@@ -86,7 +86,7 @@ def branch() -> Shader:
 @functools.cache
 def begin_turns() -> Shader:
     """Starts a batch of a loop, and takes the most turns that it may make."""
-    f, room = Frame(), ir.Input(Scalar.I32)
+    f, room = ShaderBuilder(), ir.Input(Scalar.I32)
     for index, value in (status.GOING, f.const(1)), (status.TURNS, f.const(0)), (status.ROOM, room):
         f.put(status.word(index), value)
     return f.shader("loop_while", [room])
@@ -95,7 +95,7 @@ def begin_turns() -> Shader:
 @functools.cache
 def next_turn() -> Shader:
     """Counts a turn if its operand holds and there is room, and otherwise ends the loop."""
-    f = Frame()
+    f = ShaderBuilder()
     with f.scope() as end:
         f.pass_gate(end)
         holds = _flag(f)

@@ -9,11 +9,11 @@ from relalg.backends.gpu.shader import STATUS, Address, Fetch, Put, Shader
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
-from relalg.staging.types import Scalar
-from relalg.staging.writer import Writer
+from relalg.staging.ir.types import Scalar
+from relalg.staging.ir.writer import Writer
 
 
-class Frame(Writer):
+class ShaderBuilder(Writer):
     """The uniforms are the parameters, then the `numbers`, and last the gate.
 
     Unless the gate is zero, it names a word of the status, and threads run only if that is set.

@@ -14,9 +14,9 @@ import numpy as np
 
 from relalg.backends.device import parameter_struct
 from relalg.staging import ir
-from relalg.staging.operations import evaluate
+from relalg.staging.ir.operations import evaluate
+from relalg.staging.ir.types import stored_as
 from relalg.staging.passes.substitute import substitute
-from relalg.staging.types import stored_as
 
 _MOST = 128  # operations: each costs the host a microsecond
 

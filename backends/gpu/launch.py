@@ -9,16 +9,16 @@ import numpy as np
 from relalg.backends.commands import Task
 from relalg.backends.gpu.cells import divisor
 from relalg.backends.gpu.driver import Memory
-from relalg.backends.gpu.lowering import Lowered
+from relalg.backends.gpu.lowering import LoweredShader
 from relalg.backends.gpu.queue import UNGATED, Queue, Work, words
 from relalg.backends.memory import BLOCK, Buffer, Data
 from relalg.backends.needs import Word, in_store
 from relalg.staging import ir
-from relalg.staging.types import Table
+from relalg.staging.ir.types import Table
 
 
-class Bound:
-    def __init__(self, queue: Queue, task: Task, lowered: Lowered, data: Data) -> None:
+class BoundShader:
+    def __init__(self, queue: Queue, task: Task, lowered: LoweredShader, data: Data) -> None:
         self._queue, self._lowered, self._data = queue, lowered, data
         blocks, masks = task.rows
         self.threads = int(np.bitwise_count(masks).sum())

@@ -7,28 +7,28 @@ import dataclasses
 import itertools
 from dataclasses import dataclass
 
-from relalg.backends.gpu import notes
-from relalg.backends.gpu.cells import Cells
+from relalg.backends.gpu import diagnostics
+from relalg.backends.gpu.cells import ShaderCells
+from relalg.backends.gpu.diagnostics import Site, Sites
 from relalg.backends.gpu.driver import Capabilities
-from relalg.backends.gpu.frame import Frame
+from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.hoisting import Hoisted
-from relalg.backends.gpu.notes import Site, Sites
-from relalg.backends.gpu.shader import Address, Claim, Contribute, Shader, Total
+from relalg.backends.gpu.shader import Address, Contribute, FetchAdd, Shader, Total
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir.types import Column, Scalar, Table, stored_as
+from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.fma import contract
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals
-from relalg.staging.passes.share import share_values
 from relalg.staging.source import NOWHERE
-from relalg.staging.types import Column, Scalar, Table, stored_as
 
 
 @dataclass(frozen=True)
-class Lowered:
+class LoweredShader:
     shader: Shader
     hoisted: Hoisted
     buffers: list[Need]
@@ -36,7 +36,7 @@ class Lowered:
     sites: Sites
 
 
-def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lowered:
+def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> LoweredShader:
     lacking = {Scalar.F64} if not capabilities.float64 else set()
     lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
     promoted = _loading_early(promote_own_fields(promote_globals(contract(program))))
@@ -46,16 +46,18 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     body = _Body(hoisted.program, halved, layout)
     f, sites = body.frame, Sites(program.name, program.table, tuple(body.sites))
     shader = f.shader(program.name, body.parameters)
-    return Lowered(shader, hoisted, list(f.buffers), list(f.numbers), sites)
+    return LoweredShader(shader, hoisted, list(f.buffers), list(f.numbers), sites)
 
 
 def _loading_early(program: ir.Program) -> ir.Program:
     """Load before its queries what a row reads of itself in them. A GPU's compiler would not."""
     loops = tuple(node for node in ir.walk(program.body) if isinstance(node, ir.ForEach))
-    own = (n for n in ir.walk(loops) if isinstance(n, ir.Load) and n.args[0] is program.row)
+    own = (n for n in ir.walk(loops) if isinstance(n, ir.LoadField) and n.args[0] is program.row)
     loads = tuple(map(dataclasses.replace, own))
     return (
-        share_values(dataclasses.replace(program, body=loads + program.body)) if loads else program
+        eliminate_common_values(dataclasses.replace(program, body=loads + program.body))
+        if loads
+        else program
     )
 
 
@@ -75,14 +77,14 @@ def _refuse(program: ir.Program, halved: set[ir.Input], lacking: set[Scalar], ad
 
 class _Body:
     def __init__(self, program: ir.Program, halved: set[ir.Input], layout: Layout) -> None:
-        self.frame = f = Frame()
+        self.frame = f = ShaderBuilder()
         self._parts: dict[ir.Value, list[ir.Input]] = {
             x: list(map(ir.Input, [Scalar.U32] * 2 if x in halved else [stored_as(x.type)]))
             for x in program.parameters
         }
         self.parameters = [part for parts in self._parts.values() for part in parts]
         self.sites: list[Site] = []
-        self._program, self._layout, self._cells = program, layout, Cells(f)
+        self._program, self._layout, self._cells = program, layout, ShaderCells(f)
         self._values: dict[ir.Value, ir.Value] = {x: parts[0] for x, parts in self._parts.items()}
         self._variables: dict[ir.Variable, ir.Variable] = {}
         self._slots = dict(layout.slots)
@@ -115,7 +117,9 @@ class _Body:
     def _variable(self, variable: ir.Variable) -> ir.Variable:
         return self._variables.setdefault(variable, ir.Variable(stored_as(variable.type)))
 
-    def _slot(self, node: ir.Load | ir.Store | ir.Claim) -> tuple[Address, *tuple[ir.Value, ...]]:
+    def _slot(
+        self, node: ir.LoadField | ir.StoreField | ir.Claim
+    ) -> tuple[Address, *tuple[ir.Value, ...]]:
         return self._slot_at(node.column, node.slot, self._get(node.args[0]))
 
     def _slot_at(
@@ -150,7 +154,7 @@ class _Body:
                 return f.op(node.name, *args, to=kind)
             case ir.Read():
                 return f.read(self._variable(node.variable))
-            case ir.Load():
+            case ir.LoadField():
                 return f.fetch(kind, *self._slot(node))
             case ir.LoadGlobal():
                 return f.fetch(kind, self._register(node))
@@ -180,11 +184,11 @@ class _Body:
         match node:
             case ir.Assign():
                 f.assign(self._variable(node.variable), args[0])
-            case ir.Store():
+            case ir.StoreField():
                 f.put(*self._slot(node), args[1], reduction=node.reduction)
             case ir.Claim():
                 address, *terms = self._slot(node)
-                old = f.emit(Claim(Scalar.I32, address, "add", args=(*terms, f.const(1))))
+                old = f.emit(FetchAdd(Scalar.I32, address, "add", args=(*terms, f.const(1))))
                 f.assign(self._variable(node.variable), old)
             case ir.Append():
                 self._append(node, *args)
@@ -221,7 +225,7 @@ class _Body:
     def _append(self, node: ir.Append, room: ir.Value, limit: ir.Value, *values: ir.Value) -> None:
         f = self.frame
         counter = Address(f.binding(Word.REGISTER, node.counter))
-        index = f.emit(Claim(Scalar.I32, counter, "add", args=(f.const(1),)))
+        index = f.emit(FetchAdd(Scalar.I32, counter, "add", args=(f.const(1),)))
         # Each thread passes the limit only once, so the count stays within 32 bits.
         f.leave_if(f.op("lt", f.cast(limit, Scalar.U32), f.cast(index, Scalar.U32)), self._end)
         with f.when(f.op("lt", index, room)):
@@ -229,9 +233,11 @@ class _Body:
                 f.put(*self._slot_at(node.column, slot, index), value)
 
     def _note(self, site: Site) -> None:
-        values: notes.Shown = [self._parts.get(x) or (self._get(x),) for x in notes.shown(site)]
+        values: diagnostics.Shown = [
+            self._parts.get(x) or (self._get(x),) for x in diagnostics.shown(site)
+        ]
         row_id = self._row_id(self._program.table, self._values[self._program.row])
-        write = notes.note_line if isinstance(site, ir.Print) else notes.note_failure
+        write = diagnostics.note_line if isinstance(site, ir.Print) else diagnostics.note_failure
         write(self.frame, len(self.sites), row_id, values)
         self.sites.append(site)
         if not isinstance(site, ir.Print):
@@ -255,5 +261,5 @@ class _Body:
                 self._block(node.blocks[0])
 
 
-def _is_hole(f: Frame, mask: ir.Value, lane: ir.Value) -> ir.Value:
+def _is_hole(f: ShaderBuilder, mask: ir.Value, lane: ir.Value) -> ir.Value:
     return f.op("eq", f.op("and", f.op("shr", mask, lane), 1), 0)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.gpu import fixed
+from relalg.backends.gpu.diagnostics_reader import DiagnosticsReader
 from relalg.backends.gpu.driver import Dispatch, Driver, Memory
-from relalg.backends.gpu.journal import Journal
 from relalg.backends.gpu.shader import Shader
 from relalg.backends.memory import Buffer, Meter, Mirror, Place
 
@@ -37,7 +37,7 @@ class Work(NamedTuple):
 class Queue:
     def __init__(self, driver: Driver, block_size: int | None, *, synchronous: bool) -> None:
         self.driver, self.block_size, self.synchronous = driver, block_size, synchronous
-        self.journal = Journal(driver)
+        self.journal = DiagnosticsReader(driver)
 
     def mirror(self, buffer: Buffer) -> _Mirror:
         """It holds all that the host has written."""

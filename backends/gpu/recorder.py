@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator
 from relalg.backends.commands import Command, Commands, Exchange, Repeat, Run, Task, When, While
 from relalg.backends.device import Recording
 from relalg.backends.gpu import fixed, status
-from relalg.backends.gpu.launch import Bound
+from relalg.backends.gpu.command_list import Stretch, move
+from relalg.backends.gpu.launch import BoundShader
 from relalg.backends.gpu.queue import Queue, words
-from relalg.backends.gpu.stretch import Stretch, move
 from relalg.backends.memory import Data
 from relalg.staging.errors import KernelError
-from relalg.staging.types import Register
+from relalg.staging.ir.types import Register
 
 Action = Callable[[], None]
 _LONGEST = 512  # dispatches that a loop is unrolled to
@@ -50,8 +50,8 @@ def _is_flat(command: Command) -> bool:
     return length <= _LONGEST
 
 
-class Recorder:
-    def __init__(self, queue: Queue, data: Data, bind: Callable[[Task], Bound]) -> None:
+class GpuRecorder:
+    def __init__(self, queue: Queue, data: Data, bind: Callable[[Task], BoundShader]) -> None:
         self._queue, self._data, self._bind = queue, data, functools.cache(bind)
 
     def record(self, commands: Commands) -> Recording:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from relalg.staging import ir
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 STATUS = 0  # the binding through which every shader reports to the host
 CUT_SHORT = 0  # the offset there of a word for the driver: see `Capabilities.cuts_loops`
@@ -48,7 +48,7 @@ class Put(ir.Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Claim(ir.Value):
+class FetchAdd(ir.Value):
     """Like a `Put` of an `Int32` with a reduction, and it gives the value that was there."""
 
     address: Address
@@ -99,5 +99,5 @@ class Shader:
     @functools.cached_property
     def written(self) -> set[int]:
         """The bindings that it may change."""
-        puts = {n.address.binding for n in ir.walk(self.body) if isinstance(n, Put | Claim)}
+        puts = {n.address.binding for n in ir.walk(self.body) if isinstance(n, Put | FetchAdd)}
         return puts | {total.address.binding for total in self.totals}

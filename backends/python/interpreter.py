@@ -15,10 +15,11 @@ from relalg.backends.commands import Task
 from relalg.backends.device import Device, Launch, failure, parameter_struct
 from relalg.backends.memory import BLOCK, Data, Selection
 from relalg.backends.signals import held_back
-from relalg.staging import ir, operations
-from relalg.staging.operations import OPERATIONS
-from relalg.staging.text import render
-from relalg.staging.types import NO_ROW, Column, Inverse, Register, Scalar, Table, stored_as
+from relalg.staging import ir
+from relalg.staging.ir import operations
+from relalg.staging.ir.operations import OPERATIONS
+from relalg.staging.ir.types import NO_ROW, Column, Inverse, Register, Scalar, Table, stored_as
+from relalg.staging.tracing.text import render
 
 
 class PythonDevice(Device):
@@ -140,7 +141,7 @@ class _Run:
                 return operations.evaluate(node, args)
             case ir.Read():
                 return self._values[node.variable]
-            case ir.Load():
+            case ir.LoadField():
                 return self._view(node.column, node.slot)[divmod(args[0], BLOCK)]
             case ir.LoadGlobal():
                 return self._global(node.register, node.slot)[0]
@@ -173,7 +174,7 @@ class _Run:
         match node:
             case ir.Assign():
                 self._values[node.variable] = args[0]
-            case ir.Store():
+            case ir.StoreField():
                 view, where = self._view(node.column, node.slot), divmod(args[0], BLOCK)
                 combine = OPERATIONS[node.reduction] if node.reduction else None
                 view[where] = combine(view[where], args[1]) if combine else args[1]

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from relalg.backends.gpu.shader import Address
 from relalg.backends.wgpu.arithmetic import operate
-from relalg.backends.wgpu.layout import Layout, View
-from relalg.backends.wgpu.scalars import Module, from_bits, held, joined, tag, to_bits, word
-from relalg.backends.wgpu.target import LONG_ATOMICS, Target
+from relalg.backends.wgpu.layout import BindingLayout, BufferView
+from relalg.backends.wgpu.scalars import WgslModule, from_bits, held, joined, tag, to_bits, word
+from relalg.backends.wgpu.target import LONG_ATOMICS, AdapterLimits
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 _ATOMICS = {name: "atomic" + name[:3].capitalize() for name in ("add", "and", "or", "xor")} | {
     "minimum": "atomicMin",
@@ -20,12 +20,14 @@ _ATOMICS = {name: "atomic" + name[:3].capitalize() for name in ("add", "and", "o
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
 
-class Access:
+class WgslAccess:
     """The methods give WGSL text. A *place* is an element's index, and for a type of under
     32 bits the position of its lowest bit there; the functions made here call them `i` and `low`.
     """
 
-    def __init__(self, module: Module, layout: Layout, target: Target, name: str) -> None:
+    def __init__(
+        self, module: WgslModule, layout: BindingLayout, target: AdapterLimits, name: str
+    ) -> None:
         self._module, self._layout, self._target, self._name = module, layout, target, name
         space = "storage, read" if layout.stored else "uniform"
         self._declare(0, space, "given", f"array<vec4<u32>, {layout.parameter_bytes // 16}>")
@@ -80,7 +82,7 @@ class Access:
         gives = kind.bits == view.element.bits
         return self._procedure(how, kind, view, lines, gives), place
 
-    def _by_swapping(self, how: str, kind: Scalar, view: View) -> list[str]:
+    def _by_swapping(self, how: str, kind: Scalar, view: BufferView) -> list[str]:
         bits = to_bits(view.element, "seen")
         new = to_bits(kind, operate(self._module, how, kind, "old", "value"))
         if kind.bits < 32:
@@ -107,7 +109,7 @@ class Access:
             *([f"return {_recast(view.element, kind, 'seen')};"] if kind.bits >= 32 else []),
         ]
 
-    def _in_halves(self, how: str, kind: Scalar, view: View) -> list[str]:
+    def _in_halves(self, how: str, kind: Scalar, view: BufferView) -> list[str]:
         """Right once all threads are done, which is as soon as anybody may look."""
         (_, low), (_, high) = halves = _halves(kind, view)
         if how in ("and", "or", "xor"):
@@ -121,18 +123,20 @@ class Access:
         carry = f"{held(view.element)}(old + u32({to_bits(kind, 'value')}) < old)"
         return [f"let old = {old};", self._atomic(view, how, "i + 1u", f"{high} + {carry}") + ";"]
 
-    def _on_part(self, view: View, kind: Scalar, how: str) -> str:
+    def _on_part(self, view: BufferView, kind: Scalar, how: str) -> str:
         bits = f"({to_bits(kind, 'value')} << low)"
         bits = f"({bits} | ~{_mask(kind)})" if how == "and" else bits
         return self._atomic(view, how, "i", from_bits(view.element, bits)) + ";"
 
     def _procedure(
-        self, verb: str, kind: Scalar, view: View, lines: list[str], gives: bool = False
+        self, verb: str, kind: Scalar, view: BufferView, lines: list[str], gives: bool = False
     ) -> str:
         name, parameters = f"{verb}_{tag(kind)}_{view.name}", f"{_place(kind)}, value: {held(kind)}"
         return self._module.function(name, parameters, held(kind) if gives else None, *lines)
 
-    def _locate(self, kind: Scalar, address: Address, indices: Sequence[str]) -> tuple[View, str]:
+    def _locate(
+        self, kind: Scalar, address: Address, indices: Sequence[str]
+    ) -> tuple[BufferView, str]:
         """The sum of the bytes may pass 32 bits, so whole elements are summed apart."""
         view = self._layout.view(address.binding, kind)
         size = view.element.bits // 8
@@ -148,26 +152,26 @@ class Access:
         rest = " + ".join([f"{address.offset % 4}u", *(f"({i} & 3u) * {s}u" for i, s in odd)])
         return view, f"{' + '.join(whole)} + (({rest}) >> 2u), (({rest}) & 3u) * 8u"
 
-    def _get(self, view: View, index: str) -> str:
+    def _get(self, view: BufferView, index: str) -> str:
         read = "atomicLoad(&{})" if view.atomic else "{}"
         if view.pieces == 1:
             return read.format(f"{view.name}_0[{index}]")
         return f"{self._primitive(view, 'get', '', held(view.element), f'return {read};')}({index})"
 
-    def _set(self, view: View, index: str, value: str) -> str:
+    def _set(self, view: BufferView, index: str, value: str) -> str:
         write = "atomicStore(&{}, {})" if view.atomic else "{} = {}"
         if view.pieces == 1:
             return write.format(f"{view.name}_0[{index}]", value)
         parameter, statement = f", value: {held(view.element)}", write.format("{}", "value") + ";"
         return f"{self._primitive(view, 'set', parameter, None, statement)}({index}, {value})"
 
-    def _atomic(self, view: View, how: str, index: str, value: str) -> str:
+    def _atomic(self, view: BufferView, how: str, index: str, value: str) -> str:
         element, statement = held(view.element), f"return {_ATOMICS[how]}(&{{}}, value);"
         name = self._primitive(view, how, f", value: {element}", element, statement)
         return f"{name}({index}, {value})"
 
     def _primitive(
-        self, view: View, verb: str, parameters: str, result: str | None, statement: str
+        self, view: BufferView, verb: str, parameters: str, result: str | None, statement: str
     ) -> str:
         """A function that does `statement` to element `i`, in whichever piece that is."""
         count = self._target.piece * 8 // view.element.bits
@@ -194,7 +198,7 @@ def _recast(source: Scalar, target: Scalar, value: str) -> str:
     return value if source is target else f"bitcast<{held(target)}>({value})"
 
 
-def _halves(kind: Scalar, view: View) -> list[tuple[str, str]]:
+def _halves(kind: Scalar, view: BufferView) -> list[tuple[str, str]]:
     """The index and the content of each word of a 64-bit `value`."""
     bits = to_bits(kind, "value")
     return [

@@ -18,7 +18,7 @@ from relalg.backends.wgpu.target import (
     INT64,
     LONG_ATOMICS,
     SUBGROUPS,
-    Target,
+    AdapterLimits,
 )
 from relalg.staging.errors import DeviceError
 
@@ -31,7 +31,7 @@ _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 
 def open_device(
     without: Collection[str], limits: Mapping[str, int]
-) -> tuple[GPUDevice, Target, Capabilities]:
+) -> tuple[GPUDevice, AdapterLimits, Capabilities]:
     process.enter()
     adapter = choose(_adapters(), os.environ.get("RELALG_WGPU_ADAPTER", "").strip())
     features = frozenset(FEATURES) & adapter.features - set(without)
@@ -52,7 +52,7 @@ def open_device(
     is_lavapipe = "llvmpipe" in adapter.info["device"]
     if is_lavapipe and EXACT_DIVISION not in without:
         features |= {EXACT_DIVISION}
-    target = Target.of(features, device.limits, cuts_loops=is_lavapipe)
+    target = AdapterLimits.of(features, device.limits, cuts_loops=is_lavapipe)
     return device, target, _capabilities(adapter, target)
 
 
@@ -116,7 +116,7 @@ def _title(adapter: GPUAdapter) -> str:
     return f"{adapter.info['device']}{software} through {adapter.info['backend_type']}"
 
 
-def _capabilities(adapter: GPUAdapter, target: Target) -> Capabilities:
+def _capabilities(adapter: GPUAdapter, target: AdapterLimits) -> Capabilities:
     has = target.features
     details = {
         "driver": f"{adapter.info['vendor']} {adapter.info['description']}".strip(),

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from relalg.backends.wgpu.scalars import (
-    Module,
+    WgslModule,
     from_bits,
     held,
     literal,
@@ -19,8 +19,8 @@ from relalg.backends.wgpu.scalars import (
     veiled,
     wrapped,
 )
-from relalg.staging.operations import COMPARISONS, ELEMENTARY
-from relalg.staging.types import Scalar
+from relalg.staging.ir.operations import COMPARISONS, ELEMENTARY
+from relalg.staging.ir.types import Scalar
 
 _TESTS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -36,7 +36,7 @@ _LOGIC = {
 }
 
 
-def operate(module: Module, name: str, kind: Scalar, *args: str) -> str:
+def operate(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
     """`kind` is the type of the last operand."""
     if name == "select":
         return f"select({args[2]}, {args[1]}, {args[0]})"
@@ -45,7 +45,7 @@ def operate(module: Module, name: str, kind: Scalar, *args: str) -> str:
     return (_real if kind.is_float else _whole)(module, name, kind, *args)
 
 
-def _call(module: Module, name: str, kind: Scalar, args: tuple[str, ...], *lines: str) -> str:
+def _call(module: WgslModule, name: str, kind: Scalar, args: tuple[str, ...], *lines: str) -> str:
     """Call a function of `a` and `b` whose last line is its result."""
     parameters = ", ".join(f"{letter}: {held(kind)}" for letter in "ab"[: len(args)])
     result = "bool" if name in COMPARISONS or name in ("nan", "finite") else held(kind)
@@ -61,22 +61,22 @@ def _infinity(kind: Scalar) -> str:
     return literal(unsigned(kind), np.array(np.inf, kind.dtype).view(unsigned(kind).dtype))
 
 
-def is_nan(module: Module, kind: Scalar, value: str) -> str:
+def is_nan(module: WgslModule, kind: Scalar, value: str) -> str:
     return _call(module, "nan", kind, (value,), f"{_magnitude(kind, 'a')} > {_infinity(kind)}")
 
 
-def is_finite(module: Module, kind: Scalar, value: str) -> str:
+def is_finite(module: WgslModule, kind: Scalar, value: str) -> str:
     return _call(module, "finite", kind, (value,), f"{_magnitude(kind, 'a')} < {_infinity(kind)}")
 
 
-def in_software(module: Module, name: str, kind: Scalar, *args: str) -> str:
+def in_software(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
     from relalg.backends.wgpu import maths
 
     module.declarations.update(maths.definitions(name, kind))
     return veiled(kind, f"{name}_{tag(kind)}({', '.join(args)})")
 
 
-def _real(module: Module, name: str, kind: Scalar, *args: str) -> str:
+def _real(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
     a, b, sign = args[0], args[-1], 1 << kind.bits - 1
     if name in ELEMENTARY:
         return in_software(module, name, kind, *args)
@@ -114,7 +114,7 @@ def _real(module: Module, name: str, kind: Scalar, *args: str) -> str:
     return _call(module, name, kind, args, result)
 
 
-def _rounded(module: Module, name: str) -> tuple[str, ...]:
+def _rounded(module: WgslModule, name: str) -> tuple[str, ...]:
     """lavapipe's own leaves a Float64 above 2**24 as it is. Adding 2**52 rounds to an integer."""
     kind = Scalar.F64
     large, one = literal(kind, 2.0**52), literal(kind, 1)
@@ -137,7 +137,7 @@ def _rounded(module: Module, name: str) -> tuple[str, ...]:
     )
 
 
-def _whole(module: Module, name: str, kind: Scalar, *args: str) -> str:
+def _whole(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
     a, b, zero = args[0], args[-1], literal(kind, 0)
     match name:
         case "lt" | "le" | "eq" | "ne":
@@ -183,7 +183,7 @@ def _floor_divide(kind: Scalar) -> tuple[str, ...]:
     return "let q = a / b;", "let rest = a - q * b;", f"select({floored}, {zero}, b == {zero})"
 
 
-def convert(module: Module, value: str, source: Scalar, target: Scalar) -> str:
+def convert(module: WgslModule, value: str, source: Scalar, target: Scalar) -> str:
     if source is target:
         return value
     if target is Scalar.BOOL:
@@ -202,7 +202,7 @@ def convert(module: Module, value: str, source: Scalar, target: Scalar) -> str:
     return wrapped(target, f"{held(target)}({value})")
 
 
-def _saturation(module: Module, source: Scalar, target: Scalar) -> str:
+def _saturation(module: WgslModule, source: Scalar, target: Scalar) -> str:
     low, high = literal(source, target.lowest), literal(source, float(target.highest + 1))
     inside = f"select({held(target)}(a), {literal(target, target.lowest)}, a <= {low})"
     return module.function(
@@ -214,7 +214,7 @@ def _saturation(module: Module, source: Scalar, target: Scalar) -> str:
     )
 
 
-def quotient(module: Module, n: str, magic: str, shift: str) -> str:
+def quotient(module: WgslModule, n: str, magic: str, shift: str) -> str:
     """WGSL has no product's high word, so it is made of 16-bit halves."""
     name = module.function(
         "quotient",

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from relalg.backends.gpu.shader import Claim, Fetch, Put
+from relalg.backends.gpu.shader import Fetch, FetchAdd, Put
 from relalg.staging import ir
-from relalg.staging.types import stored_as
+from relalg.staging.ir.types import stored_as
 
 FEWEST = 8
 
@@ -31,7 +31,7 @@ def bundles(body: ir.Block) -> list[list[Put]]:
                     bundle = growing[node.address.binding] = []
                     found.append(bundle)
                 bundle.append(node)
-            elif isinstance(node, Fetch | Put | Claim):
+            elif isinstance(node, Fetch | Put | FetchAdd):
                 growing.pop(node.address.binding, None)
     return [bundle for bundle in found if len(bundle) >= FEWEST]
 

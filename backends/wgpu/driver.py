@@ -17,11 +17,11 @@ from relalg.backends.gpu.shader import Address, Put, Shader
 from relalg.backends.wgpu import process
 from relalg.backends.wgpu.adapter import open_device
 from relalg.backends.wgpu.printer import wgsl
-from relalg.backends.wgpu.programs import Bound, Compiler, Program
-from relalg.backends.wgpu.queue import Command, Queue
+from relalg.backends.wgpu.programs import BoundPipeline, CompiledShader, PipelineCompiler
+from relalg.backends.wgpu.queue import Command, WgpuQueue
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 if TYPE_CHECKING:
     from wgpu import GPUBuffer
@@ -92,12 +92,12 @@ class WgpuDriver(Driver):
         self, without: Collection[str] = (), limits: Mapping[str, int] | None = None
     ) -> None:
         device, self.target, self.capabilities = open_device(without, limits or {})
-        self.queue = Queue(device, self.target.largest_buffer)
-        self._compiler = Compiler(self.queue, self.target)
-        self._programs = weakref.WeakKeyDictionary[Shader, Program]()
+        self.queue = WgpuQueue(device, self.target.largest_buffer)
+        self._compiler = PipelineCompiler(self.queue, self.target)
+        self._programs = weakref.WeakKeyDictionary[Shader, CompiledShader]()
         self._scratch: weakref.WeakValueDictionary[tuple[str, int], GPUBuffer]
         self._scratch = weakref.WeakValueDictionary()
-        self._bound: dict[tuple[int, ...], tuple[Bound, list[weakref.ref[Any]]]] = {}
+        self._bound: dict[tuple[int, ...], tuple[BoundPipeline, list[weakref.ref[Any]]]] = {}
 
     def allocate(self, size: int) -> Memory:
         return WgpuMemory(self, size)
@@ -156,10 +156,10 @@ class WgpuDriver(Driver):
             )
         return wanted or min(BLOCK, largest)
 
-    def _program(self, shader: Shader) -> Program:
+    def _program(self, shader: Shader) -> CompiledShader:
         program = self._programs.get(shader)
         if program is None:
-            program = self._programs[shader] = Program(shader, self.queue, self.target)
+            program = self._programs[shader] = CompiledShader(shader, self.queue, self.target)
         return program
 
     def _steps(self, dispatch: Dispatch) -> Iterator[_Step]:
@@ -187,7 +187,7 @@ class WgpuDriver(Driver):
             buffer = self._scratch[role, size] = self.queue.buffer(size, "STORAGE|COPY_SRC")
         return buffer
 
-    def _cached(self, step: _Step, dispatch: Dispatch) -> Bound:
+    def _cached(self, step: _Step, dispatch: Dispatch) -> BoundPipeline:
         """The entry goes as soon as the shader or any of the memory does."""
         key = (step.block, id(step.shader), id(step.partials), *map(id, step.buffers))
         entry = self._bound.get(key)
@@ -202,7 +202,7 @@ class WgpuDriver(Driver):
             entry = known[key] = bound, [weakref.ref(owner, forget) for owner in owners]
         return entry[0]
 
-    def _bind(self, step: _Step, parameters: GPUBuffer) -> Bound:
+    def _bind(self, step: _Step, parameters: GPUBuffer) -> BoundPipeline:
         program = self._program(step.shader)
         buffers = [*step.buffers, program.tables, step.partials, None]
         sizes = [buffer.size if buffer else 0 for buffer in buffers]
@@ -216,7 +216,9 @@ class WgpuDriver(Driver):
         """No less than its parameters take."""
         return len(step.uniforms) + 4 * len(step.buffers) + 64 + self.target.alignment
 
-    def _commands(self, steps: list[tuple[_Step, Bound]], parameters: bytearray) -> list[Command]:
+    def _commands(
+        self, steps: list[tuple[_Step, BoundPipeline]], parameters: bytearray
+    ) -> list[Command]:
         """Their parameters are appended to `parameters`."""
         commands: list[Command] = []
         for step, bound in steps:

@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from relalg.backends.gpu.shader import STATUS, Claim, Fetch, Put, Shader
+from relalg.backends.gpu.shader import STATUS, Fetch, FetchAdd, Put, Shader
 from relalg.backends.wgpu.scalars import HEADER_WORDS
-from relalg.backends.wgpu.target import FLOAT_ATOMICS, LONG_ATOMICS, Target
+from relalg.backends.wgpu.target import FLOAT_ATOMICS, LONG_ATOMICS, AdapterLimits
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
-from relalg.staging.types import Scalar, stored_as
+from relalg.staging.ir.types import Scalar, stored_as
 
 # Bindings of our own. They index from the end of a dispatch's memories, to which they are added.
 TABLES, PARTIALS, ARENA = -3, -2, -1
@@ -25,7 +25,7 @@ TABLES, PARTIALS, ARENA = -3, -2, -1
 Role: TypeAlias = Literal["words", "floats", "longs"]
 
 
-class Use(NamedTuple):
+class BindingUse(NamedTuple):
     binding: int
     type: Scalar
     writes: bool = False
@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class BufferView:
     binding: int
     role: Role
     element: Scalar
@@ -48,8 +48,8 @@ class View:
 
 
 @dataclass(frozen=True)
-class Layout:
-    views: tuple[View, ...]
+class BindingLayout:
+    views: tuple[BufferView, ...]
     packed: tuple[int, ...]
     uniforms: int
     stored: bool  # the parameters are too many for a uniform buffer
@@ -62,12 +62,12 @@ class Layout:
     def parameter_bytes(self) -> int:
         return _parameter_bytes(self.uniforms, len(self.packed))
 
-    def slots(self) -> Iterator[tuple[int, View, int]]:
+    def slots(self) -> Iterator[tuple[int, BufferView, int]]:
         """Each piece of each view, after its number. Number 0 is the parameters'."""
         pieces = [(view, piece) for view in self.views for piece in range(view.pieces)]
         return ((number, *entry) for number, entry in enumerate(pieces, 1))
 
-    def view(self, binding: int, kind: Scalar) -> View:
+    def view(self, binding: int, kind: Scalar) -> BufferView:
         home = ARENA if binding in self.packed else binding
         roles = {view.role: view for view in self.views if view.binding == home}
         if kind is Scalar.F32 and "floats" in roles:
@@ -79,26 +79,33 @@ def _parameter_bytes(uniforms: int, packed: int) -> int:
     return 4 * (HEADER_WORDS + 2 * uniforms + packed) + 15 & -16
 
 
-def uses_of(shader: Shader, target: Target) -> frozenset[Use]:
-    found = {Use(STATUS, Scalar.U32, True)} if target.cuts_loops else set()
+def uses_of(shader: Shader, target: AdapterLimits) -> frozenset[BindingUse]:
+    found = {BindingUse(STATUS, Scalar.U32, True)} if target.cuts_loops else set()
     for node in ir.walk(shader.body):
         if isinstance(node, Fetch):
-            found.add(Use(node.address.binding, stored_as(node.type)))
-        elif isinstance(node, Put | Claim):
+            found.add(BindingUse(node.address.binding, stored_as(node.type)))
+        elif isinstance(node, Put | FetchAdd):
             kind = stored_as(node.args[-1].type)
-            found.add(Use(node.address.binding, kind, True, node.reduction))
+            found.add(BindingUse(node.address.binding, kind, True, node.reduction))
         elif isinstance(node, ir.Lookup):
-            found.add(Use(TABLES, stored_as(node.type)))
+            found.add(BindingUse(TABLES, stored_as(node.type)))
     for total in shader.totals:
-        found |= {Use(total.address.binding, total.type, True), Use(PARTIALS, total.type, True)}
+        found |= {
+            BindingUse(total.address.binding, total.type, True),
+            BindingUse(PARTIALS, total.type, True),
+        }
     return frozenset(found)
 
 
 def arrange(
-    name: str, uses: Iterable[Use], uniforms: int, sizes: Sequence[int], target: Target
-) -> Layout:
+    name: str,
+    uses: Iterable[BindingUse],
+    uniforms: int,
+    sizes: Sequence[int],
+    target: AdapterLimits,
+) -> BindingLayout:
     """`sizes` are in bytes, by binding."""
-    homes: dict[int, list[Use]] = defaultdict(list)
+    homes: dict[int, list[BindingUse]] = defaultdict(list)
     for use in uses:
         homes[use.binding].append(use)
     extents = {binding: sizes[binding] for binding in homes} | {ARENA: 0}
@@ -108,7 +115,7 @@ def arrange(
         views = _all_views(homes, extents, target)
         stored = _parameter_bytes(uniforms, len(packed)) > target.largest_uniforms
         if sum(view.pieces for view in views) + stored <= target.slots:
-            return Layout(views, tuple(sorted(packed)), uniforms, stored)
+            return BindingLayout(views, tuple(sorted(packed)), uniforms, stored)
         if not waiting:
             break
         packed.append(waiting.pop())
@@ -121,8 +128,8 @@ def arrange(
 
 
 def _all_views(
-    homes: Mapping[int, list[Use]], extents: Mapping[int, int], target: Target
-) -> tuple[View, ...]:
+    homes: Mapping[int, list[BindingUse]], extents: Mapping[int, int], target: AdapterLimits
+) -> tuple[BufferView, ...]:
     return tuple(
         view
         for binding in sorted(homes)
@@ -130,13 +137,15 @@ def _all_views(
     )
 
 
-def _views(binding: int, uses: list[Use], pieces: int, target: Target) -> Iterator[View]:
+def _views(
+    binding: int, uses: list[BindingUse], pieces: int, target: AdapterLimits
+) -> Iterator[BufferView]:
     on_floats = {use.reduction for use in uses if use.type is Scalar.F32 and use.reduction}
     adds_floats = on_floats == {"add"} and FLOAT_ATOMICS in target.features
     splits_longs = LONG_ATOMICS not in target.features and any(
         use.reduction and use.type.bits == 64 for use in uses
     )
-    roles: dict[Role, list[Use]] = defaultdict(list)
+    roles: dict[Role, list[BindingUse]] = defaultdict(list)
     for use in uses:
         if use.type is Scalar.F32 and adds_floats:
             roles["floats"].append(use)
@@ -151,4 +160,4 @@ def _views(binding: int, uses: list[Use], pieces: int, target: Target) -> Iterat
             "words": Scalar.I32 if Scalar.I32 in ordered else Scalar.U32,
             "longs": Scalar.I64 if Scalar.I64 in ordered else Scalar.U64,
         }[role]
-        yield View(binding, role, element, atomic, writable, max(pieces, 1))
+        yield BufferView(binding, role, element, atomic, writable, max(pieces, 1))

@@ -13,11 +13,10 @@ from functools import cache, partial
 
 from relalg.backends import elementary
 from relalg.backends.elementary import arcs, exponential, trigonometric
-from relalg.backends.elementary.values import Bits, Mask, Real
-from relalg.staging.types import Scalar
-
-from .maths_emitter import PRIMITIVES, Format, call, function
-from .maths_integers import integer_routines
+from relalg.backends.elementary.values import Bits, FloatValue, Mask
+from relalg.backends.wgpu.maths_emitter import PRIMITIVES, Format, call, function
+from relalg.backends.wgpu.maths_integers import integer_routines
+from relalg.staging.ir.types import Scalar
 
 _BINARY = frozenset({"atan2", "pow", "hypot", "fmod", "div"})
 _HELPER = re.compile(r"\bm_(\w+)_f\d\d\b")
@@ -68,7 +67,7 @@ def _handwritten(kind: Scalar) -> dict[str, str]:
     return {match[1]: match[0] for match in functions}
 
 
-def _divide(a: Real, b: Real) -> Real:
+def _divide(a: FloatValue, b: FloatValue) -> FloatValue:
     """A device's quotient may be 2.5 ulp out. Its leading half leaves an exact remainder."""
     rough = call("rough_div", a, b)
     head, b_high = rough.leading(a.half_bits), b.leading(a.half_bits)
@@ -78,7 +77,7 @@ def _divide(a: Real, b: Real) -> Real:
     return rough.where(safe, refined)
 
 
-def _sqrt(x: Real) -> Real:
+def _sqrt(x: FloatValue) -> FloatValue:
     """A device's root is no better than its quotient, and is refined in the same way."""
     rough = call("rough_sqrt", x)
     head = rough.leading(x.half_bits)
@@ -86,25 +85,25 @@ def _sqrt(x: Real) -> Real:
     return rough.where(_is_ample(x) & (abs(refined) < math.inf), refined)
 
 
-def _is_ample(x: Real) -> Mask:
+def _is_ample(x: FloatValue) -> Mask:
     """Whether even the last bit of `x` is a normal number, which no device flushes to zero."""
     return abs(x) > 2.0 ** (x.fraction_bits + 3 - x.bias)
 
 
-def _circular(name: str, x: Real) -> Real:
+def _circular(name: str, x: FloatValue) -> FloatValue:
     size = abs(x)
     n, r = trigonometric.reduce(size)
     pair = call("mend_angle", size, n.as_real(), r).value
-    n, r = Bits(x.emitter, f"{pair}.x"), Real(x.emitter, f"{pair}.y")
+    n, r = Bits(x.emitter, f"{pair}.x"), FloatValue(x.emitter, f"{pair}.y")
     return elementary.OF_REDUCED_ANGLES[name](x, n, r)
 
 
-def _tanh(x: Real) -> Real:
+def _tanh(x: FloatValue) -> FloatValue:
     # A device may multiply by a reciprocal, which is zero for the largest divisors.
     return exponential.tanh(x.clamp(-20, 20))
 
 
-def _atan2(y: Real, x: Real) -> Real:
+def _atan2(y: FloatValue, x: FloatValue) -> FloatValue:
     # Keep clear of those divisors too, and of differences that a device may flush to zero.
     step = 2.0 ** (x.bias // 2)
     rise, run = abs(y), abs(x)
@@ -116,7 +115,7 @@ def _atan2(y: Real, x: Real) -> Real:
     return angle.where(flat, angle * (1 / lift))
 
 
-_FORMULAS: dict[str, Callable[..., Real]] = {
+_FORMULAS: dict[str, Callable[..., FloatValue]] = {
     **elementary.FUNCTIONS,
     **{name: partial(_circular, name) for name in elementary.OF_REDUCED_ANGLES},
     "tanh": _tanh,

@@ -12,8 +12,8 @@ from string import Template
 
 import numpy as np
 
-from relalg.backends.elementary.values import Operation, Real
-from relalg.staging.types import Scalar
+from relalg.backends.elementary.values import FloatValue, Operation
+from relalg.staging.ir.types import Scalar
 
 # `m_hold` changes one NaN into another and nothing else, but a compiler cannot see through it.
 PRIMITIVES = """
@@ -121,17 +121,17 @@ class ShaderEmitter(Format):
         return self.let(expression.format(*operands))
 
 
-def call(name: str, *arguments: Real) -> Real:
+def call(name: str, *arguments: FloatValue) -> FloatValue:
     """Call the helper `m_<name>` of the arguments' type."""
     emitter = arguments[0].emitter
     assert isinstance(emitter, ShaderEmitter)
-    return Real(emitter, emitter.let(f"m_{name}_$F({', '.join(x.value for x in arguments)})"))
+    return FloatValue(emitter, emitter.let(f"m_{name}_$F({', '.join(x.value for x in arguments)})"))
 
 
-def function(name: str, kind: Scalar, formula: Callable[..., Real], arity: int) -> str:
+def function(name: str, kind: Scalar, formula: Callable[..., FloatValue], arity: int) -> str:
     """The text of `formula` as the helper `m_<name>`, which takes and returns bits."""
     emitter, names = ShaderEmitter(kind), "xy"[:arity]
-    result = formula(*(Real(emitter, name) for name in names))
+    result = formula(*(FloatValue(emitter, name) for name in names))
     parameters = ", ".join(f"{name}: $U" for name in names)
     head = emitter.fill(f"fn m_{name}_$F({parameters}) -> $U {{")
     return "\n".join([head, *emitter.lines, f"  return {result.value};", "}"])

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from relalg.backends.elementary.constants import PI, two_over_pi
 from relalg.backends.elementary.trigonometric import REACH
-from relalg.staging.types import Scalar
-
-from .maths_emitter import Format
+from relalg.backends.wgpu.maths_emitter import Format
+from relalg.staging.ir.types import Scalar
 
 # A size is significand * 2^(exponent - bias - fraction bits), subnormal or not.
 _PARTS = """

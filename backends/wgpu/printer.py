@@ -10,22 +10,23 @@ from relalg.backends.gpu.shader import (
     CUT_SHORT,
     STATUS,
     Address,
-    Claim,
     Contribute,
     Fetch,
+    FetchAdd,
     Put,
     Quotient,
     Shader,
 )
 from relalg.backends.wgpu import arithmetic, control
-from relalg.backends.wgpu.access import Access
+from relalg.backends.wgpu.access import WgslAccess
 from relalg.backends.wgpu.bundles import bundles
-from relalg.backends.wgpu.layout import TABLES, Layout
+from relalg.backends.wgpu.global_reductions import WorkgroupReductions
+from relalg.backends.wgpu.layout import TABLES, BindingLayout
 from relalg.backends.wgpu.scalars import (
     HEADER_WORDS,
     THREADS,
     ZERO,
-    Module,
+    WgslModule,
     from_bits,
     held,
     joined,
@@ -33,10 +34,9 @@ from relalg.backends.wgpu.scalars import (
     veiled,
     word,
 )
-from relalg.backends.wgpu.target import EXACT_DIVISION, Target
-from relalg.backends.wgpu.totals import Totals
+from relalg.backends.wgpu.target import EXACT_DIVISION, AdapterLimits
 from relalg.staging import ir
-from relalg.staging.types import Scalar, stored_as
+from relalg.staging.ir.types import Scalar, stored_as
 
 
 def tables_of(shader: Shader) -> tuple[bytes, dict[ir.Lookup, int]]:
@@ -57,7 +57,7 @@ def tables_of(shader: Shader) -> tuple[bytes, dict[ir.Lookup, int]]:
     return bytes(content), starts
 
 
-def wgsl(shader: Shader, layout: Layout, target: Target, block: int) -> str:
+def wgsl(shader: Shader, layout: BindingLayout, target: AdapterLimits, block: int) -> str:
     return _Printer(shader, layout, target, block).text()
 
 
@@ -80,11 +80,13 @@ def _rounded_products(body: ir.Block) -> set[ir.Value]:
 
 
 class _Printer:
-    def __init__(self, shader: Shader, layout: Layout, target: Target, block: int) -> None:
+    def __init__(
+        self, shader: Shader, layout: BindingLayout, target: AdapterLimits, block: int
+    ) -> None:
         self._shader, self._target, self._block = shader, target, block
-        self._module = Module()
-        self._access = Access(self._module, layout, target, shader.name)
-        self._totals = Totals(self._module, shader, target, block)
+        self._module = WgslModule()
+        self._access = WgslAccess(self._module, layout, target, shader.name)
+        self._totals = WorkgroupReductions(self._module, shader, target, block)
         self._tables = tables_of(shader)[1]
         self._bundled: dict[ir.Node, tuple[int, int, int]] = {
             put: (number, k, len(bundle))
@@ -120,7 +122,7 @@ class _Printer:
             "@builtin(local_invocation_index) lane: u32",
             *self._totals.builtins(),
         ]
-        entry = Module()
+        entry = WgslModule()
         entry.function("main", ", ".join(builtins), None, *lines)
         return f"{self._module}@compute @workgroup_size({self._block})\n{entry}"
 
@@ -168,7 +170,7 @@ class _Printer:
                 return self._put(node, args) + ";"
         raise AssertionError(f"a shader cannot hold {type(node).__name__}")
 
-    def _put(self, node: Put | Claim, args: list[str]) -> str:
+    def _put(self, node: Put | FetchAdd, args: list[str]) -> str:
         kind = stored_as(node.args[-1].type)
         if node.reduction is None:
             return self._access.store(kind, node.address, args[:-1], args[-1])
@@ -207,7 +209,7 @@ class _Printer:
                 return self._access.load(kind, address, args)
             case Fetch():
                 return self._access.load(kind, node.address, args)
-            case Claim():
+            case FetchAdd():
                 return self._put(node, args)
             case Quotient():
                 return arithmetic.quotient(self._module, args[0], args[2], args[3])

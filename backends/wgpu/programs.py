@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from relalg.backends.gpu.shader import Shader
-from relalg.backends.wgpu import totals
-from relalg.backends.wgpu.layout import ARENA, Layout, arrange, uses_of
+from relalg.backends.wgpu import global_reductions
+from relalg.backends.wgpu.layout import ARENA, BindingLayout, arrange, uses_of
 from relalg.backends.wgpu.printer import tables_of, wgsl
-from relalg.backends.wgpu.queue import Command, Copy, Queue, Run
-from relalg.backends.wgpu.target import Target
+from relalg.backends.wgpu.queue import Command, Copy, QueuedDispatch, WgpuQueue
+from relalg.backends.wgpu.target import AdapterLimits
 from relalg.staging.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -30,15 +30,15 @@ class Pipeline(NamedTuple):
     slots: GPUBindGroupLayout
 
 
-class Program:
+class CompiledShader:
     """What is known of one shader. It holds no reference to it, so that it can end with it."""
 
-    def __init__(self, shader: Shader, queue: Queue, target: Target) -> None:
+    def __init__(self, shader: Shader, queue: WgpuQueue, target: AdapterLimits) -> None:
         self.uses = uses_of(shader, target)
         self.written = {use.binding for use in self.uses if use.writes}
-        self.row_bytes = totals.row_bytes(shader.totals)
-        self.follower = totals.follower(shader) if self.row_bytes else None
-        self.pipelines: dict[tuple[Layout, int], Pipeline] = {}
+        self.row_bytes = global_reductions.row_bytes(shader.totals)
+        self.follower = global_reductions.follower(shader) if self.row_bytes else None
+        self.pipelines: dict[tuple[BindingLayout, int], Pipeline] = {}
         self.tables = None
         if content := tables_of(shader)[0]:
             self.tables = queue.buffer(len(content), "STORAGE|COPY_SRC")
@@ -46,11 +46,11 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Bound:
+class BoundPipeline:
     """A pipeline with its buffers: all of a dispatch but its parameters."""
 
     pipeline: Pipeline
-    layout: Layout
+    layout: BindingLayout
     group: GPUBindGroup
     before: tuple[Copy, ...]
     after: tuple[Copy, ...]
@@ -62,18 +62,26 @@ class Bound:
         return given.ljust(self.layout.parameter_bytes, b"\0")
 
     def commands(self, offset: int, extent: tuple[int, int]) -> list[Command]:
-        return [*self.before, Run(self.pipeline.compiled, self.group, offset, extent), *self.after]
+        return [
+            *self.before,
+            QueuedDispatch(self.pipeline.compiled, self.group, offset, extent),
+            *self.after,
+        ]
 
 
-class Compiler:
-    def __init__(self, queue: Queue, target: Target) -> None:
+class PipelineCompiler:
+    def __init__(self, queue: WgpuQueue, target: AdapterLimits) -> None:
         self._queue, self._target = queue, target
         self._by_text: OrderedDict[str, Pipeline] = OrderedDict()
 
-    def layout(self, shader: Shader, program: Program, sizes: Sequence[int]) -> Layout:
+    def layout(
+        self, shader: Shader, program: CompiledShader, sizes: Sequence[int]
+    ) -> BindingLayout:
         return arrange(shader.name, program.uses, len(shader.uniforms), sizes, self._target)
 
-    def pipeline(self, shader: Shader, program: Program, layout: Layout, block: int) -> Pipeline:
+    def pipeline(
+        self, shader: Shader, program: CompiledShader, layout: BindingLayout, block: int
+    ) -> Pipeline:
         if (layout, block) not in program.pipelines:
             text = wgsl(shader, layout, self._target, block)
             pipeline = self._by_text.pop(text, None) or self._compile(shader.name, text, layout)
@@ -82,7 +90,7 @@ class Compiler:
                 self._by_text.popitem(last=False)
         return program.pipelines[layout, block]
 
-    def _compile(self, name: str, text: str, layout: Layout) -> Pipeline:
+    def _compile(self, name: str, text: str, layout: BindingLayout) -> Pipeline:
         import wgpu
 
         device = self._queue.device
@@ -112,12 +120,12 @@ class Compiler:
 
     def bind(
         self,
-        program: Program,
+        program: CompiledShader,
         pipeline: Pipeline,
-        layout: Layout,
+        layout: BindingLayout,
         buffers: Sequence[GPUBuffer | None],
         parameters: GPUBuffer,
-    ) -> Bound:
+    ) -> BoundPipeline:
         def buffer(binding: int) -> GPUBuffer:
             found = buffers[binding]
             assert found is not None
@@ -142,4 +150,6 @@ class Compiler:
             if binding in program.written:
                 after.append(Copy(buffer(ARENA), start, own, 0, own.size))
         bases = struct.pack(f"<{len(starts)}I", *(start // 4 for start in starts))
-        return Bound(pipeline, layout, group, (*before,), (*after,), bases, (*buffers[-2:],))
+        return BoundPipeline(
+            pipeline, layout, group, (*before,), (*after,), bases, (*buffers[-2:],)
+        )

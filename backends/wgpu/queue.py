@@ -30,7 +30,7 @@ _LOST = (
 )
 
 
-class Run(NamedTuple):
+class QueuedDispatch(NamedTuple):
     pipeline: GPUComputePipeline
     group: GPUBindGroup
     offset: int  # of its parameters
@@ -45,10 +45,10 @@ class Copy(NamedTuple):
     size: int
 
 
-Command: TypeAlias = Run | Copy
+Command: TypeAlias = QueuedDispatch | Copy
 
 
-class Queue:
+class WgpuQueue:
     """All methods but `read` and `wait` are for use within `guard`."""
 
     def __init__(self, device: GPUDevice, largest_buffer: int) -> None:

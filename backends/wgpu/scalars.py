@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 
 def word(index: int) -> str:
@@ -25,7 +25,7 @@ ZERO, THREADS, GROUPS, OTHER_ZERO = map(word, range(4))
 HEADER_WORDS = 4  # the shader's uniforms follow, and then where each packed binding starts
 
 
-class Module:
+class WgslModule:
     """Top-level declarations by name. WGSL takes them in any order."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ FEATURES = (FLOAT64, INT64, FLOAT_ATOMICS, LONG_ATOMICS, SUBGROUPS, EXACT_DIVISI
 
 
 @dataclass(frozen=True)
-class Target:
+class AdapterLimits:
     features: frozenset[str]
     cuts_loops: bool
     slots: int  # storage buffers in one shader
@@ -27,8 +27,8 @@ class Target:
     groups: int  # along one axis
 
     @staticmethod
-    def of(features: frozenset[str], limits: Mapping[str, int], cuts_loops: bool) -> Target:
-        return Target(
+    def of(features: frozenset[str], limits: Mapping[str, int], cuts_loops: bool) -> AdapterLimits:
+        return AdapterLimits(
             features,
             cuts_loops,
             slots=min(

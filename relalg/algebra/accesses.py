@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 
 from relalg.algebra import cells, keys, pairs
 from relalg.algebra.pairs import Ids, Pairs
+from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError, StagingError
+from relalg.staging.ir.types import Column, Inverse
 from relalg.staging.stage import Staged
-from relalg.staging.stencils import Affine, Follow, Path
-from relalg.staging.types import Column, Inverse
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 

@@ -10,8 +10,8 @@ import numpy as np
 from relalg.algebra import pairs
 from relalg.algebra.pairs import Ids, Pairs
 from relalg.algebra.spaces import Space
+from relalg.staging.analysis.stencils import Affine
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.stencils import Affine
 from relalg.storage.tables import TableData
 
 

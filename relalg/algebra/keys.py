@@ -10,8 +10,8 @@ import numpy as np
 from relalg.algebra import pairs
 from relalg.algebra.pairs import Ids, Pairs
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.symbols import describe
-from relalg.staging.types import Column, Table
+from relalg.staging.ir.types import Column, Table
+from relalg.staging.tracing.symbols import describe
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed import kinds

@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from relalg.algebra import pairs, spaces
 from relalg.algebra.pairs import Ids, Pairs
+from relalg.algebra.sets import Set, as_set, set_of
 from relalg.algebra.spaces import Pair, PairSpace, Space, check_meet, check_store, factors
-from relalg.context import Context, on_host
-from relalg.sets import Set, as_set, set_of
+from relalg.runtime.context import Context, on_host
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.symbols import describe
-from relalg.storage.stamps import Snapshot
+from relalg.staging.tracing.symbols import describe
+from relalg.storage.versions import Snapshot
 from relalg.typed.relations import Relation
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from relalg.algebra.pairs import MAX_ID, Ids, Pairs
-from relalg.context import Context, on_host
-from relalg.host import Handle
+from relalg.runtime.context import Context, on_host
+from relalg.runtime.host import Handle
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.types import Table
-from relalg.storage.stamps import Snapshot, Stamp, refusal
+from relalg.staging.ir.types import Table
 from relalg.storage.tables import TableData
+from relalg.storage.versions import Snapshot, Stamp, refusal
 from relalg.typed.relations import Relation, table_of
 
 _A_co = TypeVar("_A_co", bound=Relation, covariant=True)

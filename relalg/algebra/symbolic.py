@@ -9,8 +9,8 @@ import numpy as np
 
 from relalg.algebra.accesses import target_of
 from relalg.algebra.pairs import Ids
+from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.stencils import Affine, Follow, Path
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.checkpoints.manifest import Record, damaged, pick
-from relalg.replacing import scratch_for
 from relalg.staging.errors import DataError
+from relalg.support.replacing import scratch_for
 
 VERSION = 1
 _MAGIC = b"\x89relalg\r\n\x1a\n\0"  # a transfer as text spoils it, as it does PNG's
@@ -53,7 +53,7 @@ def replacing(path: Path) -> contextlib.AbstractContextManager[Path]:
     return scratch_for(path)
 
 
-class Writer:
+class ContainerWriter:
     """One of several may fill a file, if each skips the others' blocks and one has the ends."""
 
     def __init__(self, file: BinaryIO, *, has_ends: bool = True) -> None:

@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from relalg.checkpoints import fitting, outsiders
+from relalg.algebra.sets import Set
+from relalg.checkpoints import external_fields, fitting
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.manifest import Record, damaged, pick
-from relalg.checkpoints.parts import Parts
+from relalg.checkpoints.parts import TableParts
 from relalg.checkpoints.spelling import declared
-from relalg.context import Context
-from relalg.edits.schema import is_view
-from relalg.edits.upkeep import upkeep_of
-from relalg.sets import Set
+from relalg.edits.view_maintenance import upkeep_of
+from relalg.runtime.context import Context
 from relalg.staging.errors import DataError
+from relalg.staging.ir.types import NO_ROW, Column, Register, Table
 from relalg.staging.source import user_depth
-from relalg.staging.types import NO_ROW, Column, Register, Table
 from relalg.storage.atomic import complete
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed.fields import Field
 from relalg.typed.globals import Global
 from relalg.typed.relations import table_of
+from relalg.typed.schemas import is_view
 
 if TYPE_CHECKING:
     from relalg.store import Store
@@ -43,7 +43,7 @@ def check_request(context: Context, relations: Sequence[Any]) -> None:
     context.check_not_lent(*(loan.column for loan in context.loans))
 
 
-class Contents:
+class CheckpointContents:
     """`new` is a storage with the saved tables and globals, and as yet no fields.
 
     Among `relations` may be outside fields and globals, which settle who has a saved name.
@@ -70,7 +70,7 @@ class Contents:
             columns |= fitting.declared_columns([f for f in listed if not f.has("modules")], table)
             outside += [(table, field) for field in listed if field.has("modules")]
         outside += [(None, entry) for entry in manifest.records("globals")]
-        places, self.lost = outsiders.match(outside, tables, given, old)
+        places, self.lost = external_fields.match(outside, tables, given, old)
         for entry, outsider in places.items():
             if isinstance(outsider.target, Column):
                 columns[entry] = outsider.target
@@ -114,8 +114,8 @@ class Contents:
         for slot, value in enumerate(values):
             data[8 * slot :].view(value.dtype)[:1] = value
 
-    def parts(self, rows: TableData) -> Parts:
-        return Parts(self._reader, self._entries[rows].records("parts"), rows)
+    def parts(self, rows: TableData) -> TableParts:
+        return TableParts(self._reader, self._entries[rows].records("parts"), rows)
 
     def listed(self, rows: TableData) -> list[Column | None]:
         """A table's fields in the manifest's order, with None for those that are not loaded."""
@@ -148,7 +148,9 @@ class Contents:
     def survivors(self, used: Sequence[Column]) -> list[Column]:
         """Scratch fields, and those in which a graph keeps the arrays that it loads."""
         old = self._old
-        known = {found.target for found in outsiders.existing(old.tables, set(used).__contains__)}
+        known = {
+            found.target for found in external_fields.existing(old.tables, set(used).__contains__)
+        }
         known |= {f._column for table in old.tables for f in declared(table.relation).values()}
 
         def lasts(column: Column) -> bool:
@@ -177,7 +179,9 @@ def take_over(store: Store, new: Storage) -> None:
     pins = old.pins | {kept[rows]: style for rows, style in new.pins.items()}
     registers = [
         (old.register(outsider.target), new.register(outsider.target))
-        for outsider in outsiders.existing((), lambda target: old.uses(target) or new.uses(target))
+        for outsider in external_fields.existing(
+            (), lambda target: old.uses(target) or new.uses(target)
+        )
         if isinstance(outsider.target, Register)
     ]
 

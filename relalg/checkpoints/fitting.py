@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from relalg.checkpoints.external_fields import check_type
 from relalg.checkpoints.manifest import Record, damaged
-from relalg.checkpoints.outsiders import check_type
 from relalg.checkpoints.spelling import declared
 from relalg.staging.errors import DataError
-from relalg.staging.types import Column, Table
+from relalg.staging.ir.types import Column, Table
 from relalg.typed.grids import MAX_EXTENT
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from relalg.backends.memory import BLOCK, Buffer
-from relalg.checkpoints.container import Reader, Writer
+from relalg.checkpoints.container import ContainerWriter, Reader
 from relalg.checkpoints.manifest import Record, damaged, pick
-from relalg.joins import history
-from relalg.staging.types import NO_ROW, Column, Inverse, Table
+from relalg.spatial import history
+from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
 from relalg.storage.columns import ColumnData, Style, pack
 from relalg.storage.storage import Slicing, Storage
 from relalg.storage.tables import MAX_POSITIONS, TableData
@@ -24,7 +24,7 @@ SCHEME = "cpu-1"  # change it whenever a hint, or BLOCK, changes its meaning
 Fields = list[Column | None]  # a table's, as the manifest lists them; None if one is not loaded
 
 
-def describe(storage: Storage, fields: list[Fields], writer: Writer) -> dict[str, Any]:
+def describe(storage: Storage, fields: list[Fields], writer: ContainerWriter) -> dict[str, Any]:
     tables = []
     for rows, listed in zip(storage.tables.values(), fields, strict=True):
         buffers: dict[Buffer, int] = {}

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from relalg.checkpoints import container, hints
 from relalg.checkpoints.container import Reader
-from relalg.checkpoints.contents import Contents, check_request, take_over
+from relalg.checkpoints.contents import CheckpointContents, check_request, take_over
 from relalg.checkpoints.saving import slots_by_id
-from relalg.joins import history
-from relalg.staging.types import Column, Table
+from relalg.spatial import history
+from relalg.staging.ir.types import Column, Table
 from relalg.storage.storage import Storage
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def load(store: Store, path: str | PathLike[str], relations: Sequence[Any]) -> N
         check_request(context, relations)
         with container.explained(f"cannot load {source}: "), container.opened(source) as file:
             reader = Reader(file)
-            contents = Contents(reader, storage, relations)
+            contents = CheckpointContents(reader, storage, relations)
             builds = _read(reader, contents, storage)
         contents.warn(source)
         take_over(store, contents.new)
@@ -42,7 +42,7 @@ def load(store: Store, path: str | PathLike[str], relations: Sequence[Any]) -> N
 
 
 def _read(
-    reader: Reader, contents: Contents, old: Storage
+    reader: Reader, contents: CheckpointContents, old: Storage
 ) -> dict[Table, dict[str, history.Build]]:
     new, builds = contents.new, {}
     advice = hints.usable(reader.manifest, new)
@@ -65,7 +65,10 @@ def _read(
 
 
 def _fill(
-    contents: Contents, column: Column, slots: Iterable[NDArray[Any]], ids: NDArray[Any] | None
+    contents: CheckpointContents,
+    column: Column,
+    slots: Iterable[NDArray[Any]],
+    ids: NDArray[Any] | None,
 ) -> None:
     data = contents.new.column(column)
     for slot, values in enumerate(slots):

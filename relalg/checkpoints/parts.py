@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from relalg.checkpoints import hints
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.manifest import Record, damaged
-from relalg.staging.types import Column, stored_as
+from relalg.staging.ir.types import Column, stored_as
 from relalg.storage.tables import TableData
 
 Types = list[np.dtype[Any]]
@@ -21,7 +21,7 @@ def types_of(column: Column) -> Types:
     return [stored_as(slot).dtype for slot in column.slots]
 
 
-class Parts:
+class TableParts:
     """Arrays come in the file's order of rows, which is the parts' end to end.
 
     A `stretch` of that order is read without any checksum being tested.

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from relalg.checkpoints import container, hints, outsiders
-from relalg.checkpoints.container import Writer
-from relalg.checkpoints.outsiders import Outsider
+from relalg.checkpoints import container, external_fields, hints
+from relalg.checkpoints.container import ContainerWriter
+from relalg.checkpoints.external_fields import Outsider
 from relalg.checkpoints.spelling import declared, spelled
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.types import Column, Register, Table
+from relalg.staging.ir.types import Column, Register, Table
 from relalg.storage import transfer
 from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
@@ -40,15 +40,15 @@ def save(store: Store, path: str | PathLike[str]) -> None:
             container.replacing(target) as scratch,
             scratch.open("wb") as file,
         ):
-            writer = Writer(file)
-            writer.finish(Saving(storage, writer).write(outsiders.in_use(storage)))
+            writer = ContainerWriter(file)
+            writer.finish(Saving(storage, writer).write(external_fields.in_use(storage)))
     return None
 
 
 class Saving:
     """Writes each table as one part."""
 
-    def __init__(self, storage: Storage, writer: Writer) -> None:
+    def __init__(self, storage: Storage, writer: ContainerWriter) -> None:
         self._storage, self._writer = storage, writer
 
     def write(self, used: list[Outsider]) -> dict[str, Any]:

@@ -17,18 +17,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from relalg.checkpoints import container, outsiders
+from relalg.checkpoints import container, external_fields
 from relalg.checkpoints.container import Reader
-from relalg.checkpoints.contents import Contents, check_request, take_over
+from relalg.checkpoints.contents import CheckpointContents, check_request, take_over
 from relalg.checkpoints.shared_saving import digest_of_path, together
-from relalg.ranks.channel import Channel, on_all_ranks
-from relalg.ranks.errands import Errand
-from relalg.ranks.holdings import Holding, Holdings, Slots
-from relalg.ranks.ids import find
-from relalg.ranks.shares import Basis
-from relalg.ranks.team import Team
+from relalg.distributed.alltoall import Errand
+from relalg.distributed.channel import Channel, on_all_ranks
+from relalg.distributed.executor import DistributedExecutor
+from relalg.distributed.ids import find
+from relalg.distributed.local_tables import LocalTable, LocalTables, Slots
+from relalg.distributed.ownership import Basis
 from relalg.staging.errors import DataError
-from relalg.staging.types import Column
+from relalg.staging.ir.types import Column
 from relalg.storage.tables import TableData
 
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-def load(store: Store, team: Team, path: str | PathLike[str], relations: Sequence[Any]) -> None:
+def load(
+    store: Store, team: DistributedExecutor, path: str | PathLike[str], relations: Sequence[Any]
+) -> None:
     channel = team.channel
 
     def check() -> Path:
@@ -60,9 +62,9 @@ def load(store: Store, team: Team, path: str | PathLike[str], relations: Sequenc
 
         reader = step(lambda: Reader(stack.enter_context(container.opened(source))))
         compare(reader.fingerprint, "the ranks find different files there")
-        if not all(outsider.modules for outsider in outsiders.existing(team.outline.tables)):
+        if not all(outsider.modules for outsider in external_fields.existing(team.outline.tables)):
             gc.collect()  # or some ranks would find a home for a saved field, and others not
-        contents = step(lambda: Contents(reader, team.outline, relations))
+        contents = step(lambda: CheckpointContents(reader, team.outline, relations))
         names = [[c and team.holdings.name(c) for c in contents.listed(r)] for r in contents.rows]
         compare((names, contents.lost), "the ranks have made different outside fields or globals")
         stretches = step(lambda: [_Stretch(channel, contents, rows) for rows in contents.rows])
@@ -77,7 +79,7 @@ def load(store: Store, team: Team, path: str | PathLike[str], relations: Sequenc
 class _Stretch:
     """The rows of a table that this rank reads."""
 
-    def __init__(self, channel: Channel, contents: Contents, rows: TableData) -> None:
+    def __init__(self, channel: Channel, contents: CheckpointContents, rows: TableData) -> None:
         self._channel, self._count, self.table = channel, rows.count, rows.table
         self._parts, self._run = contents.parts(rows), _run(channel, rows.count)
         self._ids = self._parts.ids(self._run)
@@ -95,7 +97,7 @@ class _Stretch:
         (ids,) = Errand(self._channel, ranks).there(self._ids)
         return functools.partial(self._parts.check_each_once, ids - self._run.start, len(self._run))
 
-    def send_home(self, holdings: Holdings) -> None:
+    def send_home(self, holdings: LocalTables) -> None:
         if not self.fields:
             return
         share, run = holdings.of(self.table).share, self._run
@@ -117,7 +119,9 @@ def _run(channel: Channel, count: int) -> range:
     return range(*(-(-rank * count // channel.size) for rank in (channel.rank, channel.rank + 1)))
 
 
-def _install(store: Store, team: Team, contents: Contents, stretches: list[_Stretch]) -> None:
+def _install(
+    store: Store, team: DistributedExecutor, contents: CheckpointContents, stretches: list[_Stretch]
+) -> None:
     holdings, fields = team.holdings, team.holdings.fields()
     survivors = set(contents.survivors(fields))
     goes = team.channel.any([column not in survivors for column in fields])
@@ -144,7 +148,7 @@ def _install(store: Store, team: Team, contents: Contents, stretches: list[_Stre
     holdings.epoch += 1
 
 
-def _share_anew(channel: Channel, holding: Holding, earlier: int) -> None:
+def _share_anew(channel: Channel, holding: LocalTable, earlier: int) -> None:
     """For a table with other rows. Those with ids that the user has given to a rank go there."""
     share, count = holding.share, holding.share.whole.count
     if share.basis is not Basis.GIVEN:

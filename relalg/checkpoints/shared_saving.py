@@ -17,15 +17,15 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.checkpoints import container, outsiders
-from relalg.checkpoints.container import Writer
-from relalg.checkpoints.outsiders import Outsider
+from relalg.checkpoints import container, external_fields
+from relalg.checkpoints.container import ContainerWriter
+from relalg.checkpoints.external_fields import Outsider
 from relalg.checkpoints.parts import types_of
 from relalg.checkpoints.saving import Saving
-from relalg.ranks.channel import Channel
-from relalg.ranks.team import Team
+from relalg.distributed.channel import Channel
+from relalg.distributed.executor import DistributedExecutor
 from relalg.staging.errors import DataError
-from relalg.staging.types import Column
+from relalg.staging.ir.types import Column
 from relalg.storage.tables import TableData
 
 _T = TypeVar("_T")
@@ -45,7 +45,7 @@ def together(channel: Channel, preface: str, attempt: Callable[[], _T]) -> _T:
     return channel.together(explained)
 
 
-def save(team: Team, path: str | PathLike[str]) -> None:
+def save(team: DistributedExecutor, path: str | PathLike[str]) -> None:
     channel, is_first = team.channel, team.channel.rank == 0
     with (
         team.call("saving a checkpoint", lambda: container.path_of(path), digest_of_path) as target,
@@ -55,8 +55,8 @@ def save(team: Team, path: str | PathLike[str]) -> None:
         def step(attempt: Callable[[], _T]) -> _T:
             return together(channel, f"cannot save {target}: ", attempt)
 
-        def write() -> tuple[Writer, dict[str, Any]]:
-            writer = Writer(file, has_ends=is_first)
+        def write() -> tuple[ContainerWriter, dict[str, Any]]:
+            writer = ContainerWriter(file, has_ends=is_first)
             manifest = _SharedSaving(team, writer, counts).write(used)
             file.flush()
             os.fsync(file.fileno())
@@ -99,9 +99,9 @@ def _close(file: BinaryIO) -> None:
         file.close()
 
 
-def _common_outsiders(team: Team) -> list[Outsider]:
+def _common_outsiders(team: DistributedExecutor) -> list[Outsider]:
     """The fields that all ranks still have, in one order, and on the first rank its globals."""
-    used, name = outsiders.in_use(team.outline), team.holdings.name
+    used, name = external_fields.in_use(team.outline), team.holdings.name
     fields = {name(each.target): each for each in used if isinstance(each.target, Column)}
     first, *others = team.channel.comm.allgather(list(fields))
     common = set(first).intersection(*others)
@@ -112,7 +112,9 @@ def _common_outsiders(team: Team) -> list[Outsider]:
 class _SharedSaving(Saving):
     """It sends no message, so it may fail on any rank."""
 
-    def __init__(self, team: Team, writer: Writer, counts: dict[TableData, list[int]]) -> None:
+    def __init__(
+        self, team: DistributedExecutor, writer: ContainerWriter, counts: dict[TableData, list[int]]
+    ) -> None:
         super().__init__(team.outline, writer)
         self._holdings, self._rank, self._counts = team.holdings, team.channel.rank, counts
 

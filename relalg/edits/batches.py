@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK
 from relalg.backends.signals import held_back
-from relalg.context import Context
-from relalg.edits.books import PAGE
-from relalg.edits.schema import is_view
+from relalg.edits.metadata import PAGE
+from relalg.runtime.context import Context
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.symbols import describe
-from relalg.staging.types import NO_ROW, Column, Table
+from relalg.staging.ir.types import NO_ROW, Column, Table
+from relalg.staging.tracing.symbols import describe
 from relalg.storage import resizing, transfer
 from relalg.storage.atomic import complete
 from relalg.storage.columns import ColumnData
@@ -25,6 +24,7 @@ from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed import arrays, kinds
 from relalg.typed.fields import fields_of
+from relalg.typed.schemas import is_view
 
 _MOST_SENDS = 64  # past this, one upload of a whole field is quicker
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from relalg.bulk.code import X
 from relalg.edits.transaction import Transaction
-from relalg.edits.writes import Target, Write, Writes
+from relalg.edits.writes import LoggedSlots, Write, Writes
 from relalg.staging import ir
 from relalg.staging.errors import VerificationError
+from relalg.staging.ir.builder import Expr
 
 _HIDDEN = -1  # in place of a turn
 
@@ -24,7 +24,7 @@ def check_conflicts(tx: Transaction, writes: Writes, program: ir.Program) -> Non
         _compare(tx, writes, target, program)
 
 
-def _hide(tx: Transaction, writes: Writes, target: Target) -> None:
+def _hide(tx: Transaction, writes: Writes, target: LoggedSlots) -> None:
     c, turns = tx.c, writes.turns(target).array
     names = [(write.slot, *map(_name, write.args[:-1])) for write in writes.made[target]]
     if len(set(names)) == len(names):
@@ -36,7 +36,7 @@ def _hide(tx: Transaction, writes: Writes, target: Target) -> None:
             c.store(turns, i, _HIDDEN)
 
 
-def _compare(tx: Transaction, writes: Writes, target: Target, program: ir.Program) -> None:
+def _compare(tx: Transaction, writes: Writes, target: LoggedSlots, program: ir.Program) -> None:
     c, sites, turns = tx.c, writes.made[target], writes.turns(target).array
     facts = [w.slot for w in sites], [int(_reads_itself(w, target, program)) for w in sites]
     with (
@@ -48,7 +48,7 @@ def _compare(tx: Transaction, writes: Writes, target: Target, program: ir.Progra
         with c.when(row.eq(other_row) & c.load(turns, i).ne(_HIDDEN)):
             slots, reads = ([writes.about(x, fact) for x in (site, other)] for fact in facts)
             is_same = value.eq(other_value) | (value.ne(value) & other_value.ne(other_value))
-            with c.when(X.eq(*slots) & ~(is_same & (reads[0] | reads[1]).eq(0))):
+            with c.when(Expr.eq(*slots) & ~(is_same & (reads[0] | reads[1]).eq(0))):
                 message = f"two of its writes to {target.owner} conflict"
                 tx.refuse(VerificationError, message, sites[-1].position)
 
@@ -56,10 +56,10 @@ def _compare(tx: Transaction, writes: Writes, target: Target, program: ir.Progra
 def _name(row: ir.Value) -> Hashable:
     if isinstance(row, ir.Require):
         return _name(row.args[0])
-    return (row.column, row.slot, _name(row.args[0])) if isinstance(row, ir.Load) else row
+    return (row.column, row.slot, _name(row.args[0])) if isinstance(row, ir.LoadField) else row
 
 
-def _reads_itself(write: Write, target: Target, program: ir.Program) -> bool:
+def _reads_itself(write: Write, target: LoggedSlots, program: ir.Program) -> bool:
     """Whether a number may be computed from the field that it goes to."""
     assigned = [node for node in ir.walk(program.body) if isinstance(node, ir.Assign)]
     seen, pending = set[ir.Node](), [] if target.holds_keys else [write.args[-1]]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from relalg.bulk.code import X
-from relalg.bulk.inlining import Inliner
-from relalg.edits.books import STATE, State
-from relalg.edits.marks import Abort, Before, Create, Created, Delete, Yield
+from relalg.edits.metadata import STATE, ControlWord
 from relalg.edits.transaction import Transaction
 from relalg.edits.writes import Writes
 from relalg.staging import ir
 from relalg.staging.errors import RelalgError
+from relalg.staging.ir.builder import Expr
+from relalg.staging.ir.dialects import Abort, Before, Create, Created, Delete, Yield
+from relalg.staging.ir.inlining import Inliner
+from relalg.staging.ir.types import Table
 from relalg.staging.stage import Staged
-from relalg.staging.types import Table
 
 
 class _Reading(Inliner):
@@ -45,7 +45,7 @@ class Editing(_Reading):
         self, tx: Transaction, writes: Writes, values: Mapping[ir.Value, ir.Value]
     ) -> None:
         super().__init__(tx, values)
-        self._writes, self._made = writes, dict[ir.Label, X]()
+        self._writes, self._made = writes, dict[ir.Label, Expr]()
         self._lines = tx.c.var(0)
 
     def turn(self, body: ir.Block) -> None:
@@ -67,7 +67,7 @@ class Editing(_Reading):
                 return False
             case ir.StoreGlobal():
                 self._writes.add(node, c.value(0), self.get(node.args[0]))
-            case ir.Store():
+            case ir.StoreField():
                 self._store(node, *map(self.get, node.args))
             case ir.Loop():
                 with c.writer.block() as body:
@@ -76,14 +76,14 @@ class Editing(_Reading):
                 c.writer.emit(ir.Loop(blocks=(tuple(body),)))
             case ir.Print():
                 self._lines.set(line := self._lines.get() + 1)
-                with c.when(line > c.load(STATE, 0, State.PRINTED)):
-                    c.store(STATE, 0, line, first=State.PRINTED)
+                with c.when(line > c.load(STATE, 0, ControlWord.PRINTED)):
+                    c.store(STATE, 0, line, first=ControlWord.PRINTED)
                     super().node(node)
             case _:
                 return super().node(node)
         return True
 
-    def _store(self, node: ir.Store, row: X, value: X) -> None:
+    def _store(self, node: ir.StoreField, row: Expr, value: Expr) -> None:
         c = self.code
         if isinstance(node.args[0], Created):
             c.store(node.column, row, value, first=node.slot)
@@ -102,9 +102,9 @@ class _Defining(_Reading):
         self,
         tx: Transaction,
         definition: Staged,
-        row: X,
+        row: Expr,
         error: type[RelalgError],
-        take: Callable[[Table, list[X]], None] | None,
+        take: Callable[[Table, list[Expr]], None] | None,
     ) -> None:
         program = definition.program
         super().__init__(tx, {program.row: row.to(program.table).node})
@@ -134,9 +134,9 @@ class _Defining(_Reading):
 def evaluate(
     tx: Transaction,
     definition: Staged,
-    row: X,
+    row: Expr,
     error: type[RelalgError],
-    take: Callable[[Table, list[X]], None] | None = None,
+    take: Callable[[Table, list[Expr]], None] | None = None,
 ) -> None:
     """Run a definition for a row. `take` gets each view and keys that it yields."""
     _Defining(tx, definition, row, error, take).block(definition.program.body)

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from relalg.bulk.arrays import integers
-from relalg.bulk.code import X
-from relalg.edits.books import MARK
-from relalg.edits.schema import Schema, is_view
-from relalg.edits.transaction import Log, Transaction
-from relalg.staging.types import Inverse, Scalar, Table
+from relalg.constraints.schema import Schema
+from relalg.edits.metadata import MARK
+from relalg.edits.transaction import Transaction, WriteLog
+from relalg.primitives.arrays import integers
+from relalg.staging.ir.builder import Expr
+from relalg.staging.ir.types import Inverse, Scalar, Table
+from relalg.typed.schemas import is_view
 
 BUCKETS = integers("buckets of emits")
 SPREAD, MOST_SPREAD = 16, 1 << 24  # buckets for each of so many entries that a log has room for
@@ -36,7 +37,7 @@ class Counts:
         self._tx, self._c = tx, tx.c
         self._keys = {view: tx.books.schema.views[view] for view in tx.columns if is_view(view)}
 
-    def _find(self, view: Table, keys: Sequence[X]) -> X:
+    def _find(self, view: Table, keys: Sequence[Expr]) -> Expr:
         c, tx, found = self._c, self._tx, self._c.var(-1)
         listing, slots = tx.books.listing(lookup(tx.books.schema, view)), self._keys[view]
         are_old = [~tx.is_new(slot.target, key) for slot, key in zip(slots, keys, strict=True)]
@@ -47,10 +48,10 @@ class Counts:
                 c.leave(done)
         return found.get()
 
-    def _emits(self, view: Table) -> Log:
+    def _emits(self, view: Table) -> WriteLog:
         return self._tx.log(("emits", view), *[Scalar.I32] * (_KEYS + len(self._keys[view])))
 
-    def lose(self, view: Table, keys: Sequence[X]) -> None:
+    def lose(self, view: Table, keys: Sequence[Expr]) -> None:
         """Rows are mostly gained beside those lost, so what that will touch is sent for now."""
         books, target = self._tx.books, self._keys[view][0].target
         self._c.prefetch(books.records(target), keys[0])
@@ -58,22 +59,22 @@ class Counts:
             self._c.prefetch(books.ends(listing), keys[0])
         self._emits(view).add(-1, self._bucket(keys), 0, *keys)
 
-    def gain(self, view: Table, keys: Sequence[X]) -> None:
+    def gain(self, view: Table, keys: Sequence[Expr]) -> None:
         self._emits(view).add(1, self._bucket(keys), 0, *keys)
 
-    def _add(self, view: Table, row: X, step: X) -> X:
+    def _add(self, view: Table, row: Expr, step: Expr) -> Expr:
         records = self._tx.books.records(view)
         count = self._c.load(records, row, MARK) + step
         self._c.store(records, row, count, first=MARK)
         return count
 
-    def _bucket(self, keys: Sequence[X]) -> X:
+    def _bucket(self, keys: Sequence[Expr]) -> Expr:
         mixed = self._c.value(0)
         for key in keys:
             mixed = (mixed + key) * _MIXER
         return (mixed ^ (mixed >> 15)) & (self._tx.room.min(MOST_SPREAD) * SPREAD - 1)
 
-    def _sum(self, log: Log) -> None:
+    def _sum(self, log: WriteLog) -> None:
         """Leave one entry for each distinct row.
 
         The buckets are never cleared: one is in use only if the entry that it names agrees.
@@ -87,7 +88,7 @@ class Counts:
                 at = c.var(named)
                 with c.loop() as absent:
                     total, _, earlier, *theirs = c.loads(log.array, at.get())
-                    with c.when(c.every(list(map(X.eq, keys, theirs)))):
+                    with c.when(c.every(list(map(Expr.eq, keys, theirs)))):
                         c.store(log.array, at.get(), total + step, first=_STEP)
                         c.leave(summed)
                     c.leave_if(earlier < 0, absent)

@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from relalg.bulk.code import Code, X
-from relalg.edits.books import BORN, UNLINKED, WORK, Books, Listing
-from relalg.edits.schema import is_view
+from relalg.edits.metadata import BORN, UNLINKED, WORK, Listing, Metadata
 from relalg.staging import ir
-from relalg.staging.types import Table
-from relalg.staging.unit import TASKS
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Table
+from relalg.staging.ir.unit import TASKS
+from relalg.typed.schemas import is_view
 
 _FIRST = NEXT = 0
 _LAST = _PREVIOUS = 1
 
 
-class Lists:
-    def __init__(self, code: Code, books: Books) -> None:
+class LinkedLists:
+    def __init__(self, code: Builder, books: Metadata) -> None:
         self._c, self._books = code, books
 
     @contextlib.contextmanager
-    def each(self, listing: Listing, target: X) -> Iterator[X]:
+    def each(self, listing: Listing, target: Expr) -> Iterator[Expr]:
         c = self._c
         cursor = c.var(c.load(self._books.ends(listing), target, _FIRST))
         with c.loop() as done:
@@ -30,26 +30,26 @@ class Lists:
             cursor.set(c.load(self._books.links(listing), node, NEXT))
             yield node >> listing.shift
 
-    def birth(self, table: Table, row: X) -> X:
+    def birth(self, table: Table, row: Expr) -> Expr:
         return self._c.load(self._books.records(table), row, BORN)
 
-    def precedes(self, table: Table, a: X, b: X) -> X:
+    def precedes(self, table: Table, a: Expr, b: Expr) -> Expr:
         if not is_view(table):
             return self.birth(table, a) < self.birth(table, b)
-        found: X | None = None
+        found: Expr | None = None
         for column, slot, target, _ in reversed(self._books.schema.views[table]):
             x, y = (self.birth(target, self._c.load(column, row, slot)) for row in (a, b))
             found = x < y if found is None else (x < y) | (x.eq(y) & found)
         assert found is not None
         return found
 
-    def _nodes(self, listing: Listing, row: X) -> list[tuple[X, X]]:
+    def _nodes(self, listing: Listing, row: Expr) -> list[tuple[Expr, Expr]]:
         """Each slot's node and key."""
         keys = [self._c.load(column, row, slot) for column, slot in listing.inverse.keys]
         return [((row << listing.shift) + i, key) for i, key in enumerate(keys)]
 
     def link(
-        self, listing: Listing, row: X, *, is_fresh: bool = False, is_last: bool = False
+        self, listing: Listing, row: Expr, *, is_fresh: bool = False, is_last: bool = False
     ) -> None:
         """Enter a row in the list of each of its keys, unless one of its slots has it there.
 
@@ -75,7 +75,7 @@ class Lists:
                 c.store(links, node, after.get(), before.get())
                 self._join(listing, key, before.get(), after.get(), node, node)
 
-    def unlink(self, listing: Listing, row: X, only: int | None = None) -> None:
+    def unlink(self, listing: Listing, row: Expr, only: int | None = None) -> None:
         """Take out a row, or `only` one slot. Its keys must be those with which it went in."""
         c, links = self._c, self._books.links(listing)
         nodes = self._nodes(listing, row)
@@ -85,7 +85,9 @@ class Lists:
                 c.store(links, node, UNLINKED, first=_PREVIOUS)
                 self._join(listing, key, before, after, after, before)
 
-    def _join(self, listing: Listing, key: X, before: X, after: X, onward: X, back: X) -> None:
+    def _join(
+        self, listing: Listing, key: Expr, before: Expr, after: Expr, onward: Expr, back: Expr
+    ) -> None:
         """Point the node `before` to `onward`, and the node `after` to `back`."""
         c, ends, links = self._c, self._books.ends(listing), self._books.links(listing)
         for node, slot, value in (before, NEXT, onward), (after, _PREVIOUS, back):
@@ -95,9 +97,9 @@ class Lists:
                 c.store(links, node, value, first=slot)
 
 
-def build(books: Books, listing: Listing) -> ir.Program:
+def build(books: Metadata, listing: Listing) -> ir.Program:
     """Fill empty lists with the rows of the work, which is in the order of their ids."""
-    c = Code(TASKS)
+    c = Builder(TASKS)
     with c.range(0, c.parameter()) as i:
-        Lists(c, books).link(listing, c.load(WORK, i), is_fresh=True, is_last=True)
+        LinkedLists(c, books).link(listing, c.load(WORK, i), is_fresh=True, is_last=True)
     return c.program("lists")

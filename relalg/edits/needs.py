@@ -6,18 +6,19 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from relalg.edits import roots
+from relalg.constraints.schema import Schema, yielded
+from relalg.constraints.staged_operation import StagedOperation
+from relalg.edits import affected_rows
 from relalg.edits.counts import lookup
-from relalg.edits.marks import Before
-from relalg.edits.schema import Schema, is_view, yielded
-from relalg.edits.script import Script
 from relalg.staging import ir
+from relalg.staging.ir.dialects import Before
+from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.stage import Staged
-from relalg.staging.types import Column, Inverse, Table
+from relalg.typed.schemas import is_view
 
 
 @dataclass(frozen=True, eq=False)
-class Needs:
+class EditNeeds:
     resized: tuple[Table, ...]  # views included
     written: tuple[Column, ...]
     viewdefs: tuple[Staged, ...]  # those that it may affect
@@ -39,18 +40,22 @@ def keys_into(schema: Schema, table: Table) -> list[Inverse]:
     return [Inverse(tuple(keys)) for keys in found.values()]
 
 
-def for_script(script: Script, schema: Schema, *, is_checked: bool) -> Needs:
+def for_script(script: StagedOperation, schema: Schema, *, is_checked: bool) -> EditNeeds:
     resized, written = script.resized, script.staged.effects.changed
-    viewdefs = [each for each in schema.viewdefs if roots.is_affected(each, resized, written)]
+    viewdefs = [
+        each for each in schema.viewdefs if affected_rows.is_affected(each, resized, written)
+    ]
     unordered = [x for table in resized for x in keys_into(schema, table)] if is_checked else []
     resized += [view for view in schema.views if any(view in yielded(each) for each in viewdefs)]
-    invariants = [each for each in schema.invariants if roots.is_affected(each, resized, written)]
+    invariants = [
+        each for each in schema.invariants if affected_rows.is_affected(each, resized, written)
+    ]
     return _needs(
         schema, resized, written, viewdefs, invariants * is_checked, unordered, script.staged
     )
 
 
-def for_view(view: Table, schema: Schema) -> Needs:
+def for_view(view: Table, schema: Schema) -> EditNeeds:
     return _needs(
         schema, [view], [], [each for each in schema.viewdefs if view in yielded(each)], [], []
     )
@@ -64,10 +69,12 @@ def _needs(
     invariants: Sequence[Staged],
     unordered: Sequence[Inverse],
     *scripts: Staged,
-) -> Needs:
+) -> EditNeeds:
     parts, views = (*scripts, *viewdefs, *invariants), list(filter(is_view, resized))
     inverses = dict.fromkeys([*unordered, *(lookup(schema, view) for view in views)], False)
-    inverses |= {x: False for each in (*viewdefs, *invariants) for x in roots.inverses(each)}
+    inverses |= {
+        x: False for each in (*viewdefs, *invariants) for x in affected_rows.inverses(each)
+    }
     inverses |= {x: True for each in parts for x in each.effects.inverses}
     tables = [*resized, *(column.table for column in written), *(x.table for x in inverses)]
     for program in (each.program for each in parts):
@@ -75,7 +82,7 @@ def _needs(
         rows = (program.row, *program.parameters, *compared)
         tables += [x.type for x in rows if isinstance(x.type, Table)]
     tables += [key.target for view in filter(is_view, list(tables)) for key in schema.views[view]]
-    return Needs(
+    return EditNeeds(
         tuple(resized),
         tuple(written),
         tuple(viewdefs),

@@ -10,19 +10,19 @@ from typing import Any, Concatenate, Generic
 from typing_extensions import ParamSpec, TypeVar
 
 from relalg import proofs
-from relalg.context import Context
+from relalg.algebra.sets import Set, as_set
+from relalg.constraints.schema import Schema, schema_named_by
+from relalg.constraints.staged_operation import StagedOperation, stage_script
 from relalg.edits import needs, programs
-from relalg.edits.schema import Schema, schema_named_by
-from relalg.edits.script import Script, stage_script
-from relalg.edits.upkeep import Upkeep, upkeep_of
-from relalg.host import Handle
-from relalg.joins.body import Memo
-from relalg.joins.functions import Resolve, is_current
-from relalg.launch import positions
-from relalg.parameters import Signature
-from relalg.restagings import Restagings
-from relalg.sets import Set, as_set
-from relalg.shapes import Group, is_gone
+from relalg.edits.view_maintenance import ViewMaintainer, upkeep_of
+from relalg.frontend.abstract_arguments import StandIns, UnknowableError
+from relalg.frontend.parameters import Signature
+from relalg.frontend.restagings import Restagings
+from relalg.frontend.specialiser import Resolve, is_current
+from relalg.frontend.static_arguments import ArgumentKey, is_gone
+from relalg.runtime.context import Context
+from relalg.runtime.host import Handle
+from relalg.runtime.launch import positions
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import (
     DataError,
@@ -31,13 +31,13 @@ from relalg.staging.errors import (
     StagingError,
     VerificationError,
 )
+from relalg.staging.ir.types import Register, Table
 from relalg.staging.source import user_depth
-from relalg.staging.symbols import describe
-from relalg.staging.trace import active
-from relalg.staging.types import Register, Table
-from relalg.standins import StandIns, UnknowableError
+from relalg.staging.tracing.symbols import describe
+from relalg.staging.tracing.trace import active
 from relalg.storage.tables import TableData
 from relalg.store import Store
+from relalg.support.memo import Memo
 from relalg.typed.relations import Relation, redefinition
 
 _P = ParamSpec("_P")
@@ -56,7 +56,7 @@ class Operation(Generic[_R_contra, _P]):
             raise StagingError(f"@operation goes on a function, not on a {describe(body)}")
         self._body, self._name = body, getattr(body, "__name__", type(body).__name__)
         self._signature = Signature(self._name, body)
-        self._scripts: dict[tuple[Table, Group], list[Script]] = {}
+        self._scripts: dict[tuple[Table, ArgumentKey], list[StagedOperation]] = {}
         self._memo, self._restagings = Memo(), Restagings(self._name)
         keep_source(body)
         functools.update_wrapper(self, body, updated=())
@@ -101,7 +101,7 @@ class Operation(Generic[_R_contra, _P]):
         for script, schema in found:
             self._is_proved(script, schema)
 
-    def _imagined(self, resolve: Resolve | None) -> list[Script]:
+    def _imagined(self, resolve: Resolve | None) -> list[StagedOperation]:
         try:
             stand_ins = StandIns(self._signature)
             shapes = stand_ins.calls()
@@ -111,7 +111,7 @@ class Operation(Generic[_R_contra, _P]):
         table = resolve(relation.__table__) if resolve and relation else stand_ins.table
         return [self._script(table, shape, resolve or stand_ins.resolve) for shape in shapes]
 
-    def _alone(self) -> list[tuple[Script, Schema]]:
+    def _alone(self) -> list[tuple[StagedOperation, Schema]]:
         """What there is to prove with no store."""
         return [(script, schema_named_by(script.staged)) for script in self._imagined(None)]
 
@@ -122,7 +122,7 @@ class Operation(Generic[_R_contra, _P]):
                 "plain function, with no decorator"
             )
 
-    def _script(self, table: Table, shape: Group, resolve: Resolve) -> Script:
+    def _script(self, table: Table, shape: ArgumentKey, resolve: Resolve) -> StagedOperation:
         known = self._scripts.get((table, shape), [])
         for script in known:
             if is_current(script.staged, resolve):
@@ -141,7 +141,7 @@ class Operation(Generic[_R_contra, _P]):
         self._scripts = dict(kept[-_MOST_VARIANTS:]) | {(table, shape): [*known, script]}
         return script
 
-    def _is_proved(self, script: Script, schema: Schema) -> bool:
+    def _is_proved(self, script: StagedOperation, schema: Schema) -> bool:
         def prove() -> bool:
             reason = proofs.prove(script, schema)
             if reason is not None:
@@ -196,7 +196,9 @@ class Operation(Generic[_R_contra, _P]):
                 where = f"in {self._name}, on row {row.row_id} of {rows.table}:"
                 raise type(error)(str(error).replace(f"in {self._name}:", where, 1)) from None
 
-    def _prepare(self, upkeep: Upkeep, script: Script) -> tuple[needs.Needs, bool]:
+    def _prepare(
+        self, upkeep: ViewMaintainer, script: StagedOperation
+    ) -> tuple[needs.EditNeeds, bool]:
         """Prove it, check the data that the proof assumes, and open the books."""
         schema = upkeep.schema_for(script)
         is_checked = not self._is_proved(script, schema) or CHECKS_PROVED

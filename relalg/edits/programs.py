@@ -6,23 +6,23 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from relalg.bulk.code import Code, X
-from relalg.edits.books import STATE, WORK, Books, State
+from relalg.constraints.staged_operation import StagedOperation
+from relalg.edits.affected_rows import Roots
 from relalg.edits.conflicts import check_conflicts
 from relalg.edits.copies import Editing, evaluate
 from relalg.edits.counts import Counts
-from relalg.edits.needs import Needs, keys_into
-from relalg.edits.roots import Roots
-from relalg.edits.schema import is_view
-from relalg.edits.scouting import Scout
-from relalg.edits.script import Script
+from relalg.edits.metadata import STATE, WORK, ControlWord, Metadata
+from relalg.edits.needs import EditNeeds, keys_into
+from relalg.edits.prefetch import Prefetcher
 from relalg.edits.transaction import Problem, Transaction
 from relalg.edits.writes import Writes
 from relalg.staging import ir
 from relalg.staging.errors import DataError, KernelError, RelalgError, VerificationError
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Column, Scalar, Table
+from relalg.staging.ir.unit import TASKS
 from relalg.staging.stage import Staged
-from relalg.staging.types import Column, Scalar, Table
-from relalg.staging.unit import TASKS
+from relalg.typed.schemas import is_view
 
 Columns = Mapping[Table, Sequence[Column]]
 
@@ -37,12 +37,18 @@ class Routine(NamedTuple):
 
 @contextlib.contextmanager
 def _transactions(
-    c: Code, books: Books, needs: Needs, table: Table, columns: Columns, count: X, room: X
-) -> Iterator[tuple[Transaction, X, ir.Label]]:
+    c: Builder,
+    books: Metadata,
+    needs: EditNeeds,
+    table: Table,
+    columns: Columns,
+    count: Expr,
+    room: Expr,
+) -> Iterator[tuple[Transaction, Expr, ir.Label]]:
     """Gives each row that is still there, and the label that ends its transaction."""
-    scout = Scout(c, books, needs, table)
+    scout = Prefetcher(c, books, needs, table)
     with c.loop() as finish:
-        cursor = c.load(STATE, 0, State.CURSOR)
+        cursor = c.load(STATE, 0, ControlWord.CURSOR)
         c.leave_if(cursor >= count, finish)
         c.writer.emit(ir.Pause())
         scout.look_ahead(cursor, count)
@@ -50,18 +56,18 @@ def _transactions(
         with c.scope() as tx.escape:
             c.leave_if(tx.lists.birth(table, row).ne(birth), tx.escape)
             yield tx, row, tx.escape
-        c.leave_if(c.load(STATE, 0, State.STATUS).ne(0), finish)
-        c.store(STATE, 0, cursor + 1, first=State.CURSOR)
-        c.store(STATE, 0, 0, first=State.PRINTED)
+        c.leave_if(c.load(STATE, 0, ControlWord.STATUS).ne(0), finish)
+        c.store(STATE, 0, cursor + 1, first=ControlWord.CURSOR)
+        c.store(STATE, 0, 0, first=ControlWord.PRINTED)
 
 
-def _routine(c: Code, name: str, tx: Transaction) -> Routine:
+def _routine(c: Builder, name: str, tx: Transaction) -> Routine:
     return Routine(c.program(name), [log.array for log in tx.logs.values()], tx.problems)
 
 
-def count_view(books: Books, viewdef: Staged, needs: Needs, columns: Columns) -> Routine:
+def count_view(books: Metadata, viewdef: Staged, needs: EditNeeds, columns: Columns) -> Routine:
     """Add what each row of the work emits to the one view that `columns` has."""
-    c, table = Code(TASKS), viewdef.program.table
+    c, table = Builder(TASKS), viewdef.program.table
     with _transactions(c, books, needs, table, columns, *c.parameters(2)) as (tx, row, _):
         counts = Counts(tx)
         evaluate(tx, viewdef, row, DataError, counts.gain)
@@ -72,10 +78,10 @@ def count_view(books: Books, viewdef: Staged, needs: Needs, columns: Columns) ->
 
 
 def operate(
-    books: Books, script: Script, needs: Needs, columns: Columns, is_checked: bool
+    books: Metadata, script: StagedOperation, needs: EditNeeds, columns: Columns, is_checked: bool
 ) -> Routine:
     """Its own numbers are the script's, and then the birth of each row among them."""
-    c, program = Code(TASKS), script.program
+    c, program = Builder(TASKS), script.program
     sizes = c.parameters(2)
     given = {x: c.parameter(x.type) for x in program.parameters}
     births = {x: c.parameter(Scalar.I64) for x in given if isinstance(x.type, Table)}
@@ -117,9 +123,9 @@ def _evaluate(
     tx: Transaction,
     roots: Roots,
     definitions: Sequence[Staged],
-    is_absent: Callable[[Table, X], X],
+    is_absent: Callable[[Table, Expr], Expr],
     error: type[RelalgError],
-    take: Callable[[Table, list[X]], None] | None = None,
+    take: Callable[[Table, list[Expr]], None] | None = None,
 ) -> None:
     for definition in definitions:
         table = definition.program.table
@@ -151,7 +157,7 @@ def _undo(tx: Transaction, writes: Writes) -> None:
             tx.link(table, row)
 
 
-def _check_set(tx: Transaction, script: Script) -> None:
+def _check_set(tx: Transaction, script: StagedOperation) -> None:
     for key in tx.books.schema.keys:
         if not key.nullable and key.column.table in _edited(tx):
             c, table = tx.c, key.column.table
@@ -162,7 +168,7 @@ def _check_set(tx: Transaction, script: Script) -> None:
                     tx.refuse(VerificationError, message, script.position)
 
 
-def _check_dangling(tx: Transaction, script: Script) -> None:
+def _check_dangling(tx: Transaction, script: StagedOperation) -> None:
     for table in _edited(tx):
         for inverse in keys_into(tx.books.schema, table):
             message = f"it deletes a row of {table} to which {inverse.keys[0][0]} still leads"

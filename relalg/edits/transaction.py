@@ -10,15 +10,25 @@ import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from relalg.bulk.arrays import array
-from relalg.bulk.code import Code, Operand, Var, X
-from relalg.edits.books import BORN, EDITS, MARK, PAGE, STATE, TOP, Books, State, Status
-from relalg.edits.lists import Lists
-from relalg.edits.schema import is_view
+from relalg.edits.lists import LinkedLists
+from relalg.edits.metadata import (
+    BORN,
+    EDITS,
+    MARK,
+    PAGE,
+    STATE,
+    TOP,
+    ControlWord,
+    Metadata,
+    StopReason,
+)
+from relalg.primitives.arrays import array
 from relalg.staging import ir
 from relalg.staging.errors import RelalgError
+from relalg.staging.ir.builder import Builder, Expr, Local, Operand
+from relalg.staging.ir.types import NO_ROW, Column, Scalar, Table
 from relalg.staging.source import Position
-from relalg.staging.types import NO_ROW, Column, Scalar, Table
+from relalg.typed.schemas import is_view
 
 _AHEAD = 24  # how far down the free stack a position is fetched
 
@@ -29,19 +39,19 @@ class Problem(NamedTuple):
     position: Position
 
 
-class Log:
-    def __init__(self, tx: Transaction, column: Column, length: Var) -> None:
+class WriteLog:
+    def __init__(self, tx: Transaction, column: Column, length: Local) -> None:
         self._tx, self.array, self.length = tx, column, length
 
     def add(self, *item: Operand) -> None:
         c, at = self._tx.c, self.length.get()
         with c.when(at >= self._tx.room):
-            self._tx.stop(Status.LOG_FULL)
+            self._tx.stop(StopReason.LOG_FULL)
         c.store(self.array, at, *item)
         self.length.set(at + 1)
 
     @contextlib.contextmanager
-    def each(self, *, backwards: bool = False) -> Iterator[tuple[X, list[X]]]:
+    def each(self, *, backwards: bool = False) -> Iterator[tuple[Expr, list[Expr]]]:
         c, length = self._tx.c, self.length.get()
         with c.range(0, length) as i:
             at = length - 1 - i if backwards else i
@@ -51,46 +61,46 @@ class Log:
 class _Supply(NamedTuple):
     """A table's free stack and births: as they were, and as they are."""
 
-    first_top: X
-    first_birth: X
-    top: Var
-    birth: Var
+    first_top: Expr
+    first_birth: Expr
+    top: Local
+    birth: Local
 
 
 class Transaction:
     escape: ir.Label  # leaving it undoes all that has been done so far
 
     def __init__(
-        self, c: Code, books: Books, room: X, columns: Mapping[Table, Sequence[Column]]
+        self, c: Builder, books: Metadata, room: Expr, columns: Mapping[Table, Sequence[Column]]
     ) -> None:
         """`columns` has the fields in use, for each table that may gain or lose rows."""
         self.c, self.books, self.room, self.columns = c, books, room, columns
-        self.lists = Lists(c, books)
-        self.number = c.load(STATE, 0, State.TRANSACTION) + 2  # it makes up to two searches
-        c.store(STATE, 0, self.number, first=State.TRANSACTION)
+        self.lists = LinkedLists(c, books)
+        self.number = c.load(STATE, 0, ControlWord.TRANSACTION) + 2  # it makes up to two searches
+        c.store(STATE, 0, self.number, first=ControlWord.TRANSACTION)
         self._supplies: dict[Table, _Supply] = {}
         for table in columns:
             top, birth, _ = c.loads(books.counters(table), 0)
             self._supplies[table] = _Supply(top, birth, c.var(top), c.var(birth))
         self._at_start = c.writer.spot()
-        self.logs: dict[Hashable, Log] = {}
+        self.logs: dict[Hashable, WriteLog] = {}
         self.problems: list[Problem] = []
 
-    def log(self, key: Hashable, *slots: Scalar) -> Log:
+    def log(self, key: Hashable, *slots: Scalar) -> WriteLog:
         if key not in self.logs:
             length = ir.Variable(Scalar.I32)
             self._at_start(ir.Assign(length, args=(self.c.value(0).node,)))
             column = array(f"log {len(self.logs)}", *slots or [Scalar.I32])
-            self.logs[key] = Log(self, column, Var(self.c, length))
+            self.logs[key] = WriteLog(self, column, Local(self.c, length))
         return self.logs[key]
 
-    def stop(self, status: Status, detail: int = 0) -> None:
-        self.c.store(STATE, 0, status, detail, first=State.STATUS)
+    def stop(self, status: StopReason, detail: int = 0) -> None:
+        self.c.store(STATE, 0, status, detail, first=ControlWord.STATUS)
         self.c.leave(self.escape)
 
     def refuse(self, error: type[RelalgError], message: str, position: Position) -> None:
         self.problems.append(Problem(error, message, position))
-        self.stop(Status.PROBLEM, len(self.problems) - 1)
+        self.stop(StopReason.PROBLEM, len(self.problems) - 1)
 
     @contextlib.contextmanager
     def undoable(self) -> Iterator[None]:
@@ -102,9 +112,9 @@ class Transaction:
 
     def need(self, table: Table, count: Operand) -> None:
         with self.c.when(self._supplies[table].top.get() < count):
-            self.stop(Status.TABLE_FULL, self.books.tables.index(table))
+            self.stop(StopReason.TABLE_FULL, self.books.tables.index(table))
 
-    def create(self, table: Table, source: X | None = None) -> X:
+    def create(self, table: Table, source: Expr | None = None) -> Expr:
         """There must be room: see `need`."""
         c, (_, _, top, birth) = self.c, self._supplies[table]
         top.set(top.get() - 1)
@@ -117,27 +127,27 @@ class Transaction:
             c.store(column, row, *(blank if source is None else c.loads(column, source)))
         return row
 
-    def _warm(self, table: Table, row: X) -> None:
+    def _warm(self, table: Table, row: Expr) -> None:
         """Stores land in order, so one that misses the cache would hold up all after it."""
         for column in (self.books.records(table), *self.columns[table]):
             self.c.prefetch(column, row)
         for listing in self.books.held_by(table):
             self.c.prefetch(self.books.links(listing), row << listing.shift)
 
-    def delete(self, table: Table, row: X) -> None:
+    def delete(self, table: Table, row: Expr) -> None:
         with self.c.when(~self.is_gone(table, row)):
             self.deleted(table).add(row)
             self.c.store(self.books.records(table), row, self.number, first=MARK)
 
-    def deleted(self, table: Table) -> Log:
+    def deleted(self, table: Table) -> WriteLog:
         return self.log(("deleted", table))
 
-    def is_new(self, table: Table, row: X) -> X:
+    def is_new(self, table: Table, row: Expr) -> Expr:
         if table not in self._supplies:
             return self.c.value(False, Scalar.BOOL)
         return self.lists.birth(table, row) >= self._supplies[table].first_birth
 
-    def is_gone(self, table: Table, row: X) -> X:
+    def is_gone(self, table: Table, row: Expr) -> Expr:
         if table not in self._supplies:
             return self.c.value(False, Scalar.BOOL)
         return self.c.load(self.books.records(table), row, MARK).eq(
@@ -145,28 +155,28 @@ class Transaction:
         )
 
     @contextlib.contextmanager
-    def each_new(self, table: Table) -> Iterator[X]:
+    def each_new(self, table: Table) -> Iterator[Expr]:
         """In the order of their making, those that are gone again included."""
         c, supply = self.c, self._supplies[table]
         with c.range(0, supply.first_top - supply.top.get()) as i:
             yield c.load(self.books.free(table), supply.first_top - 1 - i)
 
-    def link(self, table: Table, row: X, *, is_fresh: bool = False) -> None:
+    def link(self, table: Table, row: Expr, *, is_fresh: bool = False) -> None:
         for listing in self.books.held_by(table):
             self.lists.link(
                 listing, row, is_fresh=is_fresh, is_last=is_fresh and not is_view(table)
             )
 
-    def unlink(self, table: Table, row: X) -> None:
+    def unlink(self, table: Table, row: Expr) -> None:
         for listing in self.books.held_by(table):
             self.lists.unlink(listing, row)
 
-    def note_change(self, table: Table, row: X) -> None:
+    def note_change(self, table: Table, row: Expr) -> None:
         self.c.store(self.books.changed(table), row >> (PAGE.bit_length() - 1), 1)
 
     def commit(self) -> None:
         c, books = self.c, self.books
-        c.store(STATE, 0, c.load(STATE, 0, State.APPLIED) + 1, first=State.APPLIED)
+        c.store(STATE, 0, c.load(STATE, 0, ControlWord.APPLIED) + 1, first=ControlWord.APPLIED)
         for table, supply in self._supplies.items():
             with self.each_new(table) as row:
                 self.note_change(table, row)

@@ -6,16 +6,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from relalg.bulk.code import X
-from relalg.edits.transaction import Log, Transaction
+from relalg.edits.transaction import Transaction, WriteLog
 from relalg.staging import ir
-from relalg.staging.types import NO_ROW, Column, Register, Scalar, Table, stored_as
+from relalg.staging.ir.builder import Expr
+from relalg.staging.ir.types import NO_ROW, Column, Register, Scalar, Table, stored_as
 
-Write = ir.Store | ir.StoreGlobal
+Write = ir.StoreField | ir.StoreGlobal
 _VALUE = 2  # an entry is a row, the number of the write that made it, and a value
 
 
-class Target(NamedTuple):
+class LoggedSlots(NamedTuple):
     """The slots that share a log: a field's keys, or its numbers of one type."""
 
     owner: Column | Register
@@ -23,22 +23,22 @@ class Target(NamedTuple):
     holds_keys: bool
 
 
-def _target(write: Write) -> Target:
-    owner = write.column if isinstance(write, ir.Store) else write.register
+def _target(write: Write) -> LoggedSlots:
+    owner = write.column if isinstance(write, ir.StoreField) else write.register
     kind = owner.slots[write.slot]
-    return Target(owner, stored_as(kind), isinstance(kind, Table))
+    return LoggedSlots(owner, stored_as(kind), isinstance(kind, Table))
 
 
 class Writes:
     def __init__(self, tx: Transaction, *, is_checked: bool) -> None:
         self._tx, self._c, self._is_checked = tx, tx.c, is_checked
         self._turns, self._turn = tx.c.var(0), tx.c.value(0)
-        self.made: dict[Target, list[Write]] = {}
+        self.made: dict[LoggedSlots, list[Write]] = {}
 
-    def log(self, target: Target) -> Log:
+    def log(self, target: LoggedSlots) -> WriteLog:
         return self._tx.log(target, Scalar.I32, Scalar.I32, target.type)
 
-    def turns(self, target: Target) -> Log:
+    def turns(self, target: LoggedSlots) -> WriteLog:
         """For each entry of a checked log, the turn of the innermost loop that made it."""
         return self._tx.log(("turns", target))
 
@@ -49,14 +49,14 @@ class Writes:
         yield
         self._turn = outer
 
-    def add(self, write: Write, row: X, value: X) -> None:
+    def add(self, write: Write, row: Expr, value: Expr) -> None:
         sites = self.made.setdefault(_target(write), [])
         self.log(_target(write)).add(row, len(sites), value)
         if self._is_checked:
             self.turns(_target(write)).add(self._turn)
         sites.append(write)
 
-    def about(self, site: X, values: list[int]) -> X:
+    def about(self, site: Expr, values: list[int]) -> Expr:
         """Something known about the write with this number."""
         if len(set(values)) == 1:
             return self._c.value(values[0])
@@ -64,7 +64,9 @@ class Writes:
         return self._c.emit(ir.Lookup(Scalar.I32, numbers, args=(site.node,)))
 
     @contextlib.contextmanager
-    def landing(self, target: Target, *, backwards: bool = False) -> Iterator[tuple[X, list[X]]]:
+    def landing(
+        self, target: LoggedSlots, *, backwards: bool = False
+    ) -> Iterator[tuple[Expr, list[Expr]]]:
         """The entries for rows that stay."""
         with self.log(target).each(backwards=backwards) as (at, entry):
             if isinstance(target.owner, Register):
@@ -95,7 +97,7 @@ class Writes:
                     for listing in listings:
                         self._tx.lists.link(listing, row)
 
-    def _replace(self, target: Target, slot: int, row: X, value: X) -> X:
+    def _replace(self, target: LoggedSlots, slot: int, row: Expr, value: Expr) -> Expr:
         c, owner = self._c, target.owner
         if isinstance(owner, Register):
             old = c.emit(ir.LoadGlobal(target.type, owner, slot))

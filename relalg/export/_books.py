@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from relalg.bulk.workspace import Workspace
-from relalg.edits import counts, lists, programs, scouting
-from relalg.edits.books import STATE, WORK, Listing
-from relalg.edits.needs import Needs
+from relalg.edits import counts, lists, prefetch, programs
+from relalg.edits.metadata import STATE, WORK, Listing
+from relalg.edits.needs import EditNeeds
 from relalg.edits.programs import Columns, Routine
-from relalg.edits.schema import is_view
-from relalg.export._contents import Contents, needed_keys
+from relalg.export._contents import LibraryContents, needed_keys
 from relalg.export._edits import Edits
 from relalg.export._entries import Edit
 from relalg.export._initialisers import indices, listed, named, pointer, record
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
+from relalg.primitives.workspace import Workspace
 from relalg.staging.errors import DataError, KernelError, VerificationError
+from relalg.staging.ir.types import Column, Table
 from relalg.staging.stage import Staged
-from relalg.staging.types import Column, Table
+from relalg.typed.schemas import is_view
 
 _STATUSES = {
     DataError: "DATA_ERROR",
@@ -26,7 +26,7 @@ _STATUSES = {
 
 
 class Bookkeeping:
-    def __init__(self, contents: Contents, tasks: Tasks, edits: Edits) -> None:
+    def __init__(self, contents: LibraryContents, tasks: Tasks, edits: Edits) -> None:
         self._c, self._tasks, self._edits, self._books = contents, tasks, edits, edits.books
         self._space = Workspace(edits.context, "")
 
@@ -40,8 +40,8 @@ class Bookkeeping:
             buckets=self._buffer(counts.BUCKETS),
             spread=counts.SPREAD,
             most_spread=counts.MOST_SPREAD,
-            queue=self._buffer(scouting.QUEUE),
-            queue_length=scouting.QUEUE_LENGTH,
+            queue=self._buffer(prefetch.QUEUE),
+            queue_length=prefetch.QUEUE_LENGTH,
             ledgers=listed("ledger_info", map(self._ledger, self._books.tables)),
             listings=listed("listing_info", map(self._listing, self._books.listings)),
             views=listed("view_info", (self._view(*item) for item in edits.views.items())),
@@ -78,7 +78,7 @@ class Bookkeeping:
             self._tasks.watch((column for column, _ in listing.inverse.keys), tables),
         )
 
-    def _columns(self, needs: Needs) -> Columns:
+    def _columns(self, needs: EditNeeds) -> Columns:
         return {table: tuple(self._c.storage.rows(table).columns) for table in needs.resized}
 
     def _routine(self, routine: Routine, table: Table) -> str:
@@ -93,7 +93,7 @@ class Bookkeeping:
             listed("problem_info", problems),
         )
 
-    def _view(self, view: Table, needs: Needs) -> str:
+    def _view(self, view: Table, needs: EditNeeds) -> str:
         c, columns = self._c, self._columns(needs)
         counters = (
             self._routine(programs.count_view(self._books, x, needs, columns), x.program.table)

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from relalg.backends.cpu import jit
 from relalg.backends.cpu.target import Target, host
-from relalg.export._contents import Contents
+from relalg.export._contents import LibraryContents
 from relalg.export._description import Description
 from relalg.export._interface import Interface
-from relalg.replacing import scratch_for
 from relalg.staging.errors import DataError, DeviceError
+from relalg.support.replacing import scratch_for
 
 _RUNTIME = Path(__file__).with_name("runtime")
 _PRELUDE = """\
@@ -69,7 +69,7 @@ class Sources(NamedTuple):
     tasks: Sequence[str]  # in LLVM
 
 
-def sources_of(contents: Contents) -> Sources:
+def sources_of(contents: LibraryContents) -> Sources:
     description = Description(contents)
     data, interface = description.text(), Interface(contents)
     module = _PRELUDE + data + interface.definitions()

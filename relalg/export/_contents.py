@@ -9,25 +9,25 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from relalg.algebra import keys
+from relalg.algebra.sets import Set
 from relalg.backends import commands
 from relalg.backends.commands import Commands, Task
-from relalg.backends.cpu.lowering import Lowered, lower
+from relalg.backends.cpu.lowering import LoweredModule, lower
 from relalg.backends.cpu.target import Target
 from relalg.backends.layout import Layout
 from relalg.backends.memory import Buffer, Data, Packing
 from relalg.export._edits import Edits
-from relalg.export._entries import Entry, Joining, Recording
+from relalg.export._entries import Entry, EntryCommands, Joining
 from relalg.export._initialisers import NONE
-from relalg.joins.join import Search
-from relalg.sets import Set
+from relalg.joins.join import StagedJoin
 from relalg.staging import ir
-from relalg.staging.effects import Effects
+from relalg.staging.analysis.effects import Effects
 from relalg.staging.errors import SchemaError
-from relalg.staging.types import Column, Inverse, Register, Table
-from relalg.staging.unit import UNIT
-from relalg.storage.stamps import Snapshot
+from relalg.staging.ir.types import Column, Inverse, Register, Table
+from relalg.staging.ir.unit import UNIT
 from relalg.storage.storage import Storage
 from relalg.storage.transfer import register_slots
+from relalg.storage.versions import Snapshot
 from relalg.typed import arrays
 from relalg.typed.fields import Field, fields_of
 from relalg.typed.globals import Global
@@ -35,15 +35,15 @@ from relalg.typed.globals import Global
 _T = TypeVar("_T")
 
 
-class Numbering(dict[_T, int], Generic[_T]):
+class Enumerator(dict[_T, int], Generic[_T]):
     """A thing gets the next number when it is first asked for."""
 
     def __missing__(self, thing: _T) -> int:
         return self.setdefault(thing, len(self))
 
 
-class Compiled(NamedTuple):
-    lowered: Lowered
+class ExportedTask(NamedTuple):
+    lowered: LoweredModule
     subset: Snapshot | None
     needed_keys: list[Column]  # it does not check for itself that they are set
 
@@ -53,12 +53,12 @@ def needed_keys(every: Sequence[Effects]) -> list[Column]:
     return [*(column for effects in every for column in effects.required), *inverted]
 
 
-class Contents:
+class LibraryContents:
     def __init__(
         self,
         name: str,
         storage: Storage,
-        recordings: Sequence[Recording],
+        recordings: Sequence[EntryCommands],
         named: Mapping[str, Any],
         edits: Edits | None,
         target: Target,
@@ -66,8 +66,8 @@ class Contents:
     ) -> None:
         self.name, self.storage, self.target, self.grain = name, storage, target, grain
         self.tables = {table: i for i, table in enumerate([*storage.tables, UNIT])}
-        self.fields, self.globals = Numbering[Column](), Numbering[Register]()
-        self.inverses = Numbering[Inverse]()
+        self.fields, self.globals = Enumerator[Column](), Enumerator[Register]()
+        self.inverses = Enumerator[Inverse]()
         self.sets: dict[Snapshot, tuple[str, Table]] = {}
         self.field_names: dict[Column, str] = {}
         self.global_names: dict[str, Global[Any]] = {}
@@ -81,10 +81,10 @@ class Contents:
                 self.sets[thing._taken] = given, thing._rows.table
             else:
                 self.global_names[given] = thing
-        self.tasks: dict[Task, Compiled] = {}
+        self.tasks: dict[Task, ExportedTask] = {}
         self.entries: dict[Entry, Commands] = {}
         self.swapped: set[Buffer] = set()
-        self.searches, self.edits = Numbering[Search](), edits
+        self.searches, self.edits = Enumerator[StagedJoin](), edits
         self.checks: list[Task] = []  # of the invariants
         for recording in recordings:
             self._take(recording)
@@ -94,7 +94,7 @@ class Contents:
         self.resized = self.outputs | (edits.resized if edits else {})
         self._number()
 
-    def _take(self, recording: Recording) -> None:
+    def _take(self, recording: EntryCommands) -> None:
         entry, found = recording.entry, recording.commands()
         for command in _leaves(found):
             if isinstance(command, commands.Exchange):
@@ -120,14 +120,14 @@ class Contents:
                 "choose. Name it: module.name(some=that_set)"
             )
 
-    def _compiled(self, recording: Recording, task: Task) -> Compiled:
+    def _compiled(self, recording: EntryCommands, task: Task) -> ExportedTask:
         program, effects, subset = task.program, task.effects, recording.subsets[task]
         self._check_named(recording.entry, program.name, program.table, subset)
         trusted = recording.required[task].difference(effects.required)
         needed = trusted | {column for inverse in effects.inverses for column, _ in inverse.keys}
-        return Compiled(self.lower(program, self.storage), subset, sorted(needed, key=str))
+        return ExportedTask(self.lower(program, self.storage), subset, sorted(needed, key=str))
 
-    def lower(self, program: ir.Program, data: Data) -> Lowered:
+    def lower(self, program: ir.Program, data: Data) -> LoweredModule:
         """For rows in any order."""
         nodes = ir.walk(program.body)
         numbered = frozenset(ir.table_of(n.args[0]) for n in nodes if isinstance(n, ir.RowId))
@@ -137,7 +137,7 @@ class Contents:
     def set_of(self, subset: Snapshot | None) -> int:
         return NONE if subset is None else list(self.sets).index(subset)
 
-    def keys_for(self, search: Search) -> list[Column]:
+    def keys_for(self, search: StagedJoin) -> list[Column]:
         merged = search.session.body.merged
         return [
             *needed_keys([x.effects for x in search.parts]),

@@ -14,20 +14,20 @@ from relalg.backends.device import word_struct
 from relalg.backends.memory import Buffer
 from relalg.export import _joins
 from relalg.export._books import Bookkeeping
-from relalg.export._contents import Contents, bodies
+from relalg.export._contents import LibraryContents, bodies
 from relalg.export._entries import Entry, Joining
 from relalg.export._initialisers import NONE, array, as_word, listed, record, words
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
 from relalg.staging import ir
-from relalg.staging.types import Column, Register, Table
-from relalg.staging.unit import UNIT
+from relalg.staging.ir.types import Column, Register, Table
+from relalg.staging.ir.unit import UNIT
 from relalg.storage.locality import LARGE
 from relalg.typed import arrays, kinds
 
 
 class Description:
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: LibraryContents) -> None:
         self._c, self._storage, self.tasks = contents, contents.storage, Tasks(contents)
 
     def text(self) -> str:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from relalg.context import Context
 from relalg.edits import needs
-from relalg.edits.books import Books
-from relalg.edits.keeper import widened
-from relalg.edits.schema import is_view
-from relalg.edits.upkeep import checking_kernel, upkeep_of
+from relalg.edits.edit_phase import widened
+from relalg.edits.metadata import Metadata
+from relalg.edits.view_maintenance import checking_kernel, upkeep_of
 from relalg.export._entries import Edit, Entry, check_silent, take_up_table
-from relalg.graphs.steps import Launch
+from relalg.runtime.context import Context
+from relalg.runtime.steps import Launch
 from relalg.staging.stage import Staged
+from relalg.typed.schemas import is_view
 
 
 class Edits:
@@ -31,7 +31,7 @@ class Edits:
         self.views = {view: needs.for_view(view, schema) for view in schema.views}
         self.invariants = schema.invariants if edits else ()
         self.checks = list(map(_check, self.invariants))
-        self.books = Books(schema, (), ())
+        self.books = Metadata(schema, (), ())
         every = [*self.operations.values(), *self.views.values()]
         self.parts = list({part: None for wanted in every for part in wanted.parts})
         self.resized = {table: None for wanted in every for table in wanted.resized}

@@ -8,24 +8,25 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from relalg.backends.commands import Commands, Task
-from relalg.bulk.workspace import Workspace
-from relalg.context import Context
+from relalg.constraints.staged_operation import StagedOperation
 from relalg.edits.operation import Operation
-from relalg.edits.script import Script
-from relalg.graphs import steps
+from relalg.frontend.static_arguments import ArgumentKey, Constant, Shape
 from relalg.graphs.segments import Segment
-from relalg.host import Handle
-from relalg.joins import contests, reads
-from relalg.joins.join import Search
+from relalg.joins import argmin
+from relalg.joins.join import StagedJoin
 from relalg.joins.outputs import OutputTable
-from relalg.shapes import Constant, Group, Shape
+from relalg.primitives.workspace import Workspace
+from relalg.runtime import steps
+from relalg.runtime.context import Context
+from relalg.runtime.host import Handle
+from relalg.runtime.specialise import specialise
+from relalg.spatial import reads
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError, SchemaError
+from relalg.staging.ir.types import Column, Scalar, Table, Type
 from relalg.staging.stage import Staged
-from relalg.staging.types import Column, Scalar, Table, Type
-from relalg.storage.stamps import Snapshot, Stamp
 from relalg.storage.storage import Storage
-from relalg.tailor import tailor
+from relalg.storage.versions import Snapshot, Stamp
 from relalg.typed import kinds
 from relalg.typed.fields import fields_of
 
@@ -41,10 +42,10 @@ class Edit:
     """An operation, for each row of a set or for one."""
 
     operation: Operation[Any, ...]
-    script: Script
+    script: StagedOperation
     subset: Snapshot | None
     is_for_one: bool
-    shape: Group  # of its arguments
+    shape: ArgumentKey  # of its arguments
 
 
 @dataclass(eq=False)
@@ -56,7 +57,7 @@ class Entry:
     edit: Edit | None = None  # in place of steps
 
 
-def parameters_of(names: Sequence[str], shape: Group) -> Iterator[Parameter]:
+def parameters_of(names: Sequence[str], shape: ArgumentKey) -> Iterator[Parameter]:
     """One for each number in a launch's arguments."""
     for name, each in zip(names, shape.shapes, strict=True):
         found = list(_numbers(each))
@@ -65,7 +66,7 @@ def parameters_of(names: Sequence[str], shape: Group) -> Iterator[Parameter]:
 
 
 def _numbers(shape: Shape) -> Iterator[tuple[Type, bool]]:
-    if isinstance(shape, Group):
+    if isinstance(shape, ArgumentKey):
         for part in shape.shapes:
             yield from _numbers(part)
     elif isinstance(shape, type):
@@ -74,9 +75,9 @@ def _numbers(shape: Shape) -> Iterator[tuple[Type, bool]]:
         yield from ((leaf.type, getattr(leaf, "nullable", False)) for leaf in kinds.leaves(shape))
 
 
-def search_of(step: steps.Pairing) -> Search:
+def search_of(step: steps.Pairing) -> StagedJoin:
     search = step.stage()
-    assert isinstance(search, Search)
+    assert isinstance(search, StagedJoin)
     return search
 
 
@@ -141,7 +142,7 @@ def take_up(context: Context, entry: Entry) -> None:
             storage.expect_changes(part.effects.changed)
         if isinstance(step, steps.Pairing):
             body = search_of(step).session.body
-            for column in (x for each in body.contests for x in contests.scratch(body, each)):
+            for column in (x for each in body.contests for x in argmin.scratch(body, each)):
                 storage.column(column)
             for output in body.outputs:
                 OutputTable(Workspace(context, body.name), body, output).prepare()
@@ -151,11 +152,11 @@ def take_up(context: Context, entry: Entry) -> None:
 class Joining(NamedTuple):
     """A command that only a library has."""
 
-    search: Search
+    search: StagedJoin
     numbers: tuple[Any, ...]
 
 
-class Recording(Segment):
+class EntryCommands(Segment):
     """An entry's commands, for tables of any size and subsets of any rows."""
 
     def __init__(self, context: Context, entry: Entry) -> None:
@@ -167,7 +168,7 @@ class Recording(Segment):
     def _tailored(self, step: steps.Launch, passed: frozenset[ir.Node]) -> Task:
         staged = step.stage()
         passed = passed if self.entry.parameters is None else frozenset()
-        task = tailor(self._context, staged, step.ids, passed, for_any_rows=True)
+        task = specialise(self._context, staged, step.ids, passed, for_any_rows=True)
         self.subsets[task], self.required[task] = step.subset, set(staged.effects.required)
         if step in self._by_value.values():  # a key that is known to be set must stay so
             changed = staged.effects.changed
@@ -207,9 +208,9 @@ class Recording(Segment):
         return self._commands(self._body)
 
 
-def record(context: Context, entries: Sequence[Entry]) -> list[Recording]:
+def record(context: Context, entries: Sequence[Entry]) -> list[EntryCommands]:
     """Settle the layouts for all of them."""
-    recordings, epoch = [Recording(context, entry) for entry in entries], None
+    recordings, epoch = [EntryCommands(context, entry) for entry in entries], None
     while epoch != context.storage.epoch:
         epoch = context.storage.epoch
         for recording in recordings:

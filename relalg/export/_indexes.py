@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from relalg.bulk import grouping, sorting, sums
-from relalg.bulk.workspace import Workspace
-from relalg.export._contents import Contents, Numbering
+from relalg.export._contents import Enumerator, LibraryContents
 from relalg.export._initialisers import NONE, listed, named, pointer, record
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
-from relalg.joins import cells, log, sides, trees
-from relalg.joins.cells import Cells, Plan
-from relalg.joins.sides import Members, Side
-from relalg.joins.surveys import ESCAPED, Survey
-from relalg.joins.trees import Volumes
+from relalg.primitives import grouping, scan, sorting
+from relalg.primitives.workspace import Workspace
+from relalg.spatial import cells, log, sides, trees
+from relalg.spatial.cells import BinningPlan, CellCover
+from relalg.spatial.index_state import ESCAPED, IndexState
+from relalg.spatial.sides import Members, Side
+from relalg.spatial.trees import Volumes
 
 
-def side_of(c: Contents, tasks: Tasks, space: Workspace, members: Members, role: int) -> Side:
+def side_of(
+    c: LibraryContents, tasks: Tasks, space: Workspace, members: Members, role: int
+) -> Side:
     table, subset = members.rows.table, c.set_of(members.subset)
     tasks.supply(space, sides.POSITIONS[role], "W_POSITIONS", c.tables[table])
     tasks.supply(space, sides.MEMBERS[role], "W_MEMBERS", subset)
     return Side(table, role, subset != NONE, tasks.is_moved(table))
 
 
-def side_record(c: Contents, members: Members) -> str:
+def side_record(c: LibraryContents, members: Members) -> str:
     return record(c.tables[members.rows.table], c.set_of(members.subset))
 
 
@@ -34,7 +36,7 @@ def sorter_record(tasks: Tasks, space: Workspace, width: int, *, only_groups: bo
     arrays = {
         "grouped": grouping.grouped(width),
         "sorted": sorting.in_order(width),
-        "counts": sums.COUNTS,
+        "counts": scan.COUNTS,
         "starts": grouping.STARTS,
         "ranks": grouping.RANKS,
         "dealt": grouping.dealt(width),
@@ -57,19 +59,21 @@ def sorter_record(tasks: Tasks, space: Workspace, width: int, *, only_groups: bo
 class Surveyed:
     """An index on one set. Joins say what they need of it before it is described."""
 
-    def __init__(self, contents: Contents, tasks: Tasks, survey: Survey, number: int) -> None:
+    def __init__(
+        self, contents: LibraryContents, tasks: Tasks, survey: IndexState, number: int
+    ) -> None:
         self._c, self._tasks, self._members = contents, tasks, survey.members
         self.outline, self.number = survey.outline, number
         self.space = Workspace(survey.space.context, self.outline.name)
         self.side = side_of(contents, tasks, self.space, survey.members, 0)
-        self.plans = Numbering[Plan]()
+        self.plans = Enumerator[BinningPlan]()
         self.is_ordered = False
-        self.can_escape = not isinstance(self.outline, Cells) or self.outline.can_escape
+        self.can_escape = not isinstance(self.outline, CellCover) or self.outline.can_escape
 
     def record(self) -> str:
         tasks, space, outline, side = self._tasks, self.space, self.outline, self.side
         read = (access.target for part in outline.parts for access in part.effects.accesses)
-        members = self._grid(outline) if isinstance(outline, Cells) else {}
+        members = self._grid(outline) if isinstance(outline, CellCover) else {}
         if isinstance(outline, Volumes) and self.is_ordered:
             members = self._tree(outline)
         if self.can_escape:
@@ -79,14 +83,16 @@ class Surveyed:
             side=side_record(self._c, self._members),
             watch=tasks.watch(read, [side.table], self._c.set_of(self._members.subset)),
             describe=tasks.routine(space, outline.survey(side)),
-            seen=tasks.tally(space, cells.SEEN if isinstance(outline, Cells) else trees.ESCAPES),
+            seen=tasks.tally(
+                space, cells.SEEN if isinstance(outline, CellCover) else trees.ESCAPES
+            ),
             described=tasks.array(space, outline.described),
             escaped=tasks.array(space, ESCAPED),
             log=log_record(tasks, space, 1),
             **members,
         )
 
-    def _grid(self, outline: Cells) -> dict[str, object]:
+    def _grid(self, outline: CellCover) -> dict[str, object]:
         grid = pointer(
             "grid_info",
             axes=outline.axes,
@@ -100,7 +106,7 @@ class Surveyed:
             return {"grid": grid}
         return {"grid": grid, "sorter": sorter_record(self._tasks, self.space, 2, only_groups=True)}
 
-    def _plan(self, outline: Cells, plan: Plan) -> str:
+    def _plan(self, outline: CellCover, plan: BinningPlan) -> str:
         if plan.is_corner:
             programs = [outline.list_corners(self.side, plan), outline.enter_corners(plan)]
         else:

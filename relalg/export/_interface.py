@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relalg.checkpoints.spelling import spelled
-from relalg.edits.schema import is_view
-from relalg.export._contents import Contents
+from relalg.export._contents import LibraryContents
 from relalg.export._entries import Entry
 from relalg.export._spelling import (
     comment,
@@ -21,9 +20,10 @@ from relalg.export._spelling import (
     scalar,
     word,
 )
-from relalg.staging.types import Table, stored_as
+from relalg.staging.ir.types import Table, stored_as
 from relalg.typed import arrays
 from relalg.typed.kinds import Kind
+from relalg.typed.schemas import is_view
 
 FORMAT = 1  # of the manifest
 _HEAD = """\
@@ -60,7 +60,7 @@ typedef struct {{
 _TAIL = "\n#ifdef __cplusplus\n}\n#endif\n#endif\n"
 
 
-class Function(NamedTuple):
+class CFunction(NamedTuple):
     name: str  # after the module's
     meant: str  # in the user's words
     parameters: str
@@ -70,7 +70,7 @@ class Function(NamedTuple):
 
 
 class Interface:
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: LibraryContents) -> None:
         self._c, self._p = contents, contents.name
         self._store = f"{self._p}_store *store"
         self._types: list[tuple[str, str]] = []
@@ -93,7 +93,7 @@ class Interface:
         names += [(function.name, function.meant) for function in self._functions]
         distinct("names", ((f"{self._p}_{name}", meant) for name, meant in names))
 
-    def _signature(self, function: Function) -> str:
+    def _signature(self, function: CFunction) -> str:
         result = function.result or f"{self._p}_status "
         return f"{result}{self._p}_{function.name}({function.parameters})"
 
@@ -116,37 +116,37 @@ class Interface:
         given = ", ".join(map(str, arguments))
         return f"return {function}((struct store *)store, {given});"
 
-    def _basics(self) -> Iterator[Function]:
+    def _basics(self) -> Iterator[CFunction]:
         p, store = self._p, self._store
-        yield Function(
+        yield CFunction(
             "create",
             "create",
             f"{p}_store **store, const {p}_sizes *sizes, int threads",
             "return ra_create(&module, (const int32_t *)sizes, threads, (struct store **)store);",
             "\n/* Values start at zero, keys at -1, and subsets empty. 0 threads: all cores. */\n",
         )
-        yield Function(
+        yield CFunction(
             "destroy", "destroy", store, "ra_destroy((struct store *)store);", "", "void "
         )
         about = "\n/* What went wrong in this thread's last call that failed. */\n"
-        yield Function("message", "message", "void", "return ra_message();", about, "const char *")
+        yield CFunction("message", "message", "void", "return ra_message();", about, "const char *")
         about = "\n/* End the run that is going on. Any thread or signal handler may call it. */\n"
         body = "if (store) ((struct store *)store)->is_stopping = true;"
-        yield Function("stop", "stop", store, body, about, "void ")
+        yield CFunction("stop", "stop", store, body, about, "void ")
         about, text = (
             "\n/* All of this as JSON, for other languages. */\n",
             json.dumps(self._manifest),
         )
-        yield Function(
+        yield CFunction(
             "manifest", "manifest", "void", f"return {literal(text)};", about, "const char *"
         )
 
-    def _counts(self) -> Iterator[Function]:
+    def _counts(self) -> Iterator[CFunction]:
         before = "\n/* The rows that a table has now. */\n"
         for table in self._c.resized:
             parameters = f"{self._store}, int32_t *count"
             body = self._call("ra_count", self._c.tables[table], "count")
-            yield Function(f"count_{word(table.name)}", table.name, parameters, body, before)
+            yield CFunction(f"count_{word(table.name)}", table.name, parameters, body, before)
             before = ""
 
     def _item(self, name: str, kind: Kind) -> tuple[str, str]:
@@ -158,7 +158,7 @@ class Interface:
         spelling = f"{self._p}_{word(name)}_item"
         return spelling, f"typedef {declaration(base, spelling)};\n"
 
-    def _fields(self) -> Iterator[Function]:
+    def _fields(self) -> Iterator[CFunction]:
         before = (
             "\n/* Fields. An array goes by row, with a grid's last axis fastest, and matrices by\n"
             " * rows. `count` is its length. A key is a row's id, or -1 for None. */\n"
@@ -170,12 +170,12 @@ class Interface:
             for verb, const in [("load", "const "), ("read", "")][is_fixed:]:
                 parameters = f"{self._store}, {const}{item} *values, size_t count"
                 body = self._call(f"ra_{verb}", number, "values", "count")
-                yield Function(f"{verb}_{word(name)}", name, parameters, body, before)
+                yield CFunction(f"{verb}_{word(name)}", name, parameters, body, before)
                 before = ""
             entry = {"table": column.table.name, "type": _typed(arrays.dtype_of(column.kind))}
             self._manifest["fields"][name] = entry | {"word": word(name), "fixed": is_fixed}
 
-    def _globals(self) -> Iterator[Function]:
+    def _globals(self) -> Iterator[CFunction]:
         for name, thing in self._c.global_names.items():
             dtype, number = arrays.dtype_of(thing._kind), self._c.globals[thing._register]
             item, definition = self._item(name, thing._kind)
@@ -185,25 +185,25 @@ class Interface:
             body = self._call("ra_set", number, "value" if length else "&value")
             if definition and not length:
                 given, body = f"const {item} *value", self._call("ra_set", number, "value")
-            yield Function(f"set_{word(name)}", name, f"{self._store}, {given}", body, before)
+            yield CFunction(f"set_{word(name)}", name, f"{self._store}, {given}", body, before)
             wanted = f"{item} value{length}" if length else f"{item} *value"
             body = self._call("ra_get", number, "value")
-            yield Function(f"get_{word(name)}", name, f"{self._store}, {wanted}", body)
+            yield CFunction(f"get_{word(name)}", name, f"{self._store}, {wanted}", body)
             self._manifest["globals"][name] = {"type": _typed(dtype), "word": word(name)}
 
-    def _sets(self) -> Iterator[Function]:
+    def _sets(self) -> Iterator[CFunction]:
         for number, (name, table) in enumerate(self._c.sets.values()):
             before = f"\n{comment(f'The subset {name}: the ids of its rows of {table}.')}\n"
             parameters = f"{self._store}, const int32_t *ids, size_t count"
             body = self._call("ra_choose", number, "ids", "count")
-            yield Function(f"choose_{word(name)}", name, parameters, body, before)
+            yield CFunction(f"choose_{word(name)}", name, parameters, body, before)
             self._manifest["sets"][name] = {"word": word(name)}
 
-    def _entries(self) -> Iterator[Function]:
+    def _entries(self) -> Iterator[CFunction]:
         for number, entry in enumerate(self._c.entries):
             yield self._entry(number, entry)
 
-    def _entry(self, number: int, entry: Entry) -> Function:
+    def _entry(self, number: int, entry: Entry) -> CFunction:
         given = list(entry.parameters or ())
         names = [identifier(x.name + "_" * (x.name in ("store", "applied"))) for x in given]
         distinct("parameters", zip(names, (x.name for x in given), strict=True))
@@ -228,7 +228,7 @@ class Interface:
             "counts": bool(counted),
         }
         before = f"\n{comment(' '.join([entry.about, *rows]))}\n"
-        return Function(word(entry.name), entry.name, parameters, "\n    ".join(lines), before)
+        return CFunction(word(entry.name), entry.name, parameters, "\n    ".join(lines), before)
 
 
 def _typed(dtype: np.dtype[Any]) -> Any:

@@ -9,31 +9,32 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from relalg.bulk import sums
-from relalg.bulk.arrays import Form, twin
-from relalg.bulk.workspace import Workspace
-from relalg.export._contents import Contents
+from relalg.export._contents import LibraryContents
 from relalg.export._indexes import Surveyed, log_record, side_of, side_record, sorter_record
 from relalg.export._initialisers import NONE, listed, named, pointer, record
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
-from relalg.joins import cells, contests, outputs, programs, sweeps, trees, walks
-from relalg.joins.cargo import Cargo
-from relalg.joins.cells import Cells, Plan
-from relalg.joins.join import Search
+from relalg.joins import argmin, outputs, programs, sweeps
+from relalg.joins.join import StagedJoin
 from relalg.joins.outputs import OutputTable
-from relalg.joins.surveys import ESCAPED, Survey
+from relalg.joins.payload import Payload
 from relalg.joins.sweeps import Sweep
-from relalg.joins.trees import Volumes
-from relalg.staging.types import Column
+from relalg.primitives import scan
+from relalg.primitives.arrays import Form, twin
+from relalg.primitives.workspace import Workspace
+from relalg.spatial import cells, trees, walks
+from relalg.spatial.cells import BinningPlan, CellCover
+from relalg.spatial.index_state import ESCAPED, IndexState
+from relalg.spatial.trees import Volumes
+from relalg.staging.ir.types import Column
 
 _LINES = {1: 1, 2: 2, 3: 5}  # of the cells around one, its own line and those after it
 _OURS, _THEIRS = "the query's", "the index's"
 
 
-def describe(contents: Contents, tasks: Tasks) -> tuple[list[str], list[str]]:
+def describe(contents: LibraryContents, tasks: Tasks) -> tuple[list[str], list[str]]:
     """The joins, and the surveys that they share."""
-    surveys: dict[Survey, Surveyed] = {}
+    surveys: dict[IndexState, Surveyed] = {}
     for survey in (survey for search in contents.searches for survey in search.surveys):
         if survey not in surveys:
             surveys[survey] = Surveyed(contents, tasks, survey, len(surveys))
@@ -43,7 +44,11 @@ def describe(contents: Contents, tasks: Tasks) -> tuple[list[str], list[str]]:
 
 class _Join:
     def __init__(
-        self, contents: Contents, tasks: Tasks, search: Search, known: Mapping[Survey, Surveyed]
+        self,
+        contents: LibraryContents,
+        tasks: Tasks,
+        search: StagedJoin,
+        known: Mapping[IndexState, Surveyed],
     ) -> None:
         self._c, self._tasks, self._search = contents, tasks, search
         self._body, self._members = search.session.body, search.session.members
@@ -61,7 +66,7 @@ class _Join:
         if not all(self._search.may_build):
             return self._search.may_build.index(False)
         first, second = (survey.outline for survey in self._surveys)
-        if isinstance(first, Cells) and isinstance(second, Cells):
+        if isinstance(first, CellCover) and isinstance(second, CellCover):
             return int(second.is_range and not first.is_range)  # points make the better index
         return int(left > 2 * right)
 
@@ -69,7 +74,7 @@ class _Join:
         c, tasks, body, space = self._c, self._tasks, self._body, self._space
         every = [part.effects for part in self._search.parts]
         tables = [*body.tables, *(output.table for output in body.outputs)]
-        resets = [(contests.resetting(body, column), column.table) for column in body.contests]
+        resets = [(argmin.resetting(body, column), column.table) for column in body.contests]
         keys = self._c.keys_for(self._search)
         return named(
             name=literal(body.name),
@@ -98,7 +103,7 @@ class _Join:
         cargoes = map(self._cargo, (sweep.cargo(body), sweep.luggage(body)))
         return record(self._tasks.routine(self._space, program), *cargoes)
 
-    def _cargo(self, cargo: Cargo | None) -> str:
+    def _cargo(self, cargo: Payload | None) -> str:
         if cargo is None:
             return named(task=NONE)
         tasks, sets = self._tasks, (self._c.set_of(members.subset) for members in self._members)
@@ -115,8 +120,8 @@ class _Join:
             return
         query, target = self._surveys[self._role], self._surveys[1 - self._role]
         self._lend(query, query.outline.described, _OURS)
-        if isinstance(query.outline, Cells) and isinstance(target.outline, Cells):
-            self._space.share(walks.STARTS, target.space.places(sums.COUNTS))
+        if isinstance(query.outline, CellCover) and isinstance(target.outline, CellCover):
+            self._space.share(walks.STARTS, target.space.places(scan.COUNTS))
             yield from self._through_grid(query, target, query.outline, target.outline)
         else:
             yield self._through_tree(query, target)
@@ -136,9 +141,11 @@ class _Join:
         return named(sweep=sweep, order="IN_QUERY_ORDER" if is_ordered else "AS_MEMBERS")
 
     def _through_grid(
-        self, query: Surveyed, target: Surveyed, ours: Cells, grid: Cells
+        self, query: Surveyed, target: Surveyed, ours: CellCover, grid: CellCover
     ) -> Iterator[str]:
-        def route(plan: Plan, walk: sweeps.Walk, *, is_half: bool, compare: int = NONE) -> str:
+        def route(
+            plan: BinningPlan, walk: sweeps.Walk, *, is_half: bool, compare: int = NONE
+        ) -> str:
             entries, outline = grid.entries(plan), ours if compare == NONE else None
             is_ordered = is_half or (self._is_self and plan.is_corner and not target.can_escape)
             order = self._lend(target, entries, _OURS) if is_ordered else None
@@ -156,10 +163,10 @@ class _Join:
             target.space.share(twin(ours.described, "another"), query.space.places(ours.described))
             compare = self._tasks.routine(target.space, grid.compare(target.side, ours))
             lines = walks.LaterLines(_LINES[grid.axes])
-            yield route(Plan(True, True, True), lines, is_half=True, compare=compare)
+            yield route(BinningPlan(True, True, True), lines, is_half=True, compare=compare)
         for is_corner in (True, False)[: 1 + grid.is_range]:
             for is_dense in (True, False)[not can_be_dense :]:
-                plan, is_half = Plan(is_dense, is_corner, not grid.is_range), query is target
+                plan, is_half = BinningPlan(is_dense, is_corner, not grid.is_range), query is target
                 is_half &= is_corner
                 yield route(plan, walks.Walk(grid, ours, plan, is_half), is_half=is_half)
 

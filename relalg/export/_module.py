@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from relalg.algebra import keys
+from relalg.algebra.sets import Set, as_set
 from relalg.backends.cpu.device import CpuDevice
 from relalg.edits.operation import Operation
 from relalg.export import _building, _entries
-from relalg.export._contents import Contents
+from relalg.export._contents import LibraryContents
 from relalg.export._edits import edits_of
 from relalg.export._entries import Edit, Entry, Parameter
+from relalg.frontend.parameters import Signature
+from relalg.frontend.static_arguments import ArgumentKey
 from relalg.graphs.graph import Graph
-from relalg.host import Handle
 from relalg.joins.join import Join
-from relalg.kernels import Kernel
-from relalg.parameters import Signature
-from relalg.sets import Set, as_set
-from relalg.shapes import Group
+from relalg.kernels.kernel import Kernel
+from relalg.runtime.host import Handle
 from relalg.staging.errors import DeviceError, SchemaError
-from relalg.staging.symbols import describe
+from relalg.staging.tracing.symbols import describe
 from relalg.store import Store
 from relalg.typed.fields import Field
 from relalg.typed.globals import Global
@@ -121,7 +121,7 @@ class Module:
 
     def _split(
         self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Group, list[Parameter]]:
+    ) -> tuple[ArgumentKey, list[Parameter]]:
         shape, _ = signature.split(self._store._context, args, kwargs)
         names = [parameter.name for parameter in signature.given]
         return shape, list(_entries.parameters_of(names, shape))
@@ -170,7 +170,9 @@ class Module:
                 _entries.take_up(context, entry)
             edits = edits_of(context, entries)
             recordings = _entries.record(context, entries + (edits.checks if edits else []))
-            contents = Contents(self._name, storage, recordings, named, edits, target, self._grain)
+            contents = LibraryContents(
+                self._name, storage, recordings, named, edits, target, self._grain
+            )
             sources = _building.sources_of(contents)
         return _building.build(self._name, sources, target, Path(folder))
 

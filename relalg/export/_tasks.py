@@ -10,24 +10,24 @@ import numpy as np
 
 from relalg.backends.commands import Task
 from relalg.backends.cpu.arguments import Need, Word
-from relalg.backends.cpu.lowering import Lowered
+from relalg.backends.cpu.lowering import LoweredModule
 from relalg.backends.cpu.scatter import Accumulator
 from relalg.backends.memory import Buffer, Data, Packing, Place
-from relalg.bulk.arrays import Tally
-from relalg.bulk.workspace import Workspace
-from relalg.edits.schema import is_view
-from relalg.export._contents import Compiled, Contents, Numbering, needed_keys
+from relalg.export._contents import Enumerator, ExportedTask, LibraryContents, needed_keys
 from relalg.export._initialisers import NONE, as_word, indices, listed, named, record
 from relalg.export._spelling import literal
+from relalg.primitives.arrays import Counter
+from relalg.primitives.workspace import Workspace
 from relalg.staging import ir
-from relalg.staging.effects import Effects
+from relalg.staging.analysis.effects import Effects
+from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError
-from relalg.staging.operations import identity
-from relalg.staging.stencils import Affine, Follow, Path
-from relalg.staging.text import RowNumber
-from relalg.staging.types import Column, Inverse, Register, Table, stored_as
-from relalg.staging.unit import ITEMS, TASKS
+from relalg.staging.ir.operations import identity
+from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
+from relalg.staging.ir.unit import ITEMS, TASKS
+from relalg.staging.tracing.text import RowNumber
 from relalg.storage.locality import keys_used
+from relalg.typed.schemas import is_view
 
 _LETTERS = {"l": "q", "L": "Q"}  # NumPy's for 64 bits depend on the system
 
@@ -35,11 +35,11 @@ _LETTERS = {"l": "q", "L": "Q"}  # NumPy's for 64 bits depend on the system
 class Tasks:
     """Each method gives a number or some C, and numbers whatever that mentions."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: LibraryContents) -> None:
         self._c, self._storage = contents, contents.storage
         self.records: list[str] = []
-        self.texts = Numbering[str]()  # of LLVM modules, which tasks may share
-        self.buffers = Numbering[object]()
+        self.texts = Enumerator[str]()  # of LLVM modules, which tasks may share
+        self.buffers = Enumerator[object]()
         self.buffer_records: dict[int, str] = {}
         self.changing = contents.changing_keys()
         self.slicings = [
@@ -68,7 +68,12 @@ class Tasks:
         return bool(table.periodic) or is_edited or any(c.tables[table] in pair for pair in ends)
 
     def _add(
-        self, program: ir.Program, lowered: Lowered, data: Data, sums: list[str], **members: object
+        self,
+        program: ir.Program,
+        lowered: LoweredModule,
+        data: Data,
+        sums: list[str],
+        **members: object,
     ) -> int:
         code, words = (
             self.texts[lowered.text],
@@ -89,7 +94,7 @@ class Tasks:
         self.records.append(named(**common | members))
         return len(self.records) - 1
 
-    def _kernel(self, task: Task, compiled: Compiled) -> int:
+    def _kernel(self, task: Task, compiled: ExportedTask) -> int:
         (lowered, subset, needed), effects = compiled, task.effects
         lists = [x for x in effects.inverses if x in effects.far_inverses or x not in self.slicings]
         return self._add(
@@ -163,7 +168,7 @@ class Tasks:
     def array(self, space: Workspace, column: Column) -> str:
         return indices(map(self.buffer, space.places(column)))
 
-    def tally(self, space: Workspace, tally: Tally) -> int:
+    def tally(self, space: Workspace, tally: Counter) -> int:
         """Each workspace has its own."""
         own = self._tallies.setdefault(space.register(tally), dataclasses.replace(tally))
         return self._c.globals[own]
@@ -174,7 +179,7 @@ class Tasks:
         self._supplied[place.buffer] = record(word, index, 0)
         space.share(column, [place])
 
-    def _word(self, data: Data, need: Need, lowered: Lowered) -> str:
+    def _word(self, data: Data, need: Need, lowered: LoweredModule) -> str:
         c, about = self._c, list[Any](need[1:])
         word, index, axis = need[0], 0, 0
         assert isinstance(word, Word)
@@ -187,7 +192,7 @@ class Tasks:
                     index = self.buffer(place)
                 else:
                     index, _ = self.buffers[place.buffer], c.fields[about[0]]
-            case Word.REGISTER if isinstance(data, Workspace) and isinstance(about[0], Tally):
+            case Word.REGISTER if isinstance(data, Workspace) and isinstance(about[0], Counter):
                 index = self.tally(data, about[0])
             case Word.REGISTER:
                 index = c.globals[about[0]]

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from relalg.backends.memory import Buffer
-from relalg.context import Context
+from relalg.runtime.context import Context
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.types import NO_ROW, Column, Register, Table
+from relalg.staging.ir.types import NO_ROW, Column, Register, Table
 from relalg.storage import transfer
 from relalg.storage.atomic import complete
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 
 if TYPE_CHECKING:
-    from relalg.ranks.team import Team
+    from relalg.distributed.executor import DistributedExecutor
 
 _Restore = Callable[[], None]
 
@@ -95,7 +95,7 @@ def _rows(storage: Storage, rows: TableData) -> _Restore:
     return restore
 
 
-def _owned(team: Team, column: Column) -> _Restore:
+def _owned(team: DistributedExecutor, column: Column) -> _Restore:
     """Rows may go to other ranks meanwhile."""
     holdings = team.holdings
     ids, slots = holdings.of(column.table).share.owned, [x.copy() for x in holdings.take(column)]

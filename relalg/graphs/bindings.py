@@ -17,17 +17,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from relalg.graphs.recorded_reads import RecordedGuards, RecordedReads
-from relalg.graphs.steps import Launch, Pairing, Search
+from relalg.runtime.steps import JoinCode, Launch, Pairing
 from relalg.staging.errors import StaleValueWarning
-from relalg.staging.guards import Guards
+from relalg.staging.ir.types import Table
 from relalg.staging.source import user_depth
 from relalg.staging.stage import Staged
-from relalg.staging.types import Table
+from relalg.staging.tracing.guards import Guards
 
 
 class Bindings:
     def __init__(self) -> None:
-        self._readers: dict[Staged | Search, list[Launch | Pairing]] = {}
+        self._readers: dict[Staged | JoinCode, list[Launch | Pairing]] = {}
         self._guards: dict[Guards, None] = {}
         self._is_frozen = False
         self._of_frozen_steps, self._of_functions = Guards(), RecordedGuards()
@@ -85,18 +85,18 @@ class Bindings:
 
 @dataclasses.dataclass(eq=False)
 class _Frozen:
-    """A `Search` that has no guards."""
+    """A `JoinCode` that has no guards."""
 
     parts: Sequence[Staged]
     outputs: Sequence[tuple[str, Table]]
     run: Callable[[Sequence[Any]], None]
 
 
-def _parts(code: Staged | Search) -> Sequence[Staged]:
+def _parts(code: Staged | JoinCode) -> Sequence[Staged]:
     return [code] if isinstance(code, Staged) else code.parts
 
 
-def _freeze(steps: list[Launch | Pairing], code: Staged | Search) -> None:
+def _freeze(steps: list[Launch | Pairing], code: Staged | JoinCode) -> None:
     parts = tuple(dataclasses.replace(part, guards=Guards()) for part in _parts(code))
     frozen: Any = parts[0] if isinstance(code, Staged) else _Frozen(parts, code.outputs, code.run)
     for step in steps:

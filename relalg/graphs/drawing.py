@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from relalg.graphs.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
-from relalg.staging.effects import Access
-from relalg.staging.unit import UNIT
+from relalg.runtime.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
+from relalg.staging.analysis.effects import Access
+from relalg.staging.ir.unit import UNIT
 
 _VERBS = {(False, False): "reads", (True, False): "writes", (True, True): "reduces"}
 

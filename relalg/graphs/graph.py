@@ -10,19 +10,20 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from relalg.context import Context, Recorder, on_host, recording
-from relalg.graphs import drawing, steps
+from relalg.graphs import drawing
 from relalg.graphs.bindings import Bindings
 from relalg.graphs.runner import Runner
-from relalg.graphs.steps import Launch, Step
+from relalg.runtime import steps
+from relalg.runtime.context import Context, StepRecorder, on_host, recording
+from relalg.runtime.steps import Launch, Step
 from relalg.staging.capture import runtime
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import DataError, SchemaError, StagingError
+from relalg.staging.ir.types import Column, Register
+from relalg.staging.ir.unit import UNIT
 from relalg.staging.source import Position, here, user_depth
 from relalg.staging.stage import Staged, stage
-from relalg.staging.symbols import describe
-from relalg.staging.types import Column, Register
-from relalg.staging.unit import UNIT
+from relalg.staging.tracing.symbols import describe
 from relalg.store import Store
 from relalg.typed.fields import Field
 from relalg.typed.globals import Global
@@ -63,7 +64,7 @@ class Graph:
         self._runner = self._open_when = None
 
     @contextlib.contextmanager
-    def _collecting(self, recorder: Recorder) -> Iterator[list[Step]]:
+    def _collecting(self, recorder: StepRecorder) -> Iterator[list[Step]]:
         """Steps that join the graph only if all of them could be recorded."""
         on_host("recording a graph")
         if len(self._blocks) > _MAX_DEPTH:

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from relalg.context import Context
-from relalg.edits.schema import is_view
-from relalg.graphs import steps
 from relalg.graphs.backup import Backup
-from relalg.graphs.steps import Launch, OnHost, Pairing, Step, Swap
+from relalg.runtime import steps
+from relalg.runtime.context import Context
+from relalg.runtime.specialise import tables_of
+from relalg.runtime.steps import Launch, OnHost, Pairing, Step, Swap
 from relalg.staging.errors import DataError, SchemaError
+from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
-from relalg.staging.types import Column, Register, Table
 from relalg.storage.columns import ColumnData
-from relalg.storage.stamps import Perishable
-from relalg.tailor import tables_of
+from relalg.storage.versions import Versioned
+from relalg.typed.schemas import is_view
 
 _Leaf = Launch | Pairing | Swap | OnHost
 
@@ -138,7 +138,7 @@ def _outputs(step: _Leaf) -> list[Table]:
     return [table for _, table in step.stage().outputs] if isinstance(step, Pairing) else []
 
 
-def _stamps(step: _Leaf) -> Sequence[Perishable]:
+def _stamps(step: _Leaf) -> Sequence[Versioned]:
     return () if isinstance(step, Swap) else step.stamps
 
 

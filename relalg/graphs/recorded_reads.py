@@ -15,13 +15,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from types import FunctionType, ModuleType
 from typing import Any
 
-from relalg.staging import reachability
-from relalg.staging.bytecode import Loaded
-from relalg.staging.guards import MISSING, Guards, contents
-from relalg.staging.reachability import is_inert, is_ours
-from relalg.staging.reads import MOST_OBJECTS, Reads
 from relalg.staging.source import home, is_library, is_users
-from relalg.staging.symbols import Composite, Symbol
+from relalg.staging.tracing import reachability
+from relalg.staging.tracing.bytecode import Loaded
+from relalg.staging.tracing.guards import MISSING, Guards, contents
+from relalg.staging.tracing.reachability import is_inert, is_ours
+from relalg.staging.tracing.reads import MOST_OBJECTS, PythonReads
+from relalg.staging.tracing.symbols import Composite, Symbol
 
 
 class RecordedGuards(Guards):
@@ -57,7 +57,7 @@ class RecordedGuards(Guards):
             self._arrange()
 
 
-class RecordedReads(Reads):
+class RecordedReads(PythonReads):
     """Follows one call. Of an object that it loses track of, it guards the attributes that the code
     names, since the others are likely to be the state of the program around the graph."""
 

@@ -6,17 +6,17 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable
 
-from relalg.context import Context
-from relalg.edits.schema import is_view
-from relalg.graphs import steps
 from relalg.graphs.preflight import Preflight
 from relalg.graphs.segments import Segment
-from relalg.graphs.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
-from relalg.launch import Runnable, plan_of
+from relalg.runtime import steps
+from relalg.runtime.context import Context
+from relalg.runtime.launch import Runnable, plan_of
+from relalg.runtime.specialise import tables_of
+from relalg.runtime.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
 from relalg.staging import ir
 from relalg.staging.errors import DataError, KernelError, SchemaError
-from relalg.staging.types import Register, Table
-from relalg.tailor import tables_of
+from relalg.staging.ir.types import Register, Table
+from relalg.typed.schemas import is_view
 
 Action = Callable[[], None]
 

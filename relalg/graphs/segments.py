@@ -6,19 +6,19 @@ from collections.abc import Callable
 
 from relalg.backends import commands
 from relalg.backends.commands import Run, Task
-from relalg.context import Context
-from relalg.graphs import moves, steps
-from relalg.graphs.steps import Launch, Step, Swap
-from relalg.launch import Chores, positions, use_of
-from relalg.sizes import Sizes
+from relalg.runtime import moves, steps
+from relalg.runtime.context import Context
+from relalg.runtime.launch import LaunchHooks, positions, use_of
+from relalg.runtime.size_classes import Sizes
+from relalg.runtime.specialise import specialise, task_of
+from relalg.runtime.steps import Launch, Step, Swap
 from relalg.staging import ir
-from relalg.staging.effects import Effects, effects_of
+from relalg.staging.analysis.effects import Effects, effects_of
+from relalg.staging.ir.unit import UNIT
 from relalg.staging.passes.arguments import passed_checks
 from relalg.staging.passes.fuse import fuse
-from relalg.staging.unit import UNIT
 from relalg.storage import layouts
-from relalg.storage.patience import Wait
-from relalg.tailor import tailor, task_of
+from relalg.storage.hysteresis import Amortiser
 
 _LARGEST_FUSED = 1500  # nodes: past this, spills and compile time outweigh a pass over the data
 
@@ -54,15 +54,15 @@ class Segment:
         effects = [task.effects for task in self._tasks.values()]
         swaps = (step for step in steps.leaves(self._body) if isinstance(step, Swap))
         swapped = [column for swap in swaps for column in (swap.a, swap.b)]
-        chores, run, outline = Chores(self._storage, effects, swapped), None, self.outline
+        chores, run, outline = LaunchHooks(self._storage, effects, swapped), None, self.outline
         if not chores.unsure:
             recording = self._context.device.record(self._commands(self._body), self._storage)
             run, outline = self._wait().around(chores.around(recording.run)), recording.outline
         return self._sizes.keep((run, outline), {step.stage(): None for step in self._tasks})
 
-    def _wait(self) -> Wait:
+    def _wait(self) -> Amortiser:
         storage, runs = self._storage, steps.runs(self._body)
-        return Wait(storage, (use_of(storage, step.stage(), step.ids, n) for step, n in runs))
+        return Amortiser(storage, (use_of(storage, step.stage(), step.ids, n) for step, n in runs))
 
     def _arrange(self) -> None:
         """Settle the layouts for every step, before any of them is compiled."""
@@ -89,7 +89,7 @@ class Segment:
                 self._tasks[step] = shared[key]
 
     def _tailored(self, step: Launch, passed: frozenset[ir.Node]) -> Task:
-        return tailor(self._context, step.stage(), step.ids, passed)
+        return specialise(self._context, step.stage(), step.ids, passed)
 
     def _run_of(self, step: Launch) -> Run:
         return Run(self._tasks[step], positions(step.numbers))

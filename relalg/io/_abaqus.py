@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.io._blocks import WHOLE, Blocks, reading, unsupported
+from relalg.io._blocks import WHOLE, CellBlocks, reading, unsupported
 from relalg.io._decks import check_distinct, check_last_cell, expanded
 from relalg.io._kinds import Indices
 from relalg.io._mesh_data import MeshData
@@ -87,7 +87,7 @@ def _sections(text: str) -> list[_Section]:
 
 class _Reader:
     def __init__(self, path: Path) -> None:
-        self.path, self.blocks = path, Blocks(path)
+        self.path, self.blocks = path, CellBlocks(path)
         self.points: list[NDArray[np.float64]] = []
         self.instances: dict[str, _Scope] = {}
         self.sets = {"NSET": self.blocks.node_sets, "ELSET": self.blocks.cell_sets}

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from relalg.replacing import scratch_for
 from relalg.staging.errors import DataError
+from relalg.support.replacing import scratch_for
 
 
 @contextmanager

@@ -62,7 +62,7 @@ def unsupported(path: Path, name: str) -> DataError:
 
 
 @dataclass
-class Blocks:
+class CellBlocks:
     """Cells are counted through all the blocks. A set is a list of parts, which may overlap."""
 
     path: Path

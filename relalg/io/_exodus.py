@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.io._blocks import WHOLE, Blocks, reading, require, unsupported
+from relalg.io._blocks import WHOLE, CellBlocks, reading, require, unsupported
 from relalg.io._kinds import Indices
 from relalg.io._mesh_data import MeshData
 from relalg.io._words import decode
@@ -41,10 +41,10 @@ def read(path: Path) -> MeshData:
         with Dataset(path.name, memory=path.read_bytes()) as file:
             file.set_auto_mask(False)
             file.set_auto_chartostring(False)
-            return _mesh(file, Blocks(path))
+            return _mesh(file, CellBlocks(path))
 
 
-def _mesh(file: "Dataset", blocks: Blocks) -> MeshData:
+def _mesh(file: "Dataset", blocks: CellBlocks) -> MeshData:
     arrays = file.variables
     if "coord" in arrays:
         points = arrays["coord"][:].T
@@ -84,7 +84,7 @@ def _mesh(file: "Dataset", blocks: Blocks) -> MeshData:
 
 
 def _add_side_sets(
-    blocks: Blocks,
+    blocks: CellBlocks,
     side_sets: list[tuple[str, Indices, Indices]],
     types: NDArray[np.str_],
     points: NDArray[Any],

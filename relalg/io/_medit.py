@@ -13,7 +13,7 @@ from relalg.io._groups import groups_of_tags
 from relalg.io._line_breaks import seems_shifted
 from relalg.io._mesh_data import MeshData
 from relalg.io._signatures import other_format
-from relalg.io._table import Table
+from relalg.io._table import NumberTable
 from relalg.io._words import Words
 from relalg.staging.errors import DataError
 
@@ -167,7 +167,7 @@ def _dimension(words: Words, section: _Section) -> int:
     return int(values[0])
 
 
-def _table(words: Words, section: _Section, width: int) -> Table:
+def _table(words: Words, section: _Section, width: int) -> NumberTable:
     name, start, stop = words[section.at], section.at + 2, section.stop
     if start > stop:
         raise words.error(section.at, f"{name} is not followed by a count.")
@@ -176,7 +176,7 @@ def _table(words: Words, section: _Section, width: int) -> Table:
     if stop - start == count * width and not seems_shifted(
         words, np.arange(start, stop + 1, width)
     ):
-        return Table(words, start, count, width)
+        return NumberTable(words, start, count, width)
 
     line_starts = words.line_starts(start, stop)
     lengths = np.diff(line_starts, append=stop)
@@ -207,7 +207,7 @@ def _check_skipped(words: Words, section: _Section, dimension: int) -> None:
         raise words.error(section.at, f"nothing follows {words[section.at]}: the file seems cut.")
 
 
-def _cells(blocks: list[tuple[str, Table]], points: int) -> dict[str, NDArray[np.int64]]:
+def _cells(blocks: list[tuple[str, NumberTable]], points: int) -> dict[str, NDArray[np.int64]]:
     corners = slice(0, -1)  # the last column is a material or boundary number
     # Medit numbers from 1. A lone 0 is more likely damage than numbering from 0, so that is
     # believed only where the indices span exactly the points.

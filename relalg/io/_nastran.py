@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from relalg.io._blocks import Blocks, reading, unsupported
+from relalg.io._blocks import CellBlocks, reading, unsupported
 from relalg.io._decks import check_distinct, expanded
 from relalg.io._mesh_data import MeshData
 from relalg.staging.errors import DataError
@@ -38,7 +38,7 @@ def read(path: Path) -> MeshData:
     import meshio
 
     with reading(path, "Nastran"):
-        blocks = Blocks(path)
+        blocks = CellBlocks(path)
         nodes, elements = _restated(blocks, _bulk(path))
         if not nodes or not elements:
             raise blocks.error("there are no GRID cards or no elements.")
@@ -89,7 +89,7 @@ def _cards(text: str) -> Iterator[list[str]]:
         yield card
 
 
-def _restated(blocks: Blocks, text: str) -> tuple[list[str], list[str]]:
+def _restated(blocks: CellBlocks, text: str) -> tuple[list[str], list[str]]:
     nodes: dict[str, None] = {}  # Nastran allows a card to be repeated exactly
     by_shape: dict[str, dict[str, None]] = {}
     for name, *fields in _cards(text):

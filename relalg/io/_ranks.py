@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from relalg.staging.errors import DataError
 
 if TYPE_CHECKING:
-    from relalg.ranks.channel import Channel
+    from relalg.distributed.channel import Channel
 
 _T = TypeVar("_T")
 
@@ -17,7 +17,7 @@ class Ranks:
         self._channel: Channel | None = None
         self.rank, self.size = 0, 1
         if comm is not None:
-            from relalg.ranks.channel import channel_of  # which needs mpi4py
+            from relalg.distributed.channel import channel_of  # which needs mpi4py
 
             self._channel = channel_of(comm)
             self.rank, self.size = self._channel.rank, self._channel.size

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from relalg.io._words import Words
 
 
-class Table:
+class NumberTable:
     """The `rows` by `width` numbers from word `start` on, which the caller has found present."""
 
     def __init__(self, words: Words, start: int, rows: int, width: int) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from relalg.io._cuts import check_last_tag
 from relalg.io._groups import groups_of_tags
 from relalg.io._mesh_data import MeshData
-from relalg.io._table import Table
+from relalg.io._table import NumberTable
 from relalg.io._words import Words, load_text, without_comments
 from relalg.staging.errors import DataError
 
@@ -137,7 +137,7 @@ def _header(words: Words, defaults: dict[str, int]) -> list[int]:
     return values
 
 
-def _table(words: Words, count: int, width: int) -> Table:
+def _table(words: Words, count: int, width: int) -> NumberTable:
     """The rows after the header, one a line."""
     starts = words.line_starts(0, len(words))[1:]
     lengths = np.diff(starts, append=len(words))
@@ -156,4 +156,4 @@ def _table(words: Words, count: int, width: int) -> Table:
         )
     if not count:
         raise words.error(0, "the file has no rows.")
-    return Table(words, int(starts[0]), count, width)
+    return NumberTable(words, int(starts[0]), count, width)

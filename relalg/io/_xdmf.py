@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.io._blocks import Blocks, reading, require, unsupported
+from relalg.io._blocks import CellBlocks, reading, require, unsupported
 from relalg.io._kinds import Indices, corners_of, first_of_equal_rows, positions_by_value
 from relalg.io._mesh_data import MeshData
 from relalg.staging.errors import DataError
@@ -36,7 +36,7 @@ _SHAPES = (
 def read(path: Path) -> MeshData:
     require(path, "h5py")
     with reading(path, "XDMF"):
-        root, blocks = ET.parse(path).getroot(), Blocks(path)
+        root, blocks = ET.parse(path).getroot(), CellBlocks(path)
         grids, reader = list(_grids(root)), _Reader(blocks, root)
         # A time step, or a grid of tags, may refer to another grid for its points.
         wholes = [grid for grid in grids if grid.find("Geometry") is not None]
@@ -74,7 +74,7 @@ def _grids(parent: ET.Element) -> Iterator[ET.Element]:
         yield from _grids(child)
 
 
-def _child(blocks: Blocks, element: ET.Element, tag: str) -> ET.Element:
+def _child(blocks: CellBlocks, element: ET.Element, tag: str) -> ET.Element:
     if len(children := element.findall(tag)) != 1:
         raise blocks.error(f"a {element.tag} needs one {tag}, and has {len(children)}.")
     return children[0]
@@ -84,7 +84,7 @@ def _flat(values: NDArray[Any]) -> NDArray[Any]:
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
-def _add_tags(blocks: Blocks, tags: "Mesh") -> None:
+def _add_tags(blocks: CellBlocks, tags: "Mesh") -> None:
     """FEniCS lists tagged cells and facets again, in a grid of their own."""
     for n, block in enumerate(tags.cells):
         start, known, places = 0, [], [np.empty(0, np.int64)]
@@ -112,7 +112,7 @@ def _add_tags(blocks: Blocks, tags: "Mesh") -> None:
 class _Reader:
     """Applies the defaults and the options of a DataItem that meshio would ignore."""
 
-    def __init__(self, blocks: Blocks, root: ET.Element) -> None:
+    def __init__(self, blocks: CellBlocks, root: ET.Element) -> None:
         self.blocks, self.root = blocks, root
 
     def array(self, item: ET.Element) -> NDArray[Any]:

@@ -2,44 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from relalg.bulk.arrays import ITEMS
+from relalg.frontend.specialiser import Resolve, is_current
 from relalg.joins import rules
-from relalg.joins.functions import Resolve, give, is_current, is_settled
-from relalg.joins.marks import Emit, Site, Wins, Write
-from relalg.joins.verbs import row_of
+from relalg.joins.intrinsics import row_of
+from relalg.spatial.functions import give, is_settled
 from relalg.staging import ir
 from relalg.staging.capture import runtime
 from relalg.staging.errors import EffectError, SchemaError, StagingError
-from relalg.staging.forms import NOTHING
+from relalg.staging.ir.dialects import Emit, Site, Wins, Write
+from relalg.staging.ir.types import Column, Table
+from relalg.staging.ir.unit import ITEMS
 from relalg.staging.source import defined_at
 from relalg.staging.stage import Arguments, Staged, stage
-from relalg.staging.symbols import Key, describe
-from relalg.staging.trace import current
-from relalg.staging.types import Column, Table
+from relalg.staging.tracing.forms import NOTHING
+from relalg.staging.tracing.symbols import Key, describe
+from relalg.staging.tracing.trace import current
+from relalg.support.memo import Memo
 from relalg.typed.kinds import KeyKind, ScalarKind
 
 _T = TypeVar("_T")
-_MOST_KEPT = 128
-
-
-class Memo:
-    """Keeps what is derived from staged code, so that each store does not compile it anew."""
-
-    def __init__(self) -> None:
-        self._kept: dict[Hashable, Any] = {}
-
-    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
-        """Threads that make one thing at once all get the first."""
-        found: _T | None = self._kept.get(key)
-        if found is None:
-            found = self._kept.setdefault(key, make())
-            for old in list(self._kept)[:-_MOST_KEPT]:
-                self._kept.pop(old, None)
-        return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +35,7 @@ class Output:
     primary: tuple[Column, ...]
 
 
-class Body(Memo):
+class JoinBody(Memo):
     def __init__(
         self,
         name: str,

@@ -7,17 +7,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
-from relalg.joins.cells import Cells
-from relalg.joins.functions import Resolve
-from relalg.joins.grids import Grid
-from relalg.joins.surveys import Outline, Survey
-from relalg.joins.trees import Tree, Volumes
-from relalg.parameters import Signature
-from relalg.sets import Set
+from relalg.algebra.sets import Set
+from relalg.frontend.parameters import Signature
+from relalg.frontend.specialiser import Resolve
+from relalg.spatial.cells import CellCover
+from relalg.spatial.grids import HashGrid
+from relalg.spatial.index_state import IndexState, StagedIndex
+from relalg.spatial.trees import Tree, Volumes
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import DataError, SchemaError, StagingError
-from relalg.staging.symbols import describe
-from relalg.staging.types import Table
+from relalg.staging.ir.types import Table
+from relalg.staging.tracing.symbols import describe
 from relalg.typed.relations import Relation, redefinition
 from relalg.typed.scalars import Bool, Integer
 from relalg.typed.vectors import Vec
@@ -47,7 +47,7 @@ def _function(what: str, function: Any) -> Callable[..., Any]:
 class Index(Generic[_R_contra]):
     """It keeps its data for each set, for any join, until something that it read changes."""
 
-    _builds: type[Survey] | None = None
+    _builds: type[IndexState] | None = None
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if type(self) is Index:
@@ -56,14 +56,14 @@ class Index(Generic[_R_contra]):
         self._name = f"{type(self).__name__}({getattr(function, '__name__', 'a function')})"
         self._signature = Signature(self._name, function)
         self._options: dict[str, Any] = {}
-        self._outlines: dict[tuple[Table, type[Survey]], Outline] = {}
-        self._surveys = weakref.WeakKeyDictionary[Set[Any], dict[type[Survey], Survey]]()
+        self._outlines: dict[tuple[Table, type[IndexState]], StagedIndex] = {}
+        self._surveys = weakref.WeakKeyDictionary[Set[Any], dict[type[IndexState], IndexState]]()
         self._joins: dict[object, Any] = {}  # made by `using`, with this on the left
 
     def __repr__(self) -> str:
         return self._name
 
-    def _outline(self, table: Table, kind: type[Survey], resolve: Resolve) -> Outline:
+    def _outline(self, table: Table, kind: type[IndexState], resolve: Resolve) -> StagedIndex:
         outline = self._outlines.get((table, kind))
         if outline is None or not outline.is_current(resolve):
             wanted = self._signature.relation()
@@ -72,12 +72,12 @@ class Index(Generic[_R_contra]):
                     f"{self} is for rows of {wanted.__name__}, not of {table}"
                     + redefinition(wanted, table.relation)
                 )
-            make = Cells if kind is Grid else Volumes
+            make = CellCover if kind is HashGrid else Volumes
             outline = make(self._name, table, resolve, self._function, **self._options)
             self._outlines[table, kind] = outline
         return outline
 
-    def _survey(self, over: Set[Any], kind: type[Survey]) -> Survey:
+    def _survey(self, over: Set[Any], kind: type[IndexState]) -> IndexState:
         outline = self._outline(over._rows.table, kind, over._context.storage.resolve)
         known = self._surveys.setdefault(over, {})
         if kind not in known or known[kind].outline is not outline:
@@ -104,7 +104,7 @@ class SpatialHash(Index[_R_contra]):
     maps a cell to an integer, which is taken modulo `bins`; both are chosen well if left out.
     """
 
-    _builds = Grid
+    _builds = HashGrid
 
     def __init__(
         self,

@@ -10,29 +10,29 @@ from typing import Any, Concatenate, Generic, NamedTuple, Self
 
 from typing_extensions import ParamSpec, TypeVar
 
-from relalg.edits.schema import is_view
-from relalg.graphs.steps import Pairing, Step
-from relalg.joins.body import Body
-from relalg.joins.functions import Resolve
+from relalg.algebra.sets import Set, as_set
+from relalg.frontend.parameters import Signature
+from relalg.frontend.restagings import Restagings
+from relalg.frontend.specialiser import Resolve
+from relalg.frontend.static_arguments import ArgumentKey, is_gone, weakly_held
+from relalg.joins.body import JoinBody
 from relalg.joins.indexes import Index
 from relalg.joins.session import Session
-from relalg.joins.surveys import Survey
-from relalg.kernels import Kernel, check_primary_keys
-from relalg.launch import stamps_among
-from relalg.parameters import Signature
-from relalg.restagings import Restagings
-from relalg.sets import Set, as_set
-from relalg.shapes import Group, is_gone, weakly_held
+from relalg.kernels.kernel import Kernel, check_primary_keys
+from relalg.runtime.launch import stamps_among
+from relalg.runtime.steps import Pairing, Step
+from relalg.spatial.index_state import IndexState
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import EffectError, SchemaError, StagingError
+from relalg.staging.ir.types import Table
 from relalg.staging.source import defined_at, user_depth
 from relalg.staging.stage import Staged
-from relalg.staging.symbols import describe
-from relalg.staging.trace import active
-from relalg.staging.types import Table
-from relalg.storage.stamps import check
+from relalg.staging.tracing.symbols import describe
+from relalg.staging.tracing.trace import active
+from relalg.storage.versions import check
 from relalg.typed.relations import Relation, redefinition
 from relalg.typed.scalars import Bool
+from relalg.typed.schemas import is_view
 
 _A = TypeVar("_A", bound=Relation)
 _P = ParamSpec("_P")
@@ -51,11 +51,11 @@ class _Definition:
         self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
         self.signature = Signature(self.name, function, rows=2)
         self.keep: Callable[..., Any] | None = None
-        self.bodies: dict[tuple[tuple[Table, Table], Group], Body] = {}
+        self.bodies: dict[tuple[tuple[Table, Table], ArgumentKey], JoinBody] = {}
         self.restagings = Restagings(self.name)
         keep_source(function)
 
-    def body(self, tables: tuple[Table, Table], shape: Group, resolve: Resolve) -> Body:
+    def body(self, tables: tuple[Table, Table], shape: ArgumentKey, resolve: Resolve) -> JoinBody:
         body = self.bodies.get((tables, shape))
         if body is None or not body.is_current(resolve):
             for i, table in enumerate(tables):
@@ -66,7 +66,7 @@ class _Definition:
                         f"{wanted.__name__}, not of {table}" + redefinition(wanted, table.relation)
                     )
             build = functools.partial(self.signature.build, shape)
-            body = Body(self.name, self.function, self.keep, tables, build, resolve)
+            body = JoinBody(self.name, self.function, self.keep, tables, build, resolve)
             for site in body.sites:
                 if is_view(site.table):
                     raise EffectError(
@@ -79,11 +79,11 @@ class _Definition:
         return body
 
 
-class Search(NamedTuple):
+class StagedJoin(NamedTuple):
     """All that one call runs. It stays good for the code that it was staged with."""
 
     session: Session
-    surveys: tuple[Survey, ...]
+    surveys: tuple[IndexState, ...]
     may_build: tuple[bool, ...]
     verify: bool
 
@@ -120,7 +120,7 @@ class Join(Generic[_R_contra, _B_contra, _P]):
     def _forget(self) -> None:
         self._last_parts: list[Staged] = []
         self._sessions = weakref.WeakKeyDictionary[
-            Set[Any], weakref.WeakKeyDictionary[Set[Any], dict[Group, Session]]
+            Set[Any], weakref.WeakKeyDictionary[Set[Any], dict[ArgumentKey, Session]]
         ]()
 
     def __repr__(self) -> str:
@@ -201,7 +201,7 @@ class Join(Generic[_R_contra, _B_contra, _P]):
         check(left._stamps + right._stamps, f"a set that {name} is given")
         shape, numbers = self._definition.signature.split(context, args, kwargs)
 
-        def search(_kept: object = weakly_held(shape)) -> Search:
+        def search(_kept: object = weakly_held(shape)) -> StagedJoin:
             return self._search(left, right, shape)
 
         def steps() -> list[Step]:
@@ -214,12 +214,12 @@ class Join(Generic[_R_contra, _B_contra, _P]):
 
         context.perform("a join", lambda: search().run(numbers), steps)
 
-    def _search(self, left: Set[Any], right: Set[Any], shape: Group) -> Search:
+    def _search(self, left: Set[Any], right: Set[Any], shape: ArgumentKey) -> StagedJoin:
         may_build = tuple(index._builds is not None for index in self._indexes)
         session, surveys = self._session(left, right, shape), tuple(self._surveys(left, right))
         if surveys:  # this may stage more, which must see the names as they are now
             surveys[0].outline.meet(surveys[1].outline, left._context.storage.resolve)
-        search = Search(session, surveys, may_build, self._verify)
+        search = StagedJoin(session, surveys, may_build, self._verify)
         earlier, self._last_parts = self._last_parts, search.parts
         if earlier != self._last_parts:
             for name in {part.guards.broken() for part in earlier}:
@@ -227,12 +227,12 @@ class Join(Generic[_R_contra, _B_contra, _P]):
                     self._definition.restagings.note(name)
         return search
 
-    def _surveys(self, left: Set[Any], right: Set[Any]) -> list[Survey]:
+    def _surveys(self, left: Set[Any], right: Set[Any]) -> list[IndexState]:
         kinds = [index._builds for index in self._indexes if index._builds]
         pairs = zip(self._indexes, (left, right), strict=False)
         return [index._survey(over, kinds[0]) for index, over in pairs]
 
-    def _session(self, left: Set[Any], right: Set[Any], shape: Group) -> Session:
+    def _session(self, left: Set[Any], right: Set[Any], shape: ArgumentKey) -> Session:
         context, sets = left._context, [(over._rows, over._taken) for over in (left, right)]
         tables = left._rows.table, right._rows.table
         body = self._definition.body(tables, shape, context.storage.resolve)
@@ -245,7 +245,7 @@ class Join(Generic[_R_contra, _B_contra, _P]):
             known[shape] = Session(context, body, sets, is_self=left is right)
         return known[shape]
 
-    def _warn_of_one_side(self, body: Body) -> None:
+    def _warn_of_one_side(self, body: JoinBody) -> None:
         where = defined_at(self._definition.function)
         for column, roles in body.contests.items():
             if len(roles) == 1:

@@ -7,17 +7,18 @@ import functools
 from collections.abc import Callable, Mapping
 
 from relalg.backends.memory import BLOCK, Buffer
-from relalg.bulk import sums
-from relalg.bulk.arrays import ITEMS, integers, tally
-from relalg.bulk.code import Code
-from relalg.bulk.workspace import Workspace
-from relalg.joins import log
-from relalg.joins.body import Body, Output
-from relalg.joins.making import Draft
-from relalg.joins.marks import ReadBack, Write
+from relalg.joins.body import JoinBody, Output
+from relalg.joins.emit import NextRows
+from relalg.primitives import scan
+from relalg.primitives.arrays import integers, new_counter
+from relalg.primitives.workspace import Workspace
+from relalg.spatial import log
 from relalg.staging import ir
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.types import NO_ROW, Column, Scalar, Table, stored_as
+from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.dialects import ReadBack, Write
+from relalg.staging.ir.types import NO_ROW, Column, Scalar, Table, stored_as
+from relalg.staging.ir.unit import ITEMS
 from relalg.storage.atomic import complete
 from relalg.storage.renumber import restore
 from relalg.storage.storage import Storage
@@ -60,7 +61,7 @@ class Shadow:
 
 
 class OutputTable:
-    def __init__(self, space: Workspace, body: Body, output: Output) -> None:
+    def __init__(self, space: Workspace, body: JoinBody, output: Output) -> None:
         self._space, self._body, self.output = space, body, output
         self._storage = space.context.storage
         self._sums = Workspace(space.context, body.name)
@@ -90,7 +91,7 @@ class OutputTable:
             rows.is_output = rows.pinned = True
         if self.columns != (columns := tuple(rows.columns)):
             self.draft = body.once((self.output, columns), lambda: self._draft(columns))
-            self._space.share(self.draft.counts, self._sums.places(sums.COUNTS))
+            self._space.share(self.draft.counts, self._sums.places(scan.COUNTS))
             self._size = sum(column.size for column in rows.columns.values())
             self.columns = columns
 
@@ -106,10 +107,10 @@ class OutputTable:
                     )
         self._checked = storage.epoch
 
-    def _draft(self, columns: tuple[Column, ...]) -> Draft:
+    def _draft(self, columns: tuple[Column, ...]) -> NextRows:
         counts = integers(f"the counts of output {self._body.outputs.index(self.output)}")
-        made = tally("the rows made", (Scalar.I32, 0), (Scalar.I32, 0))
-        return Draft(self.output, aliases(columns), counts, made)
+        made = new_counter("the rows made", (Scalar.I32, 0), (Scalar.I32, 0))
+        return NextRows(self.output, aliases(columns), counts, made)
 
     def _shadow(self, name: str, names: _Names, count: int) -> Shadow:
         if name not in self._shadows or not self._shadows[name].fits(names):
@@ -128,15 +129,15 @@ class OutputTable:
         if self.output.is_single:
             self._space.reserve(self.draft.counts, pairs)
         else:
-            sums.clear(self._sums, pairs + 1)
+            scan.clear(self._sums, pairs + 1)
         self._new = self._shadow("draft", self.draft.columns, self._count)
 
     def make_room(self) -> None:
         """Make room for what the final phase writes."""
         self._space.reset(self.draft.made)
         if not self.output.is_single:
-            sums.accumulate(self._sums, self._pairs + 1)
-            self._count, most = sums.accumulated(self._sums)[0], log.most_items(self.bytes_per_pair)
+            scan.accumulate(self._sums, self._pairs + 1)
+            self._count, most = scan.accumulated(self._sums)[0], log.most_items(self.bytes_per_pair)
             if self._count > most:
                 raise DataError(
                     f"{self._body.name} emits more than the {most:,} rows of {self.output.table} "
@@ -151,7 +152,7 @@ class OutputTable:
         if self.output.is_single and made < self._pairs:
             names = body.once(("packed", draft.made), lambda: aliases(tuple(draft.columns)))
             self._count, self._new = made, self._shadow("packed", names, made)
-            sums.accumulate(self._sums, self._pairs)
+            scan.accumulate(self._sums, self._pairs)
             program = body.once(("pack", *names.values()), lambda: pack(draft, names))
             space.run(program, self._pairs, self._pairs, made)
         names, count = self._new.names, self._count
@@ -183,9 +184,9 @@ def _leads_to(storage: Storage, column: Column, table: Table) -> bool:
     return any(issubclass(table.relation, k.relation) and storage.resolve(k) is table for k in keys)
 
 
-def pack(draft: Draft, names: _Names) -> ir.Program:
+def pack(draft: NextRows, names: _Names) -> ir.Program:
     """Close the gaps that pairs without a row have left."""
-    c = Code()
+    c = Builder()
     pairs, made = c.parameters(2)
     start = c.load(draft.counts, c.item)
     stop = (c.item + 1 < pairs).pick(c.load(draft.counts, (c.item + 1).min(pairs - 1)), made)
@@ -197,7 +198,7 @@ def pack(draft: Draft, names: _Names) -> ir.Program:
 
 def _seal(names: _Names) -> ir.Program:
     """The holes after the last row hold no key."""
-    c = Code()
+    c = Builder()
     hole = c.parameter() + c.item
     for column, alias in names.items():
         for slot, kind in enumerate(column.slots):

@@ -8,15 +8,15 @@ from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from relalg.bulk.code import Code, Var, X
-from relalg.joins import contests
-from relalg.joins.body import Body
-from relalg.joins.functions import UserCode
-from relalg.joins.marks import Emit, IsNew, ReadBack, Settle, Site, Wins, Write
-from relalg.joins.sides import Side
+from relalg.joins import argmin
+from relalg.joins.body import JoinBody
+from relalg.spatial.functions import UserCode
+from relalg.spatial.sides import Side
 from relalg.staging import ir
+from relalg.staging.ir.builder import Builder, Expr, Local
+from relalg.staging.ir.dialects import Emit, IsNew, ReadBack, Settle, Site, Wins, Write
+from relalg.staging.ir.types import Column, Scalar, Table
 from relalg.staging.passes.symmetry import is_symmetric
-from relalg.staging.types import Column, Scalar, Table
 
 
 class Phase(IntEnum):
@@ -28,25 +28,25 @@ class Phase(IntEnum):
     FINAL = 2
 
 
-class Pair(NamedTuple):
-    code: Code
-    body: Body
+class PairCode(NamedTuple):
+    code: Builder
+    body: JoinBody
     sides: Sequence[Side]
-    ids: Sequence[X]
+    ids: Sequence[Expr]
     values: Mapping[ir.Value, ir.Value]  # the rows, the parameters, and whatever else is at hand
-    reduce: Callable[[Column, int, ir.Reduction, X, X], None]
+    reduce: Callable[[Column, int, ir.Reduction, Expr, Expr], None]
 
 
-class Rows(Protocol):
+class EmittedRows(Protocol):
     """The rows that a pair makes in one table."""
 
     def begin(self, site: Site) -> None: ...
-    def slot(self, site: Site, column: Column, slot: int) -> Var: ...
-    def is_new(self) -> X: ...
+    def slot(self, site: Site, column: Column, slot: int) -> Local: ...
+    def is_new(self) -> Expr: ...
 
 
 class _ForPair(UserCode):
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: PairCode) -> None:
         left, right = map(Side.name, pair.sides, pair.ids)
         super().__init__(pair.code, pair.values, ["on ", *left, " and ", *right, ": "])
         self._pair = pair
@@ -58,7 +58,7 @@ class _ForPair(UserCode):
         return super().node(node)
 
 
-def acts(pair: Pair) -> X:
+def acts(pair: PairCode) -> Expr:
     """Whether the body has any effect on a pair. It stops at the first."""
     c = pair.code
     found = c.var(False, Scalar.BOOL)
@@ -67,21 +67,21 @@ def acts(pair: Pair) -> X:
     return found.get()
 
 
-def acts_either_way(body: Body, sides: Sequence[Side]) -> bool:
+def acts_either_way(body: JoinBody, sides: Sequence[Side]) -> bool:
     """Whether `acts` is sure to give the same with a self-join's rows exchanged."""
-    c, ids = Code(), [ir.Input(Scalar.I32) for _ in sides]
+    c, ids = Builder(), [ir.Input(Scalar.I32) for _ in sides]
     values: dict[ir.Value, ir.Value] = {x: x for x in (*body.rows, *body.parameters)}
-    acts(Pair(c, body, sides, [X(c, x) for x in ids], values, c.reduce))
+    acts(PairCode(c, body, sides, [Expr(c, x) for x in ids], values, c.reduce))
     return is_symmetric(c.writer.body, {body.rows[0]: body.rows[1], ids[0]: ids[1]})
 
 
 class _Test(_ForPair):
-    def __init__(self, pair: Pair, found: Var, end: ir.Label) -> None:
+    def __init__(self, pair: PairCode, found: Local, end: ir.Label) -> None:
         super().__init__(pair)
         self._found, self._end = found, end
 
     def node(self, node: ir.Node) -> bool:
-        if isinstance(node, ir.Store | ir.StoreGlobal | ir.Print | ir.Fail | Emit | Settle):
+        if isinstance(node, ir.StoreField | ir.StoreGlobal | ir.Print | ir.Fail | Emit | Settle):
             self.fail(node, (), ())
             return False
         if isinstance(node, Wins):
@@ -98,7 +98,9 @@ class _Test(_ForPair):
 class Act(_ForPair):
     """`phase` is None where there is only the final one."""
 
-    def __init__(self, pair: Pair, phase: X | None, outputs: Mapping[Table, Rows]) -> None:
+    def __init__(
+        self, pair: PairCode, phase: Expr | None, outputs: Mapping[Table, EmittedRows]
+    ) -> None:
         super().__init__(pair)
         self._phase, self._outputs = phase, outputs
         self._has_won = {
@@ -129,7 +131,7 @@ class Act(_ForPair):
                 self.values[node] = self._wins(node).node
             case Settle():
                 self.code.store(node.column, *map(self.get, node.args), first=node.slot)
-            case ir.Store():
+            case ir.StoreField():
                 assert node.reduction is not None
                 row, value = map(self.get, node.args)
                 with self._finally():
@@ -141,11 +143,11 @@ class Act(_ForPair):
                 return super().node(node)
         return True
 
-    def _wins(self, node: Wins) -> X:
+    def _wins(self, node: Wins) -> Expr:
         c, pair, phase = self.code, self._pair, self._phase
         assert phase is not None
         role, (row, value) = pair.body.rows.index(node.args[0]), map(self.get, node.args)
-        least, tie = contests.scratch(pair.body, node.column)
+        least, tie = argmin.scratch(pair.body, node.column)
         rank = pair.ids[1 - role].to(Scalar.U32) * 2 + role
         beats, is_least = value < c.load(node.column, row), value.eq(c.load(least, row))
         with c.when(phase.eq(Phase.COUNT) & beats):

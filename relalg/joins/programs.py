@@ -10,39 +10,39 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from relalg.bulk import sorting
-from relalg.bulk.arrays import tally
-from relalg.bulk.code import Code, X
-from relalg.joins import log
-from relalg.joins.body import Body, Output
-from relalg.joins.cargo import AHEAD, prefetch
-from relalg.joins.making import Draft, ManyRows, OneRow
-from relalg.joins.pairs import Act, Pair, acts, acts_either_way
-from relalg.joins.sides import Side
+from relalg.joins.body import JoinBody, Output
+from relalg.joins.emit import ManyRows, NextRows, OneRow
+from relalg.joins.pairs import Act, PairCode, acts, acts_either_way
+from relalg.joins.payload import AHEAD, prefetch
 from relalg.joins.sweeps import Sweep
+from relalg.primitives import sorting
+from relalg.primitives.arrays import new_counter
+from relalg.spatial import log
+from relalg.spatial.sides import Side
 from relalg.staging import ir
-from relalg.staging.types import NO_ROW, Scalar
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import NO_ROW, Scalar
 
 FOUND = Scalar.I32.highest  # in a merge's list, where an old row has its id
-REPEATED = tally("the first row whose primary key is another's", (Scalar.I32, FOUND))
+REPEATED = new_counter("the first row whose primary key is another's", (Scalar.I32, FOUND))
 
 
-def width(body: Body) -> int:
+def width(body: JoinBody) -> int:
     """The integers in an item of the list of pairs."""
     return 3 if body.merged else 2
 
 
-def has_phases(body: Body) -> bool:
+def has_phases(body: JoinBody) -> bool:
     return bool(body.contests) or not all(output.is_single for output in body.outputs)
 
 
-def _parameters(c: Code, body: Body) -> dict[ir.Value, ir.Value]:
+def _parameters(c: Builder, body: JoinBody) -> dict[ir.Value, ir.Value]:
     return {parameter: c.parameter(parameter.type).node for parameter in body.parameters}
 
 
-def find(body: Body, sweep: Sweep) -> ir.Program:
+def find(body: JoinBody, sweep: Sweep) -> ir.Program:
     """It takes the join's numbers, the log's, and the walk's."""
-    c = Code()
+    c = Builder()
     given, append = _parameters(c, body), log.appender(c, width(body))
     either_way = sweep.is_half and acts_either_way(body, (sweep.query, sweep.other))
     with sweep.pairs(c, body, given, either_way=either_way) as pair, c.when(acts(pair)):
@@ -51,17 +51,17 @@ def find(body: Body, sweep: Sweep) -> ir.Program:
     return c.program(f"{body.name}: search")
 
 
-def act_at_once(body: Body, sweep: Sweep) -> ir.Program:
+def act_at_once(body: JoinBody, sweep: Sweep) -> ir.Program:
     """It takes the join's numbers, the phase, and the walk's numbers."""
-    c = Code()
+    c = Builder()
     given, phase = _parameters(c, body), c.parameter()
     with sweep.pairs(c, body, given) as pair:
         Act(pair, phase if has_phases(body) else None, {}).block(body.staged.program.body)
     return c.program(body.name)
 
 
-def list_old_rows(body: Body, merged: Output) -> ir.Program:
-    c = Code()
+def list_old_rows(body: JoinBody, merged: Output) -> ir.Program:
+    c = Builder()
     append = log.appender(c, 3)
     keys = (
         c.load(column, c.item).to(t) for column, t in zip(merged.primary, body.tables, strict=True)
@@ -70,23 +70,23 @@ def list_old_rows(body: Body, merged: Output) -> ir.Program:
     return c.program("search")
 
 
-def _is_same(item: Sequence[X], other: Sequence[X]) -> X:
+def _is_same(item: Sequence[Expr], other: Sequence[Expr]) -> Expr:
     return item[0].eq(other[0]) & item[1].eq(other[1])
 
 
 def find_repeats() -> ir.Program:
-    c = Code()
+    c = Builder()
     item, after = (c.loads(sorting.in_order(3), at) for at in (c.item, c.item + 1))
     c.total(REPEATED, 0, "minimum", _is_same(item, after).pick(after[2], FOUND))
     return c.program("search")
 
 
-def act(body: Body, sides: Sequence[Side], drafts: Sequence[Draft]) -> ir.Program:
+def act(body: JoinBody, sides: Sequence[Side], drafts: Sequence[NextRows]) -> ir.Program:
     """It runs over the sorted list, and takes the join's numbers, the phase, and its length."""
-    c, listed = Code(), sorting.in_order(width(body))
+    c, listed = Builder(), sorting.in_order(width(body))
     values, (phase, count), item = _parameters(c, body), c.parameters(2), c.loads(listed, c.item)
     values |= {row: side.key(x).node for row, side, x in zip(body.rows, sides, item, strict=False)}
-    pair, old = Pair(c, body, sides, item[:2], values, c.reduce), None
+    pair, old = PairCode(c, body, sides, item[:2], values, c.reduce), None
     with c.when(c.item + AHEAD < count):  # the left rows come in order, but not the right
         prefetch(c, body, 1, sides[1].key(c.load(listed, c.item + AHEAD, 1)))
     if body.merged:

@@ -7,18 +7,18 @@ import itertools
 import typing
 from collections.abc import Iterable, Sequence
 
-from relalg.joins.marks import Emit, Fresh, Opened, ReadBack, Settle, Site, Wins, Write
 from relalg.staging import ir
-from relalg.staging.effects import Access, Effects, Mode, effects_of
+from relalg.staging.analysis.effects import Access, Effects, Mode, effects_of
 from relalg.staging.errors import EffectError, StagingError
-from relalg.staging.passes.dead import drop_dead
+from relalg.staging.ir.dialects import Emit, Fresh, Opened, ReadBack, Settle, Site, Wins, Write
+from relalg.staging.ir.types import Column, Register
+from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.passes.reductions import find_reductions
-from relalg.staging.types import Column, Register
 
 
 def apply_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
-    program = drop_dead(find_reductions(drop_dead(_marked(program))))
+    program = eliminate_dead_code(find_reductions(eliminate_dead_code(_marked(program))))
     nodes = list(ir.walk(program.body))
     for node in nodes:
         for arg in node.args:
@@ -61,12 +61,14 @@ def _marked(program: ir.Program) -> ir.Program:
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
         if isinstance(node, Opened):
             return []
-        if isinstance(node, ir.Load | ir.Store) and isinstance(row := node.args[0], Fresh):
+        if isinstance(node, ir.LoadField | ir.StoreField) and isinstance(
+            row := node.args[0], Fresh
+        ):
             place = row.site, node.column, node.slot
-            if isinstance(node, ir.Load):
+            if isinstance(node, ir.LoadField):
                 return [ReadBack(node.type, *place, position=node.position)]
             return [Write(*place, args=node.args[1:], position=node.position)]
-        if isinstance(node, ir.Store) and isinstance(wins := contests.get(original), Wins):
+        if isinstance(node, ir.StoreField) and isinstance(wins := contests.get(original), Wins):
             slot = wins.column, node.column, node.slot
             return [Settle(*slot, args=node.args, position=node.position)]
         return [node]
@@ -83,13 +85,13 @@ def _checked_contest(program: ir.Program, block: ir.If) -> set[ir.Node]:
     culprits = [node for node in outside if wins in node.args and not isinstance(node, Opened)]
     for node in ir.walk(block.blocks[0]):
         match node:
-            case ir.Store() if node.args[0] is wins.args[0]:
+            case ir.StoreField() if node.args[0] is wins.args[0]:
                 pass
             case ir.Assign() if node.variable not in read:
                 pass
             case ir.Leave() if node.label in labels:
                 pass
-            case ir.Store() | ir.StoreGlobal() | ir.Assign() | ir.Leave() | Emit() | Wins():
+            case ir.StoreField() | ir.StoreGlobal() | ir.Assign() | ir.Leave() | Emit() | Wins():
                 culprits.append(node)
     for node in culprits:
         raise EffectError(

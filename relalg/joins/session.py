@@ -9,24 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.bulk import sorting
-from relalg.bulk.workspace import Workspace
-from relalg.context import Context
-from relalg.edits.schema import is_view
-from relalg.joins import contests, log, programs, reads, rules
-from relalg.joins.body import Body
+from relalg.joins import argmin, programs, rules
+from relalg.joins.body import JoinBody
 from relalg.joins.outputs import OutputTable, bytes_per_pair, commit
 from relalg.joins.pairs import Phase
-from relalg.joins.sides import Members
-from relalg.joins.surveys import Survey
 from relalg.joins.traversal import Pass, Traversal
-from relalg.launch import Chores, positions
+from relalg.primitives import sorting
+from relalg.primitives.workspace import Workspace
+from relalg.runtime.context import Context
+from relalg.runtime.launch import LaunchHooks, positions
+from relalg.runtime.specialise import tables_of
+from relalg.spatial import log, reads
+from relalg.spatial.index_state import IndexState
+from relalg.spatial.sides import Members
 from relalg.staging import ir
 from relalg.staging.errors import DataError, VerificationError
 from relalg.staging.stage import Staged
-from relalg.storage.stamps import Snapshot
 from relalg.storage.tables import TableData
-from relalg.tailor import tables_of
+from relalg.storage.versions import Snapshot
+from relalg.typed.schemas import is_view
 
 _find_repeats = functools.cache(programs.find_repeats)
 
@@ -35,7 +36,7 @@ class Session:
     def __init__(
         self,
         context: Context,
-        body: Body,
+        body: JoinBody,
         sets: Sequence[tuple[TableData, Snapshot | None]],
         *,
         is_self: bool,
@@ -46,13 +47,13 @@ class Session:
         self.members = [Members(space, role, *each) for role, each in enumerate(sets)]
         self._traversal = Traversal(space, body, self.members, is_self=is_self)
         self._outputs = [OutputTable(space, body, output) for output in body.outputs]
-        self._width, self._log = programs.width(body), log.Log(space, programs.width(body))
+        self._width, self._log = programs.width(body), log.PairLog(space, programs.width(body))
         self._prints = any(isinstance(node, ir.Print) for node in body.nodes)
         self._packed: object = None
         self._checked: list[Staged] = []
         self._keys_made: list[Hashable] = []
 
-    def checked_parts(self, surveys: Sequence[Survey]) -> list[Staged]:
+    def checked_parts(self, surveys: Sequence[IndexState]) -> list[Staged]:
         """All the user's code in a call, unless it races."""
         body = self.body
         if surveys:
@@ -67,7 +68,7 @@ class Session:
     def run(
         self,
         numbers: Sequence[Any],
-        surveys: Sequence[Survey],
+        surveys: Sequence[IndexState],
         may_build: Sequence[bool],
         *,
         verify: bool,
@@ -86,7 +87,7 @@ class Session:
         passes = self._traversal.indexed(surveys, may_build) if surveys else self._traversal.scan()
         if verify and surveys:
             self._verify(passes, numbers, " and ".join({s.outline.name: None for s in surveys}))
-        chores = Chores(storage, [part.effects for part in body.parts])
+        chores = LaunchHooks(storage, [part.effects for part in body.parts])
         chores.unsure = []
         if self._outputs or self._prints or (body.contests and surveys):
             chores.around(self._act_on_list)(self._list(passes, numbers), numbers)
@@ -95,7 +96,7 @@ class Session:
             chores.around(self._phases)(run)
 
     def _phases(self, run: Callable[[int], None]) -> None:
-        contests.reset(self._space, self.body)
+        argmin.reset(self._space, self.body)
         if programs.has_phases(self.body):
             run(Phase.COUNT)
         if self.body.contests:

@@ -11,26 +11,26 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from relalg.bulk.arrays import Form, twin
-from relalg.bulk.code import Code, Var, X
-from relalg.joins.body import Body
-from relalg.joins.cargo import Cargo, Values
-from relalg.joins.functions import UserCode
-from relalg.joins.pairs import Pair
-from relalg.joins.sides import Side
-from relalg.joins.surveys import Outline
+from relalg.joins.body import JoinBody
+from relalg.joins.pairs import PairCode
+from relalg.joins.payload import Payload, Values
+from relalg.primitives.arrays import Form, twin
+from relalg.spatial.functions import UserCode
+from relalg.spatial.index_state import StagedIndex
+from relalg.spatial.sides import Side
 from relalg.staging import ir
-from relalg.staging.operations import identity
-from relalg.staging.types import Column
+from relalg.staging.ir.builder import Builder, Expr, Local
+from relalg.staging.ir.operations import identity
+from relalg.staging.ir.types import Column
 
-_FIXED = ir.Load, ir.Op, ir.LoadGlobal, ir.Extent, ir.Coordinate, ir.Cell
+_FIXED = ir.LoadField, ir.Op, ir.LoadGlobal, ir.Extent, ir.Coordinate, ir.Cell
 
-Walk: TypeAlias = Callable[[Code, Sequence[X], Column], AbstractContextManager[X]]
+Walk: TypeAlias = Callable[[Builder, Sequence[Expr], Column], AbstractContextManager[Expr]]
 """Given the query's description, or else its own entry after the id, and the cargo, loops over some
 entries' numbers."""
 
 
-class Search(NamedTuple):
+class SearchableIndex(NamedTuple):
     """An index, ready to be walked."""
 
     walk: Walk
@@ -43,13 +43,13 @@ class Search(NamedTuple):
 
 
 @contextlib.contextmanager
-def every_entry(c: Code, item: Sequence[X], cargo: Column) -> Iterator[X]:
+def every_entry(c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
     with c.spread(0, c.parameter()) as entry:
         yield entry
 
 
 @contextlib.contextmanager
-def later_entries(c: Code, item: Sequence[X], cargo: Column) -> Iterator[X]:
+def later_entries(c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
     """For a scan of a set against itself."""
     with c.spread(c.item, c.parameter()) as entry:
         yield entry
@@ -66,7 +66,7 @@ class Sweep:
     form: Form  # of the cargo
     walk: Walk
     entries: Column | None = None  # or else the other side's members
-    outline: Outline | None = None  # the query's, whose escaped rows sit this sweep out
+    outline: StagedIndex | None = None  # the query's, whose escaped rows sit this sweep out
     order: Column | None = None  # of the queries, or else as members
     is_half: bool = False  # each pair is met once, with either of its rows as the query
 
@@ -75,21 +75,21 @@ class Sweep:
         """Those that an entry's row may play."""
         return (0, 1) if self.is_half else (self.other.role,)
 
-    def cargo(self, body: Body) -> Cargo:
+    def cargo(self, body: JoinBody) -> Payload:
         name, roles = f"the cargo of {self.name}", self._roles
         return body.once(
             (self, name),
-            lambda: Cargo(name, body, self.other, roles, self.entries, None, self.form),
+            lambda: Payload(name, body, self.other, roles, self.entries, None, self.form),
         )
 
-    def luggage(self, body: Body) -> Cargo | None:
+    def luggage(self, body: JoinBody) -> Payload | None:
         """The same for queries that are out of their rows' order, with their descriptions."""
         name, roles = f"the queries of {self.name}", () if self.is_half else (self.query.role,)
         described, order = self._described, self.order
         if order is None or (self.is_half and not described):
             return None
         return body.once(
-            (self, name), lambda: Cargo(name, body, self.query, roles, order, described, "planes")
+            (self, name), lambda: Payload(name, body, self.query, roles, order, described, "planes")
         )
 
     @property
@@ -98,8 +98,13 @@ class Sweep:
 
     @contextlib.contextmanager
     def pairs(
-        self, c: Code, body: Body, given: Mapping[ir.Value, ir.Value], *, either_way: bool = False
-    ) -> Iterator[Pair]:
+        self,
+        c: Builder,
+        body: JoinBody,
+        given: Mapping[ir.Value, ir.Value],
+        *,
+        either_way: bool = False,
+    ) -> Iterator[PairCode]:
         """With `either_way`, the left row of a half sweep's pair may have the higher id."""
         query, other, cargo, luggage = self.query, self.other, self.cargo(body), self.luggage(body)
         known = dict(given)
@@ -133,15 +138,15 @@ class Sweep:
                     values[body.rows[role]] = sides[role].key(ids[role]).node
                 is_sorted = self.is_half or self.walk is later_entries or not self.is_self
                 with contextlib.nullcontext() if is_sorted else c.when(ids[0] <= ids[1]):
-                    yield Pair(c, body, sides, ids, once.values | values, sums.add)
+                    yield PairCode(c, body, sides, ids, once.values | values, sums.add)
             sums.finish()
 
 
-def _in_order(cargo: Cargo, is_lower: X, mine: Values, theirs: Values) -> Values:
+def _in_order(cargo: Payload, is_lower: Expr, mine: Values, theirs: Values) -> Values:
     """Gives the left row's loads to the entry's row if that `is_lower`, and else to the query's."""
     found: Values = {}
     for load, role in cargo.roles.items():
-        a, b = (X(is_lower.code, each[load]) for each in (theirs, mine))
+        a, b = (Expr(is_lower.code, each[load]) for each in (theirs, mine))
         found[load] = (is_lower.pick(b, a) if role else is_lower.pick(a, b)).to(load.type).node
     return found
 
@@ -149,17 +154,19 @@ def _in_order(cargo: Cargo, is_lower: X, mine: Values, theirs: Values) -> Values
 class _Sums:
     """Reductions. Those into the query's row are kept in variables until its walk ends."""
 
-    def __init__(self, c: Code, key: X) -> None:
+    def __init__(self, c: Builder, key: Expr) -> None:
         self._c, self._key, self._before = c, key, c.writer.spot()
-        self._kept: dict[tuple[Column, int, ir.Reduction], Var] = {}
+        self._kept: dict[tuple[Column, int, ir.Reduction], Local] = {}
 
-    def add(self, column: Column, slot: int, reduction: ir.Reduction, row: X, value: X) -> None:
+    def add(
+        self, column: Column, slot: int, reduction: ir.Reduction, row: Expr, value: Expr
+    ) -> None:
         c, kind = self._c, value.type
         if row.node is not self._key.node:
             c.reduce(column, slot, reduction, row, value)
             return
         if (column, slot, reduction) not in self._kept:
-            total = self._kept[column, slot, reduction] = Var(c, ir.Variable(kind))
+            total = self._kept[column, slot, reduction] = Local(c, ir.Variable(kind))
             c.sums[total.variable] = reduction
             start = c.value(identity(reduction, kind), kind)
             self._before(ir.Assign(total.variable, args=(start.node,)))

@@ -6,16 +6,17 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from relalg.bulk.arrays import Form, twin
-from relalg.bulk.workspace import Workspace
-from relalg.joins import reads, sweeps
-from relalg.joins.body import Body
-from relalg.joins.grids import Grid
-from relalg.joins.sides import Members
-from relalg.joins.surveys import ESCAPED, Survey
+from relalg.joins import sweeps
+from relalg.joins.body import JoinBody
 from relalg.joins.sweeps import Sweep
+from relalg.primitives.arrays import Form, twin
+from relalg.primitives.workspace import Workspace
+from relalg.spatial import reads
+from relalg.spatial.grids import HashGrid
+from relalg.spatial.index_state import ESCAPED, IndexState
+from relalg.spatial.sides import Members
 from relalg.staging import ir
-from relalg.staging.types import Column
+from relalg.staging.ir.types import Column
 
 
 class Pass(NamedTuple):
@@ -28,13 +29,13 @@ class Pass(NamedTuple):
 
 class Traversal:
     def __init__(
-        self, space: Workspace, body: Body, members: Sequence[Members], *, is_self: bool
+        self, space: Workspace, body: JoinBody, members: Sequence[Members], *, is_self: bool
     ) -> None:
         self._space, self._body, self._members, self._is_self = space, body, members, is_self
         self._stamps: dict[Column, list[Hashable]] = {}
 
     def run(
-        self, make: Callable[[Body, Sweep], ir.Program], passes: Sequence[Pass], *numbers: Any
+        self, make: Callable[[JoinBody, Sweep], ir.Program], passes: Sequence[Pass], *numbers: Any
     ) -> None:
         for sweep, queries, own in passes:
             program = self._body.once((make, sweep), functools.partial(make, self._body, sweep))
@@ -48,7 +49,7 @@ class Traversal:
             self._sweep("a scan", role, walk), self._members[role].count, [count], count
         )
 
-    def indexed(self, surveys: Sequence[Survey], may_build: Sequence[bool]) -> list[Pass]:
+    def indexed(self, surveys: Sequence[IndexState], may_build: Sequence[bool]) -> list[Pass]:
         if not all(members.count for members in self._members):
             return []
         for survey in surveys:
@@ -78,21 +79,21 @@ class Traversal:
             passes += self._pass(sweep, target.members.count, [count], count, surveys)
         return passes
 
-    def _query_role(self, surveys: Sequence[Survey], may_build: Sequence[bool]) -> int:
+    def _query_role(self, surveys: Sequence[IndexState], may_build: Sequence[bool]) -> int:
         left, right = surveys
         if not all(may_build):
             return may_build.index(False)
-        if isinstance(left, Grid) and isinstance(right, Grid):
+        if isinstance(left, HashGrid) and isinstance(right, HashGrid):
             # Pairs are sorted sooner if the left asks, but points make the better index.
             is_costly = left.members.count > right.members.count or not right.plan.is_corner
             return int(right.outline.is_range and not left.outline.is_range and is_costly)
         return int(left.members.count > 2 * right.members.count)
 
-    def _share(self, survey: Survey, names: Mapping[Column, Column]) -> None:
+    def _share(self, survey: IndexState, names: Mapping[Column, Column]) -> None:
         for ours, theirs in names.items():
             self._space.share(ours, survey.space.places(theirs))
 
-    def _lend(self, survey: Survey, column: Column, role: str) -> Column:
+    def _lend(self, survey: IndexState, column: Column, role: str) -> Column:
         self._share(survey, {twin(column, role): column})
         return twin(column, role)
 
@@ -107,7 +108,7 @@ class Traversal:
         queries: int,
         numbers: Sequence[int],
         entries: int,
-        sources: Sequence[Survey] = (),
+        sources: Sequence[IndexState] = (),
     ) -> list[Pass]:
         """It brings the cargo up to date."""
         if not (queries and entries):

@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from relalg.replacing import scratch_for
 from relalg.staging.errors import DataError, RelalgError
+from relalg.support.replacing import scratch_for
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from relalg.algebra.sets import Set
 from relalg.io import MeshData
 from relalg.plot import _canvas
-from relalg.plot._subjects import Floats, Grid, Mesh, subject
-from relalg.sets import Set
+from relalg.plot._subjects import Floats, GridValues, Mesh, subject
 from relalg.staging.errors import DataError
 from relalg.typed.fields import Field
 
@@ -54,17 +54,17 @@ def field(
     from relalg.plot import _scene
 
     shown = subject(where, values, at, on)
-    if isinstance(shown, Grid) and len(shown.origin) == 3:
+    if isinstance(shown, GridValues) and len(shown.origin) == 3:
         shown = _cubes(shown)
     sizes = None
     if shown.values is not None:
-        sizes = _scene.magnitude(shown.values, 2 if isinstance(shown, Grid) else 1)
+        sizes = _scene.magnitude(shown.values, 2 if isinstance(shown, GridValues) else 1)
     scale = _scale(sizes, cmap, limits)
     solid = isinstance(shown, Mesh) and (view is not None or _has_depth(shown.points))
     camera = _scene.camera(*_pair("view", _VIEW if view is None else view)) if solid else np.eye(3)
 
     ax = _canvas.axes(ax, out, (7, 5.5))
-    if isinstance(shown, Grid):
+    if isinstance(shown, GridValues):
         assert sizes is not None
         (nx, ny), (x, y), (dx, dy) = sizes.shape, shown.origin, shown.spacing
         ax.imshow(scale.to_rgba(sizes.T), origin="lower", extent=(x, x + nx * dx, y, y + ny * dy))
@@ -122,7 +122,7 @@ def _scale(sizes: Floats | None, cmap: str, limits: Sequence[float] | None) -> S
     return ScalarMappable(Normalize(low, high), cmap)
 
 
-def _cubes(grid: Grid) -> Mesh:
+def _cubes(grid: GridValues) -> Mesh:
     """The cells of a 3D grid that touch its outside or a cell that is not drawn."""
     shape = grid.values.shape[:3]
     drawn = ~np.isnan(grid.values.reshape(*shape, -1)).all(axis=3)

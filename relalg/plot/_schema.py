@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from os import PathLike
 from typing import TYPE_CHECKING
 
+from relalg.displays.outlines import TableOutline, outline, outlines_of
 from relalg.plot import _canvas
-from relalg.plot._outlines import Outline, outline, outlines_of
 from relalg.staging.errors import SchemaError
 from relalg.store import Store
 from relalg.typed.relations import Relation, table_of
@@ -73,7 +73,7 @@ def schema(
     return ax
 
 
-def _outlines(relations: Store | type[Relation] | Iterable[type[Relation]]) -> list[Outline]:
+def _outlines(relations: Store | type[Relation] | Iterable[type[Relation]]) -> list[TableOutline]:
     if isinstance(relations, Store):
         tables = outlines_of(relations)
     else:
@@ -88,7 +88,7 @@ def _outlines(relations: Store | type[Relation] | Iterable[type[Relation]]) -> l
     return tables
 
 
-def _find(tables: list[Outline], target: type[Relation]) -> int:
+def _find(tables: list[TableOutline], target: type[Relation]) -> int:
     """A key to a base class leads to its subclass, unless the base is there itself."""
     relations = [table.relation for table in tables]
     if target in relations:
@@ -96,7 +96,7 @@ def _find(tables: list[Outline], target: type[Relation]) -> int:
     return next(i for i, relation in enumerate(relations) if issubclass(relation, target))
 
 
-def _texts(table: Outline) -> list[str]:
+def _texts(table: TableOutline) -> list[str]:
     width = max((len(line.name) for line in table.lines), default=0)
     heading = f"{table.name} ({table.size})" if table.size else table.name
     return [heading, *(f"{line.name:<{width}}  {line.kind}" for line in table.lines)]

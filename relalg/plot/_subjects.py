@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.algebra.sets import Set
 from relalg.domains import grid
 from relalg.io import MeshData
 from relalg.plot._skins import dimension
-from relalg.sets import Set
 from relalg.staging.errors import DataError, SchemaError
 from relalg.typed.fields import Field
 from relalg.typed.relations import table_of
@@ -35,7 +35,7 @@ class Mesh:
 
 
 @dataclass(frozen=True)
-class Grid:
+class GridValues:
     """Values for each cell, NaN outside the set that is drawn."""
 
     values: Floats
@@ -43,7 +43,7 @@ class Grid:
     spacing: tuple[float, ...]
 
 
-def subject(where: Any, values: Any, at: Any, on: str | None) -> Mesh | Grid:
+def subject(where: Any, values: Any, at: Any, on: str | None) -> Mesh | GridValues:
     if on not in (None, "points", "cells"):
         raise DataError(f'on is "points" or "cells", not {on!r}')
     if isinstance(where, Set):
@@ -141,7 +141,7 @@ def _particles(rows: Set[Any], values: Any, at: Any) -> Mesh:
     return Mesh(_positions(_for_set(rows, at)), {}, shown)
 
 
-def _grid(rows: Set[Any], values: Any) -> Grid:
+def _grid(rows: Set[Any], values: Any) -> GridValues:
     table = rows._rows
     if not table.table.periodic:
         raise DataError(f"{table.table} is no grid. Give its positions as at=, or pass its mesh")
@@ -151,10 +151,10 @@ def _grid(rows: Set[Any], values: Any) -> Grid:
     whole = np.full((table.count, *shown.shape[1:]), np.nan)
     whole[rows.ids()] = shown
     axes = len(table.shape)
-    return Grid(whole.reshape(*table.shape, *shown.shape[1:]), (0.0,) * axes, (1.0,) * axes)
+    return GridValues(whole.reshape(*table.shape, *shown.shape[1:]), (0.0,) * axes, (1.0,) * axes)
 
 
-def _lattice(domain: grid.Grid[Any, Any, Any], values: Any, on: str | None) -> Grid:
+def _lattice(domain: grid.Grid[Any, Any, Any], values: Any, on: str | None) -> GridValues:
     """A grid domain as an image. A vertex's value fills the dual cell around it."""
     rows: Set[Any] = domain.cells
     if isinstance(values, Field):
@@ -164,7 +164,7 @@ def _lattice(domain: grid.Grid[Any, Any, Any], values: Any, on: str | None) -> G
         if on == "points" or (on is None and domain.shape != shape == domain.vertices._rows.shape):
             rows = domain.vertices
     origin = np.subtract(domain.origin, np.multiply(domain.spacing, (rows is not domain.cells) / 2))
-    return Grid(_grid(rows, values).values, tuple(origin), domain.spacing)
+    return GridValues(_grid(rows, values).values, tuple(origin), domain.spacing)
 
 
 def _mesh(data: MeshData, values: Any, at: Any, on: str | None) -> Mesh:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from relalg.proofs import terms
 from relalg.proofs.claims import Claims, Fault
-from relalg.proofs.solver import Solver, with_axioms
+from relalg.proofs.solver import Z3Solver, with_axioms
 from relalg.proofs.terms import INT, Term, not_
 
 _PLAIN, _LOOPS, _COUNTS, _DATA = range(4)
@@ -17,7 +17,7 @@ _PLAIN, _LOOPS, _COUNTS, _DATA = range(4)
 
 class Attempts:
     def __init__(self, claims: Claims, effort: int) -> None:
-        self._claims, self._solver = claims, Solver(effort)
+        self._claims, self._solver = claims, Z3Solver(effort)
         self._grades = {given: self._grade(given) for given in _pieces(claims.givens)}
         # Each is the highest grade of given to use, and whether to use the axioms' details.
         self._ways = [(_PLAIN, False), (_DATA, False), (_LOOPS, False), (_COUNTS, False)]

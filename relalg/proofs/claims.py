@@ -7,17 +7,29 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from relalg.edits.marks import Create, Yield
-from relalg.edits.schema import Schema
-from relalg.edits.script import Script
+from relalg.constraints.schema import Schema
+from relalg.constraints.staged_operation import StagedOperation
 from relalg.proofs import terms
-from relalg.proofs.events import Event, Events, Place, Rows, UndecidedError, any_of, place_of
-from relalg.proofs.runs import Run
-from relalg.proofs.states import After, State, World
-from relalg.proofs.terms import FALSE, NONE, OLD, TRUE, Symbol, Term, and_, eq, implies, not_, or_
+from relalg.proofs.events import Event, Events, GuardedRows, Place, UndecidedError, any_of, place_of
+from relalg.proofs.runs import SymbolicRun
+from relalg.proofs.states import After, InitialState, World
+from relalg.proofs.terms import (
+    FALSE,
+    NONE,
+    OLD,
+    TRUE,
+    Term,
+    Uninterpreted,
+    and_,
+    eq,
+    implies,
+    not_,
+    or_,
+)
 from relalg.staging import ir
+from relalg.staging.ir.dialects import Create, Yield
+from relalg.staging.ir.types import Table
 from relalg.staging.stage import Staged
-from relalg.staging.types import Table
 
 Kind = Literal["stray", "conflict", "unset", "dangling", "viewdef", "invariant"]
 
@@ -36,10 +48,12 @@ class Fault:
 
 
 class Claims:
-    def __init__(self, script: Script, schema: Schema, size: int | None, steps: int) -> None:
+    def __init__(
+        self, script: StagedOperation, schema: Schema, size: int | None, steps: int
+    ) -> None:
         self.script, self.schema = script, schema
         self.world = World(schema, size, steps)
-        self.before = State(self.world)
+        self.before = InitialState(self.world)
         self.givens: list[Term] = []
         program = script.program
         targets = [table for key in schema.keys for table in (key.column.table, key.target)]
@@ -55,8 +69,8 @@ class Claims:
         inputs: list[ir.Value] = [program.row, *program.parameters]
         self.arguments = {x: self._argument(x) for x in inputs}
         row, *parameters = self.arguments.values()
-        run = Run(self.before, self._kept())
-        run.call(program, Rows((), TRUE, row), parameters)
+        run = SymbolicRun(self.before, self._kept())
+        run.call(program, GuardedRows((), TRUE, row), parameters)
         self.events = run.events
         self._assume(self.events)
         self.after = After(self.before, self.events)
@@ -98,20 +112,20 @@ class Claims:
         if not isinstance(node.type, Table):
             return self.world.datum(node, None, node.type)
         nullable = node in self.script.nullable
-        key = self.world.key(node.type, lambda table: Symbol(table, OLD | NONE * nullable)())
+        key = self.world.key(node.type, lambda table: Uninterpreted(table, OLD | NONE * nullable)())
         self.givens.append(self._leads(key, node.type, nullable))
         return key
 
     def _kept(self) -> dict[Table, list[Place]]:
         programs = [self.script.staged, *self.schema.invariants]
         nodes = [node for staged in programs for node in ir.walk(staged.program.body)]
-        loaded = [(node.column, node.slot) for node in nodes if isinstance(node, ir.Load)]
+        loaded = [(node.column, node.slot) for node in nodes if isinstance(node, ir.LoadField)]
         places = dict.fromkeys([*self.world.keys, *loaded])
         made = [node.table for node in nodes if isinstance(node, Create)]
         return {table: [place for place in places if place[0].table is table] for table in made}
 
-    def _run(self, staged: Staged, state: State) -> Events:
-        run = Run(state)
+    def _run(self, staged: Staged, state: InitialState) -> Events:
+        run = SymbolicRun(state)
         for rows in state.rows(staged.program.table):
             known = len(run.events.stops)
             run.call(staged.program, rows)
@@ -190,7 +204,7 @@ class Claims:
 def _reads(staged: Staged) -> list[Place | Table]:
     found: list[Place | Table] = [staged.program.table]
     for node in ir.walk(staged.program.body):
-        if isinstance(node, ir.Load | ir.LoadGlobal):
+        if isinstance(node, ir.LoadField | ir.LoadGlobal):
             found.append(place_of(node))
         elif isinstance(node, ir.ForEach):
             found += [node.inverse.table, *node.inverse.keys]
@@ -203,7 +217,7 @@ def _computed_from(program: ir.Program, place: Place) -> set[object]:
     """The values that a field's own may flow into. Two such writes look like updates, one lost."""
     edges: list[tuple[object, object]] = []
     for node in ir.walk(program.body):
-        if isinstance(node, ir.Load | ir.LoadGlobal):
+        if isinstance(node, ir.LoadField | ir.LoadGlobal):
             edges.append((place_of(node)[0], node))
         elif isinstance(node, ir.Read):
             edges.append((node.variable, node))

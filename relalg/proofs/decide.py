@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 
-from relalg.edits.schema import Schema
-from relalg.edits.script import Script
+from relalg.constraints.schema import Schema
+from relalg.constraints.staged_operation import StagedOperation
 from relalg.proofs.attempts import Attempts
 from relalg.proofs.claims import Claims
+from relalg.proofs.counterexample import Line, explain, risk
 from relalg.proofs.events import UndecidedError
 from relalg.proofs.search import examples
-from relalg.proofs.wording import Line, explain, risk
 
 _STEPS = 100_000
 _EFFORT = 8_000_000
@@ -19,7 +19,7 @@ _EFFORT = 8_000_000
 _ROUNDS = (150_000, 3), (500_000, None)
 
 
-def decide(script: Script, schema: Schema) -> str | list[Line] | None:
+def decide(script: StagedOperation, schema: Schema) -> str | list[Line] | None:
     """None for a proof, lines for a refutation, and otherwise the reason for neither."""
     search = examples(script, schema)
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from relalg.proofs.terms import Term, exists, or_, substitute, variable
 from relalg.staging import ir
-from relalg.staging.types import Column, Register
+from relalg.staging.ir.types import Column, Register
 
 Place: TypeAlias = tuple[Column | Register, int]
 
@@ -17,7 +17,7 @@ class UndecidedError(Exception):
     """The prover gives up. The text says why."""
 
 
-class Rows(NamedTuple):
+class GuardedRows(NamedTuple):
     """`row`, for all values of the `variables` that meet the `guard`."""
 
     variables: tuple[Term, ...]
@@ -72,5 +72,7 @@ def any_of(events: Iterable[Event], test: Callable[[Event], Term] = lambda e: e.
     return or_(*(exists(variables, or_(*tests)) for variables, tests in groups.items()))
 
 
-def place_of(node: ir.Load | ir.Store | ir.LoadGlobal | ir.StoreGlobal) -> Place:
-    return node.column if isinstance(node, ir.Load | ir.Store) else node.register, node.slot
+def place_of(node: ir.LoadField | ir.StoreField | ir.LoadGlobal | ir.StoreGlobal) -> Place:
+    return node.column if isinstance(
+        node, ir.LoadField | ir.StoreField
+    ) else node.register, node.slot

@@ -16,8 +16,8 @@ from relalg.proofs.terms import (
     FALSE,
     INT,
     TRUE,
-    Symbol,
     Term,
+    Uninterpreted,
     and_,
     at_most,
     eq,
@@ -50,7 +50,7 @@ class Summary:
         self._is_query = isinstance(node, ir.ForEach)
         nodes = list(ir.walk(node.blocks[0]))
         changed: set[object] = {x.variable for x in nodes if isinstance(x, ir.Assign)}
-        changed |= {place_of(x) for x in nodes if isinstance(x, ir.Store)}
+        changed |= {place_of(x) for x in nodes if isinstance(x, ir.StoreField)}
         self._carried = {
             name: terms.unknown(value, *outer, *own)
             for name, value in values.items()
@@ -58,7 +58,7 @@ class Summary:
         }
         inner = {x.label for x in nodes if isinstance(x, ir.Scope)}
         may_leave = any(isinstance(x, ir.Leave) and x.label not in inner for x in nodes)
-        self._reached = Symbol(BOOL)(*outer, *own) if may_leave else TRUE
+        self._reached = Uninterpreted(BOOL)(*outer, *own) if may_leave else TRUE
         self.entry, self.runs = values | self._carried, and_(visits, self._reached)
         self._latest: dict[Term, tuple[Term, _Turn, Term, _Turn]] = {}
 
@@ -120,8 +120,8 @@ class Summary:
         """Whether any turn assigns, and the last that does. Then the same, before this turn."""
         if assigns not in self._latest:
             outer, every = self._outer, (*self._outer, *self._own)
-            ever, last = Symbol(BOOL)(*outer), self._some_turn(*outer)
-            earlier, previous = Symbol(BOOL)(*every), self._some_turn(*every)
+            ever, last = Uninterpreted(BOOL)(*outer), self._some_turn(*outer)
+            earlier, previous = Uninterpreted(BOOL)(*every), self._some_turn(*every)
             self._state([ever], implies(assigns, ever), implies(ever, substitute(assigns, last)))
             other = and_(ever, substitute(assigns, previous), not_(self._is(previous)))
             self._state([earlier], implies(earlier, other))
@@ -129,7 +129,7 @@ class Summary:
         return self._latest[assigns]
 
     def _count(self, initial: Term, entry: Term, counts: Term) -> Term:
-        total = Symbol(INT)(*self._outer)
+        total = Uninterpreted(INT)(*self._outer)
         turns = [self._some_turn(*self._outer) for _ in range(_COUNTED)]
         ever = terms.exists(self._own, counts)
         self._state(

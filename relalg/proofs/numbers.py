@@ -11,9 +11,22 @@ from typing import Any
 import numpy as np
 
 from relalg.proofs import terms
-from relalg.proofs.terms import BOOL, INT, Symbol, Term, and_, at_most, eq, ite, less, not_, number
-from relalg.staging import ir, operations
-from relalg.staging.types import Scalar
+from relalg.proofs.terms import (
+    BOOL,
+    INT,
+    Term,
+    Uninterpreted,
+    and_,
+    at_most,
+    eq,
+    ite,
+    less,
+    not_,
+    number,
+)
+from relalg.staging import ir
+from relalg.staging.ir import operations
+from relalg.staging.ir.types import Scalar
 
 
 def sort_of(kind: Scalar) -> str:
@@ -109,7 +122,7 @@ class Arithmetic:
     """Gives equal computations one symbol."""
 
     def __init__(self) -> None:
-        self._symbols: dict[tuple[object, ...], Symbol] = {}
+        self._symbols: dict[tuple[object, ...], Uninterpreted] = {}
         self._bounds: dict[Term, dict[Term, None]] = {}  # the constants compared with each term
 
     def compute(self, node: ir.Op, args: Sequence[Term]) -> Term:
@@ -126,13 +139,13 @@ class Arithmetic:
             with np.errstate(all="ignore"):
                 return encode(operations.evaluate(node, list(map(decode, values, given))), kind)
 
-        symbol = Symbol(sort_of(kind), meaning=meaning if len(given) == len(args) else None)
+        symbol = Uninterpreted(sort_of(kind), meaning=meaning if len(given) == len(args) else None)
         symbol = self._symbols.setdefault((node.name, kind, *given), symbol)
         if node.name == "cast" and kind.is_float and given[0].is_float:
             return self._rounded(args[0], symbol, given[0], kind)
         return in_range(symbol(*args), kind)
 
-    def _rounded(self, term: Term, cast: Symbol, given: Scalar, kind: Scalar) -> Term:
+    def _rounded(self, term: Term, cast: Uninterpreted, given: Scalar, kind: Scalar) -> Term:
         """Rounding keeps order, so a bound on a `float` argument holds once it is stored."""
         result = cast(term)
         for bound in self._bounds.get(term, ()):

@@ -4,30 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from relalg.edits.marks import Abort, Before, Create, Created, Delete, Yield
 from relalg.proofs import flow, numbers, terms
-from relalg.proofs.events import Birth, Event, Events, Place, Rows, UndecidedError, place_of
+from relalg.proofs.events import Birth, Event, Events, GuardedRows, Place, UndecidedError, place_of
 from relalg.proofs.flow import End, Ends, Locals
 from relalg.proofs.loops import Summary
-from relalg.proofs.states import State
-from relalg.proofs.terms import BOOL, FALSE, NEW, OLD, TRUE, Symbol, Term, and_, eq, ite, not_, or_
+from relalg.proofs.states import InitialState
+from relalg.proofs.terms import (
+    BOOL,
+    FALSE,
+    NEW,
+    OLD,
+    TRUE,
+    Term,
+    Uninterpreted,
+    and_,
+    eq,
+    ite,
+    not_,
+    or_,
+)
 from relalg.staging import ir
-from relalg.staging.types import Scalar, Table
+from relalg.staging.ir.dialects import Abort, Before, Create, Created, Delete, Yield
+from relalg.staging.ir.types import Scalar, Table
 
 _LONGEST_RANGE = 16  # that is unrolled
 
 
-class Run:
+class SymbolicRun:
     """`kept` has the slots of new rows that anything reads. Each `path` is the whole condition."""
 
-    def __init__(self, state: State, kept: Mapping[Table, Sequence[Place]] | None = None) -> None:
+    def __init__(
+        self, state: InitialState, kept: Mapping[Table, Sequence[Place]] | None = None
+    ) -> None:
         self.events = Events()
         self._state, self._world, self._kept = state, state.world, kept or {}
         self._values: dict[ir.Node | ir.Label, Term] = {}
         self._variables: tuple[Term, ...] = ()
         self._turn = object()
 
-    def call(self, program: ir.Program, rows: Rows, parameters: Sequence[Term] = ()) -> None:
+    def call(self, program: ir.Program, rows: GuardedRows, parameters: Sequence[Term] = ()) -> None:
         self._values = dict(zip(program.parameters, parameters, strict=True))
         self._values[program.row], self._variables = rows.row, rows.variables
         if rows.guard is not FALSE:
@@ -65,7 +80,7 @@ class Run:
                 return world.arithmetic.compute(node, args)
             case ir.Read():
                 return values[node.variable]
-            case ir.Load():
+            case ir.LoadField():
                 return self._load(place_of(node), args[0], values)
             case ir.LoadGlobal():
                 return self._state.load(place_of(node))
@@ -117,7 +132,7 @@ class Run:
             case ir.Fail() | Abort():
                 self.events.stops.append(self._event(node, path))
                 return {}
-            case ir.Store(reduction=None):
+            case ir.StoreField(reduction=None):
                 values = self._store(node, args[0], args[1], values, path)
             case ir.StoreGlobal(reduction=None):
                 self._write(place_of(node), self._event(node, path, *args))
@@ -162,7 +177,9 @@ class Run:
             found = ite(is_it, values[name], found)
         return found
 
-    def _store(self, node: ir.Store, row: Term, value: Term, values: Locals, path: Term) -> Locals:
+    def _store(
+        self, node: ir.StoreField, row: Term, value: Term, values: Locals, path: Term
+    ) -> Locals:
         place, slots = place_of(node), self._new_slots(place_of(node), row, values)
         is_old = self._state.live(row) if row.may_be & NEW and row.op != "bundle" else TRUE
         is_new = or_(*slots.values())
@@ -250,7 +267,7 @@ class Run:
         here = and_(path, done.when)
         if size is None:
             turn = terms.variable("turn")
-            happens = Symbol(BOOL)(*self._variables, turn)
+            happens = Uninterpreted(BOOL)(*self._variables, turn)
             ends = self._summarise(node, (turn,), happens, done.values, here)
             # What has not left the loop never ends.
             self.events.overruns.append(self._event(node, and_(here, ends.pop(None, (FALSE,))[0])))
@@ -279,10 +296,10 @@ class Run:
 
 def _route(write: ir.Node) -> tuple[object, ...]:
     """How a write names its row: a value, and the keys that are followed from it."""
-    if not isinstance(write, ir.Store):
+    if not isinstance(write, ir.StoreField):
         return ()
     row, keys = write.args[0], []
-    while isinstance(row, ir.Require | ir.Load):
-        keys += [place_of(row)] if isinstance(row, ir.Load) else []
+    while isinstance(row, ir.Require | ir.LoadField):
+        keys += [place_of(row)] if isinstance(row, ir.LoadField) else []
         row = row.args[0]
     return row, *keys

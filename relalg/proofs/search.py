@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from relalg.edits.schema import Schema
-from relalg.edits.script import Script
+from relalg.constraints.schema import Schema
+from relalg.constraints.staged_operation import StagedOperation
 from relalg.proofs import numbers, terms
 from relalg.proofs.claims import Claims, Fault
 from relalg.proofs.events import UndecidedError
-from relalg.proofs.solver import Solver, with_axioms
+from relalg.proofs.solver import Z3Solver, with_axioms
 from relalg.proofs.symmetry import tidy_numbering
 from relalg.proofs.terms import FALSE, TRUE, Term, and_, eq, not_, or_
-from relalg.staging.types import Scalar, Table
+from relalg.staging.ir.types import Scalar, Table
 
 _LARGEST = 8  # rows in a table
 _STEPS = 70_000  # of programs and of trying data, over all sizes
@@ -40,7 +40,7 @@ class Example:
         return terms.evaluate([term], lambda atom: known.get(atom, atom))[0]
 
 
-def examples(script: Script, schema: Schema) -> Iterator[Example | None]:
+def examples(script: StagedOperation, schema: Schema) -> Iterator[Example | None]:
     """For each size of the largest table in turn, the example with the fewest rows, if any."""
     steps, effort = _STEPS, _EFFORT
     for size in range(1, _LARGEST + 1):
@@ -48,7 +48,7 @@ def examples(script: Script, schema: Schema) -> Iterator[Example | None]:
             claims = Claims(script, schema, size, steps)
         except UndecidedError:
             break
-        search = _Search(claims, Solver(effort))
+        search = _Search(claims, Z3Solver(effort))
         yield search.smallest()
         steps, effort = claims.world.steps, search.solver.effort
         if effort <= 0:
@@ -56,7 +56,7 @@ def examples(script: Script, schema: Schema) -> Iterator[Example | None]:
 
 
 class _Search:
-    def __init__(self, claims: Claims, solver: Solver) -> None:
+    def __init__(self, claims: Claims, solver: Z3Solver) -> None:
         self.claims, self.solver, self._world = claims, solver, claims.world
         self._rows = [row for table in claims.tables for row in self._world.old_rows(table)]
         self._lives = [claims.before.live(row) for row in self._rows]

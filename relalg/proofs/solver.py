@@ -9,12 +9,12 @@ from typing import Literal
 import z3
 
 from relalg.proofs import terms
-from relalg.proofs.terms import BOOL, INT, Sort, Symbol, Term
+from relalg.proofs.terms import BOOL, INT, Sort, Term, Uninterpreted
 
 Answer = Literal["sat", "unsat", "unknown"]
 
 
-class Solver:
+class Z3Solver:
     """Has a context of its own, so that no answer depends on other proofs or threads."""
 
     def __init__(self, effort: int) -> None:
@@ -26,7 +26,7 @@ class Solver:
             BOOL: z3.BoolSort(self._context),
             INT: z3.IntSort(self._context),
         }
-        self._functions: dict[Symbol, z3.FuncDeclRef] = {}
+        self._functions: dict[Uninterpreted, z3.FuncDeclRef] = {}
         self._constants: dict[Sort, list[Term]] = {}
         self._spent = 0
         self._kept: list[z3.Ast] = []

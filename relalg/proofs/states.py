@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 
-from relalg.edits.marks import Yield
-from relalg.edits.schema import Schema
+from relalg.constraints.schema import Schema
 from relalg.proofs import numbers, terms
-from relalg.proofs.events import Birth, Event, Events, Place, Rows, UndecidedError, any_of
+from relalg.proofs.events import Birth, Event, Events, GuardedRows, Place, UndecidedError, any_of
 from relalg.proofs.terms import (
     ANY,
     BOOL,
@@ -18,15 +17,16 @@ from relalg.proofs.terms import (
     NONE,
     OLD,
     Sort,
-    Symbol,
     Term,
+    Uninterpreted,
     and_,
     eq,
     ite,
     not_,
     or_,
 )
-from relalg.staging.types import Column, Scalar, Table, Type
+from relalg.staging.ir.dialects import Yield
+from relalg.staging.ir.types import Column, Scalar, Table, Type
 
 
 class World:
@@ -37,18 +37,18 @@ class World:
         self.views = {t: [(k.column, k.slot) for k in keys] for t, keys in schema.views.items()}
         self.keys = {(key.column, key.slot): key for key in schema.keys}
         self.arithmetic = numbers.Arithmetic()
-        self.data: dict[Symbol, tuple[Place | None, Scalar]] = {}  # the unknown numbers
+        self.data: dict[Uninterpreted, tuple[Place | None, Scalar]] = {}  # the unknown numbers
         self._made: list[Term] = []
-        self._symbols: dict[object, Symbol] = {}
+        self._symbols: dict[object, Uninterpreted] = {}
 
     def spend(self, steps: int) -> None:
         self.steps -= steps
         if self.steps < 0:
             raise UndecidedError("it is too long")
 
-    def symbol(self, name: object, sort: Sort, may_be: int = ANY) -> Symbol:
+    def symbol(self, name: object, sort: Sort, may_be: int = ANY) -> Uninterpreted:
         if name not in self._symbols:
-            self._symbols[name] = Symbol(sort, may_be)
+            self._symbols[name] = Uninterpreted(sort, may_be)
         return self._symbols[name]
 
     def key(self, table: Table, make: Callable[[Table], Term]) -> Term:
@@ -74,7 +74,7 @@ class World:
         """Of a row that is not a view's."""
         return self.liveness(row.sort)(row) if row.may_be & OLD else FALSE
 
-    def liveness(self, table: Sort) -> Symbol:
+    def liveness(self, table: Sort) -> Uninterpreted:
         return self.symbol(("live", table), BOOL)
 
     def rank(self, row: Term) -> Term:
@@ -97,7 +97,7 @@ class World:
     def new_row(self, table: Table, variables: tuple[Term, ...]) -> Term:
         """One for each turn of the loops that have these variables."""
         if variables:
-            return Symbol(table, NEW)(*variables)
+            return Uninterpreted(table, NEW)(*variables)
         self._made.append(terms.const(table, (self.size or 0) + len(self._made), NEW))
         return self._made[-1]
 
@@ -105,7 +105,7 @@ class World:
         return [terms.const(table, i, OLD) for i in range(self.size or 0)]
 
 
-class State:
+class InitialState:
     """The state before."""
 
     may_be = OLD
@@ -121,12 +121,12 @@ class State:
             return [terms.variable(table, self.may_be)]
         return self.world.old_rows(table)
 
-    def rows(self, table: Table, known: Mapping[Place, Term] | None = None) -> list[Rows]:
+    def rows(self, table: Table, known: Mapping[Place, Term] | None = None) -> list[GuardedRows]:
         """In order. Those that lack the `known` keys may be left out."""
         world, known = self.world, known or {}
         if table not in world.views:
             found = self.candidates(table)
-            return [Rows((x,) * (x.op == "variable"), self.live(x), x) for x in found]
+            return [GuardedRows((x,) * (x.op == "variable"), self.live(x), x) for x in found]
         places = world.views[table]
         choices = [
             [known[p]] if p in known else self.candidates(world.keys[p].target) for p in places
@@ -135,7 +135,9 @@ class State:
         for keys in itertools.product(*choices):
             row = terms.bundle(table, keys)
             free = (x for p, x in zip(places, keys, strict=True) if p not in known)
-            rows.append(Rows(tuple(x for x in free if x.op == "variable"), self.live(row), row))
+            rows.append(
+                GuardedRows(tuple(x for x in free if x.op == "variable"), self.live(row), row)
+            )
         return rows
 
     def live(self, row: Term) -> Term:
@@ -162,12 +164,12 @@ class State:
         return world.symbol(place, kind, OLD | NONE * world.keys[owner, slot].nullable)(*row)
 
 
-class After(State):
+class After(InitialState):
     """It means something only if no writes conflict."""
 
     may_be = OLD | NEW
 
-    def __init__(self, before: State, events: Events) -> None:
+    def __init__(self, before: InitialState, events: Events) -> None:
         super().__init__(before.world)
         self._before, self._events = before, events
         self._loads: dict[tuple[object, ...], Term] = {}

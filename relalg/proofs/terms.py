@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from relalg.staging.types import NO_ROW, Scalar, Table
+from relalg.staging.ir.types import NO_ROW, Scalar, Table
 
 Sort: TypeAlias = Table | str
 BOOL, INT = "Bool", "Int"
@@ -19,7 +19,7 @@ ANY = NONE | OLD | NEW
 
 
 @dataclass(eq=False)
-class Symbol:
+class Uninterpreted:
     """An unknown function. Its `axioms` are true of it, and matter only where it is used."""
 
     sort: Sort
@@ -105,7 +105,7 @@ def unknown(like: Term, *args: Term) -> Term:
     """A new function of `args`, with the sort of `like`."""
     if like.op == "bundle":
         return bundle(like.sort, (unknown(part, *args) for part in like.args))
-    return Symbol(like.sort)(*args)
+    return Uninterpreted(like.sort)(*args)
 
 
 def not_(a: Term) -> Term:
@@ -227,7 +227,7 @@ def remade(term: Term, args: Sequence[Term]) -> Term:
     if tuple(args) == term.args:
         return term
     if term.op == "apply":
-        symbol: Symbol = term.data
+        symbol: Uninterpreted = term.data
         return symbol(*args)
     if term.op == "bundle":
         return bundle(term.sort, args)

@@ -13,17 +13,19 @@ from typing import Any
 import numpy as np
 
 from relalg.backends import cache
-from relalg.edits.schema import Schema, is_view
-from relalg.edits.script import Script
-from relalg.staging import ir, operations
+from relalg.constraints.schema import Schema
+from relalg.constraints.staged_operation import StagedOperation
+from relalg.staging import ir
 from relalg.staging.errors import VerificationError
-from relalg.staging.types import Column, Register, Table
+from relalg.staging.ir import operations
+from relalg.staging.ir.types import Column, Register, Table
+from relalg.typed.schemas import is_view
 
 _MOST_KEPT = 4096
 _verdicts: dict[str, Any] = {}
 
 
-def prove(script: Script, schema: Schema) -> str | None:
+def prove(script: StagedOperation, schema: Schema) -> str | None:
     """None if the operation keeps the schema whole, or why that is undecided. Else it raises."""
     programs = [x.program for x in (script.staged, *schema.viewdefs, *schema.invariants)]
     nodes = [node for program in programs for node in ir.walk(program.body)]
@@ -51,7 +53,7 @@ def _unrepeated(lines: Iterable[str]) -> Iterator[str]:
     return (line for line, _ in itertools.groupby(lines))
 
 
-def _decide(script: Script, schema: Schema, nodes: list[ir.Node]) -> dict[str, Any]:
+def _decide(script: StagedOperation, schema: Schema, nodes: list[ir.Node]) -> dict[str, Any]:
     from relalg.proofs.decide import decide  # z3 takes a while to load
 
     found = decide(script, schema)
@@ -72,7 +74,7 @@ def _prover() -> str:
     return cache.digest(version, *(file.read_bytes().decode("latin-1") for file in files))
 
 
-def _spelling(script: Script, schema: Schema) -> str:
+def _spelling(script: StagedOperation, schema: Schema) -> str:
     """The whole problem as text. Things are numbered as they appear, since names may repeat."""
     numbers: dict[object, int] = {}
 

@@ -8,7 +8,7 @@ from enum import Enum
 import numpy as np
 
 from relalg.backends.memory import BLOCK, Buffer, Mirror, Packing, Place
-from relalg.staging.types import NO_ROW, Column, Table
+from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.storage.tables import TableData
 from relalg.typed import arrays, kinds
 

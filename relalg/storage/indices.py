@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.cpu import routines
-from relalg.backends.memory import Buffer, Lists, zeros
+from relalg.backends.memory import Buffer, Csr, zeros
 from relalg.staging.errors import DataError
 from relalg.storage.columns import ColumnData
 from relalg.storage.tables import MAX_POSITIONS, TableData
@@ -41,15 +41,15 @@ def holders(keys: routines.Keys, size: int) -> tuple[NDArray[np.int32], NDArray[
     return starts, rows
 
 
-class Index:
+class InverseIndex:
     """Built when first needed, and again after its keys change."""
 
     def __init__(self, keys: Slots, target: TableData) -> None:
         self.keys, self.target = keys, target
         self.is_stale = True
-        self._lists = Lists(Buffer(), Buffer())
+        self._lists = Csr(Buffer(), Buffer())
 
-    def lists(self) -> Lists:
+    def lists(self) -> Csr:
         if self.is_stale:
             starts, ids = holders(by_id(self.keys), self.target.capacity)
             self._lists.starts.fill(starts)

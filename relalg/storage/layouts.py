@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from relalg.staging.effects import Effects
-from relalg.staging.stencils import Affine, Path, Stencil
-from relalg.staging.types import Column, Inverse
+from relalg.staging.analysis.effects import Effects
+from relalg.staging.analysis.stencils import Affine, Path, Stencil
+from relalg.staging.ir.types import Column, Inverse
 from relalg.storage.columns import ColumnData, Style, pack
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData

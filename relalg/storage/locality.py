@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from relalg.backends.cpu import routines
 from relalg.backends.memory import BLOCK
-from relalg.staging.effects import Effects
-from relalg.staging.stencils import Follow
-from relalg.staging.types import Column, Inverse
+from relalg.staging.analysis.effects import Effects
+from relalg.staging.analysis.stencils import Follow
+from relalg.staging.ir.types import Column, Inverse
 from relalg.storage.indices import Slots, by_position, holders
 from relalg.storage.renumber import reorder
 from relalg.storage.storage import Storage

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK, Reach, Selection
-from relalg.staging.stencils import Affine, Follow, Path
-from relalg.staging.types import NO_ROW, Inverse
+from relalg.staging.analysis.stencils import Affine, Follow, Path
+from relalg.staging.ir.types import NO_ROW, Inverse
 from relalg.storage.tables import TableData, slabs
 
 if TYPE_CHECKING:

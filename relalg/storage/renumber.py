@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK, Buffer, Place
-from relalg.staging.types import NO_ROW
+from relalg.staging.ir.types import NO_ROW
 from relalg.storage.atomic import finish
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData, inverted, slabs, whole_blocks

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK, Buffer
 from relalg.staging.errors import DataError
-from relalg.staging.types import NO_ROW
+from relalg.staging.ir.types import NO_ROW
 from relalg.storage.atomic import complete
 from relalg.storage.deferred import Deferred, Labels
 from relalg.storage.renumber import new_order, reorder, restore
@@ -102,7 +102,7 @@ def _relabel(
                 storage.keys_changed(column)
         for source, slicing in list(storage.slicings.items()):
             if slicing.target is rows:
-                storage.upset(source.columns[slicing.inverse.keys[0][0]])
+                storage.invalidate_order(source.columns[slicing.inverse.keys[0][0]])
         rows.relabel(row_ids, births, next_birth, count=count, has_changed=edits > 0)
         storage.order_changed(rows)
 
@@ -123,7 +123,7 @@ def tidy(storage: Storage, rows: TableData, is_used: NDArray[np.bool_] | None = 
     ):
         reorder(storage, rows, np.flatnonzero(is_used))
     elif holes > _FEW_HOLES * rows.count and storage.optimises:
-        rows.patience = storage.price(rows, _SWEEPS)
+        rows.patience = storage.reorder_cost(rows, _SWEEPS)
     if rows.edits > rows.count:
         rows.edits, rows.is_surveyed = 0, False
         for column in rows.columns.values():

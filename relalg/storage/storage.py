@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from relalg.backends.memory import Buffer, Lists, Meter, Place, Reach, Selection
+from relalg.backends.memory import Buffer, Csr, Meter, Place, Reach, Selection
+from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.stencils import Path
-from relalg.staging.types import Column, Inverse, Register, Table
-from relalg.staging.unit import UNIT
+from relalg.staging.ir.types import Column, Inverse, Register, Table
+from relalg.staging.ir.unit import UNIT
 from relalg.storage.columns import ColumnData, Style
-from relalg.storage.indices import Index
+from relalg.storage.indices import InverseIndex
 from relalg.storage.reach import reach
-from relalg.storage.tables import TableData, Upkeep
+from relalg.storage.tables import PendingUpdates, TableData
 
 _SWEEPS = 64  # through a key that no order follows lose about the time that making one takes
 _OVERHEAD = 1 << 15  # rows that take as long to move as launches take to be bound again
@@ -39,10 +39,10 @@ class Storage:
         self.slicings: dict[TableData, Slicing] = {}
         self.meters: dict[tuple[str, int, int], Meter] = {}
         self.pins: dict[TableData, Style] = {}  # for the fields of a table that are not yet in use
-        self.upkeep: Upkeep | None = None
+        self.upkeep: PendingUpdates | None = None
         self._unit = TableData(UNIT, (1,))
         self._meanings: dict[Table, Table] = {}
-        self._indices: dict[Inverse, Index] = {}
+        self._indices: dict[Inverse, InverseIndex] = {}
         self._registers = weakref.WeakKeyDictionary[Register, Buffer]()
 
     def check_new(self, table: Table) -> None:
@@ -153,12 +153,12 @@ class Storage:
         positions, target = positions if ids is None else positions[ids], self.target(data, slot)
         return positions if target is None else target.ids_at(positions)
 
-    def index(self, inverse: Inverse) -> Index:
+    def index(self, inverse: Inverse) -> InverseIndex:
         if inverse not in self._indices:
             keys = [(self.column(column), slot) for column, slot in inverse.keys]
             declared = keys[0][0].slots[keys[0][1]]
             assert isinstance(declared, Table)
-            self._indices[inverse] = Index(keys, self.rows(declared))
+            self._indices[inverse] = InverseIndex(keys, self.rows(declared))
         return self._indices[inverse]
 
     def check_keys(self, inverse: Inverse) -> None:
@@ -167,7 +167,7 @@ class Storage:
             if not column.check_complete():
                 raise DataError(f"{column.name} is inverted, but was never loaded or written")
 
-    def lists(self, inverse: Inverse) -> Lists:
+    def lists(self, inverse: Inverse) -> Csr:
         return self.index(inverse).lists()
 
     def slices(self, inverse: Inverse) -> Buffer | None:
@@ -200,7 +200,7 @@ class Storage:
         self.epoch += column.feeds_view
         for index in self._indices.values():
             index.is_stale |= any(column is key for key, _ in index.keys)
-        self.upset(column)
+        self.invalidate_order(column)
 
     def expect_changes(self, columns: Iterable[Column]) -> None:
         """Have no layout follow the keys among these."""
@@ -209,9 +209,9 @@ class Storage:
                 column.expect_changes()
                 self.keys_changed(column)
 
-    def upset(self, column: ColumnData) -> None:
+    def invalidate_order(self, column: ColumnData) -> None:
         """Let go of any order that follows a key, and begin anew to wait for it to rest."""
-        column.patience = self.price(column.rows, _SWEEPS)
+        column.patience = self.reorder_cost(column.rows, _SWEEPS)
         if column.is_relied_on:
             column.is_relied_on, column.upsets = False, column.upsets + 1
             slicing = self.slicings.get(column.rows)
@@ -220,7 +220,7 @@ class Storage:
                 del self.slicings[column.rows]
             self.review(column)
 
-    def price(self, rows: TableData, sweeps: int) -> int:
+    def reorder_cost(self, rows: TableData, sweeps: int) -> int:
         """The rows that launches visit, in losing the time that a new order of a table takes."""
         return 1 + (8 * rows.count if self.is_eager else sweeps * (rows.count + _OVERHEAD))
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK, Buffer, Selection, zeros
 from relalg.staging.errors import DataError
-from relalg.staging.types import NO_ROW, Column, Table
+from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.storage.deferred import Deferred
 
 if TYPE_CHECKING:
@@ -44,12 +44,12 @@ class Dependent(Protocol):
     epoch: int  # the storage's, when it was bound
 
 
-class Upkeep(Protocol):
+class PendingUpdates(Protocol):
     def settle(self) -> None: ...
     def refresh(self, rows: TableData) -> None: ...
 
 
-class Ledger(Protocol):
+class EditedRows(Protocol):
     def position(self, birth: int, hint: int) -> int | None: ...
     def births_at(self, positions: Any) -> Any: ...
 
@@ -80,8 +80,8 @@ class TableData:
         self._by_birth: NDArray[np.intp] | None = None
         self.next_birth = self.count
         self.first_birth = 0  # earlier rows were all replaced at once
-        self.upkeep: Upkeep | None = None  # if the store has views, or has been edited
-        self.ledger: Ledger | None = None  # while it is being edited, and ids mean nothing
+        self.upkeep: PendingUpdates | None = None  # if the store has views, or has been edited
+        self.ledger: EditedRows | None = None  # while it is being edited, and ids mean nothing
         self.dependents = weakref.WeakSet[Dependent]()  # what is bound to its present rows
         self._masks: Buffer | None = None
         self._positions: NDArray[np.int32] | None = None

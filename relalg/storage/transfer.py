@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK
 from relalg.staging.errors import DataError
-from relalg.staging.types import NO_ROW, Column, Register
+from relalg.staging.ir.types import NO_ROW, Column, Register
 from relalg.storage.atomic import complete
 from relalg.storage.columns import ColumnData
 from relalg.storage.layouts import make_alike

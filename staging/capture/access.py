@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from relalg.staging import indexing, ir, symbolic_arrays
+from relalg.staging import ir
 from relalg.staging.capture.calls import callee, special
 from relalg.staging.capture.operators import inplace
 from relalg.staging.errors import StagingError
-from relalg.staging.guards import MISSING
-from relalg.staging.reachability import is_ours, is_stored
 from relalg.staging.source import is_users
-from relalg.staging.symbols import (
+from relalg.staging.tracing import indexing, symbolic_arrays
+from relalg.staging.tracing.guards import MISSING
+from relalg.staging.tracing.reachability import is_ours, is_stored
+from relalg.staging.tracing.symbols import (
     Composite,
     Symbol,
     advice_on,
@@ -24,7 +25,7 @@ from relalg.staging.symbols import (
     is_symbolic,
     python_type,
 )
-from relalg.staging.trace import current
+from relalg.staging.tracing.trace import current
 
 _SUPER = operator.attrgetter("__self_class__.__mro__", "__thisclass__")
 
@@ -92,7 +93,7 @@ def changing(thing: Any) -> Any:
     return thing
 
 
-class Place:
+class AssignmentTarget:
     """The target of `a.b[c].d = x`.
 
     Vectors and structs are values, so assigning to a part makes a new whole, which is assigned in

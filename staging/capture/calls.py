@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from relalg.staging import symbolic_arrays
-from relalg.staging.bytecode import global_names
 from relalg.staging.capture.convert import convert
 from relalg.staging.errors import StagingError
-from relalg.staging.guards import contents
-from relalg.staging.objects import CONTAINERS, Snapshot, reachable
-from relalg.staging.rows import Selection, unknown_length
 from relalg.staging.source import home, is_library, is_users
-from relalg.staging.symbols import is_symbolic, key_of
-from relalg.staging.trace import MustUnrollError, current
+from relalg.staging.tracing import symbolic_arrays
+from relalg.staging.tracing.bytecode import global_names
+from relalg.staging.tracing.guards import contents
+from relalg.staging.tracing.objects import CONTAINERS, ObjectSnapshot, reachable
+from relalg.staging.tracing.rows import QueryRows, unknown_length
+from relalg.staging.tracing.symbols import is_symbolic, key_of
+from relalg.staging.tracing.trace import MustUnrollError, current
 
 OVERRIDES: dict[int, Callable[..., Any]] = {}
 """What stands in for a built-in in staged code, by the built-in's id."""
@@ -151,7 +151,7 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if trace.rolling and not _is_pure(function, owner):
         raise MustUnrollError("a call may give another result at each turn")
     given = (owner, *args, *kwargs.values())
-    if function in (list, tuple, set, iter, zip) and any(isinstance(x, Selection) for x in given):
+    if function in (list, tuple, set, iter, zip) and any(isinstance(x, QueryRows) for x in given):
         raise unknown_length()
     is_cached = type(function) is _CACHED and function.cache_parameters()["maxsize"] != 0
     if not is_cached:
@@ -162,7 +162,7 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     snapshots = []
     for thing in _at_risk(function, given):
         if not objects.may_change(thing):
-            snapshots.append((thing, Snapshot(thing)))
+            snapshots.append((thing, ObjectSnapshot(thing)))
         elif not isinstance(thing, np.ndarray):
             objects.remember(thing)
     if function in _CALLING or getattr(function, "__module__", None) == "itertools":

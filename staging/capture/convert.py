@@ -16,12 +16,12 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeAlias
 
-from relalg.staging.bytecode import PADDING, global_names
 from relalg.staging.capture import bindings
 from relalg.staging.capture.expressions import at, definition, signature
 from relalg.staging.capture.rewrite import rewrite
 from relalg.staging.notebooks import magic_texts
 from relalg.staging.source import RUNTIME
+from relalg.staging.tracing.bytecode import PADDING, global_names
 
 _Function: TypeAlias = ast.FunctionDef | ast.Lambda
 _BODY = "__body__"

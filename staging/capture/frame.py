@@ -11,19 +11,19 @@ from types import CellType, FrameType
 from typing import Any
 
 from relalg.staging import ir
-from relalg.staging.arithmetic import truth
-from relalg.staging.capture.state import State
-from relalg.staging.capture.verdicts import Verdict, assume, opposite
+from relalg.staging.capture.assigning_tests import AssigningTest, assume, opposite
+from relalg.staging.capture.state import LocalNames
 from relalg.staging.errors import RelalgError, StagingError
-from relalg.staging.forms import NOTHING, Unset
-from relalg.staging.guards import contents
-from relalg.staging.join import Join
-from relalg.staging.objects import refusal
-from relalg.staging.rows import unknown_length
 from relalg.staging.source import Position, here
-from relalg.staging.symbols import Composite, Truth
-from relalg.staging.text import joined, text_of
-from relalg.staging.trace import Draft, Facts, Trace, current, may_raise
+from relalg.staging.tracing.arithmetic import truth
+from relalg.staging.tracing.forms import NOTHING, Unset
+from relalg.staging.tracing.guards import contents
+from relalg.staging.tracing.merge_points import MergePoint
+from relalg.staging.tracing.objects import refusal
+from relalg.staging.tracing.rows import unknown_length
+from relalg.staging.tracing.symbols import Composite, Truth
+from relalg.staging.tracing.text import joined, text_of
+from relalg.staging.tracing.trace import Draft, Facts, Trace, current, may_raise
 
 Names = tuple[str, ...]
 Thunk = Callable[[], Any]
@@ -62,17 +62,17 @@ class Frame:
         self._shared = self.state(nonlocals)
         self._exposed = [] if self.is_generator else [(name, self.cells[name]) for name in exposed]
         trace.exposed += self._exposed
-        self._exit = Join(trace)
+        self._exit = MergePoint(trace)
         self.joins = [self._exit]  # of this call, and still open
 
     @property
     def alive(self) -> bool:
         return self.trace.alive
 
-    def state(self, names: Sequence[str]) -> State:
+    def state(self, names: Sequence[str]) -> LocalNames:
         riders = self.consumer.cells if self.consumer else []
         own = [(name, self.cells[name]) for name in names]
-        return State(self.trace, [*own, *riders, *self.trace.exposed])
+        return LocalNames(self.trace, [*own, *riders, *self.trace.exposed])
 
     def values_among(self, names: Names) -> list[str]:
         """`v.pos = ...` changes no name, but `a.x = ...` changes `a` if that is a value."""
@@ -95,7 +95,7 @@ class Frame:
             restore = functools.partial(self._globals.__setitem__, name, self._globals[name])
             objects.on_undo((id(self._globals), name), restore)
         elif cell is not None and not local:
-            state = State(self.trace, [(name, cell)])
+            state = LocalNames(self.trace, [(name, cell)])
             objects.on_undo(id(cell), functools.partial(state.write, state.read()))
 
     def bind(self, name: str, value: Any) -> Any:
@@ -132,7 +132,7 @@ class Frame:
         result, *values = branch.close() or [False]
         if not isinstance(result, Truth):
             return result
-        return Verdict(result, state, values[: len(state.cells)], values[len(state.cells) :])
+        return AssigningTest(result, state, values[: len(state.cells)], values[len(state.cells) :])
 
     def _outcomes(self, names: Names, test: Truth | bool) -> list[Any]:
         """The test, then the names' values if it passes, then their values if it fails."""
@@ -273,7 +273,7 @@ class Branch:
             return test
         trace = self._frame.trace
         if not self._tests:
-            self._state, self._join = self._frame.state(self._names), Join(trace)
+            self._state, self._join = self._frame.state(self._names), MergePoint(trace)
         self._tests.append(_Test(test, here(), self._state.read(), trace.facts))
         trace.open()
         trace.facts |= test.if_true

@@ -12,19 +12,20 @@ from contextlib import AbstractContextManager
 from types import GeneratorType
 from typing import Any
 
-from relalg.staging import forms, ir
-from relalg.staging.bounds import is_exact
+from relalg.staging import ir
+from relalg.staging.capture.assigning_tests import opposite
 from relalg.staging.capture.calls import special
 from relalg.staging.capture.frame import Consumer, Frame, Names, revive
 from relalg.staging.capture.ranges import Range
-from relalg.staging.capture.verdicts import opposite
 from relalg.staging.errors import StagingError
-from relalg.staging.join import Carrier, Join
-from relalg.staging.rows import Selection, visiting
+from relalg.staging.ir.types import Scalar
 from relalg.staging.source import here
-from relalg.staging.symbols import Truth, Weak
-from relalg.staging.trace import MustUnrollError, Trace, const, op
-from relalg.staging.types import Scalar
+from relalg.staging.tracing import forms
+from relalg.staging.tracing.bounds import is_exact
+from relalg.staging.tracing.merge_points import Carrier, MergePoint
+from relalg.staging.tracing.rows import QueryRows, visiting
+from relalg.staging.tracing.symbols import Truth, Weak
+from relalg.staging.tracing.trace import MustUnrollError, Trace, const, op
 
 LONG_RANGE = 16  # more turns than this are tried as a real loop
 _MANY_COPIES = 256  # and so are fewer, where nested ranges would make more copies than this
@@ -47,17 +48,17 @@ def _forever(trace: Trace) -> Iterator[None]:
     trace.alive = False
 
 
-class Loop:
+class LoopStatement:
     def __init__(self, frame: Frame, rebound: Names, partly: Names) -> None:
         self._frame, self._trace = frame, frame.trace
         self._state = frame.state([*rebound, *frame.values_among(partly)])
         self._exit = self._next = self._open()
 
-    def _open(self) -> Join:
-        self._frame.joins.append(Join(self._trace))
+    def _open(self) -> MergePoint:
+        self._frame.joins.append(MergePoint(self._trace))
         return self._frame.joins[-1]
 
-    def _merge(self, join: Join) -> None:
+    def _merge(self, join: MergePoint) -> None:
         self._frame.joins.remove(join)
         if not join.edges:  # no jump was made
             return
@@ -81,8 +82,8 @@ class Loop:
         yield item
         self._merge(self._next)
 
-    def over(self, items: Iterable[Any] | Selection) -> Iterator[Any]:
-        if isinstance(items, Selection):
+    def over(self, items: Iterable[Any] | QueryRows) -> Iterator[Any]:
+        if isinstance(items, QueryRows):
             return self._query(items)
         if isinstance(items, Range):
             return self._counted(items)
@@ -94,7 +95,7 @@ class Loop:
         trace, method = self._trace, special(items, "__iter__")
         iterator = method() if method else iter(items)
         trace.reads.iterated(iterator if method else items)
-        if isinstance(iterator, Selection | Range):
+        if isinstance(iterator, QueryRows | Range):
             yield from self.over(iterator)
             return
         if iterator is items or method:
@@ -131,7 +132,7 @@ class Loop:
         if trace.alive:
             yield from self._tested(lambda done: self._leave_unless(test(), done))
 
-    def _leave_unless(self, test: Truth | bool, done: Join) -> None:
+    def _leave_unless(self, test: Truth | bool, done: MergePoint) -> None:
         branch = self._frame.branch(())
         if branch.test(opposite(test)):
             done.arrive(self._state.read(), jump=True)
@@ -139,8 +140,8 @@ class Loop:
 
     def _tested(
         self,
-        begin: Callable[[Join], Any],
-        end: Callable[[Join], None] | None = None,
+        begin: Callable[[MergePoint], Any],
+        end: Callable[[MergePoint], None] | None = None,
         *,
         exact: bool = False,
     ) -> Iterator[Any]:
@@ -151,7 +152,7 @@ class Loop:
         )
         self._merge(done)
 
-    def _query(self, rows: Selection) -> Iterator[Any]:
+    def _query(self, rows: QueryRows) -> Iterator[Any]:
         trace = self._trace
         facts = trace.facts
         yield from self._carried(lambda: visiting(trace, rows), lambda row: row, None, exact=False)
@@ -176,7 +177,7 @@ class Loop:
         first, step, test, is_nonempty = span.progression()
         advance, goes_on = self._variable(first), is_nonempty and self._variable(is_nonempty)
 
-        def begin(done: Join) -> Any:
+        def begin(done: MergePoint) -> Any:
             index = advance(lambda number: op("add", number, step))
             inside = goes_on(lambda _: test(index)) if goes_on else test(index)
             self._leave_unless(Truth(inside), done)
@@ -203,7 +204,7 @@ class Loop:
         low, high = sorted((span[0], span[-1]))
         indices: list[Any] = []
 
-        def begin(_: Join) -> Any:
+        def begin(_: MergePoint) -> Any:
             index = advance(lambda number: op("add", number, const(Scalar.I64, step)))
             indices.append(Weak(index, exact=True, bounds=(low, high)))
             return indices[-1]

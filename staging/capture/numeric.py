@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from relalg.staging.arithmetic import apply
 from relalg.staging.capture.calls import OVERRIDES, stands_for, watched
-from relalg.staging.indexing import choose
-from relalg.staging.operations import ELEMENTARY
-from relalg.staging.promotion import explicit, operand, scalar_of
-from relalg.staging.symbolic_arrays import as_float
-from relalg.staging.symbols import Symbol, Typed, Weak, is_symbolic
-from relalg.staging.trace import may_raise
-from relalg.staging.types import Scalar
+from relalg.staging.ir.operations import ELEMENTARY
+from relalg.staging.ir.types import Scalar
+from relalg.staging.tracing.arithmetic import apply
+from relalg.staging.tracing.indexing import choose
+from relalg.staging.tracing.promotion import explicit, operand, scalar_of
+from relalg.staging.tracing.symbolic_arrays import as_float
+from relalg.staging.tracing.symbols import Symbol, Typed, Weak, is_symbolic
+from relalg.staging.tracing.trace import may_raise
 
 
 @stands_for(float)

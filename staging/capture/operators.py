@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from types import GeneratorType, ModuleType
 from typing import Any, TypeVar
 
-from relalg.staging import symbolic_arrays
-from relalg.staging.arithmetic import negate
 from relalg.staging.capture.calls import OVERRIDES, special
 from relalg.staging.capture.frame import Frame, Names, Thunk, tested
 from relalg.staging.capture.ranges import Range
 from relalg.staging.errors import StagingError
-from relalg.staging.forms import parts_of
-from relalg.staging.indexing import choose
-from relalg.staging.objects import CONTAINERS
-from relalg.staging.rows import Selection
-from relalg.staging.symbols import (
+from relalg.staging.tracing import symbolic_arrays
+from relalg.staging.tracing.arithmetic import negate
+from relalg.staging.tracing.forms import parts_of
+from relalg.staging.tracing.indexing import choose
+from relalg.staging.tracing.objects import CONTAINERS
+from relalg.staging.tracing.rows import QueryRows
+from relalg.staging.tracing.symbols import (
     Composite,
     Symbol,
     Truth,
@@ -28,7 +28,7 @@ from relalg.staging.symbols import (
     is_symbolic,
     key_of,
 )
-from relalg.staging.trace import MustUnrollError, current
+from relalg.staging.tracing.trace import MustUnrollError, current
 
 _T = TypeVar("_T")
 _DUNDERS = {
@@ -59,13 +59,13 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 
 def truth(value: Any) -> Truth | bool:
-    if isinstance(value, Selection | Range):
+    if isinstance(value, QueryRows | Range):
         return truth(OVERRIDES[id(any)](_each_true(value)))
     method = special(value, "__bool__") or special(value, "__len__")
     return tested(method() if method else value)
 
 
-def _each_true(rows: Selection | Range) -> Any:
+def _each_true(rows: QueryRows | Range) -> Any:
     return OVERRIDES[id(map)](lambda _: True, rows)
 
 
@@ -186,7 +186,7 @@ def _contains(container: Any, wanted: Any) -> Any:
         number: Any = wanted
         step = abs(container.step)
         return (number >= low) & (number <= high) & (number % step == low % step)
-    lazy = isinstance(container, Selection | Range | GeneratorType)
+    lazy = isinstance(container, QueryRows | Range | GeneratorType)
     if not (lazy or is_symbolic(wanted) or is_symbolic(container)):
         reads = current().reads
         if type(container) is dict:

@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from relalg.staging import arithmetic
 from relalg.staging.capture import prelude
-from relalg.staging.capture.access import Place, attribute, item
+from relalg.staging.capture.access import AssignmentTarget, attribute, item
 from relalg.staging.capture.calls import (
     OVERRIDES,
     TELLS_READS,
@@ -31,11 +30,12 @@ from relalg.staging.capture.convert import convert
 from relalg.staging.capture.operators import compare, truth
 from relalg.staging.capture.ranges import Range, make_range
 from relalg.staging.errors import StagingError
-from relalg.staging.forms import NOTHING
-from relalg.staging.promotion import operand
-from relalg.staging.rows import Selection
-from relalg.staging.symbols import Symbol, Truth, Weak, is_symbolic, key_of, python_type
-from relalg.staging.trace import MustUnrollError, current
+from relalg.staging.tracing import arithmetic
+from relalg.staging.tracing.forms import NOTHING
+from relalg.staging.tracing.promotion import operand
+from relalg.staging.tracing.rows import QueryRows
+from relalg.staging.tracing.symbols import Symbol, Truth, Weak, is_symbolic, key_of, python_type
+from relalg.staging.tracing.trace import MustUnrollError, current
 
 
 @dataclass
@@ -66,7 +66,7 @@ def _staged(function: Any) -> Callable[..., Any]:
 
 def _is_lazy(items: object) -> bool:
     """Whether the number of items may depend on the row."""
-    lazy = isinstance(items, Selection | Range | GeneratorType | Listed)
+    lazy = isinstance(items, QueryRows | Range | GeneratorType | Listed)
     return lazy or special(items, "__iter__") is not None
 
 
@@ -136,7 +136,7 @@ OVERRIDES[id(operator.getitem)] = item
 def _len(items: Any, /) -> Any:
     if isinstance(items, Range):
         return items.length()
-    if isinstance(items, Selection | Listed):
+    if isinstance(items, QueryRows | Listed):
         return _staged(prelude.count)(_opened(items))
     if method := special(items, "__len__"):
         return method()
@@ -192,7 +192,7 @@ def _hasattr(thing: Any, name: str, /) -> bool:
 
 @stands_for(setattr)
 def _setattr(thing: Any, name: str, value: Any, /) -> None:
-    Place(thing, False, (".", name)).assign(value)
+    AssignmentTarget(thing, False, (".", name)).assign(value)
 
 
 def _python_type(value: object) -> type[Any]:

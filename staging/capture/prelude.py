@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from relalg.staging.forms import NOTHING
+from relalg.staging.tracing.forms import NOTHING
 
 
 def total(items: Iterable[Any], start: Any) -> Any:

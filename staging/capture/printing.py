@@ -9,9 +9,9 @@ from relalg.staging import ir
 from relalg.staging.capture.calls import special, stands_for
 from relalg.staging.errors import StagingError
 from relalg.staging.source import here
-from relalg.staging.symbols import is_symbolic
-from relalg.staging.text import Text, joined, text_of
-from relalg.staging.trace import current
+from relalg.staging.tracing.symbols import is_symbolic
+from relalg.staging.tracing.text import Text, joined, text_of
+from relalg.staging.tracing.trace import current
 
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
-from relalg.staging.promotion import explicit, operand, scalar_of, weak
-from relalg.staging.symbols import Weak, describe, is_symbolic, needs_source
-from relalg.staging.trace import cast, const, fail_if, may_raise, op
-from relalg.staging.types import Scalar, stored_as
+from relalg.staging.ir.types import Scalar, stored_as
+from relalg.staging.tracing.promotion import explicit, operand, scalar_of, weak
+from relalg.staging.tracing.symbols import Weak, describe, is_symbolic, needs_source
+from relalg.staging.tracing.trace import cast, const, fail_if, may_raise, op
 
 _LOWEST, _HIGHEST = Scalar.I64.lowest, Scalar.I64.highest
 

@@ -12,10 +12,10 @@ from relalg.staging import ir
 from relalg.staging.capture.calls import special
 from relalg.staging.capture.convert import is_converted
 from relalg.staging.capture.frame import Consumer, Frame, Names
-from relalg.staging.capture.state import State, explain
+from relalg.staging.capture.state import LocalNames, explain
 from relalg.staging.errors import StagingError
-from relalg.staging.forms import Unset
-from relalg.staging.trace import current
+from relalg.staging.tracing.forms import Unset
+from relalg.staging.tracing.trace import current
 
 _IN_BUILDER = Unset("is assigned in a builder's block. Hold it in a Var, or use `if` and `for`")
 
@@ -54,7 +54,7 @@ class Region:
     def __init__(self, frame: Frame) -> None:
         self._frame, self._trace = frame, frame.trace
         self._born, self._depth = ir.tick(), len(frame.trace.drafts)
-        self._builder: tuple[State, list[Any]] | None = None
+        self._builder: tuple[LocalNames, list[Any]] | None = None
         self._error: BaseException | None = None
         self._suppressed: Any = ()
         self._size_at_end = 0

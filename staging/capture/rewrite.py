@@ -209,7 +209,9 @@ class _Function:
         if name not in self._tracked - self._nonlocals or (name == "self" and self._is_method):
             name = None
         rebinds = ast.Constant(name is not None)
-        return invoke(RUNTIME, "Place", self._value.passed(target), rebinds, *reversed(steps)), name
+        return invoke(
+            RUNTIME, "AssignmentTarget", self._value.passed(target), rebinds, *reversed(steps)
+        ), name
 
     def _assign(self, target: ast.expr, value: ast.expr) -> list[ast.stmt]:
         if isinstance(target, ast.Name):
@@ -273,7 +275,7 @@ class _Function:
         body = [*self._assign(node.target, load(item)), *self._loop_body(name, node.body)]
         return [
             start,
-            _let(name, invoke(RUNTIME, "Loop", load(FRAME), *names)),
+            _let(name, invoke(RUNTIME, "LoopStatement", load(FRAME), *names)),
             ast.For(store(item), invoke(name, "over", load(items)), body, []),
             *self._loop_end(name, node.orelse),
         ]
@@ -282,7 +284,7 @@ class _Function:
         name, names = self._temporary(), self._names([node])
         turns = invoke(name, "until", thunk(self._value.test(node.test)))
         return [
-            _let(name, invoke(RUNTIME, "Loop", load(FRAME), *names)),
+            _let(name, invoke(RUNTIME, "LoopStatement", load(FRAME), *names)),
             ast.For(store(self._temporary()), turns, self._loop_body(name, node.body), []),
             *self._loop_end(name, node.orelse),
         ]

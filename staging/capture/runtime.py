@@ -4,13 +4,12 @@ from builtins import dict, list, set, slice  # noqa: UP029 - rewritten code find
 from types import FunctionType
 from typing import TypeVar
 
-from relalg.staging.arithmetic import negate
-from relalg.staging.bytecode import global_names
 from relalg.staging.capture import numeric  # noqa: F401 - installs its overrides
-from relalg.staging.capture.access import Place, attribute, changing, item
+from relalg.staging.capture.access import AssignmentTarget, attribute, changing, item
+from relalg.staging.capture.assigning_tests import opposite
 from relalg.staging.capture.calls import callee
 from relalg.staging.capture.frame import Frame
-from relalg.staging.capture.loops import Loop
+from relalg.staging.capture.loops import LoopStatement
 from relalg.staging.capture.operators import (
     binary,
     chain,
@@ -27,15 +26,43 @@ from relalg.staging.capture.operators import (
 from relalg.staging.capture.overrides import listed, once
 from relalg.staging.capture.printing import concatenate, formatted
 from relalg.staging.capture.regions import Region
-from relalg.staging.capture.verdicts import opposite
-from relalg.staging.guards import contents
-from relalg.staging.trace import current
+from relalg.staging.tracing.arithmetic import negate
+from relalg.staging.tracing.bytecode import global_names
+from relalg.staging.tracing.guards import contents
+from relalg.staging.tracing.trace import current
 
 __all__ = [
-    "Frame", "Loop", "Place", "Region", "attribute", "binary", "callee", "chain", "chained_test",
-    "changing", "compare", "concatenate", "dict", "escaped", "formatted", "inplace", "item",
-    "keywords", "list", "listed", "made", "names_escape", "negate", "once", "opposite", "set",
-    "slice", "subject", "truth", "unary", "unpacked",
+    "AssignmentTarget",
+    "Frame",
+    "LoopStatement",
+    "Region",
+    "attribute",
+    "binary",
+    "callee",
+    "chain",
+    "chained_test",
+    "changing",
+    "compare",
+    "concatenate",
+    "dict",
+    "escaped",
+    "formatted",
+    "inplace",
+    "item",
+    "keywords",
+    "list",
+    "listed",
+    "made",
+    "names_escape",
+    "negate",
+    "once",
+    "opposite",
+    "set",
+    "slice",
+    "subject",
+    "truth",
+    "unary",
+    "unpacked",
 ]  # fmt: skip
 
 _T = TypeVar("_T")

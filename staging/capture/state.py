@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from types import CellType
 from typing import Any
 
-from relalg.staging.forms import Unset
-from relalg.staging.trace import Trace
+from relalg.staging.tracing.forms import Unset
+from relalg.staging.tracing.trace import Trace
 
 
-class State:
+class LocalNames:
     def __init__(self, trace: Trace, cells: Iterable[tuple[str, CellType]]) -> None:
         self._trace = trace
         self.cells = list({id(cell): (name, cell) for name, cell in cells}.values())

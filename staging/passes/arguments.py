@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from relalg.staging import ir, operations
-from relalg.staging.passes.dead import drop_dead
+from relalg.staging import ir
+from relalg.staging.ir import operations
+from relalg.staging.ir.types import Scalar
+from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.rebuild import rebuild
-from relalg.staging.types import Scalar
 
 
 def passed_checks(program: ir.Program, numbers: Sequence[Any]) -> frozenset[ir.Node]:
@@ -37,4 +38,6 @@ def passed_checks(program: ir.Program, numbers: Sequence[Any]) -> frozenset[ir.N
 
 
 def drop_checks(program: ir.Program, checks: frozenset[ir.Node]) -> ir.Program:
-    return drop_dead(rebuild(program, lambda original, node: [] if original in checks else [node]))
+    return eliminate_dead_code(
+        rebuild(program, lambda original, node: [] if original in checks else [node])
+    )

@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from relalg.staging import ir
-from relalg.staging.passes.dead import drop_dead
+from relalg.staging.ir.types import stored_as
+from relalg.staging.ir.unit import ITEMS
+from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.rebuild import rebuild
-from relalg.staging.types import stored_as
-from relalg.staging.unit import ITEMS
 
 
 def contract(program: ir.Program) -> ir.Program:
@@ -37,7 +37,7 @@ def contract(program: ir.Program) -> ir.Program:
         op("fma", a, b, op("neg", c) if is_difference and i == 0 else c)
         return made
 
-    return drop_dead(rebuild(program, replace)) if fused else program
+    return eliminate_dead_code(rebuild(program, replace)) if fused else program
 
 
 def _is(node: ir.Node, *names: str) -> bool:

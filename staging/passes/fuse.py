@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from relalg.staging import ir
-from relalg.staging.effects import check_races, effects_of
+from relalg.staging.analysis.effects import check_races, effects_of
 from relalg.staging.errors import EffectError
+from relalg.staging.ir.unit import UNIT
+from relalg.staging.passes.elide_key_checks import can_stop
 from relalg.staging.passes.substitute import substitute
-from relalg.staging.passes.trust import can_stop
-from relalg.staging.unit import UNIT
 
 
 def fuse(first: ir.Program, second: ir.Program) -> ir.Program | None:

@@ -10,19 +10,19 @@ from __future__ import annotations
 import dataclasses
 
 from relalg.staging import ir
-from relalg.staging.operations import identity
-from relalg.staging.passes.dead import drop_dead
+from relalg.staging.ir.operations import identity
+from relalg.staging.ir.types import Column, Inverse, stored_as
+from relalg.staging.passes.cse import eliminate_common_values
+from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.elide_key_checks import can_stop
 from relalg.staging.passes.rebuild import rebuild
-from relalg.staging.passes.share import share_values
 from relalg.staging.passes.substitute import substitute
-from relalg.staging.passes.trust import can_stop
-from relalg.staging.types import Column, Inverse, stored_as
 
 
 def gatherable(program: ir.Program) -> list[Inverse]:
     """The keys of the own row through which a program could gather in place of scattering."""
     nodes = list(ir.walk(program.body))
-    stores = [node for node in nodes if isinstance(node, ir.Store)]
+    stores = [node for node in nodes if isinstance(node, ir.StoreField)]
     if can_stop(program) or not all(store.reduction for store in stores):
         return []
     if any(isinstance(node, ir.ForEach) for node in nodes):
@@ -31,7 +31,9 @@ def gatherable(program: ir.Program) -> list[Inverse]:
     found = {
         Inverse(((key.column, key.slot),)): None
         for key in keys
-        if isinstance(key, ir.Load) and key.args[0] is program.row and key.type is not program.table
+        if isinstance(key, ir.LoadField)
+        and key.args[0] is program.row
+        and key.type is not program.table
     }
     return list(found)
 
@@ -40,23 +42,23 @@ def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
     """The program over the key's target. It runs for every holder of the rows that it is given."""
 
     def is_key(node: ir.Node) -> bool:
-        if not isinstance(node, ir.Load) or node.args[0] is not program.row:
+        if not isinstance(node, ir.LoadField) or node.args[0] is not program.row:
             return False
         return ((node.column, node.slot),) == inverse.keys
 
     key = next(node for node in ir.walk(program.body) if is_key(node))
-    assert isinstance(key, ir.Load)
+    assert isinstance(key, ir.LoadField)
     row = ir.Input(key.type)
     moved = substitute(program, lambda _, node: row if is_key(node) else None)
-    stores = [node for node in ir.walk(moved.body) if isinstance(node, ir.Store)]
+    stores = [node for node in ir.walk(moved.body) if isinstance(node, ir.StoreField)]
     scattered = {store.column for store in stores if store.args[0] is not row}
-    sums: dict[tuple[Column, int], tuple[ir.Variable, ir.Store]] = {}
+    sums: dict[tuple[Column, int], tuple[ir.Variable, ir.StoreField]] = {}
     reads: list[ir.Node] = []
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
-        if isinstance(node, ir.Load) and node.args[0] is row:
-            reads.append(ir.Load(node.type, node.column, node.slot, args=(row,)))
-        if not isinstance(node, ir.Store) or node.args[0] is not row:
+        if isinstance(node, ir.LoadField) and node.args[0] is row:
+            reads.append(ir.LoadField(node.type, node.column, node.slot, args=(row,)))
+        if not isinstance(node, ir.StoreField) or node.args[0] is not row:
             return [node]
         kind = node.args[1].type
         variable = sums.setdefault((node.column, node.slot), (ir.Variable(kind), node))[0]
@@ -72,21 +74,21 @@ def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
         after += _finish(variable, store, shared=store.column in scattered)
     loop = ir.ForEach(inverse, program.row, args=(row,), blocks=(body,), position=key.position)
     result = dataclasses.replace(program, row=row, body=(*before, loop, *after))
-    return drop_dead(share_values(result))
+    return eliminate_dead_code(eliminate_common_values(result))
 
 
-def _neutral(store: ir.Store) -> ir.Const:
+def _neutral(store: ir.StoreField) -> ir.Const:
     kind = stored_as(store.args[1].type)
     assert store.reduction is not None
     number = identity(store.reduction, kind)
     return ir.Const(kind, -number if store.reduction == "add" and kind.is_float else number)
 
 
-def _finish(variable: ir.Variable, store: ir.Store, *, shared: bool) -> list[ir.Node]:
+def _finish(variable: ir.Variable, store: ir.StoreField, *, shared: bool) -> list[ir.Node]:
     row, place, position = store.args[0], (store.column, store.slot), store.position
     total = ir.Read(variable.type, variable)
     if shared:
-        return [total, ir.Store(*place, store.reduction, args=(row, total), position=position)]
-    old = ir.Load(variable.type, *place, args=(row,), position=position)
+        return [total, ir.StoreField(*place, store.reduction, args=(row, total), position=position)]
+    old = ir.LoadField(variable.type, *place, args=(row,), position=position)
     new = ir.Op(variable.type, str(store.reduction), args=(old, total))
-    return [total, old, new, ir.Store(*place, args=(row, new), position=position)]
+    return [total, old, new, ir.StoreField(*place, args=(row, new), position=position)]

@@ -9,22 +9,22 @@ from __future__ import annotations
 import dataclasses
 
 from relalg.staging import ir
-from relalg.staging.passes.dead import drop_dead
+from relalg.staging.ir.types import Column
+from relalg.staging.passes.cse import eliminate_common_values
+from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.rebuild import rebuild
-from relalg.staging.passes.share import share_values
-from relalg.staging.types import Column
 
 
 def promote_own_fields(program: ir.Program) -> ir.Program:
-    stores = (n for n in ir.walk(program.body) if isinstance(n, ir.Store) and not n.reduction)
+    stores = (n for n in ir.walk(program.body) if isinstance(n, ir.StoreField) and not n.reduction)
     writes = [store for store in stores if store.args[0] is program.row]
     positions = {(n.column, n.slot): n.position for n in writes}
     variables = {(n.column, n.slot): ir.Variable(n.args[1].type) for n in writes}
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
-        if isinstance(node, ir.Load | ir.Store) and (node.column, node.slot) in variables:
+        if isinstance(node, ir.LoadField | ir.StoreField) and (node.column, node.slot) in variables:
             variable = variables[node.column, node.slot]
-            if isinstance(node, ir.Load):
+            if isinstance(node, ir.LoadField):
                 return [ir.Read(node.type, variable, position=node.position)]
             return [ir.Assign(variable, args=node.args[1:], position=node.position)]
         return [node]
@@ -37,12 +37,14 @@ def promote_own_fields(program: ir.Program) -> ir.Program:
         if variable not in overwritten:
             start += _load(program, column, slot, variable)
         value, position = ir.Read(variable.type, variable), positions[column, slot]
-        end += [value, ir.Store(column, slot, args=(program.row, value), position=position)]
-    return drop_dead(share_values(dataclasses.replace(program, body=(*start, *body, *end))))
+        end += [value, ir.StoreField(column, slot, args=(program.row, value), position=position)]
+    return eliminate_dead_code(
+        eliminate_common_values(dataclasses.replace(program, body=(*start, *body, *end)))
+    )
 
 
 def _load(program: ir.Program, column: Column, slot: int, variable: ir.Variable) -> list[ir.Node]:
-    value = ir.Load(variable.type, column, slot, args=(program.row,))
+    value = ir.LoadField(variable.type, column, slot, args=(program.row,))
     return [value, ir.Assign(variable, args=(value,))]
 
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from relalg.staging import ir
+from relalg.staging.ir.types import Scalar
 from relalg.staging.passes.rebuild import rebuild
-from relalg.staging.types import Scalar
 
-_Write: TypeAlias = ir.Store | ir.StoreGlobal
+_Write: TypeAlias = ir.StoreField | ir.StoreGlobal
 _Step: TypeAlias = tuple[ir.Op, int]  # an operation, and which operand carries the earlier value
 
 _FAMILY: dict[str, ir.Reduction] = {
@@ -39,7 +39,7 @@ def find_reductions(program: ir.Program) -> ir.Program:
     shared = {
         node.column
         for node in nodes
-        if isinstance(node, ir.Load | ir.Store) and node.args[0] is not program.row
+        if isinstance(node, ir.LoadField | ir.StoreField) and node.args[0] is not program.row
     }
     chains: dict[ir.Node, list[_Step]] = {
         write: chain
@@ -51,7 +51,7 @@ def find_reductions(program: ir.Program) -> ir.Program:
 
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
         copies[original] = node
-        if not isinstance(node, ir.Store | ir.StoreGlobal) or original not in chains:
+        if not isinstance(node, ir.StoreField | ir.StoreGlobal) or original not in chains:
             return [node]
         steps = [(copies[op], side) for op, side in chains[original]]
         return _reduce(node, [(op, side) for op, side in steps if isinstance(op, ir.Op)])
@@ -59,8 +59,8 @@ def find_reductions(program: ir.Program) -> ir.Program:
     return rebuild(program, replace)
 
 
-def _place(node: ir.Load | ir.LoadGlobal | _Write) -> object:
-    owner = node.column if isinstance(node, ir.Load | ir.Store) else node.register
+def _place(node: ir.LoadField | ir.LoadGlobal | _Write) -> object:
+    owner = node.column if isinstance(node, ir.LoadField | ir.StoreField) else node.register
     return owner, node.slot
 
 
@@ -69,15 +69,15 @@ def _writes(
 ) -> Iterator[tuple[_Write, frozenset[ir.Node]]]:
     """Each write, with the loads of its slot that no other write can have followed."""
     for node in block:
-        if isinstance(node, ir.Load | ir.LoadGlobal):
+        if isinstance(node, ir.LoadField | ir.LoadGlobal):
             fresh[_place(node)] = fresh.get(_place(node), frozenset()) | {node}
-        elif isinstance(node, ir.Store | ir.StoreGlobal):
+        elif isinstance(node, ir.StoreField | ir.StoreGlobal):
             yield node, fresh.pop(_place(node), frozenset())
         for inner in node.blocks:
             yield from _writes(inner, {} if isinstance(node, ir.Loop | ir.ForEach) else dict(fresh))
         for inner in node.blocks:
             for write in ir.walk(inner):
-                if isinstance(write, ir.Store | ir.StoreGlobal):
+                if isinstance(write, ir.StoreField | ir.StoreGlobal):
                     fresh.pop(_place(write), None)
 
 

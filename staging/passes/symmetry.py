@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from relalg.staging import ir
-from relalg.staging.types import stored_as
+from relalg.staging.ir.types import stored_as
 
 _COMMON = {field.name for field in dataclasses.fields(ir.Node)}
 _COMMUTING = {"add", "mul", "and", "or", "xor", "eq", "ne"}

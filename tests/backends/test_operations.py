@@ -16,7 +16,7 @@ from support.schemas import INTEGERS, REALS, SCALARS
 import relalg
 from relalg import Field, Global, Relation, Row, Store, kernel, select
 from relalg.staging import ir
-from relalg.staging.operations import ELEMENTARY, OPERATIONS
+from relalg.staging.ir.operations import ELEMENTARY, OPERATIONS
 
 pytestmark = pytest.mark.devices("python", *EACH_WIDTH, *GPUS)
 

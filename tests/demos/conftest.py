@@ -1,6 +1,6 @@
 import pytest
 
-from relalg.cli import main
+from relalg.cli.commands import main
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from support.devices import COMPILED
 from support.surfaces import area, topology, volume
 
 from relalg import Store
-from relalg.cli import main
+from relalg.cli.commands import main
 from relalg.demos import enright
 from relalg.demos.enright import Edges, Tris, Vertices
 from relalg.domains import remesh

@@ -5,7 +5,7 @@ import pytest
 from support.devices import COMPILED
 
 from relalg import DataError, Store
-from relalg.cli import main
+from relalg.cli.commands import main
 from relalg.demos import euler_tube
 from relalg.demos.euler_scheme import Cells, Faces, Flow, far, grip, time
 from relalg.io import MeshData

@@ -5,7 +5,7 @@ from scipy.spatial import ConvexHull, Delaunay
 from support.devices import COMPILED, DEVICES
 
 from relalg import Store
-from relalg.cli import main
+from relalg.cli.commands import main
 from relalg.demos import heat
 
 pytestmark = pytest.mark.devices(*COMPILED)

@@ -5,7 +5,7 @@ import pytest
 from support.devices import COMPILED
 
 from relalg import Store, io
-from relalg.cli import main
+from relalg.cli.commands import main
 from relalg.demos import springs
 from relalg.demos.beam import beam
 

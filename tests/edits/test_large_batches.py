@@ -7,14 +7,16 @@ import pytest
 from support.strips import Edges, Tris, Verts, edges_of, poke, remove, sides_of, strip
 
 from relalg import Field, Int32, Query, Relation, Row, Store, operation
-from relalg.edits import counts, ledger
+from relalg.edits import counts, row_allocator
 from relalg.storage.renumber import reorder
 
 
 @pytest.fixture
 def sorts(monkeypatch):
-    calls, by_keys = [], ledger.by_keys
-    monkeypatch.setattr(ledger, "by_keys", lambda *args: (calls.append(1), by_keys(*args))[1])
+    calls, by_keys = [], row_allocator.by_keys
+    monkeypatch.setattr(
+        row_allocator, "by_keys", lambda *args: (calls.append(1), by_keys(*args))[1]
+    )
     return calls
 
 

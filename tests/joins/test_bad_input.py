@@ -43,7 +43,7 @@ from relalg import (
     join,
     row_id,
 )
-from relalg.joins import log
+from relalg.spatial import log
 
 met = Global(Int32)
 WITH_FLOOR = SpatialHash(covered(), huge=lambda ball: ball.radius > 1)

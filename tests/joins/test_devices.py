@@ -49,7 +49,7 @@ from relalg import (
     trace,
 )
 from relalg.backends.cuda import nvrtc, printer
-from relalg.joins import log
+from relalg.spatial import log
 
 small, flag, double = Field(Balls, Int8), Field(Balls, Bool), Field(Balls, Float64)
 matrix, wide, best = Field(Balls, Mat4f), Field(Balls, Int64), Field(Balls, Float32)

@@ -12,12 +12,12 @@ from manual import excesses
 from support import pages
 
 import relalg
-from relalg.arguments import MAX_DEPTH, MAX_ITEMS, MAX_NESTED_ITEMS
-from relalg.devices import MAX_THREADS
+from relalg.frontend.arguments import MAX_DEPTH, MAX_ITEMS, MAX_NESTED_ITEMS
 from relalg.graphs import graph
 from relalg.joins import indexes
-from relalg.staging import indexing, trace
+from relalg.runtime.devices import MAX_THREADS
 from relalg.staging.capture import loops
+from relalg.staging.tracing import indexing, trace
 from relalg.storage.tables import MAX_POSITIONS
 from relalg.typed.generic import MAX_SLOTS
 from relalg.typed.grids import MAX_EXTENT

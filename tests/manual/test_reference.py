@@ -8,7 +8,7 @@ from support import pages
 from support.pages import ROOT
 
 # Their `__all__` is for the rest of relalg.
-INTERNAL = {"relalg.checkpoints", "relalg.proofs"}
+INTERNAL = {"relalg.checkpoints", "relalg.cli", "relalg.proofs"}
 SECTIONS = dict(
     re.findall(
         r"^## `(.*?)`\n(.*?)(?=^## |\Z)", pages.text_of("reference.md"), re.MULTILINE | re.DOTALL

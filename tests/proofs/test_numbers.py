@@ -23,9 +23,10 @@ from relalg import (
     operation,
 )
 from relalg.proofs import numbers, terms
-from relalg.proofs.solver import Solver
-from relalg.staging import ir, operations
-from relalg.staging.types import Scalar
+from relalg.proofs.solver import Z3Solver
+from relalg.staging import ir
+from relalg.staging.ir import operations
+from relalg.staging.ir.types import Scalar
 
 FLOATS = [-np.inf, -1.5, -1e-45, -0.0, 0.0, 1e-45, 0.1, np.inf, np.nan]
 INTEGERS = [-128, -127, -1, 0, 1, 127]
@@ -155,7 +156,7 @@ def test_a_guard_and_an_invariant_round_alike(device):
 
 
 def test_a_solver_hands_back_each_term_that_it_keeps(monkeypatch):
-    solver, term = Solver(1000), terms.variable(terms.INT)
+    solver, term = Z3Solver(1000), terms.variable(terms.INT)
     for i in range(50):
         term = terms.ite(terms.less(term, terms.number(i)), terms.number(i), term)
     solver.check([terms.less(term, terms.number(0))], 1000)

@@ -12,7 +12,7 @@ from support.seeds import seeds
 from support.sources import import_source
 
 from relalg import EffectError, StagingError, VerificationError
-from relalg.edits.schema import schema_of
+from relalg.constraints.schema import schema_of
 from relalg.proofs import prove
 from relalg.typed.relations import table_of
 

@@ -8,7 +8,7 @@ from support.seeds import seeds
 from support.webs import Arcs, Links, ModelError, Nodes, assert_same
 
 from relalg import DataError, Store, proofs, row_id
-from relalg.edits import keeper, operation
+from relalg.edits import edit_phase, operation
 
 TABLES = {
     "sprout": Nodes,
@@ -182,7 +182,9 @@ class Walk:
 @pytest.mark.parametrize("seed", seeds(2))
 def test_thousands_of_edits_through_growth_and_compaction(seed, monkeypatch):
     monkeypatch.setattr(operation, "CHECKS_PROVED", seed % 2 == 1)
-    monkeypatch.setattr(keeper, "_MOST_TRANSACTIONS", 1000)  # after which they are numbered anew
+    monkeypatch.setattr(
+        edit_phase, "_MOST_TRANSACTIONS", 1000
+    )  # after which they are numbered anew
     store = Store() if seed % 3 == 2 else eager_store("cpu")
     walk = Walk(store, seed, 30).primed()
     rows = store.all(Nodes)._rows

@@ -5,7 +5,7 @@ from support.scalars import agree, launched, staged
 
 from relalg import StagingError
 from relalg.staging import ir
-from relalg.staging.printer import show
+from relalg.staging.ir.printer import show
 
 
 def summed(x, n, count):

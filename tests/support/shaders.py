@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from relalg.backends.gpu.frame import Frame
+from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.shader import Address, Fetch, Put, Shader
 from relalg.staging import ir
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 
 def const(value, kind=Scalar.I32):
@@ -16,7 +16,7 @@ def column(binding, kind, offset=0):
     return Address(binding, offset, (kind.dtype.itemsize,))
 
 
-class Sketch(Frame):
+class Sketch(ShaderBuilder):
     """A shader whose bindings are plain arrays."""
 
     def __init__(self):

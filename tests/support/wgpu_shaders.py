@@ -7,7 +7,7 @@ import numpy as np
 from relalg.backends.gpu.driver import Dispatch
 from relalg.backends.wgpu import target
 from relalg.backends.wgpu.driver import WgpuDriver, open_driver
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 from support.shaders import downloaded, packed, uploaded
 
 _KINDS = {

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from relalg.backends.elementary.values import Bits, Mask, Operation, Real
-
-from ..llvm import I32, Function, Type, Value, constant
+from relalg.backends.cpu.llvm import I32, Function, LlvmValue, Type, constant
+from relalg.backends.elementary.values import Bits, FloatValue, Mask, Operation
 
 _INTRINSICS = {
     "fabs": "fabs",
@@ -31,16 +30,16 @@ class VectorEmitter:
     def integers(self) -> Type:
         return self.reals.of(f"i{self.width}")
 
-    def real(self, number: float) -> Value:
+    def real(self, number: float) -> LlvmValue:
         return constant(self.reals, number)
 
-    def integer(self, number: int) -> Value:
+    def integer(self, number: int) -> LlvmValue:
         return constant(self.integers, number)
 
-    def shift(self, value: Value, count: int) -> Value:
+    def shift(self, value: LlvmValue, count: int) -> LlvmValue:
         return self.fn.binary("shl" if count > 0 else "lshr", value, abs(count))
 
-    def apply(self, operation: Operation, *operands: Value) -> Value:
+    def apply(self, operation: Operation, *operands: LlvmValue) -> LlvmValue:
         fn, first = self.fn, operands[0]
         if operation in _INTRINSICS:
             return fn.intrinsic(_INTRINSICS[operation], *operands)
@@ -69,16 +68,16 @@ class VectorEmitter:
                 return fn.binary(operation, *operands)
 
 
-def as_real(fn: Function, value: Value) -> Real:
-    return Real(VectorEmitter(fn, value.type), value)
+def as_real(fn: Function, value: LlvmValue) -> FloatValue:
+    return FloatValue(VectorEmitter(fn, value.type), value)
 
 
-def widen(x: Real) -> Real:
+def widen(x: FloatValue) -> FloatValue:
     fn = _function_of(x)
     return as_real(fn, fn.cast("fpext", x.value, x.value.type.of("double")))
 
 
-def narrow(x: Real) -> Real:
+def narrow(x: FloatValue) -> FloatValue:
     fn = _function_of(x)
     return as_real(fn, fn.cast("fptrunc", x.value, x.value.type.of("float")))
 
@@ -88,7 +87,7 @@ def low_half(bits: Bits) -> Bits:
     return Bits(VectorEmitter(fn, kind.of("float")), fn.cast("trunc", bits.value, kind.of("i32")))
 
 
-def defer_to_libm(name: str, mask: Mask, result: Real, *arguments: Real) -> Real:
+def defer_to_libm(name: str, mask: Mask, result: FloatValue, *arguments: FloatValue) -> FloatValue:
     """`result`, with the lanes of `mask` computed by the C library, off the common path."""
     fn, kind = _function_of(result), result.value.type
     symbol = name + "f" if result.is_single else name
@@ -105,6 +104,6 @@ def defer_to_libm(name: str, mask: Mask, result: Real, *arguments: Real) -> Real
     return as_real(fn, fn.load(kind, slot))
 
 
-def _function_of(number: Real | Bits) -> Function:
+def _function_of(number: FloatValue | Bits) -> Function:
     assert isinstance(number.emitter, VectorEmitter)
     return number.emitter.fn

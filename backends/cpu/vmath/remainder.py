@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 
-from relalg.backends.elementary.values import Real
-
-from .emitter import defer_to_libm, narrow, widen
+from relalg.backends.cpu.vmath.emitter import defer_to_libm, narrow, widen
+from relalg.backends.elementary.values import FloatValue
 
 # Up to here a quotient's product with a float, or with half of a double, is exact in a double.
 _LIMIT = 2.0**26
 
 
-def fmod(x: Real, y: Real) -> Real:
+def fmod(x: FloatValue, y: FloatValue) -> FloatValue:
     dividend, divisor = abs(x), abs(y)
     a, b = widen(dividend), widen(divisor)
     quotient = a / b

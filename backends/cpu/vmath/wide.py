@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from relalg.backends.cpu.vmath.emitter import low_half, narrow, widen
 from relalg.backends.elementary.coefficients import ATANH, EXP
 from relalg.backends.elementary.constants import LN2, PI
 from relalg.backends.elementary.logarithm import decompose
 from relalg.backends.elementary.trigonometric import nearest_quadrant
-from relalg.backends.elementary.values import Bits, Real, polynomial, power_of_two, split
-
-from .emitter import low_half, narrow, widen
+from relalg.backends.elementary.values import Bits, FloatValue, polynomial, power_of_two, split
 
 
-def reduce(size: Real) -> tuple[Bits, Real]:
+def reduce(size: FloatValue) -> tuple[Bits, FloatValue]:
     """As `trigonometric.reduce`, with the reach that it has for doubles."""
     size = widen(size)
     rounded, n = nearest_quadrant(size)
@@ -20,11 +19,11 @@ def reduce(size: Real) -> tuple[Bits, Real]:
     return low_half(rounded.bits()), r
 
 
-def positive_power(base: Real, y: Real) -> Real:
+def positive_power(base: FloatValue, y: FloatValue) -> FloatValue:
     return narrow(_exp(widen(y) * _log(base)))
 
 
-def _log(x: Real) -> Real:
+def _log(x: FloatValue) -> FloatValue:
     """The log of finite positive floats, as doubles good to 37 bits."""
     k, f = map(widen, decompose(x))
     s = f / (f + 2)
@@ -32,7 +31,7 @@ def _log(x: Real) -> Real:
     return k.mul_add(float(LN2), s * polynomial(z, ATANH["wide"]).mul_add(z, 2))
 
 
-def _exp(x: Real) -> Real:
+def _exp(x: FloatValue) -> FloatValue:
     """exp of doubles, to 32 bits and over the range of floats."""
     x = x.clamp(-110, 110)
     rounded = x.mul_add(float(1 / LN2), x.rounder)

@@ -31,7 +31,7 @@ from relalg import (
 )
 from relalg.backends.cpu import jit, stacks
 from relalg.backends.cpu.device import CpuDevice
-from relalg.backends.cpu.llvm import I32, I64, PTR, Module
+from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmModule
 from relalg.backends.cpu.target import Target
 
 SMALL = 64 << 10
@@ -165,7 +165,7 @@ def test_a_small_stack_is_enough(case):
 
 
 def test_on_aarch64_the_old_stack_is_found_again_by_the_frame_pointer():
-    fn = Module().function("rows", I32, [PTR, I64, I64, PTR])
+    fn = LlvmModule().function("rows", I32, [PTR, I64, I64, PTR])
     fn.variable(I64, 1 << 20)
     fn.do("ret i32 0")
     stacks.protect(fn)

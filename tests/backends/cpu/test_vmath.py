@@ -17,7 +17,7 @@ from support.elementary import (
 )
 
 from relalg.backends.cpu import vmath
-from relalg.backends.cpu.llvm import FLOAT, I32, I64, PTR, VOID, Module, Type, constant
+from relalg.backends.cpu.llvm import FLOAT, I32, I64, PTR, VOID, LlvmModule, Type, constant
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -50,7 +50,7 @@ def machine(cpu):
 def source(name, dtype, lanes):
     """`run(out, x, y, count)`, which applies the function to whole arrays."""
     kind = Type("float" if dtype is np.float32 else "double", lanes)
-    module = Module()
+    module = LlvmModule()
     fn = module.function("run", VOID, [PTR, PTR, PTR, I64])
     *arrays, count = fn.parameters
     with fn.count(constant(I64, 0), count, lanes) as index:
@@ -172,6 +172,6 @@ def test_baseline_targets_call_nothing_but_the_rare_fallback(name, dtype, cpu):
     "kinds", [[FLOAT, FLOAT], [I32.times(4)] * 2, [FLOAT.times(4), FLOAT.times(8)], []]
 )
 def test_other_argument_types_are_refused(kinds):
-    fn = Module().function("f", VOID, kinds)
+    fn = LlvmModule().function("f", VOID, kinds)
     with pytest.raises(TypeError, match="vectors of one type"):
         vmath.emit(fn, "pow", *fn.parameters)

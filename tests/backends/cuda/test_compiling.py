@@ -9,11 +9,12 @@ import pytest
 from support import cupy_standin
 from support.cuda import ARCHITECTURES, need_nvrtc, standin_driver
 
-from relalg import Store, cli
+from relalg import Store
 from relalg.backends.cuda import nvrtc
 from relalg.backends.gpu.device import GpuDevice
+from relalg.cli import commands
 from relalg.demos import DEMOS
-from relalg.kernels import Kernel
+from relalg.kernels.kernel import Kernel
 
 ROOT = Path(__file__).resolve().parents[3]
 SQUARE = """\
@@ -114,9 +115,9 @@ def test_a_demo_compiles(name, monkeypatch, tmp_path):
     collector, files = Collector(), {"SQUARE": tmp_path / "a.su2", "TETS": tmp_path / "a.mesh"}
     files["SQUARE"].write_text(SQUARE)
     files["TETS"].write_text(TETS)
-    monkeypatch.setattr(cli, "Store", lambda *_, **__: collector.store(eager=True))
+    monkeypatch.setattr(commands, "Store", lambda *_, **__: collector.store(eager=True))
     for flags in RUNS[name]:
-        assert cli.main(["demo", name, *(str(files.get(x, x)) for x in flags.split())]) == 0
+        assert commands.main(["demo", name, *(str(files.get(x, x)) for x in flags.split())]) == 0
     sources = (ROOT / "relalg" / "demos").glob(f"{DEMOS[name][0]}*.py")
     kernels = [kernel for source in sources for kernel in kernels_in(source)]
     assert kernels

@@ -20,7 +20,7 @@ from relalg.backends.cuda import driver as cuda
 from relalg.backends.gpu.driver import Dispatch
 from relalg.backends.gpu.shader import Address, Contribute, Total
 from relalg.staging import ir
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 I32 = np.dtype(np.int32)
 

@@ -15,8 +15,8 @@ from relalg.backends.cuda import nvrtc, printer
 from relalg.backends.gpu.driver import Dispatch
 from relalg.backends.gpu.shader import Address, Contribute, Total
 from relalg.staging import ir
-from relalg.staging.operations import COMPARISONS, ELEMENTARY, OPERATIONS, cast, identity
-from relalg.staging.types import Scalar
+from relalg.staging.ir.operations import COMPARISONS, ELEMENTARY, OPERATIONS, cast, identity
+from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.cuda
 each_type = pytest.mark.parametrize("kind", Scalar, ids=str)

@@ -133,7 +133,7 @@ def launch_as_far_as_cuda():
     """CuPy takes the arguments before it looks for a GPU, and so refuses bad ones without one."""
     import cupy
 
-    from relalg.staging.types import Scalar
+    from relalg.staging.ir.types import Scalar
 
     cuda = cupy.cuda
     function = cuda.Function.__new__(cuda.Function)  # what a RawKernel calls

@@ -6,9 +6,9 @@ from support.shaders import Sketch, column, const
 from support.wgpu_shaders import UFUNCS, assert_same, driver, reducible, reductions, run
 
 from relalg import DeviceError
-from relalg.backends.gpu.shader import Address, Claim, Fetch, Put
+from relalg.backends.gpu.shader import Address, Fetch, FetchAdd, Put
 from relalg.backends.wgpu.bundles import bundles
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu
 
@@ -117,9 +117,9 @@ def test_long_runs_of_reductions_keep_their_order(kind):
 
 def test_claims_give_what_was_there():
     count, b = 1000, Sketch()
-    ticket = b.emit(Claim(Scalar.I32, Address(1), "add", args=(const(1),)))
+    ticket = b.emit(FetchAdd(Scalar.I32, Address(1), "add", args=(const(1),)))
     b.store(2, ticket)
-    b.store(3, b.emit(Claim(Scalar.I32, Address(1, 4), "minimum", args=(const(-5),))))
+    b.store(3, b.emit(FetchAdd(Scalar.I32, Address(1, 4), "minimum", args=(const(-5),))))
     zeros = np.zeros(count, np.int32)
     head, tickets, seen = run(driver(), b, count, np.array([3, 9], np.int32), zeros, zeros)
     assert head.tolist() == [3 + count, -5]

@@ -10,7 +10,7 @@ from support.wgpu_shaders import driver, run
 from relalg import DeviceError
 from relalg.backends.wgpu import control
 from relalg.staging import ir
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu
 

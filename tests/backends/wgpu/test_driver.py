@@ -19,7 +19,7 @@ from relalg import DeviceError
 from relalg.backends.gpu.driver import Dispatch
 from relalg.backends.wgpu import queue
 from relalg.backends.wgpu.driver import WgpuDriver
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu
 

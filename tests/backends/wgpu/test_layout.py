@@ -9,7 +9,7 @@ from relalg import DeviceError
 from relalg.backends.gpu.driver import Dispatch
 from relalg.backends.gpu.shader import Address, Contribute, Fetch, Total
 from relalg.staging import ir
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu
 

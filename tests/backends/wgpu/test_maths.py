@@ -13,8 +13,8 @@ from relalg import Field, Relation, Store, kernel
 from relalg.backends.elementary.constants import two_over_pi
 from relalg.backends.wgpu.adapter import open_device
 from relalg.backends.wgpu.maths import definitions
-from relalg.staging.operations import ELEMENTARY
-from relalg.staging.types import Scalar
+from relalg.staging.ir.operations import ELEMENTARY
+from relalg.staging.ir.types import Scalar
 
 on_adapter = pytest.mark.wgpu
 every_name = pytest.mark.parametrize("name", sorted(ELEMENTARY))

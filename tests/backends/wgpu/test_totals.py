@@ -5,7 +5,7 @@ from support.wgpu_shaders import UFUNCS, assert_same, driver, reducible, reducti
 
 from relalg.backends.gpu.driver import Dispatch
 from relalg.backends.gpu.shader import Address, Contribute, Fetch, Total
-from relalg.staging.types import Scalar
+from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu
 

@@ -1,0 +1,101 @@
+"""What a running kernel writes down for the host: a failure, and the lines that it prints.
+
+A note is three words (the site's number plus one, the lanes that it is about, and lane 0's
+position), and then a vector for each value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.cpu.arithmetic import to_memory
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import I64, LlvmValue, constant
+from relalg.backends.needs import Word
+from relalg.staging import ir
+from relalg.staging.ir.types import stored_as
+
+Site: TypeAlias = ir.Fail | ir.Require | ir.Print
+LOG_SIZE = 64 << 20
+_HEAD = 24
+
+
+class Notes:
+    def __init__(self, program: ir.Program, width: int) -> None:
+        self.sites = [node for node in ir.walk(program.body) if isinstance(node, Site)]
+        self._numbers = {site: i + 1 for i, site in enumerate(self.sites)}
+        self._vector = 8 * width
+        self.prints = any(isinstance(site, ir.Print) for site in self.sites)
+        self.size = max(map(self._size, self.sites), default=_HEAD)
+
+    def _size(self, site: Site) -> int:
+        return _HEAD + self._vector * len(site.args)
+
+    def _write(
+        self,
+        lanes: Lanes,
+        note: LlvmValue,
+        site: Site,
+        mask: LlvmValue,
+        start: LlvmValue,
+        shown: Sequence[LlvmValue],
+    ) -> None:
+        fn = lanes.fn
+        for i, word in enumerate((constant(I64, self._numbers[site]), lanes.bits(mask), start)):
+            fn.store(word, fn.offset(note, 8 * i))
+        for i, value in enumerate(shown):
+            fn.store(to_memory(fn, value), fn.offset(note, _HEAD + i * self._vector))
+
+    def fail(
+        self,
+        lanes: Lanes,
+        site: Site,
+        mask: LlvmValue,
+        start: LlvmValue,
+        shown: Sequence[LlvmValue],
+    ) -> None:
+        """Stop the part, if any lane is on."""
+        fn = lanes.fn
+        with fn.when(fn.any(mask), rarely=True):
+            note = fn.offset(lanes.arguments.buffer(Word.NOTES), lanes.part, self.size)
+            self._write(lanes, note, site, mask, start, shown)
+            fn.do("ret i32 1")
+            fn.begin(fn.label())
+
+    def print(
+        self,
+        lanes: Lanes,
+        site: Site,
+        mask: LlvmValue,
+        start: LlvmValue,
+        shown: Sequence[LlvmValue],
+    ) -> None:
+        """Add to the log, whose first word counts the bytes wanted. There is only one part."""
+        fn, log = lanes.fn, lanes.arguments.buffer(Word.LOG)
+        with fn.when(fn.any(mask)):
+            used = fn.load(I64, log)
+            wanted = fn.binary("add", used, self._size(site))
+            fn.store(wanted, log)
+            with fn.when(fn.compare("sle", wanted, LOG_SIZE)):
+                self._write(lanes, fn.offset(fn.offset(log, 8), used), site, mask, start, shown)
+
+    def read(self, data: NDArray[np.uint8], most: int = -1) -> Iterator[tuple[int, Any, list[Any]]]:
+        """The position, the site and the values for each lane of each note, up to an empty one."""
+        while len(data) >= _HEAD and most:
+            most -= 1
+            number, mask, start = map(int, data[:_HEAD].view(np.int64))
+            if not number:
+                return
+            site = self.sites[number - 1]
+            vectors = [
+                data[_HEAD + i * self._vector :][: self._vector].view(stored_as(arg.type).dtype)
+                for i, arg in enumerate(site.args)
+            ]
+            for lane in range(mask.bit_length()):
+                if mask >> lane & 1:
+                    yield start + lane, site, [vector[lane] for vector in vectors]
+            data = data[self._size(site) :]

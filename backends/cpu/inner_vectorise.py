@@ -1,0 +1,101 @@
+"""Turns a loop on its side: the lanes take turns, and each runs its own range a vector at a time.
+
+What the range indexes is then loaded in whole vectors, where it would have been gathered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from relalg.backends.cpu import global_reductions
+from relalg.backends.cpu.access import Positions
+from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
+from relalg.staging import ir
+from relalg.staging.ir.operations import identity
+from relalg.staging.ir.types import Scalar
+
+
+class _Spilled:
+    """A vector on the stack, where any lane is one load away."""
+
+    def __init__(self, lanes: Lanes, vector: LlvmValue) -> None:
+        self._fn, self._type, stored = lanes.fn, vector.type, to_memory(lanes.fn, vector)
+        self._place = lanes.fn.variable(stored.type)
+        lanes.fn.store(stored, self._place)
+
+    def address(self, lane: LlvmValue) -> LlvmValue:
+        return self._fn.offset(self._place, lane, in_memory(self._type).bits // 8)
+
+    def at(self, lane: LlvmValue) -> LlvmValue:
+        kind = self._type.times(0)
+        return from_memory(self._fn, self._fn.load(in_memory(kind), self.address(lane)), kind)
+
+    def whole(self) -> LlvmValue:
+        return from_memory(self._fn, self._fn.load(in_memory(self._type), self._place), self._type)
+
+
+@contextlib.contextmanager
+def spread(
+    lanes: Lanes,
+    mask: LlvmValue,
+    ranges: Sequence[LlvmValue],
+    given: Sequence[LlvmValue],
+    sums: Sequence[tuple[LlvmValue, Scalar, ir.Reduction]],
+) -> Iterator[tuple[Positions, LlvmValue, list[LlvmValue]]]:
+    """Gives the numbers, their mask, and the present lane of each `given` vector in every lane.
+
+    Within a lane's turn, the variables of `sums` hold a share for each number.
+    """
+    fn, width = lanes.fn, lanes.width
+    waiting, cursor = fn.variable(I64), fn.variable(I64)
+    if len(ranges) == 2:
+        mask = fn.binary("and", mask, fn.compare("slt", *ranges))
+    fn.store(lanes.bits(mask), waiting)
+    bounds = fn.variable(ranges[0].type, len(ranges))
+    for i, vector in enumerate(ranges):
+        fn.store(vector, fn.offset(bounds, 4 * width * i))
+    spilled = [_Spilled(lanes, vector) for vector in given]
+    kept = [_Spilled(lanes, fn.load(element(kind).times(width), place)) for place, kind, _ in sums]
+    head, turn, after = fn.label(), fn.label(), fn.label()
+
+    fn.fall_into(head)
+    bits = fn.load(I64, waiting)
+    fn.jump_unless(fn.compare("ne", bits, 0), after)
+    fn.store(fn.binary("and", bits, fn.binary("sub", bits, 1)), waiting)
+    lane = fn.intrinsic("cttz", bits, constant(I1, 1))
+    for place, kind, reduction in sums:
+        fn.store(constant(element(kind).times(width), identity(reduction, kind)), place)
+    splats, own = [lanes.splat(x.at(lane)) for x in spilled], fn.offset(bounds, lane, 4)
+
+    # An empty range gets one turn with no lane on, which costs less than a branch that may miss.
+    with contextlib.ExitStack() as stack:
+        if len(ranges) > 2:
+            number = stack.enter_context(
+                fn.count(constant(I64, 0), constant(I64, len(ranges) // 2))
+            )
+            own = fn.offset(own, number, 8 * width)
+        first, end = (fn.cast("zext", fn.load(I32, fn.offset(own, k)), I64) for k in (0, 4 * width))
+        fn.store(first, cursor)
+        fn.fall_into(turn)
+        at = fn.load(I64, cursor)
+        left = lanes.splat(fn.cast("trunc", fn.binary("sub", end, at), I32))
+        inside = fn.compare("sgt", left, constants(I32, range(width)))
+        with lanes.memory.scope():
+            yield lanes.run(at, aligned=False), inside, splats
+        fn.store(at := fn.binary("add", at, width), cursor)
+        fn.jump_unless(fn.compare("sge", at, end), turn)
+
+    for (place, kind, reduction), total in zip(sums, kept, strict=True):
+        share = global_reductions.across(
+            lanes, reduction, kind, fn.load(element(kind).times(width), place)
+        )
+        joined = operate(fn, reduction, kind, fn.splat(total.at(lane), 1), share)
+        fn.store(to_memory(fn, joined), total.address(lane))
+    fn.jump(head)
+
+    fn.begin(after)
+    for (place, _, _), total in zip(sums, kept, strict=True):
+        fn.store(total.whole(), place)

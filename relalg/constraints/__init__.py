@@ -1,0 +1,1 @@
+"""Operations, views and invariants, staged and held as data for the prover and for edits."""

@@ -1,0 +1,54 @@
+"""Row ids shift as rows come and go, but their order does not. So edits may only compare them."""
+
+from __future__ import annotations
+
+from relalg.staging import ir
+from relalg.staging.errors import StagingError
+from relalg.staging.ir.dialects import Before
+from relalg.staging.ir.types import Scalar
+from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.rebuild import rebuild
+from relalg.typed.relations import View
+
+
+def compare_rows(program: ir.Program) -> ir.Program:
+    def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
+        match node:
+            case ir.Op(args=(ir.RowId(args=(a,)), ir.RowId(args=(b,)))) if _are_ordered(a, b):
+                at = node.position
+                if node.name in ("eq", "ne"):
+                    return [ir.Op(Scalar.BOOL, node.name, args=(a, b), position=at)]
+                if node.name == "lt":
+                    return [Before(Scalar.BOOL, args=(a, b), position=at)]
+                if node.name == "le":
+                    after = Before(Scalar.BOOL, args=(b, a), position=at)
+                    return [after, ir.Op(Scalar.BOOL, "not", args=(after,), position=at)]
+        return [node]
+
+    program = eliminate_dead_code(rebuild(program, replace))
+    for node in ir.walk(program.body):
+        if isinstance(node, ir.RowId) and not ir.table_of(node.args[0]).periodic:
+            raise StagingError(
+                f"in {program.name}: ids shift as rows come and go, so here they may only be "
+                f"compared, as in row_id(a) < row_id(b), and not those of a view\n"
+                f"{node.position.quote()}\nKeep a number in a field, if you need one. Random "
+                "numbers come from ids too, so have a kernel draw them into a field"
+            )
+    return program
+
+
+def _are_ordered(a: ir.Value, b: ir.Value) -> bool:
+    table = ir.table_of(a)
+    return b.type is table and not table.periodic and not issubclass(table.relation, View)
+
+
+def as_kernel(program: ir.Program) -> ir.Program:
+    """The inverse of `compare_rows`, for tables that are settled."""
+
+    def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if not isinstance(node, Before):
+            return [node]
+        ids = tuple(ir.RowId(Scalar.I32, args=(row,)) for row in node.args)
+        return [*ids, ir.Op(Scalar.BOOL, "lt", args=ids)]
+
+    return rebuild(program, replace)

@@ -1,0 +1,1 @@
+"""Stores, sets and schemas as text and HTML."""

@@ -1,0 +1,47 @@
+"""What is known of a program on ranks, whatever rows it runs over."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+
+from relalg.distributed import shortcuts
+from relalg.distributed.inspector import Inspector
+from relalg.distributed.localising import Localiser
+from relalg.distributed.needs import HaloNeeds
+from relalg.staging import ir
+from relalg.staging.ir.printer import show
+from relalg.staging.ir.types import Column, Table
+
+
+def fingerprint(program: ir.Program) -> int:
+    """A checksum of the code, and of the values with which its globals start."""
+    nodes = (n for n in ir.walk(program.body) if isinstance(n, ir.LoadGlobal | ir.StoreGlobal))
+    initial = [node.register.initial[node.slot] for node in nodes]
+    return zlib.crc32(f"{show(program)}{initial}".encode(errors="replace"))
+
+
+class ProgramAnalysis:
+    def __init__(self, program: ir.Program, shape_of: Callable[[Table], tuple[int, ...]]) -> None:
+        self._program, self._shape_of = program, shape_of
+        self.digest = fingerprint(program)
+        self.needs, self.code = HaloNeeds(program, shape_of), Localiser(program)
+        shortcuts.drop_own_keys(self.needs.own)
+        self.cell_keys = shortcuts.cell_keys(program)
+        self._variants: dict[tuple[Column, ...], ProgramAnalysis] = {}
+        self.scout = Inspector(program, self.needs) if self.needs.located else None
+        self.guarded: list[Table] = []  # the grids whose windows' limits the code takes
+        if self.scout is not None:
+            if self.scout.rounds:
+                self.code, self.guarded = Localiser(self.scout.guarded()), list(self.needs.windows)
+            scouting = self.scout.program(homes=False)
+            self.scouting = Localiser(scouting)
+            self.homing = Localiser(self.scout.program(homes=True))
+            self.scouted = {n.column for n in ir.walk(scouting.body) if isinstance(n, ir.LoadField)}
+
+    def given_changing(self, keys: tuple[Column, ...]) -> ProgramAnalysis:
+        """For when these of the `cell_keys` keep changing. The code that runs is the same."""
+        if keys and keys not in self._variants:
+            variant = ProgramAnalysis(shortcuts.as_located(self._program, keys), self._shape_of)
+            variant.code, variant.guarded, self._variants[keys] = self.code, self.guarded, variant
+        return self._variants.get(keys, self)

@@ -1,0 +1,68 @@
+"""Closes a launch: adds up its globals over the ranks, and finds out whether any has failed."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from relalg.distributed.local_tables import LocalTables
+from relalg.distributed.packing import COMBINE, neutral
+from relalg.staging import ir
+from relalg.staging.ir.types import Register, Scalar
+
+_WORD = 8  # bytes, as a register has for each slot
+
+
+class _Slot(NamedTuple):
+    register: Register
+    at: int  # among values of its type
+    dtype: np.dtype[Any]
+    neutral: Any
+    combine: np.ufunc
+    wide: Any  # the type in which it is combined
+    parts: NDArray[Any]  # one from each rank
+
+
+class RankReductions:
+    """Every rank combines all the parts in the order of the ranks, so all get the same bits."""
+
+    def __init__(self, holdings: LocalTables, program: ir.Program) -> None:
+        self._storage, self._channel = holdings.storage, holdings.channel
+        reductions: dict[tuple[Register, int], ir.Reduction] = {
+            (node.register, node.slot): node.reduction
+            for node in ir.walk(program.body)
+            if isinstance(node, ir.StoreGlobal) and node.reduction
+        }
+        self._all = np.zeros((self._channel.size, 1 + len(reductions)), np.uint64)
+        self._failures, self._slots = self._all[:, 0], list[_Slot]()
+        for i, ((register, slot), reduction) in enumerate(reductions.items(), 1):
+            kind = register.slots[slot]
+            each = _WORD // kind.dtype.itemsize
+            wide = np.float64 if kind is Scalar.F32 and reduction == "add" else kind.dtype
+            how = neutral(reduction, kind), COMBINE[reduction], wide
+            parts = self._all.view(kind.dtype)[:, i * each]
+            self._slots.append(_Slot(register, slot * each, kind.dtype, *how, parts))
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    def start(self) -> None:
+        """The earlier value counts once, on the first rank."""
+        for slot in self._slots if self._channel.rank else ():
+            self._storage.register(slot.register).data.view(slot.dtype)[slot.at] = slot.neutral
+
+    def finish(self, *, has_failed: bool) -> bool:
+        """Say whether any rank has."""
+        rank = self._channel.rank
+        values = [self._storage.register(x.register).data.view(x.dtype) for x in self._slots]
+        self._failures[rank] = has_failed
+        for slot, held in zip(self._slots, values, strict=True):
+            slot.parts[rank] = held[slot.at]
+        self._channel.comm.Allgather(MPI.IN_PLACE, self._all)
+        with np.errstate(all="ignore"):
+            for slot, held in zip(self._slots, values, strict=True):
+                held[slot.at] = slot.combine.accumulate(slot.parts, dtype=slot.wide)[-1]
+        return bool(np.count_nonzero(self._failures))

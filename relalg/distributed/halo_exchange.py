@@ -1,0 +1,94 @@
+"""Moves the values of some fields along their routes, in one message to each neighbour."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from relalg.distributed.halo_pattern import HaloPattern
+from relalg.distributed.ids import Ids
+from relalg.distributed.local_tables import LocalTables
+from relalg.distributed.packing import Batch, Packer
+from relalg.distributed.packing_gpu import GpuPacker
+from relalg.staging import ir
+from relalg.staging.ir.types import Column, stored_as
+
+_WORD = 8  # bytes
+
+
+class Parcel(NamedTuple):
+    """Without a reduction it goes from owners to ghosts, and with one it goes home."""
+
+    column: Column
+    slots: tuple[int, ...]
+    route: HaloPattern
+    reduction: ir.Reduction | None = None
+
+
+class _Bag:
+    """The messages to or from all neighbours, end to end. Each has a run for each slot."""
+
+    def __init__(
+        self, holdings: LocalTables, parcels: Sequence[Parcel], *, of_ghosts: bool
+    ) -> None:
+        sides = [p.route.borrowed if of_ghosts else p.route.lent for p in parcels]
+        runs: list[list[tuple[Ids, list[int]]]] = [[] for _ in parcels]
+        size, bounds = 0, {}
+        for rank in sorted({rank for side in sides for rank in side}):
+            start = size
+            for parcel, side, found in zip(parcels, sides, runs, strict=True):
+                if rank in side:
+                    found.append((side[rank], []))
+                    for slot in parcel.slots:
+                        found[-1][1].append(size)
+                        length = (
+                            len(side[rank]) * stored_as(parcel.column.slots[slot]).dtype.itemsize
+                        )
+                        size += -(-length // _WORD) * _WORD
+            bounds[rank] = slice(start // _WORD, size // _WORD)
+        words = np.zeros(size // _WORD, np.uint64)
+        self.messages = {rank: words[part] for rank, part in bounds.items()}
+        batches = [_batch(p, found) for p, found in zip(parcels, runs, strict=True) if found]
+        packer = GpuPacker if holdings.local.device.has_own_memory else Packer
+        self.packer = packer(holdings, batches, words.view(np.uint8))
+
+
+def _batch(parcel: Parcel, runs: list[tuple[Ids, list[int]]]) -> Batch:
+    places: dict[int, NDArray[Any]] = {}
+    for i, slot in enumerate(parcel.slots):
+        size = stored_as(parcel.column.slots[slot]).dtype.itemsize
+        places[slot] = np.concatenate([at[i] // size + np.arange(len(ids)) for ids, at in runs])
+    return Batch(parcel.column, np.concatenate([ids for ids, _ in runs]), places, parcel.reduction)
+
+
+class HaloExchange:
+    """The parcels all go the same way."""
+
+    def __init__(self, holdings: LocalTables, parcels: Sequence[Parcel]) -> None:
+        self._channel, goes_home = holdings.channel, parcels[0].reduction is not None
+        self._out = _Bag(holdings, parcels, of_ghosts=goes_home)
+        self._in = _Bag(holdings, parcels, of_ghosts=not goes_home)
+        self._requests: list[MPI.Request] = []
+
+    def clear(self) -> None:
+        """Before a launch that reduces into the ghosts."""
+        self._out.packer.clear()
+
+    def send(self) -> None:
+        comm, tag = self._channel.comm, self._channel.tag
+        self._requests = [comm.Irecv(words, r, tag) for r, words in self._in.messages.items()]
+        self._out.packer.pack()
+        self._requests += [comm.Isend(words, r, tag) for r, words in self._out.messages.items()]
+
+    def receive(self) -> None:
+        MPI.Request.Waitall(self._requests)
+        self._requests = []
+        self._in.packer.unpack()
+
+    def abandon(self) -> None:
+        """It must not be used again."""
+        self._channel.abandon(self._requests, (self._in.messages, self._out.messages))

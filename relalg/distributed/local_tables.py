@@ -1,0 +1,247 @@
+"""What this rank holds of each table: its own rows, and ghosts of others.
+
+A table is either shelved or built. Shelved, its fields are plain arrays over the owned rows, with
+keys as row ids. Built, it is a table of an ordinary local store, with its rows in the order of
+their ids, or for a grid in a box. Every key of an owned row then leads to a row that is held. A
+ghost's key is right if its row is held, and otherwise `NO_ROW`, which no stencil gets to see.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.memory import BLOCK
+from relalg.distributed.alltoall import Errand
+from relalg.distributed.channel import Channel
+from relalg.distributed.ids import NONE, Box, Ids, find
+from relalg.distributed.ownership import Ownership
+from relalg.runtime.context import Context
+from relalg.staging.ir.types import NO_ROW, Column, Scalar, Table, stored_as
+from relalg.storage import transfer
+from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData
+from relalg.typed import kinds
+from relalg.typed.scalars import Int32
+
+if TYPE_CHECKING:
+    from relalg.distributed.halo_pattern import HaloPattern
+
+Slots = list[NDArray[Any]]
+
+
+def integers(name: str, table: Table) -> Column:
+    """A field of the library's own, which stays on its rank."""
+    return Column(name, table, (Scalar.I32,), kinds.kind_of(Int32))
+
+
+class LocalTable:
+    def __init__(self, share: Ownership) -> None:
+        self.share, self.table = share, share.table
+        self.held: Ids | Box | None = None  # None while it is shelved
+        self.row_ids = integers(f"the ids of {share.table}", share.table)
+
+    def ids(self) -> Ids:
+        assert self.held is not None
+        return self.held.ids() if isinstance(self.held, Box) else self.held
+
+    def local(self, ids: Ids) -> Ids:
+        """Ids in the local table, and `NO_ROW` for rows that are not there."""
+        assert self.held is not None
+        return self.held.find(ids) if isinstance(self.held, Box) else find(self.held, ids)
+
+
+class FieldState:
+    """All ranks have the same, but for the shelf. It does not refer to its `Column`."""
+
+    def __init__(self, column: Column, serial: int) -> None:
+        self.serial = serial
+        self.key_slots = [i for i, kind in enumerate(column.slots) if isinstance(kind, Table)]
+        leaves = kinds.leaves(column.kind)
+        self.required = [i for i in self.key_slots if not getattr(leaves[i], "nullable", True)]
+        self.is_complete = not self.required  # on every rank
+        self.version = 0  # of its keys
+        self.shelf: Slots | None = None
+        self.fresh: set[HaloPattern] = set()  # the ghosts that have its present values
+        self.has_old_keys = False  # on its ghosts
+
+    def contents(self) -> tuple[Slots | None, set[HaloPattern], bool, bool]:
+        """What goes with its values, in a swap or a copy."""
+        return self.shelf, set(self.fresh), self.is_complete, self.has_old_keys
+
+
+class LocalTables:
+    def __init__(self, channel: Channel, outline: Storage, local: Context) -> None:
+        self.channel, self.outline, self.local = channel, outline, local
+        self.storage = local.storage
+        self.tables: dict[Table, LocalTable] = {}
+        self.epoch = 0  # counts changes of owners, of what is held, and of keys
+        self._fields = weakref.WeakKeyDictionary[Column, FieldState]()
+        self.uses = 0  # how many fields have come into use
+
+    def add(self, whole: TableData) -> LocalTable:
+        self.storage.add(whole.table, (0,) * len(whole.shape))
+        holding = self.tables[whole.table] = LocalTable(Ownership(self.channel, whole))
+        return holding
+
+    def of(self, table: Table) -> LocalTable:
+        return self.tables[self.outline.rows(table).table]
+
+    def target(self, column: Column, slot: int) -> LocalTable | None:
+        """None before any key or kernel has needed it."""
+        declared = column.slots[slot]
+        assert isinstance(declared, Table)
+        return self.tables.get(self.outline.meant(declared))
+
+    def state(self, column: Column) -> FieldState:
+        """Ranks must first use their fields in the same order."""
+        found = self._fields.get(column)
+        if found is None:
+            found = self._fields[column] = FieldState(column, self.uses)
+            self.uses += 1
+        return found
+
+    def is_used(self, column: Column) -> bool:
+        return column in self._fields
+
+    def name(self, column: Column) -> int:
+        """A number that tells namesakes apart, and leaves a field unused if it is."""
+        return self._fields[column].serial + 1 if column in self._fields else 0
+
+    def forget(self, column: Column) -> None:
+        self._fields.pop(column, None)
+        self.storage.rows(column.table).columns.pop(column, None)
+
+    def fields(self) -> list[Column]:
+        """Those in use. It is collective, since ranks collect their garbage at different times."""
+        ours = {state.serial: column for column, state in self._fields.items()}
+        common = set(ours).intersection(*self.channel.comm.allgather(list(ours)))
+        for serial in ours.keys() - common:
+            self.forget(ours[serial])
+        return [ours[serial] for serial in sorted(common)]
+
+    def keys_changed(self, column: Column) -> None:
+        state = self.state(column)
+        state.version, state.has_old_keys = state.version + 1, True
+        self.epoch += 1
+
+    def take(
+        self, column: Column, ids: Ids | None = None, slots: Iterable[int] | None = None
+    ) -> Slots:
+        """The values of some owned rows, or of all. Keys are row ids. They must not be changed."""
+        holding, state = self.of(column.table), self.state(column)
+        slots, owned = range(len(column.slots)) if slots is None else slots, holding.share.owned
+        if holding.held is None:
+            shelf, at = self._shelf(column), slice(None) if ids is None else find(owned, ids)
+            return [shelf[slot][at] for slot in slots]
+        data = self.storage.column(column)
+        if ids is None and holding.held is owned:
+            found = [(i, data.rows.in_host_order(data.places[i].values()).copy()) for i in slots]
+        else:
+            where = self._where(holding, owned if ids is None else ids)
+            found = [(slot, data.places[slot].values()[where]) for slot in slots]
+        return [self._as_ids(column, i, x) if i in state.key_slots else x for i, x in found]
+
+    def _as_ids(self, column: Column, slot: int, positions: Ids) -> Ids:
+        target = self.target(column, slot)
+        if target is None or positions.max(initial=NO_ROW) == NO_ROW:
+            return positions
+        local = self.storage.rows(target.table).ids_at(positions)
+        return np.append(target.ids(), np.int32(NO_ROW)).take(local)
+
+    def _where(self, holding: LocalTable, ids: Ids) -> tuple[Ids, Ids]:
+        positions = self.positions(holding, ids)
+        return positions // BLOCK, positions % BLOCK
+
+    def positions(self, holding: LocalTable, ids: Ids) -> Ids:
+        return self.storage.rows(holding.table).positions_of(holding.local(ids))
+
+    def _shelf(self, column: Column) -> Slots:
+        state, count = self.state(column), len(self.of(column.table).share.owned)
+        if state.shelf is not None:
+            return state.shelf
+        blanks = (np.array(NO_ROW * isinstance(k, Table), stored_as(k).dtype) for k in column.slots)
+        return [np.broadcast_to(blank, count) for blank in blanks]
+
+    def put(self, column: Column, ids: Ids | None, values: Sequence[NDArray[Any]]) -> None:
+        """Set some held rows, or all that are owned. Keys to rows that are not held are lost."""
+        holding, state = self.of(column.table), self.state(column)
+        owned, dtypes = holding.share.owned, [stored_as(kind).dtype for kind in column.slots]
+        if holding.held is None and ids is None:
+            state.shelf = [x.astype(t, copy=False) for x, t in zip(values, dtypes, strict=True)]
+        elif holding.held is None:
+            assert ids is not None
+            at, state.shelf = find(owned, ids), [np.array(x) for x in self._shelf(column)]
+            for old, new in zip(state.shelf, values, strict=True):
+                old[at] = new
+        else:
+            data, is_all = self.storage.column(column), ids is None and holding.held is owned
+            where = None if is_all else self._where(holding, owned if ids is None else ids)
+            for slot, (place, new) in enumerate(zip(data.places, values, strict=True)):
+                stored = self._as_positions(column, slot, new) if slot in state.key_slots else new
+                if where is None:
+                    data.rows.put(place.view(), stored)
+                else:
+                    place.view()[where] = stored
+            if state.key_slots:
+                self.storage.keys_changed(data)
+                self.note_completeness(column)
+
+    def _as_positions(self, column: Column, slot: int, ids: Ids) -> Ids:
+        target = self.target(column, slot)
+        if target is None or ids.max(initial=NO_ROW) == NO_ROW:
+            return ids
+        return self.positions(target, ids)
+
+    def note_completeness(self, column: Column) -> None:
+        """The local store cannot tell for itself, since it takes ghosts' keys for unset ones."""
+        if self.of(column.table).held is not None:
+            data, is_complete = self.storage.column(column), self.state(column).is_complete
+            self.storage.epoch += data.is_complete != is_complete
+            data.is_complete = is_complete
+
+    def recount(self, column: Column) -> None:
+        """Find out whether every key that may not be None is set. It is collective."""
+        state = self.state(column)
+        if not state.is_complete:
+            unset = any((keys < 0).any() for keys in self.take(column, None, state.required))
+            state.is_complete = not self.channel.any([unset])[0]
+            self.note_completeness(column)
+
+    def fetch(self, column: Column, ids: Ids, slots: Sequence[int] | None = None) -> Slots:
+        """The values of any rows. It is collective."""
+        share = self.of(column.table).share
+        is_ours = share.owns(ids)
+        theirs = ids[~is_ours].astype(np.int32)
+        errand = Errand(self.channel, share.owners(theirs))
+        answers = iter(errand.back(*self.take(column, errand.there(theirs)[0], slots)))
+        is_all = len(ids) - len(theirs) == len(share.owned) and np.array_equal(
+            ids[is_ours], share.owned
+        )
+        found = []
+        for own in self.take(column, None if is_all else ids[is_ours], slots):
+            found.append(np.empty(len(ids), own.dtype))
+            found[-1][is_ours], found[-1][~is_ours] = own, next(answers)
+        return found
+
+    def refresh_keys(self, column: Column) -> None:
+        """Give every ghost its keys, and any values in the same field. It is collective."""
+        holding, state = self.of(column.table), self.state(column)
+        ghosts = (
+            NONE if holding.held is holding.share.owned else holding.share.others(holding.ids())
+        )
+        values = self.fetch(column, ghosts)
+        if len(ghosts):
+            self.put(column, ghosts, values)
+        state.has_old_keys = False
+
+    def number(self, holding: LocalTable) -> None:
+        """Fill `row_ids`, if that has not been done since the table was built."""
+        rows = self.storage.rows(holding.table)
+        if holding.row_ids not in rows.columns:
+            ids = holding.ids().reshape(rows.shape)
+            transfer.prepare_slots(self.storage, self.storage.column(holding.row_ids), [ids])()

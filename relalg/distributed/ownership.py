@@ -1,0 +1,79 @@
+"""Which rank owns each row of a table. No rank has the whole answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.distributed.alltoall import Errand
+from relalg.distributed.channel import Channel
+from relalg.distributed.ids import Ids, find, shadows
+from relalg.storage.tables import TableData
+
+
+class Basis(Enum):
+    """Why a table's rows are where they are."""
+
+    NONE = auto()  # it has not been partitioned
+    BLIND = auto()  # no key gave a reason, so new keys may
+    LINKED = auto()  # it was cut, or follows a table that was
+    ROAMING = auto()  # its rows go to the cells that they are in
+    GIVEN = auto()
+
+
+class Ownership:
+    """This rank's rows of a table. The owner of any other is found by a rule, or else by asking
+    the rank that would own it if the table were cut into runs."""
+
+    def __init__(self, channel: Channel, whole: TableData) -> None:
+        self._channel, self.whole, self.table = channel, whole, whole.table
+        self.basis = Basis.NONE
+        self.version = 0
+        self._directory: Ids | None = None
+        self._shadows: tuple[int, list[NDArray[np.bool_]]] = -1, []
+        self._rule: Callable[[Ids], Ids] = self.in_runs
+        self.owned = np.arange(*self._run(), dtype=np.int32)
+
+    def _run(self) -> tuple[int, int]:
+        count, rank, size = self.whole.count, self._channel.rank, self._channel.size
+        return -(-rank * count // size), -(-(rank + 1) * count // size)
+
+    def in_runs(self, ids: Ids) -> Ids:
+        """The owners, were each rank to have a run of ids."""
+        return ids.astype(np.int64) * self._channel.size // max(self.whole.count, 1)
+
+    @property
+    def shadows(self) -> list[NDArray[np.bool_]]:
+        """Of a grid's owned cells."""
+        if self._shadows[0] != self.version:
+            self._shadows = self.version, shadows(self.owned, self.whole.shape)
+        return self._shadows[1]
+
+    def owns(self, ids: Ids) -> NDArray[np.bool_]:
+        return find(self.owned, ids) >= 0
+
+    def others(self, ids: Ids) -> Ids:
+        return ids[~self.owns(ids)]
+
+    def owners(self, ids: Ids) -> Ids:
+        """It is collective."""
+        if self._directory is None:
+            return self._rule(ids)
+        errand = Errand(self._channel, self.in_runs(ids))
+        (asked,) = errand.there(ids.astype(np.int32))
+        return errand.back(self._directory[asked - self._run()[0]])[0]
+
+    def follow_rule(self, owned: Ids, rule: Callable[[Ids], Ids]) -> None:
+        self.owned, self._rule, self._directory = owned, rule, None
+        self.version += 1
+
+    def take(self, owned: Ids) -> None:
+        """Own these rows. It is collective, and the ranks have every row once between them."""
+        errand, (first, stop) = Errand(self._channel, self.in_runs(owned)), self._run()
+        directory = np.empty(stop - first, np.min_scalar_type(self._channel.size))
+        directory[errand.there(owned)[0] - first] = errand.senders()
+        self.owned, self._directory = owned, directory
+        self.version += 1

@@ -1,0 +1,93 @@
+"""Ways to find a launch's ghosts without taking every row along every step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from relalg.distributed.ids import Ids
+from relalg.distributed.local_tables import LocalTables
+from relalg.distributed.localising import Lines, number
+from relalg.distributed.needs import Spot
+from relalg.staging import ir
+from relalg.staging.analysis.stencils import Affine, Follow
+from relalg.staging.ir.types import Column, Scalar, Table
+from relalg.staging.passes.rebuild import rebuild
+
+
+def rim(holdings: LocalTables, root: Spot, ids: Ids) -> Ids:
+    """Of some cells, at least those from which a stencil leaves this rank's block.
+
+    Where each step keeps the axes apart, that can be worked out for each axis alone.
+    """
+    if not root.table.periodic or not len(ids):
+        return ids
+    shape = holdings.outline.rows(root.table).shape
+    stays = [np.ones(size, bool) for size in shape]
+    pending = [(root, [np.arange(size) for size in shape])]
+    while pending:
+        spot, reached = pending.pop()
+        share = holdings.of(spot.table).share
+        if not len(share.owned) or len(share.owned) != np.prod([x.sum() for x in share.shadows]):
+            return ids
+        for marks, shadow, along in zip(stays, share.shadows, reached, strict=True):
+            marks &= shadow[along]
+        for step, further in spot.steps.items():
+            if not (isinstance(step, Affine) and _is_diagonal(step.matrix)):
+                return ids
+            sizes, moved = holdings.outline.rows(step.table).shape, []
+            for axis, (size, wraps) in enumerate(zip(sizes, step.table.periodic, strict=True)):
+                x = step.matrix[axis][axis] * reached[axis] + step.offset[axis]
+                moved.append(x % max(size, 1) if wraps else np.clip(x, 0, size - 1))
+            pending.append((further, moved))
+    is_inside, rest = np.ones(len(ids), bool), ids
+    for marks in reversed(stays):
+        rest, along = np.divmod(rest, len(marks))
+        is_inside &= marks[along]
+    return ids[~is_inside]
+
+
+def _is_diagonal(matrix: tuple[tuple[int, ...], ...]) -> bool:
+    return len(matrix) == len(matrix[0]) and np.array_equal(matrix, np.diag(np.diag(matrix)))
+
+
+def drop_own_keys(own: Spot) -> None:
+    """An owned row's keys always lead to rows that are held, so only going further needs a walk."""
+    own.steps = {
+        step: spot
+        for step, spot in own.steps.items()
+        if spot.steps or spot.reads or spot.reduces or not isinstance(step, Follow)
+    }
+
+
+def cell_keys(program: ir.Program) -> list[Column]:
+    """The own row's keys into grids that a program follows."""
+    keys = (_cell_key(program, node) for node in ir.walk(program.body))
+    return list({key.column: None for key in keys if key is not None})
+
+
+def _cell_key(program: ir.Program, node: ir.Node) -> ir.LoadField | None:
+    key = node.args[0] if isinstance(node, ir.Require) else None
+    if isinstance(key, ir.LoadField) and key.args[0] is program.row:
+        return key if isinstance(key.type, Table) and key.type.periodic else None
+    return None
+
+
+def as_located(program: ir.Program, keys: Collection[Column]) -> ir.Program:
+    """The same, but that it finds these keys' cells as `locate` would.
+
+    A window then covers them, which outlasts changes to the keys.
+    """
+
+    def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+        lines, key = Lines([node]), _cell_key(program, original)
+        if key is not None and key.column in keys:
+            assert isinstance(node, ir.Value)
+            axes = range(len(ir.table_of(key).periodic))
+            found = [lines.value(ir.Coordinate(Scalar.I32, axis, args=(node,))) for axis in axes]
+            hidden = tuple([lines.op("maximum", x, number(0)) for x in found])  # from `Stencils`
+            lines.append(ir.Cell(key.type, args=hidden, position=node.position))
+        return lines
+
+    return rebuild(program, replace)

@@ -1,0 +1,275 @@
+"""Keeps a store's books. They are open during a spell of edits, and settled before other use."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from relalg.backends.cpu.device import CpuDevice
+from relalg.backends.memory import BLOCK
+from relalg.backends.signals import held_back
+from relalg.constraints.schema import Schema
+from relalg.edits import lists
+from relalg.edits.counts import BUCKETS, buckets
+from relalg.edits.metadata import STATE, UNLINKED, WORK, ControlWord, Listing, Metadata, StopReason
+from relalg.edits.needs import EditNeeds
+from relalg.edits.prefetch import QUEUE, QUEUE_LENGTH
+from relalg.edits.programs import Columns, Routine
+from relalg.edits.row_allocator import RowAllocator, extend, renew, slots
+from relalg.primitives.arrays import array
+from relalg.primitives.workspace import Workspace
+from relalg.runtime.context import Context
+from relalg.staging.errors import DataError, DeviceError
+from relalg.staging.ir.types import Column, Inverse, Table, stored_as
+from relalg.storage import resizing
+from relalg.storage.atomic import complete
+from relalg.storage.storage import Storage
+from relalg.storage.tables import MAX_POSITIONS
+from relalg.support.memo import Memo
+from relalg.typed.schemas import is_view
+
+_MOST_TRANSACTIONS = 1 << 30
+_MOST_GROWTH = 16  # times, at one step
+programs = Memo()  # which stores with the same books share
+
+
+def widened(storage: Storage, books: Metadata, schema: Schema, needs: EditNeeds) -> Metadata:
+    """Every program must keep all the lists right, so none is ever dropped."""
+    listings = {listing.inverse: listing for listing in books.listings}
+    for inverse, is_sorted in needs.inverses:
+        if inverse not in listings or is_sorted:
+            listings[inverse] = Listing(inverse, storage.index(inverse).target.table, is_sorted)
+    tables = tuple(dict.fromkeys((*books.tables, *needs.tables)))
+    return Metadata(schema, tables, tuple(listings.values()))
+
+
+class EditPhase:
+    def __init__(self, context: Context) -> None:
+        self._context, self._storage = context, context.storage
+        is_remote = context.device.name not in ("cpu", "python")
+        self._space = Workspace(context, "", CpuDevice(1) if is_remote else None)
+        self.books = Metadata(Schema((), (), (), ()), (), ())
+        self.ledgers: dict[Table, RowAllocator] = {}
+        self._listed: dict[Inverse, Hashable] = {}  # what each list was right for
+        # What each program of this spell resizes and writes. Its code may refer to the store.
+        self._ready: dict[weakref.ref[EditNeeds], tuple[Sequence[Table], Sequence[Column]]] = {}
+        self._renamed: dict[Column, Column] = {}  # in this spell, during which they must last
+        self._room = 64
+        renew(self._space, STATE, 1, *[0] * len(ControlWord))
+        self._space.reserve(QUEUE, QUEUE_LENGTH)
+        self._state = slots(self._space, STATE)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._ready)
+
+    def covers(self, needs: EditNeeds) -> bool:
+        is_ready = weakref.ref(needs) in self._ready
+        return is_ready and self._state[ControlWord.TRANSACTION][0] < _MOST_TRANSACTIONS
+
+    def can_join(self, schema: Schema, needs: EditNeeds) -> bool:
+        """Whether an open spell can go on with this program too."""
+        is_worn = self._state[ControlWord.TRANSACTION][0] >= _MOST_TRANSACTIONS
+        return not is_worn and widened(self._storage, self.books, schema, needs) == self.books
+
+    def open(self, schema: Schema, needs: EditNeeds) -> None:
+        """Begin a spell, or go on with one that the program `can_join`."""
+        with held_back():
+            if not self.is_open:
+                self._open(widened(self._storage, self.books, schema, needs))
+            self._admit(needs)
+
+    def _admit(self, needs: EditNeeds) -> None:
+        storage = self._storage
+        for column in needs.columns:
+            self._fetch(column)
+        for table in needs.resized:
+            for column in list(storage.rows(table).columns):
+                self._fetch(column)
+        storage.epoch += not self._ready  # so that no launch finds its plan good
+        self._ready[weakref.ref(needs)] = needs.resized, needs.written
+        for ledger in self.ledgers.values():
+            ledger.rows.ledger = ledger
+
+    def _fetch(self, column: Column) -> None:
+        for buffer in self._storage.column(column).buffers:
+            buffer.read()
+            buffer.is_blank = False
+
+    def _open(self, books: Metadata) -> None:
+        storage, space = self._storage, self._space
+        is_worn = self._state[ControlWord.TRANSACTION][0] >= _MOST_TRANSACTIONS
+        for table in books.tables:
+            if table not in self.ledgers:
+                self.ledgers[table] = RowAllocator(space, books, storage.rows(table))
+            if is_worn:
+                self.ledgers[table].forget()
+            self.ledgers[table].open()
+        self._state[ControlWord.TRANSACTION][0] *= not is_worn
+        self.books = books
+        for listing in books.listings:
+            table = listing.inverse.table
+            keys = books.schema.views[table] if is_view(table) else listing.inverse.keys
+            for column, *_ in keys:
+                self._fetch(column)
+            if self._listed.pop(listing.inverse, None) != (stamp := self._stamp(listing)):
+                ledger, most = self.ledgers[table], MAX_POSITIONS >> listing.shift
+                if ledger.rows.capacity > most:
+                    raise DataError(f"{table} is limited to {most:,} rows while it is edited")
+                renew(space, books.ends(listing), storage.rows(listing.target).capacity, -1, -1)
+                renew(
+                    space, books.links(listing), ledger.rows.capacity << listing.shift, -1, UNLINKED
+                )
+                self._load_work(ledger.positions)
+                build = programs.once(
+                    (books, listing), functools.partial(lists.build, books, listing)
+                )
+                space.run(build, 1, ledger.rows.count)
+            self._listed[listing.inverse] = stamp
+
+    def _stamp(self, listing: Listing) -> Hashable:
+        columns = [self._storage.column(column) for column, _ in listing.inverse.keys]
+        for column in columns:
+            self._storage.watch(column)
+        ends = (self._storage.rows(table) for table in (listing.inverse.table, listing.target))
+        orders = [(rows.generation, rows.orders) for rows in ends]
+        return listing, *orders, *((column, column.version) for column in columns)
+
+    def _load_work(self, positions: NDArray[Any] | Sequence[int], *births: NDArray[Any]) -> None:
+        self._space.reserve(WORK, len(positions))
+        for slot, values in zip(slots(self._space, WORK), (positions, *births), strict=False):
+            slot[: len(positions)] = values
+
+    def columns(self, needs: EditNeeds) -> Columns:
+        """The fields of each table that may gain rows, which a program must fill in.
+
+        Those that it does not otherwise touch go by other names, so that it keeps none alive.
+        """
+        found: dict[Table, tuple[Column, ...]] = {}
+        for table in needs.resized:
+            names = []
+            for i, (column, data) in enumerate(list(self._storage.rows(table).columns.items())):
+                if data.key_slots or column in needs.columns:
+                    names.append(column)
+                else:
+                    kinds = map(stored_as, column.slots)
+                    names.append(array(f"field {i} of {self.books.tables.index(table)}", *kinds))
+                    self._space.share(names[-1], data.places)
+                    self._renamed[column] = names[-1]
+            found[table] = tuple(names)
+        return found
+
+    def run(
+        self,
+        needs: EditNeeds,
+        routine: Routine,
+        table: Table,
+        positions: NDArray[Any] | Sequence[int],
+        *numbers: Any,
+    ) -> int:
+        """Run a routine for some rows, making room as it asks. Count the transactions applied."""
+        assert weakref.ref(needs) in self._ready
+        space, state = self._space, self._state
+        self._load_work(positions, self.ledgers[table].births_at(positions))
+        state[ControlWord.CURSOR][0] = state[ControlWord.APPLIED][0] = state[ControlWord.PRINTED][
+            0
+        ] = 0
+        before = {each: self.ledgers[each].count for each in needs.resized}
+        recounts = [self.ledgers[resized].recount for resized in needs.resized]
+        while True:
+            for log in routine.logs:
+                space.reserve(log, self._room)
+            space.reserve(BUCKETS, buckets(self._room))
+            state[ControlWord.STATUS][0] = StopReason.DONE
+            try:
+                space.run(routine.program, 1, len(positions), self._room, *numbers)
+                complete(*recounts)
+            except BaseException:  # not `finally`, at whose start Ctrl-C could come
+                complete(*recounts)
+                raise
+            status, detail = (int(state[i][0]) for i in (ControlWord.STATUS, ControlWord.DETAIL))
+            if status == StopReason.DONE:
+                return int(state[ControlWord.APPLIED][0])
+            if status == StopReason.PROBLEM:
+                error, message, position = routine.problems[detail]
+                raise error(f"in {routine.program.name}: {message}\n{position.quote()}")
+            if status == StopReason.TABLE_FULL:
+                full, done = self.books.tables[detail], int(state[ControlWord.CURSOR][0])
+                gained = self.ledgers[full].count - before[full]
+                with held_back():
+                    self._grow(full, before[full] + gained * len(positions) // max(done, 1))
+            else:
+                self._lengthen_logs(routine)
+
+    def _lengthen_logs(self, routine: Routine) -> None:
+        if self._room >= 1 << 28:
+            raise DeviceError(f"{routine.program.name} makes too many changes for one transaction")
+        self._room *= 4
+
+    def last_row(self) -> int:
+        """The birth of the row at which the last run stopped."""
+        return int(slots(self._space, WORK)[1][self._state[ControlWord.CURSOR][0]])
+
+    def _grow(self, table: Table, expected: int) -> None:
+        """Set aside room for the rows that the work is `expected` to end with, and open some of it.
+
+        Its first rows overstate that, since later ones find their rows made or gone. Room is free,
+        but an open position costs memory, and time at every settling.
+        """
+        books, ledger = self.books, self.ledgers[table]
+        shift = max((listing.shift for listing in books.held_by(table)), default=0)
+        most, now = (MAX_POSITIONS >> shift) // BLOCK * BLOCK, ledger.rows.capacity
+        expected = min(expected, _MOST_GROWTH * now, most)
+        capacity = resizing.larger(ledger.rows, most, now + (expected - now) // 4, share=8)
+        room = min(max(expected, 2 * capacity), most)
+        for listing in books.listings:
+            if listing.target is table:
+                extend(self._space, books.ends(listing), capacity, room, -1, -1)
+            if listing.inverse.table is table:
+                sizes = capacity << listing.shift, room << listing.shift
+                extend(self._space, books.links(listing), *sizes, -1, UNLINKED)
+        ledger.grow(capacity, room)
+
+    def unlist(self, table: Table) -> None:
+        """Have a table's lists made anew, at the next spell."""
+        for listing in self.books.held_by(table):
+            self._listed.pop(listing.inverse, None)
+
+    def settle(self) -> list[RowAllocator]:
+        """End a spell. Give the ledgers of the tables that may now be tidied."""
+        if not self._ready:
+            return []
+        resized = {table: None for tables, _ in self._ready.values() for table in tables}
+        written = {column: None for _, columns in self._ready.values() for column in columns}
+        steps = [functools.partial(self._settle, table) for table in sorted(resized, key=is_view)]
+        complete(*steps, functools.partial(self._close, resized, written))
+        return [self.ledgers[table] for table in resized]
+
+    def _settle(self, table: Table) -> None:
+        keys = self.books.schema.views[table] if is_view(table) else []
+        self.ledgers[table].settle([(x.column, x.slot, self.ledgers[x.target]) for x in keys])
+
+    def _close(self, resized: dict[Table, None], written: dict[Column, None]) -> None:
+        storage = self._storage
+        for column in map(storage.column, written):
+            column.version += 1
+            if column.key_slots:
+                storage.keys_changed(column)
+        for table, ledger in self.ledgers.items():
+            ours = [storage.column(column) for column in written if column.table is table]
+            columns = ledger.rows.columns.values() if table in resized else ours
+            ranges = ledger.take_changes()
+            for buffer, size in {(p.buffer, p.packing.stride) for c in columns for p in c.places}:
+                buffer.send([range(size * part.start, size * part.stop) for part in ranges])
+            ledger.rows.ledger = None
+        for listing in self.books.listings:
+            if listing.inverse in self._listed:
+                self._listed[listing.inverse] = self._stamp(listing)
+        for name in self._renamed.values():
+            self._space.share(name, [])
+        self._renamed.clear()
+        self._ready.clear()

@@ -1,0 +1,89 @@
+"""The arrays that edits keep beside a store's fields, by the names that their programs use.
+
+While tables are being edited, no row moves. A row is known by its position and its birth: a number
+that is never used again in its table, and that orders rows as their ids do, except in a view.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from relalg.constraints.schema import Schema
+from relalg.primitives.arrays import array, integers
+from relalg.staging.ir.types import Column, Inverse, Scalar, Table
+
+BORN, MARK, ROOTED = range(3)
+"""A row's record. In a view, `MARK` counts the emits that make it. Elsewhere it is the number of
+the transaction that deletes it. `ROOTED` is the number of the last search that listed it."""
+
+TOP, NEXT_BIRTH, EDITS = range(3)  # a table's counters; the first is the height of its free stack
+UNLINKED = -2
+PAGE = 256  # rows that are marked as changed together
+
+WORK = array("work", Scalar.I32, Scalar.I64)  # the position and the birth of each row to run for
+STATE = integers("state", 6)
+
+
+class ControlWord(IntEnum):
+    TRANSACTION = 0
+    CURSOR = 1  # in the work
+    APPLIED = 2
+    STATUS = 3
+    DETAIL = 4
+    PRINTED = 5  # lines by this row's transaction, which is begun again if it lacks room
+
+
+class StopReason(IntEnum):
+    """Why a program stopped at its cursor, with that row's transaction undone."""
+
+    DONE = 0
+    LOG_FULL = 1
+    TABLE_FULL = 2  # the detail is its number
+    PROBLEM = 3  # the detail is its number
+
+
+class Listing(NamedTuple):
+    """An inverse, as a doubly linked list for each target. Its nodes are the holders' slots."""
+
+    inverse: Inverse
+    target: Table
+    is_sorted: bool  # by id
+
+    @property
+    def shift(self) -> int:
+        return (len(self.inverse.keys) - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Metadata:
+    schema: Schema
+    tables: tuple[Table, ...]
+    listings: tuple[Listing, ...]
+
+    def records(self, table: Table) -> Column:
+        return array(f"records {self.tables.index(table)}", Scalar.I64, Scalar.I32, Scalar.I32)
+
+    def counters(self, table: Table) -> Column:
+        return array(f"counters {self.tables.index(table)}", Scalar.I32, Scalar.I64, Scalar.I64)
+
+    def free(self, table: Table) -> Column:
+        return integers(f"free {self.tables.index(table)}")
+
+    def changed(self, table: Table) -> Column:
+        return array(f"changed {self.tables.index(table)}", Scalar.U8)
+
+    def listing(self, inverse: Inverse) -> Listing:
+        return next(listing for listing in self.listings if listing.inverse == inverse)
+
+    def held_by(self, table: Table) -> list[Listing]:
+        return [listing for listing in self.listings if listing.inverse.table is table]
+
+    def ends(self, listing: Listing) -> Column:
+        """Each target's first and last node."""
+        return integers(f"ends {self.listings.index(listing)}", 2)
+
+    def links(self, listing: Listing) -> Column:
+        """Each node's next and previous. The latter is `UNLINKED` if it is in no list."""
+        return integers(f"links {self.listings.index(listing)}", 2)

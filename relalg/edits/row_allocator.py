@@ -1,0 +1,210 @@
+"""A table's books: which positions hold rows while it is edited, and its order afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.memory import BLOCK, Buffer
+from relalg.edits.metadata import EDITS, NEXT_BIRTH, PAGE, TOP, Metadata
+from relalg.edits.ranking import Ranked, by_keys, sorted_by
+from relalg.primitives.workspace import Workspace
+from relalg.staging.ir.types import Column
+from relalg.storage import resizing
+from relalg.storage.deferred import Deferred, Labels
+from relalg.storage.tables import TableData, whole_blocks
+from relalg.typed.schemas import is_view
+
+
+def slots(space: Workspace, column: Column) -> list[NDArray[Any]]:
+    """Each slot of a scratch array, to read and write in place."""
+    return [
+        np.ndarray(
+            p.buffer.size // p.packing.stride,
+            p.dtype,
+            p.buffer.data,
+            p.packing.offset,
+            p.packing.stride,
+        )
+        for p in space.places(column)
+    ]
+
+
+def extend(space: Workspace, column: Column, count: int, room: int, *blank: int) -> None:
+    """Have more items, keeping those that are there. If they must move, they get `room`."""
+    buffer, stride = _records(space, column)
+    if whole_blocks(count) * stride > (kept := buffer.size):
+        buffer.adopt(buffer.extended(whole_blocks(count) * stride, room * stride))
+        if blank:
+            _fill(space, column, kept // stride, blank)
+
+
+def renew(space: Workspace, column: Column, count: int, *blank: int) -> None:
+    space.reserve(column, count)
+    _fill(space, column, 0, blank)
+
+
+def _records(space: Workspace, column: Column) -> tuple[Buffer, int]:
+    place = space.places(column)[0]
+    return place.buffer, place.packing.stride
+
+
+def _fill(space: Workspace, column: Column, first: int, blank: Sequence[int]) -> None:
+    """Copy the first block to the others, which is one pass where each slot would take its own."""
+    buffer, stride = _records(space, column)
+    for slot, value in zip(slots(space, column), blank, strict=True):
+        slot[first : first + BLOCK] = value
+    blocks = buffer.data[first * stride :].reshape(-1, BLOCK * stride)
+    blocks[1:] = blocks[0].copy()
+
+
+class RowAllocator:
+    """It outlasts a spell of edits, until something else moves or replaces the table's rows."""
+
+    def __init__(self, space: Workspace, books: Metadata, rows: TableData) -> None:
+        self._space, self.rows, table = space, rows, rows.table
+        self._records, self._counters = books.records(table), books.counters(table)
+        self._free, self._changed = books.free(table), books.changed(table)
+        self._stamp: tuple[object, ...] = ()
+        self.version = 0  # advances when it is made anew
+        self._positions: NDArray[np.int32] | Deferred = np.zeros(0, np.int32)
+        self._counts: NDArray[Any] | None = np.zeros(0)  # a view's, by id, until marked anew
+
+    @property
+    def positions(self) -> NDArray[np.int32]:
+        """By id, as of the last settling."""
+        held = self._positions
+        return held.labels.positions if isinstance(held, Deferred) else held
+
+    def _arrangement(self) -> tuple[object, ...]:
+        return self.rows.generation, self.rows.orders, self.rows.capacity, self.rows.next_birth
+
+    def open(self) -> None:
+        rows, space = self.rows, self._space
+        if isinstance(self._positions, Deferred):
+            self._positions.detach()
+        if self._stamp != self._arrangement():
+            if self._counts is None and is_view(rows.table) and len(self.positions):
+                self._counts = self.marks[self.positions]
+            self.version += 1
+            births = rows.pin_births()
+            self._positions = rows.positions_of(np.arange(rows.count, dtype=np.int32))
+            renew(space, self._records, rows.capacity, -1, 0, 0)
+            born, marks, _ = slots(space, self._records)
+            born[self.positions] = births
+            if self._counts is not None and len(self._counts) == rows.count:
+                marks[self.positions] = self._counts
+            free = np.flatnonzero(born < 0)[::-1]
+            space.reserve(self._free, rows.capacity)
+            slots(space, self._free)[0][: len(free)] = free
+            renew(space, self._counters, 1, len(free), rows.next_birth, 0)
+            renew(space, self._changed, -(-rows.capacity // PAGE), 0)
+            self._stamp = self._arrangement()
+        self._look()
+        self._counts = None
+
+    def _look(self) -> None:
+        self._born, self.marks, _ = slots(self._space, self._records)
+        self._tally = slots(self._space, self._counters)
+
+    def forget(self) -> None:
+        self._stamp = ()
+
+    @property
+    def count(self) -> int:
+        return self.rows.capacity - int(self._tally[TOP][0])
+
+    def recount(self) -> None:
+        self.rows.recount(self.count)
+
+    def position(self, birth: int, hint: int) -> int | None:
+        """`hint` is where the row was seen, which is needed only for one made in this spell."""
+        row_id = self.rows.id_of(birth)
+        at = hint if row_id is None else int(self.positions[row_id])
+        return at if 0 <= at < len(self._born) and self._born[at] == birth else None
+
+    def births_at(self, positions: Any) -> Any:
+        return self._born[positions]
+
+    def grow(self, capacity: int, room: int) -> None:
+        space, old = self._space, self.rows.capacity
+        try:
+            extend(space, self._records, capacity, room, -1, 0, 0)
+        finally:
+            self._look()
+        extend(space, self._free, capacity, room)
+        extend(space, self._changed, -(-capacity // PAGE), room // PAGE, 0)
+        top = int(self._tally[TOP][0])
+
+        fresh = np.arange(capacity - 1, old - 1, -1, dtype=np.int32)
+
+        def supply() -> None:
+            slots(space, self._free)[0][top : top + capacity - old] = fresh
+            self._tally[TOP][0] = top + capacity - old
+
+        resizing.grow(self.rows, capacity, supply, room=room)
+
+    def drop_uncounted(self) -> bool:
+        """Free a view's rows that nothing emits. If there were any, its lists are stale."""
+        gone = np.flatnonzero(self.is_alive() & (self.marks[: self.rows.capacity] == 0))
+        top = int(self._tally[TOP][0])
+        slots(self._space, self._free)[0][top : top + len(gone)] = gone
+        slots(self._space, self._changed)[0][gone // PAGE] = 1
+        self._born[gone], self._tally[TOP][0] = -1, top + len(gone)
+        self._tally[EDITS][0] += len(gone)
+        return bool(len(gone))
+
+    def _holes(self) -> NDArray[Any]:
+        return slots(self._space, self._free)[0][: self._tally[TOP][0]]
+
+    def is_alive(self) -> NDArray[np.bool_]:
+        """A transaction that stopped may have left a birth in a hole."""
+        alive = np.ones(self.rows.capacity, bool)
+        alive[self._holes()] = False
+        return alive
+
+    def _by_birth(self) -> NDArray[np.int32]:
+        """The rows that were there keep their order, so only the new ones need sorting."""
+        is_alive = self.is_alive()
+        is_new = is_alive & (self._born[: len(is_alive)] >= self.rows.next_birth)
+        new = np.flatnonzero(is_new).astype(np.int32)
+        if (np.diff(births := self._born[new]) < 0).any():
+            new = sorted_by(new, [births])
+        return np.concatenate([self.positions[(is_alive & ~is_new).take(self.positions)], new])
+
+    def _by_keys(self, keys: Sequence[tuple[Column, int, RowAllocator]]) -> Deferred:
+        """Sorting is most of the cost of settling, and a view's ids may never be asked for."""
+        storage, count, capacity = self._space.context.storage, self.count, self.rows.capacity
+        targets = [(target.rows.capacity, target.positions) for _, _, target in keys]
+
+        def find(born: NDArray[np.int64], *values: NDArray[np.int32]) -> Labels:
+            ranked = [Ranked(x.ravel(), *target) for x, target in zip(values, targets, strict=True)]
+            positions = by_keys(ranked, count)
+            return resizing.labelled(positions, born.take(positions), capacity)
+
+        values = (storage.places(column)[slot].values() for column, slot, _ in keys)
+        return Deferred(find, self._born, *values)
+
+    def settle(self, keys: Sequence[tuple[Column, int, RowAllocator]]) -> None:
+        """Give the rows their ids again. A view's `keys` must lead to tables that have theirs."""
+        storage, rows = self._space.context.storage, self.rows
+        edits, next_birth = (int(self._tally[i][0]) for i in (EDITS, NEXT_BIRTH))
+        if keys:
+            self._positions = order = self._by_keys(keys)
+            resizing.relabel_later(storage, rows, order, self._holes(), next_birth, edits)
+        else:
+            self._positions = positions = self._by_birth()
+            resizing.relabel(storage, rows, positions, self._born[positions], next_birth, edits)
+        # As in a new ledger, so that rows lie where they would after a checkpoint.
+        self._holes()[::-1].sort()
+        self._tally[EDITS][0], self._stamp = 0, self._arrangement()
+
+    def take_changes(self) -> list[range]:
+        """The positions that have been written since the last call."""
+        (flags,) = slots(self._space, self._changed)
+        edges = np.flatnonzero(np.diff(flags, prepend=0, append=0)) * PAGE
+        flags[:] = 0
+        return [range(a, min(b, self.rows.capacity)) for a, b in edges.reshape(-1, 2).tolist()]

@@ -1,0 +1,167 @@
+"""Makes up a table and arguments for a kernel or a join, to stage it with no data."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from relalg.frontend.annotations import (
+    Choice,
+    Expected,
+    Fixed,
+    Holder,
+    Maybe,
+    Repeated,
+    expected_of,
+    relation_of,
+)
+from relalg.frontend.arguments import Splitter
+from relalg.frontend.parameters import STARRED, Signature
+from relalg.frontend.static_arguments import ArgumentKey, Constant, Shape
+from relalg.runtime.context import Context
+from relalg.runtime.devices import open_device
+from relalg.staging.ir.types import Table
+from relalg.typed.fields import Field
+from relalg.typed.globals import Global
+from relalg.typed.relations import Relation, table_of
+from relalg.typed.scalars import Float32, Int32, Integer, Number, Real
+from relalg.typed.scopes import TypeScope
+
+_MOST_CALLS = 64
+_MEANINGS: dict[Any, Any] = {int: Literal[3], Integer: Int32, Real: Float32, Number: Float32}
+
+
+class UnknowableError(Exception):
+    """No argument can be made up for a parameter."""
+
+
+class StandIns:
+    def __init__(self, signature: Signature) -> None:
+        self.guesses: list[str] = []
+        """What was assumed without the annotations' backing. A failure may be the guess's fault."""
+        self._signature = signature
+        self._scope = TypeScope(signature.scope.namespace, _Variables(self))
+        self._kept: list[object] = []  # shapes hold fields and globals weakly
+        self.tables = [self._table(row.name) for row in signature.rows]
+        self.table = self.tables[0]
+
+    def _table(self, row: str) -> Table:
+        relation = relation_of(self._signature.written.get(row), self._scope)
+        if relation is None:
+            self.guesses.append(f"{row} is a row with no fields")
+        return self.resolve(table_of(_declared(relation or Relation)))
+
+    def resolve(self, declared: Table) -> Table:
+        """A generic relation needs a subclass to say where its keys lead."""
+        found = (cls for cls in _family(declared.relation) if not _is_generic(cls))
+        return table_of(next(found, declared.relation))
+
+    @property
+    def generic(self) -> Table | None:
+        return next((table for table in self.tables if _is_generic(table.relation)), None)
+
+    def calls(self) -> list[ArgumentKey]:
+        """The arguments of a call for each way to choose among `Literal`s and `None`."""
+        choices = [self._parameter(parameter) for parameter in self._signature.given]
+        calls = list(itertools.islice(itertools.product(*choices), _MOST_CALLS + 1))
+        if len(calls) > _MOST_CALLS:
+            self.guesses.append(f"the first {_MOST_CALLS} choices of arguments stand for all")
+        return [ArgumentKey(tuple, shapes) for shapes in calls[:_MOST_CALLS]]
+
+    def meaning(self, variable: Any) -> Any:
+        """A type that a type variable may stand for."""
+        limit = next(iter(variable.__constraints__), variable.__bound__)
+        limit = self._scope.unfold(limit)[0]
+        if typing.get_origin(limit) in (typing.Union, types.UnionType):
+            limit = self._scope.unfold(typing.get_args(limit)[0])[0]
+        if relation := relation_of(limit, self._scope):
+            return _declared(relation, variable.__name__)
+        meaning = Float32 if limit is None else _MEANINGS.get(limit, limit)
+        if limit is None or limit is int:
+            self.guesses.append(f"{variable.__name__} is {'3' if limit else 'Float32'}")
+        return meaning
+
+    def _parameter(self, parameter: inspect.Parameter) -> list[Shape]:
+        name, written = parameter.name, self._signature.written.get(parameter.name)
+        if parameter.kind in STARRED:
+            self.guesses.append(f"{name} is empty")
+            return [ArgumentKey(dict if parameter.kind is parameter.VAR_KEYWORD else tuple, ())]
+        try:
+            return self._shapes(name, expected_of(written, self._scope))
+        except UnknowableError:
+            if parameter.default is not parameter.empty:
+                splitter = Splitter(Context(open_device("python")), f"the default of {name}", [])
+                return [splitter.split(parameter.default, self._signature.expected(name))]
+            if written is None:
+                self.guesses.append(f"{name} is a float")
+                return [float]
+            text = written if isinstance(written, str) else inspect.formatannotation(written)
+            raise UnknowableError(f"no argument can be made up for {name}: {text}") from None
+
+    def _shapes(self, name: str, expected: Expected) -> list[Shape]:
+        match expected:
+            case None | Repeated():
+                raise UnknowableError
+            case Choice(values):
+                return list(map(Constant, values))
+            case Maybe(inner):
+                return [*self._shapes(name, inner), Constant(None)]
+            case Fixed(items):
+                choices = itertools.product(*(self._shapes(name, item) for item in items))
+                return [
+                    ArgumentKey(tuple, each) for each in itertools.islice(choices, _MOST_CALLS + 1)
+                ]
+            case Holder():
+                self._kept.append(self._holder(name, expected))
+                return [Constant(self._kept[-1])]
+            case _:
+                return [expected]
+
+    def _holder(self, name: str, wanted: Holder) -> object:
+        if wanted.kind is None:
+            raise UnknowableError
+        # Messages should call it by its parameter's name, and not by the line that makes it here.
+        if wanted.cls is Global:
+            made = Global(wanted.kind.python)
+            made._register.name = name
+            return made
+        relation = wanted.relation
+        if relation is None or not hasattr(relation, "__table__"):
+            self.guesses.append(f"{name} is a field of the kernel's own rows")
+            relation = self.table.relation
+        field = Field(relation, wanted.kind.python)
+        field._name = name
+        return field
+
+
+class _Variables(dict[object, tuple[Any, TypeScope]]):
+    """Binds each type variable when it is first met, so that it means one thing throughout."""
+
+    def __init__(self, owner: StandIns) -> None:
+        self._owner = owner
+
+    def __contains__(self, variable: object) -> bool:
+        return True
+
+    def __missing__(self, variable: object) -> tuple[Any, TypeScope]:
+        self[variable] = self._owner.meaning(variable), self._owner._scope
+        return self[variable]
+
+
+def _declared(relation: type[Relation], name: str = "Rows") -> type[Relation]:
+    """`Relation`, `Grid2` and `Grid3` are no tables themselves."""
+    return relation if hasattr(relation, "__table__") else types.new_class(name, (relation,))
+
+
+def _is_generic(cls: type[Any]) -> bool:
+    return bool(getattr(cls, "__parameters__", ()))
+
+
+def _family(cls: type[Any]) -> Iterator[type[Any]]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _family(subclass)

@@ -1,0 +1,97 @@
+"""Shapes: what a kernel's code depends on in its arguments. The numbers in them come at launch."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeAlias
+
+from relalg.staging import ir
+from relalg.staging.ir.types import Scalar, Type
+from relalg.staging.tracing.guards import same
+from relalg.staging.tracing.symbols import Key, Weak, typed
+from relalg.staging.tracing.trace import current
+from relalg.typed import kinds
+from relalg.typed.fields import Field
+from relalg.typed.globals import Global
+from relalg.typed.kinds import KeyKind, Kind
+
+_PLAIN = str | bytes | numbers.Number | range
+
+
+class Constant:
+    """An argument that the code is specialised for."""
+
+    def __init__(self, value: Any) -> None:
+        # A field that its owner drops should free its memory, so the cache must not hold it.
+        self.is_weak = isinstance(value, Field | Global)
+        self.get: Callable[[], Any] = weakref.ref(value) if self.is_weak else lambda: value
+        is_plain = isinstance(value, _PLAIN)
+        self._hash = hash(value) if is_plain or inspect.ismethod(value) else id(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Constant):
+            return False
+        a, b = self.get(), other.get()
+        return same(a, b) or (inspect.ismethod(a) and a == b)
+
+
+@dataclass(frozen=True)
+class ArgumentKey:
+    """A tuple, a list or a dict of arguments."""
+
+    container: type[Any]
+    shapes: tuple[Shape, ...]
+    names: tuple[Hashable, ...] = ()
+
+
+Shape: TypeAlias = "type[float | int] | Kind | Constant | ArgumentKey"
+"""`float` and `int` stand for weak numbers."""
+
+
+def symbolic(shape: Shape, declare: Callable[[Type], ir.Input]) -> Any:
+    """A value of this shape, with a run-time parameter for each number and each row."""
+    if isinstance(shape, type):
+        return Weak(declare(Scalar.F64 if shape is float else Scalar.I64))
+    if isinstance(shape, Constant):
+        return shape.get()
+    if isinstance(shape, ArgumentKey):
+        items = [symbolic(part, declare) for part in shape.shapes]
+        if issubclass(shape.container, dict):
+            return dict(zip(shape.names, items, strict=True))
+        return getattr(shape.container, "_make", shape.container)(items)
+    parts = [
+        Key(declare(current().resolve(leaf.type)), leaf.nullable).row()
+        if isinstance(leaf, KeyKind)
+        else typed(declare(leaf.type))
+        for leaf in kinds.leaves(shape)
+    ]
+    return kinds.assemble(shape, iter(parts))
+
+
+def weakly_held(shape: Shape) -> list[Any]:
+    """The fields and globals that the code is specialised for; None for one that was dropped."""
+    if isinstance(shape, ArgumentKey):
+        return [thing for part in shape.shapes for thing in weakly_held(part)]
+    return [shape.get()] if isinstance(shape, Constant) and shape.is_weak else []
+
+
+def is_gone(shape: Shape) -> bool:
+    return None in weakly_held(shape)
+
+
+def object_in(shape: Shape) -> type[Any] | None:
+    """The class of the first argument that the code is specialised for by its identity alone."""
+    if isinstance(shape, ArgumentKey):
+        return next(filter(None, map(object_in, shape.shapes)), None)
+    if isinstance(shape, Constant) and not shape.is_weak:
+        value = shape.get()
+        return None if isinstance(value, _PLAIN | Enum | type | None) else type(value)
+    return None

@@ -1,0 +1,97 @@
+"""Cargo: what a join's body loads from a row, copied into an index's order."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
+
+from relalg.joins.body import JoinBody
+from relalg.primitives.arrays import Form, array
+from relalg.spatial.functions import UserCode
+from relalg.spatial.sides import Side
+from relalg.staging import ir
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Column, Scalar, stored_as
+
+Values: TypeAlias = dict[ir.Value, ir.Value]
+_MOST = 60  # bytes of loads
+AHEAD = 64  # items
+
+
+def prefetch(c: Builder, body: JoinBody, role: int, row: Expr) -> None:
+    loads = (node for node in body.nodes if isinstance(node, ir.LoadField))
+    for column in {load.column: None for load in loads if load.args[0] is body.rows[role]}:
+        c.prefetch(column, row)
+
+
+def _path(value: ir.Value) -> Hashable:
+    if isinstance(value, ir.LoadField):
+        return value.column, value.slot, _path(value.args[0])
+    return _path(value.args[0]) if value.args else None
+
+
+class Payload:
+    """Each item is a head, which starts with a row's id, and then the row's loads in its `roles`.
+
+    The head is an item of `entries`; or given `described`, the id and the row's item of that.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        body: JoinBody,
+        side: Side,
+        roles: Sequence[int],
+        entries: Column | None,
+        described: Column | None,
+        form: Form,
+    ) -> None:
+        self._body, self._side, self._entries, self._described = body, side, entries, described
+        self._reached = {role: body.derived({body.rows[role]}, (ir.LoadField,)) for role in roles}
+        inner = {node for nodes in self._reached.values() for node in nodes}
+        self.columns = {
+            node.column: None
+            for node in body.nodes
+            if node in inner and isinstance(node, ir.LoadField)
+        }
+        used = {arg for node in body.nodes if node not in inner for arg in node.args}
+        head = entries.slots if entries else (Scalar.I32,)
+        slots = [*map(stored_as, (Scalar.I32, *described.slots) if described else head)]
+        self._head, self._slots, size = len(slots), dict[Hashable, int](), 0
+        self.roles: dict[ir.Value, int] = {}  # the loads that it holds
+        for role, nodes in self._reached.items():
+            for load in filter(used.__contains__, nodes):
+                if _path(load) not in self._slots and size < _MOST:
+                    self._slots[_path(load)] = len(slots)
+                    slots.append(stored_as(load.type))
+                    size += slots[-1].dtype.itemsize
+                if _path(load) in self._slots:
+                    self.roles[load] = role
+        self.array = array(name, *slots, form=form)
+        self.program = self._program()
+
+    def _program(self) -> ir.Program:
+        c, side = Builder(), self._side
+        head = c.loads(self._entries, c.item) if self._entries else [side.member(c.item)]
+        with c.when(c.item + AHEAD < c.parameter()):
+            if self._entries:
+                later = c.load(self._entries, c.item + AHEAD)
+                for role in list(self._reached)[:1]:
+                    prefetch(c, self._body, role, side.key(later))
+                if self._described:
+                    c.prefetch(self._described, later)
+        if self._described:
+            head = [head[0], *c.loads(self._described, head[0])]
+        copy = UserCode(c, dict.fromkeys(self._body.rows, side.key(head[0]).node), ())
+        for nodes in self._reached.values():
+            copy.block(tuple(nodes))
+        loads = {self._slots[_path(load)]: copy.get(load) for load in self.roles}
+        c.store(self.array, c.item, *head, *(loads[slot] for slot in sorted(loads)))
+        return c.program("gather")
+
+    def head(self, c: Builder, at: Expr) -> list[Expr]:
+        return [c.load(self.array, at, slot) for slot in range(self._head)]
+
+    def values(self, c: Builder, at: Expr) -> Values:
+        held = c.loads(self.array, at)
+        return {load: held[self._slots[_path(load)]].to(load.type).node for load in self.roles}

@@ -1,0 +1,1 @@
+"""Kernels, and the reports on how they are run."""

@@ -1,0 +1,94 @@
+"""Says how a kernel is run on some rows, in the user's own names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.runtime.context import Context
+from relalg.runtime.specialise import specialise
+from relalg.staging.analysis.effects import Access
+from relalg.staging.analysis.stencils import Affine, Follow, Path
+from relalg.staging.errors import DataError, DeviceError
+from relalg.staging.ir.printer import show
+from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.stage import Staged
+from relalg.storage.columns import ColumnData, Style
+from relalg.storage.layouts import sharers
+
+_STYLES = {Style.BLOCKS: "lane blocks", Style.RECORDS: "records", Style.PLANES: "an array a slot"}
+
+
+def explain(
+    context: Context, staged: Staged, ids: NDArray[np.int64] | None, code: str | None
+) -> str:
+    if code not in (None, "ir", "llvm", "assembly", "cuda", "wgsl"):
+        raise DataError(f'code is "ir", "llvm", "assembly", "cuda" or "wgsl", not {code!r}')
+    storage, device = context.storage, context.device
+    if code not in (None, "ir", *device.forms):
+        forms = " or ".join(f'"{form}"' for form in ("ir", *device.forms))
+        raise DeviceError(
+            f"the {device.name} device has no code of the form {code!r}. Ask for {forms}"
+        )
+    task, program = specialise(context, staged, ids), staged.program
+    if code is not None:
+        return show(task.program) if code == "ir" else device.code(task, storage, code)
+    accesses, rows = staged.effects.accesses, storage.rows(program.table)
+    topics = {
+        "effects": list({f"{access.target}: {access}": None for access in accesses}),
+        "stencil": sorted({line for access in accesses for line in _stencil(access)}),
+        "layout": [f"{c}: {_layout(storage.column(c))}" for c in staged.effects.columns],
+        "order": [f"{t}: {_order(context, t)}" for t in staged.effects.tables],
+    }
+    details = device.explain(task, storage)
+    if task.program.table is not program.table:
+        gathered = f"a gather over {task.program.table}, by {_step(task.effects.own_inverses[0])}"
+        rest = f"; the rest by {details['scatter']}" if "scatter" in details else ""
+        details["scatter"] = gathered + rest
+    topics |= {topic: [text] for topic, text in ({"scatter": "none"} | details).items()}
+    count = rows.count if ids is None else len(ids)
+    lines = [f"{program.name} over {count:,} rows of {program.table}, on {device.name}"]
+    for topic, texts in topics.items():
+        lines += [f"  {'' if i else topic:14}{text}" for i, text in enumerate(texts)]
+    return "\n".join(lines)
+
+
+def _slot(column: Column, slot: int) -> str:
+    return f"{column}[{slot}]" if len(column.slots) > 1 else str(column)
+
+
+def _step(step: Follow | Inverse | Affine) -> str:
+    if isinstance(step, Follow):
+        return _slot(step.column, step.slot)
+    if isinstance(step, Inverse):
+        return f"inverse of {', '.join(_slot(*key) for key in step.keys)}"
+    if np.array_equal(step.matrix, np.eye(len(step.offset))):
+        return f"{step.table} at offset {step.offset}"
+    return f"{step.table} at {list(map(list, step.matrix))} @ index + {step.offset}"
+
+
+def _path(path: Path) -> str:
+    return " -> ".join(["own row", *map(_step, path)])
+
+
+def _stencil(access: Access) -> Iterator[str]:
+    if isinstance(access.target, Column) and access.mode != "invert":
+        unknown = [f"rows of {access.target.table} that are known only when it runs"]
+        yield from unknown if access.stencil is None else map(_path, access.stencil)
+
+
+def _layout(column: ColumnData) -> str:
+    others = [other.name for other in sharers(column) if other is not column]
+    style = _STYLES[column.style] if others or len(column.slots) > 1 else "a plain array"
+    shared = f", with {', '.join(others)}" if others else ""
+    return style + shared + (" (pinned)" if column.is_pinned else "")
+
+
+def _order(context: Context, table: Table) -> str:
+    rows = context.storage.rows(table)
+    slicing = context.storage.slicings.get(rows)
+    if slicing is not None:
+        return f"sliced by the {_step(slicing.inverse)}, {1 - rows.count / rows.capacity:.0%} holes"
+    return "as loaded" if rows.order is None else "renumbered"

@@ -1,0 +1,136 @@
+"""Scratch memory on a store's device, and the launches that use it beside the store's own data."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.device import Device, Launch
+from relalg.backends.memory import Buffer, Csr, Meter, Packing, Place, Selection, TableMemory
+from relalg.primitives.arrays import Counter
+from relalg.runtime.context import Context
+from relalg.staging import ir
+from relalg.staging.analysis.stencils import Path
+from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
+from relalg.staging.ir.unit import ITEMS, TASKS
+from relalg.storage.atomic import complete
+from relalg.storage.tables import TableData, whole_blocks
+
+_ITEMS = TableData(ITEMS, (0,))
+_MOST_LAUNCHES = 64
+
+
+def _allocated(column: Column) -> list[Place]:
+    dtypes = [stored_as(slot).dtype for slot in column.slots]
+    if column.kind == "planes":
+        return [Place(Buffer(), Packing(0, dtype.itemsize, 1), dtype, 1) for dtype in dtypes]
+    record = np.dtype([(str(i), dtype) for i, dtype in enumerate(dtypes)], align=True)
+    unit = min(1 << (record.itemsize - 1).bit_length(), 16)
+    buffer, stride = Buffer(), -(-record.itemsize // unit) * unit
+    offsets = [field[1] for field in (record.fields or {}).values()]
+    return [
+        Place(buffer, Packing(offset, stride, 1), dtype, len(dtypes))
+        for offset, dtype in zip(offsets, dtypes, strict=True)
+    ]
+
+
+class Workspace:
+    """The `Data` of the library's own programs. In a profile, their time goes under `label`."""
+
+    def __init__(self, context: Context, label: str, device: Device | None = None) -> None:
+        self._device = device or context.device
+        self.context, self._storage, self._label = context, context.storage, label
+        self.epoch = -1
+        self._places: dict[Column, list[Place]] = {}
+        self._tallies: dict[Register, Buffer] = {}
+        self._launches: dict[ir.Program, Launch] = {}
+
+    def run(self, program: ir.Program, count: int, *numbers: Any) -> None:
+        """Run a program for the items below `count`."""
+        if self.epoch != self._storage.epoch or len(self._launches) > _MOST_LAUNCHES:
+            self._launches.clear()
+            self.epoch = self._storage.epoch
+        if count:
+            if program not in self._launches:
+                data = weakref.proxy(self)  # a cycle would hold the store's memory
+                self._launches[program] = self._device.bind_range(program, data)
+            self._launches[program](count, *numbers)
+
+    def reserve(self, column: Column, count: int) -> None:
+        """Make room for `count` items. Those that it had may be lost."""
+        places, capacity = self.places(column), whole_blocks(count)
+        for place in places if column.kind == "planes" else places[:1]:
+            if place.buffer.size != capacity * place.packing.stride:
+                place.buffer.resize(capacity * place.packing.stride)
+
+    def share(self, column: Column, places: list[Place]) -> None:
+        """Let a name stand for memory that is kept elsewhere."""
+        if self._places.get(column) is not places:
+            if column in self._places:
+                self._launches.clear()
+            self._places[column] = places
+
+    def exchange(self, a: Column, b: Column) -> None:
+        pairs = zip(self.places(a), self.places(b), strict=True)
+        buffers = {(ours.buffer, theirs.buffer) for ours, theirs in pairs}
+        complete(*(partial(x.adopt, y.twin()) for pair in buffers for x, y in (pair, pair[::-1])))
+
+    def write(self, column: Column, values: NDArray[Any]) -> None:
+        """Load an array of one slot."""
+        self.reserve(column, len(values))
+        (place,) = self.places(column)
+        place.buffer.discard()
+        place.view().reshape(-1)[: len(values)] = values
+
+    def read(self, column: Column, count: int) -> list[NDArray[Any]]:
+        """Each slot's first values."""
+        self.context.device.check()
+        return [place.values().reshape(-1)[:count].copy() for place in self.places(column)]
+
+    def reset(self, tally: Counter) -> None:
+        buffer = self.register(tally)
+        buffer.discard()
+        buffer.data.data[:] = tally.blank
+
+    def tallied(self, tally: Counter) -> list[Any]:
+        self.context.device.check()
+        return list(tally.form.unpack(self.register(tally).read().data))
+
+    def rows(self, table: Table) -> TableMemory:
+        if table is ITEMS or table is TASKS:
+            return _ITEMS
+        # Only a launch that asks this depends on a table's size: its buffers stay the same.
+        self._storage.rows(table).dependents.add(self)
+        return self._storage.rows(table)
+
+    def places(self, column: Column) -> list[Place]:
+        if column.table is not ITEMS:
+            return self._storage.places(column)
+        if column not in self._places:
+            self._places[column] = _allocated(column)
+        return self._places[column]
+
+    def register(self, register: Register) -> Buffer:
+        if not isinstance(register, Counter):
+            return self._storage.register(register)
+        if register not in self._tallies:
+            self._tallies[register] = Buffer(8 * len(register.slots))
+        return self._tallies[register]
+
+    def meter(self, name: str, traffic: int, launches: int = 1) -> Meter:
+        is_labelled = self._label in ("", name.partition(": ")[0])
+        return self._storage.meter(name if is_labelled else f"{self._label}: {name}", traffic)
+
+    def reach(self, table: Table, path: Path, rows: Selection) -> None:
+        return None
+
+    def lists(self, inverse: Inverse) -> Csr:
+        return self._storage.lists(inverse)
+
+    def slices(self, inverse: Inverse) -> None:
+        """No item is a row of the store, so its queries go by lists."""
+        return

@@ -1,0 +1,138 @@
+"""Rows that the host reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from relalg.backends.memory import BLOCK
+from relalg.runtime.context import Context
+from relalg.staging.errors import DataError
+from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
+from relalg.staging.tracing.symbols import typed
+from relalg.staging.tracing.trace import const
+from relalg.storage.tables import TableData
+from relalg.typed import kinds
+from relalg.typed.kinds import KeyKind
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Names a row by its birth, so it survives renumbering and edits, and knows if it is gone."""
+
+    context: Context
+    rows: TableData
+    birth: int
+    hint: int = field(default=-1, compare=False)  # its position, if it was made by an open edit
+
+    @classmethod
+    def of(cls, context: Context, rows: TableData, row_id: int) -> Handle:
+        rows.settle()
+        return cls(context, rows, int(rows.births_of(row_id)))
+
+    def __str__(self) -> str:
+        self.rows.settle()
+        found = self.rows.id_of(self.birth)
+        return f"{self.rows.table}[{'gone' if found is None else found}]"
+
+    def _found(self, number: int | None) -> int:
+        if number is None:
+            raise DataError(
+                f"this row of {self.rows.table} has been deleted or replaced. Take another from "
+                f"store.all({self.rows.table})"
+            )
+        return number
+
+    @property
+    def row_id(self) -> int:
+        self.rows.settle()
+        return self._found(self.rows.id_of(self.birth))
+
+    @property
+    def is_gone(self) -> bool:
+        """It leaves a spell of edits open."""
+        rows = self.rows
+        rows.refresh()
+        ledger = rows.ledger
+        return (
+            ledger.position(self.birth, self.hint) if ledger else rows.id_of(self.birth)
+        ) is None
+
+    @property
+    def replaced(self) -> Table | None:
+        """Its table, if a join or a checkpoint has since replaced all of that."""
+        return self.rows.table if self.birth < self.rows.first_birth else None
+
+    def row(self) -> Any:
+        row = object.__new__(self.rows.table.relation)
+        object.__setattr__(row, "__row__", self)
+        return row
+
+    @property
+    def position(self) -> int:
+        rows = self.rows
+        rows.refresh()
+        if rows.ledger is not None:
+            return self._found(rows.ledger.position(self.birth, self.hint))
+        return int(rows.positions_of(np.array([self._found(rows.id_of(self.birth))]))[0])
+
+    def _rows_at(self, rows: TableData, positions: Any) -> list[Any]:
+        at = np.asarray(positions)
+        births = rows.ledger.births_at(at) if rows.ledger else rows.births_of(rows.ids_at(at))
+        return [
+            Handle(self.context, rows, *x).row()
+            for x in zip(births.tolist(), at.tolist(), strict=True)
+        ]
+
+    def resolve(self, table: Table) -> Table:
+        return self.context.storage.resolve(table)
+
+    def _values(self, column: Column) -> list[Any]:
+        """Of each slot, with keys as positions."""
+        storage, team = self.context.storage, self.context.team
+        if team is None:
+            where = divmod(self.position, BLOCK)
+            return [place.values()[where] for place in storage.places(column)]
+        slots = zip(
+            column.slots, team.data.read_slots(column, np.array([self.row_id])), strict=True
+        )
+        return [
+            storage.rows(kind).positions_of(x)[0] if isinstance(kind, Table) and x >= 0 else x[0]
+            for kind, x in slots
+        ]
+
+    def read(self, column: Column) -> Any:
+        with self.context.access("reading a row", settles=False) as storage:
+            parts = []
+            for leaf, value in zip(kinds.leaves(column.kind), self._values(column), strict=True):
+                if not isinstance(leaf, KeyKind):
+                    parts.append(typed(const(leaf.type, value)))
+                elif value != NO_ROW:
+                    parts += self._rows_at(storage.rows(leaf.type), [value])
+                elif leaf.nullable:
+                    parts.append(None)
+                else:
+                    raise DataError(f"{column} was never loaded or written on row {self.row_id}")
+        return kinds.assemble(column.kind, iter(parts))
+
+    def holders(self, inverse: Inverse) -> list[Any]:
+        with self.context.access("a query") as storage:
+            if (team := self.context.team) is not None:
+                rows, ids = storage.rows(inverse.table), team.data.holders(inverse, self.row_id)
+                return self._rows_at(rows, rows.positions_of(ids))
+            storage.check_keys(inverse)
+            starts, entries = (buffer.read().view(np.int32) for buffer in storage.lists(inverse))
+            found = entries[starts[self.position] : starts[self.position + 1]]
+            return self._rows_at(storage.rows(inverse.table), found)
+
+    def coordinates(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.row_id, self.rows.shape)))
+
+    def cell(self, table: Table, coordinates: Sequence[int]) -> Any:
+        rows = self.context.storage.rows(table)
+        axes = zip(coordinates, rows.shape, rows.table.periodic, strict=True)
+        inside = [x % size if wraps else min(max(x, 0), size - 1) for x, size, wraps in axes]
+        return Handle.of(self.context, rows, int(np.ravel_multi_index(inside, rows.shape))).row()

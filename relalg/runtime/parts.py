@@ -1,0 +1,85 @@
+"""Some of a table's rows, by id. On a store that ranks share, each rank names its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.runtime.context import Context
+from relalg.staging.errors import DataError
+from relalg.staging.ir.types import Column
+from relalg.storage import transfer
+from relalg.storage.tables import TableData
+from relalg.typed import arrays
+
+
+def checked_numbers(what: str, given: Any, bound: int, whose: str) -> NDArray[np.int64]:
+    """Whole numbers below `bound`."""
+    try:
+        numbers = np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} are no array: {error}") from None
+    if numbers.size and numbers.dtype.kind not in "iu":
+        raise DataError(f"{what} are whole numbers, not {numbers.dtype}")
+    if numbers.size and not (numbers.min() >= 0 and numbers.max() < bound):
+        bad = numbers.min() if numbers.min() < 0 else numbers.max()
+        raise DataError(f"{what} include {bad}, but {whose}, counted from 0")
+    return numbers.astype(np.int64)
+
+
+def checked_ids(rows: TableData, ids: Any) -> NDArray[np.int64]:
+    rows.settle()
+    found = checked_numbers("the ids", ids, rows.count, f"{rows.table} has {rows.count} rows")
+    if found.ndim != 1:
+        raise DataError(f"the ids are a list of row ids, and cannot have the shape {found.shape}")
+    return found
+
+
+def read(context: Context, column: Column, ids: Any) -> NDArray[Any]:
+    storage = context.storage
+    rows = storage.rows(column.table)
+    if context.team is None:
+        slots = transfer.read_rows(storage, storage.column(column), checked_ids(rows, ids))
+    else:
+        slots = context.team.data.read_part(column, lambda: checked_ids(rows, ids))
+    result = np.zeros(len(slots[0]), arrays.dtype_of(column.kind))
+    for view, values in zip(arrays.slot_views(column.kind, result, 1), slots, strict=True):
+        view[...] = values
+    return result
+
+
+def load(context: Context, column: Column, ids: Any, data: Any) -> None:
+    storage = context.storage
+
+    def check() -> tuple[NDArray[np.int64], list[NDArray[Any]]]:
+        chosen = checked_ids(storage.rows(column.table), ids)
+        slots = arrays.checked_slots(column.kind, data, chosen.shape, f"this part of {column}")
+        transfer.check_keys(storage, column, slots, chosen)
+        return chosen, slots
+
+    if context.team is None:
+        transfer.load_rows(storage, storage.column(column), *check())
+    else:
+        context.team.data.load_part(column, check)
+
+
+def partition(context: Context, rows: TableData, ranks: Any, ids: Any) -> None:
+    size = 1 if context.team is None else context.team.channel.size
+
+    def check() -> tuple[NDArray[np.int64] | None, NDArray[np.int64]]:
+        chosen = None if ids is None else checked_ids(rows, ids)
+        whose = f"the store has {size} rank{'s' * (size > 1)}"
+        owners = checked_numbers(f"the ranks for {rows.table}", ranks, size, whose)
+        shapes = [rows.shape, (rows.count,)] if chosen is None else [chosen.shape]
+        if owners.shape not in shapes and (owners.ndim or chosen is None):
+            raise DataError(
+                f"the ranks for {rows.table} need the shape {shapes[0]}, not {owners.shape}"
+            )
+        return chosen, np.broadcast_to(owners.reshape(-1), shapes[-1])
+
+    if context.team is None:
+        check()
+    else:
+        context.team.partition(rows.table, check)

@@ -1,0 +1,180 @@
+"""Fits a store's data and a staged program to each other, and makes a task for the device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.commands import Task
+from relalg.backends.memory import Selection
+from relalg.runtime.context import Context
+from relalg.runtime.size_classes import nominal
+from relalg.staging import ir
+from relalg.staging.analysis.effects import Effects, effects_of
+from relalg.staging.errors import DataError
+from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.passes.arguments import drop_checks
+from relalg.staging.passes.elide_key_checks import trust_keys
+from relalg.staging.passes.gather import gather, gatherable
+from relalg.staging.stage import Staged
+from relalg.storage import layouts, locality, resizing
+from relalg.storage.sliced_ell import try_slicing
+from relalg.storage.storage import Storage
+from relalg.typed import kinds
+
+_QUERY_PADDING = 2.0  # a query loop over lists is several times slower than over slices
+_GATHER_PADDING = 1.15
+# Rows. A gather saves a fixed time on each, which matters less the more else a kernel does.
+_FEWEST_TO_GATHER, _FEWEST_FOR_HEAVY = 1 << 12, 1 << 17
+_HEAVY = 150  # nodes
+
+_Variant = tuple[ir.Program, Effects]
+_variants = weakref.WeakKeyDictionary[ir.Program, dict[Hashable, _Variant]]()
+
+
+def _variant(program: ir.Program, key: Hashable, make: Callable[[], ir.Program]) -> _Variant:
+    """Stores share the programs derived from one, and so their compiled code."""
+    known = _variants.setdefault(program, {})
+    if key not in known:
+        derived = make()
+        known[key] = derived, effects_of(derived)
+    return known[key]
+
+
+def specialise(
+    context: Context,
+    staged: Staged,
+    ids: NDArray[np.int64] | None,
+    passed: frozenset[ir.Node] = frozenset(),
+    *,
+    is_once: bool = False,
+    for_any_rows: bool = False,
+) -> Task:
+    """It may move rows and repack fields, which advances the storage's epoch.
+
+    `passed` are checks that cannot fail with the only arguments that the task will get. No search
+    for a better order pays for a task that `is_once` to be run. One `for_any_rows` will also get
+    other subsets than `ids`.
+    """
+    storage, program, effects = context.storage, staged.program, staged.effects
+    _check(storage, staged, ids)
+    if context.device.optimises:
+        resizing.close_holes(storage, storage.rows(program.table))
+        links = {} if is_once else locality.links(storage, effects)
+        locality.order_targets(storage, links)
+        for inverse in effects.own_inverses:
+            try_slicing(storage, inverse, padding=_QUERY_PADDING, firm=True)
+        complete = frozenset(c for c in effects.required if storage.column(c).check_complete())
+        if passed:
+            program, effects = _variant(program, passed, partial(drop_checks, program, passed))
+        program, effects = _variant(program, complete, partial(trust_keys, program, complete))
+        key = _gathering_key(context, program) if ids is None else None
+        if (
+            ids is not None
+            and not for_any_rows
+            and (found := _gathered_part(context, program, ids))
+        ):
+            key, ids = found
+        if key is not None:
+            program, effects = _variant(program, key, partial(gather, program, key))
+        locality.order_sources(storage, links)
+        layouts.pack_gathered(storage, effects)
+    table = storage.rows(program.table)
+    is_elastic = ids is None and table.is_output and context.device.optimises
+    rows = Selection.first(nominal(table.count)) if is_elastic else table.selection(ids)
+    return task_of(storage, program, effects, rows, ids is None, is_elastic=is_elastic)
+
+
+def tables_of(staged: Staged) -> list[Table]:
+    """Those that it touches, and those of the rows that it is given."""
+    given = (parameter.type for parameter in staged.program.parameters)
+    return [*staged.effects.tables, *(kind for kind in given if isinstance(kind, Table))]
+
+
+def _check(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None) -> None:
+    check_cells(storage, staged, ids)
+    for inverse in staged.effects.inverses:
+        storage.check_keys(inverse)
+
+
+def check_cells(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None) -> None:
+    tables = [storage.rows(table) for table in staged.effects.tables]
+    for table in tables_of(staged):
+        storage.rows(table).refresh()
+    empty = {rows.table for rows in tables if rows.pitch and not rows.count}
+    if empty and (tables[0].count if ids is None else len(ids)):
+        for node in ir.walk(staged.program.body):
+            if isinstance(node, ir.Cell) and node.type in empty:
+                raise DataError(
+                    f"{staged.program.name} needs a cell of {node.type}, which has none"
+                )
+
+
+def _gathering_key(context: Context, program: ir.Program) -> Inverse | None:
+    storage, device = context.storage, context.device
+    if device.scatter not in (None, "gather"):
+        return None
+    source, keys = storage.rows(program.table), gatherable(program)
+    is_heavy = sum(1 for _ in ir.walk(program.body)) > _HEAVY
+    fewest = _FEWEST_FOR_HEAVY if is_heavy else _FEWEST_TO_GATHER
+    for inverse in sorted(keys, key=lambda key: storage.slices(key) is None):
+        ((column, slot),) = inverse.keys
+        pays = source.count >= max(2 * storage.index(inverse).target.count, fewest)
+        if getattr(kinds.leaves(column.kind)[slot], "nullable", True) or not source.count:
+            continue
+        padding = np.inf if device.scatter else _GATHER_PADDING
+        if (pays or device.scatter) and try_slicing(storage, inverse, padding=padding, firm=False):
+            return inverse
+    return None
+
+
+def _gathered_part(
+    context: Context, program: ir.Program, ids: NDArray[np.int64]
+) -> tuple[Inverse, NDArray[np.int64]] | None:
+    """The key that a table is sliced by, and some of its targets, if a subset is all that they
+    hold."""
+    storage, source = context.storage, context.storage.rows(program.table)
+    slicing = storage.slicings.get(source)
+    if slicing is None or context.device.scatter not in (None, "gather"):
+        return None
+    if slicing.inverse not in gatherable(program):
+        return None
+    keys = storage.keys(*slicing.inverse.keys[0])
+    is_chosen = np.zeros(slicing.target.count + 1, bool)  # the last is for None
+    is_chosen[keys[ids]] = True
+    is_closed = not is_chosen[-1] and np.count_nonzero(is_chosen[keys]) == len(ids)
+    return (slicing.inverse, np.flatnonzero(is_chosen)) if is_closed else None
+
+
+def task_of(
+    storage: Storage,
+    program: ir.Program,
+    effects: Effects,
+    rows: Selection,
+    is_whole: bool,
+    *,
+    is_elastic: bool,
+) -> Task:
+    """Its traffic counts each value that is read, and each that is written, once.
+
+    A task that touches a join's output serves for many sizes, so it claims none.
+    """
+    if any(storage.rows(table).is_output for table in effects.tables):
+        return Task(program, effects, rows, is_whole, 0, is_elastic)
+    own, traffic = int(np.bitwise_count(rows.masks).sum()), 0
+    share = own / max(storage.rows(program.table).count, 1)
+    moves = {
+        (access.target, changes)
+        for access in effects.accesses
+        if isinstance(access.target, Column)
+        for changes in ((False, True) if access.reduces else (access.changes,))
+        if access.mode != "invert"
+    }
+    for column, _ in moves:
+        data = storage.column(column)
+        traffic += round(data.size * data.rows.count * share)
+    return Task(program, effects, rows, is_whole, traffic)

@@ -1,0 +1,159 @@
+"""What a graph records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.staging.ir.types import Column, Register, Table
+from relalg.staging.stage import Staged
+from relalg.storage import versions as stamps
+from relalg.storage.versions import Snapshot, Versioned
+
+
+@dataclass(eq=False)
+class Notice:
+    """A warning that the host gives after a run in which a step has set the flag."""
+
+    flag: Register
+    message: Callable[[], str]
+    category: type[Warning]
+
+
+@dataclass(eq=False)
+class Launch:
+    """A kernel, a scalar step, a copy or a fill."""
+
+    stage: Callable[[], Staged]  # the same result, until a name that the function read is rebound
+    subset: Snapshot | None = None
+    numbers: tuple[Any, ...] = ()
+    stamps: tuple[Versioned, ...] = ()  # of the rows that are frozen in it
+    notice: Notice | None = None
+
+    @property
+    def ids(self) -> NDArray[np.int64] | None:
+        return None if self.subset is None else self.subset.ids()
+
+
+class JoinCode(Protocol):
+    """A join and its indexes, staged for two sets."""
+
+    @property
+    def parts(self) -> Sequence[Staged]: ...
+    @property
+    def outputs(self) -> Sequence[tuple[str, Table]]:
+        """Each table whose rows it replaces, after the verb that does so."""
+
+    def run(self, numbers: Sequence[Any]) -> None: ...
+
+
+@dataclass(eq=False)
+class Pairing:
+    """A join. The host drives it."""
+
+    name: str
+    stage: Callable[[], JoinCode]  # as for a launch
+    numbers: tuple[Any, ...]
+    stamps: tuple[Versioned, ...]
+
+
+@dataclass(eq=False)
+class Swap:
+    a: Column
+    b: Column
+
+
+@dataclass(eq=False)
+class OnHost:
+    """A load or a copy of keys, which storage has to check or to follow."""
+
+    name: str
+    run: Callable[[], None]
+    target: Column
+    source: Column | None = None
+    stamps: tuple[Versioned, ...] = ()
+
+
+@dataclass(eq=False)
+class Repeat:
+    times: int
+    body: list[Step] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class When:
+    test: Launch
+    flag: Register
+    body: list[Step] = field(default_factory=list)
+    otherwise: list[Step] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class While:
+    test: Launch
+    flag: Register
+    limit: int
+    message: str
+    body: list[Step] = field(default_factory=list)
+
+
+Step: TypeAlias = Launch | Pairing | Swap | OnHost | Repeat | When | While
+
+
+def leaves(steps: list[Step]) -> Iterator[Launch | Pairing | Swap | OnHost]:
+    for step in steps:
+        if isinstance(step, When | While):
+            yield step.test
+        if isinstance(step, Repeat | When | While):
+            yield from leaves(step.body + step.otherwise if isinstance(step, When) else step.body)
+        else:
+            yield step
+
+
+def runs(steps: list[Step], times: int = 1) -> Iterator[tuple[Launch, int]]:
+    """Each launch, and how often it runs. One that hangs on a test counts once."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from runs(step.body, times * step.times)
+        else:
+            count = times if isinstance(step, Launch) else min(times, 1)
+            yield from ((leaf, count) for leaf in leaves([step]) if isinstance(leaf, Launch))
+
+
+def certain(steps: list[Step]) -> Iterator[Launch | Pairing | Swap | OnHost]:
+    """The leaves that every run reaches, in order. Those that it reaches again come twice."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            once = list(certain(step.body))
+            yield from once + list(dict.fromkeys(once)) * (step.times > 1) if step.times else ()
+        else:
+            yield step.test if isinstance(step, When | While) else step
+
+
+def staged(steps: list[Step]) -> list[Launch | Pairing]:
+    """The steps that have code."""
+    return [step for step in leaves(steps) if isinstance(step, Launch | Pairing)]
+
+
+FROZEN = "a subset, a row or an array that is frozen in this graph"
+
+
+def check(frozen: Sequence[Versioned]) -> None:
+    stamps.check(frozen, FROZEN, "Record the graph again")
+
+
+def copied(steps: list[Step]) -> list[Step]:
+    """Steps that another graph can make its own."""
+    copies = [replace(step) for step in steps]
+    for step in copies:
+        if isinstance(step, Repeat | When | While):
+            step.body = copied(step.body)
+        if isinstance(step, When | While):
+            step.test = replace(step.test)
+        if isinstance(step, When):
+            step.otherwise = copied(step.otherwise)
+    return copies

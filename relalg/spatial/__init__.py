@@ -1,0 +1,1 @@
+"""Hash grids and bounding volume hierarchies: building, refitting and traversing them."""

@@ -1,0 +1,217 @@
+"""The code that describes rows by their cells, and enters them in a grid's bins."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from relalg.frontend.specialiser import Resolve
+from relalg.primitives import grouping, scan
+from relalg.primitives.arrays import integers, new_counter, twin
+from relalg.spatial.functions import PureFunction
+from relalg.spatial.index_state import StagedIndex, entries
+from relalg.spatial.sides import Side
+from relalg.staging import ir
+from relalg.staging.errors import StagingError
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Column, Scalar, Table
+from relalg.typed import kinds
+from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
+from relalg.typed.vectors import Vec
+
+MOST_CELLS = 1 << 15  # for one row
+_I32, _U32, _F32 = Scalar.I32, Scalar.U32, Scalar.F32
+SEEN = new_counter(
+    "what a survey of cells saw",
+    (_I32, 0),  # rows that escape
+    (_I32, _I32.highest),  # the first row with too many cells
+    (_F32, 0),  # the cells of all rows
+    *[(_I32, _I32.highest), (_I32, _I32.lowest)] * 6,  # for each axis: the low cells, and the spans
+)
+DIFFERS = new_counter("whether two surveys differ", (_I32, 0))
+_MIXERS = 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D
+
+
+class BinningPlan(NamedTuple):
+    is_dense: bool
+    is_corner: bool
+    is_even: bool  # all ranges have one size
+
+
+def _axes(kind: Kind) -> int:
+    """How many coordinates a cell of this kind has, or 0 if it is no cell."""
+    leaves = kinds.leaves(kind)
+    is_vector = isinstance(kind, ScalarKind) or (
+        isinstance(kind, Product) and issubclass(kind.cls, Vec)
+    )
+    is_whole = all(isinstance(leaf.type, Scalar) and leaf.type.is_integer for leaf in leaves)
+    return len(leaves) if is_vector and is_whole and len(leaves) <= 3 else 0
+
+
+def _narrowed(x: Expr) -> Expr:
+    """To 32 bits, keeping the order."""
+    low, high = max(x.type.lowest, _I32.lowest), min(x.type.highest, _I32.highest)
+    return x if x.type is _I32 else x.max(low).min(high).to(_I32)
+
+
+class CellCover(StagedIndex):
+    """A row is described by its lowest cell, and then the cells along each axis.
+
+    A point has only the first of those counts. That is zero for a row that escapes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        table: Table,
+        resolve: Resolve,
+        cells: Callable[..., Any],
+        hash: Callable[..., Any] | None = None,
+        bins: int | None = None,
+        huge: Callable[..., Any] | None = None,
+    ) -> None:
+        self._cells, self.bins = PureFunction(name, cells, [KeyKind(table)], resolve), bins
+        kind = self._cells.kind
+        self.is_range = isinstance(kind, Product) and kind.cls is tuple
+        ends = kind.parts if isinstance(kind, Product) and self.is_range else (kind, kind)
+        self.axes, self._cell = _axes(ends[0]), ends[0]
+        if len(ends) != 2 or not self.axes or _axes(ends[1]) != self.axes:
+            raise StagingError(
+                f"{name} needs a cell, or a tuple of the lowest and the highest, and not {kind}. A "
+                "cell is an integer or a vector of 2 or 3, as in floor(pos / width).astype(Int32)"
+            )
+        self.hash = hash and PureFunction(name, hash, [self._cell], resolve)
+        if self.hash and _axes(self.hash.kind) != 1:
+            raise StagingError(f"the hash of {name} must give an integer, not {self.hash.kind}")
+        self._huge = huge and PureFunction(name, huge, [KeyKind(table)], resolve)
+        if self._huge and self._huge.kind != ScalarKind(bool):
+            raise StagingError(f"`huge` of {name} must give a Bool, not {self._huge.kind}")
+        super().__init__(name, [self._cells, self.hash, self._huge])
+        self.can_escape = self.is_range or huge is not None
+        self.described = integers("cells", self.axes + (self.axes if self.is_range else 1))
+
+    def meet(self, right: StagedIndex, resolve: Resolve) -> None:
+        assert isinstance(right, CellCover)
+        if self.axes != right.axes:
+            raise StagingError(
+                f"the cells of {self.name} have {self.axes} coordinates, but those of {right.name} "
+                f"have {right.axes}"
+            )
+
+    def describe(self, c: Builder, side: Side, row_id: Expr) -> list[Expr]:
+        key, who = side.key(row_id), ["on ", *side.name(row_id), ": "]
+        ends = list(map(_narrowed, self._cells(c, key, who=who)))
+        low, high = ends[: self.axes], ends[-self.axes :]
+        # A range that is upside down has wrapped round, far from the origin.
+        held = c.every([a <= b for a, b in zip(low, high, strict=True)] if self.is_range else [])
+        held = held & ~self._huge(c, key, who=who)[0] if self._huge else held
+        spans = [b - a for a, b in zip(low, high, strict=True)] if self.is_range else [c.value(0)]
+        c.total(SEEN, 0, "add", held.pick(0, 1))
+        with c.when(held):
+            count = c.value(1, _F32)
+            for span in spans if self.is_range else ():
+                count *= span.to(_U32).to(_F32) + 1
+            c.total(SEEN, 1, "minimum", (count > MOST_CELLS).pick(row_id, _I32.highest))
+            c.total(SEEN, 2, "add", count)
+            for axis, (a, b) in enumerate(zip(low, high, strict=True)):
+                for slot, x in [(3 + 4 * axis, a), *[(5 + 4 * axis, b - a)] * self.is_range]:
+                    c.total(SEEN, slot, "minimum", x)
+                    c.total(SEEN, slot + 1, "maximum", x)
+        return [*low, *(held.pick(span + 1, 0) for span in spans)]
+
+    def is_escaped(self, item: Sequence[Expr]) -> Expr:
+        return item[self.axes].eq(0)
+
+    def ends(self, item: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+        """The lowest and the highest cell of a row that has not escaped."""
+        low, counts = list(item[: self.axes]), item[self.axes :]
+        return low, [
+            a + (n - 1) for a, n in zip(low, counts, strict=True)
+        ] if self.is_range else low
+
+    def entries(self, plan: BinningPlan) -> Column:
+        """An id; what tells whether it meets a query; and its cell, unless its bin says that.
+
+        A corner is told by its range's highest cell, and any other entry by a bit for each axis on
+        which it is its range's lowest. One that needs no test has its bin in a box instead.
+        """
+        test = 1 if not plan.is_corner else int(plan.is_dense) if plan.is_even else self.axes
+        return entries(1 + test + (0 if plan.is_dense else self.axes))
+
+    def hashed(self, c: Builder, cell: Sequence[Expr], bins: Expr) -> Expr:
+        if self.hash:
+            given = zip(cell, kinds.leaves(self._cell), strict=True)
+            mixed = self.hash(c, *(x.to(leaf.type) for x, leaf in given))[0].to(_U32)
+        else:
+            # Each brick of 64 cells keeps its bins together, for the caches' sake.
+            bits, mixed, inner = 6 // self.axes, c.value(0, _U32), c.value(0)
+            for x, mixer in zip(cell, _MIXERS, strict=False):
+                mixed = (mixed + (x >> bits).to(_U32)) * mixer
+                mixed, inner = mixed ^ (mixed >> 15), (inner << bits) | (x & ((1 << bits) - 1))
+            mixed += inner.to(_U32)
+        return (mixed % bins.to(_U32) if self.bins else mixed & (bins - 1).to(_U32)).to(_I32)
+
+    def _bin(
+        self, c: Builder, plan: BinningPlan, box: Sequence[Expr], cell: Sequence[Expr]
+    ) -> Expr:
+        if plan.is_dense:
+            return numbered([x - a for x, a in zip(cell, box, strict=False)], box)
+        return self.hashed(c, cell, box[0])
+
+    def list_corners(self, side: Side, plan: BinningPlan) -> ir.Program:
+        c = Builder()
+        box, row_id = c.parameters(2 * self.axes if plan.is_dense else 1), side.member(c.item)
+        item, number = c.loads(self.described, row_id), c.var(-1)
+        with c.when(~self.is_escaped(item)):
+            number.set(self._bin(c, plan, box, item[: self.axes]))
+        c.store(grouping.ungrouped(2), c.item, number.get(), row_id)
+        return c.program("build")
+
+    def enter_corners(self, plan: BinningPlan) -> ir.Program:
+        c = Builder()
+        number, row_id = c.loads(grouping.grouped(2), c.item + grouping.MARGIN)
+        low, high = self.ends(c.loads(self.described, row_id))
+        test = [number] * plan.is_dense if plan.is_even else high
+        entry = row_id, *test, *([] if plan.is_dense else low)
+        c.store(self.entries(plan), c.item, *entry)
+        return c.program("build")
+
+    def enter_cells(self, side: Side, plan: BinningPlan, places: bool) -> ir.Program:
+        """Count each cell into the bin after its own; or else, once those are summed, place it."""
+        c = Builder()
+        box, row_id = c.parameters(2 * self.axes if plan.is_dense else 1), side.member(c.item)
+        item = c.loads(self.described, row_id)
+        low, high = self.ends(item)
+        with c.when(~self.is_escaped(item)), each_cell(c, low, high) as cell:
+            place, firsts = c.claim(scan.COUNTS, self._bin(c, plan, box, cell) + 1), c.value(0)
+            for axis, x in enumerate(cell):
+                firsts |= x.eq(low[axis]).pick(1 << axis, 0)
+            if places:
+                c.store(self.entries(plan), place, row_id, firsts, *([] if plan.is_dense else cell))
+        return c.program("build")
+
+    def compare(self, side: Side, other: CellCover) -> ir.Program:
+        """Find whether any row's two lowest cells differ by other than the parameters."""
+        c = Builder()
+        row_id, theirs = side.member(c.item), twin(other.described, "another")
+        ends = zip(c.parameters(self.axes), c.loads(self.described, row_id), strict=False)
+        same = [(x - c.load(theirs, row_id, i)).eq(step) for i, (step, x) in enumerate(ends)]
+        c.total(DIFFERS, 0, "or", c.every(same).pick(0, 1))
+        return c.program("build")
+
+
+@contextlib.contextmanager
+def each_cell(c: Builder, low: Sequence[Expr], high: Sequence[Expr]) -> Iterator[list[Expr]]:
+    """Each cell from `low` to `high`. It counts from zero, since `high + 1` may overflow."""
+    with contextlib.ExitStack() as loops:
+        ends = zip(low, high, strict=True)
+        yield [a if a is b else a + loops.enter_context(c.range(0, b - a + 1)) for a, b in ends]
+
+
+def numbered(cell: Sequence[Expr], box: Sequence[Expr]) -> Expr:
+    """`box` is the lowest cell and then the sizes, and `cell` counts from there."""
+    number = cell[0]
+    for x, size in zip(cell[1:], box[len(cell) + 1 :], strict=True):
+        number = number * size + x
+    return number

@@ -1,0 +1,153 @@
+"""The spatial hash: rows counted into bins by the cells that they cover.
+
+Where the cells in use fill a box of modest size, each has a bin of its own, and a query reads a
+whole line of them as one run. Otherwise cells are hashed, and each entry says which it is in.
+
+Ranges of much the same size are entered only at their lowest corners, and a query reaches further
+down to make up for it. Others are entered in every cell, and meet a query in the lowest they share.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from relalg.joins.sweeps import SearchableIndex
+from relalg.primitives import grouping, scan
+from relalg.primitives.arrays import twin
+from relalg.spatial import history, log
+from relalg.spatial.cells import DIFFERS, MOST_CELLS, SEEN, BinningPlan, CellCover
+from relalg.spatial.index_state import IndexState
+from relalg.spatial.sides import Side
+from relalg.spatial.walks import STARTS, LaterLines, Walk
+from relalg.staging.errors import DataError
+from relalg.staging.ir.types import Column, Scalar
+
+_MARGIN = 1  # empty cells on each side of a box
+_MOST_FOR_CORNERS = 64  # cells in a range: a query looks up about as many more
+_SPREAD = 4  # the largest range over the mean, in cells, up to which corners are entered
+
+
+class HashGrid(IndexState):
+    outline: CellCover
+    plan: BinningPlan
+    _compared: tuple[object, ...] = ()
+
+    def _survey(self, side: Side) -> int:
+        outline, self._is_built = self.outline, False
+        self.space.reset(SEEN)
+        self.run("survey", self.members.count, about=(side,))
+        escaped, culprit, cells, *seen = self.space.tallied(SEEN)
+        if culprit != Scalar.I32.highest:
+            raise DataError(
+                f"{outline.name} gives {side.table}[{culprit}] over {MOST_CELLS:,} cells. Make the "
+                "cells larger, or have such rows tested against all others: "
+                "SpatialHash(cells, huge=lambda row: ...)"
+            )
+        held = self.members.count - escaped
+        low, high, least, self._spans = (seen[k : 4 * outline.axes : 4] for k in range(4))
+        if not (outline.is_range and held):
+            least = self._spans = [0] * outline.axes
+        largest = math.prod(span + 1 for span in self._spans)
+        is_corner = largest <= _MOST_FOR_CORNERS and largest * held <= _SPREAD * cells
+        self._count = held if is_corner else cells
+        if not is_corner:
+            high = [
+                min(x + span, Scalar.I32.highest) for x, span in zip(high, self._spans, strict=True)
+            ]
+        self._has_margin = (
+            min(low) - _MARGIN >= Scalar.I32.lowest and max(high) + _MARGIN <= Scalar.I32.highest
+        )
+        low = [x - _MARGIN * self._has_margin for x in low]
+        sizes = [b + _MARGIN * self._has_margin - a + 1 for a, b in zip(low, high, strict=True)]
+        self._box, self._bins = [*low, *sizes], math.prod(sizes)
+        is_modest = held > 0 and self._bins <= min(12 * self._count + 4096, 2**30)
+        is_dense = is_modest and not (outline.hash or outline.bins)
+        if not is_dense:
+            self._bins = outline.bins or 1 << min(int(self._count).bit_length(), 30)
+            self._box = [self._bins]
+        self.plan = BinningPlan(is_dense, is_corner, is_corner and least == self._spans)
+        return int(escaped)
+
+    def _build(self) -> None:
+        outline, space, count = self.outline, self.space, self.members.count
+        if self._count > log.most_items(64):
+            raise DataError(
+                f"the rows of {outline.name} cover {self._count:.3g} cells in all, which is more "
+                "than memory holds. Make the cells larger, or use a BVH"
+            )
+        side, plan = self.members.side(), self.plan
+        if plan.is_corner:
+            space.reserve(grouping.ungrouped(2), count)
+            self.run("list_corners", count, *self._box, about=(side, plan))
+            grouping.group(space, 2, count, self._bins)
+            space.reserve(outline.entries(plan), self._count)
+            self.run("enter_corners", self._count, about=(plan,))
+        else:
+            scan.clear(space, self._bins + 1)
+            self.run("enter_cells", count, *self._box, about=(side, plan, False))
+            scan.accumulate(space, self._bins + 1)
+            self._count = scan.accumulated(space)[0]
+            space.reserve(outline.entries(plan), self._count)
+            self.run("enter_cells", count, *self._box, about=(side, plan, True))
+        self._is_built = True
+
+    def _offsets(self, query: HashGrid) -> list[int]:
+        """From a query's lowest cell to that of a range with the same centre."""
+        return [
+            (theirs - ours) // 2 for ours, theirs in zip(self._spans, query._spans, strict=True)
+        ]
+
+    def mirrors(self, query: IndexState) -> bool:
+        assert isinstance(query, HashGrid)
+        if query is self:
+            return self.plan.is_corner
+        is_odd = any((a + b) % 2 for a, b in zip(self._spans, query._spans, strict=True))
+        if (
+            is_odd
+            or self.escaped
+            or query.escaped
+            or not (self.plan.is_even and query.plan.is_even)
+        ):
+            return False
+        if self._compared != (stamp := (self.version, query.space, query.version)):
+            theirs, about = query.outline.described, (self.members.side(), query.outline)
+            self.space.share(twin(theirs, "another"), query.space.places(theirs))
+            self.space.reset(DIFFERS)
+            self.run("compare", self.members.count, *self._offsets(query), about=about)
+            self._is_centred, self._compared = not self.space.tallied(DIFFERS)[0], stamp
+        return self._is_centred
+
+    def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
+        assert isinstance(query, HashGrid)
+        if not self._is_built:
+            self._build()
+        if self.last_build() is None:
+            self.record(history.Build())
+        held, arrays = self.outline.entries(self.plan), {STARTS: scan.COUNTS}
+        reach = [(a + b) // 2 for a, b in zip(self._spans, query._spans, strict=True)]
+        is_regular = self.plan.is_even and self.plan.is_dense and self._has_margin
+        if is_half and is_regular and max(reach) <= _MARGIN:
+            steps = self._steps(reach)
+            lines, numbers = LaterLines(len(steps)), [2 * reach[-1] + 1, *steps]
+            return SearchableIndex(
+                lines, numbers, held, self._count, arrays, True, is_described=False
+            )
+        walk = Walk(self.outline, query.outline, self.plan, is_half)
+        numbers = [self._offsets(query)[0], *self._spans, *self._box]
+        return SearchableIndex(walk, numbers, held, self._count, arrays, spreads=True)
+
+    def _steps(self, reach: Sequence[int]) -> list[int]:
+        """To the query's own line, and to those after it."""
+        lines, sizes = [0], self._box[len(reach) + 1 :]
+        for far, size in zip(reach, sizes, strict=False):
+            lines = [(line + step) * size for line in lines for step in range(-far, far + 1)]
+        return [line - reach[-1] for line in lines if line >= 0]
+
+    def order(self) -> Column | None:
+        """Only a grid that some join searches is worth building for its order."""
+        if not self.plan.is_corner or self.last_build() is None:
+            return None
+        if not self._is_built:
+            self._build()
+        return self.outline.entries(self.plan)

@@ -1,0 +1,152 @@
+"""What every index keeps for a set: a description of each row, and the rows that it cannot hold."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from relalg.frontend.specialiser import Resolve, is_current
+from relalg.primitives import grouping
+from relalg.primitives.arrays import integers
+from relalg.primitives.workspace import Workspace
+from relalg.runtime.context import Context
+from relalg.spatial import history, log, reads
+from relalg.spatial.functions import PureFunction
+from relalg.spatial.sides import Members, Side
+from relalg.staging import ir
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.printer import show
+from relalg.staging.ir.types import Column
+from relalg.staging.stage import Staged
+from relalg.storage.tables import TableData
+from relalg.storage.versions import Snapshot
+from relalg.support.memo import Memo
+
+if TYPE_CHECKING:
+    from relalg.joins.sweeps import SearchableIndex
+
+ESCAPED = integers("escaped")
+"""The ids of the rows that are tested against every row of the other side, ascending."""
+
+
+def entries(width: int) -> Column:
+    """What an index holds, in its own order. The first integer is a row's id."""
+    return integers("entries", width)
+
+
+class StagedIndex(Memo, ABC):
+    """An index's functions, staged for one table."""
+
+    described: Column  # by row id
+
+    def __init__(self, name: str, functions: Sequence[PureFunction | None]) -> None:
+        super().__init__()
+        self.name = name
+        self.parts: list[Staged] = [function.staged for function in functions if function]
+        self.text = "\n".join(show(part.program) for part in self.parts)
+
+    def is_current(self, resolve: Resolve) -> bool:
+        return all(is_current(part, resolve) for part in self.parts)
+
+    @abstractmethod
+    def meet(self, right: StagedIndex, resolve: Resolve) -> None:
+        """Check that this can stand on the left of another, and stage what that needs."""
+
+    @abstractmethod
+    def describe(self, c: Builder, side: Side, row_id: Expr) -> list[Expr]:
+        """A row's item of `described`."""
+
+    @abstractmethod
+    def is_escaped(self, item: Sequence[Expr]) -> Expr: ...
+
+    def survey(self, side: Side) -> ir.Program:
+        c = Builder()
+        row_id = side.member(c.item)
+        c.store(self.described, row_id, *self.describe(c, side, row_id))
+        return c.program(self.name)
+
+    def list_escaped(self, side: Side) -> ir.Program:
+        c = Builder()
+        append, row_id = log.appender(c, 1), side.member(c.item)
+        with c.when(self.is_escaped(c.loads(self.described, row_id))):
+            append(row_id)
+        return c.program("escapes")
+
+
+class IndexState(ABC):
+    """An index's data for one set. `version` advances whenever it is redone."""
+
+    def __init__(
+        self, context: Context, outline: StagedIndex, rows: TableData, subset: Snapshot | None
+    ) -> None:
+        self.outline, self.space = outline, Workspace(context, outline.name)
+        self.members = Members(self.space, 0, rows, subset)
+        self.version = self.escaped = 0
+        self._stamp: list[Hashable] | None = None
+        self._key = -1, ""  # with the generation that it is for
+        self._read = {a.target: None for part in outline.parts for a in part.effects.accesses}
+
+    def run(self, name: str, count: int, *numbers: Any, about: tuple[Hashable, ...] = ()) -> None:
+        """Run the program that a method of the outline makes."""
+        make = functools.partial(getattr(self.outline, name), *about)
+        self.space.run(self.outline.once((name, *about), make), count, *numbers)
+
+    def _history_key(self) -> str:
+        """A digest of the index's code and of the set's ids."""
+        rows, subset = self.members.rows, self.members.subset
+        if self._key[0] != rows.generation:
+            digest = hashlib.sha256(self.outline.text.encode(errors="replace"))
+            digest.update(b"" if subset is None else subset.ids().astype("<i4").tobytes())
+            self._key = rows.generation, digest.hexdigest()
+        return self._key[1]
+
+    def last_build(self) -> history.Build | None:
+        """By this index or any like it, in this run or the one that a checkpoint came from."""
+        return history.builds_of(self.members.rows).get(self._history_key())
+
+    def record(self, build: history.Build) -> history.Build:
+        history.record(self.members.rows, self._history_key(), build)
+        return build
+
+    def refresh(self) -> None:
+        storage, members = self.space.context.storage, self.members
+        stamp = [members.rows.generation, *reads.stamp(storage, self._read)]
+        if stamp == self._stamp:
+            return
+        self._stamp, side = None, members.side()
+        self.version += 1
+        self.space.reserve(self.outline.described, members.rows.count)
+        self.escaped = self._survey(side)
+        if self.escaped:
+
+            def search(*bounds: int) -> None:
+                self.run("list_escaped", members.count, *bounds, about=(side,))
+
+            length = log.PairLog(self.space, 1).fill(search, self.escaped, 2**31 - 1) or 0
+            (ids,) = self.space.read(grouping.ungrouped(1), length)
+            self.space.write(ESCAPED, np.sort(ids[ids >= 0]))
+        self._stamp = stamp
+
+    @abstractmethod
+    def _survey(self, side: Side) -> int:
+        """Describe every row, and count those that escape."""
+
+    @abstractmethod
+    def mirrors(self, query: IndexState) -> bool:
+        """Whether this has an `order`, and the same pairs would meet with their rows exchanged."""
+
+    @abstractmethod
+    def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
+        """Build what is still missing, for the rows of another survey to look through.
+
+        If it `is_half`, each query is an entry, and skips the entries before its own.
+        """
+
+    @abstractmethod
+    def order(self) -> Column | None:
+        """The `entries` that hold each row that has not escaped, once and near its neighbours."""

@@ -1,0 +1,46 @@
+"""What the host sees to for the fields that staged functions touch."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from relalg.staging import ir
+from relalg.staging.errors import DataError
+from relalg.staging.ir.types import Column, Register
+from relalg.staging.ir.unit import ITEMS
+from relalg.staging.stage import Staged
+from relalg.storage import layouts
+from relalg.storage.storage import Storage
+
+
+def prepare(storage: Storage, parts: Sequence[Staged], *, packs: bool) -> None:
+    """Refuse to run them on keys that were never set. If it `packs`, pack what they gather."""
+    for part in parts:
+        effects, name = part.effects, part.program.name
+        for table in effects.tables:
+            rows = None if table is ITEMS else storage.rows(table)
+            if rows and rows.pitch and not rows.count:
+                nodes = ir.walk(part.program.body)
+                if any(isinstance(node, ir.Cell) and node.type is table for node in nodes):
+                    raise DataError(f"{name} needs a cell of {table}, which has none")
+        for column in effects.required:
+            if not storage.column(column).check_complete():
+                raise DataError(f"{name} uses {column}, which was never loaded or written")
+        for inverse in effects.inverses:
+            storage.check_keys(inverse)
+            storage.lists(inverse)
+        if storage.optimises and packs:
+            layouts.pack_gathered(storage, effects)
+
+
+def stamp(storage: Storage, targets: Iterable[Column | Register]) -> list[Hashable]:
+    """Equal to an earlier one only if none of these has changed since."""
+    found: list[Hashable] = []
+    for target in targets:
+        if isinstance(target, Register):
+            found.append(storage.register(target).read().tobytes())
+        else:
+            column = storage.column(target)
+            storage.watch(column)
+            found.append((column, column.version))
+    return found

@@ -1,0 +1,292 @@
+"""The bounding volume hierarchy: rows along a Hilbert curve, grouped by fours, level upon level.
+
+Nodes lie in the order of a depth-first walk. Each has its volume, the node that follows all of its
+own, and what it is: the number of a leaf, `_INNER`, or `_UNBOUNDED` if its volume overflowed. So a
+walk needs no stack. When rows move, the order is kept and the volumes are refitted, until
+neighbours on the curve have drifted too far apart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relalg.frontend.specialiser import Resolve
+from relalg.joins.sweeps import SearchableIndex
+from relalg.primitives import grouping, sorting
+from relalg.primitives.arrays import array, new_counter
+from relalg.spatial import hilbert, history
+from relalg.spatial.functions import PureFunction
+from relalg.spatial.index_state import IndexState, StagedIndex, entries
+from relalg.spatial.sides import Side
+from relalg.staging import ir
+from relalg.staging.capture import runtime
+from relalg.staging.errors import StagingError
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Column, Scalar, Table, stored_as
+from relalg.staging.source import defined_at
+from relalg.typed import kinds
+from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
+
+LEAVES = entries(1)
+_INNER, _UNBOUNDED = -1, -2
+_SAMPLES = 512
+ESCAPES = new_counter("the rows that escape", (Scalar.I32, 0))
+WEAR = new_counter("the wear of an order", (Scalar.F32, 0), (Scalar.I32, 0))
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def call(volume: Any, *others: Any) -> Any:
+        found = runtime.attribute(volume, name)
+        return runtime.callee(found)(*others) if callable(found) else found
+
+    return call
+
+
+def _is_finite(c: Builder, volume: Sequence[Expr]) -> Expr:
+    return c.every([c.op("abs", x) < math.inf for x in volume if x.type.is_float])
+
+
+class Volumes(StagedIndex):
+    """A row is described by its volume. One that is not finite escapes."""
+
+    def __init__(
+        self, name: str, table: Table, resolve: Resolve, volume: Callable[..., Any]
+    ) -> None:
+        self._volume = PureFunction(name, volume, [KeyKind(table)], resolve)
+        self.overlaps: dict[Kind, PureFunction] = {}  # by the kind of volume on the right
+        self.kind = kind = self._volume.kind
+        cls = kind.cls if isinstance(kind, Product) else object
+        if not all(hasattr(cls, member) for member in ("union", "overlaps", "centre")):
+            raise StagingError(
+                f"{name} needs a volume, such as a Box3, and not {kind}. A Struct of your own is "
+                "one if it has union(other), overlaps(other) and centre"
+            )
+        self._where = defined_at(volume)
+        self._union = self._member("union", [kind, kind], resolve)
+        if self._union.kind != kind:
+            raise StagingError(f"{kind}.union must give a {kind}, not {self._union.kind}")
+        self._centre = self._member("centre", [kind], resolve)
+        super().__init__(name, [self._volume, self._union, self._centre])
+        slots = [stored_as(leaf.type) for leaf in kinds.leaves(kind)]
+        self.described = array("volumes", *slots)
+        self.nodes = array("nodes", *slots, Scalar.I32, Scalar.I32)
+        centre = [stored_as(leaf.type) for leaf in kinds.leaves(self._centre.kind)][:3]
+        self.real = Scalar.F64 if Scalar.F64 in centre else Scalar.F32
+        self.samples = array("samples", *[self.real] * len(centre))
+
+    def _member(self, name: str, takes: Sequence[Kind], resolve: Resolve) -> PureFunction:
+        """A mistake in the library's volumes has no line of the user's but the one that made it."""
+        try:
+            return PureFunction(f"{self.kind}.{name}", _method(name), takes, resolve)
+        except StagingError as error:
+            message = f"{error}\n{self._where.quote()}      gives this {self.kind}"
+            raise StagingError(message) from error.__cause__
+
+    def meet(self, right: StagedIndex, resolve: Resolve) -> None:
+        assert isinstance(right, Volumes)
+        if right.kind not in self.overlaps:
+            test = self._member("overlaps", [self.kind, right.kind], resolve)
+            if test.kind != ScalarKind(bool):
+                raise StagingError(f"{self.kind}.overlaps must give a Bool, not {test.kind}")
+            self.parts.append(test.staged)
+            self.overlaps[right.kind] = test
+
+    def walk(self, query: Volumes, query_role: int, *, is_half: bool) -> _Walk:
+        left, right = (self, query) if query_role else (query, self)
+        return _Walk(self, left.overlaps[right.kind], query_role, is_half)
+
+    def describe(self, c: Builder, side: Side, row_id: Expr) -> list[Expr]:
+        volume = self._volume(c, side.key(row_id), who=["on ", *side.name(row_id), ": "])
+        c.total(ESCAPES, 0, "add", self.is_escaped(volume).pick(1, 0))
+        return volume
+
+    def is_escaped(self, item: Sequence[Expr]) -> Expr:
+        return ~_is_finite(item[0].code, item)
+
+    def _point(self, c: Builder, row_id: Expr) -> list[Expr]:
+        return [x.to(self.real) for x in self._centre(c, *c.loads(self.described, row_id))[:3]]
+
+    def sample(self, side: Side) -> ir.Program:
+        c = Builder()
+        step, count = c.parameters(2)
+        scrambled = (c.item * 40503) % step  # rows may be in some regular order
+        member = (c.item * step + scrambled).min(count - 1)
+        c.store(self.samples, c.item, *self._point(c, side.member(member)))
+        return c.program("build")
+
+    def encode(self, side: Side) -> ir.Program:
+        c = Builder()
+        shift, (*centre, scale) = (
+            c.parameter(),
+            c.parameters(len(self.samples.slots) + 1, self.real),
+        )
+        row_id = side.member(c.item)
+        point = [(x - at) * scale for x, at in zip(self._point(c, row_id), centre, strict=True)]
+        high, low = hilbert.encode(c, point)
+        first = self.is_escaped(c.loads(self.described, row_id)).pick(-1, high >> shift)
+        c.store(grouping.ungrouped(4), c.item, first, high, low, row_id)
+        return c.program("build")
+
+    def keep_order(self) -> ir.Program:
+        c = Builder()
+        c.store(LEAVES, c.item, c.load(sorting.in_order(4), c.item, 3))
+        return c.program("build")
+
+    def wear(self) -> ir.Program:
+        """Sums each step along the order, squared, as a share of a step to an unrelated row.
+
+        That is like the area of the lowest nodes, whatever the scale and the outliers.
+        """
+        c = Builder()
+        count, row_id = c.parameter(), c.load(LEAVES, c.item)
+        half, own = count >> 1, self._point(c, row_id)
+
+        def squared_distance(leaf: Expr) -> Expr:
+            total = c.value(0, self.real)
+            for a, b in zip(own, self._point(c, c.load(LEAVES, leaf)), strict=True):
+                total += (a - b) * (a - b)
+            return total
+
+        near = squared_distance((c.item + 1).min(count - 1))
+        far = squared_distance((c.item < half).pick(c.item + half, c.item - half))
+        c.total(WEAR, 0, "add", (near < far).pick(near / far, 1).to(Scalar.F32))
+        c.total(WEAR, 1, "add", self.is_escaped(c.loads(self.described, row_id)).pick(1, 0))
+        return c.program("refit")
+
+    def fit(self, is_lowest: bool) -> ir.Program:
+        """The nodes of one level, from the one below."""
+        c = Builder()
+        level, depth, count = c.parameters(3)
+        first = c.item << (2 * level)
+        own = _node_at(c, first, level, depth)
+        after = _node_at(c, first + (count - first).min(1 << (2 * level)), depth, depth)
+        if is_lowest:
+            leaf = c.loads(self.described, c.load(LEAVES, c.item))
+            c.store(self.nodes, own, *leaf, after, c.item)
+            return c.program("refit")
+        *volume, child, what = map(c.var, c.loads(self.nodes, own + 1))
+        with c.loop() as done:
+            c.leave_if(child.get() >= after, done)
+            *other, onward, kind = c.loads(self.nodes, child.get())
+            joined = self._union(c, *(x.get() for x in volume), *other)
+            for variable, x in zip(
+                (*volume, child, what), (*joined, onward, kind.min(what.get())), strict=True
+            ):
+                variable.set(x)
+        joined = [x.get() for x in volume]
+        is_bounded = _is_finite(c, joined) & what.get().ne(_UNBOUNDED)
+        c.store(self.nodes, own, *joined, after, is_bounded.pick(_INNER, _UNBOUNDED))
+        return c.program("refit")
+
+
+def _node_at(c: Builder, first: Expr, level: Expr, depth: Expr) -> Expr:
+    """The node of a level whose leaves start at `first`: how many nodes come before it."""
+    before = c.var(0)
+    with c.range(0, depth + 1) as other:
+        whole, is_inside = first >> (2 * other), (first & ((1 << (2 * other)) - 1)).ne(0)
+        before.set(before.get() + whole + (is_inside | (other > level)).pick(1, 0))
+    return before.get()
+
+
+@dataclass(frozen=True)
+class _Walk:
+    tree: Volumes
+    overlap: PureFunction
+    query_role: int
+    is_half: bool
+
+    @contextlib.contextmanager
+    def __call__(self, c: Builder, item: Sequence[Expr], _: Column) -> Iterator[Expr]:
+        (end, depth), leaf = c.parameters(2), c.var(0)
+        node = c.var(_node_at(c, c.item, c.value(0), depth) if self.is_half else 0)
+        with c.loop() as done:
+            # Rows that run side by side each find a leaf, and then do the costly part together.
+            with c.loop() as found:
+                at = node.get()
+                c.leave_if(at >= end, done)
+                *volume, after, what = c.loads(self.tree.nodes, at)
+                pair = (*volume, *item) if self.query_role else (*item, *volume)
+                meets = self.overlap(c, *pair)[0] | what.eq(_UNBOUNDED)
+                node.set(meets.pick(at + 1, after))
+                leaf.set(what)
+                c.leave_if(meets & (what >= 0), found)
+            yield leaf.get()
+
+
+class Tree(IndexState):
+    outline: Volumes
+    _build: history.Build | None = None  # whose order `LEAVES` has
+    _leaves = 0
+    _ordered = _fitted = 0  # the versions for which that was done
+
+    def _survey(self, side: Side) -> int:
+        self.space.reset(ESCAPES)
+        self.run("survey", self.members.count, about=(side,))
+        return int(self.space.tallied(ESCAPES)[0])
+
+    def _wear(self) -> float:
+        self.space.reset(WEAR)
+        self.run("wear", self._leaves, self._leaves)
+        wear, escaped = self.space.tallied(WEAR)
+        return math.inf if escaped else float(wear)
+
+    def order(self) -> Column:
+        build = self.last_build()
+        if build is not self._build:
+            self.version += self._ordered == self.version  # so that nothing keeps the old order
+            self._adopt(build)
+        if self._ordered != self.version:
+            build, held = self._build, self.members.count - self.escaped
+            if build is None or self._leaves != held or self._wear() > 2 * build.wear + 4:
+                self._build = None
+                self._leaves = self._sort()
+                (leaves,) = self.space.read(LEAVES, self._leaves)
+                self._build = self.record(history.Build(leaves, self._wear()))
+            self._ordered = self.version
+        return LEAVES
+
+    def _adopt(self, build: history.Build | None) -> None:
+        """A checkpoint's is known to hold distinct rows of the table, but not which."""
+        subset, self._build = self.members.subset, None
+        if build is not None and (subset is None or np.isin(build.leaves, subset.ids()).all()):
+            self.space.write(LEAVES, build.leaves)
+            self._build, self._leaves = build, len(build.leaves)
+
+    def _sort(self) -> int:
+        space, count, side = self.space, self.members.count, self.members.side()
+        samples = min(count, _SAMPLES)
+        space.reserve(self.outline.samples, samples)
+        self.run("sample", samples, count // max(samples, 1), count, about=(side,))
+        frame = hilbert.frame(np.array(space.read(self.outline.samples, samples)))
+        bits = min(count.bit_length() + 1, 24)
+        space.reserve(grouping.ungrouped(4), count)
+        self.run("encode", count, hilbert.WORD - bits, *frame, about=(side,))
+        leaves = sorting.sort(space, 4, count, 1 << bits)
+        space.reserve(LEAVES, leaves)
+        self.run("keep_order", leaves)
+        return leaves
+
+    def mirrors(self, query: IndexState) -> bool:
+        return query is self
+
+    def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
+        assert isinstance(query, Tree)
+        walk = self.outline.walk(query.outline, query_role, is_half=is_half)
+        self.order()
+        depth = (max(self._leaves - 1, 0).bit_length() + 1) // 2
+        counts = [-(-self._leaves // 4**level) for level in range(depth + 1)]
+        if self._fitted != self.version:
+            self.space.reserve(self.outline.nodes, sum(counts))
+            for level, count in enumerate(counts):
+                self.run("fit", count, level, depth, self._leaves, about=(not level,))
+            self._fitted = self.version
+        nodes = self.outline.nodes
+        return SearchableIndex(
+            walk, [sum(counts), depth], LEAVES, self._leaves, {nodes: nodes}, spreads=False
+        )

@@ -1,0 +1,93 @@
+"""The code by which a query goes through a grid's bins."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from relalg.primitives import scan
+from relalg.primitives.arrays import twin
+from relalg.spatial.cells import BinningPlan, CellCover, each_cell, numbered
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Column, Scalar
+
+STARTS = twin(scan.COUNTS, "the grid's")
+_Found: TypeAlias = tuple[Expr, list[Expr], list[Expr]]
+"""An entry, the cell being looked for, and for each axis whether that is the query's lowest."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """It takes the first of `_offsets`, each axis's largest span, and the box or the bins."""
+
+    grid: CellCover
+    query: CellCover
+    plan: BinningPlan
+    is_half: bool
+
+    def _run(self, c: Builder, first: Expr, stop: Expr) -> AbstractContextManager[Expr]:
+        return c.spread(first.max(c.item) if self.is_half else first, stop)
+
+    @contextlib.contextmanager
+    def __call__(self, c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
+        axes, plan, (low, high) = self.grid.axes, self.plan, self.query.ends(item)
+        start, (offset, *spans) = low, c.parameters(1 + axes)
+        if plan.is_corner and self.grid.is_range:
+            start = [x.max(s + Scalar.I32.lowest) - s for x, s in zip(low, spans, strict=True)]
+        if self.is_half and plan.is_dense:  # lower planes hold only earlier entries
+            start = [low[0] + offset, *start[1:]]
+        with (self._lines if plan.is_dense else self._cells)(c, start, high) as found:
+            entry, cell, are_lowest = found
+            held = c.loads(cargo, entry)[1 : len(self.grid.entries(plan).slots)]
+            tests = [] if plan.is_dense else list(map(Expr.eq, cell, held[-axes:]))
+            if plan.is_corner and not plan.is_even:
+                tests += [a <= b for a, b in zip(low, held, strict=False)]
+            elif not plan.is_corner and self.query.is_range:
+                tests += [x | (held[0] & (1 << axis)).ne(0) for axis, x in enumerate(are_lowest)]
+            with c.when(c.every(tests)) if tests else contextlib.nullcontext():
+                yield entry
+
+    @contextlib.contextmanager
+    def _lines(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
+        axes = self.grid.axes
+        box, low, top = c.parameters(2 * axes), [], []
+        with c.scope() as missed:
+            for a, b, origin, size in zip(start, high, box[:axes], box[axes:], strict=True):
+                first, last = a.max(origin), b.min(origin + (size - 1))
+                c.leave_if(last < first, missed)
+                low.append(first - origin)
+                top.append(low[-1] if a is b else last - origin)
+            with each_cell(c, low[:-1], top[:-1]) as outer:
+                line = numbered([*outer, c.value(0)], box)
+                first, second = (c.load(STARTS, line + low[-1] + i) for i in (0, 1))
+                are_lowest = list(map(Expr.eq, outer, low))
+                with self._run(c, first, c.load(STARTS, line + top[-1] + 1)) as entry:
+                    yield entry, [], [*are_lowest, entry < second]
+
+    @contextlib.contextmanager
+    def _cells(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
+        bins = c.parameter()
+        with each_cell(c, start, high) as cell:
+            number, are_lowest = self.grid.hashed(c, cell, bins), list(map(Expr.eq, cell, start))
+            with self._run(c, c.load(STARTS, number), c.load(STARTS, number + 1)) as entry:
+                yield entry, cell, are_lowest
+
+
+@dataclass(frozen=True)
+class LaterLines:
+    """A half walk where every row reaches equally far, and the box has a margin for that.
+
+    It takes the length of a line of cells, and the step from any query's bin to each line's start.
+    """
+
+    count: int
+
+    def __call__(self, c: Builder, item: Sequence[Expr], _: Column) -> AbstractContextManager[Expr]:
+        length, *steps = c.parameters(1 + self.count)
+        ends = [
+            c.load(STARTS, x) for step in steps for x in (item[0] + step, item[0] + step + length)
+        ]
+        return c.spread(c.item, *ends[1:])

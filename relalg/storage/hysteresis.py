@@ -1,0 +1,75 @@
+"""Notices when changes have stopped: orders may then follow a key again, and holes are closed.
+
+An order is made anew once the launches since the last change have lost about as much time as that
+takes. So whenever the next change comes, at most about half of the time has been wasted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from relalg.staging.analysis.effects import Effects
+from relalg.storage.columns import ColumnData
+from relalg.storage.locality import keys_used
+from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData
+
+_QUERY = 2  # a loop over lists loses so many times what a gather from a poor order does
+
+
+class TableUse(NamedTuple):
+    rows: TableData
+    effects: Effects
+    sweeps: float  # how many times it goes over its whole table
+
+
+class Amortiser:
+    """What one run of some launches does for their ragged tables, and their unsteady keys."""
+
+    def __init__(self, storage: Storage, uses: Iterable[TableUse]) -> None:
+        self._storage, self._losses = storage, dict[ColumnData, int]()
+        changed: set[ColumnData] = set()
+        self._visits: dict[TableData, int] = {}
+        for rows, effects, sweeps in uses if storage.optimises else ():
+            if rows.patience:
+                self._visits[rows] = self._visits.get(rows, 0) + round(sweeps * rows.count)
+            changed.update(map(storage.column, effects.changed))
+            for declared in dict.fromkeys(column for column, _ in keys_used(effects)):
+                column = storage.column(declared)
+                if not (column.is_steady or column.rows.is_output):
+                    loss = round(
+                        sweeps * column.rows.count * (_QUERY if effects.own_inverses else 1)
+                    )
+                    self._losses[column] = self._losses.get(column, 0) + loss
+        self._losses = {c: loss for c, loss in self._losses.items() if loss and c not in changed}
+
+    def foresee(self) -> None:
+        """Wait no longer where this one run would be enough."""
+        for column, loss in self._losses.items():
+            if loss >= column.patience:
+                self._spend(column, loss)
+        for rows, visits in self._visits.items():
+            if visits >= (rows.patience or 0):
+                self._visit(rows, visits)
+
+    def around(self, run: Callable[..., None]) -> Callable[..., None]:
+        def counted(*numbers: Any) -> None:
+            run(*numbers)
+            for column, loss in self._losses.items():
+                self._spend(column, loss)
+            for rows, visits in self._visits.items():
+                self._visit(rows, visits)
+
+        return counted if self._losses or self._visits else run
+
+    def _visit(self, rows: TableData, visits: int) -> None:
+        if rows.patience:
+            rows.patience = max(rows.patience - visits, 0)
+            self._storage.epoch += not rows.patience
+
+    def _spend(self, column: ColumnData, loss: int) -> None:
+        if not column.is_steady:
+            column.patience = max(column.patience - loss, 0)
+            if column.is_steady:
+                self._storage.review(column)

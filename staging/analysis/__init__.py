@@ -1,0 +1,1 @@
+"""What a program reads and writes, on which rows, and whether its rows race."""

@@ -1,0 +1,49 @@
+"""Copies a staged block into a program that is being written."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from relalg.staging import ir
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.passes.rebuild import changed
+
+
+class Inliner:
+    """Each copy has variables and labels of its own. A subclass may replace nodes in `node`."""
+
+    def __init__(self, code: Builder, values: Mapping[ir.Value, ir.Value]) -> None:
+        self.code = code
+        self.values = dict(values)  # a node that is here already is not copied
+        self._own: dict[object, Any] = {}
+
+    def get(self, value: ir.Value) -> Expr:
+        return Expr(self.code, value if isinstance(value, ir.Const) else self.values[value])
+
+    def block(self, nodes: ir.Block) -> None:
+        for node in nodes:
+            if node not in self.values and not self.node(node):
+                return
+
+    def node(self, node: ir.Node) -> bool:
+        """Copy a node, and say whether the rest of its block is wanted."""
+        own: dict[str, Any] = {}
+        if isinstance(node, ir.Read | ir.Assign):
+            own["variable"] = self._own.setdefault(node.variable, ir.Variable(node.variable.type))
+        elif isinstance(node, ir.Scope | ir.Leave):
+            own["label"] = self._own.setdefault(node.label, ir.Label())
+        elif isinstance(node, ir.ForEach):
+            own["row"] = self.values[node.row] = ir.Input(node.row.type)
+        args = tuple(self.get(arg).node for arg in node.args)
+        copy = changed(dataclasses.replace(node, **own), args, tuple(map(self.nested, node.blocks)))
+        self.code.writer.emit(copy)
+        if isinstance(node, ir.Value) and isinstance(copy, ir.Value):
+            self.values[node] = copy
+        return True
+
+    def nested(self, block: ir.Block) -> ir.Block:
+        with self.code.writer.block() as nodes:
+            self.block(block)
+        return tuple(nodes)

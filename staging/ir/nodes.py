@@ -1,0 +1,279 @@
+"""The intermediate representation: scalar values in single assignment, structured control flow.
+
+A block is a sequence of nodes. A value is computed where it stands, and can be used by the nodes
+after it in that block and in their blocks. What must outlive a block goes through a `Variable`.
+Every node keeps its operands in `args` and its blocks in `blocks`, so passes need few cases.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from relalg.staging.errors import RelalgError
+from relalg.staging.ir.types import Column, Inverse, Register, Table, Type
+from relalg.staging.source import NOWHERE, Position
+
+tick = itertools.count(1).__next__  # the clock that orders nodes, blocks and Python objects
+
+Block: TypeAlias = tuple["Node", ...]
+Reduction: TypeAlias = Literal["add", "mul", "minimum", "maximum", "and", "or", "xor"]
+Template: TypeAlias = tuple[str | tuple[str, type[Any] | None], ...]
+"""Literal text, and for each argument in turn a format spec with the Python type to show it as."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """Mutable state of one row's run. It is assigned before it is read."""
+
+    type: Type
+    values: range | None = None  # all that a read can give, where the variable counts a loop
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    """Names a `Scope`."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Node:
+    args: tuple[Value, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    position: Position = NOWHERE
+    born: int = field(default_factory=tick)
+
+
+@dataclass(frozen=True, eq=False)
+class Value(Node):
+    """A node with a result and no effect. One that nothing uses may be dropped."""
+
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Value):
+    """A NumPy scalar, or `NO_ROW` for a key. It stands in no block."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Value):
+    """A value bound by a program or a `ForEach`. It stands in no block."""
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Value):
+    """Arithmetic on `args`. `operations` defines each name."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Value):
+    """`numbers[index]`, for `args = (index,)` in range."""
+
+    numbers: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Value):
+    variable: Variable
+
+
+@dataclass(frozen=True, eq=False)
+class LoadField(Value):
+    """`args = (row,)`."""
+
+    column: Column
+    slot: int
+
+
+@dataclass(frozen=True, eq=False)
+class LoadGlobal(Value):
+    register: Register
+    slot: int
+
+
+@dataclass(frozen=True, eq=False)
+class Require(Value):
+    """The key in `args`, which stops the launch if it is `NO_ROW`."""
+
+    error: type[RelalgError]
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class RowId(Value):
+    """The position of the row in `args`, as the host counts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Extent(Value):
+    table: Table
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinate(Value):
+    """One coordinate of the grid cell in `args`."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Cell(Value):
+    """The grid cell at the coordinates in `args`: clamped, or wrapped on a periodic axis."""
+
+
+@dataclass(frozen=True, eq=False)
+class Assign(Node):
+    """`args = (value,)`."""
+
+    variable: Variable
+
+
+@dataclass(frozen=True, eq=False)
+class StoreField(Node):
+    """`args = (row, value)`. With a `reduction`, the value is combined with what is there.
+
+    Only the library's own programs write another row with no reduction. No other row then touches
+    that value, and this one does not read it afterwards.
+    """
+
+    column: Column
+    slot: int
+    reduction: Reduction | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Claim(Node):
+    """Adds one to an `Int32` of the row in `args`, and assigns what it was to `variable`."""
+
+    column: Column
+    slot: int
+    variable: Variable
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Node):
+    """A hint that the program will soon touch a slot at the position in `args`, if there is one."""
+
+    column: Column
+    slot: int
+
+
+@dataclass(frozen=True, eq=False)
+class Append(Node):
+    """Adds an item of `Int32`s to a column with a buffer a slot. `args = (room, limit, *item)`.
+
+    Items land in any order, among holes that have `NO_ROW` in the first slot. `counter` is a
+    `UInt32` that counts both. If it ends above `room`, which is at least `LEAST_ROOM`, they are
+    lost. Once it passes `limit`, rows may stop early. Those two are parameters.
+    """
+
+    column: Column
+    counter: Register
+
+
+LEAST_ROOM = 512
+
+
+@dataclass(frozen=True, eq=False)
+class StoreGlobal(Node):
+    """`args = (value,)`."""
+
+    register: Register
+    slot: int
+    reduction: Reduction | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class If(Node):
+    """`args = (test,)`, `blocks = (then, otherwise)`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scope(Node):
+    """Runs its block, which a `Leave` with the same label may end early."""
+
+    label: Label
+
+
+@dataclass(frozen=True, eq=False)
+class Leave(Node):
+    label: Label
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Node):
+    """Repeats its block until a `Leave`."""
+
+
+@dataclass(frozen=True, eq=False)
+class ForEach(Node):
+    """Runs its block for each `row` that points at `args[0]`, in ascending row id."""
+
+    inverse: Inverse
+    row: Input
+
+
+@dataclass(frozen=True, eq=False)
+class Spread(Node):
+    """Runs its block for each `number` in some ranges, perhaps side by side.
+
+    `args` has each first number and the one to stop at. The block leaves by no
+    outer label, and touches no outer variable, except to reduce into `sums`.
+    """
+
+    number: Input
+    sums: tuple[tuple[Variable, Reduction], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Pause(Node):
+    """The only kind of place at which Ctrl-C stops one of the library's tasks."""
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Node):
+    template: Template
+
+
+@dataclass(frozen=True, eq=False)
+class Fail(Node):
+    """Stops the launch with a `KernelError`."""
+
+    template: Template
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """What a kernel does for one `row`."""
+
+    name: str
+    row: Input
+    parameters: tuple[Input, ...]
+    body: Block
+    contracts: bool = True  # whether `passes/fma.py` may add a product without rounding it first
+
+    @property
+    def table(self) -> Table:
+        return table_of(self.row)
+
+
+def table_of(key: Value) -> Table:
+    assert isinstance(key.type, Table)
+    return key.type
+
+
+def walk(block: Block) -> Iterator[Node]:
+    """Every node of a block and of the blocks in it, in program order."""
+    pending = list(reversed(block))
+    while pending:
+        node = pending.pop()
+        yield node
+        for inner in reversed(node.blocks):
+            pending.extend(reversed(inner))

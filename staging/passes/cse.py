@@ -1,0 +1,83 @@
+"""Computes each value once, so that equal rows are one node.
+
+A load is shared until its field is written. What a variable, or a key field, was just given is
+passed straight to its readers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+
+from relalg.staging import ir
+from relalg.staging.ir.types import Table
+from relalg.staging.passes.rebuild import changed
+
+_COMMON = {field.name for field in dataclasses.fields(ir.Node)}
+
+
+def eliminate_common_values(program: ir.Program, *, forwards_keys: bool = True) -> ir.Program:
+    return dataclasses.replace(program, body=_Sharing(forwards_keys).block(program.body, {}))
+
+
+def _place(node: ir.Node) -> Hashable:
+    """The mutable state that a node reads or writes."""
+    if isinstance(node, ir.LoadField | ir.StoreField):
+        return node.column, node.slot
+    if isinstance(node, ir.LoadGlobal | ir.StoreGlobal):
+        return node.register, node.slot
+    return node.variable if isinstance(node, ir.Read | ir.Assign | ir.Claim) else None
+
+
+class _Sharing:
+    def __init__(self, forwards_keys: bool) -> None:
+        self._forwarded = Table if forwards_keys else ()
+        self._values: dict[ir.Node, ir.Value] = {}
+        self._constants: dict[Hashable, ir.Value] = {}
+        self._versions: dict[Hashable, int] = {}
+
+    def _operand(self, value: ir.Value) -> ir.Value:
+        if isinstance(value, ir.Const):
+            return self._constants.setdefault((value.type, repr(value.value)), value)
+        return self._values.get(value, value)
+
+    def _forget_writes(self, block: ir.Block) -> None:
+        for node in ir.walk(block):
+            if isinstance(node, ir.StoreField | ir.StoreGlobal | ir.Assign | ir.Claim):
+                self._versions[_place(node)] = ir.tick()
+
+    def _key(self, node: ir.Node, args: tuple[ir.Value, ...]) -> Hashable:
+        place = _place(node)
+        if place is not None:
+            return place, self._versions.get(place), args
+        return type(node), args, *(v for name, v in vars(node).items() if name not in _COMMON)
+
+    def block(self, nodes: ir.Block, known: dict[Hashable, ir.Value]) -> ir.Block:
+        result: list[ir.Node] = []
+        added: list[Hashable] = []
+        for original in nodes:
+            args = tuple(map(self._operand, original.args))
+            if isinstance(original, ir.Value):
+                key = self._key(original, args)
+                if key not in known:
+                    known[key] = changed(original, args, ())
+                    added.append(key)
+                    result.append(known[key])
+                self._values[original] = known[key]
+                continue
+            if isinstance(original, ir.Loop | ir.ForEach | ir.Spread):
+                self._forget_writes(original.blocks[0])
+            before, blocks = dict(self._versions) if original.blocks else {}, []
+            for inner in original.blocks:
+                self._versions = dict(before)
+                blocks.append(self.block(inner, known))
+            self._forget_writes((original,))
+            result.append(changed(original, args, tuple(blocks)))
+            if isinstance(original, ir.Assign) or (
+                isinstance(original, ir.StoreField) and isinstance(args[-1].type, self._forwarded)
+            ):
+                added.append(self._key(original, args[:-1]))
+                known[added[-1]] = args[-1]
+        for key in added:
+            del known[key]
+        return tuple(result)

@@ -1,0 +1,1 @@
+"""Symbolic values, and the trace that records as IR what Python does with them."""

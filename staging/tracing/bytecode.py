@@ -1,0 +1,198 @@
+"""Follows values through the bytecode of a function that runs without being rewritten.
+
+This is an abstract interpreter for straight-line code. It knows the instructions that load names,
+attributes and items, and that call functions. At any other instruction, and wherever paths meet,
+each value on its stack *escapes*: anything in it may be read. So an instruction that is not known
+here, such as one from a newer Python, makes the answer less exact but never wrong.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import importlib.util
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple, Protocol
+
+from relalg.staging.tracing.guards import MISSING
+
+PADDING = {"PUSH_NULL", "NOP", "EXTENDED_ARG", "RESUME", "PRECALL", "NOT_TAKEN"}
+_LOCALS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_FAST_LOAD_FAST"}
+_LOCALS |= {"LOAD_FAST_BORROW_LOAD_FAST_BORROW"}
+_IDENTITY_ONLY = {"POP_TOP": 1, "IS_OP": 2}
+
+
+class Loaded(NamedTuple):
+    """A value, `MISSING` if it is unknown, and how to guard the place that it came from."""
+
+    value: Any = MISSING
+    guard: Callable[[], None] | None = None
+
+    def used(self) -> Any:
+        if self.guard is not None:
+            self.guard()
+        return self.value
+
+
+class Observer(Protocol):
+    """Is told what the code does with values from outside it."""
+
+    def load_global(self, names: dict[str, Any], name: str) -> Loaded: ...
+    def load_cell(self, cell: CellType, name: str) -> Loaded: ...
+    def load_attribute(self, owner: Any, name: str) -> Loaded: ...
+    def load_item(self, container: Any, index: Any) -> Loaded: ...
+    def store_attribute(self, owner: Any, name: str) -> None: ...
+    def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Loaded: ...
+    def escape(self, thing: Any) -> None: ...
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of every function defined in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+    kept = (i for i in dis.get_instructions(code) if i.is_jump_target or i.opname not in PADDING)
+    return tuple(kept)
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: CodeType) -> frozenset[str]:
+    """The global names that a function, or one defined in it, reads."""
+    steps = (step for inner in nested(code) for step in _instructions(inner))
+    return frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports(code: CodeType) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    every = map(_instructions, nested(code))
+    return tuple(
+        ("." * steps[i - 2].argval + step.argval, steps[i - 1].argval or ())
+        for steps in every
+        for i, step in enumerate(steps)
+        if step.opname == "IMPORT_NAME"
+    )
+
+
+def imports(function: FunctionType) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each module that a function imports, with the names that it takes from it."""
+    for name, taken in _imports(function.__code__):
+        if (package := function.__globals__.get("__package__")) or not name.startswith("."):
+            yield importlib.util.resolve_name(name, package), taken
+
+
+def follow(function: FunctionType, arguments: Mapping[str, Any], observer: Observer) -> None:
+    """Tell the observer all that a call with these arguments may do, on any path."""
+    code, names = function.__code__, dict(arguments)
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    if not global_names(code).isdisjoint(("super", "locals", "eval", "exec")):  # they use the frame
+        observer.escape((*names.values(), *cells.values()))
+    if not global_names(code).isdisjoint(("globals", "eval", "exec")):
+        observer.escape(function.__globals__)
+    for inner in nested(code):
+        visible = names if inner is code else {x: names.get(x, MISSING) for x in inner.co_freevars}
+        _Interpreter(function, inner, visible, cells, observer).run()
+
+
+class _Interpreter:
+    """Its stack is the top part of Python's, without the slots that a call keeps for `self`."""
+
+    def __init__(
+        self,
+        function: FunctionType,
+        code: CodeType,
+        names: Mapping[str, Any],
+        cells: Mapping[str, CellType],
+        observer: Observer,
+    ) -> None:
+        self._globals, self._code, self._observer = function.__globals__, code, observer
+        self._names, self._cells = names, cells
+        self._stack: list[Loaded] = []
+        self._keywords: tuple[str, ...] = ()
+
+    def run(self) -> None:
+        for step in _instructions(self._code):
+            if step.is_jump_target:
+                self._escape(len(self._stack))
+            if step.opname not in PADDING:
+                self._execute(step)
+        self._escape(len(self._stack))
+
+    def _pop(self, count: int) -> list[Loaded]:
+        return [self._stack.pop() if self._stack else Loaded() for _ in range(count)][::-1]
+
+    def _use(self, count: int) -> list[Any]:
+        return [loaded.used() for loaded in self._pop(count)]
+
+    def _escape(self, count: int) -> None:
+        for value in self._use(count):
+            self._observer.escape(value)
+
+    def _execute(self, step: dis.Instruction) -> None:
+        name, value, observer, push = step.opname, step.argval, self._observer, self._stack.append
+        if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            push(Loaded(value))
+        elif name == "LOAD_GLOBAL":
+            push(observer.load_global(self._globals, value))
+        elif name == "LOAD_DEREF" and value in self._cells:
+            push(observer.load_cell(self._cells[value], value))
+        elif name == "LOAD_DEREF" or name in _LOCALS:
+            for each in value if isinstance(value, tuple) else (value,):
+                push(Loaded(self._names.get(each, MISSING)))
+        elif name in ("LOAD_ATTR", "LOAD_METHOD"):
+            push(observer.load_attribute(self._use(1)[0], value))
+        elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and step.argrepr == "[]"):
+            push(observer.load_item(*self._use(2)))
+        elif name == "BINARY_OP":
+            self._combine(is_in_place=step.argrepr.endswith("="))
+        elif name in ("BUILD_TUPLE", "BUILD_LIST"):
+            push(Loaded(tuple(self._use(value))))
+        elif name == "COPY" and value == 1 and self._stack:
+            push(self._stack[-1])
+        elif name == "SWAP" and value == 2:
+            self._stack += self._pop(2)[::-1]
+        elif name == "STORE_ATTR":
+            observer.store_attribute(self._use(1)[0], value)
+            self._escape(1)
+        elif name in _IDENTITY_ONLY:
+            self._use(_IDENTITY_ONLY[name])
+            self._stack += [Loaded()] * (_IDENTITY_ONLY[name] - 1)
+        elif name == "KW_NAMES":
+            self._keywords = self._code.co_consts[step.arg or 0]
+        elif name in ("CALL", "CALL_KW"):
+            self._call(value, self._use(1)[0] if name == "CALL_KW" else self._keywords)
+        else:
+            self._other(name, value)
+
+    def _combine(self, *, is_in_place: bool) -> None:
+        self._escape(1)
+        if is_in_place and self._stack and isinstance(self._stack[-1].value, numbers.Number):
+            self._stack.pop()  # `calls += 1` tells the rest of the function nothing
+        else:
+            self._escape(1)
+        self._stack.append(Loaded())
+
+    def _call(self, count: int, keywords: Sequence[str]) -> None:
+        function, *given = self._use(count + 1)
+        split, self._keywords = count - len(keywords), ()
+        named = dict(zip(keywords, given[split:], strict=True))
+        self._stack.append(self._observer.call(function, given[:split], named))
+
+    def _other(self, name: str, value: Any) -> None:
+        """`LOAD_NAME` and the like are told by their operand alone, so what they load escapes."""
+        if name.startswith(("LOAD_", "STORE_FAST_LOAD_")):
+            for each in value if isinstance(value, tuple) else (value,):
+                if each in self._names:
+                    is_cell = name == "LOAD_CLOSURE"  # the inner function is followed in its turn
+                    self._stack += [] if is_cell else [Loaded(self._names[each])]
+                elif each in self._cells and name != "LOAD_CLOSURE":
+                    self._stack.append(self._observer.load_cell(self._cells[each], each))
+                elif name in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+                    self._stack.append(self._observer.load_global(self._globals, each))
+        self._escape(len(self._stack))

@@ -1,0 +1,155 @@
+"""Where paths meet: after a branch, at the head or the end of a loop, and at a function's end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from relalg.staging import ir
+from relalg.staging.ir.types import Scalar
+from relalg.staging.source import here
+from relalg.staging.tracing import forms
+from relalg.staging.tracing.bounds import keep_either
+from relalg.staging.tracing.forms import Form
+from relalg.staging.tracing.symbols import Truth, Weak, key_of
+from relalg.staging.tracing.trace import Draft, Facts, Trace, current
+
+_Keys: TypeAlias = Sequence[Sequence[Any]]  # each merged nullable key, and then its value by edge
+
+
+class Carrier:
+    """IR variables that carry Python values of known forms."""
+
+    def __init__(self, shapes: Sequence[Form], *, twin: bool = False) -> None:
+        self.forms, self._twin = list(shapes), twin
+        self._leaves = [leaf for form in shapes for leaf in forms.leaves(form)]
+        self._variables = [
+            [ir.Variable(leaf.type)]
+            + [ir.Variable(Scalar.F32)] * (twin and leaf.weak and leaf.type is Scalar.F64)
+            for leaf in self._leaves
+        ]
+
+    def split(self, values: Sequence[Any]) -> list[Any]:
+        pairs = zip(self.forms, values, strict=True)
+        return [part for form, value in pairs for part in forms.split(form, value)]
+
+    def assign(self, values: Sequence[Any]) -> None:
+        trace, position = current(), here()
+        for leaf, variables, part in zip(
+            self._leaves, self._variables, self.split(values), strict=True
+        ):
+            nodes = forms.to_nodes(leaf, part, twin=self._twin)
+            for variable, node in zip(variables, nodes, strict=True):
+                trace.emit(ir.Assign(variable, args=(node,), position=position))
+
+    def read(self) -> list[Any]:
+        trace, position = current(), here()
+        parts = (
+            forms.from_nodes(
+                leaf, [trace.emit(ir.Read(v.type, v, position=position)) for v in variables]
+            )
+            for leaf, variables in zip(self._leaves, self._variables, strict=True)
+        )
+        return [forms.assemble(form, parts) for form in self.forms]
+
+
+@dataclass
+class Edge:
+    """One way into a join. Its draft is filled when the forms of all the edges are known."""
+
+    draft: Draft
+    values: Sequence[Any]
+    facts: Facts
+    jumps: bool
+    direct: bool  # under no branch or loop that the join is not under
+
+
+class MergePoint:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._home, self._start = trace.draft, len(trace.draft.items)
+        self.born = ir.tick()
+        self.edges: list[Edge] = []
+
+    def arrive(self, values: Sequence[Any], *, jump: bool = False) -> None:
+        """End the current path here, if there is one, by a jump or by falling through."""
+        trace = self._trace
+        if not trace.alive:
+            return
+        direct = trace.draft is self._home and all(j.born <= self.born for j in trace.joins)
+        edge = Edge(Draft(), values, trace.facts, jump, direct)
+        self.edges.append(edge)
+        trace.draft.items.append(edge.draft)
+        trace.alive = False
+        if jump:
+            if not edge.direct:
+                trace.objects.age(values)
+            if self not in trace.joins:
+                trace.joins.append(self)
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether every row comes the same way, so that there is nothing to merge."""
+        return len(self.edges) == 1 and self.edges[0].direct
+
+    def close(self) -> list[Any] | None:
+        """Go on from here. Return the merged values, or None if no path arrived."""
+        trace, edges = self._trace, self.edges
+        if self in trace.joins:
+            trace.joins.remove(self)
+        if not edges:
+            return None
+        trace.alive = True
+        trace.facts = frozenset.intersection(*(edge.facts for edge in edges))
+        if self.is_trivial:
+            return list(edges[0].values)
+        carrier = Carrier([self._form(i) for i in range(len(edges[0].values))], twin=True)
+        label = ir.Label()
+        for edge in edges:
+            with trace.inside(edge.draft, edge.facts):
+                carrier.assign(edge.values)
+                if edge.jumps:
+                    trace.emit(ir.Leave(label, position=here()))
+        if any(edge.jumps for edge in edges):
+            body = Draft(self._home.items[self._start :])
+            del self._home.items[self._start :]
+            trace.emit(ir.Scope(label, position=here()), body)
+        merged = carrier.read()
+        arrivals = [carrier.split(edge.values) for edge in edges]
+        scalars = list(zip(carrier.split(merged), *arrivals, strict=True))
+        keys = [each for each in scalars if (key := key_of(each[0])) and key.nullable]
+        for result, *sources in scalars:
+            self._inherit(result, sources, keys)
+        return merged
+
+    def _form(self, i: int) -> Form:
+        each = (forms.form_of(edge.values[i], edge.facts) for edge in self.edges)
+        return forms.loosen(functools.reduce(forms.unify, each), self.born)
+
+    def _inherit(self, result: object, sources: Sequence[Any], keys: _Keys) -> None:
+        """Keep what is known of a merged scalar on every path."""
+        if isinstance(result, Truth):
+            result.if_true = self._known_if(True, sources, keys)
+            result.if_false = self._known_if(False, sources, keys)
+        elif isinstance(result, Weak):
+            if self._trace.rolling or len(sources) == 1:
+                keep_either(result, sources)
+            if len(sources) == 1 and isinstance(sources[0], Weak) and sources[0].single is None:
+                result.single = None
+
+    def _known_if(self, outcome: bool, sources: Sequence[Any], keys: _Keys) -> Facts:
+        """What holds on every edge that can give a merged test this outcome."""
+        known = []
+        for i, (edge, source) in enumerate(zip(self.edges, sources, strict=True)):
+            if source is not (not outcome):
+                facts = edge.facts | getattr(source, "if_true" if outcome else "if_false", set())
+                tested = (row.__row__.node for row, *each in keys if _is_row(each[i], facts))
+                known.append(facts.union(tested))
+        return frozenset.intersection(*known) if known else frozenset()
+
+
+def _is_row(value: object, facts: Facts) -> bool:
+    key = key_of(value)
+    return key is not None and not key.may_be_none(facts)

@@ -1,0 +1,249 @@
+"""The trace: collects the nodes that symbolic values emit while a function is staged."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import CellType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from relalg.staging import ir
+from relalg.staging.errors import StagingError
+from relalg.staging.ir import operations
+from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type
+from relalg.staging.source import Position, here
+from relalg.staging.tracing.objects import Objects
+from relalg.staging.tracing.reads import PythonReads
+
+if TYPE_CHECKING:
+    from relalg.staging.tracing.merge_points import MergePoint
+
+MAX_NODES = 200_000
+MAX_DEPTH = 120
+
+_N = TypeVar("_N", bound=ir.Node)
+Facts: TypeAlias = frozenset[Hashable]
+"""The access paths of the nullable keys that are known not to be None."""
+
+
+class TooLargeError(StagingError):
+    """A kernel passes a limit on its size."""
+
+
+class MustUnrollError(StagingError):
+    """A long `range` was tried as a real loop, which would not compute what Python does."""
+
+
+@dataclass(eq=False)
+class Draft:
+    """A block still open to additions. A draft among the items is spliced in."""
+
+    items: list[ir.Node | Draft | tuple[ir.Node, tuple[Draft, ...]]] = field(default_factory=list)
+    born: int = field(default_factory=ir.tick)
+    repeats: bool = False  # it is a loop's body
+
+    def freeze(self) -> ir.Block:
+        nodes: list[ir.Node] = []
+        for item in self.items:
+            if isinstance(item, Draft):
+                nodes += item.freeze()
+            elif isinstance(item, tuple):
+                blocks = tuple(draft.freeze() for draft in item[1])
+                nodes.append(dataclasses.replace(item[0], blocks=blocks))
+            else:
+                nodes.append(item)
+        return tuple(nodes)
+
+
+@dataclass
+class Hints:
+    """What earlier attempts to stage the same function have learnt."""
+
+    unrolled: set[Position] = field(default_factory=set)  # long ranges that cannot be real loops
+    forgetful: set[Position] = field(default_factory=set)  # builders' loops that undo a key's test
+    variables: dict[tuple[int, Position], Any] = field(default_factory=dict)  # each Var's form
+
+
+class Trace:
+    def __init__(self, resolve: Callable[[Table], Table], hints: Hints) -> None:
+        self.resolve = resolve  # the table of the store that stands for a declared one
+        self.hints = hints
+        self.drafts = [Draft()]
+        self.alive = True  # False between a jump and the next place that can be reached
+        self.facts: Facts = frozenset()
+        self.written: dict[object, int] = {}  # when each column or Var was last written
+        self.joins: list[MergePoint] = []  # those that a jump has been made to, and are still ahead
+        self.objects = Objects(self.barrier)
+        self.reads = PythonReads(self.objects.is_local)
+        self.unset: dict[int, tuple[str, Any]] = {}  # by cell: a name, and why it has no value
+        self.rolling: list[Position] = []  # the open long ranges being tried as real loops
+        self.rolled: dict[Position, int] = {}  # all that were tried, with their lengths
+        self.oldest_used = 0  # the earliest `born` among operands, since it was last reset
+        self.copies = 1  # how often the open unrolled ranges repeat the current code
+        self.variables = 0
+        self.untested: tuple[Hashable, Position] | None = None  # a key that is_none must see next
+        self.exposed: list[tuple[str, CellType]] = []  # the live names that closures assign
+        self.hazards: dict[type[Exception], int] = {}  # when Python might last have raised each
+        self.handlers = 0  # how many open statements may catch an exception
+        self.assigning = 0  # when the open assignment to a component began
+        self.in_numpy = 0  # how many of NumPy's functions that may take symbols are running
+        self.last_when: Any = None
+        self.unentered: dict[object, tuple[str, Position]] = {}  # builders that await a `with`
+        self.consumer: Any = None  # the loop that is about to start a generator
+        self.size = self._calls = 0
+        self.role = "kernel"  # what is being staged, for the functions that belong to one kind
+        self.last_stop: ir.Node | None = None  # a call that never returns
+        self.pair: tuple[ir.Value, ...] = ()  # the two rows, in a join
+
+    @property
+    def draft(self) -> Draft:
+        return self.drafts[-1]
+
+    def emit(self, node: _N, *drafts: Draft) -> _N:
+        self.check_tested()
+        self.size += 1
+        self._check_size()
+        if isinstance(node, ir.LoadGlobal | ir.StoreGlobal | ir.Extent):
+            self.oldest_used = 0
+        elif isinstance(node, ir.StoreField):
+            self.written[node.column] = node.born
+        for value in node.args:
+            if value.born < self.oldest_used and not isinstance(value, ir.Const):
+                self.oldest_used = value.born
+        self.draft.items.append((node, drafts) if drafts else node)
+        return node
+
+    def called(self) -> None:
+        """Calls count like operations, since they take as much time and memory to stage."""
+        self._calls += 1
+        self._check_size()
+
+    def _check_size(self) -> None:
+        if self.size + self._calls > MAX_NODES:
+            raise TooLargeError(
+                f"the kernel unrolls to more than {MAX_NODES:,} operations and calls. Pass loop "
+                "bounds as parameters, or split the kernel"
+            )
+
+    def check_tested(self) -> None:
+        if self.untested is not None:
+            position, self.untested = self.untested[1], None
+            raise StagingError(
+                f"{position} reads a nullable key in a function whose source text is not at hand, "
+                "where `is None` cannot be seen. Test the key with is_none(), and read it again "
+                "under that test"
+            )
+
+    def open(self, *, repeats: bool = False) -> None:
+        if len(self.drafts) > MAX_DEPTH:
+            raise TooLargeError(
+                f"branches and loops are nested more than {MAX_DEPTH} deep. Recursion must end by "
+                "a test on plain Python values; otherwise, write a loop"
+            )
+        self.drafts.append(Draft(repeats=repeats))
+
+    def close(self) -> Draft:
+        return self.drafts.pop()
+
+    @contextmanager
+    def inside(self, draft: Draft, facts: Facts) -> Iterator[None]:
+        """Add to a draft that was left earlier."""
+        outer, self.facts = self.facts, facts
+        self.drafts.append(draft)
+        yield
+        self.drafts.pop()
+        self.facts = outer
+
+    def barrier(self) -> int:
+        """The time since which all code runs on the same rows; 0 where that is every row, once."""
+        opened = self.draft.born if len(self.drafts) > 1 else 0
+        return max([opened, *(join.born for join in self.joins if not join.is_trivial)])
+
+    def jumps_since(self, time: int) -> list[MergePoint]:
+        """The joins still ahead that have been jumped to since `time`."""
+        return [join for join in self.joins if join.edges[-1].draft.born > time]
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that forgets all that is emitted from now on."""
+        depth, length, facts, now = len(self.drafts), len(self.draft.items), self.facts, ir.tick()
+        variables, size, calls = self.variables, self.size, self._calls
+
+        def rewind() -> None:
+            del self.drafts[depth:], self.draft.items[length:]
+            self.alive, self.facts, self.variables, self.size = True, facts, variables, size
+            self._calls = calls
+            for join in self.joins:
+                join.edges = [edge for edge in join.edges if edge.draft.born < now]
+            self.joins = [join for join in self.joins if join.edges]
+
+        return rewind
+
+
+class _Active(threading.local):
+    trace: Trace | None = None
+
+
+active = _Active()
+
+
+def current() -> Trace:
+    if active.trace is None:
+        raise StagingError(f"this works only inside a kernel\n{here().quote()}")
+    return active.trace
+
+
+@contextmanager
+def tracing(trace: Trace) -> Iterator[Trace]:
+    outer, active.trace = active.trace, trace
+    try:
+        yield trace
+    finally:
+        active.trace = outer
+
+
+def emit(node: _N, *drafts: Draft) -> _N:
+    return current().emit(node, *drafts)
+
+
+def const(kind: Type, value: Any) -> ir.Const:
+    return ir.Const(kind, NO_ROW if isinstance(kind, Table) else kind.dtype.type(value))
+
+
+def op(name: str, *args: ir.Value) -> ir.Value:
+    """Emit an operation, or fold it. Folding needs no trace, so constants work on the host."""
+    kind = Scalar.BOOL if name in operations.COMPARISONS else args[-1].type
+    if name == "select" and isinstance(args[0], ir.Const):
+        return args[1] if args[0].value else args[2]
+    numbers = [value.value for value in args if isinstance(value, ir.Const)]
+    if len(numbers) == len(args):
+        with np.errstate(all="ignore"):
+            return const(kind, operations.OPERATIONS[name](*numbers))
+    return emit(ir.Op(kind, name, args=args, position=here()))
+
+
+def cast(value: ir.Value, kind: Scalar) -> ir.Value:
+    if value.type is kind:
+        return value
+    if isinstance(value, ir.Const):
+        with np.errstate(all="ignore"):
+            return ir.Const(kind, operations.cast(value.value, kind))
+    return emit(ir.Op(kind, "cast", args=(value,), position=here()))
+
+
+def may_raise(*kinds: type[Exception]) -> None:
+    """Note what Python would raise here on some rows, so that a handler for it is refused."""
+    if active.trace is not None:
+        active.trace.hazards.update(dict.fromkeys(kinds, ir.tick()))
+
+
+def fail_if(test: ir.Value, template: ir.Template, *shown: ir.Value) -> None:
+    """Stop the launch with a `KernelError` on any row where `test` holds."""
+    if isinstance(test, ir.Const) and not test.value:
+        return
+    failure = Draft([ir.Fail(template, args=shown, position=here())])
+    emit(ir.If(args=(test,), position=here()), failure, Draft())
