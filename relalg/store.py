@@ -31,12 +31,12 @@ from relalg.storage import layouts, transfer
 from relalg.storage.columns import ColumnData, Style
 from relalg.storage.loans import Loan
 from relalg.typed.arrays import Data, checked_slots
-from relalg.typed.fields import Field, Keys, Reads, fields_of
+from relalg.typed.fields import Field, Keys, Reads, column_of, field_name, fields_of
 from relalg.typed.generic import CompositeValue
-from relalg.typed.globals import Global
+from relalg.typed.globals import Global, global_kind, register_of
 from relalg.typed.grids import MAX_EXTENT
 from relalg.typed.kinds import KeyKind, ScalarKind
-from relalg.typed.queries import Query, queries_of
+from relalg.typed.queries import Query, inverse_of, queries_of
 from relalg.typed.relations import Relation, redefinition, table_of
 from relalg.typed.scalars import Bool, Integer, Real
 from relalg.typed.schemas import check_settable, is_view
@@ -190,11 +190,11 @@ class Store:
         held = as_map("tabulate", m).pairs()
         with self._context.access("adding a table") as storage:
             for key, side in ((first, m._from), (second, m._to)):
-                kind = key._column.kind if isinstance(key, Field) else None
+                kind = column_of(key).kind if isinstance(key, Field) else None
                 if not isinstance(kind, KeyKind):
                     raise SchemaError(f"tabulate needs fields that hold one key each, not {key!r}")
-                check_settable(key._column)
-                check_meet(f"the map's side for {key._name}", storage.rows(kind.type), side)
+                check_settable(column_of(key))
+                check_meet(f"the map's side for {field_name(key)}", storage.rows(kind.type), side)
             if first is second or first.relation is not second.relation:
                 raise SchemaError(f"tabulate needs two keys of one table, not {first}, {second}")
             rows = self.add(first.relation, len(held))
@@ -236,8 +236,8 @@ class Store:
         """A read-only copy, so that a write to it cannot be lost in silence."""
         with self._context.access("reading the store") as storage:
             if isinstance(what, Global):
-                array = transfer.read_global(storage, what._register, what._kind)
-                if isinstance(what._kind, ScalarKind):
+                array = transfer.read_global(storage, register_of(what), global_kind(what))
+                if isinstance(global_kind(what), ScalarKind):
                     return array.item()
             else:
                 array = self._context.read(self._declared(what))
@@ -252,8 +252,10 @@ class Store:
 
         def load() -> None:
             if isinstance(what, Global):
-                register = what._register
-                context.load(register, lambda: checked_slots(what._kind, data, (), register.name))
+                register = register_of(what)
+                context.load(
+                    register, lambda: checked_slots(global_kind(what), data, (), register.name)
+                )
             else:
                 column = self._declared(what)
                 (rows := context.storage.rows(column.table)).refresh()
@@ -303,8 +305,8 @@ class Store:
 
     def _load_steps(self, what: Field[Any, Any] | Global[Any], data: Any) -> list[Step]:
         if isinstance(what, Global):
-            register = what._register
-            return [moves.fill(register, checked_slots(what._kind, data, (), register.name))]
+            register = register_of(what)
+            return [moves.fill(register, checked_slots(global_kind(what), data, (), register.name))]
         return transfers.load(self._context, self._declared(what), data)
 
     def _pair(self, verb: str, a: object, b: object) -> tuple[Column, Column]:
@@ -435,7 +437,9 @@ def _check_schema(table: Table) -> None:
     for field in fields_of(table.relation):
         _ = field.kind
     for query in queries_of(table.relation):
-        query._inverse(lambda other: table if issubclass(table.relation, other.relation) else other)
+        inverse_of(
+            query, lambda other: table if issubclass(table.relation, other.relation) else other
+        )
 
 
 def _shape(table: Table, size: Any) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Scalar, stored_as
 from relalg.staging.tracing.promotion import operand
-from relalg.staging.tracing.symbols import Symbol, describe
+from relalg.staging.tracing.symbols import Symbol, describe, known_value
 from relalg.typed import kinds
 from relalg.typed.generic import CompositeValue
 from relalg.typed.kinds import KeyKind, Kind, Leaf, Product
@@ -187,7 +187,7 @@ def _number(leaf: Leaf, item: Any, place: str) -> float:
             return NO_ROW
         if isinstance(item, leaf.type.relation):
             return int(row_id(item))
-    number = operand(item._known() if isinstance(item, Symbol) else item)
+    number = operand(known_value(item) if isinstance(item, Symbol) else item)
     if not isinstance(number, int | float) or (isinstance(leaf, KeyKind) and type(number) is bool):
         raise DataError(f"{place} holds {leaf}, not {describe(item)}")
     scalar = stored_as(leaf.type)

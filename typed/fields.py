@@ -28,7 +28,7 @@ from relalg.staging.tracing.symbols import Key, describe
 from relalg.typed import kinds, slots
 from relalg.typed.kinds import Kind, kind_of
 from relalg.typed.matrices import Mat
-from relalg.typed.relations import Member, Relation, handle_of, table_of
+from relalg.typed.relations import Member, Relation, declare_annotations_with, handle_of, table_of
 from relalg.typed.rows import Rows, holders
 from relalg.typed.scalars import Integer, Number, Real
 from relalg.typed.scopes import own_annotations, scope_of
@@ -238,7 +238,7 @@ def _annotated(owner: type[Relation], annotation: Any) -> Field[Any, Any]:
     return _unbound(owner, resolve)
 
 
-Member._declare = staticmethod(_annotated)
+declare_annotations_with(_annotated)
 
 
 class _Declaration(Member):
@@ -270,6 +270,34 @@ def field(declaration: Callable[[_R], _T]) -> Field[_R, _T]:
 def stored() -> Never:
     """The body of a `@field`, which is never run."""
     raise SchemaError("stored() stands only in a method that is marked with @field")
+
+
+# What the library asks of a field. These are no methods, so that users do not see them.
+
+
+def column_of(field: Field[Any, Any], relation: type[Relation] | None = None) -> Column:
+    """The IR's name for a field, or for the copy of it that a subclass of its relation has."""
+    return (field if relation is None else field._on(relation))._column
+
+
+def column_for(field: Field[Any, Any], row: object) -> Column:
+    """The column that `field[row]` means. A row of another relation is refused."""
+    return field._column_for(row)
+
+
+def field_name(field: Field[Any, Any]) -> str:
+    return field._name
+
+
+def attribute_of(field: Field[Any, Any]) -> str | None:
+    """The name under which its class declares a field; None for one that was added from outside."""
+    return field._attribute
+
+
+def named_field(relation: type[_R], value: type[_T], name: str) -> Field[_R, _T]:
+    field = Field(relation, value)
+    field._name = name
+    return field
 
 
 def fields_of(relation: type[Relation]) -> list[Field[Any, Any]]:

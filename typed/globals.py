@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.ir.types import Register
@@ -10,7 +10,7 @@ from relalg.staging.tracing.promotion import operand
 from relalg.staging.tracing.trace import active
 from relalg.typed import kinds, slots
 from relalg.typed.arrays import Data, checked_slots
-from relalg.typed.kinds import ScalarKind
+from relalg.typed.kinds import Kind, ScalarKind
 from relalg.typed.scalars import NumberAttribute
 
 _T = TypeVar("_T")
@@ -60,6 +60,15 @@ class Global(Generic[_T]):
         @value.setter
         def value(self, value):
             slots.store_global(_in_kernel(self._register), self._kind, value)
+
+
+def register_of(scalar: Global[Any]) -> Register:
+    """The IR's name for a global."""
+    return scalar._register
+
+
+def global_kind(scalar: Global[Any]) -> Kind:
+    return scalar._kind
 
 
 def _no_number(register: Register) -> StagingError:

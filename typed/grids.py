@@ -11,7 +11,7 @@ from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.ir.types import Scalar, Table
 from relalg.staging.source import here
 from relalg.staging.tracing.promotion import operand, scalar_of
-from relalg.staging.tracing.symbols import Key, describe, is_symbolic, typed
+from relalg.staging.tracing.symbols import Key, describe, is_symbolic, node_of, typed
 from relalg.staging.tracing.trace import current, emit, op
 from relalg.typed.maths import maximum, minimum
 from relalg.typed.relations import Relation, handle_of, table_of
@@ -84,7 +84,7 @@ def _coordinates(cell: object, user: str) -> list[Any]:
 def _cell(table: Table, coordinates: Sequence[Any], near: Any = None, path: Any = None) -> Any:
     if near is not None and not isinstance(near.__row__, Key):
         return near.__row__.cell(table, [int(x) for x in coordinates])
-    args = tuple(x._node for x in coordinates)
+    args = tuple(node_of(x) for x in coordinates)
     return Key(emit(ir.Cell(current().resolve(table), args=args, position=here())), path=path).row()
 
 
@@ -110,7 +110,7 @@ def _nearer(offset: Any, table: Table, axis: int) -> Any:
     wide: Any = offset if isinstance(offset, UInt64) else Int64(offset)
     if table.periodic[axis]:
         size = type(wide)(grid_size(table.relation)[axis])
-        return typed(op("mod", wide._node, size._node))  # `%` would also test for zero
+        return typed(op("mod", node_of(wide), node_of(size)))  # `%` would also test for zero
     return minimum(wide if isinstance(wide, UInt64) else maximum(wide, -_FARTHEST), _FARTHEST)
 
 

@@ -97,5 +97,24 @@ class Query(Member, Generic[_R, _B]):
             raise StagingError(f"{self._name} is a query. Write the key that it inverts")
 
 
+def query_name(query: Query[Any, Any]) -> str:
+    return query._name
+
+
+def query_relation(query: Query[Any, Any]) -> Any:
+    """The relation that declares a query, or None."""
+    return query._relation
+
+
+def query_source(query: Query[Any, Any]) -> Table:
+    """The table whose rows a query finds."""
+    return query._source()
+
+
+def inverse_of(query: Query[Any, Any], resolve: Callable[[Table], Table]) -> Inverse:
+    """The keys that a query inverts."""
+    return query._inverse(resolve)
+
+
 def queries_of(relation: type[Relation]) -> list[Query[Any, Any]]:
     return [member for member in vars(relation).values() if isinstance(member, Query)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 from relalg.staging import ir
@@ -29,6 +29,11 @@ class HostRow(Protocol):
     def holders(self, inverse: Inverse) -> list[Any]: ...
     def coordinates(self) -> tuple[int, ...]: ...
     def cell(self, table: Table, coordinates: Sequence[int]) -> Any: ...
+
+
+def declare_annotations_with(declare: Callable[[type[Relation], Any], Member]) -> None:
+    """Set how an annotation with no value becomes a member. `fields` does, which imports this."""
+    Member._declare = staticmethod(declare)
 
 
 class Member:

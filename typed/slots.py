@@ -13,7 +13,7 @@ from relalg.staging.capture.convert import is_converted
 from relalg.staging.errors import DataError, StagingError
 from relalg.staging.ir.types import NO_ROW, Column, Register, Scalar
 from relalg.staging.source import here, user_frame
-from relalg.staging.tracing.symbols import Key, typed
+from relalg.staging.tracing.symbols import Key, node_of, typed
 from relalg.staging.tracing.trace import const, current
 from relalg.typed import kinds
 from relalg.typed.kinds import KeyKind, Kind
@@ -39,7 +39,7 @@ def _nodes(kind: Kind, value: Any, place: str) -> Iterator[ir.Value]:
     trace = current()
     for leaf, part in zip(kinds.leaves(kind), list(kinds.split(kind, value, place)), strict=True):
         if not isinstance(leaf, KeyKind):
-            yield const(Scalar.BOOL, part) if isinstance(part, bool) else part._node
+            yield const(Scalar.BOOL, part) if isinstance(part, bool) else node_of(part)
         elif part is None:
             yield ir.Const(trace.resolve(leaf.type), NO_ROW)
         else:

@@ -19,7 +19,7 @@ from relalg.staging.tracing.promotion import (
     operand,
     scalar_of,
 )
-from relalg.staging.tracing.symbols import describe, typed
+from relalg.staging.tracing.symbols import describe, known_value, typed
 from relalg.typed.generic import MAX_SLOTS, CompositeValue, is_open, size_of, specialised
 from relalg.typed.scalars import SCALARS, Float32, Float64, Int32, Integer, Number, Real
 
@@ -51,7 +51,7 @@ class Tensor(CompositeValue):
         return cls if any(map(is_open, sizes)) else specialised(cls, *sizes, _stated_scalar(given))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        numbers = [part._known() for part in self.__parts__]
+        numbers = [known_value(part) for part in self.__parts__]
         return np.asarray(np.array(numbers, SCALARS[scalar_type(self)].dtype), dtype).reshape(
             shape_of(self)
         )

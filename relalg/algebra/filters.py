@@ -21,7 +21,7 @@ from relalg.staging.ir.printer import show
 from relalg.staging.source import user_depth
 from relalg.staging.stage import Staged, stage
 from relalg.storage.tables import TableData
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, column_of
 
 _WARN_AFTER = 12  # different programs from one function on one table
 _programs = weakref.WeakKeyDictionary[TableData, dict[CodeType, set[int]]]()
@@ -46,7 +46,7 @@ def filter_rows(
         build = functools.partial(signature.build, shape)
         staged = stage("where", test, rows.table, build, storage.resolve)
         for access in staged.effects.accesses:
-            if access.changes and access.target is not passed._column:
+            if access.changes and access.target is not column_of(passed):
                 raise EffectError(
                     f"where() only tests rows, but this changes {access.target}\n"
                     + access.position.quote()
@@ -54,9 +54,9 @@ def filter_rows(
         _note(rows, keep, staged)
         try:
             plan_of(context, staged, ids).run(*numbers)
-            return context.read(passed._column)
+            return context.read(column_of(passed))
         finally:  # a join would otherwise take it for one of its output's fields, and keep it
-            context.forget(passed._column)
+            context.forget(column_of(passed))
 
 
 def _note(rows: TableData, keep: object, staged: Staged) -> None:

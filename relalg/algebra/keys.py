@@ -15,8 +15,8 @@ from relalg.staging.tracing.symbols import describe
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed import kinds
-from relalg.typed.fields import Field
-from relalg.typed.queries import Query
+from relalg.typed.fields import Field, column_of
+from relalg.typed.queries import Query, inverse_of, query_name, query_relation
 from relalg.typed.relations import table_of
 
 Slots = Sequence[tuple[Column, int]]
@@ -26,7 +26,7 @@ def declared(storage: Storage, field: object) -> Column:
     """A field as the store's own table has it, which may be a subclass's."""
     if not isinstance(field, Field):
         raise SchemaError(f"this needs a field, such as Vertices.pos, not {describe(field)}")
-    return field._on(storage.rows(table_of(field.relation)).table.relation)._column
+    return column_of(field, storage.rows(table_of(field.relation)).table.relation)
 
 
 def slots_of(column: Column) -> Slots:
@@ -38,11 +38,11 @@ def slots_of(column: Column) -> Slots:
 
 def slots_of_query(storage: Storage, query: Query[Any, Any]) -> Slots:
     """The keys that a query inverts, as the store's own table has it, which may be a subclass's."""
-    if query._relation is None:
+    if query_relation(query) is None:
         raise SchemaError("a Query must be declared in the body of its relation")
-    relation = storage.rows(table_of(query._relation)).table.relation
-    own: Query[Any, Any] = getattr(relation, query._name.rpartition(".")[2])
-    return own._inverse(storage.resolve).keys
+    relation = storage.rows(table_of(query_relation(query))).table.relation
+    own: Query[Any, Any] = getattr(relation, query_name(query).rpartition(".")[2])
+    return inverse_of(own, storage.resolve).keys
 
 
 def target_of(storage: Storage, slots: Slots) -> TableData:

@@ -24,7 +24,7 @@ from relalg.staging.source import user_depth
 from relalg.storage.atomic import complete
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, column_of
 from relalg.typed.globals import Global
 from relalg.typed.relations import table_of
 from relalg.typed.schemas import is_view
@@ -151,7 +151,7 @@ class CheckpointContents:
         known = {
             found.target for found in external_fields.existing(old.tables, set(used).__contains__)
         }
-        known |= {f._column for table in old.tables for f in declared(table.relation).values()}
+        known |= {column_of(f) for table in old.tables for f in declared(table.relation).values()}
 
         def lasts(column: Column) -> bool:
             ends = (old.meant(x) for x in (column.table, *column.slots) if isinstance(x, Table))

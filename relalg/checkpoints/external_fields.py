@@ -15,7 +15,8 @@ from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.storage.storage import Storage
 from relalg.typed import slots
-from relalg.typed.globals import Global
+from relalg.typed.fields import column_of, field_name
+from relalg.typed.globals import Global, global_kind, register_of
 from relalg.typed.kinds import Kind
 
 _CONDITION = "the condition"  # a graph sets this global before each use
@@ -44,12 +45,14 @@ def existing(
     found = []
     for thing in _alive():
         if isinstance(thing, Global):
-            found.append(Outsider(thing, thing._register, thing._kind, thing._register.name))
+            found.append(
+                Outsider(thing, register_of(thing), global_kind(thing), register_of(thing).name)
+            )
             continue
         for table in (table for table in tables if issubclass(table.relation, thing.relation)):
-            own = thing._on(table.relation)
-            if own not in declared(table.relation).values():
-                found.append(Outsider(thing, own._column, own._column.kind, thing._name))
+            own = column_of(thing, table.relation)
+            if own not in map(column_of, declared(table.relation).values()):
+                found.append(Outsider(thing, own, own.kind, field_name(thing)))
     found = [outsider for outsider in found if wanted(outsider.target)]
     _name_by_variables(found)  # which searches every module, unless there is nothing to name
     return [outsider for outsider in found if not _is_scratch(outsider.name)]

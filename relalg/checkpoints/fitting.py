@@ -9,6 +9,7 @@ from relalg.checkpoints.manifest import Record, damaged
 from relalg.checkpoints.spelling import declared
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Table
+from relalg.typed.fields import column_of
 from relalg.typed.grids import MAX_EXTENT
 
 
@@ -53,7 +54,7 @@ def declared_columns(entries: Sequence[Record], table: Table) -> dict[Record, Co
         if name not in free:
             faults.append(f"{table}.{name:.200} is in the checkpoint, but not in the schema")
             continue
-        found[entry] = free.pop(name)._column
+        found[entry] = column_of(free.pop(name))
         try:
             check_type(f"{table}.{name}", entry, found[entry].kind)
         except DataError as error:

@@ -19,6 +19,7 @@ from relalg.storage import transfer
 from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
+from relalg.typed.fields import column_of
 
 if TYPE_CHECKING:
     from relalg.store import Store
@@ -55,7 +56,9 @@ class Saving:
         """Write the blocks, and give the manifest."""
         storage, tables, listed = self._storage, [], list[hints.Fields]()
         for table, rows in storage.tables.items():
-            fields = [(f._column, {"name": name}) for name, f in declared(table.relation).items()]
+            fields = [
+                (column_of(f), {"name": name}) for name, f in declared(table.relation).items()
+            ]
             fields += [
                 (outsider.target, _naming(outsider))
                 for outsider in used

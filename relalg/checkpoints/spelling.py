@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from relalg.typed.fields import Field, fields_of
+from relalg.typed.fields import Field, attribute_of, fields_of
 from relalg.typed.kinds import KeyKind, Kind, ScalarKind
 from relalg.typed.relations import Relation
 
@@ -25,4 +25,4 @@ def spelled(kind: Kind) -> str:
 def declared(relation: type[Relation]) -> dict[str, Field[Any, Any]]:
     """The fields in the bodies of a class and its bases, by attribute."""
     fields = fields_of(relation)
-    return {field._attribute: field for field in fields if field._attribute is not None}
+    return {name: field for field in fields if (name := attribute_of(field)) is not None}

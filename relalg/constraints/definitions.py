@@ -28,7 +28,7 @@ from relalg.staging.stage import Staged, stage
 from relalg.staging.tracing.symbols import describe
 from relalg.staging.tracing.trace import current
 from relalg.typed import kinds
-from relalg.typed.fields import fields_of
+from relalg.typed.fields import column_of, fields_of
 from relalg.typed.relations import Relation
 
 _R = TypeVar("_R", bound=Relation)
@@ -159,7 +159,7 @@ def defining_relations() -> list[type[Relation]]:
 def view_slots(view: Table) -> list[tuple[Column, int]]:
     """The keys that identify a view's row, and by which its rows are ordered."""
     found = []
-    for column in (field._column for field in fields_of(view.relation)):
+    for column in (column_of(field) for field in fields_of(view.relation)):
         leaves = kinds.leaves(column.kind)
         if any(isinstance(leaf, kinds.KeyKind) for leaf in leaves):
             if any(getattr(leaf, "nullable", True) for leaf in leaves):

@@ -15,7 +15,7 @@ from relalg.staging.ir.dialects import Create, Yield
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.stage import Staged
 from relalg.typed import kinds
-from relalg.typed.fields import added_columns, fields_of
+from relalg.typed.fields import added_columns, column_of, fields_of
 from relalg.typed.relations import table_of
 from relalg.typed.schemas import is_view
 
@@ -66,7 +66,7 @@ def _keys(columns: Iterable[Column], resolve: Resolve) -> Iterator[KeySlot]:
 
 
 def _declared(table: Table) -> list[Column]:
-    return [field._column for field in fields_of(table.relation)]
+    return [column_of(field) for field in fields_of(table.relation)]
 
 
 def check_viewdef(staged: Staged) -> None:

@@ -19,8 +19,9 @@ from relalg.staging.ir.types import Column, Table
 from relalg.staging.source import Position, defined_at
 from relalg.staging.stage import Staged, stage
 from relalg.staging.tracing.forms import parts_of
-from relalg.staging.tracing.symbols import Key, Symbol, key_of
+from relalg.staging.tracing.symbols import Key, Symbol, key_of, node_of
 from relalg.staging.tracing.trace import current
+from relalg.typed.fields import column_of
 from relalg.typed.relations import View
 
 _Written: TypeAlias = dict[tuple[object, ...], ir.Node]
@@ -91,8 +92,8 @@ def stage_script(
 def _name(value: Any, name: str, keys: dict[Key, str], numbers: dict[ir.Value, str]) -> None:
     if (key := key_of(value)) is not None:
         keys[key] = name
-    elif isinstance(value, Symbol) and isinstance(value._node, ir.Input):
-        numbers[value._node] = name
+    elif isinstance(value, Symbol) and isinstance(node_of(value), ir.Input):
+        numbers[node_of(value)] = name
     for i, part in value.items() if isinstance(value, dict) else enumerate(parts_of(value) or ()):
         _name(part, f"{name}[{i!r}]", keys, numbers)
 
@@ -103,7 +104,7 @@ def _rules(program: ir.Program) -> tuple[ir.Program, Effects]:
     for node in ir.walk(program.body):
         if isinstance(node, ir.StoreField):
             relation = node.column.table.relation
-            primary = [vars(relation)[name]._column for name in relation.__primary_key__]
+            primary = [column_of(vars(relation)[name]) for name in relation.__primary_key__]
             is_key = isinstance(node.column.slots[node.slot], Table)
             if node.column in primary or (is_key and issubclass(relation, View)):
                 raise EffectError(

@@ -17,7 +17,7 @@ from relalg.runtime.context import Context
 from relalg.staging.ir.types import Column
 from relalg.storage import transfer
 from relalg.typed import arrays
-from relalg.typed.fields import fields_of
+from relalg.typed.fields import column_of, fields_of
 
 if TYPE_CHECKING:
     from relalg.algebra.sets import Set
@@ -49,7 +49,7 @@ def set_html(rows: Set[Any]) -> str:
         caption += f". Shown from the {len(ids):,} that rank {team.channel.rank} owns"
     cut = len(ids) > 2 * _ENDS
     shown = np.concatenate([ids[:_ENDS], ids[-_ENDS:]]) if cut else np.array(ids, np.int64)
-    declared = [field._column for field in fields_of(table.table.relation)]
+    declared = [column_of(field) for field in fields_of(table.table.relation)]
     with context.access("showing a set") as storage:
         used = fields_in_use(storage, table)
         columns = [_texts(context, column, shown) for column in used]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from relalg.staging.ir.types import Column, Table
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
-from relalg.typed.fields import added_columns, fields_of
-from relalg.typed.queries import queries_of
+from relalg.typed.fields import added_columns, column_of, fields_of
+from relalg.typed.queries import queries_of, query_name, query_source
 from relalg.typed.relations import Relation
 
 if TYPE_CHECKING:
@@ -46,13 +46,13 @@ def outlines_of(store: Store) -> list[TableOutline]:
 def fields_in_use(storage: Storage, rows: TableData) -> list[Column]:
     """Without the library's own columns, such as an argmin's scratch, which no `Field` names."""
     relation = rows.table.relation
-    named = [field._on(relation)._column for field in fields_of(relation)] + added_columns(relation)
+    named = [column_of(field, relation) for field in fields_of(relation)] + added_columns(relation)
     return list(filter(storage.uses, dict.fromkeys(named)))
 
 
 def outline(table: Table, size: str = "", used: Iterable[Column] = ()) -> TableOutline:
     """`used` may hold fields that were added from outside the class."""
-    declared = [field._column for field in fields_of(table.relation)]
+    declared = [column_of(field) for field in fields_of(table.relation)]
     prefix, lines = f"{table}.", []
     for column in dict.fromkeys([*declared, *used]):
         targets = dict.fromkeys(slot.relation for slot in column.slots if isinstance(slot, Table))
@@ -60,7 +60,10 @@ def outline(table: Table, size: str = "", used: Iterable[Column] = ()) -> TableO
             OutlineLine(column.name.removeprefix(prefix), _kind(column.kind), tuple(targets))
         )
     queries = queries_of(table.relation)
-    lines += [OutlineLine(q._name.removeprefix(prefix), f"query of {q._source()}") for q in queries]
+    lines += [
+        OutlineLine(query_name(q).removeprefix(prefix), f"query of {query_source(q)}")
+        for q in queries
+    ]
     return TableOutline(table.relation, str(table), size, tuple(lines))
 
 

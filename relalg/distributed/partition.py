@@ -21,7 +21,7 @@ from relalg.distributed.local_tables import LocalTable, LocalTables
 from relalg.distributed.ownership import Basis
 from relalg.staging.errors import SchemaError
 from relalg.staging.ir.types import Column, Table
-from relalg.typed.queries import queries_of
+from relalg.typed.queries import inverse_of, queries_of
 
 _FEW = 16  # rows for each rank: fewer are not worth cutting, and make a poor leader
 _UNEVEN = 1.5  # times its due: a table that would give a rank more does not follow
@@ -205,7 +205,7 @@ def _inverted(link: Link) -> set[tuple[Column, int]]:
     found: set[tuple[Column, int]] = set()
     for query in queries_of(link.target.table.relation):
         with contextlib.suppress(SchemaError):  # one of a table that is not in the store
-            found.update(query._inverse(meant).keys)
+            found.update(inverse_of(query, meant).keys)
     return found
 
 

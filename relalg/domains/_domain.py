@@ -23,6 +23,9 @@ _C = TypeVar("_C", bound=Relation, covariant=True)
 class Domain(ABC):
     """Tables of one store that make up a shape. A subclass says how they look as a mesh."""
 
+    _store: Store
+    _schema: tuple[Any, ...]
+
     def __repr__(self) -> str:
         sets = [f"{name} {rows!r}" for name, rows in vars(self).items() if isinstance(rows, Set)]
         return f"<{type(self).__name__}: {', '.join(x for x in sets if x[0] != '_')}>"
@@ -38,6 +41,15 @@ class Domain(ABC):
     def write(self, path: str | PathLike[str]) -> None:
         """Write `data()` to a file, or `piece()` to `.pvtu`. The suffix chooses the format."""
         io.write(path, self.piece() if names_pieces(path) else self.data())
+
+
+def store_of(domain: Domain) -> Store:
+    return domain._store
+
+
+def schema_of(domain: Domain) -> tuple[Any, ...]:
+    """The user's classes, in the order in which the domain takes them."""
+    return domain._schema
 
 
 def names_pieces(path: object) -> bool:

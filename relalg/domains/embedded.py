@@ -22,6 +22,7 @@ from relalg import (
     stored,
 )
 from relalg.domains import tetmesh, trimesh
+from relalg.domains._domain import schema_of, store_of
 from relalg.domains._files import Groups, Source, opened
 from relalg.domains._locating import locate_in_tets
 from relalg.domains._uniform import Cells, Schema, UniformMesh
@@ -74,11 +75,11 @@ class Surface(UniformMesh[_Vs, _Es, _Cs, _Fs]):
         reach: float = 0.0,
     ) -> None:
         self._check_schema(store, schema)
-        if not isinstance(cage, tetmesh.TetMesh) or cage._store is not store:
+        if not isinstance(cage, tetmesh.TetMesh) or store_of(cage) is not store:
             raise SchemaError("a surface needs a TetMesh that is in the same store")
         if not isinstance(reach, int | float | np.number) or not 0 <= reach < np.inf:
             raise DataError(f"reach is a finite distance, not {reach!r}")
-        vertex, (node, _, tet) = schema[0], cage._schema
+        vertex, (node, _, tet) = schema[0], schema_of(cage)
         positions, nodes = self._positions(points), store[node.pos]
         if not np.isfinite(nodes).all():
             raise DataError("the tet mesh has positions that are not finite")

@@ -25,7 +25,7 @@ from relalg import (
     stored,
 )
 from relalg.domains._checks import points_of
-from relalg.domains._domain import numeric_fields
+from relalg.domains._domain import numeric_fields, schema_of, store_of
 from relalg.domains._pieces import SharedDomain, numeric_part
 from relalg.domains._tables import add_tables, check_schema
 from relalg.domains.grid import Cells2, Cells3, Grid
@@ -70,13 +70,13 @@ class Cloud(SharedDomain, Generic[_Ps]):
     def __init__(
         self, store: Store, relation: type[_Ps], grid: Grid[Any, Any, Any], points: ArrayLike
     ) -> None:
-        if not isinstance(grid, Grid) or grid._store is not store:
+        if not isinstance(grid, Grid) or store_of(grid) is not store:
             raise SchemaError("particles need a Grid that is in the same store")
         axes = len(grid.shape)
         check_schema(store, (relation,), (Particles2 if axes == 2 else Particles3,))
         positions = points_of(points, axes)
         values: dict[Any, ArrayLike] = {relation.pos: positions, relation.cell: 0}
-        add_tables(store, {relation: len(positions)}, values, uses={grid._schema[0]: grid.shape})
+        add_tables(store, {relation: len(positions)}, values, uses={schema_of(grid)[0]: grid.shape})
         self._store, self._relation, self._grid = store, relation, grid
         self.particles = store.all(relation)
         self.update()

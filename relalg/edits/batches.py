@@ -23,7 +23,7 @@ from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed import arrays, kinds
-from relalg.typed.fields import fields_of
+from relalg.typed.fields import column_of, fields_of
 from relalg.typed.schemas import is_view
 
 _MOST_SENDS = 64  # past this, one upload of a whole field is quicker
@@ -38,7 +38,7 @@ def checked_rows(
     for column in given:
         if column.table is not rows.table:
             raise SchemaError(f"{column} is no field of {rows.table}, to which these rows go")
-    for column in (field._column for field in fields_of(rows.table.relation)):
+    for column in (column_of(field) for field in fields_of(rows.table.relation)):
         if count and column not in given and _needs_keys(column):
             raise DataError(f"{column} may not be None, so append needs its keys for the new rows")
     total, capacity = rows.count + count, rows.capacity

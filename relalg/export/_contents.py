@@ -29,8 +29,8 @@ from relalg.storage.storage import Storage
 from relalg.storage.transfer import register_slots
 from relalg.storage.versions import Snapshot
 from relalg.typed import arrays
-from relalg.typed.fields import Field, fields_of
-from relalg.typed.globals import Global
+from relalg.typed.fields import Field, column_of, fields_of
+from relalg.typed.globals import Global, register_of
 
 _T = TypeVar("_T")
 
@@ -72,7 +72,7 @@ class LibraryContents:
         self.field_names: dict[Column, str] = {}
         self.global_names: dict[str, Global[Any]] = {}
         for table in storage.tables:
-            self.field_names |= {x._column: x._column.name for x in fields_of(table.relation)}
+            self.field_names |= {column_of(x): column_of(x).name for x in fields_of(table.relation)}
         for given, thing in named.items():
             if isinstance(thing, Field):
                 self.field_names[keys.declared(storage, thing)] = given
@@ -153,7 +153,7 @@ class LibraryContents:
         edited = [part.effects for part in self.edits.parts] if self.edits else []
         accesses = [access for effects in self._launched() + edited for access in effects.accesses]
         settable: set[object] = {access.target for access in accesses if access.changes}
-        settable |= {*self.field_names, *(x._register for x in self.global_names.values())}
+        settable |= {*self.field_names, *(register_of(x) for x in self.global_names.values())}
         settable.update(self._columns_of(self.outputs))
         touched = [access.target for access in accesses]
         touched += [key for compiled in self.tasks.values() for key in compiled.needed_keys]

@@ -24,6 +24,7 @@ from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.ir.unit import UNIT
 from relalg.storage.locality import LARGE
 from relalg.typed import arrays, kinds
+from relalg.typed.globals import global_kind, register_of
 
 
 class Description:
@@ -37,7 +38,7 @@ class Description:
         books = Bookkeeping(c, tasks, c.edits).record() if c.edits else 0
         entries = [self._entry(entry, found) for entry, found in c.entries.items()]
         for thing in c.global_names.values():
-            _ = c.globals[thing._register]
+            _ = c.globals[register_of(thing)]
         fields = list(map(self._field, c.fields))
         parts = {
             "tables": ("table_info", map(self._table, c.tables)),
@@ -93,9 +94,11 @@ class Description:
     def _global(self, register: Register) -> str:
         slots: list[str] = []
         for thing in self._c.global_names.values():
-            if thing._register is register:
+            if register_of(thing) is register:
                 pairs = zip(
-                    kinds.leaves(thing._kind), arrays.slot_offsets(thing._kind), strict=True
+                    kinds.leaves(global_kind(thing)),
+                    arrays.slot_offsets(global_kind(thing)),
+                    strict=True,
                 )
                 slots = [self._slot(-1, 8 * i, leaf, at) for i, (leaf, at) in enumerate(pairs)]
         return record(

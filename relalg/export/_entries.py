@@ -28,7 +28,7 @@ from relalg.staging.stage import Staged
 from relalg.storage.storage import Storage
 from relalg.storage.versions import Snapshot, Stamp
 from relalg.typed import kinds
-from relalg.typed.fields import fields_of
+from relalg.typed.fields import column_of, fields_of
 
 
 class Parameter(NamedTuple):
@@ -119,7 +119,7 @@ def check_silent(part: Staged) -> None:
 def take_up_table(storage: Storage, table: Table) -> None:
     """Code that makes rows must know every field that the C program can reach."""
     for field in fields_of(table.relation):
-        storage.column(field._column)
+        storage.column(column_of(field))
     storage.expect_changes(list(storage.rows(table).columns))
 
 

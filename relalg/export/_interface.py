@@ -22,6 +22,7 @@ from relalg.export._spelling import (
 )
 from relalg.staging.ir.types import Table, stored_as
 from relalg.typed import arrays
+from relalg.typed.globals import global_kind, register_of
 from relalg.typed.kinds import Kind
 from relalg.typed.schemas import is_view
 
@@ -177,9 +178,11 @@ class Interface:
 
     def _globals(self) -> Iterator[CFunction]:
         for name, thing in self._c.global_names.items():
-            dtype, number = arrays.dtype_of(thing._kind), self._c.globals[thing._register]
-            item, definition = self._item(name, thing._kind)
-            before = f"\n{comment(f'The global {name}: {spelled(thing._kind)}')}\n{definition}"
+            dtype, number = arrays.dtype_of(global_kind(thing)), self._c.globals[register_of(thing)]
+            item, definition = self._item(name, global_kind(thing))
+            before = (
+                f"\n{comment(f'The global {name}: {spelled(global_kind(thing))}')}\n{definition}"
+            )
             length = f"[{np.prod(dtype.shape)}]" if dtype.shape else ""
             given = f"const {item} value{length}" if length else f"{item} value"
             body = self._call("ra_set", number, "value" if length else "&value")

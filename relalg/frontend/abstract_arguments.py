@@ -25,8 +25,8 @@ from relalg.frontend.static_arguments import ArgumentKey, Constant, Shape
 from relalg.runtime.context import Context
 from relalg.runtime.devices import open_device
 from relalg.staging.ir.types import Table
-from relalg.typed.fields import Field
-from relalg.typed.globals import Global
+from relalg.typed.fields import named_field
+from relalg.typed.globals import Global, register_of
 from relalg.typed.relations import Relation, table_of
 from relalg.typed.scalars import Float32, Int32, Integer, Number, Real
 from relalg.typed.scopes import TypeScope
@@ -127,15 +127,13 @@ class StandIns:
         # Messages should call it by its parameter's name, and not by the line that makes it here.
         if wanted.cls is Global:
             made = Global(wanted.kind.python)
-            made._register.name = name
+            register_of(made).name = name
             return made
         relation = wanted.relation
         if relation is None or not hasattr(relation, "__table__"):
             self.guesses.append(f"{name} is a field of the kernel's own rows")
             relation = self.table.relation
-        field = Field(relation, wanted.kind.python)
-        field._name = name
-        return field
+        return named_field(relation, wanted.kind.python, name)
 
 
 class _Variables(dict[object, tuple[Any, TypeScope]]):

@@ -15,9 +15,10 @@ from relalg.staging.errors import DataError, StagingError
 from relalg.staging.ir.types import NO_ROW
 from relalg.staging.tracing.guards import same
 from relalg.staging.tracing.promotion import operand
-from relalg.staging.tracing.symbols import Symbol, describe
+from relalg.staging.tracing.symbols import Symbol, describe, known_value
 from relalg.typed import arrays, kinds
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, column_of
+from relalg.typed.globals import global_kind
 from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
 
 MAX_ITEMS = 1024  # in one container: each becomes a parameter of its own
@@ -84,7 +85,7 @@ class Splitter:
                 raise StagingError(
                     f"{self._place} must be a field of {ours.__name__}, not {value!r}"
                 )
-        held = value._column.kind if isinstance(value, Field) else value._kind
+        held = column_of(value).kind if isinstance(value, Field) else global_kind(value)
         # A key may lead to a subclass of the relation named, which staging sorts out.
         if wanted.kind is not None and wanted.kind != held and not _has_keys(wanted.kind):
             raise StagingError(f"{self._place} must hold {wanted.kind}, but {value!r} holds {held}")
@@ -169,7 +170,7 @@ class Splitter:
 
 
 def _plain(value: Any) -> Any:
-    return value._known() if isinstance(value, Symbol) else value
+    return known_value(value) if isinstance(value, Symbol) else value
 
 
 def _has_keys(kind: Kind) -> bool:

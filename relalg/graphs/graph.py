@@ -26,7 +26,7 @@ from relalg.staging.stage import Staged, stage
 from relalg.staging.tracing.symbols import describe
 from relalg.store import Store
 from relalg.typed.fields import Field
-from relalg.typed.globals import Global
+from relalg.typed.globals import Global, register_of
 from relalg.typed.relations import Relation
 from relalg.typed.scalars import Bool
 
@@ -153,7 +153,7 @@ class Graph:
     def _test(self, test: Callable[[], Bool], *, is_kept: bool = False) -> tuple[Launch, Register]:
         """A flag that `is_kept` stays set until the host clears it."""
         flag: Any = Global(bool)
-        flag._register.name = "the condition"  # checkpoints leave out what has this name
+        register_of(flag).name = "the condition"  # checkpoints leave out what has this name
 
         def decide() -> None:
             result = runtime.callee(test)()
@@ -162,7 +162,7 @@ class Graph:
             holds = runtime.truth(result)
             flag.value = flag.value | holds if is_kept else holds
 
-        return self._scalar(test, decide), flag._register
+        return self._scalar(test, decide), register_of(flag)
 
     @contextlib.contextmanager
     def _block(self, step: steps.Repeat | steps.When | steps.While) -> Iterator[None]:

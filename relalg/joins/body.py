@@ -22,6 +22,7 @@ from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.symbols import Key, describe
 from relalg.staging.tracing.trace import current
 from relalg.support.memo import Memo
+from relalg.typed.fields import column_of
 from relalg.typed.kinds import KeyKind, ScalarKind
 
 _T = TypeVar("_T")
@@ -89,7 +90,7 @@ class JoinBody(Memo):
                 + sites[0].position.quote()
             )
         is_single = rules.most_times(self.staged.program.body, sites) < 2
-        primary = tuple(vars(table.relation)[n]._column for n in table.relation.__primary_key__)
+        primary = tuple(column_of(vars(table.relation)[n]) for n in table.relation.__primary_key__)
         for column, side in zip(primary, self.tables, strict=False):
             kind = column.kind
             if not isinstance(kind, KeyKind) or kind.nullable or resolve(kind.type) is not side:

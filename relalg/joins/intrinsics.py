@@ -16,7 +16,7 @@ from relalg.staging.tracing import builders
 from relalg.staging.tracing.promotion import meet
 from relalg.staging.tracing.symbols import Key, Truth, describe, key_of, typed
 from relalg.staging.tracing.trace import Trace, active, current
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, column_for
 from relalg.typed.kinds import ScalarKind
 from relalg.typed.relations import Relation, View, table_of
 from relalg.typed.scalars import Bool, Number
@@ -77,7 +77,7 @@ def argmin(field: Field[_R, _S], row: _R, value: _S) -> AbstractContextManager[N
     trace = _in_join("argmin")
     if not isinstance(field, Field):
         raise StagingError(f"argmin takes a field, such as Probes.distance, not {describe(field)}")
-    column, key = field._column_for(row), key_of(row)
+    column, key = column_for(field, row), key_of(row)
     if key is None or key.node not in trace.pair:
         raise StagingError("the row of an argmin must be one of the join's own two")
     if not isinstance(column.kind, ScalarKind) or column.kind.type is Scalar.BOOL:

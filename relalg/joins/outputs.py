@@ -23,7 +23,7 @@ from relalg.storage.atomic import complete
 from relalg.storage.renumber import restore
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData, whole_blocks
-from relalg.typed.fields import fields_of
+from relalg.typed.fields import column_of, fields_of
 
 _Names = Mapping[Column, Column]
 
@@ -98,7 +98,7 @@ class OutputTable:
     def _check_unreferenced(self, rows: TableData) -> None:
         storage, is_new = self._storage, self._checked != self._storage.epoch
         for table, data in storage.tables.items():
-            declared = [field._column for field in fields_of(table.relation)] if is_new else []
+            declared = [column_of(field) for field in fields_of(table.relation)] if is_new else []
             for column in (*declared, *data.columns):
                 if _leads_to(storage, column, rows.table):
                     raise SchemaError(

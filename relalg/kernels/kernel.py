@@ -29,7 +29,7 @@ from relalg.staging.stage import Staged, stage
 from relalg.staging.tracing.symbols import describe
 from relalg.staging.tracing.trace import active
 from relalg.storage.versions import check
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, column_of
 from relalg.typed.relations import Relation, redefinition
 from relalg.typed.schemas import check_settable
 
@@ -264,7 +264,7 @@ def check_primary_keys(staged: Staged) -> None:
             check_settable(column, f"\n{access.position.quote()}")
             relation = column.table.relation
             names = getattr(relation, "__primary_key__", ())
-            if any(getattr(relation, name)._column is column for name in names):
+            if any(column_of(getattr(relation, name)) is column for name in names):
                 raise EffectError(
                     f"{staged.program.name} writes {column}, which is part of a primary key\n"
                     f"{access.position.quote()}\nMerge finds a row by that key, so only the join "

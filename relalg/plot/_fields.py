@@ -14,7 +14,7 @@ from relalg.io import MeshData
 from relalg.plot import _canvas
 from relalg.plot._subjects import Floats, GridValues, Mesh, subject
 from relalg.staging.errors import DataError
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, field_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -82,7 +82,7 @@ def field(
     if title is not None:
         ax.set_title(title)
     if values is not None:
-        name = values._name if isinstance(values, Field) else values
+        name = field_name(values) if isinstance(values, Field) else values
         default = _canvas.literal(name) if isinstance(name, str) else ""
         ax.figure.colorbar(scale, ax=ax, label=default if label is None else label, shrink=0.8)
     _canvas.save(ax, out)

@@ -14,7 +14,7 @@ from relalg.domains import grid
 from relalg.io import MeshData
 from relalg.plot._skins import dimension
 from relalg.staging.errors import DataError, SchemaError
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, column_of, field_name
 from relalg.typed.relations import table_of
 
 Floats = NDArray[np.float64]
@@ -78,7 +78,7 @@ def _holder(field: Field[Any, Any], sets: list[Set[Any]], domain: object) -> Set
         if issubclass(rows._rows.table.relation, field.relation):
             return rows
     raise SchemaError(
-        f"{field._name} is not known to be on the points or the cells of this "
+        f"{field_name(field)} is not known to be on the points or the cells of this "
         f"{type(domain).__name__}. Pass an array for those, or a set with at= its positions"
     )
 
@@ -86,14 +86,14 @@ def _holder(field: Field[Any, Any], sets: list[Set[Any]], domain: object) -> Set
 def _read(rows: Set[Any], field: Field[Any, Any]) -> NDArray[Any]:
     table = rows._rows.table
     if not issubclass(table.relation, table_of(field.relation).relation):
-        raise SchemaError(f"{field._name} is no field of {table}")
+        raise SchemaError(f"{field_name(field)} is no field of {table}")
     with rows._context.access("drawing a field"):
-        return rows._context.read(field._on(table.relation)._column)
+        return rows._context.read(column_of(field, table.relation))
 
 
 def _numbers(name: str, data: Any) -> Floats:
     if isinstance(data, Field):
-        raise DataError(f"a MeshData has no store. Pass store[{data._name}]")
+        raise DataError(f"a MeshData has no store. Pass store[{field_name(data)}]")
     try:
         array = np.asanyarray(data)
     except (TypeError, ValueError) as error:

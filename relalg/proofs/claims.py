@@ -30,6 +30,7 @@ from relalg.staging import ir
 from relalg.staging.ir.dialects import Create, Yield
 from relalg.staging.ir.types import Table
 from relalg.staging.stage import Staged
+from relalg.typed.fields import column_of
 
 Kind = Literal["stray", "conflict", "unset", "dangling", "viewdef", "invariant"]
 
@@ -93,7 +94,7 @@ class Claims:
                 if key.column.table is table:
                     leads = self._leads(before.load(place, row), key.target, key.nullable)
                     yield terms.forall(variables, implies(live, leads))
-        columns = [vars(table.relation)[name]._column for name in table.relation.__primary_key__]
+        columns = [column_of(vars(table.relation)[name]) for name in table.relation.__primary_key__]
         places = [(column, slot) for column in columns for slot in range(len(column.slots))]
         for a, b in itertools.combinations(before.rows(table), 2) if places else ():
             same = (eq(before.load(place, a.row), before.load(place, b.row)) for place in places)

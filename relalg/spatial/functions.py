@@ -18,7 +18,7 @@ from relalg.staging.ir.types import Scalar
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.source import defined_at
 from relalg.staging.stage import stage
-from relalg.staging.tracing.symbols import describe
+from relalg.staging.tracing.symbols import describe, node_of
 from relalg.staging.tracing.trace import const, emit
 from relalg.typed import kinds
 from relalg.typed.kinds import KeyKind, Kind
@@ -28,7 +28,9 @@ def give(value: Any, kind: Kind) -> None:
     """End a function that is being staged."""
     parts = kinds.split(kind, value, "the result")
     emit(
-        Result(args=tuple(const(Scalar.BOOL, x) if isinstance(x, bool) else x._node for x in parts))
+        Result(
+            args=tuple(const(Scalar.BOOL, x) if isinstance(x, bool) else node_of(x) for x in parts)
+        )
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from relalg.staging.capture.state import LocalNames
 from relalg.staging.tracing.arithmetic import negate
-from relalg.staging.tracing.symbols import Truth
+from relalg.staging.tracing.symbols import Truth, node_of
 
 
 class AssigningTest(Truth):
@@ -21,7 +21,7 @@ class AssigningTest(Truth):
     def __init__(
         self, test: Truth, state: LocalNames, passed: Sequence[Any], failed: Sequence[Any]
     ) -> None:
-        super().__init__(test._node, test.if_true, test.if_false)
+        super().__init__(node_of(test), test.if_true, test.if_false)
         self.state, self.passed, self.failed = state, passed, failed
 
 

@@ -21,7 +21,7 @@ from relalg.staging.tracing.guards import contents
 from relalg.staging.tracing.merge_points import MergePoint
 from relalg.staging.tracing.objects import refusal
 from relalg.staging.tracing.rows import unknown_length
-from relalg.staging.tracing.symbols import Composite, Truth
+from relalg.staging.tracing.symbols import Composite, Truth, node_of
 from relalg.staging.tracing.text import joined, text_of
 from relalg.staging.tracing.trace import Draft, Facts, Trace, current, may_raise
 
@@ -303,7 +303,7 @@ class Branch:
             assert test.then is not None
             otherwise = trace.close()
             trace.emit(
-                ir.If(args=(test.truth._node,), position=test.position), test.then, otherwise
+                ir.If(args=(node_of(test.truth),), position=test.position), test.then, otherwise
             )
         merged = self._join.close()
         if merged is None:

@@ -24,7 +24,7 @@ from relalg.staging.tracing import forms
 from relalg.staging.tracing.bounds import is_exact
 from relalg.staging.tracing.merge_points import Carrier, MergePoint
 from relalg.staging.tracing.rows import QueryRows, visiting
-from relalg.staging.tracing.symbols import Truth, Weak
+from relalg.staging.tracing.symbols import Truth, Weak, node_of
 from relalg.staging.tracing.trace import MustUnrollError, Trace, const, op
 
 LONG_RANGE = 16  # more turns than this are tried as a real loop
@@ -237,7 +237,7 @@ class LoopStatement:
             with looping() as row:
                 values = carrier.read()
                 for part, first in zip(carrier.split(values), carrier.split(entry), strict=True):
-                    if exact and isinstance(part, Weak) and part._node.type is Scalar.I64:
+                    if exact and isinstance(part, Weak) and node_of(part).type is Scalar.I64:
                         part.exact = is_exact(first)
                 self._state.write(values)
                 item = begin(row)

@@ -16,7 +16,7 @@ from relalg.staging.tracing.arithmetic import apply
 from relalg.staging.tracing.indexing import choose
 from relalg.staging.tracing.promotion import explicit, operand, scalar_of
 from relalg.staging.tracing.symbolic_arrays import as_float
-from relalg.staging.tracing.symbols import Symbol, Typed, Weak, is_symbolic
+from relalg.staging.tracing.symbols import Symbol, Typed, Weak, is_symbolic, known_value
 from relalg.staging.tracing.trace import may_raise
 
 
@@ -25,7 +25,7 @@ def _float(value: Any = 0.0, /) -> Any:
     if not isinstance(value, Symbol) or not is_symbolic(value):
         return float(value)
     if isinstance(value, Typed) and scalar_of(value).is_float:
-        return float(value._known())  # refuses: the result would lose its precision silently
+        return float(known_value(value))  # refuses: the result would lose its precision silently
     return as_float(value)
 
 

@@ -25,7 +25,17 @@ from relalg.staging.tracing.promotion import (
     operand,
     scalar_of,
 )
-from relalg.staging.tracing.symbols import Symbol, Truth, Weak, describe, is_symbolic, key_of, typed
+from relalg.staging.tracing.symbols import (
+    Symbol,
+    Truth,
+    Weak,
+    describe,
+    is_symbolic,
+    key_of,
+    known_value,
+    node_of,
+    typed,
+)
 from relalg.staging.tracing.trace import (
     Draft,
     MustUnrollError,
@@ -146,14 +156,14 @@ def binary(name: str, left: object, right: object) -> Any:
     if name in ("lt", "le", "gt", "ge", "eq", "ne"):
         a, b = _comparable(a, b), _comparable(b, a)
     compute = _SPECIAL.get(name) or functools.partial(op, name)
-    number = b if not isinstance(b, Symbol) else None if is_symbolic(b) else b._known()
+    number = b if not isinstance(b, Symbol) else None if is_symbolic(b) else known_value(b)
     if name in ("div", "floordiv", "mod") and not number:
         may_raise(ZeroDivisionError)
     if name == "pow" and number is None and is_exact(b) and not scalar_of(a).is_float:
         raise MustUnrollError("the sign of an exponent decides the type of an integer's power")
     inverts = name == "pow" and number is not None and number < 0
     result = lift(compute, a, b, real=name == "div" or inverts)
-    if isinstance(result, Weak) and result._node.type is Scalar.I64:
+    if isinstance(result, Weak) and node_of(result).type is Scalar.I64:
         keep_exact(result, name, a, b)
     return result
 
@@ -163,12 +173,12 @@ def _comparable(value: Operand, other: Operand) -> Operand:
     if isinstance(value, Symbol) and isinstance(other, Weak) and scalar_of(other).is_integer:
         kind = scalar_of(value)
         if kind.is_integer and kind.bits < 64 and not always_fits(other, kind):
-            return Weak(cast(value._node, Scalar.I64))
+            return Weak(cast(node_of(value), Scalar.I64))
     return value
 
 
 def _logic(name: str, a: Truth | bool, b: Truth | bool) -> Any:
-    nodes = [x._node if isinstance(x, Truth) else const(Scalar.BOOL, x) for x in (a, b)]
+    nodes = [node_of(x) if isinstance(x, Truth) else const(Scalar.BOOL, x) for x in (a, b)]
     result = typed(op(name, *nodes))
     if isinstance(a, Truth) and isinstance(b, Truth):
         if name == "and":
@@ -199,7 +209,7 @@ def truth(value: object) -> Truth | bool:
     if isinstance(value, Truth):
         return value
     if isinstance(value, Symbol):
-        test: Truth | bool = typed(op("ne", value._node, _like(value._node, 0)))
+        test: Truth | bool = typed(op("ne", node_of(value), _like(node_of(value), 0)))
         return test
     key = key_of(value)
     return bool(value) if key is None else negate(key.is_none())
@@ -207,7 +217,7 @@ def truth(value: object) -> Truth | bool:
 
 def negate(test: Truth | bool) -> Truth | bool:
     if isinstance(test, Truth):
-        return Truth(op("not", test._node), test.if_false, test.if_true)
+        return Truth(op("not", node_of(test)), test.if_false, test.if_true)
     return not test
 
 

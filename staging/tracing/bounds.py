@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from relalg.staging.ir.types import Scalar
-from relalg.staging.tracing.symbols import Weak
+from relalg.staging.tracing.symbols import Weak, node_of
 from relalg.staging.tracing.trace import MustUnrollError
 
 Bounds: TypeAlias = tuple[int, int]
@@ -31,7 +31,7 @@ def _of(value: object) -> Bounds | None:
 
 def keep_either(result: Weak, sources: Sequence[object]) -> None:
     """Bound an int that is one of `sources`."""
-    if result._node.type is Scalar.I64 and all(map(is_exact, sources)):
+    if node_of(result).type is Scalar.I64 and all(map(is_exact, sources)):
         known = [bounds for bounds in map(_of, sources) if bounds is not None]
         result.exact = True
         if len(known) == len(sources):

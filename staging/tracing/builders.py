@@ -16,7 +16,7 @@ from relalg.staging.tracing import forms
 from relalg.staging.tracing.arithmetic import negate, truth
 from relalg.staging.tracing.merge_points import Carrier
 from relalg.staging.tracing.rows import QueryRows, visiting
-from relalg.staging.tracing.symbols import Truth, describe, goes_through, key_of
+from relalg.staging.tracing.symbols import Truth, describe, goes_through, key_of, node_of
 from relalg.staging.tracing.trace import Draft, Facts, Trace, const, current
 
 
@@ -82,7 +82,7 @@ class BuilderVariable:
 
 
 def _node(test: Truth | bool) -> ir.Value:
-    return test._node if isinstance(test, Truth) else const(Scalar.BOOL, test)
+    return node_of(test) if isinstance(test, Truth) else const(Scalar.BOOL, test)
 
 
 def _facts(test: Truth | bool) -> tuple[Facts, Facts]:

@@ -15,7 +15,16 @@ from relalg.staging import ir
 from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type
 from relalg.staging.tracing.guards import same
 from relalg.staging.tracing.promotion import convert, meet, operand, scalar_of, single
-from relalg.staging.tracing.symbols import Composite, Key, Symbol, Typed, describe, key_of, typed
+from relalg.staging.tracing.symbols import (
+    Composite,
+    Key,
+    Symbol,
+    Typed,
+    describe,
+    key_of,
+    node_of,
+    typed,
+)
 from relalg.staging.tracing.symbols import Weak as WeakSymbol
 from relalg.staging.tracing.trace import Facts, const, current
 
@@ -70,7 +79,7 @@ _WEAK_FLOAT = Leaf(Scalar.F64, weak=True)
 
 def _identical(a: object, b: object) -> bool:
     if isinstance(a, Symbol) and isinstance(b, Symbol):
-        return type(a) is type(b) and a._node is b._node
+        return type(a) is type(b) and node_of(a) is node_of(b)
     p, q = key_of(a), key_of(b)
     return p.node is q.node if p is not None and q is not None else same(a, b)
 
@@ -111,7 +120,7 @@ def loosen(form: Form, since: int = 0) -> Form:
         return form if parts == opened.parts else Parts(opened.kind, parts)
     if isinstance(form, Same):
         key = key_of(form.value)
-        node = key.node if key else form.value._node if isinstance(form.value, Symbol) else None
+        node = key.node if key else node_of(form.value) if isinstance(form.value, Symbol) else None
         if node is not None and node.born > since and not (since and isinstance(node, ir.Const)):
             return opened
     return form

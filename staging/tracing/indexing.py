@@ -19,7 +19,15 @@ from relalg.staging.tracing import forms, symbolic_arrays
 from relalg.staging.tracing.arithmetic import truth
 from relalg.staging.tracing.bounds import keep_either
 from relalg.staging.tracing.promotion import convert, operand, scalar_of
-from relalg.staging.tracing.symbols import Symbol, Truth, Weak, advice_on, describe, is_symbolic
+from relalg.staging.tracing.symbols import (
+    Symbol,
+    Truth,
+    Weak,
+    advice_on,
+    describe,
+    is_symbolic,
+    node_of,
+)
 from relalg.staging.tracing.trace import (
     MustUnrollError,
     active,
@@ -52,7 +60,7 @@ def choose(test: object, a: Any, b: Any) -> Any:
         # A key that only the test rules out as None must not be checked on the other rows.
         loose = forms.Leaf(leaf.type, leaf.weak, nullable=True)
         pairs = zip(*(forms.to_nodes(loose, part, twin=True) for part in (x, y)), strict=True)
-        value = forms.from_nodes(leaf, [op("select", known._node, p, q) for p, q in pairs])
+        value = forms.from_nodes(leaf, [op("select", node_of(known), p, q) for p, q in pairs])
         if isinstance(value, Weak) and trace.rolling:
             keep_either(value, (x, y))
         return value
@@ -88,11 +96,11 @@ def checked(index: object, length: int) -> int | ir.Value:
     assert isinstance(number, Symbol)
     bounds = number.bounds if isinstance(number, Weak) else None
     if bounds is not None and bounds[0] >= 0 and bounds[1] < length:
-        return cast(number._node, Scalar.I32)
+        return cast(node_of(number), Scalar.I32)
     kind = scalar_of(number)
     if kind is not Scalar.U64:
         kind = Scalar.I32 if kind is Scalar.I32 or kind.bits < 32 else Scalar.I64
-    node, size = cast(number._node, kind), const(kind, length)
+    node, size = cast(node_of(number), kind), const(kind, length)
     moved = op("select", op("lt", node, const(kind, 0)), op("add", node, size), node)
     outside = op("or", op("lt", moved, const(kind, 0)), op("le", size, moved))
     may_raise(IndexError)

@@ -11,7 +11,7 @@ import numpy as np
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Scalar
-from relalg.staging.tracing.symbols import Symbol, Truth, Typed, Weak, describe, typed
+from relalg.staging.tracing.symbols import Symbol, Truth, Typed, Weak, describe, node_of, typed
 from relalg.staging.tracing.trace import MustUnrollError, cast, const, fail_if, op
 
 Operand: TypeAlias = Symbol | int | float
@@ -38,8 +38,9 @@ def need_operand(value: object, user: str) -> Operand:
 
 def scalar_of(value: Operand) -> Scalar:
     if isinstance(value, Symbol):
-        assert isinstance(value._node.type, Scalar)
-        return value._node.type
+        kind = node_of(value).type
+        assert isinstance(kind, Scalar)
+        return kind
     if isinstance(value, bool):
         return Scalar.BOOL
     return Scalar.F64 if isinstance(value, float) else Scalar.I64
@@ -85,7 +86,7 @@ def convert(value: Operand, kind: Scalar) -> ir.Value:
             return value.single
         if kind.is_integer and kind is not Scalar.I64:
             _check_range(value, kind)
-    return cast(value._node, kind)
+    return cast(node_of(value), kind)
 
 
 def always_fits(value: Weak, kind: Scalar) -> bool:
@@ -95,7 +96,7 @@ def always_fits(value: Weak, kind: Scalar) -> bool:
 def _check_range(value: Weak, kind: Scalar) -> None:
     if always_fits(value, kind):
         return
-    node, highest = value._node, min(kind.highest, Scalar.I64.highest)
+    node, highest = node_of(value), min(kind.highest, Scalar.I64.highest)
     below = op("lt", node, const(Scalar.I64, kind.lowest))
     above = op("lt", const(Scalar.I64, highest), node)
     fail_if(op("or", below, above), (("", int), f" does not fit in {kind}"), node)
@@ -108,7 +109,7 @@ def meet(value: object, kind: Scalar, place: str) -> ir.Value:
         given = scalar_of(number)
         if given is kind and not isinstance(number, int | float):
             assert isinstance(number, Symbol)
-            return number._node
+            return node_of(number)
         if kind is Scalar.BOOL:
             if isinstance(number, int) and number in (0, 1):
                 return const(kind, number)
@@ -124,7 +125,7 @@ def explicit(value: object, kind: Scalar) -> ir.Value:
     if isinstance(number, Symbol) and (kind.is_integer or not isinstance(number, Weak)):
         if isinstance(number, Weak) and number.bounds and not always_fits(number, kind):
             raise MustUnrollError(f"a loop's index may not fit in {kind}")
-        return cast(number._node, kind)
+        return cast(node_of(number), kind)
     if isinstance(number, float) and kind.is_integer:
         return cast(const(Scalar.F64, number), kind)
     return convert(number, kind)
@@ -134,7 +135,7 @@ def varies(value: Operand) -> bool:
     """Whether a weak result that uses `value` is computed in the type that it meets."""
     if isinstance(value, Weak):
         return value.single is not None
-    return isinstance(value, Typed | Truth) and not isinstance(value._node, ir.Const)
+    return isinstance(value, Typed | Truth) and not isinstance(node_of(value), ir.Const)
 
 
 def single(value: Operand) -> ir.Value:

@@ -20,7 +20,7 @@ from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Scalar
 from relalg.staging.tracing.guards import ArrayCopy
 from relalg.staging.tracing.promotion import explicit, operand, scalar_of, single, varies
-from relalg.staging.tracing.symbols import Symbol, Typed, Weak, is_symbolic
+from relalg.staging.tracing.symbols import Symbol, Typed, Weak, is_symbolic, node_of
 from relalg.staging.tracing.trace import active
 
 _REARRANGE = frozenset("""
@@ -244,7 +244,7 @@ def _plain(value: Any) -> Any:
 
 def _numbers(value: Any) -> Any:
     """A constant such as `Float32(2)` is a number like any other to NumPy."""
-    return _each(lambda x: getattr(x._node, "value", x) if isinstance(x, Symbol) else x, value)
+    return _each(lambda x: getattr(node_of(x), "value", x) if isinstance(x, Symbol) else x, value)
 
 
 def _kind(value: Any) -> _Kind:

@@ -61,6 +61,16 @@ class Symbol:
         return f"<symbolic {describe(self)}>"
 
 
+def node_of(symbol: Symbol) -> ir.Value:
+    """The IR value that a scalar stands for. It is no attribute, so that users do not see it."""
+    return symbol._node
+
+
+def known_value(symbol: Symbol) -> Any:
+    """The Python number that a constant holds. Any other symbol is refused."""
+    return symbol._known()
+
+
 class Typed(Symbol):
     """A number of a stated precision. The floor above registers a class for each."""
 

@@ -12,7 +12,7 @@ from relalg.staging.ir.types import NO_ROW, Scalar
 from relalg.staging.source import here
 from relalg.staging.tracing.arithmetic import negate
 from relalg.staging.tracing.forms import parts_of
-from relalg.staging.tracing.symbols import Symbol, Weak, is_symbolic, key_of
+from relalg.staging.tracing.symbols import Symbol, Weak, is_symbolic, key_of, node_of
 from relalg.staging.tracing.trace import Draft, active, const, current
 
 
@@ -69,11 +69,13 @@ def text_of(value: Any, spec: str = "") -> Text:
     if not is_symbolic(value):
         return Text((format(value, spec),))
     if isinstance(value, Symbol):
-        kind = value._node.type
+        kind = node_of(value).type
         assert isinstance(kind, Scalar)
         python = type(kind.dtype.type(0).item())
         format(python(0), spec)  # a bad spec is the user's error now, not the launch's later
-        return Text(((spec, python if isinstance(value, Weak) or spec else None),), (value._node,))
+        return Text(
+            ((spec, python if isinstance(value, Weak) or spec else None),), (node_of(value),)
+        )
     if key_of(value) is not None:
         return f"{type(value).__name__}[" + Text(((spec, RowNumber),), (_row_id(value),)) + "]"
     parts = [text_of(repr(x) if isinstance(x, str) else x, spec) for x in parts_of(value) or ()]
@@ -94,7 +96,7 @@ def _row_id(row: Any) -> ir.Value:
         return trace.emit(row_id)
     found = Draft([row_id, ir.Assign(result, args=(row_id,))])
     absent = Draft([ir.Assign(result, args=(const(Scalar.I32, NO_ROW),))])
-    trace.emit(ir.If(args=(present._node,), position=position), found, absent)
+    trace.emit(ir.If(args=(node_of(present),), position=position), found, absent)
     return trace.emit(ir.Read(Scalar.I32, result, position=position))
 
 
