@@ -488,6 +488,7 @@ class _System:
             with solver.when(self.has_failed):
                 faults.find(solver)
                 solver.scalar(explain)
+        del self.multiply  # the steps keep this object, and a method would keep the solver's owner
 
 
 class _Signs:

@@ -138,7 +138,8 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         }
         add_tables(store, {cell: self.shape, vertex: nodes, dual: nodes}, positions)
 
-        self._store, self._schema, self._nodes = store, schema, nodes
+        self._schema: tuple[type[_Cs], type[_Vs], type[_Ds]] = schema
+        self._store, self._nodes = store, nodes
         self.cells, self.vertices, self.duals = store.all(cell), store.all(vertex), store.all(dual)
         self.boundary = self.cells.where(self._near_walls(self.shape, boundary_depth))
         self.boundary_vertices = self.vertices.where(self._near_walls(nodes, 1))

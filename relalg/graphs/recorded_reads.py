@@ -11,13 +11,12 @@ import contextlib
 import functools
 import numbers
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from relalg.staging.source import home, is_library, is_users
 from relalg.staging.tracing import reachability
-from relalg.staging.tracing.bytecode import Loaded
 from relalg.staging.tracing.guards import MISSING, Guards, contents
 from relalg.staging.tracing.reachability import is_inert, is_ours
 from relalg.staging.tracing.reads import MOST_OBJECTS, PythonReads
@@ -25,35 +24,40 @@ from relalg.staging.tracing.symbols import Composite, Symbol
 
 
 class RecordedGuards(Guards):
-    """Guards only data, and not sets, stores or what leads to them."""
+    """Leaves out what may own the graph, except as the holder of something else that is read."""
 
     def attribute(self, owner: object, name: str) -> None:
+        if not _is_data(value := getattr(owner, name, MISSING)):
+            return
         try:
             reference = weakref.ref(owner)
         except TypeError:
-            return super().attribute(owner, name) if _is_data(owner) else None
-        if _is_data(value := getattr(owner, name, MISSING)):
+            super().attribute(owner, name)
+        else:
             read = functools.partial(_attribute_while_alive, reference, name, value)
             self.value((id(reference), name), f"the attribute {name}", read)
-        return None
 
     def item(self, mapping: dict[Any, Any], key: Hashable, name: str) -> None:
         if _is_data(mapping.get(key)):
             super().item(mapping, key, name)
 
+    def cell(self, cell: CellType, name: str) -> None:
+        if name != "self" and _is_data(contents(cell)):
+            super().cell(cell, name)
+
     def members(self, thing: object, name: str) -> None:
-        if _is_data(thing):
-            super().members(thing, name)
-        elif isinstance(thing, dict):
+        if isinstance(thing, dict) and _leads_to_a_store(thing):
             for key in thing:
                 self.item(thing, key, f"the item {key!r}")
+        elif isinstance(thing, list) or not _leads_to_a_store(thing):
+            super().members(thing, name)
 
-    def accept_filled_caches(self) -> None:
-        """A call may change what it reads. That matters only where it advances a number."""
+    def give_up_own_state(self) -> None:
+        """What a call itself changes is a cache, a timer or the like, unless it is a number."""
         if self.broken():
-            for key, check in self._checks.items():
-                if not isinstance(check.seen, numbers.Number):
-                    self._checks[key] = check._replace(seen=check.read())
+            checks = self._checks.items()
+            others = (x for x in checks if not isinstance(x[1].seen, numbers.Number))
+            self._given_up |= {key for key, check in others if not check.holds()}
             self._arrange()
 
 
@@ -82,15 +86,12 @@ class RecordedReads(PythonReads):
         yield
         self._importers = importers  # only now have they made their imports
         self.seal()
-        self.guards.accept_filled_caches()
+        self.guards.give_up_own_state()
 
     def _definition(self, function: FunctionType, *, is_rewritten: bool) -> None:
         self._importers[function.__code__, id(function.__globals__)] = function, is_rewritten
         self.guards.attribute(function, "__defaults__")
         self.iterated(function.__kwdefaults__)
-
-    def _loaded(self, value: Any, guard: Callable[[], None]) -> Loaded:
-        return Loaded(value, guard if _is_data(value) else None)
 
     def _handed(self, function: Any, given: Iterable[Any]) -> None:
         if _is_librarys(function):  # a kernel has guards of its own, for the functions it is given
@@ -108,10 +109,11 @@ class RecordedReads(PythonReads):
         self._takes_all = outer
 
     def _open(self, thing: Any, name: str) -> Iterable[Any]:
-        if not _holds_a_simulation(thing):
+        if not (_is_instance(thing) and _leads_to_a_store(thing)):
             return super()._open(thing, name)
         if self._takes_all:  # by name, since its dict would keep the graph that it may own
-            return [self.load_attribute(thing, key).used() for key in list(vars(thing))]
+            names = [name for name in dir(thing) if not name.startswith("__")]
+            return [self.load_attribute(thing, name).used() for name in names]
         del self._escaped[id(thing)]
         if id(thing) not in self._lost:
             self._lost[id(thing)] = thing
@@ -141,23 +143,41 @@ def _is_librarys(function: Any) -> bool:
     )
 
 
-def _holds_a_simulation(thing: object) -> bool:
-    is_instance = is_users(type(thing).__module__) or type(thing).__name__ == "SimpleNamespace"
-    return is_instance and hasattr(thing, "__dict__") and not _is_data(thing)
+def _is_instance(thing: object) -> bool:
+    return is_users(type(thing).__module__) or type(thing).__name__ == "SimpleNamespace"
 
 
 def _is_data(thing: object) -> bool:
-    """Whether something leads to no store, set, kernel or graph."""
+    """Whether replacing something would be a change of value, and holding it does no harm."""
+    if is_ours(thing):
+        return isinstance(thing, Symbol | Composite)
+    is_bound = isinstance(thing, MethodType) or (
+        isinstance(thing, FunctionType) and any(map(_leads_to_a_set, thing.__closure__ or ()))
+    )
+    return not is_bound and not _leads_to_a_store(thing)
+
+
+def _leads_to_a_set(thing: object) -> bool:
+    return any(not isinstance(x, Symbol | Composite) for x in _ours_within(thing))
+
+
+def _leads_to_a_store(thing: object) -> bool:
+    """An object that holds a store or a graph is likely to be the simulation, which owns both."""
+    bases = (base for found in _ours_within(thing) for base in type(found).__mro__)
+    return any(base.__name__ in ("Store", "Graph") for base in bases)
+
+
+def _ours_within(thing: object) -> Iterator[object]:
+    """The library's objects that something leads to, other than through a module or a class."""
     pending, seen = [thing], dict[int, object]()
     while pending and len(seen) < MOST_OBJECTS:
         thing = pending.pop()
-        is_leaf = is_inert(type(thing)) or isinstance(thing, type | ModuleType | Symbol | Composite)
-        if is_leaf or id(thing) in seen:
+        if is_inert(type(thing)) or isinstance(thing, type | ModuleType) or id(thing) in seen:
             continue
-        if is_ours(thing):
-            return False
         seen[id(thing)] = thing
+        if is_ours(thing):
+            yield thing
+            continue
         pending += reachability.successors(thing)
         if isinstance(thing, FunctionType):
-            pending += *map(contents, thing.__closure__ or ()), thing.__defaults__
-    return True
+            pending += thing.__closure__, thing.__defaults__

@@ -32,7 +32,6 @@ TELLS_READS: set[int] = set()
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DEPTH = 3  # how far into its arguments a call that is not rewritten is watched
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__
-_CACHED = type(functools.cache(iter))
 _PURE = ("builtins", "math", "cmath", "_operator", "operator", "itertools", "_functools", "typing")
 _MAKERS = {"sorted", "iter", "reversed", "copy", "deepcopy", "tolist", "split", "array", "zeros"}
 _MAKERS |= {"ones", "empty", "full", "eye", "arange", "linspace"}
@@ -153,9 +152,7 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = (owner, *args, *kwargs.values())
     if function in (list, tuple, set, iter, zip) and any(isinstance(x, QueryRows) for x in given):
         raise unknown_length()
-    is_cached = type(function) is _CACHED and function.cache_parameters()["maxsize"] != 0
-    if not is_cached:
-        trace.reads.call(function, args, kwargs)
+    trace.reads.call(function, args, kwargs)
     for thing in given:
         if isinstance(thing, Iterator | random.Random) or _is_numpy_generator(thing):
             objects.change(thing)
@@ -187,8 +184,6 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"{name}() fails on a value that depends on the row: {error}. Use relalg's functions, "
             "or write one of your own"
         ) from None
-    if is_cached:
-        trace.reads.cached_call(function, args, kwargs)
     for thing, snapshot in snapshots:
         if snapshot.differs():
             snapshot.restore()

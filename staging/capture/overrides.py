@@ -7,13 +7,10 @@ import functools
 import itertools
 import math
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, GeneratorType
 from typing import Any
-
-import numpy as np
 
 from relalg.staging.capture import prelude
 from relalg.staging.capture.access import AssignmentTarget, attribute, item
@@ -140,8 +137,7 @@ def _len(items: Any, /) -> Any:
         return _staged(prelude.count)(_opened(items))
     if method := special(items, "__len__"):
         return method()
-    if not isinstance(items, np.ndarray):
-        current().reads.iterated(items)
+    current().reads.call(len, (items,), {})
     return len(items)
 
 
@@ -219,7 +215,6 @@ def _isinstance(value: Any, kinds: Any, /) -> Any:
     return isinstance(value, kinds)
 
 
-OVERRIDES[id(os.getenv)] = lambda key, default=None: watched(os.environ.get, key, default)
 TELLS_READS.update(
     map(id, (sum, math.prod, sorted, any, all, min, max, bool, len, enumerate, map, filter, next))
 )

@@ -11,7 +11,9 @@ from __future__ import annotations
 import dis
 import functools
 import importlib.util
+import inspect
 import numbers
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +23,8 @@ from relalg.staging.tracing.guards import MISSING
 PADDING = {"PUSH_NULL", "NOP", "EXTENDED_ARG", "RESUME", "PRECALL", "NOT_TAKEN"}
 _LOCALS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_FAST_LOAD_FAST"}
 _LOCALS |= {"LOAD_FAST_BORROW_LOAD_FAST_BORROW"}
+_TEXT = {"BUILD_STRING", "CONVERT_VALUE", "FORMAT_SIMPLE", "FORMAT_VALUE", "FORMAT_WITH_SPEC"}
+_LEVELS = ("critical", "debug", "error", "exception", "info", "log", "warning")
 _IDENTITY_ONLY = {"POP_TOP": 1, "IS_OP": 2}
 
 
@@ -80,6 +84,27 @@ def _imports(code: CodeType) -> tuple[tuple[str, tuple[str, ...]], ...]:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def _aliases(code: CodeType) -> frozenset[str]:
+    """The local names that are assigned in one place, before any use, and that no closure sees."""
+    uses = defaultdict[str, list[str]](list)
+    for step in _instructions(code):
+        if "_FAST" in step.opname:
+            for name in step.argval if isinstance(step.argval, tuple) else (step.argval,):
+                uses[name].append(step.opname)
+    count = code.co_argcount + code.co_kwonlyargcount
+    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
+        code.co_flags & inspect.CO_VARKEYWORDS
+    )
+    others = {*code.co_varnames[: count + starred], *code.co_cellvars}
+    once = (x for x, (first, *rest) in uses.items() if first == "STORE_FAST" and {*rest} <= _LOCALS)
+    return frozenset(once) - others if "locals" not in code.co_names else frozenset()
+
+
+def _has_spec(step: dis.Instruction) -> bool:
+    return step.opname == "FORMAT_VALUE" and step.argval[1]
+
+
 def imports(function: FunctionType) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each module that a function imports, with the names that it takes from it."""
     for name, taken in _imports(function.__code__):
@@ -100,6 +125,12 @@ def follow(function: FunctionType, arguments: Mapping[str, Any], observer: Obser
         _Interpreter(function, inner, visible, cells, observer).run()
 
 
+def _only_reports(function: object) -> bool:
+    """Whether a call shows its arguments to the user, and to nothing else."""
+    is_log = getattr(function, "__module__", "") == "logging"
+    return function is print or (is_log and getattr(function, "__name__", "") in _LEVELS)
+
+
 class _Interpreter:
     """Its stack is the top part of Python's, without the slots that a call keeps for `self`."""
 
@@ -112,7 +143,7 @@ class _Interpreter:
         observer: Observer,
     ) -> None:
         self._globals, self._code, self._observer = function.__globals__, code, observer
-        self._names, self._cells = names, cells
+        self._names, self._cells, self._aliases = dict(names), cells, _aliases(code)
         self._stack: list[Loaded] = []
         self._keywords: tuple[str, ...] = ()
 
@@ -151,6 +182,12 @@ class _Interpreter:
             push(observer.load_item(*self._use(2)))
         elif name == "BINARY_OP":
             self._combine(is_in_place=step.argrepr.endswith("="))
+        elif name in _TEXT:
+            self._derive(
+                {"BUILD_STRING": value, "FORMAT_WITH_SPEC": 2}.get(name, 1 + _has_spec(step))
+            )
+        elif name == "STORE_FAST" and value in self._aliases:
+            (self._names[value],) = self._use(1)
         elif name in ("BUILD_TUPLE", "BUILD_LIST"):
             push(Loaded(tuple(self._use(value))))
         elif name == "COPY" and value == 1 and self._stack:
@@ -170,17 +207,23 @@ class _Interpreter:
         else:
             self._other(name, value)
 
+    def _derive(self, count: int) -> None:
+        """A value that is computed from some others, which matter only if it is used."""
+        operands, escape = self._pop(count), self._observer.escape
+        self._stack.append(Loaded(MISSING, lambda: escape(tuple(x.used() for x in operands))))
+
     def _combine(self, *, is_in_place: bool) -> None:
-        self._escape(1)
-        if is_in_place and self._stack and isinstance(self._stack[-1].value, numbers.Number):
-            self._stack.pop()  # `calls += 1` tells the rest of the function nothing
-        else:
-            self._escape(1)
-        self._stack.append(Loaded())
+        if is_in_place and self._stack[1:] and isinstance(self._stack[-2].value, numbers.Number):
+            self._stack[-2] = Loaded()  # `calls += 1` tells the rest of the function nothing
+        self._derive(2)
 
     def _call(self, count: int, keywords: Sequence[str]) -> None:
-        function, *given = self._use(count + 1)
+        callee, *arguments = self._pop(count + 1)
         split, self._keywords = count - len(keywords), ()
+        if _only_reports(callee.value):
+            self._stack.append(Loaded(None))
+            return
+        function, *given = (loaded.used() for loaded in (callee, *arguments))
         named = dict(zip(keywords, given[split:], strict=True))
         self._stack.append(self._observer.call(function, given[:split], named))
 

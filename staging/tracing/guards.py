@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 MISSING = object()
 _MOST_ITEMS = 8  # of one list or array that are guarded singly. Beyond that, the whole is cheaper
+_BYTES_AN_ITEM = 2048  # that are compared in the time that a single item takes
 _SEPARATOR = (MISSING,)  # keeps apart the members of neighbouring objects
 
 
@@ -143,7 +144,8 @@ class Guards:
     def element(self, items: list[Any] | NDArray[Any], index: int | tuple[int, ...]) -> None:
         key, name = (id(items), index), "a list" if isinstance(items, list) else "an array"
         self._items[id(items)] += key not in self._new
-        if self._items[id(items)] <= _MOST_ITEMS:
+        most = _MOST_ITEMS + (0 if isinstance(items, list) else items.nbytes // _BYTES_AN_ITEM)
+        if self._items[id(items)] <= most:
             self.value(key, f"an item of {name}", functools.partial(_item_of, items, index))
         elif isinstance(items, list):
             self.members(items, name)

@@ -10,12 +10,13 @@ from __future__ import annotations
 import array
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import inspect
 import io
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -29,6 +30,8 @@ _LARGE_ARRAY = 1 << 16  # bytes. A larger one is not compared at each launch, if
 
 _ATOMS = (types.NoneType, int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
 _UNSEEN = (types.CodeType, types.FrameType, types.TracebackType, io.IOBase)
+_QUIET = ("_abc", "logging")  # modules whose objects change often, and affect no result
+CACHED = type(functools.cache(iter))
 _UNCHANGING = (
     tuple, frozenset, slice, FunctionType, types.MethodType, types.BuiltinFunctionType,
     types.GeneratorType, types.MemberDescriptorType, types.GetSetDescriptorType,
@@ -36,14 +39,15 @@ _UNCHANGING = (
 _BINDING = (
     FunctionType, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType,
     types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType,
+    CACHED,
 )  # fmt: skip
 
 
 def is_inert(cls: type[Any]) -> bool:
     """Whether the objects of a class hold nothing of the user's that can change."""
-    if issubclass(cls, _ATOMS):
+    if issubclass(cls, _ATOMS) and not issubclass(cls, np.void):  # a record is a view of its array
         return not is_users(cls.__module__)
-    return cls in (object, type(np.sum)) or issubclass(cls, _UNSEEN) or cls.__module__ == "_abc"
+    return cls in (object, type(np.sum)) or issubclass(cls, _UNSEEN) or cls.__module__ in _QUIET
 
 
 def is_ours(thing: object) -> bool:
@@ -93,7 +97,7 @@ def successors(thing: Any) -> Iterable[Any]:
     if isinstance(thing, type):
         return *vars(thing).values(), *thing.__bases__
     if isinstance(thing, np.ndarray):
-        return thing.flat if thing.dtype == object else ()
+        return _attributes(thing), *(thing.flat if thing.dtype == object else ())
     hidden = _hidden_state(thing)
     return type(thing), _attributes(thing), *members(thing), hidden and hidden()
 
@@ -140,3 +144,24 @@ def _is_read_only(array: NDArray[Any] | None) -> bool:
     while isinstance(array, np.ndarray) and not array.flags.writeable:
         array = array.base
     return array is None
+
+
+def only_stores(function: Any, args: Sequence[Any]) -> bool:
+    """Whether this is the constructor that Python wrote for a named tuple or a dataclass."""
+    if isinstance(function, type):
+        cls: Any = function
+        is_tuple = isinstance(cls.__new__, FunctionType) and home(cls.__new__).startswith(
+            "namedtuple_"
+        )
+        return is_tuple and cls.__init__ is object.__init__
+    if not (isinstance(function, FunctionType) and args and dataclasses.is_dataclass(args[0])):
+        return False
+    made: Any = args[0]
+    fields = dataclasses.fields(made)
+    return (
+        function.__code__.co_qualname == "__create_fn__.<locals>.__init__"
+        and all(is_stored(made, field.name) for field in fields)
+        and all(field.default_factory in (dataclasses.MISSING, list, dict) for field in fields)
+        and (not is_followed(type(made).__setattr__) or made.__dataclass_params__.frozen)
+        and hasattr(made, "__post_init__") == ("__post_init__" in getattr(made, "__dict__", ()))
+    )

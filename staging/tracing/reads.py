@@ -13,6 +13,7 @@ import functools
 import importlib
 import inspect
 import numbers
+import os
 import sys
 import types
 import warnings
@@ -38,6 +39,7 @@ _DICT_VIEWS: tuple[type[Any], ...] = (type({}.keys()), type({}.values()), type({
 # What is known of built-ins makes guards fewer. Leaving one out costs only precision.
 _READS_NO_STATE = {*map(id, (callable, id, isinstance, issubclass, super, type, functools.partial))}
 _ITERATES = {*map(id, (enumerate, iter, len, list, next, reversed, tuple, zip))}
+_MEASURES = {*map(id, (len, np.ndim, np.shape, np.size))}
 _ADDS = ("append", "appendleft", "insert", "clear")
 _LISTS = ("copy", "items", "keys", "values", "pop", "popleft")
 
@@ -83,6 +85,8 @@ class PythonReads:
                 return
         if is_ours(owner):
             self.class_member(owner, name)
+            if name in getattr(owner, "__dict__", ()) and not is_ours(value):  # as in `store.dt`
+                self.guards.attribute(owner, name)
         elif isinstance(value, types.BuiltinFunctionType) and value.__self__ is owner:
             return  # a method of a list, say. What it reads is told when it is called
         elif self._is_local(owner):
@@ -107,11 +111,12 @@ class PythonReads:
     def item(self, container: Any, index: Any) -> None:
         """`container[index]` was read, or tested for, or found to be absent."""
         is_position = isinstance(index, int | np.integer) and not isinstance(index, bool)
-        self.compared(index)
+        (self.compared if isinstance(container, dict) else self.escape)(index)
         if is_ours(index):  # it may depend on the row, and cannot be hashed then
             self.iterated(container)
-        elif isinstance(container, np.ndarray) and not self._is_own(container):
-            parts = index if isinstance(index, tuple) else (index,)
+        elif type(container) is np.ndarray and not self._is_own(container):
+            given = index if isinstance(index, tuple) else (index,)
+            parts = tuple(int(x) if isinstance(x, np.integer) else x for x in given)
             if not all(type(part) in (int, slice) for part in parts):
                 self.escape(container)
             elif len(parts) == container.ndim and slice not in map(type, parts):
@@ -165,8 +170,21 @@ class PythonReads:
         if type(function) is functools.partial:
             self.iterated(function.keywords)
             return self.call(function.func, (*function.args, *args), function.keywords | {**kwargs})
-        if is_followed(function):
+        if reachability.only_stores(function, args):
+            self.guards.attribute(
+                function.__new__ if isinstance(function, type) else function, "__defaults__"
+            )
+        elif is_followed(function):
             self._follow(function, args, kwargs)
+        elif is_followed(method := inspect.getattr_static(type(function), "__call__", None)):
+            self.class_member(function, "__call__")
+            self.call(method, (function, *args), kwargs)
+        elif type(function) is reachability.CACHED:
+            self._cached_call(function, args, kwargs)
+        elif function is os.getenv:
+            self.escape(os.environ)
+        elif id(function) in _MEASURES and given and type(given[0]) is np.ndarray:
+            self.attribute(given[0], "shape", given[0].shape)
         elif id(function) in _ITERATES:
             for thing in given:
                 self.iterated(thing)
@@ -179,11 +197,13 @@ class PythonReads:
             self._handed(function, given)
         return Loaded()
 
-    def cached_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """A function behind `functools.cache` has returned. Asking it again is cheap and exact."""
-        key = id(function), *args, *map(type, args), *kwargs.items()
-        name = f"the result of {getattr(function, '__name__', 'a function')}"
-        self.guards.value(key, name, functools.partial(function, *args, **kwargs))
+    def _cached_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """What a cache holds changes as it is used, so only its function and its clearing count."""
+        self.call(function.__wrapped__, args, kwargs)
+        for thing in (*args, *kwargs.values()):
+            self.compared(thing)
+        misses = functools.cache(lambda: function.cache_info().misses)  # first asked at the seal
+        self.guards.value(id(function), "a cache", lambda: misses() <= function.cache_info().misses)
 
     def _handed(self, function: Any, given: Iterable[Any]) -> None:
         """Code that cannot be followed is given some objects."""
@@ -253,15 +273,12 @@ class PythonReads:
     def load_global(self, names: dict[str, Any], name: str) -> Loaded:
         builtins = names.get("__builtins__", {})
         value = names.get(name, getattr(builtins, "__dict__", builtins).get(name, MISSING))
-        return self._loaded(value, lambda: self.guards.item(names, name, name))
+        return Loaded(value, lambda: self.guards.item(names, name, name))
 
     def load_cell(self, cell: CellType, name: str) -> Loaded:
         if self._is_local(cell):
             return Loaded(contents(cell))
-        return self._loaded(contents(cell), lambda: self.guards.cell(cell, name))
-
-    def _loaded(self, value: Any, guard: Callable[[], None]) -> Loaded:
-        return Loaded(value, guard)
+        return Loaded(contents(cell), lambda: self.guards.cell(cell, name))
 
     def load_attribute(self, owner: Any, name: str) -> Loaded:
         if owner is MISSING:
@@ -283,14 +300,14 @@ class PythonReads:
         value = MISSING
         with contextlib.suppress(Exception):  # the path to here may never be taken
             value = getattr(owner, name)
-        return self._loaded(value, lambda: self.attribute(owner, name, value))
+        return Loaded(value, lambda: self.attribute(owner, name, value))
 
     def load_item(self, container: Any, index: Any) -> Loaded:
         if type(index) in (int, str) and type(container) in (dict, list, tuple, np.ndarray):
             value = MISSING
             with contextlib.suppress(LookupError, TypeError):
                 value = container[index]
-            return self._loaded(value, lambda: self.item(container, index))
+            return Loaded(value, lambda: self.item(container, index))
         self.escape((container, index))
         return Loaded()
 
@@ -356,7 +373,9 @@ class _Observer:
         if function is type and len(args) == 1 and first is not MISSING:
             return Loaded(type(first))
         result = self._reads.call(function, args, kwargs)
-        if function is super or function is functools.partial or id(function) in _ITERATES:
+        if reachability.only_stores(function, args):
+            self.escape((*args, *kwargs.values()))
+        elif function is super or function is functools.partial or id(function) in _ITERATES:
             self.escape(() if function is len else (*args, *kwargs.values()))
         elif type(owner) in _CONTAINERS:
             self.escape((None if function.__name__ in _ADDS else owner, *args))

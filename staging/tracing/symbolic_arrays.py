@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,9 +32,11 @@ _REARRANGE = frozenset("""
 """.split())  # fmt: skip  # noqa: SIM905
 _ACCUMULATE = frozenset(("cumprod", "cumsum", "mean", "prod", "sum", "trace"))
 _COMBINE = frozenset("""
-    average convolve cross diff dot einsum inner kron matrix_power multi_dot outer polyval tensordot
-    trapezoid
+    average convolve cross diff dot einsum inner kron matmul matrix_power multi_dot outer polyval
+    tensordot trapezoid
 """.split())  # fmt: skip  # noqa: SIM905
+_ON_FLOATS = frozenset(("imag", "insert", "meshgrid", "pad", "real"))  # these keep the type given
+_EVALUATORS = (np.poly1d, np.vectorize)
 _LOGICAL = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 _UFUNCS = (
     np.absolute, np.add, np.divide, np.floor_divide, np.left_shift, np.matmul, np.multiply,
@@ -84,7 +86,11 @@ class SymbolicArray(np.ndarray[Any, np.dtype[np.object_]]):
                 f"this array holds {'integers' if kind else 'bools'}, so NumPy would convert the "
                 "value in silence. Convert it yourself, or make the array of floats"
             )
-        self.plain()[index] = _converted(_plain(value), kind)
+        items = _converted(_plain(value), kind)
+        if kind is _Kind.NARROW:  # the items keep their one width
+            given, convert = np.asarray(items, object), cast(Any, type(self.flat[0]))
+            items = np.fromiter(map(convert, given.flat), object).reshape(given.shape)
+        self.plain()[index] = items[()] if isinstance(items, np.ndarray) else items
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return call(function, args, kwargs)
@@ -171,6 +177,11 @@ def _working_kind(function: Any, owner: object, name: str, given: Sequence[Any])
     is_numpys = any(function is getattr(x, name, None) for x in (np, np.linalg, np.ndarray))
     if owner is np.add or owner is np.multiply:
         name, is_numpys = "sum", name in ("reduce", "accumulate")
+    elif name == "outer" and any(owner is ufunc for ufunc in _UFUNCS):
+        is_numpys = True
+    elif _evaluates(function, name) or (is_numpys and name in _ON_FLOATS):
+        kinds = {_kind(x) for x in given if holds_symbols(x)}
+        return own if kinds == {_Kind.FLOAT} else None
     if not is_numpys or (name.startswith("atleast_") and len(given) > 1):
         return None
     if name in _REARRANGE:
@@ -179,12 +190,28 @@ def _working_kind(function: Any, owner: object, name: str, given: Sequence[Any])
         return max(own, _Kind.INTEGER)
     others = [x for x in given if isinstance(x, np.ndarray | list | tuple) and not holds_symbols(x)]
     kind = max(own, _kind(others)) if others else own
+    if kind is not _Kind.FLOAT and any(_wraps_early(x) for x in _arrays(others)):
+        return None
     if name in _COMBINE:
-        return kind if own else None
+        return kind if own or kind is _Kind.FLOAT else None
     if any(function is ufunc for ufunc in _UFUNCS):
         kind = kind or _kind(given)
         return kind if kind or function in _LOGICAL else None
     return None
+
+
+def _evaluates(function: Any, name: str) -> bool:
+    """Whether this evaluates a polynomial, or a function of the user's, by plain arithmetic."""
+    if type(function).__module__.startswith("numpy.polynomial."):
+        return True
+    is_polynomial = str(getattr(function, "__module__", "")).startswith("numpy.polynomial.")
+    is_value = name.endswith(("val", "val2d", "val3d"))
+    return isinstance(function, _EVALUATORS) or (is_polynomial and is_value)
+
+
+def _wraps_early(array: NDArray[Any]) -> bool:
+    """As objects, its integers would lose their width."""
+    return array.dtype.kind in "iu" and array.itemsize < 4
 
 
 def _undispatched(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -3,8 +3,12 @@
 import dataclasses
 import functools
 import gc
+import logging
 import weakref
+from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from support.scalars import Samples, samples
 
@@ -15,6 +19,11 @@ from relalg.solvers import conjugate_gradients
 @kernel
 def add(r, amount: float):
     r.out += amount
+
+
+@kernel
+def multiply(r, u, v, dt: float):
+    v[r] = (1 + dt) * u[r]
 
 
 @dataclasses.dataclass
@@ -34,7 +43,12 @@ class Simulation:
         self.options, self.parts = {"gain": 1.0, "frames": 0}, [Part(10.0)]
         self.graph = Graph(self.store)
         self.graph.call(self.step)
+        x = Field(Samples, Float64)
+        self.solver = conjugate_gradients(self.store, self.rows, self.multiply, x, Samples.x)
         self.graph.call(lambda: add(self.rows, self.dt))
+
+    def multiply(self, rows, u, v):
+        multiply(rows, u, v, self.dt)
 
     def step(self):
         self.calls += 1
@@ -73,6 +87,54 @@ def test_a_change_is_named_and_the_old_value_is_used(name, change):
     assert simulation.store[Samples.out][0] == 13
 
 
+@dataclasses.dataclass(slots=True)
+class Load:
+    rows: object
+    amount: float
+
+    def __call__(self):
+        add(self.rows, self.amount)
+
+
+@pytest.mark.parametrize("change", range(4))
+def test_a_number_that_is_kept_beside_a_set(change):
+    def step():
+        add(space.rows, space.amount)
+        for where, amount in pairs:
+            add(where, amount)
+        load()
+
+    store, rows = samples("python")
+    space, pairs, load = SimpleNamespace(rows=rows, amount=1.0), [[rows, 1.0]], Load(rows, 1.0)
+    graph = Graph(store)
+    graph.call(step)
+    graph.run()
+    if change == 3:
+        load = dataclasses.replace(load, amount=9.0)
+    else:
+        space.amount, pairs[0][1], load.amount = np.where(np.arange(3) == change, 9.0, 1.0).tolist()
+    with pytest.warns(StaleValueWarning):
+        graph.run()
+
+
+def test_reports_and_aliases_do_not_count_as_reads(capsys):
+    def step():
+        settings = state
+        log.debug("at %s", settings.time)
+        print(f"at {settings.time:.1f}")
+        counts["steps"] += 1
+        add(rows, settings.dt / len(points))
+
+    (store, rows), log, counts = samples("python"), logging.getLogger("steps"), Counter()
+    state, points = SimpleNamespace(dt=4.0, time=0.0), np.zeros((4, 3))
+    graph = Graph(store)
+    graph.call(step)
+    state.time = points[0] = counts["steps"] = 7
+    log.info("changed")
+    graph.run()
+    assert store[Samples.out][0] == 1
+
+
 def test_a_function_that_advances_what_it_passes():
     def step():
         nonlocal time
@@ -99,10 +161,6 @@ def test_values_that_are_meant_to_be_frozen_are_silent():
 
 
 def test_a_solver_warns_also_inside_another_graph(device):
-    @kernel
-    def multiply(r, u, v, dt: float):
-        v[r] = (1 + dt) * u[r]
-
     (store, rows), dt, x = samples(device), 1.0, Field(Samples, Float64)
     solver = conjugate_gradients(store, rows, lambda r, u, v: multiply(r, u, v, dt), x, Samples.x)
     outer = Graph(store)

@@ -39,6 +39,9 @@ class Described:
     box = Boxed()
     def __init__(self, v): self.held = v
 
+class Position(Slotted):
+    def __index__(self): return int(self.v)
+
 class Keyed(collections.UserDict): pass
 class Pair(typing.NamedTuple):
     first: list
@@ -69,6 +72,10 @@ def first(v, *others): return v
 def by_match(x):
     match x:
         case Data(v=v) | {"v": v} | [v, *_]: return v
+def by_alias(x):
+    y = x
+    print(end=f'{y.other}'[:0])
+    return y.v
 def by_with(x):
     with x as v: return v
 def by_unpacking(x):
@@ -114,7 +121,7 @@ _DATA = [
     *_INSTANCE, "$.get()", "$.shown", "$()", "(-$)", "by_with($)", "by_match($)", "copy.copy($).v",
     "dataclasses.replace($).v", "operator.methodcaller('get')($)", "functools.partial($.get)()",
     "next(map(Data.get, [$]))", "types.SimpleNamespace(x=$).x.v", "Pair([$]).first[0].v",
-    "Data($).v.v", "sorted([$], key=id)[0].v", "($ or 0).v",
+    "Data($).v.v", "sorted([$], key=id)[0].v", "($ or 0).v", "by_alias($)",
 ]  # fmt: skip
 _MAPPING = [
     "$['v']", "$.get('v')", "take(**$)", "{**$}['v']", "dict($)['v']", "next(iter($.values()))",
@@ -162,6 +169,9 @@ INNERMOST = [
     Holder("np.diag([$] * 4)", ["$[1, 1]", "$[2][2]", "np.trace($) / 4"], "$[...] = np.eye(4) * V"),
     Holder("np.full(20_000, $)", ["$[7]", "$.max()", "sum(v for v in $[:16]) / 16"], "$[:] = V"),
     Holder("[$] * 16", ["sum($[i] for i in range(16)) / 16", "np.mean($)"], "$[:] = [V] * 16"),
+    Holder("np.array([($, 0)], 'f8,i4')[0]", ["$['f0']", "$[0]", "$.item()[0]"], "$['f0'] = V"),
+    Holder("np.ma.array([$, 50], mask=[0, 1])", ["$.sum()"], "$[1] = V; $.mask = [1, 0]"),
+    Holder("Position($)", ["list(range(50))[$]", "np.arange(50)[$]"], "$.v = V"),
     Holder("array.array('d', [$, 0])", _SEQUENCE, "$[0] = V"),
     Holder("bytearray([int($), 0])", _SEQUENCE, "$[0] = int(V)"),
     Holder("ctypes.c_double($)", ["$.value"], "$.value = V"),

@@ -180,6 +180,12 @@ def test_the_defaults_of_the_kernel_itself(device):
     assert launched(apply, device)[0] == 22
 
 
+def test_an_attribute_of_a_store():
+    store, _ = samples("python")
+    store.dt = 1
+    assert sees(lambda: setattr(store, "dt", 2), lambda: store.dt, "python") == (1, 2)
+
+
 def test_the_environment(monkeypatch):
     for read in (lambda: int(os.environ["GAIN"]), lambda: int(os.getenv("GAIN"))):
         monkeypatch.setenv("GAIN", "1")
@@ -233,15 +239,24 @@ def test_a_method_of_a_row_that_code_without_source_reaches(monkeypatch):
 @pytest.mark.parametrize("has_source", [True, False])
 def test_state_beside_what_was_read_does_not_restage(has_source, tmp_path):
     text = """
-import enum, functools
+import dataclasses, enum, functools, logging, typing
 class Mode(enum.Enum): A, B = 1, 2
 @functools.cache
 def weight(k): return k
 def gain(sim): return sim.dt * sim.options["k"] * sim.state[0] * sim.history[0]
-def read(sim):
+@dataclasses.dataclass
+class Wrapper: sim: object
+class Named(typing.NamedTuple): sim: object
+@functools.lru_cache(maxsize=2)
+def evicted(k): return [k]
+def read(given):
+    sim = given
+    logging.getLogger('steady').debug('at %s', len(sim.state))
     sim.stagings.append(1)
     return gain(sim) if sim.mode == Mode.A and sim.bodies else 0
-def loop(sim): return sum(b.mass for _, b in zip("ab", sim.bodies)) * weight(1)
+def loop(sim):
+    unit = sum(evicted(k)[0] for k in range(4)) / 6 * Wrapper(sim).sim.dt / Named(sim).sim.dt
+    return sum(b.mass for _, b in zip("ab", sim.bodies)) * weight(1) * unit
 """
     names = vars(import_source(tmp_path / "steady.py", text)) if has_source else {}
     exec("" if has_source else text, names)

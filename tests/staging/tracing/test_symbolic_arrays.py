@@ -111,6 +111,18 @@ def typed_constants_are_numbers(x, n):
     return x + np.nan_to_num(Float64(np.nan))
 
 
+@right
+def polynomials_and_outer_products(x, n):
+    values = np.poly1d([1, 2])(x) + np.polynomial.Polynomial([1, 0, 3])(x)
+    values += np.polynomial.legendre.legval(x, [1, 2, 3]) + np.pad([x, 1.0], 1)[1]
+    return values + np.subtract.outer([x, 1], [n, 2])[0, 0] + np.dot([x > 0, n > 0], np.ones(2))
+
+
+@refused.saying("add")
+def bytes_that_would_lose_their_width(x, n):
+    return (np.array([UInt8(n), UInt8(n)]) + np.full(2, 200, np.uint8))[0]
+
+
 @refused.saying("nan_to_num")
 def nan_to_num(x, n):
     return np.nan_to_num(x)
@@ -180,6 +192,16 @@ def test_a_sum_of_bytes_is_widened_as_in_numpy(device):
         r.out = Float64(np.sum([UInt8(r.n % 2 + 200), UInt8(200)]))
 
     assert launched(total, device) == [400 + n % 2 for n in NS]
+
+
+def test_an_array_of_bytes_wraps_after_a_write(device):
+    @kernel
+    def double(r):
+        v = np.array([UInt8(r.n % 2 + 200), UInt8(r.n % 2 + 200)])
+        v[0] = 5
+        r.out = Float64((v + v)[1]) + Float64(v[0])
+
+    assert launched(double, device) == [149 + 2 * (n % 2) for n in NS]
 
 
 def test_a_function_without_source_is_refused_too():
