@@ -26,19 +26,21 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 
 BLOCK = 16
 LEAD = 256  # readable bytes before a buffer, so that a record of row -1 may be loaded
-_TRAIL = 256  # and after it, for the other lanes of a vector that starts at its last item
-_ALIGNMENT = 64
-_PAGE = 4096
-_MAPPED = 1 << 19  # bytes
+TRAIL = 256  # and after it, for the other lanes of a vector that starts at its last item
+ALIGNMENT = 64
+PAGE = 4096
+MAPPED = 1 << 19  # bytes
+HEADROOM = 4  # a resized buffer has one part in this many to spare
 # Large arrays that start at the same place in a page make loads wait for unrelated stores.
-_staggers = itertools.cycle(range(0, 21 * 64 * _ALIGNMENT, 21 * _ALIGNMENT))
+STAGGERED_ABOVE, STAGGER = 16 * PAGE, 21 * ALIGNMENT
+_staggers = itertools.cycle(range(0, 64 * STAGGER, STAGGER))
 
 
 def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
     """Like `np.zeros`, but large arrays take no memory until touched, and give it back at once."""
     size = count * np.dtype(dtype).itemsize
     try:
-        if size < _MAPPED or not hasattr(mmap, "MAP_PRIVATE"):
+        if size < MAPPED or not hasattr(mmap, "MAP_PRIVATE"):
             return np.zeros(count, dtype)
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (MemoryError, OSError, OverflowError):
@@ -85,8 +87,8 @@ class Buffer:
 
     def allocate(self, size: int) -> None:
         """Move to `size` zero bytes. A vector load may run over the end, into spare ones."""
-        period = _PAGE if size > 16 * _PAGE else _ALIGNMENT
-        raw = zeros(LEAD + size + period + _TRAIL, np.uint8)
+        period = PAGE if size > STAGGERED_ABOVE else ALIGNMENT
+        raw = zeros(LEAD + size + period + TRAIL, np.uint8)
         address = raw.ctypes.data  # Ctrl-C may come in any call, so none follows the first change
         start = LEAD + (next(_staggers) - address) % period
         self._bytes = self._room = raw[start : start + size]
@@ -97,8 +99,8 @@ class Buffer:
 
     def resize(self, size: int) -> None:
         """Have `size` bytes, of any value. Room is kept to spare, so that it seldom moves."""
-        if not size <= len(self._room) <= 4 * size + _MAPPED:
-            self.allocate(size + size // 4 // _ALIGNMENT * _ALIGNMENT)
+        if not size <= len(self._room) <= 4 * size + MAPPED:
+            self.allocate(size + size // HEADROOM // ALIGNMENT * ALIGNMENT)
         self._bytes, self.size = self._room[:size], size
         if self.mirror is not None:
             self.mirror.is_behind = False

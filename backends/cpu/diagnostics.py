@@ -7,6 +7,7 @@ position), and then a vector for each value.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +22,15 @@ from relalg.staging.ir.types import stored_as
 
 Site: TypeAlias = ir.Fail | ir.Require | ir.Print
 LOG_SIZE = 64 << 20
-_HEAD = 24
+
+
+class NoteWord(IntEnum):
+    SITE = 0
+    LANES = 1
+    START = 2
+
+
+_HEAD = 8 * len(NoteWord)
 
 
 class Notes:
@@ -45,7 +54,12 @@ class Notes:
         shown: Sequence[LlvmValue],
     ) -> None:
         fn = lanes.fn
-        for i, word in enumerate((constant(I64, self._numbers[site]), lanes.bits(mask), start)):
+        head = {
+            NoteWord.SITE: constant(I64, self._numbers[site]),
+            NoteWord.LANES: lanes.bits(mask),
+            NoteWord.START: start,
+        }
+        for i, word in head.items():
             fn.store(word, fn.offset(note, 8 * i))
         for i, value in enumerate(shown):
             fn.store(to_memory(fn, value), fn.offset(note, _HEAD + i * self._vector))
@@ -87,7 +101,8 @@ class Notes:
         """The position, the site and the values for each lane of each note, up to an empty one."""
         while len(data) >= _HEAD and most:
             most -= 1
-            number, mask, start = map(int, data[:_HEAD].view(np.int64))
+            head = data[:_HEAD].view(np.int64).tolist()
+            number, mask, start = head[NoteWord.SITE], head[NoteWord.LANES], head[NoteWord.START]
             if not number:
                 return
             site = self.sites[number - 1]

@@ -23,7 +23,7 @@ from relalg.backends.needs import Word, in_store
 from relalg.staging.ir.operations import identity
 from relalg.staging.tracing.text import render
 
-_MERGE_GRAIN = 256  # blocks: fewer are not worth another thread
+MERGE_GRAIN = 256  # blocks: fewer are not worth another thread
 
 
 class Compiled(NamedTuple):
@@ -136,7 +136,7 @@ class BoundTask:
         ]
         if self._records or self._lowered.totals_size:
             blocks = sum(int(np.ptp(window)) for window in self.sharing.windows.values())
-            parts = max(1, min(max(map(len, phases)), blocks // _MERGE_GRAIN))
+            parts = max(1, min(max(map(len, phases)), blocks // MERGE_GRAIN))
             merge, address = self._library["merge"], words.ctypes.data
             phases.append([[Call(merge, address, part, parts)] for part in range(parts)])
         return phases

@@ -14,7 +14,7 @@ from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I16, I32, I64, LlvmModule, LlvmValue, constant
 from relalg.backends.cpu.scalar import ScalarBody
 from relalg.backends.cpu.scatter import Accumulator, Scatter
-from relalg.backends.cpu.schedule import RUN_BYTES
+from relalg.backends.cpu.schedule import RUN_BYTES, RunWord
 from relalg.backends.cpu.unchecked_stores import Logs
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
@@ -79,10 +79,10 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
         return fn.cast("zext", fn.load(I32, fn.offset(record, 4 * i)), I64)
 
     share = fn.offset(table, lanes.part, RUN_BYTES)
-    with fn.count(word(share, 0), word(share, 1)) as number:
+    with fn.count(word(share, RunWord.FIRST), word(share, RunWord.STOP)) as number:
         run = fn.offset(table, number, RUN_BYTES)
-        begin, end = (fn.binary("mul", word(run, i), BLOCK) for i in (0, 1))
-        bits = fn.cast("trunc", word(run, 2), I16)
+        begin, end = (fn.binary("mul", word(run, i), BLOCK) for i in (RunWord.FIRST, RunWord.STOP))
+        bits = fn.cast("trunc", word(run, RunWord.MASK), I16)
         line = GridLine(lanes, program.table, begin) if program.table.periodic else None
         if program.table is TASKS:  # each has a block to itself
             with fn.count(word(run, 0), word(run, 1)) as task:

@@ -36,11 +36,11 @@ from relalg.backends.cpu.pool_records import (
 )
 
 _AFFINITY_BYTES = 128
-_STACK_BYTES = 16 << 20
+STACK_BYTES = 16 << 20
 _SIGNAL_NS = 50_000_000
-_WORKER_SPIN_NS = 200_000  # bridges the Python between two launches
+WORKER_SPIN_NS = 200_000  # bridges the Python between two launches
 _CALLER_SPIN_NS = 100_000
-_PAUSES_PER_ROUND = 256  # some microseconds, after which a spinner looks at the clock
+PAUSES_PER_ROUND = 256  # some microseconds, after which a spinner looks at the clock
 _PARTS_PER_POLL = 8  # parts too short to poll must add up to a poll, without slowing short jobs
 _FORKED = "A signal handler forked during a launch, which the child process cannot finish."
 
@@ -184,7 +184,7 @@ def _spinning(f: PoolWriter, triple: str, nanoseconds: int, *, yielding: bool) -
     deadline, head = f.variable(I64), f.label()
     f.store(as_word(0), deadline)
     f.fall_into(head)
-    with f.count(as_word(0), as_word(_PAUSES_PER_ROUND)):
+    with f.count(as_word(0), as_word(PAUSES_PER_ROUND)):
         yield
         f.pause(triple)
     now = f.invoke("now", I64)
@@ -233,7 +233,7 @@ def _worker(module: LlvmModule, triple: str) -> None:
         if "linux" in triple:
             _step_aside(f, box)
         # An idle worker holds no part, so it can give its core away without delaying anyone.
-        with _spinning(f, triple, _WORKER_SPIN_NS, yielding=True):
+        with _spinning(f, triple, WORKER_SPIN_NS, yielding=True):
             f.jump_unless(f.compare("eq", f.observe(unclaimed), 0), work)
         asleep, bell = f.at(box, MailboxField.WORKER_ASLEEP), f.at(box, MailboxField.WORKER_BELL)
         f.invoke("doze", VOID, asleep, bell, unclaimed, 0, -1)
@@ -280,7 +280,7 @@ def _grow(module: LlvmModule) -> None:
             f.call("PyThread_acquire_lock_timed", I32, bell, as_word(0), constant(I32, 0))
             f.put(box, field, bell)
         usual = f.call("PyThread_get_stacksize", I64)
-        f.call("PyThread_set_stacksize", I32, f.intrinsic("umax", usual, as_word(_STACK_BYTES)))
+        f.call("PyThread_set_stacksize", I32, f.intrinsic("umax", usual, as_word(STACK_BYTES)))
         thread = f.call("PyThread_start_new_thread", I64, LlvmValue(PTR, "@worker"), box)
         f.call("PyThread_set_stacksize", I32, usual)
         f.jump_unless(f.compare("ne", thread, -1), refused)

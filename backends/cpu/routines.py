@@ -2,6 +2,8 @@
 
 `keys` is a list of equally long int32 arrays: the slots of each row, with -1 for None. A row counts
 once for a key, however many of its slots hold it.
+
+The JIT loads these routines, and an exported library has them linked in.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,29 +23,35 @@ from relalg.backends.cpu.llvm import (
     I32,
     I64,
     PTR,
-    VOID,
     Function,
     LlvmModule,
     LlvmValue,
     constant,
+    constants,
 )
 from relalg.backends.cpu.target import host
-from relalg.backends.memory import zeros
+from relalg.backends.memory import BLOCK, zeros
 
 Keys = Sequence[NDArray[np.int32]]
 _ZERO = constant(I64, 0)
+
+# Every routine takes the address of one record of words, and reads those that it needs.
+ARRAYS = ("keys", "positions", "cursors", "out", "starts", "entries", "seeds", "seen")
+NUMBERS = ("slots", "rows", "shift", "step", "writes_ids", "count", "is_self_linked")
+# Each slot of `keys`. A block has `1 << shift` lanes.
+SLOT_WORDS = ("base", "block_stride", "lane_stride")
 
 
 def count(keys: Keys, size: int) -> NDArray[np.int32]:
     """How many rows hold each key below `size`."""
     counts = zeros(size, np.int32)
-    _call("distribute", keys, counts, 1, None)
+    _call_with_keys("distribute", keys, cursors=counts, step=1)
     return counts
 
 
 def distribute(keys: Keys, cursors: NDArray[np.int32], step: int, out: NDArray[np.int32]) -> None:
     """Write each row's number, in order, at its keys' cursors, which then advance by `step`."""
-    _call("distribute", keys, cursors, step, out)
+    _call_with_keys("distribute", keys, cursors=cursors, step=step, out=out)
 
 
 def breadth_first(
@@ -51,37 +59,64 @@ def breadth_first(
 ) -> NDArray[np.int32]:
     """Every key in the order of a search from each seed in turn, where a row links its keys."""
     order, seen = zeros(len(seeds), np.int32), zeros(len(starts) - 1, np.uint8)
-    _call("search", keys, starts, holders, seeds, len(seeds), seen, order)
+    arrays = {"starts": starts, "entries": holders, "seeds": seeds, "seen": seen, "out": order}
+    _call_with_keys("breadth_first", keys, count=len(seeds), **arrays)
     return order
 
 
-def _call(name: str, keys: Keys, *arguments: Any) -> None:
+def sliced_size(degrees: NDArray[np.int32]) -> int:
+    """The positions that slices would take, holes included, given each key's `count`."""
+    return _call("lay_out_slices", cursors=degrees, count=len(degrees) // BLOCK)
+
+
+def lay_out_slices(degrees: NDArray[np.int32]) -> NDArray[np.int32]:
+    """The block at which each slice starts, and one more. Each degree becomes its key's cursor."""
+    starts = zeros(len(degrees) // BLOCK + 1, np.int32)
+    _call("lay_out_slices", cursors=degrees, count=len(degrees) // BLOCK, starts=starts)
+    return starts
+
+
+def _call_with_keys(name: str, keys: Keys, **arguments: NDArray[Any] | int) -> None:
     """The arrays of keys may be strided, or in blocks: shaped (blocks, lanes)."""
     blocks = [array.reshape(-1, 1) if array.ndim == 1 else array for array in keys]
     lanes = blocks[0].shape[1]
-    assert lanes in (1, 16)
+    assert lanes in (1, BLOCK)
     table = np.array([(array.ctypes.data, *array.strides) for array in blocks], np.int64)
-    words: list[Any] = [
-        x.ctypes.data if isinstance(x, np.ndarray) else x or 0
-        for x in (table, len(keys), blocks[0].size, lanes.bit_length() - 1, *arguments)
-    ]
-    _library()[1][name](*map(ctypes.c_int64, words))
+    shape = {"slots": len(keys), "rows": blocks[0].size, "shift": lanes.bit_length() - 1}
+    _call(name, keys=table, **shape, **arguments)
+
+
+def _call(name: str, **arguments: NDArray[Any] | int) -> int:
+    given = [arguments.get(word, 0) for word in (*ARRAYS, *NUMBERS)]
+    words = np.array([x.ctypes.data if isinstance(x, np.ndarray) else x for x in given], np.int64)
+    return _library()[1][name](words.ctypes.data)
 
 
 @functools.cache
-def _library() -> tuple[jit.LoadedCode, dict[str, Callable[..., None]]]:
+def _library() -> tuple[jit.LoadedCode, dict[str, Callable[[int], int]]]:
+    library = jit.load(llvm_text(_FOR_PYTHON), host(), _FOR_PYTHON)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+    return library, {name: signature(library[name]) for name in _FOR_PYTHON}
+
+
+def llvm_text(names: Iterable[str]) -> str:
+    """A module with some of the `ROUTINES`."""
     module = LlvmModule()
-    _distribute(_Writer(module, "distribute", 3))
-    _search(_Writer(module, "search", 6))
-    library = jit.load(str(module), host(), ["distribute", "search"])
-    return library, {f.name: ctypes.CFUNCTYPE(None)(library[f.name]) for f in module.functions}
+    for name in names:
+        writer = _Writer(module, name)
+        writer.do(f"ret {ROUTINES[name](writer)}")
+    return str(module)
 
 
 class _Writer(Function):
-    def __init__(self, module: LlvmModule, name: str, extra: int) -> None:
-        super().__init__(module, name, VOID, [I64] * (4 + extra))
+    def __init__(self, module: LlvmModule, name: str) -> None:
+        super().__init__(module, name, I64, [PTR])
         module.functions.append(self)
-        self.table, self.slots, self.rows, self.shift, *self.extra = self.parameters
+        self.table, self.slots, self.rows, self.shift = self.words("keys", "slots", "rows", "shift")
+
+    def words(self, *names: str) -> list[LlvmValue]:
+        offsets = (8 * (*ARRAYS, *NUMBERS).index(name) for name in names)
+        return [self.load(I64, self.offset(self.parameters[0], offset)) for offset in offsets]
 
     def item(self, array: LlvmValue, index: LlvmValue, size: int = 4) -> LlvmValue:
         return self.offset(self.cast("inttoptr", array, PTR), index, size)
@@ -96,7 +131,7 @@ class _Writer(Function):
         return self.get(self.key_address(row, slot), _ZERO)
 
     def key_address(self, row: LlvmValue, slot: LlvmValue) -> LlvmValue:
-        record = self.item(self.table, slot, 24)
+        record = self.item(self.table, slot, 8 * len(SLOT_WORDS))
         base, outer, inner = (self.load(I64, self.offset(record, k)) for k in (0, 8, 16))
         block = self.binary("lshr", row, self.shift)
         lane = self.binary("sub", row, self.binary("shl", block, self.shift))
@@ -113,30 +148,44 @@ class _Writer(Function):
                 yield slot, key
 
 
-def _distribute(f: _Writer) -> None:
-    cursors, step, out = f.extra
+def _distribute(f: _Writer, *, by_id: bool = False) -> LlvmValue:
+    """With no `out`, it only advances the cursors.
+
+    `by_id` takes the rows at `positions` in turn. It writes positions, unless it `writes_ids`.
+    """
+    cursors, step, out = f.words("cursors", "step", "out")
+    positions, writes_ids = f.words("positions", "writes_ids")
     last = f.binary("sub", f.rows, 1)
 
-    def later_key(row: LlvmValue, ahead: int, slot: LlvmValue) -> LlvmValue:
-        key = f.key(f.intrinsic("smin", f.binary("add", row, ahead), last), slot)
+    def row_at(number: LlvmValue) -> LlvmValue:
+        return f.get(positions, number) if by_id else number
+
+    def later_key(number: LlvmValue, ahead: int, slot: LlvmValue) -> LlvmValue:
+        key = f.key(row_at(f.intrinsic("smin", f.binary("add", number, ahead), last)), slot)
         return f.intrinsic("smax", key, _ZERO)
 
-    with f.count(_ZERO, f.rows) as row, f.keys_of(row) as (slot, key):
-        f.prefetch(f.item(cursors, later_key(row, 48, slot)))
+    with f.count(_ZERO, f.rows) as number, f.keys_of(row := row_at(number)) as (slot, key):
+        f.prefetch(f.item(cursors, later_key(number, 48, slot)))
         repeated = f.label()
         with f.count(_ZERO, slot) as earlier:
             f.jump_unless(f.compare("ne", f.key(row, earlier), key), repeated)
         cursor = f.get(cursors, key)
         f.put(cursors, key, f.binary("add", cursor, step))
         with f.when(f.compare("ne", out, 0)):
-            f.put(out, cursor, row)
-            f.prefetch(f.item(out, f.get(cursors, later_key(row, 24, slot))))
+            f.put(out, cursor, f.select(f.compare("ne", writes_ids, 0), number, row))
+            f.prefetch(f.item(out, f.get(cursors, later_key(number, 24, slot))))
         f.fall_into(repeated)
-    f.do("ret void")
+    return _ZERO
 
 
-def _search(f: _Writer) -> None:
-    starts, holders, seeds, seed_count, seen, order = f.extra
+def _breadth_first(f: _Writer) -> LlvmValue:
+    """Gives the number of keys that it has added to `out`, none of which had been `seen`.
+
+    In a table that `is_self_linked`, each row is also a neighbour of its own keys.
+    """
+    starts, holders, seen, order = f.words("starts", "entries", "seen", "out")
+    seeds, seed_count, self_linked = f.words("seeds", "count", "is_self_linked")
+    is_self_linked = f.compare("ne", self_linked, 0)
     done, found = f.variable(I64), f.variable(I64)
     f.store(_ZERO, done)
     f.store(_ZERO, found)
@@ -174,11 +223,40 @@ def _search(f: _Writer) -> None:
         key = f.get(order, f.load(I64, done))
         f.store(f.binary("add", f.load(I64, done), 1), done)
         stop = f.get(starts, f.binary("add", key, 1))
-        with (
-            f.count(f.get(starts, key), stop) as entry,
-            f.keys_of(f.get(holders, entry)) as (_, other),
-        ):
+        with f.when(is_self_linked), f.keys_of(key) as (_, other):
             visit(other)
+        with f.count(f.get(starts, key), stop) as entry:
+            row = f.get(holders, entry)
+            with f.when(is_self_linked):
+                visit(row)
+            with f.keys_of(row) as (_, other):
+                visit(other)
         f.jump(head)
         f.begin(finished)
-    f.do("ret void")
+    return f.load(I64, found)
+
+
+def _lay_out_slices(f: _Writer) -> LlvmValue:
+    """Gives the positions that `count` slices take. With no `starts`, it changes nothing."""
+    degrees, blocks, starts = f.words("cursors", "count", "starts")
+    taken = f.variable(I64)  # blocks
+    f.store(_ZERO, taken)
+    with f.count(_ZERO, blocks) as block:
+        place, first = f.item(degrees, block, 4 * BLOCK), f.load(I64, taken)
+        vector = f.load(I32.times(BLOCK), place)
+        deepest = f.call(f"llvm.vector.reduce.smax.{vector.type.suffix}", I32, vector)
+        f.store(f.binary("add", first, f.cast("sext", deepest, I64)), taken)
+        with f.when(f.compare("ne", starts, 0)):
+            position = f.splat(f.cast("trunc", f.binary("mul", first, BLOCK), I32), BLOCK)
+            f.store(f.binary("add", position, constants(I32, range(BLOCK))), place)
+            f.put(starts, f.binary("add", block, 1), f.load(I64, taken))
+    return f.binary("mul", f.load(I64, taken), BLOCK)
+
+
+ROUTINES: dict[str, Callable[[_Writer], LlvmValue]] = {
+    "distribute": _distribute,
+    "distribute_by_id": functools.partial(_distribute, by_id=True),
+    "breadth_first": _breadth_first,
+    "lay_out_slices": _lay_out_slices,
+}
+_FOR_PYTHON = ("distribute", "breadth_first", "lay_out_slices")

@@ -26,8 +26,9 @@ from relalg.staging.passes.elide_key_checks import can_stop
 
 STRATEGIES = ("copies", "owners", "colours")
 _MEMORY = 1.9  # times the fields' size, for all the accumulators of a large table
-_SMALL = 1 << 16  # rows: copies of such a table stay in the caches
-_ALL_COPIES = 1 << 23  # rows, in the copies of a scatter about which nothing is known
+SMALL = 1 << 16  # rows: copies of such a table stay in the caches
+MOST_SMALL_COPIES = 8  # of such a table, in all the accumulators
+ALL_COPIES = 1 << 23  # rows, in the copies of a scatter about which nothing is known
 _CHUNKS = 16  # for each thread, to colour
 _BARRIER = 0.5  # what the wait after each colour is taken to cost, in chunks
 
@@ -53,7 +54,7 @@ def plain(division: Division, windows: Mapping[Table, NDArray[Any]] | None = Non
 def anywhere(rows: Selection, sums: Sequence[Accumulator], data: Data, threads: int) -> Sharing:
     """For a program that may scatter into any row."""
     blocks = {s.table: data.rows(s.table).capacity // BLOCK for s in sums}
-    most = max(2, _ALL_COPIES // (BLOCK * sum(blocks.values()))) if sums else threads
+    most = max(2, ALL_COPIES // (BLOCK * sum(blocks.values()))) if sums else threads
     return _copies(rows, min(threads, most), dict.fromkeys(blocks), blocks)
 
 
@@ -68,7 +69,7 @@ def choose(
     if (
         not wanted
         and threads <= 2
-        and threads * sum(blocks.values()) <= min(len(task.rows.blocks), _SMALL // BLOCK)
+        and threads * sum(blocks.values()) <= min(len(task.rows.blocks), SMALL // BLOCK)
     ):
         return _copies(task.rows, threads, dict.fromkeys(blocks), blocks)  # too small to study
     found = {table: _reaches(task, table, data) for table in blocks}
@@ -129,7 +130,7 @@ def _copies(
 def _affordable(copies: Sharing, sums: Sequence[Accumulator], blocks: Mapping[Table, int]) -> bool:
     for s in sums:
         spread = np.diff(copies.windows[s.table]).sum() / blocks[s.table]
-        roomy = blocks[s.table] * BLOCK <= _SMALL and spread <= 8
+        roomy = blocks[s.table] * BLOCK <= SMALL and spread <= MOST_SMALL_COPIES
         if not roomy and spread * s.length > _MEMORY * len(s.slots):
             return copies.division.parts <= 2
     return True

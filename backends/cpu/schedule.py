@@ -5,6 +5,7 @@ The division depends only on the rows and the number of threads, so results repe
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,19 @@ from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK, Selection
 
-RUN_BYTES = 12
-_LONGEST_RUN = 256  # blocks; a kernel looks for Ctrl-C between runs
-_HANDS = 16  # the runs that each part is dealt, at least
+LONGEST_RUN = 256  # blocks; a kernel looks for Ctrl-C between runs
+HANDS = 16  # the runs that each part is dealt, at least
+
+
+class RunWord(IntEnum):
+    """A run of blocks. The record of a part has its range of runs in the first two words."""
+
+    FIRST = 0
+    STOP = 1
+    MASK = 2
+
+
+RUN_BYTES = 4 * len(RunWord)
 
 
 class Division(NamedTuple):
@@ -39,7 +50,7 @@ class Division(NamedTuple):
         (blocks, masks), parts = self.rows, self.parts
         breaks = np.ones(len(blocks) + 1, bool)
         breaks[1:-1] = (np.diff(blocks) != 1) | (masks[1:] != masks[:-1])
-        breaks[:-1] |= (blocks % (pitch // BLOCK) if pitch else blocks) % _LONGEST_RUN == 0
+        breaks[:-1] |= (blocks % (pitch // BLOCK) if pitch else blocks) % LONGEST_RUN == 0
         breaks[self.shares] = True
         edges = np.flatnonzero(breaks)
         firsts = np.searchsorted(edges, self.shares) + parts
@@ -52,7 +63,7 @@ class Division(NamedTuple):
 def dealt(count: int, parts: int) -> NDArray[np.uint32]:
     """The runs of the positions below `count`, dealt in turn: some stretches cost far more."""
     full, rest = divmod(count, BLOCK)
-    length = min(max(full // (_HANDS * parts), 1), _LONGEST_RUN)
+    length = min(max(full // (HANDS * parts), 1), LONGEST_RUN)
     hands = -(-full // (length * parts))
     runs = np.zeros((parts * (hands + 1) + 1, 3), np.uint32)
     runs[:parts, 0] = parts + hands * np.arange(parts)

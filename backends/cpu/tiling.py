@@ -20,9 +20,12 @@ from relalg.staging.analysis.stencils import Affine
 from relalg.staging.ir.types import Column
 from relalg.staging.passes.elide_key_checks import can_stop
 
-_CHUNK_BYTES = 16 << 10
-_NEAR_CACHE = 640 << 10  # what one core is taken to have to itself, with room to spare
-_FAR_CACHE = 6 << 20  # and its share of the last level
+CHUNK_BYTES = 16 << 10
+NEAR_CACHE = 640 << 10  # what one core is taken to have to itself, with room to spare
+FAR_CACHE = 6 << 20  # and its share of the last level
+LEAST_NEAR_DEPTH = 4  # with fewer sweeps in the near cache, a large grid is tiled for the far one
+LARGE_GRID = 4 * FAR_CACHE  # bytes
+DEEPEST = 64  # sweeps in a tile
 
 
 @dataclass(frozen=True)
@@ -97,15 +100,15 @@ def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) 
     tasks = [command.task for command in body if isinstance(command, Run)]
     table = tasks[0].program.table
     lines, footprint = data.rows(table).shape[0], _footprint(tasks, data)
-    if not len(tasks[0].rows.blocks) or (footprint <= threads * _NEAR_CACHE and not always):
+    if not len(tasks[0].rows.blocks) or (footprint <= threads * NEAR_CACHE and not always):
         return None
-    thickness = max(least, 0 if always else _CHUNK_BYTES * lines // footprint)
+    thickness = max(least, 0 if always else CHUNK_BYTES * lines // footprint)
     chunks = max(lines // thickness, 1)
-    depth = _NEAR_CACHE * chunks // footprint
-    if depth < 4 and footprint > 4 * _FAR_CACHE:
-        depth = _FAR_CACHE * chunks // footprint
+    depth = NEAR_CACHE * chunks // footprint
+    if depth < LEAST_NEAR_DEPTH and footprint > LARGE_GRID:
+        depth = FAR_CACHE * chunks // footprint
     team = max(1, min(threads, chunks // (2 * max(2, len(tasks)))))
-    most = min(depth, chunks // team // 2, 64) // len(tasks)  # the seams' triangles must not meet
+    most = min(depth, chunks // team // 2, DEEPEST) // len(tasks)  # no two seams may meet
     if min(most, times) * len(tasks) < 2:
         return None
     turns = -(-times // -(-times // most))

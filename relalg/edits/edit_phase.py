@@ -15,7 +15,16 @@ from relalg.backends.signals import held_back
 from relalg.constraints.schema import Schema
 from relalg.edits import lists
 from relalg.edits.counts import BUCKETS, buckets
-from relalg.edits.metadata import STATE, UNLINKED, WORK, ControlWord, Listing, Metadata, StopReason
+from relalg.edits.metadata import (
+    BIRTH,
+    STATE,
+    UNLINKED,
+    WORK,
+    ControlWord,
+    Listing,
+    Metadata,
+    StopReason,
+)
 from relalg.edits.needs import EditNeeds
 from relalg.edits.prefetch import QUEUE, QUEUE_LENGTH
 from relalg.edits.programs import Columns, Routine
@@ -23,6 +32,7 @@ from relalg.edits.row_allocator import RowAllocator, extend, renew, slots
 from relalg.primitives.arrays import array
 from relalg.primitives.workspace import Workspace
 from relalg.runtime.context import Context
+from relalg.staging import messages
 from relalg.staging.errors import DataError, DeviceError
 from relalg.staging.ir.types import Column, Inverse, Table, stored_as
 from relalg.storage import resizing
@@ -33,6 +43,8 @@ from relalg.support.memo import Memo
 from relalg.typed.schemas import is_view
 
 _MOST_TRANSACTIONS = 1 << 30
+FIRST_ROOM, MOST_ROOM = 64, 1 << 28  # entries in each log of a transaction
+ROOM_GROWTH = 4  # times, when a log is full
 _MOST_GROWTH = 16  # times, at one step
 programs = Memo()  # which stores with the same books share
 
@@ -58,7 +70,7 @@ class EditPhase:
         # What each program of this spell resizes and writes. Its code may refer to the store.
         self._ready: dict[weakref.ref[EditNeeds], tuple[Sequence[Table], Sequence[Column]]] = {}
         self._renamed: dict[Column, Column] = {}  # in this spell, during which they must last
-        self._room = 64
+        self._room = FIRST_ROOM
         renew(self._space, STATE, 1, *[0] * len(ControlWord))
         self._space.reserve(QUEUE, QUEUE_LENGTH)
         self._state = slots(self._space, STATE)
@@ -119,7 +131,7 @@ class EditPhase:
             if self._listed.pop(listing.inverse, None) != (stamp := self._stamp(listing)):
                 ledger, most = self.ledgers[table], MAX_POSITIONS >> listing.shift
                 if ledger.rows.capacity > most:
-                    raise DataError(f"{table} is limited to {most:,} rows while it is edited")
+                    raise DataError(messages.TOO_MANY_EDITED_ROWS.format(table=table, most=most))
                 renew(space, books.ends(listing), storage.rows(listing.target).capacity, -1, -1)
                 renew(
                     space, books.links(listing), ledger.rows.capacity << listing.shift, -1, UNLINKED
@@ -196,7 +208,8 @@ class EditPhase:
                 return int(state[ControlWord.APPLIED][0])
             if status == StopReason.PROBLEM:
                 error, message, position = routine.problems[detail]
-                raise error(f"in {routine.program.name}: {message}\n{position.quote()}")
+                message = f"{message}\n{position.quote()}"
+                raise error(messages.FAILURE.format(name=routine.program.name, message=message))
             if status == StopReason.TABLE_FULL:
                 full, done = self.books.tables[detail], int(state[ControlWord.CURSOR][0])
                 gained = self.ledgers[full].count - before[full]
@@ -206,13 +219,13 @@ class EditPhase:
                 self._lengthen_logs(routine)
 
     def _lengthen_logs(self, routine: Routine) -> None:
-        if self._room >= 1 << 28:
-            raise DeviceError(f"{routine.program.name} makes too many changes for one transaction")
-        self._room *= 4
+        if self._room >= MOST_ROOM:
+            raise DeviceError(messages.TOO_MANY_CHANGES.format(name=routine.program.name))
+        self._room *= ROOM_GROWTH
 
     def last_row(self) -> int:
         """The birth of the row at which the last run stopped."""
-        return int(slots(self._space, WORK)[1][self._state[ControlWord.CURSOR][0]])
+        return int(slots(self._space, WORK)[BIRTH][self._state[ControlWord.CURSOR][0]])
 
     def _grow(self, table: Table, expected: int) -> None:
         """Set aside room for the rows that the work is `expected` to end with, and open some of it.

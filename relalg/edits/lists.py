@@ -100,6 +100,6 @@ class LinkedLists:
 def build(books: Metadata, listing: Listing) -> ir.Program:
     """Fill empty lists with the rows of the work, which is in the order of their ids."""
     c = Builder(TASKS)
-    with c.range(0, c.parameter()) as i:
+    with c.range(0, c.parameter(name="count")) as i:
         LinkedLists(c, books).link(listing, c.load(WORK, i), is_fresh=True, is_last=True)
     return c.program("lists")

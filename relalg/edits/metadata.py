@@ -22,6 +22,7 @@ TOP, NEXT_BIRTH, EDITS = range(3)  # a table's counters; the first is the height
 UNLINKED = -2
 PAGE = 256  # rows that are marked as changed together
 
+POSITION, BIRTH = range(2)
 WORK = array("work", Scalar.I32, Scalar.I64)  # the position and the birth of each row to run for
 STATE = integers("state", 6)
 

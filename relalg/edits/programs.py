@@ -68,7 +68,8 @@ def _routine(c: Builder, name: str, tx: Transaction) -> Routine:
 def count_view(books: Metadata, viewdef: Staged, needs: EditNeeds, columns: Columns) -> Routine:
     """Add what each row of the work emits to the one view that `columns` has."""
     c, table = Builder(TASKS), viewdef.program.table
-    with _transactions(c, books, needs, table, columns, *c.parameters(2)) as (tx, row, _):
+    sizes = c.named_parameters("count", "room")
+    with _transactions(c, books, needs, table, columns, *sizes) as (tx, row, _):
         counts = Counts(tx)
         evaluate(tx, viewdef, row, DataError, counts.gain)
         counts.reserve()
@@ -82,9 +83,10 @@ def operate(
 ) -> Routine:
     """Its own numbers are the script's, and then the birth of each row among them."""
     c, program = Builder(TASKS), script.program
-    sizes = c.parameters(2)
+    sizes = c.named_parameters("count", "room")
     given = {x: c.parameter(x.type) for x in program.parameters}
-    births = {x: c.parameter(Scalar.I64) for x in given if isinstance(x.type, Table)}
+    rows = [x for x in given if isinstance(x.type, Table)]
+    births = dict(zip(rows, c.parameters(len(rows), Scalar.I64, "births"), strict=True))
     with _transactions(c, books, needs, program.table, columns, *sizes) as (tx, row, end):
         for x, birth in births.items():
             with c.when(given[x] >= 0), c.when(tx.lists.birth(ir.table_of(x), given[x]).ne(birth)):

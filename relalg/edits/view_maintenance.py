@@ -20,6 +20,7 @@ from relalg.edits.edit_phase import EditPhase
 from relalg.edits.edit_phase import programs as memo
 from relalg.runtime.context import Context
 from relalg.runtime.launch import Plan
+from relalg.staging import messages
 from relalg.staging.analysis.effects import effects_of
 from relalg.staging.errors import DataError, KernelError, SchemaError
 from relalg.staging.ir.types import Column, Table
@@ -229,7 +230,7 @@ def _check(context: Context, invariant: Staged) -> None:
         (team.plan(staged, None) if team else Plan(context, staged, None, is_once=True)).run()
         context.device.check()
     except KernelError as error:
-        raise DataError(f"an invariant does not hold: {error}") from None
+        raise DataError(messages.BROKEN_INVARIANT.format(message=error)) from None
 
 
 def checking_kernel(invariant: Staged) -> Staged:

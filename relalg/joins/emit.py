@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import NamedTuple
 
 from relalg.joins.body import Output
@@ -15,6 +16,11 @@ from relalg.staging.ir.types import NO_ROW, Column, Scalar, Table
 from relalg.typed import kinds
 
 _Slots = dict[tuple[Column, int], Local]
+
+
+class MadeSlot(IntEnum):
+    COUNT = 0
+    HAS_UNSET_KEYS = 1
 
 
 class NextRows(NamedTuple):
@@ -44,7 +50,7 @@ def _variables(pair: PairCode, draft: NextRows) -> _Slots:
 def _count_unset(pair: PairCode, draft: NextRows, slots: _Slots) -> None:
     for (column, slot), value in slots.items():
         if not getattr(kinds.leaves(column.kind)[slot], "nullable", True):
-            pair.code.total(draft.made, 1, "or", (value.get() < 0).pick(1, 0))
+            pair.code.total(draft.made, MadeSlot.HAS_UNSET_KEYS, "or", (value.get() < 0).pick(1, 0))
 
 
 class OneRow:
@@ -75,7 +81,7 @@ class OneRow:
             c.store(draft.columns[column], c.item, variable.get(), first=slot)
         count = self.is_made.get().pick(1, 0)
         c.store(draft.counts, c.item, count)
-        c.total(draft.made, 0, "add", count)
+        c.total(draft.made, MadeSlot.COUNT, "add", count)
         with c.when(self.is_made.get()):
             _count_unset(self._pair, draft, self._slots)
 

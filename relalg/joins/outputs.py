@@ -13,7 +13,7 @@ from relalg.primitives import scan
 from relalg.primitives.arrays import integers, new_counter
 from relalg.primitives.workspace import Workspace
 from relalg.spatial import log
-from relalg.staging import ir
+from relalg.staging import ir, messages
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.dialects import ReadBack, Write
@@ -140,8 +140,9 @@ class OutputTable:
             self._count, most = scan.accumulated(self._sums)[0], log.most_items(self.bytes_per_pair)
             if self._count > most:
                 raise DataError(
-                    f"{self._body.name} emits more than the {most:,} rows of {self.output.table} "
-                    "that memory holds. Emit fewer, or reduce into a field instead"
+                    messages.TOO_MANY_EMITS.format(
+                        join=self._body.name, most=most, table=self.output.table
+                    )
                 )
             self._new.reserve(self._count)
 
@@ -187,7 +188,7 @@ def _leads_to(storage: Storage, column: Column, table: Table) -> bool:
 def pack(draft: NextRows, names: _Names) -> ir.Program:
     """Close the gaps that pairs without a row have left."""
     c = Builder()
-    pairs, made = c.parameters(2)
+    pairs, made = c.named_parameters("pairs", "made")
     start = c.load(draft.counts, c.item)
     stop = (c.item + 1 < pairs).pick(c.load(draft.counts, (c.item + 1).min(pairs - 1)), made)
     with c.when(start < stop):

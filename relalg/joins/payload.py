@@ -73,7 +73,7 @@ class Payload:
     def _program(self) -> ir.Program:
         c, side = Builder(), self._side
         head = c.loads(self._entries, c.item) if self._entries else [side.member(c.item)]
-        with c.when(c.item + AHEAD < c.parameter()):
+        with c.when(c.item + AHEAD < c.parameter(name="count")):
             if self._entries:
                 later = c.load(self._entries, c.item + AHEAD)
                 for role in list(self._reached)[:1]:

@@ -54,7 +54,7 @@ def find(body: JoinBody, sweep: Sweep) -> ir.Program:
 def act_at_once(body: JoinBody, sweep: Sweep) -> ir.Program:
     """It takes the join's numbers, the phase, and the walk's numbers."""
     c = Builder()
-    given, phase = _parameters(c, body), c.parameter()
+    given, phase = _parameters(c, body), c.parameter(name="phase")
     with sweep.pairs(c, body, given) as pair:
         Act(pair, phase if has_phases(body) else None, {}).block(body.staged.program.body)
     return c.program(body.name)
@@ -84,7 +84,8 @@ def find_repeats() -> ir.Program:
 def act(body: JoinBody, sides: Sequence[Side], drafts: Sequence[NextRows]) -> ir.Program:
     """It runs over the sorted list, and takes the join's numbers, the phase, and its length."""
     c, listed = Builder(), sorting.in_order(width(body))
-    values, (phase, count), item = _parameters(c, body), c.parameters(2), c.loads(listed, c.item)
+    values, item = _parameters(c, body), c.loads(listed, c.item)
+    phase, count = c.named_parameters("phase", "pairs")
     values |= {row: side.key(x).node for row, side, x in zip(body.rows, sides, item, strict=False)}
     pair, old = PairCode(c, body, sides, item[:2], values, c.reduce), None
     with c.when(c.item + AHEAD < count):  # the left rows come in order, but not the right

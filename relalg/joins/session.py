@@ -22,13 +22,14 @@ from relalg.runtime.specialise import tables_of
 from relalg.spatial import log, reads
 from relalg.spatial.index_state import IndexState
 from relalg.spatial.sides import Members
-from relalg.staging import ir
+from relalg.staging import ir, messages
 from relalg.staging.errors import DataError, VerificationError
 from relalg.staging.stage import Staged
 from relalg.storage.tables import TableData
 from relalg.storage.versions import Snapshot
 from relalg.typed.schemas import is_view
 
+PAIRS_PER_QUERY = 4  # a first guess at the length of the list of pairs
 _find_repeats = functools.cache(programs.find_repeats)
 
 
@@ -135,18 +136,16 @@ class Session:
                 space.run(program, kept, *bounds)
 
         limit = log.most_items(bytes_per_pair(self._width, self._outputs))
-        length = self._log.fill(search, kept + 4 * sum(each.queries for each in passes), limit)
+        guess = kept + PAIRS_PER_QUERY * sum(each.queries for each in passes)
+        length = self._log.fill(search, guess, limit)
         if length is None:
-            raise DataError(
-                f"{body.name} acts on more than the {limit:,} pairs that memory holds. Check its "
-                "test, and whether many rows lie at one place; or reduce into a field, with no emit"
-            )
+            raise DataError(messages.TOO_MANY_PAIRS.format(join=body.name, most=limit))
         count = sorting.sort(space, self._width, length, self.members[0].rows.count)
         if merged and kept and self._keys_made != self._primary_stamp():
             space.reset(programs.REPEATED)
             space.run(_find_repeats(), count - 1)
             if (row := space.tallied(programs.REPEATED)[0]) != programs.FOUND:
-                raise DataError(f"row {row} of {merged.table} repeats an earlier row's primary key")
+                raise DataError(messages.REPEATED_PRIMARY_KEY.format(row=row, table=merged.table))
         return count
 
     def _verify(self, passes: Sequence[Pass], numbers: Sequence[Any], indexes: str) -> None:

@@ -44,14 +44,14 @@ class SearchableIndex(NamedTuple):
 
 @contextlib.contextmanager
 def every_entry(c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
-    with c.spread(0, c.parameter()) as entry:
+    with c.spread(0, c.parameter(name="entries")) as entry:
         yield entry
 
 
 @contextlib.contextmanager
 def later_entries(c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
     """For a scan of a set against itself."""
-    with c.spread(c.item, c.parameter()) as entry:
+    with c.spread(c.item, c.parameter(name="entries")) as entry:
         yield entry
 
 

@@ -7,6 +7,7 @@ at every item, so long lists are first dealt into buckets, which threads then fi
 from __future__ import annotations
 
 import functools
+from enum import IntEnum
 
 from relalg.primitives import scan
 from relalg.primitives.arrays import integers, new_counter
@@ -18,14 +19,20 @@ from relalg.staging.ir.types import Column, Scalar
 from relalg.staging.ir.unit import TASKS
 
 MARGIN = 8  # the holes before the first grouped item, and after the last
-_BUCKETS = 128
-_CHUNK = 1 << 13  # items: the least that is worth a task
-_MOST_CHUNKS = 64
+BUCKETS = 128
+CHUNK = 1 << 13  # items: the least that is worth a task
+EAGER_CHUNK = 16  # the same, where tests force threads on small lists
+MOST_CHUNKS = 64
 RANKS = integers("ranks")
 STARTS = integers("buckets")  # for each chunk, one for holes and one for each bucket
 _LINE = 16  # integers in a cache line
-_ROW = _BUCKETS + _LINE
+ROW = BUCKETS + _LINE
 FOUND = new_counter("the count and the longest segment", (Scalar.I32, 0), (Scalar.I32, 0))
+
+
+class FoundSlot(IntEnum):
+    COUNT = 0
+    LONGEST = 1
 
 
 def ungrouped(width: int) -> Column:
@@ -47,7 +54,7 @@ def group(space: Workspace, width: int, length: int, bins: int) -> tuple[int, in
     Segment `i` then lies from `COUNTS[i]` up to `COUNTS[i + 1]`, after the `MARGIN`.
     """
     device = space.context.device
-    chunks = min(length // (16 if device.is_eager else _CHUNK), _MOST_CHUNKS)
+    chunks = min(length // (EAGER_CHUNK if device.is_eager else CHUNK), MOST_CHUNKS)
     space.reserve(grouped(width), length + 2 * MARGIN)
     if device.spreads and chunks > 1:
         count, longest = _by_buckets(space, width, length, bins, chunks)
@@ -92,9 +99,9 @@ def _by_buckets(
 ) -> tuple[int, int]:
     """Each item's rank is noted as it is counted. A loop that both counted and placed would wait
     at each count for the place before it."""
-    shift = max((bins - 1).bit_length() - (_BUCKETS - 1).bit_length(), 0)
+    shift = max((bins - 1).bit_length() - (BUCKETS - 1).bit_length(), 0)
     numbers = -(-length // chunks), length, shift
-    space.reserve(STARTS, (chunks + 1) * _ROW)
+    space.reserve(STARTS, (chunks + 1) * ROW)
     space.reserve(RANKS, length)
     space.reserve(dealt(width), length)
     space.reserve(COUNTS, bins + 1)
@@ -102,7 +109,7 @@ def _by_buckets(
     space.run(deal(width, places=False), chunks, *numbers)
     space.run(sum_chunks(), 1, chunks)
     space.run(deal(width, places=True), chunks, *numbers)
-    space.run(finish(width), ((bins - 1) >> shift) + 1, chunks * _ROW, bins, shift)
+    space.run(finish(width), ((bins - 1) >> shift) + 1, chunks * ROW, bins, shift)
     count, longest = space.tallied(FOUND)
     return count, longest
 
@@ -111,10 +118,10 @@ def _by_buckets(
 def deal(width: int, *, places: bool) -> ir.Program:
     """Count a chunk's items by bucket; or else, once those are summed, place them."""
     c = Builder(TASKS)
-    size, length, shift = c.parameters(3)
-    row, first = c.item * _ROW, c.item * size
+    size, length, shift = c.named_parameters("size", "length", "shift")
+    row, first = c.item * ROW, c.item * size
     if not places:
-        with c.range(0, _ROW) as i:
+        with c.range(0, ROW) as i:
             c.store(STARTS, row + i, 0)
     with c.range(first, first + (length - first).min(size)) as i:
         item = c.loads(ungrouped(width), i)
@@ -132,13 +139,13 @@ def deal(width: int, *, places: bool) -> ir.Program:
 def sum_chunks() -> ir.Program:
     """One more row has where each bucket ends."""
     c = Builder(TASKS)
-    chunks, total = c.parameter(), c.var(0)
-    with c.range(0, _BUCKETS + 1) as bucket:
+    chunks, total = c.parameter(name="chunks"), c.var(0)
+    with c.range(0, BUCKETS + 1) as bucket:
         with c.range(0, chunks) as chunk:
-            count = c.load(STARTS, chunk * _ROW + bucket)
-            c.store(STARTS, chunk * _ROW + bucket, total.get())
+            count = c.load(STARTS, chunk * ROW + bucket)
+            c.store(STARTS, chunk * ROW + bucket, total.get())
             total.set(total.get() + count)
-        c.store(STARTS, chunks * _ROW + bucket, total.get())
+        c.store(STARTS, chunks * ROW + bucket, total.get())
     c.store(COUNTS, 0, 0)
     return c.program("sort")
 
@@ -147,7 +154,7 @@ def sum_chunks() -> ir.Program:
 def finish(width: int) -> ir.Program:
     """Group one bucket. It writes where each segment ends, and places items back from there."""
     c = Builder(TASKS)
-    ends, bins, shift = c.parameters(3)
+    ends, bins, shift = c.named_parameters("ends", "bins", "shift")
     holes, first, stop = (c.load(STARTS, at) for at in (ends, ends + c.item, ends + c.item + 1))
     low = c.item << shift
     own = low + 1, (low + (bins - low).min(1 << shift)) + 1
@@ -168,6 +175,6 @@ def finish(width: int) -> ir.Program:
         item = c.loads(dealt(width), i)
         place = c.load(COUNTS, item[0] + 1) - c.load(RANKS, i)
         c.store(grouped(width), place + (MARGIN - 1), *item)
-    c.total(FOUND, 0, "add", stop - first)
-    c.total(FOUND, 1, "maximum", longest.get())
+    c.total(FOUND, FoundSlot.COUNT, "add", stop - first)
+    c.total(FOUND, FoundSlot.LONGEST, "maximum", longest.get())
     return c.program("sort")

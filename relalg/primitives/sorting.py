@@ -17,7 +17,7 @@ from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column
 
-_TILE = 64
+TILE = 64
 
 
 def in_order(width: int) -> Column:
@@ -29,7 +29,7 @@ def sort(space: Workspace, width: int, length: int, bins: int) -> int:
     count, longest = group(space, width, length, bins)
     space.reserve(in_order(width), count)
     space.run(rank(width), count)
-    run = _TILE
+    run = TILE
     while run < longest:
         space.exchange(in_order(width), grouped(width))
         space.run(merge(width), count, run)
@@ -58,10 +58,10 @@ def rank(width: int) -> ir.Program:
     place = c.var(moved)
     with c.when(window[0][0].eq(item[0]) | window[-1][0].eq(item[0])):
         start, stop = _segment(c, item)
-        first = start + ((c.item - start) & -_TILE)
+        first = start + ((c.item - start) & -TILE)
         ranked = c.var(first)
         c.sums[ranked.variable] = "add"
-        with c.spread(first + MARGIN, first + MARGIN + (stop - first).min(_TILE)) as i:
+        with c.spread(first + MARGIN, first + MARGIN + (stop - first).min(TILE)) as i:
             other = c.loads(grouped(width), i)
             ranked.set(ranked.get() + _precedes(other[1:], item[1:]).pick(1, 0))
         place.set(ranked.get())
@@ -74,7 +74,7 @@ def rank(width: int) -> ir.Program:
 def merge(width: int) -> ir.Program:
     """Each item moves up by as many items of the run next to its own as precede it."""
     c = Builder()
-    run, item = c.parameter(), c.loads(grouped(width), c.item)
+    run, item = c.parameter(name="run"), c.loads(grouped(width), c.item)
     start, stop = _segment(c, item)
     offset, length = c.item - start, stop - start
     own = offset & (0 - run)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from relalg.frontend.specialiser import Resolve
@@ -21,6 +22,7 @@ from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
 from relalg.typed.vectors import Vec
 
 MOST_CELLS = 1 << 15  # for one row
+MOST_AXES = 3
 _I32, _U32, _F32 = Scalar.I32, Scalar.U32, Scalar.F32
 SEEN = new_counter(
     "what a survey of cells saw",
@@ -31,6 +33,21 @@ SEEN = new_counter(
 )
 DIFFERS = new_counter("whether two surveys differ", (_I32, 0))
 _MIXERS = 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D
+
+
+class SeenSlot(IntEnum):
+    """The slots of `SEEN`. Those from `LOW` on are repeated for each axis."""
+
+    ESCAPED = 0
+    CULPRIT = 1
+    CELLS = 2
+    LOW = 3
+    HIGH = 4
+    LEAST_SPAN = 5
+    MOST_SPAN = 6
+
+
+SLOTS_PER_AXIS = len(SeenSlot) - SeenSlot.LOW
 
 
 class BinningPlan(NamedTuple):
@@ -46,7 +63,7 @@ def _axes(kind: Kind) -> int:
         isinstance(kind, Product) and issubclass(kind.cls, Vec)
     )
     is_whole = all(isinstance(leaf.type, Scalar) and leaf.type.is_integer for leaf in leaves)
-    return len(leaves) if is_vector and is_whole and len(leaves) <= 3 else 0
+    return len(leaves) if is_vector and is_whole and len(leaves) <= MOST_AXES else 0
 
 
 def _narrowed(x: Expr) -> Expr:
@@ -107,17 +124,21 @@ class CellCover(StagedIndex):
         held = c.every([a <= b for a, b in zip(low, high, strict=True)] if self.is_range else [])
         held = held & ~self._huge(c, key, who=who)[0] if self._huge else held
         spans = [b - a for a, b in zip(low, high, strict=True)] if self.is_range else [c.value(0)]
-        c.total(SEEN, 0, "add", held.pick(0, 1))
+        c.total(SEEN, SeenSlot.ESCAPED, "add", held.pick(0, 1))
         with c.when(held):
             count = c.value(1, _F32)
             for span in spans if self.is_range else ():
                 count *= span.to(_U32).to(_F32) + 1
-            c.total(SEEN, 1, "minimum", (count > MOST_CELLS).pick(row_id, _I32.highest))
-            c.total(SEEN, 2, "add", count)
+            c.total(
+                SEEN, SeenSlot.CULPRIT, "minimum", (count > MOST_CELLS).pick(row_id, _I32.highest)
+            )
+            c.total(SEEN, SeenSlot.CELLS, "add", count)
             for axis, (a, b) in enumerate(zip(low, high, strict=True)):
-                for slot, x in [(3 + 4 * axis, a), *[(5 + 4 * axis, b - a)] * self.is_range]:
-                    c.total(SEEN, slot, "minimum", x)
-                    c.total(SEEN, slot + 1, "maximum", x)
+                lows = SeenSlot.LOW, SeenSlot.HIGH, a
+                sizes = SeenSlot.LEAST_SPAN, SeenSlot.MOST_SPAN, b - a
+                for least, most, x in (lows, sizes) if self.is_range else (lows,):
+                    c.total(SEEN, least + SLOTS_PER_AXIS * axis, "minimum", x)
+                    c.total(SEEN, most + SLOTS_PER_AXIS * axis, "maximum", x)
         return [*low, *(held.pick(span + 1, 0) for span in spans)]
 
     def is_escaped(self, item: Sequence[Expr]) -> Expr:
@@ -152,6 +173,12 @@ class CellCover(StagedIndex):
             mixed += inner.to(_U32)
         return (mixed % bins.to(_U32) if self.bins else mixed & (bins - 1).to(_U32)).to(_I32)
 
+    def box_parameters(self, c: Builder, plan: BinningPlan) -> list[Expr]:
+        """A dense grid's lowest cell and then its sizes, or a hashed grid's number of bins."""
+        if not plan.is_dense:
+            return [c.parameter(name="bins")]
+        return [*c.parameters(self.axes, name="origin"), *c.parameters(self.axes, name="sizes")]
+
     def _bin(
         self, c: Builder, plan: BinningPlan, box: Sequence[Expr], cell: Sequence[Expr]
     ) -> Expr:
@@ -161,7 +188,7 @@ class CellCover(StagedIndex):
 
     def list_corners(self, side: Side, plan: BinningPlan) -> ir.Program:
         c = Builder()
-        box, row_id = c.parameters(2 * self.axes if plan.is_dense else 1), side.member(c.item)
+        box, row_id = self.box_parameters(c, plan), side.member(c.item)
         item, number = c.loads(self.described, row_id), c.var(-1)
         with c.when(~self.is_escaped(item)):
             number.set(self._bin(c, plan, box, item[: self.axes]))
@@ -180,7 +207,7 @@ class CellCover(StagedIndex):
     def enter_cells(self, side: Side, plan: BinningPlan, places: bool) -> ir.Program:
         """Count each cell into the bin after its own; or else, once those are summed, place it."""
         c = Builder()
-        box, row_id = c.parameters(2 * self.axes if plan.is_dense else 1), side.member(c.item)
+        box, row_id = self.box_parameters(c, plan), side.member(c.item)
         item = c.loads(self.described, row_id)
         low, high = self.ends(item)
         with c.when(~self.is_escaped(item)), each_cell(c, low, high) as cell:
@@ -195,7 +222,8 @@ class CellCover(StagedIndex):
         """Find whether any row's two lowest cells differ by other than the parameters."""
         c = Builder()
         row_id, theirs = side.member(c.item), twin(other.described, "another")
-        ends = zip(c.parameters(self.axes), c.loads(self.described, row_id), strict=False)
+        offsets = c.parameters(self.axes, name="offsets")
+        ends = zip(offsets, c.loads(self.described, row_id), strict=False)
         same = [(x - c.load(theirs, row_id, i)).eq(step) for i, (step, x) in enumerate(ends)]
         c.total(DIFFERS, 0, "or", c.every(same).pick(0, 1))
         return c.program("build")

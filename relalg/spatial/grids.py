@@ -20,12 +20,16 @@ from relalg.spatial.cells import DIFFERS, MOST_CELLS, SEEN, BinningPlan, CellCov
 from relalg.spatial.index_state import IndexState
 from relalg.spatial.sides import Side
 from relalg.spatial.walks import STARTS, LaterLines, Walk
+from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Scalar
 
-_MARGIN = 1  # empty cells on each side of a box
-_MOST_FOR_CORNERS = 64  # cells in a range: a query looks up about as many more
-_SPREAD = 4  # the largest range over the mean, in cells, up to which corners are entered
+MARGIN = 1  # empty cells on each side of a box
+MOST_FOR_CORNERS = 64  # cells in a range: a query looks up about as many more
+SPREAD = 4  # the largest range over the mean, in cells, up to which corners are entered
+BINS_PER_ENTRY, SPARE_BINS = 12, 4096  # a box with more cells than these allow is hashed
+MOST_BIN_BITS = 30
+ENTRY_BYTES = 64  # the memory that an entry is taken to need
 
 
 class HashGrid(IndexState):
@@ -40,42 +44,40 @@ class HashGrid(IndexState):
         escaped, culprit, cells, *seen = self.space.tallied(SEEN)
         if culprit != Scalar.I32.highest:
             raise DataError(
-                f"{outline.name} gives {side.table}[{culprit}] over {MOST_CELLS:,} cells. Make the "
-                "cells larger, or have such rows tested against all others: "
-                "SpatialHash(cells, huge=lambda row: ...)"
+                messages.ROW_COVERS_TOO_MUCH.format(
+                    index=outline.name, table=side.table, row=culprit, most=MOST_CELLS
+                )
             )
         held = self.members.count - escaped
         low, high, least, self._spans = (seen[k : 4 * outline.axes : 4] for k in range(4))
         if not (outline.is_range and held):
             least = self._spans = [0] * outline.axes
         largest = math.prod(span + 1 for span in self._spans)
-        is_corner = largest <= _MOST_FOR_CORNERS and largest * held <= _SPREAD * cells
+        is_corner = largest <= MOST_FOR_CORNERS and largest * held <= SPREAD * cells
         self._count = held if is_corner else cells
         if not is_corner:
             high = [
                 min(x + span, Scalar.I32.highest) for x, span in zip(high, self._spans, strict=True)
             ]
         self._has_margin = (
-            min(low) - _MARGIN >= Scalar.I32.lowest and max(high) + _MARGIN <= Scalar.I32.highest
+            min(low) - MARGIN >= Scalar.I32.lowest and max(high) + MARGIN <= Scalar.I32.highest
         )
-        low = [x - _MARGIN * self._has_margin for x in low]
-        sizes = [b + _MARGIN * self._has_margin - a + 1 for a, b in zip(low, high, strict=True)]
+        low = [x - MARGIN * self._has_margin for x in low]
+        sizes = [b + MARGIN * self._has_margin - a + 1 for a, b in zip(low, high, strict=True)]
         self._box, self._bins = [*low, *sizes], math.prod(sizes)
-        is_modest = held > 0 and self._bins <= min(12 * self._count + 4096, 2**30)
+        most_bins = min(BINS_PER_ENTRY * self._count + SPARE_BINS, 1 << MOST_BIN_BITS)
+        is_modest = held > 0 and self._bins <= most_bins
         is_dense = is_modest and not (outline.hash or outline.bins)
         if not is_dense:
-            self._bins = outline.bins or 1 << min(int(self._count).bit_length(), 30)
+            self._bins = outline.bins or 1 << min(int(self._count).bit_length(), MOST_BIN_BITS)
             self._box = [self._bins]
         self.plan = BinningPlan(is_dense, is_corner, is_corner and least == self._spans)
         return int(escaped)
 
     def _build(self) -> None:
         outline, space, count = self.outline, self.space, self.members.count
-        if self._count > log.most_items(64):
-            raise DataError(
-                f"the rows of {outline.name} cover {self._count:.3g} cells in all, which is more "
-                "than memory holds. Make the cells larger, or use a BVH"
-            )
+        if self._count > log.most_items(ENTRY_BYTES):
+            raise DataError(messages.TOO_MANY_CELLS.format(index=outline.name, count=self._count))
         side, plan = self.members.side(), self.plan
         if plan.is_corner:
             space.reserve(grouping.ungrouped(2), count)
@@ -127,7 +129,7 @@ class HashGrid(IndexState):
         held, arrays = self.outline.entries(self.plan), {STARTS: scan.COUNTS}
         reach = [(a + b) // 2 for a, b in zip(self._spans, query._spans, strict=True)]
         is_regular = self.plan.is_even and self.plan.is_dense and self._has_margin
-        if is_half and is_regular and max(reach) <= _MARGIN:
+        if is_half and is_regular and max(reach) <= MARGIN:
             steps = self._steps(reach)
             lines, numbers = LaterLines(len(steps)), [2 * reach[-1] + 1, *steps]
             return SearchableIndex(

@@ -14,6 +14,9 @@ from relalg.staging.ir.types import Scalar
 WORD = 30  # bits in each half of a code
 _BITS = 20  # for each axis
 _OCTAVES = 256
+OUTLIERS = 32  # a frame leaves out one sample in this many, at each end of each axis
+FILL = 0.9  # how far from zero it puts the others
+LEAST_SCALE, MOST_SCALE = 1e-30, 1e30
 
 
 def frame(samples: NDArray[Any]) -> list[float]:
@@ -21,10 +24,10 @@ def frame(samples: NDArray[Any]) -> list[float]:
     finite = samples[:, np.isfinite(samples).all(axis=0)].astype(np.float64) / 2
     if not finite.size:
         return [*[0.0] * len(samples), 1.0]
-    ranked, skip = np.sort(finite, axis=1), finite.shape[1] // 32
+    ranked, skip = np.sort(finite, axis=1), finite.shape[1] // OUTLIERS
     low, high = ranked[:, skip], ranked[:, -1 - skip]
     with np.errstate(all="ignore"):
-        scale = np.clip(0.9 / (high - low).max(), 1e-30, 1e30)
+        scale = np.clip(FILL / (high - low).max(), LEAST_SCALE, MOST_SCALE)
     return [*map(float, low + high), float(scale)]
 
 

@@ -14,26 +14,30 @@ from relalg.staging.ir.builder import Builder, Operand
 from relalg.staging.ir.types import Scalar
 
 LENGTH = new_counter("the log's length", (Scalar.U32, 0))
-_LONGEST = 2**31 - 2**21  # threads overshoot a limit by a little
-_LEAST_ROOM = 8 * ir.LEAST_ROOM
+LONGEST = 2**31 - 2**21  # threads overshoot a limit by a little
+LEAST_ROOM = 8 * ir.LEAST_ROOM
+MOST_SLACK = 8  # a log shrinks once it has this many times the room that it needs
+HEADROOM = 4  # a resized log has one part in this many to spare
+MEMORY_SHARE = 2  # a join may take one part in this many of the machine's memory
+DEFAULT_MEMORY = 8 << 30  # what it may take where the system does not tell
 
 
 @functools.cache
 def memory() -> int:
     """The bytes that one join may take: half of the machine's."""
     try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // MEMORY_SHARE
     except (AttributeError, ValueError, OSError):
-        return 8 << 30
+        return DEFAULT_MEMORY
 
 
 def most_items(size: int) -> int:
-    return min(memory() // size, _LONGEST)
+    return min(memory() // size, LONGEST)
 
 
 def appender(c: Builder, width: int) -> Callable[..., None]:
     """A function that adds an item. The program takes the two numbers that `Log.fill` gives."""
-    bounds = c.parameters(2)
+    bounds = c.named_parameters("room", "limit")
 
     def append(*item: Operand) -> None:
         args = tuple(c.value(x).node for x in (*bounds, *item))
@@ -48,17 +52,17 @@ class PairLog:
 
     def fill(self, search: Callable[[int, int], None], guess: int, limit: int) -> int | None:
         """Run a search, which has no other effect. Give the length, or None past `limit`."""
-        limit = max(limit, _LEAST_ROOM)
+        limit = max(limit, LEAST_ROOM)
         self._room = self._room or guess
         while True:
-            room = min(self._room + _LEAST_ROOM, limit)
+            room = min(self._room + LEAST_ROOM, limit)
             self._space.reserve(ungrouped(self._width), room)
             self._space.reset(LENGTH)
             search(room, limit)
             (length,) = self._space.tallied(LENGTH)
             if length > limit:
                 return None
-            if not length <= room <= 8 * (length + _LEAST_ROOM):
-                self._room = length + length // 4
+            if not length <= room <= MOST_SLACK * (length + LEAST_ROOM):
+                self._room = length + length // HEADROOM
             if length <= room:
                 return int(length)

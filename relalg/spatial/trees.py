@@ -12,6 +12,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,16 @@ from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
 
 LEAVES = entries(1)
 _INNER, _UNBOUNDED = -1, -2
-_SAMPLES = 512
+SAMPLES = 512
+MOST_BIN_BITS = 24  # of a code, by which the sort groups the rows
+WEAR_FACTOR, WEAR_SLACK = 2, 4  # the rows are sorted again once their wear has grown by more
 ESCAPES = new_counter("the rows that escape", (Scalar.I32, 0))
 WEAR = new_counter("the wear of an order", (Scalar.F32, 0), (Scalar.I32, 0))
+
+
+class WearSlot(IntEnum):
+    SUM = 0
+    ESCAPED = 1
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -114,7 +122,7 @@ class Volumes(StagedIndex):
 
     def sample(self, side: Side) -> ir.Program:
         c = Builder()
-        step, count = c.parameters(2)
+        step, count = c.named_parameters("step", "count")
         scrambled = (c.item * 40503) % step  # rows may be in some regular order
         member = (c.item * step + scrambled).min(count - 1)
         c.store(self.samples, c.item, *self._point(c, side.member(member)))
@@ -122,10 +130,9 @@ class Volumes(StagedIndex):
 
     def encode(self, side: Side) -> ir.Program:
         c = Builder()
-        shift, (*centre, scale) = (
-            c.parameter(),
-            c.parameters(len(self.samples.slots) + 1, self.real),
-        )
+        shift = c.parameter(name="shift")
+        centre = c.parameters(len(self.samples.slots), self.real, "centre")
+        scale = c.parameter(self.real, "scale")
         row_id = side.member(c.item)
         point = [(x - at) * scale for x, at in zip(self._point(c, row_id), centre, strict=True)]
         high, low = hilbert.encode(c, point)
@@ -144,7 +151,7 @@ class Volumes(StagedIndex):
         That is like the area of the lowest nodes, whatever the scale and the outliers.
         """
         c = Builder()
-        count, row_id = c.parameter(), c.load(LEAVES, c.item)
+        count, row_id = c.parameter(name="count"), c.load(LEAVES, c.item)
         half, own = count >> 1, self._point(c, row_id)
 
         def squared_distance(leaf: Expr) -> Expr:
@@ -155,14 +162,15 @@ class Volumes(StagedIndex):
 
         near = squared_distance((c.item + 1).min(count - 1))
         far = squared_distance((c.item < half).pick(c.item + half, c.item - half))
-        c.total(WEAR, 0, "add", (near < far).pick(near / far, 1).to(Scalar.F32))
-        c.total(WEAR, 1, "add", self.is_escaped(c.loads(self.described, row_id)).pick(1, 0))
+        c.total(WEAR, WearSlot.SUM, "add", (near < far).pick(near / far, 1).to(Scalar.F32))
+        is_escaped = self.is_escaped(c.loads(self.described, row_id))
+        c.total(WEAR, WearSlot.ESCAPED, "add", is_escaped.pick(1, 0))
         return c.program("refit")
 
     def fit(self, is_lowest: bool) -> ir.Program:
         """The nodes of one level, from the one below."""
         c = Builder()
-        level, depth, count = c.parameters(3)
+        level, depth, count = c.named_parameters("level", "depth", "count")
         first = c.item << (2 * level)
         own = _node_at(c, first, level, depth)
         after = _node_at(c, first + (count - first).min(1 << (2 * level)), depth, depth)
@@ -203,7 +211,7 @@ class _Walk:
 
     @contextlib.contextmanager
     def __call__(self, c: Builder, item: Sequence[Expr], _: Column) -> Iterator[Expr]:
-        (end, depth), leaf = c.parameters(2), c.var(0)
+        (end, depth), leaf = c.named_parameters("end", "depth"), c.var(0)
         node = c.var(_node_at(c, c.item, c.value(0), depth) if self.is_half else 0)
         with c.loop() as done:
             # Rows that run side by side each find a leaf, and then do the costly part together.
@@ -243,7 +251,11 @@ class Tree(IndexState):
             self._adopt(build)
         if self._ordered != self.version:
             build, held = self._build, self.members.count - self.escaped
-            if build is None or self._leaves != held or self._wear() > 2 * build.wear + 4:
+            if (
+                build is None
+                or self._leaves != held
+                or self._wear() > WEAR_FACTOR * build.wear + WEAR_SLACK
+            ):
                 self._build = None
                 self._leaves = self._sort()
                 (leaves,) = self.space.read(LEAVES, self._leaves)
@@ -260,11 +272,11 @@ class Tree(IndexState):
 
     def _sort(self) -> int:
         space, count, side = self.space, self.members.count, self.members.side()
-        samples = min(count, _SAMPLES)
+        samples = min(count, SAMPLES)
         space.reserve(self.outline.samples, samples)
         self.run("sample", samples, count // max(samples, 1), count, about=(side,))
         frame = hilbert.frame(np.array(space.read(self.outline.samples, samples)))
-        bits = min(count.bit_length() + 1, 24)
+        bits = min(count.bit_length() + 1, MOST_BIN_BITS)
         space.reserve(grouping.ungrouped(4), count)
         self.run("encode", count, hilbert.WORD - bits, *frame, about=(side,))
         leaves = sorting.sort(space, 4, count, 1 << bits)

@@ -34,7 +34,7 @@ class Walk:
     @contextlib.contextmanager
     def __call__(self, c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
         axes, plan, (low, high) = self.grid.axes, self.plan, self.query.ends(item)
-        start, (offset, *spans) = low, c.parameters(1 + axes)
+        start, offset, spans = low, c.parameter(name="offset"), c.parameters(axes, name="spans")
         if plan.is_corner and self.grid.is_range:
             start = [x.max(s + Scalar.I32.lowest) - s for x, s in zip(low, spans, strict=True)]
         if self.is_half and plan.is_dense:  # lower planes hold only earlier entries
@@ -53,7 +53,7 @@ class Walk:
     @contextlib.contextmanager
     def _lines(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
         axes = self.grid.axes
-        box, low, top = c.parameters(2 * axes), [], []
+        box, low, top = self.grid.box_parameters(c, self.plan), [], []
         with c.scope() as missed:
             for a, b, origin, size in zip(start, high, box[:axes], box[axes:], strict=True):
                 first, last = a.max(origin), b.min(origin + (size - 1))
@@ -69,7 +69,7 @@ class Walk:
 
     @contextlib.contextmanager
     def _cells(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
-        bins = c.parameter()
+        (bins,) = self.grid.box_parameters(c, self.plan)
         with each_cell(c, start, high) as cell:
             number, are_lowest = self.grid.hashed(c, cell, bins), list(map(Expr.eq, cell, start))
             with self._run(c, c.load(STARTS, number), c.load(STARTS, number + 1)) as entry:
@@ -86,7 +86,7 @@ class LaterLines:
     count: int
 
     def __call__(self, c: Builder, item: Sequence[Expr], _: Column) -> AbstractContextManager[Expr]:
-        length, *steps = c.parameters(1 + self.count)
+        length, steps = c.parameter(name="length"), c.parameters(self.count, name="steps")
         ends = [
             c.load(STARTS, x) for step in steps for x in (item[0] + step, item[0] + step + length)
         ]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.cpu import routines
 from relalg.backends.memory import Buffer, Csr, zeros
+from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.storage.columns import ColumnData
 from relalg.storage.tables import MAX_POSITIONS, TableData
@@ -32,7 +33,7 @@ def holders(keys: routines.Keys, size: int) -> tuple[NDArray[np.int32], NDArray[
     counts = routines.count(keys, size)
     total = int(counts.sum(dtype=np.int64))
     if total > MAX_POSITIONS:
-        raise DataError(f"an inverse is limited to {MAX_POSITIONS:,} pairs")
+        raise DataError(messages.INVERSE_TOO_LARGE.format(most=MAX_POSITIONS))
     # Each key's cursor starts at its list, and ends at the next one's.
     starts, rows = zeros(size + 1, np.int32), zeros(total, np.int32)
     np.cumsum(counts[:-1], out=starts[2:])

@@ -23,8 +23,13 @@ from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 
 LARGE = 1 << 15  # rows: a smaller table stays in the caches in any order
+EAGER_LARGE = 2  # the same, where tests force small tables to be reordered
 _SAMPLES = 256  # blocks
-_FAR, _STRAYS = 0.1, 0.02  # the share of keys that may lead far: as loaded, and after edits
+FAR, _STRAYS = 0.1, 0.02  # the share of keys that may lead far: as loaded, and after edits
+FAR_FACTOR, FAR_POWER = (
+    4,
+    2 / 3,
+)  # keys are far apart beyond this multiple of this power of the rows
 _STEP = 256  # rows: an edited table is sorted again if its neighbouring keys differ by more
 
 Links = dict[tuple[TableData, TableData], Slots]
@@ -49,7 +54,11 @@ def links(storage: Storage, effects: Effects) -> Links:
     for declared, slot in keys_used(effects):
         column = storage.column(declared)
         target = storage.target(column, slot)
-        if target and column.is_steady and target.count >= (2 if storage.is_eager else LARGE):
+        if (
+            target
+            and column.is_steady
+            and target.count >= (EAGER_LARGE if storage.is_eager else LARGE)
+        ):
             result.setdefault((column.rows, target), []).append((column, slot))
     return dict(result.items())
 
@@ -73,9 +82,9 @@ def _are_far(storage: Storage, a: NDArray[Any], b: NDArray[Any], target: TableDa
 
     Edits put new rows wherever there is room, so that even a few cost a miss each.
     """
-    share = _STRAYS if _is_edited(target) else _FAR
+    share = _STRAYS if _is_edited(target) else FAR
     distances = np.abs(a - b)[(a >= 0) & (b >= 0)]
-    far = np.count_nonzero(distances > 4 * target.count ** (2 / 3))
+    far = np.count_nonzero(distances > FAR_FACTOR * target.count**FAR_POWER)
     return bool(storage.is_eager or far > share * distances.size)
 
 
@@ -137,7 +146,7 @@ def _source_order(storage: Storage, keys: Slots, target: TableData) -> NDArray[n
     source, view = keys[0][0].rows, by_position(keys)[0]
     a, b = _sample(view)[:, 1:], _sample(view)[:, :-1]
     is_mixed = (
-        _is_edited(source) and (np.abs(a - b)[(a >= 0) & (b >= 0)] > _STEP).sum() > _FAR * a.size
+        _is_edited(source) and (np.abs(a - b)[(a >= 0) & (b >= 0)] > _STEP).sum() > FAR * a.size
     )
     if not (is_mixed or _are_far(storage, a, b, target)):
         return None

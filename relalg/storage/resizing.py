@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK, Buffer
+from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW
 from relalg.storage.atomic import complete
@@ -18,18 +19,19 @@ from relalg.storage.renumber import new_order, reorder, restore
 from relalg.storage.storage import Storage
 from relalg.storage.tables import MAX_POSITIONS, TableData, whole_blocks
 
-_LEAST_GROWTH = 256  # positions
-_HOLES = 0.15  # as a share of the rows: more than this among them slow kernels down
+LEAST_GROWTH = 256  # positions
+HOLES = 0.15  # as a share of the rows: more than this among them slow kernels down
+MOST_SLACK = 4  # a table shrinks once it has this many times the positions that it needs
 _FEW_HOLES = 0.005  # more than this leave enough blocks ragged to be worth closing, in time
 _SWEEPS = 512  # over a ragged table lose about the time that closing its holes takes
 
 
 def larger(rows: TableData, most: int = MAX_POSITIONS, least: int = 0, *, share: int = 2) -> int:
     """The next capacity for a table that is full: by one part in `share`, if that is enough."""
-    wanted = max(rows.capacity + rows.capacity // share + _LEAST_GROWTH, least)
+    wanted = max(rows.capacity + rows.capacity // share + LEAST_GROWTH, least)
     capacity = min(whole_blocks(wanted), most // BLOCK * BLOCK)
     if capacity <= rows.capacity or capacity < least:
-        raise DataError(f"{rows.table} is limited to {most:,} rows")
+        raise DataError(messages.TOO_MANY_ROWS.format(table=rows.table, most=most))
     return capacity
 
 
@@ -118,8 +120,8 @@ def tidy(storage: Storage, rows: TableData, is_used: NDArray[np.bool_] | None = 
     holes = (len(is_used) - int(is_used[::-1].argmax()) if rows.count else 0) - rows.count
     if rows.pinned:
         restore(storage, rows)
-    elif holes > _HOLES * rows.count + _LEAST_GROWTH or rows.capacity > 4 * (
-        rows.count + _LEAST_GROWTH
+    elif holes > HOLES * rows.count + LEAST_GROWTH or rows.capacity > MOST_SLACK * (
+        rows.count + LEAST_GROWTH
     ):
         reorder(storage, rows, np.flatnonzero(is_used))
     elif holes > _FEW_HOLES * rows.count and storage.optimises:

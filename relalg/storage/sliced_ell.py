@@ -17,8 +17,8 @@ from relalg.storage.renumber import new_order, renumber, reorder
 from relalg.storage.storage import Slicing, Storage
 from relalg.storage.tables import MAX_POSITIONS, TableData, slabs, whole_blocks
 
-_WINDOW = 256  # rows are sorted by degree only this far, to keep their locality
-_TOLERABLE_PADDING = 1.08
+WINDOW = 256  # rows are sorted by degree only this far, to keep their locality
+TOLERABLE_PADDING = 1.08
 
 
 def try_slicing(storage: Storage, inverse: Inverse, *, padding: float, firm: bool) -> bool:
@@ -36,18 +36,16 @@ def try_slicing(storage: Storage, inverse: Inverse, *, padding: float, firm: boo
 
     degrees = routines.count(by_position(index.keys), target.capacity)
     held, better = int(degrees.sum()), None
-    if _padded(degrees) > _TOLERABLE_PADDING * held and storage.is_free(target):
+    if routines.sliced_size(degrees) > TOLERABLE_PADDING * held and storage.is_free(target):
         better, degrees = _by_degree(target, degrees)
-    slack = 4 * _WINDOW * firm
-    if _padded(degrees) > min(padding * held + slack, MAX_POSITIONS - source.count):
+    slack = 4 * WINDOW * firm
+    if routines.sliced_size(degrees) > min(padding * held + slack, MAX_POSITIONS - source.count):
         column.is_relied_on = True  # so that other keys get another look, as after a checkpoint
         return False
     if better is not None:
         reorder(storage, target, better)
 
-    starts = np.r_[0, np.cumsum(degrees.reshape(-1, BLOCK).max(axis=1))].astype(np.int32)
-    cursors = zeros(target.capacity, np.int32).reshape(-1, BLOCK)
-    np.add(starts[:-1, None] * BLOCK, np.arange(BLOCK, dtype=np.int32), out=cursors)
+    starts, cursors = routines.lay_out_slices(degrees), degrees
     end, keys = int(starts[-1]) * BLOCK, by_id(index.keys)
     row_ids, order = new_order(end + source.count - held)
     routines.distribute(keys, cursors, BLOCK, order)
@@ -65,10 +63,6 @@ def _by_degree(rows: TableData, degrees: NDArray[np.int32]) -> tuple[NDArray[np.
     positions, ranked = rows.occupied(), zeros(whole_blocks(rows.count), np.int32)
     for slab in slabs(rows.count, BLOCK):
         part = positions[slab]
-        part[:] = part[np.lexsort((-degrees[part], np.arange(len(part)) // _WINDOW))]
+        part[:] = part[np.lexsort((-degrees[part], np.arange(len(part)) // WINDOW))]
         ranked[: rows.count][slab] = degrees[part]
     return positions, ranked
-
-
-def _padded(degrees: NDArray[np.int32]) -> int:
-    return int(degrees.reshape(-1, BLOCK).max(axis=1).sum()) * BLOCK

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK
+from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Register
 from relalg.storage.atomic import complete
@@ -96,10 +97,10 @@ def _check_range(
     count = target.count if count is None else count
     if keys.min() < lowest or keys.max() >= count:
         at = int(np.flatnonzero((keys < lowest) | (keys >= count))[0])
-        none = ", and -1 for None" if kind.nullable else ""
+        message = messages.BAD_NULLABLE_KEY if kind.nullable else messages.BAD_KEY
+        row, key = at if rows is None else rows[at], int(keys.flat[at])
         raise DataError(
-            f"row {at if rows is None else rows[at]} of {name} would be {keys.flat[at]}, but "
-            f"{target.table} has {count} rows. Keys count from 0{none}"
+            message.format(row=row, field=name, key=key, table=target.table, count=count)
         )
     return True
 

@@ -91,12 +91,15 @@ class Builder:
             ir.Program(name, self._row, parameters, self.writer.body, contracts)
         )
 
-    def parameter(self, kind: Type = Scalar.I32) -> Expr:
-        self._parameters.append(ir.Input(kind))
+    def parameter(self, kind: Type = Scalar.I32, name: str = "") -> Expr:
+        self._parameters.append(ir.Input(kind, name))
         return Expr(self, self._parameters[-1])
 
-    def parameters(self, count: int, kind: Type = Scalar.I32) -> list[Expr]:
-        return [self.parameter(kind) for _ in range(count)]
+    def parameters(self, count: int, kind: Type = Scalar.I32, name: str = "") -> list[Expr]:
+        return [self.parameter(kind, name and f"{name}[{i}]") for i in range(count)]
+
+    def named_parameters(self, *names: str) -> list[Expr]:
+        return [self.parameter(name=name) for name in names]
 
     def value(self, value: Operand, kind: Type = Scalar.I32) -> Expr:
         return value if isinstance(value, Expr) else Expr(self, self.writer.const(value, kind))
