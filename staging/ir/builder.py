@@ -92,7 +92,7 @@ class Builder:
         )
 
     def parameter(self, kind: Type = Scalar.I32, name: str = "") -> Expr:
-        self._parameters.append(ir.Input(kind, name))
+        self._parameters.append(ir.Input(kind))
         return Expr(self, self._parameters[-1])
 
     def parameters(self, count: int, kind: Type = Scalar.I32, name: str = "") -> list[Expr]:
