@@ -21,8 +21,9 @@ LOWER_FLOORS = {
 # Each part of `relalg` imports only those before it. "" is `relalg/__init__.py`.
 ORDER = (
     *LOWER_FLOORS, "support", "storage", "runtime", "displays", "frontend", "primitives", "algebra",
-    "kernels", "spatial", "joins", "constraints", "proofs", "edits", "distributed", "checkpoints",
-    "store", "graphs", "", "io", "domains", "solvers", "plot", "export", "demos", "cli", "__main__",
+    "kernels", "spatial", "joins", "constraints", "proofs", "edits", "checkpoints", "distributed",
+    "executors", "store", "graphs", "", "io", "domains", "solvers", "plot", "export", "demos",
+    "cli", "__main__",
 )  # fmt: skip
 MOST_LOOSE_MODULES = 5
 # These are written as a third party would write them.

@@ -85,8 +85,8 @@ def report_speed(comm, cases, turns):
 
 
 def field_bytes(store):
-    team = store._context.team
-    storage = store._context.storage if team is None else team.holdings.storage
+    context = store._context
+    storage = context.storage if store.comm is None else context.executor._holdings.storage
     columns = (column for rows in storage.tables.values() for column in rows.columns.values())
     return sum(buffer.size for buffer in {x for column in columns for x in column.buffers})
 

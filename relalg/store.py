@@ -17,19 +17,19 @@ from relalg.algebra.maps import Map, as_map
 from relalg.algebra.sets import Set, as_set
 from relalg.algebra.spaces import check_meet
 from relalg.backends.device import Device
-from relalg.edits import batches
-from relalg.edits.view_maintenance import check_shared, upkeep_of
+from relalg.executors.opening import open_context
 from relalg.runtime import moves, parts, transfers
-from relalg.runtime.context import Context, Lending
-from relalg.runtime.devices import open_device, shared_context
+from relalg.runtime.context import BaseStore
+from relalg.runtime.devices import open_device
+from relalg.runtime.parts import count_of
 from relalg.runtime.steps import Step, Swap
 from relalg.runtime.timings import Profile
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.tracing.symbols import describe
-from relalg.storage import layouts, transfer
+from relalg.storage import transfer
 from relalg.storage.columns import ColumnData, Style
-from relalg.storage.loans import Loan
+from relalg.storage.tables import TableData
 from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.fields import Field, Keys, Reads, column_of, field_name, fields_of
 from relalg.typed.generic import CompositeValue
@@ -50,7 +50,7 @@ _B = TypeVar("_B", bound=Relation)
 _R = TypeVar("_R", bound=Relation)
 
 
-class Store:
+class Store(BaseStore):
     """`device` is "cpu", "cuda", "wgpu", or "python" for the slow interpreter.
 
     `threads` is for the CPU, and defaults to all cores. On a GPU, `block_size` fixes the threads in
@@ -67,54 +67,51 @@ class Store:
         block_size: int | None = None,
         synchronous: bool = False,
     ) -> None:
-        def opened(threads: int | None) -> Device:
+        def opened(share: int | None) -> Device:
             chosen: object = device
             if isinstance(chosen, Device):
                 return chosen
-            return open_device(device, threads, block_size, synchronous=synchronous)
-
-        if comm is None:
-            self._context = Context(opened(threads))
-        else:
-            self._context = shared_context(
-                comm, device, lambda n: opened(n if threads is None else threads)
+            return open_device(
+                device, share if threads is None else threads, block_size, synchronous=synchronous
             )
+
+        self._context = open_context(comm, device, opened)
         self._comm = comm
         self._sets: dict[Table, Set[Any]] = {}
 
     def __repr__(self) -> str:
-        tables = ", ".join(f"{table} {rows._size}" for table, rows in self._sets.items())
+        every = self._context.storage.tables.values()
+        counts = {rows.table: count_of(rows) for rows in every}
+        tables = ", ".join(f"{table} {'?' if n is None else n}" for table, n in counts.items())
         return f"<store on {self._context.device.name}: {tables or 'empty'}>"
 
     def __reduce__(self) -> NoReturn:
         raise DataError("a store cannot be copied or pickled. Use its methods save and load")
 
     def _repr_html_(self) -> str:
-        from relalg.displays.html import store_html  # which needs this module
+        from relalg.displays.html import store_html
 
-        return store_html(self)
+        return store_html(self._context)
 
     def add(self, relation: type[_R], size: SupportsIndex | Sequence[SupportsIndex] = 0) -> Set[_R]:
         """Make a relation's table, with `size` rows or a grid's shape. Return all its rows."""
         table = table_of(relation)
         _check_schema(table)
-        with self._context.access("adding a table") as storage:
-            if is_view(table):
-                self._context.check_alone(f"the view {table}")
-            if (team := self._context.team) is not None:
-                rows = team.add(table, lambda: _shape(table, size))
-            else:
-                rows = storage.add(table, _shape(table, size))
-            if is_view(table):
-                upkeep_of(self._context)
-            self._sets[table] = Set._of(self._context, rows, None)
-        return self._sets[table]
+        with self._context.access("adding a table"):
+            rows = self._context.executor.add(table, lambda: _shape(table, size))
+        return self._whole(rows)
+
+    def _whole(self, rows: TableData) -> Set[Any]:
+        """Each table has one such set, since a set keeps the plans of launches on it."""
+        if rows.table not in self._sets:
+            self._sets.setdefault(rows.table, Set._of(self._context, rows, None))
+        return self._sets[rows.table]
 
     def all(self, relation: type[_R]) -> Set[_R]:
         """The set that `add` returned."""
         table = table_of(relation)
         try:
-            return self._sets[self._context.storage.rows(table).table]
+            return self._whole(self._context.storage.rows(table))
         except SchemaError as error:
             raise self._namesake(table.relation) or error from None
 
@@ -140,27 +137,19 @@ class Store:
         context = self._context
         with context.access("appending rows") as storage:
             rows = storage.rows(table_of(relation))
-            if context.team is None:
-                return Set._of(context, rows, batches.append(context, rows, count, columns()))
-            from relalg.distributed import resizing  # which needs mpi4py
-
-            return Set._of(context, rows, resizing.append(context.team, rows, count, columns))
+            return Set._of(context, rows, context.executor.append(rows, count, columns))
 
     def delete(self, rows: Set[Relation]) -> None:
         """Delete rows, and close up the ids of the rest. No row that stays may lead to one."""
         if as_set("delete", rows)._context is not self._context:
             raise SchemaError("these rows belong to another store")
         with self._context.access("deleting rows"):
-            if self._context.team is None:
-                return batches.delete(self._context, rows._rows, rows.ids())
-            from relalg.distributed import resizing  # which needs mpi4py
-
-            return resizing.delete(self._context.team, rows._rows, rows.ids)
+            self._context.executor.delete(rows._rows, rows.ids)
 
     def __contains__(self, relation: object) -> bool:
         """Whether the store has this relation's table, or a subclass's."""
         wanted = table_of(relation).relation
-        return any(issubclass(table.relation, wanted) for table in self._sets)
+        return any(issubclass(table.relation, wanted) for table in self._context.storage.tables)
 
     @overload
     def map(self, key: Field[_R, _B]) -> Map[_R, _B]: ...
@@ -214,7 +203,7 @@ class Store:
 
     def _namesake(self, relation: type[Relation]) -> SchemaError | None:
         """The error for a class that the store lacks, if it has another of that name."""
-        note = redefinition(relation, *(table.relation for table in self._sets))
+        note = redefinition(relation, *(table.relation for table in self._context.storage.tables))
         lacks = note and relation not in self
         return SchemaError(f"the store has no {relation.__name__}{note}") if lacks else None
 
@@ -240,7 +229,7 @@ class Store:
                 if isinstance(global_kind(what), ScalarKind):
                     return array.item()
             else:
-                array = self._context.read(self._declared(what))
+                array = self._context.executor.read(self._declared(what))
         array.flags.writeable = False
         return array
 
@@ -253,13 +242,13 @@ class Store:
         def load() -> None:
             if isinstance(what, Global):
                 register = register_of(what)
-                context.load(
+                context.executor.load_global(
                     register, lambda: checked_slots(global_kind(what), data, (), register.name)
                 )
             else:
                 column = self._declared(what)
                 (rows := context.storage.rows(column.table)).refresh()
-                context.load(
+                context.executor.load(
                     column, lambda: checked_slots(column.kind, data, rows.shape, column.name)
                 )
 
@@ -273,12 +262,9 @@ class Store:
     def owned(self, relation: type[_R]) -> Set[_R]:
         """The rows that this rank has now. Without `comm`, that is all of them."""
         with self._context.access("asking for a rank's rows") as storage:
-            rows, team = storage.rows(table_of(relation)), self._context.team
+            rows = storage.rows(table_of(relation))
             rows.refresh()
-            ids = (
-                np.arange(rows.count) if team is None else team.holdings.of(rows.table).share.owned
-            )
-            return Set._of(self._context, rows, ids.astype(np.int64))
+            return Set._of(self._context, rows, self._context.executor.owned(rows))
 
     def read_part(self, field: Field[_R, _T], ids: ArrayLike) -> NDArray[Any]:
         """A read-only copy of a field on the rows with these ids. Each rank may ask for others."""
@@ -323,12 +309,14 @@ class Store:
     def swap(self, a: Field[_R, _T], b: Field[_R, _T]) -> None:
         """Exchange the values of two fields, copying nothing."""
         pair = self._pair("swap", a, b)
-        self._context.perform("a swap", lambda: self._context.swap(*pair), lambda: [Swap(*pair)])
+        self._context.perform(
+            "a swap", lambda: self._context.executor.swap(*pair), lambda: [Swap(*pair)]
+        )
 
     def copy(self, source: Field[_R, _T], target: Field[_R, _T]) -> None:
         pair, context = self._pair("copy", source, target), self._context
         context.perform(
-            "a copy", lambda: context.copy(*pair), lambda: [transfers.copy(context, *pair)]
+            "a copy", lambda: context.executor.copy(*pair), lambda: [transfers.copy(context, *pair)]
         )
 
     def pin_layout(
@@ -351,22 +339,12 @@ class Store:
             group = list(dict.fromkeys(map(self._declared, fields)))
             if rows is None and len({column.table for column in group}) != 1:
                 raise SchemaError("a group is one or more fields of one table")
-            if context.team is not None:
-                return context.team.pin(group, style, rows.table if rows else None)
-            groups = [list(map(storage.column, group))]
-            groups += [[x] for x in rows.columns.values() if x not in groups[0]] if rows else []
-            context.check_not_lent(*(column for group in groups for column in group))
-            for columns in filter(None, groups):
-                layouts.pin(storage, columns, style)
-            if rows is not None:
-                storage.pins[rows] = style
-        return None
+            context.executor.pin(group, style, rows)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint. An earlier file at `path` stays whole until the new one is."""
-        from relalg import checkpoints
-
-        checkpoints.save(self, path)
+        with self._context.access("saving"):
+            self._context.executor.save_checkpoint(path)
 
     def load(
         self, path: str | PathLike[str], *relations: type[Relation] | Field[Any, Any] | Global[Any]
@@ -376,17 +354,13 @@ class Store:
         `relations` names the tables that the store lacks, and may include outside fields and
         globals, where several have a saved name.
         """
-        from relalg import checkpoints
-
-        checkpoints.load(self, path, relations)
+        with self._context.access("loading a checkpoint"):
+            self._context.executor.load_checkpoint(path, relations)
 
     def check(self) -> None:
         """Raise `DataError`, naming the row, if an invariant does not hold."""
         with self._context.access("checking invariants"):
-            if self._context.team is None:
-                upkeep_of(self._context).check()
-            else:
-                check_shared(self._context)
+            self._context.executor.check_invariants()
 
     def synchronize(self) -> None:
         """Wait until every launch has ended, and raise the error of one that failed."""
@@ -416,13 +390,8 @@ class Store:
     @contextlib.contextmanager
     def _lend(self, column: Column, *, in_place: bool) -> Iterator[Any]:
         context = self._context
-        with context.access("borrowing") as storage:
-            if context.team is None:
-                context.check_not_lent(data := storage.column(column))
-                loan: Lending = Loan(storage, context.device, data, in_place=in_place)
-            else:
-                context.check_not_lent(column)
-                loan = context.team.lend(column)
+        with context.access("borrowing"):
+            loan = context.executor.lend(column, in_place=in_place)
         context.loans.append(loan)
         try:
             yield loan.array

@@ -103,10 +103,10 @@ class Set(Generic[_R_co]):
             return "?"
 
     def _repr_html_(self) -> str | None:
-        from relalg.displays.html import set_html  # which needs this module
+        from relalg.displays.html import set_html
 
         is_plain = isinstance(self._space, PairSpace) or self._size == "?"
-        return None if is_plain else set_html(self)
+        return None if is_plain else set_html(self._context, self._rows, self._ids)
 
     def __len__(self) -> int:
         on_host("a set's length")

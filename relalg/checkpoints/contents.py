@@ -6,11 +6,10 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
-from relalg.algebra.sets import Set
 from relalg.checkpoints import external_fields, fitting
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.manifest import Record, damaged, pick
@@ -29,9 +28,6 @@ from relalg.typed.globals import Global
 from relalg.typed.relations import table_of
 from relalg.typed.schemas import is_view
 
-if TYPE_CHECKING:
-    from relalg.store import Store
-
 
 def check_request(context: Context, relations: Sequence[Any]) -> None:
     """For the faults that are not the file's."""
@@ -39,7 +35,7 @@ def check_request(context: Context, relations: Sequence[Any]) -> None:
         if not isinstance(thing, Field | Global):
             table = context.storage.resolve(table_of(thing))
             if is_view(table):
-                context.check_alone(f"the view {table}")
+                context.executor.check_alone(f"the view {table}")
     context.check_not_lent(*(loan.column for loan in context.loans))
 
 
@@ -169,12 +165,11 @@ class CheckpointContents:
             )
 
 
-def take_over(store: Store, new: Storage) -> None:
+def take_over(context: Context, new: Storage) -> None:
     """Sets and rows refer to a table's object, and graphs to a global's buffer, so those stay."""
-    context, old = store._context, store._context.storage
+    old = context.storage
     kept = {rows: old.tables.get(table, rows) for table, rows in new.tables.items()}
     tables = {table: kept[rows] for table, rows in new.tables.items()}
-    sets = {t: Set[Any]._of(context, rows, None) for t, rows in tables.items()} | store._sets
     slicings = {kept[t]: s._replace(target=kept[s.target]) for t, s in new.slicings.items()}
     pins = old.pins | {kept[rows]: style for rows, style in new.pins.items()}
     registers = [
@@ -197,6 +192,5 @@ def take_over(store: Store, new: Storage) -> None:
         old.epoch, old.upkeep, old._indices = old.epoch + 1, None, {}
         if any(map(is_view, tables)):
             upkeep_of(context)
-        store._sets = {table: sets[table] for table in tables}
 
     complete(exchange)

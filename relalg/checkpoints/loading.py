@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,32 +13,24 @@ from relalg.checkpoints import container, hints
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.contents import CheckpointContents, check_request, take_over
 from relalg.checkpoints.saving import slots_by_id
+from relalg.runtime.context import Context
 from relalg.spatial import history
 from relalg.staging.ir.types import Column, Table
 from relalg.storage.storage import Storage
 
-if TYPE_CHECKING:
-    from relalg.store import Store
 
-
-def load(store: Store, path: str | PathLike[str], relations: Sequence[Any]) -> None:
-    context = store._context
-    with context.access("loading a checkpoint") as storage:
-        if context.team is not None:
-            from relalg.checkpoints import shared_loading  # which needs mpi4py
-
-            return shared_loading.load(store, context.team, path, relations)
-        source = container.path_of(path)
-        check_request(context, relations)
-        with container.explained(f"cannot load {source}: "), container.opened(source) as file:
-            reader = Reader(file)
-            contents = CheckpointContents(reader, storage, relations)
-            builds = _read(reader, contents, storage)
-        contents.warn(source)
-        take_over(store, contents.new)
-        for table, rows in storage.tables.items():
-            history.restore(rows, builds.get(table, {}))
-    return None
+def load(context: Context, path: str | PathLike[str], relations: Sequence[Any]) -> None:
+    storage = context.storage
+    source = container.path_of(path)
+    check_request(context, relations)
+    with container.explained(f"cannot load {source}: "), container.opened(source) as file:
+        reader = Reader(file)
+        contents = CheckpointContents(reader, storage, relations)
+        builds = _read(reader, contents, storage)
+    contents.warn(source)
+    take_over(context, contents.new)
+    for table, rows in storage.tables.items():
+        history.restore(rows, builds.get(table, {}))
 
 
 def _read(

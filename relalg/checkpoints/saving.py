@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -13,6 +13,7 @@ from relalg.checkpoints import container, external_fields, hints
 from relalg.checkpoints.container import ContainerWriter
 from relalg.checkpoints.external_fields import Outsider
 from relalg.checkpoints.spelling import declared, spelled
+from relalg.runtime.context import Context
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.storage import transfer
@@ -21,29 +22,21 @@ from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed.fields import column_of
 
-if TYPE_CHECKING:
-    from relalg.store import Store
 
-
-def save(store: Store, path: str | PathLike[str]) -> None:
-    with store._context.access("saving") as storage:
-        if (team := store._context.team) is not None:
-            from relalg.checkpoints import shared_saving  # which needs mpi4py
-
-            return shared_saving.save(team, path)
-        target = container.path_of(path)
-        for rows in storage.tables.values():
-            # A view whose keys are not loaded yet is counted after the checkpoint is read.
-            with contextlib.suppress(DataError, SchemaError):
-                rows.refresh()
-        with (
-            container.explained(f"cannot save {target}: "),
-            container.replacing(target) as scratch,
-            scratch.open("wb") as file,
-        ):
-            writer = ContainerWriter(file)
-            writer.finish(Saving(storage, writer).write(external_fields.in_use(storage)))
-    return None
+def save(context: Context, path: str | PathLike[str]) -> None:
+    storage = context.storage
+    target = container.path_of(path)
+    for rows in storage.tables.values():
+        # A view whose keys are not loaded yet is counted after the checkpoint is read.
+        with contextlib.suppress(DataError, SchemaError):
+            rows.refresh()
+    with (
+        container.explained(f"cannot save {target}: "),
+        container.replacing(target) as scratch,
+        scratch.open("wb") as file,
+    ):
+        writer = ContainerWriter(file)
+        writer.finish(Saving(storage, writer).write(external_fields.in_use(storage)))
 
 
 class Saving:

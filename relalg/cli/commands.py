@@ -16,6 +16,7 @@ from relalg.demos import DEMOS
 from relalg.demos.options import count, size
 from relalg.plot._canvas import require_matplotlib
 from relalg.runtime import devices
+from relalg.runtime.context import context_of
 from relalg.staging.errors import DataError, RelalgError
 from relalg.store import Store
 
@@ -104,7 +105,7 @@ def _demo(demo: ModuleType, options: argparse.Namespace) -> int:
     if out is not None and out.suffix.lower() == ".png":
         require_matplotlib()
     store = Store(options.device, threads=options.threads)
-    print(f"device: {options.device} ({store._context.device.describe()})")
+    print(f"device: {options.device} ({context_of(store).device.describe()})")
     demo.run(store, options)
     return 0
 

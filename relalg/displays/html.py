@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,38 +15,33 @@ from numpy.typing import NDArray
 from relalg.displays.outlines import fields_in_use, outlines_of, size_of
 from relalg.runtime.context import Context
 from relalg.staging.ir.types import Column
-from relalg.storage import transfer
+from relalg.storage.tables import TableData
 from relalg.typed import arrays
 from relalg.typed.fields import column_of, fields_of
-
-if TYPE_CHECKING:
-    from relalg.algebra.sets import Set
-    from relalg.store import Store
 
 _ENDS = 5  # rows shown at each end of a long set
 _ITEMS = 9  # scalars shown of one value
 
 
-def store_html(store: Store) -> str:
+def store_html(context: Context) -> str:
     """Each table with its size, fields and queries."""
     lines: list[Sequence[str]] = []
-    for table in outlines_of(store):
+    for table in outlines_of(context):
         members = [(line.name, line.kind) for line in table.lines] or [("", "")]
         lines.append((table.name, table.size, *members[0]))
         lines += [("", "", *member) for member in members[1:]]
-    caption = f"Store on {store._context.device.name}" + ("" if lines else ", with no tables")
+    caption = f"Store on {context.device.name}" + ("" if lines else ", with no tables")
     return _table(caption, ("table", "rows", "field", "type"), lines)
 
 
-def set_html(rows: Set[Any]) -> str:
-    """The first and last rows, with their values. A rank shows those that it owns."""
-    context, table = rows._context, rows._rows
-    ids: Any = range(len(rows)) if rows._ids is None else rows._ids
+def set_html(context: Context, table: TableData, chosen: NDArray[np.int64] | None) -> str:
+    """The first and last of some rows or of all, with their values. A rank shows its own."""
+    ids: Any = range(table.count) if chosen is None else chosen
     caption = f"{len(ids):,} of the {size_of(table.shape)} rows of {table.table}"
-    if (team := context.team) is not None and team.channel.size > 1:
-        ids = rows.ids()
-        ids = ids[team.holdings.of(table.table).share.owns(ids)]
-        caption += f". Shown from the {len(ids):,} that rank {team.channel.rank} owns"
+    if (ranks := context.executor.ranks).size > 1:
+        owned = context.executor.owned(table)
+        ids = owned if chosen is None else chosen[np.isin(chosen, owned)]
+        caption += f". Shown from the {len(ids):,} that rank {ranks.rank} owns"
     cut = len(ids) > 2 * _ENDS
     shown = np.concatenate([ids[:_ENDS], ids[-_ENDS:]]) if cut else np.array(ids, np.int64)
     declared = [column_of(field) for field in fields_of(table.table.relation)]
@@ -69,10 +64,7 @@ def set_html(rows: Set[Any]) -> str:
 
 def _texts(context: Context, column: Column, ids: NDArray[np.int64]) -> list[str]:
     """A field's values on a few rows, without a copy of the rest."""
-    if context.team is None:
-        slots = transfer.read_rows(context.storage, context.storage.column(column), ids)
-    else:
-        slots = context.team.holdings.take(column, ids)
+    slots = context.executor.read_owned(column, ids)
     values = np.zeros(len(ids), arrays.dtype_of(column.kind))
     for view, found in zip(arrays.slot_views(column.kind, values, 1), slots, strict=True):
         view[...] = found

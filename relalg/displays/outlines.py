@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from relalg.runtime.context import Context
+from relalg.runtime.parts import count_of
 from relalg.staging.ir.types import Column, Table
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed.fields import added_columns, column_of, fields_of
 from relalg.typed.queries import queries_of, query_name, query_source
 from relalg.typed.relations import Relation
-
-if TYPE_CHECKING:
-    from relalg.store import Store
 
 
 @dataclass(frozen=True)
@@ -34,11 +32,11 @@ class TableOutline:
     lines: tuple[OutlineLine, ...]
 
 
-def outlines_of(store: Store) -> list[TableOutline]:
-    with store._context.lock:
-        found, storage = [], store._context.storage
+def outlines_of(context: Context) -> list[TableOutline]:
+    with context.lock:
+        found, storage = [], context.storage
         for table, rows in storage.tables.items():
-            size = "?" if store._sets[table]._size == "?" else size_of(rows.shape)
+            size = "?" if count_of(rows) is None else size_of(rows.shape)
             found.append(outline(table, size, fields_in_use(storage, rows)))
         return found
 

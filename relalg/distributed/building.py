@@ -13,8 +13,9 @@ from typing import Protocol
 import numpy as np
 
 from relalg.distributed.alltoall import Errand
+from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import Box, Ids, find, merged, shadows
-from relalg.distributed.local_tables import LocalTable, LocalTables
+from relalg.distributed.local_tables import LocalTables
 from relalg.staging.ir.types import Column, Table
 from relalg.storage import layouts
 from relalg.storage.columns import Style

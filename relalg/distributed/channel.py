@@ -100,6 +100,9 @@ class Channel:
             self.share(None)
         return result
 
+    def gather(self, ours: _T) -> list[_T]:
+        return self.comm.allgather(ours)
+
     def any(self, flags: Sequence[bool | np.bool_]) -> list[bool]:
         return [bool(count) for count in self.sum(flags)]
 

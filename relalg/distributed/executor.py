@@ -1,199 +1,148 @@
-"""The ranks that share one store."""
+"""The executor of a store whose rows are shared among MPI ranks."""
 
 from __future__ import annotations
 
-import contextlib
-import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from relalg.backends.memory import Buffer
-from relalg.distributed.analysis import ProgramAnalysis
-from relalg.distributed.building import Builder
+from relalg.distributed import loading, resizing, saving
 from relalg.distributed.channel import Channel
-from relalg.distributed.halo_pattern import Routes
-from relalg.distributed.host_access import HostAccess, digest_of
+from relalg.distributed.digests import digest_of
+from relalg.distributed.host_access import HostAccess
 from relalg.distributed.ids import Ids, find
-from relalg.distributed.inspector import CellWindow
 from relalg.distributed.launches import ScalarPlan, TeamPlan
 from relalg.distributed.loans import SharedLoan
-from relalg.distributed.local_tables import LocalTables
-from relalg.distributed.ownership import Basis
-from relalg.distributed.partition import Placer
-from relalg.runtime.context import Context, one_rank_only
-from relalg.staging import ir
+from relalg.distributed.local_tables import FieldState
+from relalg.distributed.rank_state import RankState, one_rank_only
+from relalg.edits.view_maintenance import check_shared
+from relalg.runtime.context import Context
+from relalg.runtime.executor import Runnable
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.ir.unit import UNIT
 from relalg.staging.stage import Staged
-from relalg.storage.columns import ColumnData, Style
-from relalg.storage.storage import Storage
+from relalg.storage.backup import back_up
+from relalg.storage.columns import Style
 from relalg.storage.tables import TableData
-
-_T = TypeVar("_T")
-_SOJOURN = 8  # launches, before another kernel may move the rows that one has moved
+from relalg.typed.schemas import is_view
 
 
-class GlobalTables(Storage):
-    """The store as its user knows it: tables of their whole size, which hold no fields."""
+class DistributedExecutor(HostAccess):
+    """See `Executor` for what each method does. All ranks must make the same calls."""
 
-    def __init__(self, team: DistributedExecutor, local: Storage) -> None:
-        super().__init__(optimises=False, is_eager=False)
-        self._team, self._local = team, local
-        self.meters, self._meanings = local.meters, local._meanings
-
-    def column(self, column: Column) -> ColumnData:
-        raise one_rank_only(f"this use of {column}")
-
-    def register(self, register: Register) -> Buffer:
-        return self._local.register(register)
-
-    def uses(self, target: Column | Register) -> bool:
-        is_field = isinstance(target, Column) and self._team.holdings.is_used(target)
-        return is_field or (isinstance(target, Register) and self._local.uses(target))
-
-    def keys(self, column: Column, slot: int, ids: NDArray[Any] | None = None) -> NDArray[Any]:
-        return self._team.data.read_slots(column, ids, [slot])[0].reshape(-1)
-
-
-class DistributedExecutor:
-    """The user's context owns it. References back are weak, so that a dropped store is freed."""
+    batches_launches = False  # halo exchanges come between them
 
     def __init__(self, channel: Channel, context: Context) -> None:
-        local, team = Context(context.device), weakref.proxy(self)
-        self.channel, self.outline = channel, GlobalTables(team, local.storage)
-        self.holdings = LocalTables(channel, self.outline, local)
-        self.builder = Builder(self.holdings)
-        self.placer = Placer(self.holdings, self.builder)
-        self.routes, self.data = Routes(channel), HostAccess(team)
-        self.context: Context = weakref.proxy(context)
-        context.team, context.storage = self, self.outline
-        self._changes, self._mark = 0, channel.new_mark()
-        self._studies = weakref.WeakValueDictionary[
-            int, ProgramAnalysis
-        ]()  # each keeps its program alive
-        self._windows: dict[tuple[Table, Table], CellWindow] = {}
-        self._moves: dict[Table, tuple[int, int]] = {}  # by what kernel, and the launches since
+        super().__init__(RankState(channel, context))
+        self.ranks = channel
 
-    @property
-    def history(self) -> int:
-        """Which store it is, and a checksum of every change that needed no roll call."""
-        return self._changes | self.holdings.uses % 2**16 << 32 | self._mark
+    def check_alone(self, what: str) -> None:
+        raise one_rank_only(what)
 
-    def agree(self, what: str, digest: int = 0, *, flag: bool = False) -> bool:
-        return self.channel.agree(what, digest, self.history, flag=flag)
+    def add(self, table: Table, shape: Callable[[], tuple[int, ...]]) -> TableData:
+        if is_view(table):
+            raise one_rank_only(f"the view {table}")
+        team = self._team
 
-    def record(self, digest: int) -> None:
-        self._changes = zlib.crc32(digest.to_bytes(4, "little"), self._changes)
+        def check() -> tuple[int, ...]:
+            team.outline.check_new(table)
+            return TableData(table, shape()).shape
 
-    def spoil(self) -> None:
-        """This rank has changed its data alone, so no later roll call may pass."""
-        self.record(self.channel.rank + 1)
-
-    @contextlib.contextmanager
-    def call(
-        self, what: str, check: Callable[[], _T], digest: Callable[[_T], int] = lambda _: 0
-    ) -> Iterator[_T]:
-        """A collective call. It goes ahead only if its `check` passes on every rank, and all have
-        the same `digest` of the result."""
-        error: Exception | None = None
-        with self.channel.lockstep():
-            try:
-                result = check()
-                number = digest(result)
-            except Exception as caught:
-                error, number = caught, 0
-            if self.agree(what, number, flag=error is not None):
-                self.channel.share(error)
-            yield result
-
-    def add(self, table: Table, check: Callable[[], tuple[int, ...]]) -> TableData:
-        """`check` gives the table's shape."""
-
-        def checked() -> tuple[int, ...]:
-            self.outline.check_new(table)
-            return TableData(table, check()).shape
-
-        with self.call(f"adding {table}", checked, lambda x: zlib.crc32(repr(x).encode())) as shape:
-            rows = self.outline.add(table, shape)
-            self.placer.start(self.holdings.add(rows))
+        with team.call(f"adding {table}", check, lambda x: zlib.crc32(repr(x).encode())) as agreed:
+            rows = team.outline.add(table, agreed)
+            team.placer.start(self._holdings.add(rows))
         return rows
 
-    def plan(self, staged: Staged, ids: NDArray[np.int64] | None) -> TeamPlan | ScalarPlan:
-        return (
-            ScalarPlan(self, staged)
-            if staged.program.table is UNIT
-            else TeamPlan(self, staged, ids)
-        )
+    def append(self, rows: TableData, count: int, data: Callable[[], Mapping[Column, Any]]) -> Ids:
+        return resizing.append(self._team, rows, count, data)
 
-    def explain(self, staged: Staged, ids: NDArray[np.int64] | None, code: str | None) -> str:
-        return TeamPlan(self, staged, ids).explain(code)
+    def delete(self, rows: TableData, ids: Callable[[], Ids]) -> None:
+        resizing.delete(self._team, rows, ids)
 
-    def lend(self, column: Column) -> SharedLoan:
-        return SharedLoan(self, column)
-
-    def pin(self, group: Sequence[Column], style: Style, table: Table | None) -> None:
-        """It takes effect when the table is next built."""
-        what = table or ", ".join(map(str, group))
-        with self.call(f"pinning the layout of {what} to {style.value}", lambda: None):
-            self.builder.pin(group, style, table)
-            chosen = {table, *(column.table for column in group)}
-            self.builder.shelve(map(self.holdings.of, filter(None, chosen)), self.holdings.fields())
+    def owned(self, rows: TableData) -> Ids:
+        return self._holdings.of(rows.table).share.owned.astype(np.int64)
 
     def partition(self, table: Table, check: Callable[[], tuple[Ids | None, Ids]]) -> None:
-        """`check` gives some rows, or None for all, and their ranks."""
-
         def digest(given: tuple[Ids | None, Ids]) -> int:
             return digest_of([given[1]], 1) if given[0] is None else 0
 
-        with self.call(f"partitioning {table}", check, digest) as (ids, ranks):
-            holding = self.holdings.of(table)
+        with self._team.call(f"partitioning {table}", check, digest) as (ids, ranks):
+            holding = self._holdings.of(table)
             if ids is None:
                 ours = ranks[holding.share.owned]
             else:
-                ids, (ranks,) = self.data.sent_home(
-                    f"the partition of {table}", table, ids, [ranks]
-                )
-                ours = np.full(len(holding.share.owned), self.channel.rank)
+                ids, (ranks,) = self._sent_home(f"the partition of {table}", table, ids, [ranks])
+                ours = np.full(len(holding.share.owned), self.ranks.rank)
                 ours[find(holding.share.owned, ids)] = ranks
-            self.placer.give(holding, ours, self.holdings.fields())
+            self._team.placer.give(holding, ours, self._holdings.fields())
 
-    def study(self, program: ir.Program) -> ProgramAnalysis:
-        found = self._studies.get(id(program))
-        if found is None:
-            found = self._studies[id(program)] = ProgramAnalysis(
-                program, lambda t: self.outline.rows(t).shape
-            )
-        return found
+    def check_invariants(self) -> None:
+        check_shared(self._team.context)
 
-    def window(self, table: Table, grid: Table) -> CellWindow:
-        if (table, grid) not in self._windows:
-            self._windows[table, grid] = CellWindow(self.holdings.of(grid).share)
-        return self._windows[table, grid]
+    def key_status(self, column: Column) -> FieldState:
+        return self._holdings.state(column)
 
-    def may_move(self, table: Table, kernel: int) -> bool:
-        """Ask once for each launch. Two kernels that disagree must not move rows to and fro."""
-        mover, launches = self._moves.get(table, (kernel, 0))
-        self._moves[table] = mover, launches + 1
-        is_free = self.holdings.of(table).share.basis in (Basis.NONE, Basis.BLIND, Basis.ROAMING)
-        return is_free and self.channel.size > 1 and (mover == kernel or launches >= _SOJOURN)
+    def forget(self, column: Column) -> None:
+        self._holdings.forget(column)
 
-    def note_load(self, table: Table) -> None:
-        """Its rows may now be anywhere."""
-        self._moves.pop(table, None)
+    def lend(self, column: Column, *, in_place: bool) -> SharedLoan:
+        self._team.context.check_not_lent(column)
+        return SharedLoan(self._team, self, column)
 
-    def move_to_cells(self, home: Column, grid: Table, kernel: int) -> None:
-        """Send rows to the owners of their cells. `home` has each one's id plus one, or zero."""
-        holdings, holding = self.holdings, self.holdings.of(home.table)
-        (cells,) = holdings.take(home)
-        holdings.forget(home)
-        ranks = np.full(len(cells), self.channel.rank)
-        ranks[cells > 0] = holdings.of(grid).share.owners(cells[cells > 0] - 1)
-        self.builder.move(holding, ranks, holdings.fields())
-        holding.share.basis, self._moves[holding.table] = Basis.ROAMING, (kernel, 0)
-        for (table, _), window in self._windows.items():
-            if table is holding.table:
-                window.close()
+    def pin(self, group: Sequence[Column], style: Style, rows: TableData | None) -> None:
+        """It takes effect when the table next gets its ghosts."""
+        team, holdings, table = self._team, self._holdings, rows.table if rows else None
+        what = table or ", ".join(map(str, group))
+        with team.call(f"pinning the layout of {what} to {style.value}", lambda: None):
+            team.builder.pin(group, style, table)
+            chosen = {table, *(column.table for column in group)}
+            team.builder.shelve(map(holdings.of, filter(None, chosen)), holdings.fields())
+
+    def backup(
+        self, changed: Iterable[Column | Register], outputs: Iterable[Table]
+    ) -> Callable[[], None]:
+        targets, outline = dict.fromkeys(changed), self._team.outline
+        steps = [back_up(outline, [x for x in targets if isinstance(x, Register)], outputs)]
+        columns = (x for x in targets if isinstance(x, Column) and x.table in outline.tables)
+        steps += map(self._back_up_owned, columns)
+
+        def restore() -> None:
+            for step in steps:  # they are collective, so none may be run twice
+                step()
+
+        return restore
+
+    def _back_up_owned(self, column: Column) -> Callable[[], None]:
+        """Rows may go to other ranks before they are restored."""
+        holdings = self._holdings
+        ids = holdings.of(column.table).share.owned
+        slots = [values.copy() for values in holdings.take(column)]
+        is_complete = holdings.state(column).is_complete
+
+        def restore() -> None:
+            holdings.state(column).is_complete = is_complete
+            self.load_part(column, lambda: (ids, slots))
+
+        return restore
+
+    def plan(self, staged: Staged, ids: Ids | None, *, is_once: bool = False) -> Runnable:
+        if staged.program.table is UNIT:
+            return ScalarPlan(self._team, staged)
+        return TeamPlan(self._team, staged, ids)
+
+    def explain(self, staged: Staged, ids: Ids | None, code: str | None) -> str:
+        return TeamPlan(self._team, staged, ids).explain(code)
+
+    def keeps_plan(self, *, is_cached: bool, is_reachable: bool) -> bool:
+        """All ranks must keep the same plans, but what each still caches depends on when it
+        collects its garbage."""
+        return is_reachable
+
+    def save_checkpoint(self, path: str | PathLike[str]) -> None:
+        saving.save(self._team, path)
+
+    def load_checkpoint(self, path: str | PathLike[str], relations: Sequence[Any]) -> None:
+        loading.load(self._team, path, relations)

@@ -6,8 +6,8 @@ import numpy as np
 
 from relalg.distributed.alltoall import Errand
 from relalg.distributed.channel import Channel
+from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import Ids, find
-from relalg.distributed.local_tables import LocalTable
 
 _MOST_KEPT = 16  # for each table
 

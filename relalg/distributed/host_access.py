@@ -1,47 +1,29 @@
-"""The host's reads, loads, swaps and copies, on a store that ranks share. All are collective."""
+"""The host's reads, loads, swaps and copies, on a store that ranks share."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relalg.distributed.alltoall import Errand, joined
-from relalg.distributed.channel import on_all_ranks
+from relalg.distributed.digests import digest_of, unbroadcast
 from relalg.distributed.ids import Ids, merged
 from relalg.distributed.local_tables import Slots
-from relalg.staging.errors import DataError
+from relalg.distributed.rank_state import RankState
+from relalg.runtime.executor import RowAddress
 from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
 from relalg.storage import transfer
 from relalg.typed import arrays
 
-if TYPE_CHECKING:
-    from relalg.distributed.executor import DistributedExecutor
-
-_ENDS = slice(1), slice(-1, None)
-
-
-def digest_of(slots: Sequence[NDArray[Any]], start: int = 0) -> int:
-    """An axis along which nothing changes counts once, whether or not it is broadcast."""
-    for slot in slots:
-        bits = _unbroadcast(slot).view(f"u{slot.itemsize}")
-        for axis in range(bits.ndim):
-            first, last = (bits[(slice(None),) * axis + (end,)] for end in _ENDS)
-            bits = first if (first == last).all() and (first == bits).all() else bits
-        start = zlib.crc32(repr(bits.shape).encode(), start)
-        start = zlib.crc32(np.ascontiguousarray(bits).reshape(-1).view(np.uint8).data, start)
-    return start
-
-
-def _unbroadcast(slot: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(slot[tuple(slice(None if stride else 1) for stride in slot.strides)])
-
 
 class HostAccess:
-    def __init__(self, team: DistributedExecutor) -> None:
+    """The part of `DistributedExecutor` that reads and changes fields."""
+
+    def __init__(self, team: RankState) -> None:
         self._team, self._holdings, self._channel = team, team.holdings, team.channel
 
     def read(self, column: Column) -> NDArray[Any]:
@@ -59,40 +41,30 @@ class HostAccess:
                 view[ids] = values
         return result
 
-    def read_slots(
-        self, column: Column, ids: Ids | None, slots: Sequence[int] | None = None
-    ) -> Slots:
-        """The same rows on every rank."""
-        rows = self._holdings.outline.rows(column.table)
-        wanted = np.arange(rows.count) if ids is None else ids.astype(np.int64)
-        name = self._holdings.name(column)
-        what = f"reading rows of {column}"
-        with self._team.call(what, lambda: None, lambda _: digest_of([wanted], name)):
-            return self._holdings.fetch(column, wanted, slots)
+    def read_owned(self, column: Column, ids: Ids) -> Slots:
+        return self._holdings.take(column, ids)
+
+    def read_row(self, column: Column, row: RowAddress) -> list[Any]:
+        rows = self._holdings.outline.rows
+        slots = self._team.read_slots(column, np.array([row.row_id]))
+        return [
+            rows(kind).positions_of(x)[0] if isinstance(kind, Table) and x >= 0 else x[0]
+            for kind, x in zip(column.slots, slots, strict=True)
+        ]
 
     def read_part(self, column: Column, check: Callable[[], Ids]) -> Slots:
-        """The rows that `check` gives, which differ from rank to rank."""
         what, name = f"reading a part of {column}", self._holdings.name(column)
         with self._team.call(what, check, lambda _: name) as ids:
             return self._holdings.fetch(column, ids)
 
-    def holders(self, inverse: Inverse, row_id: int) -> Ids:
-        """The rows that hold one, on every rank."""
-        holdings, what = self._holdings, f"querying {inverse.table}"
+    def referrers(self, inverse: Inverse, row: RowAddress) -> Ids:
+        holdings, what, row_id = self._holdings, f"querying {inverse.table}", row.row_id
         with self._team.call(what, lambda: None, lambda _: row_id):
-            self.check_inverted([column for column, _ in inverse.keys])
+            holdings.check_inverted([column for column, _ in inverse.keys])
             owned = holdings.of(inverse.table).share.owned
             ours = merged(owned[holdings.take(c, None, [i])[0] == row_id] for c, i in inverse.keys)
-            return np.sort(joined(self._channel, [ours])[0])
-
-    def check_inverted(self, columns: Iterable[Column]) -> None:
-        """In lockstep. Inverting a key uses it on every row."""
-        for column in columns:
-            self._holdings.recount(column)
-            if not self._holdings.state(column).is_complete:
-                raise on_all_ranks(
-                    DataError(f"{column} is inverted, but was never loaded or written")
-                )
+            ids = np.sort(joined(self._channel, [ours])[0])
+        return holdings.outline.rows(inverse.table).positions_of(ids)
 
     def load(self, column: Column, check: Callable[[], Slots]) -> None:
         """`check` gives the slots of the whole table."""
@@ -102,7 +74,7 @@ class HostAccess:
             slots, digest = check(), holdings.name(column)
             transfer.check_keys(holdings.outline, column, slots)
             for slot, kind in zip(slots, column.slots, strict=True):
-                digest = digest_of([_unbroadcast(slot).astype(stored_as(kind).dtype)], digest)
+                digest = digest_of([unbroadcast(slot).astype(stored_as(kind).dtype)], digest)
             owned = holdings.of(column.table).share.owned
             where = np.unravel_index(owned, slots[0].shape) if len(owned) else None
             return [x.reshape(-1)[:0] if where is None else x[where] for x in slots], digest
@@ -112,15 +84,14 @@ class HostAccess:
             self._put(column, None, slots)
 
     def load_part(self, column: Column, check: Callable[[], tuple[Ids, Slots]]) -> None:
-        """`check` gives some rows, whoever owns them, and their slots. It has checked the keys."""
         holdings, name = self._holdings, self._holdings.name(column)
         with self._team.call(f"loading a part of {column}", check, lambda _: name) as (ids, slots):
             dtypes = [stored_as(kind).dtype for kind in column.slots]
             typed = [slot.astype(dtype) for slot, dtype in zip(slots, dtypes, strict=True)]
-            self._put(column, *self.sent_home(column.name, column.table, ids, typed))
+            self._put(column, *self._sent_home(column.name, column.table, ids, typed))
             holdings.recount(column)
 
-    def sent_home(self, name: str, table: Table, ids: Ids, slots: Slots) -> tuple[Ids, Slots]:
+    def _sent_home(self, name: str, table: Table, ids: Ids, slots: Slots) -> tuple[Ids, Slots]:
         """In lockstep, take values to their rows' owners. Two for one row must be the same."""
         errand = Errand(self._channel, self._holdings.of(table).share.owners(ids))
         ids, *slots = errand.there(ids.astype(np.int32), *slots)
@@ -154,7 +125,14 @@ class HostAccess:
         with self._team.call(f"loading {register}", checked, digest_of) as slots:
             transfer.set_global(self._holdings.storage, register, slots)
 
-    def move(self, verb: str, a: Column, b: Column) -> None:
+    def copy(self, source: Column, target: Column) -> None:
+        self._move("copy", source, target)
+
+    def swap(self, a: Column, b: Column) -> None:
+        self._team.context.check_not_lent(a, b)
+        self._move("swap", a, b)
+
+    def _move(self, verb: str, a: Column, b: Column) -> None:
         """A "swap", or a "copy" of `a` to `b`. It takes no message, since ghosts go along."""
         holdings = self._holdings
         first, second = holdings.state(a), holdings.state(b)

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from relalg.distributed.held_rows import integers
 from relalg.distributed.ids import Ids, flattened
-from relalg.distributed.local_tables import integers
 from relalg.distributed.localising import Lines, number
 from relalg.distributed.needs import HaloNeeds
 from relalg.distributed.ownership import Ownership

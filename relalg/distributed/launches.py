@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from relalg.distributed.channel import RollCall, forget_frames
 from relalg.distributed.global_reductions import RankReductions
 from relalg.distributed.halo_exchange import Parcel
 from relalg.distributed.inspector import Inspector
+from relalg.distributed.rank_state import RankState
 from relalg.distributed.schedules import Part, Schedule
 from relalg.kernels.explain import explain
 from relalg.runtime.host import Handle
@@ -28,9 +29,6 @@ from relalg.staging.passes.elide_key_checks import trust_keys
 from relalg.staging.stage import Staged
 from relalg.storage.versions import Stamp
 
-if TYPE_CHECKING:
-    from relalg.distributed.executor import DistributedExecutor
-
 _CHANGES = 4  # after so many, a key into a grid is taken to change at every step
 _MARGIN = 4  # cells round those that were located, so that a window lasts for many steps
 
@@ -40,7 +38,7 @@ class ScalarPlan:
 
     epoch = -1
 
-    def __init__(self, team: DistributedExecutor, staged: Staged) -> None:
+    def __init__(self, team: RankState, staged: Staged) -> None:
         self._team, self._plan, self.guards = team, Plan(team.context, staged, None), staged.guards
         self._digest = fingerprint(staged.program)
         self._pack = parameter_struct(staged.program).pack
@@ -58,9 +56,7 @@ class TeamPlan:
 
     epoch = -1
 
-    def __init__(
-        self, team: DistributedExecutor, staged: Staged, ids: NDArray[np.int64] | None
-    ) -> None:
+    def __init__(self, team: RankState, staged: Staged, ids: NDArray[np.int64] | None) -> None:
         self._team, self._staged, self.guards = team, staged, staged.guards
         self._holdings, self._channel = holdings, _ = team.holdings, team.channel
         program, effects = staged.program, staged.effects
@@ -124,7 +120,7 @@ class TeamPlan:
             team.builder.arrange(fields)
             schedule.settle()
             self._overlaps, self._is_new, schedule.is_bound = schedule.overlaps, True, False
-            team.data.check_inverted(self._study.needs.inverted)
+            holdings.check_inverted(self._study.needs.inverted)
             schedule.is_bound = True
         required = self._staged.effects.required
         self._unsure = [column for column in required if not holdings.state(column).is_complete]

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from relalg.backends.memory import Buffer
+from relalg.distributed.host_access import HostAccess
+from relalg.distributed.rank_state import RankState
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Table
 from relalg.typed.arrays import checked_slots
 
-if TYPE_CHECKING:
-    from relalg.distributed.executor import DistributedExecutor
-
 
 class SharedLoan:
-    def __init__(self, team: DistributedExecutor, column: Column) -> None:
+    def __init__(self, team: RankState, access: HostAccess, column: Column) -> None:
+        self._access = access
         self._team, self._device, self.column = team, team.holdings.local.device, column
         self._has_keys = any(isinstance(kind, Table) for kind in column.slots)
-        values = team.data.read(column)
+        values = access.read(column)
         self._buffer = Buffer().fill(values)
         self._host = np.ndarray(values.shape, values.dtype, self._buffer.data)
         self._lent = self._buffer.read().copy() if self._has_keys else None
@@ -35,14 +33,14 @@ class SharedLoan:
         column, data = self.column, self._buffer.read()
         if self._lent is None:
             shape = self._team.outline.rows(column.table).shape
-            self._team.data.load(
+            self._access.load(
                 column, lambda: checked_slots(column.kind, self._host, shape, column.name)
             )
         elif not np.array_equal(data, self._lent):
             raise DataError(f"{column} holds keys, so it is lent read-only. Load it instead")
 
     def refresh(self) -> None:
-        values = self._team.data.read(self.column)
+        values = self._access.read(self.column)
         self._buffer.discard()
         self._host[...] = values
         self._lent = self._buffer.read().copy() if self._has_keys else None

@@ -10,49 +10,27 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK
 from relalg.distributed.alltoall import Errand
-from relalg.distributed.channel import Channel
-from relalg.distributed.ids import NONE, Box, Ids, find
+from relalg.distributed.channel import Channel, on_all_ranks
+from relalg.distributed.halo_pattern import HaloPattern
+from relalg.distributed.held_rows import LocalTable
+from relalg.distributed.ids import NONE, Ids, find
 from relalg.distributed.ownership import Ownership
 from relalg.runtime.context import Context
-from relalg.staging.ir.types import NO_ROW, Column, Scalar, Table, stored_as
+from relalg.staging.errors import DataError
+from relalg.staging.ir.types import NO_ROW, Column, Table, stored_as
 from relalg.storage import transfer
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed import kinds
-from relalg.typed.scalars import Int32
-
-if TYPE_CHECKING:
-    from relalg.distributed.halo_pattern import HaloPattern
 
 Slots = list[NDArray[Any]]
-
-
-def integers(name: str, table: Table) -> Column:
-    """A field of the library's own, which stays on its rank."""
-    return Column(name, table, (Scalar.I32,), kinds.kind_of(Int32))
-
-
-class LocalTable:
-    def __init__(self, share: Ownership) -> None:
-        self.share, self.table = share, share.table
-        self.held: Ids | Box | None = None  # None while it is shelved
-        self.row_ids = integers(f"the ids of {share.table}", share.table)
-
-    def ids(self) -> Ids:
-        assert self.held is not None
-        return self.held.ids() if isinstance(self.held, Box) else self.held
-
-    def local(self, ids: Ids) -> Ids:
-        """Ids in the local table, and `NO_ROW` for rows that are not there."""
-        assert self.held is not None
-        return self.held.find(ids) if isinstance(self.held, Box) else find(self.held, ids)
 
 
 class FieldState:
@@ -211,6 +189,15 @@ class LocalTables:
             unset = any((keys < 0).any() for keys in self.take(column, None, state.required))
             state.is_complete = not self.channel.any([unset])[0]
             self.note_completeness(column)
+
+    def check_inverted(self, columns: Iterable[Column]) -> None:
+        """In lockstep. Inverting a key uses it on every row."""
+        for column in columns:
+            self.recount(column)
+            if not self.state(column).is_complete:
+                raise on_all_ranks(
+                    DataError(f"{column} is inverted, but was never loaded or written")
+                )
 
     def fetch(self, column: Column, ids: Ids, slots: Sequence[int] | None = None) -> Slots:
         """The values of any rows. It is collective."""

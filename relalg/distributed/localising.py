@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import Box
-from relalg.distributed.local_tables import LocalTable, LocalTables
+from relalg.distributed.local_tables import LocalTables
 from relalg.staging import ir
 from relalg.staging.analysis.effects import effects_of
 from relalg.staging.analysis.stencils import affine_steps, as_affine

@@ -13,7 +13,7 @@ from relalg.distributed.executor import DistributedExecutor
 from relalg.runtime.context import Context
 
 
-def open_team(comm: object, device: object, open_device: Callable[[int], Device]) -> Context:
+def open_distributed(comm: object, device: object, open_device: Callable[[int], Device]) -> Context:
     """Give the user's context. `open_device` takes this rank's share of the threads."""
     channel = channel_of(comm)
     with channel.lockstep():
@@ -30,7 +30,7 @@ def open_team(comm: object, device: object, open_device: Callable[[int], Device]
             return open_device(_threads(sum(not cores.isdisjoint(x) for x in here.values())))
 
         context = Context(channel.together(opened))
-        DistributedExecutor(channel, context)
+        context.executor = DistributedExecutor(channel, context)
         return context
 
 

@@ -16,8 +16,9 @@ from relalg.algebra import pairs
 from relalg.distributed import partitioners
 from relalg.distributed.alltoall import Errand
 from relalg.distributed.building import Builder
+from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import Ids, find, merged
-from relalg.distributed.local_tables import LocalTable, LocalTables
+from relalg.distributed.local_tables import LocalTables
 from relalg.distributed.ownership import Basis
 from relalg.staging.errors import SchemaError
 from relalg.staging.ir.types import Column, Table

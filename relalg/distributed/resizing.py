@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from relalg.distributed.channel import on_all_ranks
-from relalg.distributed.executor import DistributedExecutor
-from relalg.distributed.host_access import digest_of
+from relalg.distributed.digests import digest_of
+from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import Ids, find
-from relalg.distributed.local_tables import LocalTable, Slots
+from relalg.distributed.local_tables import Slots
 from relalg.distributed.ownership import Basis
+from relalg.distributed.rank_state import RankState
 from relalg.edits import batches
 from relalg.staging.ir.types import NO_ROW, Column, Table, stored_as
 from relalg.storage import transfer
@@ -27,7 +28,7 @@ _Rows = tuple[int, dict[Column, Slots]]
 
 
 def append(
-    team: DistributedExecutor,
+    team: RankState,
     rows: TableData,
     count: int,
     given: Callable[[], Mapping[Column, Any]],
@@ -76,9 +77,7 @@ def append(
     return ids
 
 
-def _ranks(
-    team: DistributedExecutor, holding: LocalTable, count: int, data: dict[Column, Slots]
-) -> Ids:
+def _ranks(team: RankState, holding: LocalTable, count: int, data: dict[Column, Slots]) -> Ids:
     """A mesh's new row goes with the first older row that it holds. Others even out the ranks."""
     channel = team.channel
     loads = channel.counts(len(holding.share.owned))
@@ -93,7 +92,7 @@ def _ranks(
     return ranks
 
 
-def delete(team: DistributedExecutor, rows: TableData, chosen: Callable[[], Ids]) -> None:
+def delete(team: RankState, rows: TableData, chosen: Callable[[], Ids]) -> None:
     holdings, holding = team.holdings, team.holdings.of(rows.table)
 
     def check() -> Ids:
@@ -134,7 +133,7 @@ def delete(team: DistributedExecutor, rows: TableData, chosen: Callable[[], Ids]
 
 
 def _check_unheld(
-    team: DistributedExecutor, holding: LocalTable, gone: Ids, keys: Sequence[tuple[Column, int]]
+    team: RankState, holding: LocalTable, gone: Ids, keys: Sequence[tuple[Column, int]]
 ) -> None:
     """Every rank names the row that one process would."""
     found = []
@@ -154,7 +153,7 @@ def _check_unheld(
         raise on_all_ranks(batches.undeletable(holding.table, target, keys[number][0].name, row))
 
 
-def _changed(team: DistributedExecutor, holding: LocalTable, columns: Sequence[Column]) -> None:
+def _changed(team: RankState, holding: LocalTable, columns: Sequence[Column]) -> None:
     holdings = team.holdings
     for column in columns:
         if holdings.state(column).key_slots:

@@ -12,9 +12,10 @@ from relalg.backends.memory import BLOCK
 from relalg.distributed.ghosts import Ghosts, find_ghosts
 from relalg.distributed.halo_exchange import HaloExchange, Parcel
 from relalg.distributed.halo_pattern import Routes
+from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import NONE, Ids, merged
 from relalg.distributed.inspector import CellWindow
-from relalg.distributed.local_tables import LocalTable, LocalTables
+from relalg.distributed.local_tables import LocalTables
 from relalg.distributed.localising import Localiser
 from relalg.distributed.needs import HaloNeeds
 from relalg.distributed.shortcuts import rim

@@ -20,7 +20,7 @@ from relalg.frontend.parameters import Signature
 from relalg.frontend.restagings import Restagings
 from relalg.frontend.specialiser import Resolve, is_current
 from relalg.frontend.static_arguments import ArgumentKey, is_gone
-from relalg.runtime.context import Context
+from relalg.runtime.context import BaseStore, Context, context_of
 from relalg.runtime.host import Handle
 from relalg.runtime.launch import positions
 from relalg.staging.capture.convert import keep_source
@@ -36,7 +36,6 @@ from relalg.staging.source import user_depth
 from relalg.staging.tracing.symbols import describe
 from relalg.staging.tracing.trace import active
 from relalg.storage.tables import TableData
-from relalg.store import Store
 from relalg.support.memo import Memo
 from relalg.typed.relations import Relation, redefinition
 
@@ -86,15 +85,16 @@ class Operation(Generic[_R_contra, _P]):
         self._check_place()
         return self._run(as_set(self._name, over)._context, over._rows, over, args, kwargs)
 
-    def verify(self, store: Store | None = None) -> None:
+    def verify(self, store: BaseStore | None = None) -> None:
         """Raise `VerificationError` if it can break the store's schema; or with no store, that of
         the relations which it names. Arguments are made up from their annotations."""
         if store is None:
             found = self._alone()
-        elif isinstance(store, Store):
-            store._context.check_alone(f"the operation {self._name}")
-            with store._context.access("verifying an operation") as storage:
-                scripts, upkeep = self._imagined(storage.resolve), upkeep_of(store._context)
+        elif isinstance(store, BaseStore):
+            context = context_of(store)
+            context.executor.check_alone(f"the operation {self._name}")
+            with context.access("verifying an operation") as storage:
+                scripts, upkeep = self._imagined(storage.resolve), upkeep_of(context)
                 found = [(script, upkeep.schema_for(script)) for script in scripts]
         else:
             raise SchemaError(f"verify takes a store, or nothing, not {describe(store)}")
@@ -162,7 +162,7 @@ class Operation(Generic[_R_contra, _P]):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> int:
-        context.check_alone(f"the operation {self._name}")
+        context.executor.check_alone(f"the operation {self._name}")
         with context.access("an operation", settles=False) as storage:
             shape, numbers = self._signature.split(context, args, kwargs)
             script = self._script(rows.table, shape, storage.resolve)

@@ -19,7 +19,6 @@ from relalg.edits import needs, programs
 from relalg.edits.edit_phase import EditPhase
 from relalg.edits.edit_phase import programs as memo
 from relalg.runtime.context import Context
-from relalg.runtime.launch import Plan
 from relalg.staging import messages
 from relalg.staging.analysis.effects import effects_of
 from relalg.staging.errors import DataError, KernelError, SchemaError
@@ -225,9 +224,9 @@ def check_shared(context: Context) -> None:
 
 
 def _check(context: Context, invariant: Staged) -> None:
-    staged, team = memo.once(invariant, functools.partial(checking_kernel, invariant)), context.team
+    staged = memo.once(invariant, functools.partial(checking_kernel, invariant))
     try:
-        (team.plan(staged, None) if team else Plan(context, staged, None, is_once=True)).run()
+        context.executor.plan(staged, None, is_once=True).run()
         context.device.check()
     except KernelError as error:
         raise DataError(messages.BROKEN_INVARIANT.format(message=error)) from None

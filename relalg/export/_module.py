@@ -18,9 +18,10 @@ from relalg.export._edits import edits_of
 from relalg.export._entries import Edit, Entry, Parameter
 from relalg.frontend.parameters import Signature
 from relalg.frontend.static_arguments import ArgumentKey
-from relalg.graphs.graph import Graph
+from relalg.graphs.graph import Graph, steps_of
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
+from relalg.runtime.context import context_of
 from relalg.runtime.host import Handle
 from relalg.staging.errors import DeviceError, SchemaError
 from relalg.staging.tracing.symbols import describe
@@ -45,9 +46,9 @@ class Module:
             raise SchemaError(f"a module's name starts every name in C, so it cannot be {name!r}")
         if not isinstance(store, Store):
             raise SchemaError(f"a module needs a store, not {describe(store)}")
-        if not isinstance(store._context.device, CpuDevice) or store.comm is not None:
+        if not isinstance(context_of(store).device, CpuDevice) or store.comm is not None:
             raise DeviceError('only a store on "cpu", with no `comm`, can be exported for now')
-        self._name, self._store, self._grain = name, store, store._context.device.grain
+        self._name, self._store, self._grain = name, store, context_of(store).device.grain
         self._entries: dict[str, Entry] = {}
         self._named: dict[str, Any] = {}
 
@@ -67,7 +68,7 @@ class Module:
         graph.call(kernel, over, *args, **kwargs)
         _, parameters = self._split(kernel._signature, args, kwargs)
         about = _entries.about(kernel._body, f"The kernel {kernel._name}, over {over._rows.table}.")
-        self._add(Entry(name, about, graph._steps(), parameters))
+        self._add(Entry(name, about, steps_of(graph), parameters))
 
     def join(
         self,
@@ -86,7 +87,7 @@ class Module:
         _, parameters = self._split(definition.signature, args, kwargs)
         plain = f"The join {definition.name}, over {left._rows.table} and {right._rows.table}."
         self._add(
-            Entry(name, _entries.about(definition.function, plain), graph._steps(), parameters)
+            Entry(name, _entries.about(definition.function, plain), steps_of(graph), parameters)
         )
 
     def operation(
@@ -101,7 +102,7 @@ class Module:
         """Add a function that runs an operation for each row of a set; or given a row, for the one
         that C names. Arguments are as for a kernel. It is proved when the module is written."""
         _check_kind(operation, Operation, "operation")
-        context, row = self._store._context, over.__row__ if isinstance(over, Relation) else None
+        context, row = context_of(self._store), over.__row__ if isinstance(over, Relation) else None
         if isinstance(row, Handle):
             owner, table, subset = row.context, row.rows.table, None
         else:
@@ -122,7 +123,7 @@ class Module:
     def _split(
         self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[ArgumentKey, list[Parameter]]:
-        shape, _ = signature.split(self._store._context, args, kwargs)
+        shape, _ = signature.split(context_of(self._store), args, kwargs)
         names = [parameter.name for parameter in signature.given]
         return shape, list(_entries.parameters_of(names, shape))
 
@@ -134,7 +135,7 @@ class Module:
             )
         whole = Graph(self._store)
         whole.call(graph)
-        self._add(Entry(name, "A graph.", whole._steps()))
+        self._add(Entry(name, "A graph.", steps_of(whole)))
 
     def _add(self, entry: Entry) -> None:
         _check_name(entry.name, self._entries)
@@ -147,7 +148,7 @@ class Module:
             _check_name(name, self._named)
             if not isinstance(thing, Global | Field | Set):
                 raise SchemaError(f"{name} is a global, a field or a subset, not {describe(thing)}")
-            if isinstance(thing, Set) and thing._context is not self._store._context:
+            if isinstance(thing, Set) and thing._context is not context_of(self._store):
                 raise SchemaError(f"{name} has rows of another store")
             if isinstance(thing, Set) and thing._taken is None:
                 raise SchemaError(f"{name} is all of {thing._rows.table}, and so needs no name")
@@ -161,7 +162,7 @@ class Module:
 
         `cpu` is a name that LLVM and Clang know, such as "x86-64-v3" or "neoverse-n1".
         """
-        context, target = self._store._context, _building.target_for(cpu)
+        context, target = context_of(self._store), _building.target_for(cpu)
         with context.access("exporting") as storage:
             entries, named = list(self._entries.values()), self._named
             for field in (thing for thing in named.values() if isinstance(thing, Field)):

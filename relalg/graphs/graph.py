@@ -14,7 +14,7 @@ from relalg.graphs import drawing
 from relalg.graphs.bindings import Bindings
 from relalg.graphs.runner import Runner
 from relalg.runtime import steps
-from relalg.runtime.context import Context, StepRecorder, on_host, recording
+from relalg.runtime.context import Context, StepRecorder, context_of, on_host, recording
 from relalg.runtime.steps import Launch, Step
 from relalg.staging.capture import runtime
 from relalg.staging.capture.convert import keep_source
@@ -52,7 +52,7 @@ class Graph:
     def __init__(self, store: Store) -> None:
         if not isinstance(store, Store):
             raise SchemaError(f"a graph needs a store, not {describe(store)}")
-        self._store, self._context = store, store._context
+        self._store, self._context = store, context_of(store)
         self._blocks: list[list[Step]] = [[]]  # the whole graph, and then each open block
         self._bindings = Bindings()
         self._runner: Runner | None = None
@@ -257,6 +257,11 @@ class Graph:
 
     def __str__(self) -> str:
         return self.draw()
+
+
+def steps_of(graph: Graph) -> list[Step]:
+    """What a finished graph has recorded."""
+    return graph._steps()
 
 
 class _Into:

@@ -6,11 +6,11 @@ the branches that it takes and the keys that it sets, has it take a backup first
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from relalg.graphs.backup import Backup
 from relalg.runtime import steps
 from relalg.runtime.context import Context
+from relalg.runtime.executor import KeyStatus
 from relalg.runtime.specialise import tables_of
 from relalg.runtime.steps import Launch, OnHost, Pairing, Step, Swap
 from relalg.staging.errors import DataError, SchemaError
@@ -37,10 +37,10 @@ class Preflight:
         self._uncounted = [table for table in self._tables if is_view(table)]
         self._keys = list(dict.fromkeys(self._keys_used()))
         self._epoch = -1  # in which it last found nothing that could be refused
-        self._found: list[ColumnData] = []  # the keys then
+        self._found: list[KeyStatus] = []  # the keys then
 
-    def check(self) -> Backup | None:
-        """Raise what a run is certain to. Give a backup if it may raise more."""
+    def check(self) -> Callable[[], None] | None:
+        """Raise what a run is certain to. If it may raise more, give a function that undoes it."""
         if self._doomed is not None:
             raise DataError(
                 f"{steps.FROZEN} needs rows of {self._doomed} that a join before it replaces. "
@@ -52,7 +52,8 @@ class Preflight:
                 self._check_step(step)
             is_at_risk = is_at_risk or not all(map(self._can_run, self._leaves))
         if is_at_risk or not self._is_loaded():
-            return Backup(self._context, self._changed(), self._outputs)
+            self._context.device.check()
+            return self._context.executor.backup(self._changed(), self._outputs)
         return None
 
     def _check_step(self, step: _Leaf) -> None:
@@ -72,7 +73,7 @@ class Preflight:
 
     def _is_loaded(self) -> bool:
         """Whether every key that the steps use is set, and every grid has cells."""
-        storage, team = self._storage, self._context.team
+        storage = self._storage
         if self._epoch == storage.epoch:
             for key in self._found:  # a join may leave some unset, in the same epoch
                 if not key.is_complete:
@@ -83,11 +84,9 @@ class Preflight:
         if any(rows.pitch and not rows.count for rows in tables) or not self._are_views_counted():
             return False
         keys = [key for key in self._keys if key.table in storage.tables]
-        if team is not None:
-            return all(team.holdings.state(key).is_complete for key in keys)
-        self._found = [self._in_use(key) or storage.column(key) for key in keys]
+        self._found = list(map(self._context.executor.key_status, keys))
         self._epoch = storage.epoch
-        return all(key.check_complete() for key in self._found)
+        return all(key.is_complete for key in self._found)
 
     def _are_views_counted(self) -> bool:
         """A view cannot be while the keys that it is made of are not loaded."""

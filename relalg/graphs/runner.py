@@ -10,7 +10,7 @@ from relalg.graphs.preflight import Preflight
 from relalg.graphs.segments import Segment
 from relalg.runtime import steps
 from relalg.runtime.context import Context
-from relalg.runtime.launch import Runnable, plan_of
+from relalg.runtime.executor import Runnable
 from relalg.runtime.specialise import tables_of
 from relalg.runtime.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
 from relalg.staging import ir
@@ -39,16 +39,16 @@ class Runner:
         self.segments: list[Segment] = []
         self._notices = list({step.notice: None for step in self._staged if step.notice})
         self._preflight = Preflight(context, body)
-        self._run = self._block(body, native=context.device.optimises and context.team is None)
+        self._run = self._block(body, native=context.executor.batches_launches)
 
     def run(self, due: list[steps.Notice]) -> None:
         """Run every step, and add to `due` the warnings that they ask for."""
-        backup = self._preflight.check()
+        restore = self._preflight.check()
         try:
             self._run()
         except DataError:
-            if backup is not None:
-                backup.restore()
+            if restore is not None:
+                restore()
             raise
         finally:
             for notice in self._notices:
@@ -99,7 +99,7 @@ class Runner:
         if isinstance(step, Launch):
             return self._launch(step)
         if isinstance(step, Swap):
-            return functools.partial(self._context.swap, step.a, step.b)
+            return functools.partial(self._context.executor.swap, step.a, step.b)
         if isinstance(step, OnHost | Pairing):
             return lambda: _on_host(step)
         body = self._block(step.body, native=native)
@@ -117,7 +117,7 @@ class Runner:
         def run() -> None:
             steps.check(step.stamps)
             if not plans or not plans[0].renew(step.ids):
-                plans[:] = [plan_of(context, staged, step.ids)]
+                plans[:] = [context.executor.plan(staged, step.ids)]
             plans[0].run(*step.numbers)
 
         return run

@@ -2,44 +2,34 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from relalg.executors.opening import open_communicator
 from relalg.staging.errors import DataError
-
-if TYPE_CHECKING:
-    from relalg.distributed.channel import Channel
 
 _T = TypeVar("_T")
 
 
 class Ranks:
     def __init__(self, comm: object) -> None:
-        self._channel: Channel | None = None
-        self.rank, self.size = 0, 1
-        if comm is not None:
-            from relalg.distributed.channel import channel_of  # which needs mpi4py
-
-            self._channel = channel_of(comm)
-            self.rank, self.size = self._channel.rank, self._channel.size
+        self._channel = open_communicator(comm)
+        self.rank, self.size = self._channel.rank, self._channel.size
 
     @contextmanager
     def call(self, what: str) -> Iterator[None]:
         """A collective call, in which whatever may fail must be done `together`."""
-        if self._channel is None:
-            yield
-            return
         with self._channel.lockstep():
             self._channel.agree(what)
             yield
 
     def together(self, attempt: Callable[[], _T]) -> _T:
-        return attempt() if self._channel is None else self._channel.together(attempt)
+        return self._channel.together(attempt)
 
     def on_first(self, attempt: Callable[[], object]) -> None:
         self.together(lambda: None if self.rank else attempt())
 
     def gather(self, ours: _T) -> list[_T]:
-        return [ours] if self._channel is None else self._channel.comm.allgather(ours)
+        return self._channel.gather(ours)
 
     def check_same(self, ours: object, what: str) -> None:
         first, *others = self.gather(ours)

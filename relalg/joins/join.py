@@ -195,7 +195,7 @@ class Join(Generic[_R_contra, _B_contra, _P]):
         if active.trace is not None:
             raise StagingError(f"the join {name} is called inside a kernel. Call it from the host")
         context = as_set(name, left)._context
-        context.check_alone(f"the join {name}")
+        context.executor.check_alone(f"the join {name}")
         if as_set(name, right)._context is not context:
             raise SchemaError(f"{name} is given sets of two stores")
         check(left._stamps + right._stamps, f"a set that {name} is given")

@@ -18,9 +18,9 @@ from relalg.algebra.symbolic import isl_map
 from relalg.frontend.parameters import Signature
 from relalg.frontend.restagings import Restagings
 from relalg.frontend.static_arguments import ArgumentKey, is_gone, object_in, weakly_held
-from relalg.kernels.explain import explain
 from relalg.runtime.context import Context, recording
-from relalg.runtime.launch import Runnable, plan_of, stamps_among
+from relalg.runtime.executor import Runnable
+from relalg.runtime.launch import stamps_among
 from relalg.runtime.steps import Launch
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import EffectError, StagingError
@@ -139,9 +139,7 @@ class Kernel(Generic[_R_contra, _P]):
         Nothing is run. Arguments that are all plain numbers may be left out.
         """
         with self._inspected(over, args, kwargs) as staged:
-            if (team := over._context.team) is not None:
-                return team.explain(staged, over._ids, code)
-            return explain(over._context, staged, over._ids, code)
+            return over._context.executor.explain(staged, over._ids, code)
 
     def reads(
         self: Kernel[_A, ...], over: Set[_A], field: Field[_B, Any], /, *args: Any, **kwargs: Any
@@ -208,7 +206,7 @@ class Kernel(Generic[_R_contra, _P]):
             if plan is None and (kind := object_in(shape)) is not None:
                 shapes = [key for key in over._plans[self._token] if isinstance(key, ArgumentKey)]
                 self._restagings.note_objects(kind, sum(object_in(x) is kind for x in shapes) + 1)
-            plan = over._plans[self._token][shape] = plan_of(context, staged, over._ids)
+            plan = over._plans[self._token][shape] = context.executor.plan(staged, over._ids)
         handles = self._signature.handles(shape)
         if handles is not None and self._handles in (None, handles):
             numbers = [i for i in range(len(shape.shapes)) if i not in handles]
@@ -217,18 +215,16 @@ class Kernel(Generic[_R_contra, _P]):
         return plan
 
     def _drop_orphans(self, over: Set[Any]) -> None:
-        """Drop the plans whose variants have gone, since they hold memory.
-
-        Ranks must all keep a plan that can still be run, and which variants are crowded out
-        depends on when each collects its garbage.
-        """
+        """Drop the plans whose variants have gone, since they hold memory."""
         plans = list(over._plans.get(self._token, {}).items())
-        if over._context.team is None:
-            kept = [plan for key, plan in plans if (over._rows.table, key) in self._variants]
-        else:
-            kept = [
-                plan for key, plan in plans if isinstance(key, ArgumentKey) and not is_gone(key)
-            ]
+        kept = [
+            plan
+            for key, plan in plans
+            if over._context.executor.keeps_plan(
+                is_cached=(over._rows.table, key) in self._variants,
+                is_reachable=isinstance(key, ArgumentKey) and not is_gone(key),
+            )
+        ]
         over._plans[self._token] = {key: plan for key, plan in plans if plan in kept}
 
     def _staged(

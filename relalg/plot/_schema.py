@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from relalg.displays.outlines import TableOutline, outline, outlines_of
 from relalg.plot import _canvas
+from relalg.runtime.context import context_of
 from relalg.staging.errors import SchemaError
 from relalg.store import Store
 from relalg.typed.relations import Relation, table_of
@@ -75,7 +76,7 @@ def schema(
 
 def _outlines(relations: Store | type[Relation] | Iterable[type[Relation]]) -> list[TableOutline]:
     if isinstance(relations, Store):
-        tables = outlines_of(relations)
+        tables = outlines_of(context_of(relations))
     else:
         given = [relations] if not isinstance(relations, Iterable) else relations
         tables = [outline(table) for table in dict.fromkeys(map(table_of, given))]

@@ -88,7 +88,7 @@ def _read(rows: Set[Any], field: Field[Any, Any]) -> NDArray[Any]:
     if not issubclass(table.relation, table_of(field.relation).relation):
         raise SchemaError(f"{field_name(field)} is no field of {table}")
     with rows._context.access("drawing a field"):
-        return rows._context.read(column_of(field, table.relation))
+        return rows._context.executor.read(column_of(field, table.relation))
 
 
 def _numbers(name: str, data: Any) -> Floats:

@@ -7,36 +7,18 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from relalg.backends.device import Device
+from relalg.runtime.executor import Executor, Lending
 from relalg.runtime.steps import Step
-from relalg.staging.errors import DataError, DeviceError, StagingError
-from relalg.staging.ir.types import Column, Register
+from relalg.staging.errors import DataError, StagingError
+from relalg.staging.ir.types import Column
 from relalg.staging.tracing.trace import active
-from relalg.storage import transfer
 from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
-
-if TYPE_CHECKING:
-    from relalg.distributed.executor import DistributedExecutor
-
-Check = Callable[[], list[NDArray[Any]]]
-"""Gives the slots of some data, or raises if it is bad."""
-
-
-class Lending(Protocol):
-    """A field that the host has as an array."""
-
-    array: Any
-
-    @property
-    def column(self) -> ColumnData | Column: ...
-    def put_back(self) -> None: ...
-    def refresh(self) -> None: ...
-    def end(self) -> None: ...
 
 
 class StepRecorder(Protocol):
@@ -62,22 +44,16 @@ def on_host(what: str, advice: str = "") -> None:
         )
 
 
-def one_rank_only(what: str) -> DeviceError:
-    return DeviceError(
-        f"{what} runs on one rank for now, and not on a store that has `comm`. Use a store "
-        "without it"
-    )
-
-
 class Context:
+    executor: Executor
+    """Set by whoever opens a store. A context that only stages code, or holds one rank's share of
+    another's rows, has none."""
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.storage = Storage(optimises=device.optimises, is_eager=device.is_eager)
         self.lock = threading.RLock()
         self.loans: list[Lending] = []
-        self.team: DistributedExecutor | None = (
-            None  # if ranks share the store. Its storage then holds no fields
-        )
         _contexts.add(self)
 
     def __del__(self) -> None:
@@ -125,41 +101,21 @@ class Context:
             if loan.column in columns:
                 raise DataError(f"{loan.column.name} is borrowed. Leave that `with` block first")
 
-    def check_alone(self, what: str) -> None:
-        if self.team is not None:
-            raise one_rank_only(what)
-
     def read(self, column: Column) -> NDArray[Any]:
-        if self.team is not None:
-            return self.team.data.read(column)
-        return transfer.read(self.storage, self.storage.column(column))
-
-    def load(self, target: Column | Register, check: Check) -> None:
-        if isinstance(target, Register):
-            if self.team is not None:
-                return self.team.data.load_global(target, check)
-            return transfer.set_global(self.storage, target, check())
-        if self.team is not None:
-            return self.team.data.load(target, check)
-        return transfer.prepare_slots(self.storage, self.storage.column(target), check())()
+        return self.executor.read(column)
 
     def forget(self, column: Column) -> None:
-        if self.team is not None:
-            self.team.holdings.forget(column)
-        self.storage.rows(column.table).columns.pop(column, None)
+        self.executor.forget(column)
 
-    def copy(self, source: Column, target: Column) -> None:
-        if self.team is not None:
-            return self.team.data.move("copy", source, target)
-        return transfer.copy(self.storage, *map(self.storage.column, (source, target)))
 
-    def swap(self, a: Column, b: Column) -> None:
-        if self.team is not None:
-            self.check_not_lent(a, b)
-            return self.team.data.move("swap", a, b)
-        pair = self.storage.column(a), self.storage.column(b)
-        self.check_not_lent(*pair)
-        return transfer.swap(self.storage, *pair)
+class BaseStore:
+    """`Store`, for the packages below it that accept one."""
+
+    _context: Context
+
+
+def context_of(store: BaseStore) -> Context:
+    return store._context
 
 
 def _unlock_all() -> None:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import importlib
 import numbers
-import sys
-from collections.abc import Callable
 
 from relalg.backends.cpu.device import CpuDevice
 from relalg.backends.device import Device
 from relalg.backends.python.interpreter import PythonDevice
-from relalg.runtime.context import Context
 from relalg.staging.errors import DeviceError
 
 NAMES = ("cpu", "cuda", "wgpu", "python")
@@ -40,15 +37,3 @@ def open_device(
 
     driver = importlib.import_module(f"relalg.backends.{name}.driver").open_driver()
     return GpuDevice(driver, block_size and int(block_size), synchronous=synchronous)
-
-
-def shared_context(comm: object, device: object, opened: Callable[[int], Device]) -> Context:
-    """For the ranks of a communicator. `opened` takes a rank's share of the threads."""
-    if "mpi4py.MPI" not in sys.modules:  # importing it here would start MPI for nothing
-        raise DeviceError(
-            f"comm is a communicator of mpi4py, such as MPI.COMM_WORLD, not {comm!r}. "
-            "relalg's extra `mpi` installs that"
-        )
-    from relalg.distributed.opening import open_team
-
-    return open_team(comm, device, opened)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from relalg.backends.memory import BLOCK
 from relalg.runtime.context import Context
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
@@ -90,24 +89,10 @@ class Handle:
     def resolve(self, table: Table) -> Table:
         return self.context.storage.resolve(table)
 
-    def _values(self, column: Column) -> list[Any]:
-        """Of each slot, with keys as positions."""
-        storage, team = self.context.storage, self.context.team
-        if team is None:
-            where = divmod(self.position, BLOCK)
-            return [place.values()[where] for place in storage.places(column)]
-        slots = zip(
-            column.slots, team.data.read_slots(column, np.array([self.row_id])), strict=True
-        )
-        return [
-            storage.rows(kind).positions_of(x)[0] if isinstance(kind, Table) and x >= 0 else x[0]
-            for kind, x in slots
-        ]
-
     def read(self, column: Column) -> Any:
         with self.context.access("reading a row", settles=False) as storage:
-            parts = []
-            for leaf, value in zip(kinds.leaves(column.kind), self._values(column), strict=True):
+            parts, values = [], self.context.executor.read_row(column, self)
+            for leaf, value in zip(kinds.leaves(column.kind), values, strict=True):
                 if not isinstance(leaf, KeyKind):
                     parts.append(typed(const(leaf.type, value)))
                 elif value != NO_ROW:
@@ -120,12 +105,7 @@ class Handle:
 
     def holders(self, inverse: Inverse) -> list[Any]:
         with self.context.access("a query") as storage:
-            if (team := self.context.team) is not None:
-                rows, ids = storage.rows(inverse.table), team.data.holders(inverse, self.row_id)
-                return self._rows_at(rows, rows.positions_of(ids))
-            storage.check_keys(inverse)
-            starts, entries = (buffer.read().view(np.int32) for buffer in storage.lists(inverse))
-            found = entries[starts[self.position] : starts[self.position + 1]]
+            found = self.context.executor.referrers(inverse, self)
             return self._rows_at(storage.rows(inverse.table), found)
 
     def coordinates(self) -> tuple[int, ...]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.device import Device, Launch
 from relalg.runtime.context import Context
+from relalg.runtime.executor import Runnable
 from relalg.runtime.host import Handle
 from relalg.runtime.size_classes import Sizes
 from relalg.runtime.specialise import specialise
@@ -17,7 +18,6 @@ from relalg.staging.analysis.effects import Effects
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
-from relalg.staging.tracing.guards import Guards
 from relalg.storage.hysteresis import Amortiser, TableUse
 from relalg.storage.storage import Storage
 from relalg.storage.versions import Snapshot, Stamp
@@ -100,19 +100,8 @@ def _checked(device: Device, launch: Launch) -> Launch:
     return run
 
 
-class Runnable(Protocol):
-    """A `Plan`, or what stands in for one on a store that ranks share."""
-
-    guards: Guards
-    epoch: int
-
-    @property
-    def run(self) -> Callable[..., None]: ...
-    def renew(self, ids: NDArray[np.int64] | None) -> bool: ...
-
-
 def plan_of(context: Context, staged: Staged, ids: NDArray[np.int64] | None) -> Runnable:
-    return Plan(context, staged, ids) if context.team is None else context.team.plan(staged, ids)
+    return context.executor.plan(staged, ids)
 
 
 class Plan:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.runtime.context import Context
-from relalg.staging.errors import DataError
+from relalg.runtime.context import Context, on_host
+from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column
 from relalg.storage import transfer
 from relalg.storage.tables import TableData
@@ -37,13 +37,19 @@ def checked_ids(rows: TableData, ids: Any) -> NDArray[np.int64]:
     return found
 
 
+def count_of(rows: TableData) -> int | None:
+    """None for a view while the keys that it is made of are not loaded."""
+    on_host("a set's length")
+    try:
+        rows.refresh()
+    except (DataError, SchemaError):
+        return None
+    return rows.count
+
+
 def read(context: Context, column: Column, ids: Any) -> NDArray[Any]:
-    storage = context.storage
-    rows = storage.rows(column.table)
-    if context.team is None:
-        slots = transfer.read_rows(storage, storage.column(column), checked_ids(rows, ids))
-    else:
-        slots = context.team.data.read_part(column, lambda: checked_ids(rows, ids))
+    rows = context.storage.rows(column.table)
+    slots = context.executor.read_part(column, lambda: checked_ids(rows, ids))
     result = np.zeros(len(slots[0]), arrays.dtype_of(column.kind))
     for view, values in zip(arrays.slot_views(column.kind, result, 1), slots, strict=True):
         view[...] = values
@@ -59,14 +65,11 @@ def load(context: Context, column: Column, ids: Any, data: Any) -> None:
         transfer.check_keys(storage, column, slots, chosen)
         return chosen, slots
 
-    if context.team is None:
-        transfer.load_rows(storage, storage.column(column), *check())
-    else:
-        context.team.data.load_part(column, check)
+    context.executor.load_part(column, check)
 
 
 def partition(context: Context, rows: TableData, ranks: Any, ids: Any) -> None:
-    size = 1 if context.team is None else context.team.channel.size
+    size = context.executor.ranks.size
 
     def check() -> tuple[NDArray[np.int64] | None, NDArray[np.int64]]:
         chosen = None if ids is None else checked_ids(rows, ids)
@@ -79,7 +82,4 @@ def partition(context: Context, rows: TableData, ranks: Any, ids: Any) -> None:
             )
         return chosen, np.broadcast_to(owners.reshape(-1), shapes[-1])
 
-    if context.team is None:
-        check()
-    else:
-        context.team.partition(rows.table, check)
+    context.executor.partition(rows.table, check)

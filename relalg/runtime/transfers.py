@@ -26,7 +26,7 @@ def _has_keys(column: Column) -> bool:
 def copy(context: Context, source: Column, target: Column) -> Launch | OnHost:
     name = f"copy {source} to {target}"
     if _has_keys(source):
-        return OnHost(name, lambda: context.copy(source, target), target, source)
+        return OnHost(name, lambda: context.executor.copy(source, target), target, source)
     return moves.copy(name, (source, target))
 
 
@@ -52,7 +52,7 @@ def load(context: Context, column: Column, data: Any) -> list[Step]:
 
 def _array(context: Context, column: Column, slots: list[NDArray[Any]]) -> Step:
     frozen, storage = dataclasses.replace(column, name=f"the data for {column}"), context.storage
-    context.load(frozen, lambda: slots)
+    context.executor.load(frozen, lambda: slots)
     step = copy(context, frozen, column)
     step.stamps = (Stamp(storage.rows(column.table)), *_targets(storage, column))
     return step
@@ -74,7 +74,7 @@ def _fill_keys(context: Context, column: Column, values: list[Any]) -> Step:
 
     def fill() -> None:
         values[:] = [x.ids()[0] if x else old for x, old in zip(named, values, strict=True)]
-        context.load(column, slots)
+        context.executor.load(column, slots)
 
     return OnHost(f"fill {column}", fill, column, stamps=tuple(filter(None, named)))
 

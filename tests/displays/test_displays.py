@@ -5,7 +5,6 @@ from xml.etree import ElementTree as ET
 import numpy as np
 
 from relalg import Field, Float32, Grid2, Int32, Mat4f, Relation, Row, Store, Struct, Vec2f
-from relalg.displays.html import set_html, store_html
 
 
 class Tag(Struct):
@@ -24,6 +23,10 @@ class Dust(Relation):
     frame: Field[Dust, Mat4f]
 
 
+def html(thing):
+    return thing._repr_html_()
+
+
 def parsed(html):
     table = ET.fromstring(html)
     assert {part.tag for part in table.iter()} <= {
@@ -34,13 +37,12 @@ def parsed(html):
 
 def test_a_store_lists_its_tables_and_fields():
     store = Store("python")
-    assert parsed(store_html(store))[0] == "Store on python, with no tables"
+    assert parsed(html(store))[0] == "Store on python, with no tables"
     store.add(Cells, (2000, 3))
     store.add(Dust, 2)
-    assert store._repr_html_() == store_html(store)
     charge = Field(Cells, Int32)
     store[charge] = 1
-    assert parsed(store_html(store))[1][1:5] == [
+    assert parsed(html(store))[1][1:5] == [
         ["Cells", "2,000 x 3", "heat", "Float32"],
         ["", "", "charge", "Int32"],
         ["Dust", "2", "pos", "Vec2f"],
@@ -52,14 +54,14 @@ def test_a_set_shows_the_values_at_its_ends():
     store = Store()
     cells, dust = store.add(Cells, (4, 3)), store.add(Dust, 100)
     store[Dust.pos], store[Dust.cell] = np.arange(200).reshape(100, 2) / 2, np.arange(100) % 12
-    caption, rows = parsed(set_html(dust.where(np.arange(100) % 2 == 1)))
+    caption, rows = parsed(html(dust.where(np.arange(100) % 2 == 1)))
     assert caption == "50 of the 100 rows of Dust. Not yet used: tag, frame"
     assert [row[0] for row in rows[1:]] == [*"13579…", "91", "93", "95", "97", "99"]
     assert (rows[0], rows[-2]) == (["id", "pos", "cell"], ["97", "[97, 97.5]", "1"])
     assert rows[5][2] == "9"
     store[Cells.heat] = np.arange(12).reshape(4, 3) / 4
-    assert parsed(set_html(cells))[1][-2] == ["10", "(3, 1)", "2.5"]
-    assert len(parsed(set_html(cells - cells))[1]) == 1
+    assert parsed(html(cells))[1][-2] == ["10", "(3, 1)", "2.5"]
+    assert len(parsed(html(cells - cells))[1]) == 1
 
 
 def test_structs_are_named_and_large_values_are_cut():
@@ -67,7 +69,7 @@ def test_structs_are_named_and_large_values_are_cut():
     dust = store.add(Dust, 1)
     store[Dust.tag], store[Dust.frame] = Tag(7, Vec2f(1, 2)), np.eye(4)
     row = ["0", "(number=7, at=[1, 2])", "[[1, 0, 0, 0], [0, 1, 0, 0], …]"]
-    assert parsed(set_html(dust))[1][1] == row
+    assert parsed(html(dust))[1][1] == row
 
 
 def test_names_stay_text():
@@ -77,5 +79,5 @@ def test_names_stay_text():
     store = Store("python")
     rows = store.add(odd, 1)
     store[getattr(odd, "<i>")] = 4
-    assert parsed(store_html(store))[1][1] == [name, "1", "<i>", "Int32"]
-    assert parsed(set_html(rows)) == (f"1 of the 1 rows of {name}", [["id", "<i>"], ["0", "4"]])
+    assert parsed(html(store))[1][1] == [name, "1", "<i>", "Int32"]
+    assert parsed(html(rows)) == (f"1 of the 1 rows of {name}", [["id", "<i>"], ["0", "4"]])

@@ -22,10 +22,10 @@ def owners(comm, store, relation):
 
 def held(store):
     """This rank's bytes of fields, built or shelved."""
-    team = store._context.team
-    storage = store._context.storage if team is None else team.holdings.storage
+    holdings = store.comm and store._context.executor._holdings
+    storage = store._context.storage if holdings is None else holdings.storage
     columns = [column for rows in storage.tables.values() for column in rows.columns.values()]
-    shelves = [] if team is None else [s.shelf or () for s in team.holdings._fields.values()]
+    shelves = [] if holdings is None else [s.shelf or () for s in holdings._fields.values()]
     built = sum(buffer.size for buffer in {x for column in columns for x in column.buffers})
     return built + sum(slot.nbytes for shelf in shelves for slot in shelf)
 

@@ -13,33 +13,29 @@ import zlib
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from relalg.checkpoints import container, external_fields
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.contents import CheckpointContents, check_request, take_over
-from relalg.checkpoints.shared_saving import digest_of_path, together
 from relalg.distributed.alltoall import Errand
 from relalg.distributed.channel import Channel, on_all_ranks
-from relalg.distributed.executor import DistributedExecutor
+from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import find
-from relalg.distributed.local_tables import LocalTable, LocalTables, Slots
+from relalg.distributed.local_tables import LocalTables, Slots
 from relalg.distributed.ownership import Basis
+from relalg.distributed.rank_state import RankState
+from relalg.distributed.saving import digest_of_path, together
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column
 from relalg.storage.tables import TableData
 
-if TYPE_CHECKING:
-    from relalg.store import Store
-
 _T = TypeVar("_T")
 
 
-def load(
-    store: Store, team: DistributedExecutor, path: str | PathLike[str], relations: Sequence[Any]
-) -> None:
+def load(team: RankState, path: str | PathLike[str], relations: Sequence[Any]) -> None:
     channel = team.channel
 
     def check() -> Path:
@@ -73,7 +69,7 @@ def load(
             step(stretch.meet_ids())
     contents.warn(source)
     with team.call("loading a checkpoint's rows", lambda: None):
-        _install(store, team, contents, stretches)
+        _install(team, contents, stretches)
 
 
 class _Stretch:
@@ -119,9 +115,7 @@ def _run(channel: Channel, count: int) -> range:
     return range(*(-(-rank * count // channel.size) for rank in (channel.rank, channel.rank + 1)))
 
 
-def _install(
-    store: Store, team: DistributedExecutor, contents: CheckpointContents, stretches: list[_Stretch]
-) -> None:
+def _install(team: RankState, contents: CheckpointContents, stretches: list[_Stretch]) -> None:
     holdings, fields = team.holdings, team.holdings.fields()
     survivors = set(contents.survivors(fields))
     goes = team.channel.any([column not in survivors for column in fields])
@@ -136,7 +130,7 @@ def _install(
         if state.key_slots and state.version and column not in saved:
             holdings.keys_changed(column)
     counts = {table: rows.count for table, rows in team.outline.tables.items()}
-    take_over(store, contents.new)
+    take_over(team.context, contents.new)
     for table, rows in team.outline.tables.items():
         if table not in holdings.tables:
             team.placer.start(holdings.add(rows))

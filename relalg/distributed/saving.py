@@ -23,7 +23,7 @@ from relalg.checkpoints.external_fields import Outsider
 from relalg.checkpoints.parts import types_of
 from relalg.checkpoints.saving import Saving
 from relalg.distributed.channel import Channel
-from relalg.distributed.executor import DistributedExecutor
+from relalg.distributed.rank_state import RankState
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column
 from relalg.storage.tables import TableData
@@ -45,7 +45,7 @@ def together(channel: Channel, preface: str, attempt: Callable[[], _T]) -> _T:
     return channel.together(explained)
 
 
-def save(team: DistributedExecutor, path: str | PathLike[str]) -> None:
+def save(team: RankState, path: str | PathLike[str]) -> None:
     channel, is_first = team.channel, team.channel.rank == 0
     with (
         team.call("saving a checkpoint", lambda: container.path_of(path), digest_of_path) as target,
@@ -99,7 +99,7 @@ def _close(file: BinaryIO) -> None:
         file.close()
 
 
-def _common_outsiders(team: DistributedExecutor) -> list[Outsider]:
+def _common_outsiders(team: RankState) -> list[Outsider]:
     """The fields that all ranks still have, in one order, and on the first rank its globals."""
     used, name = external_fields.in_use(team.outline), team.holdings.name
     fields = {name(each.target): each for each in used if isinstance(each.target, Column)}
@@ -113,7 +113,7 @@ class _SharedSaving(Saving):
     """It sends no message, so it may fail on any rank."""
 
     def __init__(
-        self, team: DistributedExecutor, writer: ContainerWriter, counts: dict[TableData, list[int]]
+        self, team: RankState, writer: ContainerWriter, counts: dict[TableData, list[int]]
     ) -> None:
         super().__init__(team.outline, writer)
         self._holdings, self._rank, self._counts = team.holdings, team.channel.rank, counts

@@ -1,13 +1,11 @@
-"""A copy of all that a run of a graph may change, to put back if it ends in a `DataError`."""
+"""A copy of some fields, globals and rows, to restore if a run ends in a `DataError`."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 from relalg.backends.memory import Buffer
-from relalg.runtime.context import Context
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import NO_ROW, Column, Register, Table
 from relalg.storage import transfer
@@ -15,40 +13,26 @@ from relalg.storage.atomic import complete
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 
-if TYPE_CHECKING:
-    from relalg.distributed.executor import DistributedExecutor
-
 _Restore = Callable[[], None]
 
 
-class Backup:
+def back_up(
+    storage: Storage, changed: Iterable[Column | Register], outputs: Iterable[Table]
+) -> _Restore:
     """`outputs` are the tables whose rows joins replace."""
-
-    def __init__(
-        self, context: Context, changed: Iterable[Column | Register], outputs: Iterable[Table]
-    ) -> None:
-        context.device.check()
-        storage, team, targets = context.storage, context.team, dict.fromkeys(changed)
-        self._steps: list[_Restore] = []
-        self._shared: list[_Restore] = []  # collective, so none may be run twice
-        replaced = list(filter(None, map(storage.tables.get, outputs)))
-        for rows in replaced:
-            self._steps.append(_rows(storage, rows))
-            targets |= dict.fromkeys(rows.columns)
-        for target in targets:
-            if isinstance(target, Register):
-                self._steps.append(_bytes(storage.register(target)))
-            elif team is not None and target.table in storage.tables:
-                self._shared.append(_owned(team, target))
-            else:
-                # A table that the store lacks, or a view that cannot be counted, has no values.
-                with contextlib.suppress(DataError, SchemaError):
-                    self._steps.append(_field(storage, target, replaced))
-
-    def restore(self) -> None:
-        complete(*self._steps)
-        for step in self._shared:
-            step()
+    targets, steps = dict.fromkeys(changed), list[_Restore]()
+    replaced = list(filter(None, map(storage.tables.get, outputs)))
+    for rows in replaced:
+        steps.append(_rows(storage, rows))
+        targets |= dict.fromkeys(rows.columns)
+    for target in targets:
+        if isinstance(target, Register):
+            steps.append(_bytes(storage.register(target)))
+        else:
+            # A table that the store lacks, or a view that cannot be counted, has no values.
+            with contextlib.suppress(DataError, SchemaError):
+                steps.append(_field(storage, target, replaced))
+    return lambda: complete(*steps)
 
 
 def _bytes(buffer: Buffer) -> _Restore:
@@ -91,18 +75,5 @@ def _rows(storage: Storage, rows: TableData) -> _Restore:
                 column.places[slot].view()[...] = NO_ROW
                 column.is_complete = False
         storage.order_changed(rows)
-
-    return restore
-
-
-def _owned(team: DistributedExecutor, column: Column) -> _Restore:
-    """Rows may go to other ranks meanwhile."""
-    holdings = team.holdings
-    ids, slots = holdings.of(column.table).share.owned, [x.copy() for x in holdings.take(column)]
-    is_complete = holdings.state(column).is_complete
-
-    def restore() -> None:
-        holdings.state(column).is_complete = is_complete
-        team.data.load_part(column, lambda: (ids, slots))
 
     return restore

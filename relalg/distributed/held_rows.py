@@ -1,0 +1,30 @@
+"""The rows of one table that this rank holds: its own, and ghosts of others."""
+
+from __future__ import annotations
+
+from relalg.distributed.ids import Box, Ids, find
+from relalg.distributed.ownership import Ownership
+from relalg.staging.ir.types import Column, Scalar, Table
+from relalg.typed import kinds
+from relalg.typed.scalars import Int32
+
+
+def integers(name: str, table: Table) -> Column:
+    """A field of the library's own, which stays on its rank."""
+    return Column(name, table, (Scalar.I32,), kinds.kind_of(Int32))
+
+
+class LocalTable:
+    def __init__(self, share: Ownership) -> None:
+        self.share, self.table = share, share.table
+        self.held: Ids | Box | None = None  # None while it is shelved
+        self.row_ids = integers(f"the ids of {share.table}", share.table)
+
+    def ids(self) -> Ids:
+        assert self.held is not None
+        return self.held.ids() if isinstance(self.held, Box) else self.held
+
+    def local(self, ids: Ids) -> Ids:
+        """Ids in the local table, and `NO_ROW` for rows that are not there."""
+        assert self.held is not None
+        return self.held.find(ids) if isinstance(self.held, Box) else find(self.held, ids)
