@@ -1,7 +1,6 @@
 """Typed relations and compiled kernels for physical simulation."""
 
-from relalg.algebra.maps import Map
-from relalg.algebra.sets import Set
+from relalg.algebra.sets import Map, Set
 from relalg.algebra.spaces import Pair
 from relalg.constraints.definitions import invariant, viewdef
 from relalg.edits.intrinsics import abort, clone, delete, new

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from relalg.algebra import keys
-from relalg.algebra.maps import Map, as_map
-from relalg.algebra.sets import Set, as_set
+from relalg.algebra.sets import Map, Set, as_map, as_set, data_of, map_of, set_of, spaces_of
 from relalg.algebra.spaces import check_meet
 from relalg.backends.device import Device
 from relalg.executors.opening import open_context
@@ -104,7 +103,7 @@ class Store(BaseStore):
     def _whole(self, rows: TableData) -> Set[Any]:
         """Each table has one such set, since a set keeps the plans of launches on it."""
         if rows.table not in self._sets:
-            self._sets.setdefault(rows.table, Set._of(self._context, rows, None))
+            self._sets.setdefault(rows.table, set_of(self._context, rows, None))
         return self._sets[rows.table]
 
     def all(self, relation: type[_R]) -> Set[_R]:
@@ -137,14 +136,14 @@ class Store(BaseStore):
         context = self._context
         with context.access("appending rows") as storage:
             rows = storage.rows(table_of(relation))
-            return Set._of(context, rows, context.executor.append(rows, count, columns))
+            return set_of(context, rows, context.executor.append(rows, count, columns))
 
     def delete(self, rows: Set[Relation]) -> None:
         """Delete rows, and close up the ids of the rest. No row that stays may lead to one."""
-        if as_set("delete", rows)._context is not self._context:
+        if data_of(as_set("delete", rows)).context is not self._context:
             raise SchemaError("these rows belong to another store")
         with self._context.access("deleting rows"):
-            self._context.executor.delete(rows._rows, rows.ids)
+            self._context.executor.delete(data_of(rows).rows, rows.ids)
 
     def __contains__(self, relation: object) -> bool:
         """Whether the store has this relation's table, or a subclass's."""
@@ -171,14 +170,14 @@ class Store(BaseStore):
             else:
                 raise SchemaError(f"a map is made of a key field or a query, not {describe(key)}")
             ends = storage.rows(slots[0][0].table), keys.target_of(storage, slots)
-            found = Map._of(self._context, *ends, keys.read_pairs(storage, slots))
+            found = map_of(self._context, *ends, keys.read_pairs(storage, slots))
         return found.reverse() if isinstance(key, Query) else found
 
     def tabulate(self, m: Map[_A, _B], first: Field[_R, _A], second: Field[_R, _B]) -> Set[_R]:
         """Add the table of two keys, with a row for each pair in the order of `m.pairs()`."""
         held = as_map("tabulate", m).pairs()
         with self._context.access("adding a table") as storage:
-            for key, side in ((first, m._from), (second, m._to)):
+            for key, side in zip((first, second), spaces_of(m), strict=True):
                 kind = column_of(key).kind if isinstance(key, Field) else None
                 if not isinstance(kind, KeyKind):
                     raise SchemaError(f"tabulate needs fields that hold one key each, not {key!r}")
@@ -264,7 +263,7 @@ class Store(BaseStore):
         with self._context.access("asking for a rank's rows") as storage:
             rows = storage.rows(table_of(relation))
             rows.refresh()
-            return Set._of(self._context, rows, self._context.executor.owned(rows))
+            return set_of(self._context, rows, self._context.executor.owned(rows))
 
     def read_part(self, field: Field[_R, _T], ids: ArrayLike) -> NDArray[Any]:
         """A read-only copy of a field on the rows with these ids. Each rank may ask for others."""

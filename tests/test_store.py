@@ -43,6 +43,7 @@ from relalg import (
     kernel,
     row_id,
 )
+from relalg.algebra.sets import data_of
 
 NODES, LINKS = 37, 150
 
@@ -532,7 +533,7 @@ class TestHiddenOrder:
     def test_the_network_is_reordered(self, store, network, device):
         """Otherwise the tests below would show nothing."""
         assert_gathers(store, network)
-        assert (store.all(Links)._rows.order is not None) == (device != "python")
+        assert (data_of(store.all(Links)).rows.order is not None) == (device != "python")
 
     def test_it_shows_in_no_array_row_id_or_set(self, store, network):
         @kernel

@@ -10,7 +10,8 @@ from typing import Any, Concatenate, Generic
 from typing_extensions import ParamSpec, TypeVar
 
 from relalg import proofs
-from relalg.algebra.sets import Set, as_set
+from relalg.algebra.set_data import SetData
+from relalg.algebra.sets import Set, as_set, data_of
 from relalg.constraints.schema import Schema, schema_named_by
 from relalg.constraints.staged_operation import StagedOperation, stage_script
 from relalg.edits import needs, programs
@@ -83,7 +84,8 @@ class Operation(Generic[_R_contra, _P]):
         If one fails, those before it stand.
         """
         self._check_place()
-        return self._run(as_set(self._name, over)._context, over._rows, over, args, kwargs)
+        chosen = data_of(as_set(self._name, over))
+        return self._run(chosen.context, chosen.rows, chosen, args, kwargs)
 
     def verify(self, store: BaseStore | None = None) -> None:
         """Raise `VerificationError` if it can break the store's schema; or with no store, that of
@@ -158,7 +160,7 @@ class Operation(Generic[_R_contra, _P]):
         self,
         context: Context,
         rows: TableData,
-        over: Set[Any] | Handle,
+        over: SetData | Handle,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> int:
@@ -168,9 +170,9 @@ class Operation(Generic[_R_contra, _P]):
             script = self._script(rows.table, shape, storage.resolve)
             upkeep = upkeep_of(context)
             ids: Any = slice(None)
-            if isinstance(over, Set):
+            if isinstance(over, SetData):
                 upkeep.settle()
-                ids = ids if over._ids is None else over._ids
+                ids = ids if over.ids is None else over.ids
             wanted, is_checked = self._prepare(upkeep, script)
             keeper, columns = upkeep.keeper, upkeep.keeper.columns(wanted)
             make = functools.partial(

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from relalg.algebra import keys
-from relalg.algebra.sets import Set
+from relalg.algebra.sets import Set, data_of
 from relalg.backends import commands
 from relalg.backends.commands import Commands, Task
 from relalg.backends.cpu.lowering import LoweredModule, lower
@@ -77,8 +77,9 @@ class LibraryContents:
             if isinstance(thing, Field):
                 self.field_names[keys.declared(storage, thing)] = given
             elif isinstance(thing, Set):
-                assert thing._taken is not None
-                self.sets[thing._taken] = given, thing._rows.table
+                rows = data_of(thing)
+                assert rows.subset is not None
+                self.sets[rows.subset] = given, rows.rows.table
             else:
                 self.global_names[given] = thing
         self.tasks: dict[Task, ExportedTask] = {}

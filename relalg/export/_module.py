@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from relalg.algebra import keys
-from relalg.algebra.sets import Set, as_set
+from relalg.algebra.sets import Set, as_set, data_of
 from relalg.backends.cpu.device import CpuDevice
 from relalg.edits.operation import Operation
 from relalg.export import _building, _entries
@@ -67,7 +67,9 @@ class Module:
         graph = Graph(self._store)
         graph.call(kernel, over, *args, **kwargs)
         _, parameters = self._split(kernel._signature, args, kwargs)
-        about = _entries.about(kernel._body, f"The kernel {kernel._name}, over {over._rows.table}.")
+        about = _entries.about(
+            kernel._body, f"The kernel {kernel._name}, over {data_of(over).rows.table}."
+        )
         self._add(Entry(name, about, steps_of(graph), parameters))
 
     def join(
@@ -85,7 +87,8 @@ class Module:
         graph, definition = Graph(self._store), join._definition
         graph.call(join, left, right, *args, **kwargs)
         _, parameters = self._split(definition.signature, args, kwargs)
-        plain = f"The join {definition.name}, over {left._rows.table} and {right._rows.table}."
+        first, second = (data_of(side).rows.table for side in (left, right))
+        plain = f"The join {definition.name}, over {first} and {second}."
         self._add(
             Entry(name, _entries.about(definition.function, plain), steps_of(graph), parameters)
         )
@@ -106,8 +109,8 @@ class Module:
         if isinstance(row, Handle):
             owner, table, subset = row.context, row.rows.table, None
         else:
-            rows = as_set(operation._name, over)
-            owner, table, subset = rows._context, rows._rows.table, rows._taken
+            chosen = data_of(as_set(operation._name, over))
+            owner, table, subset = chosen.context, chosen.rows.table, chosen.subset
         if owner is not context:
             raise SchemaError(f"{name} has rows of another store")
         with context.access("exporting") as storage:
@@ -148,10 +151,12 @@ class Module:
             _check_name(name, self._named)
             if not isinstance(thing, Global | Field | Set):
                 raise SchemaError(f"{name} is a global, a field or a subset, not {describe(thing)}")
-            if isinstance(thing, Set) and thing._context is not context_of(self._store):
+            if isinstance(thing, Set) and data_of(thing).context is not context_of(self._store):
                 raise SchemaError(f"{name} has rows of another store")
-            if isinstance(thing, Set) and thing._taken is None:
-                raise SchemaError(f"{name} is all of {thing._rows.table}, and so needs no name")
+            if isinstance(thing, Set) and data_of(thing).subset is None:
+                raise SchemaError(
+                    f"{name} is all of {data_of(thing).rows.table}, and so needs no name"
+                )
         every = [*self._named.values(), *things.values()]
         if len(set(map(id, every))) < len(every):
             raise SchemaError(f"one of {', '.join(things)} has another name already")

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
-from relalg.algebra.sets import Set
+from relalg.algebra.set_data import SetData
 from relalg.frontend.parameters import Signature
 from relalg.frontend.specialiser import Resolve
 from relalg.spatial.cells import CellCover
@@ -57,7 +57,7 @@ class Index(Generic[_R_contra]):
         self._signature = Signature(self._name, function)
         self._options: dict[str, Any] = {}
         self._outlines: dict[tuple[Table, type[IndexState]], StagedIndex] = {}
-        self._surveys = weakref.WeakKeyDictionary[Set[Any], dict[type[IndexState], IndexState]]()
+        self._surveys = weakref.WeakKeyDictionary[SetData, dict[type[IndexState], IndexState]]()
         self._joins: dict[object, Any] = {}  # made by `using`, with this on the left
 
     def __repr__(self) -> str:
@@ -77,11 +77,16 @@ class Index(Generic[_R_contra]):
             self._outlines[table, kind] = outline
         return outline
 
-    def _survey(self, over: Set[Any], kind: type[IndexState]) -> IndexState:
-        outline = self._outline(over._rows.table, kind, over._context.storage.resolve)
+    def _survey(self, over: SetData, kind: type[IndexState]) -> IndexState:
+        outline = self._outline(over.rows.table, kind, over.context.storage.resolve)
         known = self._surveys.setdefault(over, {})
         if kind not in known or known[kind].outline is not outline:
-            known[kind] = kind(over._context, outline, over._rows, over._taken)
+            known[kind] = kind(
+                over.context,
+                outline,
+                over.rows,
+                over.subset,
+            )
         return known[kind]
 
 

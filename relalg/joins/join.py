@@ -10,7 +10,8 @@ from typing import Any, Concatenate, Generic, NamedTuple, Self
 
 from typing_extensions import ParamSpec, TypeVar
 
-from relalg.algebra.sets import Set, as_set
+from relalg.algebra.set_data import SetData
+from relalg.algebra.sets import Set, as_set, data_of
 from relalg.frontend.parameters import Signature
 from relalg.frontend.restagings import Restagings
 from relalg.frontend.specialiser import Resolve
@@ -120,7 +121,7 @@ class Join(Generic[_R_contra, _B_contra, _P]):
     def _forget(self) -> None:
         self._last_parts: list[Staged] = []
         self._sessions = weakref.WeakKeyDictionary[
-            Set[Any], weakref.WeakKeyDictionary[Set[Any], dict[ArgumentKey, Session]]
+            SetData, weakref.WeakKeyDictionary[SetData, dict[ArgumentKey, Session]]
         ]()
 
     def __repr__(self) -> str:
@@ -194,31 +195,32 @@ class Join(Generic[_R_contra, _B_contra, _P]):
         name = self._definition.name
         if active.trace is not None:
             raise StagingError(f"the join {name} is called inside a kernel. Call it from the host")
-        context = as_set(name, left)._context
+        context = data_of(as_set(name, left)).context
         context.executor.check_alone(f"the join {name}")
-        if as_set(name, right)._context is not context:
+        sides = data_of(left), data_of(as_set(name, right))
+        if sides[1].context is not context:
             raise SchemaError(f"{name} is given sets of two stores")
-        check(left._stamps + right._stamps, f"a set that {name} is given")
+        subsets = sides[0].stamps + sides[1].stamps
+        check(subsets, f"a set that {name} is given")
         shape, numbers = self._definition.signature.split(context, args, kwargs)
 
         def search(_kept: object = weakly_held(shape)) -> StagedJoin:
-            return self._search(left, right, shape)
+            return self._search(*sides, shape)
 
         def steps() -> list[Step]:
             search()  # a mistake should show now
-            sides = (_described(over) for over in (left, right))
             using = " using {} and {}".format(*self._indexes) if self._indexes else ""
-            stamps = left._stamps + right._stamps + stamps_among(numbers)
-            heading = f"{name} over {' and '.join(sides)}{using}"
+            stamps = subsets + stamps_among(numbers)
+            heading = f"{name} over {' and '.join(map(_described, sides))}{using}"
             return [Pairing(heading, search, tuple(numbers), stamps)]
 
         context.perform("a join", lambda: search().run(numbers), steps)
 
-    def _search(self, left: Set[Any], right: Set[Any], shape: ArgumentKey) -> StagedJoin:
+    def _search(self, left: SetData, right: SetData, shape: ArgumentKey) -> StagedJoin:
         may_build = tuple(index._builds is not None for index in self._indexes)
         session, surveys = self._session(left, right, shape), tuple(self._surveys(left, right))
         if surveys:  # this may stage more, which must see the names as they are now
-            surveys[0].outline.meet(surveys[1].outline, left._context.storage.resolve)
+            surveys[0].outline.meet(surveys[1].outline, left.context.storage.resolve)
         search = StagedJoin(session, surveys, may_build, self._verify)
         earlier, self._last_parts = self._last_parts, search.parts
         if earlier != self._last_parts:
@@ -227,14 +229,17 @@ class Join(Generic[_R_contra, _B_contra, _P]):
                     self._definition.restagings.note(name)
         return search
 
-    def _surveys(self, left: Set[Any], right: Set[Any]) -> list[IndexState]:
+    def _surveys(self, left: SetData, right: SetData) -> list[IndexState]:
         kinds = [index._builds for index in self._indexes if index._builds]
         pairs = zip(self._indexes, (left, right), strict=False)
         return [index._survey(over, kinds[0]) for index, over in pairs]
 
-    def _session(self, left: Set[Any], right: Set[Any], shape: ArgumentKey) -> Session:
-        context, sets = left._context, [(over._rows, over._taken) for over in (left, right)]
-        tables = left._rows.table, right._rows.table
+    def _session(self, left: SetData, right: SetData, shape: ArgumentKey) -> Session:
+        context, sets = (
+            left.context,
+            [(over.rows, over.subset) for over in (left, right)],
+        )
+        tables = left.rows.table, right.rows.table
         body = self._definition.body(tables, shape, context.storage.resolve)
         known = self._sessions.setdefault(left, weakref.WeakKeyDictionary()).setdefault(right, {})
         if shape not in known or known[shape].body is not body:
@@ -257,8 +262,8 @@ class Join(Generic[_R_contra, _B_contra, _P]):
                 warnings.warn(message, UserWarning, stacklevel=user_depth())
 
 
-def _described(over: Set[Any]) -> str:
-    return f"{over._rows.table}" if over._ids is None else f"{len(over)} rows of {over._rows.table}"
+def _described(over: SetData) -> str:
+    return f"{over.rows.table}" if over.ids is None else f"{over.count} rows of {over.rows.table}"
 
 
 def _with_indexes(

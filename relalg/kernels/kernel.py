@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal
 from typing_extensions import ParamSpec, TypeVar
 
 from relalg.algebra import accesses, keys
-from relalg.algebra.maps import Map
-from relalg.algebra.sets import Set
+from relalg.algebra.set_data import SetData
+from relalg.algebra.sets import Map, Set, data_of, map_of
 from relalg.algebra.symbolic import isl_map
 from relalg.frontend.parameters import Signature
 from relalg.frontend.restagings import Restagings
 from relalg.frontend.static_arguments import ArgumentKey, is_gone, object_in, weakly_held
-from relalg.runtime.context import Context, recording
+from relalg.runtime.context import recording
 from relalg.runtime.executor import Runnable
 from relalg.runtime.launch import stamps_among
 from relalg.runtime.steps import Launch
@@ -55,7 +55,7 @@ class Kernel(Generic[_R_contra, _P]):
         self._body, self._name = body, getattr(body, "__name__", type(body).__name__)
         self._signature = Signature(self._name, body)
         self._variants: dict[tuple[Table, ArgumentKey], list[Staged]] = {}
-        self._sets = weakref.WeakSet[Set[Any]]()  # those that hold plans of this kernel
+        self._sets = weakref.WeakSet[SetData]()  # those that hold plans of this kernel
         self._restagings = Restagings(self._name)
         self._token = object()  # names this kernel's plans, without keeping it alive
         weakref.finalize(self, _forget_plans, self._sets, self._token).atexit = False
@@ -81,21 +81,23 @@ class Kernel(Generic[_R_contra, _P]):
                 key = tuple([id(args[i]) for i in self._handles])
                 plain = [args[i] for i in self._numbers]
             try:
-                plan, context = over._plans[self._token][key], over._context
+                rows = over.__data__  # `data_of`, without the call
+                plan, context = rows.plans[self._token][key], rows.context
             except (AttributeError, KeyError):
                 pass
             else:
                 with context.lock:
-                    holds = not context.loans and not plan.guards.broken()
-                    if holds and (plan.epoch == context.storage.epoch or plan.renew(over._ids)):
+                    if not (context.loans or plan.guards.broken()) and (
+                        plan.epoch == context.storage.epoch or plan.renew(rows.ids)
+                    ):
                         try:
                             return plan.run(*plain)
                         except (struct.error, TypeError):  # a bad number; nothing has run
                             pass
-        return self._launch(over, args, kwargs)
+        return self._launch(self._data_of(over), args, kwargs)
 
-    def _launch(self, over: Set[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        context = self._context_of(over)
+    def _launch(self, over: SetData, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        context = over.context
         shape, numbers = self._signature.split(context, args, kwargs)
         context.perform(
             "a launch",
@@ -103,7 +105,7 @@ class Kernel(Generic[_R_contra, _P]):
             lambda: [self._step(over, shape, numbers)],
         )
 
-    def _context_of(self, over: object) -> Context:
+    def _data_of(self, over: object) -> SetData:
         if active.trace is not None:
             raise StagingError(
                 f"the kernel {self._name} is launched inside a kernel. Make what they share a "
@@ -116,15 +118,20 @@ class Kernel(Generic[_R_contra, _P]):
                 else describe(over)
             )
             raise StagingError(f"{self._name} runs over a set of rows, not over {given}")
-        return over._context
+        return data_of(over)
 
-    def _step(self, over: Set[Any], shape: ArgumentKey, numbers: Sequence[Any]) -> Launch:
+    def _step(self, over: SetData, shape: ArgumentKey, numbers: Sequence[Any]) -> Launch:
         def staged(_kept: object = weakly_held(shape)) -> Staged:
-            return self._staged(over._rows.table, shape, over._context.storage.resolve)
+            return self._staged(over.rows.table, shape, over.context.storage.resolve)
 
         staged()  # a mistake should show now, and not at the first run
-        check(over._stamps, "this set")
-        return Launch(staged, over._taken, tuple(numbers), over._stamps + stamps_among(numbers))
+        check(over.stamps, "this set")
+        return Launch(
+            staged,
+            over.subset,
+            tuple(numbers),
+            over.stamps + stamps_among(numbers),
+        )
 
     def explain(
         self,
@@ -138,8 +145,9 @@ class Kernel(Generic[_R_contra, _P]):
 
         Nothing is run. Arguments that are all plain numbers may be left out.
         """
-        with self._inspected(over, args, kwargs) as staged:
-            return over._context.executor.explain(staged, over._ids, code)
+        rows = self._data_of(over)
+        with self._inspected(rows, args, kwargs) as staged:
+            return rows.context.executor.explain(staged, rows.ids, code)
 
     def reads(
         self: Kernel[_A, ...], over: Set[_A], field: Field[_B, Any], /, *args: Any, **kwargs: Any
@@ -148,84 +156,98 @@ class Kernel(Generic[_R_contra, _P]):
 
         Nothing is run, and every branch counts as taken. Further arguments are as for `explain`.
         """
-        return self._map("reads", over, field, args, kwargs)
+        return self._map("reads", self._data_of(over), field, args, kwargs)
 
     def writes(
         self: Kernel[_A, ...], over: Set[_A], field: Field[_B, Any], /, *args: Any, **kwargs: Any
     ) -> Map[_A, _B]:
         """Like `reads`, for the rows at which it may write or reduce `field`."""
-        return self._map("writes", over, field, args, kwargs)
+        return self._map("writes", self._data_of(over), field, args, kwargs)
 
     def isl_reads(
         self, over: Set[_R_contra], field: Field[Any, Any], /, *args: Any, **kwargs: Any
     ) -> islpy.Map:
         """`reads` on grids, as constraints on the cells' coordinates. It needs the extra `isl`."""
-        return self._isl_map("reads", over, field, args, kwargs)
+        return self._isl_map("reads", self._data_of(over), field, args, kwargs)
 
     def isl_writes(
         self, over: Set[_R_contra], field: Field[Any, Any], /, *args: Any, **kwargs: Any
     ) -> islpy.Map:
         """`writes` on grids, as constraints on the cells' coordinates. It needs the extra `isl`."""
-        return self._isl_map("writes", over, field, args, kwargs)
+        return self._isl_map("writes", self._data_of(over), field, args, kwargs)
 
     def _map(
-        self, verb: accesses.Verb, over: Set[Any], field: object, args: Any, kwargs: Any
+        self, verb: accesses.Verb, over: SetData, field: object, args: Any, kwargs: Any
     ) -> Map[Any, Any]:
         with self._inspected(over, args, kwargs) as staged:
-            storage = over._context.storage
+            storage = over.context.storage
             column = keys.declared(storage, field)
             paths = accesses.paths_of(staged, column, verb)
-            held = accesses.reached(storage, over._rows, over.ids(), paths)
-            return Map._of(over._context, over._rows, storage.rows(column.table), held)
+            held = accesses.reached(storage, over.rows, over.listed(), paths)
+            return map_of(
+                over.context,
+                over.rows,
+                storage.rows(column.table),
+                held,
+            )
 
     def _isl_map(
-        self, verb: accesses.Verb, over: Set[Any], field: object, args: Any, kwargs: Any
+        self, verb: accesses.Verb, over: SetData, field: object, args: Any, kwargs: Any
     ) -> islpy.Map:
         with self._inspected(over, args, kwargs) as staged:
-            storage = over._context.storage
+            storage = over.context.storage
             column = keys.declared(storage, field)
             paths = accesses.paths_of(staged, column, verb)
-            return isl_map(storage, over._rows, over._ids, paths, storage.rows(column.table))
+            return isl_map(
+                storage,
+                over.rows,
+                over.ids,
+                paths,
+                storage.rows(column.table),
+            )
 
     @contextlib.contextmanager
     def _inspected(
-        self, over: Set[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, over: SetData, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Iterator[Staged]:
-        context, plain = self._context_of(over), self._signature.plain()
+        context, plain = over.context, self._signature.plain()
         args = tuple(kind() for kind in plain) if plain and not args and not kwargs else args
         shape, _ = self._signature.split(context, args, kwargs)
         with context.access("inspecting a kernel") as storage:
-            yield self._staged(over._rows.table, shape, storage.resolve)
+            yield self._staged(over.rows.table, shape, storage.resolve)
 
-    def _plan(self, over: Set[Any], shape: ArgumentKey) -> Runnable:
-        context, plan = over._context, over._plans.get(self._token, {}).get(shape)
-        if plan is None or plan.guards.broken() or not plan.renew(over._ids):
-            staged = self._staged(over._rows.table, shape, context.storage.resolve)
+    def _plan(self, over: SetData, shape: ArgumentKey) -> Runnable:
+        context, plan = (
+            over.context,
+            over.plans.get(self._token, {}).get(shape),
+        )
+        if plan is None or plan.guards.broken() or not plan.renew(over.ids):
+            staged = self._staged(over.rows.table, shape, context.storage.resolve)
             self._sets.add(over)
             self._drop_orphans(over)
             if plan is None and (kind := object_in(shape)) is not None:
-                shapes = [key for key in over._plans[self._token] if isinstance(key, ArgumentKey)]
+                shapes = [key for key in over.plans[self._token] if isinstance(key, ArgumentKey)]
                 self._restagings.note_objects(kind, sum(object_in(x) is kind for x in shapes) + 1)
-            plan = over._plans[self._token][shape] = context.executor.plan(staged, over._ids)
+            plan = over.plans[self._token][shape] = context.executor.plan(staged, over.ids)
         handles = self._signature.handles(shape)
         if handles is not None and self._handles in (None, handles):
             numbers = [i for i in range(len(shape.shapes)) if i not in handles]
             self._handles, self._numbers, self._count = handles, numbers, len(shape.shapes)
-            over._plans[self._token][tuple(map(id, weakly_held(shape)))] = plan
+            over.plans[self._token][tuple(map(id, weakly_held(shape)))] = plan
         return plan
 
-    def _drop_orphans(self, over: Set[Any]) -> None:
+    def _drop_orphans(self, over: SetData) -> None:
         """Drop the plans whose variants have gone, since they hold memory."""
-        plans = list(over._plans.get(self._token, {}).items())
+        plans = list(over.plans.get(self._token, {}).items())
         kept = [
             plan
             for key, plan in plans
-            if over._context.executor.keeps_plan(
-                is_cached=(over._rows.table, key) in self._variants,
+            if over.context.executor.keeps_plan(
+                is_cached=(over.rows.table, key) in self._variants,
                 is_reachable=isinstance(key, ArgumentKey) and not is_gone(key),
             )
         ]
-        over._plans[self._token] = {key: plan for key, plan in plans if plan in kept}
+        over.plans[self._token] = {key: plan for key, plan in plans if plan in kept}
 
     def _staged(
         self, table: Table, shape: ArgumentKey, resolve: Callable[[Table], Table]
@@ -268,9 +290,9 @@ def check_primary_keys(staged: Staged) -> None:
                 )
 
 
-def _forget_plans(sets: Iterable[Set[Any]], token: object) -> None:
+def _forget_plans(sets: Iterable[SetData], token: object) -> None:
     for over in list(sets):
-        over._plans.pop(token, None)
+        over.plans.pop(token, None)
 
 
 def _forget_dropped(reference: weakref.ref[Kernel[Any, ...]]) -> None:

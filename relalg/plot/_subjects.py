@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.algebra.sets import Set
+from relalg.algebra.sets import Set, data_of
 from relalg.domains import grid
 from relalg.io import MeshData
 from relalg.plot._skins import dimension
@@ -75,7 +75,7 @@ def _domain_field(domain: Any, field: Field[Any, Any]) -> tuple[Any, str]:
 
 def _holder(field: Field[Any, Any], sets: list[Set[Any]], domain: object) -> Set[Any]:
     for rows in sets:
-        if issubclass(rows._rows.table.relation, field.relation):
+        if issubclass(data_of(rows).rows.table.relation, field.relation):
             return rows
     raise SchemaError(
         f"{field_name(field)} is not known to be on the points or the cells of this "
@@ -84,11 +84,11 @@ def _holder(field: Field[Any, Any], sets: list[Set[Any]], domain: object) -> Set
 
 
 def _read(rows: Set[Any], field: Field[Any, Any]) -> NDArray[Any]:
-    table = rows._rows.table
+    table = data_of(rows).rows.table
     if not issubclass(table.relation, table_of(field.relation).relation):
         raise SchemaError(f"{field_name(field)} is no field of {table}")
-    with rows._context.access("drawing a field"):
-        return rows._context.executor.read(column_of(field, table.relation))
+    with data_of(rows).context.access("drawing a field"):
+        return data_of(rows).context.executor.read(column_of(field, table.relation))
 
 
 def _numbers(name: str, data: Any) -> Floats:
@@ -128,11 +128,12 @@ def _positions(data: Any) -> Floats:
 def _for_set(rows: Set[Any], data: Any) -> Floats:
     """A value for each row of a set, from a field or an array for the set or its whole table."""
     array = _numbers("the field", _read(rows, data) if isinstance(data, Field) else data)
-    shape = rows._rows.shape
+    table = data_of(rows).rows
+    shape = table.shape
     if array.shape[: len(shape)] == shape:
-        return array.reshape(rows._rows.count, *array.shape[len(shape) :])[rows.ids()]
+        return array.reshape(table.count, *array.shape[len(shape) :])[rows.ids()]
     if len(array) != len(rows):
-        raise DataError(f"an array of shape {array.shape} does not fit {rows._rows.table} {shape}")
+        raise DataError(f"an array of shape {array.shape} does not fit {table.table} {shape}")
     return array
 
 
@@ -142,7 +143,7 @@ def _particles(rows: Set[Any], values: Any, at: Any) -> Mesh:
 
 
 def _grid(rows: Set[Any], values: Any) -> GridValues:
-    table = rows._rows
+    table = data_of(rows).rows
     if not table.table.periodic:
         raise DataError(f"{table.table} is no grid. Give its positions as at=, or pass its mesh")
     if not table.count:
@@ -161,7 +162,9 @@ def _lattice(domain: grid.Grid[Any, Any, Any], values: Any, on: str | None) -> G
         rows = _holder(values, [domain.cells, domain.vertices, domain.duals], domain)
     elif values is not None:
         shape = _numbers("the field", values).shape[: len(domain.shape)]
-        if on == "points" or (on is None and domain.shape != shape == domain.vertices._rows.shape):
+        if on == "points" or (
+            on is None and domain.shape != shape == data_of(domain.vertices).rows.shape
+        ):
             rows = domain.vertices
     origin = np.subtract(domain.origin, np.multiply(domain.spacing, (rows is not domain.cells) / 2))
     return GridValues(_grid(rows, values).values, tuple(origin), domain.spacing)

@@ -10,6 +10,7 @@ import pytest
 
 import relalg as ra
 from relalg import Field, Float32, Query, Relation, Row, Store, kernel
+from relalg.algebra.sets import data_of
 
 
 class Nodes(Relation):
@@ -84,7 +85,8 @@ def test_keys_and_queries(device):
     store, tails, heads, parents = network(device, 20 if device == "python" else 40_000)
     nodes, links = store.all(Nodes), store.all(Links)
     gather(nodes, 1.0)
-    assert (links._rows.order is not None) == (device != "python")  # ids must hide renumbering
+    is_renumbered = data_of(links).rows.order is not None
+    assert is_renumbered == (device != "python")  # ids must hide that
     some = nodes.where(nodes.ids() % 3 == 0)
     near = set(zip(tails, heads, strict=True)) | {(n, p) for n, p in enumerate(parents) if p >= 0}
     assert held(gather.reads(some, Nodes.u)) == {(a, b) for a, b in near if a % 3 == 0}

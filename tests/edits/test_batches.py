@@ -20,6 +20,7 @@ from relalg import (
     kernel,
     row_id,
 )
+from relalg.algebra.sets import data_of
 
 
 class Dots(Relation):
@@ -71,7 +72,7 @@ def test_a_table_seldom_moves_as_it_grows():
     dots, capacities = store.add(Dots), set()
     for i in range(300):
         store.append(Dots, 20, {Dots.name: i})
-        capacities.add(dots._rows.capacity)
+        capacities.add(data_of(dots).rows.capacity)
     assert len(capacities) <= 8
     assert store[Dots.name].tolist() == np.repeat(range(300), 20).tolist()
 

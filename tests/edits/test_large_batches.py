@@ -7,6 +7,7 @@ import pytest
 from support.strips import Edges, Tris, Verts, edges_of, poke, remove, sides_of, strip
 
 from relalg import Field, Int32, Query, Relation, Row, Store, operation
+from relalg.algebra.sets import data_of
 from relalg.edits import counts, row_allocator
 from relalg.storage.renumber import reorder
 
@@ -50,7 +51,7 @@ def test_an_unsorted_view_outlasts_moves_and_further_edits(device):
     ends = kept.tail, kept.head
     poke.each(tris)
     store[Verts.x]
-    reorder(store._context.storage, verts._rows, verts._rows.occupied()[::-1])
+    reorder(store._context.storage, data_of(verts).rows, data_of(verts).rows.occupied()[::-1])
     remove.each(tris.where(np.arange(len(tris)) < 5))
     assert (kept.tail, kept.head) == ends  # while the books are open
     poke.each(tris)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from relalg import Field, Float32, Graph, Query, Relation, Row, Store, kernel
+from relalg.algebra.sets import data_of
 from relalg.storage import renumber
 
 HUBS, SPOKES = 20_000, 80_000
@@ -144,6 +145,6 @@ def test_a_few_holes_are_closed_after_many_launches(store, moves, tmp_path):
     for each in store, other:
         for _ in range(600):
             double(each.all(Spokes))
-        assert each.all(Spokes)._rows.capacity == len(spokes)
+        assert data_of(each.all(Spokes)).rows.capacity == len(spokes)
         assert np.array_equal(each[Spokes.weight], weights)
     assert len(moves) == 2

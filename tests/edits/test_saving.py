@@ -19,6 +19,7 @@ from support.strips import (
 )
 
 from relalg import DataError, Row, Store, abort, new, operation, row_id
+from relalg.algebra.sets import data_of
 
 FIELDS = Verts.x, Tris.v, Tris.spare, Tris.tag, Edges.tail, Edges.head, Edges.mark
 
@@ -66,7 +67,9 @@ def test_a_restarted_run_sums_to_the_same_bits(tmp_path):
         edit(store, 2)
     assert first[total] == second[total]
     for relation in (Verts, Tris, Edges):
-        assert np.array_equal(*(store.all(relation)._rows.order for store in (first, second)))
+        assert np.array_equal(
+            *(data_of(store.all(relation)).rows.order for store in (first, second))
+        )
 
 
 @pytest.mark.parametrize("is_saved_again", [False, True])

@@ -41,6 +41,7 @@ from relalg import (
     row_id,
     solvers,
 )
+from relalg.algebra.sets import data_of
 from relalg.backends.cpu import device as cpu
 from relalg.backends.gpu import device as gpu
 
@@ -265,11 +266,11 @@ def test_loans(world):
 def test_where_leaves_no_field_for_a_join_to_carry():
     _, beads, links = fill(Store())
     link(beads, beads, 3.5)
-    before = list(links._rows.columns)
+    before = list(data_of(links).rows.columns)
     gc.disable()
     try:
         links.where(lambda c: c.gap > 1)
-        assert list(links._rows.columns) == before
+        assert list(data_of(links).rows.columns) == before
     finally:
         gc.enable()
 

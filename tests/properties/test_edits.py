@@ -8,6 +8,7 @@ from support.seeds import seeds
 from support.webs import Arcs, Links, ModelError, Nodes, assert_same
 
 from relalg import DataError, Store, proofs, row_id
+from relalg.algebra.sets import data_of
 from relalg.edits import edit_phase, operation
 
 TABLES = {
@@ -187,7 +188,7 @@ def test_thousands_of_edits_through_growth_and_compaction(seed, monkeypatch):
     )  # after which they are numbered anew
     store = Store() if seed % 3 == 2 else eager_store("cpu")
     walk = Walk(store, seed, 30).primed()
-    rows = store.all(Nodes)._rows
+    rows = data_of(store.all(Nodes)).rows
     walk.tide(450)
     most = rows.capacity
     walk.tide(20, 60, 20)

@@ -33,6 +33,7 @@ from relalg import (
     row_id,
     viewdef,
 )
+from relalg.algebra.sets import data_of
 from relalg.backends import memory
 from relalg.backends.cpu import launch
 from relalg.domains import trimesh
@@ -289,7 +290,7 @@ def test_dropped_graphs_and_solvers_give_their_fields_back(method, device, held)
         return held()
 
     solve()  # which also makes what the store keeps, such as the inverse of a key
-    assert len(items._rows.columns) == 3
+    assert len(data_of(items).rows.columns) == 3
     before = held()
     assert solve() > before == held()
 

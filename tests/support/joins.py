@@ -40,6 +40,7 @@ from relalg import (
     minimum,
     row_id,
 )
+from relalg.algebra.sets import data_of
 from relalg.storage.renumber import reorder
 from support.devices import eager_store
 
@@ -217,14 +218,14 @@ def load(store, field, values):
 
 def renumber(store, relation, seed=0):
     """Change the order in which a table is stored, as the compiler may."""
-    rows = store.all(relation)._rows
+    rows = data_of(store.all(relation)).rows
     ids = np.random.default_rng(seed).permutation(rows.count).astype(np.int32)
     with store._context.access("renumbering") as storage:
         reorder(storage, rows, rows.positions_of(ids))
 
 
 def _relation(rows):
-    return rows._rows.table.relation
+    return data_of(rows).rows.table.relation
 
 
 def positions(store, rows):

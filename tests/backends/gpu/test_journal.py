@@ -6,6 +6,7 @@ from support.devices import GPUS, eager_store
 from support.items import SIZE, Items, Ties, add, count, fill, pull, tick
 
 from relalg import DataError, Field, Graph, Int64, KernelError, Relation, Store, kernel, row_id
+from relalg.algebra.sets import data_of
 
 pytestmark = pytest.mark.devices(*GPUS)
 RAMP = np.arange(SIZE, dtype=float)
@@ -71,7 +72,7 @@ def test_the_lowest_row_is_that_of_the_host_in_a_reordered_table(device):
     items, ties = fill(store)
     store[Ties.tail] = rng.permutation(SIZE)
     pull(items)
-    assert ties._rows.order is not None
+    assert data_of(ties).rows.order is not None
     for _ in range(5):
         store[Ties.w] = heavy = rng.random(SIZE) < 0.3
         light(ties)
