@@ -13,8 +13,7 @@ from relalg.backends.commands import Commands, Task
 from relalg.backends.memory import Buffer, Data
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError, KernelError, RelalgError
-from relalg.staging.ir.types import Table, Type, stored_as
-from relalg.staging.tracing.symbols import RowBase
+from relalg.staging.ir.types import RowBase, Table, Type, stored_as
 from relalg.staging.tracing.text import render
 
 Launch: TypeAlias = Callable[..., None]

@@ -7,8 +7,9 @@ import traceback
 
 from relalg.staging.capture.state import explain
 from relalg.staging.errors import EffectError, RelalgError, SchemaError, StagingError
+from relalg.staging.ir.types import RowBase
 from relalg.staging.source import positions
-from relalg.staging.tracing.symbols import RowBase, Symbol, advice_on, describe
+from relalg.staging.tracing.symbols import Symbol, advice_on, describe
 from relalg.staging.tracing.trace import Trace
 
 

@@ -10,18 +10,18 @@ from relalg.staging import ir
 from relalg.staging.advice import explained
 from relalg.staging.analysis.effects import Effects, check_races, effects_of
 from relalg.staging.capture import runtime
+from relalg.staging.capture.builders import Restage
 from relalg.staging.errors import RelalgError, StagingError
-from relalg.staging.ir.types import Table, Type
-from relalg.staging.ir.unit import UNIT
+from relalg.staging.ir.types import RowBase, Table, Type
 from relalg.staging.ir.verifier import verify
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
 from relalg.staging.source import defined_at
-from relalg.staging.tracing.builders import Restage
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards
-from relalg.staging.tracing.symbols import Composite, Key, RowBase, describe, is_symbolic
+from relalg.staging.tracing.symbols import Composite, Key, describe, is_symbolic
 from relalg.staging.tracing.trace import Hints, MustUnrollError, TooLargeError, Trace, tracing
 
 Arguments = Callable[[Callable[[Type], ir.Input]], tuple[list[Any], dict[str, Any]]]
@@ -53,6 +53,7 @@ def stage(
     resolve: Callable[[Table], Table],
     rules: Rules | None = None,
     *,
+    kind: ir.ProgramKind = "rows",
     forwards_keys: bool = True,
 ) -> Staged:
     """A kernel's `rules` are those of one row's effects."""
@@ -62,7 +63,7 @@ def stage(
         trace = Trace(lambda declared: tables.setdefault(declared, resolve(declared)), hints)
         try:
             with tracing(trace):
-                program = _record(trace, name, function, table, arguments)
+                program = _record(trace, name, function, table, arguments, kind)
             verify(program)
             program = eliminate_dead_code(
                 eliminate_common_values(eliminate_dead_code(program), forwards_keys=forwards_keys)
@@ -70,6 +71,8 @@ def stage(
             program, effects = (rules or _kernel_rules)(program)
         except Restage:
             trace.objects.undo()
+        except PipelineError:
+            raise
         except Exception as error:
             trace.objects.undo()
             if not trace.rolled:
@@ -87,7 +90,7 @@ def stage(
 
 
 def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
-    if program.table is UNIT:  # one row cannot race
+    if program.kind == "scalar":  # one row cannot race
         return program, effects_of(program)
     program = eliminate_dead_code(find_reductions(program))
     effects = effects_of(program)
@@ -96,12 +99,17 @@ def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
 
 
 def _record(
-    trace: Trace, name: str, function: Callable[..., Any], table: Table, arguments: Arguments
+    trace: Trace,
+    name: str,
+    function: Callable[..., Any],
+    table: Table,
+    arguments: Arguments,
+    kind: ir.ProgramKind,
 ) -> ir.Program:
     row, parameters = ir.Input(table), []
 
-    def declare(kind: Type) -> ir.Input:
-        parameters.append(ir.Input(kind))
+    def declare(of_type: Type) -> ir.Input:
+        parameters.append(ir.Input(of_type))
         return parameters[-1]
 
     args, kwargs = arguments(declare)
@@ -120,7 +128,7 @@ def _record(
         raise StagingError("a builder's block was entered and never left")
     # A proof takes a sum in an operation's guard to equal the same sum in an invariant.
     contracts = trace.role not in ("operation", "invariant", "viewdef")
-    return ir.Program(name, row, tuple(parameters), trace.draft.freeze(), contracts)
+    return ir.Program(name, row, tuple(parameters), trace.draft.freeze(), kind, contracts)
 
 
 def _cause(error: Exception) -> BaseException | None:

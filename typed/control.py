@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
+from relalg.staging.capture import builders
 from relalg.staging.errors import StagingError
-from relalg.staging.tracing import builders, indexing
+from relalg.staging.tracing import indexing
 from relalg.staging.tracing.symbols import describe, key_of
 from relalg.typed.relations import Relation
 from relalg.typed.rows import Rows

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from relalg.staging.tracing import builders
+from relalg.staging.capture import builders
 from relalg.staging.tracing.indexing import choose
 from relalg.staging.tracing.symbols import is_symbolic
 from relalg.typed.maths import copysign, maximum, sqrt

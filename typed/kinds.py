@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.ir.types import Scalar, Table
+from relalg.staging.ir.types import RowBase, Scalar, Table
 from relalg.staging.tracing.promotion import meet, operand
-from relalg.staging.tracing.symbols import RowBase, Truth, describe, is_symbolic, typed
+from relalg.staging.tracing.symbols import Truth, describe, is_symbolic, typed
 from relalg.typed.generic import MAX_SLOTS, CompositeValue, size_of, specialised
 from relalg.typed.scalars import SCALARS
 from relalg.typed.scopes import NO_SCOPE, TypeScope

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self, Type
 from relalg.staging import ir
 from relalg.staging.advice import no_field
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.ir.types import Column, Inverse, Scalar, Table
+from relalg.staging.ir.types import Column, Inverse, RowBase, Scalar, Table
 from relalg.staging.source import here
 from relalg.staging.tracing.arithmetic import negate, truth
-from relalg.staging.tracing.symbols import Key, RowBase, Truth, describe, key_of, typed
+from relalg.staging.tracing.symbols import Key, Truth, describe, key_of, typed
 from relalg.staging.tracing.trace import active, emit, op
 from relalg.typed.scalars import Bool, Int32
 from relalg.typed.scopes import is_class_variable, own_annotations, record_namespace

@@ -17,7 +17,6 @@ from relalg.backends.device import Device, Launch, Recording, parameter_struct
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, Data
 from relalg.staging import ir
-from relalg.staging.ir.unit import TASKS
 
 GRAIN = 8000  # vector instructions: less work than this is not worth another thread
 
@@ -76,7 +75,7 @@ class CpuDevice(Device):
 
     def bind_range(self, program: ir.Program, data: Data) -> Launch:
         task, lowered = Task.bare(program), self.compile(program, data).lowered
-        if program.table is TASKS:  # each has a block to itself, and is worth a thread
+        if program.kind == "task":  # each has a block to itself, and is worth a thread
             is_serial, size, cost = False, BLOCK, self.grain
         else:
             # In the order of their rows, claims need no atomics and always come out the same.

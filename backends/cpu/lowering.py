@@ -20,8 +20,8 @@ from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
-from relalg.staging.ir.unit import TASKS
 from relalg.staging.passes.fma import contract
+from relalg.staging.passes.pipeline import check_runnable
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals
 
@@ -37,8 +37,9 @@ class LoweredModule:
 
 
 def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
+    check_runnable(program)
     program = contract(program)
-    if program.table is TASKS:
+    if program.kind == "task":
         width = 1
     else:
         program = promote_own_fields(promote_globals(program))
@@ -84,7 +85,7 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
         begin, end = (fn.binary("mul", word(run, i), BLOCK) for i in (RunWord.FIRST, RunWord.STOP))
         bits = fn.cast("trunc", word(run, RunWord.MASK), I16)
         line = GridLine(lanes, program.table, begin) if program.table.periodic else None
-        if program.table is TASKS:  # each has a block to itself
+        if program.kind == "task":  # each has a block to itself
             with fn.count(word(run, 0), word(run, 1)) as task:
                 ScalarBody(lanes, services, program, task).block(program.body)
         else:

@@ -18,8 +18,8 @@ from relalg.backends.cuda import nvrtc, printer
 from relalg.backends.cuda.memory import CudaMemory
 from relalg.backends.cuda.queue import FORKED, CudaQueue
 from relalg.backends.gpu.driver import Capabilities, Dispatch, Driver, Memory
-from relalg.backends.gpu.shader import Shader
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir.shaders import Shader
 from relalg.staging.ir.types import stored_as
 
 if TYPE_CHECKING:

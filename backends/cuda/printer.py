@@ -14,9 +14,9 @@ from dataclasses import replace
 from relalg.backends.cuda import arithmetic
 from relalg.backends.cuda.arithmetic import literal, spell
 from relalg.backends.cuda.reductions import Reductions, carried_as, indented
-from relalg.backends.gpu import shader as gpu
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir import shaders as gpu
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Scalar, stored_as
 

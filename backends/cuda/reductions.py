@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from relalg.backends.cuda.arithmetic import from_bits, literal, operate, spell, to_bits, word
-from relalg.backends.gpu.shader import Total
 from relalg.staging.ir import Reduction
 from relalg.staging.ir.operations import identity
+from relalg.staging.ir.shaders import Total
 from relalg.staging.ir.types import Scalar
 
 _NATIVE = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from relalg.backends.gpu.frame import ShaderBuilder
-from relalg.backends.gpu.shader import Quotient
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.ir.shaders import Quotient
 from relalg.staging.ir.types import Scalar, Table
 
 

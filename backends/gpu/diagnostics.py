@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from relalg.backends.gpu import status
 from relalg.backends.gpu.frame import ShaderBuilder
-from relalg.backends.gpu.shader import STATUS, Address, FetchAdd
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.ir.shaders import STATUS, Address, FetchAdd
 from relalg.staging.ir.types import Scalar, Table, stored_as
 
 Site: TypeAlias = ir.Fail | ir.Require | ir.Print

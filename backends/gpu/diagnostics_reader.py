@@ -13,9 +13,9 @@ from relalg.backends.device import failure
 from relalg.backends.gpu import status
 from relalg.backends.gpu.diagnostics import Site, Sites, noted_as, shown
 from relalg.backends.gpu.driver import Driver, Memory
-from relalg.backends.gpu.shader import CUT_SHORT
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError, KernelError
+from relalg.staging.ir.shaders import CUT_SHORT
 from relalg.staging.ir.types import stored_as
 from relalg.staging.tracing.text import render
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.gpu.shader import Shader
+from relalg.staging.ir.shaders import Shader
 
 
 @dataclass(frozen=True)

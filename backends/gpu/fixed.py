@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from relalg.backends.gpu import status
 from relalg.backends.gpu.frame import ShaderBuilder
-from relalg.backends.gpu.shader import Address, Shader
 from relalg.backends.memory import Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.ir.shaders import Address, Shader
 from relalg.staging.ir.types import Scalar
 
 Slots: TypeAlias = tuple[tuple[int, Packing, int], ...]  # an operand, a place in it, and a size

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from relalg.backends.gpu import status
-from relalg.backends.gpu.shader import STATUS, Address, Fetch, Put, Shader
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
+from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.shaders import STATUS, Address, Fetch, Put, Shader
 from relalg.staging.ir.types import Scalar
-from relalg.staging.ir.writer import Writer
+from relalg.staging.passes.pipeline import check_runnable
 
 
-class ShaderBuilder(Writer):
+class ShaderBuilder(Builder):
     """The uniforms are the parameters, then the `numbers`, and last the gate.
 
     Unless the gate is zero, it names a word of the status, and threads run only if that is set.
@@ -37,7 +38,7 @@ class ShaderBuilder(Writer):
     def put(self, address: Address, *args: ir.Value, reduction: ir.Reduction | None = None) -> None:
         self.emit(Put(address, reduction, args=args))
 
-    def item(self, index: ir.Value, *need: Hashable, offset: int = 0) -> ir.Value:
+    def element(self, index: ir.Value, *need: Hashable, offset: int = 0) -> ir.Value:
         """An element of a plain array of `Int32`, or the one `offset` bytes on."""
         return self.fetch(Scalar.I32, Address(self.binding(*need), offset, (4,)), index)
 
@@ -59,4 +60,6 @@ class ShaderBuilder(Writer):
 
     def shader(self, name: str, parameters: Sequence[ir.Input]) -> Shader:
         uniforms = (*parameters, *self.numbers.values(), self._gate)
-        return Shader(name, len(self.buffers), self.thread, uniforms, self.body)
+        shader = Shader(name, len(self.buffers), self.thread, uniforms, self.body)
+        check_runnable(shader)
+        return shader

@@ -16,6 +16,7 @@ from relalg.backends.device import parameter_struct
 from relalg.staging import ir
 from relalg.staging.ir.operations import evaluate
 from relalg.staging.ir.types import stored_as
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.substitute import substitute
 
 _MOST = 128  # operations: each costs the host a microsecond
@@ -37,8 +38,7 @@ class Hoisted:
         computing = (n for n in ir.walk(original.body) if not isinstance(n, ir.Fail | ir.Print))
         computed = {arg for n in computing if n not in self._ops for arg in n.args}
         self.halved = [x not in computed and stored_as(x.type).bits == 64 for x in self._sent]
-        moved = substitute(original, lambda node, _: inputs.get(node))
-        self.program = dataclasses.replace(moved, parameters=parameters)
+        self.program = _hoist(original, inputs, parameters)
         self._parameters = original.parameters
         self._given, self._taken = parameter_struct(original), parameter_struct(self.program)
         self._last: tuple[bytes | None, bytes] = None, b""
@@ -65,6 +65,14 @@ class Hoisted:
             struct.pack("4s4x4s4x", word[:4], word[4:]) if is_halved else word
             for word, is_halved in zip(words, self.halved, strict=True)
         )
+
+
+@ir_pass
+def _hoist(
+    program: ir.Program, inputs: dict[ir.Node, ir.Input], parameters: tuple[ir.Input, ...]
+) -> ir.Program:
+    moved = substitute(program, lambda node, _: inputs.get(node))
+    return dataclasses.replace(moved, parameters=parameters)
 
 
 def _movable(program: ir.Program) -> dict[ir.Op, None]:

@@ -13,15 +13,16 @@ from relalg.backends.gpu.diagnostics import Site, Sites
 from relalg.backends.gpu.driver import Capabilities
 from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.hoisting import Hoisted
-from relalg.backends.gpu.shader import Address, Contribute, FetchAdd, Shader, Total
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir.shaders import Address, Contribute, FetchAdd, Shader, Total
 from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.fma import contract
+from relalg.staging.passes.pipeline import check_runnable, ir_pass
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals
 from relalg.staging.source import NOWHERE
@@ -37,6 +38,7 @@ class LoweredShader:
 
 
 def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> LoweredShader:
+    check_runnable(program)
     lacking = {Scalar.F64} if not capabilities.float64 else set()
     lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
     promoted = _loading_early(promote_own_fields(promote_globals(contract(program))))
@@ -49,6 +51,7 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     return LoweredShader(shader, hoisted, list(f.buffers), list(f.numbers), sites)
 
 
+@ir_pass
 def _loading_early(program: ir.Program) -> ir.Program:
     """Load before its queries what a row reads of itself in them. A GPU's compiler would not."""
     loops = tuple(node for node in ir.walk(program.body) if isinstance(node, ir.ForEach))
@@ -177,7 +180,7 @@ class _Body:
         if table.periodic:
             return self._cells.row_id(table, row)
         is_moved = table in self._layout.renumbered
-        return self.frame.item(row, Word.ROW_IDS, table) if is_moved else row
+        return self.frame.element(row, Word.ROW_IDS, table) if is_moved else row
 
     def _statement(self, node: ir.Node, args: list[ir.Value]) -> None:
         f = self.frame
@@ -247,7 +250,7 @@ class _Body:
         f, inverse = self.frame, node.inverse
         if node.args[0] is self._program.row and inverse in self._layout.sliced:
             block, lane = f.block_and_lane(target)
-            first, stop = (f.item(block, Word.SLICES, inverse, offset=k) for k in (0, 4))
+            first, stop = (f.element(block, Word.SLICES, inverse, offset=k) for k in (0, 4))
             with f.count(first, stop) as (holders, done):
                 masks = Address(f.binding(Word.MASKS, inverse.table), 0, (2,))
                 mask = f.cast(f.fetch(Scalar.U16, masks, holders), Scalar.I32)
@@ -255,9 +258,9 @@ class _Body:
                 self._values[node.row] = f.op("add", f.op("mul", holders, BLOCK), lane)
                 self._block(node.blocks[0])
         else:
-            first, stop = (f.item(target, Word.STARTS, inverse, offset=k) for k in (0, 4))
+            first, stop = (f.element(target, Word.STARTS, inverse, offset=k) for k in (0, 4))
             with f.count(first, stop) as (entry, _):
-                self._values[node.row] = f.item(entry, Word.ENTRIES, inverse)
+                self._values[node.row] = f.element(entry, Word.ENTRIES, inverse)
                 self._block(node.blocks[0])
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from relalg.backends.gpu import fixed
 from relalg.backends.gpu.diagnostics_reader import DiagnosticsReader
 from relalg.backends.gpu.driver import Dispatch, Driver, Memory
-from relalg.backends.gpu.shader import Shader
 from relalg.backends.memory import Buffer, Meter, Mirror, Place
+from relalg.staging.ir.shaders import Shader
 
 UNGATED = bytes(8)
 

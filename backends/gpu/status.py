@@ -3,7 +3,7 @@
 The first numbers count 32-bit words. Word 0 is the driver's `CUT_SHORT`.
 """
 
-from relalg.backends.gpu.shader import STATUS, Address
+from relalg.staging.ir.shaders import STATUS, Address
 
 LOWEST = 1  # the lowest id of a row that has failed, less 2**31, so that zero stands for none
 NOTED = 2  # the units of the log that failures have claimed

@@ -19,6 +19,7 @@ from relalg.staging import ir
 from relalg.staging.ir import operations
 from relalg.staging.ir.operations import OPERATIONS
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Register, Scalar, Table, stored_as
+from relalg.staging.passes.pipeline import check_runnable
 from relalg.staging.tracing.text import render
 
 
@@ -27,6 +28,7 @@ class PythonDevice(Device):
     optimises = False
 
     def bind(self, task: Task, data: Data) -> Launch:
+        check_runnable(task.program)
         form, meter = parameter_struct(task.program), data.meter(task.program.name, task.traffic)
         pauses = any(isinstance(node, ir.Pause) for node in ir.walk(task.program.body))
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from relalg.backends.gpu.shader import Address
 from relalg.backends.wgpu.arithmetic import operate
 from relalg.backends.wgpu.layout import BindingLayout, BufferView
 from relalg.backends.wgpu.scalars import WgslModule, from_bits, held, joined, tag, to_bits, word
 from relalg.backends.wgpu.target import LONG_ATOMICS, AdapterLimits
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir.shaders import Address
 from relalg.staging.ir.types import Scalar
 
 _ATOMICS = {name: "atomic" + name[:3].capitalize() for name in ("add", "and", "or", "xor")} | {

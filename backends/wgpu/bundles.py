@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from relalg.backends.gpu.shader import Fetch, FetchAdd, Put
 from relalg.staging import ir
+from relalg.staging.ir.shaders import Fetch, FetchAdd, Put
 from relalg.staging.ir.types import stored_as
 
 FEWEST = 8

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.gpu.driver import Dispatch, Driver, Memory
-from relalg.backends.gpu.shader import Address, Put, Shader
 from relalg.backends.wgpu import process
 from relalg.backends.wgpu.adapter import open_device
 from relalg.backends.wgpu.printer import wgsl
@@ -21,6 +20,7 @@ from relalg.backends.wgpu.programs import BoundPipeline, CompiledShader, Pipelin
 from relalg.backends.wgpu.queue import Command, WgpuQueue
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir.shaders import Address, Put, Shader
 from relalg.staging.ir.types import Scalar
 
 if TYPE_CHECKING:

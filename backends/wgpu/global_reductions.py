@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from relalg.backends.gpu.shader import Address, Contribute, Fetch, Shader, Total
 from relalg.backends.wgpu.access import WgslAccess
 from relalg.backends.wgpu.arithmetic import is_finite, operate
 from relalg.backends.wgpu.layout import PARTIALS
@@ -17,6 +16,7 @@ from relalg.backends.wgpu.scalars import GROUPS, WgslModule, held, literal, tag,
 from relalg.backends.wgpu.target import SUBGROUPS, AdapterLimits
 from relalg.staging import ir
 from relalg.staging.ir.operations import identity
+from relalg.staging.ir.shaders import Address, Contribute, Fetch, Shader, Total
 from relalg.staging.ir.types import Scalar
 
 

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from relalg.backends.gpu.shader import STATUS, Fetch, FetchAdd, Put, Shader
 from relalg.backends.wgpu.scalars import HEADER_WORDS
 from relalg.backends.wgpu.target import FLOAT_ATOMICS, LONG_ATOMICS, AdapterLimits
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir.shaders import STATUS, Fetch, FetchAdd, Put, Shader
 from relalg.staging.ir.types import Scalar, stored_as
 
 # Bindings of our own. They index from the end of a dispatch's memories, to which they are added.

@@ -6,17 +6,6 @@ import re
 
 import numpy as np
 
-from relalg.backends.gpu.shader import (
-    CUT_SHORT,
-    STATUS,
-    Address,
-    Contribute,
-    Fetch,
-    FetchAdd,
-    Put,
-    Quotient,
-    Shader,
-)
 from relalg.backends.wgpu import arithmetic, control
 from relalg.backends.wgpu.access import WgslAccess
 from relalg.backends.wgpu.bundles import bundles
@@ -36,6 +25,17 @@ from relalg.backends.wgpu.scalars import (
 )
 from relalg.backends.wgpu.target import EXACT_DIVISION, AdapterLimits
 from relalg.staging import ir
+from relalg.staging.ir.shaders import (
+    CUT_SHORT,
+    STATUS,
+    Address,
+    Contribute,
+    Fetch,
+    FetchAdd,
+    Put,
+    Quotient,
+    Shader,
+)
 from relalg.staging.ir.types import Scalar, stored_as
 
 

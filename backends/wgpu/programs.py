@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from relalg.backends.gpu.shader import Shader
 from relalg.backends.wgpu import global_reductions
 from relalg.backends.wgpu.layout import ARENA, BindingLayout, arrange, uses_of
 from relalg.backends.wgpu.printer import tables_of, wgsl
 from relalg.backends.wgpu.queue import Command, Copy, QueuedDispatch, WgpuQueue
 from relalg.backends.wgpu.target import AdapterLimits
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir.shaders import Shader
 
 if TYPE_CHECKING:
     from wgpu import GPUBindGroup, GPUBindGroupLayout, GPUBuffer, GPUComputePipeline

@@ -17,14 +17,14 @@ from relalg.runtime.context import Context
 from relalg.runtime.launch import plan_of
 from relalg.staging.capture import runtime
 from relalg.staging.errors import EffectError, RestagingWarning
-from relalg.staging.ir.printer import show
+from relalg.staging.ir.fingerprint import fingerprint
 from relalg.staging.source import user_depth
 from relalg.staging.stage import Staged, stage
 from relalg.storage.tables import TableData
 from relalg.typed.fields import Field, column_of
 
 _WARN_AFTER = 12  # different programs from one function on one table
-_programs = weakref.WeakKeyDictionary[TableData, dict[CodeType, set[int]]]()
+_programs = weakref.WeakKeyDictionary[TableData, dict[CodeType, set[str]]]()
 
 
 def filter_rows(
@@ -63,10 +63,8 @@ def _note(rows: TableData, keep: object, staged: Staged) -> None:
     code = getattr(keep, "__code__", None)
     if code is None:
         return
-    seen, program = (
-        _programs.setdefault(rows, {}).setdefault(code, set()),
-        hash(show(staged.program)),
-    )
+    seen = _programs.setdefault(rows, {}).setdefault(code, set())
+    program = fingerprint(staged.program)
     if len(seen) < _WARN_AFTER and program not in seen:
         seen.add(program)
         if len(seen) == _WARN_AFTER:

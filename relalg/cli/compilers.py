@@ -10,7 +10,6 @@ from relalg.backends.cuda import nvrtc, printer
 from relalg.backends.gpu.device import GpuDevice
 from relalg.backends.gpu.driver import Capabilities
 from relalg.backends.gpu.lowering import lower
-from relalg.backends.gpu.shader import Shader
 from relalg.backends.layout import Layout
 from relalg.joins.body import JoinBody
 from relalg.joins.session import Session
@@ -19,6 +18,7 @@ from relalg.runtime.context import Context
 from relalg.runtime.devices import open_device
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
+from relalg.staging.ir.shaders import Shader
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.elide_key_checks import trust_keys
 from relalg.staging.stage import Staged

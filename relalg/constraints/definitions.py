@@ -19,10 +19,12 @@ from relalg.staging.analysis.stencils import Stencils
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import EffectError, SchemaError, StagingError
 from relalg.staging.ir.dialects import Emit, Fresh, Site, Yield
+from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
-from relalg.staging.passes.rebuild import changed, rebuild
+from relalg.staging.passes.pipeline import ir_pass
+from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.source import defined_at
 from relalg.staging.stage import Staged, stage
 from relalg.staging.tracing.symbols import describe
@@ -172,6 +174,7 @@ def view_slots(view: Table) -> list[tuple[Column, int]]:
     return found
 
 
+@ir_pass
 def _yielding(program: ir.Program, resolve: Resolve) -> ir.Program:
     """Collect each emitted row's keys in variables, and yield them wherever its block is left."""
     slots: dict[Site, dict[tuple[Column, int], ir.Variable]] = {}

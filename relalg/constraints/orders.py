@@ -7,10 +7,12 @@ from relalg.staging.errors import StagingError
 from relalg.staging.ir.dialects import Before
 from relalg.staging.ir.types import Scalar
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 from relalg.typed.relations import View
 
 
+@ir_pass
 def compare_rows(program: ir.Program) -> ir.Program:
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         match node:
@@ -42,6 +44,7 @@ def _are_ordered(a: ir.Value, b: ir.Value) -> bool:
     return b.type is table and not table.periodic and not issubclass(table.relation, View)
 
 
+@ir_pass
 def as_kernel(program: ir.Program) -> ir.Program:
     """The inverse of `compare_rows`, for tables that are settled."""
 

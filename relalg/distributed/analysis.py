@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable
 
 from relalg.distributed import shortcuts
@@ -10,21 +9,21 @@ from relalg.distributed.inspector import Inspector
 from relalg.distributed.localising import Localiser
 from relalg.distributed.needs import HaloNeeds
 from relalg.staging import ir
-from relalg.staging.ir.printer import show
+from relalg.staging.ir.fingerprint import fingerprint
 from relalg.staging.ir.types import Column, Table
 
 
-def fingerprint(program: ir.Program) -> int:
+def checksum(program: ir.Program) -> int:
     """A checksum of the code, and of the values with which its globals start."""
     nodes = (n for n in ir.walk(program.body) if isinstance(n, ir.LoadGlobal | ir.StoreGlobal))
     initial = [node.register.initial[node.slot] for node in nodes]
-    return zlib.crc32(f"{show(program)}{initial}".encode(errors="replace"))
+    return int(fingerprint(program, initial)[:8], 16)
 
 
 class ProgramAnalysis:
     def __init__(self, program: ir.Program, shape_of: Callable[[Table], tuple[int, ...]]) -> None:
         self._program, self._shape_of = program, shape_of
-        self.digest = fingerprint(program)
+        self.digest = checksum(program)
         self.needs, self.code = HaloNeeds(program, shape_of), Localiser(program)
         shortcuts.drop_own_keys(self.needs.own)
         self.cell_keys = shortcuts.cell_keys(program)

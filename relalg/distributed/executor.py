@@ -22,7 +22,6 @@ from relalg.edits.view_maintenance import check_shared
 from relalg.runtime.context import Context
 from relalg.runtime.executor import Runnable
 from relalg.staging.ir.types import Column, Register, Table
-from relalg.staging.ir.unit import UNIT
 from relalg.staging.stage import Staged
 from relalg.storage.backup import back_up
 from relalg.storage.columns import Style
@@ -129,7 +128,7 @@ class DistributedExecutor(HostAccess):
         return restore
 
     def plan(self, staged: Staged, ids: Ids | None, *, is_once: bool = False) -> Runnable:
-        if staged.program.table is UNIT:
+        if staged.program.kind == "scalar":
             return ScalarPlan(self._team, staged)
         return TeamPlan(self._team, staged, ids)
 

@@ -24,6 +24,7 @@ from relalg.staging import ir
 from relalg.staging.ir.types import NO_ROW, Register, Scalar, Table, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.rebuild import rebuild
 
@@ -104,6 +105,7 @@ class Inspector:
         self.stops = any(isinstance(node, ir.Cell) for node in nodes)
         self.rounds = any(isinstance(n, ir.Op) and stored_as(n.type).is_float for n in nodes)
 
+    @ir_pass
     def guarded(self) -> ir.Program:
         """The kernel, which fails rather than leave a window. It takes each one's `limits`."""
 
@@ -123,6 +125,7 @@ class Inspector:
     def _parameters(self) -> tuple[ir.Input, ...]:
         return *self._program.parameters, *(x for inputs in self._axes.values() for x in inputs)
 
+    @ir_pass
     def program(self, *, homes: bool) -> ir.Program:
         """With `homes`, it also notes where each row's `guide` is."""
         end, body = ir.Label(), self._program.body
@@ -149,11 +152,14 @@ class Inspector:
                     return []
             return [*lines, node]
 
-        start = dataclasses.replace(self._program, body=body[: last + 1])
+        start = dataclasses.replace(
+            self._program, parameters=self._parameters(), body=body[: last + 1]
+        )
         program = promote_own_fields(rebuild(start, replace))
         body = rebuild(program, lambda _, node: [] if self._is_a_write(node) else [node]).body
         scope = ir.Scope(end, blocks=(body,))
-        program = ir.Program(f"{program.name} (scout)", program.row, self._parameters(), (scope,))
+        name = f"{program.name} (scout)"
+        program = ir.Program(name, program.row, self._parameters(), (scope,), program.kind)
         return eliminate_dead_code(eliminate_common_values(eliminate_dead_code(program)))
 
     def _is_a_write(self, node: ir.Node) -> bool:

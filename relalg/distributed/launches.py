@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.device import parameter_struct
-from relalg.distributed.analysis import fingerprint
+from relalg.distributed.analysis import checksum
 from relalg.distributed.channel import RollCall, forget_frames
 from relalg.distributed.global_reductions import RankReductions
 from relalg.distributed.halo_exchange import Parcel
@@ -40,7 +40,7 @@ class ScalarPlan:
 
     def __init__(self, team: RankState, staged: Staged) -> None:
         self._team, self._plan, self.guards = team, Plan(team.context, staged, None), staged.guards
-        self._digest = fingerprint(staged.program)
+        self._digest = checksum(staged.program)
         self._pack = parameter_struct(staged.program).pack
 
     def renew(self, ids: NDArray[np.int64] | None) -> bool:

@@ -21,6 +21,7 @@ from relalg.staging.analysis.stencils import affine_steps, as_affine
 from relalg.staging.ir.types import Scalar, Table, Type
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.stage import Staged
 from relalg.staging.tracing.guards import Guards
@@ -118,6 +119,7 @@ class _Rewrite:
         }
         self._copies: dict[ir.Node, Any] = {}
 
+    @ir_pass
     def of(self, program: ir.Program) -> ir.Program:
         parameters = (*program.parameters, *(x for pair in self._axes.values() for x in pair))
         body = rebuild(program, self._replace).body

@@ -13,6 +13,7 @@ from relalg.distributed.needs import Spot
 from relalg.staging import ir
 from relalg.staging.analysis.stencils import Affine, Follow
 from relalg.staging.ir.types import Column, Scalar, Table
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 
@@ -74,6 +75,7 @@ def _cell_key(program: ir.Program, node: ir.Node) -> ir.LoadField | None:
     return None
 
 
+@ir_pass
 def as_located(program: ir.Program, keys: Collection[Column]) -> ir.Program:
     """The same, but that it finds these keys' cells as `locate` would.
 

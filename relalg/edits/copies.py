@@ -70,10 +70,10 @@ class Editing(_Reading):
             case ir.StoreField():
                 self._store(node, *map(self.get, node.args))
             case ir.Loop():
-                with c.writer.block() as body:
-                    c.writer.emit(ir.Pause())
+                with c.block() as body:
+                    c.emit(ir.Pause())
                     self.turn(node.blocks[0])
-                c.writer.emit(ir.Loop(blocks=(tuple(body),)))
+                c.emit(ir.Loop(blocks=(tuple(body),)))
             case ir.Print():
                 self._lines.set(line := self._lines.get() + 1)
                 with c.when(line > c.load(STATE, 0, ControlWord.PRINTED)):

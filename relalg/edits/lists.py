@@ -9,7 +9,6 @@ from relalg.edits.metadata import BORN, UNLINKED, WORK, Listing, Metadata
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Table
-from relalg.staging.ir.unit import TASKS
 from relalg.typed.schemas import is_view
 
 _FIRST = NEXT = 0
@@ -99,7 +98,7 @@ class LinkedLists:
 
 def build(books: Metadata, listing: Listing) -> ir.Program:
     """Fill empty lists with the rows of the work, which is in the order of their ids."""
-    c = Builder(TASKS)
+    c = Builder("task")
     with c.range(0, c.parameter(name="count")) as i:
         LinkedLists(c, books).link(listing, c.load(WORK, i), is_fresh=True, is_last=True)
     return c.program("lists")

@@ -20,7 +20,6 @@ from relalg.staging import ir
 from relalg.staging.errors import DataError, KernelError, RelalgError, VerificationError
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Scalar, Table
-from relalg.staging.ir.unit import TASKS
 from relalg.staging.stage import Staged
 from relalg.typed.schemas import is_view
 
@@ -50,7 +49,7 @@ def _transactions(
     with c.loop() as finish:
         cursor = c.load(STATE, 0, ControlWord.CURSOR)
         c.leave_if(cursor >= count, finish)
-        c.writer.emit(ir.Pause())
+        c.emit(ir.Pause())
         scout.look_ahead(cursor, count)
         (row, birth), tx = c.loads(WORK, cursor), Transaction(c, books, room, columns)
         with c.scope() as tx.escape:
@@ -67,7 +66,7 @@ def _routine(c: Builder, name: str, tx: Transaction) -> Routine:
 
 def count_view(books: Metadata, viewdef: Staged, needs: EditNeeds, columns: Columns) -> Routine:
     """Add what each row of the work emits to the one view that `columns` has."""
-    c, table = Builder(TASKS), viewdef.program.table
+    c, table = Builder("task"), viewdef.program.table
     sizes = c.named_parameters("count", "room")
     with _transactions(c, books, needs, table, columns, *sizes) as (tx, row, _):
         counts = Counts(tx)
@@ -82,7 +81,7 @@ def operate(
     books: Metadata, script: StagedOperation, needs: EditNeeds, columns: Columns, is_checked: bool
 ) -> Routine:
     """Its own numbers are the script's, and then the birth of each row among them."""
-    c, program = Builder(TASKS), script.program
+    c, program = Builder("task"), script.program
     sizes = c.named_parameters("count", "room")
     given = {x: c.parameter(x.type) for x in program.parameters}
     rows = [x for x in given if isinstance(x.type, Table)]

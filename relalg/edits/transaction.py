@@ -82,7 +82,7 @@ class Transaction:
         for table in columns:
             top, birth, _ = c.loads(books.counters(table), 0)
             self._supplies[table] = _Supply(top, birth, c.var(top), c.var(birth))
-        self._at_start = c.writer.spot()
+        self._at_start = c.spot()
         self.logs: dict[Hashable, WriteLog] = {}
         self.problems: list[Problem] = []
 

@@ -61,7 +61,7 @@ class Writes:
         if len(set(values)) == 1:
             return self._c.value(values[0])
         numbers = tuple(map(Scalar.I32.dtype.type, values))
-        return self._c.emit(ir.Lookup(Scalar.I32, numbers, args=(site.node,)))
+        return self._c.compute(ir.Lookup(Scalar.I32, numbers, args=(site.node,)))
 
     @contextlib.contextmanager
     def landing(
@@ -100,8 +100,8 @@ class Writes:
     def _replace(self, target: LoggedSlots, slot: int, row: Expr, value: Expr) -> Expr:
         c, owner = self._c, target.owner
         if isinstance(owner, Register):
-            old = c.emit(ir.LoadGlobal(target.type, owner, slot))
-            c.writer.emit(ir.StoreGlobal(owner, slot, args=(value.node,)))
+            old = c.compute(ir.LoadGlobal(target.type, owner, slot))
+            c.emit(ir.StoreGlobal(owner, slot, args=(value.node,)))
         else:
             old = c.load(owner, row, slot)
             for listing in self._tx.books.listings:

@@ -24,7 +24,7 @@ from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
-from relalg.staging.ir.unit import ITEMS, TASKS
+from relalg.staging.ir.unit import ITEMS
 from relalg.staging.tracing.text import RowNumber
 from relalg.storage.locality import keys_used
 from relalg.typed.schemas import is_view
@@ -110,7 +110,7 @@ class Tasks:
 
     def routine(self, space: Workspace, program: ir.Program) -> int:
         """A program for `run_items`, with the arrays that its names stand for now."""
-        lowered, is_tasks = self._c.lower(program, space), program.table is TASKS
+        lowered, is_tasks = self._c.lower(program, space), program.kind == "task"
         return self._add(
             program,
             lowered,

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 from relalg.runtime.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
 from relalg.staging.analysis.effects import Access
-from relalg.staging.ir.unit import UNIT
 
 _VERBS = {(False, False): "reads", (True, False): "writes", (True, True): "reduces"}
 
@@ -26,7 +25,7 @@ def _lines(step: Step) -> list[str]:
         case Launch():
             program, effects = step.stage().program, step.stage().effects
             rows = f"{step.subset.count} rows of {program.table}" if step.subset else program.table
-            heading = program.name if program.table is UNIT else f"{program.name} over {rows}"
+            heading = program.name if program.kind == "scalar" else f"{program.name} over {rows}"
             return [heading, *_touches(effects.accesses)]
         case Pairing():
             search = step.stage()

@@ -136,7 +136,9 @@ class Graph:
 
         def staged() -> Staged:
             if not known or known[0].guards.broken():
-                new = stage(name, lambda _: body(), UNIT, lambda _: ([], {}), resolve)
+                new = stage(
+                    name, lambda _: body(), UNIT, lambda _: ([], {}), resolve, kind="scalar"
+                )
                 for access in new.effects.accesses:
                     if isinstance(access.target, Column):
                         raise StagingError(

@@ -14,7 +14,6 @@ from relalg.runtime.specialise import specialise, task_of
 from relalg.runtime.steps import Launch, Step, Swap
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Effects, effects_of
-from relalg.staging.ir.unit import UNIT
 from relalg.staging.passes.arguments import passed_checks
 from relalg.staging.passes.fuse import fuse
 from relalg.storage import layouts
@@ -132,7 +131,7 @@ class Segment:
             self._fused[a, b] = None
             same_rows = a.program.table is b.program.table and a.rows.equals(b.rows)
             overlap = set(a.effects.columns) & set(b.effects.columns)
-            pays = a.program.table is UNIT or overlap
+            pays = a.program.kind == "scalar" or overlap
             alike = same_rows and a.is_elastic == b.is_elastic
             if alike and pays and (fused := self._program(a.program, b.program)):
                 task = task_of(self._storage, *fused, a.rows, a.is_whole, is_elastic=a.is_elastic)

@@ -49,7 +49,7 @@ class JoinBody(Memo):
         super().__init__()
         self.name, self.tables = name, tables
         body, arguments = _checked(function), _with_rows(tables, arguments)
-        self.staged = stage(name, body, ITEMS, arguments, resolve, rules.apply_rules)
+        self.staged = stage(name, body, ITEMS, arguments, resolve, rules.apply_rules, kind="items")
         program = self.staged.program
         self.rows, self.parameters = program.parameters[:2], program.parameters[2:]
         self.nodes = list(ir.walk(program.body))
@@ -128,7 +128,9 @@ class JoinBody(Memo):
                 raise StagingError(f"this must return a Bool\n{site.position.quote()}")
             give(runtime.truth(result), ScalarKind(bool))
 
-        return stage(name, body, ITEMS, lambda _: ([], {}), resolve, rules.apply_rules)
+        return stage(
+            name, body, ITEMS, lambda _: ([], {}), resolve, rules.apply_rules, kind="items"
+        )
 
     def _check_primary_keys(self, program: ir.Program) -> None:
         fixed = {c: row for o in self.outputs for c, row in zip(o.primary, self.rows, strict=False)}

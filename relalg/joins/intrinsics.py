@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from relalg.staging import ir
+from relalg.staging.capture import builders
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.ir.dialects import Emit, Fresh, IsNew, Opened, Site, Wins
 from relalg.staging.ir.types import Scalar
 from relalg.staging.source import here
-from relalg.staging.tracing import builders
 from relalg.staging.tracing.promotion import meet
 from relalg.staging.tracing.symbols import Key, Truth, describe, key_of, typed
 from relalg.staging.tracing.trace import Trace, active, current

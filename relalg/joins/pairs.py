@@ -72,7 +72,7 @@ def acts_either_way(body: JoinBody, sides: Sequence[Side]) -> bool:
     c, ids = Builder(), [ir.Input(Scalar.I32) for _ in sides]
     values: dict[ir.Value, ir.Value] = {x: x for x in (*body.rows, *body.parameters)}
     acts(PairCode(c, body, sides, [Expr(c, x) for x in ids], values, c.reduce))
-    return is_symmetric(c.writer.body, {body.rows[0]: body.rows[1], ids[0]: ids[1]})
+    return is_symmetric(c.body, {body.rows[0]: body.rows[1], ids[0]: ids[1]})
 
 
 class _Test(_ForPair):

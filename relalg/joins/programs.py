@@ -66,7 +66,7 @@ def list_old_rows(body: JoinBody, merged: Output) -> ir.Program:
     keys = (
         c.load(column, c.item).to(t) for column, t in zip(merged.primary, body.tables, strict=True)
     )
-    append(*(c.emit(ir.RowId(Scalar.I32, args=(key.node,))) for key in keys), c.item)
+    append(*(c.compute(ir.RowId(Scalar.I32, args=(key.node,))) for key in keys), c.item)
     return c.program("search")
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import typing
 from collections.abc import Iterable, Sequence
 
 from relalg.staging import ir
@@ -13,6 +12,7 @@ from relalg.staging.errors import EffectError, StagingError
 from relalg.staging.ir.dialects import Emit, Fresh, Opened, ReadBack, Settle, Site, Wins, Write
 from relalg.staging.ir.types import Column, Register
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.passes.reductions import find_reductions
 
@@ -29,20 +29,11 @@ def apply_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
                     f"{arg.position.quote()}"
                 )
     effects = effects_of(program)
-    modes: dict[Column, str] = {}
-    for key in {node.key: None for node in nodes if isinstance(node, Settle)}:
-        mode = f"argmin of {key}"  # two outside fields may have one name
-        modes[key] = f"{mode} (number {len(modes) + 1})" if mode in modes.values() else mode
-    settled = (
-        Access(n.column, typing.cast("Mode", modes[n.key]), False, None, n.position)
-        for n in nodes
-        if isinstance(n, Settle)
-    )
-    effects = dataclasses.replace(effects, accesses=(*effects.accesses, *settled))
     check_races(program.name, effects.accesses, [n.site for n in nodes if isinstance(n, Emit)])
     return program, effects
 
 
+@ir_pass
 def _marked(program: ir.Program) -> ir.Program:
     tests = {node.args[0] for node in ir.walk(program.body) if isinstance(node, ir.If)}
     for node in ir.walk(program.body):

@@ -155,7 +155,7 @@ class _Sums:
     """Reductions. Those into the query's row are kept in variables until its walk ends."""
 
     def __init__(self, c: Builder, key: Expr) -> None:
-        self._c, self._key, self._before = c, key, c.writer.spot()
+        self._c, self._key, self._before = c, key, c.spot()
         self._kept: dict[tuple[Column, int, ir.Reduction], Local] = {}
 
     def add(
@@ -171,7 +171,7 @@ class _Sums:
             start = c.value(identity(reduction, kind), kind)
             self._before(ir.Assign(total.variable, args=(start.node,)))
         total = self._kept[column, slot, reduction]
-        total.set(c.op(reduction, total.get(), value))
+        total.set(c.apply(reduction, total.get(), value))
 
     def finish(self) -> None:
         for place, total in self._kept.items():

@@ -16,7 +16,6 @@ from relalg.primitives.workspace import Workspace
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.types import Column, Scalar
-from relalg.staging.ir.unit import TASKS
 
 MARGIN = 8  # the holes before the first grouped item, and after the last
 BUCKETS = 128
@@ -117,7 +116,7 @@ def _by_buckets(
 @functools.cache
 def deal(width: int, *, places: bool) -> ir.Program:
     """Count a chunk's items by bucket; or else, once those are summed, place them."""
-    c = Builder(TASKS)
+    c = Builder("task")
     size, length, shift = c.named_parameters("size", "length", "shift")
     row, first = c.item * ROW, c.item * size
     if not places:
@@ -138,7 +137,7 @@ def deal(width: int, *, places: bool) -> ir.Program:
 @functools.cache
 def sum_chunks() -> ir.Program:
     """One more row has where each bucket ends."""
-    c = Builder(TASKS)
+    c = Builder("task")
     chunks, total = c.parameter(name="chunks"), c.var(0)
     with c.range(0, BUCKETS + 1) as bucket:
         with c.range(0, chunks) as chunk:
@@ -153,7 +152,7 @@ def sum_chunks() -> ir.Program:
 @functools.cache
 def finish(width: int) -> ir.Program:
     """Group one bucket. It writes where each segment ends, and places items back from there."""
-    c = Builder(TASKS)
+    c = Builder("task")
     ends, bins, shift = c.named_parameters("ends", "bins", "shift")
     holes, first, stop = (c.load(STARTS, at) for at in (ends, ends + c.item, ends + c.item + 1))
     low = c.item << shift

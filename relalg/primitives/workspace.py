@@ -16,7 +16,7 @@ from relalg.runtime.context import Context
 from relalg.staging import ir
 from relalg.staging.analysis.stencils import Path
 from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
-from relalg.staging.ir.unit import ITEMS, TASKS
+from relalg.staging.ir.unit import ITEMS
 from relalg.storage.atomic import complete
 from relalg.storage.tables import TableData, whole_blocks
 
@@ -101,7 +101,7 @@ class Workspace:
         return list(tally.form.unpack(self.register(tally).read().data))
 
     def rows(self, table: Table) -> TableMemory:
-        if table is ITEMS or table is TASKS:
+        if table is ITEMS:
             return _ITEMS
         # Only a launch that asks this depends on a table's size: its buffers stay the same.
         self._storage.rows(table).dependents.add(self)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -10,15 +9,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from relalg.backends import cache
 from relalg.constraints.schema import Schema
 from relalg.constraints.staged_operation import StagedOperation
 from relalg.staging import ir
 from relalg.staging.errors import VerificationError
 from relalg.staging.ir import operations
-from relalg.staging.ir.types import Column, Register, Table
+from relalg.staging.ir.fingerprint import fingerprint
 from relalg.typed.schemas import is_view
 
 _MOST_KEPT = 4096
@@ -29,7 +26,7 @@ def prove(script: StagedOperation, schema: Schema) -> str | None:
     """None if the operation keeps the schema whole, or why that is undecided. Else it raises."""
     programs = [x.program for x in (script.staged, *schema.viewdefs, *schema.invariants)]
     nodes = [node for program in programs for node in ir.walk(program.body)]
-    key = cache.digest("proof", _prover(), _spelling(script, schema))
+    key = cache.digest("proof", _prover(), _problem(script, schema))
     verdict = _verdicts.get(key) or json.loads(cache.load(key) or b"null")
     if verdict is None:
         verdict = _decide(script, schema, nodes)
@@ -74,35 +71,10 @@ def _prover() -> str:
     return cache.digest(version, *(file.read_bytes().decode("latin-1") for file in files))
 
 
-def _spelling(script: StagedOperation, schema: Schema) -> str:
-    """The whole problem as text. Things are numbered as they appear, since names may repeat."""
-    numbers: dict[object, int] = {}
-
-    def spell(thing: Any) -> object:
-        if isinstance(thing, tuple | list):
-            return [spell(part) for part in thing]
-        if isinstance(thing, np.generic):
-            return thing.dtype.name, thing.tobytes()
-        if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
-            return thing.__name__ if isinstance(thing, type) else thing
-        if thing in numbers:
-            return {numbers[thing]}
-        numbers[thing] = len(numbers)
-        return type(thing).__name__, spell(_parts(thing))
-
+def _problem(script: StagedOperation, schema: Schema) -> str:
     definitions = [[x.program for x in group] for group in (schema.viewdefs, schema.invariants)]
     inputs = script.program.row, *script.program.parameters
     named = [(script.names.get(x), x in script.nullable) for x in inputs]
     views = list(schema.views.items())
-    return repr(spell([schema.tables, schema.keys, views, definitions, script.program, named]))
-
-
-def _parts(thing: Any) -> list[object]:
-    if isinstance(thing, Table):
-        return [thing.name, thing.periodic, is_view(thing), list(thing.relation.__primary_key__)]
-    if isinstance(thing, Column):
-        return [thing.name, thing.table, thing.slots]
-    if isinstance(thing, Register):
-        return [thing.name, thing.slots]
-    fields = dataclasses.fields(thing)
-    return [getattr(thing, x.name) for x in fields if x.name not in ("position", "born")]
+    parts = schema.tables, schema.keys, views, definitions, script.program, named
+    return fingerprint(*parts, about=lambda t: (is_view(t), list(t.relation.__primary_key__)))

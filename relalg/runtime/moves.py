@@ -34,7 +34,7 @@ def copy(name: str, *pairs: tuple[Column, Column]) -> Launch:
     stores = [
         ir.StoreField(to, load.slot, args=(row, load), position=position) for to, load in loads
     ]
-    return _launch(ir.Program(name, row, (), (*(load for _, load in loads), *stores)))
+    return _launch(ir.Program(name, row, (), (*(load for _, load in loads), *stores), "rows"))
 
 
 def fill(target: Column | Register, values: Sequence[NDArray[Any]]) -> Launch:
@@ -48,4 +48,5 @@ def fill(target: Column | Register, values: Sequence[NDArray[Any]]) -> Launch:
     )
     pairs = zip(values, target.slots, strict=True)
     numbers = tuple(np.asarray(x.flat[0]).astype(stored_as(kind).dtype).item() for x, kind in pairs)
-    return _launch(ir.Program(f"fill {target}", row, parameters, stores), numbers)
+    over: ir.ProgramKind = "rows" if isinstance(target, Column) else "scalar"
+    return _launch(ir.Program(f"fill {target}", row, parameters, stores, over), numbers)

@@ -61,7 +61,7 @@ class UserCode(Inliner):
     def fail(self, node: ir.Node, template: ir.Template, shown: tuple[ir.Value, ...]) -> None:
         who = tuple(part if isinstance(part, str) else ("", None) for part in self._who)
         ids = tuple(part.node for part in self._who if isinstance(part, Expr))
-        self.code.writer.emit(ir.Fail(who + template, args=ids + shown, position=node.position))
+        self.code.emit(ir.Fail(who + template, args=ids + shown, position=node.position))
 
 
 def is_settled(check: ir.Require) -> bool:
@@ -91,7 +91,7 @@ class PureFunction:
         def arguments(declare: Any) -> tuple[list[Any], dict[str, Any]]:
             return [symbolic(kind, declare) for kind in takes], {}
 
-        self.staged = stage(name, body, ITEMS, arguments, resolve, _only_reads)
+        self.staged = stage(name, body, ITEMS, arguments, resolve, _only_reads, kind="items")
 
     def __call__(self, code: Builder, *args: Expr, who: Sequence[str | Expr] = ()) -> list[Expr]:
         program = self.staged.program

@@ -33,8 +33,8 @@ def frame(samples: NDArray[Any]) -> list[float]:
 
 def _quantised(c: Builder, x: Expr) -> Expr:
     """Up to 1 it is even. Further out it is logarithmic, so that outliers do not crowd the rest."""
-    size = c.op("abs", x.to(Scalar.F32))
-    warped = (size <= 1).pick(size, c.op("log2", size) * (1 / _OCTAVES) + 1)
+    size = c.apply("abs", x.to(Scalar.F32))
+    warped = (size <= 1).pick(size, c.apply("log2", size) * (1 / _OCTAVES) + 1)
     spread = ((x < 0).pick(0 - warped, warped) + 2) * (1 << (_BITS - 2))
     return spread.to(Scalar.I32).max(0).min((1 << _BITS) - 1)
 

@@ -41,7 +41,7 @@ def appender(c: Builder, width: int) -> Callable[..., None]:
 
     def append(*item: Operand) -> None:
         args = tuple(c.value(x).node for x in (*bounds, *item))
-        c.writer.emit(ir.Append(ungrouped(width), LENGTH, args=args))
+        c.emit(ir.Append(ungrouped(width), LENGTH, args=args))
 
     return append
 

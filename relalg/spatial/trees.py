@@ -57,7 +57,7 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _is_finite(c: Builder, volume: Sequence[Expr]) -> Expr:
-    return c.every([c.op("abs", x) < math.inf for x in volume if x.type.is_float])
+    return c.every([c.apply("abs", x) < math.inf for x in volume if x.type.is_float])
 
 
 class Volumes(StagedIndex):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from relalg.staging import ir
 from relalg.staging.analysis.stencils import Stencil, Stencils
 from relalg.staging.errors import EffectError
+from relalg.staging.ir import dialects, shaders
 from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.source import Position
 
@@ -50,6 +51,7 @@ class Effects:
     far_inverses: tuple[Inverse, ...]  # taken at another
     tables: tuple[Table, ...]  # every table whose rows or size it needs
     required: tuple[Column, ...]  # the keys that it uses, which must have been set
+    resized: tuple[Table, ...] = ()  # those whose rows it makes or deletes
 
     @property
     def inverses(self) -> tuple[Inverse, ...]:
@@ -69,37 +71,98 @@ class Effects:
         return list({a.target: None for a in accesses if isinstance(a.target, Column)})
 
 
+class _Collector:
+    """The effects found so far. Each method takes one sort of node: see `RULES`."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self._row, self._stencils = program.row, Stencils(program)
+        self.accesses: list[Access] = []
+        self.loops: list[ir.ForEach] = []
+        self.settled: list[dialects.Settle] = []
+        self.tables = [program.table]
+        self.required: list[Column] = []
+        self.resized: list[Table] = []
+
+    def nothing(self, node: ir.Node) -> None:
+        pass
+
+    def at_row(self, node: ir.LoadField | ir.StoreField | ir.Claim, *modes: Mode) -> None:
+        row = node.args[0]
+        own, stencil = row is self._row, self._stencils.of(row)
+        self.accesses += (Access(node.column, x, own, stencil, node.position) for x in modes)
+
+    def anywhere(self, node: ir.Node, target: Column | Register, mode: Mode) -> None:
+        self.accesses.append(Access(target, mode, False, None, node.position))
+
+    def for_each(self, node: ir.ForEach) -> None:
+        self.loops.append(node)
+        for column, _ in node.inverse.keys:
+            self.anywhere(node, column, "invert")
+
+    def require(self, node: ir.Require) -> None:
+        if isinstance(node.args[0], ir.LoadField):
+            self.required.append(node.args[0].column)
+
+    def append(self, node: ir.Append) -> None:
+        self.anywhere(node, node.column, "write")
+        self.anywhere(node, node.counter, "add")
+
+    def in_shader(self, node: ir.Node) -> None:
+        raise AssertionError(f"a {type(node).__name__} touches bindings: see Shader.written")
+
+
+_PURE = ir.Const, ir.Input, ir.Op, ir.Lookup, ir.RowId, ir.Coordinate, ir.Prefetch
+_LOCAL = ir.Read, ir.Assign, ir.If, ir.Scope, ir.Leave, ir.Loop, ir.Spread, ir.Pause
+_REPORTS = ir.Print, ir.Fail, dialects.Abort, dialects.Result
+# No one else sees a new row until the launch ends. An argmin's key has a `StoreField` of its own.
+_NEW_ROWS = dialects.Fresh, dialects.IsNew, dialects.ReadBack, dialects.Write, dialects.Created
+_TESTS = dialects.Wins, dialects.Opened, dialects.Before, shaders.Quotient
+_BYTES = shaders.Fetch, shaders.Put, shaders.FetchAdd, shaders.Contribute
+
+RULES: dict[type[ir.Node], Callable[[_Collector, Any], None]] = {
+    **dict.fromkeys((*_PURE, *_LOCAL, *_REPORTS, *_NEW_ROWS, *_TESTS), _Collector.nothing),
+    **dict.fromkeys(_BYTES, _Collector.in_shader),
+    ir.LoadField: lambda found, n: found.at_row(n, "read"),
+    ir.StoreField: lambda found, n: found.at_row(n, n.reduction or "write"),
+    ir.Claim: lambda found, n: found.at_row(n, "read", "add"),
+    ir.LoadGlobal: lambda found, n: found.anywhere(n, n.register, "read"),
+    ir.StoreGlobal: lambda found, n: found.anywhere(n, n.register, n.reduction or "write"),
+    ir.Append: _Collector.append,
+    ir.ForEach: _Collector.for_each,
+    ir.Require: _Collector.require,
+    ir.Cell: lambda found, n: found.tables.append(ir.table_of(n)),
+    ir.Extent: lambda found, n: found.tables.append(n.table),
+    dialects.Settle: lambda found, n: found.settled.append(n),
+    dialects.Emit: lambda found, n: found.resized.append(n.site.table),
+    dialects.Create: lambda found, n: found.resized.append(n.table),
+    dialects.Delete: lambda found, n: found.resized.append(ir.table_of(n.args[0])),
+    dialects.Yield: lambda found, n: found.resized.append(n.view),
+}
+
+
 def effects_of(program: ir.Program) -> Effects:
-    stencils = Stencils(program)
-    accesses: list[Access] = []
-    loops: list[ir.ForEach] = []
-    tables, required = [program.table], []
+    found = _Collector(program)
     for node in ir.walk(program.body):
-        mode: Mode = "read"
-        if isinstance(node, ir.StoreField | ir.StoreGlobal):
-            mode = node.reduction or "write"
-        if isinstance(node, ir.LoadField | ir.StoreField):
-            row = node.args[0]
-            own = row is program.row
-            accesses.append(Access(node.column, mode, own, stencils.of(row), node.position))
-        elif isinstance(node, ir.LoadGlobal | ir.StoreGlobal):
-            accesses.append(Access(node.register, mode, False, None, node.position))
-        elif isinstance(node, ir.ForEach):
-            loops.append(node)
-            for column, _ in node.inverse.keys:
-                accesses.append(Access(column, "invert", False, None, node.position))
-        elif isinstance(node, ir.Cell | ir.Extent):
-            tables.append(node.table if isinstance(node, ir.Extent) else ir.table_of(node))
-        elif isinstance(node, ir.Require) and isinstance(node.args[0], ir.LoadField):
-            required.append(node.args[0].column)
-    tables += [access.target.table for access in accesses if isinstance(access.target, Column)]
+        RULES[type(node)](found, node)
+    accesses, loops = [*found.accesses, *_argmin_writes(found.settled)], found.loops
+    tables = (access.target.table for access in accesses if isinstance(access.target, Column))
     return Effects(
         _distinct(accesses),
         _distinct(loop.inverse for loop in loops if loop.args[0] is program.row),
         _distinct(loop.inverse for loop in loops if loop.args[0] is not program.row),
-        _distinct(tables),
-        _distinct(required),
+        _distinct((*found.tables, *tables)),
+        _distinct(found.required),
+        _distinct(found.resized),
     )
+
+
+def _argmin_writes(nodes: list[dialects.Settle]) -> list[Access]:
+    """The writes under the argmins of one key count as one kind of reduction."""
+    modes: dict[Column, str] = {}
+    for key in _distinct(node.key for node in nodes):
+        mode = f"argmin of {key}"  # two outside fields may have one name
+        modes[key] = f"{mode} (number {len(modes) + 1})" if mode in modes.values() else mode
+    return [Access(n.column, cast("Mode", modes[n.key]), False, None, n.position) for n in nodes]
 
 
 def _distinct(items: Iterable[_T]) -> tuple[_T, ...]:

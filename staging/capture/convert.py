@@ -6,7 +6,6 @@ import __future__
 import ast
 import dis
 import functools
-import importlib
 import inspect
 import linecache
 import pickle
@@ -26,6 +25,8 @@ from relalg.staging.tracing.bytecode import PADDING, global_names
 _Function: TypeAlias = ast.FunctionDef | ast.Lambda
 _BODY = "__body__"
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+RUNTIME_CELL = CellType()
+"""How rewritten code finds the module `runtime`, which is above this one and puts itself here."""
 
 
 def keep_source(function: object) -> None:
@@ -47,16 +48,11 @@ def convert(function: FunctionType) -> FunctionType | None:
     if code is None:
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    cells[RUNTIME] = _runtime()
+    cells[RUNTIME] = RUNTIME_CELL
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
-
-
-@functools.cache
-def _runtime() -> CellType:
-    return CellType(importlib.import_module("relalg.staging.capture.runtime"))
 
 
 @functools.lru_cache(maxsize=2048)

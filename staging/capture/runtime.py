@@ -1,5 +1,6 @@
 """Everything that rewritten code calls, under one name that no user's can shadow."""
 
+import sys
 from builtins import dict, list, set, slice  # noqa: UP029 - rewritten code finds them here
 from types import FunctionType
 from typing import TypeVar
@@ -8,6 +9,7 @@ from relalg.staging.capture import numeric  # noqa: F401 - installs its override
 from relalg.staging.capture.access import AssignmentTarget, attribute, changing, item
 from relalg.staging.capture.assigning_tests import opposite
 from relalg.staging.capture.calls import callee
+from relalg.staging.capture.convert import RUNTIME_CELL
 from relalg.staging.capture.frame import Frame
 from relalg.staging.capture.loops import LoopStatement
 from relalg.staging.capture.operators import (
@@ -66,6 +68,7 @@ __all__ = [
 ]  # fmt: skip
 
 _T = TypeVar("_T")
+RUNTIME_CELL.cell_contents = sys.modules[__name__]
 
 
 def made(thing: _T) -> _T:

@@ -23,6 +23,9 @@ class Site:
     def verb(self) -> str:
         return "merge" if self.is_merge else "emit"
 
+    def __str__(self) -> str:
+        return f"{self.verb}({self.table})"
+
 
 @dataclass(frozen=True, eq=False)
 class Emit(ir.Node):

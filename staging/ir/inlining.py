@@ -8,7 +8,7 @@ from typing import Any
 
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr
-from relalg.staging.passes.rebuild import changed
+from relalg.staging.ir.nodes import changed
 
 
 class Inliner:
@@ -38,12 +38,12 @@ class Inliner:
             own["row"] = self.values[node.row] = ir.Input(node.row.type)
         args = tuple(self.get(arg).node for arg in node.args)
         copy = changed(dataclasses.replace(node, **own), args, tuple(map(self.nested, node.blocks)))
-        self.code.writer.emit(copy)
+        self.code.emit(copy)
         if isinstance(node, ir.Value) and isinstance(copy, ir.Value):
             self.values[node] = copy
         return True
 
     def nested(self, block: ir.Block) -> ir.Block:
-        with self.code.writer.block() as nodes:
+        with self.code.block() as nodes:
             self.block(block)
         return tuple(nodes)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from relalg.staging.errors import RelalgError
 from relalg.staging.ir.types import Column, Inverse, Register, Table, Type
@@ -20,6 +20,15 @@ tick = itertools.count(1).__next__  # the clock that orders nodes, blocks and Py
 
 Block: TypeAlias = tuple["Node", ...]
 Reduction: TypeAlias = Literal["add", "mul", "minimum", "maximum", "and", "or", "xor"]
+ProgramKind: TypeAlias = Literal["rows", "items", "task", "scalar"]
+"""What a program runs for.
+
+- rows: each row of a relation. Kernels, operations and definitions are staged as this kind.
+- items: each number below a count, side by side. The library's parallel programs, and joins.
+- task: each number below a count, as a long sequential job for one thread of the CPU. It may read
+  back what it writes.
+- scalar: one run, on globals alone.
+"""
 Template: TypeAlias = tuple[str | tuple[str, type[Any] | None], ...]
 """Literal text, and for each argument in turn a format spec with the Python type to show it as."""
 
@@ -251,17 +260,30 @@ class Fail(Node):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """What a kernel does for one `row`."""
+    """What is done for one `row`."""
 
     name: str
     row: Input
     parameters: tuple[Input, ...]
     body: Block
+    kind: ProgramKind
     contracts: bool = True  # whether `passes/fma.py` may add a product without rounding it first
 
     @property
     def table(self) -> Table:
         return table_of(self.row)
+
+
+_N = TypeVar("_N", bound=Node)
+
+
+def changed(node: _N, args: tuple[Value, ...], blocks: tuple[Block, ...]) -> _N:
+    """A node like this one, with these operands and blocks."""
+    if args == node.args and blocks == node.blocks:
+        return node
+    new = object.__new__(type(node))  # several times quicker than dataclasses.replace
+    vars(new).update(vars(node), args=args, blocks=blocks)
+    return new
 
 
 def table_of(key: Value) -> Table:

@@ -78,6 +78,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "select": lambda test, a, b: a if test else b,
 }
 
+ARITIES = {
+    name: meaning.nin if isinstance(meaning, np.ufunc) else 2
+    for name, meaning in OPERATIONS.items()
+} | {"not": 1, "neg": 1, "abs": 1, "fma": 3, "select": 3}
+
 
 def cast(value: Any, kind: Scalar) -> Any:
     """Convert a NumPy scalar. Floats truncate and saturate, and NaN becomes zero."""

@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Iterator
 
 from relalg.staging import ir
+from relalg.staging.ir.shaders import Shader
 
 _COMMON = {field.name for field in dataclasses.fields(ir.Value)}
 
 
-def show(program: ir.Program) -> str:
+def show(program: ir.Program | Shader) -> str:
     names: dict[object, str] = {}
 
     def name(thing: object) -> str:
@@ -29,13 +30,23 @@ def show(program: ir.Program) -> str:
                 for field in dataclasses.fields(node)
                 if field.name not in _COMMON
             ]
+            if isinstance(node, ir.Spread):
+                details = [node.number, *(part for pair in node.sums for part in pair)]
             words = [name(part) for part in (*details, *node.args) if part is not None]
-            kind = [] if isinstance(node, ir.Op) else [type(node).__name__.lower()]
+            kind = (
+                []
+                if isinstance(node, ir.Op)
+                else [type(node).__name__.removesuffix("Field").lower()]
+            )
             yield indent + result + " ".join(kind + words)
             for i, inner in enumerate(node.blocks):
                 if i and inner:
                     yield indent + "else"
                 yield from lines(inner, indent + "  ")
 
-    inputs = ", ".join(f"{name(v)}: {v.type}" for v in (program.row, *program.parameters))
+    if isinstance(program, Shader):
+        bound = program.thread, *program.uniforms
+    else:
+        bound = program.row, *program.parameters
+    inputs = ", ".join(f"{name(v)}: {v.type}" for v in bound)
     return "\n".join([f"{program.name}({inputs})", *lines(program.body, "  ")])

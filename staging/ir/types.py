@@ -36,6 +36,13 @@ class Scalar(Enum):
         return self.dtype.name.capitalize().replace("Uint", "UInt")
 
 
+class RowBase:
+    """A row. Its one attribute of ours is a dunder, so that completion shows only the schema."""
+
+    __slots__ = ("__row__",)
+    __row__: Any  # a `Key` in a kernel; on the host, a handle from the store
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """A relation. As a type, a key to one of its rows."""

@@ -11,6 +11,7 @@ from relalg.staging import ir
 from relalg.staging.ir import operations
 from relalg.staging.ir.types import Scalar
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 
@@ -37,6 +38,7 @@ def passed_checks(program: ir.Program, numbers: Sequence[Any]) -> frozenset[ir.N
     return frozenset(passed)
 
 
+@ir_pass
 def drop_checks(program: ir.Program, checks: frozenset[ir.Node]) -> ir.Program:
     return eliminate_dead_code(
         rebuild(program, lambda original, node: [] if original in checks else [node])

@@ -10,12 +10,14 @@ import dataclasses
 from collections.abc import Hashable
 
 from relalg.staging import ir
+from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import Table
-from relalg.staging.passes.rebuild import changed
+from relalg.staging.passes.pipeline import ir_pass
 
 _COMMON = {field.name for field in dataclasses.fields(ir.Node)}
 
 
+@ir_pass
 def eliminate_common_values(program: ir.Program, *, forwards_keys: bool = True) -> ir.Program:
     return dataclasses.replace(program, body=_Sharing(forwards_keys).block(program.body, {}))
 

@@ -5,55 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from relalg.staging import ir
-from relalg.staging.passes.rebuild import changed
+from relalg.staging.ir.liveness import without_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 
 
+@ir_pass
 def eliminate_dead_code(program: ir.Program) -> ir.Program:
-    live = _live(program.body)
-    return dataclasses.replace(program, body=_keep(program.body, live, frozenset()))
-
-
-def _live(body: ir.Block) -> set[ir.Node]:
-    parents: dict[ir.Node, ir.Node] = {}
-    assignments: dict[ir.Variable, list[ir.Node]] = {}
-    pending: list[ir.Node] = []
-    for node in ir.walk(body):
-        parents.update((child, node) for block in node.blocks for child in block)
-        if isinstance(node, ir.Assign):
-            assignments.setdefault(node.variable, []).append(node)
-        elif not isinstance(node, ir.Value | ir.If | ir.Scope | ir.ForEach | ir.Spread):
-            pending.append(node)
-    live: set[ir.Node] = set()
-    while pending:
-        node = pending.pop()
-        if node not in live:
-            live.add(node)
-            pending += node.args
-            if node in parents:
-                pending.append(parents[node])
-            if isinstance(node, ir.Read):
-                pending += assignments.pop(node.variable, ())
-    return live
-
-
-def _keep(block: ir.Block, live: set[ir.Node], next_up: frozenset[ir.Label]) -> ir.Block:
-    """`next_up` are the scopes that end where this block does, so that leaving them is idle."""
-    nodes = [node for node in block if node in live]
-    result: list[ir.Node] = []
-    for node in nodes:
-        ending = next_up if node is nodes[-1] else frozenset()
-        if isinstance(node, ir.Leave) and node.label in ending:
-            continue
-        if isinstance(node, ir.Scope):
-            ending |= {node.label}
-        elif not isinstance(node, ir.If):
-            ending = frozenset()
-        blocks = tuple(_keep(inner, live, ending) for inner in node.blocks)
-        if isinstance(node, ir.Scope) and not any(
-            isinstance(inner, ir.Leave) and inner.label is node.label
-            for inner in ir.walk(blocks[0])
-        ):
-            result += blocks[0]
-        else:
-            result.append(changed(node, node.args, blocks))
-    return tuple(result)
+    return dataclasses.replace(program, body=without_dead_code(program.body))

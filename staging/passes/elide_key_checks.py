@@ -7,9 +7,11 @@ from collections.abc import Container, Iterator
 from relalg.staging import ir
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Table
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.substitute import substitute
 
 
+@ir_pass
 def trust_keys(program: ir.Program, complete: Container[Column]) -> ir.Program:
     tested = set(_tested(program.body, frozenset()))
 

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from relalg.staging import ir
 from relalg.staging.ir.types import stored_as
-from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 
+@ir_pass
 def contract(program: ir.Program) -> ir.Program:
     """A sum takes in the first of its operands that is a product, or the negation of one."""
     fused = dict(_fused_operands(program)) if program.contracts else {}
@@ -51,7 +52,7 @@ def _fused_operands(program: ir.Program) -> Iterator[tuple[ir.Node, int]]:
     All copies must round alike to find the same pairs, so there the other uses do not count.
     """
     nodes = list(ir.walk(program.body))
-    uses = Counter(arg for node in nodes for arg in node.args if program.table is not ITEMS)
+    uses = Counter(arg for node in nodes for arg in node.args if program.kind != "items")
     uniform: set[ir.Node] = set(program.parameters)  # computed once a launch, outside every loop
     for node in nodes:
         if isinstance(node, ir.LoadGlobal | ir.Extent) or (

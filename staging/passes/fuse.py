@@ -5,11 +5,12 @@ from __future__ import annotations
 from relalg.staging import ir
 from relalg.staging.analysis.effects import check_races, effects_of
 from relalg.staging.errors import EffectError
-from relalg.staging.ir.unit import UNIT
 from relalg.staging.passes.elide_key_checks import can_stop
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.substitute import substitute
 
 
+@ir_pass
 def fuse(first: ir.Program, second: ir.Program) -> ir.Program | None:
     """The fused program, whose parameters are those of both; None if it would differ from them."""
     if first.table is not second.table or can_stop(first) or can_stop(second):
@@ -22,11 +23,12 @@ def fuse(first: ir.Program, second: ir.Program) -> ir.Program | None:
         first.row,
         first.parameters + second.parameters,
         first.body + later.body,
+        first.kind,
         first.contracts and second.contracts,
     )
     if len(set(fused.parameters)) < len(fused.parameters):
         return None
-    return fused if first.table is UNIT or _keeps_order(fused) else None
+    return fused if first.kind == "scalar" or _keeps_order(fused) else None
 
 
 def _keeps_order(fused: ir.Program) -> bool:

@@ -15,6 +15,7 @@ from relalg.staging.ir.types import Column, Inverse, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.elide_key_checks import can_stop
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.passes.substitute import substitute
 
@@ -38,6 +39,7 @@ def gatherable(program: ir.Program) -> list[Inverse]:
     return list(found)
 
 
+@ir_pass
 def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
     """The program over the key's target. It runs for every holder of the rows that it is given."""
 

@@ -12,9 +12,11 @@ from relalg.staging import ir
 from relalg.staging.ir.types import Column
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 
+@ir_pass
 def promote_own_fields(program: ir.Program) -> ir.Program:
     stores = (n for n in ir.walk(program.body) if isinstance(n, ir.StoreField) and not n.reduction)
     writes = [store for store in stores if store.args[0] is program.row]

@@ -4,19 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from relalg.staging import ir
-
-_N = TypeVar("_N", bound=ir.Node)
-
-
-def changed(node: _N, args: tuple[ir.Value, ...], blocks: tuple[ir.Block, ...]) -> _N:
-    if args == node.args and blocks == node.blocks:
-        return node
-    new = object.__new__(type(node))  # several times quicker than dataclasses.replace
-    vars(new).update(vars(node), args=args, blocks=blocks)
-    return new
+from relalg.staging.ir.nodes import changed
 
 
 def rebuild(

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from relalg.staging import ir
 from relalg.staging.ir.types import Scalar
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 _Write: TypeAlias = ir.StoreField | ir.StoreGlobal
@@ -33,6 +34,7 @@ _FAMILY: dict[str, ir.Reduction] = {
 }
 
 
+@ir_pass
 def find_reductions(program: ir.Program) -> ir.Program:
     nodes = list(ir.walk(program.body))
     uses = Counter(value for node in nodes for value in node.args)

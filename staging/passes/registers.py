@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 from relalg.staging import ir
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 
+@ir_pass
 def promote_globals(program: ir.Program) -> ir.Program:
     variables = {
         (node.register, node.slot): ir.Variable(node.args[0].type)

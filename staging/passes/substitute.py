@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from relalg.staging import ir
-from relalg.staging.passes.rebuild import changed
+from relalg.staging.ir.nodes import changed
 
 
 def substitute(

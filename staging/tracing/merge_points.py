@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from relalg.staging import ir
@@ -14,7 +13,7 @@ from relalg.staging.tracing import forms
 from relalg.staging.tracing.bounds import keep_either
 from relalg.staging.tracing.forms import Form
 from relalg.staging.tracing.symbols import Truth, Weak, key_of
-from relalg.staging.tracing.trace import Draft, Facts, Trace, current
+from relalg.staging.tracing.trace import Arrivals, Draft, Edge, Facts, Trace, current
 
 _Keys: TypeAlias = Sequence[Sequence[Any]]  # each merged nullable key, and then its value by edge
 
@@ -55,23 +54,11 @@ class Carrier:
         return [forms.assemble(form, parts) for form in self.forms]
 
 
-@dataclass
-class Edge:
-    """One way into a join. Its draft is filled when the forms of all the edges are known."""
-
-    draft: Draft
-    values: Sequence[Any]
-    facts: Facts
-    jumps: bool
-    direct: bool  # under no branch or loop that the join is not under
-
-
-class MergePoint:
+class MergePoint(Arrivals):
     def __init__(self, trace: Trace) -> None:
+        super().__init__()
         self._trace = trace
         self._home, self._start = trace.draft, len(trace.draft.items)
-        self.born = ir.tick()
-        self.edges: list[Edge] = []
 
     def arrive(self, values: Sequence[Any], *, jump: bool = False) -> None:
         """End the current path here, if there is one, by a jump or by falling through."""
@@ -88,11 +75,6 @@ class MergePoint:
                 trace.objects.age(values)
             if self not in trace.joins:
                 trace.joins.append(self)
-
-    @property
-    def is_trivial(self) -> bool:
-        """Whether every row comes the same way, so that there is nothing to merge."""
-        return len(self.edges) == 1 and self.edges[0].direct
 
     def close(self) -> list[Any] | None:
         """Go on from here. Return the merged values, or None if no path arrived."""

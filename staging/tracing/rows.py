@@ -8,8 +8,9 @@ from typing import Any
 
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
+from relalg.staging.ir.types import RowBase
 from relalg.staging.source import here
-from relalg.staging.tracing.symbols import Key, RowBase
+from relalg.staging.tracing.symbols import Key
 from relalg.staging.tracing.trace import Draft, Trace, op
 
 

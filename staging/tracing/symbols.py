@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from relalg.staging import ir
 from relalg.staging.errors import KernelError, StagingError
-from relalg.staging.ir.types import NO_ROW, Scalar, Table
+from relalg.staging.ir.types import NO_ROW, RowBase, Scalar, Table
 from relalg.staging.source import here
 from relalg.staging.tracing.trace import Facts, active, current, emit, op
 
@@ -146,13 +146,6 @@ class Composite:
 
     def __with_item__(self, index: Any, value: Any) -> Self:
         raise StagingError(f"{describe(self)} has no items to assign")
-
-
-class RowBase:
-    """A row. Its one attribute of ours is a dunder, so that completion shows only the schema."""
-
-    __slots__ = ("__row__",)
-    __row__: Any  # a `Key` in a kernel; on the host, a handle from the store
 
 
 class Key:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CellType
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type
 from relalg.staging.source import Position, here
 from relalg.staging.tracing.objects import Objects
 from relalg.staging.tracing.reads import PythonReads
-
-if TYPE_CHECKING:
-    from relalg.staging.tracing.merge_points import MergePoint
 
 MAX_NODES = 200_000
 MAX_DEPTH = 120
@@ -61,6 +58,30 @@ class Draft:
 
 
 @dataclass
+class Edge:
+    """One way into a merge point. Its draft is filled when all the edges' forms are known."""
+
+    draft: Draft
+    values: Sequence[Any]
+    facts: Facts
+    jumps: bool
+    direct: bool  # under no branch or loop that the merge point is not under
+
+
+class Arrivals:
+    """The paths that have reached a merge point so far. `MergePoint` merges their values."""
+
+    def __init__(self) -> None:
+        self.born = ir.tick()
+        self.edges: list[Edge] = []
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether every row comes the same way, so that there is nothing to merge."""
+        return len(self.edges) == 1 and self.edges[0].direct
+
+
+@dataclass
 class Hints:
     """What earlier attempts to stage the same function have learnt."""
 
@@ -77,7 +98,7 @@ class Trace:
         self.alive = True  # False between a jump and the next place that can be reached
         self.facts: Facts = frozenset()
         self.written: dict[object, int] = {}  # when each column or Var was last written
-        self.joins: list[MergePoint] = []  # those that a jump has been made to, and are still ahead
+        self.joins: list[Arrivals] = []  # those that a jump has been made to, and are still ahead
         self.objects = Objects(self.barrier)
         self.reads = PythonReads(self.objects.is_local)
         self.unset: dict[int, tuple[str, Any]] = {}  # by cell: a name, and why it has no value
@@ -164,7 +185,7 @@ class Trace:
         opened = self.draft.born if len(self.drafts) > 1 else 0
         return max([opened, *(join.born for join in self.joins if not join.is_trivial)])
 
-    def jumps_since(self, time: int) -> list[MergePoint]:
+    def jumps_since(self, time: int) -> list[Arrivals]:
         """The joins still ahead that have been jumped to since `time`."""
         return [join for join in self.joins if join.edges[-1].draft.born > time]
 

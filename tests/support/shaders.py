@@ -3,8 +3,8 @@
 import numpy as np
 
 from relalg.backends.gpu.frame import ShaderBuilder
-from relalg.backends.gpu.shader import Address, Fetch, Put, Shader
 from relalg.staging import ir
+from relalg.staging.ir.shaders import Address, Fetch, Put, Shader
 from relalg.staging.ir.types import Scalar
 
 

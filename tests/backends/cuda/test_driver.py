@@ -18,8 +18,8 @@ from support.shaders import Sketch, downloaded, packed, uploaded
 from relalg import DeviceError
 from relalg.backends.cuda import driver as cuda
 from relalg.backends.gpu.driver import Dispatch
-from relalg.backends.gpu.shader import Address, Contribute, Total
 from relalg.staging import ir
+from relalg.staging.ir.shaders import Address, Contribute, Total
 from relalg.staging.ir.types import Scalar
 
 I32 = np.dtype(np.int32)

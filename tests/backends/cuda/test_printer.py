@@ -13,9 +13,9 @@ from support.shaders import Sketch, downloaded, uploaded
 from relalg import DeviceError, Store
 from relalg.backends.cuda import nvrtc, printer
 from relalg.backends.gpu.driver import Dispatch
-from relalg.backends.gpu.shader import Address, Contribute, Total
 from relalg.staging import ir
 from relalg.staging.ir.operations import COMPARISONS, ELEMENTARY, OPERATIONS, cast, identity
+from relalg.staging.ir.shaders import Address, Contribute, Total
 from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.cuda

@@ -6,8 +6,8 @@ from support.shaders import Sketch, column, const
 from support.wgpu_shaders import UFUNCS, assert_same, driver, reducible, reductions, run
 
 from relalg import DeviceError
-from relalg.backends.gpu.shader import Address, Fetch, FetchAdd, Put
 from relalg.backends.wgpu.bundles import bundles
+from relalg.staging.ir.shaders import Address, Fetch, FetchAdd, Put
 from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu

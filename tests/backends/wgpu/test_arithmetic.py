@@ -7,9 +7,9 @@ import pytest
 from support.shaders import Sketch, const
 from support.wgpu_shaders import assert_same, driver, run
 
-from relalg.backends.gpu.shader import Quotient
 from relalg.staging import ir
 from relalg.staging.ir import operations
+from relalg.staging.ir.shaders import Quotient
 from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu

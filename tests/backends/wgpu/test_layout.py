@@ -7,8 +7,8 @@ from support.wgpu_shaders import assert_same, driver, run
 
 from relalg import DeviceError
 from relalg.backends.gpu.driver import Dispatch
-from relalg.backends.gpu.shader import Address, Contribute, Fetch, Total
 from relalg.staging import ir
+from relalg.staging.ir.shaders import Address, Contribute, Fetch, Total
 from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu

@@ -4,7 +4,7 @@ from support.shaders import Sketch, column, const, downloaded, uploaded
 from support.wgpu_shaders import UFUNCS, assert_same, driver, reducible, reductions, run
 
 from relalg.backends.gpu.driver import Dispatch
-from relalg.backends.gpu.shader import Address, Contribute, Fetch, Total
+from relalg.staging.ir.shaders import Address, Contribute, Fetch, Total
 from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu

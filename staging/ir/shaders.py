@@ -1,4 +1,4 @@
-"""What one GPU thread does: the IR with its rows, fields and queries turned into bytes and loops.
+"""The dialect of GPU threads: the IR with rows, fields and queries turned into bytes and loops.
 
 A shader's body holds the nodes below, and these of `ir`: `Op`, `Lookup`, `Read`, `Assign`, `If`,
 `Scope`, `Leave` and `Loop`. Every value's type is a `Scalar`. A variable starts at zero.
