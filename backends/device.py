@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Commands, Task
 from relalg.backends.memory import Buffer, Data
-from relalg.staging import ir
+from relalg.staging import ir, messages
 from relalg.staging.errors import DeviceError, KernelError, RelalgError
 from relalg.staging.ir.types import RowBase, Table, Type, stored_as
 from relalg.staging.tracing.text import render
@@ -97,5 +97,6 @@ def failure(
         kind, message = node.error, node.message
     else:
         kind, message = KernelError, render(node.template, shown)
-    where = "" if table.relation is RowBase else f", on row {row_id} of {table}"
-    return kind(f"in {name}{where}: {message}\n{node.position.quote()}")
+    template = messages.FAILURE if table.relation is RowBase else messages.FAILURE_ON_ROW
+    message = f"{message}\n{node.position.quote()}"
+    return kind(template.format(name=name, row=row_id, table=table, message=message))

@@ -24,6 +24,7 @@ from relalg.frontend.static_arguments import ArgumentKey, is_gone
 from relalg.runtime.context import BaseStore, Context, context_of
 from relalg.runtime.host import Handle
 from relalg.runtime.launch import positions
+from relalg.staging import messages
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import (
     DataError,
@@ -195,8 +196,11 @@ class Operation(Generic[_R_contra, _P]):
                 return keeper.run(wanted, routine, rows.table, work, *positions(numbers), *births)
             except (DataError, KernelError, VerificationError) as error:
                 row = Handle(context, rows, keeper.last_row())
-                where = f"in {self._name}, on row {row.row_id} of {rows.table}:"
-                raise type(error)(str(error).replace(f"in {self._name}:", where, 1)) from None
+                fields = {"name": self._name, "row": row.row_id, "table": rows.table, "message": ""}
+                plain, on_row = (
+                    x.format(**fields) for x in (messages.FAILURE, messages.FAILURE_ON_ROW)
+                )
+                raise type(error)(str(error).replace(plain, on_row, 1)) from None
 
     def _prepare(
         self, upkeep: ViewMaintainer, script: StagedOperation

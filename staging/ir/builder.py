@@ -193,7 +193,7 @@ class Builder:
         return Expr(self, self._row)
 
     def parameter(self, kind: Type = Scalar.I32, name: str = "") -> Expr:
-        self._parameters.append(ir.Input(kind))
+        self._parameters.append(ir.Input(kind, name))
         return Expr(self, self._parameters[-1])
 
     def parameters(self, count: int, kind: Type = Scalar.I32, name: str = "") -> list[Expr]:

@@ -72,6 +72,8 @@ class Const(Value):
 class Input(Value):
     """A value bound by a program or a `ForEach`. It stands in no block."""
 
+    name: str = ""  # of a library program's parameter, by which an exported library passes it
+
 
 @dataclass(frozen=True, eq=False)
 class Op(Value):
