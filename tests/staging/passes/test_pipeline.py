@@ -48,7 +48,7 @@ def test_a_broken_pass_is_named():
 
 
 def test_a_pass_is_not_blamed_for_what_it_was_given():
-    with pytest.raises(PipelineError, match="before drop_first: the StoreField .* is ill typed"):
+    with pytest.raises(PipelineError, match=r"before drop_first: the StoreField .* is ill typed"):
         drop_first(storing(Scalar.F32))
 
 
