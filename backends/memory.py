@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from relalg.backends.grid import GridAddressing
 from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DeviceError
 from relalg.staging.ir.types import Column, Inverse, Register, Table
@@ -224,9 +225,11 @@ class TableMemory(Protocol):
     """A table's rows."""
 
     shape: tuple[int, ...]
-    pitch: int  # for a grid, the positions in a line along its last axis
+    grid: GridAddressing | None
     capacity: int  # positions, holes included
 
+    @property
+    def pitch(self) -> int: ...
     @property
     def row_ids(self) -> Buffer | None:
         """An int32 for each position; None in a grid, and where positions are row ids."""

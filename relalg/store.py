@@ -27,8 +27,7 @@ from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.tracing.symbols import describe
 from relalg.storage import transfer
-from relalg.storage.columns import ColumnData, Style
-from relalg.storage.tables import TableData
+from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.fields import Field, Keys, Reads, column_of, field_name, fields_of
 from relalg.typed.generic import CompositeValue

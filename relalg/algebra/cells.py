@@ -10,6 +10,7 @@ import numpy as np
 from relalg.algebra import pairs
 from relalg.algebra.pairs import Ids, Pairs
 from relalg.algebra.spaces import Space
+from relalg.backends.grid import stepped
 from relalg.staging.analysis.stencils import Affine
 from relalg.staging.errors import DataError, SchemaError
 from relalg.storage.tables import TableData
@@ -19,12 +20,10 @@ def moved(source: TableData, step: Affine, target: TableData, ids: Ids) -> Ids:
     """Where a step leads from each of these cells: clamped, or wrapped on a periodic axis."""
     if not len(ids):
         return ids
-    index, found = np.unravel_index(ids, source.shape), np.zeros(len(ids), np.int64)
-    axes = zip(step.matrix, step.offset, target.shape, target.table.periodic, strict=True)
-    for factors, offset, size, wraps in axes:
-        x = sum(k * i for k, i in zip(factors, index, strict=True) if k) + offset
-        found = found * size + (x % size if wraps else np.clip(x, 0, size - 1))
-    return found
+    assert source.grid is not None
+    assert target.grid is not None
+    found = target.grid.id_of_cell(stepped(step, source.grid.cell_with_id(ids)))
+    return np.full(len(ids), found, np.int64)  # a constant step gives only one id
 
 
 def _step(grid: TableData, offset: Any) -> Affine:
@@ -35,15 +34,13 @@ def _step(grid: TableData, offset: Any) -> Affine:
         given = []
     if len(given) != len(axes):
         raise DataError(f"an offset in {grid.table} is {len(axes)} whole numbers, not {offset!r}")
-    near = tuple(  # the same cell by a shorter way, which cannot overflow
-        x % max(size, 1) if wraps else min(max(x, -size), size)
-        for x, size, wraps in zip(given, grid.shape, grid.table.periodic, strict=True)
-    )
+    assert grid.grid is not None
+    near = grid.grid.shortest(given)
     return Affine(grid.table, tuple(tuple(int(i == j) for j in axes) for i in axes), near)
 
 
 def shifted(grid: Space, offsets: Any, ids: Ids) -> Pairs:
-    if not isinstance(grid, TableData) or not grid.table.periodic:
+    if not isinstance(grid, TableData) or not grid.grid:
         raise SchemaError(f"offsets need a grid, and {grid.table} is none. Use a map of its keys")
     if not np.iterable(offsets):
         raise DataError(f"a stencil is a map or a list of offsets, not {offsets!r}")

@@ -52,7 +52,7 @@ class CheckpointContents:
         offered = list(dict.fromkeys([*map(old.resolve, named), *old.tables]))
         self.new = Storage(optimises=old.optimises, is_eager=old.is_eager)
         weakref.finalize(self, self.new.release).atexit = False  # whatever no store takes over
-        self.new._meanings = dict(old._meanings)
+        self.new.meanings = dict(old.meanings)
         self.replaced: set[TableData] = set()  # of the store's tables, those that get other rows
         entries = manifest.records("tables")
         tables = fitting.tables_for(entries, offered)
@@ -130,7 +130,7 @@ class CheckpointContents:
         for key, number in zip(keys, targets, strict=True):
             if number is not None:
                 table = pick(self.rows, number, "targets").table
-                is_meant = key is table or self.new._meanings.setdefault(key, table) is table
+                is_meant = key is table or self.new.meanings.setdefault(key, table) is table
                 if not (is_meant and issubclass(table.relation, key.relation)):
                     raise DataError(f"{column} leads to {key} in the schema, but to another table")
 
@@ -188,8 +188,8 @@ def take_over(context: Context, new: Storage) -> None:
         for buffer, saved in registers:
             buffer.data[:] = saved.data
         old.tables, new.tables, old.slicings, old.pins = tables, {}, slicings, pins
-        old._meanings.update(new._meanings)  # in place, since a rank's local storage shares it
-        old.epoch, old.upkeep, old._indices = old.epoch + 1, None, {}
+        old.meanings.update(new.meanings)  # in place, since a rank's local storage shares it
+        old.tables_replaced()
         if any(map(is_view, tables)):
             upkeep_of(context)
 

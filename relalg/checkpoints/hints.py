@@ -16,9 +16,8 @@ from relalg.checkpoints.container import ContainerWriter, Reader
 from relalg.checkpoints.manifest import Record, damaged, pick
 from relalg.spatial import history
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
-from relalg.storage.columns import ColumnData, Style, pack
 from relalg.storage.storage import Slicing, Storage
-from relalg.storage.tables import MAX_POSITIONS, TableData
+from relalg.storage.tables import MAX_POSITIONS, ColumnData, Style, TableData, pack
 
 SCHEME = "cpu-1"  # change it whenever a hint, or BLOCK, changes its meaning
 Fields = list[Column | None]  # a table's, as the manifest lists them; None if one is not loaded

@@ -17,9 +17,8 @@ from relalg.runtime.context import Context
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.storage import transfer
-from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
-from relalg.storage.tables import TableData
+from relalg.storage.tables import ColumnData, TableData
 from relalg.typed.fields import column_of
 
 

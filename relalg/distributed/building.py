@@ -18,7 +18,7 @@ from relalg.distributed.ids import Box, Ids, find, merged, shadows
 from relalg.distributed.local_tables import LocalTables
 from relalg.staging.ir.types import Column, Table
 from relalg.storage import layouts
-from relalg.storage.columns import Style
+from relalg.storage.tables import Style
 
 _ROOMY = 2  # a box is kept until it has this many times the cells that are needed
 
@@ -68,7 +68,7 @@ class Builder:
         for holding in going:
             holding.held = None
             holdings.storage.remake(holding.table, (0,) * len(holding.share.whole.shape))
-        holdings.epoch += 1
+        holdings.invalidate()
 
     def move(self, holding: LocalTable, ranks: Ids, fields: Sequence[Column]) -> None:
         """Send each owned row to a rank."""
@@ -87,7 +87,7 @@ class Builder:
             for slot, new in enumerate(errand.there(*(old[~stays] for old in shelf))):
                 shelf[slot] = np.concatenate([shelf[slot][stays], new])[order]
         share.take(ids[order])
-        holdings.epoch += 1
+        holdings.invalidate()
 
     def arrange(self, fields: Sequence[Column]) -> None:
         """Build every table that is shelved, or that lacks a ghost on some rank."""
@@ -135,7 +135,7 @@ class Builder:
             rows, holding.held = holdings.storage.remake(holding.table, shape), held
             if holding.table in self._table_pins:
                 holdings.storage.pins[rows] = self._table_pins[holding.table]
-            holdings.epoch += 1
+            holdings.invalidate()
         built = [column for column in fields if holdings.of(column.table) in plans]
         for column in built:
             state = holdings.state(column)

@@ -24,8 +24,7 @@ from relalg.runtime.executor import Runnable
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
 from relalg.storage.backup import back_up
-from relalg.storage.columns import Style
-from relalg.storage.tables import TableData
+from relalg.storage.tables import Style, TableData
 from relalg.typed.schemas import is_view
 
 

@@ -269,7 +269,7 @@ class TeamPlan:
                     window.widen(lows[grid], highs[grid], margin)
                 margin *= 2
             may_move = False
-            self._holdings.epoch += 1
+            self._holdings.invalidate()
             self.prepare(digest)
 
     def _bounds(self, scout: Inspector, numbers: Sequence[Any]) -> list[dict[Table, list[int]]]:

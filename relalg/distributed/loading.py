@@ -139,7 +139,7 @@ def _install(team: RankState, contents: CheckpointContents, stretches: list[_Str
         team.note_load(table)
     for stretch in stretches:
         stretch.send_home(holdings)
-    holdings.epoch += 1
+    holdings.invalidate()
 
 
 def _share_anew(channel: Channel, holding: LocalTable, earlier: int) -> None:

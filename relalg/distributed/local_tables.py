@@ -57,9 +57,13 @@ class LocalTables:
         self.channel, self.outline, self.local = channel, outline, local
         self.storage = local.storage
         self.tables: dict[Table, LocalTable] = {}
-        self.epoch = 0  # counts changes of owners, of what is held, and of keys
+        self.epoch = 0  # only `invalidate` changes it
         self._fields = weakref.WeakKeyDictionary[Column, FieldState]()
         self.uses = 0  # how many fields have come into use
+
+    def invalidate(self) -> None:
+        """Owners, held rows or keys have changed, so every launch must check its halos again."""
+        self.epoch += 1
 
     def add(self, whole: TableData) -> LocalTable:
         self.storage.add(whole.table, (0,) * len(whole.shape))
@@ -105,7 +109,7 @@ class LocalTables:
     def keys_changed(self, column: Column) -> None:
         state = self.state(column)
         state.version, state.has_old_keys = state.version + 1, True
-        self.epoch += 1
+        self.invalidate()
 
     def take(
         self, column: Column, ids: Ids | None = None, slots: Iterable[int] | None = None
@@ -179,7 +183,8 @@ class LocalTables:
         """The local store cannot tell for itself, since it takes ghosts' keys for unset ones."""
         if self.of(column.table).held is not None:
             data, is_complete = self.storage.column(column), self.state(column).is_complete
-            self.storage.epoch += data.is_complete != is_complete
+            if data.is_complete != is_complete:
+                self.storage.invalidate()
             data.is_complete = is_complete
 
     def recount(self, column: Column) -> None:

@@ -66,7 +66,7 @@ class Placer:
         for holding in self._holdings.tables.values():
             if not holding.table.periodic and holding.share.basis is not Basis.GIVEN:
                 holding.share.basis = Basis.NONE
-        self._holdings.epoch += 1
+        self._holdings.invalidate()
 
     @property
     def has_work(self) -> bool:

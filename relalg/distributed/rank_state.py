@@ -26,8 +26,8 @@ from relalg.runtime.context import Context
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
 from relalg.staging.ir.types import Column, Register, Table
-from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
+from relalg.storage.tables import ColumnData
 
 _T = TypeVar("_T")
 _SOJOURN = 8  # launches, before another kernel may move the rows that one has moved
@@ -46,7 +46,7 @@ class GlobalTables(Storage):
     def __init__(self, team: RankState, local: Storage) -> None:
         super().__init__(optimises=False, is_eager=False)
         self._team, self._local = team, local
-        self.meters, self._meanings = local.meters, local._meanings
+        self.meters, self.meanings = local.meters, local.meanings
 
     def column(self, column: Column) -> ColumnData:
         raise one_rank_only(f"this use of {column}")

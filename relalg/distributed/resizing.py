@@ -160,4 +160,4 @@ def _changed(team: RankState, holding: LocalTable, columns: Sequence[Column]) ->
             holdings.keys_changed(column)
             holdings.recount(column)
     team.note_load(holding.table)
-    holdings.epoch += 1
+    holdings.invalidate()

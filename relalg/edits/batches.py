@@ -19,9 +19,8 @@ from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.staging.tracing.symbols import describe
 from relalg.storage import resizing, transfer
 from relalg.storage.atomic import complete
-from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
-from relalg.storage.tables import TableData
+from relalg.storage.tables import ColumnData, TableData
 from relalg.typed import arrays, kinds
 from relalg.typed.fields import column_of, fields_of
 from relalg.typed.schemas import is_view
@@ -148,7 +147,7 @@ def _count(count: Any) -> int:
 
 
 def check_resizable(context: Context, rows: TableData) -> None:
-    if rows.pitch:
+    if rows.grid:
         raise SchemaError(f"{rows.table} is a grid, so its cells cannot be added or deleted")
     if is_view(rows.table):
         raise SchemaError(

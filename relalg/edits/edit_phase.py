@@ -102,7 +102,8 @@ class EditPhase:
         for table in needs.resized:
             for column in list(storage.rows(table).columns):
                 self._fetch(column)
-        storage.epoch += not self._ready  # so that no launch finds its plan good
+        if not self._ready:
+            storage.invalidate()  # so that no launch finds its plan good
         self._ready[weakref.ref(needs)] = needs.resized, needs.written
         for ledger in self.ledgers.values():
             ledger.rows.ledger = ledger

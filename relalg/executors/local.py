@@ -23,9 +23,8 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.stage import Staged
 from relalg.storage import layouts, transfer
 from relalg.storage.backup import back_up
-from relalg.storage.columns import ColumnData, Style
 from relalg.storage.loans import Loan
-from relalg.storage.tables import TableData
+from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.schemas import is_view
 
 _T = TypeVar("_T")

@@ -46,9 +46,10 @@ class Module:
             raise SchemaError(f"a module's name starts every name in C, so it cannot be {name!r}")
         if not isinstance(store, Store):
             raise SchemaError(f"a module needs a store, not {describe(store)}")
-        if not isinstance(context_of(store).device, CpuDevice) or store.comm is not None:
+        device = context_of(store).device
+        if not isinstance(device, CpuDevice) or store.comm is not None:
             raise DeviceError('only a store on "cpu", with no `comm`, can be exported for now')
-        self._name, self._store, self._grain = name, store, context_of(store).device.grain
+        self._name, self._store, self._grain = name, store, device.grain
         self._entries: dict[str, Entry] = {}
         self._named: dict[str, Any] = {}
 

@@ -16,7 +16,7 @@ from relalg.runtime.steps import Launch, OnHost, Pairing, Step, Swap
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
-from relalg.storage.columns import ColumnData
+from relalg.storage.tables import ColumnData
 from relalg.storage.versions import Versioned
 from relalg.typed.schemas import is_view
 
@@ -81,7 +81,7 @@ class Preflight:
             else:
                 return True
         tables = filter(None, map(storage.tables.get, self._tables))
-        if any(rows.pitch and not rows.count for rows in tables) or not self._are_views_counted():
+        if any(rows.is_empty_grid for rows in tables) or not self._are_views_counted():
             return False
         keys = [key for key in self._keys if key.table in storage.tables]
         self._found = list(map(self._context.executor.key_status, keys))

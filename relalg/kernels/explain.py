@@ -15,8 +15,8 @@ from relalg.staging.errors import DataError, DeviceError
 from relalg.staging.ir.printer import show
 from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.stage import Staged
-from relalg.storage.columns import ColumnData, Style
 from relalg.storage.layouts import sharers
+from relalg.storage.tables import ColumnData, Style
 
 _STYLES = {Style.BLOCKS: "lane blocks", Style.RECORDS: "records", Style.PLANES: "an array a slot"}
 

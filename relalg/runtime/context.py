@@ -17,8 +17,8 @@ from relalg.runtime.steps import Step
 from relalg.staging.errors import DataError, StagingError
 from relalg.staging.ir.types import Column
 from relalg.staging.tracing.trace import active
-from relalg.storage.columns import ColumnData
 from relalg.storage.storage import Storage
+from relalg.storage.tables import ColumnData
 
 
 class StepRecorder(Protocol):

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.stage import Staged
 from relalg.staging.tracing.guards import Guards
-from relalg.storage.columns import ColumnData, Style
-from relalg.storage.tables import TableData
+from relalg.storage.tables import ColumnData, Style, TableData
 
 _T = TypeVar("_T")
 Ids = NDArray[np.int64]

@@ -113,6 +113,5 @@ class Handle:
 
     def cell(self, table: Table, coordinates: Sequence[int]) -> Any:
         rows = self.context.storage.rows(table)
-        axes = zip(coordinates, rows.shape, rows.table.periodic, strict=True)
-        inside = [x % size if wraps else min(max(x, 0), size - 1) for x, size, wraps in axes]
-        return Handle.of(self.context, rows, int(np.ravel_multi_index(inside, rows.shape))).row()
+        assert rows.grid is not None
+        return Handle.of(self.context, rows, int(rows.grid.id_of_cell(coordinates))).row()

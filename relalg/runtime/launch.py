@@ -89,7 +89,8 @@ class LaunchHooks:
                 buffer.data[:] = data
             raise
         self.unsure = [column for column in self.unsure if not column.check_complete()]
-        self._storage.epoch += not self.unsure  # the checks can go
+        if not self.unsure:  # the checks can go
+            self._storage.invalidate()
 
 
 def _checked(device: Device, launch: Launch) -> Launch:

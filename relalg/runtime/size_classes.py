@@ -12,8 +12,7 @@ from typing import Generic, TypeVar
 from relalg.runtime.context import Context
 from relalg.staging.ir.types import Column
 from relalg.staging.stage import Staged
-from relalg.storage.columns import ColumnData
-from relalg.storage.tables import Dependent, TableData
+from relalg.storage.tables import ColumnData, Dependent, TableData
 
 _T = TypeVar("_T")
 _MOST_KEPT = 3  # each may hold accumulators
@@ -68,7 +67,7 @@ class Sizes(Generic[_T]):
             if isinstance(a.target, Column) and a.reduces and not a.own
         }
         # Whether an empty grid is an error depends on whether there are rows to run.
-        if not self._is_elastic or any(rows.pitch and not rows.count for rows in self._tables):
+        if not self._is_elastic or any(rows.is_empty_grid for rows in self._tables):
             self._rigid = set(self._tables)
         used = [column for effects in each for column in effects.required]
         used += [key for effects in each for inverse in effects.inverses for key, _ in inverse.keys]

@@ -105,7 +105,7 @@ def check_cells(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None)
     tables = [storage.rows(table) for table in staged.effects.tables]
     for table in tables_of(staged):
         storage.rows(table).refresh()
-    empty = {rows.table for rows in tables if rows.pitch and not rows.count}
+    empty = {rows.table for rows in tables if rows.is_empty_grid}
     if empty and (tables[0].count if ids is None else len(ids)):
         for node in ir.walk(staged.program.body):
             if isinstance(node, ir.Cell) and node.type in empty:

@@ -35,10 +35,10 @@ def load(context: Context, column: Column, data: Any) -> list[Step]:
     rows = context.storage.rows(column.table)
     rows.refresh()
     slots = checked_slots(column.kind, data, rows.shape, column.name)
-    if rows.pitch and not rows.count:
+    if rows.is_empty_grid:
         return []
     whole = slots
-    if rows.count < 2 and not rows.pitch:  # only more rows show whether it is one value
+    if rows.count < 2 and not rows.grid:  # only more rows show whether it is one value
         try:
             slots = checked_slots(column.kind, data, (2,), column.name)
         except DataError:

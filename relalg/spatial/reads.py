@@ -19,7 +19,7 @@ def prepare(storage: Storage, parts: Sequence[Staged], *, packs: bool) -> None:
         effects, name = part.effects, part.program.name
         for table in effects.tables:
             rows = None if table is ITEMS else storage.rows(table)
-            if rows and rows.pitch and not rows.count:
+            if rows and rows.is_empty_grid:
                 nodes = ir.walk(part.program.body)
                 if any(isinstance(node, ir.Cell) and node.type is table for node in nodes):
                     raise DataError(f"{name} needs a cell of {table}, which has none")

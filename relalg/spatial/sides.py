@@ -57,7 +57,7 @@ class Members:
         if self.subset is not None and (ids := self.subset.ids()) is not self._ids:
             self._space.write(MEMBERS[self._role], ids)
             self._ids = ids
-        is_moved = rows.row_ids is not None or bool(rows.pitch)
+        is_moved = rows.row_ids is not None or rows.grid is not None
         if is_moved and self._order != (rows.row_ids, rows.shape):
             positions = rows.positions_of(np.arange(rows.count, dtype=np.int32))
             self._space.write(POSITIONS[self._role], positions)

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from relalg.staging.analysis.effects import Effects
-from relalg.storage.columns import ColumnData
 from relalg.storage.locality import keys_used
 from relalg.storage.storage import Storage
-from relalg.storage.tables import TableData
+from relalg.storage.tables import ColumnData, TableData
 
 _QUERY = 2  # a loop over lists loses so many times what a gather from a poor order does
 
@@ -66,7 +65,8 @@ class Amortiser:
     def _visit(self, rows: TableData, visits: int) -> None:
         if rows.patience:
             rows.patience = max(rows.patience - visits, 0)
-            self._storage.epoch += not rows.patience
+            if not rows.patience:
+                self._storage.invalidate()
 
     def _spend(self, column: ColumnData, loss: int) -> None:
         if not column.is_steady:

@@ -11,8 +11,7 @@ from relalg.backends.cpu import routines
 from relalg.backends.memory import Buffer, Csr, zeros
 from relalg.staging import messages
 from relalg.staging.errors import DataError
-from relalg.storage.columns import ColumnData
-from relalg.storage.tables import MAX_POSITIONS, TableData
+from relalg.storage.tables import MAX_POSITIONS, ColumnData, TableData
 
 Slots = Sequence[tuple[ColumnData, int]]
 
@@ -23,7 +22,7 @@ def by_position(keys: Slots) -> list[NDArray[np.int32]]:
 
 def by_id(keys: Slots) -> list[NDArray[np.int32]]:
     rows, views = keys[0][0].rows, by_position(keys)
-    if rows.order is None and not rows.pitch:
+    if rows.order is None and not rows.grid:
         return views
     return [rows.in_host_order(view).reshape(-1) for view in views]
 

@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from relalg.staging.analysis.effects import Effects
 from relalg.staging.analysis.stencils import Affine, Path, Stencil
 from relalg.staging.ir.types import Column, Inverse
-from relalg.storage.columns import ColumnData, Style, pack
 from relalg.storage.storage import Storage
-from relalg.storage.tables import TableData
+from relalg.storage.tables import ColumnData, Style, TableData, pack
 
 _CHUNK = 16  # bytes that one lane gathers at a time
 _LARGEST_GROUP = 64  # a cache line
 
 
 def repack(storage: Storage, columns: Sequence[ColumnData], style: Style) -> None:
-    storage.epoch += 1
+    storage.invalidate()
     pack(columns, style)
 
 

@@ -11,10 +11,10 @@ from relalg.backends.device import Device
 from relalg.backends.memory import Buffer
 from relalg.staging.errors import DataError
 from relalg.storage import transfer
-from relalg.storage.columns import ColumnData, Style
 from relalg.storage.layouts import repack, sharers
 from relalg.storage.renumber import restore
 from relalg.storage.storage import Storage
+from relalg.storage.tables import ColumnData, Style
 from relalg.typed import arrays
 
 
@@ -63,7 +63,7 @@ class Loan:
     def _view(self) -> tuple[Buffer, NDArray[Any]]:
         rows, place = self.column.rows, self.column.places[0]
         strides = [place.packing.stride]
-        for size in (rows.pitch, *rows.shape[-2:0:-1])[: len(rows.shape) - 1]:
+        for size in rows.grid.padded_shape[:0:-1] if rows.grid else ():
             strides.insert(0, strides[0] * size)
         dtype = arrays.dtype_of(self.column.kind)
         data = place.buffer.unfetched()

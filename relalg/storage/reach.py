@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.memory import BLOCK, Reach, Selection
+from relalg.backends.grid import stepped
+from relalg.backends.memory import BLOCK, Buffer, Reach, Selection
 from relalg.staging.analysis.stencils import Affine, Follow, Path
-from relalg.staging.ir.types import NO_ROW, Inverse
-from relalg.storage.tables import TableData, slabs
-
-if TYPE_CHECKING:
-    from relalg.storage.storage import Storage
+from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
+from relalg.storage.tables import ColumnData, TableData, slabs
 
 _NOWHERE = 2**31 - 1
 
 
-def reach(storage: Storage, start: TableData, path: Path, rows: Selection) -> Reach | None:
+class Tables(Protocol):
+    """What this module asks of `Storage`."""
+
+    def rows(self, table: Table) -> TableData: ...
+    def column(self, column: Column) -> ColumnData: ...
+    def target(self, column: ColumnData, slot: int) -> TableData | None: ...
+    def slices(self, inverse: Inverse) -> Buffer | None: ...
+
+
+def reach(storage: Tables, start: TableData, path: Path, rows: Selection) -> Reach | None:
     if path and isinstance(path[0], Inverse):
         return _through_slices(storage, path[0], path[1:], rows)
     columns = [storage.column(step.column) for step in path if isinstance(step, Follow)]
@@ -60,19 +67,14 @@ def _may_overflow(source: TableData, step: Affine) -> bool:
 
 
 def _affine(source: TableData, step: Affine, target: TableData, positions: NDArray[Any]) -> Any:
-    index = np.unravel_index(np.maximum(positions, 0), (*source.shape[:-1], source.pitch))
-    inside = []
-    for factors, offset, size, wraps in zip(
-        step.matrix, step.offset, target.shape, target.table.periodic, strict=True
-    ):
-        x = sum(map(np.multiply, factors, index)) + offset
-        inside.append(x % size if wraps else np.clip(x, 0, size - 1))
-    return np.ravel_multi_index(inside, (*target.shape[:-1], target.pitch))
+    assert source.grid is not None
+    assert target.grid is not None
+    return target.grid.position_of_cell(
+        stepped(step, source.grid.cell_at(np.maximum(positions, 0)))
+    )
 
 
-def _through_slices(
-    storage: Storage, inverse: Inverse, rest: Path, rows: Selection
-) -> Reach | None:
+def _through_slices(storage: Tables, inverse: Inverse, rest: Path, rows: Selection) -> Reach | None:
     slices, source = storage.slices(inverse), storage.rows(inverse.table)
     if slices is None:
         return None

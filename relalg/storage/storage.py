@@ -13,10 +13,9 @@ from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.ir.unit import UNIT
-from relalg.storage.columns import ColumnData, Style
 from relalg.storage.indices import InverseIndex
 from relalg.storage.reach import reach
-from relalg.storage.tables import PendingUpdates, TableData
+from relalg.storage.tables import ColumnData, PendingUpdates, Style, TableData
 
 _SWEEPS = 64  # through a key that no order follows lose about the time that making one takes
 _OVERHEAD = 1 << 15  # rows that take as long to move as launches take to be bound again
@@ -35,15 +34,19 @@ class Storage:
     def __init__(self, *, optimises: bool, is_eager: bool) -> None:
         self.optimises, self.is_eager = optimises, is_eager
         self.tables: dict[Table, TableData] = {}
-        self.epoch = 0  # counts the changes after which bound launches are no longer good
+        self.epoch = 0  # only `invalidate` changes it
         self.slicings: dict[TableData, Slicing] = {}
         self.meters: dict[tuple[str, int, int], Meter] = {}
         self.pins: dict[TableData, Style] = {}  # for the fields of a table that are not yet in use
         self.upkeep: PendingUpdates | None = None
         self._unit = TableData(UNIT, (1,))
-        self._meanings: dict[Table, Table] = {}
+        self.meanings: dict[Table, Table] = {}  # the subclass that `resolve` chose for a base
         self._indices: dict[Inverse, InverseIndex] = {}
         self._registers = weakref.WeakKeyDictionary[Register, Buffer]()
+
+    def invalidate(self) -> None:
+        """Begin a new epoch, so that every plan is bound again before it next runs."""
+        self.epoch += 1
 
     def check_new(self, table: Table) -> None:
         if table in self.tables:
@@ -63,7 +66,7 @@ class Storage:
         self.check_new(table)
         self.tables[table] = TableData(table, shape)
         self.tables[table].upkeep = self.upkeep
-        self.epoch += 1
+        self.invalidate()
         return self.tables[table]
 
     def remake(self, table: Table, shape: tuple[int, ...]) -> TableData:
@@ -89,11 +92,16 @@ class Storage:
         self.upkeep = None
         self._registers.clear()
 
+    def tables_replaced(self) -> None:
+        """Drop all that was derived from the former tables."""
+        self.upkeep, self._indices = None, {}
+        self.invalidate()
+
     def resolve(self, declared: Table) -> Table:
         """The table meant by a name in a schema: itself, or else its one subclass in the store."""
         if declared in self.tables:
             return declared
-        if declared not in self._meanings:
+        if declared not in self.meanings:
             found = [
                 table for table in self.tables if issubclass(table.relation, declared.relation)
             ]
@@ -102,8 +110,8 @@ class Storage:
                 raise SchemaError(f"{declared} may mean {names} in this store. Name one of them")
             if not found:
                 return declared
-            self._meanings[declared] = found[0]
-        return self._meanings[declared]
+            self.meanings[declared] = found[0]
+        return self.meanings[declared]
 
     def rows(self, table: Table) -> TableData:
         found = self._unit if table is UNIT else self.tables.get(self.resolve(table))
@@ -144,7 +152,7 @@ class Storage:
 
     def meant(self, declared: Table) -> Table:
         """Like `resolve`, but it settles nothing."""
-        return self._meanings.get(declared, declared)
+        return self.meanings.get(declared, declared)
 
     def keys(self, column: Column, slot: int, ids: NDArray[Any] | None = None) -> NDArray[Any]:
         """The ids that one slot holds, on these rows or on all."""
@@ -189,7 +197,8 @@ class Storage:
 
     def watch(self, column: ColumnData) -> None:
         """Have every change to a field counted in its `version`."""
-        self.epoch += not column.is_watched
+        if not column.is_watched:
+            self.invalidate()
         column.is_watched = True
 
     def settle(self) -> None:
@@ -197,7 +206,8 @@ class Storage:
             self.upkeep.settle()
 
     def keys_changed(self, column: ColumnData) -> None:
-        self.epoch += column.feeds_view
+        if column.feeds_view:
+            self.invalidate()
         for index in self._indices.values():
             index.is_stale |= any(column is key for key, _ in index.keys)
         self.invalidate_order(column)
@@ -229,10 +239,10 @@ class Storage:
         for rows in (column.rows, *(self.target(column, slot) for slot in column.key_slots)):
             if rows is not None:
                 rows.is_surveyed = False
-        self.epoch += 1
+        self.invalidate()
 
     def order_changed(self, rows: TableData) -> None:
         for index in self._indices.values():
             index.is_stale |= rows in (index.target, index.keys[0][0].rows)
         self.slicings = {t: s for t, s in self.slicings.items() if rows not in (t, s.target)}
-        self.epoch += 1
+        self.invalidate()

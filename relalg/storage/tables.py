@@ -1,25 +1,26 @@
-"""A table's rows: how many there are, and the position that each has in storage."""
+"""A table's rows, with the position that each has in storage, and the buffers of its fields."""
 
 from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.memory import BLOCK, Buffer, Selection, zeros
+from relalg.backends.grid import GridAddressing
+from relalg.backends.memory import BLOCK, Buffer, Mirror, Packing, Place, Selection, zeros
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.storage.deferred import Deferred
-
-if TYPE_CHECKING:
-    from relalg.storage.columns import ColumnData
+from relalg.typed import arrays, kinds
 
 MAX_POSITIONS = 2**31 - 4 * BLOCK  # a key has 32 bits
 _SLAB = 512  # blocks
+_CHANCES = 2  # how often keys may change under an order that follows them
 
 
 def whole_blocks(count: int) -> int:
@@ -57,20 +58,19 @@ class EditedRows(Protocol):
 class TableData:
     def __init__(self, table: Table, shape: tuple[int, ...]) -> None:
         self.table, self.shape, self.count = table, shape, math.prod(shape)
-        # Each line of a grid starts a block, so that a vector's cells are neighbours.
-        self.pitch = whole_blocks(shape[-1]) if table.periodic else 0
-        self.capacity = whole_blocks(math.prod(shape[:-1]) * self.pitch or self.count)
+        self.grid = GridAddressing(shape, table.periodic, BLOCK) if table.periodic else None
+        self.capacity = whole_blocks(self.grid.capacity if self.grid else self.count)
         if self.capacity > MAX_POSITIONS:
             raise DataError(
                 f"{table} would have {self.count:,} rows, and a table is limited to "
                 f"{MAX_POSITIONS:,}, counting each line of a grid up to a multiple of {BLOCK}"
             )
-        self.columns = weakref.WeakKeyDictionary[Column, "ColumnData"]()
+        self.columns = weakref.WeakKeyDictionary[Column, ColumnData]()
         self._row_ids: Buffer | Deferred | None = None
         self._is_plain = True  # positions are ids, as in a table that has only gained rows
         self.orders = 0  # how often it has been given one
         self.patience: int | None = None  # rows that launches must visit before holes are closed
-        self.pinned = bool(table.periodic)  # its order must stay the host's
+        self.pinned = self.grid is not None  # its order must stay the host's
         self.is_surveyed = False  # whether `locality` has judged its order
         self.is_output = False  # joins replace its rows
         self.generation = 0  # how often rows have come or gone
@@ -85,6 +85,15 @@ class TableData:
         self.dependents = weakref.WeakSet[Dependent]()  # what is bound to its present rows
         self._masks: Buffer | None = None
         self._positions: NDArray[np.int32] | None = None
+
+    @property
+    def pitch(self) -> int:
+        return self.grid.pitch if self.grid else 0
+
+    @property
+    def is_empty_grid(self) -> bool:
+        """No coordinates can be clamped or wrapped into such a grid."""
+        return self.grid is not None and not self.count
 
     @property
     def row_ids(self) -> Buffer | None:
@@ -177,20 +186,17 @@ class TableData:
 
     def ids_at(self, positions: NDArray[Any]) -> NDArray[Any]:
         """Row ids for positions. `NO_ROW` stays."""
-        if self.pitch:
-            ids = positions - positions // self.pitch * (self.pitch - self.shape[-1])
-        elif not self._is_plain and self.order is not None:
-            ids = self.order[positions]
-        else:
+        if self.grid:
+            return self.grid.ids_at(positions)
+        if self._is_plain or self.order is None:
             return positions
+        ids = self.order[positions]
         return np.where(positions < 0, NO_ROW, ids) if positions.min(initial=0) < 0 else ids
 
     def positions_of(self, ids: NDArray[Any]) -> NDArray[Any]:
         """Positions for row ids. `NO_ROW` stays."""
-        if self.pitch:
-            padding = self.pitch - self.shape[-1]
-            ids = ids.astype(np.int32, copy=False)
-            return np.asarray(ids + np.maximum(ids, 0) // max(self.shape[-1], 1) * padding)
+        if self.grid:
+            return self.grid.positions_of(ids)
         if self._is_plain or self.order is None:
             return ids
         if self._positions is None:
@@ -204,8 +210,8 @@ class TableData:
 
     def in_host_order(self, stored: NDArray[Any]) -> NDArray[Any]:
         """An array by position, shaped (blocks, BLOCK), as the host sees it. It may be a view."""
-        if self.pitch and self.count:
-            return stored.reshape(*self.shape[:-1], self.pitch)[..., : self.shape[-1]]
+        if self.grid and self.count:
+            return self.grid.without_padding(stored)
         if self._is_plain or self.order is None:
             return stored.reshape(-1)[: self.count].reshape(self.shape)
         result = np.empty(self.count + 1, stored.dtype)
@@ -220,7 +226,7 @@ class TableData:
             order = self.order.reshape(stored.shape)
             for slab in slabs(len(order)):
                 stored[slab] = np.where(order[slab] < 0, stored[slab], values[order[slab]])
-        elif self.pitch:
+        elif self.grid:
             lines, length = stored.reshape(*self.shape[:-1], -1, BLOCK), self.shape[-1]
             _put_lines(lines, values, length)
         else:
@@ -233,7 +239,7 @@ class TableData:
                 masks = np.packbits(self.order >= 0, bitorder="little").view(np.uint16)
             else:
                 span, length = (
-                    (self.pitch, self.shape[-1]) if self.pitch else (self.capacity, self.count)
+                    (self.grid.pitch, self.shape[-1]) if self.grid else (self.capacity, self.count)
                 )
                 filled = np.clip(length - np.arange(0, span, BLOCK), 0, BLOCK if self.count else 0)
                 masks = np.tile(
@@ -273,3 +279,94 @@ def _put_lines(blocks: NDArray[Any], values: NDArray[Any], length: int) -> None:
     blocks[..., :full, :] = values[..., : full * BLOCK].reshape(*values.shape[:-1], full, BLOCK)
     if rest:
         blocks[..., full, :rest] = values[..., full * BLOCK :]
+
+
+class Style(Enum):
+    BLOCKS = "blocks"  # for a field that is streamed
+    RECORDS = "aos"  # for one that is reached through keys, or lent as an array
+    PLANES = "soa"
+
+
+class ColumnData:
+    """It does not refer to its `Column`, so a field that is dropped frees its memory.
+
+    A key's slot holds `NO_ROW` in every hole.
+    """
+
+    def __init__(self, column: Column, rows: TableData, style: Style) -> None:
+        self.name, self.kind, self.slots, self.rows = column.name, column.kind, column.slots, rows
+        self.key_slots = [i for i, kind in enumerate(self.slots) if isinstance(kind, Table)]
+        # Whether every key that may not be None has been set. No kernel can unset one again.
+        self.is_complete = not any(self._is_required(slot) for slot in self.key_slots)
+        self.is_relied_on = False  # an order or a schedule holds only while its keys stay
+        self.upsets = 0  # how often they have changed even so
+        self.patience = 1  # in rows: what launches must lose before they count as steady again
+        self.is_pinned = False  # its packing is the user's choice
+        self.is_swapped = False  # so it needs buffers of its own
+        self.version = 0  # counts its changes, those by launches only if it `is_watched`
+        self.is_watched = False
+        self.feeds_view = False
+        self.places: list[Place] = []
+        self.style = style
+        self.group: tuple[str, ...] = ()  # the names of the fields that share its buffer
+        pack([self], style)
+        for slot in self.key_slots:
+            self.places[slot].view()[...] = NO_ROW
+
+    def _is_required(self, slot: int) -> bool:
+        return not getattr(kinds.leaves(self.kind)[slot], "nullable", True)
+
+    def check_complete(self) -> bool:
+        if not self.is_complete:
+            views = (self.places[i].values() for i in self.key_slots if self._is_required(i))
+            self.is_complete = all(np.count_nonzero(view >= 0) == self.rows.count for view in views)
+        return self.is_complete
+
+    @property
+    def is_steady(self) -> bool:
+        return self.upsets < _CHANCES or not self.patience
+
+    def expect_changes(self) -> None:
+        self.upsets, self.patience = _CHANCES, max(self.patience, 1)
+
+    @property
+    def size(self) -> int:
+        """The bytes of one value."""
+        return arrays.dtype_of(self.kind).itemsize
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list({place.buffer: None for place in self.places})
+
+    @property
+    def mirror(self) -> Mirror | None:
+        """Not None once a GPU has used the field."""
+        return next(filter(None, (place.buffer.mirror for place in self.places)), None)
+
+
+def pack(columns: Sequence[ColumnData], style: Style) -> None:
+    """Move some fields of one table into one new buffer, or each of their slots into its own."""
+    starts, size, alignment = [], 0, 1
+    for column in columns:
+        dtype = arrays.dtype_of(column.kind)
+        alignment = max(alignment, dtype.alignment)
+        starts.append(-(-size // dtype.alignment) * dtype.alignment)
+        size = starts[-1] + dtype.itemsize
+    count, capacity = sum(len(column.slots) for column in columns), columns[0].rows.capacity
+    if style is Style.RECORDS:  # so that no 16 bytes of a record straddle a cache line
+        alignment = min(1 << (size - 1).bit_length(), 16)
+    stride = -(-size // alignment) * alignment
+    lanes = BLOCK if style is Style.BLOCKS and count > 1 else 1
+    shared = None if style is Style.PLANES else Buffer(capacity * stride)
+    for column, start in zip(columns, starts, strict=True):
+        dtypes = map(arrays.dtype_of, kinds.leaves(column.kind))
+        places = [
+            Place(shared, Packing(start + offset, stride, lanes), dtype, count)
+            if shared
+            else Place(Buffer(capacity * dtype.itemsize), Packing(0, dtype.itemsize, 1), dtype, 1)
+            for offset, dtype in zip(arrays.slot_offsets(column.kind), dtypes, strict=True)
+        ]
+        for new, old in zip(places, column.places, strict=False):
+            np.copyto(new.view(), old.values())
+        group = tuple(member.name for member in (columns if shared else [column]))
+        column.places, column.style, column.group = places, style, group

@@ -14,9 +14,9 @@ from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Register
 from relalg.storage.atomic import complete
-from relalg.storage.columns import ColumnData
 from relalg.storage.layouts import make_alike
 from relalg.storage.storage import Storage
+from relalg.storage.tables import ColumnData
 from relalg.typed import arrays, kinds
 from relalg.typed.kinds import KeyKind, Kind
 
@@ -236,4 +236,5 @@ def _changed(storage: Storage, column: ColumnData, *, is_complete: bool) -> None
     column.is_complete, column.version = is_complete, column.version + 1
     if column.key_slots:
         storage.keys_changed(column)
-        storage.epoch += not column.is_complete  # launches took it to be set for good
+        if not column.is_complete:  # launches took it to be set for good
+            storage.invalidate()
