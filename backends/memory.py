@@ -229,8 +229,6 @@ class TableMemory(Protocol):
     capacity: int  # positions, holes included
 
     @property
-    def pitch(self) -> int: ...
-    @property
     def row_ids(self) -> Buffer | None:
         """An int32 for each position; None in a grid, and where positions are row ids."""
 

@@ -64,5 +64,5 @@ def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
         case Word.EXTENT:
             return int(data.rows(about[0]).shape[about[1]])
         case Word.PITCH:
-            return data.rows(*about).pitch
+            return grid.pitch if (grid := data.rows(*about).grid) else 0
     return None

@@ -410,7 +410,7 @@ def _check_schema(table: Table) -> None:
 
 
 def _shape(table: Table, size: Any) -> tuple[int, ...]:
-    axes = len(table.periodic) or 1
+    axes = table.axes or 1
     try:
         sizes = size if isinstance(size, tuple | list) or np.ndim(size) else (size,)
         shape = tuple(map(operator.index, sizes))
@@ -419,10 +419,10 @@ def _shape(table: Table, size: Any) -> tuple[int, ...]:
     if shape == (0,):
         return shape * axes
     if len(shape) != axes or min(shape) < 0 or isinstance(size, bool):
-        wanted = f"a tuple of {axes} sizes" if table.periodic else "a number of rows"
+        wanted = f"a tuple of {axes} sizes" if table.is_grid else "a number of rows"
         raise DataError(f"{table} needs {wanted}, not {size!r}")
     if is_view(table):
         raise DataError(f"the rows of the view {table} come from its viewdef. Give no size")
-    if table.periodic and max(shape) > MAX_EXTENT:
+    if table.is_grid and max(shape) > MAX_EXTENT:
         raise DataError(f"a grid is limited to {MAX_EXTENT:,} cells along an axis")
     return shape

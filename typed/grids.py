@@ -67,14 +67,14 @@ _G3 = TypeVar("_G3", bound=Grid3)
 
 def _grid(relation: object, user: str) -> Table:
     table = table_of(relation)
-    if not table.periodic:
+    if not table.is_grid:
         raise StagingError(f"{user} needs a grid, and {table} is none")
     return table
 
 
 def _coordinates(cell: object, user: str) -> list[Any]:
     handle = handle_of(cell, user)
-    axes = range(len(_grid(type(cell), user).periodic))
+    axes = range(_grid(type(cell), user).axes)
     if not isinstance(handle, Key):
         return list(map(Int32, handle.coordinates()))
     args, position = (handle.followed(),), here()
@@ -143,7 +143,7 @@ def grid_size(grid: Any) -> Any:
     """In a kernel, how many cells a grid has along each axis. It takes the class or any cell."""
     trace = current()
     table = trace.resolve(_grid(grid if isinstance(grid, type) else type(grid), "grid_size"))
-    axes = range(len(table.periodic))
+    axes = range(table.axes)
     return Vec(*(typed(emit(ir.Extent(Scalar.I32, table, i, position=here()))) for i in axes))
 
 
@@ -154,7 +154,7 @@ def locate(grid: type[_G3], at: Vec3i) -> _G3: ...
 def locate(grid: type[Any], at: Any) -> Any:
     """The cell with these coordinates: clamped, or wrapped on a periodic axis."""
     table = _grid(grid, "locate")
-    size = len(table.periodic)
+    size = table.axes
     if not isinstance(at, Vec) or len(at) != size or scalar_type(at) is not Int32:
         raise StagingError(
             f"locate in {table} needs a Vec{size}i, not {describe(at)}. For a position, write "
@@ -166,7 +166,7 @@ def locate(grid: type[Any], at: Any) -> Any:
 def affine(grid: type[_G], a: Sequence[Sequence[int]], b: Sequence[int], cell: Grid2 | Grid3) -> _G:
     """The cell of `grid` at `a @ index(cell) + b`: clamped, or wrapped on a periodic axis."""
     table, source = _grid(grid, "affine"), _coordinates(cell, "affine")
-    size = len(table.periodic)
+    size = table.axes
     if len(b) != size or [len(row) for row in a] != [len(source)] * size:
         raise StagingError(f"affine needs a {size} x {len(source)} matrix and {size} offsets here")
     coordinates = []

@@ -100,7 +100,7 @@ class Relation(RowBase):
             return key_of(self) is None or bool(truth(self))
 
         def __advice__(self):
-            ways = "c(dx, dy) for a neighbour, index(c)" if self.__table__.periodic else "row_id"
+            ways = "c(dx, dy) for a neighbour, index(c)" if self.__table__.is_grid else "row_id"
             return f"A row is no number and no array. Use a field, a key or {ways}"
 
         def __copy__(self):

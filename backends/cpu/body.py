@@ -61,7 +61,7 @@ class VectorBody:
     ) -> None:
         self._lanes, self._fn, self._services, self._cells = lanes, lanes.fn, services, cells
         self._program, self._start = program, start
-        self._own = lanes.run(start, streams=not program.table.periodic)
+        self._own = lanes.run(start, streams=not program.table.is_grid)
         self._values: dict[ir.Value, LlvmValue] = {program.row: self._own.vector}
         self._runs: dict[ir.Value, Positions] = {program.row: self._own}
         self._invariant: set[ir.Value] = set()
@@ -204,7 +204,7 @@ class VectorBody:
 
     def _row_id(self, key: ir.Value) -> LlvmValue:
         lanes, table = self._lanes, ir.table_of(key)
-        if table.periodic:
+        if table.is_grid:
             return self._cells.row_id(key, self._get(key))
         if table not in lanes.layout.renumbered:
             return self._get(key)

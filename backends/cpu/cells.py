@@ -35,7 +35,7 @@ class GridLine:
         number = fn.binary("udiv", start, pitch)
         self.first = fn.binary("mul", number, pitch)
         self.outer = [number]
-        if len(table.periodic) == 3:
+        if table.axes == 3:
             middle = size(Word.EXTENT, table, 1)
             self.outer = [fn.binary("udiv", number, middle), fn.binary("urem", number, middle)]
         self.head: Spot = fn.spot()
@@ -101,8 +101,8 @@ class VectorCells:
         if cell in self._known:
             return self._known[cell][0]
         fn, table, found = self._fn, ir.table_of(cell), []
-        for axis in reversed(range(1, len(table.periodic))):
-            last = axis == len(table.periodic) - 1
+        for axis in reversed(range(1, table.axes)):
+            last = axis == table.axes - 1
             size = self._size(key, *((Word.PITCH, table) if last else (Word.EXTENT, table, axis)))
             above = arithmetic.floor_divide(fn, Scalar.I32, key, size)
             found.append(fn.binary("sub", key, fn.binary("mul", above, size)))

@@ -55,7 +55,7 @@ class BoundTask:
         self._rows, parts = data.rows(task.program.table), sharing.division.parts
         self._kept: list[object] = []  # what the argument words hold only the address of
         self._scratch: dict[Any, Buffer] = {
-            Word.RUNS: Buffer().fill(sharing.division.runs(self._rows.pitch)),
+            Word.RUNS: Buffer().fill(sharing.division.runs(self._rows.grid)),
             Word.NOTES: Buffer(parts * lowered.notes.size),
             Word.TOTALS: Buffer(parts * lowered.totals_size),
             Word.LOG: Buffer(8 + LOG_SIZE if lowered.notes.prints else 0),

@@ -84,7 +84,7 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
         run = fn.offset(table, number, RUN_BYTES)
         begin, end = (fn.binary("mul", word(run, i), BLOCK) for i in (RunWord.FIRST, RunWord.STOP))
         bits = fn.cast("trunc", word(run, RunWord.MASK), I16)
-        line = GridLine(lanes, program.table, begin) if program.table.periodic else None
+        line = GridLine(lanes, program.table, begin) if program.table.is_grid else None
         if program.kind == "task":  # each has a block to itself
             with fn.count(word(run, 0), word(run, 1)) as task:
                 ScalarBody(lanes, services, program, task).block(program.body)

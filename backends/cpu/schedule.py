@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.backends.grid import GridAddressing
 from relalg.backends.memory import BLOCK, Selection
 
 LONGEST_RUN = 256  # blocks; a kernel looks for Ctrl-C between runs
@@ -42,15 +43,15 @@ class Division(NamedTuple):
     def parts(self) -> int:
         return len(self.shares) - 1
 
-    def runs(self, pitch: int) -> NDArray[np.uint32]:
+    def runs(self, grid: GridAddressing | None) -> NDArray[np.uint32]:
         """Rows of three words: each part's first and last run, then each run's blocks and mask.
 
-        Given a grid's `pitch`, no run leaves its line.
+        In a grid, no run leaves its line.
         """
         (blocks, masks), parts = self.rows, self.parts
         breaks = np.ones(len(blocks) + 1, bool)
         breaks[1:-1] = (np.diff(blocks) != 1) | (masks[1:] != masks[:-1])
-        breaks[:-1] |= (blocks % (pitch // BLOCK) if pitch else blocks) % LONGEST_RUN == 0
+        breaks[:-1] |= (blocks % (grid.pitch // BLOCK) if grid else blocks) % LONGEST_RUN == 0
         breaks[self.shares] = True
         edges = np.flatnonzero(breaks)
         firsts = np.searchsorted(edges, self.shares) + parts

@@ -64,7 +64,7 @@ def _wavefront(
 def _reach(task: Task) -> int | None:
     """How far a task looks along the first axis; None if it is no plain sweep of its grid."""
     table, reach = task.program.table, 0
-    axes = range(len(table.periodic))
+    axes = range(table.axes)
     if not axes or not task.is_whole or can_stop(task.program) or task.effects.inverses:
         return None
     straight = tuple(int(axis == 0) for axis in axes)

@@ -31,7 +31,7 @@ class ShaderCells:
         if (table, cell) in self._known:
             return self._known[table, cell]
         f, found = self._f, []
-        for axis in reversed(range(1, len(table.periodic))):
+        for axis in reversed(range(1, table.axes)):
             step = f.number(Word.STEP, table, axis)
             aids = (f.number(word, table, axis, kind=Scalar.U32) for word in _AIDS)
             above = f.emit(Quotient(Scalar.I32, args=(cell, step, *aids)))

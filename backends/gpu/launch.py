@@ -68,7 +68,7 @@ class BoundShader:
 
     def _step(self, table: Table, axis: int) -> int:
         rows = self._data.rows(table)
-        return rows.pitch if axis == len(rows.shape) - 1 else rows.shape[axis]
+        return (rows.grid.padded_shape if rows.grid else rows.shape)[axis]
 
     def follow(self) -> int:
         """The threads that a launch needs now."""

@@ -95,7 +95,7 @@ class _Body:
         with f.scope() as self._end:
             f.pass_gate(self._end)
             self._values[program.row] = row = self._own_row()
-            if program.table.periodic:
+            if program.table.is_grid:
                 self._cells.remember(program.table, row)
             self._block(program.body)
 
@@ -177,7 +177,7 @@ class _Body:
         return self._cells.cell(ir.table_of(node), args)
 
     def _row_id(self, table: Table, row: ir.Value) -> ir.Value:
-        if table.periodic:
+        if table.is_grid:
             return self._cells.row_id(table, row)
         is_moved = table in self._layout.renumbered
         return self.frame.element(row, Word.ROW_IDS, table) if is_moved else row

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.device import Device, Launch, failure, parameter_struct
+from relalg.backends.grid import GridAddressing
 from relalg.backends.memory import BLOCK, Data, Selection
 from relalg.backends.signals import held_back
 from relalg.staging import ir
@@ -158,19 +159,14 @@ class _Run:
             case ir.Extent():
                 return np.int32(self._data.rows(node.table).shape[node.axis])
             case ir.Coordinate():
-                padded = self._padded_shape(ir.table_of(node.args[0]))
-                return np.int32(np.unravel_index(args[0], padded)[node.axis])
-        table = ir.table_of(node)
-        shape = self._data.rows(table).shape
-        inside = [
-            int(x) % size if periodic else min(max(int(x), 0), size - 1)
-            for x, size, periodic in zip(args, shape, table.periodic, strict=True)
-        ]
-        return np.int32(np.ravel_multi_index(inside, self._padded_shape(table)))
+                cell = self._grid(ir.table_of(node.args[0])).cell_at(args[0])
+                return np.int32(cell[node.axis])
+        return np.int32(self._grid(ir.table_of(node)).position_of_cell(list(map(int, args))))
 
-    def _padded_shape(self, table: Table) -> tuple[int, ...]:
-        rows = self._data.rows(table)
-        return (*rows.shape[:-1], rows.pitch)
+    def _grid(self, table: Table) -> GridAddressing:
+        grid = self._data.rows(table).grid
+        assert grid is not None
+        return grid
 
     def _effect(self, node: ir.Node, args: list[Any]) -> None:
         match node:

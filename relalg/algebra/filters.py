@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from relalg.frontend.parameters import Signature
 from relalg.runtime.context import Context
-from relalg.runtime.launch import plan_of
 from relalg.staging.capture import runtime
 from relalg.staging.errors import EffectError, RestagingWarning
 from relalg.staging.ir.fingerprint import fingerprint
@@ -53,10 +52,10 @@ def filter_rows(
                 )
         _note(rows, keep, staged)
         try:
-            plan_of(context, staged, ids).run(*numbers)
-            return context.read(column_of(passed))
+            context.executor.plan(staged, ids).run(*numbers)
+            return context.executor.read(column_of(passed))
         finally:  # a join would otherwise take it for one of its output's fields, and keep it
-            context.forget(column_of(passed))
+            context.executor.forget(column_of(passed))
 
 
 def _note(rows: TableData, keep: object, staged: Staged) -> None:

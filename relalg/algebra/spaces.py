@@ -206,7 +206,7 @@ def retagged(context: Context, space: Space, relation: object) -> TableData:
     if isinstance(space, PairSpace):
         raise SchemaError(f"{space.table} cannot be retagged. Retag its factors before pairing")
     rows.refresh()
-    grids = space.table.periodic and rows.table.periodic
+    grids = space.table.is_grid and rows.table.is_grid
     if space.count != rows.count or (grids and space.shape != rows.shape):
         mine, theirs = (" x ".join(map(str, each.shape)) for each in (space, rows))
         raise SchemaError(

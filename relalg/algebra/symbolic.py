@@ -28,7 +28,7 @@ def isl_map(
     except ImportError:
         raise ImportError("symbolic maps need islpy: pip install 'relalg-sim[isl]'") from None
     for rows in (start, end):
-        if not rows.table.periodic:
+        if not rows.table.is_grid:
             raise SchemaError(
                 f"symbolic maps need grids, and {rows.table} is none. Use reads() or writes()"
             )

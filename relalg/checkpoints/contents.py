@@ -81,10 +81,10 @@ class CheckpointContents:
     def _add(self, entry: Record, table: Table) -> TableData:
         shape, present = fitting.shape_of(entry, table), self._old.tables.get(table)
         is_output = entry.has("output") and entry.get("output", bool)
-        if is_output and table.periodic:
+        if is_output and table.is_grid:
             raise damaged(f"{table} is a grid, and so no join's output")
         is_edited = is_view(table) or (entry.has("edited") and entry.get("edited", bool))
-        if is_edited and table.periodic:
+        if is_edited and table.is_grid:
             raise damaged(f"{table} is a grid, and so was never edited")
         if present is not None and (
             is_output or is_edited or present.is_output or present.generation

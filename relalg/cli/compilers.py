@@ -46,7 +46,7 @@ class DeviceCompiler(ABC):
         touched = [table for part in body.parts for table in part.effects.tables]
         for table in dict.fromkeys([*body.tables, *touched, *(o.table for o in body.outputs)]):
             if table is not ITEMS:
-                storage.add(table, (1,) * max(len(table.periodic), 1))
+                storage.add(table, (1,) * max(table.axes, 1))
         effects = [part.effects for part in body.parts]
         keys = [key for each in effects for inverse in each.inverses for key, _ in inverse.keys]
         keys += [key for each in effects for key in each.required]
@@ -71,7 +71,7 @@ class DeviceCompiler(ABC):
         """As in a new store, in which every key is set and no row has moved."""
         storage, effects = Storage(optimises=True, is_eager=False), staged.effects
         for table in effects.tables:
-            storage.add(table, (0,) * max(len(table.periodic), 1))
+            storage.add(table, (0,) * max(table.axes, 1))
         layouts.pack_gathered(storage, effects)
         program = trust_keys(staged.program, frozenset(effects.required))
         layout = Layout.of(program, storage, names_rows=True)

@@ -29,7 +29,7 @@ def compare_rows(program: ir.Program) -> ir.Program:
 
     program = eliminate_dead_code(rebuild(program, replace))
     for node in ir.walk(program.body):
-        if isinstance(node, ir.RowId) and not ir.table_of(node.args[0]).periodic:
+        if isinstance(node, ir.RowId) and not ir.table_of(node.args[0]).is_grid:
             raise StagingError(
                 f"in {program.name}: ids shift as rows come and go, so here they may only be "
                 f"compared, as in row_id(a) < row_id(b), and not those of a view\n"
@@ -41,7 +41,7 @@ def compare_rows(program: ir.Program) -> ir.Program:
 
 def _are_ordered(a: ir.Value, b: ir.Value) -> bool:
     table = ir.table_of(a)
-    return b.type is table and not table.periodic and not issubclass(table.relation, View)
+    return b.type is table and not table.is_grid and not issubclass(table.relation, View)
 
 
 @ir_pass

@@ -117,7 +117,7 @@ class Builder:
     def _planned(self, holding: LocalTable, ghosts: Ids, *, may_wrap: bool) -> Ids | Box:
         """What it holds now, if that will do."""
         share, held = holding.share, holding.held
-        if not holding.table.periodic:
+        if not holding.table.is_grid:
             if isinstance(held, np.ndarray) and (find(held, ghosts) >= 0).all():
                 return held
             return merged([share.owned, ghosts]) if len(ghosts) else share.owned

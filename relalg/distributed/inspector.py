@@ -93,7 +93,7 @@ class Inspector:
 
     def __init__(self, program: ir.Program, needs: HaloNeeds) -> None:
         self._program, self._located = program, dict.fromkeys(needs.located)
-        axes = [(grid, axis) for grid in needs.windows for axis in range(len(grid.periodic))]
+        axes = [(grid, axis) for grid in needs.windows for axis in range(grid.axes)]
         self._axes = {x: tuple(ir.Input(Scalar.I32) for _ in range(3)) for x in axes}
         slots = (Scalar.I32,) * len(axes)
         self.lows = Register("the first cells", slots, (np.int32(_FAR),) * len(axes))

@@ -44,7 +44,7 @@ class Placer:
 
     def start(self, holding: LocalTable) -> None:
         """A new grid needs no data to be placed."""
-        if holding.table.periodic:
+        if holding.table.is_grid:
             blocks = partitioners.GridPartition.of(
                 holding.share.whole.shape, self._channel.size, self._blocks
             )
@@ -57,14 +57,14 @@ class Placer:
         self._builder.move(holding, ranks, fields)
         holding.share.basis = Basis.GIVEN
         for other in self._holdings.tables.values():
-            is_alike = len(other.table.periodic) == len(holding.table.periodic) > 0
+            is_alike = other.table.axes == holding.table.axes > 0
             if is_alike and other.share.basis is not Basis.GIVEN and holding.share.whole.count:
                 self._builder.move(other, holding.share.owners(_scaled(other, holding)), fields)
         self.start_over()
 
     def start_over(self) -> None:
         for holding in self._holdings.tables.values():
-            if not holding.table.periodic and holding.share.basis is not Basis.GIVEN:
+            if not holding.table.is_grid and holding.share.basis is not Basis.GIVEN:
                 holding.share.basis = Basis.NONE
         self._holdings.invalidate()
 
@@ -114,7 +114,7 @@ class Placer:
             for follower, leader in [link[:2] if is_forward else link[1::-1]]
             if follower in left and leader not in left and self._can_lead(leader)
         ]
-        on_meshes = [x for x in follows if not x[2].table.periodic]
+        on_meshes = [x for x in follows if not x[2].table.is_grid]
         yield from ((h, n, Basis.LINKED) for h, n, s in on_meshes if s.basis in _FIRM)
         webs = [link for link in links if _is_web(link)]
         # The edges of a mesh are joined by its cells too, but they in turn join its vertices.
@@ -122,7 +122,7 @@ class Placer:
         webs.sort(key=lambda x: (x.target in joiners, -x.holder.share.whole.count * len(x.keys)))
         cuttable = (link.target for link in webs if link.target in left)
         yield from ((h, "cut", Basis.LINKED) for h in cuttable if self._can_lead(h))
-        yield from ((h, n, Basis.ROAMING) for h, n, s in follows if s.table.periodic)
+        yield from ((h, n, Basis.ROAMING) for h, n, s in follows if s.table.is_grid)
         yield from ((h, n, Basis.BLIND) for h, n, _ in on_meshes)
         yield max(left, key=lambda holding: holding.share.whole.count), "stay", Basis.BLIND
 

@@ -86,7 +86,7 @@ def _ranks(team: RankState, holding: LocalTable, count: int, data: dict[Column, 
     for column, slots in reversed(data.items()) if holding.share.basis is Basis.LINKED else ():
         for slot in reversed(team.holdings.state(column).key_slots):
             target = team.holdings.target(column, slot)
-            if target is not None and not target.table.periodic:
+            if target is not None and not target.table.is_grid:
                 is_older = (slots[slot] >= 0) & (slots[slot] < target.share.whole.count)
                 ranks[is_older] = target.share.owners(slots[slot][is_older])
     return ranks

@@ -22,7 +22,7 @@ def rim(holdings: LocalTables, root: Spot, ids: Ids) -> Ids:
 
     Where each step keeps the axes apart, that can be worked out for each axis alone.
     """
-    if not root.table.periodic or not len(ids):
+    if not root.table.is_grid or not len(ids):
         return ids
     shape = holdings.outline.rows(root.table).shape
     stays = [np.ones(size, bool) for size in shape]
@@ -71,7 +71,7 @@ def cell_keys(program: ir.Program) -> list[Column]:
 def _cell_key(program: ir.Program, node: ir.Node) -> ir.LoadField | None:
     key = node.args[0] if isinstance(node, ir.Require) else None
     if isinstance(key, ir.LoadField) and key.args[0] is program.row:
-        return key if isinstance(key.type, Table) and key.type.periodic else None
+        return key if isinstance(key.type, Table) and key.type.is_grid else None
     return None
 
 
@@ -86,7 +86,7 @@ def as_located(program: ir.Program, keys: Collection[Column]) -> ir.Program:
         lines, key = Lines([node]), _cell_key(program, original)
         if key is not None and key.column in keys:
             assert isinstance(node, ir.Value)
-            axes = range(len(ir.table_of(key).periodic))
+            axes = range(ir.table_of(key).axes)
             found = [lines.value(ir.Coordinate(Scalar.I32, axis, args=(node,))) for axis in axes]
             hidden = tuple([lines.op("maximum", x, number(0)) for x in found])  # from `Stencils`
             lines.append(ir.Cell(key.type, args=hidden, position=node.position))

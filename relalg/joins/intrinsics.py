@@ -41,7 +41,7 @@ def _site(relation: object, *, is_merge: bool) -> tuple[Trace, Site]:
         raise SchemaError(
             f"a viewdef fills views and a join other tables, but {site.table} is {kind}"
         )
-    if site.table.periodic:
+    if site.table.is_grid:
         raise SchemaError(f"{site.table} is a grid, so a join cannot {site.verb} its rows")
     if is_merge and not site.table.relation.__primary_key__:
         raise SchemaError(

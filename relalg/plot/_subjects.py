@@ -144,7 +144,7 @@ def _particles(rows: Set[Any], values: Any, at: Any) -> Mesh:
 
 def _grid(rows: Set[Any], values: Any) -> GridValues:
     table = data_of(rows).rows
-    if not table.table.periodic:
+    if not table.table.is_grid:
         raise DataError(f"{table.table} is no grid. Give its positions as at=, or pass its mesh")
     if not table.count:
         raise DataError(f"{table.table} has no cells to draw")

@@ -102,7 +102,7 @@ class SymbolicRun:
                 self.events.stops.append(self._event(node, and_(path, not_(world.was_live(cell)))))
                 return cell
             case ir.Extent():
-                when = None if node.table.periodic else self._state
+                when = None if node.table.is_grid else self._state
                 return world.symbol(("extent", node.table, node.axis, when), terms.INT)()
             case ir.Coordinate() | ir.RowId():
                 name = "coordinate", args[0].sort, getattr(node, "axis", None)

@@ -7,9 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
-
-from numpy.typing import NDArray
+from typing import Protocol
 
 from relalg.backends.device import Device
 from relalg.runtime.executor import Executor, Lending
@@ -100,12 +98,6 @@ class Context:
         for loan in self.loans:
             if loan.column in columns:
                 raise DataError(f"{loan.column.name} is borrowed. Leave that `with` block first")
-
-    def read(self, column: Column) -> NDArray[Any]:
-        return self.executor.read(column)
-
-    def forget(self, column: Column) -> None:
-        self.executor.forget(column)
 
 
 class BaseStore:

@@ -113,5 +113,6 @@ class Handle:
 
     def cell(self, table: Table, coordinates: Sequence[int]) -> Any:
         rows = self.context.storage.rows(table)
-        assert rows.grid is not None
+        if rows.grid is None or not rows.count:
+            raise DataError(f"{rows.table} has no cells. Add it with a shape")
         return Handle.of(self.context, rows, int(rows.grid.id_of_cell(coordinates))).row()

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from relalg.backends.device import Device, Launch
 from relalg.runtime.context import Context
-from relalg.runtime.executor import Runnable
 from relalg.runtime.host import Handle
 from relalg.runtime.size_classes import Sizes
 from relalg.runtime.specialise import specialise
@@ -99,10 +98,6 @@ def _checked(device: Device, launch: Launch) -> Launch:
         device.check()
 
     return run
-
-
-def plan_of(context: Context, staged: Staged, ids: NDArray[np.int64] | None) -> Runnable:
-    return context.executor.plan(staged, ids)
 
 
 class Plan:

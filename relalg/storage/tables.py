@@ -58,7 +58,7 @@ class EditedRows(Protocol):
 class TableData:
     def __init__(self, table: Table, shape: tuple[int, ...]) -> None:
         self.table, self.shape, self.count = table, shape, math.prod(shape)
-        self.grid = GridAddressing(shape, table.periodic, BLOCK) if table.periodic else None
+        self.grid = GridAddressing(shape, table.periodic, BLOCK) if table.is_grid else None
         self.capacity = whole_blocks(self.grid.capacity if self.grid else self.count)
         if self.capacity > MAX_POSITIONS:
             raise DataError(
@@ -85,10 +85,6 @@ class TableData:
         self.dependents = weakref.WeakSet[Dependent]()  # what is bound to its present rows
         self._masks: Buffer | None = None
         self._positions: NDArray[np.int32] | None = None
-
-    @property
-    def pitch(self) -> int:
-        return self.grid.pitch if self.grid else 0
 
     @property
     def is_empty_grid(self) -> bool:

@@ -121,7 +121,7 @@ def as_affine(
     if len(rows) != len(cell.args) or len(sources) != 1:
         return None
     (source,) = sources
-    axes = range(len(ir.table_of(source).periodic))
+    axes = range(ir.table_of(source).axes)
     matrix = tuple(tuple(row.get((source, axis), 0) for axis in axes) for row in rows)
     return source, Affine(ir.table_of(cell), matrix, tuple(row.get(None, 0) for row in rows))
 

@@ -51,6 +51,15 @@ class Table:
     relation: type[Any]
     periodic: tuple[bool, ...] = ()  # an entry for each axis of a grid
 
+    @property
+    def is_grid(self) -> bool:
+        return bool(self.periodic)
+
+    @property
+    def axes(self) -> int:
+        """How many a grid has. Any other table has none."""
+        return len(self.periodic)
+
     def __str__(self) -> str:
         return self.name
 

@@ -151,12 +151,12 @@ def _stores(node: ir.StoreField | dialects.Settle, types: _Types, match: Any) ->
 
 
 def _cell(node: ir.Cell, types: _Types, _: Any) -> bool:
-    is_grid = isinstance(node.type, Table) and len(node.type.periodic) == len(types)
+    is_grid = isinstance(node.type, Table) and node.type.axes == len(types)
     return is_grid and set(map(stored_as, types)) <= {_I32, Scalar.I64}
 
 
 def _coordinate(node: ir.Coordinate, types: _Types, _: Any) -> bool:
-    return len(types) == 1 and isinstance(types[0], Table) and node.axis < len(types[0].periodic)
+    return len(types) == 1 and isinstance(types[0], Table) and node.axis < types[0].axes
 
 
 def _shows(node: ir.Print | ir.Fail, types: _Types, _: Any) -> bool:
