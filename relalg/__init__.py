@@ -6,11 +6,11 @@ from relalg.constraints.definitions import invariant, viewdef
 from relalg.edits.intrinsics import abort, clone, delete, new
 from relalg.edits.operation import Operation, operation
 from relalg.graphs.graph import Graph
-from relalg.joins.indexes import BVH, Index, Scan, SpatialHash, Volume
 from relalg.joins.intrinsics import argmin, emit, merge
 from relalg.joins.join import Join, join
 from relalg.kernels.kernel import Kernel, kernel
 from relalg.runtime.timings import Profile, Timing
+from relalg.spatial.indexes import BVH, Index, Scan, SpatialHash, Volume
 from relalg.staging.errors import (
     DataError,
     DeviceError,

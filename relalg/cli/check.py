@@ -18,7 +18,7 @@ from relalg.constraints.definitions import Definition
 from relalg.constraints.schema import check_viewdef, schema_named_by
 from relalg.edits.operation import Operation
 from relalg.frontend.abstract_arguments import StandIns, UnknowableError
-from relalg.frontend.parameters import Signature
+from relalg.frontend.specialiser import Specialiser, specialiser_of
 from relalg.frontend.static_arguments import ArgumentKey
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
@@ -57,7 +57,8 @@ def check_file(file: Path, compiler: DeviceCompiler | None = None) -> list[Check
     tree, verdicts = _parsed(file), []
     with imported(file) as module:
         for made, line in module.made:
-            name, kind, function, _ = _about(made)
+            kind, specialiser = _about(made)
+            name, function = specialiser.name, specialiser.function
             code = getattr(inspect.unwrap(function), "__code__", None)
             if code is not None and Path(code.co_filename) == file.resolve():
                 line = code.co_firstlineno
@@ -100,20 +101,21 @@ def _parsed(file: Path) -> ast.Module:
         raise DataError(f"{file} is no Python source") from None
 
 
-def _about(made: Made) -> tuple[str, str, Callable[..., Any], Signature]:
-    """Its name, kind, function and signature."""
+def _about(made: Made) -> tuple[str, Specialiser[Any, Any]]:
+    """The name of its decorator, and its specialiser."""
     if isinstance(made, Definition):
-        return made.name, made.role, made._function, made._signature
-    if isinstance(made, Join):
-        return made._definition.name, "join", made, made._definition.signature
-    return made._name, "kernel" if isinstance(made, Kernel) else "operation", made, made._signature
+        return made.role, made
+    kind = (
+        "join" if isinstance(made, Join) else "kernel" if isinstance(made, Kernel) else "operation"
+    )
+    return kind, specialiser_of(made)
 
 
 def _judge(
     made: Made, stopped: Position | None, compiler: DeviceCompiler | None
 ) -> tuple[CheckStatus, str]:
     try:
-        stand_ins = StandIns(_about(made)[-1])
+        stand_ins = StandIns(_about(made)[1].signature)
         calls = stand_ins.calls()
     except (UnknowableError, RelalgError) as error:
         return CheckStatus.UNCHECKED, str(error)
@@ -148,25 +150,21 @@ def _staged(
     made: Made, stand_ins: StandIns, calls: list[ArgumentKey]
 ) -> Callable[[DeviceCompiler], str]:
     """Stage and prove each call, and return a function that compiles them for a GPU."""
-    table, resolve = stand_ins.table, stand_ins.resolve
+    variants = [
+        _about(made)[1].variant(tuple(stand_ins.tables), call, stand_ins.resolve) for call in calls
+    ]
     if isinstance(made, Kernel):
-        variants = [made._staged(table, call, resolve) for call in calls]
         return lambda compiler: compiler.compile(variants)
     if isinstance(made, Join):
-        left, right = stand_ins.tables
-        bodies = [made._definition.body((left, right), call, resolve) for call in calls]
-        return lambda compiler: compiler.compile_joins(bodies)
+        return lambda compiler: compiler.compile_joins(variants)
     if isinstance(made, Operation):
-        scripts = [made._script(table, call, resolve) for call in calls]
-        reasons = [proofs.prove(script, schema_named_by(script.staged)) for script in scripts]
+        reasons = [proofs.prove(script, schema_named_by(script.staged)) for script in variants]
         for reason in filter(None, reasons):
             raise _UndecidedError(
                 f"it could be neither proved nor refuted ({reason}), so it will run with checks"
             )
-    else:
-        staged = made.staged(table, resolve)
-        if made.role == "viewdef":
-            check_viewdef(staged)
+    elif made.role == "viewdef":
+        check_viewdef(variants[0])
     return lambda _: ""  # edits run on the host
 
 

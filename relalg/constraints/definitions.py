@@ -11,12 +11,11 @@ from types import CodeType
 from typing import Any, Literal, TypeVar, cast
 
 from relalg.constraints.orders import compare_rows
-from relalg.frontend.parameters import Signature
-from relalg.frontend.specialiser import Resolve, is_current
+from relalg.frontend.specialiser import Resolve, Specialiser, Tables
+from relalg.frontend.static_arguments import NO_ARGUMENTS, ArgumentKey
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Effects, effects_of
 from relalg.staging.analysis.stencils import Stencils
-from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import EffectError, SchemaError, StagingError
 from relalg.staging.ir.dialects import Emit, Fresh, Site, Yield
 from relalg.staging.ir.nodes import changed
@@ -37,32 +36,31 @@ _R = TypeVar("_R", bound=Relation)
 Role = Literal["viewdef", "invariant"]
 
 
-class Definition:
+class Definition(Specialiser[ArgumentKey, Staged]):
+    warns_of_restaging = False
+
     def __init__(self, role: Role, function: Callable[..., None], maker: CodeType) -> None:
         """`maker` is the code in which it is decorated."""
         if not callable(function) or type(function).__module__.startswith("relalg."):
             raise StagingError(f"@{role} goes on a function, not on a {describe(function)}")
-        self.role, self._function, self._maker = role, function, maker
-        self.name = getattr(function, "__name__", type(function).__name__)
-        self.position, self._signature = defined_at(function), Signature(self.name, function)
-        self._staged: dict[Table, list[Staged]] = {}
-        if self._signature.others or self._signature.row.name not in self._signature.written:
+        super().__init__(function)
+        self.role, self._maker, self.position = role, maker, defined_at(function)
+        if self.signature.others or self.signature.row.name not in self.signature.written:
             raise SchemaError(
                 f"@{role} goes on a function of one row, annotated with its relation, as in "
                 f"def {self.name}(t: Row[Tris])\n{self.position.quote()}"
             )
-        keep_source(function)
 
     def attach(self) -> bool:
         """Join the relation's definitions, in place of any earlier making of this one."""
         try:
-            relation = self._signature.relation()
+            relation = self.signature.relation()
         except SchemaError:  # the class is yet to be defined
             return False
         if relation is None:
             raise SchemaError(f"the row of {self.name} is of no relation\n{self.position.quote()}")
-        names = (getattr(self._function, key, id(self)) for key in ("__module__", "__qualname__"))
-        cells = map(id, getattr(self._function, "__closure__", None) or ())
+        names = (getattr(self.function, key, id(self)) for key in ("__module__", "__qualname__"))
+        cells = map(id, getattr(self.function, "__closure__", None) or ())
         known = vars(relation).get("__definitions__", {})
         name = (*names, *cells)
         kept = {key: x for key, x in known.items() if key[0] != name or self._stands_beside(x)}
@@ -80,19 +78,15 @@ class Definition:
         return is_elsewhere and (self._maker is earlier._maker or self.name == "_")
 
     def staged(self, table: Table, resolve: Resolve) -> Staged:
-        known = self._staged.get(table, [])
-        for staged in known:
-            if is_current(staged, resolve):
-                return staged
+        return self.variant((table,), NO_ARGUMENTS, resolve)
 
+    def stage(self, tables: Tables, key: ArgumentKey, resolve: Resolve) -> Staged:
         def arguments(_: object) -> tuple[list[Any], dict[str, Any]]:
             current().role = self.role
             return [], {}
 
         rules = functools.partial(self._rules, resolve)
-        staged = stage(self.name, self._function, table, arguments, resolve, rules)
-        self._staged[table] = [*known[-8:], staged]
-        return staged
+        return stage(self.name, self.function, tables[0], arguments, resolve, rules)
 
     def _rules(self, resolve: Resolve, program: ir.Program) -> tuple[ir.Program, Effects]:
         program = compare_rows(_yielding(program, resolve))

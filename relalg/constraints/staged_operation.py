@@ -43,6 +43,10 @@ class StagedOperation:
     def program(self) -> ir.Program:
         return self.staged.program
 
+    @property
+    def parts(self) -> list[Staged]:
+        return [self.staged]
+
     @functools.cached_property
     def tables(self) -> list[Table]:
         return list(dict.fromkeys((*self.staged.effects.tables, *self.resized)))

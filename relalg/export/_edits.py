@@ -23,7 +23,7 @@ class Edits:
         for edit in edits:
             upkeep.schema_for(edit.script)
         self.schema = schema = upkeep.schema()
-        self.is_checked = {x: not x.operation._is_proved(x.script, schema) for x in edits}
+        self.is_checked = {x: not x.operation.is_proved(x.script, schema) for x in edits}
         self.operations = {
             edit: needs.for_script(edit.script, schema, is_checked=self.is_checked[edit])
             for edit in edits

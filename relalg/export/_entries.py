@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from relalg.backends.commands import Commands, Task
 from relalg.constraints.staged_operation import StagedOperation
-from relalg.edits.operation import Operation
+from relalg.edits.operation import OperationSpecialiser
 from relalg.frontend.static_arguments import ArgumentKey, Constant, Shape
 from relalg.graphs.segments import Segment
 from relalg.joins import argmin
@@ -41,7 +41,7 @@ class Parameter(NamedTuple):
 class Edit:
     """An operation, for each row of a set or for one."""
 
-    operation: Operation[Any, ...]
+    operation: OperationSpecialiser
     script: StagedOperation
     subset: Snapshot | None
     is_for_one: bool
@@ -128,7 +128,9 @@ def take_up(context: Context, entry: Entry) -> None:
     storage = context.storage
     check_steps(entry)  # as they are staged now
     if edit := entry.edit:
-        edit.script = edit.operation._script(edit.script.program.table, edit.shape, storage.resolve)
+        edit.script = edit.operation.variant(
+            (edit.script.program.table,), edit.shape, storage.resolve
+        )
     for parameter in entry.parameters or ():
         if isinstance(parameter.type, Table):
             storage.rows(parameter.type)  # which refuses one that the store lacks

@@ -17,6 +17,7 @@ from relalg.export._contents import LibraryContents
 from relalg.export._edits import edits_of
 from relalg.export._entries import Edit, Entry, Parameter
 from relalg.frontend.parameters import Signature
+from relalg.frontend.specialiser import specialiser_of
 from relalg.frontend.static_arguments import ArgumentKey
 from relalg.graphs.graph import Graph, steps_of
 from relalg.joins.join import Join
@@ -65,13 +66,11 @@ class Module:
         """Add a function that launches a kernel. The numbers and rows among its arguments are only
         examples, and become parameters. Any others are fixed."""
         _check_kind(kernel, Kernel, "kernel")
-        graph = Graph(self._store)
+        graph, code = Graph(self._store), specialiser_of(kernel)
         graph.call(kernel, over, *args, **kwargs)
-        _, parameters = self._split(kernel._signature, args, kwargs)
-        about = _entries.about(
-            kernel._body, f"The kernel {kernel._name}, over {data_of(over).rows.table}."
-        )
-        self._add(Entry(name, about, steps_of(graph), parameters))
+        _, parameters = self._split(code.signature, args, kwargs)
+        plain = f"The kernel {code.name}, over {data_of(over).rows.table}."
+        self._add(Entry(name, _entries.about(code.function, plain), steps_of(graph), parameters))
 
     def join(
         self,
@@ -85,14 +84,12 @@ class Module:
     ) -> None:
         """Add a function that runs a join, with its indexes. Arguments are as for a kernel."""
         _check_kind(join, Join, "join")
-        graph, definition = Graph(self._store), join._definition
+        graph, code = Graph(self._store), specialiser_of(join)
         graph.call(join, left, right, *args, **kwargs)
-        _, parameters = self._split(definition.signature, args, kwargs)
+        _, parameters = self._split(code.signature, args, kwargs)
         first, second = (data_of(side).rows.table for side in (left, right))
-        plain = f"The join {definition.name}, over {first} and {second}."
-        self._add(
-            Entry(name, _entries.about(definition.function, plain), steps_of(graph), parameters)
-        )
+        plain = f"The join {code.name}, over {first} and {second}."
+        self._add(Entry(name, _entries.about(code.function, plain), steps_of(graph), parameters))
 
     def operation(
         self,
@@ -106,23 +103,24 @@ class Module:
         """Add a function that runs an operation for each row of a set; or given a row, for the one
         that C names. Arguments are as for a kernel. It is proved when the module is written."""
         _check_kind(operation, Operation, "operation")
+        code = specialiser_of(operation)
         context, row = context_of(self._store), over.__row__ if isinstance(over, Relation) else None
         if isinstance(row, Handle):
             owner, table, subset = row.context, row.rows.table, None
         else:
-            chosen = data_of(as_set(operation._name, over))
+            chosen = data_of(as_set(code.name, over))
             owner, table, subset = chosen.context, chosen.rows.table, chosen.subset
         if owner is not context:
             raise SchemaError(f"{name} has rows of another store")
         with context.access("exporting") as storage:
-            shape, parameters = self._split(operation._signature, args, kwargs)
-            script = operation._script(table, shape, storage.resolve)
+            shape, parameters = self._split(code.signature, args, kwargs)
+            script = code.variant((table,), shape, storage.resolve)
         which = "one" if isinstance(row, Handle) else "each"
-        plain = f"The operation {operation._name}, for {which} row of {table}."
+        plain = f"The operation {code.name}, for {which} row of {table}."
         if isinstance(row, Handle):
             parameters.insert(0, Parameter(script.names.get(script.program.row, "row"), table))
-        edit = Edit(operation, script, subset, isinstance(row, Handle), shape)
-        self._add(Entry(name, _entries.about(operation._body, plain), [], parameters, edit))
+        edit = Edit(code, script, subset, isinstance(row, Handle), shape)
+        self._add(Entry(name, _entries.about(code.function, plain), [], parameters, edit))
 
     def _split(
         self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]

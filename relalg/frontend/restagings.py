@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 
 from relalg.staging.errors import RestagingWarning
 from relalg.staging.source import user_depth
+from relalg.staging.stage import Staged
 
 _WARN_AFTER = 5  # restagings for one changing name
 _MANY_OBJECTS = 32  # variants for one set, which differ in an object that is an argument
@@ -16,14 +18,16 @@ class Restagings:
     def __init__(self, owner: str) -> None:
         self._owner, self._counts = owner, Counter[str]()
 
-    def note(self, name: str) -> None:
-        self._counts[name] += 1
-        if self._counts[name] == _WARN_AFTER:
-            message = (
-                f"{self._owner} is compiled again each time that {name} changes. Pass it as a "
-                "parameter, or keep it in a Global"
-            )
-            warnings.warn(message, RestagingWarning, stacklevel=user_depth())
+    def note(self, replaced: Iterable[Staged]) -> None:
+        """Count one restaging against each name whose change made some of these stale."""
+        for name in filter(None, {part.guards.broken() for part in replaced}):
+            self._counts[name] += 1
+            if self._counts[name] == _WARN_AFTER:
+                message = (
+                    f"{self._owner} is compiled again each time that {name} changes. Pass it as a "
+                    "parameter, or keep it in a Global"
+                )
+                warnings.warn(message, RestagingWarning, stacklevel=user_depth())
 
     def note_objects(self, kind: type[object], count: int) -> None:
         if count == _MANY_OBJECTS:

@@ -52,6 +52,8 @@ class ArgumentKey:
     names: tuple[Hashable, ...] = ()
 
 
+NO_ARGUMENTS = ArgumentKey(tuple, ())
+
 Shape: TypeAlias = "type[float | int] | Kind | Constant | ArgumentKey"
 """`float` and `int` stand for weak numbers."""
 
@@ -76,14 +78,14 @@ def symbolic(shape: Shape, declare: Callable[[Type], ir.Input]) -> Any:
     return kinds.assemble(shape, iter(parts))
 
 
-def weakly_held(shape: Shape) -> list[Any]:
+def weakly_held(shape: object) -> list[Any]:
     """The fields and globals that the code is specialised for; None for one that was dropped."""
     if isinstance(shape, ArgumentKey):
         return [thing for part in shape.shapes for thing in weakly_held(part)]
     return [shape.get()] if isinstance(shape, Constant) and shape.is_weak else []
 
 
-def is_gone(shape: Shape) -> bool:
+def is_gone(shape: object) -> bool:
     return None in weakly_held(shape)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from relalg.frontend.specialiser import Resolve, Specialiser, Tables
 from relalg.graphs import drawing
 from relalg.graphs.bindings import Bindings
 from relalg.graphs.runner import Runner
@@ -44,6 +45,24 @@ class _InBlock:
             f"this would run once, now, and not as part of the open block\n{here().quote()}\n"
             "Record it with graph.call or graph.swap"
         )
+
+
+class _ScalarSpecialiser(Specialiser[None, Staged]):
+    """A step that runs once, on globals."""
+
+    warns_of_restaging = False
+
+    def stage(self, tables: Tables, key: None, resolve: Resolve) -> Staged:
+        staged = stage(
+            self.name, self.function, tables[0], lambda _: ([], {}), resolve, kind="scalar"
+        )
+        for access in staged.effects.accesses:
+            if isinstance(access.target, Column):
+                raise StagingError(
+                    f"{self.name} touches {access.target}, and may touch only globals\n"
+                    f"{access.position.quote()}\nUse a kernel, with graph.call"
+                )
+        return staged
 
 
 class Graph:
@@ -132,23 +151,8 @@ class Graph:
         on_host("recording a graph")
         keep_source(function)
         name, resolve = getattr(function, "__name__", "scalar"), self._context.storage.resolve
-        known: list[Staged] = []
-
-        def staged() -> Staged:
-            if not known or known[0].guards.broken():
-                new = stage(
-                    name, lambda _: body(), UNIT, lambda _: ([], {}), resolve, kind="scalar"
-                )
-                for access in new.effects.accesses:
-                    if isinstance(access.target, Column):
-                        raise StagingError(
-                            f"{name} touches {access.target}, and may touch only globals\n"
-                            f"{access.position.quote()}\nUse a kernel, with graph.call"
-                        )
-                known[:] = [new]
-            return known[0]
-
-        launch = Launch(staged)
+        code = _ScalarSpecialiser(lambda _: body(), name)
+        launch = Launch(lambda: code.variant((UNIT,), None, resolve))
         self._bindings.add([launch])
         return launch
 

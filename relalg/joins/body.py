@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from relalg.frontend.specialiser import Resolve, is_current
+from relalg.frontend.specialiser import Resolve
 from relalg.joins import rules
 from relalg.joins.intrinsics import row_of
 from relalg.spatial.functions import give, is_settled
@@ -67,9 +67,6 @@ class JoinBody(Memo):
         self.parts = [self.staged, *filter(None, [self.keep])]
         for part in self.parts:
             self._check_primary_keys(part.program)
-
-    def is_current(self, resolve: Resolve) -> bool:
-        return all(is_current(part, resolve) for part in self.parts)
 
     def derived(self, start: set[ir.Value], kinds: tuple[type[ir.Value], ...]) -> list[ir.Value]:
         """The values of some kinds that need nothing else. None can fail, wherever it stands."""

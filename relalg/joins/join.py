@@ -12,17 +12,16 @@ from typing_extensions import ParamSpec, TypeVar
 
 from relalg.algebra.set_data import SetData
 from relalg.algebra.sets import Set, as_set, data_of
-from relalg.frontend.parameters import Signature
-from relalg.frontend.restagings import Restagings
-from relalg.frontend.specialiser import Resolve
-from relalg.frontend.static_arguments import ArgumentKey, is_gone, weakly_held
+from relalg.frontend.specialiser import Decorated, Resolve, Specialiser, Tables
+from relalg.frontend.static_arguments import ArgumentKey, weakly_held
 from relalg.joins.body import JoinBody
-from relalg.joins.indexes import Index
 from relalg.joins.session import Session
-from relalg.kernels.kernel import Kernel, check_primary_keys
+from relalg.kernels.kernel import Kernel
+from relalg.kernels.variants import check_primary_keys
 from relalg.runtime.launch import stamps_among
 from relalg.runtime.steps import Pairing, Step
 from relalg.spatial.index_state import IndexState
+from relalg.spatial.indexes import Index, IndexSpecialiser, index_specialiser
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import EffectError, SchemaError, StagingError
 from relalg.staging.ir.types import Table
@@ -31,7 +30,7 @@ from relalg.staging.stage import Staged
 from relalg.staging.tracing.symbols import describe
 from relalg.staging.tracing.trace import active
 from relalg.storage.versions import check
-from relalg.typed.relations import Relation, redefinition
+from relalg.typed.relations import Relation
 from relalg.typed.scalars import Bool
 from relalg.typed.schemas import is_view
 
@@ -42,41 +41,26 @@ _Own = TypeVar("_Own", bound=Relation, default=Any)
 _Other = TypeVar("_Other", bound=Relation, default=Any)
 _R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
 _B_contra = TypeVar("_B_contra", bound=Relation, contravariant=True)
-_MOST_VARIANTS = 64
+_MOST_SESSIONS = 64  # for one pair of sets
 
 
-class _Definition:
+class JoinSpecialiser(Specialiser[ArgumentKey, JoinBody]):
     """What a join shares with those that `using` makes of it."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
-        self.signature = Signature(self.name, function, rows=2)
-        self.keep: Callable[..., Any] | None = None
-        self.bodies: dict[tuple[tuple[Table, Table], ArgumentKey], JoinBody] = {}
-        self.restagings = Restagings(self.name)
-        keep_source(function)
+    row_messages = ("the left side of {} is rows", "the right side of {} is rows")
+    warns_of_restaging = False  # `_Sessions` does, once for the body and the indexes together
+    keep: Callable[..., Any] | None = None
 
-    def body(self, tables: tuple[Table, Table], shape: ArgumentKey, resolve: Resolve) -> JoinBody:
-        body = self.bodies.get((tables, shape))
-        if body is None or not body.is_current(resolve):
-            for i, table in enumerate(tables):
-                wanted = self.signature.relation(i)
-                if wanted is not None and not issubclass(table.relation, wanted):
-                    raise StagingError(
-                        f"the {('left', 'right')[i]} side of {self.name} is rows of "
-                        f"{wanted.__name__}, not of {table}" + redefinition(wanted, table.relation)
-                    )
-            build = functools.partial(self.signature.build, shape)
-            body = JoinBody(self.name, self.function, self.keep, tables, build, resolve)
-            for site in body.sites:
-                if is_view(site.table):
-                    raise EffectError(
-                        f"the rows of the view {site.table} come from its viewdef, so {self.name} "
-                        f"cannot {site.verb} them\n{site.position.quote()}\nUse a plain Relation"
-                    )
-            check_primary_keys(body.staged)
-            kept = [item for item in list(self.bodies.items()) if not is_gone(item[0][1])]
-            self.bodies = dict(kept[-_MOST_VARIANTS:]) | {(tables, shape): body}
+    def stage(self, tables: Tables, key: ArgumentKey, resolve: Resolve) -> JoinBody:
+        (left, right), build = tables, functools.partial(self.signature.build, key)
+        body = JoinBody(self.name, self.function, self.keep, (left, right), build, resolve)
+        for site in body.sites:
+            if is_view(site.table):
+                raise EffectError(
+                    f"the rows of the view {site.table} come from its viewdef, so {self.name} "
+                    f"cannot {site.verb} them\n{site.position.quote()}\nUse a plain Relation"
+                )
+        check_primary_keys(body.staged)
         return body
 
 
@@ -101,7 +85,22 @@ class StagedJoin(NamedTuple):
         self.session.run(numbers, self.surveys, self.may_build, verify=self.verify)
 
 
-class Join(Generic[_R_contra, _B_contra, _P]):
+class _Sessions:
+    """What a join keeps between calls, for one choice of indexes.
+
+    The left index keeps it, so it refers to no index and holds its join weakly: a reference cycle
+    would keep all that their functions refer to, stores included, until the collector ran.
+    """
+
+    def __init__(self) -> None:
+        self.join: Callable[[], Any] = lambda: None
+        self.last_parts: list[Staged] = []
+        self.by_sets = weakref.WeakKeyDictionary[
+            SetData, weakref.WeakKeyDictionary[SetData, dict[ArgumentKey, Session]]
+        ]()
+
+
+class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
     """Call it with two sets, and the function's other arguments, to run it for every pair.
 
     Given one set twice, it meets each unordered pair once, the lower id first, and each row with
@@ -111,28 +110,22 @@ class Join(Generic[_R_contra, _B_contra, _P]):
     def __init__(self, body: Callable[..., None]) -> None:
         if not callable(body) or isinstance(body, Kernel | Join):
             raise StagingError(f"@join goes on a function, not on a {describe(body)}")
-        self._definition = _Definition(body)
+        super().__init__(JoinSpecialiser(body))
         self._indexes: tuple[Index[Any], ...] = ()
         self._verify = False
         self._plain: Self | None = None  # the join that `using` was first called on
-        self._forget()
-        functools.update_wrapper(self, body, updated=())
-
-    def _forget(self) -> None:
-        self._last_parts: list[Staged] = []
-        self._sessions = weakref.WeakKeyDictionary[
-            SetData, weakref.WeakKeyDictionary[SetData, dict[ArgumentKey, Session]]
-        ]()
+        self._sessions = _Sessions()
 
     def __repr__(self) -> str:
         using = " using {} and {}".format(*self._indexes) if self._indexes else ""
-        return f"<join {self._definition.name}{using}>"
+        return f"<join {self._specialiser.name}{using}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name, as a function is. Indexes are made anew, and hold no data then."""
         if self._plain is None:
-            return self.__qualname__  # type: ignore[attr-defined, no-any-return]
-        makers = [functools.partial(type(i), i._function, **i._options) for i in self._indexes]
+            return super().__reduce__()
+        pairs = zip(self._indexes, map(index_specialiser, self._indexes), strict=True)
+        makers = [functools.partial(type(index), x.function, **x.options) for index, x in pairs]
         is_shared = self._indexes[0] is self._indexes[1]
         return _with_indexes, (self._plain, makers[: 2 - is_shared], self._verify)
 
@@ -151,20 +144,22 @@ class Join(Generic[_R_contra, _B_contra, _P]):
         """
         for i, index in enumerate((left, right)):
             self._check_index(i, index)
-        if len({left._builds, right._builds} - {None}) != 1:
+        first, second = index_specialiser(left), index_specialiser(right)
+        if len({first.builds, second.builds} - {None}) != 1:
             raise StagingError(
                 f"{left} and {right} do not go together. Use a BVH on both sides, or a SpatialHash "
                 "on both, or one of those and a Scan"
             )
-        key: object = type(self), self._definition, right, bool(verify)
-        if key not in left._joins:  # so that a call in a loop keeps what it has compiled
+        # A call in a loop finds what it compiled the last time round.
+        key: Any = type(self), self._specialiser, weakref.ref(second), bool(verify)
+        sessions = first.memo.once(key, _Sessions)
+        new: Self | None = sessions.join()
+        if new is None:
             new = object.__new__(type(self))
             vars(new).update(vars(self))
             new._indexes, new._verify, new._plain = (left, right), bool(verify), self._plain or self
-            new._forget()
-            left._joins = dict(list(left._joins.items())[-_MOST_VARIANTS:]) | {key: new}
-        found: Self = left._joins[key]
-        return found
+            new._sessions, sessions.join = sessions, weakref.ref(new)
+        return new
 
     def _check_index(self, i: int, index: object) -> None:
         if not isinstance(index, Index):
@@ -172,13 +167,14 @@ class Join(Generic[_R_contra, _B_contra, _P]):
                 f"using() takes a BVH, a SpatialHash or a Scan for each side, not {describe(index)}"
             )
         try:
-            ours, theirs = self._definition.signature.relation(i), index._signature.relation()
+            ours = self._specialiser.signature.relation(i)
+            theirs = index_specialiser(index).signature.relation()
         except SchemaError:  # a class is yet to be defined, so the call will check
             return
         if ours and theirs and not (issubclass(ours, theirs) or issubclass(theirs, ours)):
             raise StagingError(
                 f"{index} is for rows of {theirs.__name__}, but the {('left', 'right')[i]} side of "
-                f"{self._definition.name} is rows of {ours.__name__}"
+                f"{self._specialiser.name} is rows of {ours.__name__}"
             )
 
     def keep_if(self, test: Callable[[_A], Bool]) -> Callable[[_A], Bool]:
@@ -186,13 +182,13 @@ class Join(Generic[_R_contra, _B_contra, _P]):
         if not callable(test):
             raise StagingError(f"keep_if goes on a function, not on a {describe(test)}")
         keep_source(test)
-        self._definition.keep, self._definition.bodies = test, {}
+        self._specialiser.keep, self._specialiser.variants = test, {}
         return test
 
     def __call__(
         self, left: Set[_R_contra], right: Set[_B_contra], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> None:
-        name = self._definition.name
+        name = self._specialiser.name
         if active.trace is not None:
             raise StagingError(f"the join {name} is called inside a kernel. Call it from the host")
         context = data_of(as_set(name, left)).context
@@ -202,7 +198,7 @@ class Join(Generic[_R_contra, _B_contra, _P]):
             raise SchemaError(f"{name} is given sets of two stores")
         subsets = sides[0].stamps + sides[1].stamps
         check(subsets, f"a set that {name} is given")
-        shape, numbers = self._definition.signature.split(context, args, kwargs)
+        shape, numbers = self._specialiser.signature.split(context, args, kwargs)
 
         def search(_kept: object = weakly_held(shape)) -> StagedJoin:
             return self._search(*sides, shape)
@@ -217,22 +213,16 @@ class Join(Generic[_R_contra, _B_contra, _P]):
         context.perform("a join", lambda: search().run(numbers), steps)
 
     def _search(self, left: SetData, right: SetData, shape: ArgumentKey) -> StagedJoin:
-        may_build = tuple(index._builds is not None for index in self._indexes)
-        session, surveys = self._session(left, right, shape), tuple(self._surveys(left, right))
+        indexes = list(map(index_specialiser, self._indexes))
+        may_build = tuple(index.builds is not None for index in indexes)
+        session, surveys = self._session(left, right, shape), _states(indexes, (left, right))
         if surveys:  # this may stage more, which must see the names as they are now
             surveys[0].outline.meet(surveys[1].outline, left.context.storage.resolve)
         search = StagedJoin(session, surveys, may_build, self._verify)
-        earlier, self._last_parts = self._last_parts, search.parts
-        if earlier != self._last_parts:
-            for name in {part.guards.broken() for part in earlier}:
-                if name is not None:
-                    self._definition.restagings.note(name)
+        earlier, self._sessions.last_parts = self._sessions.last_parts, search.parts
+        if earlier != self._sessions.last_parts:
+            self._specialiser.restagings.note(earlier)
         return search
-
-    def _surveys(self, left: SetData, right: SetData) -> list[IndexState]:
-        kinds = [index._builds for index in self._indexes if index._builds]
-        pairs = zip(self._indexes, (left, right), strict=False)
-        return [index._survey(over, kinds[0]) for index, over in pairs]
 
     def _session(self, left: SetData, right: SetData, shape: ArgumentKey) -> Session:
         context, sets = (
@@ -240,10 +230,11 @@ class Join(Generic[_R_contra, _B_contra, _P]):
             [(over.rows, over.subset) for over in (left, right)],
         )
         tables = left.rows.table, right.rows.table
-        body = self._definition.body(tables, shape, context.storage.resolve)
-        known = self._sessions.setdefault(left, weakref.WeakKeyDictionary()).setdefault(right, {})
+        body = self._specialiser.variant(tables, shape, context.storage.resolve)
+        by_right = self._sessions.by_sets.setdefault(left, weakref.WeakKeyDictionary())
+        known = by_right.setdefault(right, {})
         if shape not in known or known[shape].body is not body:
-            for old in list(known)[:-_MOST_VARIANTS]:
+            for old in list(known)[:-_MOST_SESSIONS]:
                 del known[old]
             if left is right:
                 self._warn_of_one_side(body)
@@ -251,7 +242,7 @@ class Join(Generic[_R_contra, _B_contra, _P]):
         return known[shape]
 
     def _warn_of_one_side(self, body: JoinBody) -> None:
-        where = defined_at(self._definition.function)
+        where = defined_at(self._specialiser.function)
         for column, roles in body.contests.items():
             if len(roles) == 1:
                 message = (
@@ -260,6 +251,12 @@ class Join(Generic[_R_contra, _B_contra, _P]):
                     f"the same block for the other row\n{where.quote()}"
                 )
                 warnings.warn(message, UserWarning, stacklevel=user_depth())
+
+
+def _states(indexes: Sequence[IndexSpecialiser], sets: Sequence[SetData]) -> tuple[IndexState, ...]:
+    """A `Scan` describes its rows for the kind of structure that the other side builds."""
+    kinds = [index.builds for index in indexes if index.builds]
+    return tuple(index.state(over, kinds[0]) for index, over in zip(indexes, sets, strict=False))
 
 
 def _described(over: SetData) -> str:

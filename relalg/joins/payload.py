@@ -46,7 +46,7 @@ class Payload:
         described: Column | None,
         form: Form,
     ) -> None:
-        self._body, self._side, self._entries, self._described = body, side, entries, described
+        self._side, self._entries, self._described = side, entries, described
         self._reached = {role: body.derived({body.rows[role]}, (ir.LoadField,)) for role in roles}
         inner = {node for nodes in self._reached.values() for node in nodes}
         self.columns = {
@@ -68,21 +68,21 @@ class Payload:
                 if _path(load) in self._slots:
                     self.roles[load] = role
         self.array = array(name, *slots, form=form)
-        self.program = self._program()
+        self.program = self._program(body)  # which keeps this, and so must not be kept here
 
-    def _program(self) -> ir.Program:
+    def _program(self, body: JoinBody) -> ir.Program:
         c, side = Builder(), self._side
         head = c.loads(self._entries, c.item) if self._entries else [side.member(c.item)]
         with c.when(c.item + AHEAD < c.parameter(name="count")):
             if self._entries:
                 later = c.load(self._entries, c.item + AHEAD)
                 for role in list(self._reached)[:1]:
-                    prefetch(c, self._body, role, side.key(later))
+                    prefetch(c, body, role, side.key(later))
                 if self._described:
                     c.prefetch(self._described, later)
         if self._described:
             head = [head[0], *c.loads(self._described, head[0])]
-        copy = UserCode(c, dict.fromkeys(self._body.rows, side.key(head[0]).node), ())
+        copy = UserCode(c, dict.fromkeys(body.rows, side.key(head[0]).node), ())
         for nodes in self._reached.values():
             copy.block(tuple(nodes))
         loads = {self._slots[_path(load)]: copy.get(load) for load in self.roles}

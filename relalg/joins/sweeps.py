@@ -6,17 +6,15 @@ What the join's body computes from the query alone is done once.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
 
 from relalg.joins.body import JoinBody
 from relalg.joins.pairs import PairCode
 from relalg.joins.payload import Payload, Values
 from relalg.primitives.arrays import Form, twin
 from relalg.spatial.functions import UserCode
-from relalg.spatial.index_state import StagedIndex
+from relalg.spatial.index_state import StagedIndex, Walk
 from relalg.spatial.sides import Side
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr, Local
@@ -24,22 +22,6 @@ from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Column
 
 _FIXED = ir.LoadField, ir.Op, ir.LoadGlobal, ir.Extent, ir.Coordinate, ir.Cell
-
-Walk: TypeAlias = Callable[[Builder, Sequence[Expr], Column], AbstractContextManager[Expr]]
-"""Given the query's description, or else its own entry after the id, and the cargo, loops over some
-entries' numbers."""
-
-
-class SearchableIndex(NamedTuple):
-    """An index, ready to be walked."""
-
-    walk: Walk
-    numbers: Sequence[int]  # the walk's parameters
-    entries: Column
-    count: int  # type: ignore[assignment]
-    arrays: Mapping[Column, Column]  # the walk's name for each of the index's arrays
-    spreads: bool  # the walk meets entries in runs
-    is_described: bool = True  # it needs the query's description
 
 
 @contextlib.contextmanager

@@ -12,12 +12,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from relalg.joins.sweeps import SearchableIndex
 from relalg.primitives import grouping, scan
 from relalg.primitives.arrays import twin
 from relalg.spatial import history, log
 from relalg.spatial.cells import DIFFERS, MOST_CELLS, SEEN, BinningPlan, CellCover
-from relalg.spatial.index_state import IndexState
+from relalg.spatial.index_state import IndexState, SearchableIndex
 from relalg.spatial.sides import Side
 from relalg.spatial.walks import STARTS, LaterLines, Walk
 from relalg.staging import messages

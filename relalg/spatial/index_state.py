@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from relalg.frontend.specialiser import Resolve, is_current
+from relalg.frontend.specialiser import Resolve
 from relalg.primitives import grouping
 from relalg.primitives.arrays import integers
 from relalg.primitives.workspace import Workspace
@@ -27,9 +28,6 @@ from relalg.storage.tables import TableData
 from relalg.storage.versions import Snapshot
 from relalg.support.memo import Memo
 
-if TYPE_CHECKING:
-    from relalg.joins.sweeps import SearchableIndex
-
 ESCAPED = integers("escaped")
 """The ids of the rows that are tested against every row of the other side, ascending."""
 
@@ -37,6 +35,23 @@ ESCAPED = integers("escaped")
 def entries(width: int) -> Column:
     """What an index holds, in its own order. The first integer is a row's id."""
     return integers("entries", width)
+
+
+Walk: TypeAlias = Callable[[Builder, Sequence[Expr], Column], AbstractContextManager[Expr]]
+"""Loops over the numbers of the entries that a query meets. It takes the query's description
+(or else its own entry, after the id), and an array whose items start with the index's entries."""
+
+
+class SearchableIndex(NamedTuple):
+    """An index, ready to be walked."""
+
+    walk: Walk
+    numbers: Sequence[int]  # the walk's parameters
+    entries: Column
+    count: int  # type: ignore[assignment]
+    arrays: Mapping[Column, Column]  # the walk's name for each of the index's arrays
+    spreads: bool  # the walk meets entries in runs
+    is_described: bool = True  # it needs the query's description
 
 
 class StagedIndex(Memo, ABC):
@@ -49,9 +64,6 @@ class StagedIndex(Memo, ABC):
         self.name = name
         self.parts: list[Staged] = [function.staged for function in functions if function]
         self.text = "\n".join(show(part.program) for part in self.parts)
-
-    def is_current(self, resolve: Resolve) -> bool:
-        return all(is_current(part, resolve) for part in self.parts)
 
     @abstractmethod
     def meet(self, right: StagedIndex, resolve: Resolve) -> None:

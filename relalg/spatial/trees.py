@@ -18,12 +18,11 @@ from typing import Any
 import numpy as np
 
 from relalg.frontend.specialiser import Resolve
-from relalg.joins.sweeps import SearchableIndex
 from relalg.primitives import grouping, sorting
 from relalg.primitives.arrays import array, new_counter
 from relalg.spatial import hilbert, history
 from relalg.spatial.functions import PureFunction
-from relalg.spatial.index_state import IndexState, StagedIndex, entries
+from relalg.spatial.index_state import IndexState, SearchableIndex, StagedIndex, entries
 from relalg.spatial.sides import Side
 from relalg.staging import ir
 from relalg.staging.capture import runtime

@@ -9,7 +9,7 @@ import pytest
 from support.sheets import Nodes, sheet
 
 from relalg import DataError, Field, Float64, Global, Graph, Grid2, Row, Store, kernel
-from relalg.kernels import kernel as kernels
+from relalg.frontend import specialiser
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -45,7 +45,7 @@ def test_one_rank_may_collect_dropped_fields_long_before_another(comm):
     store, garbage = Store("python", comm=comm), []
     nodes, _ = sheet(store, 4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "_MOST_VARIANTS", 3)
+        patch.setattr(specialiser, "_MOST_VARIANTS", 3)
         for _ in range(6):
             garbage.append(Field(Nodes, Float64))
             bump(nodes, garbage[-1])

@@ -9,7 +9,9 @@ from support.strips import Edges, Tris, Verts, edges_of, poke, remove, sides_of,
 from relalg import Field, Int32, Query, Relation, Row, Store, operation
 from relalg.algebra.sets import data_of
 from relalg.edits import counts, row_allocator
+from relalg.frontend.specialiser import specialiser_of
 from relalg.storage.renumber import reorder
+from relalg.support.memo import Memo
 
 
 @pytest.fixture
@@ -60,7 +62,7 @@ def test_an_unsorted_view_outlasts_moves_and_further_edits(device):
 
 def test_emits_that_share_a_bucket_stay_apart(monkeypatch):
     monkeypatch.setattr(counts, "_MIXER", 0)
-    monkeypatch.setattr(poke, "_memo", type(poke._memo)())
+    monkeypatch.setattr(specialiser_of(poke), "memo", Memo())
     store, _, tris, _ = strip(Store("python"))
     poke.each(tris)
     poke.each(tris)

@@ -22,7 +22,7 @@ def library(tmp_path_factory):
     module.name(made=webs.made, **{f"some_{table.__name__}": x for table, x in some.items()})
     for verb, table in TABLES.items():
         given = {"sprout": [0], "annotate": [0], "adopt": [None]}.get(verb, [])
-        module.operation(verb, operation(getattr(webs, verb)._body), some[table], *given)
+        module.operation(verb, operation(getattr(webs, verb).__wrapped__), some[table], *given)
     module.operation("subdivide_all", webs.subdivide, rows[Links])
     module.operation("adopt_one", webs.adopt, rows[Nodes][0], None)
     for verb, table in ("gather", Nodes), ("weigh", Links), ("turn", Links):
@@ -135,7 +135,7 @@ def test_a_refuted_operation_is_not_exported(tmp_path):
     example = Store()
     webs.fill(example, np.random.default_rng(0), 5)
     module = export.Module("web", example)
-    module.operation("squash", operation(webs.squash._body), example.all(Arcs))
+    module.operation("squash", operation(webs.squash.__wrapped__), example.all(Arcs))
     with pytest.raises(VerificationError, match="squash"):
         module.write(tmp_path)
     assert not list(tmp_path.iterdir())

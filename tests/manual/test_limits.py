@@ -14,8 +14,8 @@ from support import pages
 import relalg
 from relalg.frontend.arguments import MAX_DEPTH, MAX_ITEMS, MAX_NESTED_ITEMS
 from relalg.graphs import graph
-from relalg.joins import indexes
 from relalg.runtime.devices import MAX_THREADS
+from relalg.spatial import indexes
 from relalg.staging.capture import loops
 from relalg.staging.tracing import indexing, trace
 from relalg.storage.tables import MAX_POSITIONS

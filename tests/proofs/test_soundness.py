@@ -13,6 +13,7 @@ from support.sources import import_source
 
 from relalg import EffectError, StagingError, VerificationError
 from relalg.constraints.schema import schema_of
+from relalg.frontend.specialiser import specialiser_of
 from relalg.proofs import prove
 from relalg.typed.relations import table_of
 
@@ -60,7 +61,7 @@ def compare(source, path):
     tables = [module.Nodes, module.Links] + [module.Pairs] * ("Pairs" in source)
     schema = schema_of(map(table_of, tables), (), lambda table: table)
     try:
-        scripts = [script for script, _ in module.edit._alone()]
+        scripts = [script for script, _ in specialiser_of(module.edit).without_store()]
     except (EffectError, StagingError):
         return "refused"
     size, case = first_fault(source, "| None" in source)

@@ -10,6 +10,7 @@ import pytest
 from support.proofs import refutation, verdict
 from support.sources import import_source
 
+from relalg.frontend.specialiser import specialiser_of
 from relalg.proofs import decide, terms, verdicts
 
 SOURCE = """\
@@ -44,9 +45,10 @@ def test_a_second_process_gives_the_same_verdict_without_z3(write, tmp_path):
     script = tmp_path / "tanks.py"
     ask = """
 import sys
+from relalg.frontend.specialiser import specialiser_of
 from relalg.proofs import prove
 try:
-    print(prove(*edit._alone()[0]))
+    print(prove(*specialiser_of(edit).without_store()[0]))
 except VerificationError as error:
     print(error)
 print("z3" in sys.modules)
@@ -88,7 +90,8 @@ def test_a_change_to_the_prover_drops_its_verdicts(tmp_path, monkeypatch):
 
 def test_threads_reach_the_same_refutation(tmp_path):
     source = SOURCE.replace("t.spare = None", "delete(t)")
-    problem = import_source(tmp_path / "threads.py", source).edit._alone()[0]
+    edit = import_source(tmp_path / "threads.py", source).edit
+    problem = specialiser_of(edit).without_store()[0]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda _: decide.decide(*problem), range(8)))
     assert isinstance(found[0], list)

@@ -3,11 +3,12 @@
 import pytest
 
 from relalg import VerificationError
+from relalg.frontend.specialiser import specialiser_of
 from relalg.proofs import prove
 
 
 def verdict(operation):
-    ((script, schema),) = operation._alone()
+    ((script, schema),) = specialiser_of(operation).without_store()
     return prove(script, schema)
 
 

@@ -23,6 +23,7 @@ from relalg import (  # fmt: skip
     rint,
     row_id,
 )
+from relalg.frontend.specialiser import specialiser_of
 from relalg.joins.pairs import acts_either_way
 from relalg.spatial.sides import Side
 
@@ -69,6 +70,6 @@ def test_a_half_sweep_finds_the_scans_pairs(test, is_symmetric):
     find.using(everywhere, everywhere)(dots, dots)
     assert 0 < len(scanned) < 820
     np.testing.assert_array_equal(store[Found.pair], scanned)
-    (body,) = find._definition.bodies.values()
+    ((body,),) = specialiser_of(find).variants.values()
     sides = [Side(table, role, False, False) for role, table in enumerate(body.tables)]
     assert acts_either_way(body, sides) == is_symmetric

@@ -1,4 +1,4 @@
-"""Indexes: how a join may skip pairs. None of them changes what it computes."""
+"""Spatial indexes as users hold them. A join uses them to skip pairs, with no change of result."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ from collections.abc import Callable
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 from relalg.algebra.set_data import SetData
-from relalg.frontend.parameters import Signature
-from relalg.frontend.specialiser import Resolve
+from relalg.frontend.specialiser import Resolve, Specialiser, Tables
 from relalg.spatial.cells import CellCover
 from relalg.spatial.grids import HashGrid
 from relalg.spatial.index_state import IndexState, StagedIndex
 from relalg.spatial.trees import Tree, Volumes
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import DataError, SchemaError, StagingError
-from relalg.staging.ir.types import Table
 from relalg.staging.tracing.symbols import describe
-from relalg.typed.relations import Relation, redefinition
+from relalg.support.memo import Memo
+from relalg.typed.relations import Relation
 from relalg.typed.scalars import Bool, Integer
 from relalg.typed.vectors import Vec
 
@@ -44,6 +43,35 @@ def _function(what: str, function: Any) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
+class IndexSpecialiser(Specialiser[type[IndexState], StagedIndex]):
+    """An index's functions, staged for a table and a kind of structure, and its data by set."""
+
+    row_messages = ("{} is for rows",)
+    warns_of_restaging = False  # its user does, which may have read the same name
+
+    def __init__(
+        self, title: str, function: Callable[..., Any], builds: type[IndexState] | None
+    ) -> None:
+        name = f"{title}({getattr(function, '__name__', 'a function')})"
+        super().__init__(_function(title, function), name)
+        self.builds = builds  # None for a `Scan`, which only describes its rows
+        self.options: dict[str, Any] = {}
+        self.memo = Memo()  # what its users keep for as long as it lives
+        self._states = weakref.WeakKeyDictionary[SetData, dict[type[IndexState], IndexState]]()
+
+    def stage(self, tables: Tables, key: type[IndexState], resolve: Resolve) -> StagedIndex:
+        make = CellCover if key is HashGrid else Volumes
+        return make(self.name, tables[0], resolve, self.function, **self.options)
+
+    def state(self, over: SetData, kind: type[IndexState]) -> IndexState:
+        """Its data for a set, as a structure of this kind. Nothing is built yet."""
+        staged = self.variant((over.rows.table,), kind, over.context.storage.resolve)
+        known = self._states.setdefault(over, {})
+        if kind not in known or known[kind].outline is not staged:
+            known[kind] = kind(over.context, staged, over.rows, over.subset)
+        return known[kind]
+
+
 class Index(Generic[_R_contra]):
     """It keeps its data for each set, for any join, until something that it read changes."""
 
@@ -52,42 +80,15 @@ class Index(Generic[_R_contra]):
     def __init__(self, function: Callable[..., Any]) -> None:
         if type(self) is Index:
             raise SchemaError("an index is a BVH, a SpatialHash or a Scan")
-        self._function = _function(type(self).__name__, function)
-        self._name = f"{type(self).__name__}({getattr(function, '__name__', 'a function')})"
-        self._signature = Signature(self._name, function)
-        self._options: dict[str, Any] = {}
-        self._outlines: dict[tuple[Table, type[IndexState]], StagedIndex] = {}
-        self._surveys = weakref.WeakKeyDictionary[SetData, dict[type[IndexState], IndexState]]()
-        self._joins: dict[object, Any] = {}  # made by `using`, with this on the left
+        self._specialiser = IndexSpecialiser(type(self).__name__, function, self._builds)
 
     def __repr__(self) -> str:
-        return self._name
+        return self._specialiser.name
 
-    def _outline(self, table: Table, kind: type[IndexState], resolve: Resolve) -> StagedIndex:
-        outline = self._outlines.get((table, kind))
-        if outline is None or not outline.is_current(resolve):
-            wanted = self._signature.relation()
-            if wanted is not None and not issubclass(table.relation, wanted):
-                raise StagingError(
-                    f"{self} is for rows of {wanted.__name__}, not of {table}"
-                    + redefinition(wanted, table.relation)
-                )
-            make = CellCover if kind is HashGrid else Volumes
-            outline = make(self._name, table, resolve, self._function, **self._options)
-            self._outlines[table, kind] = outline
-        return outline
 
-    def _survey(self, over: SetData, kind: type[IndexState]) -> IndexState:
-        outline = self._outline(over.rows.table, kind, over.context.storage.resolve)
-        known = self._surveys.setdefault(over, {})
-        if kind not in known or known[kind].outline is not outline:
-            known[kind] = kind(
-                over.context,
-                outline,
-                over.rows,
-                over.subset,
-            )
-        return known[kind]
+def index_specialiser(index: Index[Any]) -> IndexSpecialiser:
+    """This is no method, so that users do not see it."""
+    return index._specialiser
 
 
 class BVH(Index[_R_contra]):
@@ -124,8 +125,8 @@ class SpatialHash(Index[_R_contra]):
         if bins is not None and not (is_count and 1 <= bins <= _MOST_BINS):
             raise DataError(f"bins is a whole number from 1 to {_MOST_BINS:,}, not {bins!r}")
         given = {"hash": hash, "huge": huge}
-        self._options = {name: _function(name, f) for name, f in given.items() if f is not None}
-        self._options["bins"] = bins and int(bins)
+        options = {name: _function(name, f) for name, f in given.items() if f is not None}
+        self._specialiser.options = {**options, "bins": bins and int(bins)}
 
 
 class Scan(Index[_R_contra]):
