@@ -29,6 +29,8 @@ MOST_LOOSE_MODULES = 5
 # These are written as a third party would write them.
 CLIENTS = ("domains", "demos", "solvers")
 PUBLIC_PACKAGES = ("domains", "io", "demos", "export", "plot", "solvers")
+# Outside `distributed`, only this module may import that package or mpi4py.
+OPENER = ("relalg", "executors", "opening")
 # Other people's names that start with an underscore. The last two have no public counterpart.
 FOREIGN_NAMES = ("_replace", "_fields", "_asdict", "_getframe", "_dispose", "_read_data_item")
 
@@ -114,13 +116,21 @@ def broken_rule(importer: str, source: Name, name: Name, known: set[Name]) -> st
     return None
 
 
+def is_misplaced_mpi(importer: Name, target: Name) -> bool:
+    is_mpi = target[:1] == ("mpi4py",) or target[:2] == ("relalg", "distributed")
+    return is_mpi and importer != OPENER and floor_of(importer) != "distributed"
+
+
 def import_faults(found: list[Module]) -> Iterator[str]:
     known = {module.name for module in found}
     for floor in sorted({floor_of(name) for name in known} - set(ORDER)):
         yield f"relalg/{floor}: give it a place in the ORDER of .ci/floors.py"
     for module in found:
         for line, source, name in imports(module):
-            if rule := broken_rule(floor_of(module.name), source, name, known):
+            rule = broken_rule(floor_of(module.name), source, name, known)
+            if is_misplaced_mpi(module.name, source + name):
+                rule = "go through the store's executor, which knows whether there are ranks"
+            if rule:
                 yield f"{module.path}:{line}: imports {'.'.join(source + name)}: {rule}"
 
 
@@ -163,6 +173,17 @@ def privacy_faults(found: list[Module]) -> Iterator[str]:
                     yield f"{module.path}:{node.lineno}: uses {name}, private to another module"
 
 
+def epoch_faults(found: list[Module]) -> Iterator[str]:
+    """Plans go out of date in one way, so that a reader can find every cause."""
+    for module in found:
+        for function in ast.walk(module.tree):
+            if isinstance(function, ast.FunctionDef) and function.name != "invalidate":
+                for node in ast.walk(function):
+                    match node:
+                        case ast.AugAssign(ast.Attribute(attr="epoch")):
+                            yield f"{module.path}:{node.lineno}: call invalidate() for a new epoch"
+
+
 def package_faults(root: Path, found: list[Module]) -> Iterator[str]:
     project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))
     listed = set(project["tool"]["setuptools"]["packages"])
@@ -179,7 +200,7 @@ def main() -> int:
     root = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).resolve().parents[1]
     found = list(modules(root))
     faults = [*import_faults(found), *circle_faults(found), *privacy_faults(found)]
-    faults += package_faults(root, found)
+    faults += [*epoch_faults(found), *package_faults(root, found)]
     print("\n".join(faults) or "The floors are in order.")
     return 1 if faults else 0
 

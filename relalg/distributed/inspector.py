@@ -10,7 +10,7 @@ cell on each side, and a kernel whose cells depend on rounding checks that it ha
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -203,7 +203,7 @@ class Inspector:
             tests.append(lines.op("or", tests.pop(), tests.pop()))
         return tests[0]
 
-    def spans(self, values: Sequence[Any]) -> dict[Table, list[int]]:
+    def spans(self, values: Iterable[Any]) -> dict[Table, list[int]]:
         """The values of `lows` or `highs`, by grid."""
         found: dict[Table, list[int]] = {}
         for (grid, _), value in zip(self._axes, values, strict=True):

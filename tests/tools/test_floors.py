@@ -8,7 +8,7 @@ import pytest
 
 SCRIPT = Path(__file__).resolve().parents[2] / ".ci" / "floors.py"
 FLOORS = ["staging", "typed", "backends"]
-SUBPACKAGES = ["domains", "demos", "io", "kernels", "storage"]
+SUBPACKAGES = ["domains", "demos", "distributed", "executors", "io", "kernels", "storage"]
 
 
 @pytest.fixture
@@ -37,6 +37,9 @@ def test_allowed_imports_pass(tree):
         "typed/a.py": "from relalg.staging import ir\nfrom ..staging import ir\nfrom .b import c",
         "backends/a.py": "from relalg import staging\nimport relalg.backends.cpu",
         "relalg/store.py": "from relalg.backends import cpu\nfrom relalg.typed import _b",
+        "relalg/distributed/a.py": "from mpi4py import MPI\nfrom . import b",
+        "relalg/executors/opening.py": "def late(): from relalg.distributed.a import b",
+        "relalg/storage/a.py": "def invalidate(self): self.epoch += 1",
         "relalg/domains/a.py": "from relalg import Store, io, kernel\nfrom ._b import c",
         "relalg/demos/a.py": "import relalg\nrelalg.Store\nfrom relalg.domains import tetmesh",
     }.items():
@@ -67,6 +70,11 @@ def test_allowed_imports_pass(tree):
         ("relalg/storage/a.py", "if TYPE_CHECKING: from relalg import Store"),
         ("relalg/kernels/a.py", "def late(): from relalg import io"),
         ("relalg/demos/a.py", "import relalg; relalg.staging.ir"),
+        ("relalg/store.py", "def late(): from relalg.distributed import resizing"),
+        ("relalg/executors/local.py", "from relalg import distributed"),
+        ("relalg/io/a.py", "if TYPE_CHECKING: from ..distributed.channel import Channel"),
+        ("relalg/io/a.py", "from mpi4py import MPI"),
+        ("backends/a.py", "import mpi4py.MPI"),
     ],
 )
 def test_a_forbidden_import_fails(tree, file, source):
@@ -87,6 +95,7 @@ def test_a_forbidden_import_fails(tree, file, source):
             "in a circle",
         ),
         ({"a.py": "def f(store): return store._context"}, "a.py:1: uses _context, private"),
+        ({"a.py": "def f(storage): storage.epoch += 1"}, "a.py:1: call invalidate()"),
         ({"../new.py": ""}, "relalg/new: give it a place"),
         ({f"../{name}.py": "" for name in "abcde"}, "more than 5 loose modules"),
     ],
