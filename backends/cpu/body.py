@@ -4,53 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from relalg.backends.cpu import arithmetic, unchecked_stores
 from relalg.backends.cpu import global_reductions as totals
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
-from relalg.backends.cpu.diagnostics import Notes
+from relalg.backends.cpu.common import BodyLowering, Services, poll
 from relalg.backends.cpu.flow import cost, leaves, openers
 from relalg.backends.cpu.inner_vectorise import spread
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I16, I32, I64, PTR, LlvmValue, constant
-from relalg.backends.cpu.scatter import Scatter
+from relalg.backends.cpu.llvm import I16, I32, I64, LlvmValue, constant
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Table, stored_as
 
 _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
-_POLL_EVERY = 4096
 
 
-@dataclass
-class Services:
-    """What outlives one vector of rows."""
-
-    notes: Notes
-    totals: totals.GlobalReductions
-    scatter: Scatter
-    logs: unchecked_stores.Logs
-    budget: LlvmValue  # turns until the next poll
-
-
-def poll(lanes: Lanes, budget: LlvmValue, turns: LlvmValue | int = 1) -> None:
-    """Every so often, let the pool stop this part."""
-    fn = lanes.fn
-    left = fn.binary("sub", fn.load(I64, budget), turns)
-    fn.store(left, budget)
-    with fn.when(fn.compare("slt", left, 0), rarely=True):
-        fn.store(constant(I64, _POLL_EVERY), budget)
-        stop = fn.let(I32, f"call i32 {fn.load(PTR, lanes.context).name}({lanes.context})")
-        with fn.when(fn.compare("ne", stop, 0), rarely=True):
-            fn.do("ret i32 1")
-            fn.begin(fn.label())
-
-
-class VectorBody:
+class VectorBody(BodyLowering):
     def __init__(
         self,
         lanes: Lanes,
@@ -59,10 +32,10 @@ class VectorBody:
         program: ir.Program,
         start: LlvmValue,
     ) -> None:
-        self._lanes, self._fn, self._services, self._cells = lanes, lanes.fn, services, cells
-        self._program, self._start = program, start
+        super().__init__(lanes, services, cells, start)
+        self._program = program
         self._own = lanes.run(start, streams=not program.table.is_grid)
-        self._values: dict[ir.Value, LlvmValue] = {program.row: self._own.vector}
+        self._values = {program.row: self._own.vector}
         self._runs: dict[ir.Value, Positions] = {program.row: self._own}
         self._invariant: set[ir.Value] = set()
         self._places: dict[ir.Variable | ir.Label, LlvmValue] = {}
@@ -75,9 +48,7 @@ class VectorBody:
         self._head = fn.spot()
         with fn.inserting(lanes.invariants):
             for i, node in enumerate(self._program.parameters):
-                stored = lanes.arguments.word(arithmetic.in_memory(element(node.type)), i)
-                scalar = arithmetic.from_memory(fn, stored, element(node.type))
-                self._hoisted(node, lanes.splat(scalar))
+                self._hoisted(node, self._parameter(i, node))
         with lanes.memory.scope():
             self._block(self._program.body)
             if self._stores:
@@ -98,11 +69,6 @@ class VectorBody:
         self._values[node] = value
         self._invariant.add(node)
         self._cells.note_invariant(node, value)
-
-    def _get(self, value: ir.Value) -> LlvmValue:
-        if isinstance(value, ir.Const):
-            return constant(element(value.type).times(self._lanes.width), value.value)
-        return self._values[value]
 
     def _rows(self, key: ir.Value) -> Positions:
         return self._runs.get(key) or Positions(self._get(key))
@@ -165,12 +131,6 @@ class VectorBody:
         fn, lanes, args = self._fn, self._lanes, list(map(self._get, node.args))
         kind = stored_as(node.type)
         match node:
-            case ir.Op(name="cast"):
-                return arithmetic.convert(fn, args[0], stored_as(node.args[0].type), kind)
-            case ir.Op():
-                return arithmetic.operate(fn, node.name, stored_as(node.args[-1].type), *args)
-            case ir.Read():
-                return fn.load(element(kind).times(lanes.width), self._place(node.variable))
             case ir.LoadField():
                 slot = lanes.arguments.slot(node.column, node.slot)
                 rows = self._within_reach(node.args[0])
@@ -193,14 +153,10 @@ class VectorBody:
                 return args[0]
             case ir.RowId():
                 return self._row_id(node.args[0])
-            case ir.Extent():
-                size = lanes.arguments.size(Word.EXTENT, node.table, node.axis)
-                return lanes.splat(fn.cast("trunc", size, I32))
-            case ir.Coordinate():
-                return self._cells.coordinate(node, args[0])
-        assert isinstance(node, ir.Cell)
-        self._runs[node] = self._cells.cell(node, args)
-        return self._runs[node].vector
+            case ir.Cell():
+                self._runs[node] = self._cells.cell(node, args)
+                return self._runs[node].vector
+        return self._common_value(node, args)
 
     def _row_id(self, key: ir.Value) -> LlvmValue:
         lanes, table = self._lanes, ir.table_of(key)
@@ -258,16 +214,12 @@ class VectorBody:
                 with fn.when(fn.any(mask)):
                     stored = arithmetic.to_memory(fn, fn.extract(args[0], 0))
                     fn.store(stored, totals.address(lanes, node.register, node.slot))
-            case ir.StoreGlobal():
-                services.totals.add(lanes, node, args[0], mask)
             case ir.Leave():
                 place = self._place(node.label)
                 fn.store(fn.binary("or", fn.load(mask.type, place), mask), place)
                 self._mask = lanes.nobody
-            case ir.Print():
-                services.notes.print(lanes, node, mask, self._start, args)
-            case ir.Fail():
-                services.notes.fail(lanes, node, mask, self._start, args)
+            case _:
+                self._common_statement(node, args)
 
     def _compound(self, node: ir.Node) -> None:
         fn, entering = self._fn, self._mask

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from relalg.backends.cpu import scatter, stacks
-from relalg.backends.cpu.body import Services, VectorBody, poll
+from relalg.backends.cpu.body import VectorBody
 from relalg.backends.cpu.cells import GridLine, VectorCells
+from relalg.backends.cpu.common import Services, poll
 from relalg.backends.cpu.diagnostics import Notes
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.global_reductions import GlobalReductions
@@ -86,12 +87,16 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
         bits = fn.cast("trunc", word(run, RunWord.MASK), I16)
         line = GridLine(lanes, program.table, begin) if program.table.is_grid else None
         if program.kind == "task":  # each has a block to itself
-            with fn.count(word(run, 0), word(run, 1)) as task:
+            with fn.count(word(run, RunWord.FIRST), word(run, RunWord.STOP)) as task:
                 ScalarBody(lanes, services, program, task).block(program.body)
         else:
             with fn.count(begin, end, lanes.width) as start:
                 _vector(lanes, services, program, line, start, bits)
-        poll(lanes, services.budget, fn.binary("sub", word(run, 1), word(run, 0)))
+        poll(
+            lanes,
+            services.budget,
+            fn.binary("sub", word(run, RunWord.STOP), word(run, RunWord.FIRST)),
+        )
 
 
 def _vector(

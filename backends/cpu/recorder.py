@@ -13,6 +13,7 @@ from relalg.backends.cpu.launch import BoundTask, Call, Phase, following
 from relalg.backends.cpu.tiling import Tiling
 from relalg.backends.device import Recording
 from relalg.backends.memory import Buffer, Data
+from relalg.backends.outline import Outline, heading
 from relalg.staging.ir.types import Column
 from relalg.staging.passes.elide_key_checks import can_stop
 
@@ -29,22 +30,11 @@ class CpuRecorder:
         self._bounds: dict[
             tuple[Task, int], BoundTask
         ] = {}  # launches of one task share its scratch
-        self._outline: list[str] = []
-        self._depth = 0
+        self._outline = Outline()
 
     def record(self, commands: Commands) -> Recording:
         self._block(commands)
-        return Recording(following(self._job.bounds, self._job.runner()), self._outline)
-
-    def _say(self, line: str) -> None:
-        self._outline.append("  " * self._depth + line)
-
-    @contextlib.contextmanager
-    def _under(self, heading: str) -> Iterator[None]:
-        self._say(heading)
-        self._depth += 1
-        yield
-        self._depth -= 1
+        return Recording(following(self._job.bounds, self._job.runner()), self._outline.lines)
 
     def _bound(self, task: Task, tiling: Tiling | None = None) -> BoundTask:
         key = task, tiling.division.parts if tiling else 0
@@ -65,7 +55,7 @@ class CpuRecorder:
                 case Run():
                     together.append(command)
                 case Exchange():
-                    self._say("swap")
+                    self._outline.add(heading(command))
                     self._job.exchange(command.pairs)
                 case Repeat():
                     self._repeat(command)
@@ -104,15 +94,15 @@ class CpuRecorder:
             for parts in itertools.zip_longest(*each, fillvalue=[])
         ]
         name = " | ".join(run.task.program.name for run in runs)
-        self._say(name)
+        self._outline.add(name)
         self._job.phases(phases, self._data.meter(name, sum(run.task.traffic for run in runs)))
 
     @contextlib.contextmanager
-    def _counted(self, times: int) -> Iterator[None]:
-        job, counter = self._job, self._job.words(0, times)
+    def _counted(self, command: Repeat) -> Iterator[None]:
+        job, counter = self._job, self._job.words(0, command.times)
         job.control("rewind", counter)
         head, finish = job.here, job.jump("spent", counter)
-        with self._under(f"repeat {times}"):
+        with self._outline.under(command):
             yield
         job.jump("always")(head)
         finish(job.here)
@@ -122,11 +112,11 @@ class CpuRecorder:
             return
         tiling = self._tile(command.body, command.times)
         if tiling is None:
-            with self._counted(command.times):
+            with self._counted(command):
                 self._block(command.body)
             return
         tiles, rest = divmod(command.times, tiling.turns)
-        with self._counted(tiles):
+        with self._counted(Repeat(tiles, command.body)):
             self._tiled(command.body, tiling)
         self._repeat(Repeat(rest, command.body))
 
@@ -148,7 +138,7 @@ class CpuRecorder:
             for phase in tiling.order(len(sweeps))
         ]
         name = ", ".join(c.task.program.name for c in body if isinstance(c, Run))
-        self._say(f"{name}: {tiling.turns} turns, tiled in time")
+        self._outline.add(f"{name}: {tiling.turns} turns, tiled in time")
         traffic = sum(bound.task.traffic for bound, _ in sweeps) // tiling.turns
         self._job.phases(phases, self._data.meter(name, traffic, tiling.turns))
         if pairs:
@@ -159,12 +149,12 @@ class CpuRecorder:
 
     def _when(self, command: When) -> None:
         job, skip = self._job, self._unless(command)
-        with self._under("when"):
+        with self._outline.under(command):
             self._block(command.body)
         finish = job.jump("always")
         skip(job.here)
         if command.otherwise:
-            with self._under("otherwise"):
+            with self._outline.under(command, otherwise=True):
                 self._block(command.otherwise)
         finish(job.here)
 
@@ -172,7 +162,7 @@ class CpuRecorder:
         job, counter = self._job, self._job.words(0, command.limit)
         job.control("rewind", counter)
         head = job.here
-        with self._under(f"loop, at most {command.limit} times"):
+        with self._outline.under(command):
             self._block(command.test)
             finish = self._unless(command)
             job.refuse("spent", counter, command.message)

@@ -5,41 +5,33 @@ Values are vectors of one lane, so that the arithmetic of kernels serves here to
 
 from __future__ import annotations
 
-from relalg.backends.cpu import arithmetic, global_reductions
+from relalg.backends.cpu import global_reductions
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
-from relalg.backends.cpu.body import Services, poll
 from relalg.backends.cpu.cells import VectorCells
+from relalg.backends.cpu.common import BodyLowering, Services, poll
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.memory import BLOCK
-from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.ir.types import stored_as
 
 
-class ScalarBody:
+class ScalarBody(BodyLowering):
     def __init__(
         self, lanes: Lanes, services: Services, program: ir.Program, row: LlvmValue
     ) -> None:
-        self._lanes, self._fn, self._services = lanes, lanes.fn, services
-        self._row, self._on = row, constant(lanes.bit, 1)
-        self._cells = VectorCells(lanes, None, program.row, row)
-        self._values: dict[ir.Value, LlvmValue] = {program.row: lanes.counting(row)}
+        super().__init__(lanes, services, VectorCells(lanes, None, program.row, row), row)
+        self._mask = constant(lanes.bit, 1)
+        self._values = {program.row: lanes.counting(row)}
         self._places: dict[ir.Variable, LlvmValue] = {}
         self._ends: dict[ir.Label, str] = {}
         for i, node in enumerate(program.parameters):
-            stored = lanes.arguments.word(in_memory(element(node.type)), i)
-            self._values[node] = lanes.splat(from_memory(lanes.fn, stored, element(node.type)))
+            self._values[node] = self._parameter(i, node)
 
-    def _get(self, value: ir.Value) -> LlvmValue:
-        if isinstance(value, ir.Const):
-            return constant(element(value.type).times(1), value.value)
-        return self._values[value]
-
-    def _place(self, variable: ir.Variable) -> LlvmValue:
-        if variable not in self._places:
-            self._places[variable] = self._fn.variable(element(variable.type).times(1))
-        return self._places[variable]
+    def _place(self, owner: ir.Variable) -> LlvmValue:
+        if owner not in self._places:
+            self._places[owner] = self._fn.variable(element(owner.type).times(1))
+        return self._places[owner]
 
     def _address(self, node: ir.LoadField | ir.StoreField | ir.Claim | ir.Prefetch) -> LlvmValue:
         fn, slot = self._fn, self._lanes.arguments.slot(node.column, node.slot)
@@ -61,13 +53,6 @@ class ScalarBody:
     def _compute(self, node: ir.Value, args: list[LlvmValue]) -> LlvmValue:
         fn, lanes, kind = self._fn, self._lanes, element(node.type).times(1)
         match node:
-            case ir.Op(name="cast"):
-                source, target = stored_as(node.args[0].type), stored_as(node.type)
-                return arithmetic.convert(fn, args[0], source, target)
-            case ir.Op():
-                return arithmetic.operate(fn, node.name, stored_as(node.args[-1].type), *args)
-            case ir.Read():
-                return fn.load(kind, self._place(node.variable))
             case ir.LoadGlobal():
                 place = global_reductions.address(lanes, node.register, node.slot)
                 return global_reductions.load(lanes, place, stored_as(node.type))
@@ -77,19 +62,17 @@ class ScalarBody:
                 place = fn.offset(table, index, in_memory(kind).bits // 8)
                 return from_memory(fn, fn.load(in_memory(kind), place), kind)
             case ir.Require():
-                self._services.notes.fail(lanes, node, fn.compare("slt", args[0], 0), self._row, ())
+                self._services.notes.fail(
+                    lanes, node, fn.compare("slt", args[0], 0), self._start, ()
+                )
                 return args[0]
             case ir.RowId():  # of a grid's cell
                 return self._cells.row_id(node.args[0], args[0])
-            case ir.Extent():
-                size = lanes.arguments.size(Word.EXTENT, node.table, node.axis)
-                return lanes.splat(fn.cast("trunc", size, I32))
-            case ir.Coordinate():
-                return self._cells.coordinate(node, args[0])
             case ir.Cell():
                 return self._cells.cell(node, args).vector
-        assert isinstance(node, ir.LoadField)
-        return from_memory(fn, fn.load(in_memory(kind), self._address(node)), kind)
+            case ir.LoadField():
+                return from_memory(fn, fn.load(in_memory(kind), self._address(node)), kind)
+        return self._common_value(node, args)
 
     def _statement(self, node: ir.Node, args: list[LlvmValue]) -> None:
         fn, lanes, services = self._fn, self._lanes, self._services
@@ -110,14 +93,8 @@ class ScalarBody:
                     to_memory(fn, args[0]),
                     global_reductions.address(lanes, node.register, node.slot),
                 )
-            case ir.StoreGlobal():
-                services.totals.add(lanes, node, args[0], self._on)
             case ir.Pause():
                 poll(lanes, services.budget)
-            case ir.Print():
-                services.notes.print(lanes, node, self._on, self._row, args)
-            case ir.Fail():
-                services.notes.fail(lanes, node, self._on, self._row, args)
             case ir.If():
                 otherwise, after = fn.label(), fn.label()
                 fn.jump_unless(fn.extract(args[0], 0), otherwise)
@@ -133,9 +110,10 @@ class ScalarBody:
             case ir.Leave():
                 fn.jump(self._ends[node.label])
                 fn.begin(fn.label())
-            case _:
-                assert isinstance(node, ir.Loop)
+            case ir.Loop():
                 fn.fall_into(head := fn.label())
                 self.block(node.blocks[0])
                 fn.jump(head)
                 fn.begin(fn.label())
+            case _:
+                self._common_statement(node, args)

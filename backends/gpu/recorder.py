@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from relalg.backends.commands import Command, Commands, Exchange, Repeat, Run, Task, When, While
 from relalg.backends.device import Recording
@@ -18,6 +18,7 @@ from relalg.backends.gpu.command_list import Stretch, move
 from relalg.backends.gpu.launch import BoundShader
 from relalg.backends.gpu.queue import Queue, words
 from relalg.backends.memory import Data
+from relalg.backends.outline import Outline
 from relalg.staging.errors import KernelError
 from relalg.staging.ir.types import Register
 
@@ -55,7 +56,9 @@ class GpuRecorder:
         self._queue, self._data, self._bind = queue, data, functools.cache(bind)
 
     def record(self, commands: Commands) -> Recording:
-        return Recording(self._block(commands), list(_outline(commands)))
+        outline = Outline()
+        outline.add_all(commands)
+        return Recording(self._block(commands), outline.lines)
 
     def _block(self, commands: Commands) -> Action:
         actions: list[Action] = []
@@ -150,23 +153,3 @@ class GpuRecorder:
                 raise KernelError(loop.message)
 
         return self._metered(stretch, run)
-
-
-def _outline(commands: Commands) -> Iterator[str]:
-    def under(heading: str, body: Commands) -> list[str]:
-        return [heading, *("  " + line for line in _outline(body))]
-
-    for command in commands:
-        match command:
-            case Run():
-                yield command.task.program.name
-            case Exchange():
-                yield "swap"
-            case Repeat():
-                yield from under(f"repeat {command.times}", command.body)
-            case When():
-                yield from under("when", command.body)
-                yield from under("otherwise", command.otherwise) if command.otherwise else ()
-            case While():
-                heading = f"loop, at most {command.limit} times"
-                yield from under(heading, [*command.test, *command.body])

@@ -1,16 +1,12 @@
-"""What forks, exits and Ctrl-C mean for a library that has threads of its own."""
+"""What forks and exits mean for a library that has threads of its own."""
 
 from __future__ import annotations
 
 import atexit
 import ctypes
 import os
-import signal
-import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from types import FrameType
+from contextlib import suppress
 from typing import Protocol
 
 from relalg.staging.errors import DeviceError
@@ -56,20 +52,3 @@ def _finish() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[FrameType | None] = []
-    try:
-        signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(signal.SIGINT, held[0])

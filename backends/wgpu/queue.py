@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.backends.signals import held_back
 from relalg.backends.wgpu import process
 from relalg.staging.errors import DeviceError
 
@@ -104,7 +105,7 @@ class WgpuQueue:
         if self._commands or self.parameters:
             self._send()
 
-    @process.uninterrupted()  # or the commands could be lost, or run twice
+    @held_back()  # or the commands could be lost, or run twice
     def _send(self) -> None:
         encoder = self.device.create_command_encoder()
         runs = pipeline = None
@@ -140,10 +141,10 @@ class WgpuQueue:
     def read(self, buffer: GPUBuffer, into: NDArray[np.uint8]) -> None:
         for start in range(0, len(into), self._chunk):
             part = into[start : start + self._chunk]
-            with process.uninterrupted(), self.guard():
+            with held_back(), self.guard():
                 mirror = self._mirror(buffer, start, len(part))
             self._map(mirror)
-            with process.uninterrupted(), self.guard():
+            with held_back(), self.guard():
                 part[:] = np.frombuffer(mirror.read_mapped(copy=False), np.uint8)[: len(part)]
                 mirror.unmap()
                 del mirror  # here, since Python drops a Ctrl-C that lands in a finaliser
@@ -163,7 +164,7 @@ class WgpuQueue:
         return mirror
 
     def _map(self, mirror: GPUBuffer) -> None:
-        with process.uninterrupted(), self.guard():  # or wgpu may call a callback that is freed
+        with held_back(), self.guard():  # or wgpu may call a callback that is freed
             promise = mirror.map_async("READ_NOSYNC")
             self._mapping.add(promise)
         try:
