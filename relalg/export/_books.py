@@ -11,18 +11,12 @@ from relalg.export._edits import Edits
 from relalg.export._entries import Edit
 from relalg.export._initialisers import indices, listed, named, pointer, record
 from relalg.export._spelling import literal
+from relalg.export._statuses import status_of
 from relalg.export._tasks import Tasks
 from relalg.primitives.workspace import Workspace
-from relalg.staging.errors import DataError, KernelError, VerificationError
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.stage import Staged
 from relalg.typed.schemas import is_view
-
-_STATUSES = {
-    DataError: "DATA_ERROR",
-    KernelError: "KERNEL_ERROR",
-    VerificationError: "VERIFICATION_ERROR",
-}
 
 
 class Bookkeeping:
@@ -83,7 +77,7 @@ class Bookkeeping:
 
     def _routine(self, routine: Routine, table: Table) -> str:
         problems = (
-            record(_STATUSES[error], literal(f"{message}\n{position.quote()}"))
+            record(status_of(error).name, literal(f"{message}\n{position.quote()}"))
             for error, message, position in routine.problems
         )
         return record(

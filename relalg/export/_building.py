@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from relalg.backends.cpu import jit
+from relalg.backends.cpu import jit, routines
 from relalg.backends.cpu.target import Target, host
+from relalg.export import _generated
 from relalg.export._contents import LibraryContents
 from relalg.export._description import Description
 from relalg.export._interface import Interface
@@ -90,7 +91,8 @@ def build(name: str, sources: Sources, target: Target, folder: Path) -> Path:
                 flags=re.MULTILINE,
             )
             (work / f"{number}.o").write_bytes(jit.emit_object(text, target, is_shared=True))
-        _link(work, [f"{number}.o" for number in range(len(sources.tasks))], library.name)
+        (work / "routines.o").write_bytes(_compiled_routines(target))
+        _link(work, [path.name for path in sorted(work.glob("*.o"))], library.name)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for made, path in (library.name, library), ("public.h", folder / f"{name}.h"):
@@ -103,22 +105,32 @@ def build(name: str, sources: Sources, target: Target, folder: Path) -> Path:
 
 def _link(work: Path, objects: list[str], output: str) -> None:
     compiler = tuple(shlex.split(os.environ.get("CC") or "cc"))
-    runtime = _compiled_runtime(compiler)
+    header = _generated.header()
+    (work / "generated.h").write_text(header, encoding="utf-8")
+    runtime = _compiled_runtime(compiler, header)
     for name, code in runtime.items():
         (work / name).write_bytes(code)
     _compile(compiler, work, "-shared", "module.c", *runtime, *objects, "-lm", "-o", output)
 
 
 @functools.cache
-def _compiled_runtime(compiler: tuple[str, ...]) -> dict[str, bytes]:
+def _compiled_routines(target: Target) -> bytes:
+    text = routines.llvm_text(routines.ROUTINES)
+    text = text.replace("define i64 @", f"define hidden i64 @{_generated.ROUTINE_PREFIX}")
+    return jit.emit_object(text, target, is_shared=True)
+
+
+@functools.cache
+def _compiled_runtime(compiler: tuple[str, ...], header: str) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory(prefix="relalg-export-") as work:
+        Path(work, "generated.h").write_text(header, encoding="utf-8")
         _compile(compiler, Path(work), "-c", *map(str, _RUNTIME.glob("*.c")))
         return {path.name: path.read_bytes() for path in sorted(Path(work).glob("*.o"))}
 
 
 def _compile(compiler: Sequence[str], work: Path, *arguments: str) -> None:
-    flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden", f"-I{_RUNTIME}"]
-    command = [*compiler, *flags, "-ffp-contract=off", *arguments]
+    flags = ["-std=gnu11", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden"]
+    command = [*compiler, *flags, "-ffp-contract=off", f"-I{_RUNTIME}", "-I.", *arguments]
     try:
         done = subprocess.run(command, cwd=work, capture_output=True, text=True, check=False)
     except OSError as error:

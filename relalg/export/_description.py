@@ -16,13 +16,13 @@ from relalg.export import _joins
 from relalg.export._books import Bookkeeping
 from relalg.export._contents import LibraryContents, bodies
 from relalg.export._entries import Entry, Joining
-from relalg.export._initialisers import NONE, array, as_word, listed, record, words
+from relalg.export._initialisers import NONE, array, as_word, listed, named, record, words
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.ir.unit import UNIT
-from relalg.storage.locality import LARGE
+from relalg.storage.locality import EAGER_LARGE, LARGE
 from relalg.typed import arrays, kinds
 from relalg.typed.globals import global_kind, register_of
 
@@ -55,12 +55,20 @@ class Description:
             "surveys": ("survey_info", surveys),
         }
         functions = "".join(f"function rows{i}, merge{i};\n" for i in tasks.texts.values())
-        members = "".join(
-            f"    .{name} = {listed(*part, lines)},\n" for name, part in parts.items()
+        functions += "".join(
+            f"static void _pack{i}(uint64_t *words, const arguments *given) {{ {body} }}\n"
+            for body, i in tasks.packers.items()
         )
-        large = 2 if self._storage.is_eager else LARGE
-        head = f"static const module_info module = {{\n    {c.target.width}, {c.grain}, {large},\n"
-        return f"{functions}\n{head}{members}    .books = {books},\n}};\n"
+        is_eager = self._storage.is_eager
+        module = named(
+            width=c.target.width,
+            grain=c.grain,
+            large=EAGER_LARGE if is_eager else LARGE,
+            is_eager=is_eager,
+            books=books,
+            **{name: listed(*part, lines) for name, part in parts.items()},
+        )
+        return f"{functions}\nstatic const module_info module = {module};\n"
 
     def _table(self, table: Table) -> str:
         axes = 0 if table is UNIT else len(table.periodic) or 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from relalg.export._contents import Enumerator, LibraryContents
 from relalg.export._initialisers import NONE, listed, named, pointer, record
 from relalg.export._spelling import literal
-from relalg.export._tasks import Tasks
+from relalg.export._tasks import RuntimeWord, Tasks
 from relalg.primitives import grouping, scan, sorting
 from relalg.primitives.workspace import Workspace
 from relalg.spatial import cells, log, sides, trees
@@ -19,8 +19,8 @@ def side_of(
     c: LibraryContents, tasks: Tasks, space: Workspace, members: Members, role: int
 ) -> Side:
     table, subset = members.rows.table, c.set_of(members.subset)
-    tasks.supply(space, sides.POSITIONS[role], "W_POSITIONS", c.tables[table])
-    tasks.supply(space, sides.MEMBERS[role], "W_MEMBERS", subset)
+    tasks.supply(space, sides.POSITIONS[role], RuntimeWord.POSITIONS, c.tables[table])
+    tasks.supply(space, sides.MEMBERS[role], RuntimeWord.MEMBERS, subset)
     return Side(table, role, subset != NONE, tasks.is_moved(table))
 
 
@@ -97,7 +97,6 @@ class Surveyed:
             "grid_info",
             axes=outline.axes,
             bins=outline.bins or 0,
-            most_cells=cells.MOST_CELLS,
             is_range=outline.is_range,
             corners=self._tasks.array(self.space, grouping.ungrouped(2)),
             plans=listed("plan_info", (self._plan(outline, plan) for plan in self.plans)),

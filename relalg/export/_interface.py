@@ -20,6 +20,7 @@ from relalg.export._spelling import (
     scalar,
     word,
 )
+from relalg.export._statuses import Status
 from relalg.staging.ir.types import Table, stored_as
 from relalg.typed import arrays
 from relalg.typed.globals import global_kind, register_of
@@ -27,6 +28,13 @@ from relalg.typed.kinds import Kind
 from relalg.typed.schemas import is_view
 
 FORMAT = 1  # of the manifest
+_MEANINGS = {
+    Status.DATA_ERROR: "a bad argument, which changes nothing; or a key that was never set",
+    Status.KERNEL_ERROR: "a kernel failed, and the fields that it writes are unspecified",
+    Status.DEVICE_ERROR: "too little memory, or the wrong processor",
+    Status.STOPPED: "by {p}_stop",
+    Status.VERIFICATION_ERROR: "an operation that was not proved failed a check, and was undone",
+}
 _HEAD = """\
 /* {p}: a simulation exported by relalg, for the processor {cpu}. Link with -l{p}.
  *
@@ -45,12 +53,7 @@ extern "C" {{
 typedef struct {p}_store {p}_store;
 
 typedef enum {{
-    {P}_OK,
-    {P}_DATA_ERROR,   /* a bad argument, which changes nothing; or a key that was never set */
-    {P}_KERNEL_ERROR, /* a kernel failed, and the fields that it writes are unspecified */
-    {P}_DEVICE_ERROR, /* too little memory, or the wrong processor */
-    {P}_STOPPED,      /* by {p}_stop */
-    {P}_VERIFICATION_ERROR /* an operation that was not proved failed a check, and was undone */
+{statuses}
 }} {p}_status;
 
 /* The rows of each table, or the cells along each axis of a grid. A view has no size here. */
@@ -104,6 +107,7 @@ class Interface:
             for name, axes in self._manifest["tables"].items()
         ]
         names = {"p": self._p, "P": self._p.upper(), "cpu": self._c.target.cpu}
+        names["statuses"] = "\n".join(map(_status_line, Status)).format(**names)
         head = _HEAD.format(**names, sizes="\n".join(sizes) or "    int32_t unused;")
         return head + "".join(f"{f.before}{self._signature(f)};\n" for f in self._functions) + _TAIL
 
@@ -239,3 +243,8 @@ def _typed(dtype: np.dtype[Any]) -> Any:
     base = dtype.base
     item = [[name, _typed(base[name])] for name in base.names] if base.names else base.name
     return [item, list(dtype.shape)]
+
+
+def _status_line(status: Status) -> str:
+    name = status.name if status is max(Status) else f"{status.name},"
+    return f"    {{P}}_{name:13} /* {_MEANINGS[status]} */" if status else f"    {{P}}_{name}"

@@ -29,6 +29,7 @@ from relalg.spatial.trees import Volumes
 from relalg.staging.ir.types import Column
 
 _LINES = {1: 1, 2: 2, 3: 5}  # of the cells around one, its own line and those after it
+MOST_LINES = max(_LINES.values())
 _OURS, _THEIRS = "the query's", "the index's"
 
 

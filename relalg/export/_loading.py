@@ -18,24 +18,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from relalg.export._statuses import ERRORS
 from relalg.staging.errors import (
     DataError,
-    DeviceError,
     EffectError,
-    KernelError,
-    RelalgError,
     SchemaError,
-    VerificationError,
 )
 
 _FORMAT = 1
-_ERRORS: tuple[type[RelalgError], ...] = (
-    DataError,
-    KernelError,
-    DeviceError,
-    KernelError,
-    VerificationError,
-)
 
 
 def load(path: str | PathLike[str]) -> Library:
@@ -69,7 +59,7 @@ class Library:
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := self._function(name)(*arguments):
-            raise _ERRORS[status - 1](self._text("message"))
+            raise ERRORS[status](self._text("message"))
 
     def _find(self, name: object, *parts: str) -> tuple[str, Any]:
         for part in parts:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,12 @@ from relalg.backends.memory import Buffer, Data, Packing, Place
 from relalg.export._contents import Enumerator, ExportedTask, LibraryContents, needed_keys
 from relalg.export._initialisers import NONE, as_word, indices, listed, named, record
 from relalg.export._spelling import literal
+from relalg.export._statuses import Status, status_of
 from relalg.primitives.arrays import Counter
 from relalg.primitives.workspace import Workspace
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Effects
 from relalg.staging.analysis.stencils import Affine, Follow, Path
-from relalg.staging.errors import DataError
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
 from relalg.staging.ir.unit import ITEMS
@@ -30,6 +32,14 @@ from relalg.storage.locality import keys_used
 from relalg.typed.schemas import is_view
 
 _LETTERS = {"l": "q", "L": "Q"}  # NumPy's for 64 bits depend on the system
+ROW_LETTER = ord("r")  # in place of NumPy's letter, for a value that is a row's id
+
+
+class RuntimeWord(IntEnum):
+    """The arrays that only a library keeps. Their numbers are apart from those of `Word`."""
+
+    POSITIONS = -1  # of a table's rows, by id
+    MEMBERS = -2  # the ids of a subset
 
 
 class Tasks:
@@ -39,6 +49,7 @@ class Tasks:
         self._c, self._storage = contents, contents.storage
         self.records: list[str] = []
         self.texts = Enumerator[str]()  # of LLVM modules, which tasks may share
+        self.packers = Enumerator[str]()  # the bodies of C functions, likewise
         self.buffers = Enumerator[object]()
         self.buffer_records: dict[int, str] = {}
         self.changing = contents.changing_keys()
@@ -118,6 +129,7 @@ class Tasks:
             [self._sum(sums, None) for sums in lowered.accumulators],
             table="TASKS" if is_tasks else "ITEMS",
             set=NONE,
+            pack=f"_pack{self.packers[_packer(program)]}",
             cost=self._c.grain if is_tasks else lowered.cost,
             is_elastic=True,
             is_serial=not is_tasks and any(isinstance(n, ir.Claim) for n in ir.walk(program.body)),
@@ -173,10 +185,10 @@ class Tasks:
         own = self._tallies.setdefault(space.register(tally), dataclasses.replace(tally))
         return self._c.globals[own]
 
-    def supply(self, space: Workspace, column: Column, word: str, index: int) -> None:
+    def supply(self, space: Workspace, column: Column, word: RuntimeWord, index: int) -> None:
         """Let a name stand for integers that the runtime keeps for itself."""
         place = Place(Buffer(), Packing(0, 4, 1), np.dtype(np.int32), 1)
-        self._supplied[place.buffer] = record(word, index, 0)
+        self._supplied[place.buffer] = record(f"OWN_{word.name}", index, 0)
         space.share(column, [place])
 
     def _word(self, data: Data, need: Need, lowered: LoweredModule) -> str:
@@ -249,9 +261,16 @@ def _site(node: ir.Fail | ir.Require | ir.Print) -> str:
             text += part
         else:
             char = stored_as(next(values).type).dtype.char
-            letter = "r" if part[1] is RowNumber else _LETTERS.get(char, char)
-            pieces.append(record(literal(text), ord(letter)))
+            letter = ROW_LETTER if part[1] is RowNumber else ord(_LETTERS.get(char, char))
+            pieces.append(record(literal(text), letter))
             text = ""
     pieces.append(record(literal(f"{text}\n{node.position.quote()}"), 0))
-    is_data = isinstance(node, ir.Require) and node.error is DataError
-    return record("DATA_ERROR" if is_data else "KERNEL_ERROR", listed("piece_info", pieces))
+    status = status_of(node.error) if isinstance(node, ir.Require) else Status.KERNEL_ERROR
+    return record(status.name, listed("piece_info", pieces))
+
+
+def _packer(program: ir.Program) -> str:
+    """C statements that put a library program's parameters in order, from named `arguments`."""
+    unnamed = (f"own[{i}]" for i in itertools.count())
+    names = (parameter.name or next(unnamed) for parameter in program.parameters)
+    return " ".join(f"words[{i}] = given->{name};" for i, name in enumerate(names))

@@ -5,10 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MERGE_GRAIN = 256, LONGEST_RUN = 256, SMALL = 1 << 16, MOST_COPIES = 8 };
-enum { HANDS = 16, ALL_COPIES = 1 << 23 };
-enum { BASE, FIRST, STOP, IDLE, WINDOW_WORDS };
-
 typedef struct {
     int64_t first, stop;
 } span;
@@ -37,7 +33,7 @@ static int divide(const store *s, const task_info *task, binding *b, const uint1
             run *last = &runs[count - 1];
             bool breaks = (t->pitch ? block % (t->pitch / BLOCK) : block) % LONGEST_RUN == 0;
             if (breaks || count == runs[part].first || last->stop != block || last->mask != mask)
-                runs[count++] = (run){(uint32_t)block, (uint32_t)block + 1, mask};
+                runs[count++] = run_of(block, block + 1, mask);
             else last->stop++;
             taken++;
         }
@@ -88,8 +84,8 @@ static int find_windows(const store *s, const sum_info *sum, const binding *b, s
     *rows = 0;
     for (int64_t part = 0; part < b->parts; part++) {
         span window = window_of(s, sum, (const run *)b->runs.data, part);
-        windows[part][FIRST] = window.first,
-        windows[part][STOP] = windows[part][IDLE] = window.stop;
+        windows[part][WINDOW_FIRST] = window.first,
+        windows[part][WINDOW_STOP] = windows[part][WINDOW_IDLE] = window.stop;
         *rows += window.stop - window.first;
     }
     return OK;
@@ -99,23 +95,26 @@ static int make_records(const sum_info *sum, const binding *b, sums *kept, int64
     int64_t (*windows)[WINDOW_WORDS] = (void *)kept->windows.data, rows = 0;
     span all = {INT64_MAX, 0};
     for (int64_t part = 0; part < b->parts; part++)
-        rows += windows[part][STOP] - windows[part][FIRST] + BLOCK;
+        rows += windows[part][WINDOW_STOP] - windows[part][WINDOW_FIRST] + BLOCK;
     TRY(allocate(&kept->records, rows * sum->stride));
     TRY(allocate(&kept->folds, 8 * WINDOW_WORDS * (b->parts + 1)));
     for (int64_t at = 0; sum->neutral && at < rows * sum->stride; at += sum->size)
         memcpy(kept->records.data + at, &sum->neutral, sum->size);
     for (int64_t part = 0, start = 0; part < b->parts; part++) {
         int64_t *window = windows[part];
-        window[BASE] =
-            (int64_t)(intptr_t)kept->records.data + (start - window[FIRST]) * sum->stride;
-        start += window[STOP] - window[FIRST] + BLOCK;
-        if (window[FIRST] < window[STOP] && window[FIRST] < all.first) all.first = window[FIRST];
-        if (window[STOP] > all.stop) all.stop = window[STOP];
+        window[WINDOW_BASE] =
+            (int64_t)(intptr_t)kept->records.data + (start - window[WINDOW_FIRST]) * sum->stride;
+        start += window[WINDOW_STOP] - window[WINDOW_FIRST] + BLOCK;
+        if (window[WINDOW_FIRST] < window[WINDOW_STOP] && window[WINDOW_FIRST] < all.first)
+            all.first = window[WINDOW_FIRST];
+        if (window[WINDOW_STOP] > all.stop) all.stop = window[WINDOW_STOP];
     }
-    int64_t head[WINDOW_WORDS] = {b->parts, all.stop ? all.first : 0, all.stop, 0};
+    int64_t head[WINDOW_WORDS] = {[WINDOW_BASE] = b->parts,
+                                  [WINDOW_FIRST] = all.stop ? all.first : 0,
+                                  [WINDOW_STOP] = all.stop};
     memcpy(kept->folds.data, head, sizeof head);
     memcpy(kept->folds.data + sizeof head, windows, sizeof head * b->parts);
-    *blocks += (head[STOP] - head[FIRST]) / BLOCK;
+    *blocks += (head[WINDOW_STOP] - head[WINDOW_FIRST]) / BLOCK;
     return OK;
 }
 
@@ -136,7 +135,8 @@ static int share(const store *s, const task_info *task, binding *b, const uint16
         for (int i = 0; i < task->sums.count; i++) {
             int64_t rows, size = s->tables[task->sums.at[i].table].capacity;
             TRY(find_windows(s, &task->sums.at[i], b, &b->sums[i], &rows));
-            is_affordable &= b->parts <= 2 || rows <= (size <= SMALL ? MOST_COPIES : 2) * size;
+            int64_t copies = size <= SCATTER_SMALL ? SCATTER_MOST_SMALL_COPIES : 2;
+            is_affordable &= b->parts <= 2 || rows <= copies * size;
         }
         if (!is_affordable) b->parts = (b->parts + 1) / 2;
     }
@@ -161,8 +161,8 @@ static uint64_t word_of(store *s, binding *b, const word_info *word) {
     case W_TOTALS: return (uintptr_t)&b->totals.data;
     case W_WINDOWS: return (uintptr_t)&b->sums[i].windows.data;
     case W_FOLDS: return (uintptr_t)&b->sums[i].folds.data;
-    case W_POSITIONS: return (uintptr_t)&s->tables[i].positions.data;
-    case W_MEMBERS: return (uintptr_t)&s->sets[i].ids.data;
+    case OWN_POSITIONS: return (uintptr_t)&s->tables[i].positions.data;
+    case OWN_MEMBERS: return (uintptr_t)&s->sets[i].ids.data;
     }
     return 0;
 }
@@ -225,11 +225,10 @@ static int deal(binding *b, int64_t count) {
     for (int64_t part = 0; part < b->parts; part++) {
         runs[part].first = (uint32_t)next;
         for (int64_t first = part * length; first < full; first += b->parts * length)
-            runs[next++] =
-                (run){(uint32_t)first, (uint32_t)least(first + length, full), (1 << BLOCK) - 1};
+            runs[next++] = run_of(first, least(first + length, full), (1 << BLOCK) - 1);
         runs[part].stop = (uint32_t)next;
     }
-    runs[next] = (run){(uint32_t)full, (uint32_t)full + 1, (1u << count % BLOCK) - 1};
+    runs[next] = run_of(full, full + 1, (1u << count % BLOCK) - 1);
     runs[b->parts - 1].stop += count % BLOCK != 0;
     b->dealt = count;
     return OK;
@@ -246,7 +245,7 @@ int bind_items(store *s, int which, int64_t count) {
         TRY(begin(s, which));
         EACH(sum, task->sums) rows += s->tables[sum->table].capacity;
         b->threads = threads,
-        b->parts = rows ? least(threads, most(2, ALL_COPIES / rows)) : threads;
+        b->parts = rows ? least(threads, most(2, SCATTER_ALL_COPIES / rows)) : threads;
         for (int i = 0; i < task->sums.count; i++)
             TRY(find_windows(s, &task->sums.at[i], b, &b->sums[i], &rows));
         TRY(finish(s, task, b));

@@ -2,6 +2,8 @@
 #ifndef RELALG_DESCRIPTION_H
 #define RELALG_DESCRIPTION_H
 
+#include "generated.h" /* written by ../_generated.py */
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -14,7 +16,7 @@
         const type *at;                                                                            \
     }
 
-enum { NONE = -1, ITEMS = -2, TASKS = -3 }; /* the last two stand for a table */
+enum { ITEMS = NONE - 1, TASKS = NONE - 2 }; /* these stand for a table */
 
 typedef struct {
     const char *name;
@@ -61,27 +63,8 @@ typedef struct {
     LIST(int) tables, needed_keys, inverses, changed_fields, changed_globals;
 } use_info; /* what must be seen to before and after a step */
 
-typedef enum {
-    W_COLUMN,
-    W_REGISTER,
-    W_ROW_IDS,
-    W_MASKS,
-    W_SLICES,
-    W_STARTS,
-    W_ENTRIES,
-    W_EXTENT,
-    W_PITCH,
-    W_RUNS,
-    W_PARTS,
-    W_NOTES,
-    W_TOTALS,
-    W_WINDOWS,
-    W_FOLDS,
-    W_POSITIONS,
-    W_MEMBERS
-} word_kind;
 typedef struct {
-    word_kind kind;
+    int kind; /* a W_ or an OWN_ */
     int index, axis;
 } word_info;
 typedef enum { FOLLOW, LISTS, SLICES } step_kind;
@@ -106,10 +89,23 @@ typedef struct {
     int status;
     LIST(piece_info) pieces;
 } site_info;
+/* What the runtime gives the library's own programs. Each takes those that it has named in Python,
+ * in an order that only its `pack` knows. */
+typedef struct {
+    const uint64_t *own; /* the user's numbers, for the parameters that have no name */
+    const int64_t *births;
+    int64_t count, room, limit, phase, pairs, made, entries;       /* edits and joins */
+    int64_t size, length, shift, chunks, ends, bins, run;          /* sorting */
+    int64_t step, level, depth, end;                               /* trees */
+    uint64_t centre[MOST_AXES], scale;                             /* the bits of floats */
+    int64_t origin[MOST_AXES], sizes[MOST_AXES], spans[MOST_AXES]; /* grids */
+    int64_t offset, offsets[MOST_AXES], steps[MOST_LINES];
+} arguments;
 typedef int32_t function(void *words, int64_t part, int64_t parts, void *context);
 typedef struct {
     const char *name;
     function *rows, *merge;
+    void (*pack)(uint64_t *words, const arguments *given); /* a kernel has none */
     int table, set, parameters, cost, note_size, totals_size;
     LIST(word_info) words;
     LIST(sum_info) sums;
@@ -143,8 +139,9 @@ typedef struct survey_info survey_info;
 typedef struct books_info books_info;
 typedef struct {
     int width;
-    int grain; /* vector instructions: less work than this is not worth another thread */
-    int large; /* rows: a smaller table stays in the caches in any order */
+    int grain;     /* vector instructions: less work than this is not worth another thread */
+    int large;     /* rows: a smaller table stays in the caches in any order */
+    bool is_eager; /* for tests: optimise the smallest tables too */
     LIST(table_info) tables;
     LIST(buffer_info) buffers;
     LIST(field_info) fields;

@@ -1,19 +1,16 @@
-/* Runs operations, counts stale views again, and checks invariants. See relalg/edits/upkeep.py. */
+/* Runs operations, counts stale views again, and checks invariants. See relalg/edits/edit_phase.py.
+ */
 #include "edits.h"
 
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { DONE, LOG_FULL, TABLE_FULL, PROBLEM };
 
 int create_books(store *s) {
     const books_info *info = s->module->books;
     if (!info) return OK;
     books *b = s->books = calloc(1, sizeof *b);
     if (!b) return no_memory();
-    b->room = 64;
+    b->room = EDIT_FIRST_ROOM;
     b->spares = calloc(s->module->tables.count, sizeof *b->spares);
     b->listed = calloc(info->listings.count + 1, sizeof(moment));
     b->counted = calloc(info->views.count + 1, sizeof(moment));
@@ -30,8 +27,8 @@ void destroy_books(store *s) {
 
 static state *state_of(const store *s) { return (state *)s->buffers[s->module->books->state].data; }
 
-/* Run a routine for the rows of the work, making room as it asks. It sets the first two numbers. */
-static int run_routine(store *s, const routine_info *routine, int64_t count, uint64_t *numbers) {
+/* Run a routine for the rows of the work, making room as it asks. */
+static int run_routine(store *s, const routine_info *routine, int64_t count, arguments given) {
     const books_info *b = s->module->books;
     const char *name = s->module->tasks.at[routine->task].name;
     state *at = state_of(s);
@@ -40,16 +37,16 @@ static int run_routine(store *s, const routine_info *routine, int64_t count, uin
         int64_t room = s->books->room;
         TRY(reserve(s, routine->logs, room));
         TRY(reserve(s, (array_info){1, &b->buckets}, least(room, b->most_spread) * b->spread));
-        at->status = DONE, numbers[0] = count, numbers[1] = room;
-        TRY(run_items(s, routine->task, 1, numbers));
-        if (at->status == DONE) return OK;
-        if (at->status == PROBLEM) {
+        at->status = STOP_DONE, given.count = count, given.room = room;
+        TRY(run_items(s, routine->task, 1, &given));
+        if (at->status == STOP_DONE) return OK;
+        if (at->status == STOP_PROBLEM) {
             const problem_info *problem = &routine->problems.at[at->detail];
-            return fail(problem->status, "in %s: %s", name, problem->text);
+            return FAIL(problem->status, FAILURE, .name = name, .message = problem->text);
         }
-        if (at->status == TABLE_FULL) TRY(grow(s, &b->ledgers.at[at->detail]));
-        else if (room < 1 << 28) s->books->room *= 4;
-        else return fail(DEVICE_ERROR, "%s makes too many changes for one transaction", name);
+        if (at->status == STOP_TABLE_FULL) TRY(grow(s, &b->ledgers.at[at->detail]));
+        else if (room < EDIT_MOST_ROOM) s->books->room *= EDIT_ROOM_GROWTH;
+        else return FAIL(DEVICE_ERROR, TOO_MANY_CHANGES, .name = name);
     }
 }
 
@@ -63,7 +60,7 @@ static int count_view(store *s, const view_info *view) {
     EACH(routine, view->counters) {
         int64_t count = s->tables[routine->table].count;
         TRY(load_work(s, routine->table, NULL, count));
-        TRY(run_routine(s, routine, count, (uint64_t[2]){0}));
+        TRY(run_routine(s, routine, count, (arguments){0}));
     }
     return OK;
 }
@@ -89,10 +86,9 @@ int refresh_view(store *s, int which) {
     return status;
 }
 
-static int reworded(int status, const char *start, size_t skipped) {
-    char said[1024];
-    snprintf(said, sizeof said, "%s", ra_message() + skipped);
-    return fail(status, "%s%s", start, said);
+static int broken_invariant(void) {
+    char said[MESSAGE_BYTES];
+    return FAIL(DATA_ERROR, BROKEN_INVARIANT, .message = strcpy(said, ra_message()));
 }
 
 /* Check the data that an operation's proof assumes. */
@@ -102,30 +98,33 @@ static int check(store *s) {
     for (int i = 0; i < b->invariants.count; i++) {
         if (!has_changed(s, &b->invariants.at[i].watch, s->books->checked[i])) continue;
         int status = launch(s, b->invariants.at[i].task, NULL);
-        if (status == KERNEL_ERROR) return reworded(DATA_ERROR, "an invariant does not hold: ", 0);
+        if (status == KERNEL_ERROR) return broken_invariant();
         TRY(status);
         s->books->checked[i] = now(s);
     }
     return OK;
 }
 
+/* If the last error is a FAILURE of this routine, add its row. */
 static void name_row(store *s, const routine_info *routine, int status, int32_t position) {
     const char *name = s->module->tasks.at[routine->task].name;
-    char start[256];
-    size_t plain = snprintf(start, sizeof start, "in %s:", name);
-    if (plain >= sizeof start || strncmp(ra_message(), start, plain)) return;
-    snprintf(start, sizeof start, "in %s, on row %" PRId32 " of %s:", name,
-             ints(s->tables[routine->table].row_ids)[position],
-             s->module->tables.at[routine->table].name);
-    reworded(status, start, plain);
+    char said[MESSAGE_BYTES];
+    strcpy(said, ra_message());
+    FAIL(status, FAILURE, .name = name, .message = "");
+    size_t start = strlen(ra_message());
+    if (strncmp(said, ra_message(), start)) fail(status, "%s", said);
+    else
+        FAIL(status, FAILURE_ON_ROW, .name = name, .message = said + start,
+             .row = ints(s->tables[routine->table].row_ids)[position],
+             .table = s->module->tables.at[routine->table].name);
 }
 
 static int transact(store *s, const operation_info *op, const int32_t *ids, int64_t count,
-                    uint64_t *numbers) {
+                    arguments given) {
     const books_info *b = s->module->books;
     TRY(open_books(s));
     TRY(load_work(s, op->routine.table, ids, count));
-    int status = run_routine(s, &op->routine, count, numbers);
+    int status = run_routine(s, &op->routine, count, given);
     s->applied = state_of(s)->applied;
     EACH(which, op->resized) settle(s, *which);
     note_changes(s, &op->use);
@@ -140,19 +139,21 @@ static int transact(store *s, const operation_info *op, const int32_t *ids, int6
 }
 
 /* Rows among its numbers are ids, since the checks may move rows. */
-int operate(store *s, int which, const uint64_t *given) {
+int operate(store *s, int which, const uint64_t *numbers) {
     const operation_info *op = &s->module->books->operations.at[which];
     TRY(check(s));
     TRY(prepare(s, &op->use));
     TRY(check_subset(s, op->set));
-    uint64_t numbers[2 + op->parameters + op->rows.count], *births = numbers + 2 + op->parameters;
-    memcpy(numbers + 2, given + op->is_for_one, 8 * op->parameters);
+    uint64_t own[op->parameters + 1];
+    int64_t births[op->rows.count + 1], *birth = births;
+    memcpy(own, numbers + op->is_for_one, 8 * op->parameters);
     EACH(row, op->rows) {
-        int32_t id = (int32_t)numbers[2 + row->parameter];
-        *births++ = id;
-        if (id != NO_ROW) numbers[2 + row->parameter] = ints(s->tables[row->table].positions)[id];
+        int32_t id = (int32_t)own[row->parameter];
+        *birth++ = id;
+        if (id != NO_ROW) own[row->parameter] = ints(s->tables[row->table].positions)[id];
     }
-    if (op->is_for_one) return transact(s, op, &(int32_t){(int32_t)given[0]}, 1, numbers);
+    arguments given = {.own = own, .births = births};
+    if (op->is_for_one) return transact(s, op, &(int32_t){(int32_t)numbers[0]}, 1, given);
     const int32_t *ids = op->set == NONE ? NULL : ints(s->sets[op->set].ids);
-    return transact(s, op, ids, members(s, op->routine.table, op->set), numbers);
+    return transact(s, op, ids, members(s, op->routine.table, op->set), given);
 }

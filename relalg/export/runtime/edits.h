@@ -4,9 +4,7 @@
 
 #include "runtime.h"
 
-enum { UNLINKED = -2, PAGE_ROWS = 256 };
-
-/* A `records` or a `counters`, and so on, is the buffer of that array of edits/books.py. */
+/* A `records` or a `counters`, and so on, is the buffer of that array of edits/metadata.py. */
 typedef struct {
     int table, records, counters, free, changed;
 } ledger_info;
@@ -50,22 +48,6 @@ struct books_info {
     LIST(invariant_info) invariants;
     LIST(operation_info) operations;
 };
-
-typedef struct {
-    int64_t born;
-    int32_t mark, rooted;
-} record;
-typedef struct {
-    int32_t top;
-    int64_t next_birth, edits;
-} counters;
-typedef struct {
-    int32_t position;
-    int64_t birth;
-} work;
-typedef struct {
-    int32_t transaction, cursor, applied, status, detail, printed;
-} state;
 
 struct books {
     memory *spares; /* for each table, so that settling it cannot run out of memory */

@@ -1,84 +1,87 @@
-/* The spatial hash. See relalg/joins/grids.py. */
+/* The spatial hash. See relalg/spatial/grids.py. */
 #include "joins.h"
 
-#include <inttypes.h>
 #include <string.h>
 
-enum { MOST_FOR_CORNERS = 64, SPREAD = 4 };
-enum { CULPRIT = 1, CELLS, LOW, HIGH, LEAST_SPAN, MOST_SPAN }; /* the last four, for each axis */
-
 int read_cells(store *s, const survey_info *info, survey *v) {
-    if (tallied(s, info->seen, CULPRIT) != INT32_MAX)
-        return fail(DATA_ERROR,
-                    "%s gives %s[%" PRId32 "] over %d cells. Make the cells larger, or have such "
-                    "rows tested against all others: SpatialHash(cells, huge=lambda row: ...)",
-                    info->name, s->module->tables.at[info->side.table].name,
-                    tallied(s, info->seen, CULPRIT), info->grid->most_cells);
+    if (tallied(s, info->seen, SEEN_CULPRIT) != INT32_MAX)
+        return FAIL(DATA_ERROR, ROW_COVERS_TOO_MUCH, .index = info->name,
+                    .table = s->module->tables.at[info->side.table].name,
+                    .row = tallied(s, info->seen, SEEN_CULPRIT), .most = MOST_CELLS);
     int64_t held = members(s, info->side.table, info->side.set) - v->escaped;
     bool has_spans = info->grid->is_range && held;
     double largest = 1;
     float cells;
-    memcpy(&cells, s->globals[info->seen].data + 8 * CELLS, sizeof cells);
+    memcpy(&cells, s->globals[info->seen].data + 8 * SEEN_CELLS, sizeof cells);
     v->grid.cells = cells, v->grid.is_even = true;
     for (int axis = 0; axis < info->grid->axes; axis++) {
-        v->grid.low[axis] = tallied(s, info->seen, LOW + 4 * axis);
-        v->grid.high[axis] = tallied(s, info->seen, HIGH + 4 * axis);
-        v->grid.spans[axis] = has_spans ? tallied(s, info->seen, MOST_SPAN + 4 * axis) : 0;
+        int first = SLOTS_PER_AXIS * axis;
+        v->grid.low[axis] = tallied(s, info->seen, SEEN_LOW + first);
+        v->grid.high[axis] = tallied(s, info->seen, SEEN_HIGH + first);
+        v->grid.spans[axis] = has_spans ? tallied(s, info->seen, SEEN_MOST_SPAN + first) : 0;
         v->grid.is_even &=
-            !has_spans || tallied(s, info->seen, LEAST_SPAN + 4 * axis) == v->grid.spans[axis];
+            !has_spans || tallied(s, info->seen, SEEN_LEAST_SPAN + first) == v->grid.spans[axis];
         largest *= v->grid.spans[axis] + 1;
     }
-    v->grid.is_corner =
-        !has_spans || (largest <= MOST_FOR_CORNERS && largest * held <= SPREAD * v->grid.cells);
+    v->grid.is_corner = !has_spans || (largest <= GRID_MOST_FOR_CORNERS &&
+                                       largest * held <= GRID_SPREAD * v->grid.cells);
     return OK;
 }
 
 /* Find the bins that a plan would have, and say whether it suits the rows. */
 static bool measure(const store *s, const survey_info *info, const plan_info *plan, survey *v) {
     int axes = info->grid->axes;
-    int64_t held = members(s, info->side.table, info->side.set) - v->escaped, high[AXES];
+    int64_t held = members(s, info->side.table, info->side.set) - v->escaped, high[MOST_AXES];
     if (plan->is_corner && !v->grid.is_corner) return false;
     v->count = plan->is_corner ? held : (int64_t)v->grid.cells;
     if (!plan->is_dense) {
-        v->grid.bins = info->grid->bins ? info->grid->bins : 1 << least(bit_length(v->count), 30);
-        v->grid.box[0] = v->grid.bins;
+        v->grid.bins = info->grid->bins ? info->grid->bins
+                                        : 1 << least(bit_length(v->count), GRID_MOST_BIN_BITS);
         return true;
     }
     v->grid.has_margin = true;
     for (int axis = 0; axis < axes; axis++) {
         high[axis] =
             least(v->grid.high[axis] + (plan->is_corner ? 0 : v->grid.spans[axis]), INT32_MAX);
-        v->grid.has_margin &= v->grid.low[axis] > INT32_MIN && high[axis] < INT32_MAX;
+        v->grid.has_margin &=
+            v->grid.low[axis] - GRID_MARGIN >= INT32_MIN && high[axis] + GRID_MARGIN <= INT32_MAX;
     }
+    int margin = v->grid.has_margin ? GRID_MARGIN : 0;
     double bins = 1;
     for (int axis = 0; axis < axes; axis++) {
-        v->grid.box[axis] = v->grid.low[axis] - v->grid.has_margin;
-        bins *= v->grid.box[axes + axis] = high[axis] + v->grid.has_margin - v->grid.box[axis] + 1;
+        v->grid.origin[axis] = v->grid.low[axis] - margin;
+        bins *= v->grid.sizes[axis] = high[axis] + margin - v->grid.origin[axis] + 1;
     }
-    if (!held || bins > least(12 * v->count + 4096, 1 << 30)) return false;
+    int64_t most_bins = GRID_BINS_PER_ENTRY * v->count + GRID_SPARE_BINS;
+    if (!held || bins > least(most_bins, 1 << GRID_MOST_BIN_BITS)) return false;
     v->grid.bins = (int64_t)bins;
     return true;
 }
 
+static arguments box_of(const survey *v) {
+    arguments box = {.bins = v->grid.bins};
+    memcpy(box.origin, v->grid.origin, sizeof box.origin);
+    memcpy(box.sizes, v->grid.sizes, sizeof box.sizes);
+    memcpy(box.spans, v->grid.spans, sizeof box.spans);
+    return box;
+}
+
 static int build(store *s, const survey_info *info, const plan_info *plan, survey *v) {
     int64_t count = members(s, info->side.table, info->side.set);
-    const uint64_t *box = (const uint64_t *)v->grid.box;
-    if (v->count > most_items(64))
-        return fail(DATA_ERROR,
-                    "the rows of %s cover %.3g cells in all, which is more than memory holds. "
-                    "Make the cells larger, or use a BVH",
-                    info->name, (double)v->count);
+    arguments box = box_of(v);
+    if (v->count > most_items(GRID_ENTRY_BYTES))
+        return FAIL(DATA_ERROR, TOO_MANY_CELLS, .index = info->name, .count = (double)v->count);
     if (plan->is_corner) {
         TRY(reserve(s, info->grid->corners, count));
-        TRY(run_items(s, plan->first, count, box));
+        TRY(run_items(s, plan->first, count, &box));
         TRY(group(s, &info->sorter, count, v->grid.bins));
     } else {
         TRY(clear_counts(s, info->sorter.counts, v->grid.bins + 1));
-        TRY(run_items(s, plan->first, count, box));
+        TRY(run_items(s, plan->first, count, &box));
         v->count = accumulate(s, info->sorter.counts, v->grid.bins + 1);
     }
     TRY(reserve(s, plan->entries, v->count));
-    return run_items(s, plan->second, plan->is_corner ? v->count : count, box);
+    return run_items(s, plan->second, plan->is_corner ? v->count : count, &box);
 }
 
 /* Whether each row's range is just the cells around its point. */
@@ -88,17 +91,17 @@ static int is_centred(store *s, const route_info *route, const survey *target, c
     for (int axis = 0; axis < axes; axis++) *found &= query->grid.spans[axis] == 2;
     if (!*found) return OK;
     reset(s, route->differs);
-    TRY(RUN_ITEMS(s, route->compare, target->count, 1, 1, 1));
+    TRY(RUN_ITEMS(s, route->compare, target->count, .offsets = {1, 1, 1}));
     *found = !tallied(s, route->differs, 0);
     return OK;
 }
 
 /* The length of a line of three cells, and the steps to the query's own line and those after it. */
-static void find_lines(const survey *v, int axes, uint64_t *numbers) {
-    int64_t line = v->grid.box[2 * axes - 1], sheet = axes == 3 ? line * v->grid.box[4] : 0;
-    int64_t starts[] = {0, line, sheet - line, sheet, sheet + line};
-    numbers[0] = 3;
-    for (int i = 0; i < 5; i++) numbers[1 + i] = starts[i] - 1;
+static arguments later_lines(const survey *v, int axes) {
+    int64_t line = v->grid.sizes[axes - 1], sheet = axes == 3 ? line * v->grid.sizes[1] : 0;
+    arguments walk = {.length = 3, .steps = {0, line, sheet - line, sheet, sheet + line}};
+    for (int i = 0; i < MOST_LINES; i++) walk.steps[i]--; /* a line starts one cell back */
+    return walk;
 }
 
 int grid_pass(store *s, const join_info *j, pass *found, const route_info **taken) {
@@ -118,12 +121,7 @@ int grid_pass(store *s, const join_info *j, pass *found, const route_info **take
             v->built = now(s), v->grid.plan = route->plan;
         }
         *taken = route;
-        if (route->compare != NONE) {
-            find_lines(v, axes, found->numbers);
-        } else {
-            memcpy(found->numbers + 1, v->grid.spans, 8 * axes);
-            memcpy(found->numbers + 1 + axes, v->grid.box, 16 * axes);
-        }
+        found->walk = route->compare == NONE ? box_of(v) : later_lines(v, axes);
         break; /* the last one suits any rows */
     }
     return OK;

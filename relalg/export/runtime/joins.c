@@ -1,12 +1,9 @@
 /* The steps of one call of a join. See relalg/joins/session.py and traversal.py. */
 #include "joins.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-enum { COUNT, TIE, FINAL }; /* phases */
-enum { PASSES = 3 };        /* an index's, and then those of the rows that escape it */
+enum { PASSES = 3 }; /* an index's, and then those of the rows that escape it */
 
 typedef struct {
     const join_info *info;
@@ -30,7 +27,7 @@ static int find_passes(store *s, const join_info *j, pass *passes) {
     const route_info *route = j->routes.at;
     if (!queries || !targets) return OK;
     if (j->surveys[0] == NONE) {
-        passes[0] = (pass){&route->sweep, queries, targets, {targets}};
+        passes[0] = (pass){&route->sweep, queries, targets, {.entries = targets}};
         return OK;
     }
     int asking = j->surveys[j->role], asked = j->surveys[!j->role];
@@ -44,8 +41,8 @@ static int find_passes(store *s, const join_info *j, pass *passes) {
     passes[0].queries = route->order == AS_MEMBERS
                             ? queries
                             : (route->order == IN_QUERY_ORDER ? query : target)->count;
-    passes[1] = (pass){&j->escapes[0], queries, target->escaped, {target->escaped}};
-    passes[2] = (pass){&j->escapes[1], targets, query->escaped, {query->escaped}};
+    passes[1] = (pass){&j->escapes[0], queries, target->escaped, {.entries = target->escaped}};
+    passes[2] = (pass){&j->escapes[1], targets, query->escaped, {.entries = query->escaped}};
     return OK;
 }
 
@@ -59,7 +56,7 @@ static int gather(store *s, const join_info *j, const cargo_info *cargo, int64_t
     if (cargo->task == NONE || !is_stale) return OK;
     *time = 0;
     TRY(reserve(s, cargo->array, count));
-    TRY(RUN_ITEMS(s, cargo->task, count, count));
+    TRY(RUN_ITEMS(s, cargo->task, count, .count = count));
     *time = now(s);
     return OK;
 }
@@ -75,20 +72,14 @@ static int gather_all(store *s, call *c, gathering *gathered) {
     return OK;
 }
 
-/* A task takes the join's numbers, then one or two more, and then perhaps a walk's. */
-static int run_with(store *s, const call *c, int task, int64_t count, const int64_t *more,
-                    int extra, const uint64_t *walk) {
-    int own = c->info->parameters;
-    uint64_t numbers[own + 2 + MOST_NUMBERS];
-    if (own) memcpy(numbers, c->numbers, 8 * own);
-    memcpy(numbers + own, more, 8 * extra);
-    if (walk) memcpy(numbers + own + extra, walk, 8 * MOST_NUMBERS);
-    return run_items(s, task, count, numbers);
-}
-
-static int sweep(store *s, const call *c, const int64_t *more, int extra) {
-    for (const pass *p = c->passes; p < c->passes + PASSES; p++)
-        if (p->queries) TRY(run_with(s, c, p->sweep->task, p->queries, more, extra, p->numbers));
+/* A sweep that searches takes the log's room and limit, and one that acts takes the phase. */
+static int sweep(store *s, const call *c, int64_t room, int64_t limit, int64_t phase) {
+    for (const pass *p = c->passes; p < c->passes + PASSES; p++) {
+        if (!p->queries) continue;
+        arguments given = p->walk;
+        given.own = c->numbers, given.room = room, given.limit = limit, given.phase = phase;
+        TRY(run_items(s, p->sweep->task, p->queries, &given));
+    }
     return OK;
 }
 
@@ -98,38 +89,33 @@ static int64_t old_rows(const store *s, const join_info *j) {
 
 static int find(store *s, void *context, int64_t room, int64_t limit) {
     const call *c = context;
-    TRY(sweep(s, c, (int64_t[]){room, limit}, 2));
-    return c->info->merge
-               ? RUN_ITEMS(s, c->info->merge->list_old, old_rows(s, c->info), room, limit)
-               : OK;
+    TRY(sweep(s, c, room, limit, NONE));
+    return c->info->merge ? RUN_ITEMS(s, c->info->merge->list_old, old_rows(s, c->info),
+                                      .room = room, .limit = limit)
+                          : OK;
 }
 
 /* Sort the pairs on which the body acts, with a merge's old rows. */
 static int list_pairs(store *s, call *c, join *kept) {
     const join_info *j = c->info;
     int64_t limit = most_items(j->bytes_per_pair), length;
-    if (!kept->room) kept->room = old_rows(s, j) + 4 * c->passes[0].queries;
+    if (!kept->room) kept->room = old_rows(s, j) + PAIRS_PER_QUERY * c->passes[0].queries;
     TRY(fill_log(s, &j->log, &kept->room, limit, find, c, &length));
-    if (length > limit)
-        return fail(DATA_ERROR,
-                    "%s acts on more than the %" PRId64
-                    " pairs that memory holds. Check its test, and "
-                    "whether many rows lie at one place; or reduce into a field, with no emit",
-                    j->name, limit);
+    if (length > limit) return FAIL(DATA_ERROR, TOO_MANY_PAIRS, .join = j->name, .most = limit);
     TRY(sort(s, &j->sorter, length, s->tables[j->sides[0].table].count, &c->pairs));
     if (!old_rows(s, j) || !has_changed(s, &j->merge->primary, kept->merged)) return OK;
     reset(s, j->merge->repeated);
     TRY(run_items(s, j->merge->find_repeats, c->pairs - 1, NULL));
     int32_t row = tallied(s, j->merge->repeated, 0);
-    if (row == INT32_MAX) return OK;
-    return fail(DATA_ERROR, "row %" PRId32 " of %s repeats an earlier row's primary key", row,
-                s->module->tables.at[j->merge->table].name);
+    if (row == MERGE_FOUND) return OK;
+    return FAIL(DATA_ERROR, REPEATED_PRIMARY_KEY, .row = row,
+                .table = s->module->tables.at[j->merge->table].name);
 }
 
 static int run_phase(store *s, const call *c, int64_t phase) {
-    int64_t more[] = {phase, c->pairs};
-    return c->info->act == NONE ? sweep(s, c, more, 1)
-                                : run_with(s, c, c->info->act, c->pairs, more, 2, NULL);
+    if (c->info->act == NONE) return sweep(s, c, 0, 0, phase);
+    return RUN_ITEMS(s, c->info->act, c->pairs, .own = c->numbers, .phase = phase,
+                     .pairs = c->pairs);
 }
 
 static int act(store *s, call *c) {
@@ -138,11 +124,11 @@ static int act(store *s, call *c) {
     EACH(output, j->outputs) TRY(begin_output(s, output, c->pairs));
     EACH(contest, j->contests)
         TRY(run_items(s, contest->task, s->tables[contest->table].capacity, NULL));
-    if (j->has_phases) TRY(run_phase(s, c, COUNT));
-    if (j->contests.count) TRY(run_phase(s, c, TIE));
+    if (j->has_phases) TRY(run_phase(s, c, PHASE_COUNT));
+    if (j->contests.count) TRY(run_phase(s, c, PHASE_TIE));
     for (int i = 0; i < j->outputs.count; i++)
         TRY(count_output(s, j, &outputs[i], c->pairs, &c->made[i]));
-    TRY(run_phase(s, c, FINAL));
+    TRY(run_phase(s, c, PHASE_FINAL));
     for (int i = 0; i < j->outputs.count; i++)
         TRY(finish_output(s, &outputs[i], c->pairs, &c->made[i]));
     for (int i = 0; i < j->outputs.count; i++) commit_output(s, &outputs[i], c->pairs, c->made[i]);

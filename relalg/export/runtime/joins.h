@@ -1,10 +1,9 @@
-/* Joins. Their tasks are those of relalg/joins/ and relalg/bulk/, where the reasons are given. */
+/* Joins. Their tasks are those of relalg/joins/, spatial/ and primitives/, which give the reasons.
+ */
 #ifndef RELALG_JOINS_H
 #define RELALG_JOINS_H
 
 #include "runtime.h"
-
-enum { AXES = 3, MOST_NUMBERS = 16 }; /* the latter are those of a walk */
 
 typedef struct {
     array_info items;
@@ -26,7 +25,7 @@ typedef struct {
     array_info entries;
 } plan_info;
 typedef struct {
-    int axes, bins, most_cells;
+    int axes, bins;
     bool is_range;
     array_info corners;
     LIST(plan_info) plans;
@@ -104,7 +103,8 @@ struct survey {
     struct {
         int plan;
         double cells;
-        int64_t low[AXES], high[AXES], spans[AXES], box[2 * AXES], bins;
+        int64_t low[MOST_AXES], high[MOST_AXES], spans[MOST_AXES];
+        int64_t origin[MOST_AXES], sizes[MOST_AXES], bins;
         bool is_corner, is_even, has_margin;
     } grid;
     struct {
@@ -126,7 +126,7 @@ struct join {
 typedef struct {
     const sweep_info *sweep;
     int64_t queries, entries;
-    uint64_t numbers[MOST_NUMBERS];
+    arguments walk;
 } pass;
 
 static inline int bit_length(int64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }

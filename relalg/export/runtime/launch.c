@@ -5,14 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
-typedef struct {
-    int64_t site, lanes, start;
-    char values[];
-} note;
-
 int stopped(void) { return fail(STOPPED, "the run was stopped"); }
 
-/* `type` is NumPy's letter for it, or 'r' for a row's id. */
+/* `type` is NumPy's letter for it, or ROW_LETTER for a row's id. */
 static int show(char *text, size_t room, char type, const char *vector, int lane) {
 #define SHOW(held, format, shown) snprintf(text, room, format, (shown)((const held *)vector)[lane])
     switch (type) {
@@ -21,7 +16,7 @@ static int show(char *text, size_t room, char type, const char *vector, int lane
     case 'B': return SHOW(uint8_t, "%d", int);
     case 'h': return SHOW(int16_t, "%d", int);
     case 'H': return SHOW(uint16_t, "%d", int);
-    case 'r':
+    case ROW_LETTER:
         if (((const int32_t *)vector)[lane] == NO_ROW) return snprintf(text, room, "None");
         /* fall through */
     case 'i': return SHOW(int32_t, "%" PRId32, int32_t);
@@ -57,15 +52,15 @@ static int failure(const store *s, const task_info *task, const binding *b) {
         show(text + strlen(text), sizeof text - strlen(text), piece->type, vector, lane);
         vector += 8 * s->module->width;
     }
-    if (!rows || !rows->axes) return fail(site->status, "in %s: %s", task->name, text);
-    return fail(site->status, "in %s, on row %" PRId64 " of %s: %s", task->name, row, rows->name,
-                text);
+    if (!rows || !rows->axes)
+        return FAIL(site->status, FAILURE, .name = task->name, .message = text);
+    return FAIL(site->status, FAILURE_ON_ROW, .name = task->name, .row = row, .table = rows->name,
+                .message = text);
 }
 
-static int run_bound(store *s, int which, const uint64_t *numbers) {
+static int run_bound(store *s, int which) {
     const task_info *task = &s->module->tasks.at[which];
     binding *b = &s->bindings[which];
-    if (task->parameters) memcpy(b->words, numbers, 8 * task->parameters);
     if (ra_pool_run(s->pool, task->rows, b->words, b->parts, s)) {
         b->made = 0; /* its notes and copies are no longer blank */
         return failure(s, task, b);
@@ -74,10 +69,21 @@ static int run_bound(store *s, int which, const uint64_t *numbers) {
     return OK;
 }
 
-int run_items(store *s, int task, int64_t count, const uint64_t *numbers) {
+int run_items(store *s, int task, int64_t count, const arguments *given) {
     if (count <= 0) return OK;
     TRY(bind_items(s, task, count));
-    return run_bound(s, task, numbers);
+    s->module->tasks.at[task].pack(s->bindings[task].words, given);
+    return run_bound(s, task);
+}
+
+static int run_kernel(store *s, int which, const uint64_t *numbers) {
+    const task_info *task = &s->module->tasks.at[which];
+    if (task->is_elastic) {
+        if (!s->tables[task->table].count) return OK;
+        TRY(bind_items(s, which, s->tables[task->table].count));
+    }
+    if (task->parameters) memcpy(s->bindings[which].words, numbers, 8 * task->parameters);
+    return run_bound(s, which);
 }
 
 int launch(store *s, int which, const uint64_t *numbers) {
@@ -85,8 +91,7 @@ int launch(store *s, int which, const uint64_t *numbers) {
     TRY(prepare(s, &task->use));
     TRY(check_subset(s, task->set));
     if (!task->is_elastic) TRY(bind_task(s, which));
-    int status = task->is_elastic ? run_items(s, which, s->tables[task->table].count, numbers)
-                                  : run_bound(s, which, numbers);
+    int status = run_kernel(s, which, numbers);
     note_changes(s, &task->use);
     return status;
 }

@@ -2,11 +2,8 @@
  * When it begins, each row's birth is its id. */
 #include "edits.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { LEAST_GROWTH = 256 };
 
 static counters *counters_of(const store *s, const ledger_info *ledger) {
     return (counters *)s->buffers[ledger->counters].data;
@@ -21,7 +18,7 @@ const ledger_info *ledger_of(const store *s, int which) {
 static int extend_ledger(store *s, const ledger_info *ledger, int64_t capacity) {
     TRY(extend(&s->buffers[ledger->counters], 2 * sizeof(counters)));
     TRY(extend(&s->buffers[ledger->free], 4 * capacity));
-    TRY(extend(&s->buffers[ledger->changed], capacity / PAGE_ROWS + 1));
+    TRY(extend(&s->buffers[ledger->changed], capacity / EDIT_PAGE + 1));
     TRY(make_room(&s->books->spares[ledger->table], sizeof(work) * capacity));
     return extend_ids(s, ledger->table, capacity);
 }
@@ -35,10 +32,10 @@ static int open_ledger(store *s, const ledger_info *ledger) {
     int32_t *holes = ints(s->buffers[ledger->free]), top = 0;
     for (int64_t p = t->capacity; p--;) {
         int32_t id = ints(t->row_ids)[p];
-        records[p] = (record){id, is_view && id != NO_ROW ? records[p].mark : 0, 0};
+        records[p] = (record){.born = id, .mark = is_view && id != NO_ROW ? records[p].mark : 0};
         if (id == NO_ROW) holes[top++] = (int32_t)p;
     }
-    *counters_of(s, ledger) = (counters){top, t->count, 0};
+    *counters_of(s, ledger) = (counters){.top = top, .next_birth = t->count};
     return OK;
 }
 
@@ -50,8 +47,8 @@ static int extend_pairs(memory *m, int64_t first, int64_t stop, int32_t second) 
 }
 
 static int too_many(const store *s, int which, int64_t limit) {
-    return fail(DATA_ERROR, "%s is limited to %" PRId64 " rows while it is edited",
-                s->module->tables.at[which].name, limit);
+    return FAIL(DATA_ERROR, TOO_MANY_EDITED_ROWS, .table = s->module->tables.at[which].name,
+                .most = limit);
 }
 
 /* With no ids, they count from zero. */
@@ -60,7 +57,7 @@ int load_work(store *s, int which, const int32_t *ids, int64_t count) {
     work *items = (work *)s->buffers[s->module->books->work].data;
     for (int64_t i = 0; i < count; i++) {
         int64_t id = ids ? ids[i] : i;
-        items[i] = (work){ints(s->tables[which].positions)[id], id};
+        items[i] = (work){.position = ints(s->tables[which].positions)[id], .birth = id};
     }
     return OK;
 }
@@ -70,9 +67,10 @@ static int build_list(store *s, const listing_info *listing) {
     if (source->capacity > MAX_POSITIONS >> listing->shift)
         return too_many(s, listing->source, MAX_POSITIONS >> listing->shift);
     TRY(extend_pairs(&s->buffers[listing->ends], 0, s->tables[listing->target].capacity, -1));
-    TRY(extend_pairs(&s->buffers[listing->links], 0, source->capacity << listing->shift, UNLINKED));
+    TRY(extend_pairs(&s->buffers[listing->links], 0, source->capacity << listing->shift,
+                     EDIT_UNLINKED));
     TRY(load_work(s, listing->source, NULL, source->count));
-    return RUN_ITEMS(s, listing->build, 1, source->count);
+    return RUN_ITEMS(s, listing->build, 1, .count = source->count);
 }
 
 int open_books(store *s) {
@@ -98,7 +96,8 @@ int grow(store *s, const ledger_info *ledger) {
     int64_t old = t->capacity, limit = MAX_POSITIONS;
     EACH(listing, m->books->listings)
         if (listing->source == ledger->table) limit = least(limit, MAX_POSITIONS >> listing->shift);
-    int64_t capacity = least(whole_blocks(old + old / 4 + LEAST_GROWTH), limit / BLOCK * BLOCK);
+    int64_t capacity =
+        least(whole_blocks(old + old / 4 + RESIZING_LEAST_GROWTH), limit / BLOCK * BLOCK);
     if (capacity <= old) return too_many(s, ledger->table, limit);
     TRY(extend_ledger(s, ledger, capacity));
     TRY(extend(&s->buffers[ledger->records], sizeof(record) * capacity));
@@ -110,10 +109,10 @@ int grow(store *s, const ledger_info *ledger) {
             TRY(extend_pairs(&s->buffers[listing->ends], old, capacity, -1));
         if (listing->source == ledger->table)
             TRY(extend_pairs(&s->buffers[listing->links], old << listing->shift,
-                             capacity << listing->shift, UNLINKED));
+                             capacity << listing->shift, EDIT_UNLINKED));
     }
     for (int64_t p = capacity; p-- > old;) {
-        records_of(s, ledger)[p] = (record){-1, 0, 0}, ints(t->row_ids)[p] = NO_ROW;
+        records_of(s, ledger)[p] = (record){.born = -1}, ints(t->row_ids)[p] = NO_ROW;
         ints(s->buffers[ledger->free])[counters_of(s, ledger)->top++] = (int32_t)p;
     }
     blank_keys(s, ledger->table, old, capacity);
@@ -163,7 +162,7 @@ static int64_t order_by_birth(store *s, const ledger_info *ledger, bool sorts) {
     for (int64_t p = 0; p < t->capacity; p++)
         if (records[p].born >= t->count) {
             is_sorted &= !made || fresh[made - 1].birth < records[p].born;
-            fresh[made++] = (work){(int32_t)p, records[p].born};
+            fresh[made++] = (work){.position = (int32_t)p, .birth = records[p].born};
         }
     if (sorts && !is_sorted) qsort(fresh, made, sizeof *fresh, by_birth);
     for (int64_t i = 0; i < made; i++) positions[count++] = fresh[i].position;
@@ -219,7 +218,7 @@ void tidy(store *s, int which) {
     const table *t = &s->tables[which];
     int64_t used = t->capacity;
     while (used && ints(t->row_ids)[used - 1] == NO_ROW) used--;
-    if (used - t->count > 0.15 * t->count + LEAST_GROWTH ||
-        t->capacity > 4 * (t->count + LEAST_GROWTH))
+    if (used - t->count > RESIZING_HOLES * t->count + RESIZING_LEAST_GROWTH ||
+        t->capacity > RESIZING_MOST_SLACK * (t->count + RESIZING_LEAST_GROWTH))
         close_holes(s, which, false);
 }

@@ -4,31 +4,28 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { LEAST_ROOM = 4096, LONGEST = INT32_MAX - (1 << 21) + 1 };                  /* joins/log.py */
-enum { MARGIN = 8, BUCKETS = 128, ROW = 144, CHUNK = 1 << 13, MOST_CHUNKS = 64 }; /* grouping.py */
-enum { TILE = 64 };                                                               /* sorting.py */
-
-/* One join may take half of the machine's memory. */
+/* How many items of this size one join may have. */
 int64_t most_items(int64_t size) {
     static _Atomic int64_t bytes;
     if (!bytes) {
         int64_t pages = sysconf(_SC_PHYS_PAGES);
-        bytes = pages > 0 ? pages * sysconf(_SC_PAGESIZE) / 2 : INT64_C(8) << 30;
+        bytes = pages > 0 ? pages * sysconf(_SC_PAGESIZE) / LOG_MEMORY_SHARE : LOG_DEFAULT_MEMORY;
     }
-    return least(bytes / size, LONGEST);
+    return least(bytes / size, LOG_LONGEST);
 }
 
 /* Run a search until its finds fit. They are lost if their length ends above `limit`. */
 int fill_log(store *s, const log_info *log, int64_t *wanted, int64_t limit, search *find,
              void *context, int64_t *length) {
     for (;;) {
-        int64_t room = least(*wanted + LEAST_ROOM, limit);
+        int64_t room = least(*wanted + LOG_LEAST_ROOM, limit);
         TRY(reserve(s, log->items, room));
         reset(s, log->length);
         TRY(find(s, context, room, limit));
         *length = (uint32_t)tallied(s, log->length, 0);
         if (*length > limit) return OK;
-        if (*length > room || room > 8 * (*length + LEAST_ROOM)) *wanted = *length + *length / 4;
+        if (*length > room || room > LOG_MOST_SLACK * (*length + LOG_LEAST_ROOM))
+            *wanted = *length + *length / LOG_HEADROOM;
         if (*length <= room) return OK;
     }
 }
@@ -51,34 +48,40 @@ int64_t accumulate(store *s, array_info counts, int64_t count) {
 }
 
 int group(store *s, const sorter_info *sorter, int64_t length, int64_t bins) {
-    int64_t chunks = most(least(length / (s->module->grain == 1 ? 16 : CHUNK), MOST_CHUNKS), 1);
-    int64_t shift = most(bit_length(bins - 1) - bit_length(BUCKETS - 1), 0);
-    int64_t size = (length + chunks - 1) / chunks;
-    TRY(reserve(s, sorter->grouped, length + 2 * MARGIN));
-    TRY(reserve(s, sorter->starts, (chunks + 1) * ROW));
+    int64_t chunk = s->module->is_eager ? GROUPING_EAGER_CHUNK : GROUPING_CHUNK;
+    int64_t chunks = most(least(length / chunk, GROUPING_MOST_CHUNKS), 1);
+    int64_t shift = most(bit_length(bins - 1) - bit_length(GROUPING_BUCKETS - 1), 0);
+    arguments given = {.size = (length + chunks - 1) / chunks,
+                       .length = length,
+                       .shift = shift,
+                       .chunks = chunks,
+                       .ends = chunks * GROUPING_ROW,
+                       .bins = bins};
+    TRY(reserve(s, sorter->grouped, length + 2 * GROUPING_MARGIN));
+    TRY(reserve(s, sorter->starts, (chunks + 1) * GROUPING_ROW));
     TRY(reserve(s, sorter->ranks, length));
     TRY(reserve(s, sorter->dealt, length));
     TRY(reserve(s, sorter->counts, bins + 1));
     reset(s, sorter->found);
-    TRY(RUN_ITEMS(s, sorter->count, chunks, size, length, shift));
-    TRY(RUN_ITEMS(s, sorter->sum, 1, chunks));
-    TRY(RUN_ITEMS(s, sorter->place, chunks, size, length, shift));
-    TRY(RUN_ITEMS(s, sorter->finish, ((bins - 1) >> shift) + 1, chunks * ROW, bins, shift));
+    TRY(run_items(s, sorter->count, chunks, &given));
+    TRY(run_items(s, sorter->sum, 1, &given));
+    TRY(run_items(s, sorter->place, chunks, &given));
+    TRY(run_items(s, sorter->finish, ((bins - 1) >> shift) + 1, &given));
     int32_t *firsts = plane(s, sorter->grouped, 0);
-    for (int i = 0; i < MARGIN; i++)
-        firsts[i] = firsts[MARGIN + tallied(s, sorter->found, 0) + i] = -1;
+    for (int i = 0; i < GROUPING_MARGIN; i++)
+        firsts[i] = firsts[GROUPING_MARGIN + tallied(s, sorter->found, FOUND_COUNT) + i] = -1;
     return OK;
 }
 
 int sort(store *s, const sorter_info *sorter, int64_t length, int64_t bins, int64_t *count) {
     TRY(group(s, sorter, length, most(bins, 1)));
-    *count = tallied(s, sorter->found, 0);
+    *count = tallied(s, sorter->found, FOUND_COUNT);
     TRY(reserve(s, sorter->sorted, *count));
     TRY(run_items(s, sorter->rank, *count, NULL));
-    for (int64_t run = TILE; run < tallied(s, sorter->found, 1); run *= 2) {
+    for (int64_t run = SORTING_TILE; run < tallied(s, sorter->found, FOUND_LONGEST); run *= 2) {
         for (int i = 0; i < sorter->sorted.count; i++)
             exchange(&s->buffers[sorter->sorted.at[i]], &s->buffers[sorter->grouped.at[i]]);
-        TRY(RUN_ITEMS(s, sorter->merge, *count, run));
+        TRY(RUN_ITEMS(s, sorter->merge, *count, .run = run));
     }
     return OK;
 }

@@ -8,9 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { LEAD = 256, TRAIL = 256, ALIGNMENT = 64, PAGE = 4096, LARGE = 1 << 19 };
-
-static _Thread_local char message[1024];
+static _Thread_local char message[MESSAGE_BYTES];
 
 int fail(int status, const char *format, ...) {
     va_list arguments;
@@ -27,15 +25,16 @@ int no_memory(void) { return fail(DEVICE_ERROR, "there is no more memory"); }
 /* Zeros, with spare bytes on both sides for a vector's loads. It keeps the old ones if it fails. */
 int allocate(memory *m, int64_t size) {
     static atomic_uint turn;
-    uintptr_t period = size > 16 * PAGE ? PAGE : ALIGNMENT;
-    char *raw = calloc(LEAD + size + period + TRAIL, 1);
+    uintptr_t period = size > BUFFER_STAGGERED_ABOVE ? BUFFER_PAGE : BUFFER_ALIGNMENT;
+    char *raw = calloc(BUFFER_LEAD + size + period + BUFFER_TRAIL, 1);
     if (!raw) return no_memory();
     /* Large arrays that start at the same place in a page make loads wait for unrelated stores. */
-    uintptr_t stagger = (uintptr_t)atomic_fetch_add(&turn, 1) * 21 * ALIGNMENT;
-    char *data = raw + LEAD + (stagger - (uintptr_t)raw - LEAD) % period;
+    uintptr_t stagger = (uintptr_t)atomic_fetch_add(&turn, 1) * BUFFER_STAGGER;
+    char *data = raw + BUFFER_LEAD + (stagger - (uintptr_t)raw - BUFFER_LEAD) % period;
 #ifdef MADV_HUGEPAGE
-    if (size >= LARGE)
-        madvise(data + -(uintptr_t)data % PAGE, size / PAGE * PAGE - PAGE, MADV_HUGEPAGE);
+    if (size >= BUFFER_MAPPED)
+        madvise(data + -(uintptr_t)data % BUFFER_PAGE,
+                size / BUFFER_PAGE * BUFFER_PAGE - BUFFER_PAGE, MADV_HUGEPAGE);
 #endif
     free(m->raw);
     *m = (memory){data, raw, size};
@@ -44,8 +43,8 @@ int allocate(memory *m, int64_t size) {
 
 /* Have at least so many bytes, of any value. Sizes that wander cost few allocations. */
 int make_room(memory *m, int64_t size) {
-    bool fits = m->data && size <= m->size && m->size <= 8 * size + LARGE;
-    return fits ? OK : allocate(m, size + size / 4);
+    bool fits = m->data && size <= m->size && m->size <= 8 * size + BUFFER_MAPPED;
+    return fits ? OK : allocate(m, size + size / BUFFER_HEADROOM);
 }
 
 /* The same, keeping those that are there. */

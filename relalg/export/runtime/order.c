@@ -1,11 +1,10 @@
-/* The hidden order of rows, and inverses. relalg/storage/ does the same, and gives the reasons. */
+/* The hidden order of rows, and inverses. relalg/storage/ makes the same choices, and gives the
+ * reasons. Both run the loops over keys that backends/cpu/routines.py writes. */
 #include "runtime.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { WINDOW = 256 };
 
 static void move_rows(store *s, int which, const int32_t *ids, int64_t capacity, const memory *to) {
     const table *t = &s->tables[which];
@@ -91,34 +90,46 @@ int close_holes(store *s, int which, bool by_id) {
     return OK;
 }
 
-/* The key in one slot of a row, unless an earlier slot has the same. */
-static int32_t fresh_key(const store *s, const link_info *link, int i, int64_t position) {
-    int32_t key = *key_at(s, link->keys.at[i], position);
-    while (i--)
-        if (*key_at(s, link->keys.at[i], position) == key) return NO_ROW;
-    return key;
+/* Call a routine with the keys of a link, in blocks. */
+static int64_t over_keys(const store *s, const link_info *link,
+                         int64_t (*routine)(const routine_words *), routine_words words) {
+    key_words keys[link->keys.count];
+    for (int i = 0; i < link->keys.count; i++) {
+        key_info key = link->keys.at[i];
+        intptr_t base = (intptr_t)key_at(s, key, 0);
+        keys[i] = (key_words){.base = base,
+                              .block_stride = (intptr_t)key_at(s, key, BLOCK) - base,
+                              .lane_stride = (intptr_t)key_at(s, key, 1) - base};
+    }
+    words.keys = keys, words.slots = link->keys.count, words.shift = __builtin_ctz(BLOCK);
+    return routine(&words);
+}
+
+/* Add the number of rows that hold each target to its count, and give the sum of the counts. */
+static int64_t count_holders(const store *s, const link_info *link, int32_t *counts) {
+    int64_t rows = s->tables[link->source].capacity, total = 0;
+    over_keys(s, link, ra_distribute, (routine_words){.rows = rows, .cursors = counts, .step = 1});
+    for (int64_t p = 0; p < s->tables[link->target].capacity; p++) total += counts[p];
+    return total;
+}
+
+static void distribute_by_id(const store *s, const link_info *link, routine_words words) {
+    const table *source = &s->tables[link->source];
+    words.rows = source->count, words.positions = source->positions.data;
+    over_keys(s, link, ra_distribute_by_id, words);
 }
 
 static int invert(const store *s, const link_info *link, lists *found) {
-    const table *source = &s->tables[link->source];
-    int64_t size = s->tables[link->target].capacity, total = 0;
+    int64_t size = s->tables[link->target].capacity;
     TRY(allocate(&found->starts, 4 * (size + 2)));
     int32_t *starts = ints(found->starts);
-    for (int64_t p = 0; p < source->capacity; p++)
-        for (int i = 0; i < link->keys.count; i++) {
-            int32_t key = fresh_key(s, link, i, p);
-            if (key != NO_ROW) starts[key + 2]++, total++;
-        }
-    if (total > INT32_MAX) return fail(DATA_ERROR, "an inverse is limited to %d pairs", INT32_MAX);
+    int64_t total = count_holders(s, link, starts + 2);
+    if (total > MAX_POSITIONS) return FAIL(DATA_ERROR, INVERSE_TOO_LARGE, .most = MAX_POSITIONS);
     TRY(allocate(&found->entries, 4 * total));
     for (int64_t p = 2; p < size + 2; p++) starts[p] += starts[p - 1];
     /* Each key's cursor starts at its list, and ends at the next one's. */
-    for (int64_t id = 0; id < source->count; id++)
-        for (int i = 0; i < link->keys.count; i++) {
-            int32_t key = fresh_key(s, link, i, ints(source->positions)[id]);
-            if (key != NO_ROW)
-                ints(found->entries)[starts[key + 1]++] = ints(source->positions)[id];
-        }
+    distribute_by_id(s, link,
+                     (routine_words){.cursors = starts + 1, .step = 1, .out = found->entries.data});
     return OK;
 }
 
@@ -132,45 +143,39 @@ int make_lists(store *s, int inverse) {
 /* Whether a row's first key is far from its `other` one, from the row itself if that is -1, or
  * from the next row's first key if it is 0. */
 static bool are_far(const store *s, const link_info *link, int other) {
-    double far = 4 * pow((double)s->tables[link->target].count, 2.0 / 3);
+    double far =
+        LOCALITY_FAR_FACTOR * pow((double)s->tables[link->target].count, LOCALITY_FAR_POWER);
     int64_t pairs = 0, distant = 0;
     for (int64_t p = 0; p + 1 < s->tables[link->source].capacity; p += 7) {
         int64_t a = *key_at(s, link->keys.at[0], p);
         int64_t b = other < 0 ? p : *key_at(s, link->keys.at[other], p + !other);
         if (a != NO_ROW && b != NO_ROW) pairs++, distant += llabs(a - b) > far;
     }
-    return distant > 0.1 * pairs || s->module->grain == 1; /* tests force it */
+    return distant > LOCALITY_FAR * pairs || s->module->is_eager;
 }
 
+/* Breadth first from a row with the fewest holders, and then from each row that was not reached. */
 static void search(const store *s, const link_info *link, lists holders, int32_t *queue,
                    bool *seen) {
     const table *t = &s->tables[link->target];
     const int32_t *starts = ints(holders.starts);
-    int64_t rim = ints(t->positions)[0], found = 0, done = 0;
+    int32_t rim = ints(t->positions)[0];
     for (int64_t id = 0; id < t->count; id++) {
         int32_t p = ints(t->positions)[id];
         if ((uint32_t)(starts[p + 1] - starts[p] - 1) <
             (uint32_t)(starts[rim + 1] - starts[rim] - 1))
             rim = p;
     }
-#define VISIT(row)                                                                                 \
-    do {                                                                                           \
-        int32_t p_ = (row);                                                                        \
-        if (p_ != NO_ROW && !seen[p_]) seen[p_] = true, queue[found++] = p_;                       \
-    } while (0)
-    for (int64_t id = -1; id < t->count; id++) {
-        VISIT(id < 0 ? (int32_t)rim : ints(t->positions)[id]);
-        for (; done < found; done++) {
-            int32_t p = queue[done];
-            if (link->source == link->target)
-                EACH(key, link->keys) VISIT(*key_at(s, *key, p));
-            for (int32_t i = starts[p]; i < starts[p + 1]; i++) {
-                int32_t holder = ints(holders.entries)[i];
-                if (link->source == link->target) VISIT(holder);
-                EACH(key, link->keys) VISIT(*key_at(s, *key, holder));
-            }
-        }
-    }
+    routine_words words = {.starts = starts,
+                           .entries = holders.entries.data,
+                           .seen = seen,
+                           .out = queue,
+                           .seeds = &rim,
+                           .count = 1,
+                           .is_self_linked = link->source == link->target};
+    words.out = queue + over_keys(s, link, ra_breadth_first, words);
+    words.seeds = t->positions.data, words.count = t->count;
+    over_keys(s, link, ra_breadth_first, words);
 }
 
 /* Put a link's targets in breadth-first order, or its sources in the order of their first keys. */
@@ -233,10 +238,10 @@ static int sort_by_degree(store *s, int which, const int32_t *degrees) {
     const table *t = &s->tables[which];
     memory order = {0};
     TRY(new_order(&order, whole_blocks(t->count)));
-    int64_t ranks[WINDOW], p = 0;
+    int64_t ranks[SLICING_WINDOW], p = 0;
     for (int64_t done = 0; done < t->count;) {
         int count = 0;
-        for (; count < WINDOW && p < t->capacity; p++)
+        for (; count < SLICING_WINDOW && p < t->capacity; p++)
             if (ints(t->row_ids)[p] != NO_ROW)
                 ranks[count++] = (int64_t)(INT32_MAX - degrees[p]) << 32 | p;
         qsort(ranks, count, sizeof *ranks, by_rank);
@@ -249,20 +254,10 @@ static int sort_by_degree(store *s, int which, const int32_t *degrees) {
 /* Count each target's holders, and give the positions that slices of them would take. */
 static int64_t count_degrees(const store *s, const link_info *slicing, int32_t *degrees,
                              int64_t *held) {
-    int64_t size = s->tables[slicing->target].capacity, padded = 0;
+    int64_t size = s->tables[slicing->target].capacity;
     memset(degrees, 0, 4 * size);
-    *held = 0;
-    for (int64_t p = 0; p < s->tables[slicing->source].capacity; p++) {
-        int32_t key = *key_at(s, slicing->keys.at[0], p);
-        if (key != NO_ROW) degrees[key]++, ++*held;
-    }
-    for (int64_t block = 0; block < size; block += BLOCK) {
-        int32_t deepest = 0;
-        for (int lane = 0; lane < BLOCK; lane++)
-            if (degrees[block + lane] > deepest) deepest = degrees[block + lane];
-        padded += (int64_t)deepest * BLOCK;
-    }
-    return padded;
+    *held = count_holders(s, slicing, degrees);
+    return ra_lay_out_slices(&(routine_words){.cursors = degrees, .count = size / BLOCK});
 }
 
 static int slice(store *s, const link_info *slicing, int32_t *degrees) {
@@ -271,7 +266,7 @@ static int slice(store *s, const link_info *slicing, int32_t *degrees) {
     for (const link_info *earlier = s->module->slicings.at; earlier < slicing; earlier++)
         is_free &= earlier->target != slicing->target;
     int64_t held, padded = count_degrees(s, slicing, degrees, &held);
-    if (is_free && padded > 1.08 * held) {
+    if (is_free && padded > SLICING_TOLERABLE_PADDING * held) {
         TRY(sort_by_degree(s, slicing->target, degrees));
         padded = count_degrees(s, slicing, degrees, &held);
     }
@@ -280,21 +275,16 @@ static int slice(store *s, const link_info *slicing, int32_t *degrees) {
         return fail(DATA_ERROR, "the keys of %s are too uneven for the layout that was exported",
                     s->module->fields.at[slicing->keys.at[0].field].name);
     TRY(allocate(&source->slices, 4 * (target->capacity / BLOCK + 1)));
-    int32_t *starts = ints(source->slices), *cursors = degrees;
-    for (int64_t block = 0; block < target->capacity / BLOCK; block++) {
-        int32_t deepest = 0;
-        for (int64_t p = block * BLOCK; p < (block + 1) * BLOCK; p++) {
-            if (degrees[p] > deepest) deepest = degrees[p];
-            cursors[p] = starts[block] * BLOCK + (int32_t)(p % BLOCK);
-        }
-        starts[block + 1] = starts[block] + deepest;
-    }
+    ra_lay_out_slices(&(routine_words){
+        .cursors = degrees, .count = target->capacity / BLOCK, .starts = source->slices.data});
     memory order = {0};
     TRY(new_order(&order, capacity));
-    for (int64_t id = 0; id < source->count; id++) {
-        int32_t key = *key_at(s, slicing->keys.at[0], ints(source->positions)[id]);
-        ints(order)[key == NO_ROW ? padded++ : (cursors[key] += BLOCK) - BLOCK] = (int32_t)id;
-    }
+    distribute_by_id(
+        s, slicing,
+        (routine_words){.cursors = degrees, .step = BLOCK, .out = order.data, .writes_ids = true});
+    for (int64_t id = 0; held < source->count && id < source->count; id++)
+        if (*key_at(s, slicing->keys.at[0], ints(source->positions)[id]) == NO_ROW)
+            ints(order)[padded++] = (int32_t)id;
     return renumber(s, slicing->source, &order, capacity);
 }
 

@@ -1,8 +1,6 @@
 /* A table that a join fills. Its next rows are written aside, and replace the old ones whole. */
 #include "joins.h"
 
-#include <inttypes.h>
-
 static int reserve_shadows(store *s, const output_info *output, int64_t count, bool are_packed) {
     EACH(shadow, output->shadows)
         TRY(reserve(s, (array_info){1, are_packed ? &shadow->packed : &shadow->draft}, count));
@@ -23,21 +21,19 @@ int count_output(store *s, const join_info *j, const output_info *output, int64_
     if (output->is_single) return OK;
     *count = accumulate(s, output->counts, pairs + 1);
     if (*count > most_items(output->bytes_per_pair))
-        return fail(DATA_ERROR,
-                    "%s emits more than the %" PRId64 " rows of %s that memory holds. Emit fewer, "
-                    "or reduce into a field instead",
-                    j->name, most_items(output->bytes_per_pair),
-                    s->module->tables.at[output->table].name);
+        return FAIL(DATA_ERROR, TOO_MANY_EMITS, .join = j->name,
+                    .most = most_items(output->bytes_per_pair),
+                    .table = s->module->tables.at[output->table].name);
     return reserve_shadows(s, output, *count, false);
 }
 
 /* Do all that can fail. */
 int finish_output(store *s, const output_info *output, int64_t pairs, int64_t *count) {
     table *t = &s->tables[output->table];
-    if (output->is_single && (*count = tallied(s, output->made, 0)) < pairs) {
+    if (output->is_single && (*count = tallied(s, output->made, MADE_COUNT)) < pairs) {
         TRY(reserve_shadows(s, output, *count, true));
         accumulate(s, output->counts, pairs);
-        TRY(RUN_ITEMS(s, output->pack, pairs, pairs, *count));
+        TRY(RUN_ITEMS(s, output->pack, pairs, .pairs = pairs, .made = *count));
     }
     return extend_ids(s, output->table, most(whole_blocks(*count), t->capacity));
 }
@@ -57,7 +53,7 @@ void commit_output(store *s, const output_info *output, int64_t pairs, int64_t c
     blank_keys(s, output->table, count, t->capacity);
     for (int i = 0; i < m->fields.count; i++)
         if (m->fields.at[i].table == output->table)
-            s->is_complete[i] = !tallied(s, output->made, 1);
+            s->is_complete[i] = !tallied(s, output->made, MADE_HAS_UNSET_KEYS);
     for (int i = 0; i < m->sets.count; i++)
         if (m->sets.at[i].table == output->table && s->sets[i].count)
             s->sets[i].is_lost = true, s->sets[i].count = 0;

@@ -12,8 +12,6 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MOST_THREADS = 1024, STACK = 16 << 20, SPIN_NS = 200000, PAUSES = 256 };
-
 typedef struct {
     _Alignas(128) atomic_bool is_posted;
     function *function; /* this and the next three are read only after a claim */
@@ -61,8 +59,8 @@ static void await(pool *p, seat *own) {
     int64_t deadline = 0;
     for (int turn = 1; !own->is_posted && !p->is_closing; turn++) {
         relax();
-        if (turn % PAUSES) continue;
-        if (!deadline) deadline = nanoseconds() + SPIN_NS;
+        if (turn % POOL_PAUSES_PER_ROUND) continue;
+        if (!deadline) deadline = nanoseconds() + POOL_WORKER_SPIN_NS;
         if (nanoseconds() < deadline) continue;
         pthread_mutex_lock(&p->lock);
         p->sleepers++;
@@ -73,7 +71,7 @@ static void await(pool *p, seat *own) {
     }
 }
 
-static void *work(void *argument) {
+static void *serve(void *argument) {
     seat *own = argument;
     while (!own->pool->is_closing) {
         await(own->pool, own);
@@ -100,7 +98,7 @@ bool ra_pool_run(pool *p, function *f, void *words, int64_t parts, void *context
     if (p->sleepers && p->process == getpid()) ring(p); /* a forked child has no workers */
     for (int64_t part = 0; part < parts; part++) claim(p, &p->seats[part]);
     for (int turn = 1; p->unfinished; turn++)
-        if (turn % (16 * PAUSES)) relax();
+        if (turn % (16 * POOL_PAUSES_PER_ROUND)) relax();
         else sched_yield();
     return p->has_failed;
 }
@@ -111,13 +109,13 @@ static int cores(void) {
     if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
 #endif
     long count = sysconf(_SC_NPROCESSORS_ONLN);
-    return count < 1 ? 1 : count > MOST_THREADS ? MOST_THREADS : (int)count;
+    return count < 1 ? 1 : count > POOL_MAX_THREADS ? POOL_MAX_THREADS : (int)count;
 }
 
 int ra_pool_create(int threads, pool **made) {
-    if (threads < 0 || threads > MOST_THREADS)
+    if (threads < 0 || threads > POOL_MAX_THREADS)
         return fail(DATA_ERROR, "threads is from 1 to %d, or 0 for every core, not %d",
-                    MOST_THREADS, threads);
+                    POOL_MAX_THREADS, threads);
     if (!threads) threads = cores();
     pool *p = *made = aligned_alloc(_Alignof(pool), sizeof(pool) + threads * sizeof(seat));
     if (!p) return no_memory();
@@ -126,11 +124,11 @@ int ra_pool_create(int threads, pool **made) {
     for (int i = 0; i < threads; i++) p->seats[i] = (seat){.pool = p};
     pthread_attr_t attributes;
     sigset_t all, before; /* the program's signals are for its own threads */
-    pthread_attr_init(&attributes), pthread_attr_setstacksize(&attributes, STACK);
+    pthread_attr_init(&attributes), pthread_attr_setstacksize(&attributes, POOL_STACK_BYTES);
     sigfillset(&all), pthread_sigmask(SIG_SETMASK, &all, &before);
     /* The caller runs the parts of any thread that the system refuses, with the same results. */
     while (p->started < threads &&
-           !pthread_create(&p->seats[p->started].thread, &attributes, work, &p->seats[p->started]))
+           !pthread_create(&p->seats[p->started].thread, &attributes, serve, &p->seats[p->started]))
         p->started++;
     pthread_sigmask(SIG_SETMASK, &before, NULL), pthread_attr_destroy(&attributes);
     return OK;

@@ -10,10 +10,8 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-enum { BLOCK = 16, NO_ROW = -1 };
-enum { OK, DATA_ERROR, KERNEL_ERROR, DEVICE_ERROR, STOPPED, VERIFICATION_ERROR };
-
-#define MAX_POSITIONS (INT32_MAX - 4 * BLOCK + 1)
+/* Fail with a message of staging/messages.py, given its fields by name. */
+#define FAIL(status, message, ...) fail_##message(status, (message##_fields){__VA_ARGS__})
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         int status_ = (call);                                                                      \
@@ -46,9 +44,6 @@ typedef struct {
     memory starts, entries;
     bool is_current;
 } lists;
-typedef struct {
-    uint32_t first, stop, mask;
-} run; /* of blocks */
 typedef struct {
     memory records, windows, folds;
 } sums;
@@ -104,13 +99,16 @@ static inline void exchange(memory *a, memory *b) {
     memory held = *a;
     *a = *b, *b = held;
 }
+static inline run run_of(int64_t first, int64_t stop, uint32_t mask) {
+    return (run){.first = (uint32_t)first, .stop = (uint32_t)stop, .mask = mask};
+}
 static inline moment now(store *s) { return ++s->clock; }
 static inline int64_t whole_blocks(int64_t n) {
     return n ? (n + BLOCK - 1) / BLOCK * BLOCK : BLOCK;
 }
 
 /* memory.c */
-int fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+enum { MESSAGE_BYTES = 1024 };
 const char *ra_message(void);
 int no_memory(void);
 int allocate(memory *m, int64_t size);
@@ -156,8 +154,8 @@ void unbind_task(store *s, int task);
 
 /* launch.c */
 int launch(store *s, int task, const uint64_t *numbers);
-int run_items(store *s, int task, int64_t count, const uint64_t *numbers);
-#define RUN_ITEMS(s, task, count, ...) run_items(s, task, count, (uint64_t[]){__VA_ARGS__})
+int run_items(store *s, int task, int64_t count, const arguments *given);
+#define RUN_ITEMS(s, task, count, ...) run_items(s, task, count, &(arguments){__VA_ARGS__})
 int stopped(void);
 int reserve(store *s, array_info array, int64_t count);
 void reset(store *s, int global);

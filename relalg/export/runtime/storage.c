@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_EXTENT (1 << 30)
-
 static int32_t poll_store(store *s) {
     return atomic_load_explicit(&s->is_stopping, memory_order_relaxed);
 }
@@ -60,7 +58,7 @@ static int make_table(table *t, const table_info *info, const int32_t *sizes) {
     }
     int64_t line = whole_blocks(length);
     if (lines > MAX_POSITIONS / line)
-        return fail(DATA_ERROR, "%s is limited to %d rows", info->name, MAX_POSITIONS);
+        return FAIL(DATA_ERROR, TOO_MANY_ROWS, .table = info->name, .most = MAX_POSITIONS);
     t->count = lines * length, t->capacity = lines * line, t->pitch = info->is_grid ? line : 0;
     TRY(allocate(&t->row_ids, 4 * t->capacity));
     TRY(allocate(&t->masks, t->capacity / 8));
@@ -160,11 +158,10 @@ static int check_keys(const store *s, const field_info *f, const slot_info *slot
     for (int64_t id = 0; id < s->tables[f->table].count; id++) {
         int32_t key;
         memcpy(&key, values + id * f->host_size + slot->host_offset, 4);
-        if (key >= limit || key < -slot->is_nullable)
-            return fail(DATA_ERROR,
-                        "row %" PRId64 " of %s would be %" PRId32 ", but its table has %" PRId64
-                        " rows. Keys count from 0%s",
-                        id, f->name, key, limit, slot->is_nullable ? ", and -1 for None" : "");
+        if (key < limit && key >= -slot->is_nullable) continue;
+#define FIELDS .row = id, .field = f->name, .key = key, .table = "its table", .count = limit
+        return slot->is_nullable ? FAIL(DATA_ERROR, BAD_NULLABLE_KEY, FIELDS)
+                                 : FAIL(DATA_ERROR, BAD_KEY, FIELDS);
     }
     return OK;
 }

@@ -5,8 +5,8 @@
 
 static int list_escaped(store *s, void *context, int64_t room, int64_t limit) {
     const survey_info *info = context;
-    return RUN_ITEMS(s, info->list_escaped, members(s, info->side.table, info->side.set), room,
-                     limit);
+    return RUN_ITEMS(s, info->list_escaped, members(s, info->side.table, info->side.set),
+                     .room = room, .limit = limit);
 }
 
 static int ascending(const void *a, const void *b) {
@@ -32,7 +32,8 @@ int refresh_survey(store *s, int which) {
     TRY(reserve(s, info->described, s->tables[info->side.table].count));
     reset(s, info->seen);
     TRY(run_items(s, info->describe, members(s, info->side.table, info->side.set), NULL));
-    found->escaped = tallied(s, info->seen, 0);
+    found->escaped =
+        tallied(s, info->seen, info->grid ? SEEN_ESCAPED : 0); /* a tree has one slot */
     if (info->grid) TRY(read_cells(s, info, found));
     if (found->escaped) TRY(find_escaped(s, info, found));
     found->surveyed = now(s);

@@ -3,14 +3,12 @@
 
 #include <string.h>
 
-enum { CHUNK_BYTES = 16 << 10, NEAR_CACHE = 640 << 10, FAR_CACHE = 6 << 20, DEEPEST = 64 };
-
 typedef struct {
     const table *grid;
     int64_t chunks, team, turns, sweeps, most_words;
     bool wraps;
-    function *rows[DEEPEST];
-    uint64_t *words[DEEPEST];
+    function *rows[TILING_DEEPEST];
+    uint64_t *words[TILING_DEEPEST];
 } tiling;
 
 static int64_t footprint_of(const store *s, const command_info *repeat, int which) {
@@ -41,13 +39,15 @@ static bool plan(const store *s, const command_info *repeat, tiling *t) {
         }
     t->grid = &s->tables[which], t->wraps = s->module->tables.at[which].wraps;
     int64_t lines = t->grid->shape[0], footprint = footprint_of(s, repeat, which);
-    bool always = s->module->grain == 1; /* tests force it */
-    if (footprint <= threads * NEAR_CACHE && !always) return false;
-    t->chunks = most(lines / most(repeat->a, always ? 0 : CHUNK_BYTES * lines / footprint), 1);
-    int64_t depth = NEAR_CACHE * t->chunks / footprint;
-    if (depth < 4 && footprint > 4 * FAR_CACHE) depth = FAR_CACHE * t->chunks / footprint;
+    bool always = s->module->is_eager;
+    if (footprint <= threads * TILING_NEAR_CACHE && !always) return false;
+    t->chunks =
+        most(lines / most(repeat->a, always ? 0 : TILING_CHUNK_BYTES * lines / footprint), 1);
+    int64_t depth = TILING_NEAR_CACHE * t->chunks / footprint;
+    if (depth < TILING_LEAST_NEAR_DEPTH && footprint > TILING_LARGE_GRID)
+        depth = TILING_FAR_CACHE * t->chunks / footprint;
     t->team = most(1, least(threads, t->chunks / (2 * most(2, tasks))));
-    int64_t longest = least(least(depth, t->chunks / t->team / 2), DEEPEST) / tasks;
+    int64_t longest = least(least(depth, t->chunks / t->team / 2), TILING_DEEPEST) / tasks;
     if (least(longest, times) * tasks < 2) return false;
     int64_t tiles = (times + longest - 1) / longest;
     t->turns = (times + tiles - 1) / tiles;
@@ -65,8 +65,8 @@ static int cut(const tiling *t, int axes, memory *m) {
         for (; line < (chunk + 1) * t->grid->shape[0] / t->chunks * (lines / t->grid->shape[0]);
              line++) {
             uint32_t first = line * blocks, full = first + length / BLOCK;
-            if (full > first) runs[next++] = (run){first, full, (1 << BLOCK) - 1};
-            if (length % BLOCK) runs[next++] = (run){full, full + 1, (1 << length % BLOCK) - 1};
+            if (full > first) runs[next++] = run_of(first, full, (1 << BLOCK) - 1);
+            if (length % BLOCK) runs[next++] = run_of(full, full + 1, (1 << length % BLOCK) - 1);
         }
         runs[chunk].stop = (uint32_t)next;
     }
@@ -94,7 +94,7 @@ static int add_sweep(store *s, tiling *t, const command_info *c, const int *swap
 static int bind_sweeps(store *s, const command_info *repeat, tiling *t) {
     int swapped[s->module->buffers.count + 1];
     for (int i = 0; i < s->module->buffers.count; i++) swapped[i] = i;
-    TRY(make_room(&s->tile_words, 8 * DEEPEST * t->most_words));
+    TRY(make_room(&s->tile_words, 8 * TILING_DEEPEST * t->most_words));
     for (int64_t turn = 0; turn < t->turns; turn++)
         for (const command_info *c = repeat + 1; c <= repeat + repeat->first; c++) {
             if (c->kind == RUN) TRY(add_sweep(s, t, c, swapped));

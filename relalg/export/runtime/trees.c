@@ -1,11 +1,9 @@
-/* The bounding volume hierarchy. See relalg/joins/trees.py and hilbert.py. */
+/* The bounding volume hierarchy. See relalg/spatial/trees.py and hilbert.py. */
 #include "joins.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { SAMPLES = 512, WORD = 30 };
 
 static int ascending(const void *a, const void *b) {
     double x = *(const double *)a, y = *(const double *)b;
@@ -20,9 +18,9 @@ static uint64_t word_of(double x, int size) {
 }
 
 /* A centre and a scale that put most of the samples within 1 of zero. */
-static void find_frame(const store *s, const tree_info *tree, int64_t count, uint64_t *frame) {
+static void find_frame(const store *s, const tree_info *tree, int64_t count, arguments *frame) {
     int buffer = tree->samples.at[0], finite = 0;
-    double halves[AXES][SAMPLES], widest = 0;
+    double halves[MOST_AXES][TREE_SAMPLES], widest = 0;
     for (int64_t i = 0; i < count; i++) {
         const char *sample = s->buffers[buffer].data + i * s->module->buffers.at[buffer].stride;
         bool is_finite = true;
@@ -35,33 +33,35 @@ static void find_frame(const store *s, const tree_info *tree, int64_t count, uin
     }
     for (int axis = 0; axis < tree->axes; axis++) {
         qsort(halves[axis], finite, sizeof(double), ascending);
-        double low = finite ? halves[axis][finite / 32] : 0;
-        double high = finite ? halves[axis][finite - 1 - finite / 32] : 0;
-        frame[axis] = word_of(low + high, tree->real_size), widest = fmax(widest, high - low);
+        double low = finite ? halves[axis][finite / HILBERT_OUTLIERS] : 0;
+        double high = finite ? halves[axis][finite - 1 - finite / HILBERT_OUTLIERS] : 0;
+        frame->centre[axis] = word_of(low + high, tree->real_size),
+        widest = fmax(widest, high - low);
     }
-    frame[tree->axes] =
-        word_of(finite ? fmin(fmax(0.9 / widest, 1e-30), 1e30) : 1, tree->real_size);
+    double scale = fmin(fmax(HILBERT_FILL / widest, HILBERT_LEAST_SCALE), HILBERT_MOST_SCALE);
+    frame->scale = word_of(finite ? scale : 1, tree->real_size);
 }
 
 static int measure_wear(store *s, const tree_info *tree, int64_t leaves, double *wear) {
     float sum;
     reset(s, tree->wear_tally);
-    TRY(RUN_ITEMS(s, tree->wear, leaves, leaves));
-    memcpy(&sum, s->globals[tree->wear_tally].data, sizeof sum);
-    *wear = tallied(s, tree->wear_tally, 1) ? INFINITY : sum;
+    TRY(RUN_ITEMS(s, tree->wear, leaves, .count = leaves));
+    memcpy(&sum, s->globals[tree->wear_tally].data + 8 * WEAR_SUM, sizeof sum);
+    *wear = tallied(s, tree->wear_tally, WEAR_ESCAPED) ? INFINITY : sum;
     return OK;
 }
 
 static int sort_leaves(store *s, const survey_info *info, survey *v) {
     const tree_info *tree = info->tree;
-    int64_t count = members(s, info->side.table, info->side.set), samples = least(count, SAMPLES);
-    int64_t bits = least(bit_length(count) + 1, 24);
-    uint64_t numbers[2 + AXES] = {WORD - bits};
+    int64_t count = members(s, info->side.table, info->side.set),
+            samples = least(count, TREE_SAMPLES);
+    int64_t bits = least(bit_length(count) + 1, TREE_MOST_BIN_BITS);
+    arguments frame = {.shift = HILBERT_WORD - bits};
     TRY(reserve(s, tree->samples, samples));
-    TRY(RUN_ITEMS(s, tree->sample, samples, count / samples, count));
-    find_frame(s, tree, samples, numbers + 1);
+    TRY(RUN_ITEMS(s, tree->sample, samples, .step = count / samples, .count = count));
+    find_frame(s, tree, samples, &frame);
     TRY(reserve(s, tree->codes, count));
-    TRY(run_items(s, tree->encode, count, numbers));
+    TRY(run_items(s, tree->encode, count, &frame));
     TRY(sort(s, &info->sorter, count, 1 << bits, &v->count));
     TRY(reserve(s, tree->leaves, v->count));
     TRY(run_items(s, tree->keep_order, v->count, NULL));
@@ -79,7 +79,7 @@ int order_tree(store *s, int which) {
         (side->set == NONE || v->tree.sorted > s->sets[side->set].chosen) &&
         v->count == members(s, side->table, side->set) - v->escaped)
         TRY(measure_wear(s, info->tree, v->count, &wear));
-    if (wear > 2 * v->tree.fresh_wear + 4) {
+    if (wear > TREE_WEAR_FACTOR * v->tree.fresh_wear + TREE_WEAR_SLACK) {
         v->tree.sorted = 0;
         TRY(sort_leaves(s, info, v));
         v->tree.sorted = now(s);
@@ -101,10 +101,10 @@ int tree_pass(store *s, int which, pass *found) {
     if (!v->built) {
         TRY(reserve(s, tree->nodes, nodes));
         for (int64_t level = 0; level <= depth; level++)
-            TRY(RUN_ITEMS(s, level ? tree->fit : tree->fit_leaves, nodes_at(v, level), level, depth,
-                          v->count));
+            TRY(RUN_ITEMS(s, level ? tree->fit : tree->fit_leaves, nodes_at(v, level),
+                          .level = level, .depth = depth, .count = v->count));
         v->built = now(s);
     }
-    found->numbers[0] = nodes, found->numbers[1] = depth;
+    found->walk = (arguments){.end = nodes, .depth = depth};
     return OK;
 }

@@ -1,8 +1,6 @@
 /* Notes when data changes, and brings what is derived from it up to date before a step. */
 #include "runtime.h"
 
-#include <inttypes.h>
-
 static int check_complete(store *s, int field) {
     const field_info *f = &s->module->fields.at[field];
     const table *t = &s->tables[f->table];
@@ -10,8 +8,7 @@ static int check_complete(store *s, int field) {
         if (f->slots.at[slot].is_key && !f->slots.at[slot].is_nullable)
             for (int64_t id = 0; id < t->count; id++)
                 if (*key_at(s, (key_info){field, slot}, ints(t->positions)[id]) == NO_ROW)
-                    return fail(DATA_ERROR, "%s was never loaded or written on row %" PRId64,
-                                f->name, id);
+                    return FAIL(DATA_ERROR, UNSET_KEY, .field = f->name, .row = id);
     s->is_complete[field] = true;
     return OK;
 }
