@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from relalg.runtime.context import Context
+from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
 from relalg.staging.tracing.symbols import typed
@@ -100,7 +101,7 @@ class Handle:
                 elif leaf.nullable:
                     parts.append(None)
                 else:
-                    raise DataError(f"{column} was never loaded or written on row {self.row_id}")
+                    raise DataError(messages.UNSET_KEY.format(field=column, row=self.row_id))
         return kinds.assemble(column.kind, iter(parts))
 
     def holders(self, inverse: Inverse) -> list[Any]:
