@@ -24,7 +24,7 @@ from relalg.primitives.arrays import Form, twin
 from relalg.primitives.workspace import Workspace
 from relalg.spatial import cells, trees, walks
 from relalg.spatial.cells import BinningPlan, CellCover
-from relalg.spatial.index_state import ESCAPED, IndexState
+from relalg.spatial.index_state import ESCAPED, IndexState, Walk
 from relalg.spatial.trees import Volumes
 from relalg.staging.ir.types import Column
 
@@ -144,9 +144,7 @@ class _Join:
     def _through_grid(
         self, query: Surveyed, target: Surveyed, ours: CellCover, grid: CellCover
     ) -> Iterator[str]:
-        def route(
-            plan: BinningPlan, walk: sweeps.Walk, *, is_half: bool, compare: int = NONE
-        ) -> str:
+        def route(plan: BinningPlan, walk: Walk, *, is_half: bool, compare: int = NONE) -> str:
             entries, outline = grid.entries(plan), ours if compare == NONE else None
             is_ordered = is_half or (self._is_self and plan.is_corner and not target.can_escape)
             order = self._lend(target, entries, _OURS) if is_ordered else None
@@ -162,14 +160,14 @@ class _Join:
         can_be_dense = not (grid.hash or grid.bins)
         if self._is_self and can_be_dense and ours.is_range and not grid.is_range:
             target.space.share(twin(ours.described, "another"), query.space.places(ours.described))
-            compare = self._tasks.routine(target.space, grid.compare(target.side, ours))
+            compare = self._tasks.routine(target.space, grid.compare(target.side, ours.described))
             lines = walks.LaterLines(_LINES[grid.axes])
             yield route(BinningPlan(True, True, True), lines, is_half=True, compare=compare)
         for is_corner in (True, False)[: 1 + grid.is_range]:
             for is_dense in (True, False)[not can_be_dense :]:
                 plan, is_half = BinningPlan(is_dense, is_corner, not grid.is_range), query is target
                 is_half &= is_corner
-                yield route(plan, walks.Walk(grid, ours, plan, is_half), is_half=is_half)
+                yield route(plan, walks.GridWalk(grid, ours, plan, is_half), is_half=is_half)
 
     def _escapes(self, role: int) -> str:
         """The rows of the other side go through those that have escaped on this one."""

@@ -218,10 +218,10 @@ class CellCover(StagedIndex):
                 c.store(self.entries(plan), place, row_id, firsts, *([] if plan.is_dense else cell))
         return c.program("build")
 
-    def compare(self, side: Side, other: CellCover) -> ir.Program:
+    def compare(self, side: Side, described: Column) -> ir.Program:
         """Find whether any row's two lowest cells differ by other than the parameters."""
         c = Builder()
-        row_id, theirs = side.member(c.item), twin(other.described, "another")
+        row_id, theirs = side.member(c.item), twin(described, "another")
         offsets = c.parameters(self.axes, name="offsets")
         ends = zip(offsets, c.loads(self.described, row_id), strict=False)
         same = [(x - c.load(theirs, row_id, i)).eq(step) for i, (step, x) in enumerate(ends)]

@@ -18,7 +18,7 @@ from relalg.spatial import history, log
 from relalg.spatial.cells import DIFFERS, MOST_CELLS, SEEN, BinningPlan, CellCover
 from relalg.spatial.index_state import IndexState, SearchableIndex
 from relalg.spatial.sides import Side
-from relalg.spatial.walks import STARTS, LaterLines, Walk
+from relalg.spatial.walks import STARTS, GridWalk, LaterLines
 from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Scalar
@@ -112,7 +112,8 @@ class HashGrid(IndexState):
         ):
             return False
         if self._compared != (stamp := (self.version, query.space, query.version)):
-            theirs, about = query.outline.described, (self.members.side(), query.outline)
+            theirs = query.outline.described
+            about = self.members.side(), theirs
             self.space.share(twin(theirs, "another"), query.space.places(theirs))
             self.space.reset(DIFFERS)
             self.run("compare", self.members.count, *self._offsets(query), about=about)
@@ -134,7 +135,7 @@ class HashGrid(IndexState):
             return SearchableIndex(
                 lines, numbers, held, self._count, arrays, True, is_described=False
             )
-        walk = Walk(self.outline, query.outline, self.plan, is_half)
+        walk = GridWalk(self.outline, query.outline, self.plan, is_half)
         numbers = [self._offsets(query)[0], *self._spans, *self._box]
         return SearchableIndex(walk, numbers, held, self._count, arrays, spreads=True)
 

@@ -20,7 +20,7 @@ _Found: TypeAlias = tuple[Expr, list[Expr], list[Expr]]
 
 
 @dataclass(frozen=True)
-class Walk:
+class GridWalk:
     """It takes the first of `_offsets`, each axis's largest span, and the box or the bins."""
 
     grid: CellCover
