@@ -8,7 +8,9 @@ from __future__ import annotations
 from relalg.backends.cpu.llvm import I32, I64, PTR, VOID, Function, LlvmModule, LlvmValue, constant
 
 _LARGE = 128 << 10  # of `frame_bound`. A true frame is several times less
-_SPARE = 128 << 10  # for libm, the dynamic linker and signal handlers
+# For libm, the dynamic linker and signal handlers. Valgrind takes a jump of the stack pointer by
+# less than 2 MB for a new frame, and then reports the caller's variables as uninitialised.
+_SPARE = 2 << 20
 _STEP = (PTR, I64, I64, PTR)  # the parameters of a step's function: see `pool`
 _POLL, _CONTEXT, _STACK = range(3)  # the words of the context that the function gets
 

@@ -19,7 +19,7 @@ from relalg.staging.errors import DeviceError
 
 _GPUS = ("cuda", "wgpu")
 _PATIENCE = 30.0  # seconds. A sleeping GPU takes several to wake
-_PROBE = "import sys; from relalg.info import _answer; _answer(*sys.argv[1:])"
+_PROBE = "import sys; from relalg.cli.info import _answer; _answer(*sys.argv[1:])"
 
 
 def report() -> str:
