@@ -46,6 +46,7 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="relalg-cache-")
     environment = pytest.MonkeyPatch()
     environment.setenv("RELALG_CACHE_DIR", cache.name)
+    environment.setenv("RELALG_VERIFY_IR", "1")
     environment.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on the workers' cores
     config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)

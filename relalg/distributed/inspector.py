@@ -134,7 +134,7 @@ class Inspector:
         )
 
         def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
-            lines, leave = Lines(), ((ir.Leave(end),), ())
+            lines, leave = Lines(), ((ir.Fail(()),), ())
             match node:
                 case ir.Cell() if original in self._located:
                     outside = self._note(lines, node, homes=homes and original is self.guide)
@@ -145,19 +145,24 @@ class Inspector:
                     lines.op("select", is_none, key, key)
                     return lines
                 case ir.Fail():
-                    return [ir.Leave(end)]
+                    return [ir.Fail(())]
                 case ir.Print() | ir.StoreGlobal():
                     return []
                 case ir.StoreField() if node.reduction:
                     return []
             return [*lines, node]
 
+        def finish(_: ir.Node, node: ir.Node) -> list[ir.Node]:
+            """Until the scope is there to leave, a bare `Fail` marks where a row stops."""
+            if isinstance(node, ir.Fail):
+                return [ir.Leave(end)]
+            return [] if self._is_a_write(node) else [node]
+
         start = dataclasses.replace(
             self._program, parameters=self._parameters(), body=body[: last + 1]
         )
         program = promote_own_fields(rebuild(start, replace))
-        body = rebuild(program, lambda _, node: [] if self._is_a_write(node) else [node]).body
-        scope = ir.Scope(end, blocks=(body,))
+        scope = ir.Scope(end, blocks=(rebuild(program, finish).body,))
         name = f"{program.name} (scout)"
         program = ir.Program(name, program.row, self._parameters(), (scope,), program.kind)
         return eliminate_dead_code(eliminate_common_values(eliminate_dead_code(program)))

@@ -18,6 +18,7 @@ from relalg.staging.ir.types import Column, Scalar, Table, Type, stored_as
 from relalg.staging.ir.unit import ITEMS, UNIT
 
 _Types: TypeAlias = list[Type]
+_Match: TypeAlias = Callable[..., bool]
 _BOOL, _I32, _U32 = Scalar.BOOL, Scalar.I32, Scalar.U32
 
 
@@ -29,7 +30,7 @@ class Rule(NamedTuple):
     """
 
     kinds: Collection[str]  # of program, and "shader"
-    fits: Callable[[Any, _Types, Any], bool]
+    fits: Callable[[Any, _Types, _Match], bool]
     blocks: int = 0
 
 
@@ -116,15 +117,15 @@ class _Verifier:
         self._visible -= bound
 
 
-def _is_bare(_: ir.Node, types: _Types, match: Any) -> bool:
+def _is_bare(_: ir.Node, types: _Types, match: _Match) -> bool:
     return not types
 
 
-def _takes_any(_: ir.Node, types: _Types, match: Any) -> bool:
+def _takes_any(_: ir.Node, types: _Types, match: _Match) -> bool:
     return True
 
 
-def _is_key(types: _Types, match: Any) -> bool:
+def _is_key(types: _Types, match: _Match) -> bool:
     return len(types) == 1 and (isinstance(types[0], Table) or match(types, ITEMS))
 
 
@@ -133,33 +134,33 @@ def _is_slot(kind: Type, column: Column, slot: int) -> bool:
     return 0 <= slot < len(column.slots) and stored_as(kind) is stored_as(column.slots[slot])
 
 
-def _op(op: ir.Op, types: _Types, match: Any) -> bool:
+def _op(op: ir.Op, types: _Types, match: _Match) -> bool:
     if op.name == "cast":
         return len(types) == 1 and all(match([x], stored_as(x)) for x in (types[0], op.type))
     if op.name == "select":
-        return bool(match(types, _BOOL, op.type, op.type))
+        return match(types, _BOOL, op.type, op.type)
     if op.name in COMPARISONS:
         return op.type is _BOOL and len(types) == 2 and match(types[:1], types[1])
     return op.name in ARITIES and match(types, *[op.type] * ARITIES[op.name])
 
 
-def _stores(node: ir.StoreField | dialects.Settle, types: _Types, match: Any) -> bool:
+def _stores(node: ir.StoreField | dialects.Settle, types: _Types, match: _Match) -> bool:
     column = node.column
     return (
         len(types) == 2 and match(types[:1], column.table) and _is_slot(types[1], column, node.slot)
     )
 
 
-def _cell(node: ir.Cell, types: _Types, _: Any) -> bool:
+def _cell(node: ir.Cell, types: _Types, _: _Match) -> bool:
     is_grid = isinstance(node.type, Table) and node.type.axes == len(types)
     return is_grid and set(map(stored_as, types)) <= {_I32, Scalar.I64}
 
 
-def _coordinate(node: ir.Coordinate, types: _Types, _: Any) -> bool:
+def _coordinate(node: ir.Coordinate, types: _Types, _: _Match) -> bool:
     return len(types) == 1 and isinstance(types[0], Table) and node.axis < types[0].axes
 
 
-def _shows(node: ir.Print | ir.Fail, types: _Types, _: Any) -> bool:
+def _shows(node: ir.Print | ir.Fail, types: _Types, _: _Match) -> bool:
     return len(types) == sum(not isinstance(part, str) for part in node.template)
 
 
@@ -172,6 +173,7 @@ _PROGRAMS = ("rows", "scalar", *_LIBRARY)
 _ALL = (*_PROGRAMS, "shader")
 _JOIN, _EDIT, _SHADER = ("items",), ("rows",), ("shader",)
 
+# Each lambda takes a node `n`, the types `t` of its operands, and the match `m`: see `Rule`.
 _LOWERED_FIRST: Mapping[type[ir.Node], Rule] = {
     dialects.Emit: Rule(_JOIN + _EDIT, _is_bare),  # a viewdef emits too
     dialects.Fresh: Rule(_JOIN + _EDIT, lambda n, t, m: not t and n.type is n.site.table),
