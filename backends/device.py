@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Commands, Task
 from relalg.backends.memory import Buffer, Data
+from relalg.backends.tuning import USUAL
 from relalg.staging import ir, messages
 from relalg.staging.errors import DeviceError, KernelError, RelalgError
 from relalg.staging.ir.types import RowBase, Table, Type, stored_as
@@ -33,7 +34,7 @@ class Device(ABC):
     forms: tuple[str, ...] = ()  # of code, besides the IR
     has_own_memory = False
     spreads = False  # whether the turns of a `Spread` share one thread, as a vector
-    is_eager = False  # for tests: optimise the smallest tables too
+    tuning = USUAL
     scatter: str | None = None  # for tests: the scatter strategy to prefer
 
     @abstractmethod

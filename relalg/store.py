@@ -176,8 +176,8 @@ class Store(BaseStore):
         """Add the table of two keys, with a row for each pair in the order of `m.pairs()`."""
         held = as_map("tabulate", m).pairs()
         with self._context.access("adding a table") as storage:
-            source, target = spaces_of(m)
-            for key, side in ((first, source), (second, target)):
+            keyed: list[Field[_R, Any]] = [first, second]
+            for key, side in zip(keyed, spaces_of(m), strict=True):
                 kind = column_of(key).kind if isinstance(key, Field) else None
                 if not isinstance(kind, KeyKind):
                     raise SchemaError(f"tabulate needs fields that hold one key each, not {key!r}")

@@ -16,6 +16,7 @@ from relalg.backends.cpu.target import Target, host
 from relalg.backends.device import Device, Launch, Recording, parameter_struct
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, Data
+from relalg.backends.tuning import EAGER, USUAL
 from relalg.staging import ir
 
 GRAIN = 8000  # vector instructions: less work than this is not worth another thread
@@ -40,7 +41,7 @@ class CpuDevice(Device):
     ) -> None:
         self.threads = threads or default_threads()
         self._target, self.grain = target, grain
-        self.is_eager, self.scatter = grain == 1, scatter
+        self.tuning, self.scatter = EAGER if grain == 1 else USUAL, scatter
 
     @property
     def target(self) -> Target:
@@ -106,7 +107,9 @@ class CpuDevice(Device):
         return following([bound], job.runner(pack))
 
     def record(self, commands: Commands, data: Data) -> Recording:
-        tile = functools.partial(tiling.plan, data=data, threads=self.threads, always=self.is_eager)
+        tile = functools.partial(
+            tiling.plan, data=data, threads=self.threads, always=self.tuning.always_tiles
+        )
         return CpuRecorder(data, functools.partial(self._bound, data), tile).record(commands)
 
     def explain(self, task: Task, data: Data) -> dict[str, str]:

@@ -17,6 +17,7 @@ from relalg.backends.gpu.queue import Queue
 from relalg.backends.gpu.recorder import GpuRecorder
 from relalg.backends.layout import Layout
 from relalg.backends.memory import Buffer, Data
+from relalg.backends.tuning import EAGER, USUAL
 from relalg.staging import ir
 from relalg.staging.ir.types import Column
 
@@ -39,7 +40,7 @@ class GpuDevice(Device):
         scatter: str | None = None,
     ) -> None:
         self.driver, self.name, self.forms = driver, driver.name, _FORMS[driver.name]
-        self.is_eager, self.scatter = eager, scatter
+        self.tuning, self.scatter = EAGER if eager else USUAL, scatter
         self._queue = Queue(driver, block_size, synchronous=synchronous)
 
     def lower(self, program: ir.Program, data: Data) -> LoweredShader:

@@ -50,7 +50,7 @@ class CheckpointContents:
         given = [thing for thing in relations if isinstance(thing, Field | Global)]
         named = [table_of(thing) for thing in relations if not isinstance(thing, Field | Global)]
         offered = list(dict.fromkeys([*map(old.resolve, named), *old.tables]))
-        self.new = Storage(optimises=old.optimises, is_eager=old.is_eager)
+        self.new = Storage(optimises=old.optimises, tuning=old.tuning)
         weakref.finalize(self, self.new.release).atexit = False  # whatever no store takes over
         self.new.meanings = dict(old.meanings)
         self.replaced: set[TableData] = set()  # of the store's tables, those that get other rows

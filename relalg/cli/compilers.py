@@ -42,7 +42,7 @@ class DeviceCompiler(ABC):
     def _of_join(self, body: JoinBody) -> list[Shader]:
         """Go through a call on tables of one row, and lower each launch in place of making it."""
         context, shaders = Context(open_device("python")), dict[ir.Program, Shader]()
-        storage = context.storage = Storage(optimises=True, is_eager=False)
+        storage = context.storage = Storage(optimises=True)
         touched = [table for part in body.parts for table in part.effects.tables]
         for table in dict.fromkeys([*body.tables, *touched, *(o.table for o in body.outputs)]):
             if table is not ITEMS:
@@ -69,7 +69,7 @@ class DeviceCompiler(ABC):
 
     def _lowered(self, staged: Staged) -> Shader:
         """As in a new store, in which every key is set and no row has moved."""
-        storage, effects = Storage(optimises=True, is_eager=False), staged.effects
+        storage, effects = Storage(optimises=True), staged.effects
         for table in effects.tables:
             storage.add(table, (0,) * max(table.axes, 1))
         layouts.pack_gathered(storage, effects)

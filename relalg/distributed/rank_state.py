@@ -44,7 +44,7 @@ class GlobalTables(Storage):
     """The store as its user knows it: tables of their whole size, which hold no fields."""
 
     def __init__(self, team: RankState, local: Storage) -> None:
-        super().__init__(optimises=False, is_eager=False)
+        super().__init__(optimises=False)
         self._team, self._local = team, local
         self.meters, self.meanings = local.meters, local.meanings
 

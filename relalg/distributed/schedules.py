@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.memory import BLOCK
 from relalg.distributed.ghosts import Ghosts, find_ghosts
 from relalg.distributed.halo_exchange import HaloExchange, Parcel
 from relalg.distributed.halo_pattern import Routes
@@ -29,7 +28,6 @@ from relalg.staging.stage import Staged
 Part = Literal["all", "inside", "border"]
 _MOST_GIVEN = 64  # rows that have been arguments, and whose ghosts are kept
 _AHEAD = 8  # the inside has one row in so many, or so many for each on the border
-_FEWEST_INSIDE = 2048  # rows: with fewer, a second launch costs more than the wait that it hides
 
 
 class Schedule:
@@ -148,7 +146,7 @@ class Schedule:
     def overlaps(self) -> bool:
         """Whether it pays to run the inside apart from the border. Ranks may differ in this."""
         count = len(self._holding.share.owned) if self._ids is None else len(self.rows())
-        fewest = 1 if self._holdings.local.device.is_eager else _FEWEST_INSIDE
+        fewest = self._holdings.storage.tuning.overlap_rows
         return len(self.ghosts.border) > 0 and count - len(self.ghosts.border) >= fewest
 
     def local_ids(self) -> Ids | None:
@@ -166,7 +164,7 @@ class Schedule:
             leaders = np.arange(rows.count, dtype=np.int32)
         else:
             leaders = holdings.storage.keys(*task.effects.own_inverses[0].keys[0])
-        size = 1 if holdings.local.device.is_eager else BLOCK  # tests have few blocks
+        size = holdings.storage.tuning.border_unit
         blocks = rows.positions_of(leaders) // size
         is_border = np.zeros(rows.capacity // size + 1, bool)
         is_border[-1] = True  # for None

@@ -12,6 +12,7 @@ from typing_extensions import ParamSpec, TypeVar
 from relalg import proofs
 from relalg.algebra.set_data import SetData
 from relalg.algebra.sets import Set, as_set, data_of
+from relalg.backends.tuning import Tuning
 from relalg.constraints.schema import Schema, schema_named_by
 from relalg.constraints.staged_operation import StagedOperation, stage_script
 from relalg.edits import needs, programs
@@ -42,7 +43,6 @@ _P = ParamSpec("_P")
 _Rest = ParamSpec("_Rest", default=...)
 _Own = TypeVar("_Own", bound=Relation, default=Any)
 _R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
-CHECKS_PROVED = False  # for tests of the prover: check even what it has proved
 
 
 class OperationSpecialiser(Specialiser[ArgumentKey, StagedOperation]):
@@ -163,7 +163,7 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
             if isinstance(over, SetData):
                 upkeep.settle()
                 ids = ids if over.ids is None else over.ids
-            wanted, is_checked = self._prepare(upkeep, script)
+            wanted, is_checked = self._prepare(upkeep, script, storage.tuning)
             keeper, columns = upkeep.keeper, upkeep.keeper.columns(wanted)
             make = functools.partial(
                 programs.operate, keeper.books, script, wanted, columns, is_checked
@@ -192,11 +192,11 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
                 raise type(error)(str(error).replace(plain, on_row, 1)) from None
 
     def _prepare(
-        self, upkeep: ViewMaintainer, script: StagedOperation
+        self, upkeep: ViewMaintainer, script: StagedOperation, tuning: Tuning
     ) -> tuple[needs.EditNeeds, bool]:
         """Prove it, check the data that the proof assumes, and open the books."""
         schema = upkeep.schema_for(script)
-        is_checked = not self._specialiser.is_proved(script, schema) or CHECKS_PROVED
+        is_checked = not self._specialiser.is_proved(script, schema) or tuning.checks_proved
         make = functools.partial(needs.for_script, script, schema, is_checked=is_checked)
         wanted = self._specialiser.memo.once((script, schema, is_checked), make)
         upkeep.open(wanted)

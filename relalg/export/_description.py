@@ -22,7 +22,6 @@ from relalg.export._tasks import Tasks
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.ir.unit import UNIT
-from relalg.storage.locality import EAGER_LARGE, LARGE
 from relalg.typed import arrays, kinds
 from relalg.typed.globals import global_kind, register_of
 
@@ -59,25 +58,27 @@ class Description:
             f"static void _pack{i}(uint64_t *words, const arguments *given) {{ {body} }}\n"
             for body, i in tasks.packers.items()
         )
-        is_eager = self._storage.is_eager
+        tuning = self._storage.tuning
         module = named(
             width=c.target.width,
             grain=c.grain,
-            large=EAGER_LARGE if is_eager else LARGE,
-            is_eager=is_eager,
+            large=tuning.large_table,
+            grouping_chunk=tuning.grouping_chunk,
+            always_reorders=tuning.always_reorders,
+            always_tiles=tuning.always_tiles,
             books=books,
             **{name: listed(*part, lines) for name, part in parts.items()},
         )
         return f"{functions}\nstatic const module_info module = {module};\n"
 
     def _table(self, table: Table) -> str:
-        axes = 0 if table is UNIT else len(table.periodic) or 1
+        axes = 0 if table is UNIT else table.axes or 1
         views = list(self._c.edits.views) if self._c.edits else []
         view, is_output = views.index(table) if table in views else NONE, table in self._c.dense
         return record(
             literal(table.name),
             axes,
-            bool(table.periodic),
+            table.is_grid,
             any(table.periodic[:1]),
             is_output,
             view,

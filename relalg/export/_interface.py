@@ -82,7 +82,7 @@ class Interface:
         self._manifest |= {part: {} for part in ("fields", "globals", "sets", "entries")}
         tables = [table for table in contents.storage.tables if not is_view(table)]
         distinct("tables", ((identifier(table.name), table.name) for table in tables))
-        self._manifest["tables"] = {table.name: len(table.periodic) or 1 for table in tables}
+        self._manifest["tables"] = {table.name: table.axes or 1 for table in tables}
         self._manifest["outputs"] = [table.name for table in contents.outputs]
         self._manifest["counts"] = {table.name: word(table.name) for table in contents.resized}
         others = [

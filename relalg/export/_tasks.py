@@ -76,7 +76,7 @@ class Tasks:
         c, sliced = self._c, (inverse.keys[0] for inverse in self.slicings)
         ends = [*self.links, *((c.tables[key[0].table], c.key_target(*key)) for key in sliced)]
         is_edited = c.edits is not None and table in c.edits.resized
-        return bool(table.periodic) or is_edited or any(c.tables[table] in pair for pair in ends)
+        return table.is_grid or is_edited or any(c.tables[table] in pair for pair in ends)
 
     def _add(
         self,

@@ -19,8 +19,6 @@ from relalg.staging.ir.types import Column, Scalar
 
 MARGIN = 8  # the holes before the first grouped item, and after the last
 BUCKETS = 128
-CHUNK = 1 << 13  # items: the least that is worth a task
-EAGER_CHUNK = 16  # the same, where tests force threads on small lists
 MOST_CHUNKS = 64
 RANKS = integers("ranks")
 STARTS = integers("buckets")  # for each chunk, one for holes and one for each bucket
@@ -53,7 +51,7 @@ def group(space: Workspace, width: int, length: int, bins: int) -> tuple[int, in
     Segment `i` then lies from `COUNTS[i]` up to `COUNTS[i + 1]`, after the `MARGIN`.
     """
     device = space.context.device
-    chunks = min(length // (EAGER_CHUNK if device.is_eager else CHUNK), MOST_CHUNKS)
+    chunks = min(length // device.tuning.grouping_chunk, MOST_CHUNKS)
     space.reserve(grouped(width), length + 2 * MARGIN)
     if device.spreads and chunks > 1:
         count, longest = _by_buckets(space, width, length, bins, chunks)

@@ -49,7 +49,7 @@ class Context:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.storage = Storage(optimises=device.optimises, is_eager=device.is_eager)
+        self.storage = Storage(optimises=device.optimises, tuning=device.tuning)
         self.lock = threading.RLock()
         self.loans: list[Lending] = []
         _contexts.add(self)

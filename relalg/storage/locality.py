@@ -22,14 +22,9 @@ from relalg.storage.renumber import reorder
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 
-LARGE = 1 << 15  # rows: a smaller table stays in the caches in any order
-EAGER_LARGE = 2  # the same, where tests force small tables to be reordered
 _SAMPLES = 256  # blocks
 FAR, _STRAYS = 0.1, 0.02  # the share of keys that may lead far: as loaded, and after edits
-FAR_FACTOR, FAR_POWER = (
-    4,
-    2 / 3,
-)  # keys are far apart beyond this multiple of this power of the rows
+FAR_FACTOR, FAR_POWER = 4, 2 / 3  # keys are far apart beyond this multiple of a power of the rows
 _STEP = 256  # rows: an edited table is sorted again if its neighbouring keys differ by more
 
 Links = dict[tuple[TableData, TableData], Slots]
@@ -54,11 +49,7 @@ def links(storage: Storage, effects: Effects) -> Links:
     for declared, slot in keys_used(effects):
         column = storage.column(declared)
         target = storage.target(column, slot)
-        if (
-            target
-            and column.is_steady
-            and target.count >= (EAGER_LARGE if storage.is_eager else LARGE)
-        ):
+        if target and column.is_steady and target.count >= storage.tuning.large_table:
             result.setdefault((column.rows, target), []).append((column, slot))
     return dict(result.items())
 
@@ -85,7 +76,7 @@ def _are_far(storage: Storage, a: NDArray[Any], b: NDArray[Any], target: TableDa
     share = _STRAYS if _is_edited(target) else FAR
     distances = np.abs(a - b)[(a >= 0) & (b >= 0)]
     far = np.count_nonzero(distances > FAR_FACTOR * target.count**FAR_POWER)
-    return bool(storage.is_eager or far > share * distances.size)
+    return bool(storage.tuning.always_reorders or far > share * distances.size)
 
 
 def _sample(view: NDArray[Any]) -> NDArray[Any]:

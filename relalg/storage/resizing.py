@@ -23,7 +23,6 @@ LEAST_GROWTH = 256  # positions
 HOLES = 0.15  # as a share of the rows: more than this among them slow kernels down
 MOST_SLACK = 4  # a table shrinks once it has this many times the positions that it needs
 _FEW_HOLES = 0.005  # more than this leave enough blocks ragged to be worth closing, in time
-_SWEEPS = 512  # over a ragged table lose about the time that closing its holes takes
 
 
 def larger(rows: TableData, most: int = MAX_POSITIONS, least: int = 0, *, share: int = 2) -> int:
@@ -125,7 +124,7 @@ def tidy(storage: Storage, rows: TableData, is_used: NDArray[np.bool_] | None = 
     ):
         reorder(storage, rows, np.flatnonzero(is_used))
     elif holes > _FEW_HOLES * rows.count and storage.optimises:
-        rows.patience = storage.reorder_cost(rows, _SWEEPS)
+        rows.patience = storage.reorder_cost(rows, storage.tuning.hole_sweeps)
     if rows.edits > rows.count:
         rows.edits, rows.is_surveyed = 0, False
         for column in rows.columns.values():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from relalg.backends.memory import Buffer, Csr, Meter, Place, Reach, Selection
+from relalg.backends.tuning import USUAL, Tuning
 from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Inverse, Register, Table
@@ -16,9 +17,6 @@ from relalg.staging.ir.unit import UNIT
 from relalg.storage.indices import InverseIndex
 from relalg.storage.reach import reach
 from relalg.storage.tables import ColumnData, PendingUpdates, Style, TableData
-
-_SWEEPS = 64  # through a key that no order follows lose about the time that making one takes
-_OVERHEAD = 1 << 15  # rows that take as long to move as launches take to be bound again
 
 
 class Slicing(NamedTuple):
@@ -31,8 +29,8 @@ class Slicing(NamedTuple):
 
 
 class Storage:
-    def __init__(self, *, optimises: bool, is_eager: bool) -> None:
-        self.optimises, self.is_eager = optimises, is_eager
+    def __init__(self, *, optimises: bool, tuning: Tuning = USUAL) -> None:
+        self.optimises, self.tuning = optimises, tuning
         self.tables: dict[Table, TableData] = {}
         self.epoch = 0  # only `invalidate` changes it
         self.slicings: dict[TableData, Slicing] = {}
@@ -221,7 +219,7 @@ class Storage:
 
     def invalidate_order(self, column: ColumnData) -> None:
         """Let go of any order that follows a key, and begin anew to wait for it to rest."""
-        column.patience = self.reorder_cost(column.rows, _SWEEPS)
+        column.patience = self.reorder_cost(column.rows, self.tuning.key_sweeps)
         if column.is_relied_on:
             column.is_relied_on, column.upsets = False, column.upsets + 1
             slicing = self.slicings.get(column.rows)
@@ -232,7 +230,7 @@ class Storage:
 
     def reorder_cost(self, rows: TableData, sweeps: int) -> int:
         """The rows that launches visit, in losing the time that a new order of a table takes."""
-        return 1 + (8 * rows.count if self.is_eager else sweeps * (rows.count + _OVERHEAD))
+        return 1 + sweeps * (rows.count + self.tuning.rebind_rows)
 
     def review(self, column: ColumnData) -> None:
         """Have the next launches judge the orders at both ends of a key."""

@@ -16,7 +16,8 @@ from relalg import (
     operation,
     proofs,
 )
-from relalg.edits import operation as operations
+from relalg.backends.tuning import Tuning
+from relalg.runtime.context import context_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*neither proved nor refuted")
 
@@ -218,8 +219,8 @@ def clash_and_abort(a):
     ids=lambda body: body.__name__,
 )
 @pytest.mark.filterwarnings("error")
-def test_the_checks_allow_what_the_prover_does(body, monkeypatch):
-    monkeypatch.setattr(operations, "CHECKS_PROVED", True)
+def test_the_checks_allow_what_the_prover_does(body):
     store = fill(Store("python"))
+    context_of(store).storage.tuning = Tuning(checks_proved=True)
     assert operation(body)(store.all(Accounts)[0])
     np.testing.assert_array_equal(store[level], [np.nan if body is agree_on_nan else 5, 0, 0, 0])

@@ -1,5 +1,7 @@
 """Random edits, among kernels, loads and reads, leave a store equal to a model in plain Python."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support import webs
@@ -9,7 +11,8 @@ from support.webs import Arcs, Links, ModelError, Nodes, assert_same
 
 from relalg import DataError, Store, proofs, row_id
 from relalg.algebra.sets import data_of
-from relalg.edits import edit_phase, operation
+from relalg.edits import edit_phase
+from relalg.runtime.context import context_of
 
 TABLES = {
     "sprout": Nodes,
@@ -182,11 +185,12 @@ class Walk:
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(2))
 def test_thousands_of_edits_through_growth_and_compaction(seed, monkeypatch):
-    monkeypatch.setattr(operation, "CHECKS_PROVED", seed % 2 == 1)
     monkeypatch.setattr(
         edit_phase, "_MOST_TRANSACTIONS", 1000
     )  # after which they are numbered anew
     store = Store() if seed % 3 == 2 else eager_store("cpu")
+    storage = context_of(store).storage
+    storage.tuning = dataclasses.replace(storage.tuning, checks_proved=seed % 2 == 1)
     walk = Walk(store, seed, 30).primed()
     rows = data_of(store.all(Nodes)).rows
     walk.tide(450)

@@ -141,7 +141,8 @@ typedef struct {
     int width;
     int grain;     /* vector instructions: less work than this is not worth another thread */
     int large;     /* rows: a smaller table stays in the caches in any order */
-    bool is_eager; /* for tests: optimise the smallest tables too */
+    int grouping_chunk; /* items: the least that is worth a task */
+    bool always_reorders, always_tiles; /* for tests: whether it pays or not */
     LIST(table_info) tables;
     LIST(buffer_info) buffers;
     LIST(field_info) fields;

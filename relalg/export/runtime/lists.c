@@ -48,7 +48,7 @@ int64_t accumulate(store *s, array_info counts, int64_t count) {
 }
 
 int group(store *s, const sorter_info *sorter, int64_t length, int64_t bins) {
-    int64_t chunk = s->module->is_eager ? GROUPING_EAGER_CHUNK : GROUPING_CHUNK;
+    int64_t chunk = s->module->grouping_chunk;
     int64_t chunks = most(least(length / chunk, GROUPING_MOST_CHUNKS), 1);
     int64_t shift = most(bit_length(bins - 1) - bit_length(GROUPING_BUCKETS - 1), 0);
     arguments given = {.size = (length + chunks - 1) / chunks,

@@ -151,7 +151,7 @@ static bool are_far(const store *s, const link_info *link, int other) {
         int64_t b = other < 0 ? p : *key_at(s, link->keys.at[other], p + !other);
         if (a != NO_ROW && b != NO_ROW) pairs++, distant += llabs(a - b) > far;
     }
-    return distant > LOCALITY_FAR * pairs || s->module->is_eager;
+    return distant > LOCALITY_FAR * pairs || s->module->always_reorders;
 }
 
 /* Breadth first from a row with the fewest holders, and then from each row that was not reached. */

@@ -39,7 +39,7 @@ static bool plan(const store *s, const command_info *repeat, tiling *t) {
         }
     t->grid = &s->tables[which], t->wraps = s->module->tables.at[which].wraps;
     int64_t lines = t->grid->shape[0], footprint = footprint_of(s, repeat, which);
-    bool always = s->module->is_eager;
+    bool always = s->module->always_tiles;
     if (footprint <= threads * TILING_NEAR_CACHE && !always) return false;
     t->chunks =
         most(lines / most(repeat->a, always ? 0 : TILING_CHUNK_BYTES * lines / footprint), 1);

@@ -1,0 +1,38 @@
+"""The thresholds at which an optimisation starts to pay. None changes what a kernel means."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from relalg.backends.memory import BLOCK
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A device has one, and its store follows it."""
+
+    large_table: int = 1 << 15  # rows: a smaller table stays in the caches in any order
+    always_reorders: bool = False  # even if a table's keys already lead to nearby rows
+    key_sweeps: int = 64  # through a key that no order follows lose the time that making one takes
+    hole_sweeps: int = 512  # over a ragged table lose the time that closing its holes takes
+    rebind_rows: int = 1 << 15  # take as long to move as launches take to be bound again
+    always_tiles: bool = False  # even if the data fits the caches
+    grouping_chunk: int = 1 << 13  # items: the least that is worth a task
+    overlap_rows: int = 2048  # with fewer, a second launch costs more than the halo's wait
+    border_unit: int = BLOCK  # rows that join a rank's border together
+    checks_proved: bool = False  # operations check even what the prover has proved
+
+
+USUAL = Tuning()
+EAGER = Tuning(
+    large_table=2,
+    always_reorders=True,
+    key_sweeps=8,
+    hole_sweeps=8,
+    rebind_rows=0,
+    always_tiles=True,
+    grouping_chunk=16,
+    overlap_rows=1,
+    border_unit=1,
+)
+"""For tests: it optimises the smallest tables too."""
