@@ -59,8 +59,8 @@ class Notes:
             NoteWord.LANES: lanes.bits(mask),
             NoteWord.START: start,
         }
-        for i, word in head.items():
-            fn.store(word, fn.offset(note, 8 * i))
+        for word, number in head.items():
+            fn.store(number, fn.offset(note, 8 * word))
         for i, value in enumerate(shown):
             fn.store(to_memory(fn, value), fn.offset(note, _HEAD + i * self._vector))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from relalg.algebra import pairs
 from relalg.algebra.pairs import Ids, Pairs
+from relalg.staging import messages
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.tracing.symbols import describe
@@ -62,7 +63,7 @@ def read_slot(storage: Storage, column: Column, slot: int, ids: Ids | None = Non
     assert isinstance(leaf, kinds.KeyKind)
     if not leaf.nullable and found.min(initial=0) < 0:
         row = found.argmin() if ids is None else ids[found.argmin()]
-        raise DataError(f"{column} was never loaded or written on row {row}")
+        raise DataError(messages.UNSET_KEY.format(field=column, row=row))
     storage.rows(leaf.type)  # which refuses a table that the store lacks
     return found.astype(np.int64)
 

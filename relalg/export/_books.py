@@ -9,7 +9,7 @@ from relalg.edits.programs import Columns, Routine
 from relalg.export._contents import LibraryContents, needed_keys
 from relalg.export._edits import Edits
 from relalg.export._entries import Edit
-from relalg.export._initialisers import indices, listed, named, pointer, record
+from relalg.export._initialisers import indices, listed, named, pointer
 from relalg.export._spelling import literal
 from relalg.export._statuses import status_of
 from relalg.export._tasks import Tasks
@@ -40,7 +40,8 @@ class Bookkeeping:
             listings=listed("listing_info", map(self._listing, self._books.listings)),
             views=listed("view_info", (self._view(*item) for item in edits.views.items())),
             invariants=listed(
-                "invariant_info", (record(tasks.kernels[t], self._watch(x)) for t, x in checks)
+                "invariant_info",
+                (named(task=tasks.kernels[t], watch=self._watch(x)) for t, x in checks),
             ),
             operations=listed("operation_info", map(self._operation, edits.operations)),
         )
@@ -54,22 +55,30 @@ class Bookkeeping:
 
     def _ledger(self, table: Table) -> str:
         books, number = self._books, self._c.tables[table]
-        arrays = books.records, books.counters, books.free, books.changed
-        buffers = [self._buffer(array(table)) for array in arrays]
+        arrays = {
+            "records": books.records,
+            "counters": books.counters,
+            "free": books.free,
+            "changed": books.changed,
+        }
+        buffers = {name: self._buffer(array(table)) for name, array in arrays.items()}
         if is_view(table):  # its records count the emits that make each row
             stride = self._space.places(books.records(table))[0].packing.stride
-            self._tasks.buffer_records[buffers[0]] = record(number, stride, 1, True)
-        return record(number, *buffers)
+            self._tasks.buffer_records[buffers["records"]] = named(
+                table=number, stride=stride, lanes=1, is_books=True
+            )
+        return named(table=number, **buffers)
 
     def _listing(self, listing: Listing) -> str:
         books, tables = self._books, (listing.inverse.table, listing.target)
-        return record(
-            *(self._c.tables[table] for table in tables),
-            listing.shift,
-            self._buffer(books.ends(listing)),
-            self._buffer(books.links(listing)),
-            self._tasks.routine(self._space, lists.build(books, listing)),
-            self._tasks.watch((column for column, _ in listing.inverse.keys), tables),
+        return named(
+            source=self._c.tables[listing.inverse.table],
+            target=self._c.tables[listing.target],
+            shift=listing.shift,
+            ends=self._buffer(books.ends(listing)),
+            links=self._buffer(books.links(listing)),
+            build=self._tasks.routine(self._space, lists.build(books, listing)),
+            watch=self._tasks.watch((column for column, _ in listing.inverse.keys), tables),
         )
 
     def _columns(self, needs: EditNeeds) -> Columns:
@@ -77,14 +86,14 @@ class Bookkeeping:
 
     def _routine(self, routine: Routine, table: Table) -> str:
         problems = (
-            record(status_of(error).name, literal(f"{message}\n{position.quote()}"))
+            named(status=status_of(error).name, text=literal(f"{message}\n{position.quote()}"))
             for error, message, position in routine.problems
         )
-        return record(
-            self._tasks.routine(self._space, routine.program),
-            self._c.tables[table],
-            indices(map(self._buffer, routine.logs)),
-            listed("problem_info", problems),
+        return named(
+            task=self._tasks.routine(self._space, routine.program),
+            table=self._c.tables[table],
+            logs=indices(map(self._buffer, routine.logs)),
+            problems=listed("problem_info", problems),
         )
 
     def _view(self, view: Table, needs: EditNeeds) -> str:
@@ -93,13 +102,15 @@ class Bookkeeping:
             self._routine(programs.count_view(self._books, x, needs, columns), x.program.table)
             for x in needs.viewdefs
         )
-        keys = (record(c.fields[x.column], x.slot) for x in self._edits.schema.views[view])
-        return record(
-            c.tables[view],
-            self._watch(*needs.viewdefs),
-            self._tasks.use([viewdef.effects for viewdef in needs.viewdefs]),
-            listed("routine_info", counters),
-            listed("key_info", keys),
+        keys = (
+            named(field=c.fields[x.column], slot=x.slot) for x in self._edits.schema.views[view]
+        )
+        return named(
+            table=c.tables[view],
+            watch=self._watch(*needs.viewdefs),
+            use=self._tasks.use([viewdef.effects for viewdef in needs.viewdefs]),
+            counters=listed("routine_info", counters),
+            keys=listed("key_info", keys),
         )
 
     def _operation(self, edit: Edit) -> str:
@@ -108,7 +119,7 @@ class Bookkeeping:
             self._books, edit.script, needs, self._columns(needs), self._edits.is_checked[edit]
         )
         rows = (
-            record(i, c.target_of(parameter.type))
+            named(parameter=i, table=c.target_of(parameter.type))
             for i, parameter in enumerate(program.parameters)
             if isinstance(parameter.type, Table)
         )

@@ -16,7 +16,7 @@ from relalg.export import _joins
 from relalg.export._books import Bookkeeping
 from relalg.export._contents import LibraryContents, bodies
 from relalg.export._entries import Entry, Joining
-from relalg.export._initialisers import NONE, array, as_word, listed, named, record, words
+from relalg.export._initialisers import NONE, array, as_word, listed, named, words
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
 from relalg.staging import ir
@@ -44,7 +44,10 @@ class Description:
             "buffers": ("buffer_info", (tasks.buffer_records[i] for i in tasks.buffers.values())),
             "fields": ("field_info", fields),
             "globals": ("global_info", map(self._global, c.globals)),
-            "sets": ("set_info", (record(literal(n), c.tables[t]) for n, t in c.sets.values())),
+            "sets": (
+                "set_info",
+                (named(name=literal(n), table=c.tables[t]) for n, t in c.sets.values()),
+            ),
             "inverses": ("link_info", (self._link(x.keys) for x in c.inverses)),
             "slicings": ("link_info", (self._link(x.keys) for x in tasks.slicings)),
             "links": ("link_info", map(self._link, tasks.links.values())),
@@ -75,30 +78,46 @@ class Description:
         axes = 0 if table is UNIT else table.axes or 1
         views = list(self._c.edits.views) if self._c.edits else []
         view, is_output = views.index(table) if table in views else NONE, table in self._c.dense
-        return record(
-            literal(table.name),
-            axes,
-            table.is_grid,
-            any(table.periodic[:1]),
-            is_output,
-            view,
+        return named(
+            name=literal(table.name),
+            axes=axes,
+            is_grid=table.is_grid,
+            wraps=any(table.periodic[:1]),
+            is_output=is_output,
+            view=view,
         )
 
     def _slot(self, buffer: int, offset: int, leaf: Any, host_offset: int) -> str:
         dtype, is_key = arrays.dtype_of(leaf), isinstance(leaf, kinds.KeyKind)
-        target = self._c.target_of(leaf.type) if is_key else -1
-        flags = is_key, is_key and leaf.nullable, dtype.kind == "b"
-        return record(buffer, offset, dtype.itemsize, host_offset, *flags, target)
+        target = self._c.target_of(leaf.type) if is_key else NONE
+        return named(
+            buffer=buffer,
+            offset=offset,
+            size=dtype.itemsize,
+            host_offset=host_offset,
+            is_key=is_key,
+            is_nullable=is_key and leaf.nullable,
+            is_bool=dtype.kind == "b",
+            target=target,
+        )
 
     def _field(self, column: Column) -> str:
         table, dtype, slots = self._c.tables[column.table], arrays.dtype_of(column.kind), []
         leaves, offsets = kinds.leaves(column.kind), arrays.slot_offsets(column.kind)
         for (owner, packing), leaf, at in zip(self._c.places(column), leaves, offsets, strict=True):
             buffer = self.tasks.buffers[owner]
-            self.tasks.buffer_records[buffer] = record(table, packing.stride, packing.lanes)
+            self.tasks.buffer_records[buffer] = named(
+                table=table, stride=packing.stride, lanes=packing.lanes
+            )
             slots.append(self._slot(buffer, packing.offset, leaf, at))
         name, items = self._c.field_names.get(column, column.name), int(np.prod(dtype.shape))
-        return record(literal(name), table, dtype.itemsize, items, listed("slot_info", slots))
+        return named(
+            name=literal(name),
+            table=table,
+            host_size=dtype.itemsize,
+            items=items,
+            slots=listed("slot_info", slots),
+        )
 
     def _global(self, register: Register) -> str:
         slots: list[str] = []
@@ -109,26 +128,35 @@ class Description:
                     arrays.slot_offsets(global_kind(thing)),
                     strict=True,
                 )
-                slots = [self._slot(-1, 8 * i, leaf, at) for i, (leaf, at) in enumerate(pairs)]
-        return record(
-            listed("uint64_t", map(as_word, register.initial)), listed("slot_info", slots)
+                slots = [self._slot(NONE, 8 * i, leaf, at) for i, (leaf, at) in enumerate(pairs)]
+        return named(
+            initial=listed("uint64_t", map(as_word, register.initial)),
+            slots=listed("slot_info", slots),
         )
 
     def _link(self, keys: Iterable[tuple[Column, int]]) -> str:
         (column, slot), *_ = keys = list(keys)
-        held = listed("key_info", (record(self._c.fields[c], i) for c, i in keys))
-        return record(self._c.tables[column.table], self._c.key_target(column, slot), held)
+        held = listed("key_info", (named(field=self._c.fields[c], slot=i) for c, i in keys))
+        return named(
+            source=self._c.tables[column.table], target=self._c.key_target(column, slot), keys=held
+        )
 
     def _entry(self, entry: Entry, found: Commands) -> str:
         rows = [
-            record(i, self._c.target_of(parameter.type), parameter.is_nullable)
+            named(
+                parameter=i,
+                table=self._c.target_of(parameter.type),
+                is_nullable=parameter.is_nullable,
+            )
             for i, parameter in enumerate(entry.parameters or ())
             if isinstance(parameter.type, Table)
         ]
         steps = list(self._commands(found, are_frozen=entry.parameters is None))
         if entry.edit and self._c.edits:
-            steps = [record("OPERATE", list(self._c.edits.operations).index(entry.edit))]
-        return record(listed("command_info", steps, "\n            "), listed("row_info", rows))
+            steps = [named(kind="OPERATE", a=list(self._c.edits.operations).index(entry.edit))]
+        return named(
+            commands=listed("command_info", steps, "\n            "), rows=listed("row_info", rows)
+        )
 
     def _commands(
         self, found: Sequence[commands.Command | Joining], *, are_frozen: bool = True
@@ -136,20 +164,21 @@ class Description:
         for command in found:
             if isinstance(command, commands.Run):
                 numbers = _frozen(command.task.program.parameters, command.numbers, are_frozen)
-                yield record("RUN", self.tasks.kernels[command.task], numbers)
+                yield named(kind="RUN", a=self.tasks.kernels[command.task], numbers=numbers)
             elif isinstance(command, Joining):
                 search = command.search
                 numbers = _frozen(search.session.body.parameters, command.numbers, are_frozen)
-                yield record("JOIN", self._c.searches[search], numbers)
+                yield named(kind="JOIN", a=self._c.searches[search], numbers=numbers)
             elif isinstance(command, commands.Exchange):
                 for a, b in command.pairs:
-                    yield record("SWAP", self.tasks.buffers[a], self.tasks.buffers[b])
+                    yield named(kind="SWAP", a=self.tasks.buffers[a], b=self.tasks.buffers[b])
                 columns = list(map(self._owner, command.pairs[0]))
                 if self.tasks.is_followed(columns[0]):
-                    yield record("SWAPPED_FIELDS", *(self._c.fields[column] for column in columns))
+                    ours, theirs = (self._c.fields[column] for column in columns)
+                    yield named(kind="SWAPPED_FIELDS", a=ours, b=theirs)
             else:
                 first, second = (list(self._commands(body)) for body in bodies(command))
-                yield self._block(command, len(first), len(second))
+                yield self._block(command, first=len(first), second=len(second))
                 yield from first + second
 
     def _owner(self, buffer: Buffer) -> Column:
@@ -168,15 +197,25 @@ class Description:
             return 0
         return tiling.thinnest(body) or 0
 
-    def _block(self, command: commands.Repeat | commands.When | commands.While, *sizes: int) -> str:
+    def _block(
+        self, command: commands.Repeat | commands.When | commands.While, **sizes: int
+    ) -> str:
         if isinstance(command, commands.Repeat):
-            return record("REPEAT", self._thinnest(command.body), 0, *sizes, f"{command.times}u")
+            return named(
+                kind="REPEAT", a=self._thinnest(command.body), times=f"{command.times}u", **sizes
+            )
         flag = self._c.globals[command.flag]
         if isinstance(command, commands.When):
-            return record("WHEN", flag, 0, *sizes)
-        return record("WHILE", flag, 0, *sizes, f"{command.limit}u", 0, literal(command.message))
+            return named(kind="WHEN", a=flag, **sizes)
+        return named(
+            kind="WHILE",
+            a=flag,
+            times=f"{command.limit}u",
+            message=literal(command.message),
+            **sizes,
+        )
 
 
 def _frozen(parameters: Sequence[ir.Input], numbers: Sequence[Any], are_frozen: bool) -> str:
     data = word_struct(x.type for x in parameters).pack(*numbers) if are_frozen else b""
-    return f".numbers = {array('uint64_t', words(data))}"
+    return array("uint64_t", words(data))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from relalg.export._contents import Enumerator, LibraryContents
-from relalg.export._initialisers import NONE, listed, named, pointer, record
+from relalg.export._initialisers import NONE, listed, named, pointer
 from relalg.export._spelling import literal
 from relalg.export._tasks import RuntimeWord, Tasks
 from relalg.primitives import grouping, scan, sorting
@@ -25,11 +25,13 @@ def side_of(
 
 
 def side_record(c: LibraryContents, members: Members) -> str:
-    return record(c.tables[members.rows.table], c.set_of(members.subset))
+    return named(table=c.tables[members.rows.table], set=c.set_of(members.subset))
 
 
 def log_record(tasks: Tasks, space: Workspace, width: int) -> str:
-    return record(tasks.array(space, grouping.ungrouped(width)), tasks.tally(space, log.LENGTH))
+    return named(
+        items=tasks.array(space, grouping.ungrouped(width)), length=tasks.tally(space, log.LENGTH)
+    )
 
 
 def sorter_record(tasks: Tasks, space: Workspace, width: int, *, only_groups: bool = False) -> str:
@@ -110,11 +112,13 @@ class Surveyed:
             programs = [outline.list_corners(self.side, plan), outline.enter_corners(plan)]
         else:
             programs = [outline.enter_cells(self.side, plan, places) for places in (False, True)]
-        return record(
-            plan.is_dense,
-            plan.is_corner,
-            *(self._tasks.routine(self.space, program) for program in programs),
-            self._tasks.array(self.space, outline.entries(plan)),
+        first, second = (self._tasks.routine(self.space, program) for program in programs)
+        return named(
+            is_dense=plan.is_dense,
+            is_corner=plan.is_corner,
+            first=first,
+            second=second,
+            entries=self._tasks.array(self.space, outline.entries(plan)),
         )
 
     def _tree(self, outline: Volumes) -> dict[str, object]:

@@ -15,6 +15,7 @@ def _value(member: object) -> str:
 
 
 def record(*members: object) -> str:
+    """An array's items. A struct is `named`, so that the order of its members is the C's alone."""
     return "{" + ", ".join(map(_value, members)) + "}"
 
 
@@ -34,7 +35,7 @@ def array(kind: str, items: Iterable[object], between: str = " ") -> str:
 
 def listed(kind: str, items: Iterable[object], between: str = " ") -> str:
     items = list(items)
-    return record(len(items), array(kind, items, between))
+    return named(count=len(items), at=array(kind, items, between))
 
 
 def indices(items: Iterable[int]) -> str:

@@ -88,7 +88,8 @@ class _Join:
             escapes=record(*map(self._escapes, (1 - self._role, self._role))),
             has_phases=programs.has_phases(body),
             contests=listed(
-                "contest_info", (record(tasks.routine(space, p), c.tables[t]) for p, t in resets)
+                "contest_info",
+                (named(task=tasks.routine(space, p), table=c.tables[t]) for p, t in resets),
             ),
             **(self._list() if self._is_listed else {"act": NONE}),
         )
@@ -101,17 +102,18 @@ class _Join:
         body, sides = self._body, self._sides
         sweep = Sweep(name, sides[role], sides[1 - role], self._is_self, form, *rest)
         program = (programs.find if self._is_listed else programs.act_at_once)(body, sweep)
-        cargoes = map(self._cargo, (sweep.cargo(body), sweep.luggage(body)))
-        return record(self._tasks.routine(self._space, program), *cargoes)
+        task = self._tasks.routine(self._space, program)
+        cargo, luggage = map(self._cargo, (sweep.cargo(body), sweep.luggage(body)))
+        return named(task=task, cargo=cargo, luggage=luggage)
 
     def _cargo(self, cargo: Payload | None) -> str:
         if cargo is None:
             return named(task=NONE)
         tasks, sets = self._tasks, (self._c.set_of(members.subset) for members in self._members)
-        return record(
-            tasks.routine(self._space, cargo.program),
-            tasks.array(self._space, cargo.array),
-            tasks.watch(cargo.columns, self._body.tables, *sets),
+        return named(
+            task=tasks.routine(self._space, cargo.program),
+            array=tasks.array(self._space, cargo.array),
+            watch=tasks.watch(cargo.columns, self._body.tables, *sets),
         )
 
     def _routes(self) -> Iterator[str]:
@@ -211,9 +213,11 @@ class _Join:
         for column in draft.columns:
             _ = c.fields[column]
             places = map(space.places, (column, draft.columns[column], packed[column]))
-            for real, *twins in zip(*places, strict=True):
+            for real, drafted, closed in zip(*places, strict=True):
                 number = tasks.buffers[real.buffer]
-                shadows[number] = record(number, *map(tasks.buffer, twins))
+                shadows[number] = named(
+                    real=number, draft=tasks.buffer(drafted), packed=tasks.buffer(closed)
+                )
         is_single = output.output.is_single
         return named(
             table=c.tables[output.output.table],

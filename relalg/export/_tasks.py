@@ -16,7 +16,7 @@ from relalg.backends.cpu.lowering import LoweredModule
 from relalg.backends.cpu.scatter import Accumulator
 from relalg.backends.memory import Buffer, Data, Packing, Place
 from relalg.export._contents import Enumerator, ExportedTask, LibraryContents, needed_keys
-from relalg.export._initialisers import NONE, as_word, indices, listed, named, record
+from relalg.export._initialisers import NONE, as_word, indices, listed, named
 from relalg.export._spelling import literal
 from relalg.export._statuses import Status, status_of
 from relalg.primitives.arrays import Counter
@@ -174,7 +174,8 @@ class Tasks:
     def buffer(self, place: Place) -> int:
         """Of scratch."""
         number = self.buffers[place.buffer]
-        self.buffer_records.setdefault(number, record(NONE, *place.packing[1:]))
+        _, stride, lanes = place.packing
+        self.buffer_records.setdefault(number, named(table=NONE, stride=stride, lanes=lanes))
         return number
 
     def array(self, space: Workspace, column: Column) -> str:
@@ -188,7 +189,7 @@ class Tasks:
     def supply(self, space: Workspace, column: Column, word: RuntimeWord, index: int) -> None:
         """Let a name stand for integers that the runtime keeps for itself."""
         place = Place(Buffer(), Packing(0, 4, 1), np.dtype(np.int32), 1)
-        self._supplied[place.buffer] = record(f"OWN_{word.name}", index, 0)
+        self._supplied[place.buffer] = named(kind=f"OWN_{word.name}", index=index)
         space.share(column, [place])
 
     def _word(self, data: Data, need: Need, lowered: LoweredModule) -> str:
@@ -218,7 +219,7 @@ class Tasks:
                 index = c.inverses[about[0]]
             case Word.WINDOWS | Word.FOLDS:
                 index = lowered.accumulators.index(about[0])
-        return record(f"W_{word.name}", index, axis)
+        return named(kind=f"W_{word.name}", index=index, axis=axis)
 
     def _sum(self, sums: Accumulator, task: Task | None) -> str:
         """With no task, it may reach any row."""
@@ -226,13 +227,13 @@ class Tasks:
         stencils = [a.stencil for a in accesses if a.reduces and a.target in columns]
         paths = {self._path(path) for stencil in stencils for path in stencil or ()}
         is_known = task is not None and None not in stencils and None not in paths
-        return record(
-            self._c.tables[sums.table],
-            sums.stride,
-            sums.kind.dtype.itemsize,
-            as_word(identity(sums.reduction, sums.kind)),
-            is_known,
-            listed("path_info", sorted(filter(None, paths)) if is_known else ()),
+        return named(
+            table=self._c.tables[sums.table],
+            stride=sums.stride,
+            size=sums.kind.dtype.itemsize,
+            neutral=as_word(identity(sums.reduction, sums.kind)),
+            is_known=is_known,
+            paths=listed("path_info", sorted(filter(None, paths)) if is_known else ()),
         )
 
     def _path(self, path: Path) -> str | None:
@@ -245,12 +246,14 @@ class Tasks:
             if any(column in self.changing for column, _ in keys):
                 return None
             if isinstance(step, Follow):
-                steps.append(record("FOLLOW", self._c.fields[step.column], step.slot))
+                steps.append(
+                    named(kind="FOLLOW", index=self._c.fields[step.column], slot=step.slot)
+                )
             elif step in self.slicings:
-                steps.append(record("SLICES", self._c.tables[step.table], 0))
+                steps.append(named(kind="SLICES", index=self._c.tables[step.table]))
             else:
-                steps.append(record("LISTS", self._c.inverses[step], 0))
-        return record(listed("step_info", steps))
+                steps.append(named(kind="LISTS", index=self._c.inverses[step]))
+        return named(steps=listed("step_info", steps))
 
 
 def _site(node: ir.Fail | ir.Require | ir.Print) -> str:
@@ -262,11 +265,11 @@ def _site(node: ir.Fail | ir.Require | ir.Print) -> str:
         else:
             char = stored_as(next(values).type).dtype.char
             letter = ROW_LETTER if part[1] is RowNumber else ord(_LETTERS.get(char, char))
-            pieces.append(record(literal(text), letter))
+            pieces.append(named(text=literal(text), type=letter))
             text = ""
-    pieces.append(record(literal(f"{text}\n{node.position.quote()}"), 0))
+    pieces.append(named(text=literal(f"{text}\n{node.position.quote()}")))
     status = status_of(node.error) if isinstance(node, ir.Require) else Status.KERNEL_ERROR
-    return record(status.name, listed("piece_info", pieces))
+    return named(status=status.name, pieces=listed("piece_info", pieces))
 
 
 def _packer(program: ir.Program) -> str:
