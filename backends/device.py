@@ -14,7 +14,7 @@ from relalg.backends.memory import Buffer, Data
 from relalg.backends.tuning import USUAL
 from relalg.staging import ir, messages
 from relalg.staging.errors import DeviceError, KernelError, RelalgError
-from relalg.staging.ir.types import RowBase, Table, Type, stored_as
+from relalg.staging.ir.types import Table, Type, stored_as
 from relalg.staging.tracing.text import render
 
 Launch: TypeAlias = Callable[..., None]
@@ -92,12 +92,17 @@ def word_struct(types: Iterable[Type]) -> struct.Struct:
 
 
 def failure(
-    name: str, table: Table, row_id: int, node: ir.Fail | ir.Require, shown: Sequence[Any]
+    name: str,
+    over: ir.ProgramKind,
+    table: Table,
+    row_id: int,
+    node: ir.Fail | ir.Require,
+    shown: Sequence[Any],
 ) -> RelalgError:
     if isinstance(node, ir.Require):
         kind, message = node.error, node.message
     else:
         kind, message = KernelError, render(node.template, shown)
-    template = messages.FAILURE if table.relation is RowBase else messages.FAILURE_ON_ROW
+    template = messages.FAILURE_ON_ROW if over == "rows" else messages.FAILURE
     message = f"{message}\n{node.position.quote()}"
     return kind(template.format(name=name, row=row_id, table=table, message=message))

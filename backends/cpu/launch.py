@@ -155,7 +155,7 @@ class BoundTask:
         notes, program = self._lowered.notes, self.task.program
         each = self._scratch[Word.NOTES].data.reshape(-1, notes.size)
         found = self._by_row([lane for note in each for lane in notes.read(note, most=1)])
-        return failure(program.name, program.table, *found[0]) if found else None
+        return failure(program.name, program.kind, program.table, *found[0]) if found else None
 
     def print(self) -> None:
         log = self._scratch[Word.LOG]

@@ -23,6 +23,7 @@ class Sites(NamedTuple):
     """The places in a program that write notes."""
 
     name: str
+    kind: ir.ProgramKind
     table: Table
     nodes: tuple[Site, ...]
 

@@ -82,7 +82,8 @@ class DiagnosticsReader:
         # Later launches ran on what the first failure left, so theirs mean little.
         note = min((n for n in notes if n.sites is notes[0].sites), key=lambda n: n.row_id)
         assert not isinstance(note.site, ir.Print)
-        return failure(note.sites.name, note.sites.table, note.row_id, note.site, note.values)
+        name, kind, table, _ = note.sites
+        return failure(name, kind, table, note.row_id, note.site, note.values)
 
     def _print(self, units: int) -> None:
         log = _read(self.prints, status.UNIT * min(units, status.PRINT_UNITS))

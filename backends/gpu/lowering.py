@@ -46,7 +46,7 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     halved = set(itertools.compress(hoisted.program.parameters, hoisted.halved))
     _refuse(hoisted.program, halved, lacking, capabilities.adapter)
     body = _Body(hoisted.program, halved, layout)
-    f, sites = body.frame, Sites(program.name, program.table, tuple(body.sites))
+    f, sites = body.frame, Sites(program.name, program.kind, program.table, tuple(body.sites))
     shader = f.shader(program.name, body.parameters)
     return LoweredShader(shader, hoisted, list(f.buffers), list(f.numbers), sites)
 

@@ -204,4 +204,4 @@ class _Run:
     def _fail(self, node: ir.Fail | ir.Require, shown: list[Any]) -> None:
         program = self._program
         row_id = self._row_id(program.table, self._values[program.row])
-        raise failure(program.name, program.table, row_id, node, shown)
+        raise failure(program.name, program.kind, program.table, row_id, node, shown)
