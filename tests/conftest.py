@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import gpus, quick
-from support.census import Census
+from support.census import NO_MESHES, Census
 from support.devices import DEVICES, GPUS
 
 
@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick",
         action="store_true",
-        help="leave out `slow` tests, and run a share of the seeds, GPU cases and MPI sizes",
+        help="leave out `slow` tests, and those on GPUs or ranks that are not marked `smoke`",
     )
     parser.addoption("--full", action="store_false", dest="quick", help="undo an earlier --quick")
     parser.addoption(
@@ -106,5 +106,5 @@ def meshes():
     """The folder of real meshes. Their licences keep them out of the repository."""
     folder = Path(__file__).resolve().parents[2] / "shared" / "meshes"
     if not folder.is_dir():
-        give_up(f"the real meshes are not in {folder}")
+        pytest.skip(NO_MESHES)
     return folder

@@ -519,6 +519,7 @@ class TestBorrow:
                 pass
 
 
+@pytest.mark.smoke
 def test_storage_order_is_not_copied(store, network):
     assert_gathers(store, network)
     with store.borrow(Links.weight, order="storage") as first:

@@ -7,12 +7,10 @@ CFLAGS ?= -O2 -std=c11 -Wall -Wextra -pedantic
 check: build/bar
 	$(PYTHON) check.py build/bar
 
-# Valgrind knows no AVX-512. A wide kernel runs on a stack of its own, and with the default frame
-# size Valgrind may take the move to that stack for one large frame.
+# Valgrind knows no AVX-512.
 valgrind:
 	$(MAKE) clean build/bar CPU=x86-64-v3
-	valgrind --quiet --error-exitcode=1 --leak-check=full --errors-for-leak-kinds=all \
-		--fair-sched=yes --max-stackframe=200000 build/bar 3 1
+	valgrind --quiet --error-exitcode=1 --leak-check=full --errors-for-leak-kinds=all --fair-sched=yes build/bar 3 1
 
 build/libsolid.so: export.py
 	$(PYTHON) export.py build $(CPU)

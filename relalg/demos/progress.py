@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from relalg.demos.springs import Body
+from relalg.domains.tetmesh import TetMesh
 
 _REPORTS = 10
 
 
-def run(body: Body, steps: int) -> list[tuple[int, float, float]]:
+class Stepper(Protocol):
+    """A mesh of springs that moves in steps of `dt`."""
+
+    @property
+    def mesh(self) -> TetMesh[Any, Any, Any]: ...
+    @property
+    def dt(self) -> float: ...
+    def step(self) -> None: ...
+    def energy(self) -> tuple[float, float]: ...
+
+
+def run(body: Stepper, steps: int) -> list[tuple[int, float, float]]:
     """Take `steps` steps, with a line for each tenth. Speeds count the steps alone.
 
     Return each line's step, kinetic energy and potential energy.

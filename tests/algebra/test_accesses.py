@@ -81,6 +81,7 @@ def network(device, count):
     return store, tails.tolist(), heads.tolist(), parents.tolist()
 
 
+@pytest.mark.slow
 def test_keys_and_queries(device):
     store, tails, heads, parents = network(device, 20 if device == "python" else 40_000)
     nodes, links = store.all(Nodes), store.all(Links)

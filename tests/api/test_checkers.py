@@ -47,12 +47,14 @@ def expected(project):
     }
 
 
+@pytest.mark.slow
 def test_mypy_rejects_exactly_the_marked_lines(project, site):
     output = check(project, site, "mypy", "--strict", "--cache-dir", os.devnull, ".")
     found = re.findall(r"^(\S+?):(\d+): error", output, re.MULTILINE)
     assert covered(found) == expected(project), output
 
 
+@pytest.mark.slow
 def test_pyright_rejects_exactly_the_marked_lines(project, site):
     output = check(project, site, "pyright", "--outputjson", "--pythonpath", sys.executable)
     errors = [d for d in json.loads(output)["generalDiagnostics"] if d["severity"] == "error"]

@@ -35,6 +35,7 @@ def test_the_wheel_holds_every_module_under_one_name(wheel):
     assert names == expected
 
 
+@pytest.mark.slow
 def test_the_demo_runs_beside_packages_named_like_our_floors(site, tmp_path):
     project = tmp_path / "project"
     for name in FLOORS:
@@ -53,6 +54,7 @@ def test_the_demo_runs_beside_packages_named_like_our_floors(site, tmp_path):
         assert float(total) == pytest.approx(0.03996, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_five_programs_run(site, tmp_path):
     shutil.copytree(Path(__file__).with_name("programs"), tmp_path / "programs")
     (tmp_path / "one.mesh").write_text(ONE_TET)

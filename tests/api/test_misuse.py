@@ -72,6 +72,7 @@ def test_the_unmarked_lines_are_accepted(name, tmp_path, monkeypatch):
         run(keeping(None)[0], name, tmp_path, monkeypatch)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "line", MARKED, ids=lambda line: TEXT.splitlines()[line - 1].split("#")[0].strip()
 )

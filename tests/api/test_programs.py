@@ -9,6 +9,7 @@ from support.devices import COMPILED
 from relalg import Store, io
 
 
+@pytest.mark.slow
 @pytest.mark.devices(*COMPILED)
 def test_springs_agrees_with_numpy(meshes, device):
     path = meshes / "cube_cylinder.mesh"

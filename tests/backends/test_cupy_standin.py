@@ -305,6 +305,7 @@ def test_arrays_compute_on_the_device_and_never_mix_with_the_hosts():
         x[...] = host
 
 
+@pytest.mark.slow
 def test_every_name_is_one_of_cupys_and_installing_can_be_undone():
     script = """
 import functools, sys

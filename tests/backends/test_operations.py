@@ -123,6 +123,7 @@ def check_integers(store, name, inputs, operations):
         assert_same(found, [wrapped(x, name) for x in exact], inputs, label)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", INTEGERS)
 def test_integer_operations(store, name):
     operations = integer_operations(8 * dtype_of(name).itemsize)
@@ -131,6 +132,7 @@ def test_integer_operations(store, name):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", INTEGERS)
 def test_integer_division_by_literals(store, name):
     limits = np.iinfo(dtype_of(name))
@@ -142,6 +144,7 @@ def test_integer_division_by_literals(store, name):
     check_integers(store, name, [edges(name)], operations)
 
 
+@pytest.mark.smoke
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", ["Int8", "UInt16", "Int32", "UInt32"])
 def test_a_widened_integer_meets_literals(store, name):
@@ -231,6 +234,7 @@ def elementary_functions():
     return dict(sorted(functions.items()))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", REALS)
 def test_elementary_functions(store, name):
     operations, inputs = elementary_functions(), pairs(name)
@@ -265,6 +269,7 @@ def cast_by_hand(values, target):
     return [0 if math.isnan(x) else int(min(max(x, low), high)) for x in values.tolist()]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SCALARS)
 def test_casts(store, name):
     values = cast_inputs(name)
@@ -285,6 +290,7 @@ def reductions(name):
     return found
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SCALARS)
 def test_scatters_of_one_value(store, name):
     """With one term for each row there is no order, so each is the plain operation."""

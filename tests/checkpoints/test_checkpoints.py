@@ -134,6 +134,7 @@ def test_every_value_comes_back_on_any_device(path, device):
         assert store[Nodes.unused].tolist() == [6, 3, 0, 4]
 
 
+@pytest.mark.smoke
 def test_a_checkpoint_from_any_device_loads_on_the_cpu_and_the_oracle(device, tmp_path):
     store = filled(eager_store(device, synchronous=False))
     count(store.all(Nodes))
@@ -477,6 +478,7 @@ store.save(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs links, modes and signals")
 def test_a_kill_during_a_save_leaves_the_earlier_checkpoint_whole(path):
     with subprocess.Popen([sys.executable, "-c", SAVER, path], stdout=subprocess.PIPE) as child:

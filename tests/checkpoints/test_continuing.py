@@ -136,6 +136,7 @@ def loaded(path, device="cpu"):
     return store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "history", ["another kernel first", "borrowed", "keys changed once", "keys changed twice"]
 )
@@ -173,6 +174,7 @@ def test_a_run_moves_to_a_gpu_and_back(device, tmp_path):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_another_process_continues_the_run(tmp_path, request):
     store, path = started(), tmp_path / "run"
     begin(store, "another kernel first")

@@ -115,6 +115,7 @@ def run(store, forces, dt):
     return store[Grains.pos].tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threads", "dt"), [(1, 0.01), (3, 0.08)], ids=["refits", "sorts"])
 @pytest.mark.parametrize(
     "joins", [one_tree, a_new_tree_each_step, trees_on_subsets, a_grid_that_a_later_join_builds]

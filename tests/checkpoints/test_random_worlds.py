@@ -23,7 +23,7 @@ def hidden_state(path):
     return manifest
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(4))
 def test_any_program(seed, tmp_path, device):
     world, first, second = World(2000 + seed, tmp_path, kernels=3), tmp_path / "a", tmp_path / "b"

@@ -42,6 +42,7 @@ def test_every_demo_has_the_common_flags_and_its_own_are_documented(capsys, name
     assert flags == common | set(re.findall(r"`(--[a-z-]+)", section))
 
 
+@pytest.mark.slow
 def test_a_demo_on_a_missing_gpu_fails_and_does_not_fall_back():
     command = [sys.executable, "-m", "relalg", "demo", "springs", "--device", "cuda"]
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -50,6 +51,7 @@ def test_a_demo_on_a_missing_gpu_fails_and_does_not_fall_back():
     assert re.fullmatch(r"relalg: error: .*nvidia-smi.*\n", done.stderr)
 
 
+@pytest.mark.slow
 def test_only_the_chosen_demo_is_imported():
     code = (
         "import sys; from relalg.cli import main; main(['demo', 'springs', '--steps', '0']); "
@@ -121,6 +123,7 @@ def test_bad_usage_exits_with_2(capsys, arguments):
     assert "usage: relalg" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
 def test_ctrl_c_is_quiet():
     # A test run in the background inherits SIGINT ignored, and would pass that on.
@@ -135,6 +138,7 @@ def test_ctrl_c_is_quiet():
             signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet():
     with start("info") as process:
         process.stdout.close()

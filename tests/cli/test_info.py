@@ -18,6 +18,7 @@ def topics(capsys):
     return {label.strip(): text for label, text in found}
 
 
+@pytest.mark.slow
 def test_it_names_versions_devices_and_the_cache(capsys, monkeypatch):
     monkeypatch.setenv("RELALG_THREADS", "3")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -29,6 +30,7 @@ def test_it_names_versions_devices_and_the_cache(capsys, monkeypatch):
     assert found["cache"] == os.environ["RELALG_CACHE_DIR"]
 
 
+@pytest.mark.slow
 def test_it_says_what_is_off(capsys, monkeypatch):
     monkeypatch.setenv("RELALG_THREADS", "many")
     monkeypatch.setenv("RELALG_CACHE_DIR", "")
@@ -37,6 +39,7 @@ def test_it_says_what_is_off(capsys, monkeypatch):
     assert found["cache"] == "off"
 
 
+@pytest.mark.slow
 @pytest.mark.wgpu
 def test_it_lists_an_adapters_capabilities(capsys):
     able = Store("wgpu")._context.device.driver.capabilities
@@ -52,6 +55,7 @@ def test_it_lists_a_cuda_gpus_capabilities(monkeypatch):
     assert {"architecture: sm_75", "memory: 4.0 GiB", "borrow: lends the device's memory"} <= lines
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "patience", "message"),
     [

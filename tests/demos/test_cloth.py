@@ -72,6 +72,7 @@ def creased(store):
     return sheet
 
 
+@pytest.mark.slow
 def test_a_crease_is_refined_with_nothing_lost_and_is_forgotten_once_flat():
     store = Store("cpu")
     sheet = Sheet(store)
@@ -165,6 +166,7 @@ def pressed(store):
     return store
 
 
+@pytest.mark.slow
 @pytest.mark.devices(*COMPILED)
 def test_layers_repel_with_no_net_force_alike_on_each_device(device):
     store, plain = pressed(eager_store(device)), pressed(Store("cpu", threads=1))
@@ -178,6 +180,7 @@ def test_layers_repel_with_no_net_force_alike_on_each_device(device):
     assert vel == pytest.approx(plain[Vertices.vel], abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.devices("cpu")
 def test_the_command_saves_a_sheet_in_free_fall(tmp_path, demo, capsys):
     for name in ("a.png", "a.vtu", "a.npz"):

@@ -49,6 +49,7 @@ def test_the_sphere_stays_a_closed_manifold_and_its_volume_returns():
     assert np.linalg.norm(points - 0.35, axis=1) == pytest.approx(0.15, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.devices(*COMPILED)
 def test_the_command_saves_the_surface_that_it_reports(demo, tmp_path, capsys):
     out = tmp_path / "drop.npz"
@@ -63,6 +64,7 @@ def test_the_command_saves_the_surface_that_it_reports(demo, tmp_path, capsys):
     assert last[-1] == pytest.approx(float(rows[1][-1]), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["drop.png", "drop.vtu"])
 def test_it_writes_pictures_and_meshes(tmp_path, name):
     out = tmp_path / name

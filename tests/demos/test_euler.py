@@ -62,7 +62,7 @@ def test_the_exact_solution_is_the_published_one():
     np.testing.assert_allclose(euler_tube.exact(x, 0.2), sod(x), atol=1e-11)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [euler_tube.tube, rough])
 @pytest.mark.long
 def test_sod_converges_and_keeps_its_mass_and_energy(mesh, device):
@@ -101,6 +101,7 @@ def test_a_sound_wave_converges_at_the_second_order(mesh, device):
     assert (-np.diff(np.log2(errors)) > 1.8).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [euler_tube.tube, rough])
 @pytest.mark.long
 def test_viscosity_damps_a_taylor_green_vortex_at_its_known_rate(mesh, device):
@@ -129,6 +130,7 @@ def test_viscosity_and_conduction_damp_sound_at_kirchhoffs_rate(device):
     assert -np.log(amplitude(store, 1, shape)) / 4 == pytest.approx(rate, rel=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_a_stream_between_walls_that_grip_decays_and_warms_the_gas(device):
     width = 0.05
@@ -147,6 +149,7 @@ def test_a_stream_between_walls_that_grip_decays_and_warms_the_gas(device):
     assert (p.mean() - 1) / 0.4 == pytest.approx(0.1**2 / 4 * (1 - decay**2), rel=0.01)
 
 
+@pytest.mark.slow
 def test_it_agrees_with_the_oracle(device):
     states = []
     for each in (device, "python"):

@@ -89,7 +89,7 @@ def hard_cases():
     return points, np.array([crossings.meets(*case) for case in points])
 
 
-@pytest.mark.slow("python")
+@pytest.mark.slow
 def test_meeting_agrees_with_linear_programming(device):
     points, expected = (a[:: 16 if device == "python" else 1] for a in hard_cases())
     assert 0.3 < expected.mean() < 0.7

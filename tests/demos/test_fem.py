@@ -45,6 +45,7 @@ def accelerations(name, shift):
     return [0, 0, -9.81] - np.reshape(slope, shift.shape) / MASSES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode", "error"),
     [("stvk", "--linear", 1e-9), ("neo-hookean", "--linear", 1e-9), ("stvk", "--static", 1e-5)],
@@ -55,6 +56,7 @@ def test_the_cantilever_matches_other_programs(meshes, capsys, name, mode, error
     assert float(capsys.readouterr().out.split()[-2]) == pytest.approx(2.898002570e-6, error, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MATERIALS)
 def test_large_motions_obey_backward_euler_and_end_in_equilibrium(name, device):
     store, solid = bar(device, name)

@@ -30,6 +30,7 @@ def momenta(store):
     return linear.sum(axis=0), (np.cross(store[Grains.pos] - 1.06, linear) + own).sum(axis=0)
 
 
+@pytest.mark.slow
 def test_a_swarm_keeps_its_momenta_and_moves_as_it_does_with_no_hash(device):
     store, plain = eager_store(device), Store("cpu")
     heap, grains = swarm(store), swarm(plain).grains
@@ -70,6 +71,7 @@ def test_a_grain_slides_by_coulombs_law_and_then_rolls_at_five_sevenths_of_its_s
     assert store[Grains.spin][0] == pytest.approx([0, 5 / 7 / 0.01, 0], abs=1e-2)
 
 
+@pytest.mark.slow
 def test_a_heap_settles_and_the_box_carries_its_weight():
     store, (pos, radius, (_, depth)) = Store("cpu"), granular.column(16)
     heap = Heap(store, pos, radius, (depth, depth))

@@ -34,7 +34,7 @@ def check(device, surface):
     return len(expected)
 
 
-@pytest.mark.slow("python")
+@pytest.mark.slow
 @pytest.mark.devices(*DEVICES)
 def test_a_tangle_on_a_coarse_grid(device):
     rng = np.random.default_rng(0)
@@ -55,6 +55,7 @@ def test_a_corner_that_touches_a_face_counts_and_one_just_clear_does_not(device,
     assert check(device, (points, np.array([[0, 1, 2], [3, 4, 5]]))) == count
 
 
+@pytest.mark.slow
 def test_a_clean_mesh_has_none(demo, meshes, capsys):
     assert demo("intersections", str(meshes / "hemisphere.off")) == 0
     assert capsys.readouterr().out.endswith("\n0 crossings, in 0 triangles\n")

@@ -11,6 +11,7 @@ from relalg.demos.lulesh_blast import Blast, Nodes, Zones
 pytestmark = pytest.mark.devices(*COMPILED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "cycles", "energy"),
     [

@@ -27,7 +27,7 @@ def shower_of(device, surface, drops):
     return store, shower, store[Vertices.at][surface[1]].astype(np.int64)
 
 
-@pytest.mark.slow("python")
+@pytest.mark.slow
 @pytest.mark.devices(*DEVICES)
 def test_the_first_hit_is_that_of_a_brute_force(device):
     rng = np.random.default_rng(0)
@@ -68,6 +68,7 @@ def test_a_drop_rebounds_to_the_right_height_and_keeps_its_drift(device, corners
     np.testing.assert_allclose([x, y], [1e-3 * np.arange(1, 241), 0 * y], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["spot.obj", "20mm-xyz-cube.stl"])
 def test_none_leaks_in_or_out_even_when_shot_at_corners_and_edges(device, meshes, name):
     rng, count = np.random.default_rng(0), 400

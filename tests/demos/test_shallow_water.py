@@ -32,7 +32,7 @@ def test_the_globe_is_closed_and_faces_outwards():
     assert (np.linalg.det(points[triangles]) > 0).all()
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("tilt", [0, 0.9])
 @pytest.mark.long
 def test_the_flow_converges_to_its_steady_state_and_keeps_its_mass(tilt, device):

@@ -59,6 +59,7 @@ def test_the_whole_tower_stops_swaying():
     assert max(speeds) < 5e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("degrees", [24, 30])
 def test_a_box_on_a_slope_sticks_or_slides_by_coulombs_law(degrees):
     store, angle = Store("cpu"), np.radians(degrees)
@@ -98,7 +99,7 @@ def test_a_collision_conserves_momenta_and_loses_energy():
     assert 9 / 8 < (mass @ (vel**2).sum(axis=1) + (own * spin).sum()) / 2 < 0.9 * 9 / 2
 
 
-@pytest.mark.slow("python")
+@pytest.mark.slow
 def test_devices_agree_over_a_few_steps(device):
     stores = eager_store(device), Store("cpu")
     for store in stores:
@@ -129,6 +130,7 @@ def test_the_command_knocks_bricks_down_and_none_falls_through_the_floor(tmp_pat
     assert saved.points[:, 2].min() > -0.03
 
 
+@pytest.mark.slow
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("name", ["a.png", "a.npz"])
 def test_the_command_saves_one_course(tmp_path, demo, name):

@@ -41,6 +41,7 @@ def outside(box, points):
     return (abs((points - box["centre"]) @ box["axes"].T) - box["half"]).max(axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", ["any", "about z", "slight"])
 def test_random_boxes_touch_as_the_hull_of_their_differences_says(turns):
     random, count = np.random.default_rng(0), 400

@@ -285,6 +285,7 @@ def test_a_rank_that_stops_ends_the_job(tmp_path, line, said):
     assert "finished" not in printed
 
 
+@pytest.mark.slow
 def test_a_job_ends_cleanly(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT.format("pass"))
     status, printed = crew.run_script(2, tmp_path / "script.py")

@@ -126,6 +126,7 @@ def blur(c: Row[Ring]) -> None:
     c.v = c(-1, 0).u + c(1, 0).u + c(0, -1).u + c(0, 1).u
 
 
+@pytest.mark.smoke
 def test_a_periodic_grid_sends_its_rim_and_runs_its_inside_meanwhile(comm):
     from mpi4py import MPI
 

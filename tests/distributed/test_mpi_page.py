@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
+import pytest
 from support import crew
 
 
+@pytest.mark.slow
 def test_the_examples_run(tmp_path):
     text = (Path(__file__).parents[2] / "docs" / "mpi.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

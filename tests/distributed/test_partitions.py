@@ -57,6 +57,7 @@ def test_keys_that_come_after_the_first_launch_still_decide(comm):
     np.testing.assert_array_equal(store[Nodes.y], np.bincount(tails, heads))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("given", [Nodes, Links])
 def test_tables_follow_the_users_partition(comm, given):
     store, (tails, heads) = Store("python", comm=comm), links_of(12)

@@ -27,6 +27,7 @@ from relalg import DataError, DeviceError, Field, Graph, Int64, SchemaError, Sto
 from relalg.domains import remesh
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("joints", [2, 70])
 def test_it_restarts_on_any_number_of_ranks(comm, tmp_path, joints):
     store, oracle = truss(comm, joints=joints), truss(joints=joints)
@@ -229,6 +230,7 @@ store.save(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_the_earlier_file(tmp_path):
     truss().save(tmp_path / "run")
     earlier = (tmp_path / "run").read_bytes()

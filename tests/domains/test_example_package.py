@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "domain"
 
@@ -17,6 +19,7 @@ def run(folder, *arguments, path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_package_passes_its_tests_once_built(tmp_path):
     # A copy, since a build leaves files behind. With `src` gone, only the built package is found.
     copy, built = shutil.copytree(EXAMPLE, tmp_path / "copy"), tmp_path / "built"

@@ -65,6 +65,7 @@ def test_positions_neighbours_and_walls(shape, periodic, device):
         assert (vertex in g.boundary_vertices) == (np.mod(i, shape) == 0)[walls].any()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("degree", [0, 1, 2])
 @pytest.mark.parametrize(
     ("shape", "periodic", "which"), [((5, 4), True, 0), ((3, 4, 2), False, 1), ((5, 4), False, 2)]

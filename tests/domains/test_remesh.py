@@ -124,7 +124,7 @@ def finish(one_pass, *args, **options):
     return sum(counts)
 
 
-@pytest.mark.slow("python")
+@pytest.mark.slow
 def test_passes_keep_a_square_and_its_linear_fields(device):
     store, mesh = make(*square(3), device)
     for field, linear in LINEAR.items():
@@ -191,7 +191,7 @@ def is_safe_to_collapse(tris, a, b):
     return link(a) & link(b) == link(a, b)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_random_edits_keep_the_topology_and_refuse_only_what_they_must(name):
     (points, tris), euler = SHAPES[name]
@@ -265,6 +265,7 @@ def test_two_meshes_share_a_store_and_one_interpolates_its_own_way():
     assert area(*arrays(store)) == pytest.approx(area(*globe(0)), rel=0.02)
 
 
+@pytest.mark.slow
 def test_an_operation_of_the_users_gets_the_new_vertex():
     @operation
     def raise_middle(e: Row[Edges]):
@@ -327,6 +328,7 @@ def test_bad_input_is_refused_and_changes_nothing():
         mesh.split_longer(0.5)
 
 
+@pytest.mark.slow
 def test_a_key_that_could_dangle_stops_collapses_alone():
     class Pins(Relation):
         vertex: Field[Pins, Row[Vertices]]
@@ -339,6 +341,7 @@ def test_a_key_that_could_dangle_stops_collapses_alone():
         remesh.collapse(mesh.edges[0])
 
 
+@pytest.mark.slow
 def test_a_mesh_with_other_edges_leaves_another_store_alone():
     class Points(remesh.Vertices["Sides", "Faces"]):
         pass

@@ -186,6 +186,7 @@ def interrupting(after):
     return trace, lines
 
 
+@pytest.mark.slow
 @pytest.mark.devices("python", "cpu")
 def test_ctrl_c_at_any_moment_leaves_a_whole_store(device):
     def run(after):

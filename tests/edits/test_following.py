@@ -174,7 +174,7 @@ INDEXES = {
 }
 
 
-@pytest.mark.slow("python")
+@pytest.mark.slow
 @pytest.mark.parametrize("index", INDEXES)
 def test_joins_and_graphs_between_edits(device, index):
     store, verts, tris, edges = strip(waiting_store(device))

@@ -38,7 +38,7 @@ def edit(store, seed):
         weigh(store.all(Edges))
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("into", ["fresh", "as at the start", "edited"])
 def test_editing_goes_on_as_if_uninterrupted(device, into, tmp_path):
     first, *_ = strip(waiting_store(device))

@@ -177,6 +177,7 @@ def uses(store):
     ]
 
 
+@pytest.mark.sampled
 @pytest.mark.slow("python")
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_first_use_after_a_change_is_right(device, change, tmp_path):

@@ -33,6 +33,7 @@ def example(tmp_path):
     return shutil.copytree(ROOT / "examples" / "embed", tmp_path / "embed", ignore=ignore)
 
 
+@pytest.mark.slow
 @needs("make", "cc", "ldd")
 def test_the_c_program_equals_python_and_links_only_the_c_library(example):
     assert "C and Python differ by" in run(example, "make", "check")
@@ -41,12 +42,14 @@ def test_the_c_program_equals_python_and_links_only_the_c_library(example):
     assert others == {"libsolid.so"}
 
 
+@pytest.mark.slow
 @needs("make", "cc", "valgrind")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the target is x86-64-v3")
 def test_it_is_clean_under_valgrind(example):
     assert len(run(example, "make", "--silent", "valgrind").splitlines()) > 4 * 16 * 4
 
 
+@pytest.mark.slow
 @needs("cc")
 def test_the_page(tmp_path):
     text = (ROOT / "docs" / "export.md").read_text(encoding="utf-8")

@@ -82,6 +82,7 @@ class Walk:
         assert self.store["made"] == self.model.made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(2))
 def test_random_edits_through_growth_and_compaction(library, seed):
     walk = Walk(library, seed, 12)

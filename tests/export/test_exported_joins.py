@@ -74,6 +74,7 @@ def brute_force(store, tables, ids, is_self):
     return ids[0][a].tolist(), ids[1][b].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(len(USUAL)))
 def test_every_traversal_finds_what_brute_force_does(seed, tmp_path):
     rng, example = np.random.default_rng(seed), cpu_store()
@@ -230,6 +231,7 @@ def assert_equal(store, oracle):
     assert store["total"] == oracle[total]
 
 
+@pytest.mark.slow
 def test_merges_argmins_and_kernels_over_outputs_in_one_graph(library):
     store, oracle, grains, graph = both(library)
     for turn in range(2):

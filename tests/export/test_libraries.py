@@ -246,6 +246,7 @@ def test_the_header_in_c_and_cpp(library, tmp_path, compiler, standard):
     assert printed == "6 5: Nodes.pos has 2 items, 2 for each row, but the array has 1"
 
 
+@pytest.mark.slow
 def test_loading_imports_no_compiler(library):
     script = f"""
 import sys

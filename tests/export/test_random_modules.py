@@ -39,6 +39,7 @@ def assert_equal(store, oracle, module, things, note):
         np.testing.assert_array_equal(store[name], oracle[thing], err_msg=f"{name}, {note}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(6))
 def test_kernels_swaps_and_loads(seed, tmp_path):
     rng, world = random.Random(seed), World(3000 + seed, tmp_path)

@@ -375,6 +375,7 @@ def test_a_graph_keeps_its_own_fields_alive(store, items, graph):
     assert (store[Items.x] == RAMP).all()
 
 
+@pytest.mark.smoke
 def test_a_warning_comes_once_after_a_run_in_which_its_test_held(store, graph):
     with graph.repeat(3):
         graph.scalar(tick)

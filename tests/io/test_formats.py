@@ -257,6 +257,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, style):
     assert_is_the_sample(read(tmp_path, name, SAVED_AS[style](SAMPLES[name][0])), name)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_file_cut_anywhere_is_refused_or_has_lost_no_cell(tmp_path, name):
     content, facts = SAMPLES[name]

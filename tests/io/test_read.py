@@ -143,6 +143,7 @@ def test_a_file_cut_anywhere_is_refused_or_has_lost_nothing(folder, name):
                 io.read(folder / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_random_damage_gives_a_valid_mesh_or_a_data_error(folder, name):
     rng = random.Random(0)

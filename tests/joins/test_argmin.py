@@ -80,6 +80,7 @@ def winners(store, pairs, others):
     return best
 
 
+@pytest.mark.sampled
 @pytest.mark.long
 @pytest.mark.parametrize("traversal", USUAL)
 def test_the_nearest_row_wins(device, traversal):

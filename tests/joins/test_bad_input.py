@@ -69,6 +69,7 @@ def test_empty_tables_and_subsets(device, traversal):
     check_find(store, way, balls, balls)
 
 
+@pytest.mark.sampled
 @pytest.mark.long
 @pytest.mark.parametrize("traversal", USUAL)
 @pytest.mark.parametrize("value", [0, np.nan, np.inf, -1e30, 3e38])

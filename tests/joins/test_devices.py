@@ -80,6 +80,7 @@ def busy(a, b):
     total.value += Int64(trace(matrix[a] @ matrix[b])) + Int64(double[a] - double[b])
 
 
+@pytest.mark.sampled
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("device", "traversal"),

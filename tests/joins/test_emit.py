@@ -261,6 +261,7 @@ def test_a_primary_key_starts_at_the_pair(device):
         assert rows_of(store, Keyed.ball, Keyed.other, Keyed.reach) == expected != []
 
 
+@pytest.mark.smoke
 def test_kernels_see_the_output_at_once_as_it_grows_and_shrinks(device):
     @kernel
     def degree(ball):

@@ -176,6 +176,7 @@ def check_index_follows(store, beads, change):
     assert store[Beads.x][1] == 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("how", CHANGES)
 def test_an_index_sees_every_launch_that_changes_its_field(device, how, recorded):

@@ -88,6 +88,7 @@ def double(c: Row[Links]) -> None:  # it fuses with `label`
     c.v = 2 * c.u + 1
 
 
+@pytest.mark.slow
 @either_way
 def test_kernels_and_queries_follow_the_output(world, make):
     store, beads, links = world
@@ -171,6 +172,7 @@ def test_a_fused_subset_is_not_taken_for_the_whole_table(world):
     assert store[Links.v].tolist() == (2 * ids * (ids < 128) + 1).tolist()
 
 
+@pytest.mark.slow
 def test_a_solver_that_was_made_while_the_table_was_empty(world):
     store, beads, links = world
     x = Field(Links, Float32)

@@ -57,6 +57,7 @@ pull.explain(some); pull.reads(some, Links.gap)
 """
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("use", ON_THE_HOST.strip().replace("\n", "; ").split("; "))
 def test_on_the_host(use):
     old = Old(Store("python"))

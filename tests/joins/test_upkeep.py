@@ -258,6 +258,7 @@ def test_rebinding_a_name_that_an_index_or_a_body_read(device):
     assert store[Found.a].tolist() == [2] * count
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_an_index_over_keys_and_queries_of_a_changing_output(device):
     @join

@@ -115,6 +115,7 @@ def test_three_billion_rows_are_refused_by_name(store):
     assert len(store.add(Items, 3)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.devices("python", "cpu", "cuda")  # wgpu has no buffer this large
 def test_byte_offsets_may_pass_two_to_the_31(store):
     class Cells(Grid2):
@@ -456,6 +457,7 @@ def script(folder, text, *arguments):
     return result.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_an_edit_in_another_module_is_not_hidden_by_the_cache(tmp_path):
     main = """
         import formulas
@@ -474,6 +476,7 @@ def test_an_edit_in_another_module_is_not_hidden_by_the_cache(tmp_path):
         assert any((tmp_path / "cache").iterdir())
 
 
+@pytest.mark.slow
 def test_a_kernel_runs_in_ipython(tmp_path):
     pytest.importorskip("IPython")
     main = f"""
@@ -485,6 +488,7 @@ def test_a_kernel_runs_in_ipython(tmp_path):
     assert script(tmp_path, main) == ["[0, 7, 7]", "[0, 8, 8]"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", ["{}", "exec({!r})"], ids=["python -c", "exec"])
 def test_a_kernel_with_no_file_runs_or_says_what_to_do(tmp_path, wrap):
     builders = BRANCHING.replace("if row_id(i) > 0:", "with when(row_id(i) > 0):")
@@ -499,6 +503,7 @@ def test_a_kernel_with_no_file_runs_or_says_what_to_do(tmp_path, wrap):
         assert result.stdout == "[0, 7, 7]\n" * 2
 
 
+@pytest.mark.slow
 @pytest.mark.devices("python", "cpu")
 def test_ctrl_c_stops_an_endless_loop_and_a_long_graph(tmp_path, device):
     main = """
@@ -532,6 +537,7 @@ def test_ctrl_c_stops_an_endless_loop_and_a_long_graph(tmp_path, device):
     assert script(tmp_path, main, device) == ["{2} 96"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.devices("python", "cpu")
 def test_a_forked_pool_launches_after_its_parent(tmp_path, device):
     main = """

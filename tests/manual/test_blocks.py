@@ -83,6 +83,7 @@ def test_no_script_has_gone():
     assert set(AFTERWARDS) <= {script.name for script in SCRIPTS}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
 def test_the_script_runs(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -123,6 +124,7 @@ def test_mypy_says_only_what_the_pages_quote(tmp_path):
     assert {quoted.get(error, error) for error in said} == set(quoted.values()), done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", written_in("sh"))
 def test_the_commands(text, tmp_path):
     """`pip` and `make` would install packages and run these tests, so they are only looked up."""
@@ -143,6 +145,7 @@ def test_the_commands(text, tmp_path):
                 pytest.fail(f"nothing tests the command: {line}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", written_in("console"))
 def test_the_transcript(text, tmp_path):
     command, expected = text.split("\n", 1)

@@ -71,6 +71,7 @@ def test_calls_count_as_operations(monkeypatch):
         excesses.launch(lambda t: nothing(80) or None)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="it needs Linux's /proc")
 def test_far_past_each_limit_the_refusal_is_quick_and_needs_little_memory():
     environment = os.environ | {"PYTHONPATH": str(pages.ROOT)}

@@ -244,6 +244,7 @@ def test_a_skin_has_no_inner_faces():
     assert np.bincount(owners).tolist() == [4, 3, 4, 3]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "start"), [("a.png", b"\x89PNG"), ("a.SVG", b"<?xml"), ("a.pdf", b"%PDF")]
 )
@@ -299,6 +300,7 @@ def test_a_missing_matplotlib_names_the_extra(monkeypatch):
             draw()
 
 
+@pytest.mark.slow
 def test_importing_leaves_matplotlib_alone():
     code = "import sys, relalg.cli, relalg.displays; sys.exit('matplotlib' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])

@@ -28,6 +28,7 @@ def test_a_sum_that_would_overflow_stops_at_the_most(space):
     assert scan.accumulated(space) == (scan.MOST, 2**30)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("width", "count", "bins"), [(2, 0, 5), (2, 300, 90), (3, 330, 1), (4, 400, 3)]
 )

@@ -385,6 +385,7 @@ def test_proved(body):
     assert verdict(operation(body)) is None
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("body", "phrases"), REFUTED)
 def test_refuted(body, phrases):
     message = refutation(operation(body))
@@ -392,6 +393,7 @@ def test_refuted(body, phrases):
         assert phrase in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", UNDECIDED)
 def test_undecided(body):
     assert "could not tell whether it can" in verdict(operation(body))

@@ -206,6 +206,7 @@ SAFE = ["split", "split_anew", "collapse_by_edges", "collapse_by_triangles"]
 SAFE += ["collapse_by_opposites", "collapse_with_other_guards", "flip", "flip_by_counting"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SAFE)
 def test_guarded_edits_keep_a_mesh_oriented(name):
     assert verdict(operation(getattr(mesh("oriented"), name))) is None
@@ -225,6 +226,7 @@ def test_once_duplicates_are_forbidden_split_stands_and_collapse_falls():
     assert "Tris: 3 rows" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["collapse", "collapse_half_checked", "flip_unchecked"])
 def test_unguarded_edits_are_refuted(name):
     message = refutation(operation(getattr(mesh("oriented"), name)))

@@ -74,7 +74,7 @@ def compare(source, path):
     return "undecided" if any(reasons) else "proved"
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", edit_sources.CORRECT)
 def test_correct_operations_are_proved_and_their_faulty_mutants_refuted(name, tmp_path):
     rules, body = edit_sources.CORRECT[name]
@@ -86,7 +86,7 @@ def test_correct_operations_are_proved_and_their_faulty_mutants_refuted(name, tm
     assert found["refuted"]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(4))
 def test_random_operations(seed, tmp_path):
     dice = random.Random(seed)

@@ -39,7 +39,7 @@ def _empty_caches(tmp_path, monkeypatch):
     monkeypatch.setattr(verdicts, "_verdicts", {})
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("write", ["t.level = 9", "t.level = 10", "t.mass = t.mass / 2"])
 def test_a_second_process_gives_the_same_verdict_without_z3(write, tmp_path):
     script = tmp_path / "tanks.py"

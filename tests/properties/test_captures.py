@@ -51,6 +51,7 @@ def random_module(rng):
     return module_text(holders, reads, rng.choice(CALLERS)), len(holders)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("has_source", [True, False])
 @pytest.mark.parametrize("holder", HOLDERS + INNERMOST, ids=lambda holder: holder.make)
 def test_every_route_into_one_holder(load, holder, has_source):

@@ -48,6 +48,7 @@ def pin_links(store, rng, keys, spares):
 CHANGES = [load, write, swap, copy, pin_nodes, pin_links]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", CHANGES)
 @pytest.mark.devices(*EACH_WIDTH, *GPUS)
 def test_a_query_follows_its_key(first, device):

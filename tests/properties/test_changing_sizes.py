@@ -99,6 +99,7 @@ def history(store, seed, path):
         yield [store[count], *(store[field].tolist() for field in fields)]
 
 
+@pytest.mark.slow
 @pytest.mark.devices(*COMPILED)
 @pytest.mark.parametrize("seed", seeds(3))
 def test_a_random_history(device, seed, tmp_path):

@@ -200,6 +200,7 @@ def test_thousands_of_edits_through_growth_and_compaction(seed, monkeypatch):
     assert walk.edits > 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.devices("python", *GPUS)
 def test_a_shorter_walk_on_other_devices(device, seed):

@@ -93,6 +93,7 @@ def check_motion(store, traversal, arrangement, count, rng, motions):
     assert found
 
 
+@pytest.mark.sampled
 @pytest.mark.slow("python")
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("traversal", mostly_long(TRAVERSALS, [*USUAL, "point-range3"]))

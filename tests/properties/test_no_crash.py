@@ -378,6 +378,7 @@ def look(c, dx: int, dy: int):
     c.seen = c(dx, dy).id
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("relation", [Plane, Ring])
 def test_huge_offsets_clamp_or_wrap(store, relation):
     cells, ids = numbered(store, relation, (3, 53))

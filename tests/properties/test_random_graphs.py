@@ -18,7 +18,7 @@ from relalg import Graph, Store
 pytestmark = pytest.mark.devices(*COMPILED)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(8))
 def test_any_graph(seed, tmp_path, device):
     rng, world = random.Random(seed), World(1000 + seed, tmp_path, kernels=3)
@@ -43,6 +43,7 @@ def test_any_graph(seed, tmp_path, device):
             change(oracle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(12))
 def test_scatters_on_a_mesh(seed, tmp_path, device):
     rng, strategy = random.Random(seed), STRATEGIES[seed % 4]
@@ -70,6 +71,7 @@ def test_scatters_on_a_mesh(seed, tmp_path, device):
         change(oracle)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", seeds(21))
 def test_sweeps_tiled_in_time(seed, tmp_path, device):
     rng, threads = random.Random(seed), 1 + seed % 5

@@ -13,7 +13,7 @@ from relalg import Store
 pytestmark = pytest.mark.devices(*COMPILED)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(len(USUAL_SEEDS)))
 def test_a_device_equals_the_oracle(seed, tmp_path, device):
     world = World(seed, tmp_path)

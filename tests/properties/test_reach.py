@@ -30,6 +30,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.slow
 def test_the_usual_seeds_reach_every_feature(tmp_path):
     reached = set()
     for seed in USUAL_SEEDS:
@@ -39,6 +40,7 @@ def test_the_usual_seeds_reach_every_feature(tmp_path):
     assert reached == FEATURES
 
 
+@pytest.mark.slow
 @pytest.mark.devices(*COMPILED)
 def test_rows_are_renumbered_and_fields_repacked_between_steps(tmp_path, device):
     reached = set()

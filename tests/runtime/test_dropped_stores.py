@@ -254,6 +254,7 @@ def held(monkeypatch):
     gc.enable()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("use", USES)
 def test_a_dropped_store_holds_nothing(use, device, held, tmp_path):
     store = eager_store(device)

@@ -90,6 +90,7 @@ def scatter(e: Row[Entries], value, u, v):
 both = pytest.mark.parametrize("method", [jacobi, conjugate_gradients])
 
 
+@pytest.mark.sampled
 @both
 @pytest.mark.devices(*DEVICES)
 @pytest.mark.parametrize(("kind", "real"), [(Float32, Float32), (Vec3f, Float32), (Vec2d, Float64)])
@@ -101,6 +102,7 @@ def test_the_answer_is_scipys(method, kind, real, device):
     assert system.error() < (2e-4 if real is Float32 else 1e-8)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("how", ["plain", "diagonal", "function"])
 def test_each_iterate_is_scipys(how, device):
     system = System(device)
@@ -310,6 +312,7 @@ def test_a_fixed_number_of_iterations_gives_no_warning(method, device):
     assert 0.5 < store[solver.residual] / true_residual(store) < 2
 
 
+@pytest.mark.slow
 @pytest.mark.devices("cpu")
 def test_an_exported_solver_has_the_true_residual_and_names_a_cause(device, tmp_path):
     example = waiting_store(device)

@@ -7,6 +7,7 @@ from support.scalars import agree
 from support.sources import import_source
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(24))
 def test_a_random_function(seed, device, tmp_path):
     agree(import_source(tmp_path / "random_flow.py", random_source(seed)).function, device)

@@ -58,6 +58,7 @@ def shown(tmp_path_factory):
     return dict(zip(CELLS, json.loads(done.stdout), strict=True))
 
 
+@pytest.mark.slow
 def test_control_flow_is_staged_under_magics(shown):
     names = "timed", "timed again", "line", "earlier helper"
     assert [shown[name].splitlines()[0] for name in names] == ["[0 7 7]", "[0 8 8]", "[1]", "[1 2]"]

@@ -107,7 +107,7 @@ def outflow(store, edges):
     return add(edges[:, 0], flow) - add(edges[:, 1], flow)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("kind", [Tets, Edges])
 def test_a_scatter_uses_every_thread_and_little_memory(kind, shuffled, monkeypatch):

@@ -6,6 +6,8 @@ import pytest
 
 from support.devices import GPUS
 
+NO_MESHES = "the real meshes are not in ../shared/meshes"
+
 
 class Census:
     def __init__(self):
@@ -13,7 +15,11 @@ class Census:
 
     def pytest_runtest_logreport(self, report):
         for gpu in [value for name, value in report.user_properties if name == "gpu"] or [None]:
-            if report.skipped and not hasattr(report, "wasxfail"):
+            if (
+                report.skipped
+                and not hasattr(report, "wasxfail")
+                and NO_MESHES not in report.longrepr[2]
+            ):
                 self._skipped[gpu].add(report.longrepr)
             self._passed[gpu] += report.passed and report.when == "call"
 

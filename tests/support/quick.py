@@ -1,33 +1,22 @@
-"""Chooses the cases that `--quick` runs, by their names, so that each run has the same."""
+"""Chooses the cases that `--quick` runs, by their marks."""
 
-import zlib
 from collections import defaultdict
 
 from support.devices import GPUS
 
-_ONE_REPEAT_IN = 12  # of the GPU cases of tests that also run on the CPU or the oracle
-_ONE_OWN_IN = 8  # of the cases of each test that runs on GPUs alone, or is `sampled`
 _ONE_SEED_IN = 3
 _RANKS = 2
 
 
 def chosen(items):
-    items = [item for item in items if not _is_slow(item)]
-    items = _with_some(items, "seed", lambda seeds: _first(seeds, _ONE_SEED_IN))
+    items = [item for item in items if not _is_slow(item) and not _needs_a_smoke_mark(item)]
+    items = _with_some(items, "seed", lambda seeds: seeds[: -(-len(seeds) // _ONE_SEED_IN)])
     items = _with_some(items, "comm", lambda sizes: [_RANKS] if _RANKS in sizes else [max(sizes)])
-    on_host = {_test(item) for item in items if not _gpu(item)}
-    kept, own = set(), defaultdict(list)
+    kept = {}
     for item in items:
-        if _gpu(item) and _test(item) in on_host:
-            if _lot(item) % _ONE_REPEAT_IN == 0:
-                kept.add(item)
-        elif _gpu(item) or item.get_closest_marker("sampled"):
-            own[_test(item), _gpu(item) or parameters(item).get("device")].append(item)
-        else:
-            kept.add(item)
-    for cases in own.values():
-        kept.update(_first(sorted(cases, key=_lot), _ONE_OWN_IN))
-    return kept
+        is_sampled = item.get_closest_marker("sampled") or _is_on_a_gpu(item)
+        kept.setdefault((_test(item), parameters(item).get("device")) if is_sampled else item, item)
+    return set(kept.values())
 
 
 def parameters(item):
@@ -39,20 +28,17 @@ def _is_slow(item):
     return any(not mark.args or device in mark.args for mark in item.iter_markers("slow"))
 
 
+def _is_on_a_gpu(item):
+    return any(map(item.get_closest_marker, GPUS))
+
+
+def _needs_a_smoke_mark(item):
+    is_costly = _is_on_a_gpu(item) or "comm" in parameters(item)
+    return is_costly and not item.get_closest_marker("smoke")
+
+
 def _test(item):
     return item.path, item.originalname
-
-
-def _gpu(item):
-    return next((gpu for gpu in GPUS if item.get_closest_marker(gpu)), None)
-
-
-def _lot(item):
-    return zlib.crc32(item.name.encode())
-
-
-def _first(things, one_in):
-    return things[: -(-len(things) // one_in)]
 
 
 def _with_some(items, name, choose):

@@ -76,6 +76,7 @@ def test_every_case_equals_its_reference(bench, tmp_path, capfd):
     assert "of 13 cases take at most 1.1 times" in output.out
 
 
+@pytest.mark.slow
 def test_a_wrong_result_is_not_timed_and_fails_the_run(bench, monkeypatch, capfd):
     monkeypatch.setattr(bench.workloads, "ref_launch", lambda d, steps: {"x": d["x"] + 2 * steps})
     assert bench.main(["--only", "launch", "--also", ""], cupy_standin.install) == 1
@@ -124,6 +125,7 @@ def test_ratios_are_judged_against_the_aim(bench):
     assert bench.summary(results).endswith("of 2, without launch: 2.00")
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_says_so():
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, ROOT / "benchmarks" / "run_gpu.py"]

@@ -47,6 +47,7 @@ def test_allowed_imports_pass(tree):
     assert check(tree) == (0, "The floors are in order.\n")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("file", "source"),
     [

@@ -4,6 +4,7 @@ import pytest
 from relalg import Float32, Float64, Int32, Mat, Mat2i, StagingError, Vec3f, det, inv
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("n", "scalar"),
     [(1, Float32), (2, Float64), (3, Float32), (4, Float64), (5, Float32), (8, Float64)],

@@ -70,7 +70,7 @@ def test_kernels_draw_what_the_host_does(store, kind, seed):
         np.testing.assert_allclose(found, np.array(expected, float), 0, tolerance)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("scalar", [Float32, Float64])
 @pytest.mark.devices(*COMPILED)
 def test_numbers_are_well_spread_and_independent(scalar, device):
@@ -86,6 +86,7 @@ def test_numbers_are_well_spread_and_independent(scalar, device):
     assert np.abs(np.corrcoef(columns.T) - np.eye(100)).max() < 0.04
 
 
+@pytest.mark.slow
 def test_a_loop_draws_afresh_at_each_turn(store):
     total = Field(Points, Float64)
 

@@ -183,6 +183,7 @@ def test_code_lives_exactly_as_long_as_its_library():
     assert not executable(address)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_level():
     growth = run_script("""
@@ -204,6 +205,7 @@ def test_threads_compile_and_drop_at_once():
         assert list(threads.map(compute, numbers)) == numbers
 
 
+@pytest.mark.slow
 def test_a_child_forked_during_a_compilation_compiles():
     run_script("""
         import signal
@@ -217,6 +219,7 @@ def test_a_child_forked_during_a_compilation_compiles():
     """)
 
 
+@pytest.mark.slow
 def test_an_exit_handler_compiles_beside_a_daemon_thread():
     output = run_script("""
         import atexit

@@ -352,6 +352,7 @@ def exit_while_workers_spin():
     Tally(8, 8).check(20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_in_a_process(name):
     done = subprocess.run(

@@ -148,6 +148,7 @@ def compiling_a_long_chain():
     on_a_small_stack(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -76,6 +76,7 @@ def launch(body, width):
     kernel(body.__wrapped__)(sets["s" if body is scattering else "p"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_generated_kernels_compile_for_aarch64(seed, tmp_path, texts):
     world = World(seed, tmp_path)

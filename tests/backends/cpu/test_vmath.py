@@ -105,6 +105,7 @@ def compiled(name, dtype, cpu, lanes=None):
     return link(source(name, dtype, lanes), dtype, cpu, lanes)
 
 
+@pytest.mark.sampled
 @every_cpu
 @every_dtype
 @every_name

@@ -110,6 +110,7 @@ def test_a_bad_block_size_is_refused(driver, asked):
         driver.compile(APPEND, asked)
 
 
+@pytest.mark.smoke
 def test_a_total_takes_only_the_blocks_that_run_at_once(driver):
     s, memory = Sketch(), driver.allocate(4)
     s.emit(Contribute(Total(Address(0), Scalar.I32, "add"), args=(s.const(1),)))

@@ -97,6 +97,7 @@ def test_every_operation_and_cast_means_what_the_ir_says(driver, kind):
             assert_same(result, [cast(x, target) for x in a], f"to {target}")
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("kind", [kind for kind in Scalar if kind.is_integer], ids=str)
 def test_literal_counts_and_divisors(driver, kind):
     s, a = Sketch(), edges(kind)

@@ -70,6 +70,7 @@ def test_a_loop_may_end_after_any_turn(store, items, cycle, each):
         np.testing.assert_array_equal(state(store), expected, f"{turns} turns")
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("cycle", [2, 3])
 @pytest.mark.parametrize(("first", "second"), [(1, 0), (1, 2), (2, 3), (0, 1), (301, 1)])
 def test_either_arm_of_a_branch_may_swap(store, items, cycle, first, second):

@@ -114,6 +114,7 @@ def test_many_early_exits(count):
     check([("scope", [node for n in range(count) for node in (("mark", 2 * n), exit_if_even)])])
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("depth", [control.DEEPEST - 3, 100])
 def test_a_jump_out_of_many_scopes(depth):
     block = [("if", 1, [("leave", 1)], []), ("mark", 1)]

@@ -157,6 +157,7 @@ def test_work_keeps_its_memory():
     assert_same(downloaded(out, np.int32), 2 * values)
 
 
+@pytest.mark.smoke
 def test_threads_share_the_driver():
     def work(first):
         h = Hash(driver())

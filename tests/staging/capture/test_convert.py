@@ -40,6 +40,7 @@ def test_python_c_runs_or_says_what_to_do(tmp_path):
     assert printed == "[0.0, 2.0]\n" or "Put the function in a file" in printed
 
 
+@pytest.mark.slow
 def test_ipython(tmp_path):
     pytest.importorskip("IPython")
     assert "[0.0, 2.0]" in python("-m", "IPython", "-c", SCRIPT, tmp_path=tmp_path)

@@ -37,6 +37,7 @@ class Found(Relation):
     pair: Field[Found, tuple[Row[Dots], Row[Dots]]]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("test", "is_symmetric"),
     [

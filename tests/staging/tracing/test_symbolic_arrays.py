@@ -47,6 +47,7 @@ def summary(result):
     return (0.0 if item != item else 1.0 * item) + (100 if is_float else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ARGUMENTS)
 def test_every_function_of_numpy_is_right_or_refused(arguments):
     allowed = 0
