@@ -119,6 +119,7 @@ def listed(symbolic, store, target):
     return {(ravel(x[:2], store[Fine.u].shape), ravel(x[2:], shape)) for x in at}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("k", "field"), [(star, Fine.u), (long_loop, Fine.u), (across, Coarse.u)])
 def test_grid_reads_are_the_cells_that_change_the_result(k, field):
     store, cells, _ = grids()

@@ -6,7 +6,7 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "relation", "typed", "names"),
     [

@@ -24,6 +24,7 @@ print(json.dumps([results, files]))
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_module_under_one_name(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}

@@ -43,6 +43,7 @@ def test_contacts_finds_every_pair_in_four_ways(device, monkeypatch):
     assert contacts.main() == [3182] * 4
 
 
+@pytest.mark.slow
 def test_remesh_keeps_the_euler_number(device, monkeypatch):
     monkeypatch.setattr(remesh, "Store", lambda: Store(device))
     assert remesh.main() == (2, 5)

@@ -213,6 +213,7 @@ def float_operations():
     }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", REALS)
 def test_exact_float_operations(store, name):
     operations, inputs = float_operations(), pairs(name)

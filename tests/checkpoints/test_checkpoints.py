@@ -262,6 +262,7 @@ def test_fields_and_globals_made_in_a_function(path):
         loaded(path, "cpu", weight)
 
 
+@pytest.mark.slow
 @pytest.mark.devices(*COMPILED)
 def test_a_solvers_work_space_is_left_out(path, device):
     @kernel
@@ -321,6 +322,7 @@ def test_tables_that_differ(path):
             store.load(path, *relations)
 
 
+@pytest.mark.slow
 def test_any_damage_is_refused_and_changes_nothing(path):
     store, sound = filled(), path.read_bytes()
     store[charge] = 9

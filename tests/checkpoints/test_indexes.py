@@ -164,6 +164,7 @@ def test_a_damaged_order_is_refused(change, tmp_path):
         Store().load(tmp_path / "run", Grains, Pegs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaves", [lambda ids: ids[1:], lambda ids: COUNT - 1 - ids, np.sort])
 def test_an_order_of_other_rows_loses_no_pair(leaves, tmp_path):
     store, resumed = saved_with(tmp_path, trees_on_subsets, leaves, wear=1e30), Store()

@@ -290,6 +290,7 @@ def test_a_file_without_kernels_says_so(check):
     assert "makes no kernels" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "target"), [((), "sm_75"), (("--arch", "90"), "sm_90")])
 def test_cuda_kernels_are_compiled_with_no_gpu(run, monkeypatch, flags, target):
     need_nvrtc()
@@ -369,6 +370,7 @@ def test_joins_are_staged_and_race_checked_and_none_runs(check):
     assert "1 kernel and 3 joins: 2 ok, 1 with errors, 1 not checked" in text
 
 
+@pytest.mark.slow
 def test_joins_are_compiled_for_cuda(run, tmp_path):
     need_nvrtc()
     status, _, text = run(PROGRAMS / "contacts.py", "--device", "cuda")

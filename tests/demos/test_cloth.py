@@ -96,6 +96,7 @@ def test_a_crease_is_refined_with_nothing_lost_and_is_forgotten_once_flat():
     assert sorted(store[Vertices.rest][store[Tris.v]].sum(axis=1).tolist()) == coarse
 
 
+@pytest.mark.slow
 def test_a_stretched_sheet_pulls_by_the_law_of_its_material_on_an_uneven_mesh():
     store = Store("cpu")
     sheet = creased(store)

@@ -84,6 +84,7 @@ def test_sod_converges_and_keeps_its_mass_and_energy(mesh, device):
     assert w[:, 1].max() < 1.03 * 0.927452620049  # the limiter stops ringing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [euler_tube.tube, rough])
 @pytest.mark.long
 def test_a_sound_wave_converges_at_the_second_order(mesh, device):
@@ -235,6 +236,7 @@ def test_the_command_runs_sods_tube(cells, tmp_path, capsys, demo):
     assert f"{error:.3e}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_command_draws(ramp, demo):
     pytest.importorskip("matplotlib")
     for name, flags in {

@@ -58,6 +58,7 @@ def sheared(points, rng):
     return np.array(found)
 
 
+@pytest.mark.slow
 def test_orientations_are_exact_where_doubles_are_wrong(device):
     rng = np.random.default_rng(0)
     slivers = sheared(rng.integers(0, 3, (200, 5, 3)), rng)

@@ -79,6 +79,7 @@ def test_large_motions_obey_backward_euler_and_end_in_equilibrium(name, device):
     assert np.abs(store[Vertices.shift] - shift).max() < 1e-12
 
 
+@pytest.mark.slow
 def test_a_free_body_falls_and_an_unused_point_stays(device):
     points = np.vstack([POINTS, [1, 1, 1]])
     store, solid = bar(device, "stvk", np.zeros(len(points), bool), points)
@@ -97,6 +98,7 @@ def test_flat_and_inverted_tets_are_errors(device):
         solid.step(0.01)
 
 
+@pytest.mark.slow
 def test_a_clamp_that_cannot_hold_is_refused(tmp_path, capsys, demo):
     (tmp_path / "one.node").write_text("4 3 0 0\n0 0 0 0\n1 1 1 0\n2 0 1 1\n3 0 2 0\n")
     (tmp_path / "one.ele").write_text("1 4 0\n0 0 1 2 3\n")

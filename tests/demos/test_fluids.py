@@ -64,6 +64,7 @@ def test_a_taylor_green_vortex_decays_at_its_rate_and_tracers_keep_to_streamline
     np.testing.assert_allclose(np.sin(k * after).prod(1), np.sin(k * before).prod(1), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_demo_writes_arrays_a_grid_and_a_picture(tmp_path, demo):
     for name, solver in [("a.npz", "fft"), ("a.vtu", "jacobi"), ("a.png", "fft")]:
         flags = ["--size", "16", "--steps", "12", "--tracers", "50", "--solver", solver]

@@ -47,6 +47,7 @@ def test_stray_points_and_flat_triangles_do_no_harm(device):
     np.testing.assert_allclose(end, [1, 1, 1, 7, 8], atol=1e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [None, "quadknot.obj", "square_triquad.mesh"])
 def test_the_demo_spreads_heat_and_keeps_it(request, tmp_path, name, demo):
     mesh = [str(request.getfixturevalue("meshes") / name)] if name else []

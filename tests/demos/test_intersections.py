@@ -49,6 +49,7 @@ def test_real_meshes_against_turned_copies(device, meshes):
     assert check(device, with_copy(cube, 90)) > 500  # whose faces lie in each other's planes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("height", "count"), [(-(2.0**-28), 2), (0, 2), (2.0**-28, 0)])
 def test_a_corner_that_touches_a_face_counts_and_one_just_clear_does_not(device, height, count):
     points = np.array([[0, 0, 0], [2, 0, 0], [0, 2, 0], [0.5, 0.5, height], [0, 1, 1], [1, 0, 1]])
@@ -61,6 +62,7 @@ def test_a_clean_mesh_has_none(demo, meshes, capsys):
     assert capsys.readouterr().out.endswith("\n0 crossings, in 0 triangles\n")
 
 
+@pytest.mark.slow
 def test_two_tori_cross_where_they_should(demo, tmp_path):
     assert demo("intersections", "--copy", "90", "--out", str(tmp_path / "a.npz")) == 0
     with np.load(tmp_path / "a.npz") as saved:
@@ -69,6 +71,7 @@ def test_two_tori_cross_where_they_should(demo, tmp_path):
     assert np.abs(abs(y) - abs(z)).max() < 0.1  # in the two planes that mirror one into the other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["triangle.obj"]])
 def test_it_draws(demo, tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)

@@ -29,6 +29,7 @@ def test_the_end_matches_the_official_code(size, cycles, energy, device):
     assert np.abs(energies[0] - energies[0].T).max() <= 1e-8
 
 
+@pytest.mark.slow
 def test_the_way_there_matches_the_official_code(device):
     store = Store(device)
     blast = Blast(store, 10)

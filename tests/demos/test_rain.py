@@ -52,6 +52,7 @@ def test_the_first_hit_is_that_of_a_brute_force(device):
     np.testing.assert_array_equal(store[Tris.bounces], np.bincount(t.argmin(1)[is_hit], None, 20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("corners", [[0, 1, 2], [2, 1, 0]])
 def test_a_drop_rebounds_to_the_right_height_and_keeps_its_drift(device, corners):
     floor = np.array([[-1.0, -1, 0], [1, -1, 0], [0, 1, 0]]), np.array([corners])
@@ -86,6 +87,7 @@ def test_none_leaks_in_or_out_even_when_shot_at_corners_and_edges(device, meshes
     np.testing.assert_array_equal(is_inside(store[Drops.at], corners), before)
 
 
+@pytest.mark.slow
 def test_all_run_off_a_torus_in_the_end(demo, tmp_path, capsys):
     assert demo("rain", "--drops", "500", "--steps", "900", "--out", str(tmp_path / "a.npz")) == 0
     with np.load(tmp_path / "a.npz") as saved:
@@ -95,6 +97,7 @@ def test_all_run_off_a_torus_in_the_end(demo, tmp_path, capsys):
     assert f"\n{bounces.sum():,} bounces, 500 drops on the ground\n" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_draws(demo, tmp_path):
     assert demo("rain", "--drops", "100", "--steps", "1", "--out", str(tmp_path / "a.png")) == 0
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

@@ -91,6 +91,7 @@ def test_the_command_reports_the_error_of_what_it_saves(tmp_path, capsys, demo):
     assert error < 0.01
 
 
+@pytest.mark.slow
 def test_the_command_draws(tmp_path, demo):
     pytest.importorskip("matplotlib")
     assert demo("shallow-water", "--level", "2", "--out", str(tmp_path / "a.png")) == 0

@@ -46,6 +46,7 @@ def test_a_real_mesh_stays_at_rest_unless_a_joint_turns(meshes, tmp_path, flags,
         assert np.abs(saved["displacement"]).max() < 1e-6
 
 
+@pytest.mark.slow
 def test_it_draws(tmp_path, demo):
     assert demo("skinning", "--out", str(tmp_path / "a.PNG")) == 0
     assert (tmp_path / "a.PNG").read_bytes().startswith(b"\x89PNG")

@@ -69,6 +69,7 @@ def test_a_box_on_a_slope_sticks_or_slides_by_coulombs_law(degrees):
     assert store[Boxes.vel][1] == pytest.approx(speed * axes[0], abs=2e-4)
 
 
+@pytest.mark.slow
 def test_a_contact_is_kept_while_its_boxes_are_barely_apart():
     store = Store("cpu")
     world, _ = on_a_floor(store, gravity=0)
@@ -119,6 +120,7 @@ def test_devices_agree_over_a_few_steps(device):
     assert ours[Boxes.spin] == pytest.approx(theirs[Boxes.spin], abs=2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.devices("cpu")
 def test_the_command_knocks_bricks_down_and_none_falls_through_the_floor(tmp_path, demo, capsys):
     out = tmp_path / "a.vtu"

@@ -83,6 +83,7 @@ def test_random_boxes_touch_as_the_hull_of_their_differences_says(turns):
 ROOT = 0.5 * np.sqrt(2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("centre", "degrees", "half", "expected"),
     [

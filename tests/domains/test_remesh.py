@@ -213,6 +213,7 @@ def test_random_edits_keep_the_topology_and_refuse_only_what_they_must(name):
     assert len(seen) == 5
 
 
+@pytest.mark.slow
 def test_the_smallest_pieces_are_left_whole():
     for tris in (TETRAHEDRON, [[0, 1, 2]], [[0, 1, 2], [0, 2, 1]]):
         store, mesh = make(CORNERS, tris)
@@ -222,6 +223,7 @@ def test_the_smallest_pieces_are_left_whole():
     assert mesh.split_longer(0.1) == 0
 
 
+@pytest.mark.slow
 def test_a_split_copies_what_it_cannot_blend_and_a_collapse_undoes_it():
     store, mesh = make(CORNERS, TETRAHEDRON)
     store[Vertices.label], store[Vertices.pinned] = [5, 6, 7, 8], [True, False, False, False]

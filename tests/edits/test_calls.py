@@ -229,6 +229,7 @@ def test_ctrl_c_stops_an_endless_operation():
     assert_whole(store)
 
 
+@pytest.mark.slow
 def test_memory_may_run_out_at_any_allocation(monkeypatch):
     allocate = Buffer.allocate
     for successes in itertools.count():

@@ -134,11 +134,13 @@ def check_undone(device, fault, monkeypatch):
     assert store[Pairs.heat].tolist() == [2, 0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_with_no_proof_it_is_caught_and_undone(fault, monkeypatch):
     check_undone("python", fault, monkeypatch)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", [dangle, clash, make_a_loop], ids=lambda fault: fault.__name__)
 def test_compiled_code_undoes_it_too(fault, monkeypatch):
     check_undone("cpu", fault, monkeypatch)

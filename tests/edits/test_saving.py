@@ -57,6 +57,7 @@ def test_editing_goes_on_as_if_uninterrupted(device, into, tmp_path):
         assert edges_of(second).tolist() == sides_of(second[Tris.v]).tolist()
 
 
+@pytest.mark.slow
 def test_a_restarted_run_sums_to_the_same_bits(tmp_path):
     first, second = strip(Store(), 300)[0], Store()
     first[Verts.x] = np.random.default_rng(0).normal(size=304)

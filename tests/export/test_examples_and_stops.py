@@ -124,6 +124,7 @@ def interrupt(store, name):
     timer.join()
 
 
+@pytest.mark.slow
 def test_an_output_of_the_example_alone_is_edited(library):
     store = filled(library)
     assert store.run("cut") == 6

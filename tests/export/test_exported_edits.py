@@ -97,6 +97,7 @@ def test_random_edits_through_growth_and_compaction(library, seed):
             walk.check()
 
 
+@pytest.mark.slow
 def test_one_row_a_whole_table_and_subsets_that_follow_their_rows(library):
     walk = Walk(library, 0, 6)
     store, model = walk.store, walk.model

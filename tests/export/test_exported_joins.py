@@ -243,6 +243,7 @@ def test_merges_argmins_and_kernels_over_outputs_in_one_graph(library):
     assert store.shape("Sparks")[0] > 20
 
 
+@pytest.mark.slow
 def test_a_failure_leaves_the_earlier_rows(library):
     store, oracle, grains, _ = both(library)
     store.run("track", 1), track(grains, grains, 1)

@@ -87,6 +87,7 @@ def test_the_c_uses_every_generated_constant_and_message():
     assert {*constants, *MESSAGES} - set(re.findall(r"\w+", RUNTIME)) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="exporting needs a C compiler")
 def test_a_library_follows_a_changed_constant_message_and_order(tmp_path, monkeypatch):
     def backwards(self, *names):

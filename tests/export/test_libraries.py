@@ -181,6 +181,7 @@ def test_bad_input_is_refused_and_changes_nothing(library):
     np.testing.assert_array_equal(store["Links.head"], heads)
 
 
+@pytest.mark.slow
 def test_unset_keys_and_empty_tables(library):
     store = export.load(library).store({"Nodes": 2, "Links": 3, "Things": 0})
     with pytest.raises(DataError, match="was never loaded or written on row 0"):

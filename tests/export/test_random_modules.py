@@ -80,6 +80,7 @@ def test_kernels_swaps_and_loads(seed, tmp_path):
         assert_equal(store, oracle, world.module, things, f"after {step} in {world.path}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(4))
 def test_graphs_of_scatters_on_a_mesh_of_another_size(seed, tmp_path):
     rng = random.Random(seed)

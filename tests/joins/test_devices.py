@@ -80,7 +80,7 @@ def busy(a, b):
     total.value += Int64(trace(matrix[a] @ matrix[b])) + Int64(double[a] - double[b])
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("device", "traversal"),
@@ -111,6 +111,7 @@ def test_a_body_with_loops_and_many_loads(device, traversal):
     assert store[total] == expected
 
 
+@pytest.mark.sampled
 @pytest.mark.devices("cpu", *GPUS)
 @pytest.mark.parametrize("traversal", ["box3", "ranges3", "point-range3"])
 @pytest.mark.long

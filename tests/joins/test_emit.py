@@ -287,6 +287,7 @@ def test_kernels_see_the_output_at_once_as_it_grows_and_shrinks(device):
         assert not store[Balls.count].any()
 
 
+@pytest.mark.sampled
 @on_cpu
 @pytest.mark.parametrize("layout", ["soa", "aos", "blocks"])
 def test_an_output_may_gain_fields_and_change_its_layout(device, layout):

@@ -186,6 +186,7 @@ def test_an_index_sees_every_launch_that_changes_its_field(device, how, recorded
     check_index_follows(store, beads, graph if recorded else lambda: CHANGES[how](store, beads))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("how", ["load", "host", "storage", "checkpoint"])
 def test_an_index_sees_every_change_from_the_host(device, how, tmp_path):
     store, beads, _ = fill(waiting_store(device))

@@ -89,6 +89,7 @@ def with_old_rows(device, pairs):
     return store, balls
 
 
+@pytest.mark.sampled
 @pytest.mark.long
 @pytest.mark.parametrize("keeps", [False, True])
 def test_rows_persist_through_motion_and_a_change_of_traversal(device, keeps):

@@ -116,7 +116,7 @@ def test_kernels_and_queries_follow_the_output(world, make):
         assert store.map(Links.b).pairs().tolist() == list(map(list, enumerate(b)))
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [None, "soa", "aos", "blocks"])
 def test_swaps_copies_and_branches_in_a_graph_with_its_join(world, layout):
     store, beads, links = world

@@ -19,6 +19,7 @@ def cell(ball):
     return ball.count
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "residue",
     [

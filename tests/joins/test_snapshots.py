@@ -77,6 +77,7 @@ LAUNCHES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("what", LAUNCHES)
 def test_in_launches_and_graphs(device, what):
     old = Old(waiting_store(device))

@@ -116,6 +116,7 @@ def test_every_vector_width_and_several_threads(width, traversal, seed):
     check_motion(store, traversal, ARRANGEMENTS[seed % len(ARRANGEMENTS)], 700, rng, MOTIONS[1:4])
 
 
+@pytest.mark.sampled
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("traversal", USUAL)
 def test_sizes_about_the_powers_of_four(device, traversal):

@@ -114,7 +114,7 @@ def scene(rng, size):
     return ranges(rng, centres), ranges(rng, others), is_huge
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", mostly_long(seeds(6), [3]))
 def test_a_hash_meets_the_pairs_that_share_a_cell(device, seed):
     rng = np.random.default_rng([seed, len(device)])

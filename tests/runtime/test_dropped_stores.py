@@ -274,6 +274,7 @@ def scatter(tie: Row[Ties], u, v) -> None:
     v[tie.head] -= u[tie.tail]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", [conjugate_gradients, jacobi])
 def test_dropped_graphs_and_solvers_give_their_fields_back(method, device, held):
     store = eager_store(device)

@@ -270,6 +270,7 @@ def true_residual(store):
     return np.linalg.norm(b - product) / np.linalg.norm(b)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("method", "size", "tolerance"),
     [(conjugate_gradients, 64, 1e-5), (conjugate_gradients, 8, 1e-30), (jacobi, 8, 1e-9)],

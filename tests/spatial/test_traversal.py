@@ -50,6 +50,7 @@ def meetings(index, queries, rows):
     return space.read(MEETINGS, count * count)[0].reshape(count, count)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("structure", ["tree", "dense grid", "hashed grid"])
 def test_a_program_meets_each_overlapping_row_once(structure, device):
     store, random = eager_store(device), np.random.default_rng(5)

@@ -64,6 +64,7 @@ def test_control_flow_is_staged_under_magics(shown):
     assert [shown[name].splitlines()[0] for name in names] == ["[0 7 7]", "[0 8 8]", "[1]", "[1 2]"]
 
 
+@pytest.mark.slow
 def test_an_error_shows_only_the_cells_lines(shown):
     assert shown["error"].strip().splitlines() == [
         "Traceback (most recent call last):",

@@ -168,6 +168,7 @@ def test_renumbering_improves_locality_and_never_shows(device):
     assert (int(row_id(row)), int(row_id(row.head))) == (12345, edges[12345, 1])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("how", ["loads", "swaps", "a kernel", "a graph"])
 @pytest.mark.devices(*COMPILED)
 def test_keys_that_keep_changing_are_not_followed(how, monkeypatch, device):

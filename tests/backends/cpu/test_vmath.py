@@ -125,6 +125,7 @@ def test_width_and_neighbours_do_not_change_a_result(name, dtype, lanes):
     np.testing.assert_array_equal(compiled(name, dtype, "host", lanes)(*arguments), expected)
 
 
+@pytest.mark.sampled
 @every_cpu
 @every_dtype
 def test_exact_cases(dtype, cpu):

@@ -279,6 +279,7 @@ def test_agrees_with_python(function, device):
     agree(function, device)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("function", REFUSED)
 def test_is_refused(function, device):
     with pytest.raises(StagingError, match=function.message):

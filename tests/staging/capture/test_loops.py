@@ -263,6 +263,7 @@ def long_range_over_mixed_numbers(x, n):
     return x
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("function", AGREE)
 def test_agrees_with_python(function, device):
     agree(function, device)

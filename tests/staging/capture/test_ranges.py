@@ -87,6 +87,7 @@ def test_every_start_stop_and_step(device, kind, order):
     assert walked(store) == [walk(order(range(*case))) for case in cases]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", [same, reversed], ids=["forwards", "reversed"])
 @pytest.mark.parametrize("kind", [Int64, Int32], ids=lambda kind: kind.__name__)
 @pytest.mark.parametrize("step", [1, -1, 3, HIGH, LOW])

@@ -172,6 +172,7 @@ def zip_of_a_query(v):
     return sum(k for k, _ in zip(range(2), v.links, strict=False))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("function", AGREE)
 def test_agrees_with_python(function, device):
     assert over_nodes(function, device) == [function(node) for node in plain_nodes()]
