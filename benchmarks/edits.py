@@ -57,7 +57,7 @@ def timed(function, *arguments):
 def edit_costs(triangles):
     """Seconds a split: by single calls on edges anywhere, and by `each` on the first edges."""
     _, mesh = editable(*torus(triangles))
-    remesh.split(mesh.edges[0])  # the books are opened, and room is made
+    remesh.split(mesh.edges[0])  # it opens the edit phase, and makes room
     rng = np.random.default_rng(0)
     forward = mesh.edges.where(lambda e: row_id(e.tail) < row_id(e.head))
     first, *others = (forward[i] for i in rng.choice(len(forward), EDITS + 1, replace=False))

@@ -15,7 +15,7 @@ from relalg.checkpoints.container import Reader
 from relalg.checkpoints.manifest import Record, damaged, pick
 from relalg.checkpoints.parts import TableParts
 from relalg.checkpoints.spelling import declared
-from relalg.edits.view_maintenance import upkeep_of
+from relalg.edits.view_maintenance import maintainer_of
 from relalg.runtime.context import Context
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Register, Table
@@ -191,6 +191,6 @@ def take_over(context: Context, new: Storage) -> None:
         old.meanings.update(new.meanings)  # in place, since a rank's local storage shares it
         old.tables_replaced()
         if any(map(is_view, tables)):
-            upkeep_of(context)
+            maintainer_of(context)
 
     complete(exchange)

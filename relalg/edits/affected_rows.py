@@ -116,7 +116,7 @@ class Roots:
         if not path:
             self._list(table, row)
         elif isinstance(step := path[-1], Follow):
-            listing = self._tx.books.listing(Inverse(((step.column, step.slot),)))
+            listing = self._tx.metadata.listing(Inverse(((step.column, step.slot),)))
             with self._tx.lists.each(listing, row) as holder:
                 self._walk_back(table, path[:-1], holder)
         else:
@@ -127,7 +127,7 @@ class Roots:
     def _list(self, table: Table, row: Expr) -> None:
         c, records, number = (
             self._tx.c,
-            self._tx.books.records(table),
+            self._tx.metadata.records(table),
             self._tx.number + self._search,
         )
         with c.when(c.load(records, row, ROOTED).ne(number)):

@@ -35,11 +35,11 @@ def buckets(room: int) -> int:
 class Counts:
     def __init__(self, tx: Transaction) -> None:
         self._tx, self._c = tx, tx.c
-        self._keys = {view: tx.books.schema.views[view] for view in tx.columns if is_view(view)}
+        self._keys = {view: tx.metadata.schema.views[view] for view in tx.columns if is_view(view)}
 
     def _find(self, view: Table, keys: Sequence[Expr]) -> Expr:
         c, tx, found = self._c, self._tx, self._c.var(-1)
-        listing, slots = tx.books.listing(lookup(tx.books.schema, view)), self._keys[view]
+        listing, slots = tx.metadata.listing(lookup(tx.metadata.schema, view)), self._keys[view]
         are_old = [~tx.is_new(slot.target, key) for slot, key in zip(slots, keys, strict=True)]
         with c.when(c.every(are_old)), c.scope() as done, tx.lists.each(listing, keys[0]) as row:
             rest = zip(slots[1:], keys[1:], strict=True)
@@ -53,17 +53,17 @@ class Counts:
 
     def lose(self, view: Table, keys: Sequence[Expr]) -> None:
         """Rows are mostly gained beside those lost, so what that will touch is sent for now."""
-        books, target = self._tx.books, self._keys[view][0].target
-        self._c.prefetch(books.records(target), keys[0])
-        for listing in (each for each in books.listings if each.target is target):
-            self._c.prefetch(books.ends(listing), keys[0])
+        metadata, target = self._tx.metadata, self._keys[view][0].target
+        self._c.prefetch(metadata.records(target), keys[0])
+        for listing in (each for each in metadata.listings if each.target is target):
+            self._c.prefetch(metadata.ends(listing), keys[0])
         self._emits(view).add(-1, self._bucket(keys), 0, *keys)
 
     def gain(self, view: Table, keys: Sequence[Expr]) -> None:
         self._emits(view).add(1, self._bucket(keys), 0, *keys)
 
     def _add(self, view: Table, row: Expr, step: Expr) -> Expr:
-        records = self._tx.books.records(view)
+        records = self._tx.metadata.records(view)
         count = self._c.load(records, row, MARK) + step
         self._c.store(records, row, count, first=MARK)
         return count
@@ -121,7 +121,7 @@ class Counts:
                     new = tx.create(view)
                     for slot, key in zip(slots, keys, strict=True):
                         c.store(slot.column, new, key, first=slot.slot)
-                    c.store(tx.books.records(view), new, step, first=MARK)
+                    c.store(tx.metadata.records(view), new, step, first=MARK)
                     c.store(self._emits(view).array, at, new, first=_KEYS)
                     tx.link(view, new, is_fresh=True)
                     c.leave(done)

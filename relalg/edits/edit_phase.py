@@ -1,4 +1,4 @@
-"""Keeps a store's books. They are open during a spell of edits, and settled before other use."""
+"""Keeps a store's metadata. They are open during a spell of edits, and settled before other use."""
 
 from __future__ import annotations
 
@@ -46,16 +46,16 @@ _MOST_TRANSACTIONS = 1 << 30
 FIRST_ROOM, MOST_ROOM = 64, 1 << 28  # entries in each log of a transaction
 ROOM_GROWTH = 4  # times, when a log is full
 _MOST_GROWTH = 16  # times, at one step
-programs = Memo()  # which stores with the same books share
+programs = Memo()  # which stores with the same metadata share
 
 
-def widened(storage: Storage, books: Metadata, schema: Schema, needs: EditNeeds) -> Metadata:
+def widened(storage: Storage, metadata: Metadata, schema: Schema, needs: EditNeeds) -> Metadata:
     """Every program must keep all the lists right, so none is ever dropped."""
-    listings = {listing.inverse: listing for listing in books.listings}
+    listings = {listing.inverse: listing for listing in metadata.listings}
     for inverse, is_sorted in needs.inverses:
         if inverse not in listings or is_sorted:
             listings[inverse] = Listing(inverse, storage.index(inverse).target.table, is_sorted)
-    tables = tuple(dict.fromkeys((*books.tables, *needs.tables)))
+    tables = tuple(dict.fromkeys((*metadata.tables, *needs.tables)))
     return Metadata(schema, tables, tuple(listings.values()))
 
 
@@ -64,8 +64,8 @@ class EditPhase:
         self._context, self._storage = context, context.storage
         is_remote = context.device.name not in ("cpu", "python")
         self._space = Workspace(context, "", CpuDevice(1) if is_remote else None)
-        self.books = Metadata(Schema((), (), (), ()), (), ())
-        self.ledgers: dict[Table, RowAllocator] = {}
+        self.metadata = Metadata(Schema((), (), (), ()), (), ())
+        self.allocators: dict[Table, RowAllocator] = {}
         self._listed: dict[Inverse, Hashable] = {}  # what each list was right for
         # What each program of this spell resizes and writes. Its code may refer to the store.
         self._ready: dict[weakref.ref[EditNeeds], tuple[Sequence[Table], Sequence[Column]]] = {}
@@ -86,13 +86,13 @@ class EditPhase:
     def can_join(self, schema: Schema, needs: EditNeeds) -> bool:
         """Whether an open spell can go on with this program too."""
         is_worn = self._state[ControlWord.TRANSACTION][0] >= _MOST_TRANSACTIONS
-        return not is_worn and widened(self._storage, self.books, schema, needs) == self.books
+        return not is_worn and widened(self._storage, self.metadata, schema, needs) == self.metadata
 
     def open(self, schema: Schema, needs: EditNeeds) -> None:
         """Begin a spell, or go on with one that the program `can_join`."""
         with held_back():
             if not self.is_open:
-                self._open(widened(self._storage, self.books, schema, needs))
+                self._open(widened(self._storage, self.metadata, schema, needs))
             self._admit(needs)
 
     def _admit(self, needs: EditNeeds) -> None:
@@ -105,43 +105,47 @@ class EditPhase:
         if not self._ready:
             storage.invalidate()  # so that no launch finds its plan good
         self._ready[weakref.ref(needs)] = needs.resized, needs.written
-        for ledger in self.ledgers.values():
-            ledger.rows.ledger = ledger
+        for allocator in self.allocators.values():
+            allocator.rows.allocator = allocator
 
     def _fetch(self, column: Column) -> None:
         for buffer in self._storage.column(column).buffers:
             buffer.read()
             buffer.is_blank = False
 
-    def _open(self, books: Metadata) -> None:
+    def _open(self, metadata: Metadata) -> None:
         storage, space = self._storage, self._space
         is_worn = self._state[ControlWord.TRANSACTION][0] >= _MOST_TRANSACTIONS
-        for table in books.tables:
-            if table not in self.ledgers:
-                self.ledgers[table] = RowAllocator(space, books, storage.rows(table))
+        for table in metadata.tables:
+            if table not in self.allocators:
+                self.allocators[table] = RowAllocator(space, metadata, storage.rows(table))
             if is_worn:
-                self.ledgers[table].forget()
-            self.ledgers[table].open()
+                self.allocators[table].forget()
+            self.allocators[table].open()
         self._state[ControlWord.TRANSACTION][0] *= not is_worn
-        self.books = books
-        for listing in books.listings:
+        self.metadata = metadata
+        for listing in metadata.listings:
             table = listing.inverse.table
-            keys = books.schema.views[table] if is_view(table) else listing.inverse.keys
+            keys = metadata.schema.views[table] if is_view(table) else listing.inverse.keys
             for column, *_ in keys:
                 self._fetch(column)
             if self._listed.pop(listing.inverse, None) != (stamp := self._stamp(listing)):
-                ledger, most = self.ledgers[table], MAX_POSITIONS >> listing.shift
-                if ledger.rows.capacity > most:
+                allocator, most = self.allocators[table], MAX_POSITIONS >> listing.shift
+                if allocator.rows.capacity > most:
                     raise DataError(messages.TOO_MANY_EDITED_ROWS.format(table=table, most=most))
-                renew(space, books.ends(listing), storage.rows(listing.target).capacity, -1, -1)
+                renew(space, metadata.ends(listing), storage.rows(listing.target).capacity, -1, -1)
                 renew(
-                    space, books.links(listing), ledger.rows.capacity << listing.shift, -1, UNLINKED
+                    space,
+                    metadata.links(listing),
+                    allocator.rows.capacity << listing.shift,
+                    -1,
+                    UNLINKED,
                 )
-                self._load_work(ledger.positions)
+                self._load_work(allocator.positions)
                 build = programs.once(
-                    (books, listing), functools.partial(lists.build, books, listing)
+                    (metadata, listing), functools.partial(lists.build, metadata, listing)
                 )
-                space.run(build, 1, ledger.rows.count)
+                space.run(build, 1, allocator.rows.count)
             self._listed[listing.inverse] = stamp
 
     def _stamp(self, listing: Listing) -> Hashable:
@@ -170,7 +174,7 @@ class EditPhase:
                     names.append(column)
                 else:
                     kinds = map(stored_as, column.slots)
-                    names.append(array(f"field {i} of {self.books.tables.index(table)}", *kinds))
+                    names.append(array(f"field {i} of {self.metadata.tables.index(table)}", *kinds))
                     self._space.share(names[-1], data.places)
                     self._renamed[column] = names[-1]
             found[table] = tuple(names)
@@ -187,12 +191,12 @@ class EditPhase:
         """Run a routine for some rows, making room as it asks. Count the transactions applied."""
         assert weakref.ref(needs) in self._ready
         space, state = self._space, self._state
-        self._load_work(positions, self.ledgers[table].births_at(positions))
+        self._load_work(positions, self.allocators[table].births_at(positions))
         state[ControlWord.CURSOR][0] = state[ControlWord.APPLIED][0] = state[ControlWord.PRINTED][
             0
         ] = 0
-        before = {each: self.ledgers[each].count for each in needs.resized}
-        recounts = [self.ledgers[resized].recount for resized in needs.resized]
+        before = {each: self.allocators[each].count for each in needs.resized}
+        recounts = [self.allocators[resized].recount for resized in needs.resized]
         while True:
             for log in routine.logs:
                 space.reserve(log, self._room)
@@ -212,8 +216,8 @@ class EditPhase:
                 message = f"{message}\n{position.quote()}"
                 raise error(messages.FAILURE.format(name=routine.program.name, message=message))
             if status == StopReason.TABLE_FULL:
-                full, done = self.books.tables[detail], int(state[ControlWord.CURSOR][0])
-                gained = self.ledgers[full].count - before[full]
+                full, done = self.metadata.tables[detail], int(state[ControlWord.CURSOR][0])
+                gained = self.allocators[full].count - before[full]
                 with held_back():
                     self._grow(full, before[full] + gained * len(positions) // max(done, 1))
             else:
@@ -234,38 +238,38 @@ class EditPhase:
         Its first rows overstate that, since later ones find their rows made or gone. Room is free,
         but an open position costs memory, and time at every settling.
         """
-        books, ledger = self.books, self.ledgers[table]
-        shift = max((listing.shift for listing in books.held_by(table)), default=0)
-        most, now = (MAX_POSITIONS >> shift) // BLOCK * BLOCK, ledger.rows.capacity
+        metadata, allocator = self.metadata, self.allocators[table]
+        shift = max((listing.shift for listing in metadata.held_by(table)), default=0)
+        most, now = (MAX_POSITIONS >> shift) // BLOCK * BLOCK, allocator.rows.capacity
         expected = min(expected, _MOST_GROWTH * now, most)
-        capacity = resizing.larger(ledger.rows, most, now + (expected - now) // 4, share=8)
+        capacity = resizing.larger(allocator.rows, most, now + (expected - now) // 4, share=8)
         room = min(max(expected, 2 * capacity), most)
-        for listing in books.listings:
+        for listing in metadata.listings:
             if listing.target is table:
-                extend(self._space, books.ends(listing), capacity, room, -1, -1)
+                extend(self._space, metadata.ends(listing), capacity, room, -1, -1)
             if listing.inverse.table is table:
                 sizes = capacity << listing.shift, room << listing.shift
-                extend(self._space, books.links(listing), *sizes, -1, UNLINKED)
-        ledger.grow(capacity, room)
+                extend(self._space, metadata.links(listing), *sizes, -1, UNLINKED)
+        allocator.grow(capacity, room)
 
     def unlist(self, table: Table) -> None:
         """Have a table's lists made anew, at the next spell."""
-        for listing in self.books.held_by(table):
+        for listing in self.metadata.held_by(table):
             self._listed.pop(listing.inverse, None)
 
     def settle(self) -> list[RowAllocator]:
-        """End a spell. Give the ledgers of the tables that may now be tidied."""
+        """End a spell. Give the allocators of the tables that may now be tidied."""
         if not self._ready:
             return []
         resized = {table: None for tables, _ in self._ready.values() for table in tables}
         written = {column: None for _, columns in self._ready.values() for column in columns}
         steps = [functools.partial(self._settle, table) for table in sorted(resized, key=is_view)]
         complete(*steps, functools.partial(self._close, resized, written))
-        return [self.ledgers[table] for table in resized]
+        return [self.allocators[table] for table in resized]
 
     def _settle(self, table: Table) -> None:
-        keys = self.books.schema.views[table] if is_view(table) else []
-        self.ledgers[table].settle([(x.column, x.slot, self.ledgers[x.target]) for x in keys])
+        keys = self.metadata.schema.views[table] if is_view(table) else []
+        self.allocators[table].settle([(x.column, x.slot, self.allocators[x.target]) for x in keys])
 
     def _close(self, resized: dict[Table, None], written: dict[Column, None]) -> None:
         storage = self._storage
@@ -273,14 +277,14 @@ class EditPhase:
             column.version += 1
             if column.key_slots:
                 storage.keys_changed(column)
-        for table, ledger in self.ledgers.items():
+        for table, allocator in self.allocators.items():
             ours = [storage.column(column) for column in written if column.table is table]
-            columns = ledger.rows.columns.values() if table in resized else ours
-            ranges = ledger.take_changes()
+            columns = allocator.rows.columns.values() if table in resized else ours
+            ranges = allocator.take_changes()
             for buffer, size in {(p.buffer, p.packing.stride) for c in columns for p in c.places}:
                 buffer.send([range(size * part.start, size * part.stop) for part in ranges])
-            ledger.rows.ledger = None
-        for listing in self.books.listings:
+            allocator.rows.allocator = None
+        for listing in self.metadata.listings:
             if listing.inverse in self._listed:
                 self._listed[listing.inverse] = self._stamp(listing)
         for name in self._renamed.values():

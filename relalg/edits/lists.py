@@ -16,27 +16,27 @@ _LAST = _PREVIOUS = 1
 
 
 class LinkedLists:
-    def __init__(self, code: Builder, books: Metadata) -> None:
-        self._c, self._books = code, books
+    def __init__(self, code: Builder, metadata: Metadata) -> None:
+        self._c, self._metadata = code, metadata
 
     @contextlib.contextmanager
     def each(self, listing: Listing, target: Expr) -> Iterator[Expr]:
         c = self._c
-        cursor = c.var(c.load(self._books.ends(listing), target, _FIRST))
+        cursor = c.var(c.load(self._metadata.ends(listing), target, _FIRST))
         with c.loop() as done:
             node = cursor.get()
             c.leave_if(node < 0, done)
-            cursor.set(c.load(self._books.links(listing), node, NEXT))
+            cursor.set(c.load(self._metadata.links(listing), node, NEXT))
             yield node >> listing.shift
 
     def birth(self, table: Table, row: Expr) -> Expr:
-        return self._c.load(self._books.records(table), row, BORN)
+        return self._c.load(self._metadata.records(table), row, BORN)
 
     def precedes(self, table: Table, a: Expr, b: Expr) -> Expr:
         if not is_view(table):
             return self.birth(table, a) < self.birth(table, b)
         found: Expr | None = None
-        for column, slot, target, _ in reversed(self._books.schema.views[table]):
+        for column, slot, target, _ in reversed(self._metadata.schema.views[table]):
             x, y = (self.birth(target, self._c.load(column, row, slot)) for row in (a, b))
             found = x < y if found is None else (x < y) | (x.eq(y) & found)
         assert found is not None
@@ -54,7 +54,7 @@ class LinkedLists:
 
         One that `is_fresh` is in no list yet.
         """
-        c, ends, links = self._c, self._books.ends(listing), self._books.links(listing)
+        c, ends, links = self._c, self._metadata.ends(listing), self._metadata.links(listing)
         nodes = self._nodes(listing, row)
         for i, (node, key) in enumerate(nodes):
             if is_fresh:
@@ -76,7 +76,7 @@ class LinkedLists:
 
     def unlink(self, listing: Listing, row: Expr, only: int | None = None) -> None:
         """Take out a row, or `only` one slot. Its keys must be those with which it went in."""
-        c, links = self._c, self._books.links(listing)
+        c, links = self._c, self._metadata.links(listing)
         nodes = self._nodes(listing, row)
         for node, key in nodes if only is None else [nodes[only]]:
             after, before = c.loads(links, node)
@@ -88,7 +88,7 @@ class LinkedLists:
         self, listing: Listing, key: Expr, before: Expr, after: Expr, onward: Expr, back: Expr
     ) -> None:
         """Point the node `before` to `onward`, and the node `after` to `back`."""
-        c, ends, links = self._c, self._books.ends(listing), self._books.links(listing)
+        c, ends, links = self._c, self._metadata.ends(listing), self._metadata.links(listing)
         for node, slot, value in (before, NEXT, onward), (after, _PREVIOUS, back):
             with c.when(node < 0):
                 c.store(ends, key, value, first=slot)
@@ -96,9 +96,9 @@ class LinkedLists:
                 c.store(links, node, value, first=slot)
 
 
-def build(books: Metadata, listing: Listing) -> ir.Program:
+def build(metadata: Metadata, listing: Listing) -> ir.Program:
     """Fill empty lists with the rows of the work, which is in the order of their ids."""
     c = Builder("task")
     with c.range(0, c.parameter(name="count")) as i:
-        LinkedLists(c, books).link(listing, c.load(WORK, i), is_fresh=True, is_last=True)
+        LinkedLists(c, metadata).link(listing, c.load(WORK, i), is_fresh=True, is_last=True)
     return c.program("lists")

@@ -1,4 +1,4 @@
-"""What a program of edits will touch, and so which books must be kept for it."""
+"""What a program of edits will touch, and so which metadata must be kept for it."""
 
 from __future__ import annotations
 

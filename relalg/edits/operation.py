@@ -16,7 +16,7 @@ from relalg.backends.tuning import Tuning
 from relalg.constraints.schema import Schema, schema_named_by
 from relalg.constraints.staged_operation import StagedOperation, stage_script
 from relalg.edits import needs, programs
-from relalg.edits.view_maintenance import ViewMaintainer, upkeep_of
+from relalg.edits.view_maintenance import ViewMaintainer, maintainer_of
 from relalg.frontend.abstract_arguments import StandIns, UnknowableError
 from relalg.frontend.specialiser import Decorated, Resolve, Specialiser, Tables
 from relalg.frontend.static_arguments import ArgumentKey
@@ -129,11 +129,11 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
             context = context_of(store)
             context.executor.check_alone(f"the operation {self._name}")
             with context.access("verifying an operation") as storage:
-                scripts, upkeep = (
+                scripts, maintainer = (
                     self._specialiser.from_annotations(storage.resolve),
-                    upkeep_of(context),
+                    maintainer_of(context),
                 )
-                found = [(script, upkeep.schema_for(script)) for script in scripts]
+                found = [(script, maintainer.schema_for(script)) for script in scripts]
         else:
             raise SchemaError(f"verify takes a store, or nothing, not {describe(store)}")
         for script, schema in found:
@@ -158,23 +158,23 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
         with context.access("an operation", settles=False) as storage:
             shape, numbers = self._specialiser.signature.split(context, args, kwargs)
             script = self._specialiser.variant((rows.table,), shape, storage.resolve)
-            upkeep = upkeep_of(context)
+            maintainer = maintainer_of(context)
             ids: Any = slice(None)
             if isinstance(over, SetData):
-                upkeep.settle()
+                maintainer.settle()
                 ids = ids if over.ids is None else over.ids
-            wanted, is_checked = self._prepare(upkeep, script, storage.tuning)
-            keeper, columns = upkeep.keeper, upkeep.keeper.columns(wanted)
+            wanted, is_checked = self._prepare(maintainer, script, storage.tuning)
+            phase, columns = maintainer.phase, maintainer.phase.columns(wanted)
             make = functools.partial(
-                programs.operate, keeper.books, script, wanted, columns, is_checked
+                programs.operate, phase.metadata, script, wanted, columns, is_checked
             )
-            routine = self._specialiser.memo.once((keeper.books, wanted, *columns.items()), make)
+            routine = self._specialiser.memo.once((phase.metadata, wanted, *columns.items()), make)
             for access in script.staged.effects.accesses:
                 if isinstance(access.target, Register):
                     buffer = storage.register(access.target)
                     _ = buffer.data if access.changes else buffer.read()
-            ledger = keeper.ledgers[rows.table]
-            work = [over.position] if isinstance(over, Handle) else ledger.positions[ids]
+            allocator = phase.allocators[rows.table]
+            work = [over.position] if isinstance(over, Handle) else allocator.positions[ids]
             keys = (
                 x
                 for x, p in zip(numbers, script.program.parameters, strict=True)
@@ -182,9 +182,9 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
             )
             births = [x.birth if isinstance(x, Handle) else -1 for x in keys]
             try:
-                return keeper.run(wanted, routine, rows.table, work, *positions(numbers), *births)
+                return phase.run(wanted, routine, rows.table, work, *positions(numbers), *births)
             except (DataError, KernelError, VerificationError) as error:
-                row = Handle(context, rows, keeper.last_row())
+                row = Handle(context, rows, phase.last_row())
                 fields = {"name": self._name, "row": row.row_id, "table": rows.table, "message": ""}
                 plain, on_row = (
                     x.format(**fields) for x in (messages.FAILURE, messages.FAILURE_ON_ROW)
@@ -192,14 +192,14 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
                 raise type(error)(str(error).replace(plain, on_row, 1)) from None
 
     def _prepare(
-        self, upkeep: ViewMaintainer, script: StagedOperation, tuning: Tuning
+        self, maintainer: ViewMaintainer, script: StagedOperation, tuning: Tuning
     ) -> tuple[needs.EditNeeds, bool]:
-        """Prove it, check the data that the proof assumes, and open the books."""
-        schema = upkeep.schema_for(script)
+        """Prove it, check the data that the proof assumes, and open the metadata."""
+        schema = maintainer.schema_for(script)
         is_checked = not self._specialiser.is_proved(script, schema) or tuning.checks_proved
         make = functools.partial(needs.for_script, script, schema, is_checked=is_checked)
         wanted = self._specialiser.memo.once((script, schema, is_checked), make)
-        upkeep.open(wanted)
+        maintainer.open(wanted)
         return wanted, is_checked
 
 

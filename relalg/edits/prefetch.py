@@ -24,16 +24,16 @@ _LEAST_APPLIED = 4  # in a batch: a transaction that aborts has seldom touched m
 class Prefetcher:
     """Make it before the loop over the work."""
 
-    def __init__(self, c: Builder, books: Metadata, needs: EditNeeds, table: Table) -> None:
-        self._c, self._books, self._table = c, books, table
+    def __init__(self, c: Builder, metadata: Metadata, needs: EditNeeds, table: Table) -> None:
+        self._c, self._metadata, self._table = c, metadata, table
         # The others are seldom walked to their ends.
-        self._listings = [books.listing(x) for x, is_queried in needs.inverses if is_queried]
+        self._listings = [metadata.listing(x) for x, is_queried in needs.inverses if is_queried]
         used = [column for part in needs.parts for column in part.effects.columns]
         listed = [column for each in self._listings for column, _ in each.inverse.keys]
         self._columns = list(dict.fromkeys([*used, *listed]))
         self._keys = [
             key
-            for key in books.schema.keys
+            for key in metadata.schema.keys
             if key.column.table is table and key.column in self._columns
         ]
         self._applied = c.var(c.load(STATE, 0, ControlWord.APPLIED))
@@ -53,15 +53,15 @@ class Prefetcher:
             self._applied.set(applied)
 
     def _fetch(self, table: Table, row: Expr) -> None:
-        if table in self._books.tables:
-            self._c.prefetch(self._books.records(table), row)
+        if table in self._metadata.tables:
+            self._c.prefetch(self._metadata.records(table), row)
         for column in (each for each in self._columns if each.table is table):
             for slot in range(min(len(column.slots), _MOST_SLOTS)):
                 self._c.prefetch(column, row, slot)
 
     def _follow(self, listing: Listing, first: Expr, stop: Expr) -> None:
         """The lists of some rows of the work, and of the rows that their keys lead to."""
-        c, books, target = self._c, self._books, listing.target
+        c, metadata, target = self._c, self._metadata, listing.target
         keys = [key for key in self._keys if key.target is target][: QUEUE_LENGTH // _BATCH - 2]
         if not keys and target is not self._table:
             return
@@ -72,29 +72,29 @@ class Prefetcher:
             length.set(length.get() + is_wanted.pick(1, 0))
 
         def reach(node: Expr) -> None:
-            c.prefetch(books.links(listing), node.max(0))
+            c.prefetch(metadata.links(listing), node.max(0))
             add(node, node >= 0)
 
         latest = [c.var(-1) for _ in keys]
         with c.range(first, stop) as i:
             row, birth = c.loads(WORK, i)
-            is_there = c.load(books.records(self._table), row, BORN).eq(birth)
+            is_there = c.load(metadata.records(self._table), row, BORN).eq(birth)
             if target is self._table:
                 add(row, is_there)
             for key, before in zip(keys, latest, strict=True):
                 value = is_there.pick(c.load(key.column, row, key.slot), before.get())
-                c.prefetch(books.ends(listing), value.max(0))
+                c.prefetch(metadata.ends(listing), value.max(0))
                 add(value, (value >= 0) & value.ne(before.get()))
                 before.set(value)
         targets = length.get()
         length.set(0)
         with c.range(0, targets) as i:
             self._fetch(target, row := c.load(QUEUE, i))
-            reach(c.load(books.ends(listing), row, NEXT))
+            reach(c.load(metadata.ends(listing), row, NEXT))
         at = c.var(0)
         with c.loop() as done:
             c.leave_if((at.get() >= length.get()) | (length.get() >= QUEUE_LENGTH), done)
             node = c.load(QUEUE, at.get())
             self._fetch(listing.inverse.table, node >> listing.shift)
-            reach(c.load(books.links(listing), node, NEXT))
+            reach(c.load(metadata.links(listing), node, NEXT))
             at.set(at.get() + 1)

@@ -37,7 +37,7 @@ class Routine(NamedTuple):
 @contextlib.contextmanager
 def _transactions(
     c: Builder,
-    books: Metadata,
+    metadata: Metadata,
     needs: EditNeeds,
     table: Table,
     columns: Columns,
@@ -45,13 +45,13 @@ def _transactions(
     room: Expr,
 ) -> Iterator[tuple[Transaction, Expr, ir.Label]]:
     """Gives each row that is still there, and the label that ends its transaction."""
-    scout = Prefetcher(c, books, needs, table)
+    scout = Prefetcher(c, metadata, needs, table)
     with c.loop() as finish:
         cursor = c.load(STATE, 0, ControlWord.CURSOR)
         c.leave_if(cursor >= count, finish)
         c.emit(ir.Pause())
         scout.look_ahead(cursor, count)
-        (row, birth), tx = c.loads(WORK, cursor), Transaction(c, books, room, columns)
+        (row, birth), tx = c.loads(WORK, cursor), Transaction(c, metadata, room, columns)
         with c.scope() as tx.escape:
             c.leave_if(tx.lists.birth(table, row).ne(birth), tx.escape)
             yield tx, row, tx.escape
@@ -64,11 +64,11 @@ def _routine(c: Builder, name: str, tx: Transaction) -> Routine:
     return Routine(c.program(name), [log.array for log in tx.logs.values()], tx.problems)
 
 
-def count_view(books: Metadata, viewdef: Staged, needs: EditNeeds, columns: Columns) -> Routine:
+def count_view(metadata: Metadata, viewdef: Staged, needs: EditNeeds, columns: Columns) -> Routine:
     """Add what each row of the work emits to the one view that `columns` has."""
     c, table = Builder("task"), viewdef.program.table
     sizes = c.named_parameters("count", "room")
-    with _transactions(c, books, needs, table, columns, *sizes) as (tx, row, _):
+    with _transactions(c, metadata, needs, table, columns, *sizes) as (tx, row, _):
         counts = Counts(tx)
         evaluate(tx, viewdef, row, DataError, counts.gain)
         counts.reserve()
@@ -78,7 +78,11 @@ def count_view(books: Metadata, viewdef: Staged, needs: EditNeeds, columns: Colu
 
 
 def operate(
-    books: Metadata, script: StagedOperation, needs: EditNeeds, columns: Columns, is_checked: bool
+    metadata: Metadata,
+    script: StagedOperation,
+    needs: EditNeeds,
+    columns: Columns,
+    is_checked: bool,
 ) -> Routine:
     """Its own numbers are the script's, and then the birth of each row among them."""
     c, program = Builder("task"), script.program
@@ -86,7 +90,7 @@ def operate(
     given = {x: c.parameter(x.type) for x in program.parameters}
     rows = [x for x in given if isinstance(x.type, Table)]
     births = dict(zip(rows, c.parameters(len(rows), Scalar.I64, "births"), strict=True))
-    with _transactions(c, books, needs, program.table, columns, *sizes) as (tx, row, end):
+    with _transactions(c, metadata, needs, program.table, columns, *sizes) as (tx, row, end):
         for x, birth in births.items():
             with c.when(given[x] >= 0), c.when(tx.lists.birth(ir.table_of(x), given[x]).ne(birth)):
                 message = f"its argument {script.names.get(x, '')} is a row that has been deleted"
@@ -159,7 +163,7 @@ def _undo(tx: Transaction, writes: Writes) -> None:
 
 
 def _check_set(tx: Transaction, script: StagedOperation) -> None:
-    for key in tx.books.schema.keys:
+    for key in tx.metadata.schema.keys:
         if not key.nullable and key.column.table in _edited(tx):
             c, table = tx.c, key.column.table
             with tx.each_new(table) as row:
@@ -171,10 +175,10 @@ def _check_set(tx: Transaction, script: StagedOperation) -> None:
 
 def _check_dangling(tx: Transaction, script: StagedOperation) -> None:
     for table in _edited(tx):
-        for inverse in keys_into(tx.books.schema, table):
+        for inverse in keys_into(tx.metadata.schema, table):
             message = f"it deletes a row of {table} to which {inverse.keys[0][0]} still leads"
             with (
                 tx.deleted(table).each() as (_, (row,)),
-                tx.lists.each(tx.books.listing(inverse), row),
+                tx.lists.each(tx.metadata.listing(inverse), row),
             ):
                 tx.refuse(VerificationError, message, script.position)

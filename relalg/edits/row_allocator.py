@@ -1,4 +1,4 @@
-"""A table's books: which positions hold rows while it is edited, and its order afterwards."""
+"""A table's metadata: which positions hold rows while it is edited, and its order afterwards."""
 
 from __future__ import annotations
 
@@ -64,10 +64,10 @@ def _fill(space: Workspace, column: Column, first: int, blank: Sequence[int]) ->
 class RowAllocator:
     """It outlasts a spell of edits, until something else moves or replaces the table's rows."""
 
-    def __init__(self, space: Workspace, books: Metadata, rows: TableData) -> None:
+    def __init__(self, space: Workspace, metadata: Metadata, rows: TableData) -> None:
         self._space, self.rows, table = space, rows, rows.table
-        self._records, self._counters = books.records(table), books.counters(table)
-        self._free, self._changed = books.free(table), books.changed(table)
+        self._records, self._counters = metadata.records(table), metadata.counters(table)
+        self._free, self._changed = metadata.free(table), metadata.changed(table)
         self._stamp: tuple[object, ...] = ()
         self.version = 0  # advances when it is made anew
         self._positions: NDArray[np.int32] | Deferred = np.zeros(0, np.int32)
@@ -198,7 +198,7 @@ class RowAllocator:
         else:
             self._positions = positions = self._by_birth()
             resizing.relabel(storage, rows, positions, self._born[positions], next_birth, edits)
-        # As in a new ledger, so that rows lie where they would after a checkpoint.
+        # As in a new allocator, so that rows lie where they would after a checkpoint.
         self._holes()[::-1].sort()
         self._tally[EDITS][0], self._stamp = 0, self._arrangement()
 

@@ -71,16 +71,16 @@ class Transaction:
     escape: ir.Label  # leaving it undoes all that has been done so far
 
     def __init__(
-        self, c: Builder, books: Metadata, room: Expr, columns: Mapping[Table, Sequence[Column]]
+        self, c: Builder, metadata: Metadata, room: Expr, columns: Mapping[Table, Sequence[Column]]
     ) -> None:
         """`columns` has the fields in use, for each table that may gain or lose rows."""
-        self.c, self.books, self.room, self.columns = c, books, room, columns
-        self.lists = LinkedLists(c, books)
+        self.c, self.metadata, self.room, self.columns = c, metadata, room, columns
+        self.lists = LinkedLists(c, metadata)
         self.number = c.load(STATE, 0, ControlWord.TRANSACTION) + 2  # it makes up to two searches
         c.store(STATE, 0, self.number, first=ControlWord.TRANSACTION)
         self._supplies: dict[Table, _Supply] = {}
         for table in columns:
-            top, birth, _ = c.loads(books.counters(table), 0)
+            top, birth, _ = c.loads(metadata.counters(table), 0)
             self._supplies[table] = _Supply(top, birth, c.var(top), c.var(birth))
         self._at_start = c.spot()
         self.logs: dict[Hashable, WriteLog] = {}
@@ -112,15 +112,15 @@ class Transaction:
 
     def need(self, table: Table, count: Operand) -> None:
         with self.c.when(self._supplies[table].top.get() < count):
-            self.stop(StopReason.TABLE_FULL, self.books.tables.index(table))
+            self.stop(StopReason.TABLE_FULL, self.metadata.tables.index(table))
 
     def create(self, table: Table, source: Expr | None = None) -> Expr:
         """There must be room: see `need`."""
         c, (_, _, top, birth) = self.c, self._supplies[table]
         top.set(top.get() - 1)
-        row = c.load(self.books.free(table), top.get())
-        self._warm(table, c.load(self.books.free(table), (top.get() - _AHEAD).max(0)))
-        c.store(self.books.records(table), row, birth.get(), 0, 0)
+        row = c.load(self.metadata.free(table), top.get())
+        self._warm(table, c.load(self.metadata.free(table), (top.get() - _AHEAD).max(0)))
+        c.store(self.metadata.records(table), row, birth.get(), 0, 0)
         birth.set(birth.get() + 1)
         for column in self.columns[table]:
             blank = [NO_ROW if isinstance(kind, Table) else 0 for kind in column.slots]
@@ -129,15 +129,15 @@ class Transaction:
 
     def _warm(self, table: Table, row: Expr) -> None:
         """Stores land in order, so one that misses the cache would hold up all after it."""
-        for column in (self.books.records(table), *self.columns[table]):
+        for column in (self.metadata.records(table), *self.columns[table]):
             self.c.prefetch(column, row)
-        for listing in self.books.held_by(table):
-            self.c.prefetch(self.books.links(listing), row << listing.shift)
+        for listing in self.metadata.held_by(table):
+            self.c.prefetch(self.metadata.links(listing), row << listing.shift)
 
     def delete(self, table: Table, row: Expr) -> None:
         with self.c.when(~self.is_gone(table, row)):
             self.deleted(table).add(row)
-            self.c.store(self.books.records(table), row, self.number, first=MARK)
+            self.c.store(self.metadata.records(table), row, self.number, first=MARK)
 
     def deleted(self, table: Table) -> WriteLog:
         return self.log(("deleted", table))
@@ -150,7 +150,7 @@ class Transaction:
     def is_gone(self, table: Table, row: Expr) -> Expr:
         if table not in self._supplies:
             return self.c.value(False, Scalar.BOOL)
-        return self.c.load(self.books.records(table), row, MARK).eq(
+        return self.c.load(self.metadata.records(table), row, MARK).eq(
             0 if is_view(table) else self.number
         )
 
@@ -159,23 +159,23 @@ class Transaction:
         """In the order of their making, those that are gone again included."""
         c, supply = self.c, self._supplies[table]
         with c.range(0, supply.first_top - supply.top.get()) as i:
-            yield c.load(self.books.free(table), supply.first_top - 1 - i)
+            yield c.load(self.metadata.free(table), supply.first_top - 1 - i)
 
     def link(self, table: Table, row: Expr, *, is_fresh: bool = False) -> None:
-        for listing in self.books.held_by(table):
+        for listing in self.metadata.held_by(table):
             self.lists.link(
                 listing, row, is_fresh=is_fresh, is_last=is_fresh and not is_view(table)
             )
 
     def unlink(self, table: Table, row: Expr) -> None:
-        for listing in self.books.held_by(table):
+        for listing in self.metadata.held_by(table):
             self.lists.unlink(listing, row)
 
     def note_change(self, table: Table, row: Expr) -> None:
-        self.c.store(self.books.changed(table), row >> (PAGE.bit_length() - 1), 1)
+        self.c.store(self.metadata.changed(table), row >> (PAGE.bit_length() - 1), 1)
 
     def commit(self) -> None:
-        c, books = self.c, self.books
+        c, metadata = self.c, self.metadata
         c.store(STATE, 0, c.load(STATE, 0, ControlWord.APPLIED) + 1, first=ControlWord.APPLIED)
         for table, supply in self._supplies.items():
             with self.each_new(table) as row:
@@ -183,10 +183,10 @@ class Transaction:
             edits = supply.first_top - supply.top.get() + self.deleted(table).length.get()
             with self.deleted(table).each() as (_, (row,)):
                 self.note_change(table, row)
-                c.store(books.records(table), row, -1, first=BORN)
-                c.store(books.free(table), supply.top.get(), row)
+                c.store(metadata.records(table), row, -1, first=BORN)
+                c.store(metadata.free(table), supply.top.get(), row)
                 supply.top.set(supply.top.get() + 1)
-            edits = c.load(books.counters(table), 0, EDITS) + edits.to(Scalar.I64)
+            edits = c.load(metadata.counters(table), 0, EDITS) + edits.to(Scalar.I64)
             c.store(
-                books.counters(table), 0, supply.top.get(), supply.birth.get(), edits, first=TOP
+                metadata.counters(table), 0, supply.top.get(), supply.birth.get(), edits, first=TOP
             )

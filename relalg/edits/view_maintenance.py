@@ -29,22 +29,24 @@ from relalg.storage.tables import TableData
 from relalg.typed.schemas import is_view
 
 
-def upkeep_of(context: Context) -> ViewMaintainer:
+def maintainer_of(context: Context) -> ViewMaintainer:
     """Call it again after adding tables."""
     storage = context.storage
     found = (
-        storage.upkeep if isinstance(storage.upkeep, ViewMaintainer) else ViewMaintainer(context)
+        storage.maintainer
+        if isinstance(storage.maintainer, ViewMaintainer)
+        else ViewMaintainer(context)
     )
-    storage.upkeep = found
+    storage.maintainer = found
     for rows in storage.tables.values():
-        rows.upkeep = found
+        rows.maintainer = found
     return found
 
 
 class ViewMaintainer:
     def __init__(self, context: Context) -> None:
         context = weakref.proxy(context)  # which owns this, through its storage
-        self._context, self._storage, self.keeper = context, context.storage, EditPhase(context)
+        self._context, self._storage, self.phase = context, context.storage, EditPhase(context)
         self._schema = Schema((), (), (), ())
         self._stamps: dict[Table | Staged, Hashable] = {}  # what each was last right for
         self._seen: dict[Table, tuple[int, int]] = {}  # when each view was last looked at
@@ -86,7 +88,7 @@ class ViewMaintainer:
     def _is_schema_current(self) -> bool:
         parts = (*self._schema.viewdefs, *self._schema.invariants)
         return (
-            self.keeper.is_open
+            self.phase.is_open
             and self._premises == self._premises_now()
             and not any(part.guards.broken() for part in parts)
         )
@@ -109,17 +111,17 @@ class ViewMaintainer:
 
     def settle(self) -> None:
         """End any spell of edits, so that rows have their ids."""
-        if not self.keeper.is_open:
+        if not self.phase.is_open:
             return
         with self._context.lock, held_back():
             was_busy, self._is_busy = self._is_busy, True
             try:
                 # A spell keeps right whatever was right when it began.
                 right = [each for each, stamp in self._stamps.items() if stamp == self._stamp(each)]
-                edited = self.keeper.settle()
+                edited = self.phase.settle()
                 self._stamps = {each: self._stamp(each) for each in right}
-                for ledger in edited:
-                    resizing.tidy(self._storage, ledger.rows, ledger.is_alive())
+                for allocator in edited:
+                    resizing.tidy(self._storage, allocator.rows, allocator.is_alive())
             finally:
                 self._is_busy = was_busy
 
@@ -144,7 +146,7 @@ class ViewMaintainer:
         """Rows that stay in the view keep their other fields."""
         self._context.check_not_lent(*rows.columns.values())
         self.settle()
-        view, keeper, schema = rows.table, self.keeper, self.schema()
+        view, phase, schema = rows.table, self.phase, self.schema()
         for subject in list(self._stamps):
             if subject is view or (isinstance(subject, Staged) and view in subject.effects.tables):
                 del self._stamps[subject]
@@ -158,21 +160,21 @@ class ViewMaintainer:
         self._check_keys(wanted.viewdefs)
         keys = [self._storage.column(key.column) for key in schema.views[view]]
         try:
-            keeper.open(schema, wanted)
-            ledger, columns = keeper.ledgers[view], keeper.columns(wanted)
-            ledger.marks[:] = 0
+            phase.open(schema, wanted)
+            allocator, columns = phase.allocators[view], phase.columns(wanted)
+            allocator.marks[:] = 0
             for each in wanted.viewdefs:
-                make = functools.partial(programs.count_view, keeper.books, each, wanted, columns)
-                routine = memo.once((keeper.books, each, *columns.items()), make)
-                keeper.run(
+                make = functools.partial(programs.count_view, phase.metadata, each, wanted, columns)
+                routine = memo.once((phase.metadata, each, *columns.items()), make)
+                phase.run(
                     wanted,
                     routine,
                     each.program.table,
-                    keeper.ledgers[each.program.table].positions,
+                    phase.allocators[each.program.table].positions,
                 )
             with held_back():
-                if ledger.drop_uncounted():
-                    keeper.unlist(view)
+                if allocator.drop_uncounted():
+                    phase.unlist(view)
         finally:
             for column in keys:
                 column.is_complete = True
@@ -180,18 +182,18 @@ class ViewMaintainer:
         self._stamps[view] = self._stamp(view)
 
     def open(self, wanted: needs.EditNeeds) -> None:
-        """Check the data that an operation's proof assumes, and open the books for it."""
-        if self.keeper.covers(wanted):
+        """Check the data that an operation's proof assumes, and open the metadata for it."""
+        if self.phase.covers(wanted):
             return
         for loan in self._context.loans:
             raise DataError(
                 f"{loan.column.name} is borrowed. Leave that `with` block before editing"
             )
-        if self.keeper.is_open and not self.keeper.can_join(self._schema, wanted):
+        if self.phase.is_open and not self.phase.can_join(self._schema, wanted):
             self.settle()
         self.check()
         self._check_keys(wanted.parts)
-        self.keeper.open(self._schema, wanted)
+        self.phase.open(self._schema, wanted)
 
     def _check_keys(self, parts: Iterable[Staged]) -> None:
         for part in parts:
@@ -217,7 +219,7 @@ class ViewMaintainer:
 
 
 def check_shared(context: Context) -> None:
-    """On a store that ranks share, which has no views and so needs no upkeep."""
+    """On a store that ranks share, which has no views and so needs no maintainer."""
     storage = context.storage
     for invariant in schema_of(storage.tables, (), storage.resolve).invariants:
         _check(context, invariant)

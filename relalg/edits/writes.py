@@ -89,7 +89,9 @@ class Writes:
 
     def _relink(self) -> None:
         for target in self.made:
-            listings = [x for x in self._tx.books.listings if target.owner in dict(x.inverse.keys)]
+            listings = [
+                x for x in self._tx.metadata.listings if target.owner in dict(x.inverse.keys)
+            ]
             if target.holds_keys and listings:
                 latest = self._c.var(NO_ROW)  # a field's slots are mostly written together
                 with self.landing(target) as (_, (row, _, _)), self._c.when(row.ne(latest.get())):
@@ -104,7 +106,7 @@ class Writes:
             c.emit(ir.StoreGlobal(owner, slot, args=(value.node,)))
         else:
             old = c.load(owner, row, slot)
-            for listing in self._tx.books.listings:
+            for listing in self._tx.metadata.listings:
                 if (owner, slot) in (keys := listing.inverse.keys):
                     with c.when(old.ne(value)):
                         self._tx.lists.unlink(listing, row, keys.index((owner, slot)))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK
 from relalg.edits import batches
-from relalg.edits.view_maintenance import upkeep_of
+from relalg.edits.view_maintenance import maintainer_of
 from relalg.kernels.explain import explain
 from relalg.runtime.context import Context
 from relalg.runtime.executor import Ids, RowAddress, Slots
@@ -69,7 +69,7 @@ class LocalExecutor:
     def add(self, table: Table, shape: Callable[[], tuple[int, ...]]) -> TableData:
         rows = self._storage.add(table, shape())
         if is_view(table):
-            upkeep_of(self._context)
+            maintainer_of(self._context)
         return rows
 
     def append(self, rows: TableData, count: int, data: Callable[[], Mapping[Column, Any]]) -> Ids:
@@ -85,7 +85,7 @@ class LocalExecutor:
         check()
 
     def check_invariants(self) -> None:
-        upkeep_of(self._context).check()
+        maintainer_of(self._context).check()
 
     def read(self, column: Column) -> NDArray[Any]:
         return transfer.read(self._storage, self._storage.column(column))

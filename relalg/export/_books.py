@@ -21,7 +21,7 @@ from relalg.typed.schemas import is_view
 
 class Bookkeeping:
     def __init__(self, contents: LibraryContents, tasks: Tasks, edits: Edits) -> None:
-        self._c, self._tasks, self._edits, self._books = contents, tasks, edits, edits.books
+        self._c, self._tasks, self._edits, self._books = contents, tasks, edits, edits.metadata
         self._space = Workspace(edits.context, "")
 
     def record(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from relalg.edits import needs
 from relalg.edits.edit_phase import widened
 from relalg.edits.metadata import Metadata
-from relalg.edits.view_maintenance import checking_kernel, upkeep_of
+from relalg.edits.view_maintenance import checking_kernel, maintainer_of
 from relalg.export._entries import Edit, Entry, check_silent, take_up_table
 from relalg.runtime.context import Context
 from relalg.runtime.steps import Launch
@@ -19,10 +19,10 @@ class Edits:
     """All of a module's routines keep one set of books."""
 
     def __init__(self, context: Context, edits: Sequence[Edit]) -> None:
-        self.context, storage, upkeep = context, context.storage, upkeep_of(context)
+        self.context, storage, maintainer = context, context.storage, maintainer_of(context)
         for edit in edits:
-            upkeep.schema_for(edit.script)
-        self.schema = schema = upkeep.schema()
+            maintainer.schema_for(edit.script)
+        self.schema = schema = maintainer.schema()
         self.is_checked = {x: not x.operation.is_proved(x.script, schema) for x in edits}
         self.operations = {
             edit: needs.for_script(edit.script, schema, is_checked=self.is_checked[edit])
@@ -31,12 +31,12 @@ class Edits:
         self.views = {view: needs.for_view(view, schema) for view in schema.views}
         self.invariants = schema.invariants if edits else ()
         self.checks = list(map(_check, self.invariants))
-        self.books = Metadata(schema, (), ())
+        self.metadata = Metadata(schema, (), ())
         every = [*self.operations.values(), *self.views.values()]
         self.parts = list({part: None for wanted in every for part in wanted.parts})
         self.resized = {table: None for wanted in every for table in wanted.resized}
         for wanted in every:
-            self.books = widened(storage, self.books, schema, wanted)
+            self.metadata = widened(storage, self.metadata, schema, wanted)
             for column in wanted.columns:
                 storage.column(column)
             storage.expect_changes(wanted.written)

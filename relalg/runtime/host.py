@@ -53,12 +53,12 @@ class Handle:
 
     @property
     def is_gone(self) -> bool:
-        """It leaves a spell of edits open."""
+        """Whether the row has been deleted. Asking does not end an open edit phase."""
         rows = self.rows
         rows.refresh()
-        ledger = rows.ledger
+        allocator = rows.allocator
         return (
-            ledger.position(self.birth, self.hint) if ledger else rows.id_of(self.birth)
+            allocator.position(self.birth, self.hint) if allocator else rows.id_of(self.birth)
         ) is None
 
     @property
@@ -75,13 +75,13 @@ class Handle:
     def position(self) -> int:
         rows = self.rows
         rows.refresh()
-        if rows.ledger is not None:
-            return self._found(rows.ledger.position(self.birth, self.hint))
+        if rows.allocator is not None:
+            return self._found(rows.allocator.position(self.birth, self.hint))
         return int(rows.positions_of(np.array([self._found(rows.id_of(self.birth))]))[0])
 
     def _rows_at(self, rows: TableData, positions: Any) -> list[Any]:
         at = np.asarray(positions)
-        births = rows.ledger.births_at(at) if rows.ledger else rows.births_of(rows.ids_at(at))
+        births = rows.allocator.births_at(at) if rows.allocator else rows.births_of(rows.ids_at(at))
         return [
             Handle(self.context, rows, *x).row()
             for x in zip(births.tolist(), at.tolist(), strict=True)

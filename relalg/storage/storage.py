@@ -36,7 +36,7 @@ class Storage:
         self.slicings: dict[TableData, Slicing] = {}
         self.meters: dict[tuple[str, int, int], Meter] = {}
         self.pins: dict[TableData, Style] = {}  # for the fields of a table that are not yet in use
-        self.upkeep: PendingUpdates | None = None
+        self.maintainer: PendingUpdates | None = None
         self._unit = TableData(UNIT, (1,))
         self.meanings: dict[Table, Table] = {}  # the subclass that `resolve` chose for a base
         self._indices: dict[Inverse, InverseIndex] = {}
@@ -63,7 +63,7 @@ class Storage:
     def add(self, table: Table, shape: tuple[int, ...]) -> TableData:
         self.check_new(table)
         self.tables[table] = TableData(table, shape)
-        self.tables[table].upkeep = self.upkeep
+        self.tables[table].maintainer = self.maintainer
         self.invalidate()
         return self.tables[table]
 
@@ -81,18 +81,18 @@ class Storage:
         return self.tables[table]
 
     def release(self) -> None:
-        """Let go of all data now. Tables, fields and upkeep refer to each other, and staged code
-        may refer to this, so the buffers would otherwise wait for the cycle collector."""
+        """Free all data now. Tables, fields and the maintainer refer to each other, and staged
+        code may refer to this, so the buffers would otherwise wait for the cycle collector."""
         for rows in self.tables.values():
             rows.columns.clear()
-            rows.upkeep = rows.ledger = None
+            rows.maintainer = rows.allocator = None
         self.tables, self.slicings, self.pins, self._indices = {}, {}, {}, {}
-        self.upkeep = None
+        self.maintainer = None
         self._registers.clear()
 
     def tables_replaced(self) -> None:
         """Drop all that was derived from the former tables."""
-        self.upkeep, self._indices = None, {}
+        self.maintainer, self._indices = None, {}
         self.invalidate()
 
     def resolve(self, declared: Table) -> Table:
@@ -200,8 +200,8 @@ class Storage:
         column.is_watched = True
 
     def settle(self) -> None:
-        if self.upkeep is not None:
-            self.upkeep.settle()
+        if self.maintainer is not None:
+            self.maintainer.settle()
 
     def keys_changed(self, column: ColumnData) -> None:
         if column.feeds_view:

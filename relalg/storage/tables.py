@@ -80,8 +80,8 @@ class TableData:
         self._by_birth: NDArray[np.intp] | None = None
         self.next_birth = self.count
         self.first_birth = 0  # earlier rows were all replaced at once
-        self.upkeep: PendingUpdates | None = None  # if the store has views, or has been edited
-        self.ledger: EditedRows | None = None  # while it is being edited, and ids mean nothing
+        self.maintainer: PendingUpdates | None = None  # if the store has views, or has been edited
+        self.allocator: EditedRows | None = None  # while it is being edited, and ids mean nothing
         self.dependents = weakref.WeakSet[Dependent]()  # what is bound to its present rows
         self._masks: Buffer | None = None
         self._positions: NDArray[np.int32] | None = None
@@ -128,14 +128,14 @@ class TableData:
 
     def refresh(self) -> None:
         """Bring it up to date, if it is a view."""
-        if self.upkeep is not None:
-            self.upkeep.refresh(self)
+        if self.maintainer is not None:
+            self.maintainer.refresh(self)
 
     def settle(self) -> None:
         """The same, and make ids mean something."""
-        if self.upkeep is not None:
-            self.upkeep.settle()
-            self.upkeep.refresh(self)
+        if self.maintainer is not None:
+            self.maintainer.settle()
+            self.maintainer.refresh(self)
 
     @property
     def births(self) -> NDArray[np.int64] | None:

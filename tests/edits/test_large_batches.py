@@ -55,7 +55,7 @@ def test_an_unsorted_view_outlasts_moves_and_further_edits(device):
     store[Verts.x]
     reorder(store._context.storage, data_of(verts).rows, data_of(verts).rows.occupied()[::-1])
     remove.each(tris.where(np.arange(len(tris)) < 5))
-    assert (kept.tail, kept.head) == ends  # while the books are open
+    assert (kept.tail, kept.head) == ends  # while the edit phase is open
     poke.each(tris)
     assert np.array_equal(edges_of(store), sides_of(store[Tris.v]))
 
