@@ -33,7 +33,7 @@ class Description:
     def text(self) -> str:
         """It defines `module`. What numbers other things comes before those are listed."""
         c, tasks, lines = self._c, self.tasks, "\n        "
-        joins, surveys = _joins.describe(c, tasks)
+        joins, states = _joins.describe(c, tasks)
         books = Bookkeeping(c, tasks, c.edits).record() if c.edits else 0
         entries = [self._entry(entry, found) for entry, found in c.entries.items()]
         for thing in c.global_names.values():
@@ -54,7 +54,7 @@ class Description:
             "tasks": ("task_info", tasks.records),
             "entries": ("entry_info", entries),
             "joins": ("join_info", joins),
-            "surveys": ("survey_info", surveys),
+            "indexes": ("index_info", states),
         }
         functions = "".join(f"function rows{i}, merge{i};\n" for i in tasks.texts.values())
         functions += "".join(

@@ -144,7 +144,7 @@ def take_up(context: Context, entry: Entry) -> None:
             storage.expect_changes(part.effects.changed)
         if isinstance(step, steps.Pairing):
             body = search_of(step).session.body
-            for column in (x for each in body.contests for x in argmin.scratch(body, each)):
+            for column in (x for each in body.argmins for x in argmin.scratch(body, each)):
                 storage.column(column)
             for output in body.outputs:
                 OutputTable(Workspace(context, body.name), body, output).prepare()
@@ -192,7 +192,7 @@ class EntryCommands(Segment):
             if isinstance(step, steps.Pairing):
                 search = search_of(step)
                 reads.prepare(
-                    self._storage, search.session.checked_parts(search.surveys), packs=True
+                    self._storage, search.session.checked_parts(search.states), packs=True
                 )
         super()._arrange()
 

@@ -30,7 +30,7 @@ def side_record(c: LibraryContents, members: Members) -> str:
 
 def log_record(tasks: Tasks, space: Workspace, width: int) -> str:
     return named(
-        items=tasks.array(space, grouping.ungrouped(width)), length=tasks.tally(space, log.LENGTH)
+        items=tasks.array(space, grouping.ungrouped(width)), length=tasks.counter(space, log.LENGTH)
     )
 
 
@@ -54,94 +54,94 @@ def sorter_record(tasks: Tasks, space: Workspace, width: int, *, only_groups: bo
     return named(
         **{name: tasks.array(space, column) for name, column in arrays.items()},
         **{name: tasks.routine(space, program) for name, program in programs.items()},
-        found=tasks.tally(space, grouping.FOUND),
+        found=tasks.counter(space, grouping.FOUND),
     )
 
 
-class Surveyed:
+class ExportedIndex:
     """An index on one set. Joins say what they need of it before it is described."""
 
     def __init__(
-        self, contents: LibraryContents, tasks: Tasks, survey: IndexState, number: int
+        self, contents: LibraryContents, tasks: Tasks, state: IndexState, number: int
     ) -> None:
-        self._c, self._tasks, self._members = contents, tasks, survey.members
-        self.outline, self.number = survey.outline, number
-        self.space = Workspace(survey.space.context, self.outline.name)
-        self.side = side_of(contents, tasks, self.space, survey.members, 0)
+        self._c, self._tasks, self._members = contents, tasks, state.members
+        self.staged, self.number = state.staged, number
+        self.space = Workspace(state.space.context, self.staged.name)
+        self.side = side_of(contents, tasks, self.space, state.members, 0)
         self.plans = Enumerator[BinningPlan]()
         self.is_ordered = False
-        self.can_escape = not isinstance(self.outline, CellCover) or self.outline.can_escape
+        self.can_escape = not isinstance(self.staged, CellCover) or self.staged.can_escape
 
     def record(self) -> str:
-        tasks, space, outline, side = self._tasks, self.space, self.outline, self.side
-        read = (access.target for part in outline.parts for access in part.effects.accesses)
-        members = self._grid(outline) if isinstance(outline, CellCover) else {}
-        if isinstance(outline, Volumes) and self.is_ordered:
-            members = self._tree(outline)
+        tasks, space, staged, side = self._tasks, self.space, self.staged, self.side
+        read = (access.target for part in staged.parts for access in part.effects.accesses)
+        members = self._grid(staged) if isinstance(staged, CellCover) else {}
+        if isinstance(staged, Volumes) and self.is_ordered:
+            members = self._tree(staged)
         if self.can_escape:
-            members["list_escaped"] = tasks.routine(space, outline.list_escaped(side))
+            members["list_escaped"] = tasks.routine(space, staged.list_escaped(side))
         return named(
-            name=literal(outline.name),
+            name=literal(staged.name),
             side=side_record(self._c, self._members),
             watch=tasks.watch(read, [side.table], self._c.set_of(self._members.subset)),
-            describe=tasks.routine(space, outline.survey(side)),
-            seen=tasks.tally(
-                space, cells.SEEN if isinstance(outline, CellCover) else trees.ESCAPES
+            describe=tasks.routine(space, staged.describe_rows(side)),
+            seen=tasks.counter(
+                space, cells.SEEN if isinstance(staged, CellCover) else trees.ESCAPES
             ),
-            described=tasks.array(space, outline.described),
+            described=tasks.array(space, staged.described),
             escaped=tasks.array(space, ESCAPED),
             log=log_record(tasks, space, 1),
             **members,
         )
 
-    def _grid(self, outline: CellCover) -> dict[str, object]:
+    def _grid(self, staged: CellCover) -> dict[str, object]:
         grid = pointer(
             "grid_info",
-            axes=outline.axes,
-            bins=outline.bins or 0,
-            is_range=outline.is_range,
+            axes=staged.axes,
+            bins=staged.bins or 0,
+            is_range=staged.is_range,
             corners=self._tasks.array(self.space, grouping.ungrouped(2)),
-            plans=listed("plan_info", (self._plan(outline, plan) for plan in self.plans)),
+            plans=listed("plan_info", (self._plan(staged, plan) for plan in self.plans)),
         )
         if not self.plans:
             return {"grid": grid}
         return {"grid": grid, "sorter": sorter_record(self._tasks, self.space, 2, only_groups=True)}
 
-    def _plan(self, outline: CellCover, plan: BinningPlan) -> str:
+    def _plan(self, staged: CellCover, plan: BinningPlan) -> str:
         if plan.is_corner:
-            programs = [outline.list_corners(self.side, plan), outline.enter_corners(plan)]
+            programs = [staged.list_corners(self.side, plan), staged.enter_corners(plan)]
         else:
-            programs = [outline.enter_cells(self.side, plan, places) for places in (False, True)]
+            programs = [staged.enter_cells(self.side, plan, places) for places in (False, True)]
         first, second = (self._tasks.routine(self.space, program) for program in programs)
         return named(
             is_dense=plan.is_dense,
             is_corner=plan.is_corner,
             first=first,
             second=second,
-            entries=self._tasks.array(self.space, outline.entries(plan)),
+            entries=self._tasks.array(self.space, staged.entries(plan)),
         )
 
-    def _tree(self, outline: Volumes) -> dict[str, object]:
+    def _tree(self, staged: Volumes) -> dict[str, object]:
         tasks, space = self._tasks, self.space
         arrays = {
-            "samples": outline.samples,
+            "samples": staged.samples,
             "codes": grouping.ungrouped(4),
             "leaves": trees.LEAVES,
-            "nodes": outline.nodes,
+            "nodes": staged.nodes,
         }
         programs = {
-            "sample": outline.sample(self.side),
-            "encode": outline.encode(self.side),
-            "keep_order": outline.keep_order(),
-            "wear": outline.wear(),
-            "fit_leaves": outline.fit(is_lowest=True),
-            "fit": outline.fit(is_lowest=False),
+            "sample": staged.sample(self.side),
+            "encode": staged.encode(self.side),
+            "keep_order": staged.keep_order(),
+            "wear": staged.wear(),
+            "fit_leaves": staged.fit(is_lowest=True),
+            "fit": staged.fit(is_lowest=False),
         }
         tree = pointer(
             "tree_info",
-            axes=len(outline.samples.slots),
-            real_size=outline.real.dtype.itemsize,
-            wear_tally=tasks.tally(space, trees.WEAR),
+            axes=len(staged.samples.slots),
+            real_size=staged.real.dtype.itemsize,
+            wear_counter=tasks.counter(space, trees.WEAR),
             **{name: tasks.array(space, column) for name, column in arrays.items()},
             **{name: tasks.routine(space, program) for name, program in programs.items()},
         )

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from relalg.export._contents import LibraryContents
-from relalg.export._indexes import Surveyed, log_record, side_of, side_record, sorter_record
+from relalg.export._indexes import ExportedIndex, log_record, side_of, side_record, sorter_record
 from relalg.export._initialisers import NONE, listed, named, pointer, record
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
@@ -34,13 +34,13 @@ _OURS, _THEIRS = "the query's", "the index's"
 
 
 def describe(contents: LibraryContents, tasks: Tasks) -> tuple[list[str], list[str]]:
-    """The joins, and the surveys that they share."""
-    surveys: dict[IndexState, Surveyed] = {}
-    for survey in (survey for search in contents.searches for survey in search.surveys):
-        if survey not in surveys:
-            surveys[survey] = Surveyed(contents, tasks, survey, len(surveys))
-    joins = [_Join(contents, tasks, search, surveys).record() for search in contents.searches]
-    return joins, [survey.record() for survey in surveys.values()]
+    """The joins, and the index states that they share."""
+    states: dict[IndexState, ExportedIndex] = {}
+    for state in (state for search in contents.searches for state in search.states):
+        if state not in states:
+            states[state] = ExportedIndex(contents, tasks, state, len(states))
+    joins = [_Join(contents, tasks, search, states).record() for search in contents.searches]
+    return joins, [state.record() for state in states.values()]
 
 
 class _Join:
@@ -49,24 +49,24 @@ class _Join:
         contents: LibraryContents,
         tasks: Tasks,
         search: StagedJoin,
-        known: Mapping[IndexState, Surveyed],
+        known: Mapping[IndexState, ExportedIndex],
     ) -> None:
         self._c, self._tasks, self._search = contents, tasks, search
         self._body, self._members = search.session.body, search.session.members
         self._space = space = Workspace(search.session.context, self._body.name)
         self._sides = [side_of(contents, tasks, space, m, i) for i, m in enumerate(self._members)]
-        self._surveys = [known[survey] for survey in search.surveys]
+        self._states = [known[state] for state in search.states]
         self._is_self = search.session.is_self
-        self._is_listed = bool(self._body.outputs or (self._body.contests and self._surveys))
+        self._is_listed = bool(self._body.outputs or (self._body.argmins and self._states))
         self._role = self._query_role()
 
     def _query_role(self) -> int:
         left, right = (members.count for members in self._members)
-        if not self._surveys:
+        if not self._states:
             return int(right > left)
         if not all(self._search.may_build):
             return self._search.may_build.index(False)
-        first, second = (survey.outline for survey in self._surveys)
+        first, second = (state.staged for state in self._states)
         if isinstance(first, CellCover) and isinstance(second, CellCover):
             return int(second.is_range and not first.is_range)  # points make the better index
         return int(left > 2 * right)
@@ -75,7 +75,7 @@ class _Join:
         c, tasks, body, space = self._c, self._tasks, self._body, self._space
         every = [part.effects for part in self._search.parts]
         tables = [*body.tables, *(output.table for output in body.outputs)]
-        resets = [(argmin.resetting(body, column), column.table) for column in body.contests]
+        resets = [(argmin.resetting(body, column), column.table) for column in body.argmins]
         keys = self._c.keys_for(self._search)
         return named(
             name=literal(body.name),
@@ -83,19 +83,19 @@ class _Join:
             sides=record(*(side_record(c, members) for members in self._members)),
             parameters=len(body.parameters),
             role=self._role,
-            surveys=record(*[survey.number for survey in self._surveys] or [NONE, NONE]),
+            indexes=record(*[state.number for state in self._states] or [NONE, NONE]),
             routes=listed("route_info", self._routes()),
             escapes=record(*map(self._escapes, (1 - self._role, self._role))),
             has_phases=programs.has_phases(body),
-            contests=listed(
-                "contest_info",
+            argmins=listed(
+                "argmin_info",
                 (named(task=tasks.routine(space, p), table=c.tables[t]) for p, t in resets),
             ),
             **(self._list() if self._is_listed else {"act": NONE}),
         )
 
-    def _lend(self, survey: Surveyed, column: Column, role: str) -> Column:
-        self._space.share(twin(column, role), survey.space.places(column))
+    def _lend(self, state: ExportedIndex, column: Column, role: str) -> Column:
+        self._space.share(twin(column, role), state.space.places(column))
         return twin(column, role)
 
     def _sweep(self, name: str, role: int, *rest: Any, form: Form = "planes") -> str:
@@ -103,34 +103,36 @@ class _Join:
         sweep = Sweep(name, sides[role], sides[1 - role], self._is_self, form, *rest)
         program = (programs.find if self._is_listed else programs.act_at_once)(body, sweep)
         task = self._tasks.routine(self._space, program)
-        cargo, luggage = map(self._cargo, (sweep.cargo(body), sweep.luggage(body)))
-        return named(task=task, cargo=cargo, luggage=luggage)
+        payload, query_payload = map(
+            self._payload, (sweep.payload(body), sweep.query_payload(body))
+        )
+        return named(task=task, payload=payload, query_payload=query_payload)
 
-    def _cargo(self, cargo: Payload | None) -> str:
-        if cargo is None:
+    def _payload(self, payload: Payload | None) -> str:
+        if payload is None:
             return named(task=NONE)
         tasks, sets = self._tasks, (self._c.set_of(members.subset) for members in self._members)
         return named(
-            task=tasks.routine(self._space, cargo.program),
-            array=tasks.array(self._space, cargo.array),
-            watch=tasks.watch(cargo.columns, self._body.tables, *sets),
+            task=tasks.routine(self._space, payload.program),
+            array=tasks.array(self._space, payload.array),
+            watch=tasks.watch(payload.columns, self._body.tables, *sets),
         )
 
     def _routes(self) -> Iterator[str]:
-        if not self._surveys:
+        if not self._states:
             walk = sweeps.later_entries if self._is_self else sweeps.every_entry
             yield named(sweep=self._sweep("a scan", self._role, walk))
             return
-        query, target = self._surveys[self._role], self._surveys[1 - self._role]
-        self._lend(query, query.outline.described, _OURS)
-        if isinstance(query.outline, CellCover) and isinstance(target.outline, CellCover):
+        query, target = self._states[self._role], self._states[1 - self._role]
+        self._lend(query, query.staged.described, _OURS)
+        if isinstance(query.staged, CellCover) and isinstance(target.staged, CellCover):
             self._space.share(walks.STARTS, target.space.places(scan.COUNTS))
-            yield from self._through_grid(query, target, query.outline, target.outline)
+            yield from self._through_grid(query, target, query.staged, target.staged)
         else:
             yield self._through_tree(query, target)
 
-    def _through_tree(self, query: Surveyed, target: Surveyed) -> str:
-        ours, tree, is_half = query.outline, target.outline, query is target
+    def _through_tree(self, query: ExportedIndex, target: ExportedIndex) -> str:
+        ours, tree, is_half = query.staged, target.staged, query is target
         assert isinstance(ours, Volumes)
         assert isinstance(tree, Volumes)
         is_ordered = self._search.may_build[self._role]
@@ -144,19 +146,19 @@ class _Join:
         return named(sweep=sweep, order="IN_QUERY_ORDER" if is_ordered else "AS_MEMBERS")
 
     def _through_grid(
-        self, query: Surveyed, target: Surveyed, ours: CellCover, grid: CellCover
+        self, query: ExportedIndex, target: ExportedIndex, ours: CellCover, grid: CellCover
     ) -> Iterator[str]:
         def route(plan: BinningPlan, walk: Walk, *, is_half: bool, compare: int = NONE) -> str:
-            entries, outline = grid.entries(plan), ours if compare == NONE else None
+            entries, staged = grid.entries(plan), ours if compare == NONE else None
             is_ordered = is_half or (self._is_self and plan.is_corner and not target.can_escape)
             order = self._lend(target, entries, _OURS) if is_ordered else None
-            rest = walk, self._lend(target, entries, _THEIRS), outline, order, is_half
+            rest = walk, self._lend(target, entries, _THEIRS), staged, order, is_half
             return named(
                 sweep=self._sweep("an index", self._role, *rest),
                 order="IN_TARGET_ORDER" if is_ordered else "AS_MEMBERS",
                 plan=target.plans[plan],
                 compare=compare,
-                differs=self._tasks.tally(target.space, cells.DIFFERS),
+                differs=self._tasks.counter(target.space, cells.DIFFERS),
             )
 
         can_be_dense = not (grid.hash or grid.bins)
@@ -173,13 +175,13 @@ class _Join:
 
     def _escapes(self, role: int) -> str:
         """The rows of the other side go through those that have escaped on this one."""
-        if not self._surveys or not self._surveys[role].can_escape:
+        if not self._states or not self._states[role].can_escape:
             return record(0)
         if role == self._role:
-            escaped = self._lend(self._surveys[role], ESCAPED, _OURS)
+            escaped = self._lend(self._states[role], ESCAPED, _OURS)
             return self._sweep("the query's escapes", 1 - role, sweeps.every_entry, escaped)
-        escaped, query = self._lend(self._surveys[role], ESCAPED, _THEIRS), self._surveys[1 - role]
-        return self._sweep("escapes", 1 - role, sweeps.every_entry, escaped, query.outline)
+        escaped, query = self._lend(self._states[role], ESCAPED, _THEIRS), self._states[1 - role]
+        return self._sweep("escapes", 1 - role, sweeps.every_entry, escaped, query.staged)
 
     def _list(self) -> dict[str, object]:
         tasks, body, space = self._tasks, self._body, self._space
@@ -198,7 +200,7 @@ class _Join:
                 table=self._c.tables[body.merged.table],
                 list_old=tasks.routine(space, programs.list_old_rows(body, body.merged)),
                 find_repeats=tasks.routine(space, programs.find_repeats()),
-                repeated=tasks.tally(space, programs.REPEATED),
+                repeated=tasks.counter(space, programs.REPEATED),
                 primary=tasks.watch(body.merged.primary, ()),
             )
         return members
@@ -222,7 +224,7 @@ class _Join:
         return named(
             table=c.tables[output.output.table],
             bytes_per_pair=output.bytes_per_pair,
-            made=tasks.tally(space, draft.made),
+            made=tasks.counter(space, draft.made),
             pack=tasks.routine(space, outputs.pack(draft, packed)) if is_single else NONE,
             is_single=is_single,
             counts=tasks.array(space, draft.counts),

@@ -59,7 +59,7 @@ class Tasks:
             if any(slicing.inverse in task.effects.own_inverses for task in contents.tasks)
         ]
         self.links = self._links()
-        self._tallies: dict[Buffer, Register] = {}
+        self._counters: dict[Buffer, Register] = {}
         self._supplied: dict[Buffer, str] = {}
         self.kernels = {task: self._kernel(task, each) for task, each in contents.tasks.items()}
 
@@ -181,9 +181,9 @@ class Tasks:
     def array(self, space: Workspace, column: Column) -> str:
         return indices(map(self.buffer, space.places(column)))
 
-    def tally(self, space: Workspace, tally: Counter) -> int:
+    def counter(self, space: Workspace, counter: Counter) -> int:
         """Each workspace has its own."""
-        own = self._tallies.setdefault(space.register(tally), dataclasses.replace(tally))
+        own = self._counters.setdefault(space.register(counter), dataclasses.replace(counter))
         return self._c.globals[own]
 
     def supply(self, space: Workspace, column: Column, word: RuntimeWord, index: int) -> None:
@@ -206,7 +206,7 @@ class Tasks:
                 else:
                     index, _ = self.buffers[place.buffer], c.fields[about[0]]
             case Word.REGISTER if isinstance(data, Workspace) and isinstance(about[0], Counter):
-                index = self.tally(data, about[0])
+                index = self.counter(data, about[0])
             case Word.REGISTER:
                 index = c.globals[about[0]]
             case Word.ROW_IDS | Word.MASKS | Word.PITCH:

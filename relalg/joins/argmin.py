@@ -23,7 +23,7 @@ def scratch(body: JoinBody, column: Column) -> tuple[Column, Column]:
 
 
 def reset(space: Workspace, body: JoinBody) -> None:
-    for column in body.contests:
+    for column in body.argmins:
         program = body.once(("reset", column), lambda: resetting(body, column))  # noqa: B023
         space.run(program, space.rows(column.table).capacity)
 

@@ -56,13 +56,13 @@ class JoinBody(Memo):
         self.sites = [node.site for node in self.nodes if isinstance(node, Emit)]
         loops = (node for node in self.nodes if isinstance(node, ir.Loop | ir.ForEach))
         self.looped = {n.site for n in ir.walk(tuple(loops)) if isinstance(n, Emit)}
-        self.scratch: dict[Column, tuple[Column, Column]] = {}  # see `contests`
+        self.scratch: dict[Column, tuple[Column, Column]] = {}  # see `argmin.scratch`
         self.outputs = [self._output(t, resolve) for t in {s.table: None for s in self.sites}]
         self.merged = self._merged()
-        self.contests: dict[Column, set[int]] = {}  # each argmin's field, and the sides it is on
+        self.argmins: dict[Column, set[int]] = {}  # each argmin's field, and the sides it is on
         for node in self.nodes:
             if isinstance(node, Wins):
-                self.contests.setdefault(node.column, set()).add(self.rows.index(node.args[0]))
+                self.argmins.setdefault(node.column, set()).add(self.rows.index(node.args[0]))
         self.keep = self._keep(keep, resolve) if keep else None
         self.parts = [self.staged, *filter(None, [self.keep])]
         for part in self.parts:

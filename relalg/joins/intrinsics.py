@@ -85,11 +85,11 @@ def argmin(field: Field[_R, _S], row: _R, value: _S) -> AbstractContextManager[N
     args = key.node, meet(value, column.kind.type, column.name)
     wins = trace.emit(Wins(Scalar.BOOL, column, ir.Label(), args=args, position=here()))
     trace.emit(Opened(args=(wins,), position=wins.position))
-    return _contest(field, row, wins)
+    return _argmin_block(field, row, wins)
 
 
 @contextlib.contextmanager
-def _contest(field: Field[Any, Any], row: Any, wins: Wins) -> Iterator[None]:
+def _argmin_block(field: Field[Any, Any], row: Any, wins: Wins) -> Iterator[None]:
     with builders.when(Truth(wins)):
         field[row] = typed(wins.args[1])
         yield

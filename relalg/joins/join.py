@@ -68,13 +68,13 @@ class StagedJoin(NamedTuple):
     """All that one call runs. It stays good for the code that it was staged with."""
 
     session: Session
-    surveys: tuple[IndexState, ...]
+    states: tuple[IndexState, ...]
     may_build: tuple[bool, ...]
     verify: bool
 
     @property
     def parts(self) -> list[Staged]:
-        indexed = (part for survey in self.surveys for part in survey.outline.parts)
+        indexed = (part for state in self.states for part in state.staged.parts)
         return [*self.session.body.parts, *indexed]
 
     @property
@@ -82,7 +82,7 @@ class StagedJoin(NamedTuple):
         return list({(site.verb, site.table): None for site in self.session.body.sites})
 
     def run(self, numbers: Sequence[Any]) -> None:
-        self.session.run(numbers, self.surveys, self.may_build, verify=self.verify)
+        self.session.run(numbers, self.states, self.may_build, verify=self.verify)
 
 
 class _Sessions:
@@ -215,10 +215,10 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
     def _search(self, left: SetData, right: SetData, shape: ArgumentKey) -> StagedJoin:
         indexes = list(map(index_specialiser, self._indexes))
         may_build = tuple(index.builds is not None for index in indexes)
-        session, surveys = self._session(left, right, shape), _states(indexes, (left, right))
-        if surveys:  # this may stage more, which must see the names as they are now
-            surveys[0].outline.meet(surveys[1].outline, left.context.storage.resolve)
-        search = StagedJoin(session, surveys, may_build, self._verify)
+        session, states = self._session(left, right, shape), _states(indexes, (left, right))
+        if states:  # this may stage more, which must see the names as they are now
+            states[0].staged.meet(states[1].staged, left.context.storage.resolve)
+        search = StagedJoin(session, states, may_build, self._verify)
         earlier, self._sessions.last_parts = self._sessions.last_parts, search.parts
         if earlier != self._sessions.last_parts:
             self._specialiser.restagings.note(earlier)
@@ -243,7 +243,7 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
 
     def _warn_of_one_side(self, body: JoinBody) -> None:
         where = defined_at(self._specialiser.function)
-        for column, roles in body.contests.items():
+        for column, roles in body.argmins.items():
             if len(roles) == 1:
                 message = (
                     f"{body.name} meets each pair of a set with itself only once, so its argmin of "

@@ -149,7 +149,7 @@ class OutputTable:
     def finish(self) -> list[Callable[[], None]]:
         """The steps that put the new rows in place. They cannot fail."""
         space, body, draft = self._space, self._body, self.draft
-        made, unset = space.tallied(draft.made)
+        made, unset = space.read_counter(draft.made)
         if self.output.is_single and made < self._pairs:
             names = body.once(("packed", draft.made), lambda: aliases(tuple(draft.columns)))
             self._count, self._new = made, self._shadow("packed", names, made)

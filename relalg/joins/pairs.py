@@ -105,7 +105,7 @@ class Act(_ForPair):
         self._phase, self._outputs = phase, outputs
         self._has_won = {
             (column, role): self.code.var(False, Scalar.BOOL)
-            for column, roles in pair.body.contests.items()
+            for column, roles in pair.body.argmins.items()
             for role in roles
         }
 

@@ -1,4 +1,4 @@
-"""Cargo: what a join's body loads from a row, copied into an index's order."""
+"""Payload: what a join's body loads from a row, copied into an index's order."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ def width(body: JoinBody) -> int:
 
 
 def has_phases(body: JoinBody) -> bool:
-    return bool(body.contests) or not all(output.is_single for output in body.outputs)
+    return bool(body.argmins) or not all(output.is_single for output in body.outputs)
 
 
 def _parameters(c: Builder, body: JoinBody) -> dict[ir.Value, ir.Value]:

@@ -42,11 +42,11 @@ def _marked(program: ir.Program) -> ir.Program:
                 f"in {program.name}: argmin opens a block. Write `with argmin(...):`, and under it "
                 f"the winner's other writes, or `pass`\n{node.position.quote()}"
             )
-    contests = {
+    argmins = {
         inner: node.args[0]
         for node in ir.walk(program.body)
         if isinstance(node, ir.If) and isinstance(node.args[0], Wins)
-        for inner in _checked_contest(program, node)
+        for inner in _checked_argmin_block(program, node)
     }
 
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
@@ -59,7 +59,7 @@ def _marked(program: ir.Program) -> ir.Program:
             if isinstance(node, ir.LoadField):
                 return [ReadBack(node.type, *place, position=node.position)]
             return [Write(*place, args=node.args[1:], position=node.position)]
-        if isinstance(node, ir.StoreField) and isinstance(wins := contests.get(original), Wins):
+        if isinstance(node, ir.StoreField) and isinstance(wins := argmins.get(original), Wins):
             slot = wins.column, node.column, node.slot
             return [Settle(*slot, args=node.args, position=node.position)]
         return [node]
@@ -67,7 +67,7 @@ def _marked(program: ir.Program) -> ir.Program:
     return rebuild(program, replace)
 
 
-def _checked_contest(program: ir.Program, block: ir.If) -> set[ir.Node]:
+def _checked_argmin_block(program: ir.Program, block: ir.If) -> set[ir.Node]:
     """The nodes of an argmin's block. Nothing outside may depend on whether it ran."""
     wins, inside = block.args[0], set(ir.walk(block.blocks[0]))
     outside = [node for node in ir.walk(program.body) if node not in inside and node is not block]

@@ -54,12 +54,12 @@ class Session:
         self._checked: list[Staged] = []
         self._keys_made: list[Hashable] = []
 
-    def checked_parts(self, surveys: Sequence[IndexState]) -> list[Staged]:
+    def checked_parts(self, states: Sequence[IndexState]) -> list[Staged]:
         """All the user's code in a call, unless it races."""
         body = self.body
-        if surveys:
-            surveys[0].outline.meet(surveys[1].outline, self._storage.resolve)
-        parts = [*body.parts, *(part for survey in surveys for part in survey.outline.parts)]
+        if states:
+            states[0].staged.meet(states[1].staged, self._storage.resolve)
+        parts = [*body.parts, *(part for state in states for part in state.staged.parts)]
         if parts != self._checked:
             accesses = (access for part in parts for access in part.effects.accesses)
             rules.check_races(body.name, accesses, body.sites)
@@ -69,13 +69,13 @@ class Session:
     def run(
         self,
         numbers: Sequence[Any],
-        surveys: Sequence[IndexState],
+        states: Sequence[IndexState],
         may_build: Sequence[bool],
         *,
         verify: bool,
     ) -> None:
         body, storage = self.body, self._storage
-        parts = self.checked_parts(surveys)
+        parts = self.checked_parts(states)
         for table in (table for part in parts for table in tables_of(part) if is_view(table)):
             storage.rows(table).refresh()
         has_pairs = all(members.count for members in self.members)
@@ -85,12 +85,12 @@ class Session:
         for output in self._outputs:
             output.prepare()
         numbers = positions(numbers)
-        passes = self._traversal.indexed(surveys, may_build) if surveys else self._traversal.scan()
-        if verify and surveys:
-            self._verify(passes, numbers, " and ".join({s.outline.name: None for s in surveys}))
+        passes = self._traversal.indexed(states, may_build) if states else self._traversal.scan()
+        if verify and states:
+            self._verify(passes, numbers, " and ".join({s.staged.name: None for s in states}))
         chores = LaunchHooks(storage, [part.effects for part in body.parts])
         chores.unsure = []
-        if self._outputs or self._prints or (body.contests and surveys):
+        if self._outputs or self._prints or (body.argmins and states):
             chores.around(self._act_on_list)(self._list(passes, numbers), numbers)
         else:
             run = functools.partial(self._traversal.run, programs.act_at_once, passes, *numbers)
@@ -100,7 +100,7 @@ class Session:
         argmin.reset(self._space, self.body)
         if programs.has_phases(self.body):
             run(Phase.COUNT)
-        if self.body.contests:
+        if self.body.argmins:
             run(Phase.TIE)
         for output in self._outputs:
             output.make_room()
@@ -144,7 +144,7 @@ class Session:
         if merged and kept and self._keys_made != self._primary_stamp():
             space.reset(programs.REPEATED)
             space.run(_find_repeats(), count - 1)
-            if (row := space.tallied(programs.REPEATED)[0]) != programs.FOUND:
+            if (row := space.read_counter(programs.REPEATED)[0]) != programs.FOUND:
                 raise DataError(messages.REPEATED_PRIMARY_KEY.format(row=row, table=merged.table))
         return count
 

@@ -25,13 +25,13 @@ _FIXED = ir.LoadField, ir.Op, ir.LoadGlobal, ir.Extent, ir.Coordinate, ir.Cell
 
 
 @contextlib.contextmanager
-def every_entry(c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
+def every_entry(c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
     with c.spread(0, c.parameter(name="entries")) as entry:
         yield entry
 
 
 @contextlib.contextmanager
-def later_entries(c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
+def later_entries(c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
     """For a scan of a set against itself."""
     with c.spread(c.item, c.parameter(name="entries")) as entry:
         yield entry
@@ -45,10 +45,10 @@ class Sweep:
     query: Side
     other: Side
     is_self: bool
-    form: Form  # of the cargo
+    form: Form  # of the payload
     walk: Walk
     entries: Column | None = None  # or else the other side's members
-    outline: StagedIndex | None = None  # the query's, whose escaped rows sit this sweep out
+    staged: StagedIndex | None = None  # the query's, whose escaped rows sit this sweep out
     order: Column | None = None  # of the queries, or else as members
     is_half: bool = False  # each pair is met once, with either of its rows as the query
 
@@ -57,14 +57,14 @@ class Sweep:
         """Those that an entry's row may play."""
         return (0, 1) if self.is_half else (self.other.role,)
 
-    def cargo(self, body: JoinBody) -> Payload:
-        name, roles = f"the cargo of {self.name}", self._roles
+    def payload(self, body: JoinBody) -> Payload:
+        name, roles = f"the payload of {self.name}", self._roles
         return body.once(
             (self, name),
             lambda: Payload(name, body, self.other, roles, self.entries, None, self.form),
         )
 
-    def luggage(self, body: JoinBody) -> Payload | None:
+    def query_payload(self, body: JoinBody) -> Payload | None:
         """The same for queries that are out of their rows' order, with their descriptions."""
         name, roles = f"the queries of {self.name}", () if self.is_half else (self.query.role,)
         described, order = self._described, self.order
@@ -76,7 +76,7 @@ class Sweep:
 
     @property
     def _described(self) -> Column | None:
-        return twin(self.outline.described, "the query's") if self.outline else None
+        return twin(self.staged.described, "the query's") if self.staged else None
 
     @contextlib.contextmanager
     def pairs(
@@ -88,33 +88,40 @@ class Sweep:
         either_way: bool = False,
     ) -> Iterator[PairCode]:
         """With `either_way`, the left row of a half sweep's pair may have the higher id."""
-        query, other, cargo, luggage = self.query, self.other, self.cargo(body), self.luggage(body)
+        query, other, payload, query_payload = (
+            self.query,
+            self.other,
+            self.payload(body),
+            self.query_payload(body),
+        )
         known = dict(given)
-        if luggage:
-            own, *item = luggage.head(c, c.item)
-            known |= luggage.values(c, c.item)
+        if query_payload:
+            own, *item = query_payload.head(c, c.item)
+            known |= query_payload.values(c, c.item)
         elif self.is_half:
-            own, *item = cargo.head(c, c.item)
+            own, *item = payload.head(c, c.item)
         else:
             own = query.member(c.item)
             item = c.loads(self._described, own) if self._described else []
         with c.scope() as end:
-            if self.outline:
-                c.leave_if(self.outline.is_escaped(item), end)
+            if self.staged:
+                c.leave_if(self.staged.is_escaped(item), end)
             key = query.key(own)
             known |= {} if self.is_half else {body.rows[query.role]: key.node}
             once = UserCode(c, known, ())
             once.block(tuple(body.derived({*known} & {*body.rows, *body.parameters}, _FIXED)))
-            sums, mine = _Sums(c, key), cargo.values(c, c.item) if self.is_half else {}
-            with self.walk(c, item, cargo.array) as entry:
-                sides, ids = [query, other], [own, c.load(cargo.array, entry)]
-                values = cargo.values(c, entry)
+            sums, mine = _Sums(c, key), payload.values(c, c.item) if self.is_half else {}
+            with self.walk(c, item, payload.array) as entry:
+                sides, ids = [query, other], [own, c.load(payload.array, entry)]
+                values = payload.values(c, entry)
                 if query.role:
                     sides, ids = sides[::-1], ids[::-1]
                 if either_way:
-                    values |= {x: mine[x] for x, role in cargo.roles.items() if role == query.role}
+                    values |= {
+                        x: mine[x] for x, role in payload.roles.items() if role == query.role
+                    }
                 elif self.is_half:
-                    values = _in_order(cargo, c.load(cargo.array, entry) < own, mine, values)
+                    values = _in_order(payload, c.load(payload.array, entry) < own, mine, values)
                     ids = [ids[0].min(ids[1]), ids[0].max(ids[1])]
                 for role in self._roles:
                     values[body.rows[role]] = sides[role].key(ids[role]).node
@@ -124,10 +131,10 @@ class Sweep:
             sums.finish()
 
 
-def _in_order(cargo: Payload, is_lower: Expr, mine: Values, theirs: Values) -> Values:
+def _in_order(payload: Payload, is_lower: Expr, mine: Values, theirs: Values) -> Values:
     """Gives the left row's loads to the entry's row if that `is_lower`, and else to the query's."""
     found: Values = {}
-    for load, role in cargo.roles.items():
+    for load, role in payload.roles.items():
         a, b = (Expr(is_lower.code, each[load]) for each in (theirs, mine))
         found[load] = (is_lower.pick(b, a) if role else is_lower.pick(a, b)).to(load.type).node
     return found

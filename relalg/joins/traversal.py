@@ -49,52 +49,52 @@ class Traversal:
             self._sweep("a scan", role, walk), self._members[role].count, [count], count
         )
 
-    def indexed(self, surveys: Sequence[IndexState], may_build: Sequence[bool]) -> list[Pass]:
+    def indexed(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[Pass]:
         if not all(members.count for members in self._members):
             return []
-        for survey in surveys:
-            survey.refresh()
-        role = self._query_role(surveys, may_build)
-        query, target = surveys[role], surveys[1 - role]
+        for state in states:
+            state.refresh()
+        role = self._query_role(states, may_build)
+        query, target = states[role], states[1 - role]
         is_half = self._is_self and target.mirrors(query)
         search, queries = target.search(query, role, is_half=is_half), query.members.count
         self._share(target, search.arrays)
-        self._lend(query, query.outline.described, "the query's")
+        self._lend(query, query.staged.described, "the query's")
         order = None
         if not is_half and may_build[role] and (order := query.order()):
             order, queries = self._lend(query, order, "the query's"), queries - query.escaped
         elif (is_half or (self._is_self and not target.escaped)) and (order := target.order()):
             order, queries = self._lend(target, order, "the query's"), search.count
         entries = self._lend(target, search.entries, "the index's")
-        rest = search.walk, entries, query.outline if search.is_described else None, order, is_half
+        rest = search.walk, entries, query.staged if search.is_described else None, order, is_half
         sweep = self._sweep("an index", role, *rest, spreads=search.spreads)
-        passes = self._pass(sweep, queries, search.numbers, search.count, surveys)
+        passes = self._pass(sweep, queries, search.numbers, search.count, states)
         if count := target.escaped:
             escaped = self._lend(target, ESCAPED, "the index's")
-            sweep = self._sweep("escapes", role, sweeps.every_entry, escaped, query.outline, order)
-            passes += self._pass(sweep, queries, [count], count, surveys)
+            sweep = self._sweep("escapes", role, sweeps.every_entry, escaped, query.staged, order)
+            passes += self._pass(sweep, queries, [count], count, states)
         if count := query.escaped:
             escaped = self._lend(query, ESCAPED, "the query's")
             sweep = self._sweep("the query's escapes", 1 - role, sweeps.every_entry, escaped)
-            passes += self._pass(sweep, target.members.count, [count], count, surveys)
+            passes += self._pass(sweep, target.members.count, [count], count, states)
         return passes
 
-    def _query_role(self, surveys: Sequence[IndexState], may_build: Sequence[bool]) -> int:
-        left, right = surveys
+    def _query_role(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> int:
+        left, right = states
         if not all(may_build):
             return may_build.index(False)
         if isinstance(left, HashGrid) and isinstance(right, HashGrid):
             # Pairs are sorted sooner if the left asks, but points make the better index.
             is_costly = left.members.count > right.members.count or not right.plan.is_corner
-            return int(right.outline.is_range and not left.outline.is_range and is_costly)
+            return int(right.staged.is_range and not left.staged.is_range and is_costly)
         return int(left.members.count > 2 * right.members.count)
 
-    def _share(self, survey: IndexState, names: Mapping[Column, Column]) -> None:
+    def _share(self, state: IndexState, names: Mapping[Column, Column]) -> None:
         for ours, theirs in names.items():
-            self._space.share(ours, survey.space.places(theirs))
+            self._space.share(ours, state.space.places(theirs))
 
-    def _lend(self, survey: IndexState, column: Column, role: str) -> Column:
-        self._share(survey, {twin(column, role): column})
+    def _lend(self, state: IndexState, column: Column, role: str) -> Column:
+        self._share(state, {twin(column, role): column})
         return twin(column, role)
 
     def _sweep(self, name: str, role: int, *rest: Any, spreads: bool = True) -> Sweep:
@@ -110,20 +110,20 @@ class Traversal:
         entries: int,
         sources: Sequence[IndexState] = (),
     ) -> list[Pass]:
-        """It brings the cargo up to date."""
+        """It brings the payload up to date."""
         if not (queries and entries):
             return []
         storage = self._space.context.storage
         since = [sweep, storage.epoch, *(members.rows.generation for members in self._members)]
-        since += [(survey, survey.version) for survey in sources]
-        for cargo, count in (
-            (sweep.cargo(self._body), entries),
-            (sweep.luggage(self._body), queries),
+        since += [(state, state.version) for state in sources]
+        for payload, count in (
+            (sweep.payload(self._body), entries),
+            (sweep.query_payload(self._body), queries),
         ):
-            if cargo is not None:
-                stamp = [*reads.stamp(storage, cargo.columns), *since]
-                if self._stamps.pop(cargo.array, None) != stamp:
-                    self._space.reserve(cargo.array, count)
-                    self._space.run(cargo.program, count, count)
-                self._stamps[cargo.array] = stamp
+            if payload is not None:
+                stamp = [*reads.stamp(storage, payload.columns), *since]
+                if self._stamps.pop(payload.array, None) != stamp:
+                    self._space.reserve(payload.array, count)
+                    self._space.run(payload.program, count, count)
+                self._stamps[payload.array] = stamp
         return [Pass(sweep, queries, numbers)]

@@ -107,7 +107,7 @@ def _by_buckets(
     space.run(sum_chunks(), 1, chunks)
     space.run(deal(width, places=True), chunks, *numbers)
     space.run(finish(width), ((bins - 1) >> shift) + 1, chunks * ROW, bins, shift)
-    count, longest = space.tallied(FOUND)
+    count, longest = space.read_counter(FOUND)
     return count, longest
 
 

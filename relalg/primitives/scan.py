@@ -40,7 +40,7 @@ def accumulate(space: Workspace, count: int) -> None:
 
 def accumulated(space: Workspace) -> tuple[int, int]:
     """The sum of all the counts that were accumulated, and the largest of them."""
-    total, largest = space.tallied(_FOUND)
+    total, largest = space.read_counter(_FOUND)
     return total, largest
 
 

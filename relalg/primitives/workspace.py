@@ -46,7 +46,7 @@ class Workspace:
         self.context, self._storage, self._label = context, context.storage, label
         self.epoch = -1
         self._places: dict[Column, list[Place]] = {}
-        self._tallies: dict[Register, Buffer] = {}
+        self._counters: dict[Register, Buffer] = {}
         self._launches: dict[ir.Program, Launch] = {}
 
     def run(self, program: ir.Program, count: int, *numbers: Any) -> None:
@@ -91,14 +91,14 @@ class Workspace:
         self.context.device.check()
         return [place.values().reshape(-1)[:count].copy() for place in self.places(column)]
 
-    def reset(self, tally: Counter) -> None:
-        buffer = self.register(tally)
+    def reset(self, counter: Counter) -> None:
+        buffer = self.register(counter)
         buffer.discard()
-        buffer.data.data[:] = tally.blank
+        buffer.data.data[:] = counter.blank
 
-    def tallied(self, tally: Counter) -> list[Any]:
+    def read_counter(self, counter: Counter) -> list[Any]:
         self.context.device.check()
-        return list(tally.form.unpack(self.register(tally).read().data))
+        return list(counter.form.unpack(self.register(counter).read().data))
 
     def rows(self, table: Table) -> TableMemory:
         if table is ITEMS:
@@ -117,9 +117,9 @@ class Workspace:
     def register(self, register: Register) -> Buffer:
         if not isinstance(register, Counter):
             return self._storage.register(register)
-        if register not in self._tallies:
-            self._tallies[register] = Buffer(8 * len(register.slots))
-        return self._tallies[register]
+        if register not in self._counters:
+            self._counters[register] = Buffer(8 * len(register.slots))
+        return self._counters[register]
 
     def meter(self, name: str, traffic: int, launches: int = 1) -> Meter:
         is_labelled = self._label in ("", name.partition(": ")[0])

@@ -25,13 +25,13 @@ MOST_CELLS = 1 << 15  # for one row
 MOST_AXES = 3
 _I32, _U32, _F32 = Scalar.I32, Scalar.U32, Scalar.F32
 SEEN = new_counter(
-    "what a survey of cells saw",
+    "the statistics of the rows' cells",
     (_I32, 0),  # rows that escape
     (_I32, _I32.highest),  # the first row with too many cells
     (_F32, 0),  # the cells of all rows
     *[(_I32, _I32.highest), (_I32, _I32.lowest)] * 6,  # for each axis: the low cells, and the spans
 )
-DIFFERS = new_counter("whether two surveys differ", (_I32, 0))
+DIFFERS = new_counter("whether two indexes' cells differ", (_I32, 0))
 _MIXERS = 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D
 
 

@@ -32,25 +32,25 @@ ENTRY_BYTES = 64  # the memory that an entry is taken to need
 
 
 class HashGrid(IndexState):
-    outline: CellCover
+    staged: CellCover
     plan: BinningPlan
     _compared: tuple[object, ...] = ()
 
-    def _survey(self, side: Side) -> int:
-        outline, self._is_built = self.outline, False
+    def _describe_rows(self, side: Side) -> int:
+        staged, self._is_built = self.staged, False
         self.space.reset(SEEN)
-        self.run("survey", self.members.count, about=(side,))
-        escaped, culprit, cells, *seen = self.space.tallied(SEEN)
+        self.run("describe_rows", self.members.count, about=(side,))
+        escaped, culprit, cells, *seen = self.space.read_counter(SEEN)
         if culprit != Scalar.I32.highest:
             raise DataError(
                 messages.ROW_COVERS_TOO_MUCH.format(
-                    index=outline.name, table=side.table, row=culprit, most=MOST_CELLS
+                    index=staged.name, table=side.table, row=culprit, most=MOST_CELLS
                 )
             )
         held = self.members.count - escaped
-        low, high, least, self._spans = (seen[k : 4 * outline.axes : 4] for k in range(4))
-        if not (outline.is_range and held):
-            least = self._spans = [0] * outline.axes
+        low, high, least, self._spans = (seen[k : 4 * staged.axes : 4] for k in range(4))
+        if not (staged.is_range and held):
+            least = self._spans = [0] * staged.axes
         largest = math.prod(span + 1 for span in self._spans)
         is_corner = largest <= MOST_FOR_CORNERS and largest * held <= SPREAD * cells
         self._count = held if is_corner else cells
@@ -66,30 +66,30 @@ class HashGrid(IndexState):
         self._box, self._bins = [*low, *sizes], math.prod(sizes)
         most_bins = min(BINS_PER_ENTRY * self._count + SPARE_BINS, 1 << MOST_BIN_BITS)
         is_modest = held > 0 and self._bins <= most_bins
-        is_dense = is_modest and not (outline.hash or outline.bins)
+        is_dense = is_modest and not (staged.hash or staged.bins)
         if not is_dense:
-            self._bins = outline.bins or 1 << min(int(self._count).bit_length(), MOST_BIN_BITS)
+            self._bins = staged.bins or 1 << min(int(self._count).bit_length(), MOST_BIN_BITS)
             self._box = [self._bins]
         self.plan = BinningPlan(is_dense, is_corner, is_corner and least == self._spans)
         return int(escaped)
 
     def _build(self) -> None:
-        outline, space, count = self.outline, self.space, self.members.count
+        staged, space, count = self.staged, self.space, self.members.count
         if self._count > log.most_items(ENTRY_BYTES):
-            raise DataError(messages.TOO_MANY_CELLS.format(index=outline.name, count=self._count))
+            raise DataError(messages.TOO_MANY_CELLS.format(index=staged.name, count=self._count))
         side, plan = self.members.side(), self.plan
         if plan.is_corner:
             space.reserve(grouping.ungrouped(2), count)
             self.run("list_corners", count, *self._box, about=(side, plan))
             grouping.group(space, 2, count, self._bins)
-            space.reserve(outline.entries(plan), self._count)
+            space.reserve(staged.entries(plan), self._count)
             self.run("enter_corners", self._count, about=(plan,))
         else:
             scan.clear(space, self._bins + 1)
             self.run("enter_cells", count, *self._box, about=(side, plan, False))
             scan.accumulate(space, self._bins + 1)
             self._count = scan.accumulated(space)[0]
-            space.reserve(outline.entries(plan), self._count)
+            space.reserve(staged.entries(plan), self._count)
             self.run("enter_cells", count, *self._box, about=(side, plan, True))
         self._is_built = True
 
@@ -112,12 +112,12 @@ class HashGrid(IndexState):
         ):
             return False
         if self._compared != (stamp := (self.version, query.space, query.version)):
-            theirs = query.outline.described
+            theirs = query.staged.described
             about = self.members.side(), theirs
             self.space.share(twin(theirs, "another"), query.space.places(theirs))
             self.space.reset(DIFFERS)
             self.run("compare", self.members.count, *self._offsets(query), about=about)
-            self._is_centred, self._compared = not self.space.tallied(DIFFERS)[0], stamp
+            self._is_centred, self._compared = not self.space.read_counter(DIFFERS)[0], stamp
         return self._is_centred
 
     def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
@@ -126,7 +126,7 @@ class HashGrid(IndexState):
             self._build()
         if self.last_build() is None:
             self.record(history.Build())
-        held, arrays = self.outline.entries(self.plan), {STARTS: scan.COUNTS}
+        held, arrays = self.staged.entries(self.plan), {STARTS: scan.COUNTS}
         reach = [(a + b) // 2 for a, b in zip(self._spans, query._spans, strict=True)]
         is_regular = self.plan.is_even and self.plan.is_dense and self._has_margin
         if is_half and is_regular and max(reach) <= MARGIN:
@@ -135,7 +135,7 @@ class HashGrid(IndexState):
             return SearchableIndex(
                 lines, numbers, held, self._count, arrays, True, is_described=False
             )
-        walk = GridWalk(self.outline, query.outline, self.plan, is_half)
+        walk = GridWalk(self.staged, query.staged, self.plan, is_half)
         numbers = [self._offsets(query)[0], *self._spans, *self._box]
         return SearchableIndex(walk, numbers, held, self._count, arrays, spreads=True)
 
@@ -152,4 +152,4 @@ class HashGrid(IndexState):
             return None
         if not self._is_built:
             self._build()
-        return self.outline.entries(self.plan)
+        return self.staged.entries(self.plan)

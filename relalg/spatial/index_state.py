@@ -76,7 +76,7 @@ class StagedIndex(Memo, ABC):
     @abstractmethod
     def is_escaped(self, item: Sequence[Expr]) -> Expr: ...
 
-    def survey(self, side: Side) -> ir.Program:
+    def describe_rows(self, side: Side) -> ir.Program:
         c = Builder()
         row_id = side.member(c.item)
         c.store(self.described, row_id, *self.describe(c, side, row_id))
@@ -94,25 +94,25 @@ class IndexState(ABC):
     """An index's data for one set. `version` advances whenever it is redone."""
 
     def __init__(
-        self, context: Context, outline: StagedIndex, rows: TableData, subset: Snapshot | None
+        self, context: Context, staged: StagedIndex, rows: TableData, subset: Snapshot | None
     ) -> None:
-        self.outline, self.space = outline, Workspace(context, outline.name)
+        self.staged, self.space = staged, Workspace(context, staged.name)
         self.members = Members(self.space, 0, rows, subset)
         self.version = self.escaped = 0
         self._stamp: list[Hashable] | None = None
         self._key = -1, ""  # with the generation that it is for
-        self._read = {a.target: None for part in outline.parts for a in part.effects.accesses}
+        self._read = {a.target: None for part in staged.parts for a in part.effects.accesses}
 
     def run(self, name: str, count: int, *numbers: Any, about: tuple[Hashable, ...] = ()) -> None:
-        """Run the program that a method of the outline makes."""
-        make = functools.partial(getattr(self.outline, name), *about)
-        self.space.run(self.outline.once((name, *about), make), count, *numbers)
+        """Run the program that a method of the staged index makes."""
+        make = functools.partial(getattr(self.staged, name), *about)
+        self.space.run(self.staged.once((name, *about), make), count, *numbers)
 
     def _history_key(self) -> str:
         """A digest of the index's code and of the set's ids."""
         rows, subset = self.members.rows, self.members.subset
         if self._key[0] != rows.generation:
-            digest = hashlib.sha256(self.outline.text.encode(errors="replace"))
+            digest = hashlib.sha256(self.staged.text.encode(errors="replace"))
             digest.update(b"" if subset is None else subset.ids().astype("<i4").tobytes())
             self._key = rows.generation, digest.hexdigest()
         return self._key[1]
@@ -132,8 +132,8 @@ class IndexState(ABC):
             return
         self._stamp, side = None, members.side()
         self.version += 1
-        self.space.reserve(self.outline.described, members.rows.count)
-        self.escaped = self._survey(side)
+        self.space.reserve(self.staged.described, members.rows.count)
+        self.escaped = self._describe_rows(side)
         if self.escaped:
 
             def search(*bounds: int) -> None:
@@ -145,7 +145,7 @@ class IndexState(ABC):
         self._stamp = stamp
 
     @abstractmethod
-    def _survey(self, side: Side) -> int:
+    def _describe_rows(self, side: Side) -> int:
         """Describe every row, and count those that escape."""
 
     @abstractmethod
@@ -154,7 +154,7 @@ class IndexState(ABC):
 
     @abstractmethod
     def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
-        """Build what is still missing, for the rows of another survey to look through.
+        """Build what is still missing, for the rows of another index to look through.
 
         If it `is_half`, each query is an entry, and skips the entries before its own.
         """

@@ -67,7 +67,7 @@ class IndexSpecialiser(Specialiser[type[IndexState], StagedIndex]):
         """Its data for a set, as a structure of this kind. Nothing is built yet."""
         staged = self.variant((over.rows.table,), kind, over.context.storage.resolve)
         known = self._states.setdefault(over, {})
-        if kind not in known or known[kind].outline is not staged:
+        if kind not in known or known[kind].staged is not staged:
             known[kind] = kind(over.context, staged, over.rows, over.subset)
         return known[kind]
 

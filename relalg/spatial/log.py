@@ -59,7 +59,7 @@ class PairLog:
             self._space.reserve(ungrouped(self._width), room)
             self._space.reset(LENGTH)
             search(room, limit)
-            (length,) = self._space.tallied(LENGTH)
+            (length,) = self._space.read_counter(LENGTH)
             if length > limit:
                 return None
             if not length <= room <= MOST_SLACK * (length + LEAST_ROOM):

@@ -227,20 +227,20 @@ class _Walk:
 
 
 class Tree(IndexState):
-    outline: Volumes
+    staged: Volumes
     _build: history.Build | None = None  # whose order `LEAVES` has
     _leaves = 0
     _ordered = _fitted = 0  # the versions for which that was done
 
-    def _survey(self, side: Side) -> int:
+    def _describe_rows(self, side: Side) -> int:
         self.space.reset(ESCAPES)
-        self.run("survey", self.members.count, about=(side,))
-        return int(self.space.tallied(ESCAPES)[0])
+        self.run("describe_rows", self.members.count, about=(side,))
+        return int(self.space.read_counter(ESCAPES)[0])
 
     def _wear(self) -> float:
         self.space.reset(WEAR)
         self.run("wear", self._leaves, self._leaves)
-        wear, escaped = self.space.tallied(WEAR)
+        wear, escaped = self.space.read_counter(WEAR)
         return math.inf if escaped else float(wear)
 
     def order(self) -> Column:
@@ -272,9 +272,9 @@ class Tree(IndexState):
     def _sort(self) -> int:
         space, count, side = self.space, self.members.count, self.members.side()
         samples = min(count, SAMPLES)
-        space.reserve(self.outline.samples, samples)
+        space.reserve(self.staged.samples, samples)
         self.run("sample", samples, count // max(samples, 1), count, about=(side,))
-        frame = hilbert.frame(np.array(space.read(self.outline.samples, samples)))
+        frame = hilbert.frame(np.array(space.read(self.staged.samples, samples)))
         bits = min(count.bit_length() + 1, MOST_BIN_BITS)
         space.reserve(grouping.ungrouped(4), count)
         self.run("encode", count, hilbert.WORD - bits, *frame, about=(side,))
@@ -288,16 +288,16 @@ class Tree(IndexState):
 
     def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
         assert isinstance(query, Tree)
-        walk = self.outline.walk(query.outline, query_role, is_half=is_half)
+        walk = self.staged.walk(query.staged, query_role, is_half=is_half)
         self.order()
         depth = (max(self._leaves - 1, 0).bit_length() + 1) // 2
         counts = [-(-self._leaves // 4**level) for level in range(depth + 1)]
         if self._fitted != self.version:
-            self.space.reserve(self.outline.nodes, sum(counts))
+            self.space.reserve(self.staged.nodes, sum(counts))
             for level, count in enumerate(counts):
                 self.run("fit", count, level, depth, self._leaves, about=(not level,))
             self._fitted = self.version
-        nodes = self.outline.nodes
+        nodes = self.staged.nodes
         return SearchableIndex(
             walk, [sum(counts), depth], LEAVES, self._leaves, {nodes: nodes}, spreads=False
         )

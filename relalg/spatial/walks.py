@@ -32,7 +32,7 @@ class GridWalk:
         return c.spread(first.max(c.item) if self.is_half else first, stop)
 
     @contextlib.contextmanager
-    def __call__(self, c: Builder, item: Sequence[Expr], cargo: Column) -> Iterator[Expr]:
+    def __call__(self, c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
         axes, plan, (low, high) = self.grid.axes, self.plan, self.query.ends(item)
         start, offset, spans = low, c.parameter(name="offset"), c.parameters(axes, name="spans")
         if plan.is_corner and self.grid.is_range:
@@ -41,7 +41,7 @@ class GridWalk:
             start = [low[0] + offset, *start[1:]]
         with (self._lines if plan.is_dense else self._cells)(c, start, high) as found:
             entry, cell, are_lowest = found
-            held = c.loads(cargo, entry)[1 : len(self.grid.entries(plan).slots)]
+            held = c.loads(payload, entry)[1 : len(self.grid.entries(plan).slots)]
             tests = [] if plan.is_dense else list(map(Expr.eq, cell, held[-axes:]))
             if plan.is_corner and not plan.is_even:
                 tests += [a <= b for a, b in zip(low, held, strict=False)]

@@ -33,16 +33,16 @@ def meetings(index, queries, rows):
     """How many times each row, as a query, meets each row of the index."""
     data, count, kind = data_of(rows), len(rows), index_specialiser(index).builds
     target, query = (index_specialiser(each).state(data, kind) for each in (index, queries))
-    query.outline.meet(target.outline, data.context.storage.resolve)
+    query.staged.meet(target.staged, data.context.storage.resolve)
     target.refresh(), query.refresh()
     search = target.search(query, 0, is_half=False)
 
-    c, described = Builder(), twin(query.outline.described, "the query's")
+    c, described = Builder(), twin(query.staged.described, "the query's")
     with search.walk(c, c.loads(described, c.item), search.entries) as entry:
         c.claim(MEETINGS, c.item * count + c.load(search.entries, entry))  # adds one
 
     space = Workspace(data.context, "meetings")
-    space.share(described, query.space.places(query.outline.described))
+    space.share(described, query.space.places(query.staged.described))
     for ours, theirs in {**search.arrays, search.entries: search.entries}.items():
         space.share(ours, target.space.places(theirs))
     space.write(MEETINGS, np.zeros(count * count, np.int32))

@@ -135,7 +135,7 @@ typedef struct {
 } entry_info;
 
 typedef struct join_info join_info;
-typedef struct survey_info survey_info;
+typedef struct index_info index_info;
 typedef struct books_info books_info;
 typedef struct {
     int width;
@@ -152,7 +152,7 @@ typedef struct {
     LIST(task_info) tasks;
     LIST(entry_info) entries;
     LIST(join_info) joins;
-    LIST(survey_info) surveys;
+    LIST(index_info) indexes;
     const books_info *books;
 } module_info;
 

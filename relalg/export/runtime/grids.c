@@ -3,11 +3,11 @@
 
 #include <string.h>
 
-int read_cells(store *s, const survey_info *info, survey *v) {
-    if (tallied(s, info->seen, SEEN_CULPRIT) != INT32_MAX)
+int read_cells(store *s, const index_info *info, index_state *v) {
+    if (read_counter(s, info->seen, SEEN_CULPRIT) != INT32_MAX)
         return FAIL(DATA_ERROR, ROW_COVERS_TOO_MUCH, .index = info->name,
                     .table = s->module->tables.at[info->side.table].name,
-                    .row = tallied(s, info->seen, SEEN_CULPRIT), .most = MOST_CELLS);
+                    .row = read_counter(s, info->seen, SEEN_CULPRIT), .most = MOST_CELLS);
     int64_t held = members(s, info->side.table, info->side.set) - v->escaped;
     bool has_spans = info->grid->is_range && held;
     double largest = 1;
@@ -16,11 +16,12 @@ int read_cells(store *s, const survey_info *info, survey *v) {
     v->grid.cells = cells, v->grid.is_even = true;
     for (int axis = 0; axis < info->grid->axes; axis++) {
         int first = SLOTS_PER_AXIS * axis;
-        v->grid.low[axis] = tallied(s, info->seen, SEEN_LOW + first);
-        v->grid.high[axis] = tallied(s, info->seen, SEEN_HIGH + first);
-        v->grid.spans[axis] = has_spans ? tallied(s, info->seen, SEEN_MOST_SPAN + first) : 0;
+        v->grid.low[axis] = read_counter(s, info->seen, SEEN_LOW + first);
+        v->grid.high[axis] = read_counter(s, info->seen, SEEN_HIGH + first);
+        v->grid.spans[axis] = has_spans ? read_counter(s, info->seen, SEEN_MOST_SPAN + first) : 0;
         v->grid.is_even &=
-            !has_spans || tallied(s, info->seen, SEEN_LEAST_SPAN + first) == v->grid.spans[axis];
+            !has_spans ||
+            read_counter(s, info->seen, SEEN_LEAST_SPAN + first) == v->grid.spans[axis];
         largest *= v->grid.spans[axis] + 1;
     }
     v->grid.is_corner = !has_spans || (largest <= GRID_MOST_FOR_CORNERS &&
@@ -29,7 +30,7 @@ int read_cells(store *s, const survey_info *info, survey *v) {
 }
 
 /* Find the bins that a plan would have, and say whether it suits the rows. */
-static bool measure(const store *s, const survey_info *info, const plan_info *plan, survey *v) {
+static bool measure(const store *s, const index_info *info, const plan_info *plan, index_state *v) {
     int axes = info->grid->axes;
     int64_t held = members(s, info->side.table, info->side.set) - v->escaped, high[MOST_AXES];
     if (plan->is_corner && !v->grid.is_corner) return false;
@@ -58,7 +59,7 @@ static bool measure(const store *s, const survey_info *info, const plan_info *pl
     return true;
 }
 
-static arguments box_of(const survey *v) {
+static arguments box_of(const index_state *v) {
     arguments box = {.bins = v->grid.bins};
     memcpy(box.origin, v->grid.origin, sizeof box.origin);
     memcpy(box.sizes, v->grid.sizes, sizeof box.sizes);
@@ -66,7 +67,7 @@ static arguments box_of(const survey *v) {
     return box;
 }
 
-static int build(store *s, const survey_info *info, const plan_info *plan, survey *v) {
+static int build(store *s, const index_info *info, const plan_info *plan, index_state *v) {
     int64_t count = members(s, info->side.table, info->side.set);
     arguments box = box_of(v);
     if (v->count > most_items(GRID_ENTRY_BYTES))
@@ -85,19 +86,19 @@ static int build(store *s, const survey_info *info, const plan_info *plan, surve
 }
 
 /* Whether each row's range is just the cells around its point. */
-static int is_centred(store *s, const route_info *route, const survey *target, const survey *query,
-                      int axes, bool *found) {
+static int is_centred(store *s, const route_info *route, const index_state *target,
+                      const index_state *query, int axes, bool *found) {
     *found = !target->escaped && !query->escaped && query->grid.is_even && target->grid.has_margin;
     for (int axis = 0; axis < axes; axis++) *found &= query->grid.spans[axis] == 2;
     if (!*found) return OK;
     reset(s, route->differs);
     TRY(RUN_ITEMS(s, route->compare, target->count, .offsets = {1, 1, 1}));
-    *found = !tallied(s, route->differs, 0);
+    *found = !read_counter(s, route->differs, 0);
     return OK;
 }
 
 /* The length of a line of three cells, and the steps to the query's own line and those after it. */
-static arguments later_lines(const survey *v, int axes) {
+static arguments later_lines(const index_state *v, int axes) {
     int64_t line = v->grid.sizes[axes - 1], sheet = axes == 3 ? line * v->grid.sizes[1] : 0;
     arguments walk = {.length = 3, .steps = {0, line, sheet - line, sheet, sheet + line}};
     for (int i = 0; i < MOST_LINES; i++) walk.steps[i]--; /* a line starts one cell back */
@@ -105,15 +106,15 @@ static arguments later_lines(const survey *v, int axes) {
 }
 
 int grid_pass(store *s, const join_info *j, pass *found, const route_info **taken) {
-    const survey_info *info = &s->module->surveys.at[j->surveys[!j->role]];
-    survey *v = &s->surveys[j->surveys[!j->role]];
+    const index_info *info = &s->module->indexes.at[j->indexes[!j->role]];
+    index_state *v = &s->indexes[j->indexes[!j->role]];
     int axes = info->grid->axes;
     EACH(route, j->routes) {
         const plan_info *plan = &info->grid->plans.at[route->plan];
-        survey trial = *v;
+        index_state trial = *v;
         bool suits = measure(s, info, plan, &trial);
         if (suits && route->compare != NONE)
-            TRY(is_centred(s, route, &trial, &s->surveys[j->surveys[j->role]], axes, &suits));
+            TRY(is_centred(s, route, &trial, &s->indexes[j->indexes[j->role]], axes, &suits));
         if (!suits) continue;
         if (!v->built || v->grid.plan != route->plan) {
             *v = trial, v->built = 0;

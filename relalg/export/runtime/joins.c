@@ -14,8 +14,8 @@ typedef struct {
 
 int create_joins(store *s) {
     s->joins = calloc(s->module->joins.count + 1, sizeof *s->joins);
-    s->surveys = calloc(s->module->surveys.count + 1, sizeof *s->surveys);
-    return s->joins && s->surveys ? OK : no_memory();
+    s->indexes = calloc(s->module->indexes.count + 1, sizeof *s->indexes);
+    return s->joins && s->indexes ? OK : no_memory();
 }
 
 static int64_t rows_on(const store *s, const join_info *j, int role) {
@@ -26,15 +26,15 @@ static int find_passes(store *s, const join_info *j, pass *passes) {
     int64_t queries = rows_on(s, j, j->role), targets = rows_on(s, j, !j->role);
     const route_info *route = j->routes.at;
     if (!queries || !targets) return OK;
-    if (j->surveys[0] == NONE) {
+    if (j->indexes[0] == NONE) {
         passes[0] = (pass){&route->sweep, queries, targets, {.entries = targets}};
         return OK;
     }
-    int asking = j->surveys[j->role], asked = j->surveys[!j->role];
-    const survey *query = &s->surveys[asking], *target = &s->surveys[asked];
-    TRY(refresh_survey(s, j->surveys[0]));
-    TRY(refresh_survey(s, j->surveys[1]));
-    if (s->module->surveys.at[asked].grid) TRY(grid_pass(s, j, passes, &route));
+    int asking = j->indexes[j->role], asked = j->indexes[!j->role];
+    const index_state *query = &s->indexes[asking], *target = &s->indexes[asked];
+    TRY(refresh_index(s, j->indexes[0]));
+    TRY(refresh_index(s, j->indexes[1]));
+    if (s->module->indexes.at[asked].grid) TRY(grid_pass(s, j, passes, &route));
     else TRY(tree_pass(s, asked, passes));
     if (route->order == IN_QUERY_ORDER) TRY(order_tree(s, asking));
     passes[0].sweep = &route->sweep, passes[0].entries = target->count;
@@ -46,17 +46,17 @@ static int find_passes(store *s, const join_info *j, pass *passes) {
     return OK;
 }
 
-static int gather(store *s, const join_info *j, const cargo_info *cargo, int64_t count,
+static int gather(store *s, const join_info *j, const payload_info *payload, int64_t count,
                   moment *time) {
-    bool is_stale = has_changed(s, &cargo->watch, *time) || s->upset > *time;
-    for (int role = 0; role < 2 && j->surveys[role] != NONE; role++) {
-        const survey *v = &s->surveys[j->surveys[role]];
-        is_stale |= v->surveyed > *time || v->built > *time;
+    bool is_stale = has_changed(s, &payload->watch, *time) || s->upset > *time;
+    for (int role = 0; role < 2 && j->indexes[role] != NONE; role++) {
+        const index_state *v = &s->indexes[j->indexes[role]];
+        is_stale |= v->refreshed > *time || v->built > *time;
     }
-    if (cargo->task == NONE || !is_stale) return OK;
+    if (payload->task == NONE || !is_stale) return OK;
     *time = 0;
-    TRY(reserve(s, cargo->array, count));
-    TRY(RUN_ITEMS(s, cargo->task, count, .count = count));
+    TRY(reserve(s, payload->array, count));
+    TRY(RUN_ITEMS(s, payload->task, count, .count = count));
     *time = now(s);
     return OK;
 }
@@ -66,8 +66,8 @@ static int gather_all(store *s, call *c, gathering *gathered) {
         if (!p->entries) p->queries = 0;
         if (!p->queries) continue;
         if (gathered->sweep != p->sweep) *gathered = (gathering){.sweep = p->sweep};
-        TRY(gather(s, c->info, &p->sweep->cargo, p->entries, &gathered->cargo));
-        TRY(gather(s, c->info, &p->sweep->luggage, p->queries, &gathered->luggage));
+        TRY(gather(s, c->info, &p->sweep->payload, p->entries, &gathered->payload));
+        TRY(gather(s, c->info, &p->sweep->query_payload, p->queries, &gathered->query_payload));
     }
     return OK;
 }
@@ -106,7 +106,7 @@ static int list_pairs(store *s, call *c, join *kept) {
     if (!old_rows(s, j) || !has_changed(s, &j->merge->primary, kept->merged)) return OK;
     reset(s, j->merge->repeated);
     TRY(run_items(s, j->merge->find_repeats, c->pairs - 1, NULL));
-    int32_t row = tallied(s, j->merge->repeated, 0);
+    int32_t row = read_counter(s, j->merge->repeated, 0);
     if (row == MERGE_FOUND) return OK;
     return FAIL(DATA_ERROR, REPEATED_PRIMARY_KEY, .row = row,
                 .table = s->module->tables.at[j->merge->table].name);
@@ -122,10 +122,10 @@ static int act(store *s, call *c) {
     const join_info *j = c->info;
     const output_info *outputs = j->outputs.at;
     EACH(output, j->outputs) TRY(begin_output(s, output, c->pairs));
-    EACH(contest, j->contests)
-        TRY(run_items(s, contest->task, s->tables[contest->table].capacity, NULL));
+    EACH(argmin, j->argmins)
+        TRY(run_items(s, argmin->task, s->tables[argmin->table].capacity, NULL));
     if (j->has_phases) TRY(run_phase(s, c, PHASE_COUNT));
-    if (j->contests.count) TRY(run_phase(s, c, PHASE_TIE));
+    if (j->argmins.count) TRY(run_phase(s, c, PHASE_TIE));
     for (int i = 0; i < j->outputs.count; i++)
         TRY(count_output(s, j, &outputs[i], c->pairs, &c->made[i]));
     TRY(run_phase(s, c, PHASE_FINAL));

@@ -7,11 +7,11 @@
 
 typedef struct {
     array_info items;
-    int length; /* a tally */
+    int length; /* a counter */
 } log_info;
 typedef struct {
     array_info grouped, sorted, counts, starts, ranks, dealt;
-    int found; /* a tally */
+    int found; /* a counter */
     int count, sum, place, finish, rank, merge;
 } sorter_info;
 typedef struct {
@@ -31,11 +31,11 @@ typedef struct {
     LIST(plan_info) plans;
 } grid_info;
 typedef struct {
-    int axes, real_size, wear_tally;
+    int axes, real_size, wear_counter;
     array_info samples, codes, leaves, nodes;
     int sample, encode, keep_order, wear, fit_leaves, fit;
 } tree_info;
-struct survey_info {
+struct index_info {
     const char *name;
     side_info side;
     watch_info watch;
@@ -51,10 +51,10 @@ typedef struct {
     int task;
     array_info array;
     watch_info watch;
-} cargo_info;
+} payload_info;
 typedef struct {
     int task;
-    cargo_info cargo, luggage;
+    payload_info payload, query_payload;
 } sweep_info;
 /* A sweep through an index. Of a join's routes, the first that suits the data is taken. */
 typedef enum { AS_MEMBERS, IN_QUERY_ORDER, IN_TARGET_ORDER } query_order;
@@ -80,16 +80,16 @@ typedef struct {
 } merge_info;
 typedef struct {
     int task, table;
-} contest_info;
+} argmin_info;
 struct join_info {
     const char *name;
     use_info use;
     side_info sides[2];
-    int parameters, role, surveys[2]; /* the role is that of the side which queries */
+    int parameters, role, indexes[2]; /* the role is that of the side which queries */
     LIST(route_info) routes;
     sweep_info escapes[2]; /* of the target's rows, and of the query's */
     bool has_phases;
-    LIST(contest_info) contests;
+    LIST(argmin_info) argmins;
     int act, bytes_per_pair; /* with no `act`, its sweeps act at once */
     log_info log;
     sorter_info sorter;
@@ -97,8 +97,8 @@ struct join_info {
     const merge_info *merge;
 };
 
-struct survey {
-    moment surveyed, built;
+struct index_state {
+    moment refreshed, built;
     int64_t escaped, count, room; /* `count` is of its entries, and `room` is its log's */
     struct {
         int plan;
@@ -114,7 +114,7 @@ struct survey {
 };
 typedef struct {
     const sweep_info *sweep;
-    moment cargo, luggage;
+    moment payload, query_payload;
 } gathering;
 struct join {
     int64_t room;
@@ -144,16 +144,16 @@ int64_t accumulate(store *s, array_info counts, int64_t count);
 int group(store *s, const sorter_info *sorter, int64_t length, int64_t bins);
 int sort(store *s, const sorter_info *sorter, int64_t length, int64_t bins, int64_t *count);
 
-/* surveys.c */
-int refresh_survey(store *s, int survey);
+/* index_state.c */
+int refresh_index(store *s, int which);
 
 /* grids.c */
-int read_cells(store *s, const survey_info *info, survey *found);
+int read_cells(store *s, const index_info *info, index_state *found);
 int grid_pass(store *s, const join_info *j, pass *found, const route_info **route);
 
 /* trees.c */
-int order_tree(store *s, int survey);
-int tree_pass(store *s, int survey, pass *found);
+int order_tree(store *s, int which);
+int tree_pass(store *s, int which, pass *found);
 
 /* outputs.c */
 int begin_output(store *s, const output_info *output, int64_t pairs);

@@ -22,7 +22,7 @@ int fill_log(store *s, const log_info *log, int64_t *wanted, int64_t limit, sear
         TRY(reserve(s, log->items, room));
         reset(s, log->length);
         TRY(find(s, context, room, limit));
-        *length = (uint32_t)tallied(s, log->length, 0);
+        *length = (uint32_t)read_counter(s, log->length, 0);
         if (*length > limit) return OK;
         if (*length > room || room > LOG_MOST_SLACK * (*length + LOG_LEAST_ROOM))
             *wanted = *length + *length / LOG_HEADROOM;
@@ -69,16 +69,17 @@ int group(store *s, const sorter_info *sorter, int64_t length, int64_t bins) {
     TRY(run_items(s, sorter->finish, ((bins - 1) >> shift) + 1, &given));
     int32_t *firsts = plane(s, sorter->grouped, 0);
     for (int i = 0; i < GROUPING_MARGIN; i++)
-        firsts[i] = firsts[GROUPING_MARGIN + tallied(s, sorter->found, FOUND_COUNT) + i] = -1;
+        firsts[i] = firsts[GROUPING_MARGIN + read_counter(s, sorter->found, FOUND_COUNT) + i] = -1;
     return OK;
 }
 
 int sort(store *s, const sorter_info *sorter, int64_t length, int64_t bins, int64_t *count) {
     TRY(group(s, sorter, length, most(bins, 1)));
-    *count = tallied(s, sorter->found, FOUND_COUNT);
+    *count = read_counter(s, sorter->found, FOUND_COUNT);
     TRY(reserve(s, sorter->sorted, *count));
     TRY(run_items(s, sorter->rank, *count, NULL));
-    for (int64_t run = SORTING_TILE; run < tallied(s, sorter->found, FOUND_LONGEST); run *= 2) {
+    for (int64_t run = SORTING_TILE; run < read_counter(s, sorter->found, FOUND_LONGEST);
+         run *= 2) {
         for (int i = 0; i < sorter->sorted.count; i++)
             exchange(&s->buffers[sorter->sorted.at[i]], &s->buffers[sorter->grouped.at[i]]);
         TRY(RUN_ITEMS(s, sorter->merge, *count, .run = run));

@@ -30,7 +30,7 @@ int count_output(store *s, const join_info *j, const output_info *output, int64_
 /* Do all that can fail. */
 int finish_output(store *s, const output_info *output, int64_t pairs, int64_t *count) {
     table *t = &s->tables[output->table];
-    if (output->is_single && (*count = tallied(s, output->made, MADE_COUNT)) < pairs) {
+    if (output->is_single && (*count = read_counter(s, output->made, MADE_COUNT)) < pairs) {
         TRY(reserve_shadows(s, output, *count, true));
         accumulate(s, output->counts, pairs);
         TRY(RUN_ITEMS(s, output->pack, pairs, .pairs = pairs, .made = *count));
@@ -53,7 +53,7 @@ void commit_output(store *s, const output_info *output, int64_t pairs, int64_t c
     blank_keys(s, output->table, count, t->capacity);
     for (int i = 0; i < m->fields.count; i++)
         if (m->fields.at[i].table == output->table)
-            s->is_complete[i] = !tallied(s, output->made, MADE_HAS_UNSET_KEYS);
+            s->is_complete[i] = !read_counter(s, output->made, MADE_HAS_UNSET_KEYS);
     for (int i = 0; i < m->sets.count; i++)
         if (m->sets.at[i].table == output->table && s->sets[i].count)
             s->sets[i].is_lost = true, s->sets[i].count = 0;

@@ -57,7 +57,7 @@ typedef struct {
 } binding;
 typedef struct pool pool;
 typedef struct join join;
-typedef struct survey survey;
+typedef struct index_state index_state;
 typedef struct books books;
 typedef struct store {
     int32_t (*poll)(struct store *); /* first, since a task takes the store for its context */
@@ -71,7 +71,7 @@ typedef struct store {
     memory tile_runs, tile_words;
     pool *pool;
     join *joins;
-    survey *surveys;
+    index_state *indexes;
     books *books;
     moment clock, *field_times, *global_times;
     moment upset;    /* when rows last moved, or keys were loaded or edited */
@@ -159,7 +159,7 @@ int run_items(store *s, int task, int64_t count, const arguments *given);
 int stopped(void);
 int reserve(store *s, array_info array, int64_t count);
 void reset(store *s, int global);
-static inline int32_t tallied(const store *s, int global, int slot) {
+static inline int32_t read_counter(const store *s, int global, int slot) {
     return ints(s->globals[global])[2 * slot];
 }
 

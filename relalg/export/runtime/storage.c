@@ -130,7 +130,7 @@ void ra_destroy(store *s) {
     for (int i = 0; s->lists && i < m->inverses.count; i++)
         release(&s->lists[i].starts), release(&s->lists[i].entries);
     free(s->tables), free(s->buffers), free(s->globals), free(s->sets);
-    free(s->is_complete), free(s->lists), free(s->bindings), free(s->joins), free(s->surveys);
+    free(s->is_complete), free(s->lists), free(s->bindings), free(s->joins), free(s->indexes);
     free(s->field_times), free(s->global_times), free(s);
 }
 

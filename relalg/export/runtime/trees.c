@@ -44,14 +44,14 @@ static void find_frame(const store *s, const tree_info *tree, int64_t count, arg
 
 static int measure_wear(store *s, const tree_info *tree, int64_t leaves, double *wear) {
     float sum;
-    reset(s, tree->wear_tally);
+    reset(s, tree->wear_counter);
     TRY(RUN_ITEMS(s, tree->wear, leaves, .count = leaves));
-    memcpy(&sum, s->globals[tree->wear_tally].data + 8 * WEAR_SUM, sizeof sum);
-    *wear = tallied(s, tree->wear_tally, WEAR_ESCAPED) ? INFINITY : sum;
+    memcpy(&sum, s->globals[tree->wear_counter].data + 8 * WEAR_SUM, sizeof sum);
+    *wear = read_counter(s, tree->wear_counter, WEAR_ESCAPED) ? INFINITY : sum;
     return OK;
 }
 
-static int sort_leaves(store *s, const survey_info *info, survey *v) {
+static int sort_leaves(store *s, const index_info *info, index_state *v) {
     const tree_info *tree = info->tree;
     int64_t count = members(s, info->side.table, info->side.set),
             samples = least(count, TREE_SAMPLES);
@@ -70,10 +70,10 @@ static int sort_leaves(store *s, const survey_info *info, survey *v) {
 
 /* The order is kept until its rows change, or its neighbours have drifted too far apart. */
 int order_tree(store *s, int which) {
-    const survey_info *info = &s->module->surveys.at[which];
+    const index_info *info = &s->module->indexes.at[which];
     const side_info *side = &info->side;
-    survey *v = &s->surveys[which];
-    if (v->tree.ordered > v->surveyed) return OK;
+    index_state *v = &s->indexes[which];
+    if (v->tree.ordered > v->refreshed) return OK;
     double wear = INFINITY;
     if (v->tree.sorted > s->tables[side->table].resized &&
         (side->set == NONE || v->tree.sorted > s->sets[side->set].chosen) &&
@@ -88,13 +88,13 @@ int order_tree(store *s, int which) {
     return OK;
 }
 
-static int64_t nodes_at(const survey *v, int64_t level) {
+static int64_t nodes_at(const index_state *v, int64_t level) {
     return (v->count + (INT64_C(1) << 2 * level) - 1) >> 2 * level;
 }
 
 int tree_pass(store *s, int which, pass *found) {
-    const tree_info *tree = s->module->surveys.at[which].tree;
-    survey *v = &s->surveys[which];
+    const tree_info *tree = s->module->indexes.at[which].tree;
+    index_state *v = &s->indexes[which];
     TRY(order_tree(s, which));
     int64_t depth = (bit_length(most(v->count - 1, 0)) + 1) / 2, nodes = 0;
     for (int64_t level = 0; level <= depth; level++) nodes += nodes_at(v, level);

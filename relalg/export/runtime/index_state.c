@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 static int list_escaped(store *s, void *context, int64_t room, int64_t limit) {
-    const survey_info *info = context;
+    const index_info *info = context;
     return RUN_ITEMS(s, info->list_escaped, members(s, info->side.table, info->side.set),
                      .room = room, .limit = limit);
 }
@@ -13,7 +13,7 @@ static int ascending(const void *a, const void *b) {
     return *(const int32_t *)a - *(const int32_t *)b;
 }
 
-static int find_escaped(store *s, const survey_info *info, survey *found) {
+static int find_escaped(store *s, const index_info *info, index_state *found) {
     int64_t length, count = 0;
     TRY(fill_log(s, &info->log, &found->room, INT32_MAX, list_escaped, (void *)info, &length));
     TRY(reserve(s, info->escaped, length));
@@ -24,18 +24,18 @@ static int find_escaped(store *s, const survey_info *info, survey *found) {
     return OK;
 }
 
-int refresh_survey(store *s, int which) {
-    const survey_info *info = &s->module->surveys.at[which];
-    survey *found = &s->surveys[which];
-    if (!has_changed(s, &info->watch, found->surveyed)) return OK;
-    found->surveyed = found->built = 0;
+int refresh_index(store *s, int which) {
+    const index_info *info = &s->module->indexes.at[which];
+    index_state *found = &s->indexes[which];
+    if (!has_changed(s, &info->watch, found->refreshed)) return OK;
+    found->refreshed = found->built = 0;
     TRY(reserve(s, info->described, s->tables[info->side.table].count));
     reset(s, info->seen);
     TRY(run_items(s, info->describe, members(s, info->side.table, info->side.set), NULL));
     found->escaped =
-        tallied(s, info->seen, info->grid ? SEEN_ESCAPED : 0); /* a tree has one slot */
+        read_counter(s, info->seen, info->grid ? SEEN_ESCAPED : 0); /* a tree has one slot */
     if (info->grid) TRY(read_cells(s, info, found));
     if (found->escaped) TRY(find_escaped(s, info, found));
-    found->surveyed = now(s);
+    found->refreshed = now(s);
     return OK;
 }
