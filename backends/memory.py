@@ -275,11 +275,11 @@ class Data(Protocol):
     def reach(self, table: Table, path: Path, rows: Selection) -> Reach | None:
         """Where a path from some rows leads, if that is known and will hold."""
 
-    def lists(self, inverse: Inverse) -> Csr: ...
+    def csr(self, inverse: Inverse) -> Csr: ...
     def slices(self, inverse: Inverse) -> Buffer | None:
-        """An int32 `s` for each block of the target and one more, if the holders are sliced.
+        """An int32 `s` for each block of the target and one more, if the referrers are sliced.
 
-        The k-th holders of block `b`'s rows then make up block `s[b] + k` of their own table.
+        The k-th referrers of block `b`'s rows then make up block `s[b] + k` of their own table.
         """
 
 

@@ -24,8 +24,8 @@ class Word(Enum):
     # The CPU's own.
     RUNS = auto()  # the launch's rows: see `cpu/schedule.py`
     PARTS = auto()
-    NOTES = auto()  # each part's failure
-    TOTALS = auto()  # each part's share of the reductions into globals
+    FAILURES = auto()  # each part's failure
+    PARTIALS = auto()  # each part's share of the reductions into globals
     WINDOWS = auto()  # each part's rows of an accumulator
     FOLDS = auto()  # each copy's
     LOG = auto()
@@ -58,9 +58,9 @@ def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
         case Word.SLICES:
             return data.slices(*about) or 0
         case Word.STARTS:
-            return data.lists(*about).starts
+            return data.csr(*about).starts
         case Word.ENTRIES:
-            return data.lists(*about).entries
+            return data.csr(*about).entries
         case Word.EXTENT:
             return int(data.rows(about[0]).shape[about[1]])
         case Word.PITCH:

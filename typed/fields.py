@@ -29,7 +29,7 @@ from relalg.typed import kinds, slots
 from relalg.typed.kinds import Kind, kind_of
 from relalg.typed.matrices import Mat
 from relalg.typed.relations import Member, Relation, declare_annotations_with, handle_of, table_of
-from relalg.typed.rows import Rows, holders
+from relalg.typed.rows import Rows, referrers
 from relalg.typed.scalars import Integer, Number, Real
 from relalg.typed.scopes import own_annotations, scope_of
 from relalg.typed.vectors import Vec
@@ -199,7 +199,7 @@ class Field(Member, Generic[_R, _T]):
                 raise StagingError(f"{column} holds {column.kind}, so never {describe(row)}")
             return Inverse(keys)
 
-        return holders(row, inverse)
+        return referrers(row, inverse)
 
 
 def _inherited(kind: Kind, owner: type[Any], relation: type[Relation]) -> Kind:

@@ -17,7 +17,7 @@ from relalg.staging.tracing.trace import Hints, Trace, tracing
 from relalg.typed.fields import Keys
 from relalg.typed.kinds import KeyKind, kind_of
 from relalg.typed.relations import Member, Relation, table_of
-from relalg.typed.rows import Rows, holders
+from relalg.typed.rows import Rows, referrers
 from relalg.typed.scopes import own_annotations, scope_of
 
 _R = TypeVar("_R", bound=Relation)
@@ -89,7 +89,7 @@ class Query(Member, Generic[_R, _B]):
     def __get__(self, row: Any, owner: Any) -> Any:
         if row is not None and self._relation is None:
             raise SchemaError("a Query must be declared in the body of its relation")
-        return self if row is None else holders(row, self._inverse)
+        return self if row is None else referrers(row, self._inverse)
 
     if not typing.TYPE_CHECKING:
 

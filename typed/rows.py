@@ -23,7 +23,7 @@ class Rows(QueryRows, Generic[_R_co]):
     def _found(self) -> list[_R_co]:
         if any(key_of(row) for _, row in self.__terms__):
             raise needs_source("the number of rows in a query")
-        first, *others = (row.__row__.holders(inverse) for inverse, row in self.__terms__)
+        first, *others = (row.__row__.referrers(inverse) for inverse, row in self.__terms__)
         return [row for row in first if all(row in other for other in others)]
 
     def __iter__(self) -> Iterator[_R_co]:
@@ -51,7 +51,7 @@ class Rows(QueryRows, Generic[_R_co]):
         return both
 
 
-def holders(row: Any, inverse: Callable[[Callable[[Table], Table]], Inverse]) -> Rows[Any]:
+def referrers(row: Any, inverse: Callable[[Callable[[Table], Table]], Inverse]) -> Rows[Any]:
     """The rows that point at `row`. Which keys count depends on the tables that a store has."""
     handle = handle_of(row, "a query")
     rows: Rows[Any] = Rows()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from relalg.backends.cpu import arithmetic, unchecked_stores
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
 from relalg.backends.cpu.cells import VectorCells
-from relalg.backends.cpu.diagnostics import Notes
+from relalg.backends.cpu.diagnostics import Diagnostics
 from relalg.backends.cpu.global_reductions import GlobalReductions
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
@@ -24,7 +24,7 @@ _POLL_EVERY = 4096
 class Services:
     """What outlives one vector of rows."""
 
-    notes: Notes
+    diagnostics: Diagnostics
     totals: GlobalReductions
     scatter: Scatter
     logs: unchecked_stores.Logs
@@ -90,7 +90,7 @@ class BodyLowering(ABC):
             case ir.StoreGlobal():  # a reduction
                 services.totals.add(lanes, node, args[0], self._mask)
             case ir.Print():
-                services.notes.print(lanes, node, self._mask, self._start, args)
+                services.diagnostics.print(lanes, node, self._mask, self._start, args)
             case _:
                 assert isinstance(node, ir.Fail), node
-                services.notes.fail(lanes, node, self._mask, self._start, args)
+                services.diagnostics.fail(lanes, node, self._mask, self._start, args)

@@ -60,7 +60,7 @@ class CpuDevice(Device):
         compiled, blocks = self.compile(task.program, data), len(task.rows.blocks)
         if shares is None:
             worth = min(blocks, blocks * compiled.lowered.cost // self.grain, self.threads)
-            threads = 1 if compiled.lowered.notes.prints else max(worth, 1)
+            threads = 1 if compiled.lowered.diagnostics.prints else max(worth, 1)
             wanted = (
                 self.scatter
                 if self.scatter in scatter_strategy.STRATEGIES and threads > 1

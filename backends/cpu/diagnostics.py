@@ -24,16 +24,16 @@ Site: TypeAlias = ir.Fail | ir.Require | ir.Print
 LOG_SIZE = 64 << 20
 
 
-class NoteWord(IntEnum):
+class RecordWord(IntEnum):
     SITE = 0
     LANES = 1
     START = 2
 
 
-_HEAD = 8 * len(NoteWord)
+_HEAD = 8 * len(RecordWord)
 
 
-class Notes:
+class Diagnostics:
     def __init__(self, program: ir.Program, width: int) -> None:
         self.sites = [node for node in ir.walk(program.body) if isinstance(node, Site)]
         self._numbers = {site: i + 1 for i, site in enumerate(self.sites)}
@@ -55,9 +55,9 @@ class Notes:
     ) -> None:
         fn = lanes.fn
         head = {
-            NoteWord.SITE: constant(I64, self._numbers[site]),
-            NoteWord.LANES: lanes.bits(mask),
-            NoteWord.START: start,
+            RecordWord.SITE: constant(I64, self._numbers[site]),
+            RecordWord.LANES: lanes.bits(mask),
+            RecordWord.START: start,
         }
         for word, number in head.items():
             fn.store(number, fn.offset(note, 8 * word))
@@ -75,7 +75,7 @@ class Notes:
         """Stop the part, if any lane is on."""
         fn = lanes.fn
         with fn.when(fn.any(mask), rarely=True):
-            note = fn.offset(lanes.arguments.buffer(Word.NOTES), lanes.part, self.size)
+            note = fn.offset(lanes.arguments.buffer(Word.FAILURES), lanes.part, self.size)
             self._write(lanes, note, site, mask, start, shown)
             fn.do("ret i32 1")
             fn.begin(fn.label())
@@ -102,7 +102,7 @@ class Notes:
         while len(data) >= _HEAD and most:
             most -= 1
             head = data[:_HEAD].view(np.int64).tolist()
-            number, mask, start = head[NoteWord.SITE], head[NoteWord.LANES], head[NoteWord.START]
+            number, mask, start = head[RecordWord.SITE], head[NoteWord.LANES], head[NoteWord.START]
             if not number:
                 return
             site = self.sites[number - 1]

@@ -63,7 +63,7 @@ class GlobalReductions:
 
     def _partial(self, lanes: Lanes, part: LlvmValue, i: int) -> LlvmValue:
         return lanes.fn.offset(
-            lanes.fn.offset(lanes.arguments.buffer(Word.TOTALS), part, self.size), 8 * i
+            lanes.fn.offset(lanes.arguments.buffer(Word.PARTIALS), part, self.size), 8 * i
         )
 
     def finish(self, lanes: Lanes) -> None:

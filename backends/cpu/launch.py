@@ -56,12 +56,12 @@ class BoundTask:
         self._kept: list[object] = []  # what the argument words hold only the address of
         self._scratch: dict[Any, Buffer] = {
             Word.RUNS: Buffer().fill(sharing.division.runs(self._rows.grid)),
-            Word.NOTES: Buffer(parts * lowered.notes.size),
-            Word.TOTALS: Buffer(parts * lowered.totals_size),
-            Word.LOG: Buffer(8 + LOG_SIZE if lowered.notes.prints else 0),
+            Word.FAILURES: Buffer(parts * lowered.diagnostics.size),
+            Word.PARTIALS: Buffer(parts * lowered.partials_size),
+            Word.LOG: Buffer(8 + LOG_SIZE if lowered.diagnostics.prints else 0),
         }
         self._records = {sums: self._accumulator(sums) for sums in lowered.accumulators}
-        self.prints = lowered.notes.prints
+        self.prints = lowered.diagnostics.prints
         self._count = -1
         self.reset()
 
@@ -134,7 +134,7 @@ class BoundTask:
             [[self.call(words, part) for part in parts] for parts in phase]
             for phase in self.sharing.phases
         ]
-        if self._records or self._lowered.totals_size:
+        if self._records or self._lowered.partials_size:
             blocks = sum(int(np.ptp(window)) for window in self.sharing.windows.values())
             parts = max(1, min(max(map(len, phases)), blocks // MERGE_GRAIN))
             merge, address = self._library["merge"], words.ctypes.data
@@ -145,22 +145,22 @@ class BoundTask:
         """Clear what a launch that was stopped has left behind."""
         for sums, records in self._records.items():
             records.data.view(sums.kind.dtype)[:] = identity(sums.reduction, sums.kind)
-        self._scratch[Word.NOTES].data[:] = 0
+        self._scratch[Word.FAILURES].data[:] = 0
 
     def _by_row(self, found: list[tuple[int, Any, list[Any]]]) -> list[tuple[int, Any, list[Any]]]:
         ids = self._rows.ids_at(np.array([position for position, _, _ in found], np.int64))
         return [(int(ids[i]), found[i][1], found[i][2]) for i in np.argsort(ids, kind="stable")]
 
     def failure(self) -> Exception | None:
-        notes, program = self._lowered.notes, self.task.program
-        each = self._scratch[Word.NOTES].data.reshape(-1, notes.size)
-        found = self._by_row([lane for note in each for lane in notes.read(note, most=1)])
+        diagnostics, program = self._lowered.diagnostics, self.task.program
+        each = self._scratch[Word.FAILURES].data.reshape(-1, diagnostics.size)
+        found = self._by_row([lane for note in each for lane in diagnostics.read(note, most=1)])
         return failure(program.name, program.kind, program.table, *found[0]) if found else None
 
     def print(self) -> None:
         log = self._scratch[Word.LOG]
         wanted = int(log.data[:8].view(np.int64)[0])
-        lines = self._by_row(list(self._lowered.notes.read(log.data[8 : 8 + wanted])))
+        lines = self._by_row(list(self._lowered.diagnostics.read(log.data[8 : 8 + wanted])))
         log.data[: 8 + wanted] = 0
         sys.stdout.write("".join(render(site.template, shown) for _, site, shown in lines))
         if wanted > LOG_SIZE:

@@ -8,7 +8,7 @@ from relalg.backends.cpu import scatter, stacks
 from relalg.backends.cpu.body import VectorBody
 from relalg.backends.cpu.cells import GridLine, VectorCells
 from relalg.backends.cpu.common import Services, poll
-from relalg.backends.cpu.diagnostics import Notes
+from relalg.backends.cpu.diagnostics import Diagnostics
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.global_reductions import GlobalReductions
 from relalg.backends.cpu.lanes import Lanes
@@ -31,8 +31,8 @@ from relalg.staging.passes.registers import promote_globals
 class LoweredModule:
     text: str
     needs: list[Need]  # the argument's words, after the parameters
-    notes: Notes
-    totals_size: int
+    diagnostics: Diagnostics
+    partials_size: int
     accumulators: list[Accumulator]
     cost: int  # of one vector of rows
 
@@ -46,15 +46,15 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
         program = promote_own_fields(promote_globals(program))
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
-    notes, totals, sums = (
-        Notes(program, width),
+    diagnostics, totals, sums = (
+        Diagnostics(program, width),
         GlobalReductions(program),
         scatter.accumulators(program),
     )
 
     lanes = Lanes(module, "rows", width, layout, needs)
     budget = lanes.variable(constant(I64, 1024))
-    services = Services(notes, totals, Scatter(lanes, sums), Logs(lanes), budget)
+    services = Services(diagnostics, totals, Scatter(lanes, sums), Logs(lanes), budget)
     _runs(lanes, services, program)
     totals.finish(lanes)
     services.logs.finish()
@@ -70,7 +70,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     for function in list(module.functions):
         stacks.protect(function)
     words = list(needs)[len(program.parameters) :]
-    return LoweredModule(str(module), words, notes, totals.size, sums, cost(program.body))
+    return LoweredModule(str(module), words, diagnostics, totals.size, sums, cost(program.body))
 
 
 def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:

@@ -55,11 +55,11 @@ def distribute(keys: Keys, cursors: NDArray[np.int32], step: int, out: NDArray[n
 
 
 def breadth_first(
-    keys: Keys, starts: NDArray[np.int32], holders: NDArray[np.int32], seeds: NDArray[np.int32]
+    keys: Keys, starts: NDArray[np.int32], referrers: NDArray[np.int32], seeds: NDArray[np.int32]
 ) -> NDArray[np.int32]:
     """Every key in the order of a search from each seed in turn, where a row links its keys."""
     order, seen = zeros(len(seeds), np.int32), zeros(len(starts) - 1, np.uint8)
-    arrays = {"starts": starts, "entries": holders, "seeds": seeds, "seen": seen, "out": order}
+    arrays = {"starts": starts, "entries": referrers, "seeds": seeds, "seen": seen, "out": order}
     _call_with_keys("breadth_first", keys, count=len(seeds), **arrays)
     return order
 
@@ -183,7 +183,7 @@ def _breadth_first(f: _Writer) -> LlvmValue:
 
     In a table that `is_self_linked`, each row is also a neighbour of its own keys.
     """
-    starts, holders, seen, order = f.words("starts", "entries", "seen", "out")
+    starts, referrers, seen, order = f.words("starts", "entries", "seen", "out")
     seeds, seed_count, self_linked = f.words("seeds", "count", "is_self_linked")
     is_self_linked = f.compare("ne", self_linked, 0)
     done, found = f.variable(I64), f.variable(I64)
@@ -208,11 +208,11 @@ def _breadth_first(f: _Writer) -> LlvmValue:
         with queued(12) as key:
             f.prefetch(f.item(starts, key))
         with queued(8) as key:
-            f.prefetch(f.item(holders, f.get(starts, key)))
+            f.prefetch(f.item(referrers, f.get(starts, key)))
         with queued(3) as key:
             stop = f.get(starts, f.binary("add", key, 1))
             with f.count(f.get(starts, key), stop) as entry, f.count(_ZERO, f.slots) as slot:
-                f.prefetch(f.item(f.key_address(f.get(holders, entry), slot), _ZERO))
+                f.prefetch(f.item(f.key_address(f.get(referrers, entry), slot), _ZERO))
 
     with f.count(_ZERO, seed_count) as number:
         visit(f.get(seeds, number))
@@ -226,7 +226,7 @@ def _breadth_first(f: _Writer) -> LlvmValue:
         with f.when(is_self_linked), f.keys_of(key) as (_, other):
             visit(other)
         with f.count(f.get(starts, key), stop) as entry:
-            row = f.get(holders, entry)
+            row = f.get(referrers, entry)
             with f.when(is_self_linked):
                 visit(row)
             with f.keys_of(row) as (_, other):

@@ -62,7 +62,7 @@ class ScalarBody(BodyLowering):
                 place = fn.offset(table, index, in_memory(kind).bits // 8)
                 return from_memory(fn, fn.load(in_memory(kind), place), kind)
             case ir.Require():
-                self._services.notes.fail(
+                self._services.diagnostics.fail(
                     lanes, node, fn.compare("slt", args[0], 0), self._start, ()
                 )
                 return args[0]

@@ -251,11 +251,11 @@ class _Body:
         if node.args[0] is self._program.row and inverse in self._layout.sliced:
             block, lane = f.block_and_lane(target)
             first, stop = (f.element(block, Word.SLICES, inverse, offset=k) for k in (0, 4))
-            with f.count(first, stop) as (holders, done):
+            with f.count(first, stop) as (referrers, done):
                 masks = Address(f.binding(Word.MASKS, inverse.table), 0, (2,))
-                mask = f.cast(f.fetch(Scalar.U16, masks, holders), Scalar.I32)
-                f.leave_if(_is_hole(f, mask, lane), done)  # a row's holders leave no gaps
-                self._values[node.row] = f.op("add", f.op("mul", holders, BLOCK), lane)
+                mask = f.cast(f.fetch(Scalar.U16, masks, referrers), Scalar.I32)
+                f.leave_if(_is_hole(f, mask, lane), done)  # a row's referrers leave no gaps
+                self._values[node.row] = f.op("add", f.op("mul", referrers, BLOCK), lane)
                 self._block(node.blocks[0])
         else:
             first, stop = (f.element(target, Word.STARTS, inverse, offset=k) for k in (0, 4))

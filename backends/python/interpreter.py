@@ -62,7 +62,7 @@ class _Run:
             for node, value in zip(program.parameters, parameters, strict=True)
         }
         self._views: dict[tuple[Column, int], NDArray[Any]] = {}
-        self._holders: dict[Inverse, dict[int, list[int]]] = {}
+        self._referrers: dict[Inverse, dict[int, list[int]]] = {}
         self._totals: dict[tuple[Register, int], Any] = {}
 
     def over(self, rows: Selection) -> None:
@@ -90,14 +90,14 @@ class _Run:
 
     def _holding(self, inverse: Inverse, target: int) -> list[int]:
         """Found by a scan, so that the storage layer's indices are checked too."""
-        if inverse not in self._holders:
+        if inverse not in self._referrers:
             masks = self._data.rows(inverse.table).masks.data.view(np.uint16)
             every = Selection(np.arange(len(masks), dtype=np.int32), masks).positions()
-            found = self._holders[inverse] = {}
+            found = self._referrers[inverse] = {}
             for position in self._in_order(inverse.table, every):
                 for key in {int(self._view(*k)[divmod(position, BLOCK)]) for k in inverse.keys}:
                     found.setdefault(key, []).append(position)
-        return self._holders[inverse].get(int(target), [])
+        return self._referrers[inverse].get(int(target), [])
 
     def _block(self, block: ir.Block) -> ir.Label | None:
         """Return the label that is being left, if any."""

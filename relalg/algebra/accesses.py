@@ -85,5 +85,5 @@ def _take(
         found = keys.read_slot(storage, step.column, step.slot, at)
         target = keys.target_of(storage, [(step.column, step.slot)])
         return target, (own[found >= 0], found[found >= 0])
-    holders = pairs.normal(*keys.read_pairs(storage, step.keys)[::-1])
-    return storage.rows(step.table), pairs.compose(held, holders)
+    referrers = pairs.normal(*keys.read_pairs(storage, step.keys)[::-1])
+    return storage.rows(step.table), pairs.compose(held, referrers)

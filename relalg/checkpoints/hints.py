@@ -161,7 +161,7 @@ def follow_fields(
 
 
 def _slice(storage: Storage, key: Column, hint: Record, reader: Reader) -> None:
-    """Only if the k-th holders of each block of targets do make up one block, in order of ids."""
+    """Only if the k-th referrers of each block of targets make up one block, in order of ids."""
     slot, firm = hint.get("slot", int), hint.get("firm", bool)
     column, is_key = storage.column(key), isinstance(pick(list(key.slots), slot, "slot"), Table)
     rows, target = column.rows, storage.target(column, slot) if is_key else None

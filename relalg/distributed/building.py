@@ -94,21 +94,21 @@ class Builder:
         holdings, keys = self._holdings, self._keys(fields)
         tenants, tables = list(self.tenants), list(holdings.tables.values())
         wanted = {holding: [tenant.wants(holding) for tenant in tenants] for holding in tables}
-        for holder, column, slot, target in keys:
-            wanted[target].append(self._far_targets(holder, column, slot, target))
-        holders = {holder for holder, *_ in keys}
+        for referrer, column, slot, target in keys:
+            wanted[target].append(self._far_targets(referrer, column, slot, target))
+        referrers = {referrer for referrer, *_ in keys}
         ghosts = {holding: merged(parts) for holding, parts in wanted.items()}
         # A query goes by local ids, which ascend with the true ones only if no box passes an end.
-        plans = {h: self._planned(h, ghosts[h], may_wrap=h not in holders) for h in tables}
+        plans = {h: self._planned(h, ghosts[h], may_wrap=h not in referrers) for h in tables}
         changes = self._channel.any([plans[holding] is not holding.held for holding in tables])
         self.shelve((h for h, changes in zip(tables, changes, strict=True) if changes), fields)
         self._build({h: plan for h, plan in plans.items() if h.held is None}, fields)
 
     def _far_targets(
-        self, holder: LocalTable, column: Column, slot: int, target: LocalTable
+        self, referrer: LocalTable, column: Column, slot: int, target: LocalTable
     ) -> Ids:
         known = self._targets.setdefault(column, {})
-        premise = self._holdings.state(column).version, holder.share.version, target.share.version
+        premise = self._holdings.state(column).version, referrer.share.version, target.share.version
         if slot not in known or known[slot][0] != premise:
             (keys,) = self._holdings.take(column, None, [slot])
             known[slot] = premise, merged([target.share.others(keys[keys >= 0])])

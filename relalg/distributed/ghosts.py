@@ -75,20 +75,20 @@ class _Walk:
         if isinstance(step, Follow):
             (keys,) = self._holdings.fetch(step.column, ids, [step.slot])
             return ids[keys >= 0], keys[keys >= 0]
-        return self._holders(table, ids, step)
+        return self._referrers(table, ids, step)
 
-    def _holders(self, table: Table, ids: Ids, inverse: Inverse) -> tuple[Ids, Ids]:
+    def _referrers(self, table: Table, ids: Ids, inverse: Inverse) -> tuple[Ids, Ids]:
         channel, share = self._holdings.channel, self._holdings.of(table).share
-        targets, holders = self._inverse(table, inverse)
+        targets, referrers = self._inverse(table, inverse)
         theirs = share.others(ids).astype(np.int32)
         asking = Errand(channel, share.owners(theirs))
         (asked,) = asking.there(theirs)
         wanted = find(merged([asked]), targets) >= 0
-        keys, rows = pairs.normal(targets[wanted], holders[wanted])
+        keys, rows = pairs.normal(targets[wanted], referrers[wanted])
         question, pair = pairs.matches(asked.astype(np.int64), keys)
         answer, ours = Errand(channel, asking.senders()[question]), find(ids, targets) >= 0
         keys, rows = answer.there(keys[pair].astype(np.int32), rows[pair].astype(np.int32))
-        return np.concatenate([targets[ours], keys]), np.concatenate([holders[ours], rows])
+        return np.concatenate([targets[ours], keys]), np.concatenate([referrers[ours], rows])
 
     def _inverse(self, table: Table, inverse: Inverse) -> tuple[Ids, Ids]:
         """Each owned row, paired with every row on any rank that holds it."""
@@ -101,8 +101,8 @@ class _Walk:
             errand = Errand(holdings.channel, share.owners(keys[is_theirs]))
             far_keys, far_rows = errand.there(keys[is_theirs], rows[is_theirs])
             targets = np.concatenate([keys[is_ours], far_keys])
-            holders = np.concatenate([rows[is_ours], far_rows])
-            self._inverses[inverse] = targets, holders
+            referrers = np.concatenate([rows[is_ours], far_rows])
+            self._inverses[inverse] = targets, referrers
         return self._inverses[inverse]
 
 

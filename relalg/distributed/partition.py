@@ -31,7 +31,7 @@ _UNEVEN = 1.5  # times its due: a table that would give a rank more does not fol
 class Link(NamedTuple):
     """All the keys of one table that lead to another, the one that a query inverts first."""
 
-    holder: LocalTable
+    referrer: LocalTable
     target: LocalTable
     keys: list[tuple[Column, int]]
 
@@ -118,8 +118,8 @@ class Placer:
         yield from ((h, n, Basis.LINKED) for h, n, s in on_meshes if s.basis in _FIRM)
         webs = [link for link in links if _is_web(link)]
         # The edges of a mesh are joined by its cells too, but they in turn join its vertices.
-        joiners = {link.holder for link in webs if link.holder is not link.target}
-        webs.sort(key=lambda x: (x.target in joiners, -x.holder.share.whole.count * len(x.keys)))
+        joiners = {link.referrer for link in webs if link.referrer is not link.target}
+        webs.sort(key=lambda x: (x.target in joiners, -x.referrer.share.whole.count * len(x.keys)))
         cuttable = (link.target for link in webs if link.target in left)
         yield from ((h, "cut", Basis.LINKED) for h in cuttable if self._can_lead(h))
         yield from ((h, n, Basis.ROAMING) for h, n, s in follows if s.table.is_grid)
@@ -136,8 +136,8 @@ class Placer:
         if isinstance(way, str):
             return self._cut(holding, [x for x in links if x.target is holding and _is_web(x)])
         link = links[way]
-        leader = (link.target if holding is link.holder else link.holder).share
-        ranks = self._forward(link) if holding is link.holder else self._backward(link)
+        leader = (link.target if holding is link.referrer else link.referrer).share
+        ranks = self._forward(link) if holding is link.referrer else self._backward(link)
         ranks = np.where(ranks < 0, holding.share.in_runs(holding.share.owned), ranks)
         loads = self._channel.sum(np.bincount(ranks, minlength=self._channel.size))
         due = self._channel.counts(len(leader.owned)) / max(leader.whole.count, 1)
@@ -148,8 +148,8 @@ class Placer:
         return (self._holdings.take(column, None, [slot])[0] for column, slot in link.keys)
 
     def _forward(self, link: Link) -> Ids:
-        """Each holder goes with the first row that it holds."""
-        first = np.full(len(link.holder.share.owned), -1, np.int32)
+        """Each referrer goes with the first row that it holds."""
+        first = np.full(len(link.referrer.share.owned), -1, np.int32)
         for keys in self._keys(link):
             first = np.where(first < 0, keys, first)
             if first.min(initial=0) >= 0:
@@ -176,7 +176,7 @@ class Placer:
         channel, share, found = self._channel, holding.share, []
         count = share.whole.count
         for link in webs:
-            own = [share.owned] if link.holder is holding else []
+            own = [share.owned] if link.referrer is holding else []
             found.append(partitioners.links([*own, *self._keys(link)], count))
         ours = pairs.distinct(np.concatenate(found))
         if not channel.sum([len(ours)])[0]:
@@ -195,12 +195,12 @@ _FIRM = Basis.LINKED, Basis.GIVEN
 
 def _is_web(link: Link) -> bool:
     """Whether it joins rows of its target to one another."""
-    return len(link.keys) > 1 or link.holder is link.target
+    return len(link.keys) > 1 or link.referrer is link.target
 
 
 def _inverted(link: Link) -> set[tuple[Column, int]]:
     def meant(table: Table) -> Table:
-        ends = link.target.table, link.holder.table
+        ends = link.target.table, link.referrer.table
         return next((end for end in ends if issubclass(end.relation, table.relation)), table)
 
     found: set[tuple[Column, int]] = set()

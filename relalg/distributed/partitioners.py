@@ -18,7 +18,7 @@ _NEARLY = 1.25
 
 
 def links(keys: Sequence[Ids], count: int) -> Ids:
-    """The pairs of rows that one holder joins, each as `lower * count + higher`, once."""
+    """The pairs of rows that one referrer joins, each as `lower * count + higher`, once."""
     every = itertools.combinations(range(len(keys)), 2)
     found = []
     for i, j in (p for p in every if len(keys) <= _CLIQUE or p[0] == 0 or p[1] == p[0] + 1):

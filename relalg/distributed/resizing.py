@@ -138,15 +138,15 @@ def _check_unheld(
     """Every rank names the row that one process would."""
     found = []
     for number, (column, slot) in enumerate(keys):
-        (targets,), holder = (
+        (targets,), referrer = (
             team.holdings.take(column, None, [slot]),
             team.holdings.of(column.table),
         )
         leads = find(gone, targets) >= 0
-        if holder is holding:
-            leads &= find(gone, holder.share.owned) < 0
+        if referrer is holding:
+            leads &= find(gone, referrer.share.owned) < 0
         if leads.any():
-            found = [(number, int(holder.share.owned[leads][0]), int(targets[leads][0]))]
+            found = [(number, int(referrer.share.owned[leads][0]), int(targets[leads][0]))]
             break
     if faults := [fault for theirs in team.channel.comm.allgather(found) for fault in theirs]:
         number, row, target = min(faults)

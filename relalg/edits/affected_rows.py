@@ -117,8 +117,8 @@ class Roots:
             self._list(table, row)
         elif isinstance(step := path[-1], Follow):
             listing = self._tx.metadata.listing(Inverse(((step.column, step.slot),)))
-            with self._tx.lists.each(listing, row) as holder:
-                self._walk_back(table, path[:-1], holder)
+            with self._tx.lists.each(listing, row) as referrer:
+                self._walk_back(table, path[:-1], referrer)
         else:
             assert isinstance(step, Inverse)
             for key in self._keys(step, row):

@@ -98,16 +98,16 @@ def delete(context: Context, rows: TableData, ids: NDArray[np.int64]) -> None:
     is_going = np.zeros(rows.capacity + 1, bool)  # by position, and the last for NO_ROW
     is_going[rows.positions_of(ids)] = True
     for column, keys in _keys_into(storage, rows):
-        holders, leads = column.rows, is_going[keys]
-        stays = leads & ~going[rows] if holders is rows else leads
+        referrers, leads = column.rows, is_going[keys]
+        stays = leads & ~going[rows] if referrers is rows else leads
         if not stays.any():
             continue
-        if not is_view(holders.table):
+        if not is_view(referrers.table):
             first = int(stays.argmax())
             target = rows.ids_at(keys[first : first + 1])[0]
             raise undeletable(rows.table, target, column.name, first)
-        context.check_not_lent(*holders.columns.values())
-        going[holders] = going.get(holders, False) | leads
+        context.check_not_lent(*referrers.columns.values())
+        going[referrers] = going.get(referrers, False) | leads
     steps = []
     for table, mask in going.items():
         positions = _positions(table)
@@ -119,9 +119,9 @@ def delete(context: Context, rows: TableData, ids: NDArray[np.int64]) -> None:
             resizing.tidy(storage, table)
 
 
-def undeletable(table: Table, row: int, key: str, holder: int) -> DataError:
+def undeletable(table: Table, row: int, key: str, referrer: int) -> DataError:
     return DataError(
-        f"row {row} of {table} cannot be deleted, since {key} leads to it from row {holder}. "
+        f"row {row} of {table} cannot be deleted, since {key} leads to it from row {referrer}. "
         "Delete that row first, or change its key"
     )
 
@@ -167,7 +167,7 @@ def _positions(rows: TableData) -> NDArray[Any]:
 
 
 def _keys_into(storage: Storage, target: TableData) -> Iterator[tuple[ColumnData, NDArray[Any]]]:
-    """Each slot that leads there: the positions that it holds, by the id of the holder."""
+    """Each slot that leads there: the positions that it holds, by the id of the referrer."""
     for rows in storage.tables.values():
         for column in list(rows.columns.values()):
             for slot in column.key_slots:

@@ -46,7 +46,7 @@ class StopReason(IntEnum):
 
 
 class Listing(NamedTuple):
-    """An inverse, as a doubly linked list for each target. Its nodes are the holders' slots."""
+    """An inverse, as a doubly linked list for each target. Its nodes are the referrers' slots."""
 
     inverse: Inverse
     target: Table

@@ -102,7 +102,7 @@ class LocalExecutor:
 
     def referrers(self, inverse: Inverse, row: RowAddress) -> NDArray[Any]:
         self._storage.check_keys(inverse)
-        starts, entries = (buffer.read().view(np.int32) for buffer in self._storage.lists(inverse))
+        starts, entries = (buffer.read().view(np.int32) for buffer in self._storage.csr(inverse))
         return entries[starts[row.position] : starts[row.position + 1]]
 
     def key_status(self, column: Column) -> ColumnData:

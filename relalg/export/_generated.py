@@ -132,7 +132,7 @@ def _records() -> Iterator[str]:
     yield _struct("work", _items(m.WORK, {"position": m.POSITION, "birth": m.BIRTH}))
     yield _struct("state", _items(m.STATE, {word.name.lower(): word for word in m.ControlWord}))
     yield _struct("run", _words("uint32_t", schedule.RunWord))
-    yield _struct("note", [*_words("int64_t", diagnostics.NoteWord), "char values[]"])
+    yield _struct("diagnostic", [*_words("int64_t", diagnostics.RecordWord), "char values[]"])
 
 
 def _routines() -> Iterator[str]:

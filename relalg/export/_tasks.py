@@ -96,18 +96,18 @@ class Tasks:
             "merge": f"merge{code}",
             "parameters": len(program.parameters),
             "cost": lowered.cost,
-            "note_size": lowered.notes.size,
-            "totals_size": lowered.totals_size,
+            "failure_size": lowered.diagnostics.size,
+            "partials_size": lowered.partials_size,
             "words": listed("word_info", words),
             "sums": listed("sum_info", sums),
-            "sites": listed("site_info", map(_site, lowered.notes.sites)),
+            "sites": listed("site_info", map(_site, lowered.diagnostics.sites)),
         }
         self.records.append(named(**common | members))
         return len(self.records) - 1
 
     def _kernel(self, task: Task, compiled: ExportedTask) -> int:
         (lowered, subset, needed), effects = compiled, task.effects
-        lists = [x for x in effects.inverses if x in effects.far_inverses or x not in self.slicings]
+        csrs = [x for x in effects.inverses if x in effects.far_inverses or x not in self.slicings]
         return self._add(
             task.program,
             lowered,
@@ -116,7 +116,7 @@ class Tasks:
             table=self._c.tables[task.program.table],
             set=self._c.set_of(subset),
             is_elastic=task.is_elastic,
-            use=self.use([effects], needed, lists),
+            use=self.use([effects], needed, csrs),
         )
 
     def routine(self, space: Workspace, program: ir.Program) -> int:
@@ -139,7 +139,7 @@ class Tasks:
         self,
         every: Sequence[Effects],
         keys: Iterable[Column] | None = None,
-        lists: Iterable[Inverse] = (),
+        csrs: Iterable[Inverse] = (),
         tables: Iterable[Table] = (),
     ) -> str:
         c, accesses = self._c, [access for effects in every for access in effects.accesses]
@@ -150,7 +150,7 @@ class Tasks:
             needed_keys=indices(
                 c.fields[x] for x in (needed_keys(every) if keys is None else keys)
             ),
-            inverses=indices(c.inverses[inverse] for inverse in lists),
+            inverses=indices(c.inverses[inverse] for inverse in csrs),
             changed_fields=indices(c.fields[x] for x in changed if isinstance(x, Column)),
             changed_globals=indices(c.globals[x] for x in changed if isinstance(x, Register)),
         )
@@ -252,7 +252,7 @@ class Tasks:
             elif step in self.slicings:
                 steps.append(named(kind="SLICES", index=self._c.tables[step.table]))
             else:
-                steps.append(named(kind="LISTS", index=self._c.inverses[step]))
+                steps.append(named(kind="CSR", index=self._c.inverses[step]))
         return named(steps=listed("step_info", steps))
 
 

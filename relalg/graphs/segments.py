@@ -1,4 +1,4 @@
-"""A stretch of a graph that needs nothing from the host, as one recording on the device."""
+"""A segment of a graph that needs nothing from the host, as one recording on the device."""
 
 from __future__ import annotations
 

@@ -128,8 +128,8 @@ class Workspace:
     def reach(self, table: Table, path: Path, rows: Selection) -> None:
         return None
 
-    def lists(self, inverse: Inverse) -> Csr:
-        return self._storage.lists(inverse)
+    def csr(self, inverse: Inverse) -> Csr:
+        return self._storage.csr(inverse)
 
     def slices(self, inverse: Inverse) -> None:
         """No item is a row of the store, so its queries go by lists."""

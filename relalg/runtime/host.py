@@ -104,7 +104,7 @@ class Handle:
                     raise DataError(messages.UNSET_KEY.format(field=column, row=self.row_id))
         return kinds.assemble(column.kind, iter(parts))
 
-    def holders(self, inverse: Inverse) -> list[Any]:
+    def referrers(self, inverse: Inverse) -> list[Any]:
         with self.context.access("a query") as storage:
             found = self.context.executor.referrers(inverse, self)
             return self._rows_at(storage.rows(inverse.table), found)

@@ -65,7 +65,7 @@ class LaunchHooks:
     def around(self, run: Callable[..., None]) -> Callable[..., None]:
         def with_chores(*numbers: Any) -> None:
             for index in self._indices:
-                index.lists()
+                index.csr()
             for column in self._watched:
                 column.version += 1
             try:

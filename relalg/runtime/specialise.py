@@ -26,7 +26,7 @@ from relalg.storage.sliced_ell import try_slicing
 from relalg.storage.storage import Storage
 from relalg.typed import kinds
 
-_QUERY_PADDING = 2.0  # a query loop over lists is several times slower than over slices
+_QUERY_PADDING = 2.0  # a query loop over CSR is several times slower than over slices
 _GATHER_PADDING = 1.15
 # Rows. A gather saves a fixed time on each, which matters less the more else a kernel does.
 _FEWEST_TO_GATHER, _FEWEST_FOR_HEAVY = 1 << 12, 1 << 17

@@ -28,7 +28,7 @@ def prepare(storage: Storage, parts: Sequence[Staged], *, packs: bool) -> None:
                 raise DataError(f"{name} uses {column}, which was never loaded or written")
         for inverse in effects.inverses:
             storage.check_keys(inverse)
-            storage.lists(inverse)
+            storage.csr(inverse)
         if storage.optimises and packs:
             layouts.pack_gathered(storage, effects)
 

@@ -14,7 +14,7 @@ from relalg.storage.locality import keys_used
 from relalg.storage.storage import Storage
 from relalg.storage.tables import ColumnData, TableData
 
-_QUERY = 2  # a loop over lists loses so many times what a gather from a poor order does
+_QUERY = 2  # a loop over CSR loses so many times what a gather from a poor order does
 
 
 class TableUse(NamedTuple):

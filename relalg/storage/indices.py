@@ -1,4 +1,4 @@
-"""Inverses of keys, as lists of the rows that hold each row."""
+"""Inverses of keys, in CSR form: for each row, the rows that refer to it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def by_id(keys: Slots) -> list[NDArray[np.int32]]:
     return [rows.in_host_order(view).reshape(-1) for view in views]
 
 
-def holders(keys: routines.Keys, size: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+def referrers(keys: routines.Keys, size: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """The rows that hold key `k` are `rows[starts[k] : starts[k + 1]]`, in ascending order."""
     counts = routines.count(keys, size)
     total = int(counts.sum(dtype=np.int64))
@@ -47,12 +47,12 @@ class InverseIndex:
     def __init__(self, keys: Slots, target: TableData) -> None:
         self.keys, self.target = keys, target
         self.is_stale = True
-        self._lists = Csr(Buffer(), Buffer())
+        self._csr = Csr(Buffer(), Buffer())
 
-    def lists(self) -> Csr:
+    def csr(self) -> Csr:
         if self.is_stale:
-            starts, ids = holders(by_id(self.keys), self.target.capacity)
-            self._lists.starts.fill(starts)
-            self._lists.entries.fill(self.keys[0][0].rows.positions_of(ids))
+            starts, ids = referrers(by_id(self.keys), self.target.capacity)
+            self._csr.starts.fill(starts)
+            self._csr.entries.fill(self.keys[0][0].rows.positions_of(ids))
             self.is_stale = False
-        return self._lists
+        return self._csr

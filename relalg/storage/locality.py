@@ -17,7 +17,7 @@ from relalg.backends.memory import BLOCK
 from relalg.staging.analysis.effects import Effects
 from relalg.staging.analysis.stencils import Follow
 from relalg.staging.ir.types import Column, Inverse
-from relalg.storage.indices import Slots, by_position, holders
+from relalg.storage.indices import Slots, by_position, referrers
 from relalg.storage.renumber import reorder
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
@@ -89,11 +89,11 @@ def order_targets(storage: Storage, found: Links) -> None:
             orders = target.orders
             _reorder(storage, target, _target_order(storage, keys, target))
             if target.orders != orders and _is_edited(target):
-                for rows in _holders_of(storage, target):
+                for rows in _referrers_of(storage, target):
                     rows.is_surveyed = False
 
 
-def _holders_of(storage: Storage, target: TableData) -> Iterator[TableData]:
+def _referrers_of(storage: Storage, target: TableData) -> Iterator[TableData]:
     """The other tables that have a key into this one."""
     for rows in storage.tables.values():
         ends = (
@@ -130,7 +130,7 @@ def _breadth_first(views: list[NDArray[np.int32]], target: TableData) -> NDArray
     rim = int(np.searchsorted(seeds, np.int32(np.argmin(degrees.view(np.uint32)))))  # 0 ranks last
     seeds[[0, rim]] = seeds[[rim, 0]]
     del degrees
-    return routines.breadth_first(views, *holders(views, target.capacity), seeds)
+    return routines.breadth_first(views, *referrers(views, target.capacity), seeds)
 
 
 def _source_order(storage: Storage, keys: Slots, target: TableData) -> NDArray[np.int32] | None:
@@ -141,7 +141,7 @@ def _source_order(storage: Storage, keys: Slots, target: TableData) -> NDArray[n
     )
     if not (is_mixed or _are_far(storage, a, b, target)):
         return None
-    ranked = holders([view], target.capacity)[1]
+    ranked = referrers([view], target.capacity)[1]
     if len(ranked) == source.count:
         return ranked
     present = source.occupied()

@@ -1,6 +1,6 @@
-"""Sliced storage for query loops: the k-th holders of a block's rows lie side by side.
+"""Sliced storage for query loops: the k-th referrers of a block's rows lie side by side.
 
-The holders' table is itself put in that order, with holes, so the loop's reads are plain vector
+The referrers' table is itself put in that order, with holes, so the loop's reads are plain vector
 loads and nothing is stored twice.
 """
 

@@ -173,8 +173,8 @@ class Storage:
             if not column.check_complete():
                 raise DataError(f"{column.name} is inverted, but was never loaded or written")
 
-    def lists(self, inverse: Inverse) -> Csr:
-        return self.index(inverse).lists()
+    def csr(self, inverse: Inverse) -> Csr:
+        return self.index(inverse).csr()
 
     def slices(self, inverse: Inverse) -> Buffer | None:
         slicing = self.slicings.get(self.rows(inverse.table))

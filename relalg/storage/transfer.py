@@ -89,7 +89,7 @@ def _check_range(
     count: int | None = None,
     rows: NDArray[Any] | None = None,
 ) -> bool:
-    """Say whether any key leads to a row. `rows` has the id of each one's holder."""
+    """Say whether any key leads to a row. `rows` has the id of each one's referrer."""
     lowest = NO_ROW if kind.nullable else 0
     if not keys.size or keys.max() == NO_ROW == lowest == keys.min():
         return False

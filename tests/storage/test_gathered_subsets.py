@@ -1,4 +1,4 @@
-"""A scatter over a subset stays a gather if the subset has every holder of its targets."""
+"""A scatter over a subset stays a gather if the subset has every referrer of its targets."""
 
 import numpy as np
 import pytest

@@ -238,10 +238,10 @@ class _Writer:
         if not choices:
             return None
         member, rows = rng.choice(choices)
-        holders = tables[member.table].count * len(member.kind.leaves)
-        degree = holders / max(tables[table].count, 1)
+        referrers = tables[member.table].count * len(member.kind.leaves)
+        degree = referrers / max(tables[table].count, 1)
         # Another row is likely to be a hub, since hubs are what most keys lead to.
-        trips = scope.trips * max(degree, 1, 0 if row == "r" else holders / 8)
+        trips = scope.trips * max(degree, 1, 0 if row == "r" else referrers / 8)
         if trips > _MOST_TRIPS:
             return None
         self._features.add(f"query on a {member.kind.family}")

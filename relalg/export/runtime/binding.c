@@ -13,7 +13,7 @@ void unbind_task(store *s, int task) {
     binding *b = &s->bindings[task];
     for (int i = 0; b->sums && i < s->module->tasks.at[task].sums.count; i++)
         release(&b->sums[i].records), release(&b->sums[i].windows), release(&b->sums[i].folds);
-    release(&b->runs), release(&b->notes), release(&b->totals);
+    release(&b->runs), release(&b->failures), release(&b->partials);
     free(b->sums), free(b->words);
     *b = (binding){0};
 }
@@ -50,11 +50,11 @@ static void reach(const store *s, const step_info *step, int steps, int64_t posi
     } else if (step->kind == FOLLOW) {
         reach(s, step + 1, steps - 1, *key_at(s, (key_info){step->index, step->slot}, position),
               found);
-    } else if (step->kind == LISTS) {
-        const lists *holders = &s->lists[step->index];
-        for (int32_t i = ints(holders->starts)[position]; i < ints(holders->starts)[position + 1];
-             i++)
-            reach(s, step + 1, steps - 1, ints(holders->entries)[i], found);
+    } else if (step->kind == CSR) {
+        const csr *referrers = &s->csrs[step->index];
+        const int32_t *starts = ints(referrers->starts);
+        for (int32_t i = starts[position]; i < starts[position + 1]; i++)
+            reach(s, step + 1, steps - 1, ints(referrers->entries)[i], found);
     } else {
         const table *source = &s->tables[step->index];
         const int32_t *starts = ints(source->slices) + position / BLOCK;
@@ -151,14 +151,14 @@ static uint64_t word_of(store *s, binding *b, const word_info *word) {
     case W_ROW_IDS: return (uintptr_t)&s->tables[i].row_ids.data;
     case W_MASKS: return (uintptr_t)&s->tables[i].masks.data;
     case W_SLICES: return (uintptr_t)&s->tables[i].slices.data;
-    case W_STARTS: return (uintptr_t)&s->lists[i].starts.data;
-    case W_ENTRIES: return (uintptr_t)&s->lists[i].entries.data;
+    case W_STARTS: return (uintptr_t)&s->csrs[i].starts.data;
+    case W_ENTRIES: return (uintptr_t)&s->csrs[i].entries.data;
     case W_EXTENT: return s->tables[i].shape[word->axis];
     case W_PITCH: return s->tables[i].pitch;
     case W_RUNS: return (uintptr_t)&b->runs.data;
     case W_PARTS: return b->parts;
-    case W_NOTES: return (uintptr_t)&b->notes.data;
-    case W_TOTALS: return (uintptr_t)&b->totals.data;
+    case W_FAILURES: return (uintptr_t)&b->failures.data;
+    case W_PARTIALS: return (uintptr_t)&b->partials.data;
     case W_WINDOWS: return (uintptr_t)&b->sums[i].windows.data;
     case W_FOLDS: return (uintptr_t)&b->sums[i].folds.data;
     case OWN_POSITIONS: return (uintptr_t)&s->tables[i].positions.data;
@@ -180,10 +180,10 @@ static int finish(store *s, const task_info *task, binding *b) {
     int64_t merged = 0;
     for (int i = 0; i < task->sums.count; i++)
         TRY(make_records(&task->sums.at[i], b, &b->sums[i], &merged));
-    if (task->sums.count || task->totals_size)
+    if (task->sums.count || task->partials_size)
         b->merge_parts = most(least(merged / MERGE_GRAIN, b->parts), 1);
-    TRY(allocate(&b->notes, b->parts * task->note_size));
-    TRY(allocate(&b->totals, b->parts * task->totals_size));
+    TRY(allocate(&b->failures, b->parts * task->failure_size));
+    TRY(allocate(&b->partials, b->parts * task->partials_size));
     for (int i = 0; i < task->words.count; i++)
         b->words[task->parameters + i] = word_of(s, b, &task->words.at[i]);
     b->made = now(s);
@@ -216,7 +216,7 @@ int bind_task(store *s, int which) {
     return status ? status : finish(s, task, b);
 }
 
-/* The runs of the positions below `count`, dealt in turn: some stretches cost far more. */
+/* The runs of the positions below `count`, dealt in turn: some ranges cost far more. */
 static int deal(binding *b, int64_t count) {
     int64_t full = count / BLOCK, length = least(most(full / (HANDS * b->parts), 1), LONGEST_RUN);
     int64_t hands = (full + length * b->parts - 1) / (length * b->parts), next = b->parts;

@@ -67,7 +67,7 @@ typedef struct {
     int kind; /* a W_ or an OWN_ */
     int index, axis;
 } word_info;
-typedef enum { FOLLOW, LISTS, SLICES } step_kind;
+typedef enum { FOLLOW, CSR, SLICES } step_kind;
 typedef struct {
     step_kind kind;
     int index, slot;
@@ -106,7 +106,7 @@ typedef struct {
     const char *name;
     function *rows, *merge;
     void (*pack)(uint64_t *words, const arguments *given); /* a kernel has none */
-    int table, set, parameters, cost, note_size, totals_size;
+    int table, set, parameters, cost, failure_size, partials_size;
     LIST(word_info) words;
     LIST(sum_info) sums;
     LIST(site_info) sites;

@@ -30,11 +30,11 @@ static int show(char *text, size_t room, char type, const char *vector, int lane
 }
 
 static int failure(const store *s, const task_info *task, const binding *b) {
-    const note *first = NULL;
+    const diagnostic *first = NULL;
     int64_t row = INT64_MAX;
     int lane = 0;
     for (int64_t part = 0; part < b->parts; part++) {
-        const note *n = (const note *)(b->notes.data + part * task->note_size);
+        const diagnostic *n = (const diagnostic *)(b->failures.data + part * task->failure_size);
         for (int i = 0; n->site && i < BLOCK; i++) {
             if (!(n->lanes >> i & 1)) continue;
             int64_t id =
@@ -62,7 +62,7 @@ static int run_bound(store *s, int which) {
     const task_info *task = &s->module->tasks.at[which];
     binding *b = &s->bindings[which];
     if (ra_pool_run(s->pool, task->rows, b->words, b->parts, s)) {
-        b->made = 0; /* its notes and copies are no longer blank */
+        b->made = 0; /* its failure records and copies are no longer blank */
         return failure(s, task, b);
     }
     if (b->merge_parts) ra_pool_run(s->pool, task->merge, b->words, b->merge_parts, s);

@@ -61,7 +61,7 @@ static int renumber(store *s, int which, memory *order, int64_t capacity) {
                             (int32_t *)slot_at(s, slot, s->buffers[slot->buffer].data, p);
                         if (*key != NO_ROW) *key = ints(t->positions)[ints(old)[*key]];
                     }
-        for (int i = 0; i < m->inverses.count; i++) s->lists[i].is_current = false;
+        for (int i = 0; i < m->inverses.count; i++) s->csrs[i].is_current = false;
         s->upset = now(s), t->is_shuffled = true;
         EACH(slicing, m->slicings)
             s->needs_slices |= slicing->source == which || slicing->target == which;
@@ -106,7 +106,7 @@ static int64_t over_keys(const store *s, const link_info *link,
 }
 
 /* Add the number of rows that hold each target to its count, and give the sum of the counts. */
-static int64_t count_holders(const store *s, const link_info *link, int32_t *counts) {
+static int64_t count_referrers(const store *s, const link_info *link, int32_t *counts) {
     int64_t rows = s->tables[link->source].capacity, total = 0;
     over_keys(s, link, ra_distribute, (routine_words){.rows = rows, .cursors = counts, .step = 1});
     for (int64_t p = 0; p < s->tables[link->target].capacity; p++) total += counts[p];
@@ -119,11 +119,11 @@ static void distribute_by_id(const store *s, const link_info *link, routine_word
     over_keys(s, link, ra_distribute_by_id, words);
 }
 
-static int invert(const store *s, const link_info *link, lists *found) {
+static int invert(const store *s, const link_info *link, csr *found) {
     int64_t size = s->tables[link->target].capacity;
     TRY(allocate(&found->starts, 4 * (size + 2)));
     int32_t *starts = ints(found->starts);
-    int64_t total = count_holders(s, link, starts + 2);
+    int64_t total = count_referrers(s, link, starts + 2);
     if (total > MAX_POSITIONS) return FAIL(DATA_ERROR, INVERSE_TOO_LARGE, .most = MAX_POSITIONS);
     TRY(allocate(&found->entries, 4 * total));
     for (int64_t p = 2; p < size + 2; p++) starts[p] += starts[p - 1];
@@ -133,10 +133,10 @@ static int invert(const store *s, const link_info *link, lists *found) {
     return OK;
 }
 
-int make_lists(store *s, int inverse) {
-    if (!s->lists[inverse].is_current)
-        TRY(invert(s, &s->module->inverses.at[inverse], &s->lists[inverse]));
-    s->lists[inverse].is_current = true;
+int make_csr(store *s, int inverse) {
+    if (!s->csrs[inverse].is_current)
+        TRY(invert(s, &s->module->inverses.at[inverse], &s->csrs[inverse]));
+    s->csrs[inverse].is_current = true;
     return OK;
 }
 
@@ -154,11 +154,11 @@ static bool are_far(const store *s, const link_info *link, int other) {
     return distant > LOCALITY_FAR * pairs || s->module->always_reorders;
 }
 
-/* Breadth first from a row with the fewest holders, and then from each row that was not reached. */
-static void search(const store *s, const link_info *link, lists holders, int32_t *queue,
+/* Breadth first from a row with the fewest referrers, then from each row that was not reached. */
+static void search(const store *s, const link_info *link, csr referrers, int32_t *queue,
                    bool *seen) {
     const table *t = &s->tables[link->target];
-    const int32_t *starts = ints(holders.starts);
+    const int32_t *starts = ints(referrers.starts);
     int32_t rim = ints(t->positions)[0];
     for (int64_t id = 0; id < t->count; id++) {
         int32_t p = ints(t->positions)[id];
@@ -167,7 +167,7 @@ static void search(const store *s, const link_info *link, lists holders, int32_t
             rim = p;
     }
     routine_words words = {.starts = starts,
-                           .entries = holders.entries.data,
+                           .entries = referrers.entries.data,
                            .seen = seen,
                            .out = queue,
                            .seeds = &rim,
@@ -182,24 +182,24 @@ static void search(const store *s, const link_info *link, lists holders, int32_t
 static int follow_link(store *s, link_info link, bool moves_target) {
     int which = moves_target ? link.target : link.source;
     const table *t = &s->tables[which];
-    lists holders = {0};
+    csr referrers = {0};
     memory order = {0}, seen = {0};
     if (!moves_target) link.keys.count = 1;
-    int status = invert(s, &link, &holders);
+    int status = invert(s, &link, &referrers);
     if (!status) status = new_order(&order, whole_blocks(t->count));
     if (!status) status = allocate(&seen, t->capacity);
     if (!status && moves_target) {
-        search(s, &link, holders, ints(order), (bool *)seen.data);
+        search(s, &link, referrers, ints(order), (bool *)seen.data);
     } else if (!status) {
-        int64_t found = ints(holders.starts)[s->tables[link.target].capacity];
-        memcpy(order.data, holders.entries.data, 4 * found);
+        int64_t found = ints(referrers.starts)[s->tables[link.target].capacity];
+        memcpy(order.data, referrers.entries.data, 4 * found);
         for (int64_t id = 0; id < t->count; id++)
             if (*key_at(s, link.keys.at[0], ints(t->positions)[id]) == NO_ROW)
                 ints(order)[found++] = ints(t->positions)[id];
     }
     for (int64_t i = 0; !status && i < t->count; i++)
         ints(order)[i] = ints(t->row_ids)[ints(order)[i]];
-    release(&holders.starts), release(&holders.entries), release(&seen);
+    release(&referrers.starts), release(&referrers.entries), release(&seen);
     if (!status) status = renumber(s, which, &order, whole_blocks(t->count));
     release(&order);
     return status;
@@ -251,12 +251,12 @@ static int sort_by_degree(store *s, int which, const int32_t *degrees) {
     return renumber(s, which, &order, whole_blocks(t->count));
 }
 
-/* Count each target's holders, and give the positions that slices of them would take. */
+/* Count each target's referrers, and give the positions that slices of them would take. */
 static int64_t count_degrees(const store *s, const link_info *slicing, int32_t *degrees,
                              int64_t *held) {
     int64_t size = s->tables[slicing->target].capacity;
     memset(degrees, 0, 4 * size);
-    *held = count_holders(s, slicing, degrees);
+    *held = count_referrers(s, slicing, degrees);
     return ra_lay_out_slices(&(routine_words){.cursors = degrees, .count = size / BLOCK});
 }
 

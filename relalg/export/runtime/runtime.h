@@ -43,7 +43,7 @@ typedef struct {
 typedef struct {
     memory starts, entries;
     bool is_current;
-} lists;
+} csr;
 typedef struct {
     memory records, windows, folds;
 } sums;
@@ -52,7 +52,7 @@ typedef struct {
     int64_t parts, merge_parts;
     int64_t threads, dealt; /* what an elastic task was last worth, and its positions then */
     uint64_t *words;
-    memory runs, notes, totals;
+    memory runs, failures, partials;
     sums *sums;
 } binding;
 typedef struct pool pool;
@@ -66,7 +66,7 @@ typedef struct store {
     memory *buffers, *globals;
     subset *sets;
     bool *is_complete; /* for each field: its keys are known to be set */
-    lists *lists;
+    csr *csrs;
     binding *bindings;
     memory tile_runs, tile_words;
     pool *pool;
@@ -145,7 +145,7 @@ bool has_changed(const store *s, const watch_info *watch, moment since);
 /* order.c */
 int arrange(store *s);
 int close_holes(store *s, int table, bool by_id);
-int make_lists(store *s, int inverse);
+int make_csr(store *s, int inverse);
 
 /* binding.c */
 int bind_task(store *s, int task);

@@ -76,7 +76,7 @@ static int fill_store(store *s, const int32_t *sizes, int threads) {
     const module_info *m = s->module;
 #define ROOM(member, list) (s->member = calloc(m->list.count + 1, sizeof *s->member))
     if (!ROOM(tables, tables) || !ROOM(buffers, buffers) || !ROOM(globals, globals) ||
-        !ROOM(sets, sets) || !ROOM(is_complete, fields) || !ROOM(lists, inverses) ||
+        !ROOM(sets, sets) || !ROOM(is_complete, fields) || !ROOM(csrs, inverses) ||
         !ROOM(bindings, tasks) || !ROOM(field_times, fields) || !ROOM(global_times, globals))
         return no_memory();
     for (int i = 0; i < m->tables.count; i++) {
@@ -127,10 +127,10 @@ void ra_destroy(store *s) {
     for (int i = 0; s->buffers && i < m->buffers.count; i++) release(&s->buffers[i]);
     for (int i = 0; s->globals && i < m->globals.count; i++) release(&s->globals[i]);
     for (int i = 0; s->sets && i < m->sets.count; i++) release(&s->sets[i].ids);
-    for (int i = 0; s->lists && i < m->inverses.count; i++)
-        release(&s->lists[i].starts), release(&s->lists[i].entries);
+    for (int i = 0; s->csrs && i < m->inverses.count; i++)
+        release(&s->csrs[i].starts), release(&s->csrs[i].entries);
     free(s->tables), free(s->buffers), free(s->globals), free(s->sets);
-    free(s->is_complete), free(s->lists), free(s->bindings), free(s->joins), free(s->indexes);
+    free(s->is_complete), free(s->csrs), free(s->bindings), free(s->joins), free(s->indexes);
     free(s->field_times), free(s->global_times), free(s);
 }
 

@@ -30,7 +30,7 @@ int prepare(store *s, const use_info *use) {
     EACH(field, use->needed_keys)
         if (!s->is_complete[*field]) TRY(check_complete(s, *field));
     if (s->needs_order || s->needs_slices) TRY(arrange(s));
-    EACH(inverse, use->inverses) TRY(make_lists(s, *inverse));
+    EACH(inverse, use->inverses) TRY(make_csr(s, *inverse));
     return OK;
 }
 
@@ -44,7 +44,7 @@ void field_changed(store *s, int field) {
     s->field_times[field] = now(s);
     for (int i = 0; i < m->inverses.count; i++)
         EACH(key, m->inverses.at[i].keys)
-            if (key->field == field) s->lists[i].is_current = false;
+            if (key->field == field) s->csrs[i].is_current = false;
     EACH(slicing, m->slicings) s->needs_slices |= slicing->keys.at[0].field == field;
 }
 
@@ -54,7 +54,7 @@ void rows_changed(store *s, int which) {
     for (int i = 0; i < m->fields.count; i++)
         if (m->fields.at[i].table == which) field_changed(s, i);
     for (int i = 0; i < m->inverses.count; i++)
-        if (m->inverses.at[i].target == which) s->lists[i].is_current = false;
+        if (m->inverses.at[i].target == which) s->csrs[i].is_current = false;
     EACH(slicing, m->slicings) s->needs_slices |= slicing->target == which;
 }
 
