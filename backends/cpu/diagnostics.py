@@ -102,7 +102,11 @@ class Diagnostics:
         while len(data) >= _HEAD and most:
             most -= 1
             head = data[:_HEAD].view(np.int64).tolist()
-            number, mask, start = head[RecordWord.SITE], head[NoteWord.LANES], head[NoteWord.START]
+            number, mask, start = (
+                head[RecordWord.SITE],
+                head[RecordWord.LANES],
+                head[RecordWord.START],
+            )
             if not number:
                 return
             site = self.sites[number - 1]

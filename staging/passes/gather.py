@@ -41,7 +41,7 @@ def gatherable(program: ir.Program) -> list[Inverse]:
 
 @ir_pass
 def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
-    """The program over the key's target. It runs for every referrer of the rows that it is given."""
+    """The program over the key's target. It runs for each referrer of the rows that it is given."""
 
     def is_key(node: ir.Node) -> bool:
         if not isinstance(node, ir.LoadField) or node.args[0] is not program.row:
