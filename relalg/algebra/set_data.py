@@ -34,7 +34,7 @@ class SetData:
         return np.arange(self.count, dtype=np.int64) if self.ids is None else self.ids.copy()
 
     @property
-    def stamps(self) -> tuple[Snapshot, ...]:
+    def versions(self) -> tuple[Snapshot, ...]:
         return () if self.subset is None else (self.subset,)
 
     @property

@@ -75,7 +75,7 @@ class Set(Generic[_R_co]):
         return new
 
     def __repr__(self) -> str:
-        if any(subset.lost is not None for subset in self.__data__.stamps):
+        if any(subset.lost is not None for subset in self.__data__.versions):
             return f"<a set of deleted or replaced rows of {self._space.table}>"
         return f"<{self.__data__.size} rows of {self._space.table}>"
 
@@ -277,7 +277,7 @@ class Map(Generic[_R_co, _B_co]):
         if given.dtype.kind not in "iu" or given.shape[1:] != (2,):
             raise DataError(f"pairs are integers shaped (n, 2), not {given.dtype} {given.shape}")
         for side, column in zip(sides, given.T, strict=True):
-            good = (column >= 0) & (column < spaces.stamp_of(side._space).count)
+            good = (column >= 0) & (column < spaces.version_of(side._space).count)
             if good.all() and side._ids is not None:
                 good = pairs.among(column.astype(np.int64), side._ids)
             if not good.all():

@@ -14,7 +14,7 @@ from relalg.runtime.host import Handle
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Table
 from relalg.storage.tables import TableData
-from relalg.storage.versions import Snapshot, Stamp, refusal
+from relalg.storage.versions import Snapshot, TableVersion, refusal
 from relalg.typed.relations import Relation, table_of
 
 _A_co = TypeVar("_A_co", bound=Relation, covariant=True)
@@ -51,12 +51,12 @@ Space: TypeAlias = TableData | PairSpace
 
 
 @dataclass(frozen=True)
-class _PairStamp:
+class _PairVersion:
     """A `PairSpace`'s numbering."""
 
     rows: PairSpace
-    first: Stamp | _PairStamp
-    second: Stamp | _PairStamp
+    first: TableVersion | _PairVersion
+    second: TableVersion | _PairVersion
 
     @property
     def count(self) -> int:
@@ -66,8 +66,8 @@ class _PairStamp:
     def is_stale(self) -> bool:
         return self.first.is_stale or self.second.is_stale
 
-    def renewed(self) -> _PairStamp:
-        return _PairStamp(self.rows, self.first.renewed(), self.second.renewed())
+    def renewed(self) -> _PairVersion:
+        return _PairVersion(self.rows, self.first.renewed(), self.second.renewed())
 
     def follow(self, ids: Ids) -> Ids | Table:
         left, right = np.divmod(ids, max(self.second.count, 1))
@@ -79,14 +79,14 @@ class _PairStamp:
         return PairSpace(self.rows.first, self.rows.second).pack(first, second)
 
 
-def stamp_of(space: Space) -> Stamp | _PairStamp:
+def version_of(space: Space) -> TableVersion | _PairVersion:
     if isinstance(space, TableData):
-        return Stamp(space)
-    return _PairStamp(space, stamp_of(space.first), stamp_of(space.second))
+        return TableVersion(space)
+    return _PairVersion(space, version_of(space.first), version_of(space.second))
 
 
 def snapshot(space: Space, ids: Ids) -> Snapshot:
-    return Snapshot(stamp_of(space), ids)
+    return Snapshot(version_of(space), ids)
 
 
 @dataclass(frozen=True)
@@ -142,17 +142,19 @@ class Pair(Relation, Generic[_A_co, _B_co]):
 del Pair.__table__
 
 
-def _handle(context: Context, stamp: Stamp | _PairStamp, number: int) -> Handle | _PairHandle:
-    if isinstance(stamp, Stamp):
-        return Handle(context, stamp.rows, int(stamp.births_of(number)))
-    a, b = divmod(number, stamp.second.count)
+def _handle(
+    context: Context, version: TableVersion | _PairVersion, number: int
+) -> Handle | _PairHandle:
+    if isinstance(version, TableVersion):
+        return Handle(context, version.rows, int(version.stable_ids_of(number)))
+    a, b = divmod(number, version.second.count)
     return _PairHandle(
-        stamp.rows, _handle(context, stamp.first, a), _handle(context, stamp.second, b)
+        version.rows, _handle(context, version.first, a), _handle(context, version.second, b)
     )
 
 
 def row_of(context: Context, space: Space, row_id: int) -> Any:
-    return _handle(context, stamp_of(space), row_id).row()
+    return _handle(context, version_of(space), row_id).row()
 
 
 def members(
@@ -162,12 +164,12 @@ def members(
 
     Those that have been deleted by their turn are skipped. No step costs more in a larger table.
     """
-    stamps = [stamp_of(space) for space in spaces]
+    versions = [version_of(space) for space in spaces]
 
     def taken() -> Iterator[tuple[Any, ...]]:
         for numbers in zip(*ids, strict=True):
             on_host("going through rows")
-            handles = [_handle(context, x, int(n)) for x, n in zip(stamps, numbers, strict=True)]
+            handles = [_handle(context, x, int(n)) for x, n in zip(versions, numbers, strict=True)]
             for handle in handles:
                 if (table := handle.replaced) is not None:
                     raise refusal(table, "this loop", "Begin it again")

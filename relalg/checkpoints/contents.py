@@ -100,8 +100,8 @@ class CheckpointContents:
         rows.pinned |= is_output
         rows.generation = int(is_edited)
         if present is not None and present in self.replaced:
-            rows.generation, rows.first_birth = present.generation + 1, present.next_birth
-            rows.next_birth = present.next_birth + rows.count
+            rows.generation, rows.first_stable_id = present.generation + 1, present.next_stable_id
+            rows.next_stable_id = present.next_stable_id + rows.count
         return rows
 
     def _read_global(self, entry: Record, register: Register) -> None:

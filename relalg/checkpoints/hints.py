@@ -30,9 +30,9 @@ def describe(storage: Storage, fields: list[Fields], writer: ContainerWriter) ->
         hint: dict[str, Any] = {
             "order": None if rows.order is None else writer.block([rows.order]),
             "pinned": rows.pinned,
-            "surveyed": rows.is_surveyed,
+            "surveyed": rows.is_order_checked,
             **({"edits": rows.edits} if rows.edits else {}),
-            **({} if rows.patience is None else {"patience": rows.patience}),
+            **({} if rows.compact_after is None else {"patience": rows.compact_after}),
             "style": storage.pins[rows].value if rows in storage.pins else None,
             "fields": [
                 _of_field(number, rows.columns[column], buffers)
@@ -67,8 +67,8 @@ def _of_field(number: int, column: ColumnData, buffers: dict[Buffer, int]) -> di
         "pinned": column.is_pinned,
         "swapped": column.is_swapped,
         "relied_on": column.is_relied_on,
-        "upsets": column.upsets,
-        **({"patience": column.patience} if column.key_slots else {}),
+        "upsets": column.invalidations,
+        **({"patience": column.steady_after} if column.key_slots else {}),
     }
 
 
@@ -93,7 +93,7 @@ def _style(hint: Record) -> Style:
 def follow_order(storage: Storage, rows: TableData, hint: Record, reader: Reader) -> None:
     """For a table that has no fields yet."""
     rows.pinned |= hint.get("pinned", bool)
-    rows.is_surveyed = hint.get("surveyed", bool)
+    rows.is_order_checked = hint.get("surveyed", bool)
     rows.edits = hint.get("edits", int) if hint.has("edits") else 0
     if hint.has("style"):
         storage.pins[rows] = _style(hint)
@@ -107,7 +107,7 @@ def follow_order(storage: Storage, rows: TableData, hint: Record, reader: Reader
     if not is_permutation(order[order != NO_ROW], rows.count):
         raise damaged(f"{what} loses a row")
     rows.set_order(Buffer().fill(order))
-    rows.patience = hint.get("patience", int) if hint.has("patience") else None
+    rows.compact_after = hint.get("patience", int) if hint.has("patience") else None
 
 
 def index_builds(rows: TableData, hint: Record, reader: Reader) -> dict[str, history.Build]:
@@ -143,9 +143,12 @@ def follow_fields(
         if any(column is other for group in groups.values() for _, other, _ in group):
             raise damaged(f"{column.name} has two layouts")
         column.is_pinned, column.is_swapped = entry.get("pinned", bool), entry.get("swapped", bool)
-        column.is_relied_on, column.upsets = entry.get("relied_on", bool), entry.get("upsets", int)
+        column.is_relied_on, column.invalidations = (
+            entry.get("relied_on", bool),
+            entry.get("upsets", int),
+        )
         if entry.has("patience"):
-            column.patience = entry.get("patience", int)
+            column.steady_after = entry.get("patience", int)
         member = entry.get("offset", int), column, entry.get("grouped", bool)
         groups.setdefault((entry.get("buffer", int), style), []).append(member)
     for (_, style), group in groups.items():

@@ -18,7 +18,7 @@ from relalg.runtime import devices
 from relalg.staging.errors import DeviceError
 
 _GPUS = ("cuda", "wgpu")
-_PATIENCE = 30.0  # seconds. A sleeping GPU takes several to wake
+_TIMEOUT = 30.0  # seconds. A sleeping GPU takes several to wake
 _PROBE = "import sys; from relalg.cli.info import _answer; _answer(*sys.argv[1:])"
 
 
@@ -78,7 +78,7 @@ def _probe(name: str) -> list[str]:
                 stderr=nowhere,
             )
             try:
-                status = process.wait(_PATIENCE)
+                status = process.wait(_TIMEOUT)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait(1)  # one that is stuck in the system outlives even that
@@ -87,7 +87,7 @@ def _probe(name: str) -> list[str]:
                 return list(json.loads(answer.read_bytes()))
         fault = f"opening it ended the process with status {status}"
     except subprocess.TimeoutExpired:
-        fault = f"it gave no answer in {_PATIENCE:g} s"
+        fault = f"it gave no answer in {_TIMEOUT:g} s"
     except OSError as error:
         fault = f"it cannot be tried ({error})"
     return [f'unavailable: {fault}. For more, try relalg.Store("{name}") in Python']

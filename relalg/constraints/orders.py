@@ -46,7 +46,7 @@ def _are_ordered(a: ir.Value, b: ir.Value) -> bool:
 
 @ir_pass
 def as_kernel(program: ir.Program) -> ir.Program:
-    """The inverse of `compare_rows`, for tables that are settled."""
+    """The inverse of `compare_rows`, for tables that are flushed."""
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         if not isinstance(node, Before):

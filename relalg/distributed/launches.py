@@ -27,7 +27,7 @@ from relalg.staging.errors import DataError, RelalgError
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.passes.elide_key_checks import trust_keys
 from relalg.staging.stage import Staged
-from relalg.storage.versions import Stamp
+from relalg.storage.versions import TableVersion
 
 _CHANGES = 4  # after so many, a key into a grid is taken to change at every step
 _MARGIN = 4  # cells round those that were located, so that a window lasts for many steps
@@ -60,7 +60,7 @@ class TeamPlan:
         self._team, self._staged, self.guards = team, staged, staged.guards
         self._holdings, self._channel = holdings, _ = team.holdings, team.channel
         program, effects = staged.program, staged.effects
-        self._stamps = [Stamp(holdings.outline.rows(table)) for table in tables_of(staged)]
+        self._versions = [TableVersion(holdings.outline.rows(table)) for table in tables_of(staged)]
         check_cells(holdings.outline, staged, ids)
         self._plain = team.study(program)
         self._changing = self._changing_keys()
@@ -85,7 +85,7 @@ class TeamPlan:
     def renew(self, ids: NDArray[np.int64] | None) -> bool:
         if self._plain.cell_keys and self._changing != self._changing_keys():
             return False
-        return not any(stamp.is_stale for stamp in self._stamps)
+        return not any(version.is_stale for version in self._versions)
 
     def _changing_keys(self) -> tuple[Column, ...]:
         keys = self._plain.cell_keys

@@ -68,10 +68,10 @@ def append(
                     for old, x in zip(holdings.take(column), data.get(column, blanks), strict=True)
                 ]
             state.is_complete &= column in data or not state.required  # an outside field
-        next_birth = rows.next_birth + count
-        born = np.arange(rows.next_birth, next_birth)
-        births = None if rows.births is None else np.concatenate([rows.births, born])
-        rows.relabel(None, births, next_birth, count=rows.count + count)
+        next_stable_id = rows.next_stable_id + count
+        added = np.arange(rows.next_stable_id, next_stable_id)
+        stable_ids = None if rows.stable_ids is None else np.concatenate([rows.stable_ids, added])
+        rows.relabel(None, stable_ids, next_stable_id, count=rows.count + count)
         share.take(np.concatenate([share.owned, ids[is_ours].astype(np.int32)]))
         _changed(team, holding, ours)
     return ids
@@ -126,8 +126,8 @@ def delete(team: RankState, rows: TableData, chosen: Callable[[], Ids]) -> None:
         for column, slot in keys:
             if (shelf := (state := holdings.state(column)).shelf) is not None:
                 state.shelf = [closed_up(x) if i == slot else x for i, x in enumerate(shelf)]
-        births = np.delete(rows.pin_births(), gone)
-        rows.relabel(None, births, rows.next_birth, count=len(births))
+        stable_ids = np.delete(rows.pin_stable_ids(), gone)
+        rows.relabel(None, stable_ids, rows.next_stable_id, count=len(stable_ids))
         holding.share.take(closed_up(holding.share.owned[stays]))
         _changed(team, holding, list(dict.fromkeys([*ours, *(column for column, _ in keys)])))
 

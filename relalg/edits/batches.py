@@ -68,8 +68,10 @@ def append(
         return ids
     for column in given:
         storage.column(column)
-    next_birth = rows.next_birth + count
-    births = np.concatenate([rows.pin_births(), np.arange(rows.next_birth, next_birth)])
+    next_stable_id = rows.next_stable_id + count
+    stable_ids = np.concatenate(
+        [rows.pin_stable_ids(), np.arange(rows.next_stable_id, next_stable_id)]
+    )
 
     def write() -> None:
         for column, held in list(rows.columns.items()):
@@ -77,13 +79,16 @@ def append(
             _write(held, new, dict(enumerate(data.get(column, blank))))
             held.is_complete &= column in data or not _needs_keys(column)  # an outside field
 
-    steps = write, lambda: resizing.relabel(storage, rows, positions, births, next_birth, count)
+    steps = (
+        write,
+        lambda: resizing.relabel(storage, rows, positions, stable_ids, next_stable_id, count),
+    )
     with held_back():
         if capacity > rows.capacity:
             resizing.grow(rows, capacity, *steps)
         else:
             complete(*steps)
-        resizing.tidy(storage, rows)
+        resizing.compact_if_sparse(storage, rows)
     return ids
 
 
@@ -111,12 +116,12 @@ def delete(context: Context, rows: TableData, ids: NDArray[np.int64]) -> None:
     steps = []
     for table, mask in going.items():
         positions = _positions(table)
-        kept, births = positions[~mask], table.pin_births()[~mask]
-        steps.append(functools.partial(_remove, storage, table, positions[mask], kept, births))
+        kept, stable_ids = positions[~mask], table.pin_stable_ids()[~mask]
+        steps.append(functools.partial(_remove, storage, table, positions[mask], kept, stable_ids))
     with held_back():
         complete(*steps)
         for table in going:
-            resizing.tidy(storage, table)
+            resizing.compact_if_sparse(storage, table)
 
 
 def undeletable(table: Table, row: int, key: str, referrer: int) -> DataError:
@@ -131,11 +136,11 @@ def _remove(
     rows: TableData,
     gone: NDArray[Any],
     kept: NDArray[Any],
-    births: NDArray[np.int64],
+    stable_ids: NDArray[np.int64],
 ) -> None:
     for column in rows.columns.values():
         _write(column, gone, dict.fromkeys(column.key_slots, NO_ROW))
-    resizing.relabel(storage, rows, kept, births, rows.next_birth, len(gone))
+    resizing.relabel(storage, rows, kept, stable_ids, rows.next_stable_id, len(gone))
 
 
 def _count(count: Any) -> int:

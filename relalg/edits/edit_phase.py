@@ -1,4 +1,4 @@
-"""Keeps a store's metadata. They are open during a spell of edits, and settled before other use."""
+"""Keeps a store's metadata. They are open during a spell of edits, and flushed before other use."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from relalg.constraints.schema import Schema
 from relalg.edits import lists
 from relalg.edits.counts import BUCKETS, buckets
 from relalg.edits.metadata import (
-    BIRTH,
     STATE,
     UNLINKED,
     WORK,
+    WORK_STABLE_ID,
     ControlWord,
     Listing,
     Metadata,
@@ -129,7 +129,7 @@ class EditPhase:
             keys = metadata.schema.views[table] if is_view(table) else listing.inverse.keys
             for column, *_ in keys:
                 self._fetch(column)
-            if self._listed.pop(listing.inverse, None) != (stamp := self._stamp(listing)):
+            if self._listed.pop(listing.inverse, None) != (version := self._version(listing)):
                 allocator, most = self.allocators[table], MAX_POSITIONS >> listing.shift
                 if allocator.rows.capacity > most:
                     raise DataError(messages.TOO_MANY_EDITED_ROWS.format(table=table, most=most))
@@ -146,9 +146,9 @@ class EditPhase:
                     (metadata, listing), functools.partial(lists.build, metadata, listing)
                 )
                 space.run(build, 1, allocator.rows.count)
-            self._listed[listing.inverse] = stamp
+            self._listed[listing.inverse] = version
 
-    def _stamp(self, listing: Listing) -> Hashable:
+    def _version(self, listing: Listing) -> Hashable:
         columns = [self._storage.column(column) for column, _ in listing.inverse.keys]
         for column in columns:
             self._storage.watch(column)
@@ -156,9 +156,11 @@ class EditPhase:
         orders = [(rows.generation, rows.orders) for rows in ends]
         return listing, *orders, *((column, column.version) for column in columns)
 
-    def _load_work(self, positions: NDArray[Any] | Sequence[int], *births: NDArray[Any]) -> None:
+    def _load_work(
+        self, positions: NDArray[Any] | Sequence[int], *stable_ids: NDArray[Any]
+    ) -> None:
         self._space.reserve(WORK, len(positions))
-        for slot, values in zip(slots(self._space, WORK), (positions, *births), strict=False):
+        for slot, values in zip(slots(self._space, WORK), (positions, *stable_ids), strict=False):
             slot[: len(positions)] = values
 
     def columns(self, needs: EditNeeds) -> Columns:
@@ -191,7 +193,7 @@ class EditPhase:
         """Run a routine for some rows, making room as it asks. Count the transactions applied."""
         assert weakref.ref(needs) in self._ready
         space, state = self._space, self._state
-        self._load_work(positions, self.allocators[table].births_at(positions))
+        self._load_work(positions, self.allocators[table].stable_ids_at(positions))
         state[ControlWord.CURSOR][0] = state[ControlWord.APPLIED][0] = state[ControlWord.PRINTED][
             0
         ] = 0
@@ -229,14 +231,14 @@ class EditPhase:
         self._room *= ROOM_GROWTH
 
     def last_row(self) -> int:
-        """The birth of the row at which the last run stopped."""
-        return int(slots(self._space, WORK)[BIRTH][self._state[ControlWord.CURSOR][0]])
+        """The stable id of the row at which the last run stopped."""
+        return int(slots(self._space, WORK)[WORK_STABLE_ID][self._state[ControlWord.CURSOR][0]])
 
     def _grow(self, table: Table, expected: int) -> None:
         """Set aside room for the rows that the work is `expected` to end with, and open some of it.
 
         Its first rows overstate that, since later ones find their rows made or gone. Room is free,
-        but an open position costs memory, and time at every settling.
+        but an open position costs memory, and time at every flush.
         """
         metadata, allocator = self.metadata, self.allocators[table]
         shift = max((listing.shift for listing in metadata.held_by(table)), default=0)
@@ -257,19 +259,19 @@ class EditPhase:
         for listing in self.metadata.held_by(table):
             self._listed.pop(listing.inverse, None)
 
-    def settle(self) -> list[RowAllocator]:
+    def flush(self) -> list[RowAllocator]:
         """End a spell. Give the allocators of the tables that may now be tidied."""
         if not self._ready:
             return []
         resized = {table: None for tables, _ in self._ready.values() for table in tables}
         written = {column: None for _, columns in self._ready.values() for column in columns}
-        steps = [functools.partial(self._settle, table) for table in sorted(resized, key=is_view)]
+        steps = [functools.partial(self._flush, table) for table in sorted(resized, key=is_view)]
         complete(*steps, functools.partial(self._close, resized, written))
         return [self.allocators[table] for table in resized]
 
-    def _settle(self, table: Table) -> None:
+    def _flush(self, table: Table) -> None:
         keys = self.metadata.schema.views[table] if is_view(table) else []
-        self.allocators[table].settle([(x.column, x.slot, self.allocators[x.target]) for x in keys])
+        self.allocators[table].flush([(x.column, x.slot, self.allocators[x.target]) for x in keys])
 
     def _close(self, resized: dict[Table, None], written: dict[Column, None]) -> None:
         storage = self._storage
@@ -286,7 +288,7 @@ class EditPhase:
             allocator.rows.allocator = None
         for listing in self.metadata.listings:
             if listing.inverse in self._listed:
-                self._listed[listing.inverse] = self._stamp(listing)
+                self._listed[listing.inverse] = self._version(listing)
         for name in self._renamed.values():
             self._space.share(name, [])
         self._renamed.clear()

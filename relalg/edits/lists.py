@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from relalg.edits.metadata import BORN, UNLINKED, WORK, Listing, Metadata
+from relalg.edits.metadata import STABLE_ID, UNLINKED, WORK, Listing, Metadata
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Table
@@ -29,15 +29,15 @@ class LinkedLists:
             cursor.set(c.load(self._metadata.links(listing), node, NEXT))
             yield node >> listing.shift
 
-    def birth(self, table: Table, row: Expr) -> Expr:
-        return self._c.load(self._metadata.records(table), row, BORN)
+    def stable_id(self, table: Table, row: Expr) -> Expr:
+        return self._c.load(self._metadata.records(table), row, STABLE_ID)
 
     def precedes(self, table: Table, a: Expr, b: Expr) -> Expr:
         if not is_view(table):
-            return self.birth(table, a) < self.birth(table, b)
+            return self.stable_id(table, a) < self.stable_id(table, b)
         found: Expr | None = None
         for column, slot, target, _ in reversed(self._metadata.schema.views[table]):
-            x, y = (self.birth(target, self._c.load(column, row, slot)) for row in (a, b))
+            x, y = (self.stable_id(target, self._c.load(column, row, slot)) for row in (a, b))
             found = x < y if found is None else (x < y) | (x.eq(y) & found)
         assert found is not None
         return found

@@ -1,7 +1,8 @@
 """The arrays that edits keep beside a store's fields, by the names that their programs use.
 
-While tables are being edited, no row moves. A row is known by its position and its birth: a number
-that is never used again in its table, and that orders rows as their ids do, except in a view.
+While tables are being edited, no row moves. A row is known by its position and its stable id:
+a number that is never used again in its table, and that orders rows as their ids do,
+except in a view.
 """
 
 from __future__ import annotations
@@ -14,16 +15,18 @@ from relalg.constraints.schema import Schema
 from relalg.primitives.arrays import array, integers
 from relalg.staging.ir.types import Column, Inverse, Scalar, Table
 
-BORN, MARK, ROOTED = range(3)
+STABLE_ID, MARK, ROOTED = range(3)
 """A row's record. In a view, `MARK` counts the emits that make it. Elsewhere it is the number of
 the transaction that deletes it. `ROOTED` is the number of the last search that listed it."""
 
-TOP, NEXT_BIRTH, EDITS = range(3)  # a table's counters; the first is the height of its free stack
+# a table's counters; the first is the height of its free stack
+TOP, NEXT_STABLE_ID, EDITS = range(3)
 UNLINKED = -2
 PAGE = 256  # rows that are marked as changed together
 
-POSITION, BIRTH = range(2)
-WORK = array("work", Scalar.I32, Scalar.I64)  # the position and the birth of each row to run for
+POSITION, WORK_STABLE_ID = range(2)
+# the position and the stable id of each row to run for
+WORK = array("work", Scalar.I32, Scalar.I64)
 STATE = integers("state", 6)
 
 

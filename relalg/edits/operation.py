@@ -155,13 +155,13 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
         kwargs: Mapping[str, Any],
     ) -> int:
         context.executor.check_alone(f"the operation {self._name}")
-        with context.access("an operation", settles=False) as storage:
+        with context.access("an operation", flushes=False) as storage:
             shape, numbers = self._specialiser.signature.split(context, args, kwargs)
             script = self._specialiser.variant((rows.table,), shape, storage.resolve)
             maintainer = maintainer_of(context)
             ids: Any = slice(None)
             if isinstance(over, SetData):
-                maintainer.settle()
+                maintainer.flush()
                 ids = ids if over.ids is None else over.ids
             wanted, is_checked = self._prepare(maintainer, script, storage.tuning)
             phase, columns = maintainer.phase, maintainer.phase.columns(wanted)
@@ -180,9 +180,11 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
                 for x, p in zip(numbers, script.program.parameters, strict=True)
                 if isinstance(p.type, Table)
             )
-            births = [x.birth if isinstance(x, Handle) else -1 for x in keys]
+            stable_ids = [x.stable_id if isinstance(x, Handle) else -1 for x in keys]
             try:
-                return phase.run(wanted, routine, rows.table, work, *positions(numbers), *births)
+                return phase.run(
+                    wanted, routine, rows.table, work, *positions(numbers), *stable_ids
+                )
             except (DataError, KernelError, VerificationError) as error:
                 row = Handle(context, rows, phase.last_row())
                 fields = {"name": self._name, "row": row.row_id, "table": rows.table, "message": ""}

@@ -7,7 +7,7 @@ round a batch of rows are followed side by side, and the waits overlap. Nothing 
 from __future__ import annotations
 
 from relalg.edits.lists import NEXT
-from relalg.edits.metadata import BORN, STATE, WORK, ControlWord, Listing, Metadata
+from relalg.edits.metadata import STABLE_ID, STATE, WORK, ControlWord, Listing, Metadata
 from relalg.edits.needs import EditNeeds
 from relalg.primitives.arrays import integers
 from relalg.staging.ir.builder import Builder, Expr
@@ -77,8 +77,8 @@ class Prefetcher:
 
         latest = [c.var(-1) for _ in keys]
         with c.range(first, stop) as i:
-            row, birth = c.loads(WORK, i)
-            is_there = c.load(metadata.records(self._table), row, BORN).eq(birth)
+            row, stable_id = c.loads(WORK, i)
+            is_there = c.load(metadata.records(self._table), row, STABLE_ID).eq(stable_id)
             if target is self._table:
                 add(row, is_there)
             for key, before in zip(keys, latest, strict=True):

@@ -51,9 +51,9 @@ def _transactions(
         c.leave_if(cursor >= count, finish)
         c.emit(ir.Pause())
         scout.look_ahead(cursor, count)
-        (row, birth), tx = c.loads(WORK, cursor), Transaction(c, metadata, room, columns)
+        (row, stable_id), tx = c.loads(WORK, cursor), Transaction(c, metadata, room, columns)
         with c.scope() as tx.escape:
-            c.leave_if(tx.lists.birth(table, row).ne(birth), tx.escape)
+            c.leave_if(tx.lists.stable_id(table, row).ne(stable_id), tx.escape)
             yield tx, row, tx.escape
         c.leave_if(c.load(STATE, 0, ControlWord.STATUS).ne(0), finish)
         c.store(STATE, 0, cursor + 1, first=ControlWord.CURSOR)
@@ -84,15 +84,18 @@ def operate(
     columns: Columns,
     is_checked: bool,
 ) -> Routine:
-    """Its own numbers are the script's, and then the birth of each row among them."""
+    """Its own numbers are the script's, and then the stable id of each row among them."""
     c, program = Builder("task"), script.program
     sizes = c.named_parameters("count", "room")
     given = {x: c.parameter(x.type) for x in program.parameters}
     rows = [x for x in given if isinstance(x.type, Table)]
-    births = dict(zip(rows, c.parameters(len(rows), Scalar.I64, "births"), strict=True))
+    stable_ids = dict(zip(rows, c.parameters(len(rows), Scalar.I64, "stable_ids"), strict=True))
     with _transactions(c, metadata, needs, program.table, columns, *sizes) as (tx, row, end):
-        for x, birth in births.items():
-            with c.when(given[x] >= 0), c.when(tx.lists.birth(ir.table_of(x), given[x]).ne(birth)):
+        for x, stable_id in stable_ids.items():
+            with (
+                c.when(given[x] >= 0),
+                c.when(tx.lists.stable_id(ir.table_of(x), given[x]).ne(stable_id)),
+            ):
                 message = f"its argument {script.names.get(x, '')} is a row that has been deleted"
                 tx.refuse(DataError, message, script.position)
         writes, counts = Writes(tx, is_checked=is_checked), Counts(tx)

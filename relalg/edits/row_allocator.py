@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK, Buffer
-from relalg.edits.metadata import EDITS, NEXT_BIRTH, PAGE, TOP, Metadata
+from relalg.edits.metadata import EDITS, NEXT_STABLE_ID, PAGE, TOP, Metadata
 from relalg.edits.ranking import Ranked, by_keys, sorted_by
 from relalg.primitives.workspace import Workspace
 from relalg.staging.ir.types import Column
@@ -68,50 +68,50 @@ class RowAllocator:
         self._space, self.rows, table = space, rows, rows.table
         self._records, self._counters = metadata.records(table), metadata.counters(table)
         self._free, self._changed = metadata.free(table), metadata.changed(table)
-        self._stamp: tuple[object, ...] = ()
+        self._built_for: tuple[object, ...] = ()
         self.version = 0  # advances when it is made anew
         self._positions: NDArray[np.int32] | Deferred = np.zeros(0, np.int32)
         self._counts: NDArray[Any] | None = np.zeros(0)  # a view's, by id, until marked anew
 
     @property
     def positions(self) -> NDArray[np.int32]:
-        """By id, as of the last settling."""
+        """By id, as of the last flush."""
         held = self._positions
         return held.labels.positions if isinstance(held, Deferred) else held
 
     def _arrangement(self) -> tuple[object, ...]:
-        return self.rows.generation, self.rows.orders, self.rows.capacity, self.rows.next_birth
+        return self.rows.generation, self.rows.orders, self.rows.capacity, self.rows.next_stable_id
 
     def open(self) -> None:
         rows, space = self.rows, self._space
         if isinstance(self._positions, Deferred):
             self._positions.detach()
-        if self._stamp != self._arrangement():
+        if self._built_for != self._arrangement():
             if self._counts is None and is_view(rows.table) and len(self.positions):
                 self._counts = self.marks[self.positions]
             self.version += 1
-            births = rows.pin_births()
+            stable_ids = rows.pin_stable_ids()
             self._positions = rows.positions_of(np.arange(rows.count, dtype=np.int32))
             renew(space, self._records, rows.capacity, -1, 0, 0)
-            born, marks, _ = slots(space, self._records)
-            born[self.positions] = births
+            by_position, marks, _ = slots(space, self._records)
+            by_position[self.positions] = stable_ids
             if self._counts is not None and len(self._counts) == rows.count:
                 marks[self.positions] = self._counts
-            free = np.flatnonzero(born < 0)[::-1]
+            free = np.flatnonzero(by_position < 0)[::-1]
             space.reserve(self._free, rows.capacity)
             slots(space, self._free)[0][: len(free)] = free
-            renew(space, self._counters, 1, len(free), rows.next_birth, 0)
+            renew(space, self._counters, 1, len(free), rows.next_stable_id, 0)
             renew(space, self._changed, -(-rows.capacity // PAGE), 0)
-            self._stamp = self._arrangement()
+            self._built_for = self._arrangement()
         self._look()
         self._counts = None
 
     def _look(self) -> None:
-        self._born, self.marks, _ = slots(self._space, self._records)
+        self._stable_ids, self.marks, _ = slots(self._space, self._records)
         self._tally = slots(self._space, self._counters)
 
     def forget(self) -> None:
-        self._stamp = ()
+        self._built_for = ()
 
     @property
     def count(self) -> int:
@@ -120,14 +120,14 @@ class RowAllocator:
     def recount(self) -> None:
         self.rows.recount(self.count)
 
-    def position(self, birth: int, hint: int) -> int | None:
+    def position(self, stable_id: int, hint: int) -> int | None:
         """`hint` is where the row was seen, which is needed only for one made in this spell."""
-        row_id = self.rows.id_of(birth)
+        row_id = self.rows.id_of(stable_id)
         at = hint if row_id is None else int(self.positions[row_id])
-        return at if 0 <= at < len(self._born) and self._born[at] == birth else None
+        return at if 0 <= at < len(self._stable_ids) and self._stable_ids[at] == stable_id else None
 
-    def births_at(self, positions: Any) -> Any:
-        return self._born[positions]
+    def stable_ids_at(self, positions: Any) -> Any:
+        return self._stable_ids[positions]
 
     def grow(self, capacity: int, room: int) -> None:
         space, old = self._space, self.rows.capacity
@@ -153,7 +153,7 @@ class RowAllocator:
         top = int(self._tally[TOP][0])
         slots(self._space, self._free)[0][top : top + len(gone)] = gone
         slots(self._space, self._changed)[0][gone // PAGE] = 1
-        self._born[gone], self._tally[TOP][0] = -1, top + len(gone)
+        self._stable_ids[gone], self._tally[TOP][0] = -1, top + len(gone)
         self._tally[EDITS][0] += len(gone)
         return bool(len(gone))
 
@@ -161,46 +161,48 @@ class RowAllocator:
         return slots(self._space, self._free)[0][: self._tally[TOP][0]]
 
     def is_alive(self) -> NDArray[np.bool_]:
-        """A transaction that stopped may have left a birth in a hole."""
+        """A transaction that stopped may have left a stable id in a hole."""
         alive = np.ones(self.rows.capacity, bool)
         alive[self._holes()] = False
         return alive
 
-    def _by_birth(self) -> NDArray[np.int32]:
+    def _by_stable_id(self) -> NDArray[np.int32]:
         """The rows that were there keep their order, so only the new ones need sorting."""
         is_alive = self.is_alive()
-        is_new = is_alive & (self._born[: len(is_alive)] >= self.rows.next_birth)
+        is_new = is_alive & (self._stable_ids[: len(is_alive)] >= self.rows.next_stable_id)
         new = np.flatnonzero(is_new).astype(np.int32)
-        if (np.diff(births := self._born[new]) < 0).any():
-            new = sorted_by(new, [births])
+        if (np.diff(stable_ids := self._stable_ids[new]) < 0).any():
+            new = sorted_by(new, [stable_ids])
         return np.concatenate([self.positions[(is_alive & ~is_new).take(self.positions)], new])
 
     def _by_keys(self, keys: Sequence[tuple[Column, int, RowAllocator]]) -> Deferred:
-        """Sorting is most of the cost of settling, and a view's ids may never be asked for."""
+        """Sorting is most of the cost of a flush, and a view's ids may never be asked for."""
         storage, count, capacity = self._space.context.storage, self.count, self.rows.capacity
         targets = [(target.rows.capacity, target.positions) for _, _, target in keys]
 
-        def find(born: NDArray[np.int64], *values: NDArray[np.int32]) -> Labels:
+        def find(by_position: NDArray[np.int64], *values: NDArray[np.int32]) -> Labels:
             ranked = [Ranked(x.ravel(), *target) for x, target in zip(values, targets, strict=True)]
             positions = by_keys(ranked, count)
-            return resizing.labelled(positions, born.take(positions), capacity)
+            return resizing.labelled(positions, by_position.take(positions), capacity)
 
         values = (storage.places(column)[slot].values() for column, slot, _ in keys)
-        return Deferred(find, self._born, *values)
+        return Deferred(find, self._stable_ids, *values)
 
-    def settle(self, keys: Sequence[tuple[Column, int, RowAllocator]]) -> None:
+    def flush(self, keys: Sequence[tuple[Column, int, RowAllocator]]) -> None:
         """Give the rows their ids again. A view's `keys` must lead to tables that have theirs."""
         storage, rows = self._space.context.storage, self.rows
-        edits, next_birth = (int(self._tally[i][0]) for i in (EDITS, NEXT_BIRTH))
+        edits, next_stable_id = (int(self._tally[i][0]) for i in (EDITS, NEXT_STABLE_ID))
         if keys:
             self._positions = order = self._by_keys(keys)
-            resizing.relabel_later(storage, rows, order, self._holes(), next_birth, edits)
+            resizing.relabel_later(storage, rows, order, self._holes(), next_stable_id, edits)
         else:
-            self._positions = positions = self._by_birth()
-            resizing.relabel(storage, rows, positions, self._born[positions], next_birth, edits)
+            self._positions = positions = self._by_stable_id()
+            resizing.relabel(
+                storage, rows, positions, self._stable_ids[positions], next_stable_id, edits
+            )
         # As in a new allocator, so that rows lie where they would after a checkpoint.
         self._holes()[::-1].sort()
-        self._tally[EDITS][0], self._stamp = 0, self._arrangement()
+        self._tally[EDITS][0], self._built_for = 0, self._arrangement()
 
     def take_changes(self) -> list[range]:
         """The positions that have been written since the last call."""

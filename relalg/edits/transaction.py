@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from relalg.edits.lists import LinkedLists
 from relalg.edits.metadata import (
-    BORN,
     EDITS,
     MARK,
     PAGE,
+    STABLE_ID,
     STATE,
     TOP,
     ControlWord,
@@ -59,12 +59,12 @@ class WriteLog:
 
 
 class _Supply(NamedTuple):
-    """A table's free stack and births: as they were, and as they are."""
+    """A table's free stack and stable ids: as they were, and as they are."""
 
     first_top: Expr
-    first_birth: Expr
+    first_stable_id: Expr
     top: Local
-    birth: Local
+    stable_id: Local
 
 
 class Transaction:
@@ -80,8 +80,8 @@ class Transaction:
         c.store(STATE, 0, self.number, first=ControlWord.TRANSACTION)
         self._supplies: dict[Table, _Supply] = {}
         for table in columns:
-            top, birth, _ = c.loads(metadata.counters(table), 0)
-            self._supplies[table] = _Supply(top, birth, c.var(top), c.var(birth))
+            top, stable_id, _ = c.loads(metadata.counters(table), 0)
+            self._supplies[table] = _Supply(top, stable_id, c.var(top), c.var(stable_id))
         self._at_start = c.spot()
         self.logs: dict[Hashable, WriteLog] = {}
         self.problems: list[Problem] = []
@@ -116,12 +116,12 @@ class Transaction:
 
     def create(self, table: Table, source: Expr | None = None) -> Expr:
         """There must be room: see `need`."""
-        c, (_, _, top, birth) = self.c, self._supplies[table]
+        c, (_, _, top, stable_id) = self.c, self._supplies[table]
         top.set(top.get() - 1)
         row = c.load(self.metadata.free(table), top.get())
         self._warm(table, c.load(self.metadata.free(table), (top.get() - _AHEAD).max(0)))
-        c.store(self.metadata.records(table), row, birth.get(), 0, 0)
-        birth.set(birth.get() + 1)
+        c.store(self.metadata.records(table), row, stable_id.get(), 0, 0)
+        stable_id.set(stable_id.get() + 1)
         for column in self.columns[table]:
             blank = [NO_ROW if isinstance(kind, Table) else 0 for kind in column.slots]
             c.store(column, row, *(blank if source is None else c.loads(column, source)))
@@ -145,7 +145,7 @@ class Transaction:
     def is_new(self, table: Table, row: Expr) -> Expr:
         if table not in self._supplies:
             return self.c.value(False, Scalar.BOOL)
-        return self.lists.birth(table, row) >= self._supplies[table].first_birth
+        return self.lists.stable_id(table, row) >= self._supplies[table].first_stable_id
 
     def is_gone(self, table: Table, row: Expr) -> Expr:
         if table not in self._supplies:
@@ -183,10 +183,15 @@ class Transaction:
             edits = supply.first_top - supply.top.get() + self.deleted(table).length.get()
             with self.deleted(table).each() as (_, (row,)):
                 self.note_change(table, row)
-                c.store(metadata.records(table), row, -1, first=BORN)
+                c.store(metadata.records(table), row, -1, first=STABLE_ID)
                 c.store(metadata.free(table), supply.top.get(), row)
                 supply.top.set(supply.top.get() + 1)
             edits = c.load(metadata.counters(table), 0, EDITS) + edits.to(Scalar.I64)
             c.store(
-                metadata.counters(table), 0, supply.top.get(), supply.birth.get(), edits, first=TOP
+                metadata.counters(table),
+                0,
+                supply.top.get(),
+                supply.stable_id.get(),
+                edits,
+                first=TOP,
             )

@@ -48,7 +48,7 @@ class ViewMaintainer:
         context = weakref.proxy(context)  # which owns this, through its storage
         self._context, self._storage, self.phase = context, context.storage, EditPhase(context)
         self._schema = Schema((), (), (), ())
-        self._stamps: dict[Table | Staged, Hashable] = {}  # what each was last right for
+        self._versions: dict[Table | Staged, Hashable] = {}  # what each was last right for
         self._seen: dict[Table, tuple[int, int]] = {}  # when each view was last looked at
         self._is_busy = False
         self._premises: Hashable = None  # of the schema
@@ -67,7 +67,7 @@ class ViewMaintainer:
             keys = [c for t, rows in tables.items() for c in outside_keys(t, rows.columns)]
             found = schema_of(tables, keys, self._storage.resolve)
             if found != self._schema:
-                self.settle()
+                self.flush()
                 self._schema = found
                 self._seen.clear()
             self._premises = premises
@@ -98,7 +98,7 @@ class ViewMaintainer:
             return [subject]
         return [each for each in self._schema.viewdefs if subject in yielded(each)]
 
-    def _stamp(self, subject: Table | Staged) -> Hashable:
+    def _version(self, subject: Table | Staged) -> Hashable:
         storage, parts = self._storage, self._parts(subject)
         columns = [storage.column(column) for part in parts for column in part.effects.columns]
         for column in columns:
@@ -106,10 +106,10 @@ class ViewMaintainer:
             column.feeds_view |= isinstance(subject, Table)
         tables = [table for part in parts for table in part.effects.tables]
         tables += [subject] if isinstance(subject, Table) else []
-        sizes = [(rows.generation, rows.next_birth) for rows in map(storage.rows, tables)]
+        sizes = [(rows.generation, rows.next_stable_id) for rows in map(storage.rows, tables)]
         return *parts, *sizes, *((column, column.version) for column in columns)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """End any spell of edits, so that rows have their ids."""
         if not self.phase.is_open:
             return
@@ -117,11 +117,15 @@ class ViewMaintainer:
             was_busy, self._is_busy = self._is_busy, True
             try:
                 # A spell keeps right whatever was right when it began.
-                right = [each for each, stamp in self._stamps.items() if stamp == self._stamp(each)]
-                edited = self.phase.settle()
-                self._stamps = {each: self._stamp(each) for each in right}
+                right = [
+                    each
+                    for each, version in self._versions.items()
+                    if version == self._version(each)
+                ]
+                edited = self.phase.flush()
+                self._versions = {each: self._version(each) for each in right}
                 for allocator in edited:
-                    resizing.tidy(self._storage, allocator.rows, allocator.is_alive())
+                    resizing.compact_if_sparse(self._storage, allocator.rows, allocator.is_alive())
             finally:
                 self._is_busy = was_busy
 
@@ -136,7 +140,7 @@ class ViewMaintainer:
             self._is_busy = True
             try:
                 self.schema()
-                if self._stamps.get(table) != self._stamp(table):
+                if self._versions.get(table) != self._version(table):
                     self._recount(rows)
                 self._seen[table] = self._storage.epoch, definitions.version()
             finally:
@@ -145,11 +149,11 @@ class ViewMaintainer:
     def _recount(self, rows: TableData) -> None:
         """Rows that stay in the view keep their other fields."""
         self._context.check_not_lent(*rows.columns.values())
-        self.settle()
+        self.flush()
         view, phase, schema = rows.table, self.phase, self.schema()
-        for subject in list(self._stamps):
+        for subject in list(self._versions):
             if subject is view or (isinstance(subject, Staged) and view in subject.effects.tables):
-                del self._stamps[subject]
+                del self._versions[subject]
         self._context.check_not_lent(*rows.columns.values())
         self._context.device.check()
         wanted = memo.once((view, schema), lambda: needs.for_view(view, schema))
@@ -178,8 +182,8 @@ class ViewMaintainer:
         finally:
             for column in keys:
                 column.is_complete = True
-            self.settle()
-        self._stamps[view] = self._stamp(view)
+            self.flush()
+        self._versions[view] = self._version(view)
 
     def open(self, wanted: needs.EditNeeds) -> None:
         """Check the data that an operation's proof assumes, and open the metadata for it."""
@@ -190,7 +194,7 @@ class ViewMaintainer:
                 f"{loan.column.name} is borrowed. Leave that `with` block before editing"
             )
         if self.phase.is_open and not self.phase.can_join(self._schema, wanted):
-            self.settle()
+            self.flush()
         self.check()
         self._check_keys(wanted.parts)
         self.phase.open(self._schema, wanted)
@@ -200,7 +204,7 @@ class ViewMaintainer:
             effects = part.effects
             for column in (*effects.required, *(c for x in effects.inverses for c, _ in x.keys)):
                 if not self._storage.column(column).is_complete:
-                    self.settle()
+                    self.flush()
                 if not self._storage.column(column).check_complete():
                     raise DataError(
                         f"{part.program.name} uses {column}, which was never loaded or written"
@@ -212,10 +216,10 @@ class ViewMaintainer:
         for view in schema.views:
             self.refresh(self._storage.rows(view))
         for invariant in schema.invariants:
-            if self._stamps.get(invariant) != self._stamp(invariant):
-                self.settle()
+            if self._versions.get(invariant) != self._version(invariant):
+                self.flush()
                 _check(self._context, invariant)
-                self._stamps[invariant] = self._stamp(invariant)
+                self._versions[invariant] = self._version(invariant)
 
 
 def check_shared(context: Context) -> None:

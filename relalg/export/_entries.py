@@ -26,7 +26,7 @@ from relalg.staging.errors import DeviceError, SchemaError
 from relalg.staging.ir.types import Column, Scalar, Table, Type
 from relalg.staging.stage import Staged
 from relalg.storage.storage import Storage
-from relalg.storage.versions import Snapshot, Stamp
+from relalg.storage.versions import Snapshot, TableVersion
 from relalg.typed import kinds
 from relalg.typed.fields import column_of, fields_of
 
@@ -99,7 +99,7 @@ def check_steps(entry: Entry) -> None:
                 "without"
             )
         has_rows = entry.parameters is None and any(isinstance(x, Handle) for x in step.numbers)
-        if has_rows or any(isinstance(stamp, Stamp) for stamp in step.stamps):
+        if has_rows or any(isinstance(version, TableVersion) for version in step.versions):
             raise SchemaError(
                 f"{entry.name} has a row or an array frozen in '{parts_of(step)[0].program.name}', "
                 "but an exported store has its own rows. Keep it in a field, and load that from C"

@@ -125,11 +125,11 @@ def _items(column: Column, slots: Mapping[str, int]) -> list[str]:
 
 def _records() -> Iterator[str]:
     m, arrays = metadata, metadata.Metadata(Schema((), (), (), ()), (UNIT,), ())
-    record = {"born": m.BORN, "mark": m.MARK, "rooted": m.ROOTED}
-    counters = {"top": m.TOP, "next_birth": m.NEXT_BIRTH, "edits": m.EDITS}
+    record = {"stable_id": m.STABLE_ID, "mark": m.MARK, "rooted": m.ROOTED}
+    counters = {"top": m.TOP, "next_stable_id": m.NEXT_STABLE_ID, "edits": m.EDITS}
     yield _struct("record", _items(arrays.records(UNIT), record))
     yield _struct("counters", _items(arrays.counters(UNIT), counters))
-    yield _struct("work", _items(m.WORK, {"position": m.POSITION, "birth": m.BIRTH}))
+    yield _struct("work", _items(m.WORK, {"position": m.POSITION, "stable_id": m.WORK_STABLE_ID}))
     yield _struct("state", _items(m.STATE, {word.name.lower(): word for word in m.ControlWord}))
     yield _struct("run", _words("uint32_t", schedule.RunWord))
     yield _struct("diagnostic", [*_words("int64_t", diagnostics.RecordWord), "char values[]"])

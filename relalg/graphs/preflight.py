@@ -30,9 +30,9 @@ class Preflight:
         self._certain = list(dict.fromkeys(certain))
         self._parts = list({part: None for step in self._leaves for part in _parts(step)})
         self._outputs = list({table: None for step in self._leaves for table in _outputs(step)})
-        self._stamps = list({x: None for step in self._leaves for x in _stamps(step)})
+        self._versions = list({x: None for step in self._leaves for x in _versions(step)})
         self._doomed = next(_replaced_before_use(certain), None)
-        self._may_be_doomed = any(x.needs(table) for x in self._stamps for table in self._outputs)
+        self._may_be_doomed = any(x.needs(table) for x in self._versions for table in self._outputs)
         self._tables = list({table: None for part in self._parts for table in tables_of(part)})
         self._uncounted = [table for table in self._tables if is_view(table)]
         self._keys = list(dict.fromkeys(self._keys_used()))
@@ -47,7 +47,7 @@ class Preflight:
                 f"Record the graph again with store.all({self._doomed}), which follows its table"
             )
         is_at_risk = self._may_be_doomed
-        if self._context.loans or (self._stamps and any(x.lost for x in self._stamps)):
+        if self._context.loans or (self._versions and any(x.lost for x in self._versions)):
             for step in self._certain:
                 self._check_step(step)
             is_at_risk = is_at_risk or not all(map(self._can_run, self._leaves))
@@ -57,7 +57,7 @@ class Preflight:
         return None
 
     def _check_step(self, step: _Leaf) -> None:
-        steps.check(_stamps(step))
+        steps.check(_versions(step))
         if self._context.loans:
             moved = [step.a, step.b] if isinstance(step, Swap) else []
             for rows in filter(None, map(self._storage.tables.get, _outputs(step))):
@@ -137,12 +137,14 @@ def _outputs(step: _Leaf) -> list[Table]:
     return [table for _, table in step.stage().outputs] if isinstance(step, Pairing) else []
 
 
-def _stamps(step: _Leaf) -> Sequence[Versioned]:
-    return () if isinstance(step, Swap) else step.stamps
+def _versions(step: _Leaf) -> Sequence[Versioned]:
+    return () if isinstance(step, Swap) else step.versions
 
 
 def _replaced_before_use(in_order: Sequence[_Leaf]) -> Iterator[Table]:
     replaced: dict[Table, None] = {}
     for step in in_order:
-        yield from (table for table in replaced for stamp in _stamps(step) if stamp.needs(table))
+        yield from (
+            table for table in replaced for version in _versions(step) if version.needs(table)
+        )
         replaced |= dict.fromkeys(_outputs(step))

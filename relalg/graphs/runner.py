@@ -115,7 +115,7 @@ class Runner:
         context, staged, plans = self._context, self._staged[step], list[Runnable]()
 
         def run() -> None:
-            steps.check(step.stamps)
+            steps.check(step.versions)
             if not plans or not plans[0].renew(step.ids):
                 plans[:] = [context.executor.plan(staged, step.ids)]
             plans[0].run(*step.numbers)
@@ -135,7 +135,7 @@ class Runner:
 
 
 def _on_host(step: OnHost | Pairing) -> None:
-    steps.check(step.stamps)
+    steps.check(step.versions)
     if isinstance(step, OnHost):
         step.run()
     else:

@@ -30,7 +30,9 @@ class Segment:
         self._tasks: dict[Launch, Task] = {}
         self._by_value: dict[Swap, Launch] = {}
         self._launches = [step for step in steps.leaves(body) if isinstance(step, Launch)]
-        self._stamps = list({stamp: None for step in self._launches for stamp in step.stamps})
+        self._versions = list(
+            {version: None for step in self._launches for version in step.versions}
+        )
         self._sizes = Sizes[tuple[Callable[[], None] | None, list[str]]](context)
         # These outlast a binding, so that the next one finds their code compiled.
         self._moves: dict[Swap, Launch] = {}
@@ -40,7 +42,7 @@ class Segment:
 
     def ready(self) -> Callable[[], None] | None:
         """A function that runs the segment; None while it uses a key that is not yet set."""
-        steps.check(self._stamps)
+        steps.check(self._versions)
         if self.epoch != self._storage.epoch or self._run is None:
             found = self._sizes.find()
             self._run, self.outline = found if found and found[0] else self._bind()
@@ -48,7 +50,7 @@ class Segment:
         return self._run
 
     def _bind(self) -> tuple[Callable[[], None] | None, list[str]]:
-        self._wait().foresee()
+        self._wait().charge_ahead()
         self._arrange()
         effects = [task.effects for task in self._tasks.values()]
         swaps = (step for step in steps.leaves(self._body) if isinstance(step, Swap))

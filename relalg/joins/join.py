@@ -18,7 +18,7 @@ from relalg.joins.body import JoinBody
 from relalg.joins.session import Session
 from relalg.kernels.kernel import Kernel
 from relalg.kernels.variants import check_primary_keys
-from relalg.runtime.launch import stamps_among
+from relalg.runtime.launch import versions_among
 from relalg.runtime.steps import Pairing, Step
 from relalg.spatial.index_state import IndexState
 from relalg.spatial.indexes import Index, IndexSpecialiser, index_specialiser
@@ -196,7 +196,7 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
         sides = data_of(left), data_of(as_set(name, right))
         if sides[1].context is not context:
             raise SchemaError(f"{name} is given sets of two stores")
-        subsets = sides[0].stamps + sides[1].stamps
+        subsets = sides[0].versions + sides[1].versions
         check(subsets, f"a set that {name} is given")
         shape, numbers = self._specialiser.signature.split(context, args, kwargs)
 
@@ -206,9 +206,9 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
         def steps() -> list[Step]:
             search()  # a mistake should show now
             using = " using {} and {}".format(*self._indexes) if self._indexes else ""
-            stamps = subsets + stamps_among(numbers)
+            versions = subsets + versions_among(numbers)
             heading = f"{name} over {' and '.join(map(_described, sides))}{using}"
-            return [Pairing(heading, search, tuple(numbers), stamps)]
+            return [Pairing(heading, search, tuple(numbers), versions)]
 
         context.perform("a join", lambda: search().run(numbers), steps)
 

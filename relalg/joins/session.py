@@ -115,11 +115,11 @@ class Session:
             output.begin(count)
         self._phases(lambda phase: self._space.run(program, count, *numbers, phase, count))
         commit(self._outputs)
-        self._keys_made = self._primary_stamp()
+        self._keys_made = self._primary_version()
 
-    def _primary_stamp(self) -> list[Hashable]:
+    def _primary_version(self) -> list[Hashable]:
         primary = self.body.merged.primary if self.body.merged else ()
-        return reads.stamp(self._storage, primary)
+        return reads.versions(self._storage, primary)
 
     def _list(self, passes: Sequence[Pass], numbers: Sequence[Any], *, old: bool = True) -> int:
         """Sort the pairs on which the body acts, with a merge's `old` rows, and count them."""
@@ -141,7 +141,7 @@ class Session:
         if length is None:
             raise DataError(messages.TOO_MANY_PAIRS.format(join=body.name, most=limit))
         count = sorting.sort(space, self._width, length, self.members[0].rows.count)
-        if merged and kept and self._keys_made != self._primary_stamp():
+        if merged and kept and self._keys_made != self._primary_version():
             space.reset(programs.REPEATED)
             space.run(_find_repeats(), count - 1)
             if (row := space.read_counter(programs.REPEATED)[0]) != programs.FOUND:

@@ -32,7 +32,7 @@ class Traversal:
         self, space: Workspace, body: JoinBody, members: Sequence[Members], *, is_self: bool
     ) -> None:
         self._space, self._body, self._members, self._is_self = space, body, members, is_self
-        self._stamps: dict[Column, list[Hashable]] = {}
+        self._versions: dict[Column, list[Hashable]] = {}
 
     def run(
         self, make: Callable[[JoinBody, Sweep], ir.Program], passes: Sequence[Pass], *numbers: Any
@@ -121,9 +121,9 @@ class Traversal:
             (sweep.query_payload(self._body), queries),
         ):
             if payload is not None:
-                stamp = [*reads.stamp(storage, payload.columns), *since]
-                if self._stamps.pop(payload.array, None) != stamp:
+                version = [*reads.versions(storage, payload.columns), *since]
+                if self._versions.pop(payload.array, None) != version:
                     self._space.reserve(payload.array, count)
                     self._space.run(payload.program, count, count)
-                self._stamps[payload.array] = stamp
+                self._versions[payload.array] = version
         return [Pass(sweep, queries, numbers)]

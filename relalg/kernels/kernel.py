@@ -18,7 +18,7 @@ from relalg.frontend.static_arguments import ArgumentKey, object_in, weakly_held
 from relalg.kernels.variants import DerivedSpecialiser, KernelPass, KernelSpecialiser
 from relalg.runtime.context import recording
 from relalg.runtime.executor import Runnable
-from relalg.runtime.launch import stamps_among
+from relalg.runtime.launch import versions_among
 from relalg.runtime.steps import Launch
 from relalg.staging.errors import StagingError
 from relalg.staging.stage import Staged
@@ -112,8 +112,8 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
             return self._staged(over, shape)
 
         staged()  # a mistake should show now, and not at the first run
-        check(over.stamps, "this set")
-        return Launch(staged, over.subset, tuple(numbers), over.stamps + stamps_among(numbers))
+        check(over.versions, "this set")
+        return Launch(staged, over.subset, tuple(numbers), over.versions + versions_among(numbers))
 
     def explain(
         self,

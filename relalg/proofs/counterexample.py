@@ -85,9 +85,9 @@ def _blame(example: Example) -> Iterator[Line]:
                 is_on_it = TRUE if row is None else eq(event.args[0], row)
                 yield from [event] * (example.value(and_(event.guard, is_on_it)) is TRUE)
 
-    births = [birth.event for birth in events.births]
+    creations = [creation.event for creation in events.creations]
     holder = fault.rows[0] if fault.kind in ("unset", "dangling") else None
-    causes = [(event.node, "makes the row") for event in done(births, fault.rows[0])]
+    causes = [(event.node, "makes the row") for event in done(creations, fault.rows[0])]
     for place in fault.places:
         for write in done(events.writes.get(place, []), holder):
             rows = "".join(f" on {_name(example, row)}" for row in write.args[:-1])
@@ -96,7 +96,7 @@ def _blame(example: Example) -> Iterator[Line]:
         remark = f"deletes {names[1]}, which {names[0]} leads to"
         causes += [(event.node, remark) for event in done(events.deletes, fault.rows[1])]
     elif not causes:
-        causes += [(e.node, f"makes {_name(example, e.args[0])}") for e in done(births)]
+        causes += [(e.node, f"makes {_name(example, e.args[0])}") for e in done(creations)]
         causes += [(e.node, f"deletes {_name(example, e.args[0])}") for e in done(events.deletes)]
     yield from ((node, f"fails on {names[0]}") for node in fault.nodes)
     yield from causes

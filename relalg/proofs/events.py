@@ -46,7 +46,7 @@ class Event:
 
 
 @dataclass(eq=False)
-class Birth:
+class Creation:
     """A `Create`, whose one argument is the new row, and that row's values in the end."""
 
     event: Event
@@ -55,7 +55,7 @@ class Birth:
 
 @dataclass
 class Events:
-    births: list[Birth] = field(default_factory=list)
+    creations: list[Creation] = field(default_factory=list)
     deletes: list[Event] = field(default_factory=list)
     writes: dict[Place, list[Event]] = field(default_factory=dict)  # to old rows and globals
     yields: list[Event] = field(default_factory=list)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from relalg.proofs.events import Birth, Place
+from relalg.proofs.events import Creation, Place
 from relalg.proofs.terms import FALSE, TRUE, Term, and_, ite, not_, or_
 from relalg.staging import ir
 
-Locals: TypeAlias = dict[ir.Variable | tuple[Birth, Place], Term]
+Locals: TypeAlias = dict[ir.Variable | tuple[Creation, Place], Term]
 """A new row's slots act as variables. A dictionary is never changed once it is handed on."""
 
 

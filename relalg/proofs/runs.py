@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from relalg.proofs import flow, numbers, terms
-from relalg.proofs.events import Birth, Event, Events, GuardedRows, Place, UndecidedError, place_of
+from relalg.proofs.events import (
+    Creation,
+    Event,
+    Events,
+    GuardedRows,
+    Place,
+    UndecidedError,
+    place_of,
+)
 from relalg.proofs.flow import End, Ends, Locals
 from relalg.proofs.loops import Summary
 from relalg.proofs.states import InitialState
@@ -46,7 +54,7 @@ class SymbolicRun:
         self._values = dict(zip(program.parameters, parameters, strict=True))
         self._values[program.row], self._variables = rows.row, rows.variables
         if rows.guard is not FALSE:
-            self._finish(self.events.births, self._block(program.body, {}, rows.guard))
+            self._finish(self.events.creations, self._block(program.body, {}, rows.guard))
 
     def _value(self, node: ir.Value) -> Term:
         if not isinstance(node, ir.Const):
@@ -163,10 +171,10 @@ class SymbolicRun:
 
     def _new_slots(
         self, place: Place, row: Term, values: Locals
-    ) -> dict[tuple[Birth, Place], Term]:
+    ) -> dict[tuple[Creation, Place], Term]:
         """The slots at hand that this may be, each with the test for that."""
-        births = self.events.births if row.may_be & NEW and row.op != "bundle" else []
-        return {(b, place): eq(row, b.event.args[0]) for b in births if (b, place) in values}
+        creations = self.events.creations if row.may_be & NEW and row.op != "bundle" else []
+        return {(b, place): eq(row, b.event.args[0]) for b in creations if (b, place) in values}
 
     def _load(self, place: Place, row: Term, values: Locals) -> Term:
         found = self._state.load(place, row)
@@ -201,30 +209,32 @@ class SymbolicRun:
 
     def _create(self, node: Create, source: list[Term], values: Locals, path: Term) -> Locals:
         row = self._world.new_row(node.table, self._variables)
-        birth, slots = Birth(self._event(node, path, row)), Locals()
+        creation, slots = Creation(self._event(node, path, row)), Locals()
         for place in self._kept[node.table]:
             zero = self._world.zero(self._world.kind(place))
-            birth.values[place] = zero
-            slots[birth, place] = self._load(place, source[0], values) if source else zero
-        self.events.births.append(birth)
+            creation.values[place] = zero
+            slots[creation, place] = self._load(place, source[0], values) if source else zero
+        self.events.creations.append(creation)
         self._values[node.call] = row
         return values | slots
 
-    def _finish(self, births: Sequence[Birth], ends: Ends) -> Ends:
+    def _finish(self, creations: Sequence[Creation], ends: Ends) -> Ends:
         """Record the final values of these rows, and drop them from the variables."""
         merged: Ends = {}
-        for end in ends.values() if births else ():
+        for end in ends.values() if creations else ():
             flow.add_end(merged, None, *end)
-        for birth in births if merged else ():
+        for creation in creations if merged else ():
             final = merged[None].values
-            birth.values = {p: final.get((birth, p), zero) for p, zero in birth.values.items()}
+            creation.values = {
+                p: final.get((creation, p), zero) for p, zero in creation.values.items()
+            }
         return {
             label: End(
                 when,
                 {
                     n: x
                     for n, x in values.items()
-                    if isinstance(n, ir.Variable) or n[0] not in births
+                    if isinstance(n, ir.Variable) or n[0] not in creations
                 },
             )
             for label, (when, values) in ends.items()
@@ -285,12 +295,12 @@ class SymbolicRun:
         values: Locals,
         path: Term,
     ) -> Ends:
-        outer, known = self._variables, len(self.events.births)
+        outer, known = self._variables, len(self.events.creations)
         summary = Summary(node, outer, own, visits, values)
         self._variables = (*outer, *own)
         ends = self._body(node, summary.entry, and_(path, summary.runs))
         self._variables = outer
-        made = [b for b in self.events.births[known:] if b.event.variables == (*outer, *own)]
+        made = [b for b in self.events.creations[known:] if b.event.variables == (*outer, *own)]
         return summary.close(self._finish(made, ends))
 
 

@@ -97,7 +97,7 @@ class _Search:
 
     def _shape(self) -> dict[Term, Term]:
         shape = {live: self.solver.value(live) for live in self._lives}
-        others = [birth.event.args[0] for birth in self.claims.events.births]
+        others = [creation.event.args[0] for creation in self.claims.events.creations]
         for row in (*others, *map(terms.none, self.claims.tables)):
             shape[self._world.liveness(row.sort)(row)] = FALSE
         keys = [

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from relalg.constraints.schema import Schema
 from relalg.proofs import numbers, terms
-from relalg.proofs.events import Birth, Event, Events, GuardedRows, Place, UndecidedError, any_of
+from relalg.proofs.events import Creation, Event, Events, GuardedRows, Place, UndecidedError, any_of
 from relalg.proofs.terms import (
     ANY,
     BOOL,
@@ -173,8 +173,8 @@ class After(InitialState):
         super().__init__(before.world)
         self._before, self._events = before, events
         self._loads: dict[tuple[object, ...], Term] = {}
-        for site, birth in enumerate(events.births):
-            self._tell_apart(birth.event, terms.const("site", site))
+        for site, creation in enumerate(events.creations):
+            self._tell_apart(creation.event, terms.const("site", site))
 
     def _tell_apart(self, event: Event, site: Term) -> None:
         """A row made in a loop is a function of the loop's variables, which has an inverse."""
@@ -197,15 +197,17 @@ class After(InitialState):
             for depth, x in enumerate(event.variables)
         }
 
-    def births(self, table: Sort) -> list[Birth]:
-        return [birth for birth in self._events.births if birth.event.args[0].sort is table]
+    def creations(self, table: Sort) -> list[Creation]:
+        return [
+            creation for creation in self._events.creations if creation.event.args[0].sort is table
+        ]
 
-    def is_made(self, birth: Birth, row: Term) -> Term:
-        event = birth.event.at(self._origin(birth.event, row))
+    def is_made(self, creation: Creation, row: Term) -> Term:
+        event = creation.event.at(self._origin(creation.event, row))
         return and_(event.guard, eq(event.args[0], row)) if row.may_be & NEW else FALSE
 
     def candidates(self, table: Table) -> list[Term]:
-        made = [] if self.world.size is None else [b.event.args[0] for b in self.births(table)]
+        made = [] if self.world.size is None else [b.event.args[0] for b in self.creations(table)]
         return super().candidates(table) + made
 
     def is_deleted(self, row: Term) -> Term:
@@ -214,7 +216,7 @@ class After(InitialState):
         return or_(*(any_of([event], lambda e: and_(e.guard, eq(e.args[0], row))) for event in own))
 
     def _in_table(self, row: Term) -> Term:
-        made = (self.is_made(birth, row) for birth in self.births(row.sort))
+        made = (self.is_made(creation, row) for creation in self.creations(row.sort))
         return and_(or_(self._before.live(row), *made), not_(self.is_deleted(row)))
 
     def load(self, place: Place, *row: Term) -> Term:
@@ -225,16 +227,16 @@ class After(InitialState):
     def _load(self, place: Place, *row: Term) -> Term:
         value, kind = self._before.load(place, *row), self.world.kind(place)
         writes = self._events.writes.get(place, [])
-        births = self.births(row[0].sort) if row else []
-        self.world.spend(len(writes) + len(births))
+        creations = self.creations(row[0].sort) if row else []
+        self.world.spend(len(writes) + len(creations))
         for write in writes:
             landing = self._landing(write, *row)
             value = ite(and_(landing.guard, *map(eq, landing.args, row)), landing.args[-1], value)
         if row and row[0].op == "bundle" and isinstance(kind, Scalar):
             return ite(self._before.live(row[0]), value, self.world.zero(kind))
-        for birth in births:
-            final = terms.substitute(birth.values[place], self._origin(birth.event, row[0]))
-            value = ite(self.is_made(birth, row[0]), final, value)
+        for creation in creations:
+            final = terms.substitute(creation.values[place], self._origin(creation.event, row[0]))
+            value = ite(self.is_made(creation, row[0]), final, value)
         return value
 
     def _landing(self, write: Event, *row: Term) -> Event:

@@ -59,7 +59,7 @@ class Context:
         self.storage.release()
 
     @contextlib.contextmanager
-    def access(self, what: str, *, settles: bool = True) -> Iterator[Storage]:
+    def access(self, what: str, *, flushes: bool = True) -> Iterator[Storage]:
         """Touch the data now. Arrays on loan stay in step with it."""
         on_host(what)
         if recording.recorder is not None:
@@ -69,8 +69,8 @@ class Context:
             )
         with self.lock:
             self.device.check()
-            if settles:
-                self.storage.settle()
+            if flushes:
+                self.storage.flush()
             for loan in self.loans:
                 loan.put_back()
             try:
@@ -84,14 +84,14 @@ class Context:
         if recording.recorder is not None:
             on_host(what)
             with self.lock:
-                self.storage.settle()
+                self.storage.flush()
                 recording.recorder.record(self, steps)
         elif self.loans or active.trace is not None:
             with self.access(what):
                 run()
         else:
             with self.lock:
-                self.storage.settle()
+                self.storage.flush()
                 run()
 
     def check_not_lent(self, *columns: ColumnData | Column) -> None:

@@ -21,21 +21,21 @@ from relalg.typed.kinds import KeyKind
 
 @dataclass(frozen=True)
 class Handle:
-    """Names a row by its birth, so it survives renumbering and edits, and knows if it is gone."""
+    """Names a row by its stable id, which survives renumbering and edits."""
 
     context: Context
     rows: TableData
-    birth: int
+    stable_id: int
     hint: int = field(default=-1, compare=False)  # its position, if it was made by an open edit
 
     @classmethod
     def of(cls, context: Context, rows: TableData, row_id: int) -> Handle:
-        rows.settle()
-        return cls(context, rows, int(rows.births_of(row_id)))
+        rows.flush()
+        return cls(context, rows, int(rows.stable_ids_of(row_id)))
 
     def __str__(self) -> str:
-        self.rows.settle()
-        found = self.rows.id_of(self.birth)
+        self.rows.flush()
+        found = self.rows.id_of(self.stable_id)
         return f"{self.rows.table}[{'gone' if found is None else found}]"
 
     def _found(self, number: int | None) -> int:
@@ -48,8 +48,8 @@ class Handle:
 
     @property
     def row_id(self) -> int:
-        self.rows.settle()
-        return self._found(self.rows.id_of(self.birth))
+        self.rows.flush()
+        return self._found(self.rows.id_of(self.stable_id))
 
     @property
     def is_gone(self) -> bool:
@@ -58,13 +58,15 @@ class Handle:
         rows.refresh()
         allocator = rows.allocator
         return (
-            allocator.position(self.birth, self.hint) if allocator else rows.id_of(self.birth)
+            allocator.position(self.stable_id, self.hint)
+            if allocator
+            else rows.id_of(self.stable_id)
         ) is None
 
     @property
     def replaced(self) -> Table | None:
         """Its table, if a join or a checkpoint has since replaced all of that."""
-        return self.rows.table if self.birth < self.rows.first_birth else None
+        return self.rows.table if self.stable_id < self.rows.first_stable_id else None
 
     def row(self) -> Any:
         row = object.__new__(self.rows.table.relation)
@@ -76,22 +78,26 @@ class Handle:
         rows = self.rows
         rows.refresh()
         if rows.allocator is not None:
-            return self._found(rows.allocator.position(self.birth, self.hint))
-        return int(rows.positions_of(np.array([self._found(rows.id_of(self.birth))]))[0])
+            return self._found(rows.allocator.position(self.stable_id, self.hint))
+        return int(rows.positions_of(np.array([self._found(rows.id_of(self.stable_id))]))[0])
 
     def _rows_at(self, rows: TableData, positions: Any) -> list[Any]:
         at = np.asarray(positions)
-        births = rows.allocator.births_at(at) if rows.allocator else rows.births_of(rows.ids_at(at))
+        stable_ids = (
+            rows.allocator.stable_ids_at(at)
+            if rows.allocator
+            else rows.stable_ids_of(rows.ids_at(at))
+        )
         return [
             Handle(self.context, rows, *x).row()
-            for x in zip(births.tolist(), at.tolist(), strict=True)
+            for x in zip(stable_ids.tolist(), at.tolist(), strict=True)
         ]
 
     def resolve(self, table: Table) -> Table:
         return self.context.storage.resolve(table)
 
     def read(self, column: Column) -> Any:
-        with self.context.access("reading a row", settles=False) as storage:
+        with self.context.access("reading a row", flushes=False) as storage:
             parts, values = [], self.context.executor.read_row(column, self)
             for leaf, value in zip(kinds.leaves(column.kind), values, strict=True):
                 if not isinstance(leaf, KeyKind):

@@ -19,7 +19,7 @@ from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
 from relalg.storage.hysteresis import Amortiser, TableUse
 from relalg.storage.storage import Storage
-from relalg.storage.versions import Snapshot, Stamp
+from relalg.storage.versions import Snapshot, TableVersion
 
 
 def positions(numbers: Sequence[Any]) -> tuple[Any, ...]:
@@ -27,9 +27,9 @@ def positions(numbers: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(x.position if isinstance(x, Handle) else x for x in numbers)
 
 
-def stamps_among(numbers: Sequence[Any]) -> tuple[Snapshot, ...]:
+def versions_among(numbers: Sequence[Any]) -> tuple[Snapshot, ...]:
     rows = (x for x in numbers if isinstance(x, Handle))
-    return tuple(Snapshot(Stamp(x.rows), np.array([x.row_id], np.int64)) for x in rows)
+    return tuple(Snapshot(TableVersion(x.rows), np.array([x.row_id], np.int64)) for x in rows)
 
 
 def use_of(

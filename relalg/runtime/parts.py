@@ -30,7 +30,7 @@ def checked_numbers(what: str, given: Any, bound: int, whose: str) -> NDArray[np
 
 
 def checked_ids(rows: TableData, ids: Any) -> NDArray[np.int64]:
-    rows.settle()
+    rows.flush()
     found = checked_numbers("the ids", ids, rows.count, f"{rows.table} has {rows.count} rows")
     if found.ndim != 1:
         raise DataError(f"the ids are a list of row ids, and cannot have the shape {found.shape}")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
-from relalg.storage import versions as stamps
+from relalg.storage import versions as versioning
 from relalg.storage.versions import Snapshot, Versioned
 
 
@@ -31,7 +31,7 @@ class Launch:
     stage: Callable[[], Staged]  # the same result, until a name that the function read is rebound
     subset: Snapshot | None = None
     numbers: tuple[Any, ...] = ()
-    stamps: tuple[Versioned, ...] = ()  # of the rows that are frozen in it
+    versions: tuple[Versioned, ...] = ()  # of the rows that are frozen in it
     notice: Notice | None = None
 
     @property
@@ -58,7 +58,7 @@ class Pairing:
     name: str
     stage: Callable[[], JoinCode]  # as for a launch
     numbers: tuple[Any, ...]
-    stamps: tuple[Versioned, ...]
+    versions: tuple[Versioned, ...]
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class OnHost:
     run: Callable[[], None]
     target: Column
     source: Column | None = None
-    stamps: tuple[Versioned, ...] = ()
+    versions: tuple[Versioned, ...] = ()
 
 
 @dataclass(eq=False)
@@ -143,7 +143,7 @@ FROZEN = "a subset, a row or an array that is frozen in this graph"
 
 
 def check(frozen: Sequence[Versioned]) -> None:
-    stamps.check(frozen, FROZEN, "Record the graph again")
+    versioning.check(frozen, FROZEN, "Record the graph again")
 
 
 def copied(steps: list[Step]) -> list[Step]:

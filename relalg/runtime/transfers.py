@@ -15,7 +15,7 @@ from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.storage import transfer
 from relalg.storage.storage import Storage
-from relalg.storage.versions import Snapshot, Stamp
+from relalg.storage.versions import Snapshot, TableVersion
 from relalg.typed.arrays import checked_slots
 
 
@@ -54,7 +54,7 @@ def _array(context: Context, column: Column, slots: list[NDArray[Any]]) -> Step:
     frozen, storage = dataclasses.replace(column, name=f"the data for {column}"), context.storage
     context.executor.load(frozen, lambda: slots)
     step = copy(context, frozen, column)
-    step.stamps = (Stamp(storage.rows(column.table)), *_targets(storage, column))
+    step.versions = (TableVersion(storage.rows(column.table)), *_targets(storage, column))
     return step
 
 
@@ -66,7 +66,7 @@ def _fill_keys(context: Context, column: Column, values: list[Any]) -> Step:
 
     transfer.check_keys(storage, column, slots())  # a bad key should show now
     named = [
-        Snapshot(Stamp(storage.rows(kind)), np.array([value], np.int64))
+        Snapshot(TableVersion(storage.rows(kind)), np.array([value], np.int64))
         if isinstance(kind, Table) and value != NO_ROW
         else None
         for kind, value in zip(column.slots, values, strict=True)
@@ -76,9 +76,9 @@ def _fill_keys(context: Context, column: Column, values: list[Any]) -> Step:
         values[:] = [x.ids()[0] if x else old for x, old in zip(named, values, strict=True)]
         context.executor.load(column, slots)
 
-    return OnHost(f"fill {column}", fill, column, stamps=tuple(filter(None, named)))
+    return OnHost(f"fill {column}", fill, column, versions=tuple(filter(None, named)))
 
 
-def _targets(storage: Storage, column: Column) -> list[Stamp]:
+def _targets(storage: Storage, column: Column) -> list[TableVersion]:
     tables = {storage.resolve(kind): None for kind in column.slots if isinstance(kind, Table)}
-    return [Stamp(storage.rows(table)) for table in tables if table in storage.tables]
+    return [TableVersion(storage.rows(table)) for table in tables if table in storage.tables]

@@ -111,13 +111,13 @@ class HashGrid(IndexState):
             or not (self.plan.is_even and query.plan.is_even)
         ):
             return False
-        if self._compared != (stamp := (self.version, query.space, query.version)):
+        if self._compared != (version := (self.version, query.space, query.version)):
             theirs = query.staged.described
             about = self.members.side(), theirs
             self.space.share(twin(theirs, "another"), query.space.places(theirs))
             self.space.reset(DIFFERS)
             self.run("compare", self.members.count, *self._offsets(query), about=about)
-            self._is_centred, self._compared = not self.space.read_counter(DIFFERS)[0], stamp
+            self._is_centred, self._compared = not self.space.read_counter(DIFFERS)[0], version
         return self._is_centred
 
     def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:

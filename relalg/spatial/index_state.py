@@ -99,7 +99,7 @@ class IndexState(ABC):
         self.staged, self.space = staged, Workspace(context, staged.name)
         self.members = Members(self.space, 0, rows, subset)
         self.version = self.escaped = 0
-        self._stamp: list[Hashable] | None = None
+        self._built_for: list[Hashable] | None = None
         self._key = -1, ""  # with the generation that it is for
         self._read = {a.target: None for part in staged.parts for a in part.effects.accesses}
 
@@ -127,10 +127,10 @@ class IndexState(ABC):
 
     def refresh(self) -> None:
         storage, members = self.space.context.storage, self.members
-        stamp = [members.rows.generation, *reads.stamp(storage, self._read)]
-        if stamp == self._stamp:
+        version = [members.rows.generation, *reads.versions(storage, self._read)]
+        if version == self._built_for:
             return
-        self._stamp, side = None, members.side()
+        self._built_for, side = None, members.side()
         self.version += 1
         self.space.reserve(self.staged.described, members.rows.count)
         self.escaped = self._describe_rows(side)
@@ -142,7 +142,7 @@ class IndexState(ABC):
             length = log.PairLog(self.space, 1).fill(search, self.escaped, 2**31 - 1) or 0
             (ids,) = self.space.read(grouping.ungrouped(1), length)
             self.space.write(ESCAPED, np.sort(ids[ids >= 0]))
-        self._stamp = stamp
+        self._built_for = version
 
     @abstractmethod
     def _describe_rows(self, side: Side) -> int:

@@ -33,7 +33,7 @@ def prepare(storage: Storage, parts: Sequence[Staged], *, packs: bool) -> None:
             layouts.pack_gathered(storage, effects)
 
 
-def stamp(storage: Storage, targets: Iterable[Column | Register]) -> list[Hashable]:
+def versions(storage: Storage, targets: Iterable[Column | Register]) -> list[Hashable]:
     """Equal to an earlier one only if none of these has changed since."""
     found: list[Hashable] = []
     for target in targets:

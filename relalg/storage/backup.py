@@ -59,14 +59,19 @@ def _field(storage: Storage, column: Column, replaced: list[TableData]) -> _Rest
 
 def _rows(storage: Storage, rows: TableData) -> _Restore:
     """Give a join's output its present rows again, with blank fields."""
-    births, first, following, count = rows.births, rows.first_birth, rows.next_birth, rows.count
+    stable_ids, first, following, count = (
+        rows.stable_ids,
+        rows.first_stable_id,
+        rows.next_stable_id,
+        rows.count,
+    )
     generation = rows.generation
 
     def restore() -> None:
         if rows.generation == generation:
             return
-        rows.relabel(None, births, following, count=count)
-        rows.first_birth = first
+        rows.relabel(None, stable_ids, following, count=count)
+        rows.first_stable_id = first
         for column in rows.columns.values():
             for place in column.places:
                 place.buffer.allocate(rows.capacity * place.packing.stride)

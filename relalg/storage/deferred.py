@@ -13,7 +13,7 @@ from relalg.backends.memory import Buffer
 
 class Labels(NamedTuple):
     positions: NDArray[np.int32]  # by id
-    births: NDArray[np.int64]  # by id
+    stable_ids: NDArray[np.int64]  # by id
     row_ids: Buffer  # by position
 
 

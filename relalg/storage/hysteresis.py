@@ -31,7 +31,7 @@ class Amortiser:
         changed: set[ColumnData] = set()
         self._visits: dict[TableData, int] = {}
         for rows, effects, sweeps in uses if storage.optimises else ():
-            if rows.patience:
+            if rows.compact_after:
                 self._visits[rows] = self._visits.get(rows, 0) + round(sweeps * rows.count)
             changed.update(map(storage.column, effects.changed))
             for declared in dict.fromkeys(column for column, _ in keys_used(effects)):
@@ -43,13 +43,13 @@ class Amortiser:
                     self._losses[column] = self._losses.get(column, 0) + loss
         self._losses = {c: loss for c, loss in self._losses.items() if loss and c not in changed}
 
-    def foresee(self) -> None:
+    def charge_ahead(self) -> None:
         """Wait no longer where this one run would be enough."""
         for column, loss in self._losses.items():
-            if loss >= column.patience:
+            if loss >= column.steady_after:
                 self._spend(column, loss)
         for rows, visits in self._visits.items():
-            if visits >= (rows.patience or 0):
+            if visits >= (rows.compact_after or 0):
                 self._visit(rows, visits)
 
     def around(self, run: Callable[..., None]) -> Callable[..., None]:
@@ -63,13 +63,13 @@ class Amortiser:
         return counted if self._losses or self._visits else run
 
     def _visit(self, rows: TableData, visits: int) -> None:
-        if rows.patience:
-            rows.patience = max(rows.patience - visits, 0)
-            if not rows.patience:
+        if rows.compact_after:
+            rows.compact_after = max(rows.compact_after - visits, 0)
+            if not rows.compact_after:
                 self._storage.invalidate()
 
     def _spend(self, column: ColumnData, loss: int) -> None:
         if not column.is_steady:
-            column.patience = max(column.patience - loss, 0)
+            column.steady_after = max(column.steady_after - loss, 0)
             if column.is_steady:
                 self._storage.review(column)

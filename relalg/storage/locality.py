@@ -56,9 +56,9 @@ def links(storage: Storage, effects: Effects) -> Links:
 
 def _is_new(storage: Storage, rows: TableData, keys: Slots) -> bool:
     """Each table is looked at once, and again only if its keys change."""
-    if rows.is_surveyed or not storage.is_free(rows):
+    if rows.is_order_checked or not storage.is_free(rows):
         return False
-    rows.is_surveyed = True
+    rows.is_order_checked = True
     for column, _ in keys:
         column.is_relied_on = True
     return True
@@ -90,7 +90,7 @@ def order_targets(storage: Storage, found: Links) -> None:
             _reorder(storage, target, _target_order(storage, keys, target))
             if target.orders != orders and _is_edited(target):
                 for rows in _referrers_of(storage, target):
-                    rows.is_surveyed = False
+                    rows.is_order_checked = False
 
 
 def _referrers_of(storage: Storage, target: TableData) -> Iterator[TableData]:

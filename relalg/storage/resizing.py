@@ -54,14 +54,14 @@ def relabel(
     storage: Storage,
     rows: TableData,
     positions: NDArray[Any],
-    births: NDArray[np.int64],
-    next_birth: int,
+    stable_ids: NDArray[np.int64],
+    next_stable_id: int,
     edits: int,
 ) -> None:
     """The rows are now those at `positions`, in that order, after `edits` came or went."""
-    row_ids = labelled(positions, births, rows.capacity).row_ids
+    row_ids = labelled(positions, stable_ids, rows.capacity).row_ids
     holes = np.flatnonzero(row_ids.read().view(np.int32) < 0)
-    _relabel(storage, rows, row_ids, births, holes, next_birth, edits)
+    _relabel(storage, rows, row_ids, stable_ids, holes, next_stable_id, edits)
 
 
 def relabel_later(
@@ -69,26 +69,26 @@ def relabel_later(
     rows: TableData,
     order: Deferred,
     holes: NDArray[Any],
-    next_birth: int,
+    next_stable_id: int,
     edits: int,
 ) -> None:
     """The same, for the rows at all other positions than `holes`."""
-    _relabel(storage, rows, order, order, holes, next_birth, edits)
+    _relabel(storage, rows, order, order, holes, next_stable_id, edits)
 
 
-def labelled(positions: NDArray[Any], births: NDArray[np.int64], capacity: int) -> Labels:
+def labelled(positions: NDArray[Any], stable_ids: NDArray[np.int64], capacity: int) -> Labels:
     row_ids, order = new_order(capacity)
     order[positions] = np.arange(len(positions), dtype=np.int32)
-    return Labels(positions, births, row_ids)
+    return Labels(positions, stable_ids, row_ids)
 
 
 def _relabel(
     storage: Storage,
     rows: TableData,
     row_ids: Buffer | Deferred,
-    births: NDArray[np.int64] | Deferred,
+    stable_ids: NDArray[np.int64] | Deferred,
     holes: NDArray[Any],
-    next_birth: int,
+    next_stable_id: int,
     edits: int,
 ) -> None:
     count, where = rows.capacity - len(holes), np.divmod(holes, BLOCK)
@@ -104,14 +104,16 @@ def _relabel(
         for source, slicing in list(storage.slicings.items()):
             if slicing.target is rows:
                 storage.invalidate_order(source.columns[slicing.inverse.keys[0][0]])
-        rows.relabel(row_ids, births, next_birth, count=count, has_changed=edits > 0)
+        rows.relabel(row_ids, stable_ids, next_stable_id, count=count, has_changed=edits > 0)
         storage.order_changed(rows)
 
     rows.edits += edits
     complete(change)
 
 
-def tidy(storage: Storage, rows: TableData, is_used: NDArray[np.bool_] | None = None) -> None:
+def compact_if_sparse(
+    storage: Storage, rows: TableData, is_used: NDArray[np.bool_] | None = None
+) -> None:
     """After a `relabel`, close holes where that pays, and let much changed rows be reordered."""
     if is_used is None:
         assert rows.order is not None
@@ -124,16 +126,16 @@ def tidy(storage: Storage, rows: TableData, is_used: NDArray[np.bool_] | None = 
     ):
         reorder(storage, rows, np.flatnonzero(is_used))
     elif holes > _FEW_HOLES * rows.count and storage.optimises:
-        rows.patience = storage.reorder_cost(rows, storage.tuning.hole_sweeps)
+        rows.compact_after = storage.reorder_cost(rows, storage.tuning.hole_sweeps)
     if rows.edits > rows.count:
-        rows.edits, rows.is_surveyed = 0, False
+        rows.edits, rows.is_order_checked = 0, False
         for column in rows.columns.values():
-            column.upsets = 0
+            column.invalidations = 0
 
 
 def close_holes(storage: Storage, rows: TableData) -> None:
-    """Close those that `tidy` left, if launches have since run out of patience with them."""
-    if rows.patience == 0:
+    """Close those that `compact_if_sparse` left, once launches have lost enough to them."""
+    if rows.compact_after == 0:
         if storage.is_free(rows):
             reorder(storage, rows, rows.occupied())
-        rows.patience = None
+        rows.compact_after = None

@@ -199,9 +199,9 @@ class Storage:
             self.invalidate()
         column.is_watched = True
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         if self.maintainer is not None:
-            self.maintainer.settle()
+            self.maintainer.flush()
 
     def keys_changed(self, column: ColumnData) -> None:
         if column.feeds_view:
@@ -219,9 +219,9 @@ class Storage:
 
     def invalidate_order(self, column: ColumnData) -> None:
         """Let go of any order that follows a key, and begin anew to wait for it to rest."""
-        column.patience = self.reorder_cost(column.rows, self.tuning.key_sweeps)
+        column.steady_after = self.reorder_cost(column.rows, self.tuning.key_sweeps)
         if column.is_relied_on:
-            column.is_relied_on, column.upsets = False, column.upsets + 1
+            column.is_relied_on, column.invalidations = False, column.invalidations + 1
             slicing = self.slicings.get(column.rows)
             # Not through `self.column`, which would count a view again in the middle of a change.
             if slicing and column.rows.columns.get(slicing.inverse.keys[0][0]) is column:
@@ -236,7 +236,7 @@ class Storage:
         """Have the next launches judge the orders at both ends of a key."""
         for rows in (column.rows, *(self.target(column, slot) for slot in column.key_slots)):
             if rows is not None:
-                rows.is_surveyed = False
+                rows.is_order_checked = False
         self.invalidate()
 
     def order_changed(self, rows: TableData) -> None:

@@ -46,13 +46,13 @@ class Dependent(Protocol):
 
 
 class PendingUpdates(Protocol):
-    def settle(self) -> None: ...
+    def flush(self) -> None: ...
     def refresh(self, rows: TableData) -> None: ...
 
 
 class EditedRows(Protocol):
-    def position(self, birth: int, hint: int) -> int | None: ...
-    def births_at(self, positions: Any) -> Any: ...
+    def position(self, stable_id: int, hint: int) -> int | None: ...
+    def stable_ids_at(self, positions: Any) -> Any: ...
 
 
 class TableData:
@@ -69,17 +69,17 @@ class TableData:
         self._row_ids: Buffer | Deferred | None = None
         self._is_plain = True  # positions are ids, as in a table that has only gained rows
         self.orders = 0  # how often it has been given one
-        self.patience: int | None = None  # rows that launches must visit before holes are closed
+        self.compact_after: int | None = None  # rows to visit before holes are closed
         self.pinned = self.grid is not None  # its order must stay the host's
-        self.is_surveyed = False  # whether `locality` has judged its order
+        self.is_order_checked = False  # whether `locality` has judged its order
         self.is_output = False  # joins replace its rows
         self.generation = 0  # how often rows have come or gone
         self.edits = 0  # the rows that have, since its order was last judged
-        # Each row has a birth: a number that no other row of the table will ever have.
-        self._births: NDArray[np.int64] | Deferred | None = None
-        self._by_birth: NDArray[np.intp] | None = None
-        self.next_birth = self.count
-        self.first_birth = 0  # earlier rows were all replaced at once
+        # Each row has a stable id: a number that no other row of the table will ever have.
+        self._stable_ids: NDArray[np.int64] | Deferred | None = None
+        self._by_stable_id: NDArray[np.intp] | None = None
+        self.next_stable_id = self.count
+        self.first_stable_id = 0  # earlier rows were all replaced at once
         self.maintainer: PendingUpdates | None = None  # if the store has views, or has been edited
         self.allocator: EditedRows | None = None  # while it is being edited, and ids mean nothing
         self.dependents = weakref.WeakSet[Dependent]()  # what is bound to its present rows
@@ -103,20 +103,20 @@ class TableData:
 
     def replace(self, count: int) -> None:
         """Have `count` other rows, in the host's order. The caller has seen to the fields."""
-        self.first_birth = self.next_birth
-        self.relabel(None, None, self.next_birth + count, count=count)
+        self.first_stable_id = self.next_stable_id
+        self.relabel(None, None, self.next_stable_id + count, count=count)
 
     def relabel(
         self,
         row_ids: Buffer | Deferred | None,
-        births: NDArray[np.int64] | Deferred | None,
-        next_birth: int,
+        stable_ids: NDArray[np.int64] | Deferred | None,
+        next_stable_id: int,
         *,
         count: int,
         has_changed: bool = True,
     ) -> None:
         self.recount(count)
-        self._births, self._by_birth, self.next_birth = births, None, next_birth
+        self._stable_ids, self._by_stable_id, self.next_stable_id = stable_ids, None, next_stable_id
         self.generation += has_changed
         self.set_order(row_ids)
         for dependent in self.dependents:
@@ -131,49 +131,55 @@ class TableData:
         if self.maintainer is not None:
             self.maintainer.refresh(self)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """The same, and make ids mean something."""
         if self.maintainer is not None:
-            self.maintainer.settle()
+            self.maintainer.flush()
             self.maintainer.refresh(self)
 
     @property
-    def births(self) -> NDArray[np.int64] | None:
+    def stable_ids(self) -> NDArray[np.int64] | None:
         """By id, and never changed in place. None if they are the last `count`, in order."""
-        held = self._births
-        return held.labels.births if isinstance(held, Deferred) else held
+        held = self._stable_ids
+        return held.labels.stable_ids if isinstance(held, Deferred) else held
 
-    def births_of(self, ids: Any) -> Any:
-        return ids + (self.next_birth - self.count) if self.births is None else self.births[ids]
+    def stable_ids_of(self, ids: Any) -> Any:
+        return (
+            ids + (self.next_stable_id - self.count)
+            if self.stable_ids is None
+            else self.stable_ids[ids]
+        )
 
-    def pin_births(self) -> NDArray[np.int64]:
+    def pin_stable_ids(self) -> NDArray[np.int64]:
         """All of them, which `id_of` will go by while the count changes."""
-        if (births := self.births) is None:
-            births = np.arange(self.next_birth - self.count, self.next_birth, dtype=np.int64)
-            self._births = births
-        return births
+        if (stable_ids := self.stable_ids) is None:
+            stable_ids = np.arange(
+                self.next_stable_id - self.count, self.next_stable_id, dtype=np.int64
+            )
+            self._stable_ids = stable_ids
+        return stable_ids
 
-    def ids_of(self, births: NDArray[np.int64]) -> NDArray[np.int64]:
+    def ids_of(self, stable_ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """`NO_ROW` for a row that has gone."""
-        if (ours := self.births) is None or not len(ours):
-            ids = births - (self.next_birth - self.count)
+        if (ours := self.stable_ids) is None or not len(ours):
+            ids = stable_ids - (self.next_stable_id - self.count)
             return np.where((ids >= 0) & (ours is None), ids, NO_ROW)
-        if self._by_birth is None:
-            self._by_birth = np.argsort(ours, kind="stable")
-        at = np.searchsorted(ours, births, sorter=self._by_birth)
-        ids = self._by_birth[np.minimum(at, len(ours) - 1)]
-        return np.where(ours[ids] == births, ids, NO_ROW)
+        if self._by_stable_id is None:
+            self._by_stable_id = np.argsort(ours, kind="stable")
+        at = np.searchsorted(ours, stable_ids, sorter=self._by_stable_id)
+        ids = self._by_stable_id[np.minimum(at, len(ours) - 1)]
+        return np.where(ours[ids] == stable_ids, ids, NO_ROW)
 
-    def id_of(self, birth: int) -> int | None:
-        if self._births is None:
-            found = birth - (self.next_birth - self.count)
+    def id_of(self, stable_id: int) -> int | None:
+        if self._stable_ids is None:
+            found = stable_id - (self.next_stable_id - self.count)
             return found if found >= 0 else None
-        found = int(self.ids_of(np.array([birth]))[0])
+        found = int(self.ids_of(np.array([stable_id]))[0])
         return None if found == NO_ROW else found
 
     def set_order(self, row_ids: Buffer | Deferred | None) -> None:
         self._row_ids, self._masks, self._positions = row_ids, None, None
-        self.orders, self.patience = self.orders + 1, None
+        self.orders, self.compact_after = self.orders + 1, None
         self._is_plain = row_ids is None or (
             isinstance(row_ids, Buffer) and _counts_up(row_ids, self.count)
         )
@@ -295,8 +301,8 @@ class ColumnData:
         # Whether every key that may not be None has been set. No kernel can unset one again.
         self.is_complete = not any(self._is_required(slot) for slot in self.key_slots)
         self.is_relied_on = False  # an order or a schedule holds only while its keys stay
-        self.upsets = 0  # how often they have changed even so
-        self.patience = 1  # in rows: what launches must lose before they count as steady again
+        self.invalidations = 0  # how often they have changed even so
+        self.steady_after = 1  # in rows: what launches must lose before they count as steady again
         self.is_pinned = False  # its packing is the user's choice
         self.is_swapped = False  # so it needs buffers of its own
         self.version = 0  # counts its changes, those by launches only if it `is_watched`
@@ -320,10 +326,10 @@ class ColumnData:
 
     @property
     def is_steady(self) -> bool:
-        return self.upsets < _CHANCES or not self.patience
+        return self.invalidations < _CHANCES or not self.steady_after
 
     def expect_changes(self) -> None:
-        self.upsets, self.patience = _CHANCES, max(self.patience, 1)
+        self.invalidations, self.steady_after = _CHANCES, max(self.steady_after, 1)
 
     @property
     def size(self) -> int:

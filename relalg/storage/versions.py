@@ -34,17 +34,17 @@ class Numbering(Protocol):
         """The same members' ids now, or a table that has lost one. Edits keep rows in order."""
 
 
-class Stamp:
+class TableVersion:
     """A table's `Numbering`. By itself, it perishes as soon as any row comes or goes."""
 
     def __init__(self, rows: TableData) -> None:
-        rows.settle()
+        rows.flush()
         self.rows, self.generation, self.count = rows, rows.generation, rows.count
-        self._births, self._first = rows.births, rows.next_birth - rows.count
+        self._stable_ids, self._first = rows.stable_ids, rows.next_stable_id - rows.count
 
     @property
     def is_stale(self) -> bool:
-        self.rows.settle()
+        self.rows.flush()
         return self.generation != self.rows.generation
 
     @property
@@ -54,16 +54,16 @@ class Stamp:
     def needs(self, table: Table) -> bool:
         return self.rows.table is table
 
-    def renewed(self) -> Stamp:
-        return Stamp(self.rows)
+    def renewed(self) -> TableVersion:
+        return TableVersion(self.rows)
 
-    def births_of(self, ids: Any) -> Any:
-        return ids + self._first if self._births is None else self._births[ids]
+    def stable_ids_of(self, ids: Any) -> Any:
+        return ids + self._first if self._stable_ids is None else self._stable_ids[ids]
 
     def follow(self, ids: Ids) -> Ids | Table:
         if not self.is_stale:
             return ids
-        found = self.rows.ids_of(self.births_of(ids)).astype(np.int64, copy=False)
+        found = self.rows.ids_of(self.stable_ids_of(ids)).astype(np.int64, copy=False)
         return self.rows.table if (found == NO_ROW).any() else found
 
 
@@ -93,7 +93,7 @@ class Snapshot:
     def needs(self, table: Table) -> bool:
         state = self._state
         numbering = None if isinstance(state, Table) else state[0]
-        return bool(self.count) and isinstance(numbering, Stamp) and numbering.needs(table)
+        return bool(self.count) and isinstance(numbering, TableVersion) and numbering.needs(table)
 
     def ids(self, what: str = "this set") -> Ids:
         found = self._current()
@@ -112,7 +112,7 @@ def refusal(table: Table, what: str, advice: str = "Make it again") -> DataError
 def check(things: Iterable[Versioned], what: str, advice: str = "Make it again") -> None:
     for thing in things:
         if (table := thing.lost) is not None:
-            if isinstance(thing, Stamp):
+            if isinstance(thing, TableVersion):
                 raise DataError(
                     f"{what} dates from before rows of {table} were added, deleted or replaced. "
                     + advice

@@ -86,7 +86,7 @@ def _members(thing: object) -> Iterable[Any]:
 class Objects:
     def __init__(self, barrier: Callable[[], int]) -> None:
         self._barrier: Any = weakref.WeakMethod(barrier)  # a cycle would hold the user's objects
-        self._births: dict[int, tuple[object, int]] = {}  # holding the object keeps its id unique
+        self._created: dict[int, tuple[object, int]] = {}  # holding the object keeps its id unique
         self._sources: dict[int, list[object]] = {}  # the iterators that an iterator draws on
         self._undo: dict[Hashable, tuple[object, Callable[[], None]]] = {}
         self._names: list[tuple[str, Callable[[], Any], Position]] = []  # outer ones, assigned
@@ -94,21 +94,21 @@ class Objects:
 
     def made(self, thing: _T) -> _T:
         """Note that `thing` has just come into being."""
-        self._births.setdefault(id(thing), (thing, ir.tick()))
+        self._created.setdefault(id(thing), (thing, ir.tick()))
         return thing
 
     def is_local(self, thing: object) -> bool:
-        return id(thing) in self._births
+        return id(thing) in self._created
 
     def freeze(self, thing: _T) -> _T:
         """Forbid changes to something whose identity or progress differs between rows."""
-        self._births[id(thing)] = thing, _FROZEN
+        self._created[id(thing)] = thing, _FROZEN
         for source in self._sources.pop(id(thing), ()):
             self.freeze(source)
         return thing
 
     def is_frozen(self, thing: object) -> bool:
-        return self._births.get(id(thing), (None, 0))[1] == _FROZEN
+        return self._created.get(id(thing), (None, 0))[1] == _FROZEN
 
     def draws_on(self, iterator: object, sources: list[object]) -> None:
         self._sources.setdefault(id(self.made(iterator)), []).extend(sources)
@@ -116,8 +116,8 @@ class Objects:
     def age(self, things: Iterable[object]) -> None:
         """Treat as old what a jump takes along, since the rows that jumped see no later change."""
         for thing in things:
-            if self._births.get(id(thing), (None, 0))[1] > 0:
-                self._births[id(thing)] = thing, 0
+            if self._created.get(id(thing), (None, 0))[1] > 0:
+                self._created[id(thing)] = thing, 0
                 self.age(getattr(thing, "__dict__", {}).values())
                 if isinstance(thing, list | dict):
                     self.age(thing.values() if isinstance(thing, dict) else thing)
@@ -125,12 +125,12 @@ class Objects:
                 self.age(thing)
 
     def may_change(self, thing: object, barrier: int | None = None) -> bool:
-        born = self._births.get(id(thing), (None, 0))[1]
+        born = self._created.get(id(thing), (None, 0))[1]
         return born >= (self._barrier()() if barrier is None else barrier)
 
     def remember(self, thing: object) -> None:
         """Keep what an object from outside holds, in case staging has to start over."""
-        if id(thing) not in self._births and id(thing) not in self._undo:
+        if id(thing) not in self._created and id(thing) not in self._undo:
             snapshot = ObjectSnapshot(thing)
             self._undo[id(thing)] = thing, snapshot.restore
             self._changed.append((thing, snapshot, here()))

@@ -57,18 +57,18 @@ def test_it_lists_a_cuda_gpus_capabilities(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("code", "patience", "message"),
+    ("code", "timeout", "message"),
     [
         ("import os; os._exit(7)", 60, "ended the process with status 7"),
         ("import time; time.sleep(600)", 0.5, "no answer in 0.5 s"),
     ],
 )
 def test_it_outlives_a_driver_that_crashes_or_hangs(
-    capsys, monkeypatch, tmp_path, code, patience, message
+    capsys, monkeypatch, tmp_path, code, timeout, message
 ):
     (tmp_path / "cupy.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(info, "_PATIENCE", patience)
+    monkeypatch.setattr(info, "_TIMEOUT", timeout)
     found = topics(capsys)
     assert message in found["device cuda"]
     assert "lanes" in found["device cpu"]

@@ -19,7 +19,7 @@ from pathlib import Path
 
 SIZES = (1, 2, 3, 4)
 _TESTS = Path(__file__).resolve().parents[1]
-_PATIENCE = 600  # seconds
+_TIMEOUT = 600  # seconds
 # For more ranks than cores, on one machine, perhaps as root. Other MPIs ignore these.
 _SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -82,7 +82,7 @@ class Crew:
             self._job = mpiexec(
                 max(SIZES), "-m", "support.crew", folder, stdout=log, stderr=subprocess.STDOUT
             )
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not (folder / "ready").exists():
             assert self._job.poll() is None, self._log.read_text()
             assert time.monotonic() < deadline, self._log.read_text()
@@ -98,7 +98,7 @@ class Crew:
             pipe.send((size, str(path), name, arguments))
         problem = None
         while waiting and problem is None:
-            ready = connection.wait(waiting, _PATIENCE)
+            ready = connection.wait(waiting, _TIMEOUT)
             problem = None if ready else f"{len(waiting)} ranks did not finish"
             for pipe in ready:
                 waiting.remove(pipe)

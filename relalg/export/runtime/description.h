@@ -93,7 +93,7 @@ typedef struct {
  * in an order that only its `pack` knows. */
 typedef struct {
     const uint64_t *own; /* the user's numbers, for the parameters that have no name */
-    const int64_t *births;
+    const int64_t *stable_ids;
     int64_t count, room, limit, phase, pairs, made, entries;       /* edits and joins */
     int64_t size, length, shift, chunks, ends, bins, run;          /* sorting */
     int64_t step, level, depth, end;                               /* trees */

@@ -77,7 +77,7 @@ int refresh_view(store *s, int which) {
         records_of(s, ledger_of(s, view->table))[p].mark = 0;
     int status = count_view(s, view);
     bool has_dropped = !status && drop_uncounted(s, view->table);
-    settle(s, view->table);
+    flush(s, view->table);
     keep_lists(s);
     for (int i = 0; has_dropped && i < b->listings.count; i++)
         if (b->listings.at[i].source == view->table) s->books->listed[i] = 0;
@@ -126,7 +126,7 @@ static int transact(store *s, const operation_info *op, const int32_t *ids, int6
     TRY(load_work(s, op->routine.table, ids, count));
     int status = run_routine(s, &op->routine, count, given);
     s->applied = state_of(s)->applied;
-    EACH(which, op->resized) settle(s, *which);
+    EACH(which, op->resized) flush(s, *which);
     note_changes(s, &op->use);
     keep_lists(s);
     for (int i = 0; i < b->views.count; i++) s->books->counted[i] = now(s);
@@ -145,14 +145,14 @@ int operate(store *s, int which, const uint64_t *numbers) {
     TRY(prepare(s, &op->use));
     TRY(check_subset(s, op->set));
     uint64_t own[op->parameters + 1];
-    int64_t births[op->rows.count + 1], *birth = births;
+    int64_t stable_ids[op->rows.count + 1], *stable_id = stable_ids;
     memcpy(own, numbers + op->is_for_one, 8 * op->parameters);
     EACH(row, op->rows) {
         int32_t id = (int32_t)own[row->parameter];
-        *birth++ = id;
+        *stable_id++ = id;
         if (id != NO_ROW) own[row->parameter] = ints(s->tables[row->table].positions)[id];
     }
-    arguments given = {.own = own, .births = births};
+    arguments given = {.own = own, .stable_ids = stable_ids};
     if (op->is_for_one) return transact(s, op, &(int32_t){(int32_t)numbers[0]}, 1, given);
     const int32_t *ids = op->set == NONE ? NULL : ints(s->sets[op->set].ids);
     return transact(s, op, ids, members(s, op->routine.table, op->set), given);

@@ -50,7 +50,7 @@ struct books_info {
 };
 
 struct books {
-    memory *spares; /* for each table, so that settling it cannot run out of memory */
+    memory *spares; /* for each table, so that flushing it cannot run out of memory */
     moment *listed, *counted, *checked;
     int64_t room; /* in each log */
 };
@@ -65,7 +65,7 @@ int open_books(store *s);
 int load_work(store *s, int table, const int32_t *ids, int64_t count);
 int grow(store *s, const ledger_info *ledger);
 bool drop_uncounted(store *s, int table);
-void settle(store *s, int table);
+void flush(store *s, int table);
 void tidy(store *s, int table);
 
 #endif

@@ -1,5 +1,5 @@
 /* Opens the books for a run of edits, makes room during it, and gives the rows their ids after it.
- * When it begins, each row's birth is its id. */
+ * When it begins, each row's stable id is its id. */
 #include "edits.h"
 
 #include <stdlib.h>
@@ -32,10 +32,10 @@ static int open_ledger(store *s, const ledger_info *ledger) {
     int32_t *holes = ints(s->buffers[ledger->free]), top = 0;
     for (int64_t p = t->capacity; p--;) {
         int32_t id = ints(t->row_ids)[p];
-        records[p] = (record){.born = id, .mark = is_view && id != NO_ROW ? records[p].mark : 0};
+        records[p] = (record){.stable_id = id, .mark = is_view && id != NO_ROW ? records[p].mark : 0};
         if (id == NO_ROW) holes[top++] = (int32_t)p;
     }
-    *counters_of(s, ledger) = (counters){.top = top, .next_birth = t->count};
+    *counters_of(s, ledger) = (counters){.top = top, .next_stable_id = t->count};
     return OK;
 }
 
@@ -57,7 +57,7 @@ int load_work(store *s, int which, const int32_t *ids, int64_t count) {
     work *items = (work *)s->buffers[s->module->books->work].data;
     for (int64_t i = 0; i < count; i++) {
         int64_t id = ids ? ids[i] : i;
-        items[i] = (work){.position = ints(s->tables[which].positions)[id], .birth = id};
+        items[i] = (work){.position = ints(s->tables[which].positions)[id], .stable_id = id};
     }
     return OK;
 }
@@ -112,7 +112,7 @@ int grow(store *s, const ledger_info *ledger) {
                              capacity << listing->shift, EDIT_UNLINKED));
     }
     for (int64_t p = capacity; p-- > old;) {
-        records_of(s, ledger)[p] = (record){.born = -1}, ints(t->row_ids)[p] = NO_ROW;
+        records_of(s, ledger)[p] = (record){.stable_id = -1}, ints(t->row_ids)[p] = NO_ROW;
         ints(s->buffers[ledger->free])[counters_of(s, ledger)->top++] = (int32_t)p;
     }
     blank_keys(s, ledger->table, old, capacity);
@@ -120,11 +120,11 @@ int grow(store *s, const ledger_info *ledger) {
     return OK;
 }
 
-/* A transaction that stopped may have left a birth and keys in a hole. */
+/* A transaction that stopped may have left a stable id and keys in a hole. */
 static void clear_holes(store *s, const ledger_info *ledger) {
     const int32_t *holes = ints(s->buffers[ledger->free]);
     int32_t count = counters_of(s, ledger)->top;
-    for (int32_t i = 0; i < count; i++) records_of(s, ledger)[holes[i]].born = -1;
+    for (int32_t i = 0; i < count; i++) records_of(s, ledger)[holes[i]].stable_id = -1;
     EACH(field, s->module->fields)
         if (field->table == ledger->table)
             EACH(slot, field->slots)
@@ -139,32 +139,32 @@ bool drop_uncounted(store *s, int which) {
     int32_t before = supply->top;
     clear_holes(s, ledger);
     for (int64_t p = 0; p < s->tables[which].capacity; p++)
-        if (records_of(s, ledger)[p].born >= 0 && !records_of(s, ledger)[p].mark)
+        if (records_of(s, ledger)[p].stable_id >= 0 && !records_of(s, ledger)[p].mark)
             ints(s->buffers[ledger->free])[supply->top++] = (int32_t)p;
     return supply->top != before;
 }
 
-static int by_birth(const void *a, const void *b) {
-    int64_t x = ((const work *)a)->birth, y = ((const work *)b)->birth;
+static int by_stable_id(const void *a, const void *b) {
+    int64_t x = ((const work *)a)->stable_id, y = ((const work *)b)->stable_id;
     return (x > y) - (x < y);
 }
 
 /* The rows that were there keep their order, so only the new ones need sorting. */
-static int64_t order_by_birth(store *s, const ledger_info *ledger, bool sorts) {
+static int64_t order_by_stable_id(store *s, const ledger_info *ledger, bool sorts) {
     table *t = &s->tables[ledger->table];
     const record *records = records_of(s, ledger);
     work *fresh = (work *)s->books->spares[ledger->table].data;
     int32_t *positions = ints(t->positions);
     int64_t count = 0, made = 0;
     for (int64_t id = 0; id < t->count; id++)
-        if (records[positions[id]].born == id) positions[count++] = positions[id];
+        if (records[positions[id]].stable_id == id) positions[count++] = positions[id];
     bool is_sorted = true;
     for (int64_t p = 0; p < t->capacity; p++)
-        if (records[p].born >= t->count) {
-            is_sorted &= !made || fresh[made - 1].birth < records[p].born;
-            fresh[made++] = (work){.position = (int32_t)p, .birth = records[p].born};
+        if (records[p].stable_id >= t->count) {
+            is_sorted &= !made || fresh[made - 1].stable_id < records[p].stable_id;
+            fresh[made++] = (work){.position = (int32_t)p, .stable_id = records[p].stable_id};
         }
-    if (sorts && !is_sorted) qsort(fresh, made, sizeof *fresh, by_birth);
+    if (sorts && !is_sorted) qsort(fresh, made, sizeof *fresh, by_stable_id);
     for (int64_t i = 0; i < made; i++) positions[count++] = fresh[i].position;
     return count;
 }
@@ -189,11 +189,11 @@ static void order_by_keys(store *s, const view_info *view, int64_t count) {
 static void pin_subset(subset *set, const table *t, const record *records) {
     for (int64_t i = 0; i < set->count; i++) {
         int32_t id = ints(set->ids)[i], p = ints(set->ids)[i] = ints(t->positions)[id];
-        if (records[p].born != id) set->is_lost = true, set->count = 0;
+        if (records[p].stable_id != id) set->is_lost = true, set->count = 0;
     }
 }
 
-void settle(store *s, int which) {
+void flush(store *s, int which) {
     const module_info *m = s->module;
     const ledger_info *ledger = ledger_of(s, which);
     table *t = &s->tables[which];
@@ -201,7 +201,7 @@ void settle(store *s, int which) {
     clear_holes(s, ledger);
     for (int i = 0; i < m->sets.count; i++)
         if (m->sets.at[i].table == which) pin_subset(&s->sets[i], t, records_of(s, ledger));
-    t->count = t->shape[0] = (int32_t)order_by_birth(s, ledger, view == NONE);
+    t->count = t->shape[0] = (int32_t)order_by_stable_id(s, ledger, view == NONE);
     if (view != NONE) order_by_keys(s, &m->books->views.at[view], t->count);
     memset(t->row_ids.data, 0xff, 4 * t->capacity);
     for (int32_t id = 0; id < t->count; id++) ints(t->row_ids)[ints(t->positions)[id]] = id;

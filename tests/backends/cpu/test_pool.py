@@ -16,7 +16,7 @@ from relalg.backends.cpu.pool import Job, Step
 from relalg.backends.cpu.target import Target, host
 from relalg.staging.errors import DeviceError
 
-PATIENCE = 30  # seconds, after which something counts as hung
+TIMEOUT = 30  # seconds, after which something counts as hung
 
 NATIVE = """
 ; Arguments: the address of the counts (the total, then one for each part) and the step's index.
@@ -102,7 +102,7 @@ def python_step(body, parts):
 
 def meeting(parts, then=lambda part, context: 0):
     """A step that fails unless all its parts run at once, which puts part 0 on the caller."""
-    barrier = threading.Barrier(parts, timeout=PATIENCE)
+    barrier = threading.Barrier(parts, timeout=TIMEOUT)
 
     def body(part, context):
         barrier.wait()
@@ -112,7 +112,7 @@ def meeting(parts, then=lambda part, context: 0):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)
@@ -274,7 +274,7 @@ def ctrl_c_in_a_workers_part():
 
 @scenario
 def ctrl_c_between_steps():
-    job = Job([Step(native("nap"), 0, 1)] * (3000 * PATIENCE), 1)
+    job = Job([Step(native("nap"), 0, 1)] * (3000 * TIMEOUT), 1)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, 0.2)
     with pytest.raises(KeyboardInterrupt):
@@ -294,7 +294,7 @@ def a_handler_that_launches_and_returns_lets_the_job_go_on():
 
 def check_child(body):
     if os.fork() == 0:
-        signal.alarm(PATIENCE)
+        signal.alarm(TIMEOUT)
         body()
         os._exit(42)
     assert os.waitstatus_to_exitcode(os.wait()[1]) == 42
@@ -360,7 +360,7 @@ def test_in_a_process(name):
         env={**os.environ, "PYTHONPATH": str(Path(relalg.__file__).parents[1])},
         capture_output=True,
         text=True,
-        timeout=2 * PATIENCE,
+        timeout=2 * TIMEOUT,
     )
     assert (done.returncode, done.stderr) == (0, "")
 
