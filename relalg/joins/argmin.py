@@ -1,4 +1,4 @@
-"""An argmin's scratch: for each row, the least value, and then the first pair that has it."""
+"""The scratch columns of an `argmin`: each row's least value, and the rank that breaks ties."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from relalg.typed.scalars import UInt32
 
 
 def scratch(body: JoinBody, column: Column) -> tuple[Column, Column]:
+    """Return the columns for the least value and for the tie-break, making them at first use."""
     if column not in body.scratch:
         tie = Column(f"the tie for {column}", column.table, (Scalar.U32,), kind_of(UInt32))
         least = dataclasses.replace(column, name=f"the least {column}")
@@ -29,6 +30,7 @@ def reset(space: Workspace, body: JoinBody) -> None:
 
 
 def resetting(body: JoinBody, column: Column) -> ir.Program:
+    """Build the program that sets both scratch columns to the identity of `minimum`."""
     c = Builder()
     for each in scratch(body, column):
         c.store(each, c.item, identity("minimum", stored_as(each.slots[0])))

@@ -1,4 +1,4 @@
-"""A join's function, staged for two tables, and what it makes of its output tables."""
+"""Stages a join's function for two tables, and works out which output tables it fills."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from relalg.frontend.specialiser import Resolve
 from relalg.joins import rules
 from relalg.joins.intrinsics import row_of
-from relalg.spatial.functions import give, is_settled
+from relalg.spatial.functions import give, is_checked_by_host
 from relalg.staging import ir
 from relalg.staging.capture import runtime
 from relalg.staging.errors import EffectError, SchemaError, StagingError
@@ -30,6 +30,8 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, eq=False)
 class Output:
+    """A table whose rows a join replaces, by `emit` or by `merge`."""
+
     table: Table
     is_merge: bool
     is_single: bool  # no pair makes more than one row
@@ -37,6 +39,8 @@ class Output:
 
 
 class JoinBody(Memo):
+    """A join's staged function and its `keep_if` test, with a cache of programs made from them."""
+
     def __init__(
         self,
         name: str,
@@ -69,10 +73,15 @@ class JoinBody(Memo):
             self._check_primary_keys(part.program)
 
     def derived(self, start: set[ir.Value], kinds: tuple[type[ir.Value], ...]) -> list[ir.Value]:
-        """The values of some kinds that need nothing else. None can fail, wherever it stands."""
+        """Find the values of these node classes that depend only on `start` and on constants.
+
+        None of them can fail, so they may be hoisted out of any branch.
+        """
         known, found = set(start), []
         for node in self.nodes:
-            is_safe = isinstance(node, kinds) or (isinstance(node, ir.Require) and is_settled(node))
+            is_safe = isinstance(node, kinds) or (
+                isinstance(node, ir.Require) and is_checked_by_host(node)
+            )
             if is_safe and all(arg in known or isinstance(arg, ir.Const) for arg in node.args):
                 assert isinstance(node, ir.Value)
                 known.add(node)
@@ -140,6 +149,8 @@ class JoinBody(Memo):
 
 
 def _with_rows(tables: tuple[Table, Table], arguments: Arguments) -> Arguments:
+    """Put the join's two rows before its other symbolic arguments."""
+
     def build(declare: Any) -> tuple[list[Any], dict[str, Any]]:
         current().pair = pair = tuple(map(declare, tables))
         args, kwargs = arguments(declare)
@@ -149,6 +160,8 @@ def _with_rows(tables: tuple[Table, Table], arguments: Arguments) -> Arguments:
 
 
 def _checked(function: Callable[..., Any]) -> Callable[..., None]:
+    """Wrap a join's function so that returning a value is an error."""
+
     def body(_: object, /, *args: Any, **kwargs: Any) -> None:
         result = runtime.callee(function)(*args, **kwargs)
         if result is not None and result is not NOTHING:

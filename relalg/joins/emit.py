@@ -1,4 +1,4 @@
-"""The code by which a pair makes rows. Their fields are variables until the pair is done."""
+"""Generates the code for `emit` and `merge`. A new row is held in variables until its pair ends."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class MadeSlot(IntEnum):
 
 
 class NextRows(NamedTuple):
-    """The names under which a table's next rows are written."""
+    """The scratch columns into which a table's next rows are written."""
 
     output: Output
     columns: Mapping[Column, Column]  # for each field in use
@@ -33,6 +33,7 @@ class NextRows(NamedTuple):
 
 
 def _start(pair: PairCode, draft: NextRows, column: Column, slot: int) -> Expr:
+    """The initial value of one slot of a new row."""
     kind = column.slots[slot]
     if column in draft.output.primary:
         return Expr(pair.code, pair.values[pair.body.rows[draft.output.primary.index(column)]])
@@ -48,13 +49,17 @@ def _variables(pair: PairCode, draft: NextRows) -> _Slots:
 
 
 def _count_unset(pair: PairCode, draft: NextRows, slots: _Slots) -> None:
+    """Flag the output if a row leaves a key unset that may not be None."""
     for (column, slot), value in slots.items():
         if not getattr(kinds.leaves(column.kind)[slot], "nullable", True):
             pair.code.total(draft.made, MadeSlot.HAS_UNSET_KEYS, "or", (value.get() < 0).pick(1, 0))
 
 
 class OneRow:
-    """For a pair that makes at most one. It lands at the pair's own number, perhaps as a gap."""
+    """The output of a pair that makes at most one row.
+
+    The row is stored at the pair's index in the list, and gaps are compacted afterwards.
+    """
 
     def __init__(self, pair: PairCode, draft: NextRows, old: Expr | None) -> None:
         """`old` is the row that a merge finds, or `NO_ROW`."""
@@ -87,7 +92,7 @@ class OneRow:
 
 
 class ManyRows:
-    """For a pair that may make several. One phase counts them, and the final one writes them."""
+    """The output of a pair that may make several rows. One phase counts, and the last writes."""
 
     def __init__(self, pair: PairCode, draft: NextRows, phase: Expr) -> None:
         c, self._pair, self._draft, self._phase = pair.code, pair, draft, phase

@@ -1,4 +1,4 @@
-"""The functions that only a join's body may call."""
+"""`emit`, `merge` and `argmin`: the intrinsics that a join's body may call."""
 
 from __future__ import annotations
 

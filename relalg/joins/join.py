@@ -1,4 +1,4 @@
-"""Joins as users hold them."""
+"""The public `Join` class and the `@join` decorator."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _MOST_SESSIONS = 64  # for one pair of sets
 
 
 class JoinSpecialiser(Specialiser[ArgumentKey, JoinBody]):
-    """What a join shares with those that `using` makes of it."""
+    """Stages a join's body. The joins that `using` derives from one join share it."""
 
     row_messages = ("the left side of {} is rows", "the right side of {} is rows")
     warns_of_restaging = False  # `_Sessions` does, once for the body and the indexes together
@@ -65,7 +65,8 @@ class JoinSpecialiser(Specialiser[ArgumentKey, JoinBody]):
 
 
 class StagedJoin(NamedTuple):
-    """All that one call runs. It stays good for the code that it was staged with."""
+    """The staged body and the indexes that one call runs. It keeps the code that it was
+    made with."""
 
     session: Session
     states: tuple[IndexState, ...]
@@ -86,7 +87,7 @@ class StagedJoin(NamedTuple):
 
 
 class _Sessions:
-    """What a join keeps between calls, for one choice of indexes.
+    """The cache of a join's sessions, for one choice of indexes.
 
     The left index keeps it, so it refers to no index and holds its join weakly: a reference cycle
     would keep all that their functions refer to, stores included, until the collector ran.
@@ -121,7 +122,7 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
         return f"<join {self._specialiser.name}{using}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name, as a function is. Indexes are made anew, and hold no data then."""
+        """Pickle it by name, like a function. Its indexes are made anew, with no data."""
         if self._plain is None:
             return super().__reduce__()
         pairs = zip(self._indexes, map(index_specialiser, self._indexes), strict=True)
@@ -254,7 +255,10 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
 
 
 def _states(indexes: Sequence[IndexSpecialiser], sets: Sequence[SetData]) -> tuple[IndexState, ...]:
-    """A `Scan` describes its rows for the kind of structure that the other side builds."""
+    """Return each index's state for its set.
+
+    A `Scan` describes its rows for the kind of structure that the other side builds.
+    """
     kinds = [index.builds for index in indexes if index.builds]
     return tuple(index.state(over, kinds[0]) for index, over in zip(indexes, sets, strict=False))
 

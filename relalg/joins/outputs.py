@@ -1,4 +1,4 @@
-"""A table that a join fills. Its next rows are written aside, and replace the old ones whole."""
+"""Double-buffers the tables that a join fills: new rows are written aside, then swapped in."""
 
 from __future__ import annotations
 
@@ -29,11 +29,12 @@ _Names = Mapping[Column, Column]
 
 
 def aliases(columns: tuple[Column, ...]) -> _Names:
+    """Make a scratch column for each field, through which programs write its next values."""
     return {c: Column(c.name, ITEMS, tuple(map(stored_as, c.slots)), "records") for c in columns}
 
 
 class Shadow:
-    """Buffers that are packed like a table's own."""
+    """The back buffers of a table, which have the same layout as its own."""
 
     def __init__(self, space: Workspace, names: _Names) -> None:
         self.names, self._space = names, space
@@ -46,6 +47,7 @@ class Shadow:
             space.share(alias, twins)
 
     def fits(self, names: _Names) -> bool:
+        """Whether these buffers still have the layout of the table's fields."""
         places = map(self._space.context.storage.places, names)
         return names is self.names and all(
             a is b for a, b in zip(places, self._places, strict=True)
@@ -56,11 +58,14 @@ class Shadow:
             buffer.resize(whole_blocks(count) * stride)
 
     def exchange(self) -> list[Callable[[], None]]:
+        """Return the steps that swap the back buffers with the table's."""
         pairs = [(real, buffer) for real, (buffer, _) in self._buffers.items()]
         return [functools.partial(a.adopt, b.twin()) for p in pairs for a, b in (p, p[::-1])]
 
 
 class OutputTable:
+    """The host's side of one output: it checks the table, sizes its buffers, and swaps them."""
+
     def __init__(self, space: Workspace, body: JoinBody, output: Output) -> None:
         self._space, self._body, self.output = space, body, output
         self._storage = space.context.storage
@@ -147,7 +152,7 @@ class OutputTable:
             self._new.reserve(self._count)
 
     def finish(self) -> list[Callable[[], None]]:
-        """The steps that put the new rows in place. They cannot fail."""
+        """Compact the new rows, and return the steps that swap them in, which cannot fail."""
         space, body, draft = self._space, self._body, self.draft
         made, unset = space.read_counter(draft.made)
         if self.output.is_single and made < self._pairs:
@@ -172,11 +177,12 @@ class OutputTable:
 
 
 def bytes_per_pair(width: int, outputs: list[OutputTable]) -> int:
-    """In a join's list of pairs, while it is sorted, and in the rows that are made of it."""
+    """The memory that one pair takes: in the list, during the sort, and in its output rows."""
     return 20 * width + sum(output.bytes_per_pair for output in outputs)
 
 
 def commit(outputs: list[OutputTable]) -> None:
+    """Replace the rows of all the outputs, atomically."""
     complete(*(step for steps in [output.finish() for output in outputs] for step in steps))
 
 
@@ -186,7 +192,7 @@ def _leads_to(storage: Storage, column: Column, table: Table) -> bool:
 
 
 def pack(draft: NextRows, names: _Names) -> ir.Program:
-    """Close the gaps that pairs without a row have left."""
+    """Build the stream compaction that closes the gaps left by pairs that made no row."""
     c = Builder()
     pairs, made = c.named_parameters("pairs", "made")
     start = c.load(draft.counts, c.item)
@@ -198,7 +204,7 @@ def pack(draft: NextRows, names: _Names) -> ir.Program:
 
 
 def _seal(names: _Names) -> ir.Program:
-    """The holes after the last row hold no key."""
+    """Build the program that clears the keys in the holes after the last row."""
     c = Builder()
     hole = c.parameter() + c.item
     for column, alias in names.items():

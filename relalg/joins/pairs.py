@@ -1,4 +1,4 @@
-"""A join's body, copied for one pair: to learn whether it does anything, or to do that."""
+"""Inlines a join's body for one pair, either to test whether it has an effect or to run it."""
 
 from __future__ import annotations
 
@@ -20,15 +20,19 @@ from relalg.staging.passes.symmetry import is_symmetric
 
 
 class Phase(IntEnum):
-    """Some joins go through their pairs several times. One program serves every phase, since
-    another might round otherwise."""
+    """The passes that some joins make over their pairs.
+
+    One program serves every phase, since separate ones might round differently.
+    """
 
     COUNT = 0  # the rows that each pair emits, and each argmin's least value
-    TIE = 1
+    TIE = 1  # which of the pairs with that least value wins
     FINAL = 2
 
 
 class PairCode(NamedTuple):
+    """The builder and the values with which code for one pair is emitted."""
+
     code: Builder
     body: JoinBody
     sides: Sequence[Side]
@@ -46,6 +50,8 @@ class EmittedRows(Protocol):
 
 
 class _ForPair(UserCode):
+    """Inlines the body with the pair's ids at hand. A failure names both rows."""
+
     def __init__(self, pair: PairCode) -> None:
         left, right = map(Side.name, pair.sides, pair.ids)
         super().__init__(pair.code, pair.values, ["on ", *left, " and ", *right, ": "])
@@ -59,7 +65,7 @@ class _ForPair(UserCode):
 
 
 def acts(pair: PairCode) -> Expr:
-    """Whether the body has any effect on a pair. It stops at the first."""
+    """Emit a test of whether the body has any effect on a pair. It stops at the first effect."""
     c = pair.code
     found = c.var(False, Scalar.BOOL)
     with c.scope() as end:
@@ -76,6 +82,8 @@ def acts_either_way(body: JoinBody, sides: Sequence[Side]) -> bool:
 
 
 class _Test(_ForPair):
+    """Inlines the body with each effect replaced by setting `found` and leaving."""
+
     def __init__(self, pair: PairCode, found: Local, end: ir.Label) -> None:
         super().__init__(pair)
         self._found, self._end = found, end
@@ -96,7 +104,7 @@ class _Test(_ForPair):
 
 
 class Act(_ForPair):
-    """`phase` is None where there is only the final one."""
+    """Inlines the body with its effects. `phase` is None if there is only the final one."""
 
     def __init__(
         self, pair: PairCode, phase: Expr | None, outputs: Mapping[Table, EmittedRows]
@@ -144,6 +152,7 @@ class Act(_ForPair):
         return True
 
     def _wins(self, node: Wins) -> Expr:
+        """Emit an argmin's work in each phase, and return whether this pair is its winner."""
         c, pair, phase = self.code, self._pair, self._phase
         assert phase is not None
         role, (row, value) = pair.body.rows.index(node.args[0]), map(self.get, node.args)

@@ -1,4 +1,4 @@
-"""Payload: what a join's body loads from a row, copied into an index's order."""
+"""Gathers the fields that a join's body loads into an index's order, for contiguous reads."""
 
 from __future__ import annotations
 
@@ -19,21 +19,25 @@ AHEAD = 64  # items
 
 
 def prefetch(c: Builder, body: JoinBody, role: int, row: Expr) -> None:
+    """Prefetch the fields that the body loads from the row on one side."""
     loads = (node for node in body.nodes if isinstance(node, ir.LoadField))
     for column in {load.column: None for load in loads if load.args[0] is body.rows[role]}:
         c.prefetch(column, row)
 
 
 def _path(value: ir.Value) -> Hashable:
+    """Identify a chain of loads whichever row it starts from, so that both sides share a slot."""
     if isinstance(value, ir.LoadField):
         return value.column, value.slot, _path(value.args[0])
     return _path(value.args[0]) if value.args else None
 
 
 class Payload:
-    """Each item is a head, which starts with a row's id, and then the row's loads in its `roles`.
+    """An array of gathered loads, and the program that fills it.
 
-    The head is an item of `entries`; or given `described`, the id and the row's item of that.
+    Each item is a head, which starts with a row's id, and then what the body loads from that row on
+    the sides in `roles`. The head is an item of `entries` or, if `described` is given, the id and
+    the row's description.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A join's main programs.
+"""Builds the IR programs that find a join's pairs and run its body on them.
 
 A join that only reduces does that during its sweeps. Any other first finds the pairs on which its
 body does something, sorts them, and runs the body for each. For a merge, the table's old rows are
@@ -28,11 +28,12 @@ REPEATED = new_counter("the first row whose primary key is another's", (Scalar.I
 
 
 def width(body: JoinBody) -> int:
-    """The integers in an item of the list of pairs."""
+    """The number of integers in an item of the list of pairs."""
     return 3 if body.merged else 2
 
 
 def has_phases(body: JoinBody) -> bool:
+    """Whether the pairs must be visited more than once. See `Phase`."""
     return bool(body.argmins) or not all(output.is_single for output in body.outputs)
 
 
@@ -41,7 +42,10 @@ def _parameters(c: Builder, body: JoinBody) -> dict[ir.Value, ir.Value]:
 
 
 def find(body: JoinBody, sweep: Sweep) -> ir.Program:
-    """It takes the join's numbers, the log's, and the walk's."""
+    """Build the program that appends to the log each pair on which the body has an effect.
+
+    Its arguments are the join's, then the log's, then the walk's.
+    """
     c = Builder()
     given, append = _parameters(c, body), log.appender(c, width(body))
     either_way = sweep.is_half and acts_either_way(body, (sweep.query, sweep.other))
@@ -52,7 +56,10 @@ def find(body: JoinBody, sweep: Sweep) -> ir.Program:
 
 
 def act_at_once(body: JoinBody, sweep: Sweep) -> ir.Program:
-    """It takes the join's numbers, the phase, and the walk's numbers."""
+    """Build the program that runs the body during a sweep, with no list of pairs.
+
+    Its arguments are the join's, then the phase, then the walk's.
+    """
     c = Builder()
     given, phase = _parameters(c, body), c.parameter(name="phase")
     with sweep.pairs(c, body, given) as pair:
@@ -61,6 +68,7 @@ def act_at_once(body: JoinBody, sweep: Sweep) -> ir.Program:
 
 
 def list_old_rows(body: JoinBody, merged: Output) -> ir.Program:
+    """Build the program that appends the pair and the id of each of a merge's old rows."""
     c = Builder()
     append = log.appender(c, 3)
     keys = (
@@ -75,6 +83,7 @@ def _is_same(item: Sequence[Expr], other: Sequence[Expr]) -> Expr:
 
 
 def find_repeats() -> ir.Program:
+    """Build the program that looks for a repeated primary key in the sorted list."""
     c = Builder()
     item, after = (c.loads(sorting.in_order(3), at) for at in (c.item, c.item + 1))
     c.total(REPEATED, 0, "minimum", _is_same(item, after).pick(after[2], FOUND))
@@ -82,7 +91,10 @@ def find_repeats() -> ir.Program:
 
 
 def act(body: JoinBody, sides: Sequence[Side], drafts: Sequence[NextRows]) -> ir.Program:
-    """It runs over the sorted list, and takes the join's numbers, the phase, and its length."""
+    """Build the program that runs the body on each pair of the sorted list.
+
+    Its arguments are the join's, then the phase, then the list's length.
+    """
     c, listed = Builder(), sorting.in_order(width(body))
     values, item = _parameters(c, body), c.loads(listed, c.item)
     phase, count = c.named_parameters("phase", "pairs")

@@ -1,4 +1,4 @@
-"""What a join may do: turns its staged body's marks into effects, and refuses any that race."""
+"""Checks a join's staged body: lowers it to the join dialect, and refuses effects that race."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from relalg.staging.passes.reductions import find_reductions
 
 
 def apply_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
-    program = eliminate_dead_code(find_reductions(eliminate_dead_code(_marked(program))))
+    """Run a join's passes and checks, and return the program with its effects."""
+    program = eliminate_dead_code(find_reductions(eliminate_dead_code(_to_join_dialect(program))))
     nodes = list(ir.walk(program.body))
     for node in nodes:
         for arg in node.args:
@@ -34,7 +35,8 @@ def apply_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
 
 
 @ir_pass
-def _marked(program: ir.Program) -> ir.Program:
+def _to_join_dialect(program: ir.Program) -> ir.Program:
+    """Turn accesses to emitted rows, and stores in argmin blocks, into their dialect nodes."""
     tests = {node.args[0] for node in ir.walk(program.body) if isinstance(node, ir.If)}
     for node in ir.walk(program.body):
         if isinstance(node, Opened) and node.args[0] not in tests:
@@ -68,7 +70,7 @@ def _marked(program: ir.Program) -> ir.Program:
 
 
 def _checked_argmin_block(program: ir.Program, block: ir.If) -> set[ir.Node]:
-    """The nodes of an argmin's block. Nothing outside may depend on whether it ran."""
+    """Return the nodes of an argmin's block, after checking that nothing outside depends on it."""
     wins, inside = block.args[0], set(ir.walk(block.blocks[0]))
     outside = [node for node in ir.walk(program.body) if node not in inside and node is not block]
     read = {node.variable for node in outside if isinstance(node, ir.Read)}
@@ -94,7 +96,10 @@ def _checked_argmin_block(program: ir.Program, block: ir.If) -> set[ir.Node]:
 
 
 def check_races(name: str, accesses: Iterable[Access], sites: Sequence[Site]) -> None:
-    """Neither row is the join's own: each field is only read, or only reduced in one way."""
+    """Check that each field is only read, or only reduced in one way.
+
+    Many pairs share a row, so a join owns neither of its two, as a kernel owns its one.
+    """
     outputs = {site.table: site for site in sites}
     for site in sites:
         if site.is_merge != (other := outputs[site.table]).is_merge:
@@ -134,7 +139,7 @@ def most_times(block: ir.Block, sites: Sequence[Site]) -> int:
 
 
 def _times(block: ir.Block, sites: Sequence[Site], before: int) -> dict[ir.Label | None, int]:
-    """The most times by each way out of a block. `None` is its end."""
+    """Count the most sites reached on the way to each exit of a block. `None` is its end."""
     ways: dict[ir.Label | None, int] = {None: before}
     for node in block:
         if None not in ways:

@@ -1,4 +1,4 @@
-"""A join on two sets: what it keeps between calls, and the steps of one call."""
+"""Runs a join on two sets: finds the pairs, sorts them if need be, and runs the body's phases."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ _find_repeats = functools.cache(programs.find_repeats)
 
 
 class Session:
+    """The state that a join keeps between calls, for two sets and one staged body."""
+
     def __init__(
         self,
         context: Context,
@@ -55,7 +57,7 @@ class Session:
         self._keys_made: list[Hashable] = []
 
     def checked_parts(self, states: Sequence[IndexState]) -> list[Staged]:
-        """All the user's code in a call, unless it races."""
+        """Return all the user's staged functions in a call, after checking them for races."""
         body = self.body
         if states:
             states[0].staged.meet(states[1].staged, self._storage.resolve)
@@ -88,13 +90,13 @@ class Session:
         passes = self._traversal.indexed(states, may_build) if states else self._traversal.scan()
         if verify and states:
             self._verify(passes, numbers, " and ".join({s.staged.name: None for s in states}))
-        chores = LaunchHooks(storage, [part.effects for part in body.parts])
-        chores.unsure = []
+        hooks = LaunchHooks(storage, [part.effects for part in body.parts])
+        hooks.unsure = []
         if self._outputs or self._prints or (body.argmins and states):
-            chores.around(self._act_on_list)(self._list(passes, numbers), numbers)
+            hooks.around(self._act_on_list)(self._list(passes, numbers), numbers)
         else:
             run = functools.partial(self._traversal.run, programs.act_at_once, passes, *numbers)
-            chores.around(self._phases)(run)
+            hooks.around(self._phases)(run)
 
     def _phases(self, run: Callable[[int], None]) -> None:
         argmin.reset(self._space, self.body)
@@ -149,6 +151,9 @@ class Session:
         return count
 
     def _verify(self, passes: Sequence[Pass], numbers: Sequence[Any], indexes: str) -> None:
+        """Compare the pairs that the indexes find with a full scan's, and raise if any is
+        missed."""
+
         def pairs(passes: Sequence[Pass]) -> NDArray[np.int64]:
             count = self._list(passes, numbers, old=False)
             left, right, *_ = self._space.read(sorting.in_order(self._width), count)

@@ -1,6 +1,8 @@
-"""Sweeps: each row of one side, the query, goes through some entries for rows of the other.
+"""Generates a join's loop nest, which is called a sweep.
 
-What the join's body computes from the query alone is done once.
+The outer loop is parallel, over the rows of one side: the queries. The inner loop is a walk over
+entries, each of which names a row of the other side. Whatever the join's body computes from the
+query alone is hoisted out of the walk.
 """
 
 from __future__ import annotations
@@ -26,20 +28,21 @@ _FIXED = ir.LoadField, ir.Op, ir.LoadGlobal, ir.Extent, ir.Coordinate, ir.Cell
 
 @contextlib.contextmanager
 def every_entry(c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
+    """The walk that visits all entries."""
     with c.spread(0, c.parameter(name="entries")) as entry:
         yield entry
 
 
 @contextlib.contextmanager
 def later_entries(c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
-    """For a scan of a set against itself."""
+    """The walk that starts at the query's own entry, for a scan of a set against itself."""
     with c.spread(c.item, c.parameter(name="entries")) as entry:
         yield entry
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """All that a sweep's code depends on."""
+    """Everything that a sweep's code depends on. It is the key under which that code is cached."""
 
     name: str
     query: Side
@@ -48,16 +51,17 @@ class Sweep:
     form: Form  # of the payload
     walk: Walk
     entries: Column | None = None  # or else the other side's members
-    staged: StagedIndex | None = None  # the query's, whose escaped rows sit this sweep out
+    staged: StagedIndex | None = None  # the query's index, whose escaped rows are skipped
     order: Column | None = None  # of the queries, or else as members
     is_half: bool = False  # each pair is met once, with either of its rows as the query
 
     @property
     def _roles(self) -> tuple[int, ...]:
-        """Those that an entry's row may play."""
+        """The sides of the join, 0 or 1, on which an entry's row may stand."""
         return (0, 1) if self.is_half else (self.other.role,)
 
     def payload(self, body: JoinBody) -> Payload:
+        """The payload of the entries' rows."""
         name, roles = f"the payload of {self.name}", self._roles
         return body.once(
             (self, name),
@@ -65,7 +69,7 @@ class Sweep:
         )
 
     def query_payload(self, body: JoinBody) -> Payload | None:
-        """The same for queries that are out of their rows' order, with their descriptions."""
+        """The payload of the queries, with their descriptions, if they run in an index's order."""
         name, roles = f"the queries of {self.name}", () if self.is_half else (self.query.role,)
         described, order = self._described, self.order
         if order is None or (self.is_half and not described):
@@ -87,7 +91,10 @@ class Sweep:
         *,
         either_way: bool = False,
     ) -> Iterator[PairCode]:
-        """With `either_way`, the left row of a half sweep's pair may have the higher id."""
+        """Emit the loops, and yield the pair for which the caller emits the innermost body.
+
+        With `either_way`, the left row of a half sweep's pair may have the higher id.
+        """
         query, other, payload, query_payload = (
             self.query,
             self.other,
@@ -132,7 +139,7 @@ class Sweep:
 
 
 def _in_order(payload: Payload, is_lower: Expr, mine: Values, theirs: Values) -> Values:
-    """Gives the left row's loads to the entry's row if that `is_lower`, and else to the query's."""
+    """Order a half sweep's loads: the entry is the left row if it `is_lower`, else the query is."""
     found: Values = {}
     for load, role in payload.roles.items():
         a, b = (Expr(is_lower.code, each[load]) for each in (theirs, mine))
@@ -141,7 +148,7 @@ def _in_order(payload: Payload, is_lower: Expr, mine: Values, theirs: Values) ->
 
 
 class _Sums:
-    """Reductions. Those into the query's row are kept in variables until its walk ends."""
+    """Emits reductions. Those into the query's row accumulate in variables until its walk ends."""
 
     def __init__(self, c: Builder, key: Expr) -> None:
         self._c, self._key, self._before = c, key, c.spot()

@@ -1,4 +1,8 @@
-"""Chooses the sweeps that meet every pair which two indexes allow, each pair once."""
+"""Chooses and runs the sweeps that visit each candidate pair of a join exactly once.
+
+The rows of one side are the queries, and search the other side's index. Rows that an index cannot
+hold (they "escape") get a brute-force sweep of their own.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from relalg.staging.ir.types import Column
 
 
 class Pass(NamedTuple):
-    """A sweep, with its numbers."""
+    """A sweep, with its number of queries and the run-time arguments of its walk."""
 
     sweep: Sweep
     queries: int
@@ -28,6 +32,8 @@ class Pass(NamedTuple):
 
 
 class Traversal:
+    """Plans the passes of one join on two sets, and keeps their payloads up to date."""
+
     def __init__(
         self, space: Workspace, body: JoinBody, members: Sequence[Members], *, is_self: bool
     ) -> None:
@@ -37,11 +43,13 @@ class Traversal:
     def run(
         self, make: Callable[[JoinBody, Sweep], ir.Program], passes: Sequence[Pass], *numbers: Any
     ) -> None:
+        """Run, for each pass, the program that `make` builds from its sweep."""
         for sweep, queries, own in passes:
             program = self._body.once((make, sweep), functools.partial(make, self._body, sweep))
             self._space.run(program, queries, *numbers, *own)
 
     def scan(self) -> list[Pass]:
+        """Plan a nested loop over all pairs, in which the larger side queries."""
         role = int(self._members[1].count > self._members[0].count)
         walk = sweeps.later_entries if self._is_self else sweeps.every_entry
         count = self._members[1 - role].count
@@ -50,6 +58,7 @@ class Traversal:
         )
 
     def indexed(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[Pass]:
+        """Bring both indexes up to date, and plan the passes that search one of them."""
         if not all(members.count for members in self._members):
             return []
         for state in states:
@@ -59,27 +68,28 @@ class Traversal:
         is_half = self._is_self and target.mirrors(query)
         search, queries = target.search(query, role, is_half=is_half), query.members.count
         self._share(target, search.arrays)
-        self._lend(query, query.staged.described, "the query's")
+        self._alias(query, query.staged.described, "the query's")
         order = None
         if not is_half and may_build[role] and (order := query.order()):
-            order, queries = self._lend(query, order, "the query's"), queries - query.escaped
+            order, queries = self._alias(query, order, "the query's"), queries - query.escaped
         elif (is_half or (self._is_self and not target.escaped)) and (order := target.order()):
-            order, queries = self._lend(target, order, "the query's"), search.count
-        entries = self._lend(target, search.entries, "the index's")
+            order, queries = self._alias(target, order, "the query's"), search.count
+        entries = self._alias(target, search.entries, "the index's")
         rest = search.walk, entries, query.staged if search.is_described else None, order, is_half
         sweep = self._sweep("an index", role, *rest, spreads=search.spreads)
         passes = self._pass(sweep, queries, search.numbers, search.count, states)
         if count := target.escaped:
-            escaped = self._lend(target, ESCAPED, "the index's")
+            escaped = self._alias(target, ESCAPED, "the index's")
             sweep = self._sweep("escapes", role, sweeps.every_entry, escaped, query.staged, order)
             passes += self._pass(sweep, queries, [count], count, states)
         if count := query.escaped:
-            escaped = self._lend(query, ESCAPED, "the query's")
+            escaped = self._alias(query, ESCAPED, "the query's")
             sweep = self._sweep("the query's escapes", 1 - role, sweeps.every_entry, escaped)
             passes += self._pass(sweep, target.members.count, [count], count, states)
         return passes
 
     def _query_role(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> int:
+        """Choose the side that queries: 0 for the left, and 1 for the right."""
         left, right = states
         if not all(may_build):
             return may_build.index(False)
@@ -93,7 +103,8 @@ class Traversal:
         for ours, theirs in names.items():
             self._space.share(ours, state.space.places(theirs))
 
-    def _lend(self, state: IndexState, column: Column, role: str) -> Column:
+    def _alias(self, state: IndexState, column: Column, role: str) -> Column:
+        """Make an array of an index visible to the join's programs, and return its alias."""
         self._share(state, {twin(column, role): column})
         return twin(column, role)
 
@@ -110,7 +121,7 @@ class Traversal:
         entries: int,
         sources: Sequence[IndexState] = (),
     ) -> list[Pass]:
-        """It brings the payload up to date."""
+        """Gather a sweep's payloads if they are stale, and return its pass unless it is empty."""
         if not (queries and entries):
             return []
         storage = self._space.context.storage

@@ -1,1 +1,1 @@
-"""Sums and sorts over scratch arrays, written once in the IR and run on any device."""
+"""Parallel prefix sums and sorts over scratch arrays, written once in the IR for every device."""

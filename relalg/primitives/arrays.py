@@ -1,4 +1,4 @@
-"""Names for scratch data. A program mentions them, and each workspace has its own behind them."""
+"""Declares scratch arrays and counters. Programs name them, and each `Workspace` backs them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ Form: TypeAlias = Literal["records", "planes"]
 
 @functools.cache
 def array(name: str, *slots: Scalar, form: Form = "records") -> Column:
+    """Declare a scratch array, as an array of structs ("records") or a struct of arrays
+    ("planes")."""
     return Column(name, ITEMS, slots, form)
 
 
@@ -25,7 +27,7 @@ def integers(name: str, count: int = 1, form: Form = "records") -> Column:
 
 @functools.cache
 def twin(column: Column, role: str) -> Column:
-    """Another name for an array of the same form, so that one program can use two."""
+    """Declare a second array of the same form, so that one program can use two such arrays."""
     return array(f"{role} {column}", *map(_scalar, column.slots), form=column.kind)
 
 
@@ -35,7 +37,7 @@ def _scalar(kind: Scalar | Table) -> Scalar:
 
 
 class Counter(Register):
-    """A scratch global."""
+    """A scratch global, into which programs reduce and which the host reads back."""
 
     @functools.cached_property
     def form(self) -> struct.Struct:
@@ -47,6 +49,6 @@ class Counter(Register):
 
 
 def new_counter(name: str, *slots: tuple[Scalar, float]) -> Counter:
-    """Each slot is a type, and the value that it is reset to."""
+    """Declare a counter. Each slot is a type, and the value that it is reset to."""
     initial = tuple(kind.dtype.type(value) for kind, value in slots)
     return Counter(name, tuple(kind for kind, _ in slots), initial)

@@ -1,7 +1,8 @@
-"""Counts items of a few integers into a segment for each first integer, which is a small number.
+"""A counting sort, which groups tuples of integers into a segment for each first integer.
 
-A GPU claims each item's place with an atomic. On the CPU that would be one thread missing its cache
-at every item, so long lists are first dealt into buckets, which threads then finish one each.
+The first integer is a small number. A GPU claims each item's place with an atomic. On the CPU that
+would be one thread missing its cache at every item, so long lists are first partitioned ("dealt")
+into buckets by their high bits, as in a radix sort, and threads then finish one bucket each.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class FoundSlot(IntEnum):
 
 
 def ungrouped(width: int) -> Column:
-    """Where the items start. One whose first integer is -1 is a hole."""
+    """The input array. An item whose first integer is -1 is a hole."""
     return integers("log", width, "planes")
 
 
@@ -76,7 +77,8 @@ def _count(width: int) -> ir.Program:
 
 @functools.cache
 def _place(width: int) -> ir.Program:
-    """Each segment's cursor is in the next place, where it ends as the next one's start."""
+    """Scatter the items. Segment `i`'s cursor is `COUNTS[i + 1]`, which ends as the
+    next's start."""
     c = Builder()
     item = c.loads(ungrouped(width), c.item)
     with c.when(item[0] >= 0):
@@ -86,6 +88,7 @@ def _place(width: int) -> ir.Program:
 
 @functools.cache
 def _fence(width: int) -> ir.Program:
+    """Write the holes on both sides of the grouped items."""
     c = Builder()
     c.store(grouped(width), (c.item < MARGIN).pick(c.item, c.item + c.parameter()), -1)
     return c.program("sort")
@@ -94,8 +97,11 @@ def _fence(width: int) -> ir.Program:
 def _by_buckets(
     space: Workspace, width: int, length: int, bins: int, chunks: int
 ) -> tuple[int, int]:
-    """Each item's rank is noted as it is counted. A loop that both counted and placed would wait
-    at each count for the place before it."""
+    """Group on the CPU, in two levels.
+
+    Each item's rank is stored as it is counted, since a loop that both counted and placed would
+    stall at each count on the store before it.
+    """
     shift = max((bins - 1).bit_length() - (BUCKETS - 1).bit_length(), 0)
     numbers = -(-length // chunks), length, shift
     space.reserve(STARTS, (chunks + 1) * ROW)
@@ -134,7 +140,7 @@ def deal(width: int, *, places: bool) -> ir.Program:
 
 @functools.cache
 def sum_chunks() -> ir.Program:
-    """One more row has where each bucket ends."""
+    """Take the prefix sum of the chunks' counts. One extra row receives where each bucket ends."""
     c = Builder("task")
     chunks, total = c.parameter(name="chunks"), c.var(0)
     with c.range(0, BUCKETS + 1) as bucket:

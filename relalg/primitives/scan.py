@@ -1,4 +1,4 @@
-"""Running sums: from how many items each place has, to where each place's items start."""
+"""An exclusive prefix sum, which turns counts into offsets by an up-sweep and a down-sweep."""
 
 from __future__ import annotations
 
@@ -52,10 +52,12 @@ def _clear() -> ir.Program:
 
 
 def _plus(a: Expr, b: Expr) -> Expr:
+    """Add, saturating at `MOST`."""
     return (a.to(Scalar.U32) + b.to(Scalar.U32)).min(MOST).to(Scalar.I32)
 
 
 def _share(c: Builder) -> tuple[Expr, Expr]:
+    """The range of counts that one item handles."""
     first = c.item * _FAN
     return first, (first + _FAN).min(c.parameter())
 

@@ -1,4 +1,4 @@
-"""Sorts items of a few integers, no two of them equal, the first of which is a small number.
+"""Sorts distinct tuples of a few integers, the first of which is a small number.
 
 Items are grouped by their first integers. Within a segment, each finds its rank among a tile of
 others, and tiles are merged for as long as the longest segment needs.
@@ -21,6 +21,7 @@ TILE = 64
 
 
 def in_order(width: int) -> Column:
+    """The array that holds the sorted items."""
     return integers("sorted", width, "planes")
 
 
@@ -48,7 +49,10 @@ def _segment(c: Builder, item: Sequence[Expr]) -> tuple[Expr, Expr]:
 
 @functools.cache
 def rank(width: int) -> ir.Program:
-    """Most segments are so short that an item need only look at its neighbours."""
+    """Build the program that sorts each tile, by counting the items that precede each item.
+
+    Most segments are so short that an item need only look at its neighbours.
+    """
     c = Builder()
     window = [c.loads(grouped(width), c.item + i) for i in range(2 * MARGIN + 1)]
     item, moved = window[MARGIN], c.item + 0
@@ -72,7 +76,7 @@ def rank(width: int) -> ir.Program:
 
 @functools.cache
 def merge(width: int) -> ir.Program:
-    """Each item moves up by as many items of the run next to its own as precede it."""
+    """Build one round of merging: each item finds its rank in the other run by binary search."""
     c = Builder()
     run, item = c.parameter(name="run"), c.loads(grouped(width), c.item)
     start, stop = _segment(c, item)

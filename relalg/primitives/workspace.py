@@ -39,7 +39,10 @@ def _allocated(column: Column) -> list[Place]:
 
 
 class Workspace:
-    """The `Data` of the library's own programs. In a profile, their time goes under `label`."""
+    """Owns scratch arrays, and runs the library's own programs on them and on the store's fields.
+
+    It implements the devices' `Data` protocol. In a profile, the programs' time goes under `label`.
+    """
 
     def __init__(self, context: Context, label: str, device: Device | None = None) -> None:
         self._device = device or context.device
@@ -68,7 +71,7 @@ class Workspace:
                 place.buffer.resize(capacity * place.packing.stride)
 
     def share(self, column: Column, places: list[Place]) -> None:
-        """Let a name stand for memory that is kept elsewhere."""
+        """Bind a scratch array to memory that is owned elsewhere."""
         if self._places.get(column) is not places:
             if column in self._places:
                 self._launches.clear()
@@ -87,7 +90,7 @@ class Workspace:
         place.view().reshape(-1)[: len(values)] = values
 
     def read(self, column: Column, count: int) -> list[NDArray[Any]]:
-        """Each slot's first values."""
+        """Copy the first `count` values of each slot to the host."""
         self.context.device.check()
         return [place.values().reshape(-1)[:count].copy() for place in self.places(column)]
 
@@ -132,5 +135,7 @@ class Workspace:
         return self._storage.csr(inverse)
 
     def slices(self, inverse: Inverse) -> None:
-        """No item is a row of the store, so its queries go by lists."""
+        """Return None: scratch items are not rows of the store, so queries use CSR and not sliced
+        ELL.
+        """
         return

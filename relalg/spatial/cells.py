@@ -1,4 +1,5 @@
-"""The code that describes rows by their cells, and enters them in a grid's bins."""
+"""Generates the programs that build a spatial hash: they find each row's cells, and bin
+the rows."""
 
 from __future__ import annotations
 
@@ -51,8 +52,10 @@ SLOTS_PER_AXIS = len(SeenSlot) - SeenSlot.LOW
 
 
 class BinningPlan(NamedTuple):
-    is_dense: bool
-    is_corner: bool
+    """How a spatial hash is laid out, as chosen from the statistics in `SEEN`."""
+
+    is_dense: bool  # each cell of a box has a bin of its own, with no hashing
+    is_corner: bool  # a row is entered only in its lowest cell
     is_even: bool  # all ranges have one size
 
 
@@ -67,15 +70,16 @@ def _axes(kind: Kind) -> int:
 
 
 def _narrowed(x: Expr) -> Expr:
-    """To 32 bits, keeping the order."""
+    """Clamp an integer to 32 bits, which keeps the order."""
     low, high = max(x.type.lowest, _I32.lowest), min(x.type.highest, _I32.highest)
     return x if x.type is _I32 else x.max(low).min(high).to(_I32)
 
 
 class CellCover(StagedIndex):
-    """A row is described by its lowest cell, and then the cells along each axis.
+    """The staged functions of a `SpatialHash`, and the programs made from them.
 
-    A point has only the first of those counts. That is zero for a row that escapes.
+    A row's description is its lowest cell, and then its number of cells along each axis. A point
+    has only the first of those counts, which is zero for a row that escapes.
     """
 
     def __init__(
@@ -152,15 +156,17 @@ class CellCover(StagedIndex):
         ] if self.is_range else low
 
     def entries(self, plan: BinningPlan) -> Column:
-        """An id; what tells whether it meets a query; and its cell, unless its bin says that.
+        """The array of entries: a row's id, the data of an overlap test, and the cell if hashed.
 
-        A corner is told by its range's highest cell, and any other entry by a bit for each axis on
-        which it is its range's lowest. One that needs no test has its bin in a box instead.
+        A corner's test uses its range's highest cell. Any other entry's uses a bit for each axis on
+        which it is its range's lowest. In a dense grid, one that needs no test holds its bin
+        instead.
         """
         test = 1 if not plan.is_corner else int(plan.is_dense) if plan.is_even else self.axes
         return entries(1 + test + (0 if plan.is_dense else self.axes))
 
     def hashed(self, c: Builder, cell: Sequence[Expr], bins: Expr) -> Expr:
+        """Emit the bin of a cell in a hashed grid."""
         if self.hash:
             given = zip(cell, kinds.leaves(self._cell), strict=True)
             mixed = self.hash(c, *(x.to(leaf.type) for x, leaf in given))[0].to(_U32)
@@ -187,6 +193,7 @@ class CellCover(StagedIndex):
         return self.hashed(c, cell, box[0])
 
     def list_corners(self, side: Side, plan: BinningPlan) -> ir.Program:
+        """Build the program that lists each row's bin and id, to be grouped by bin."""
         c = Builder()
         box, row_id = self.box_parameters(c, plan), side.member(c.item)
         item, number = c.loads(self.described, row_id), c.var(-1)
@@ -196,6 +203,7 @@ class CellCover(StagedIndex):
         return c.program("build")
 
     def enter_corners(self, plan: BinningPlan) -> ir.Program:
+        """Build the program that makes the entries from that grouped list."""
         c = Builder()
         number, row_id = c.loads(grouping.grouped(2), c.item + grouping.MARGIN)
         low, high = self.ends(c.loads(self.described, row_id))
@@ -205,7 +213,11 @@ class CellCover(StagedIndex):
         return c.program("build")
 
     def enter_cells(self, side: Side, plan: BinningPlan, places: bool) -> ir.Program:
-        """Count each cell into the bin after its own; or else, once those are summed, place it."""
+        """Build one pass of a counting sort of all the rows' cells.
+
+        The first pass counts each cell into the bin after its own. After a prefix sum, the pass
+        that `places` writes the entries.
+        """
         c = Builder()
         box, row_id = self.box_parameters(c, plan), side.member(c.item)
         item = c.loads(self.described, row_id)
@@ -219,7 +231,8 @@ class CellCover(StagedIndex):
         return c.program("build")
 
     def compare(self, side: Side, described: Column) -> ir.Program:
-        """Find whether any row's two lowest cells differ by other than the parameters."""
+        """Build a test of whether each row's lowest cells in two indexes differ by fixed
+        offsets."""
         c = Builder()
         row_id, theirs = side.member(c.item), twin(described, "another")
         offsets = c.parameters(self.axes, name="offsets")
@@ -231,14 +244,15 @@ class CellCover(StagedIndex):
 
 @contextlib.contextmanager
 def each_cell(c: Builder, low: Sequence[Expr], high: Sequence[Expr]) -> Iterator[list[Expr]]:
-    """Each cell from `low` to `high`. It counts from zero, since `high + 1` may overflow."""
+    """Loop over the cells from `low` to `high`. It counts from zero, as `high + 1` may overflow."""
     with contextlib.ExitStack() as loops:
         ends = zip(low, high, strict=True)
         yield [a if a is b else a + loops.enter_context(c.range(0, b - a + 1)) for a, b in ends]
 
 
 def numbered(cell: Sequence[Expr], box: Sequence[Expr]) -> Expr:
-    """`box` is the lowest cell and then the sizes, and `cell` counts from there."""
+    """The row-major index of a cell, given from a box's corner. `box` is that corner,
+    then sizes."""
     number = cell[0]
     for x, size in zip(cell[1:], box[len(cell) + 1 :], strict=True):
         number = number * size + x

@@ -1,4 +1,4 @@
-"""The user's functions that a traversal calls: staged once, and copied to each use."""
+"""Stages the user's functions that a traversal calls, once, and inlines them at each use."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from relalg.typed.kinds import KeyKind, Kind
 
 
 def give(value: Any, kind: Kind) -> None:
-    """End a function that is being staged."""
+    """Emit the result of the function that is being staged."""
     parts = kinds.split(kind, value, "the result")
     emit(
         Result(
@@ -35,7 +35,8 @@ def give(value: Any, kind: Kind) -> None:
 
 
 class UserCode(Inliner):
-    """A failure names `who` the code was run for. The keys that it uses are known to be set."""
+    """Inlines a user's function. A failure's message starts with `who`, the rows that it
+    ran for."""
 
     def __init__(
         self, code: Builder, values: Mapping[ir.Value, ir.Value], who: Sequence[str | Expr]
@@ -49,7 +50,7 @@ class UserCode(Inliner):
         elif isinstance(node, ir.Require):
             key = self.get(node.args[0])
             self.values[node] = key.node
-            if not is_settled(node):
+            if not is_checked_by_host(node):
                 with self.code.when(key < 0):
                     self.fail(node, (node.message,), ())
         elif isinstance(node, ir.Fail):
@@ -64,7 +65,8 @@ class UserCode(Inliner):
         self.code.emit(ir.Fail(who + template, args=ids + shown, position=node.position))
 
 
-def is_settled(check: ir.Require) -> bool:
+def is_checked_by_host(check: ir.Require) -> bool:
+    """Whether this tests that a stored key is set, which `reads.prepare` has already checked."""
     return check.error is DataError and isinstance(check.args[0], ir.LoadField)
 
 

@@ -1,4 +1,4 @@
-"""The spatial hash: rows counted into bins by the cells that they cover.
+"""The spatial hash: a counting sort of rows into bins, by the cells that they cover.
 
 Where the cells in use fill a box of modest size, each has a bin of its own, and a query reads a
 whole line of them as one run. Otherwise cells are hashed, and each entry says which it is in.
@@ -32,11 +32,14 @@ ENTRY_BYTES = 64  # the memory that an entry is taken to need
 
 
 class HashGrid(IndexState):
+    """The data of a `SpatialHash` for one set."""
+
     staged: CellCover
     plan: BinningPlan
     _compared: tuple[object, ...] = ()
 
     def _describe_rows(self, side: Side) -> int:
+        """Describe every row, choose the `plan` from their statistics, and count the escapes."""
         staged, self._is_built = self.staged, False
         self.space.reset(SEEN)
         self.run("describe_rows", self.members.count, about=(side,))
@@ -94,7 +97,8 @@ class HashGrid(IndexState):
         self._is_built = True
 
     def _offsets(self, query: HashGrid) -> list[int]:
-        """From a query's lowest cell to that of a range with the same centre."""
+        """The offset from a query's lowest cell to that of an indexed range with the same
+        centre."""
         return [
             (theirs - ours) // 2 for ours, theirs in zip(self._spans, query._spans, strict=True)
         ]
@@ -140,14 +144,17 @@ class HashGrid(IndexState):
         return SearchableIndex(walk, numbers, held, self._count, arrays, spreads=True)
 
     def _steps(self, reach: Sequence[int]) -> list[int]:
-        """To the query's own line, and to those after it."""
+        """The offsets in bins to the start of the query's own line of cells, and of each
+        later one."""
         lines, sizes = [0], self._box[len(reach) + 1 :]
         for far, size in zip(reach, sizes, strict=False):
             lines = [(line + step) * size for line in lines for step in range(-far, far + 1)]
         return [line - reach[-1] for line in lines if line >= 0]
 
     def order(self) -> Column | None:
-        """Only a grid that some join searches is worth building for its order."""
+        """Return the entries, but only if some join searches this grid: the order alone is not
+        worth a build.
+        """
         if not self.plan.is_corner or self.last_build() is None:
             return None
         if not self._is_built:

@@ -1,4 +1,4 @@
-"""Positions along a Hilbert curve, on which points that are close in order are close in space."""
+"""Computes Hilbert curve codes. Points whose codes are close are close in space."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ LEAST_SCALE, MOST_SCALE = 1e-30, 1e30
 
 
 def frame(samples: NDArray[Any]) -> list[float]:
-    """A centre and a scale that put most of some points, shaped (axes, count), within 1 of zero."""
+    """Choose a centre and a scale that bring most samples, shaped (axes, count), within 1
+    of zero."""
     finite = samples[:, np.isfinite(samples).all(axis=0)].astype(np.float64) / 2
     if not finite.size:
         return [*[0.0] * len(samples), 1.0]
@@ -32,7 +33,8 @@ def frame(samples: NDArray[Any]) -> list[float]:
 
 
 def _quantised(c: Builder, x: Expr) -> Expr:
-    """Up to 1 it is even. Further out it is logarithmic, so that outliers do not crowd the rest."""
+    """Quantise a coordinate: linearly up to 1, then logarithmically, lest outliers crowd
+    the rest."""
     size = c.apply("abs", x.to(Scalar.F32))
     warped = (size <= 1).pick(size, c.apply("log2", size) * (1 / _OCTAVES) + 1)
     spread = ((x < 0).pick(0 - warped, warped) + 2) * (1 << (_BITS - 2))

@@ -1,7 +1,8 @@
-"""What an index's earlier use has decided, on which the order of a join's sums depends.
+"""Records each index's last build, since the order of a join's floating-point sums depends on it.
 
-It is kept for the table and not by the index, under a key that another process arrives at too. So a
-checkpoint can hold it, and any index with that key goes on from it. No value depends on it.
+The record belongs to the table and not to the index, under a key that is the same in every process.
+So a checkpoint can hold it, and any index with that key continues from it. Nothing but the rounding
+of sums depends on it.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ _LEAST_ROWS = 1 << 14
 
 
 class Build(NamedTuple):
-    """A tree's row ids as they were last sorted, and their wear then. A grid's has neither."""
+    """A tree's row ids as last sorted, and their wear then (see `trees`). A grid records
+    neither."""
 
     leaves: NDArray[np.int32] = np.zeros(0, np.int32)
     wear: float = 0.0
@@ -30,7 +32,7 @@ _builds = weakref.WeakKeyDictionary[TableData, tuple[int, dict[str, Build]]]()
 
 
 def builds_of(rows: TableData) -> dict[str, Build]:
-    """The latest for each key, oldest first. They last until rows come or go."""
+    """Return the latest build for each key, oldest first. They last until rows come or go."""
     if rows not in _builds or _builds[rows][0] != rows.generation:
         restore(rows, {})
     return _builds[rows][1]
@@ -41,7 +43,8 @@ def restore(rows: TableData, builds: dict[str, Build]) -> None:
 
 
 def record(rows: TableData, key: str, build: Build) -> None:
-    """The oldest go when there are too many, as those of indexes that are no longer in use do."""
+    """Record a build. When there are too many, the oldest are evicted, as likely to be
+    out of use."""
     builds = builds_of(rows)
     builds.pop(key, None)
     builds[key] = build

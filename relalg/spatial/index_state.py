@@ -1,4 +1,8 @@
-"""What every index keeps for a set: a description of each row, and the rows that it cannot hold."""
+"""The base classes of indexes: `StagedIndex` for the code, and `IndexState` for the data.
+
+Every index stores a description of each row, which is its cells or its volume. A row that the index
+cannot hold, such as a huge one, escapes: it is tested against every row of the other side.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +47,7 @@ Walk: TypeAlias = Callable[[Builder, Sequence[Expr], Column], AbstractContextMan
 
 
 class SearchableIndex(NamedTuple):
-    """An index, ready to be walked."""
+    """A built index, with all that a sweep needs to walk it."""
 
     walk: Walk
     numbers: Sequence[int]  # the walk's parameters
@@ -67,16 +71,18 @@ class StagedIndex(Memo, ABC):
 
     @abstractmethod
     def meet(self, right: StagedIndex, resolve: Resolve) -> None:
-        """Check that this can stand on the left of another, and stage what that needs."""
+        """Check that this index can be joined with `right`, and stage the overlap test if
+        needed."""
 
     @abstractmethod
     def describe(self, c: Builder, side: Side, row_id: Expr) -> list[Expr]:
-        """A row's item of `described`."""
+        """Emit a row's description, which is its item of `described`."""
 
     @abstractmethod
     def is_escaped(self, item: Sequence[Expr]) -> Expr: ...
 
     def describe_rows(self, side: Side) -> ir.Program:
+        """Build the program that stores the description of every row."""
         c = Builder()
         row_id = side.member(c.item)
         c.store(self.described, row_id, *self.describe(c, side, row_id))
@@ -91,7 +97,7 @@ class StagedIndex(Memo, ABC):
 
 
 class IndexState(ABC):
-    """An index's data for one set. `version` advances whenever it is redone."""
+    """An index's data for one set. `version` advances whenever that is recomputed."""
 
     def __init__(
         self, context: Context, staged: StagedIndex, rows: TableData, subset: Snapshot | None
@@ -118,7 +124,7 @@ class IndexState(ABC):
         return self._key[1]
 
     def last_build(self) -> history.Build | None:
-        """By this index or any like it, in this run or the one that a checkpoint came from."""
+        """The latest build by any index with this code and these rows, even before a checkpoint."""
         return history.builds_of(self.members.rows).get(self._history_key())
 
     def record(self, build: history.Build) -> history.Build:
@@ -126,6 +132,7 @@ class IndexState(ABC):
         return build
 
     def refresh(self) -> None:
+        """Describe the rows again and list those that escape, if anything that was read changed."""
         storage, members = self.space.context.storage, self.members
         version = [members.rows.generation, *reads.versions(storage, self._read)]
         if version == self._built_for:
@@ -161,4 +168,5 @@ class IndexState(ABC):
 
     @abstractmethod
     def order(self) -> Column | None:
-        """The `entries` that hold each row that has not escaped, once and near its neighbours."""
+        """Return entries with each row that has not escaped, once, in a spatially
+        coherent order."""

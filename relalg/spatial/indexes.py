@@ -1,4 +1,4 @@
-"""Spatial indexes as users hold them. A join uses them to skip pairs, with no change of result."""
+"""The public spatial indexes. A join uses them to skip pairs, with no change of result."""
 
 from __future__ import annotations
 
@@ -44,7 +44,8 @@ def _function(what: str, function: Any) -> Callable[..., Any]:
 
 
 class IndexSpecialiser(Specialiser[type[IndexState], StagedIndex]):
-    """An index's functions, staged for a table and a kind of structure, and its data by set."""
+    """Stages an index's functions for a table and a kind of structure, and keeps its data
+    by set."""
 
     row_messages = ("{} is for rows",)
     warns_of_restaging = False  # its user does, which may have read the same name
@@ -73,7 +74,9 @@ class IndexSpecialiser(Specialiser[type[IndexState], StagedIndex]):
 
 
 class Index(Generic[_R_contra]):
-    """It keeps its data for each set, for any join, until something that it read changes."""
+    """The base of indexes. One keeps its data for each set, for any join, until what it read
+    changes.
+    """
 
     _builds: type[IndexState] | None = None
 
@@ -87,7 +90,7 @@ class Index(Generic[_R_contra]):
 
 
 def index_specialiser(index: Index[Any]) -> IndexSpecialiser:
-    """This is no method, so that users do not see it."""
+    """Return an index's specialiser. This is not a method, so that users do not see it."""
     return index._specialiser
 
 

@@ -1,4 +1,5 @@
-"""The log into which a search puts what it finds. It grows until all of that fits."""
+"""The append buffer, or log, for the pairs that a search finds. On overflow it grows and
+retries."""
 
 from __future__ import annotations
 
@@ -32,11 +33,12 @@ def memory() -> int:
 
 
 def most_items(size: int) -> int:
+    """The most items of `size` bytes that a join may hold."""
     return min(memory() // size, LONGEST)
 
 
 def appender(c: Builder, width: int) -> Callable[..., None]:
-    """A function that adds an item. The program takes the two numbers that `Log.fill` gives."""
+    """Return a function that emits an append. The program gains `PairLog.fill`'s two arguments."""
     bounds = c.named_parameters("room", "limit")
 
     def append(*item: Operand) -> None:
@@ -47,11 +49,17 @@ def appender(c: Builder, width: int) -> Callable[..., None]:
 
 
 class PairLog:
+    """Sizes a log, from the length that the last search needed."""
+
     def __init__(self, space: Workspace, width: int) -> None:
         self._space, self._width, self._room = space, width, 0
 
     def fill(self, search: Callable[[int, int], None], guess: int, limit: int) -> int | None:
-        """Run a search, which has no other effect. Give the length, or None past `limit`."""
+        """Run `search(room, limit)` until its items fit, and return the length, or None past
+        `limit`.
+
+        The search may be repeated, so it must have no other effect.
+        """
         limit = max(limit, LEAST_ROOM)
         self._room = self._room or guess
         while True:

@@ -1,4 +1,4 @@
-"""What the host sees to for the fields that staged functions touch."""
+"""Checks, and tracks changes to, the fields that the functions of joins and indexes read."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from relalg.storage.storage import Storage
 
 
 def prepare(storage: Storage, parts: Sequence[Staged], *, packs: bool) -> None:
-    """Refuse to run them on keys that were never set. If it `packs`, pack what they gather."""
+    """Check that the keys which these functions follow are set, and build their inverses.
+
+    With `packs`, also interleave the fields that they gather.
+    """
     for part in parts:
         effects, name = part.effects, part.program.name
         for table in effects.tables:

@@ -1,4 +1,4 @@
-"""The rows on one side of a join. They are named by id, which renumbering keeps."""
+"""The rows on one side of a join. Programs name them by id, which survives renumbering."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ POSITIONS = tuple(integers(f"positions {role}") for role in (0, 1))
 
 
 class Side(NamedTuple):
-    """All that a program depends on in a set. `role` is 0 on the left, and 1 on the right."""
+    """What generated code must know of a set. `role` is 0 on the left, and 1 on the right."""
 
     table: Table
     role: int
@@ -39,7 +39,7 @@ class Side(NamedTuple):
 
 
 class Members:
-    """A set's rows, as the programs of one workspace need them."""
+    """Keeps a set's ids, and its table's map from id to position, in a workspace."""
 
     def __init__(
         self, space: Workspace, role: int, rows: TableData, subset: Snapshot | None
@@ -53,6 +53,7 @@ class Members:
         return self.rows.count if self.subset is None else self.subset.count
 
     def side(self) -> Side:
+        """Upload those arrays if they have changed, and return the set's `Side`."""
         rows = self.rows
         if self.subset is not None and (ids := self.subset.ids()) is not self._ids:
             self._space.write(MEMBERS[self._role], ids)

@@ -1,9 +1,9 @@
-"""The bounding volume hierarchy: rows along a Hilbert curve, grouped by fours, level upon level.
+"""The bounding volume hierarchy: a 4-ary tree over rows that are sorted along a Hilbert curve.
 
 Nodes lie in the order of a depth-first walk. Each has its volume, the node that follows all of its
 own, and what it is: the number of a leaf, `_INNER`, or `_UNBOUNDED` if its volume overflowed. So a
-walk needs no stack. When rows move, the order is kept and the volumes are refitted, until
-neighbours on the curve have drifted too far apart.
+walk needs no stack. When rows move, the order is kept and the volumes are refitted, until the
+order's wear, which measures how far neighbours on the curve have drifted apart, is too great.
 """
 
 from __future__ import annotations
@@ -60,7 +60,10 @@ def _is_finite(c: Builder, volume: Sequence[Expr]) -> Expr:
 
 
 class Volumes(StagedIndex):
-    """A row is described by its volume. One that is not finite escapes."""
+    """The staged functions of a `BVH`, and the programs made from them.
+
+    A row's description is its volume. A row whose volume is not finite escapes.
+    """
 
     def __init__(
         self, name: str, table: Table, resolve: Resolve, volume: Callable[..., Any]
@@ -88,7 +91,9 @@ class Volumes(StagedIndex):
         self.samples = array("samples", *[self.real] * len(centre))
 
     def _member(self, name: str, takes: Sequence[Kind], resolve: Resolve) -> PureFunction:
-        """A mistake in the library's volumes has no line of the user's but the one that made it."""
+        """Stage a method of the volume. An error also quotes the user's function that made the
+        volume.
+        """
         try:
             return PureFunction(f"{self.kind}.{name}", _method(name), takes, resolve)
         except StagingError as error:
@@ -120,6 +125,7 @@ class Volumes(StagedIndex):
         return [x.to(self.real) for x in self._centre(c, *c.loads(self.described, row_id))[:3]]
 
     def sample(self, side: Side) -> ir.Program:
+        """Build the program that samples the rows' centres, for `hilbert.frame`."""
         c = Builder()
         step, count = c.named_parameters("step", "count")
         scrambled = (c.item * 40503) % step  # rows may be in some regular order
@@ -128,6 +134,7 @@ class Volumes(StagedIndex):
         return c.program("build")
 
     def encode(self, side: Side) -> ir.Program:
+        """Build the program that lists each row's Hilbert code and id, to be sorted."""
         c = Builder()
         shift = c.parameter(name="shift")
         centre = c.parameters(len(self.samples.slots), self.real, "centre")
@@ -140,12 +147,16 @@ class Volumes(StagedIndex):
         return c.program("build")
 
     def keep_order(self) -> ir.Program:
+        """Build the program that copies the sorted ids to `LEAVES`."""
         c = Builder()
         c.store(LEAVES, c.item, c.load(sorting.in_order(4), c.item, 3))
         return c.program("build")
 
     def wear(self) -> ir.Program:
-        """Sums each step along the order, squared, as a share of a step to an unrelated row.
+        """Build the program that measures how far the order has decayed.
+
+        It sums the squared distance from each row to the next, as a share of that to an unrelated
+        row.
 
         That is like the area of the lowest nodes, whatever the scale and the outliers.
         """
@@ -167,7 +178,7 @@ class Volumes(StagedIndex):
         return c.program("refit")
 
     def fit(self, is_lowest: bool) -> ir.Program:
-        """The nodes of one level, from the one below."""
+        """Build the program that refits the nodes of one level, from the level below."""
         c = Builder()
         level, depth, count = c.named_parameters("level", "depth", "count")
         first = c.item << (2 * level)
@@ -193,7 +204,7 @@ class Volumes(StagedIndex):
 
 
 def _node_at(c: Builder, first: Expr, level: Expr, depth: Expr) -> Expr:
-    """The node of a level whose leaves start at `first`: how many nodes come before it."""
+    """The depth-first index of the node at `level` whose leaves start at `first`."""
     before = c.var(0)
     with c.range(0, depth + 1) as other:
         whole, is_inside = first >> (2 * other), (first & ((1 << (2 * other)) - 1)).ne(0)
@@ -203,6 +214,8 @@ def _node_at(c: Builder, first: Expr, level: Expr, depth: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class _Walk:
+    """The stackless traversal of a tree by one query."""
+
     tree: Volumes
     overlap: PureFunction
     query_role: int
@@ -227,6 +240,8 @@ class _Walk:
 
 
 class Tree(IndexState):
+    """The data of a `BVH` for one set."""
+
     staged: Volumes
     _build: history.Build | None = None  # whose order `LEAVES` has
     _leaves = 0
@@ -263,7 +278,9 @@ class Tree(IndexState):
         return LEAVES
 
     def _adopt(self, build: history.Build | None) -> None:
-        """A checkpoint's is known to hold distinct rows of the table, but not which."""
+        """Take over a recorded order. One from a checkpoint may hold rows outside the set, so
+        check.
+        """
         subset, self._build = self.members.subset, None
         if build is not None and (subset is None or np.isin(build.leaves, subset.ids()).all()):
             self.space.write(LEAVES, build.leaves)

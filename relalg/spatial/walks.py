@@ -1,4 +1,4 @@
-"""The code by which a query goes through a grid's bins."""
+"""Generates the loops in which a query visits the bins of a spatial hash."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ _Found: TypeAlias = tuple[Expr, list[Expr], list[Expr]]
 
 @dataclass(frozen=True)
 class GridWalk:
-    """It takes the first of `_offsets`, each axis's largest span, and the box or the bins."""
+    """The general walk over the bins that a query's cells cover.
+
+    Its arguments are the first of `HashGrid._offsets`, each axis's largest span, and the box or the
+    number of bins.
+    """
 
     grid: CellCover
     query: CellCover
@@ -52,6 +56,7 @@ class GridWalk:
 
     @contextlib.contextmanager
     def _lines(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
+        """Walk a dense grid, in which each line of cells is one contiguous run of entries."""
         axes = self.grid.axes
         box, low, top = self.grid.box_parameters(c, self.plan), [], []
         with c.scope() as missed:
@@ -69,6 +74,7 @@ class GridWalk:
 
     @contextlib.contextmanager
     def _cells(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
+        """Walk a hashed grid, one cell at a time."""
         (bins,) = self.grid.box_parameters(c, self.plan)
         with each_cell(c, start, high) as cell:
             number, are_lowest = self.grid.hashed(c, cell, bins), list(map(Expr.eq, cell, start))
@@ -78,9 +84,10 @@ class GridWalk:
 
 @dataclass(frozen=True)
 class LaterLines:
-    """A half walk where every row reaches equally far, and the box has a margin for that.
+    """A half-shell walk, for a dense grid with a margin in which every row reaches equally far.
 
-    It takes the length of a line of cells, and the step from any query's bin to each line's start.
+    Its arguments are the length of a line of cells, and the step from any query's bin to the start
+    of each line.
     """
 
     count: int
