@@ -1,1 +1,1 @@
-"""Typed relation algebra."""
+"""Typed sets of rows, maps between them, and their algebra."""

@@ -18,7 +18,7 @@ Verb: TypeAlias = Literal["reads", "writes"]
 
 
 def paths_of(staged: Staged, column: Column, verb: Verb) -> set[Path]:
-    """A reduction both reads and writes."""
+    """The stencil paths by which a kernel reads, or writes, a field. A reduction does both."""
     paths: set[Path] = set()
     for access in staged.effects.accesses:
         counts = access.changes if verb == "writes" else access.mode != "write"
@@ -61,7 +61,7 @@ def reached(storage: Storage, start: TableData, ids: Ids, paths: Iterable[Path])
 
 
 def _walk(storage: Storage, start: TableData, own: Pairs, paths: list[Path]) -> Iterator[Pairs]:
-    """Paths that begin alike share that work."""
+    """Yield the pairs at the end of each path. Paths with a common prefix share that work."""
     pending = [(start, own, paths)]
     while pending:
         rows, held, paths = pending.pop()
@@ -77,6 +77,7 @@ def _walk(storage: Storage, start: TableData, own: Pairs, paths: list[Path]) -> 
 def _take(
     storage: Storage, rows: TableData, held: Pairs, step: Follow | Inverse | Affine
 ) -> tuple[TableData, Pairs]:
+    """Advance the second row of each pair by one step of a path."""
     own, at = held
     if isinstance(step, Affine):
         target = target_of(storage, rows, step)

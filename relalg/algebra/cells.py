@@ -1,4 +1,4 @@
-"""Steps from cell to cell of grids, for arrays of ids."""
+"""Applies affine steps, such as offsets, to arrays of grid cells' ids."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ def _step(grid: TableData, offset: Any) -> Affine:
 
 
 def shifted(grid: Space, offsets: Any, ids: Ids) -> Pairs:
+    """Pair each of these cells with the cell at each offset."""
     if not isinstance(grid, TableData) or not grid.grid:
         raise SchemaError(f"offsets need a grid, and {grid.table} is none. Use a map of its keys")
     if not np.iterable(offsets):

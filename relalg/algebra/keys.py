@@ -1,4 +1,4 @@
-"""The pairs that a store's keys hold."""
+"""Reads a store's keys as pairs of row ids."""
 
 from __future__ import annotations
 

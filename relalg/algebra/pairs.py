@@ -32,7 +32,7 @@ def _firsts(ordered: Ids) -> NDArray[np.bool_]:
 
 
 def distinct(ids: Ids) -> Ids:
-    """Sorting beats the hash table of `np.unique` several times over."""
+    """Sort, and drop repeats. That beats the hash table of `np.unique` several times over."""
     if (ids[1:] < ids[:-1]).any():
         ids = np.sort(ids)
     return ids[_firsts(ids)]
@@ -44,9 +44,9 @@ def among(ids: Ids, ordered: Ids) -> NDArray[np.bool_]:
         return np.zeros(len(ids), bool)
     size = int(max(ids.max(), ordered[-1])) + 1
     if size <= 16 * (len(ids) + len(ordered)):
-        marks = np.zeros(size, bool)
-        marks[ordered] = True
-        return marks[ids]
+        mask = np.zeros(size, bool)
+        mask[ordered] = True
+        return mask[ids]
     return np.asarray(ordered.take(np.searchsorted(ordered, ids), mode="clip") == ids)
 
 

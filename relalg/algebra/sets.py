@@ -452,7 +452,7 @@ class Map(Generic[_R_co, _B_co]):
         return self._with(source, whole.second, source.pack(self._pairs[0], b), c)
 
 
-# What the library asks of sets and maps. These are no methods, so that users do not see them.
+# What the library asks of sets and maps. These are not methods, so that users do not see them.
 
 
 def data_of(rows: Set[Any]) -> SetData:
@@ -460,7 +460,7 @@ def data_of(rows: Set[Any]) -> SetData:
 
 
 def set_of(context: Context, space: Space, ids: Ids | None) -> Set[Any]:
-    """With no `ids`, it is the set of all rows, which follows its table."""
+    """Make a set. With no `ids`, it is the set of all rows, which follows its table."""
     if ids is not None:
         on_host("the algebra of sets")
     new: Set[Any] = object.__new__(Set)
@@ -473,7 +473,7 @@ def map_of(context: Context, source: Space, target: Space, held: Pairs) -> Map[A
 
 
 def spaces_of(m: Map[Any, Any]) -> tuple[Space, Space]:
-    """Those of a map's domain and of its range."""
+    """The spaces of a map's domain and of its range."""
     return m._from, m._to
 
 

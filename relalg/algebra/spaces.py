@@ -1,4 +1,4 @@
-"""Spaces: what the ids in a set, or on one side of a map, are the ids of."""
+"""Spaces, which say what the ids in a set or a map refer to: a table's rows, or pairs of ids."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _B_co = TypeVar("_B_co", bound=Relation, covariant=True)
 
 @dataclass(frozen=True)
 class PairSpace:
-    """Numbers the pair (a, b) as `a * second.count + b`."""
+    """The product of two spaces. It numbers the pair (a, b) as `a * second.count + b`."""
 
     first: Space
     second: Space
@@ -91,6 +91,8 @@ def snapshot(space: Space, ids: Ids) -> Snapshot:
 
 @dataclass(frozen=True)
 class _PairHandle:
+    """The host's reference to one pair, made of a reference to each of its members."""
+
     rows: PairSpace
     first: Handle | _PairHandle
     second: Handle | _PairHandle
@@ -160,7 +162,7 @@ def row_of(context: Context, space: Space, row_id: int) -> Any:
 def members(
     context: Context, spaces: Sequence[Space], ids: Sequence[Iterable[Any]]
 ) -> Iterator[tuple[Any, ...]]:
-    """A member of each space at a time, as the ids mean them now.
+    """Iterate over tuples with a member of each space, as the ids mean them now.
 
     Those that have been deleted by their turn are skipped. No step costs more in a larger table.
     """
@@ -185,6 +187,7 @@ def id_in(space: Space, row: object) -> int | None:
 
 
 def check_meet(what: str, wanted: Space, given: Space) -> None:
+    """Refuse an operand whose space is not the one that is wanted."""
     if wanted != given:
         twin = str(wanted.table) == str(given.table)
         where = " of another store or schema" if twin else ""

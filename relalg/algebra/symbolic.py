@@ -1,4 +1,4 @@
-"""A stencil on grids as an islpy map, whose size does not depend on the grids'."""
+"""Turns a stencil on grids into an islpy map, whose size does not depend on the grids'."""
 
 from __future__ import annotations
 

@@ -114,6 +114,7 @@ def _about(made: Made) -> tuple[str, Specialiser[Any, Any]]:
 def _judge(
     made: Made, stopped: Position | None, compiler: DeviceCompiler | None
 ) -> tuple[CheckStatus, str]:
+    """Stage, prove and compile one function, and return its status with the details."""
     try:
         stand_ins = StandIns(_about(made)[1].signature)
         calls = stand_ins.calls()
@@ -158,7 +159,7 @@ def _staged(
     if isinstance(made, Join):
         return lambda compiler: compiler.compile_joins(variants)
     if isinstance(made, Operation):
-        reasons = [proofs.prove(script, schema_named_by(script.staged)) for script in variants]
+        reasons = [proofs.prove(variant, schema_named_by(variant.staged)) for variant in variants]
         for reason in filter(None, reasons):
             raise _UndecidedError(
                 f"it could be neither proved nor refuted ({reason}), so it will run with checks"
@@ -169,6 +170,7 @@ def _staged(
 
 
 def _absence(owner: str | None, stopped: Position | None) -> str:
+    """Explain why the import did not make a function."""
     if owner is not None:
         return f"it is made inside {owner}(), which the import does not call"
     if stopped is not None:

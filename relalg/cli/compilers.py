@@ -29,6 +29,8 @@ _USUAL_ARCHITECTURE = 75  # the oldest that CUDA 12 and 13 share
 
 
 class DeviceCompiler(ABC):
+    """Lowers staged kernels and joins to shaders, which a subclass compiles."""
+
     capabilities: Capabilities
 
     def compile(self, variants: Sequence[Staged]) -> str:
@@ -36,7 +38,7 @@ class DeviceCompiler(ABC):
         return self._compile([self._lowered(staged) for staged in variants])
 
     def compile_joins(self, bodies: Sequence[JoinBody]) -> str:
-        """The same for a join's variants, on the scan."""
+        """Like `compile`, for a join's variants, run with no indexes."""
         return self._compile([shader for body in bodies for shader in self._of_join(body)])
 
     def _of_join(self, body: JoinBody) -> list[Shader]:
@@ -68,7 +70,7 @@ class DeviceCompiler(ABC):
     def _compile(self, shaders: Sequence[Shader]) -> str: ...
 
     def _lowered(self, staged: Staged) -> Shader:
-        """As in a new store, in which every key is set and no row has moved."""
+        """Lower a kernel as for a new store, in which every key is set and no row has moved."""
         storage, effects = Storage(optimises=True), staged.effects
         for table in effects.tables:
             storage.add(table, (0,) * max(table.axes, 1))
@@ -79,6 +81,8 @@ class DeviceCompiler(ABC):
 
 
 class Nvrtc(DeviceCompiler):
+    """Compiles for a CUDA architecture, with no GPU, and reports registers and spills."""
+
     def __init__(self, architecture: int | None) -> None:
         self._architecture = architecture or _USUAL_ARCHITECTURE
         known = nvrtc.architectures()
@@ -98,6 +102,8 @@ class Nvrtc(DeviceCompiler):
 
 
 class OnAdapter(DeviceCompiler):
+    """Compiles with the driver of this machine's GPU."""
+
     def __init__(self, name: str) -> None:
         device = open_device(name)
         assert isinstance(device, GpuDevice)

@@ -1,4 +1,4 @@
-"""Imports a user's file to see what staged code it makes, and lets none of them run."""
+"""Imports a user's file to find its kernels, joins and other staged functions, and runs none."""
 
 from __future__ import annotations
 
@@ -33,12 +33,15 @@ class Imported:
 
 
 class _Launched(BaseException):
-    """Not an Exception, so that the file's own handlers let it pass."""
+    """Ends the import at a launch. It is not an Exception, so the file's handlers let it pass."""
 
 
 @contextlib.contextmanager
 def imported(file: Path) -> Iterator[Imported]:
-    """The file's neighbours stay importable in the block, since a kernel's body may import them."""
+    """Import a file, and yield what it made.
+
+    The file's neighbours stay importable in the block, since a kernel's body may import them.
+    """
     file, result = file.resolve(), Imported()
 
     def noting(kind: type[Any]) -> Callable[..., None]:

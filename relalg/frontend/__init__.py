@@ -1,1 +1,1 @@
-"""From a user's function and its arguments to staged code, which is cached."""
+"""Turns a user's function and its arguments into staged code, and caches that."""

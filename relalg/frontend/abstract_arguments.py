@@ -1,4 +1,4 @@
-"""Makes up a table and arguments for a kernel or a join, to stage it with no data."""
+"""Derives tables and arguments from a function's annotations, to stage it with no data."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any, Literal
 from relalg.frontend.annotations import (
     Choice,
     Expected,
+    FieldOrGlobal,
     Fixed,
-    Holder,
     Maybe,
     Repeated,
     expected_of,
@@ -40,6 +40,8 @@ class UnknowableError(Exception):
 
 
 class StandIns:
+    """The made-up tables and argument keys for one signature."""
+
     def __init__(self, signature: Signature) -> None:
         self.guesses: list[str] = []
         """What was assumed without the annotations' backing. A failure may be the guess's fault."""
@@ -56,7 +58,7 @@ class StandIns:
         return self.resolve(table_of(_declared(relation or Relation)))
 
     def resolve(self, declared: Table) -> Table:
-        """A generic relation needs a subclass to say where its keys lead."""
+        """Choose a table for a declared one. A generic relation needs a concrete subclass."""
         found = (cls for cls in _family(declared.relation) if not _is_generic(cls))
         return table_of(next(found, declared.relation))
 
@@ -115,13 +117,13 @@ class StandIns:
                 return [
                     ArgumentKey(tuple, each) for each in itertools.islice(choices, _MOST_CALLS + 1)
                 ]
-            case Holder():
-                self._kept.append(self._holder(name, expected))
+            case FieldOrGlobal():
+                self._kept.append(self._field_or_global(name, expected))
                 return [Constant(self._kept[-1])]
             case _:
                 return [expected]
 
-    def _holder(self, name: str, wanted: Holder) -> object:
+    def _field_or_global(self, name: str, wanted: FieldOrGlobal) -> object:
         if wanted.kind is None:
             raise UnknowableError
         # Messages should call it by its parameter's name, and not by the line that makes it here.

@@ -1,4 +1,5 @@
-"""What a parameter's annotation asks of its argument, worked out once and not at each launch."""
+"""Parses a parameter's annotation into what it asks of the argument, once and not at each
+launch."""
 
 from __future__ import annotations
 
@@ -18,8 +19,8 @@ from relalg.typed.scopes import TypeScope
 
 
 @dataclass(frozen=True)
-class Holder:
-    """A field or a global. What the annotation leaves open is None."""
+class FieldOrGlobal:
+    """A `Field` or a `Global`. What the annotation leaves open is None."""
 
     cls: type[Any]
     relation: type[Relation] | None
@@ -54,7 +55,9 @@ class Maybe:
     value: Expected
 
 
-Expected: TypeAlias = "type[float | int] | Kind | Holder | Choice | Fixed | Repeated | Maybe | None"
+Expected: TypeAlias = (
+    "type[float | int] | Kind | FieldOrGlobal | Choice | Fixed | Repeated | Maybe | None"
+)
 """None leaves it to the argument."""
 
 
@@ -72,7 +75,7 @@ def expected_of(annotation: Any, scope: TypeScope) -> Expected:
         return Choice(arguments)
     if origin is Field or origin is Global:
         relation = relation_of(arguments[0], scope) if origin is Field and arguments else None
-        return Holder(origin, relation, _kind(arguments[-1], scope) if arguments else None)
+        return FieldOrGlobal(origin, relation, _kind(arguments[-1], scope) if arguments else None)
     if origin is tuple and arguments and arguments[-1] is not ...:
         return Fixed(tuple(expected_of(item, scope) for item in arguments))
     if origin in (tuple, list, Sequence) and arguments:

@@ -1,4 +1,4 @@
-"""Checks a launch's arguments, and splits them into their shapes and their numbers."""
+"""Checks a launch's arguments, and splits each into a static shape and run-time numbers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from relalg.frontend.annotations import Choice, Expected, Fixed, Holder, Maybe, Repeated
+from relalg.frontend.annotations import Choice, Expected, FieldOrGlobal, Fixed, Maybe, Repeated
 from relalg.frontend.static_arguments import ArgumentKey, Constant, Shape
 from relalg.runtime.context import Context
 from relalg.runtime.host import Handle
@@ -39,8 +39,8 @@ class Splitter:
                 return self._inferred(value)
             case type():
                 return self._weak(value, expected)
-            case Holder():
-                return self._holder(value, expected)
+            case FieldOrGlobal():
+                return self._field_or_global(value, expected)
             case Choice(values):
                 if not any(same(value, allowed) for allowed in values):
                     choices = " or ".join(map(repr, values))
@@ -76,7 +76,7 @@ class Splitter:
         self._found.append(python(number))
         return python
 
-    def _holder(self, value: Any, wanted: Holder) -> Shape:
+    def _field_or_global(self, value: Any, wanted: FieldOrGlobal) -> Shape:
         if not isinstance(value, wanted.cls):
             raise self._refuse(f"a {wanted.cls.__name__}", value)
         if wanted.relation is not None:

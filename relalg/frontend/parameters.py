@@ -1,4 +1,4 @@
-"""A kernel's parameters: what their annotations say, and which arguments go with them."""
+"""Reads a staged function's signature, and matches the arguments of a call to its parameters."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def _defaults_of(function: object) -> tuple[Any, ...]:
 
 
 class Signature:
-    """Annotations are resolved at first use, so they may name classes that come later."""
+    """A function's parameters, of which the first `rows` are rows.
+
+    Annotations are resolved at first use, so they may name classes that come later.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any], rows: int = 1) -> None:
         self._name, self._signature = name, inspect.signature(function)
@@ -70,7 +73,9 @@ class Signature:
         return types if by_position and len(types) == len(self.others) else None
 
     def handles(self, shape: ArgumentKey) -> list[int] | None:
-        """Which arguments are fields or globals, if all others are declared `float` or `int`."""
+        """The indices of the fields and globals among the arguments, or None unless all the others
+        are declared `float` or `int`. A launch's fast path needs that.
+        """
         if any(p.kind > p.POSITIONAL_OR_KEYWORD for p in (self.row, *self.others)):
             return None
         found = [i for i, x in enumerate(shape.shapes) if isinstance(x, Constant) and x.is_weak]
@@ -80,7 +85,7 @@ class Signature:
     def split(
         self, context: Context, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[ArgumentKey, list[Any]]:
-        """The shape of a call's arguments, and the numbers in them."""
+        """Split a call's arguments into a static key, and the numbers that are passed at launch."""
         if not same(defaults := _defaults_of(self._function), self._defaults):
             self._signature, self._defaults = inspect.signature(self._function), defaults
         try:

@@ -15,6 +15,8 @@ _MANY_OBJECTS = 32  # variants for one set, which differ in an object that is an
 
 
 class Restagings:
+    """Counts why one function was staged again, and warns once a cause has recurred too often."""
+
     def __init__(self, owner: str) -> None:
         self._owner, self._counts = owner, Counter[str]()
 

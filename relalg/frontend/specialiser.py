@@ -111,7 +111,7 @@ _S_co = TypeVar("_S_co", bound=Specialiser[Any, Any], covariant=True)
 
 
 class Decorated(Generic[_S_co]):
-    """The base of kernels, joins and operations, each of which stands in for its function."""
+    """The base of kernels, joins and operations, each of which wraps a user's function."""
 
     def __init__(self, specialiser: _S_co) -> None:
         self._specialiser = specialiser
@@ -119,10 +119,10 @@ class Decorated(Generic[_S_co]):
         functools.update_wrapper(wrapper, specialiser.function, updated=())
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """It is pickled by name, as a function is."""
+        """Pickle it by name, like a function."""
         return self.__qualname__  # type: ignore[attr-defined, no-any-return]
 
 
 def specialiser_of(decorated: Decorated[_S_co]) -> _S_co:
-    """This is no method, so that users do not see it."""
+    """Return the specialiser. This is not a method, so that users do not see it."""
     return decorated._specialiser

@@ -1,4 +1,8 @@
-"""Shapes: what a kernel's code depends on in its arguments. The numbers in them come at launch."""
+"""The static part of a call's arguments, called their shape, for which code is specialised.
+
+A shape holds types, constants and the structure of containers, and is the key of the cache of
+variants. The numbers and rows in the arguments are passed at launch.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +49,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class ArgumentKey:
-    """A tuple, a list or a dict of arguments."""
+    """The shape of a tuple, a list or a dict of arguments."""
 
     container: type[Any]
     shapes: tuple[Shape, ...]
@@ -55,7 +59,7 @@ class ArgumentKey:
 NO_ARGUMENTS = ArgumentKey(tuple, ())
 
 Shape: TypeAlias = "type[float | int] | Kind | Constant | ArgumentKey"
-"""`float` and `int` stand for weak numbers."""
+"""`float` and `int` stand for weakly typed numbers, which take the type of what they meet."""
 
 
 def symbolic(shape: Shape, declare: Callable[[Type], ir.Input]) -> Any:
@@ -86,6 +90,7 @@ def weakly_held(shape: object) -> list[Any]:
 
 
 def is_gone(shape: object) -> bool:
+    """Whether a field or a global in this shape has been garbage collected."""
     return None in weakly_held(shape)
 
 

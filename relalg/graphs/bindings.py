@@ -1,4 +1,4 @@
-"""Which value a recorded step sees, of a Python name that is rebound.
+"""Decides which value a recorded step sees when a Python name that it reads is rebound.
 
 A name that is rebound between runs restages the steps that read it, as it would a launch. One that
 is rebound between two steps, such as a loop's variable, has a value for each of them. The graph is
@@ -26,6 +26,8 @@ from relalg.staging.tracing.guards import Guards
 
 
 class Bindings:
+    """The guards of a graph's steps and of its recorded functions."""
+
     def __init__(self) -> None:
         self._readers: dict[Staged | JoinCode, list[Launch | Pairing]] = {}
         self._guards: dict[Guards, None] = {}
@@ -36,7 +38,7 @@ class Bindings:
     def calling(
         self, function: object, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> AbstractContextManager[None]:
-        """Note what a function reads, which is called once to record its steps."""
+        """Track what a function reads from Python, while it is called to record its steps."""
         self._of_functions.give_up_broken()
         return RecordedReads(self._of_functions).around(function, args, kwargs)
 
@@ -97,6 +99,7 @@ def _parts(code: Staged | JoinCode) -> Sequence[Staged]:
 
 
 def _freeze(steps: list[Launch | Pairing], code: Staged | JoinCode) -> None:
+    """Pin steps to the code that they have now, without its guards."""
     parts = tuple(dataclasses.replace(part, guards=Guards()) for part in _parts(code))
     frozen: Any = parts[0] if isinstance(code, Staged) else _Frozen(parts, code.outputs, code.run)
     for step in steps:

@@ -1,4 +1,4 @@
-"""The builder of graphs."""
+"""The public `Graph` class, which records steps and blocks of control flow."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ _MAX_DEPTH = 100
 
 
 class _InBlock:
-    """Stands in as the recorder while a block is open, to catch what was meant to be recorded."""
+    """The recorder while a block is open. It refuses a launch that is made directly in
+    the block."""
 
     def record(self, context: Context, step: Callable[[], list[Step]]) -> None:
         raise StagingError(
@@ -48,7 +49,7 @@ class _InBlock:
 
 
 class _ScalarSpecialiser(Specialiser[None, Staged]):
-    """A step that runs once, on globals."""
+    """Stages a scalar step, which runs once and touches only globals."""
 
     warns_of_restaging = False
 
@@ -84,7 +85,7 @@ class Graph:
 
     @contextlib.contextmanager
     def _collecting(self, recorder: StepRecorder) -> Iterator[list[Step]]:
-        """Steps that join the graph only if all of them could be recorded."""
+        """Collect new steps aside, so that they join the graph only if all could be recorded."""
         on_host("recording a graph")
         if len(self._blocks) > _MAX_DEPTH:
             raise StagingError(f"a graph's blocks are nested more than {_MAX_DEPTH} deep")
@@ -137,7 +138,7 @@ class Graph:
                 "graph.warn takes a test, a string or a function that gives one, and a class of "
                 f"warning, not {describe(message)} and {describe(category)}"
             )
-        step, flag = self._test(test, is_kept=True)
+        step, flag = self._test(test, is_sticky=True)
         step.notice = steps.Notice(
             flag, message if callable(message) else message.__str__, category
         )
@@ -156,8 +157,12 @@ class Graph:
         self._bindings.add([launch])
         return launch
 
-    def _test(self, test: Callable[[], Bool], *, is_kept: bool = False) -> tuple[Launch, Register]:
-        """A flag that `is_kept` stays set until the host clears it."""
+    def _test(
+        self, test: Callable[[], Bool], *, is_sticky: bool = False
+    ) -> tuple[Launch, Register]:
+        """Stage a condition as a step that writes a flag. One that `is_sticky` stays set until the
+        host clears it.
+        """
         flag: Any = Global(bool)
         register_of(flag).name = "the condition"  # checkpoints leave out what has this name
 
@@ -166,7 +171,7 @@ class Graph:
             if result is None:
                 raise StagingError("a graph's condition must return a Bool")
             holds = runtime.truth(result)
-            flag.value = flag.value | holds if is_kept else holds
+            flag.value = flag.value | holds if is_sticky else holds
 
         return self._scalar(test, decide), register_of(flag)
 
@@ -177,8 +182,9 @@ class Graph:
         self._add(step)
         self._open_when = step if isinstance(step, steps.When) else None
 
-    def _awaited(self, block: AbstractContextManager[None]) -> AbstractContextManager[None]:
-        """One that is never entered would leave its steps outside it, in silence."""
+    def _must_be_entered(self, block: AbstractContextManager[None]) -> AbstractContextManager[None]:
+        """Track a block until `with` enters it. Otherwise its steps would silently fall
+        outside it."""
 
         @contextlib.contextmanager
         def entered() -> Iterator[None]:
@@ -190,15 +196,15 @@ class Graph:
         return entered()
 
     def repeat(self, times: int) -> AbstractContextManager[None]:
-        return self._awaited(self._block(steps.Repeat(_count("times", times))))
+        return self._must_be_entered(self._block(steps.Repeat(_count("times", times))))
 
     def when(self, test: Callable[[], Bool]) -> AbstractContextManager[None]:
         """A block that runs if `test()`, a function of globals, holds when it is reached."""
-        return self._awaited(self._block(steps.When(*self._test(test))))
+        return self._must_be_entered(self._block(steps.When(*self._test(test))))
 
     def otherwise(self) -> AbstractContextManager[None]:
         """A block that runs if the `when` block just before it does not."""
-        return self._awaited(self._otherwise())
+        return self._must_be_entered(self._otherwise())
 
     @contextlib.contextmanager
     def _otherwise(self) -> Iterator[None]:
@@ -215,7 +221,7 @@ class Graph:
         turns = _count("limit", limit)
         message = f"a loop's condition still holds after its limit of {turns} turns"
         message += f"\n{here().quote()}"
-        return self._awaited(self._block(steps.While(*self._test(test), turns, message)))
+        return self._must_be_entered(self._block(steps.While(*self._test(test), turns, message)))
 
     def _steps(self) -> list[Step]:
         if len(self._blocks) > 1:

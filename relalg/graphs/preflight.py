@@ -1,7 +1,7 @@
-"""Keeps a graph from running halfway before a `DataError`.
+"""Checks a graph before each run, so that a `DataError` does not leave it half run.
 
-What a run is certain to refuse is refused before its first step. What it may refuse, depending on
-the branches that it takes and the keys that it sets, has it take a backup first.
+An error that the run is certain to raise is raised before its first step. If it may raise one,
+depending on the branches that it takes and the keys that it sets, a backup is taken first.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ class Preflight:
         self._parts = list({part: None for step in self._leaves for part in _parts(step)})
         self._outputs = list({table: None for step in self._leaves for table in _outputs(step)})
         self._versions = list({x: None for step in self._leaves for x in _versions(step)})
-        self._doomed = next(_replaced_before_use(certain), None)
-        self._may_be_doomed = any(x.needs(table) for x in self._versions for table in self._outputs)
+        self._lost = next(_replaced_before_use(certain), None)
+        self._may_lose_rows = any(x.needs(table) for x in self._versions for table in self._outputs)
         self._tables = list({table: None for part in self._parts for table in tables_of(part)})
         self._uncounted = [table for table in self._tables if is_view(table)]
         self._keys = list(dict.fromkeys(self._keys_used()))
@@ -40,13 +40,13 @@ class Preflight:
         self._found: list[KeyStatus] = []  # the keys then
 
     def check(self) -> Callable[[], None] | None:
-        """Raise what a run is certain to. If it may raise more, give a function that undoes it."""
-        if self._doomed is not None:
+        """Raise any error that a run is certain to. If it may raise one, return a rollback."""
+        if self._lost is not None:
             raise DataError(
-                f"{steps.FROZEN} needs rows of {self._doomed} that a join before it replaces. "
-                f"Record the graph again with store.all({self._doomed}), which follows its table"
+                f"{steps.FROZEN} needs rows of {self._lost} that a join before it replaces. "
+                f"Record the graph again with store.all({self._lost}), which follows its table"
             )
-        is_at_risk = self._may_be_doomed
+        is_at_risk = self._may_lose_rows
         if self._context.loans or (self._versions and any(x.lost for x in self._versions)):
             for step in self._certain:
                 self._check_step(step)
@@ -89,7 +89,8 @@ class Preflight:
         return all(key.is_complete for key in self._found)
 
     def _are_views_counted(self) -> bool:
-        """A view cannot be while the keys that it is made of are not loaded."""
+        """Refresh the views in use, and say whether that worked. It fails if their keys
+        are unset."""
         try:
             while self._uncounted:
                 self._storage.rows(self._uncounted[-1]).refresh()
@@ -103,7 +104,7 @@ class Preflight:
         return None if rows is None else rows.columns.get(column)
 
     def _keys_used(self) -> Iterator[Column]:
-        """With those whose values they may get by a swap or a copy."""
+        """The keys that the steps use, and those whose values reach them by a swap or a copy."""
         used = [key for part in self._parts for key in part.effects.required]
         used += [key for x in self._parts for each in x.effects.inverses for key, _ in each.keys]
         sources: dict[Column, list[Column]] = {}
@@ -142,6 +143,7 @@ def _versions(step: _Leaf) -> Sequence[Versioned]:
 
 
 def _replaced_before_use(in_order: Sequence[_Leaf]) -> Iterator[Table]:
+    """The tables that a join replaces before a later step needs their old rows."""
     replaced: dict[Table, None] = {}
     for step in in_order:
         yield from (

@@ -1,4 +1,4 @@
-"""What the functions that a graph calls read from Python, while their launches are recorded.
+"""Guards what a function reads from Python while a graph calls it to record its launches.
 
 Such a function is not called again, so a change cannot be followed, only warned of. That asks two
 things which staging does not: few false alarms, and no hold on whatever owns the graph, or a
@@ -24,7 +24,7 @@ from relalg.staging.tracing.symbols import Composite, Symbol
 
 
 class RecordedGuards(Guards):
-    """Leaves out what may own the graph, except as the holder of something else that is read."""
+    """Guards that skip any object which may own the graph, though not its attributes and items."""
 
     def attribute(self, owner: object, name: str) -> None:
         if not _is_data(value := getattr(owner, name, MISSING)):
@@ -53,7 +53,8 @@ class RecordedGuards(Guards):
             super().members(thing, name)
 
     def give_up_own_state(self) -> None:
-        """What a call itself changes is a cache, a timer or the like, unless it is a number."""
+        """Drop the guards that the call itself broke, as on a cache or a timer, except on
+        numbers."""
         if self.broken():
             checks = self._checks.items()
             others = (x for x in checks if not isinstance(x[1].seen, numbers.Number))

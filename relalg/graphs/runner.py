@@ -22,7 +22,8 @@ Action = Callable[[], None]
 
 
 class Runner:
-    """It is good until a name that one of the steps' functions read is rebound."""
+    """A graph's steps, ready to run. It is valid until a Python name that a step read is
+    rebound."""
 
     def __init__(self, context: Context, body: list[Step]) -> None:
         self._context = context
@@ -58,7 +59,10 @@ class Runner:
                     due.append(notice)
 
     def _needs_host(self, step: Step) -> bool:
-        """The host redoes an index or a view, between a key's change and its next use."""
+        """Whether a step prints, is not a launch or a swap, or changes keys that the host must see.
+
+        The host rebuilds an inverse or a view between a key's change and its next use.
+        """
         for leaf in steps.leaves([step]):
             if isinstance(leaf, Launch):
                 staged = self._staged[leaf]

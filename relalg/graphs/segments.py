@@ -1,4 +1,4 @@
-"""A segment of a graph that needs nothing from the host, as one recording on the device."""
+"""Compiles a sequence of graph steps that needs nothing from the host into one native call."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _LARGEST_FUSED = 1500  # nodes: past this, spills and compile time outweigh a pa
 
 
 class Segment:
+    """Such a sequence: it specialises and fuses the launches, and has the device record them."""
+
     def __init__(self, context: Context, body: list[Step]) -> None:
         self._context, self._storage, self._body = context, context.storage, body
         self.epoch = -1
@@ -50,23 +52,23 @@ class Segment:
         return self._run
 
     def _bind(self) -> tuple[Callable[[], None] | None, list[str]]:
-        self._wait().charge_ahead()
+        self._amortiser().charge_ahead()
         self._arrange()
         effects = [task.effects for task in self._tasks.values()]
         swaps = (step for step in steps.leaves(self._body) if isinstance(step, Swap))
         swapped = [column for swap in swaps for column in (swap.a, swap.b)]
-        chores, run, outline = LaunchHooks(self._storage, effects, swapped), None, self.outline
-        if not chores.unsure:
+        hooks, run, outline = LaunchHooks(self._storage, effects, swapped), None, self.outline
+        if not hooks.unsure:
             recording = self._context.device.record(self._commands(self._body), self._storage)
-            run, outline = self._wait().around(chores.around(recording.run)), recording.outline
+            run, outline = self._amortiser().around(hooks.around(recording.run)), recording.outline
         return self._sizes.keep((run, outline), {step.stage(): None for step in self._tasks})
 
-    def _wait(self) -> Amortiser:
+    def _amortiser(self) -> Amortiser:
         storage, runs = self._storage, steps.runs(self._body)
         return Amortiser(storage, (use_of(storage, step.stage(), step.ids, n) for step, n in runs))
 
     def _arrange(self) -> None:
-        """Settle the layouts for every step, before any of them is compiled."""
+        """Choose the layouts for every step, before any of them is compiled."""
         storage, leaves = self._storage, list(steps.leaves(self._body))
         launches = self._launches
         # No order or schedule can follow a key that changes in the middle of a native call.
@@ -86,10 +88,10 @@ class Segment:
                 passed = passed_checks(step.stage().program, step.numbers)
                 key = step.stage(), step.subset, passed
                 if key not in shared:
-                    shared[key] = self._tailored(step, passed)
+                    shared[key] = self._specialised(step, passed)
                 self._tasks[step] = shared[key]
 
-    def _tailored(self, step: Launch, passed: frozenset[ir.Node]) -> Task:
+    def _specialised(self, step: Launch, passed: frozenset[ir.Node]) -> Task:
         return specialise(self._context, step.stage(), step.ids, passed)
 
     def _run_of(self, step: Launch) -> Run:

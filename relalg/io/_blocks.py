@@ -39,7 +39,7 @@ def require(path: Path, module: str) -> None:
 
 @contextmanager
 def reading(path: Path, format_name: str) -> Iterator[None]:
-    """Other libraries' readers raise whatever a bad file happens to cause."""
+    """Turn whatever another library's reader raises on a bad file into a `DataError`."""
     with path.open("rb") as file:
         if not file.read(1):
             raise DataError(f"{path}: the file is empty. {EXPORT_AGAIN}")
@@ -63,7 +63,10 @@ def unsupported(path: Path, name: str) -> DataError:
 
 @dataclass
 class CellBlocks:
-    """Cells are counted through all the blocks. A set is a list of parts, which may overlap."""
+    """Collects a file's blocks of cells and its named sets, and makes a `MeshData` of them.
+
+    Cells are counted through all the blocks. A set is a list of parts, which may overlap.
+    """
 
     path: Path
     blocks: list[tuple[str, Indices]] = field(default_factory=list)
@@ -93,7 +96,7 @@ class CellBlocks:
         return DataError(f"{self.path}: {fault} {EXPORT_AGAIN}")
 
     def mesh(self, points: NDArray[Any]) -> MeshData:
-        """Each side in a set becomes a cell, after the file's own."""
+        """Make the `MeshData`. Each side in a set becomes a cell, after the file's own."""
         count = self.count
         for name, values in self.cell_data.items():
             if len(values) != count:

@@ -1,4 +1,7 @@
-"""A cut inside a file's very last index leaves all counts right, and another valid index."""
+"""Detects a file that was truncated inside its last number.
+
+Such a cut leaves all the counts right, and what remains is another valid number.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +15,10 @@ WHOLE_OR_CUT = "Add a line break if the file is whole, or else export it again."
 def check_last_index(
     words: Words, sizes: Indices, corners: Indices, points: int, *, largest: int = 0
 ) -> None:
-    """For a file whose last word is the last of `corners`. Many whole files lack the final line
-    break too, so one is refused only if its last cell does not fit the others.
+    """Refuse a file whose last word, the last of `corners`, seems truncated.
+
+    Many whole files lack the final line break too, so one is refused only if its last cell does not
+    fit the others.
 
     `largest` is the highest number of a point, where the numbers may have gaps.
     """
@@ -38,7 +43,8 @@ def check_last_index(
 
 
 def check_last_tag(words: Words, tags: NDArray[np.float64]) -> None:
-    """For a file whose last word is the last of `tags`: a new tag that begins an old one."""
+    """Refuse a file whose last word, the last of `tags`, is a new tag and a prefix of an
+    old one."""
     written = words[len(words) - 1]
     if not words.ends_abruptly or tags[-1] in tags[:-1]:
         return

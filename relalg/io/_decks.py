@@ -38,7 +38,7 @@ def check_distinct(path: Path, labels: Indices, what: str) -> None:
 
 
 def check_last_cell(path: Path, blocks: list[Indices], labels: Indices) -> None:
-    """For a file that stops, with no line break, at the last corner of the last block."""
+    """Apply `check_last_index` to a file that stops, with no line break, at its last corner."""
     sizes = np.concatenate([np.full(*cells.shape) for cells in blocks])
     corners = np.concatenate([cells.ravel() for cells in blocks])
     words = Words(path, load_text(path).replace(b",", b" "))

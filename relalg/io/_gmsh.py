@@ -182,7 +182,7 @@ class _Reader:
         return tags_at, at
 
     def _parametric_nodes(self) -> tuple[Indices, Indices]:
-        """Each adds its entity's dimension and number, and u on a curve or u, v on a surface."""
+        """Locate nodes that add their entity's dimension and number, and their u, or u and v."""
         stream, count = self.stream, self._count("nodes")
         whole, real = stream.size("i4"), stream.size("f8")
         if count > stream.end - stream.at:
@@ -234,7 +234,7 @@ class _Reader:
         stream.require(is_first, tags_at, tags, "node {} appears twice.")
 
     def _check_lines(self, at: Indices, fault: str) -> None:
-        """`at` has the first word of each of the rows that were last passed over."""
+        """Check that the rows just read have a line each. `at` has each row's first word."""
         if isinstance(self.stream, TextStream) and len(at):
             words, starts = self.stream.words, at[:, 0]
             if seems_shifted(words, np.append(starts, self.stream.at)):
@@ -465,7 +465,7 @@ def _flowing_elements(
 
 
 def _binary_elements(stream: Stream, count: int) -> tuple[Indices, Indices, Indices]:
-    """The same for binary files, whose blocks often hold just one element each."""
+    """Like `_text_elements`, for binary files, whose blocks often hold just one element each."""
     at = np.arange(stream.at, stream.end - 3, 4)
     numbers = np.append(stream.gather(at, "i4").astype(np.int64), [0, 0])
     codes, counts, labels = numbers[:-2], numbers[1:-1], numbers[2:]

@@ -1,4 +1,4 @@
-"""Rows of numbers in a format that allows a line break between any two."""
+"""Detects shifted rows of numbers, in formats that allow a line break between any two numbers."""
 
 import numpy as np
 

@@ -195,7 +195,10 @@ def _table(words: Words, section: _Section, width: int) -> NumberTable:
 
 
 def _check_skipped(words: Words, section: _Section, dimension: int) -> None:
-    """End is optional, so a short section may be the only sign that the cells after it are lost."""
+    """Check the length of a section that is not read.
+
+    End is optional, so a short section may be the only sign that the cells after it are lost.
+    """
     keyword = section.keyword
     if keyword in ("corners", "ridges") or keyword.startswith("required"):
         _table(words, section, 1)

@@ -59,7 +59,7 @@ def read(path: Path) -> MeshData:
 
 
 def _uncommented(text: bytes) -> bytes:
-    """In a name, `#` before a digit starts no comment: `Material #25` is not `Material #26`."""
+    """Strip comments, but not a `#` before a digit in a name, as in `Material #25`."""
     if b"#" not in text:
         return text
 

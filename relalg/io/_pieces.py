@@ -25,7 +25,9 @@ _ADVICE = "Nothing was written."
 
 
 def write(file: Path, mesh: MeshData, ranks: Ranks) -> None:
-    """In a collective call. No file is replaced until all are written."""
+    """Write the pieces and their index, as a collective call. No file is replaced until all are
+    written.
+    """
     piece = ranks.together(lambda: _Piece(file, mesh))
     samples = ranks.gather(piece.samples())
     ranks.together(lambda: piece.conform(samples))
@@ -52,7 +54,9 @@ def _draft(stack: ExitStack, file: Path, fill: Callable[[Path], None]) -> None:
 
 
 def _withdraw(index: Path) -> None:
-    """Pieces are renamed one by one, and a kill must not leave an index of old and new ones."""
+    """Delete the old index first. Pieces are renamed one by one, and a kill must not leave an index
+    of old and new ones.
+    """
     try:
         Path(os.path.realpath(index)).unlink(missing_ok=True)
     except OSError as error:
@@ -84,6 +88,7 @@ class _Piece:
         return _Samples(points, cells, self._empty, len(self._mesh.points) > 0)
 
     def conform(self, everyone: list[_Samples]) -> None:
+        """Give this piece the same arrays, of the same types, as every other rank's."""
         # An empty piece has no say, since NumPy takes `[]` for floats of any shape.
         mesh, full = self._mesh, [each for each in everyone if each.has_rows] or everyone
         cells = sum(map(len, mesh.cells.values())) or len(mesh.points)
@@ -94,7 +99,9 @@ class _Piece:
                 self._points.setdefault(name, np.zeros(len(mesh.points), np.uint8))
 
     def _alike(self, ours: Arrays, everyone: list[Arrays], count: int) -> Arrays:
-        """Data that a piece lacks is NaN there, as it is on a kind of cell that lacks it."""
+        """Match one section's arrays. Data that a piece lacks is NaN, as on a kind of cell that
+        lacks it.
+        """
         found = {}
         for name in dict.fromkeys(name for arrays in everyone for name in arrays):
             samples = [arrays[name] for arrays in everyone if name in arrays]

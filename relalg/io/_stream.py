@@ -1,4 +1,4 @@
-"""Formats that mix lines of keywords with arrays, which are either text or binary.
+"""A cursor for formats that mix lines of keywords with arrays, which are either text or binary.
 
 Every count is held against what is left of the file before anything is allocated.
 """
@@ -23,7 +23,7 @@ _WORD = re.compile(rb"\S{1,60}")
 
 
 class Stream(ABC):
-    """Positions count words in a text file, and bytes in a binary one."""
+    """A position in a file. Positions count words in a text file, and bytes in a binary one."""
 
     at: int
     end: int
@@ -206,7 +206,7 @@ def chain(lengths: Indices, count: int) -> Indices:
     """Where each of `count` records starts, and where the last ends, if a record that starts at
     position p is `lengths[p]` long. Records that do not fit end beyond `len(lengths)`.
 
-    Each start depends on the one before. Doubling the jump finds all in a few passes.
+    Each start depends on the one before. Pointer jumping finds all in a few passes.
     """
     beyond = len(lengths) + 1
     jump = np.where((lengths > 0) & (lengths < beyond), lengths, beyond) + np.arange(len(lengths))

@@ -32,7 +32,7 @@ def mesh_of(
     point_data: dict[str, NDArray[Any]],
     cell_data: dict[str, NDArray[Any]],
 ) -> MeshData:
-    """Raises ValueError for cells that are unknown or do not fit their type."""
+    """Make a mesh. Raises ValueError for cells that are unknown or do not fit their type."""
     _check(types, sizes)
     check_rows(point_data, len(points), "point")
     check_rows(cell_data, len(types), "cell")

@@ -17,7 +17,7 @@ _GHOSTS, _HIDDEN_POINT, _HIDDEN_CELL = "vtkGhostType", 2, 32
 
 
 def counts(shape: Sequence[int]) -> tuple[int, int]:
-    """Of the points and the cells of a grid that has `shape` points along x, y and z."""
+    """Count the points and the cells of a grid that has `shape` points along x, y and z."""
     if min(shape) < 1 or math.prod(shape) > _MOST_POINTS:
         raise ValueError(f"a grid cannot have {' by '.join(map(str, shape))} points.")
     return math.prod(shape), math.prod(max(size - 1, 1) for size in shape)
@@ -32,7 +32,8 @@ def lattice(axes: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
 def image_points(
     first: Sequence[int], shape: Sequence[int], placement: Arrays
 ) -> NDArray[np.float64]:
-    """`placement` may have an origin, a spacing, and a direction matrix by rows."""
+    """The points of an image. `placement` may have an origin, a spacing, and a direction
+    by rows."""
     steps = lattice([at + np.arange(size) for at, size in zip(first, shape, strict=True)])
     direction = placement.get("direction", np.eye(3)).reshape(3, 3)
     with np.errstate(all="ignore"):  # points that are not finite are reported later
@@ -45,7 +46,7 @@ def mesh_of_grid(
     point_data: Arrays,
     cell_data: Arrays,
 ) -> MeshData:
-    """Raises ValueError if the points or the data do not fit the shape."""
+    """Make a grid's mesh. Raises ValueError if the points or the data do not fit the shape."""
     count, cells = counts(shape)
     check_rows(point_data, count, "point")
     check_rows(cell_data, cells, "cell")

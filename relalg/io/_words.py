@@ -1,4 +1,4 @@
-"""A text file as an array of words, each of which knows its line."""
+"""Tokenises a text file into arrays of words and their lines, and parses numbers in bulk."""
 
 import codecs
 import re
@@ -265,8 +265,11 @@ def decode(name: bytes) -> str:
 
 
 def first_index(indices: NDArray[np.int64], usual: int, points: int) -> int:
-    """0 or 1. A lone stray index is more likely damage than the other way of numbering, so that is
-    believed only where the indices span exactly the points."""
+    """Decide whether a file numbers its points from 0 or from 1.
+
+    A lone stray index is more likely damage than the unusual way of numbering, so that is believed
+    only where the indices span exactly the points.
+    """
     other = 1 - usual
     spans = indices.size and (indices.min(), indices.max()) == (other, other + points - 1)
     return other if spans else usual

@@ -1,4 +1,4 @@
-"""Says how a kernel is run on some rows, in the user's own names."""
+"""Writes the report of `Kernel.explain`: how a kernel is run on some rows, in the user's names."""
 
 from __future__ import annotations
 

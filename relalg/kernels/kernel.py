@@ -1,4 +1,8 @@
-"""Kernels: functions of one row, staged at first use and run over sets."""
+"""The public `Kernel` class and the `@kernel` decorator.
+
+A kernel is a function of one row, which is staged at first use and run over sets. `__call__` is the
+fast path, which reuses a cached plan. `_launch` is the general one.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +64,7 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
         return f"<kernel {self._name}>"
 
     def __call__(self, over: Set[_R_contra], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-        # A launch like an earlier one takes a microsecond, so this path spares even calls.
+        # A launch like an earlier one takes a microsecond, so this path avoids even function calls.
         if len(args) == self._count and not (kwargs or active.trace or recording.recorder):
             key: tuple[int, ...] = ()
             plain: Sequence[Any] = args
@@ -108,6 +112,8 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
         return data_of(over)
 
     def _step(self, over: SetData, shape: ArgumentKey, numbers: Sequence[Any]) -> Launch:
+        """Make the step that a graph records for this launch."""
+
         def staged(_kept: object = weakly_held(shape)) -> Staged:
             return self._staged(over, shape)
 
@@ -192,6 +198,7 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
     def _inspected(
         self, over: SetData, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Iterator[Staged]:
+        """Stage the kernel for a report, and hold the store while that is made."""
         context, plain = over.context, self._signature.plain()
         args = tuple(kind() for kind in plain) if plain and not args and not kwargs else args
         shape, _ = self._signature.split(context, args, kwargs)
@@ -202,6 +209,8 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
         return self._specialiser.variant((over.rows.table,), shape, over.context.storage.resolve)
 
     def _plan(self, over: SetData, shape: ArgumentKey) -> Runnable:
+        """Find or make the plan for these arguments, and register it for the fast path if
+        possible."""
         context, plan = (
             over.context,
             over.plans.get(self._token, {}).get(shape),

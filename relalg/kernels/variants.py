@@ -25,7 +25,10 @@ KernelPass: TypeAlias = Callable[[ir.Program, Resolve], ir.Program]
 
 
 class KernelSpecialiser(Specialiser[ArgumentKey, Staged]):
-    """Plans are kept by the sets that they run over, and are dropped with their variants."""
+    """Stages a kernel.
+
+    Plans are kept by the sets that they run over, and are dropped with their variants.
+    """
 
     def __init__(self, function: Callable[..., None], name: str | None = None) -> None:
         super().__init__(function, name)
@@ -59,7 +62,7 @@ class KernelSpecialiser(Specialiser[ArgumentKey, Staged]):
 
 
 class DerivedSpecialiser(KernelSpecialiser):
-    """Each variant is a pass's result on a variant of the source, and has the same guards."""
+    """Makes each variant by a pass over a variant of another kernel, whose guards it shares."""
 
     def __init__(self, source: KernelSpecialiser, name: str, transform: KernelPass) -> None:
         super().__init__(source.function, name)
@@ -78,6 +81,7 @@ class DerivedSpecialiser(KernelSpecialiser):
 
 
 def check_primary_keys(staged: Staged) -> None:
+    """Refuse code that writes a primary key, or any other field that may not be set."""
     for access in staged.effects.accesses:
         if access.changes and isinstance(column := access.target, Column):
             check_settable(column, f"\n{access.position.quote()}")

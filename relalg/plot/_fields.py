@@ -1,4 +1,4 @@
-"""A field on a mesh, a grid or particles, in one call."""
+"""`plot.field`, which draws a field on a mesh, a grid or particles."""
 
 from __future__ import annotations
 

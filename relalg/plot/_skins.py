@@ -1,4 +1,4 @@
-"""The polygons of a mesh that can be seen from outside."""
+"""Extracts a mesh's boundary surface: the polygons that can be seen from outside."""
 
 from __future__ import annotations
 

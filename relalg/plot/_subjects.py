@@ -69,11 +69,12 @@ def _domain_field(domain: Any, field: Field[Any, Any]) -> tuple[Any, str]:
         [rows for name in names if isinstance(rows := getattr(domain, name, None), Set)][:1]
         for names in (_POINTS, _CELLS)
     )
-    rows = _holder(field, points + cells, domain)
+    rows = _set_with(field, points + cells, domain)
     return _for_set(rows, field), "points" if rows in points else "cells"
 
 
-def _holder(field: Field[Any, Any], sets: list[Set[Any]], domain: object) -> Set[Any]:
+def _set_with(field: Field[Any, Any], sets: list[Set[Any]], domain: object) -> Set[Any]:
+    """Find the set whose table has this field."""
     for rows in sets:
         if issubclass(data_of(rows).rows.table.relation, field.relation):
             return rows
@@ -159,7 +160,7 @@ def _lattice(domain: grid.Grid[Any, Any, Any], values: Any, on: str | None) -> G
     """A grid domain as an image. A vertex's value fills the dual cell around it."""
     rows: Set[Any] = domain.cells
     if isinstance(values, Field):
-        rows = _holder(values, [domain.cells, domain.vertices, domain.duals], domain)
+        rows = _set_with(values, [domain.cells, domain.vertices, domain.duals], domain)
     elif values is not None:
         shape = _numbers("the field", values).shape[: len(domain.shape)]
         if on == "points" or (

@@ -35,8 +35,10 @@ def give(value: Any, kind: Kind) -> None:
 
 
 class UserCode(Inliner):
-    """Inlines a user's function. A failure's message starts with `who`, the rows that it
-    ran for."""
+    """Inlines a user's function. A failure's message starts with `who`, the rows that it ran for.
+
+    The stored keys that it follows are known to be set, so their checks are dropped.
+    """
 
     def __init__(
         self, code: Builder, values: Mapping[ir.Value, ir.Value], who: Sequence[str | Expr]

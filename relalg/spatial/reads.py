@@ -37,7 +37,7 @@ def prepare(storage: Storage, parts: Sequence[Staged], *, packs: bool) -> None:
 
 
 def versions(storage: Storage, targets: Iterable[Column | Register]) -> list[Hashable]:
-    """Equal to an earlier one only if none of these has changed since."""
+    """Return the versions of these fields and globals, which differ if any has since changed."""
     found: list[Hashable] = []
     for target in targets:
         if isinstance(target, Register):

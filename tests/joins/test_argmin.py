@@ -186,7 +186,7 @@ def test_integers_and_doubles_to_their_limits(device):
     fields = [(Field(Balls, kind), Field(Probes, kind), Field(Probes, Int32)) for kind in cases]
 
     @join
-    def contests(ball, probe):
+    def argmins(ball, probe):
         for value, best, winner in fields:
             with argmin(best, probe, value[ball]):
                 winner[probe] = row_id(ball)
@@ -194,7 +194,7 @@ def test_integers_and_doubles_to_their_limits(device):
     store, probes, balls = probed(device, 4, 1)
     for (value, best, _), values in zip(fields, cases.values(), strict=True):
         store[value], store[best] = values, max(values)
-    contests(balls, probes)
+    argmins(balls, probes)
     for (_, best, winner), values in zip(fields, cases.values(), strict=True):
         assert rows_of(store, best, winner) == [(min(values), values.index(min(values)))]
 
