@@ -86,7 +86,7 @@ def report_speed(comm, cases, turns):
 
 def field_bytes(store):
     context = store._context
-    storage = context.storage if store.comm is None else context.executor._holdings.storage
+    storage = context.storage if store.comm is None else context.executor._tables.storage
     columns = (column for rows in storage.tables.values() for column in rows.columns.values())
     return sum(buffer.size for buffer in {x for column in columns for x in column.buffers})
 

@@ -74,7 +74,6 @@ class Store(BaseStore):
             )
 
         self._context = open_context(comm, device, opened)
-        self._comm = comm
         self._sets: dict[Table, Set[Any]] = {}
 
     def __repr__(self) -> str:
@@ -256,7 +255,7 @@ class Store(BaseStore):
     @property
     def comm(self) -> Any:
         """The communicator that it was given, or None."""
-        return self._comm
+        return self._context.executor.comm
 
     def owned(self, relation: type[_R]) -> Set[_R]:
         """The rows that this rank has now. Without `comm`, that is all of them."""

@@ -306,6 +306,6 @@ def fields_of(relation: type[Relation]) -> list[Field[Any, Any]]:
 
 def added_columns(relation: type[Relation]) -> list[Column]:
     """Those of the fields that `Field(...)` has added to a relation, oldest first."""
-    things = (reference() for reference in slots.outsiders.valuerefs())
+    things = (reference() for reference in slots.externals.valuerefs())
     fields = (f for f in things if isinstance(f, Field) and issubclass(relation, f.relation))
     return [field._on(relation)._column for field in fields]

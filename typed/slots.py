@@ -20,12 +20,12 @@ from relalg.typed.kinds import KeyKind, Kind
 from relalg.typed.relations import handle_of
 
 # The fields and globals that were made by a call, oldest first, for checkpoints to find.
-outsiders = weakref.WeakValueDictionary[int, Any]()
+externals = weakref.WeakValueDictionary[int, Any]()
 _serials = itertools.count()
 
 
 def enrol(thing: object) -> None:
-    outsiders[next(_serials)] = thing
+    externals[next(_serials)] = thing
 
 
 def assigned_name(default: str) -> str:

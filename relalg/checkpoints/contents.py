@@ -67,11 +67,11 @@ class CheckpointContents:
             outside += [(table, field) for field in listed if field.has("modules")]
         outside += [(None, entry) for entry in manifest.records("globals")]
         places, self.lost = external_fields.match(outside, tables, given, old)
-        for entry, outsider in places.items():
-            if isinstance(outsider.target, Column):
-                columns[entry] = outsider.target
+        for entry, external in places.items():
+            if isinstance(external.target, Column):
+                columns[entry] = external.target
             else:
-                self._read_global(entry, outsider.target)
+                self._read_global(entry, external.target)
         # A grid with no cells may still claim many lines, each of which would take memory.
         hollow = {rows.table for rows in self.rows if not rows.count and rows.capacity > 1 << 12}
         self._columns = {
@@ -173,11 +173,11 @@ def take_over(context: Context, new: Storage) -> None:
     slicings = {kept[t]: s._replace(target=kept[s.target]) for t, s in new.slicings.items()}
     pins = old.pins | {kept[rows]: style for rows, style in new.pins.items()}
     registers = [
-        (old.register(outsider.target), new.register(outsider.target))
-        for outsider in external_fields.existing(
+        (old.register(external.target), new.register(external.target))
+        for external in external_fields.existing(
             (), lambda target: old.uses(target) or new.uses(target)
         )
-        if isinstance(outsider.target, Register)
+        if isinstance(external.target, Register)
     ]
 
     def exchange() -> None:

@@ -23,7 +23,7 @@ _CONDITION = "the condition"  # a graph sets this global before each use
 
 
 @dataclass(eq=False)
-class Outsider:
+class External:
     thing: Any  # the Field or Global
     target: Column | Register
     kind: Kind
@@ -40,26 +40,26 @@ class Outsider:
 
 def existing(
     tables: Collection[Table], wanted: Callable[[Column | Register], bool] = lambda _: True
-) -> list[Outsider]:
+) -> list[External]:
     """The wanted globals and outside fields of these tables, oldest first. Scratch is left out."""
     found = []
     for thing in _alive():
         if isinstance(thing, Global):
             found.append(
-                Outsider(thing, register_of(thing), global_kind(thing), register_of(thing).name)
+                External(thing, register_of(thing), global_kind(thing), register_of(thing).name)
             )
             continue
         for table in (table for table in tables if issubclass(table.relation, thing.relation)):
             own = column_of(thing, table.relation)
             if own not in map(column_of, declared(table.relation).values()):
-                found.append(Outsider(thing, own, own.kind, field_name(thing)))
-    found = [outsider for outsider in found if wanted(outsider.target)]
+                found.append(External(thing, own, own.kind, field_name(thing)))
+    found = [external for external in found if wanted(external.target)]
     _name_by_variables(found)  # which searches every module, unless there is nothing to name
-    return [outsider for outsider in found if not _is_scratch(outsider.name)]
+    return [external for external in found if not _is_scratch(external.name)]
 
 
 def _alive() -> list[Any]:
-    things = (reference() for reference in slots.outsiders.valuerefs())
+    things = (reference() for reference in slots.externals.valuerefs())
     return [thing for thing in things if thing is not None]
 
 
@@ -67,27 +67,27 @@ def _is_scratch(name: str) -> bool:
     return name == _CONDITION or name.rpartition(".")[2].lstrip("_").startswith("scratch")
 
 
-def _name_by_variables(found: list[Outsider]) -> None:
+def _name_by_variables(found: list[External]) -> None:
     """A module's variable is a surer name than one that was guessed from a line of source."""
-    holders: dict[int, dict[str, list[str]]] = {id(outsider.thing): {} for outsider in found}
+    variables_of: dict[int, dict[str, list[str]]] = {id(external.thing): {} for external in found}
     for name, module in list(sys.modules.items()) if found else ():
         if issubclass(type(module), ModuleType):  # asking a lazy module anything would load it
             members = object.__getattribute__(module, "__dict__")
-            if holders.keys().isdisjoint(map(id, members.values())):
+            if variables_of.keys().isdisjoint(map(id, members.values())):
                 continue
             for variable, value in members.copy().items():
-                if id(value) in holders and variable.strip("_"):
-                    holders[id(value)].setdefault(variable, []).append(name)
-    for outsider in found:
-        if variables := holders[id(outsider.thing)]:
-            if outsider.name not in variables:
-                outsider.name = next(iter(variables))
-            outsider.modules = sorted(variables[outsider.name])
+                if id(value) in variables_of and variable.strip("_"):
+                    variables_of[id(value)].setdefault(variable, []).append(name)
+    for external in found:
+        if variables := variables_of[id(external.thing)]:
+            if external.name not in variables:
+                external.name = next(iter(variables))
+            external.modules = sorted(variables[external.name])
 
 
-def in_use(storage: Storage) -> list[Outsider]:
+def in_use(storage: Storage) -> list[External]:
     found = existing(storage.tables, storage.uses)
-    if all(outsider.modules for outsider in found):
+    if all(external.modules for external in found):
         return found
     del found
     gc.collect()  # what a finished function left in a cycle could never be loaded
@@ -99,7 +99,7 @@ def match(
     tables: Collection[Table],
     given: Sequence[object],
     storage: Storage,
-) -> tuple[dict[Record, Outsider], list[str]]:
+) -> tuple[dict[Record, External], list[str]]:
     """Where each saved entry belongs, and the names of those that have no place."""
     if not entries and not given:
         return {}, []
@@ -120,18 +120,18 @@ class _AmbiguousError(Exception):
 
 def _match(
     entries: Sequence[tuple[Table | None, Record]],
-    outsiders: list[Outsider],
+    externals: list[External],
     given: Sequence[object],
     storage: Storage,
-) -> tuple[dict[Record, Outsider], list[str]]:
+) -> tuple[dict[Record, External], list[str]]:
     groups: dict[tuple[Table | None, str], list[Record]] = {}
     for table, entry in entries:
         groups.setdefault((table, entry.get("name", str)), []).append(entry)
-    places: dict[Record, Outsider] = {}
+    places: dict[Record, External] = {}
     lost = []
     for (table, name), saved in groups.items():
         label = f"the field {name!r:.200} of {table}" if table else f"the global {name!r:.200}"
-        namesakes = [o for o in outsiders if o.table is table and o.name == name]
+        namesakes = [o for o in externals if o.table is table and o.name == name]
         chosen = [o for o in namesakes if o.thing in given]
         found = {} if len(chosen) == len(saved) else _by_module(saved, namesakes)
         rest = [entry for entry in saved if entry not in found]
@@ -153,17 +153,17 @@ def _match(
                     "saved. Pass what is meant to load(), after the relations"
                 )
             lost += [label] * bool(rest)
-        for entry, outsider in found.items():
-            check_type(label, entry, outsider.kind)
+        for entry, external in found.items():
+            check_type(label, entry, external.kind)
         places |= found
     for thing in given:
-        if not any(outsider.thing is thing for outsider in places.values()):
+        if not any(external.thing is thing for external in places.values()):
             raise DataError(f"it holds nothing for {thing!r}")
     return places, lost
 
 
-def _by_module(saved: list[Record], namesakes: list[Outsider]) -> dict[Record, Outsider]:
-    found: dict[Record, Outsider] = {}
+def _by_module(saved: list[Record], namesakes: list[External]) -> dict[Record, External]:
+    found: dict[Record, External] = {}
     for entry in saved:
         modules = set(entry.items("modules", str))
         shared = {o: len(modules.intersection(o.modules)) for o in namesakes}

@@ -37,8 +37,8 @@ def _read(
     reader: Reader, contents: CheckpointContents, old: Storage
 ) -> dict[Table, dict[str, history.Build]]:
     new, builds = contents.new, {}
-    advice = hints.usable(reader.manifest, new)
-    for rows, hint in zip(contents.rows, advice, strict=False):
+    table_hints = hints.usable(reader.manifest, new)
+    for rows, hint in zip(contents.rows, table_hints, strict=False):
         hints.follow_order(new, rows, hint, reader)
         builds[rows.table] = hints.index_builds(rows, hint, reader)
     for rows in contents.rows:
@@ -48,7 +48,7 @@ def _read(
         for column, blocks in contents.fields(rows):
             _fill(contents, column, parts.slots(blocks, column), ids)
     reader.check_the_rest()
-    for rows, hint in zip(contents.rows, advice, strict=False):
+    for rows, hint in zip(contents.rows, table_hints, strict=False):
         hints.follow_fields(new, rows, hint, contents.listed(rows), reader)
     used = {column: data for rows in old.tables.values() for column, data in rows.columns.items()}
     for column in contents.survivors(list(used)):

@@ -33,12 +33,12 @@ class TableParts:
         if not entries or sum(self._counts) != rows.count:
             raise damaged(f"the parts of {rows.table} do not add up to it")
 
-    def ids(self, stretch: range | None = None) -> NDArray[Any] | None:
+    def ids(self, row_range: range | None = None) -> NDArray[Any] | None:
         """None if the file's order is that of the ids."""
         if not any(entry.has("ids") for entry in self._entries):
             return None
         blocks = [entry.get("ids", int) for entry in self._entries]
-        (ids,) = self._arrays(blocks, [np.dtype(np.int32)], self._what, stretch)
+        (ids,) = self._arrays(blocks, [np.dtype(np.int32)], self._what, row_range)
         if ids.min(initial=0) < 0 or ids.max(initial=-1) >= sum(self._counts):
             raise damaged(f"{self._what} loses a row")
         return ids
@@ -48,32 +48,32 @@ class TableParts:
             raise damaged(f"{self._what} loses a row")
 
     def slots(
-        self, blocks: list[int], column: Column, stretch: range | None = None
+        self, blocks: list[int], column: Column, row_range: range | None = None
     ) -> Iterator[NDArray[Any]]:
         """Sizes are checked at the call, so before the field takes any memory."""
-        return self._arrays(blocks, types_of(column), column.name, stretch)
+        return self._arrays(blocks, types_of(column), column.name, row_range)
 
     def _arrays(
-        self, blocks: list[int], types: Types, what: str, stretch: range | None
+        self, blocks: list[int], types: Types, what: str, row_range: range | None
     ) -> Iterator[NDArray[Any]]:
         if len(blocks) != len(self._counts):
             raise damaged(f"{what} has the wrong number of parts")
         pairs = list(zip(blocks, self._counts, strict=True))
         for block, count in pairs:
             self._reader.claim(block, types, count, what)
-        if stretch is not None:
-            return (self._pieces(pairs, types, slot, stretch) for slot in range(len(types)))
+        if row_range is not None:
+            return (self._pieces(pairs, types, slot, row_range) for slot in range(len(types)))
         streams = [self._reader.stream(block, types, count) for block, count in pairs]
         # Being strict, zip takes each stream to its end, where its checksum is tested.
         return (p[0] if len(p) == 1 else np.concatenate(p) for p in zip(*streams, strict=True))
 
     def _pieces(
-        self, blocks: list[tuple[int, int]], types: Types, slot: int, stretch: range
+        self, blocks: list[tuple[int, int]], types: Types, slot: int, row_range: range
     ) -> NDArray[Any]:
         dtype, before = types[slot], sum(earlier.itemsize for earlier in types[:slot])
         found, first = [np.empty(0, dtype)], 0
         for block, count in blocks:
-            start, stop = max(stretch.start - first, 0), min(stretch.stop - first, count)
+            start, stop = max(row_range.start - first, 0), min(row_range.stop - first, count)
             if start < stop:
                 offset = before * count + start * dtype.itemsize
                 found.append(self._reader.piece(block, offset, dtype, stop - start))

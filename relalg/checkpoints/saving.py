@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from relalg.checkpoints import container, external_fields, hints
 from relalg.checkpoints.container import ContainerWriter
-from relalg.checkpoints.external_fields import Outsider
+from relalg.checkpoints.external_fields import External
 from relalg.checkpoints.spelling import declared, spelled
 from relalg.runtime.context import Context
 from relalg.staging.errors import DataError, SchemaError
@@ -44,7 +44,7 @@ class Saving:
     def __init__(self, storage: Storage, writer: ContainerWriter) -> None:
         self._storage, self._writer = storage, writer
 
-    def write(self, used: list[Outsider]) -> dict[str, Any]:
+    def write(self, used: list[External]) -> dict[str, Any]:
         """Write the blocks, and give the manifest."""
         storage, tables, listed = self._storage, [], list[hints.Fields]()
         for table, rows in storage.tables.items():
@@ -52,9 +52,9 @@ class Saving:
                 (column_of(f), {"name": name}) for name, f in declared(table.relation).items()
             ]
             fields += [
-                (outsider.target, _naming(outsider))
-                for outsider in used
-                if isinstance(outsider.target, Column) and outsider.table is table
+                (external.target, _naming(external))
+                for external in used
+                if isinstance(external.target, Column) and external.table is table
             ]
             tables.append(
                 {
@@ -70,9 +70,9 @@ class Saving:
             )
             listed.append([column if storage.uses(column) else None for column, _ in fields])
         globals_ = [
-            _naming(outsider) | {"type": spelled(outsider.kind), "block": self._global(register)}
-            for outsider in used
-            if isinstance(register := outsider.target, Register)
+            _naming(external) | {"type": spelled(external.kind), "block": self._global(register)}
+            for external in used
+            if isinstance(register := external.target, Register)
         ]
         manifest: dict[str, Any] = {"requires": [], "tables": tables, "globals": globals_}
         if storage.optimises:
@@ -100,8 +100,8 @@ class Saving:
         return [self._writer.block(slots_by_id(self._storage, data))]
 
 
-def _naming(outsider: Outsider) -> dict[str, Any]:
-    return {"name": outsider.name, "modules": outsider.modules}
+def _naming(external: External) -> dict[str, Any]:
+    return {"name": external.name, "modules": external.modules}
 
 
 def slots_by_id(storage: Storage, column: ColumnData) -> Iterator[NDArray[Any]]:

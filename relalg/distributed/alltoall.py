@@ -16,7 +16,7 @@ Columns = list[NDArray[Any]]
 """Arrays of one length, with a part of each item in each."""
 
 
-class Errand:
+class AllToAll:
     """Takes each of some items to a rank, and can bring an answer back for each."""
 
     def __init__(self, channel: Channel, ranks: NDArray[Any]) -> None:
@@ -30,17 +30,17 @@ class Errand:
         """By the rank that they go to."""
         return values.take(self._order)
 
-    def there(self, *columns: NDArray[Any]) -> Columns:
+    def send(self, *columns: NDArray[Any]) -> Columns:
         """What all ranks send here, by rank."""
-        return _columns(self._trade(self.in_order(_records(columns)), self.sent, self.received))
+        return _columns(self._alltoallv(self.in_order(_records(columns)), self.sent, self.received))
 
-    def back(self, *answers: NDArray[Any]) -> Columns:
-        by_rank = self._trade(_records(answers), self.received, self.sent)
+    def reply(self, *answers: NDArray[Any]) -> Columns:
+        by_rank = self._alltoallv(_records(answers), self.received, self.sent)
         found = np.empty_like(by_rank)
         found[self._order] = by_rank
         return _columns(found)
 
-    def _trade(
+    def _alltoallv(
         self, ours: NDArray[Any], sent: NDArray[Any], received: NDArray[Any]
     ) -> NDArray[Any]:
         found, item = np.empty(received.sum(), ours.dtype), _item(ours.itemsize)

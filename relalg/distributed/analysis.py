@@ -28,15 +28,20 @@ class ProgramAnalysis:
         shortcuts.drop_own_keys(self.needs.own)
         self.cell_keys = shortcuts.cell_keys(program)
         self._variants: dict[tuple[Column, ...], ProgramAnalysis] = {}
-        self.scout = Inspector(program, self.needs) if self.needs.located else None
+        self.inspector = Inspector(program, self.needs) if self.needs.located else None
         self.guarded: list[Table] = []  # the grids whose windows' limits the code takes
-        if self.scout is not None:
-            if self.scout.rounds:
-                self.code, self.guarded = Localiser(self.scout.guarded()), list(self.needs.windows)
-            scouting = self.scout.program(homes=False)
-            self.scouting = Localiser(scouting)
-            self.homing = Localiser(self.scout.program(homes=True))
-            self.scouted = {n.column for n in ir.walk(scouting.body) if isinstance(n, ir.LoadField)}
+        if self.inspector is not None:
+            if self.inspector.rounds:
+                self.code, self.guarded = (
+                    Localiser(self.inspector.guarded()),
+                    list(self.needs.windows),
+                )
+            inspecting = self.inspector.program(records_cells=False)
+            self.inspecting = Localiser(inspecting)
+            self.cell_recording = Localiser(self.inspector.program(records_cells=True))
+            self.inspected = {
+                n.column for n in ir.walk(inspecting.body) if isinstance(n, ir.LoadField)
+            }
 
     def given_changing(self, keys: tuple[Column, ...]) -> ProgramAnalysis:
         """For when these of the `cell_keys` keep changing. The code that runs is the same."""

@@ -51,7 +51,7 @@ class Channel:
         self._abandoned: list[object] = []
         self._stores = 0
 
-    def new_mark(self) -> int:
+    def new_store_bits(self) -> int:
         """The bits that set a new store's history apart from those of the others."""
         self._stores += 1
         return self._stores % _STORES << _STORE_SHIFT
@@ -62,9 +62,9 @@ class Channel:
         try:
             yield
         except BaseException as error:
-            self.give_up(error)
+            self.raise_or_abort(error)
 
-    def give_up(self, error: BaseException) -> NoReturn:
+    def raise_or_abort(self, error: BaseException) -> NoReturn:
         if getattr(error, "_is_on_all_ranks", False) or self.size == 1:
             try:
                 raise error
@@ -75,9 +75,9 @@ class Channel:
 
     def agree(self, what: str, digest: int = 0, history: int = 0, *, flag: bool = False) -> bool:
         """Take a roll call, and say whether any rank raised its flag."""
-        return RollCall(self, what, digest, history, flag=flag).finish()
+        return ConsistencyCheck(self, what, digest, history, flag=flag).finish()
 
-    def share(self, error: BaseException | None, order: int = 0) -> NoReturn:
+    def raise_on_all(self, error: BaseException | None, order: int = 0) -> NoReturn:
         """Some rank has failed. Raise on all the error that is first in `order`."""
         kind = type(error) if type(error).__module__ == "relalg" else None
         text = str(error) if kind else f"{type(error).__name__}: {error}"
@@ -95,9 +95,9 @@ class Channel:
             result = attempt()
         except Exception as error:
             self.any([True])
-            self.share(error)
+            self.raise_on_all(error)
         if self.any([False])[0]:
-            self.share(None)
+            self.raise_on_all(None)
         return result
 
     def gather(self, ours: _T) -> list[_T]:
@@ -124,7 +124,7 @@ class Channel:
             request.Free()
         self._abandoned.append(buffers)
 
-    def confusion(self, what: str, digest: int, history: int) -> RelalgError:
+    def mismatch_error(self, what: str, digest: int, history: int) -> RelalgError:
         """After a roll call that failed."""
         self.tag = (self.tag + 1) % _TAGS
         calls = self.comm.allgather((what, digest, history))
@@ -148,7 +148,7 @@ class Channel:
         return on_all_ranks(DataError(text))
 
 
-class RollCall:
+class ConsistencyCheck:
     """Asks whether all ranks are making the same call, on the same data, with the same past."""
 
     def __init__(
@@ -164,7 +164,7 @@ class RollCall:
         a, b, c, least_a, least_b, least_c, flag = self._words.tolist()
         # A rank that raises its flag may have no digest to give.
         if a + least_a or (b + least_b and not flag) or c + least_c:
-            raise self._channel.confusion(*self._call)
+            raise self._channel.mismatch_error(*self._call)
         return bool(flag)
 
 
@@ -211,10 +211,10 @@ def _leave() -> None:
     """Answer every roll call until the others exit too."""
     if not _is_running():
         return
-    calls = {channel: RollCall(channel, _LEAVING, 0, 0) for channel in _channels}
+    calls = {channel: ConsistencyCheck(channel, _LEAVING, 0, 0) for channel in _channels}
     while calls:
         channel = list(calls)[MPI.Request.Waitany([call.request for call in calls.values()])]
         try:
             calls.pop(channel).finish()
         except DataError:
-            calls[channel] = RollCall(channel, _LEAVING, 0, 0)
+            calls[channel] = ConsistencyCheck(channel, _LEAVING, 0, 0)

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from relalg.algebra import cells, pairs
-from relalg.distributed.alltoall import Errand
+from relalg.distributed.alltoall import AllToAll
 from relalg.distributed.ids import NONE, Ids, find, merged
 from relalg.distributed.local_tables import LocalTables
-from relalg.distributed.needs import HaloNeeds, Spot, Step
+from relalg.distributed.needs import HaloNeeds, PathEnd, Step
 from relalg.staging.analysis.stencils import Affine, Follow
 from relalg.staging.ir.types import Column, Inverse, Table
 
@@ -30,9 +30,9 @@ class Ghosts:
     border: Ids = field(default_factory=lambda: NONE)  # the launch's rows that touch any of them
 
 
-def find_ghosts(holdings: LocalTables, needs: HaloNeeds, starts: Mapping[Spot, Ids]) -> Ghosts:
+def find_ghosts(tables: LocalTables, needs: HaloNeeds, starts: Mapping[PathEnd, Ids]) -> Ghosts:
     """`starts` has the rows at each root. It is collective."""
-    walk = _Walk(holdings)
+    walk = _Walk(tables)
     touching = {root: walk.visit(root, starts[root], root is needs.own) for root in needs.roots}
     border = touching.pop(needs.own)
     if any(map(len, touching.values())):  # which rows go there is known only when they run
@@ -45,61 +45,61 @@ def find_ghosts(holdings: LocalTables, needs: HaloNeeds, starts: Mapping[Spot, I
 
 
 class _Walk:
-    def __init__(self, holdings: LocalTables) -> None:
-        self._holdings = holdings
+    def __init__(self, tables: LocalTables) -> None:
+        self._tables = tables
         self.held: dict[Table, list[Ids]] = {}
         self.read: dict[Column, list[Ids]] = {}
         self.reduced: dict[Column, list[Ids]] = {}
         self._inverses: dict[Inverse, tuple[Ids, Ids]] = {}
 
-    def visit(self, spot: Spot, ids: Ids, are_owned: bool = False) -> Ids:
+    def visit(self, end: PathEnd, ids: Ids, are_owned: bool = False) -> Ids:
         """Give those of the rows from which a ghost's value is touched."""
-        ghosts = NONE if are_owned else self._holdings.of(spot.table).share.others(ids)
+        ghosts = NONE if are_owned else self._tables.of(end.table).ownership.others(ids)
         if not are_owned:
-            self.held.setdefault(spot.table, []).append(ghosts)
-            for columns, found in (spot.reads, self.read), (spot.reduces, self.reduced):
+            self.held.setdefault(end.table, []).append(ghosts)
+            for columns, found in (end.reads, self.read), (end.reduces, self.reduced):
                 for column in columns:
                     found.setdefault(column, []).append(ghosts)
-        touching = [ghosts] if spot.reads or spot.reduces else []
-        for step, further in spot.steps.items():
-            sources, targets = self._take(spot.table, ids, step)
+        touching = [ghosts] if end.reads or end.reduces else []
+        for step, further in end.steps.items():
+            sources, targets = self._take(end.table, ids, step)
             beyond = self.visit(further, _distinct(targets))
             touching.append(sources[find(beyond, targets) >= 0])
         return merged(touching)
 
     def _take(self, table: Table, ids: Ids, step: Step) -> tuple[Ids, Ids]:
-        outline = self._holdings.outline
+        whole = self._tables.whole
         if isinstance(step, Affine):
-            source, target = outline.rows(table), outline.rows(step.table)
+            source, target = whole.rows(table), whole.rows(step.table)
             return (ids, cells.moved(source, step, target, ids)) if target.count else (NONE, NONE)
         if isinstance(step, Follow):
-            (keys,) = self._holdings.fetch(step.column, ids, [step.slot])
+            (keys,) = self._tables.fetch(step.column, ids, [step.slot])
             return ids[keys >= 0], keys[keys >= 0]
         return self._referrers(table, ids, step)
 
     def _referrers(self, table: Table, ids: Ids, inverse: Inverse) -> tuple[Ids, Ids]:
-        channel, share = self._holdings.channel, self._holdings.of(table).share
+        channel, ownership = self._tables.channel, self._tables.of(table).ownership
         targets, referrers = self._inverse(table, inverse)
-        theirs = share.others(ids).astype(np.int32)
-        asking = Errand(channel, share.owners(theirs))
-        (asked,) = asking.there(theirs)
+        theirs = ownership.others(ids).astype(np.int32)
+        asking = AllToAll(channel, ownership.owners(theirs))
+        (asked,) = asking.send(theirs)
         wanted = find(merged([asked]), targets) >= 0
         keys, rows = pairs.normal(targets[wanted], referrers[wanted])
         question, pair = pairs.matches(asked.astype(np.int64), keys)
-        answer, ours = Errand(channel, asking.senders()[question]), find(ids, targets) >= 0
-        keys, rows = answer.there(keys[pair].astype(np.int32), rows[pair].astype(np.int32))
+        answer, ours = AllToAll(channel, asking.senders()[question]), find(ids, targets) >= 0
+        keys, rows = answer.send(keys[pair].astype(np.int32), rows[pair].astype(np.int32))
         return np.concatenate([targets[ours], keys]), np.concatenate([referrers[ours], rows])
 
     def _inverse(self, table: Table, inverse: Inverse) -> tuple[Ids, Ids]:
         """Each owned row, paired with every row on any rank that holds it."""
         if inverse not in self._inverses:
-            holdings = self._holdings
-            share, owned = holdings.of(table).share, holdings.of(inverse.table).share.owned
-            keys = np.concatenate([holdings.take(c, None, [slot])[0] for c, slot in inverse.keys])
-            rows, is_ours = np.tile(owned, len(inverse.keys)), share.owns(keys)
+            tables = self._tables
+            ownership, owned = tables.of(table).ownership, tables.of(inverse.table).ownership.owned
+            keys = np.concatenate([tables.take(c, None, [slot])[0] for c, slot in inverse.keys])
+            rows, is_ours = np.tile(owned, len(inverse.keys)), ownership.owns(keys)
             is_theirs = ~is_ours & (keys >= 0)
-            errand = Errand(holdings.channel, share.owners(keys[is_theirs]))
-            far_keys, far_rows = errand.there(keys[is_theirs], rows[is_theirs])
+            exchange = AllToAll(tables.channel, ownership.owners(keys[is_theirs]))
+            far_keys, far_rows = exchange.send(keys[is_theirs], rows[is_theirs])
             targets = np.concatenate([keys[is_ours], far_keys])
             referrers = np.concatenate([rows[is_ours], far_rows])
             self._inverses[inverse] = targets, referrers
@@ -110,6 +110,6 @@ def _distinct(ids: Ids) -> Ids:
     """By marking, where that is quicker than sorting."""
     if not len(ids) or (span := int(np.ptp(ids)) + 1) > 8 * len(ids):
         return merged([ids])
-    marks, first = np.zeros(span, bool), ids.min()
-    marks[ids - first] = True
-    return np.asarray(np.flatnonzero(marks) + first, np.int32)
+    is_present, first = np.zeros(span, bool), ids.min()
+    is_present[ids - first] = True
+    return np.asarray(np.flatnonzero(is_present) + first, np.int32)

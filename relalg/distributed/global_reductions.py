@@ -29,8 +29,8 @@ class _Slot(NamedTuple):
 class RankReductions:
     """Every rank combines all the parts in the order of the ranks, so all get the same bits."""
 
-    def __init__(self, holdings: LocalTables, program: ir.Program) -> None:
-        self._storage, self._channel = holdings.storage, holdings.channel
+    def __init__(self, tables: LocalTables, program: ir.Program) -> None:
+        self._storage, self._channel = tables.storage, tables.channel
         reductions: dict[tuple[Register, int], ir.Reduction] = {
             (node.register, node.slot): node.reduction
             for node in ir.walk(program.body)

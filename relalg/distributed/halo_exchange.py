@@ -20,58 +20,54 @@ from relalg.staging.ir.types import Column, stored_as
 _WORD = 8  # bytes
 
 
-class Parcel(NamedTuple):
+class FieldHalo(NamedTuple):
     """Without a reduction it goes from owners to ghosts, and with one it goes home."""
 
     column: Column
     slots: tuple[int, ...]
-    route: HaloPattern
+    pattern: HaloPattern
     reduction: ir.Reduction | None = None
 
 
-class _Bag:
+class _MessageBuffer:
     """The messages to or from all neighbours, end to end. Each has a run for each slot."""
 
-    def __init__(
-        self, holdings: LocalTables, parcels: Sequence[Parcel], *, of_ghosts: bool
-    ) -> None:
-        sides = [p.route.borrowed if of_ghosts else p.route.lent for p in parcels]
-        runs: list[list[tuple[Ids, list[int]]]] = [[] for _ in parcels]
+    def __init__(self, tables: LocalTables, halos: Sequence[FieldHalo], *, of_ghosts: bool) -> None:
+        sides = [p.pattern.ghosts_by_rank if of_ghosts else p.pattern.owned_by_rank for p in halos]
+        runs: list[list[tuple[Ids, list[int]]]] = [[] for _ in halos]
         size, bounds = 0, {}
         for rank in sorted({rank for side in sides for rank in side}):
             start = size
-            for parcel, side, found in zip(parcels, sides, runs, strict=True):
+            for halo, side, found in zip(halos, sides, runs, strict=True):
                 if rank in side:
                     found.append((side[rank], []))
-                    for slot in parcel.slots:
+                    for slot in halo.slots:
                         found[-1][1].append(size)
-                        length = (
-                            len(side[rank]) * stored_as(parcel.column.slots[slot]).dtype.itemsize
-                        )
+                        length = len(side[rank]) * stored_as(halo.column.slots[slot]).dtype.itemsize
                         size += -(-length // _WORD) * _WORD
             bounds[rank] = slice(start // _WORD, size // _WORD)
         words = np.zeros(size // _WORD, np.uint64)
         self.messages = {rank: words[part] for rank, part in bounds.items()}
-        batches = [_batch(p, found) for p, found in zip(parcels, runs, strict=True) if found]
-        packer = GpuPacker if holdings.local.device.has_own_memory else Packer
-        self.packer = packer(holdings, batches, words.view(np.uint8))
+        batches = [_batch(p, found) for p, found in zip(halos, runs, strict=True) if found]
+        packer = GpuPacker if tables.context.device.has_own_memory else Packer
+        self.packer = packer(tables, batches, words.view(np.uint8))
 
 
-def _batch(parcel: Parcel, runs: list[tuple[Ids, list[int]]]) -> Batch:
+def _batch(halo: FieldHalo, runs: list[tuple[Ids, list[int]]]) -> Batch:
     places: dict[int, NDArray[Any]] = {}
-    for i, slot in enumerate(parcel.slots):
-        size = stored_as(parcel.column.slots[slot]).dtype.itemsize
+    for i, slot in enumerate(halo.slots):
+        size = stored_as(halo.column.slots[slot]).dtype.itemsize
         places[slot] = np.concatenate([at[i] // size + np.arange(len(ids)) for ids, at in runs])
-    return Batch(parcel.column, np.concatenate([ids for ids, _ in runs]), places, parcel.reduction)
+    return Batch(halo.column, np.concatenate([ids for ids, _ in runs]), places, halo.reduction)
 
 
 class HaloExchange:
     """The parcels all go the same way."""
 
-    def __init__(self, holdings: LocalTables, parcels: Sequence[Parcel]) -> None:
-        self._channel, goes_home = holdings.channel, parcels[0].reduction is not None
-        self._out = _Bag(holdings, parcels, of_ghosts=goes_home)
-        self._in = _Bag(holdings, parcels, of_ghosts=not goes_home)
+    def __init__(self, tables: LocalTables, halos: Sequence[FieldHalo]) -> None:
+        self._channel, is_reverse = tables.channel, halos[0].reduction is not None
+        self._out = _MessageBuffer(tables, halos, of_ghosts=is_reverse)
+        self._in = _MessageBuffer(tables, halos, of_ghosts=not is_reverse)
         self._requests: list[MPI.Request] = []
 
     def clear(self) -> None:

@@ -15,16 +15,16 @@ def integers(name: str, table: Table) -> Column:
 
 
 class LocalTable:
-    def __init__(self, share: Ownership) -> None:
-        self.share, self.table = share, share.table
+    def __init__(self, ownership: Ownership) -> None:
+        self.ownership, self.table = ownership, ownership.table
         self.held: Ids | Box | None = None  # None while it is shelved
-        self.row_ids = integers(f"the ids of {share.table}", share.table)
+        self.row_ids = integers(f"the ids of {ownership.table}", ownership.table)
 
     def ids(self) -> Ids:
         assert self.held is not None
         return self.held.ids() if isinstance(self.held, Box) else self.held
 
-    def local(self, ids: Ids) -> Ids:
+    def local_ids(self, ids: Ids) -> Ids:
         """Ids in the local table, and `NO_ROW` for rows that are not there."""
         assert self.held is not None
         return self.held.find(ids) if isinstance(self.held, Box) else find(self.held, ids)

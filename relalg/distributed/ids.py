@@ -43,11 +43,13 @@ def flattened(axes: Sequence[Ids], shape: Sequence[int]) -> Ids:
     return ids
 
 
-def shadows(ids: Ids, shape: Sequence[int]) -> list[NDArray[np.bool_]]:
+def projections(ids: Ids, shape: Sequence[int]) -> list[NDArray[np.bool_]]:
     """For each axis, which coordinates occur among some cells."""
     found = [np.zeros(size, bool) for size in shape]
-    for shadow, along in zip(found, np.unravel_index(ids, shape) if len(ids) else (), strict=False):
-        shadow[along] = True
+    for projection, along in zip(
+        found, np.unravel_index(ids, shape) if len(ids) else (), strict=False
+    ):
+        projection[along] = True
     return found
 
 
@@ -60,11 +62,13 @@ class Box:
     whole: tuple[int, ...]
 
     @classmethod
-    def around(cls, cast: Sequence[NDArray[np.bool_]], wraps: Sequence[bool]) -> Box:
+    def around(cls, occupied: Sequence[NDArray[np.bool_]], wraps: Sequence[bool]) -> Box:
         """The smallest with these `shadows`. It has a cell, if the grid has."""
-        spans = [_span(shadow, wraps=flag) for shadow, flag in zip(cast, wraps, strict=True)]
+        spans = [
+            _span(projection, wraps=flag) for projection, flag in zip(occupied, wraps, strict=True)
+        ]
         origin, shape = zip(*spans, strict=True)
-        return cls(origin, shape, tuple(map(len, cast)))
+        return cls(origin, shape, tuple(map(len, occupied)))
 
     @property
     def count(self) -> int:
@@ -78,9 +82,9 @@ class Box:
         """In the box's own order, which ascends unless it passes an end."""
         return flattened(self.axes(), self.whole)
 
-    def covers(self, cast: Sequence[NDArray[np.bool_]]) -> bool:
-        pairs = zip(cast, self.axes(), strict=True)
-        return all(shadow[along].sum() == shadow.sum() for shadow, along in pairs)
+    def covers(self, occupied: Sequence[NDArray[np.bool_]]) -> bool:
+        pairs = zip(occupied, self.axes(), strict=True)
+        return all(projection[along].sum() == projection.sum() for projection, along in pairs)
 
     @property
     def wraps(self) -> bool:
@@ -101,8 +105,8 @@ class Box:
         return np.where(is_inside, found, np.int32(NO_ROW))
 
 
-def _span(shadow: NDArray[np.bool_], *, wraps: bool) -> tuple[int, int]:
-    taken, size = np.flatnonzero(shadow), len(shadow)
+def _span(projection: NDArray[np.bool_], *, wraps: bool) -> tuple[int, int]:
+    taken, size = np.flatnonzero(projection), len(projection)
     if not len(taken):
         return 0, min(size, 1)
     gaps = np.diff(taken, prepend=taken[-1] - size)  # the first is the one across the end

@@ -29,7 +29,7 @@ from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.rebuild import rebuild
 
 _FAR = 2**31 - 1
-_ASTRAY = (
+_OUTSIDE_WINDOW = (
     "a difference in rounding took it to a cell of {} that its rank had not fetched. Write the "
     "cell's coordinates to a field in one kernel, and locate it in the next"
 )
@@ -42,9 +42,9 @@ class CellWindow:
     piece with those around them.
     """
 
-    def __init__(self, share: Ownership) -> None:
-        self._shape, self._wraps, self.version = share.whole.shape, share.table.periodic, 0
-        axes = zip(share.shadows, share.table.periodic, strict=True)
+    def __init__(self, ownership: Ownership) -> None:
+        self._shape, self._wraps, self.version = ownership.whole.shape, ownership.table.periodic, 0
+        axes = zip(ownership.projections, ownership.table.periodic, strict=True)
         middles = [(np.flatnonzero(s).mean(), len(s)) if p and s.any() else (0, 1) for s, p in axes]
         self.base = [(int(middle) - size // 2) % size for middle, size in middles]
         self.close()
@@ -98,10 +98,10 @@ class Inspector:
         slots = (Scalar.I32,) * len(axes)
         self.lows = Register("the first cells", slots, (np.int32(_FAR),) * len(axes))
         self.highs = Register("the last cells", slots, (np.int32(-1),) * len(axes))
-        self.home = integers("the cell of each row", program.table)  # its id, plus one
-        self.guide = next(filter(_varies, needs.located), None)
+        self.cell_ids = integers("the cell of each row", program.table)  # its id, plus one
+        self.first_varying = next(filter(_varies, needs.located), None)
         self.stops = False
-        nodes = list(ir.walk(self.program(homes=False).body))
+        nodes = list(ir.walk(self.program(records_cells=False).body))
         self.stops = any(isinstance(node, ir.Cell) for node in nodes)
         self.rounds = any(isinstance(n, ir.Op) and stored_as(n.type).is_float for n in nodes)
 
@@ -112,7 +112,7 @@ class Inspector:
         def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
             lines = Lines()
             if isinstance(node, ir.Cell) and original in self._located:
-                fail = ir.Fail((_ASTRAY.format(node.type),), position=node.position)
+                fail = ir.Fail((_OUTSIDE_WINDOW.format(node.type),), position=node.position)
                 outside = self._is_outside(lines, node, self._in_window(lines, node))
                 lines.append(ir.If(args=(outside,), blocks=((fail,), ())))
             return [*lines, node]
@@ -126,7 +126,7 @@ class Inspector:
         return *self._program.parameters, *(x for inputs in self._axes.values() for x in inputs)
 
     @ir_pass
-    def program(self, *, homes: bool) -> ir.Program:
+    def program(self, *, records_cells: bool) -> ir.Program:
         """With `homes`, it also notes where each row's `guide` is."""
         end, body = ir.Label(), self._program.body
         last = max(
@@ -137,7 +137,9 @@ class Inspector:
             lines, leave = Lines(), ((ir.Fail(()),), ())
             match node:
                 case ir.Cell() if original in self._located:
-                    outside = self._note(lines, node, homes=homes and original is self.guide)
+                    outside = self._record_bounds(
+                        lines, node, records_cells=records_cells and original is self.first_varying
+                    )
                     lines += [ir.If(args=(outside,), blocks=leave)] if self.stops else []
                 case ir.Require(args=(key,)):
                     is_none = lines.op("eq", key, ir.Const(key.type, NO_ROW))
@@ -168,9 +170,9 @@ class Inspector:
         return eliminate_dead_code(eliminate_common_values(eliminate_dead_code(program)))
 
     def _is_a_write(self, node: ir.Node) -> bool:
-        return isinstance(node, ir.StoreField) and node.column is not self.home
+        return isinstance(node, ir.StoreField) and node.column is not self.cell_ids
 
-    def _note(self, lines: Lines, cell: ir.Cell, *, homes: bool) -> ir.Value:
+    def _record_bounds(self, lines: Lines, cell: ir.Cell, *, records_cells: bool) -> ir.Value:
         """Give whether the cell is outside its window."""
         grid, coordinates = ir.table_of(cell), self._in_window(lines, cell)
         flat: ir.Value = number(0)
@@ -181,9 +183,9 @@ class Inspector:
             size = lines.value(ir.Extent(Scalar.I32, grid, axis))
             inside = lines.wrapped(x, number(0), size) if grid.periodic[axis] else moved
             flat = lines.op("add", lines.op("mul", flat, size), inside)
-        if homes:
-            home = self._program.row, lines.op("add", flat, number(1))
-            lines.append(ir.StoreField(self.home, 0, "maximum", args=home))
+        if records_cells:
+            cell_ids = self._program.row, lines.op("add", flat, number(1))
+            lines.append(ir.StoreField(self.cell_ids, 0, "maximum", args=cell_ids))
         return self._is_outside(lines, cell, coordinates)
 
     def _in_window(self, lines: Lines, cell: ir.Cell) -> list[ir.Value]:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from relalg.backends.device import parameter_struct
 from relalg.distributed.analysis import checksum
-from relalg.distributed.channel import RollCall, forget_frames
+from relalg.distributed.channel import ConsistencyCheck, forget_frames
 from relalg.distributed.global_reductions import RankReductions
-from relalg.distributed.halo_exchange import Parcel
+from relalg.distributed.halo_exchange import FieldHalo
 from relalg.distributed.inspector import Inspector
 from relalg.distributed.rank_state import RankState
 from relalg.distributed.schedules import Part, Schedule
@@ -38,8 +38,12 @@ class ScalarPlan:
 
     epoch = -1
 
-    def __init__(self, team: RankState, staged: Staged) -> None:
-        self._team, self._plan, self.guards = team, Plan(team.context, staged, None), staged.guards
+    def __init__(self, rank_state: RankState, staged: Staged) -> None:
+        self._rank_state, self._plan, self.guards = (
+            rank_state,
+            Plan(rank_state.context, staged, None),
+            staged.guards,
+        )
         self._digest = checksum(staged.program)
         self._pack = parameter_struct(staged.program).pack
 
@@ -47,40 +51,44 @@ class ScalarPlan:
         return self._plan.renew(ids)
 
     def run(self, *numbers: Any) -> None:
-        self._team.record(zlib.crc32(self._pack(*numbers), self._digest))
+        self._rank_state.record(zlib.crc32(self._pack(*numbers), self._digest))
         self._plan.run(*numbers)
 
 
-class TeamPlan:
+class DistributedPlan:
     """Stands in for a `Plan`, and sees for itself to whatever has changed."""
 
     epoch = -1
 
-    def __init__(self, team: RankState, staged: Staged, ids: NDArray[np.int64] | None) -> None:
-        self._team, self._staged, self.guards = team, staged, staged.guards
-        self._holdings, self._channel = holdings, _ = team.holdings, team.channel
+    def __init__(
+        self, rank_state: RankState, staged: Staged, ids: NDArray[np.int64] | None
+    ) -> None:
+        self._rank_state, self._staged, self.guards = rank_state, staged, staged.guards
+        self._tables, self._channel = tables, _ = rank_state.tables, rank_state.channel
         program, effects = staged.program, staged.effects
-        self._versions = [TableVersion(holdings.outline.rows(table)) for table in tables_of(staged)]
-        check_cells(holdings.outline, staged, ids)
-        self._plain = team.study(program)
+        self._versions = [TableVersion(tables.whole.rows(table)) for table in tables_of(staged)]
+        check_cells(tables.whole, staged, ids)
+        self._plain = rank_state.analysis(program)
         self._changing = self._changing_keys()
-        self._study = study = self._plain.given_changing(self._changing)
+        self._analysis = analysis = self._plain.given_changing(self._changing)
         self._what, self._pack = f"launching {program.name}", parameter_struct(program).pack
-        self._digest = zlib.crc32(b"" if ids is None else ids.tobytes() + b"some", study.digest)
+        self._digest = zlib.crc32(b"" if ids is None else ids.tobytes() + b"some", analysis.digest)
         self._digest = zlib.crc32(bytes(repr(self._names()), "ascii"), self._digest)
-        self._windows = {grid: team.window(program.table, grid) for grid in study.needs.windows}
-        self.schedule = Schedule(holdings, study.needs, ids, self._windows)
-        self._totals = RankReductions(holdings, program)
-        self._changed = {column: holdings.state(column) for column in effects.changed}
+        self._windows = {
+            grid: rank_state.window(program.table, grid) for grid in analysis.needs.windows
+        }
+        self.schedule = Schedule(tables, analysis.needs, ids, self._windows)
+        self._reductions = RankReductions(tables, program)
+        self._changed = {column: tables.state(column) for column in effects.changed}
         self._keys = [column for column, state in self._changed.items() if state.key_slots]
         trusting = trust_keys(program, set(effects.required))
         checks = (isinstance(node, ir.Fail | ir.Require) for node in ir.walk(trusting.body))
-        self._may_fail = bool(study.guarded) or any(checks)
+        self._may_fail = bool(analysis.guarded) or any(checks)
         self._seen, self._overlaps, self._is_new = -1, False, True
         self._unsure: list[Column] = []
 
     def _names(self) -> list[int]:
-        return [self._holdings.state(column).serial for column in self._staged.effects.columns]
+        return [self._tables.state(column).serial for column in self._staged.effects.columns]
 
     def renew(self, ids: NDArray[np.int64] | None) -> bool:
         if self._plain.cell_keys and self._changing != self._changing_keys():
@@ -89,132 +97,136 @@ class TeamPlan:
 
     def _changing_keys(self) -> tuple[Column, ...]:
         keys = self._plain.cell_keys
-        return tuple(key for key in keys if self._holdings.state(key).version >= _CHANGES)
+        return tuple(key for key in keys if self._tables.state(key).version >= _CHANGES)
 
     def run(self, *numbers: Any) -> None:
         schedule = self.schedule
-        if self._study.needs.given:
+        if self._analysis.needs.given:
             numbers = tuple(x.row_id if isinstance(x, Handle) else x for x in numbers)
         digest = zlib.crc32(self._pack(*numbers), self._digest)
         try:
             if (
-                self._study.needs.given and schedule.admit(numbers)
-            ) or self._seen != self._holdings.epoch:
+                self._analysis.needs.given and schedule.note_arguments(numbers)
+            ) or self._seen != self._tables.epoch:
                 self.prepare(digest)
-            if self._study.scout is not None:
-                self._scout(self._study.scout, numbers, digest)
-                for grid in self._study.guarded:
+            if self._analysis.inspector is not None:
+                self._inspect(self._analysis.inspector, numbers, digest)
+                for grid in self._analysis.guarded:
                     numbers = (*numbers, *self._windows[grid].limits())
             self._launch(numbers, digest)
         except BaseException as error:
-            self._channel.give_up(error)
+            self._channel.raise_or_abort(error)
 
     def prepare(self, digest: int = 0) -> None:
-        team, holdings, schedule = self._team, self._holdings, self.schedule
-        if not schedule.is_ready or team.placer.has_work:
-            team.agree(f"preparing to launch {self._staged.program.name}", digest)
-            fields = holdings.fields()
-            team.placer.place(fields)
-            team.builder.tenants.add(schedule)
-            schedule.walk(team.routes)
-            team.builder.arrange(fields)
-            schedule.settle()
+        rank_state, tables, schedule = self._rank_state, self._tables, self.schedule
+        if not schedule.is_ready or rank_state.partitioner.has_work:
+            rank_state.agree(f"preparing to launch {self._staged.program.name}", digest)
+            fields = tables.fields()
+            rank_state.partitioner.place(fields)
+            rank_state.builder.users.add(schedule)
+            schedule.find_halos(rank_state.patterns)
+            rank_state.builder.arrange(fields)
+            schedule.refresh_ghost_keys()
             self._overlaps, self._is_new, schedule.is_bound = schedule.overlaps, True, False
-            holdings.check_inverted(self._study.needs.inverted)
+            tables.check_inverted(self._analysis.needs.inverted)
             schedule.is_bound = True
         required = self._staged.effects.required
-        self._unsure = [column for column in required if not holdings.state(column).is_complete]
-        self._seen = holdings.epoch
+        self._unsure = [column for column in required if not tables.state(column).is_complete]
+        self._seen = tables.epoch
 
     def explain(self, code: str | None) -> str:
         with self._channel.lockstep():
             self.prepare(self._digest)
-        holdings, schedule = self._holdings, self.schedule
+        tables, schedule = self._tables, self.schedule
         text = explain(
-            holdings.local, self._study.code.fit(holdings)[0], schedule.local_ids(), code
+            tables.context, self._analysis.code.fit(tables)[0], schedule.local_ids(), code
         )
         return text if code is not None else "\n".join([text, *schedule.describe()])
 
-    def _stale(self, parcels: Sequence[Parcel]) -> list[Parcel]:
-        state = self._holdings.state
-        return [x for x in parcels if state(x.column).fresh.isdisjoint(x.route.within)]
+    def _stale(self, halos: Sequence[FieldHalo]) -> list[FieldHalo]:
+        state = self._tables.state
+        return [x for x in halos if state(x.column).fresh.isdisjoint(x.pattern.within)]
 
-    def _fetch(self, parcels: Sequence[Parcel], digest: int, meanwhile: Callable[[], None]) -> None:
+    def _fetch(
+        self, halos: Sequence[FieldHalo], digest: int, meanwhile: Callable[[], None]
+    ) -> None:
         """Take the roll call too, so that no message is waited for that will never come."""
-        call = RollCall(self._channel, self._what, digest, self._team.history)
-        mail = self.schedule.mail(parcels) if parcels else None
-        if mail:
-            mail.send()
+        call = ConsistencyCheck(self._channel, self._what, digest, self._rank_state.history)
+        exchange = self.schedule.exchange(halos) if halos else None
+        if exchange:
+            exchange.send()
         meanwhile()
         try:
             call.finish()
         except RelalgError:
-            if mail:
-                mail.abandon()
+            if exchange:
+                exchange.abandon()
             self.schedule.unbind()
             self._seen = -1
-            self._team.spoil()
+            self._rank_state.mark_diverged()
             raise
-        if mail:
-            mail.receive()
-        for parcel in parcels:
-            self._holdings.state(parcel.column).fresh.add(parcel.route)
+        if exchange:
+            exchange.receive()
+        for halo in halos:
+            self._tables.state(halo.column).fresh.add(halo.pattern)
 
     def _launch(self, numbers: Sequence[Any], digest: int) -> None:
-        holdings, schedule, code = self._holdings, self.schedule, self._study.code
-        stale = self._stale(schedule.inbound) if schedule.inbound else []
-        home = schedule.mail(schedule.homebound) if schedule.homebound else None
+        tables, schedule, code = self._tables, self.schedule, self._analysis.code
+        stale = self._stale(schedule.read_halos) if schedule.read_halos else []
+        reverse = schedule.exchange(schedule.reduced_halos) if schedule.reduced_halos else None
         unset = [column for column in self._keys if not self._changed[column].is_complete]
-        closes = bool(self._is_new or self._may_fail or self._totals or self._unsure or unset)
+        needs_allgather = bool(
+            self._is_new or self._may_fail or self._reductions or self._unsure or unset
+        )
         restore = self._backup() if self._unsure else None
         errors: list[Exception] = []
 
         def run(part: Part) -> None:
             try:
                 schedule.run(code, part, numbers)
-                if closes:
-                    holdings.local.device.check()
+                if needs_allgather:
+                    tables.context.device.check()
             except Exception as error:
-                if not closes:
+                if not needs_allgather:
                     raise
                 errors.append(error)
 
-        self._totals.start()
-        if home:
-            home.clear()
-        if not (stale or home or closes):
+        self._reductions.start()
+        if reverse:
+            reverse.clear()
+        if not (stale or reverse or needs_allgather):
             run("all")
         elif stale:
             self._fetch(stale, digest, lambda: run("inside") if self._overlaps else None)
             run("border" if self._overlaps else "all")
         else:
-            self._fetch((), digest, lambda: run("border" if home and self._overlaps else "all"))
-        if home:
-            home.send()
+            self._fetch((), digest, lambda: run("border" if reverse and self._overlaps else "all"))
+        if reverse:
+            reverse.send()
             if self._overlaps and not stale:
                 run("inside")
-            home.receive()
-        self._team.record(digest)
+            reverse.receive()
+        self._rank_state.record(digest)
         for state in self._changed.values():
             state.fresh = set()
         for column in self._keys:
-            holdings.keys_changed(column)
-        if closes and self._totals.finish(has_failed=bool(errors)):
+            tables.keys_changed(column)
+        if needs_allgather and self._reductions.finish(has_failed=bool(errors)):
             self._fail(errors, restore)
         self._is_new = False
         for column in unset:
-            holdings.recount(column)
+            tables.recount(column)
 
     def _backup(self) -> Callable[[], None]:
         """Some key is unset. If any rank uses it, all must be left as they were."""
-        holdings = self._holdings
-        columns = {column: holdings.take(column) for column in self._changed}
-        buffers = map(holdings.storage.register, self._staged.effects.registers)
+        tables = self._tables
+        columns = {column: tables.take(column) for column in self._changed}
+        buffers = map(tables.storage.register, self._staged.effects.registers)
         registers = {buffer: buffer.read().copy() for buffer in buffers}
 
         def restore() -> None:
             for column, values in columns.items():
-                holdings.put(column, None, values)
+                tables.put(column, None, values)
             for buffer, data in registers.items():
                 buffer.data[:] = data
 
@@ -224,7 +236,7 @@ class TeamPlan:
         """Raise on all ranks the error of the first row."""
         found = min(map(self._renumbered, errors), key=lambda x: x[1], default=(None, 0))
         try:
-            self._channel.share(*found)
+            self._channel.raise_on_all(*found)
         except DataError:
             if restore is not None:
                 restore()
@@ -237,45 +249,52 @@ class TeamPlan:
         found = re.match(re.escape(start) + r"(\d+)", str(error))
         if found is None:
             return error, -1
-        row = int(self._holdings.of(self._staged.program.table).ids()[int(found[1])])
+        row = int(self._tables.of(self._staged.program.table).ids()[int(found[1])])
         return type(error)(f"{start}{row}{str(error)[found.end() :]}"), row
 
-    def _scout(self, scout: Inspector, numbers: Sequence[Any], digest: int) -> None:
+    def _inspect(self, inspector: Inspector, numbers: Sequence[Any], digest: int) -> None:
         """Until every cell that the launch will locate is in a window."""
-        team, study, table = self._team, self._study, self._staged.program.table
-        may_move, margin = scout.guide is not None and team.may_move(table, study.digest), _MARGIN
+        rank_state, analysis, table = self._rank_state, self._analysis, self._staged.program.table
+        may_move, margin = (
+            inspector.first_varying is not None and rank_state.may_move(table, analysis.digest),
+            _MARGIN,
+        )
         while True:
             if stale := self._stale(
-                [x for x in self.schedule.inbound if x.column in study.scouted]
+                [x for x in self.schedule.read_halos if x.column in analysis.inspected]
             ):
                 self._fetch(stale, digest, lambda: None)
             given = [*numbers, *(x for window in self._windows.values() for x in window.numbers())]
             lows, highs, error = {}, {}, None
             try:
-                lows, highs = self._bounds(scout, given)
+                lows, highs = self._bounds(inspector, given)
             except Exception as caught:
                 error = caught
             has_missed = not all(self._windows[grid].has(lows[grid], highs[grid]) for grid in lows)
-            if not team.agree(f"scouting for {self._what}", digest, flag=has_missed or bool(error)):
+            if not rank_state.agree(
+                f"scouting for {self._what}", digest, flag=has_missed or bool(error)
+            ):
                 return
             if self._channel.any([error is not None])[0]:
-                self._channel.share(error)
+                self._channel.raise_on_all(error)
             if may_move:
-                assert scout.guide is not None
-                self.schedule.run(study.homing, "all", given)
-                team.move_to_cells(scout.home, ir.table_of(scout.guide), study.digest)
+                assert inspector.first_varying is not None
+                self.schedule.run(analysis.cell_recording, "all", given)
+                rank_state.move_to_cells(
+                    inspector.cell_ids, ir.table_of(inspector.first_varying), analysis.digest
+                )
             else:
                 for grid, window in self._windows.items():
                     window.widen(lows[grid], highs[grid], margin)
                 margin *= 2
             may_move = False
-            self._holdings.invalidate()
+            self._tables.invalidate()
             self.prepare(digest)
 
-    def _bounds(self, scout: Inspector, numbers: Sequence[Any]) -> list[dict[Table, list[int]]]:
-        buffers = {x: self._holdings.storage.register(x) for x in (scout.lows, scout.highs)}
+    def _bounds(self, inspector: Inspector, numbers: Sequence[Any]) -> list[dict[Table, list[int]]]:
+        buffers = {x: self._tables.storage.register(x) for x in (inspector.lows, inspector.highs)}
         for register, buffer in buffers.items():
             buffer.discard()
             buffer.data.view(np.int32)[::2] = register.initial
-        self.schedule.run(self._study.scouting, "all", numbers)
-        return [scout.spans(buffer.read().view(np.int32)[::2]) for buffer in buffers.values()]
+        self.schedule.run(self._analysis.inspecting, "all", numbers)
+        return [inspector.spans(buffer.read().view(np.int32)[::2]) for buffer in buffers.values()]

@@ -20,7 +20,7 @@ import numpy as np
 from relalg.checkpoints import container, external_fields
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.contents import CheckpointContents, check_request, take_over
-from relalg.distributed.alltoall import Errand
+from relalg.distributed.alltoall import AllToAll
 from relalg.distributed.channel import Channel, on_all_ranks
 from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import find
@@ -35,16 +35,16 @@ from relalg.storage.tables import TableData
 _T = TypeVar("_T")
 
 
-def load(team: RankState, path: str | PathLike[str], relations: Sequence[Any]) -> None:
-    channel = team.channel
+def load(rank_state: RankState, path: str | PathLike[str], relations: Sequence[Any]) -> None:
+    channel = rank_state.channel
 
     def check() -> Path:
         source = container.path_of(path)
-        check_request(team.context, relations)
+        check_request(rank_state.context, relations)
         return source
 
     with (
-        team.call("loading a checkpoint", check, digest_of_path) as source,
+        rank_state.call("loading a checkpoint", check, digest_of_path) as source,
         contextlib.ExitStack() as stack,
     ):
         preface = f"cannot load {source}: "
@@ -58,21 +58,25 @@ def load(team: RankState, path: str | PathLike[str], relations: Sequence[Any]) -
 
         reader = step(lambda: Reader(stack.enter_context(container.opened(source))))
         compare(reader.fingerprint, "the ranks find different files there")
-        if not all(outsider.modules for outsider in external_fields.existing(team.outline.tables)):
+        if not all(
+            external.modules for external in external_fields.existing(rank_state.whole.tables)
+        ):
             gc.collect()  # or some ranks would find a home for a saved field, and others not
-        contents = step(lambda: CheckpointContents(reader, team.outline, relations))
-        names = [[c and team.holdings.name(c) for c in contents.listed(r)] for r in contents.rows]
+        contents = step(lambda: CheckpointContents(reader, rank_state.whole, relations))
+        names = [
+            [c and rank_state.tables.name(c) for c in contents.listed(r)] for r in contents.rows
+        ]
         compare((names, contents.lost), "the ranks have made different outside fields or globals")
-        stretches = step(lambda: [_Stretch(channel, contents, rows) for rows in contents.rows])
+        row_ranges = step(lambda: [_RowRange(channel, contents, rows) for rows in contents.rows])
         step(lambda: reader.check_the_rest(channel.rank, channel.size))
-        for stretch in stretches:
-            step(stretch.meet_ids())
+        for row_range in row_ranges:
+            step(row_range.collect_ids())
     contents.warn(source)
-    with team.call("loading a checkpoint's rows", lambda: None):
-        _install(team, contents, stretches)
+    with rank_state.call("loading a checkpoint's rows", lambda: None):
+        _install(rank_state, contents, row_ranges)
 
 
-class _Stretch:
+class _RowRange:
     """The rows of a table that this rank reads."""
 
     def __init__(self, channel: Channel, contents: CheckpointContents, rows: TableData) -> None:
@@ -85,69 +89,71 @@ class _Stretch:
             for slot, values in enumerate(self.fields[column]):
                 contents.check_keys(column, slot, values)
 
-    def meet_ids(self) -> Callable[[], None]:
+    def collect_ids(self) -> Callable[[], None]:
         """Bring each run of ids to one rank, and give the check that it has all of them once."""
         if self._ids is None:
             return lambda: None
         ranks = self._ids.astype(np.int64) * self._channel.size // max(self._count, 1)
-        (ids,) = Errand(self._channel, ranks).there(self._ids)
+        (ids,) = AllToAll(self._channel, ranks).send(self._ids)
         return functools.partial(self._parts.check_each_once, ids - self._run.start, len(self._run))
 
-    def send_home(self, holdings: LocalTables) -> None:
+    def send_to_owners(self, tables: LocalTables) -> None:
         if not self.fields:
             return
-        share, run = holdings.of(self.table).share, self._run
+        ownership, run = tables.of(self.table).ownership, self._run
         ids = np.arange(run.start, run.stop, dtype=np.int32) if self._ids is None else self._ids
-        errand = Errand(self._channel, share.owners(ids))
-        at = find(share.owned, errand.there(ids)[0])
+        exchange = AllToAll(self._channel, ownership.owners(ids))
+        at = find(ownership.owned, exchange.send(ids)[0])
         for column in list(self.fields):
             slots = self.fields.pop(column)
             for slot, values in enumerate(slots):
                 slots[slot] = np.empty(len(at), values.dtype)
-                slots[slot][at] = errand.there(values)[0]
-            holdings.put(column, None, slots)
-            if holdings.state(column).key_slots:
-                holdings.keys_changed(column)
-                holdings.recount(column)
+                slots[slot][at] = exchange.send(values)[0]
+            tables.put(column, None, slots)
+            if tables.state(column).key_slots:
+                tables.keys_changed(column)
+                tables.recount(column)
 
 
 def _run(channel: Channel, count: int) -> range:
     return range(*(-(-rank * count // channel.size) for rank in (channel.rank, channel.rank + 1)))
 
 
-def _install(team: RankState, contents: CheckpointContents, stretches: list[_Stretch]) -> None:
-    holdings, fields = team.holdings, team.holdings.fields()
+def _install(
+    rank_state: RankState, contents: CheckpointContents, row_ranges: list[_RowRange]
+) -> None:
+    tables, fields = rank_state.tables, rank_state.tables.fields()
     survivors = set(contents.survivors(fields))
-    goes = team.channel.any([column not in survivors for column in fields])
+    goes = rank_state.channel.any([column not in survivors for column in fields])
     going = [column for column, flag in zip(fields, goes, strict=True) if flag]
     for column in going:  # so that shelving does not copy it
-        holdings.storage.rows(column.table).columns.pop(column, None)
-    team.builder.shelve(holdings.tables.values(), fields)
-    saved = {column for stretch in stretches for column in stretch.fields}
+        tables.storage.rows(column.table).columns.pop(column, None)
+    rank_state.builder.make_owned_only(tables.by_table.values(), fields)
+    saved = {column for row_range in row_ranges for column in row_range.fields}
     for column in going:  # it is not forgotten, since plans refer to its state
-        state = holdings.state(column)
-        state.shelf, state.fresh, state.is_complete = None, set(), not state.required
+        state = tables.state(column)
+        state.owned_values, state.fresh, state.is_complete = None, set(), not state.required
         if state.key_slots and state.version and column not in saved:
-            holdings.keys_changed(column)
-    counts = {table: rows.count for table, rows in team.outline.tables.items()}
-    take_over(team.context, contents.new)
-    for table, rows in team.outline.tables.items():
-        if table not in holdings.tables:
-            team.placer.start(holdings.add(rows))
+            tables.keys_changed(column)
+    counts = {table: rows.count for table, rows in rank_state.whole.tables.items()}
+    take_over(rank_state.context, contents.new)
+    for table, rows in rank_state.whole.tables.items():
+        if table not in tables.by_table:
+            rank_state.partitioner.start(tables.add(rows))
         elif rows in contents.replaced:
-            _share_anew(team.channel, holdings.of(table), counts[table])
-        team.note_load(table)
-    for stretch in stretches:
-        stretch.send_home(holdings)
-    holdings.invalidate()
+            _assign_owners(rank_state.channel, tables.of(table), counts[table])
+        rank_state.note_load(table)
+    for row_range in row_ranges:
+        row_range.send_to_owners(tables)
+    tables.invalidate()
 
 
-def _share_anew(channel: Channel, holding: LocalTable, earlier: int) -> None:
+def _assign_owners(channel: Channel, local: LocalTable, earlier: int) -> None:
     """For a table with other rows. Those with ids that the user has given to a rank go there."""
-    share, count = holding.share, holding.share.whole.count
-    if share.basis is not Basis.GIVEN:
-        share.basis, earlier = Basis.NONE, 0
+    ownership, count = local.ownership, local.ownership.whole.count
+    if ownership.basis is not Basis.GIVEN:
+        ownership.basis, earlier = Basis.NONE, 0
     first = min(earlier, count)
     run = _run(channel, count - first)
     further = np.arange(first + run.start, first + run.stop, dtype=np.int32)
-    share.take(np.concatenate([share.owned[share.owned < first], further]))
+    ownership.take(np.concatenate([ownership.owned[ownership.owned < first], further]))

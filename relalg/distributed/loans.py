@@ -13,9 +13,13 @@ from relalg.typed.arrays import checked_slots
 
 
 class SharedLoan:
-    def __init__(self, team: RankState, access: HostAccess, column: Column) -> None:
+    def __init__(self, rank_state: RankState, access: HostAccess, column: Column) -> None:
         self._access = access
-        self._team, self._device, self.column = team, team.holdings.local.device, column
+        self._rank_state, self._device, self.column = (
+            rank_state,
+            rank_state.tables.context.device,
+            column,
+        )
         self._has_keys = any(isinstance(kind, Table) for kind in column.slots)
         values = access.read(column)
         self._buffer = Buffer().fill(values)
@@ -32,7 +36,7 @@ class SharedLoan:
         self._device.reclaim(self._buffer)
         column, data = self.column, self._buffer.read()
         if self._lent is None:
-            shape = self._team.outline.rows(column.table).shape
+            shape = self._rank_state.whole.rows(column.table).shape
             self._access.load(
                 column, lambda: checked_slots(column.kind, self._host, shape, column.name)
             )

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.memory import BLOCK
-from relalg.distributed.alltoall import Errand
+from relalg.distributed.alltoall import AllToAll
 from relalg.distributed.channel import Channel, on_all_ranks
 from relalg.distributed.halo_pattern import HaloPattern
 from relalg.distributed.held_rows import LocalTable
@@ -43,20 +43,20 @@ class FieldState:
         self.required = [i for i in self.key_slots if not getattr(leaves[i], "nullable", True)]
         self.is_complete = not self.required  # on every rank
         self.version = 0  # of its keys
-        self.shelf: Slots | None = None
+        self.owned_values: Slots | None = None
         self.fresh: set[HaloPattern] = set()  # the ghosts that have its present values
         self.has_old_keys = False  # on its ghosts
 
     def contents(self) -> tuple[Slots | None, set[HaloPattern], bool, bool]:
         """What goes with its values, in a swap or a copy."""
-        return self.shelf, set(self.fresh), self.is_complete, self.has_old_keys
+        return self.owned_values, set(self.fresh), self.is_complete, self.has_old_keys
 
 
 class LocalTables:
-    def __init__(self, channel: Channel, outline: Storage, local: Context) -> None:
-        self.channel, self.outline, self.local = channel, outline, local
-        self.storage = local.storage
-        self.tables: dict[Table, LocalTable] = {}
+    def __init__(self, channel: Channel, whole: Storage, context: Context) -> None:
+        self.channel, self.whole, self.context = channel, whole, context
+        self.storage = context.storage
+        self.by_table: dict[Table, LocalTable] = {}
         self.epoch = 0  # only `invalidate` changes it
         self._fields = weakref.WeakKeyDictionary[Column, FieldState]()
         self.uses = 0  # how many fields have come into use
@@ -67,17 +67,17 @@ class LocalTables:
 
     def add(self, whole: TableData) -> LocalTable:
         self.storage.add(whole.table, (0,) * len(whole.shape))
-        holding = self.tables[whole.table] = LocalTable(Ownership(self.channel, whole))
-        return holding
+        local = self.by_table[whole.table] = LocalTable(Ownership(self.channel, whole))
+        return local
 
     def of(self, table: Table) -> LocalTable:
-        return self.tables[self.outline.rows(table).table]
+        return self.by_table[self.whole.rows(table).table]
 
     def target(self, column: Column, slot: int) -> LocalTable | None:
         """None before any key or kernel has needed it."""
         declared = column.slots[slot]
         assert isinstance(declared, Table)
-        return self.tables.get(self.outline.meant(declared))
+        return self.by_table.get(self.whole.meant(declared))
 
     def state(self, column: Column) -> FieldState:
         """Ranks must first use their fields in the same order."""
@@ -115,16 +115,19 @@ class LocalTables:
         self, column: Column, ids: Ids | None = None, slots: Iterable[int] | None = None
     ) -> Slots:
         """The values of some owned rows, or of all. Keys are row ids. They must not be changed."""
-        holding, state = self.of(column.table), self.state(column)
-        slots, owned = range(len(column.slots)) if slots is None else slots, holding.share.owned
-        if holding.held is None:
-            shelf, at = self._shelf(column), slice(None) if ids is None else find(owned, ids)
-            return [shelf[slot][at] for slot in slots]
+        local, state = self.of(column.table), self.state(column)
+        slots, owned = range(len(column.slots)) if slots is None else slots, local.ownership.owned
+        if local.held is None:
+            owned_values, at = (
+                self._owned_values(column),
+                slice(None) if ids is None else find(owned, ids),
+            )
+            return [owned_values[slot][at] for slot in slots]
         data = self.storage.column(column)
-        if ids is None and holding.held is owned:
+        if ids is None and local.held is owned:
             found = [(i, data.rows.in_host_order(data.places[i].values()).copy()) for i in slots]
         else:
-            where = self._where(holding, owned if ids is None else ids)
+            where = self._where(local, owned if ids is None else ids)
             found = [(slot, data.places[slot].values()[where]) for slot in slots]
         return [self._as_ids(column, i, x) if i in state.key_slots else x for i, x in found]
 
@@ -132,37 +135,42 @@ class LocalTables:
         target = self.target(column, slot)
         if target is None or positions.max(initial=NO_ROW) == NO_ROW:
             return positions
-        local = self.storage.rows(target.table).ids_at(positions)
-        return np.append(target.ids(), np.int32(NO_ROW)).take(local)
+        local_ids = self.storage.rows(target.table).ids_at(positions)
+        return np.append(target.ids(), np.int32(NO_ROW)).take(local_ids)
 
-    def _where(self, holding: LocalTable, ids: Ids) -> tuple[Ids, Ids]:
-        positions = self.positions(holding, ids)
+    def _where(self, local: LocalTable, ids: Ids) -> tuple[Ids, Ids]:
+        positions = self.positions(local, ids)
         return positions // BLOCK, positions % BLOCK
 
-    def positions(self, holding: LocalTable, ids: Ids) -> Ids:
-        return self.storage.rows(holding.table).positions_of(holding.local(ids))
+    def positions(self, local: LocalTable, ids: Ids) -> Ids:
+        return self.storage.rows(local.table).positions_of(local.local_ids(ids))
 
-    def _shelf(self, column: Column) -> Slots:
-        state, count = self.state(column), len(self.of(column.table).share.owned)
-        if state.shelf is not None:
-            return state.shelf
+    def _owned_values(self, column: Column) -> Slots:
+        state, count = self.state(column), len(self.of(column.table).ownership.owned)
+        if state.owned_values is not None:
+            return state.owned_values
         blanks = (np.array(NO_ROW * isinstance(k, Table), stored_as(k).dtype) for k in column.slots)
         return [np.broadcast_to(blank, count) for blank in blanks]
 
     def put(self, column: Column, ids: Ids | None, values: Sequence[NDArray[Any]]) -> None:
         """Set some held rows, or all that are owned. Keys to rows that are not held are lost."""
-        holding, state = self.of(column.table), self.state(column)
-        owned, dtypes = holding.share.owned, [stored_as(kind).dtype for kind in column.slots]
-        if holding.held is None and ids is None:
-            state.shelf = [x.astype(t, copy=False) for x, t in zip(values, dtypes, strict=True)]
-        elif holding.held is None:
+        local, state = self.of(column.table), self.state(column)
+        owned, dtypes = local.ownership.owned, [stored_as(kind).dtype for kind in column.slots]
+        if local.held is None and ids is None:
+            state.owned_values = [
+                x.astype(t, copy=False) for x, t in zip(values, dtypes, strict=True)
+            ]
+        elif local.held is None:
             assert ids is not None
-            at, state.shelf = find(owned, ids), [np.array(x) for x in self._shelf(column)]
-            for old, new in zip(state.shelf, values, strict=True):
+            at, state.owned_values = (
+                find(owned, ids),
+                [np.array(x) for x in self._owned_values(column)],
+            )
+            for old, new in zip(state.owned_values, values, strict=True):
                 old[at] = new
         else:
-            data, is_all = self.storage.column(column), ids is None and holding.held is owned
-            where = None if is_all else self._where(holding, owned if ids is None else ids)
+            data, is_all = self.storage.column(column), ids is None and local.held is owned
+            where = None if is_all else self._where(local, owned if ids is None else ids)
             for slot, (place, new) in enumerate(zip(data.places, values, strict=True)):
                 stored = self._as_positions(column, slot, new) if slot in state.key_slots else new
                 if where is None:
@@ -206,13 +214,13 @@ class LocalTables:
 
     def fetch(self, column: Column, ids: Ids, slots: Sequence[int] | None = None) -> Slots:
         """The values of any rows. It is collective."""
-        share = self.of(column.table).share
-        is_ours = share.owns(ids)
+        ownership = self.of(column.table).ownership
+        is_ours = ownership.owns(ids)
         theirs = ids[~is_ours].astype(np.int32)
-        errand = Errand(self.channel, share.owners(theirs))
-        answers = iter(errand.back(*self.take(column, errand.there(theirs)[0], slots)))
-        is_all = len(ids) - len(theirs) == len(share.owned) and np.array_equal(
-            ids[is_ours], share.owned
+        exchange = AllToAll(self.channel, ownership.owners(theirs))
+        answers = iter(exchange.reply(*self.take(column, exchange.send(theirs)[0], slots)))
+        is_all = len(ids) - len(theirs) == len(ownership.owned) and np.array_equal(
+            ids[is_ours], ownership.owned
         )
         found = []
         for own in self.take(column, None if is_all else ids[is_ours], slots):
@@ -222,18 +230,18 @@ class LocalTables:
 
     def refresh_keys(self, column: Column) -> None:
         """Give every ghost its keys, and any values in the same field. It is collective."""
-        holding, state = self.of(column.table), self.state(column)
+        local, state = self.of(column.table), self.state(column)
         ghosts = (
-            NONE if holding.held is holding.share.owned else holding.share.others(holding.ids())
+            NONE if local.held is local.ownership.owned else local.ownership.others(local.ids())
         )
         values = self.fetch(column, ghosts)
         if len(ghosts):
             self.put(column, ghosts, values)
         state.has_old_keys = False
 
-    def number(self, holding: LocalTable) -> None:
+    def number(self, local: LocalTable) -> None:
         """Fill `row_ids`, if that has not been done since the table was built."""
-        rows = self.storage.rows(holding.table)
-        if holding.row_ids not in rows.columns:
-            ids = holding.ids().reshape(rows.shape)
-            transfer.prepare_slots(self.storage, self.storage.column(holding.row_ids), [ids])()
+        rows = self.storage.rows(local.table)
+        if local.row_ids not in rows.columns:
+            ids = local.ids().reshape(rows.shape)
+            transfer.prepare_slots(self.storage, self.storage.column(local.row_ids), [ids])()

@@ -70,16 +70,16 @@ class Localiser:
         }
         self._variants: dict[Hashable, Staged] = {}
 
-    def fit(self, holdings: LocalTables) -> tuple[Staged, list[int]]:
+    def fit(self, tables: LocalTables) -> tuple[Staged, list[int]]:
         """The program for the tables as they are built now, and its further arguments."""
         for table in self._numbered:
-            holdings.number(holdings.of(table))
-        held = ((table, holdings.of(table).held) for table in self._grids)
+            tables.number(tables.of(table))
+        held = ((table, tables.of(table).held) for table in self._grids)
         boxes = {t: box for t, box in held if isinstance(box, Box) and box.shape != box.whole}
         near = frozenset(cell for cell in self._shifts if self._is_near(cell, boxes))
         key = tuple((table, _cut_axes(box)) for table, box in boxes.items()), near
         if key not in self._variants:
-            numbered = {table: holdings.of(table) for table in self._numbered}
+            numbered = {table: tables.of(table) for table in self._numbered}
             shifts = {cell: self._shifts[cell] for cell in near}
             program = self._program
             if boxes or numbered:

@@ -16,43 +16,45 @@ from relalg.staging.errors import DeviceError
 from relalg.staging.ir.types import Column, Inverse, Table
 
 Step: TypeAlias = Follow | Inverse | Affine
-_MOST_SPOTS = 1 << 16
+_MOST_PATHS = 1 << 16
 
 
 @dataclass(eq=False)
-class Spot:
+class PathEnd:
     """The rows at the end of one path. Dicts keep the order, which must be alike on all ranks."""
 
     table: Table
-    steps: dict[Step, Spot] = field(default_factory=dict)
+    steps: dict[Step, PathEnd] = field(default_factory=dict)
     reads: dict[Column, None] = field(default_factory=dict)
     reduces: dict[Column, None] = field(default_factory=dict)
 
-    def every(self) -> Iterator[Spot]:
+    def every(self) -> Iterator[PathEnd]:
         pending = [self]
         while pending:
-            yield (spot := pending.pop())
-            pending += spot.steps.values()
+            yield (end := pending.pop())
+            pending += end.steps.values()
 
 
 class HaloNeeds:
     def __init__(self, program: ir.Program, shape_of: Callable[[Table], tuple[int, ...]]) -> None:
         self._program, self._shape_of = program, shape_of
-        self.own = Spot(program.table)
+        self.own = PathEnd(program.table)
         self.given = {
-            i: Spot(p.type) for i, p in enumerate(program.parameters) if isinstance(p.type, Table)
+            i: PathEnd(p.type)
+            for i, p in enumerate(program.parameters)
+            if isinstance(p.type, Table)
         }
-        self.windows: dict[Table, Spot] = {}  # by grid
+        self.windows: dict[Table, PathEnd] = {}  # by grid
         self.located: list[ir.Cell] = []
         self.inverted: dict[Column, None] = {}
         self.reductions: dict[Column, tuple[ir.Reduction, dict[int, None]]] = {}
         self._loops: dict[ir.Value, ir.ForEach] = {}
         self._copies: dict[object, list[ir.Value]] = {}
         self._affine: dict[ir.Value, list[tuple[ir.Value, Affine]]] = {}
-        self._spots: dict[ir.Value, list[Spot]] = {program.row: [self.own]}
-        self._spots |= {program.parameters[i]: [spot] for i, spot in self.given.items()}
+        self._ends: dict[ir.Value, list[PathEnd]] = {program.row: [self.own]}
+        self._ends |= {program.parameters[i]: [end] for i, end in self.given.items()}
         self._count = 0
-        self._survey(program.body, None)
+        self._find_copies(program.body, None)
         nodes = list(ir.walk(program.body))
         for cell in (node for node in nodes if isinstance(node, ir.Cell)):
             self._affine[cell] = self._steps_to(cell)
@@ -61,10 +63,10 @@ class HaloNeeds:
             self._note(node)
 
     @property
-    def roots(self) -> list[Spot]:
+    def roots(self) -> list[PathEnd]:
         return [self.own, *self.given.values(), *self.windows.values()]
 
-    def _survey(self, block: ir.Block, loop: list[ir.Node] | None) -> None:
+    def _find_copies(self, block: ir.Block, loop: list[ir.Node] | None) -> None:
         """Note whose value each variable, and each key that the kernel writes, may have."""
         for node in block:
             if isinstance(node, ir.Assign):
@@ -81,7 +83,7 @@ class HaloNeeds:
                 list[ir.Node]() if loop is None and isinstance(node, ir.Loop | ir.ForEach) else None
             )
             for inner in node.blocks:
-                self._survey(inner, loop if loads is None else loads)
+                self._find_copies(inner, loop if loads is None else loads)
             for load in loads or ():  # it may see a store that comes later in the loop
                 assert isinstance(load, ir.LoadField)
                 self._copies[load] = list(self._copies.get((load.column, load.slot), ()))
@@ -120,38 +122,38 @@ class HaloNeeds:
         """Whether its step can be taken again from where it leads."""
         seen, pending = set[ir.Value](), [source for source, _ in self._moves(key)]
         while pending and key not in seen:
-            if (value := pending.pop()) not in seen and value not in self._spots:
+            if (value := pending.pop()) not in seen and value not in self._ends:
                 seen.add(value)
                 pending += [*self._alike(value), *(source for source, _ in self._moves(value))]
         return key in seen
 
-    def spots(self, key: ir.Value) -> list[Spot]:
-        if key not in self._spots:
-            seen, pending, found = set[ir.Value](), [key], dict[Spot, None]()
+    def ends(self, key: ir.Value) -> list[PathEnd]:
+        if key not in self._ends:
+            seen, pending, found = set[ir.Value](), [key], dict[PathEnd, None]()
             while pending:
                 if (value := pending.pop()) not in seen:
                     seen.add(value)
-                    known = self._spots.get(value)
+                    known = self._ends.get(value)
                     found |= dict.fromkeys(self._made(value) if known is None else known)
                     pending += self._alike(value) if known is None else ()
-            self._spots[key] = list(found)
-        return self._spots[key]
+            self._ends[key] = list(found)
+        return self._ends[key]
 
-    def _made(self, key: ir.Value) -> Iterator[Spot]:
+    def _made(self, key: ir.Value) -> Iterator[PathEnd]:
         if isinstance(key, ir.Const):
             return
         table = ir.table_of(key)
         if isinstance(key, ir.Cell) and not self._affine[key]:
-            yield self.windows.setdefault(table, Spot(table))
+            yield self.windows.setdefault(table, PathEnd(table))
         if self._is_carried(key):
             raise self._refusal(key, "carries a key round a loop, so it may walk any distance")
         for source, step in self._moves(key):
-            for spot in self.spots(source):
-                if step not in spot.steps:
-                    spot.steps[step], self._count = Spot(table), self._count + 1
-                    if self._count > _MOST_SPOTS:
-                        raise self._refusal(key, f"reaches rows by over {_MOST_SPOTS:,} paths")
-                yield spot.steps[step]
+            for end in self.ends(source):
+                if step not in end.steps:
+                    end.steps[step], self._count = PathEnd(table), self._count + 1
+                    if self._count > _MOST_PATHS:
+                        raise self._refusal(key, f"reaches rows by over {_MOST_PATHS:,} paths")
+                yield end.steps[step]
 
     def _refusal(self, key: ir.Value, what: str) -> DeviceError:
         return DeviceError(
@@ -164,14 +166,14 @@ class HaloNeeds:
         if isinstance(node, ir.Cell) and not self._affine[node]:
             self.located.append(node)
         if isinstance(node, ir.Value) and isinstance(node.type, Table):
-            self.spots(node)  # a row must be held even if only its key is looked at
+            self.ends(node)  # a row must be held even if only its key is looked at
         if isinstance(node, ir.ForEach):
-            self.spots(node.row)
+            self.ends(node.row)
             self.inverted |= {column: None for column, _ in node.inverse.keys}
         elif isinstance(node, ir.LoadField):
-            for spot in self.spots(node.args[0]):
-                spot.reads[node.column] = None
+            for end in self.ends(node.args[0]):
+                end.reads[node.column] = None
         elif isinstance(node, ir.StoreField) and node.reduction:
             self.reductions.setdefault(node.column, (node.reduction, {}))[1][node.slot] = None
-            for spot in self.spots(node.args[0]):
-                spot.reduces[node.column] = None
+            for end in self.ends(node.args[0]):
+                end.reduces[node.column] = None

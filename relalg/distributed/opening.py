@@ -30,7 +30,7 @@ def open_distributed(comm: object, device: object, open_device: Callable[[int], 
             return open_device(_threads(sum(not cores.isdisjoint(x) for x in here.values())))
 
         context = Context(channel.together(opened))
-        context.executor = DistributedExecutor(channel, context)
+        context.executor = DistributedExecutor(comm, channel, context)
         return context
 
 

@@ -8,9 +8,9 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.distributed.alltoall import Errand
+from relalg.distributed.alltoall import AllToAll
 from relalg.distributed.channel import Channel
-from relalg.distributed.ids import Ids, find, shadows
+from relalg.distributed.ids import Ids, find, projections
 from relalg.storage.tables import TableData
 
 
@@ -18,9 +18,9 @@ class Basis(Enum):
     """Why a table's rows are where they are."""
 
     NONE = auto()  # it has not been partitioned
-    BLIND = auto()  # no key gave a reason, so new keys may
+    ARBITRARY = auto()  # no key gave a reason, so new keys may
     LINKED = auto()  # it was cut, or follows a table that was
-    ROAMING = auto()  # its rows go to the cells that they are in
+    MIGRATING = auto()  # its rows go to the cells that they are in
     GIVEN = auto()
 
 
@@ -33,7 +33,7 @@ class Ownership:
         self.basis = Basis.NONE
         self.version = 0
         self._directory: Ids | None = None
-        self._shadows: tuple[int, list[NDArray[np.bool_]]] = -1, []
+        self._projections: tuple[int, list[NDArray[np.bool_]]] = -1, []
         self._rule: Callable[[Ids], Ids] = self.in_runs
         self.owned = np.arange(*self._run(), dtype=np.int32)
 
@@ -46,11 +46,11 @@ class Ownership:
         return ids.astype(np.int64) * self._channel.size // max(self.whole.count, 1)
 
     @property
-    def shadows(self) -> list[NDArray[np.bool_]]:
+    def projections(self) -> list[NDArray[np.bool_]]:
         """Of a grid's owned cells."""
-        if self._shadows[0] != self.version:
-            self._shadows = self.version, shadows(self.owned, self.whole.shape)
-        return self._shadows[1]
+        if self._projections[0] != self.version:
+            self._projections = self.version, projections(self.owned, self.whole.shape)
+        return self._projections[1]
 
     def owns(self, ids: Ids) -> NDArray[np.bool_]:
         return find(self.owned, ids) >= 0
@@ -62,9 +62,9 @@ class Ownership:
         """It is collective."""
         if self._directory is None:
             return self._rule(ids)
-        errand = Errand(self._channel, self.in_runs(ids))
-        (asked,) = errand.there(ids.astype(np.int32))
-        return errand.back(self._directory[asked - self._run()[0]])[0]
+        exchange = AllToAll(self._channel, self.in_runs(ids))
+        (asked,) = exchange.send(ids.astype(np.int32))
+        return exchange.reply(self._directory[asked - self._run()[0]])[0]
 
     def follow_rule(self, owned: Ids, rule: Callable[[Ids], Ids]) -> None:
         self.owned, self._rule, self._directory = owned, rule, None
@@ -72,8 +72,8 @@ class Ownership:
 
     def take(self, owned: Ids) -> None:
         """Own these rows. It is collective, and the ranks have every row once between them."""
-        errand, (first, stop) = Errand(self._channel, self.in_runs(owned)), self._run()
+        exchange, (first, stop) = AllToAll(self._channel, self.in_runs(owned)), self._run()
         directory = np.empty(stop - first, np.min_scalar_type(self._channel.size))
-        directory[errand.there(owned)[0] - first] = errand.senders()
+        directory[exchange.send(owned)[0] - first] = exchange.senders()
         self.owned, self._directory = owned, directory
         self.version += 1

@@ -54,21 +54,21 @@ class Packer:
     """For the host's memory. It follows rows and fields when the local store moves them."""
 
     def __init__(
-        self, holdings: LocalTables, batches: Sequence[Batch], data: NDArray[np.uint8]
+        self, tables: LocalTables, batches: Sequence[Batch], data: NDArray[np.uint8]
     ) -> None:
-        self._holdings, self._batches, self._data = holdings, batches, data
+        self._tables, self._batches, self._data = tables, batches, data
         self._epoch, self._found = -1, list[_Move]()
 
     def _moves(self) -> list[_Move]:
         """One for all the slots of a type that share a buffer."""
-        holdings = self._holdings
-        if self._epoch != holdings.storage.epoch:
+        tables = self._tables
+        if self._epoch != tables.storage.epoch:
             found: dict[tuple[Buffer, Scalar, ir.Reduction | None], list[Any]] = {}
             for column, ids, places, reduction in self._batches:
-                positions = holdings.positions(holdings.of(column.table), ids).astype(np.intp)
+                positions = tables.positions(tables.of(column.table), ids).astype(np.intp)
                 block, lane = np.divmod(positions, BLOCK)
                 for slot, packed in places.items():
-                    place = holdings.storage.places(column)[slot]
+                    place = tables.storage.places(column)[slot]
                     (offset, stride, lanes), size = place.packing, place.dtype.itemsize
                     at = (
                         block * BLOCK * stride
@@ -78,7 +78,7 @@ class Packer:
                     key = place.buffer, stored_as(column.slots[slot]), reduction
                     found.setdefault(key, []).append((at // size, packed))
             self._found = [self._move(*key, *np.concatenate(x, axis=1)) for key, x in found.items()]
-            self._epoch = holdings.storage.epoch
+            self._epoch = tables.storage.epoch
         return self._found
 
     def _move(

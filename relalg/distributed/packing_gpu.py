@@ -22,35 +22,35 @@ _Verb = Literal["pack", "unpack", "clear"]
 
 class GpuPacker:
     def __init__(
-        self, holdings: LocalTables, batches: Sequence[Batch], data: NDArray[np.uint8]
+        self, tables: LocalTables, batches: Sequence[Batch], data: NDArray[np.uint8]
     ) -> None:
-        self._loads, self._data = [_Load(holdings, batch) for batch in batches], data
+        self._batches, self._data = [_DeviceBatch(tables, batch) for batch in batches], data
 
     def pack(self) -> None:
-        for load in self._loads:
-            load.run("pack")
-        for load in self._loads:
-            for place, packed in zip(load.places, load.batch.places.values(), strict=True):
+        for each in self._batches:
+            each.run("pack")
+        for each in self._batches:
+            for place, packed in zip(each.places, each.batch.places.values(), strict=True):
                 self._data.view(place.dtype)[packed] = place.values().reshape(-1)[: len(packed)]
 
     def unpack(self) -> None:
-        for load in self._loads:
-            load.places[0].buffer.discard()
-            for place, packed in zip(load.places, load.batch.places.values(), strict=True):
+        for each in self._batches:
+            each.places[0].buffer.discard()
+            for place, packed in zip(each.places, each.batch.places.values(), strict=True):
                 place.view().flat[: len(packed)] = self._data.view(place.dtype)[packed]
-            load.run("unpack")
+            each.run("unpack")
 
     def clear(self) -> None:
-        for load in self._loads:
-            load.run("clear")
+        for each in self._batches:
+            each.run("clear")
 
 
-class _Load:
+class _DeviceBatch:
     """One batch, with a record for each of its rows on the device."""
 
-    def __init__(self, holdings: LocalTables, batch: Batch) -> None:
-        self._holdings, self.batch, self._epoch = holdings, batch, -1
-        self._space = Workspace(holdings.local, "ghosts")
+    def __init__(self, tables: LocalTables, batch: Batch) -> None:
+        self._tables, self.batch, self._epoch = tables, batch, -1
+        self._space = Workspace(tables.context, "ghosts")
         self._kinds = [stored_as(batch.column.slots[slot]) for slot in batch.places]
         self._records = array("a message", *self._kinds)
         self._space.reserve(self._records, len(batch.ids))
@@ -58,10 +58,10 @@ class _Load:
         self._programs: dict[_Verb, ir.Program] = {}
 
     def run(self, verb: _Verb) -> None:
-        holdings, (column, ids, _, _) = self._holdings, self.batch
-        if self._epoch != holdings.storage.epoch:
-            self._space.write(_POSITIONS, holdings.positions(holdings.of(column.table), ids))
-            self._epoch = holdings.storage.epoch
+        tables, (column, ids, _, _) = self._tables, self.batch
+        if self._epoch != tables.storage.epoch:
+            self._space.write(_POSITIONS, tables.positions(tables.of(column.table), ids))
+            self._epoch = tables.storage.epoch
         if verb not in self._programs:
             self._programs[verb] = self._program(verb)
         self._space.run(self._programs[verb], len(ids))

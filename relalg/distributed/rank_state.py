@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 
 from relalg.backends.memory import Buffer
 from relalg.distributed.analysis import ProgramAnalysis
-from relalg.distributed.building import Builder
 from relalg.distributed.channel import Channel
 from relalg.distributed.digests import digest_of
-from relalg.distributed.halo_pattern import Routes
+from relalg.distributed.ghosting import GhostBuilder
+from relalg.distributed.halo_pattern import HaloPatterns
 from relalg.distributed.ids import Ids
 from relalg.distributed.inspector import CellWindow
 from relalg.distributed.local_tables import LocalTables, Slots
 from relalg.distributed.ownership import Basis
-from relalg.distributed.partition import Placer
+from relalg.distributed.partition import Partitioner
 from relalg.runtime.context import Context
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
@@ -30,7 +30,7 @@ from relalg.storage.storage import Storage
 from relalg.storage.tables import ColumnData
 
 _T = TypeVar("_T")
-_SOJOURN = 8  # launches, before another kernel may move the rows that one has moved
+_LEAST_STAY = 8  # launches, before another kernel may move the rows that one has moved
 
 
 def one_rank_only(what: str) -> DeviceError:
@@ -43,9 +43,9 @@ def one_rank_only(what: str) -> DeviceError:
 class GlobalTables(Storage):
     """The store as its user knows it: tables of their whole size, which hold no fields."""
 
-    def __init__(self, team: RankState, local: Storage) -> None:
+    def __init__(self, rank_state: RankState, local: Storage) -> None:
         super().__init__(optimises=False)
-        self._team, self._local = team, local
+        self._rank_state, self._local = rank_state, local
         self.meters, self.meanings = local.meters, local.meanings
 
     def column(self, column: Column) -> ColumnData:
@@ -55,35 +55,35 @@ class GlobalTables(Storage):
         return self._local.register(register)
 
     def uses(self, target: Column | Register) -> bool:
-        is_field = isinstance(target, Column) and self._team.holdings.is_used(target)
+        is_field = isinstance(target, Column) and self._rank_state.tables.is_used(target)
         return is_field or (isinstance(target, Register) and self._local.uses(target))
 
     def keys(self, column: Column, slot: int, ids: NDArray[Any] | None = None) -> NDArray[Any]:
-        return self._team.read_slots(column, ids, [slot])[0].reshape(-1)
+        return self._rank_state.read_slots(column, ids, [slot])[0].reshape(-1)
 
 
 class RankState:
     """The user's context owns it. References back are weak, so that a dropped store is freed."""
 
     def __init__(self, channel: Channel, context: Context) -> None:
-        local, team = Context(context.device), weakref.proxy(self)
-        self.channel, self.outline = channel, GlobalTables(team, local.storage)
-        self.holdings = LocalTables(channel, self.outline, local)
-        self.builder = Builder(self.holdings)
-        self.placer = Placer(self.holdings, self.builder)
-        self.routes = Routes(channel)
+        inner, rank_state = Context(context.device), weakref.proxy(self)
+        self.channel, self.whole = channel, GlobalTables(rank_state, inner.storage)
+        self.tables = LocalTables(channel, self.whole, inner)
+        self.builder = GhostBuilder(self.tables)
+        self.partitioner = Partitioner(self.tables, self.builder)
+        self.patterns = HaloPatterns(channel)
         self.context: Context = weakref.proxy(context)
-        context.storage = self.outline
-        self._changes, self._mark = 0, channel.new_mark()
+        context.storage = self.whole
+        self._changes, self._store_bits = 0, channel.new_store_bits()
         # Each of these keeps its program alive.
-        self._studies = weakref.WeakValueDictionary[int, ProgramAnalysis]()
+        self._analyses = weakref.WeakValueDictionary[int, ProgramAnalysis]()
         self._windows: dict[tuple[Table, Table], CellWindow] = {}
         self._moves: dict[Table, tuple[int, int]] = {}  # by what kernel, and the launches since
 
     @property
     def history(self) -> int:
         """Which store it is, and a checksum of every change that needed no roll call."""
-        return self._changes | self.holdings.uses % 2**16 << 32 | self._mark
+        return self._changes | self.tables.uses % 2**16 << 32 | self._store_bits
 
     def agree(self, what: str, digest: int = 0, *, flag: bool = False) -> bool:
         return self.channel.agree(what, digest, self.history, flag=flag)
@@ -91,7 +91,7 @@ class RankState:
     def record(self, digest: int) -> None:
         self._changes = zlib.crc32(digest.to_bytes(4, "little"), self._changes)
 
-    def spoil(self) -> None:
+    def mark_diverged(self) -> None:
         """This rank has changed its data alone, so no later roll call may pass."""
         self.record(self.channel.rank + 1)
 
@@ -109,52 +109,56 @@ class RankState:
             except Exception as caught:
                 error, number = caught, 0
             if self.agree(what, number, flag=error is not None):
-                self.channel.share(error)
+                self.channel.raise_on_all(error)
             yield result
 
     def read_slots(
         self, column: Column, ids: Ids | None, slots: Sequence[int] | None = None
     ) -> Slots:
         """The same rows on every rank."""
-        rows = self.outline.rows(column.table)
+        rows = self.whole.rows(column.table)
         wanted = np.arange(rows.count) if ids is None else ids.astype(np.int64)
-        name, what = self.holdings.name(column), f"reading rows of {column}"
+        name, what = self.tables.name(column), f"reading rows of {column}"
         with self.call(what, lambda: None, lambda _: digest_of([wanted], name)):
-            return self.holdings.fetch(column, wanted, slots)
+            return self.tables.fetch(column, wanted, slots)
 
-    def study(self, program: ir.Program) -> ProgramAnalysis:
-        found = self._studies.get(id(program))
+    def analysis(self, program: ir.Program) -> ProgramAnalysis:
+        found = self._analyses.get(id(program))
         if found is None:
-            found = self._studies[id(program)] = ProgramAnalysis(
-                program, lambda t: self.outline.rows(t).shape
+            found = self._analyses[id(program)] = ProgramAnalysis(
+                program, lambda t: self.whole.rows(t).shape
             )
         return found
 
     def window(self, table: Table, grid: Table) -> CellWindow:
         if (table, grid) not in self._windows:
-            self._windows[table, grid] = CellWindow(self.holdings.of(grid).share)
+            self._windows[table, grid] = CellWindow(self.tables.of(grid).ownership)
         return self._windows[table, grid]
 
     def may_move(self, table: Table, kernel: int) -> bool:
         """Ask once for each launch. Two kernels that disagree must not move rows to and fro."""
         mover, launches = self._moves.get(table, (kernel, 0))
         self._moves[table] = mover, launches + 1
-        is_free = self.holdings.of(table).share.basis in (Basis.NONE, Basis.BLIND, Basis.ROAMING)
-        return is_free and self.channel.size > 1 and (mover == kernel or launches >= _SOJOURN)
+        is_free = self.tables.of(table).ownership.basis in (
+            Basis.NONE,
+            Basis.ARBITRARY,
+            Basis.MIGRATING,
+        )
+        return is_free and self.channel.size > 1 and (mover == kernel or launches >= _LEAST_STAY)
 
     def note_load(self, table: Table) -> None:
         """Its rows may now be anywhere."""
         self._moves.pop(table, None)
 
-    def move_to_cells(self, home: Column, grid: Table, kernel: int) -> None:
+    def move_to_cells(self, cell_ids: Column, grid: Table, kernel: int) -> None:
         """Send rows to the owners of their cells. `home` has each one's id plus one, or zero."""
-        holdings, holding = self.holdings, self.holdings.of(home.table)
-        (cells,) = holdings.take(home)
-        holdings.forget(home)
+        tables, local = self.tables, self.tables.of(cell_ids.table)
+        (cells,) = tables.take(cell_ids)
+        tables.forget(cell_ids)
         ranks = np.full(len(cells), self.channel.rank)
-        ranks[cells > 0] = holdings.of(grid).share.owners(cells[cells > 0] - 1)
-        self.builder.move(holding, ranks, holdings.fields())
-        holding.share.basis, self._moves[holding.table] = Basis.ROAMING, (kernel, 0)
+        ranks[cells > 0] = tables.of(grid).ownership.owners(cells[cells > 0] - 1)
+        self.builder.move(local, ranks, tables.fields())
+        local.ownership.basis, self._moves[local.table] = Basis.MIGRATING, (kernel, 0)
         for (table, _), window in self._windows.items():
-            if table is holding.table:
+            if table is local.table:
                 window.close()

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from relalg.checkpoints import container, external_fields
 from relalg.checkpoints.container import ContainerWriter
-from relalg.checkpoints.external_fields import Outsider
+from relalg.checkpoints.external_fields import External
 from relalg.checkpoints.parts import types_of
 from relalg.checkpoints.saving import Saving
 from relalg.distributed.channel import Channel
@@ -45,10 +45,12 @@ def together(channel: Channel, preface: str, attempt: Callable[[], _T]) -> _T:
     return channel.together(explained)
 
 
-def save(team: RankState, path: str | PathLike[str]) -> None:
-    channel, is_first = team.channel, team.channel.rank == 0
+def save(rank_state: RankState, path: str | PathLike[str]) -> None:
+    channel, is_first = rank_state.channel, rank_state.channel.rank == 0
     with (
-        team.call("saving a checkpoint", lambda: container.path_of(path), digest_of_path) as target,
+        rank_state.call(
+            "saving a checkpoint", lambda: container.path_of(path), digest_of_path
+        ) as target,
         contextlib.ExitStack() as stack,
     ):
 
@@ -57,7 +59,7 @@ def save(team: RankState, path: str | PathLike[str]) -> None:
 
         def write() -> tuple[ContainerWriter, dict[str, Any]]:
             writer = ContainerWriter(file, has_ends=is_first)
-            manifest = _SharedSaving(team, writer, counts).write(used)
+            manifest = _SharedSaving(rank_state, writer, counts).write(used)
             file.flush()
             os.fsync(file.fileno())
             if not is_first:
@@ -73,8 +75,11 @@ def save(team: RankState, path: str | PathLike[str]) -> None:
                 file.close()
                 stack.close()
 
-        used = _common_outsiders(team)
-        owned = {rows: team.holdings.of(t).share.owned for t, rows in team.outline.tables.items()}
+        used = _common_externals(rank_state)
+        owned = {
+            rows: rank_state.tables.of(t).ownership.owned
+            for t, rows in rank_state.whole.tables.items()
+        }
         counts = {rows: channel.counts(len(ids)).tolist() for rows, ids in owned.items()}
         made = step(lambda: stack.enter_context(container.replacing(target)) if is_first else None)
         scratch: Path = channel.comm.bcast(made)
@@ -99,13 +104,13 @@ def _close(file: BinaryIO) -> None:
         file.close()
 
 
-def _common_outsiders(team: RankState) -> list[Outsider]:
+def _common_externals(rank_state: RankState) -> list[External]:
     """The fields that all ranks still have, in one order, and on the first rank its globals."""
-    used, name = external_fields.in_use(team.outline), team.holdings.name
+    used, name = external_fields.in_use(rank_state.whole), rank_state.tables.name
     fields = {name(each.target): each for each in used if isinstance(each.target, Column)}
-    first, *others = team.channel.comm.allgather(list(fields))
+    first, *others = rank_state.channel.comm.allgather(list(fields))
     common = set(first).intersection(*others)
-    globals_ = [each for each in used if each.table is None and team.channel.rank == 0]
+    globals_ = [each for each in used if each.table is None and rank_state.channel.rank == 0]
     return [fields[number] for number in first if number in common] + globals_
 
 
@@ -113,20 +118,20 @@ class _SharedSaving(Saving):
     """It sends no message, so it may fail on any rank."""
 
     def __init__(
-        self, team: RankState, writer: ContainerWriter, counts: dict[TableData, list[int]]
+        self, rank_state: RankState, writer: ContainerWriter, counts: dict[TableData, list[int]]
     ) -> None:
-        super().__init__(team.outline, writer)
-        self._holdings, self._rank, self._counts = team.holdings, team.channel.rank, counts
+        super().__init__(rank_state.whole, writer)
+        self._tables, self._rank, self._counts = rank_state.tables, rank_state.channel.rank, counts
 
     def _parts(self, rows: TableData) -> list[dict[str, int]]:
-        ids = self._holdings.of(rows.table).share.owned.astype(np.int32, copy=False)
+        ids = self._tables.of(rows.table).ownership.owned.astype(np.int32, copy=False)
         blocks = self._side_by_side(rows, ids.itemsize, [ids])
         return [{"rows": n, "ids": b} for n, b in zip(self._counts[rows], blocks, strict=True)]
 
     def _blocks(self, column: Column) -> list[int]:
         types = types_of(column)
         slots = (
-            self._holdings.take(column, None, [slot])[0].astype(dtype, copy=False)
+            self._tables.take(column, None, [slot])[0].astype(dtype, copy=False)
             for slot, dtype in enumerate(types)
         )
         width = sum(dtype.itemsize for dtype in types)

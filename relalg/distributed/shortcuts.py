@@ -9,7 +9,7 @@ import numpy as np
 from relalg.distributed.ids import Ids
 from relalg.distributed.local_tables import LocalTables
 from relalg.distributed.localising import Lines, number
-from relalg.distributed.needs import Spot
+from relalg.distributed.needs import PathEnd
 from relalg.staging import ir
 from relalg.staging.analysis.stencils import Affine, Follow
 from relalg.staging.ir.types import Column, Scalar, Table
@@ -17,35 +17,37 @@ from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 
-def rim(holdings: LocalTables, root: Spot, ids: Ids) -> Ids:
+def near_boundary(tables: LocalTables, root: PathEnd, ids: Ids) -> Ids:
     """Of some cells, at least those from which a stencil leaves this rank's block.
 
     Where each step keeps the axes apart, that can be worked out for each axis alone.
     """
     if not root.table.is_grid or not len(ids):
         return ids
-    shape = holdings.outline.rows(root.table).shape
+    shape = tables.whole.rows(root.table).shape
     stays = [np.ones(size, bool) for size in shape]
     pending = [(root, [np.arange(size) for size in shape])]
     while pending:
-        spot, reached = pending.pop()
-        share = holdings.of(spot.table).share
-        if not len(share.owned) or len(share.owned) != np.prod([x.sum() for x in share.shadows]):
+        end, reached = pending.pop()
+        ownership = tables.of(end.table).ownership
+        if not len(ownership.owned) or len(ownership.owned) != np.prod(
+            [x.sum() for x in ownership.projections]
+        ):
             return ids
-        for marks, shadow, along in zip(stays, share.shadows, reached, strict=True):
-            marks &= shadow[along]
-        for step, further in spot.steps.items():
+        for flags, projection, along in zip(stays, ownership.projections, reached, strict=True):
+            flags &= projection[along]
+        for step, further in end.steps.items():
             if not (isinstance(step, Affine) and _is_diagonal(step.matrix)):
                 return ids
-            sizes, moved = holdings.outline.rows(step.table).shape, []
+            sizes, moved = tables.whole.rows(step.table).shape, []
             for axis, (size, wraps) in enumerate(zip(sizes, step.table.periodic, strict=True)):
                 x = step.matrix[axis][axis] * reached[axis] + step.offset[axis]
                 moved.append(x % max(size, 1) if wraps else np.clip(x, 0, size - 1))
             pending.append((further, moved))
     is_inside, rest = np.ones(len(ids), bool), ids
-    for marks in reversed(stays):
-        rest, along = np.divmod(rest, len(marks))
-        is_inside &= marks[along]
+    for flags in reversed(stays):
+        rest, along = np.divmod(rest, len(flags))
+        is_inside &= flags[along]
     return ids[~is_inside]
 
 
@@ -53,12 +55,12 @@ def _is_diagonal(matrix: tuple[tuple[int, ...], ...]) -> bool:
     return len(matrix) == len(matrix[0]) and np.array_equal(matrix, np.diag(np.diag(matrix)))
 
 
-def drop_own_keys(own: Spot) -> None:
+def drop_own_keys(own: PathEnd) -> None:
     """An owned row's keys always lead to rows that are held, so only going further needs a walk."""
     own.steps = {
-        step: spot
-        for step, spot in own.steps.items()
-        if spot.steps or spot.reads or spot.reduces or not isinstance(step, Follow)
+        step: end
+        for step, end in own.steps.items()
+        if end.steps or end.reads or end.reduces or not isinstance(step, Follow)
     }
 
 

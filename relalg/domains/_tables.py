@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from relalg import Field, Relation, SchemaError, Store, View
+from relalg import Field, Relation, SchemaError, Store
 
 
 def check_schema(store: Store, schema: object, bases: Sequence[type[Relation]]) -> None:
@@ -43,10 +43,9 @@ def add_tables(
         if field.relation not in sizes:
             raise SchemaError(f"{field} belongs to none of the tables that are being added")
     # A store cannot drop a table, so a scratch one meets any refusal first. It also lacks the
-    # user's other tables, and so refuses a key that leads into another mesh.
-    _fill(Store("python"), {**(uses or {}), **sizes}, values)
-    if store.comm is not None:  # which refuses a view, so those go first
-        sizes = dict(sorted(sizes.items(), key=lambda item: not issubclass(item[0], View)))
+    # user's other tables, and so refuses a key that leads into another mesh. It has the same
+    # ranks, since ranks refuse a view.
+    _fill(Store("python", comm=store.comm), {**(uses or {}), **sizes}, values)
     _fill(store, sizes, values)
 
 

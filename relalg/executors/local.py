@@ -51,6 +51,7 @@ class OneRank:
 class LocalExecutor:
     """See `Executor` for what each method does."""
 
+    comm = None
     ranks = OneRank()
 
     def __init__(self, context: Context) -> None:

@@ -84,6 +84,10 @@ class Executor(Protocol):
     weakly, so that a dropped store is freed at once."""
 
     @property
+    def comm(self) -> Any:
+        """The communicator of mpi4py that the user gave, or None."""
+
+    @property
     def ranks(self) -> Communicator: ...
     def check_alone(self, what: str) -> None:
         """Refuse a feature that works only in one process, unless this is such a store."""

@@ -63,7 +63,7 @@ class LaunchHooks:
         }
 
     def around(self, run: Callable[..., None]) -> Callable[..., None]:
-        def with_chores(*numbers: Any) -> None:
+        def with_hooks(*numbers: Any) -> None:
             for index in self._indices:
                 index.csr()
             for column in self._watched:
@@ -74,7 +74,7 @@ class LaunchHooks:
                 for column in self._keys:
                     self._storage.keys_changed(column)
 
-        return with_chores if self._keys or self.unsure or self._indices or self._watched else run
+        return with_hooks if self._keys or self.unsure or self._indices or self._watched else run
 
     def _with_backup(self, run: Callable[..., None], numbers: Sequence[Any]) -> None:
         """Some key is unset. If the kernel uses it, the store must be left as it was."""
@@ -131,8 +131,8 @@ class Plan:
     def _bind(self, ids: NDArray[np.int64] | None) -> Callable[..., None]:
         context, staged = self._context, self._staged
         storage, task = context.storage, specialise(context, staged, ids, is_once=self._is_once)
-        chores, bound = LaunchHooks(storage, [task.effects]), context.device.bind(task, storage)
-        launch = chores.around(_checked(context.device, bound) if chores.unsure else bound)
+        hooks, bound = LaunchHooks(storage, [task.effects]), context.device.bind(task, storage)
+        launch = hooks.around(_checked(context.device, bound) if hooks.unsure else bound)
         launch = Amortiser(storage, [use_of(storage, staged, ids)]).around(launch)
         if any(isinstance(parameter.type, Table) for parameter in staged.program.parameters):
             return self._sizes.keep(lambda *numbers: launch(*positions(numbers)), [staged])

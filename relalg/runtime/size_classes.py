@@ -45,7 +45,7 @@ class Sizes(Generic[_T]):
     def keep(self, bound: _T, every: Collection[Staged]) -> _T:
         if not self.is_current:
             self._kept = {}
-            self._study(every)
+            self._analyse(every)
             self._epoch = self._storage.epoch
         self._kept = dict(list(self._kept.items())[1 - _MOST_KEPT :]) | {self._premises(): bound}
         return bound
@@ -56,7 +56,7 @@ class Sizes(Generic[_T]):
             rows.dependents.add(dependent)
         dependent.epoch = self._epoch
 
-    def _study(self, every: Collection[Staged]) -> None:
+    def _analyse(self, every: Collection[Staged]) -> None:
         storage, each = self._storage, [staged.effects for staged in every]
         self._tables = list({storage.rows(t): None for effects in each for t in effects.tables})
         self._swept = {storage.rows(staged.program.table) for staged in every}

@@ -17,7 +17,7 @@ class Labels(NamedTuple):
     row_ids: Buffer  # by position
 
 
-class _Recipe(NamedTuple):
+class _Pending(NamedTuple):
     find: Callable[..., Labels]
     arrays: tuple[NDArray[Any], ...]
     are_own: bool
@@ -27,16 +27,16 @@ class Deferred:
     """`find` reads nothing that can change but its `arrays`. Call `detach` before those do."""
 
     def __init__(self, find: Callable[..., Labels], *arrays: NDArray[Any]) -> None:
-        self._state: Labels | _Recipe = _Recipe(find, arrays, are_own=False)
+        self._state: Labels | _Pending = _Pending(find, arrays, are_own=False)
 
     def detach(self) -> None:
         state = self._state
-        if isinstance(state, _Recipe) and not state.are_own:
-            self._state = _Recipe(state.find, tuple(x.copy() for x in state.arrays), are_own=True)
+        if isinstance(state, _Pending) and not state.are_own:
+            self._state = _Pending(state.find, tuple(x.copy() for x in state.arrays), are_own=True)
 
     @property
     def labels(self) -> Labels:
-        while isinstance(state := self._state, _Recipe):
+        while isinstance(state := self._state, _Pending):
             found = state.find(*state.arrays)
             if self._state is state:  # or else another thread may have changed the arrays
                 self._state = found

@@ -23,7 +23,7 @@ from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 
 _SAMPLES = 256  # blocks
-FAR, _STRAYS = 0.1, 0.02  # the share of keys that may lead far: as loaded, and after edits
+FAR, _FAR_AFTER_EDITS = 0.1, 0.02  # the share of keys that may lead far: as loaded, and after edits
 FAR_FACTOR, FAR_POWER = 4, 2 / 3  # keys are far apart beyond this multiple of a power of the rows
 _STEP = 256  # rows: an edited table is sorted again if its neighbouring keys differ by more
 
@@ -73,7 +73,7 @@ def _are_far(storage: Storage, a: NDArray[Any], b: NDArray[Any], target: TableDa
 
     Edits put new rows wherever there is room, so that even a few cost a miss each.
     """
-    share = _STRAYS if _is_edited(target) else FAR
+    share = _FAR_AFTER_EDITS if _is_edited(target) else FAR
     distances = np.abs(a - b)[(a >= 0) & (b >= 0)]
     far = np.count_nonzero(distances > FAR_FACTOR * target.count**FAR_POWER)
     return bool(storage.tuning.always_reorders or far > share * distances.size)
@@ -127,8 +127,10 @@ def _target_order(storage: Storage, keys: Slots, target: TableData) -> NDArray[n
 def _breadth_first(views: list[NDArray[np.int32]], target: TableData) -> NDArray[np.int32]:
     seeds, degrees = target.occupied(), routines.count(views, target.capacity)
     degrees -= 1
-    rim = int(np.searchsorted(seeds, np.int32(np.argmin(degrees.view(np.uint32)))))  # 0 ranks last
-    seeds[[0, rim]] = seeds[[rim, 0]]
+    start = int(
+        np.searchsorted(seeds, np.int32(np.argmin(degrees.view(np.uint32))))
+    )  # 0 ranks last
+    seeds[[0, start]] = seeds[[start, 0]]
     del degrees
     return routines.breadth_first(views, *referrers(views, target.capacity), seeds)
 

@@ -97,15 +97,15 @@ class _Move:
 
     def _take(self, slab: slice, sources: NDArray[Any]) -> None:
         (_, stride, lanes), wanted = self.slots[0][0].packing, np.maximum(sources, 0, dtype=np.intp)
-        spots: dict[int, NDArray[Any]] = {}
+        indices: dict[int, NDArray[Any]] = {}
         for place, is_key in self.slots:
             size = place.dtype.itemsize
-            if size not in spots:
+            if size not in indices:
                 lane = wanted & (lanes - 1)
-                spots[size] = (
+                indices[size] = (
                     wanted if stride == size else (wanted - lane) * (stride // size) + lane
                 )
-            values = self._old[place.packing.offset * lanes :].view(place.dtype).take(spots[size])
+            values = self._old[place.packing.offset * lanes :].view(place.dtype).take(indices[size])
             self._view(place)[slab] = np.where(sources < 0, NO_ROW, values) if is_key else values
 
 

@@ -20,7 +20,7 @@ from relalg.typed import arrays, kinds
 
 MAX_POSITIONS = 2**31 - 4 * BLOCK  # a key has 32 bits
 _SLAB = 512  # blocks
-_CHANCES = 2  # how often keys may change under an order that follows them
+_MOST_INVALIDATIONS = 2  # how often keys may change under an order that follows them
 
 
 def whole_blocks(count: int) -> int:
@@ -326,10 +326,10 @@ class ColumnData:
 
     @property
     def is_steady(self) -> bool:
-        return self.invalidations < _CHANCES or not self.steady_after
+        return self.invalidations < _MOST_INVALIDATIONS or not self.steady_after
 
     def expect_changes(self) -> None:
-        self.invalidations, self.steady_after = _CHANCES, max(self.steady_after, 1)
+        self.invalidations, self.steady_after = _MOST_INVALIDATIONS, max(self.steady_after, 1)
 
     @property
     def size(self) -> int:

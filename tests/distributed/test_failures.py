@@ -304,7 +304,7 @@ def test_a_dropped_store_is_freed_at_once_even_after_errors(comm):
         with contextlib.suppress(DataError):
             store[Nodes.x] = [1, 2]
         buffer = weakref.ref(
-            store._context.executor._holdings.storage.places(Nodes.x._column)[0].buffer
+            store._context.executor._tables.storage.places(Nodes.x._column)[0].buffer
         )
         del store, nodes, links
         assert buffer() is None

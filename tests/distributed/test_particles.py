@@ -103,7 +103,7 @@ def test_beads_go_round_the_world_and_stay_with_their_cells(comm, device):
         assert strays(stores[0]) <= 4
         visitors |= set(stores[0].owned(Beads).ids())
     assert len(visitors) >= 300 // (comm.size // 2) - 30
-    box = stores[0]._context.executor._holdings.storage.rows(Cells.hits._column.table)
+    box = stores[0]._context.executor._tables.storage.rows(Cells.hits._column.table)
     assert box.count < 0.75 * np.prod(SHAPE)
     assert_same(*stores)
 

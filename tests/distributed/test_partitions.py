@@ -21,13 +21,13 @@ def owners(comm, store, relation):
 
 
 def held(store):
-    """This rank's bytes of fields, built or shelved."""
-    holdings = store.comm and store._context.executor._holdings
-    storage = store._context.storage if holdings is None else holdings.storage
+    """This rank's bytes of fields, ghosted or owned-only."""
+    tables = store.comm and store._context.executor._tables
+    storage = store._context.storage if tables is None else tables.storage
     columns = [column for rows in storage.tables.values() for column in rows.columns.values()]
-    shelves = [] if holdings is None else [s.shelf or () for s in holdings._fields.values()]
-    built = sum(buffer.size for buffer in {x for column in columns for x in column.buffers})
-    return built + sum(slot.nbytes for shelf in shelves for slot in shelf)
+    owned_only = [] if tables is None else [s.owned_values or () for s in tables._fields.values()]
+    ghosted = sum(buffer.size for buffer in {x for column in columns for x in column.buffers})
+    return ghosted + sum(slot.nbytes for slots in owned_only for slot in slots)
 
 
 def test_a_shuffled_mesh_is_cut_well_and_no_rank_keeps_it(comm):

@@ -1,4 +1,4 @@
-"""A scout may round otherwise than its kernel, which must still read the right cell or fail."""
+"""An inspector may round differently from its kernel, which must read the right cell or fail."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def mover(store, periodic):
 
     @kernel
     def look(dot: Row[Dots]) -> None:
-        dot.step = step = dot.speed * 0.7  # a second use, which the scout lacks, stops fusing
+        dot.step = step = dot.speed * 0.7  # a second use, which the inspector lacks, stops fusing
         dot.seen = locate(Cells, Vec2i(Int32(floor(dot.x + step)), 0)).x
 
     store.add(Cells, (64, 1))
@@ -64,17 +64,17 @@ def test_a_coordinate_that_rounds_across_the_edge_of_a_window(comm, periodic):
         assert moves[0](*place) == moves[1](*place)
 
 
-def test_a_kernel_that_parts_ways_with_its_scout(comm, periodic):
-    scout = inspector.Inspector.program
+def test_a_kernel_that_diverges_from_its_inspector(comm, periodic):
+    original = inspector.Inspector.program
 
-    def blind_to_speed(self, *, homes):
+    def blind_to_speed(self, *, records_cells):
         def replace(_, node):
             if isinstance(node, ir.LoadField) and node.column is Dots.speed._column:
                 zero = ir.Const(node.type, np.float32(0))
                 return [ir.Op(node.type, "add", args=(zero, zero))]
             return [node]
 
-        return rebuild(scout(self, homes=homes), replace)
+        return rebuild(original(self, records_cells=records_cells), replace)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inspector.Inspector, "program", blind_to_speed)
