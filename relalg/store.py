@@ -49,7 +49,8 @@ _R = TypeVar("_R", bound=Relation)
 
 
 class Store(BaseStore):
-    """`device` is "cpu", "cuda", "wgpu", or "python" for the slow interpreter.
+    """All the data of one simulation, on one device. `device` is "cpu", "cuda", "wgpu", or "python"
+    for the slow interpreter.
 
     `threads` is for the CPU, and defaults to all cores. On a GPU, `block_size` fixes the threads in
     a block, and `synchronous` waits for each launch, to time it and to raise its errors at once.
@@ -99,7 +100,8 @@ class Store(BaseStore):
         return self._whole(rows)
 
     def _whole(self, rows: TableData) -> Set[Any]:
-        """Each table has one such set, since a set keeps the plans of launches on it."""
+        """The set of all of a table's rows. There is only one, since a set keeps the plans of
+        launches on it."""
         if rows.table not in self._sets:
             self._sets.setdefault(rows.table, set_of(self._context, rows, None))
         return self._sets[rows.table]

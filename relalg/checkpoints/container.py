@@ -1,4 +1,5 @@
-"""The file: a header, blocks of bytes, a manifest and a trailer. Each byte is under a check."""
+"""Reads and writes the file's container: a header, blocks of bytes, a manifest and a trailer. Every
+byte is validated or under a checksum."""
 
 from __future__ import annotations
 
@@ -54,7 +55,8 @@ def replacing(path: Path) -> contextlib.AbstractContextManager[Path]:
 
 
 class ContainerWriter:
-    """One of several may fill a file, if each skips the others' blocks and one has the ends."""
+    """Writes blocks and a manifest. Several writers may fill one file, if each skips the others'
+    blocks and one `has_ends`: the header and the trailer."""
 
     def __init__(self, file: BinaryIO, *, has_ends: bool = True) -> None:
         self._file = file
@@ -95,7 +97,8 @@ def opened(path: Path) -> BinaryIO:
 
 
 class Reader:
-    """No block is claimed twice, so what it allocates is bounded by the size of the file."""
+    """Reads and verifies a file. No block is claimed twice, so what it allocates is bounded by the
+    size of the file."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -144,7 +147,7 @@ class Reader:
         return pick(self._sizes, number, "block")
 
     def claim(self, number: int, dtypes: list[np.dtype[Any]], count: int, what: str) -> None:
-        """Take a block to hold `count` values of each type."""
+        """Reserve a block for one use, and check that it holds `count` values of each type."""
         if self.size(number) != count * sum(dtype.itemsize for dtype in dtypes):
             raise damaged(f"{what} has the wrong number of values")
         if number in self._names:
@@ -185,9 +188,10 @@ class Reader:
         self._untested.discard(number)
 
     def check_the_rest(self, reader: int = 0, readers: int = 1) -> None:
-        """A file is sound or not, whichever parts of it this store has a use for.
+        """Test the checksums of the blocks that were not read, so that a damaged file is refused
+        whichever parts of it this store uses.
 
-        Among several readers, each tests the blocks that start in its stretch of the file.
+        Among several readers, each tests the blocks that start in its range of the file.
         """
         for number in sorted(self._untested):
             first, stop = self._starts[number : number + 2]

@@ -30,7 +30,7 @@ from relalg.typed.schemas import is_view
 
 
 def check_request(context: Context, relations: Sequence[Any]) -> None:
-    """For the faults that are not the file's."""
+    """Raise the errors of a load that do not depend on the file."""
     for thing in relations:
         if not isinstance(thing, Field | Global):
             table = context.storage.resolve(table_of(thing))
@@ -40,9 +40,10 @@ def check_request(context: Context, relations: Sequence[Any]) -> None:
 
 
 class CheckpointContents:
-    """`new` is a storage with the saved tables and globals, and as yet no fields.
+    """Matches a manifest with a store. `new` is a storage with the saved tables and globals, and as
+    yet no fields.
 
-    Among `relations` may be outside fields and globals, which settle who has a saved name.
+    Among `relations` may be outside fields and globals, which decide who gets a saved name.
     """
 
     def __init__(self, reader: Reader, old: Storage, relations: Sequence[Any]) -> None:
@@ -118,7 +119,7 @@ class CheckpointContents:
         return [self._columns.get(entry) for entry in self._fields[rows]]
 
     def fields(self, rows: TableData) -> Iterator[tuple[Column, list[int]]]:
-        """Those that are loaded, with their blocks."""
+        """A table's fields that are loaded, with their blocks."""
         for entry in filter(self._columns.__contains__, self._fields[rows]):
             self._follow_targets(entry, self._columns[entry])
             yield self._columns[entry], entry.items("blocks", int)
@@ -142,7 +143,8 @@ class CheckpointContents:
                 raise damaged(f"{column} has a key that leads to no row")
 
     def survivors(self, used: Sequence[Column]) -> list[Column]:
-        """Scratch fields, and those in which a graph keeps the arrays that it loads."""
+        """The fields that a load leaves alone: scratch fields, and those in which a graph keeps the
+        arrays that it loads."""
         old = self._old
         known = {
             found.target for found in external_fields.existing(old.tables, set(used).__contains__)
@@ -156,7 +158,8 @@ class CheckpointContents:
         return [column for column in used if column not in known and lasts(column)]
 
     def warn(self, source: Path) -> None:
-        """Before anything changes, in case warnings are errors."""
+        """Warn of saved values that have no place. Call it before anything changes, in case
+        warnings are errors."""
         if self.lost:
             warnings.warn(
                 f"{source} holds {', '.join(self.lost[:10])}, which this program has not made, "
@@ -166,7 +169,8 @@ class CheckpointContents:
 
 
 def take_over(context: Context, new: Storage) -> None:
-    """Sets and rows refer to a table's object, and graphs to a global's buffer, so those stay."""
+    """Move a loaded storage's data into the store. Sets and rows refer to a table's object, and
+    graphs to a global's buffer, so those stay."""
     old = context.storage
     kept = {rows: old.tables.get(table, rows) for table, rows in new.tables.items()}
     tables = {table: kept[rows] for table, rows in new.tables.items()}

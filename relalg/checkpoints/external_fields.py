@@ -24,6 +24,8 @@ _CONDITION = "the condition"  # a graph sets this global before each use
 
 @dataclass(eq=False)
 class External:
+    """A global, or a field that was made outside its relation's class."""
+
     thing: Any  # the Field or Global
     target: Column | Register
     kind: Kind
@@ -68,7 +70,8 @@ def _is_scratch(name: str) -> bool:
 
 
 def _name_by_variables(found: list[External]) -> None:
-    """A module's variable is a surer name than one that was guessed from a line of source."""
+    """Name each after a module's variable that holds it, which is surer than a name that was
+    guessed from a line of source."""
     variables_of: dict[int, dict[str, list[str]]] = {id(external.thing): {} for external in found}
     for name, module in list(sys.modules.items()) if found else ():
         if issubclass(type(module), ModuleType):  # asking a lazy module anything would load it

@@ -14,7 +14,8 @@ from relalg.typed.grids import MAX_EXTENT
 
 
 def tables_for(entries: Sequence[Record], offered: Sequence[Table]) -> list[Table]:
-    """By name; among namesakes by module too, and failing that in order."""
+    """Find each saved table's relation: by name, among namesakes by module too, and failing that in
+    order."""
     free, found = list(offered), []
     for entry in entries:
         name, full = entry.get("name", str), entry.get("class", str)

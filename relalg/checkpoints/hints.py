@@ -1,4 +1,5 @@
-"""Storage's hidden choices, on which the order of a reduction, and so a run's bits, depend.
+"""Saves and restores storage's hidden orders and layouts. The order of a reduction, and so a run's
+bits, depend on them.
 
 No value depends on them, so any device or release may ignore them. Compiled code trusts storage, so
 each is checked, or worked out afresh, before it is followed.
@@ -19,6 +20,7 @@ from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
 from relalg.storage.storage import Slicing, Storage
 from relalg.storage.tables import MAX_POSITIONS, ColumnData, Style, TableData, pack
 
+# The names of hints are part of the format, so some differ from the attributes that they save.
 SCHEME = "cpu-1"  # change it whenever a hint, or BLOCK, changes its meaning
 Fields = list[Column | None]  # a table's, as the manifest lists them; None if one is not loaded
 
@@ -91,7 +93,7 @@ def _style(hint: Record) -> Style:
 
 
 def follow_order(storage: Storage, rows: TableData, hint: Record, reader: Reader) -> None:
-    """For a table that has no fields yet."""
+    """Restore the order of a table that has no fields yet."""
     rows.pinned |= hint.get("pinned", bool)
     rows.is_order_checked = hint.get("surveyed", bool)
     rows.edits = hint.get("edits", int) if hint.has("edits") else 0
@@ -133,7 +135,7 @@ def is_permutation(ids: Any, count: int) -> bool:
 def follow_fields(
     storage: Storage, rows: TableData, hint: Record, fields: Fields, reader: Reader
 ) -> None:
-    """For a table whose values, and whose keys' targets, are in place."""
+    """Restore the layouts of a table whose values, and whose keys' targets, are in place."""
     groups: dict[tuple[int, Style], list[tuple[int, ColumnData, bool]]] = {}
     for entry in hint.records("fields"):
         number = entry.get("field", int)
@@ -164,7 +166,8 @@ def follow_fields(
 
 
 def _slice(storage: Storage, key: Column, hint: Record, reader: Reader) -> None:
-    """Only if the k-th referrers of each block of targets make up one block, in order of ids."""
+    """Restore a sliced ELL order, but only if the k-th referrers of each block of targets do make
+    up one block, in order of ids."""
     slot, firm = hint.get("slot", int), hint.get("firm", bool)
     column, is_key = storage.column(key), isinstance(pick(list(key.slots), slot, "slot"), Table)
     rows, target = column.rows, storage.target(column, slot) if is_key else None

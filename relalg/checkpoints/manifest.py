@@ -15,7 +15,7 @@ def damaged(why: str) -> DataError:
 
 
 def checked(value: object, kind: type[_T], what: str) -> _T:
-    """The type must be exact, since `True` is an `int`."""
+    """Check a value's type. The type must be exact, since `True` is an `int`."""
     out_of_range = type(value) is int and not 0 <= value <= LARGEST
     if out_of_range or type(value) is not kind:
         raise damaged(f'"{what}" in its manifest is missing or wrong')

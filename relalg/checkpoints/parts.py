@@ -22,9 +22,10 @@ def types_of(column: Column) -> Types:
 
 
 class TableParts:
-    """Arrays come in the file's order of rows, which is the parts' end to end.
+    """Reads one table's arrays. They come in the file's order of rows, which is the parts' end to
+    end.
 
-    A `stretch` of that order is read without any checksum being tested.
+    A `row_range` of that order is read without any checksum being tested.
     """
 
     def __init__(self, reader: Reader, entries: list[Record], rows: TableData) -> None:
@@ -34,7 +35,7 @@ class TableParts:
             raise damaged(f"the parts of {rows.table} do not add up to it")
 
     def ids(self, row_range: range | None = None) -> NDArray[Any] | None:
-        """None if the file's order is that of the ids."""
+        """Each row's id, or None if the file's order is that of the ids."""
         if not any(entry.has("ids") for entry in self._entries):
             return None
         blocks = [entry.get("ids", int) for entry in self._entries]
@@ -50,7 +51,8 @@ class TableParts:
     def slots(
         self, blocks: list[int], column: Column, row_range: range | None = None
     ) -> Iterator[NDArray[Any]]:
-        """Sizes are checked at the call, so before the field takes any memory."""
+        """An array for each slot of a field. Sizes are checked at the call, so before the field
+        takes any memory."""
         return self._arrays(blocks, types_of(column), column.name, row_range)
 
     def _arrays(

@@ -1,4 +1,4 @@
-"""Types as a checkpoint spells them. It is part of the format, so it follows no class's name."""
+"""The names of types in a checkpoint. They are part of the format, and follow no class's name."""
 
 from __future__ import annotations
 

@@ -42,14 +42,15 @@ def outlines_of(context: Context) -> list[TableOutline]:
 
 
 def fields_in_use(storage: Storage, rows: TableData) -> list[Column]:
-    """Without the library's own columns, such as an argmin's scratch, which no `Field` names."""
+    """A table's fields that are in use, without the library's own columns, such as an argmin's
+    scratch, which no `Field` names."""
     relation = rows.table.relation
     named = [column_of(field, relation) for field in fields_of(relation)] + added_columns(relation)
     return list(filter(storage.uses, dict.fromkeys(named)))
 
 
 def outline(table: Table, size: str = "", used: Iterable[Column] = ()) -> TableOutline:
-    """`used` may hold fields that were added from outside the class."""
+    """Describe a table. `used` may hold fields that were added from outside the class."""
     declared = [column_of(field) for field in fields_of(table.relation)]
     prefix, lines = f"{table}.", []
     for column in dict.fromkeys([*declared, *used]):

@@ -1,4 +1,4 @@
-"""Carries items between ranks that are in lockstep."""
+"""All-to-all exchanges and all-gathers of arrays, between ranks that are in lockstep."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ Columns = list[NDArray[Any]]
 
 
 class AllToAll:
-    """Takes each of some items to a rank, and can bring an answer back for each."""
+    """A personalised all-to-all: it sends each item to the rank that `ranks` gives for it, and can
+    bring back a reply for each. Making it and using it are collective."""
 
     def __init__(self, channel: Channel, ranks: NDArray[Any]) -> None:
         small = ranks.astype(np.uint16) if channel.size <= 2**16 else ranks  # for a radix sort
@@ -27,14 +28,15 @@ class AllToAll:
         self._comm.Alltoall(self.sent, self.received)
 
     def in_order(self, values: NDArray[Any]) -> NDArray[Any]:
-        """By the rank that they go to."""
+        """Sort the items' values by the rank that they go to."""
         return values.take(self._order)
 
     def send(self, *columns: NDArray[Any]) -> Columns:
-        """What all ranks send here, by rank."""
+        """Send the items, and give those that all ranks sent here, in the order of the ranks."""
         return _columns(self._alltoallv(self.in_order(_records(columns)), self.sent, self.received))
 
     def reply(self, *answers: NDArray[Any]) -> Columns:
+        """Answer each item that was received, and give the answers to this rank's own items."""
         by_rank = self._alltoallv(_records(answers), self.received, self.sent)
         found = np.empty_like(by_rank)
         found[self._order] = by_rank
@@ -50,11 +52,12 @@ class AllToAll:
         return found
 
     def senders(self) -> NDArray[np.int64]:
+        """The rank from which each received item came."""
         return np.repeat(np.arange(len(self.received)), self.received)
 
 
 def joined(channel: Channel, columns: Columns) -> Columns:
-    """All ranks' items, end to end."""
+    """All-gather: give all ranks' items, end to end."""
     ours, counts = _records(columns), channel.counts(len(columns[0]))
     found, item = np.empty(counts.sum(), ours.dtype), _item(ours.itemsize)
     channel.comm.Allgatherv([ours.view(np.uint8), item], [found.view(np.uint8), counts, item])
@@ -62,7 +65,7 @@ def joined(channel: Channel, columns: Columns) -> Columns:
 
 
 def _records(columns: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """So that they travel in one message."""
+    """Interleave columns, so that they travel in one message."""
     found = np.empty(len(columns[0]), [(str(i), x.dtype) for i, x in enumerate(columns)])
     for i, column in enumerate(columns):
         found[str(i)] = column
@@ -75,5 +78,6 @@ def _columns(records: NDArray[Any]) -> Columns:
 
 @functools.cache
 def _item(size: int) -> MPI.Datatype:
-    """MPI counts in 32 bits, which is enough for rows but not for their bytes."""
+    """The datatype of one record. MPI counts in 32 bits, which is enough for rows but not for their
+    bytes."""
     return MPI.BYTE.Create_contiguous(size).Commit()

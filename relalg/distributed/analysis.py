@@ -1,4 +1,4 @@
-"""What is known of a program on ranks, whatever rows it runs over."""
+"""Analyses a program for distributed launches, once for all the rows that it may run over."""
 
 from __future__ import annotations
 
@@ -21,6 +21,9 @@ def checksum(program: ir.Program) -> int:
 
 
 class ProgramAnalysis:
+    """A program's checksum, its halo needs, its code for local tables, and its inspector if it
+    calls `locate`."""
+
     def __init__(self, program: ir.Program, shape_of: Callable[[Table], tuple[int, ...]]) -> None:
         self._program, self._shape_of = program, shape_of
         self.digest = checksum(program)
@@ -44,7 +47,8 @@ class ProgramAnalysis:
             }
 
     def given_changing(self, keys: tuple[Column, ...]) -> ProgramAnalysis:
-        """For when these of the `cell_keys` keep changing. The code that runs is the same."""
+        """The analysis to use while these of the `cell_keys` keep changing. The code that runs is
+        the same."""
         if keys and keys not in self._variants:
             variant = ProgramAnalysis(shortcuts.as_located(self._program, keys), self._shape_of)
             variant.code, variant.guarded, self._variants[keys] = self.code, self.guarded, variant

@@ -1,8 +1,8 @@
-"""Talks to the other ranks, and makes sure that none of them waits for ever.
+"""Communicates with the other ranks, and makes sure that none of them waits for ever.
 
-Every call that communicates opens with a roll call, which has the same form whatever the call is.
-So ranks that go different ways, or exit, meet there and are told. After it they are in lockstep,
-and an error that they have not agreed on aborts the job.
+Every call that communicates opens with a collective consistency check, which has the same form
+whatever the call is. So ranks that make different calls, or exit, meet there and get an error.
+After the check they are in lockstep, and an error that they have not agreed on aborts the job.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ _process = os.getpid()
 
 
 def channel_of(comm: object) -> Channel:
-    """Stores on one communicator share a channel, so a rank that picks the wrong store is heard."""
+    """The communicator's channel. Its stores share it, so a rank that picks the wrong store is
+    detected."""
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         raise DeviceError(f"comm is a communicator of mpi4py, such as MPI.COMM_WORLD, not {comm!r}")
     found = comm.Get_attr(_attribute())
@@ -45,6 +46,8 @@ def channel_of(comm: object) -> Channel:
 
 
 class Channel:
+    """A private duplicate of the user's communicator, with collectives that propagate errors."""
+
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
         self.tag = 0  # it changes when messages are abandoned, so that they match no later receive
@@ -58,13 +61,15 @@ class Channel:
 
     @contextlib.contextmanager
     def lockstep(self) -> Iterator[None]:
-        """Others will wait for this rank, so it may leave only by an error that all raise."""
+        """A block in which other ranks will wait for this one, so it may be left only by an error
+        that all raise."""
         try:
             yield
         except BaseException as error:
             self.raise_or_abort(error)
 
     def raise_or_abort(self, error: BaseException) -> NoReturn:
+        """Raise an error that all ranks are raising. Any other aborts the job."""
         if getattr(error, "_is_on_all_ranks", False) or self.size == 1:
             try:
                 raise error
@@ -74,7 +79,7 @@ class Channel:
         _abort()
 
     def agree(self, what: str, digest: int = 0, history: int = 0, *, flag: bool = False) -> bool:
-        """Take a roll call, and say whether any rank raised its flag."""
+        """Make a consistency check, and say whether any rank set its `flag`."""
         return ConsistencyCheck(self, what, digest, history, flag=flag).finish()
 
     def raise_on_all(self, error: BaseException | None, order: int = 0) -> NoReturn:
@@ -112,20 +117,21 @@ class Channel:
         return totals
 
     def counts(self, count: int) -> NDArray[np.int64]:
-        """Each rank's number."""
+        """All-gather one number from each rank."""
         found = np.empty(self.size, np.int64)
         self.comm.Allgather(np.array([count], np.int64), found)
         return found
 
     def abandon(self, requests: Sequence[MPI.Request], buffers: object) -> None:
-        """Messages that will never be matched. MPI may go on using their memory."""
+        """Cancel messages that will never be matched. Their buffers are kept, since MPI may go on
+        using them."""
         for request in filter(None, requests):
             request.Cancel()
             request.Free()
         self._abandoned.append(buffers)
 
     def mismatch_error(self, what: str, digest: int, history: int) -> RelalgError:
-        """After a roll call that failed."""
+        """After a consistency check has failed, find out how the ranks differ."""
         self.tag = (self.tag + 1) % _TAGS
         calls = self.comm.allgather((what, digest, history))
         part, other = next(
@@ -149,7 +155,8 @@ class Channel:
 
 
 class ConsistencyCheck:
-    """Asks whether all ranks are making the same call, on the same data, with the same past."""
+    """A non-blocking all-reduce that tests whether all ranks are making the same call, on the same
+    data, after the same earlier calls."""
 
     def __init__(
         self, channel: Channel, what: str, digest: int, history: int, *, flag: bool = False
@@ -160,6 +167,7 @@ class ConsistencyCheck:
         self.request = channel.comm.Iallreduce(MPI.IN_PLACE, self._words, MPI.MAX)
 
     def finish(self) -> bool:
+        """Raise on all ranks if they differ. Otherwise say whether any set its flag."""
         self.request.Wait()
         a, b, c, least_a, least_b, least_c, flag = self._words.tolist()
         # A rank that raises its flag may have no digest to give.
@@ -176,7 +184,8 @@ def on_all_ranks(error: RelalgError) -> RelalgError:
 
 @functools.cache
 def _attribute() -> int:
-    """With the first store, take charge of how this process ends."""
+    """The key under which a communicator keeps its channel. The first call also installs the hooks
+    for an uncaught exception and for exit."""
     earlier = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
@@ -192,7 +201,8 @@ def _attribute() -> int:
 
 
 def forget_frames(error: BaseException) -> None:
-    """For an error that is raised anew. Its frames hold it, and the store, in a cycle."""
+    """Drop the traceback of an error that is raised anew. Its frames hold it, and the store, in a
+    cycle."""
     error.__traceback__ = error.__context__ = error.__cause__ = None
 
 
@@ -208,7 +218,7 @@ def _abort() -> NoReturn:
 
 
 def _leave() -> None:
-    """Answer every roll call until the others exit too."""
+    """At exit, answer every consistency check until the other ranks exit too."""
     if not _is_running():
         return
     calls = {channel: ConsistencyCheck(channel, _LEAVING, 0, 0) for channel in _channels}

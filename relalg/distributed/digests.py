@@ -13,7 +13,8 @@ _ENDS = slice(1), slice(-1, None)
 
 
 def digest_of(slots: Sequence[NDArray[Any]], start: int = 0) -> int:
-    """An axis along which nothing changes counts once, whether or not it is broadcast."""
+    """A checksum of some arrays. An axis along which nothing changes counts once, whether or not it
+    is broadcast."""
     for slot in slots:
         bits = unbroadcast(slot).view(f"u{slot.itemsize}")
         for axis in range(bits.ndim):

@@ -120,7 +120,8 @@ class DistributedExecutor(HostAccess):
         return restore
 
     def _back_up_owned(self, column: Column) -> Callable[[], None]:
-        """Rows may go to other ranks before they are restored."""
+        """Copy a field's owned rows by id, since they may move to other ranks before they are
+        restored."""
         tables = self._tables
         ids = tables.of(column.table).ownership.owned
         slots = [values.copy() for values in tables.take(column)]

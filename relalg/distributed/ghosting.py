@@ -1,6 +1,7 @@
-"""Shelves tables, moves their rows between ranks, and builds them with the ghosts that are wanted.
+"""Moves rows between ranks, and changes tables between their owned-only and ghosted forms.
 
-All of it is collective, and `fields` are those of `Holdings.fields`.
+`local_tables` describes the two forms. Everything here is collective, and `fields` is always the
+result of `LocalTables.fields`.
 """
 
 from __future__ import annotations
@@ -24,13 +25,15 @@ _MOST_SLACK = 2  # a box is kept until it has this many times the cells that are
 
 
 class GhostUser(Protocol):
-    """A launch, which needs ghosts and is bound to the local tables."""
+    """A launch's schedule, which needs ghost rows and is bound to the local tables."""
 
     def ghosts_needed(self, local: LocalTable) -> Ids: ...
     def unbind(self) -> None: ...
 
 
 class GhostBuilder:
+    """Gives each local table the ghost rows that its `users` and its keys need."""
+
     def __init__(self, tables: LocalTables) -> None:
         self._tables, self._channel = tables, tables.channel
         self.users = weakref.WeakSet[GhostUser]()
@@ -48,7 +51,8 @@ class GhostBuilder:
         ]
 
     def make_owned_only(self, chosen: Iterable[LocalTable], fields: Sequence[Column]) -> None:
-        """Keys are positions, so the tables that lead to these go with them."""
+        """Drop the ghosts of these tables. Stored keys are positions, so the tables that refer to
+        these lose theirs too."""
         tables, keys = self._tables, self._keys(fields)
         going = {local for local in chosen if local.held is not None}
         while more := {a for a, _, _, b in keys if b in going and a.held is not None} - going:
@@ -92,7 +96,7 @@ class GhostBuilder:
         tables.invalidate()
 
     def arrange(self, fields: Sequence[Column]) -> None:
-        """Build every table that is shelved, or that lacks a ghost on some rank."""
+        """Rebuild with its ghosts each table that is owned-only, or lacks a ghost on some rank."""
         tables, keys = self._tables, self._keys(fields)
         users, every = list(self.users), list(tables.by_table.values())
         wanted = {local: [user.ghosts_needed(local) for user in users] for local in every}
@@ -111,6 +115,7 @@ class GhostBuilder:
     def _far_targets(
         self, referrer: LocalTable, column: Column, slot: int, target: LocalTable
     ) -> Ids:
+        """The rows of other ranks to which the owned rows' keys lead."""
         known = self._targets.setdefault(column, {})
         premise = (
             self._tables.state(column).version,
@@ -123,7 +128,7 @@ class GhostBuilder:
         return known[slot][1]
 
     def _planned(self, local: LocalTable, ghosts: Ids, *, may_wrap: bool) -> Ids | Box:
-        """What it holds now, if that will do."""
+        """The rows or the box that a table should hold: what it holds now, if that will do."""
         ownership, held = local.ownership, local.held
         if not local.table.is_grid:
             if isinstance(held, np.ndarray) and (find(held, ghosts) >= 0).all():

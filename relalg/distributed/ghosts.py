@@ -1,4 +1,4 @@
-"""Finds a launch's ghosts, by taking its rows along each step of its stencils.
+"""Finds a launch's ghost rows, by following each step of its stencils from the rows that it owns.
 
 A step is a map between the rows of two tables, held as pairs of ids like a `Map`'s. Each rank makes
 the part of it that its own launch needs, and asks the owners about rows that are not its own.
@@ -22,7 +22,8 @@ from relalg.staging.ir.types import Column, Inverse, Table
 
 @dataclass
 class Ghosts:
-    """Rows of other ranks. Every rank has the same keys in these dicts, in the same order."""
+    """The rows of other ranks that a launch must hold, reads and reduces into. Every rank has the
+    same keys in these dicts, in the same order."""
 
     held: dict[Table, Ids] = field(default_factory=dict)
     read: dict[Column, Ids] = field(default_factory=dict)
@@ -53,7 +54,8 @@ class _Walk:
         self._inverses: dict[Inverse, tuple[Ids, Ids]] = {}
 
     def visit(self, end: PathEnd, ids: Ids, are_owned: bool = False) -> Ids:
-        """Give those of the rows from which a ghost's value is touched."""
+        """Note the ghosts among these rows and beyond them. Give those of the rows from which a
+        ghost's value is touched."""
         ghosts = NONE if are_owned else self._tables.of(end.table).ownership.others(ids)
         if not are_owned:
             self.held.setdefault(end.table, []).append(ghosts)
@@ -68,6 +70,7 @@ class _Walk:
         return merged(touching)
 
     def _take(self, table: Table, ids: Ids, step: Step) -> tuple[Ids, Ids]:
+        """Follow one step from some rows, and give the pairs of source and target."""
         whole = self._tables.whole
         if isinstance(step, Affine):
             source, target = whole.rows(table), whole.rows(step.table)
@@ -91,7 +94,7 @@ class _Walk:
         return np.concatenate([targets[ours], keys]), np.concatenate([referrers[ours], rows])
 
     def _inverse(self, table: Table, inverse: Inverse) -> tuple[Ids, Ids]:
-        """Each owned row, paired with every row on any rank that holds it."""
+        """Each owned row, paired with each of its referrers on any rank."""
         if inverse not in self._inverses:
             tables = self._tables
             ownership, owned = tables.of(table).ownership, tables.of(inverse.table).ownership.owned
@@ -107,7 +110,7 @@ class _Walk:
 
 
 def _distinct(ids: Ids) -> Ids:
-    """By marking, where that is quicker than sorting."""
+    """The distinct ids in order, by a bitmap where that is quicker than sorting."""
     if not len(ids) or (span := int(np.ptp(ids)) + 1) > 8 * len(ids):
         return merged([ids])
     is_present, first = np.zeros(span, bool), ids.min()

@@ -1,4 +1,5 @@
-"""Closes a launch: adds up its globals over the ranks, and finds out whether any has failed."""
+"""Ends a launch with one all-gather, which combines its reductions into globals over the ranks and
+shows whether any rank has failed."""
 
 from __future__ import annotations
 
@@ -27,7 +28,8 @@ class _Slot(NamedTuple):
 
 
 class RankReductions:
-    """Every rank combines all the parts in the order of the ranks, so all get the same bits."""
+    """A program's global reductions. Every rank combines all the parts in the order of the ranks,
+    so all get the same bits."""
 
     def __init__(self, tables: LocalTables, program: ir.Program) -> None:
         self._storage, self._channel = tables.storage, tables.channel
@@ -50,12 +52,12 @@ class RankReductions:
         return bool(self._slots)
 
     def start(self) -> None:
-        """The earlier value counts once, on the first rank."""
+        """Reset the globals on all ranks but the first, so that their earlier values count once."""
         for slot in self._slots if self._channel.rank else ():
             self._storage.register(slot.register).data.view(slot.dtype)[slot.at] = slot.neutral
 
     def finish(self, *, has_failed: bool) -> bool:
-        """Say whether any rank has."""
+        """Combine the ranks' parts, and say whether any rank has failed."""
         rank = self._channel.rank
         values = [self._storage.register(x.register).data.view(x.dtype) for x in self._slots]
         self._failures[rank] = has_failed

@@ -1,4 +1,5 @@
-"""Moves the values of some fields along their routes, in one message to each neighbour."""
+"""Halo exchange: moves some fields' values between owners and ghosts, in one message to each
+neighbour."""
 
 from __future__ import annotations
 
@@ -21,7 +22,8 @@ _WORD = 8  # bytes
 
 
 class FieldHalo(NamedTuple):
-    """Without a reduction it goes from owners to ghosts, and with one it goes home."""
+    """One field's part in an exchange. Without a reduction its values go from owners to ghosts.
+    With one the exchange is reversed, and they are reduced into the owners' rows."""
 
     column: Column
     slots: tuple[int, ...]
@@ -62,7 +64,7 @@ def _batch(halo: FieldHalo, runs: list[tuple[Ids, list[int]]]) -> Batch:
 
 
 class HaloExchange:
-    """The parcels all go the same way."""
+    """A non-blocking exchange that can be repeated. Its halos all go in the same direction."""
 
     def __init__(self, tables: LocalTables, halos: Sequence[FieldHalo]) -> None:
         self._channel, is_reverse = tables.channel, halos[0].reduction is not None
@@ -71,7 +73,7 @@ class HaloExchange:
         self._requests: list[MPI.Request] = []
 
     def clear(self) -> None:
-        """Before a launch that reduces into the ghosts."""
+        """Set the ghosts to the reduction's identity, before a launch that reduces into them."""
         self._out.packer.clear()
 
     def send(self) -> None:
@@ -86,5 +88,5 @@ class HaloExchange:
         self._in.packer.unpack()
 
     def abandon(self) -> None:
-        """It must not be used again."""
+        """Cancel the messages in flight. The exchange must not be used again."""
         self._channel.abandon(self._requests, (self._in.messages, self._out.messages))

@@ -1,4 +1,4 @@
-"""Routes: which of its rows each rank sends to which other, for one set of ghosts."""
+"""Communication patterns: which rows each rank sends to which other, for one set of ghosts."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ _MOST_KEPT = 16  # for each table
 
 
 class HaloPattern:
+    """For each neighbour, its rows that are ghosts here, and the rows owned here that are its
+    ghosts. Making one is collective."""
+
     def __init__(self, channel: Channel, local: LocalTable, ghosts: Ids) -> None:
         exchange = AllToAll(channel, local.ownership.owners(ghosts))
         self.local, self.ghosts = local, ghosts
         self.ghosts_by_rank = _by_rank(exchange.in_order(ghosts), exchange.sent)
         self.owned_by_rank = _by_rank(exchange.send(ghosts)[0], exchange.received)
-        self.within: set[HaloPattern] = {self}  # the routes that have all its ghosts, on every rank
+        self.within: set[HaloPattern] = {self}  # those that have all its ghosts, on every rank
 
 
 def _by_rank(ids: Ids, counts: Ids) -> dict[int, Ids]:
@@ -27,14 +30,15 @@ def _by_rank(ids: Ids, counts: Ids) -> dict[int, Ids]:
 
 
 class HaloPatterns:
-    """Launches with the same ghosts get one route, so each finds what another has fetched."""
+    """A cache of patterns. Launches with the same ghosts share one, so each can tell what another
+    has already fetched."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._known: dict[LocalTable, tuple[int, list[HaloPattern]]] = {}
 
     def to(self, local: LocalTable, ghosts: Ids) -> HaloPattern | None:
-        """None if no rank has a ghost. It is collective."""
+        """The pattern for these ghosts, or None if no rank has any. It is collective."""
         version, known = self._known.get(local, (-1, []))
         known = known if version == local.ownership.version else []
         flags = [bool(len(ghosts))]

@@ -10,14 +10,14 @@ from relalg.typed.scalars import Int32
 
 
 def integers(name: str, table: Table) -> Column:
-    """A field of the library's own, which stays on its rank."""
+    """Make an integer field of the library's own, which stays on its rank."""
     return Column(name, table, (Scalar.I32,), kinds.kind_of(Int32))
 
 
 class LocalTable:
     def __init__(self, ownership: Ownership) -> None:
         self.ownership, self.table = ownership, ownership.table
-        self.held: Ids | Box | None = None  # None while it is shelved
+        self.held: Ids | Box | None = None  # None while it is owned-only
         self.row_ids = integers(f"the ids of {ownership.table}", ownership.table)
 
     def ids(self) -> Ids:

@@ -31,7 +31,7 @@ class HostAccess:
         )
 
     def read(self, column: Column) -> NDArray[Any]:
-        """All rows, on every rank."""
+        """Gather all rows on every rank."""
         tables, shape = self._tables, self._tables.whole.rows(column.table).shape
 
         def room() -> NDArray[Any]:
@@ -119,7 +119,8 @@ class HostAccess:
         rank_state.note_load(local.table)
 
     def _resolve_targets(self, column: Column, slots: Slots) -> None:
-        """Checking a key settles which table it leads to, but not every rank has checked one."""
+        """Resolve on all ranks which table each key leads to. Checking a key does that, but not
+        every rank has had one to check."""
         keys = self._tables.state(column).key_slots
         in_use = self._channel.any([slots[slot].max(initial=-1) >= 0 for slot in keys])
         for slot, is_used in zip(keys, in_use, strict=True):
@@ -142,7 +143,8 @@ class HostAccess:
         self._move("swap", a, b)
 
     def _move(self, verb: str, a: Column, b: Column) -> None:
-        """A "swap", or a "copy" of `a` to `b`. It takes no message, since ghosts go along."""
+        """Do a "swap", or a "copy" of `a` to `b`. It sends no message, since the ghosts' values go
+        along."""
         tables = self._tables
         first, second = tables.state(a), tables.state(b)
         self._rank_state.record(zlib.crc32(f"{verb} {first.serial} {second.serial}".encode()))

@@ -19,6 +19,7 @@ NONE: Ids = np.zeros(0, np.int32)
 
 
 def merged(parts: Iterable[Ids]) -> Ids:
+    """The union of some arrays of ids, in ascending order."""
     return distinct(np.concatenate([NONE, *parts], dtype=np.int32, casting="same_kind"))
 
 
@@ -63,7 +64,7 @@ class Box:
 
     @classmethod
     def around(cls, occupied: Sequence[NDArray[np.bool_]], wraps: Sequence[bool]) -> Box:
-        """The smallest with these `shadows`. It has a cell, if the grid has."""
+        """The smallest box with these `projections`. It has a cell, if the grid has."""
         spans = [
             _span(projection, wraps=flag) for projection, flag in zip(occupied, wraps, strict=True)
         ]
@@ -79,7 +80,7 @@ class Box:
         return [(first + np.arange(size)) % max(whole, 1) for first, size, whole in spans]
 
     def ids(self) -> Ids:
-        """In the box's own order, which ascends unless it passes an end."""
+        """The ids of its cells in the box's own order, which ascends unless it passes an end."""
         return flattened(self.axes(), self.whole)
 
     def covers(self, occupied: Sequence[NDArray[np.bool_]]) -> bool:

@@ -1,9 +1,10 @@
-"""Finds out, just before a launch, which cells it will `locate`.
+"""Inspector-executor for `locate`: finds out, just before a launch, which cells it will need.
 
-A scout is the kernel with its effects taken out. It notes the bounds of the cells that it locates,
-and a row stops at the first that lies outside the window, since what is there is not yet known.
+The inspector is the kernel with its effects taken out. It records the bounds of the cells that it
+locates. A row stops at the first cell outside the window of fetched cells, since the values there
+are not yet known.
 
-A compiler may fuse other multiply-adds in the scout than in the kernel. So a window has a spare
+A compiler may fuse other multiply-adds in the inspector than in the kernel. So a window has a spare
 cell on each side, and a kernel whose cells depend on rounding checks that it has kept within those.
 """
 
@@ -50,6 +51,7 @@ class CellWindow:
         self.close()
 
     def close(self) -> None:
+        """Make it empty."""
         self.low, self.high = [_FAR] * len(self._shape), [-1] * len(self._shape)
         self.version += 1
 
@@ -57,7 +59,8 @@ class CellWindow:
         return all(map(int.__le__, [*self.low, *high], [*low, *self.high]))
 
     def widen(self, low: Sequence[int], high: Sequence[int], margin: int) -> None:
-        """Every rank must call it, even one that has missed nothing."""
+        """Grow to cover some bounds, with a margin. Every rank must call it, even one that has
+        missed nothing."""
         self.version += 1
         for axis, size in enumerate(self._shape) if not self.has(low, high) else ():
             self.low[axis] = max(min(self.low[axis], low[axis] - margin), 0)
@@ -80,16 +83,17 @@ class CellWindow:
         return flattened(axes, self._shape)
 
     def numbers(self) -> list[int]:
-        """For a scout."""
+        """The window as arguments for an inspector."""
         return [x for axis in zip(self.base, self.low, self.high, strict=True) for x in axis]
 
     def limits(self) -> list[int]:
-        """For a guarded kernel."""
+        """The window with its spare cells, as arguments for a guarded kernel."""
         return [x for axis in self._fetched() for x in axis]
 
 
 class Inspector:
-    """Its programs take each window's `numbers` after the kernel's own."""
+    """Derives the inspector, and the guarded kernel, from a program. Its programs take each
+    window's `numbers` after the kernel's own."""
 
     def __init__(self, program: ir.Program, needs: HaloNeeds) -> None:
         self._program, self._located = program, dict.fromkeys(needs.located)
@@ -127,7 +131,8 @@ class Inspector:
 
     @ir_pass
     def program(self, *, records_cells: bool) -> ir.Program:
-        """With `homes`, it also notes where each row's `guide` is."""
+        """The inspector. With `records_cells`, it also stores in `cell_ids` the cell that each row
+        gets for `first_varying`."""
         end, body = ir.Label(), self._program.body
         last = max(
             i for i, top in enumerate(body) if any(n in self._located for n in ir.walk((top,)))
@@ -173,7 +178,8 @@ class Inspector:
         return isinstance(node, ir.StoreField) and node.column is not self.cell_ids
 
     def _record_bounds(self, lines: Lines, cell: ir.Cell, *, records_cells: bool) -> ir.Value:
-        """Give whether the cell is outside its window."""
+        """Emit the reductions into `lows` and `highs`, and give whether the cell is outside its
+        window."""
         grid, coordinates = ir.table_of(cell), self._in_window(lines, cell)
         flat: ir.Value = number(0)
         for axis, (x, moved) in enumerate(zip(cell.args, coordinates, strict=True)):
@@ -219,7 +225,7 @@ class Inspector:
 
 
 def _varies(cell: ir.Cell) -> bool:
-    """Whether it may be another for each row."""
+    """Whether the cell may differ from row to row."""
     seen, pending = set[ir.Value](), list(cell.args)
     while pending:
         if (value := pending.pop()) not in seen:

@@ -1,4 +1,5 @@
-"""A launch on all ranks: fetch the stale ghosts, run, send reductions home, and add up globals."""
+"""A launch on all ranks: exchange the stale halos, run, send reductions to the owners, and combine
+the globals."""
 
 from __future__ import annotations
 
@@ -56,7 +57,8 @@ class ScalarPlan:
 
 
 class DistributedPlan:
-    """Stands in for a `Plan`, and sees for itself to whatever has changed."""
+    """The counterpart of `Plan` for ranks. It checks at each run whether owners, keys or ghosts
+    have changed, so it need not follow the storage's epoch."""
 
     epoch = -1
 
@@ -118,6 +120,8 @@ class DistributedPlan:
             self._channel.raise_or_abort(error)
 
     def prepare(self, digest: int = 0) -> None:
+        """Partition the tables, find the ghosts and rebuild the local tables, if any is out of
+        date."""
         rank_state, tables, schedule = self._rank_state, self._tables, self.schedule
         if not schedule.is_ready or rank_state.partitioner.has_work:
             rank_state.agree(f"preparing to launch {self._staged.program.name}", digest)
@@ -150,7 +154,8 @@ class DistributedPlan:
     def _fetch(
         self, halos: Sequence[FieldHalo], digest: int, meanwhile: Callable[[], None]
     ) -> None:
-        """Take the roll call too, so that no message is waited for that will never come."""
+        """Exchange halos while `meanwhile` runs. The consistency check ends first, so that no rank
+        waits for a message that will never come."""
         call = ConsistencyCheck(self._channel, self._what, digest, self._rank_state.history)
         exchange = self.schedule.exchange(halos) if halos else None
         if exchange:
@@ -218,7 +223,8 @@ class DistributedPlan:
             tables.recount(column)
 
     def _backup(self) -> Callable[[], None]:
-        """Some key is unset. If any rank uses it, all must be left as they were."""
+        """Copy what the launch changes, while some key is unset. If any rank uses that key, all
+        must be left as they were."""
         tables = self._tables
         columns = {column: tables.take(column) for column in self._changed}
         buffers = map(tables.storage.register, self._staged.effects.registers)
@@ -243,6 +249,7 @@ class DistributedPlan:
             raise
 
     def _renumbered(self, error: Exception) -> tuple[Exception, int]:
+        """The error with its local row id replaced by the true one, and that id."""
         if isinstance(error, RelalgError):
             forget_frames(error)
         start = f"in {self._staged.program.name}, on row "
@@ -253,7 +260,8 @@ class DistributedPlan:
         return type(error)(f"{start}{row}{str(error)[found.end() :]}"), row
 
     def _inspect(self, inspector: Inspector, numbers: Sequence[Any], digest: int) -> None:
-        """Until every cell that the launch will locate is in a window."""
+        """Run the inspector, and move rows or widen windows, until every cell that the launch will
+        locate is in a window."""
         rank_state, analysis, table = self._rank_state, self._analysis, self._staged.program.table
         may_move, margin = (
             inspector.first_varying is not None and rank_state.may_move(table, analysis.digest),

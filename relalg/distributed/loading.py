@@ -1,6 +1,6 @@
 """Loads a checkpoint into a store that ranks share, however many wrote it.
 
-Each rank reads an equal stretch of every table, and tests the checksums of a share of the blocks.
+Each rank reads an equal range of every table, and tests the checksums of a share of the blocks.
 Only when all have found the file sound does the store change, and the rows go to their owners.
 """
 
@@ -61,7 +61,7 @@ def load(rank_state: RankState, path: str | PathLike[str], relations: Sequence[A
         if not all(
             external.modules for external in external_fields.existing(rank_state.whole.tables)
         ):
-            gc.collect()  # or some ranks would find a home for a saved field, and others not
+            gc.collect()  # or some ranks would find a match for a saved field, and others not
         contents = step(lambda: CheckpointContents(reader, rank_state.whole, relations))
         names = [
             [c and rank_state.tables.name(c) for c in contents.listed(r)] for r in contents.rows
@@ -126,7 +126,7 @@ def _install(
     survivors = set(contents.survivors(fields))
     goes = rank_state.channel.any([column not in survivors for column in fields])
     going = [column for column, flag in zip(fields, goes, strict=True) if flag]
-    for column in going:  # so that shelving does not copy it
+    for column in going:  # so that `make_owned_only` does not copy it
         tables.storage.rows(column.table).columns.pop(column, None)
     rank_state.builder.make_owned_only(tables.by_table.values(), fields)
     saved = {column for row_range in row_ranges for column in row_range.fields}
@@ -149,7 +149,8 @@ def _install(
 
 
 def _assign_owners(channel: Channel, local: LocalTable, earlier: int) -> None:
-    """For a table with other rows. Those with ids that the user has given to a rank go there."""
+    """Divide a table whose rows were replaced among the ranks. Ids that the user has given to a
+    rank stay there."""
     ownership, count = local.ownership, local.ownership.whole.count
     if ownership.basis is not Basis.GIVEN:
         ownership.basis, earlier = Basis.NONE, 0

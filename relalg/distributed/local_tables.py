@@ -1,9 +1,9 @@
-"""What this rank holds of each table: its own rows, and ghosts of others.
+"""What this rank holds of each table: its own rows, and ghost rows of other ranks.
 
-A table is either shelved or built. Shelved, its fields are plain arrays over the owned rows, with
-keys as row ids. Built, it is a table of an ordinary local store, with its rows in the order of
-their ids, or for a grid in a box. Every key of an owned row then leads to a row that is held. A
-ghost's key is right if its row is held, and otherwise `NO_ROW`, which no stencil gets to see.
+A table has one of two forms. Owned-only, its fields are plain arrays over the owned rows, with keys
+as row ids. Ghosted, it is a table of an ordinary local store, with its rows in the order of their
+ids, or for a grid in a box. Every key of an owned row then leads to a row that is held. A ghost's
+key is right if its target is held, and otherwise `NO_ROW`, which no stencil gets to see.
 """
 
 from __future__ import annotations
@@ -34,7 +34,8 @@ Slots = list[NDArray[Any]]
 
 
 class FieldState:
-    """All ranks have the same, but for the shelf. It does not refer to its `Column`."""
+    """A field's state, which is the same on all ranks except for `owned_values`. It does not refer
+    to its `Column`."""
 
     def __init__(self, column: Column, serial: int) -> None:
         self.serial = serial
@@ -43,8 +44,8 @@ class FieldState:
         self.required = [i for i in self.key_slots if not getattr(leaves[i], "nullable", True)]
         self.is_complete = not self.required  # on every rank
         self.version = 0  # of its keys
-        self.owned_values: Slots | None = None
-        self.fresh: set[HaloPattern] = set()  # the ghosts that have its present values
+        self.owned_values: Slots | None = None  # while its table is owned-only
+        self.fresh: set[HaloPattern] = set()  # the halos that have its present values
         self.has_old_keys = False  # on its ghosts
 
     def contents(self) -> tuple[Slots | None, set[HaloPattern], bool, bool]:
@@ -53,6 +54,9 @@ class FieldState:
 
 
 class LocalTables:
+    """This rank's tables and fields. `whole` has the tables at their full size, with no values, and
+    `context` is the local store that holds the ghosted ones."""
+
     def __init__(self, channel: Channel, whole: Storage, context: Context) -> None:
         self.channel, self.whole, self.context = channel, whole, context
         self.storage = context.storage
@@ -74,13 +78,14 @@ class LocalTables:
         return self.by_table[self.whole.rows(table).table]
 
     def target(self, column: Column, slot: int) -> LocalTable | None:
-        """None before any key or kernel has needed it."""
+        """The table that a key leads to. None before any key or kernel has needed it."""
         declared = column.slots[slot]
         assert isinstance(declared, Table)
         return self.by_table.get(self.whole.meant(declared))
 
     def state(self, column: Column) -> FieldState:
-        """Ranks must first use their fields in the same order."""
+        """A field's state, which is made at its first use. Ranks must first use their fields in the
+        same order."""
         found = self._fields.get(column)
         if found is None:
             found = self._fields[column] = FieldState(column, self.uses)
@@ -91,7 +96,7 @@ class LocalTables:
         return column in self._fields
 
     def name(self, column: Column) -> int:
-        """A number that tells namesakes apart, and leaves a field unused if it is."""
+        """A number that tells fields of one name apart. Asking does not bring a field into use."""
         return self._fields[column].serial + 1 if column in self._fields else 0
 
     def forget(self, column: Column) -> None:
@@ -99,7 +104,8 @@ class LocalTables:
         self.storage.rows(column.table).columns.pop(column, None)
 
     def fields(self) -> list[Column]:
-        """Those in use. It is collective, since ranks collect their garbage at different times."""
+        """The fields that are in use on all ranks. It is collective, since ranks collect their
+        garbage at different times."""
         ours = {state.serial: column for column, state in self._fields.items()}
         common = set(ours).intersection(*self.channel.comm.allgather(list(ours)))
         for serial in ours.keys() - common:
@@ -188,7 +194,8 @@ class LocalTables:
         return self.positions(target, ids)
 
     def note_completeness(self, column: Column) -> None:
-        """The local store cannot tell for itself, since it takes ghosts' keys for unset ones."""
+        """Tell the local store whether all required keys are set. It cannot tell for itself, since
+        it takes ghosts' keys for unset ones."""
         if self.of(column.table).held is not None:
             data, is_complete = self.storage.column(column), self.state(column).is_complete
             if data.is_complete != is_complete:
@@ -204,7 +211,7 @@ class LocalTables:
             self.note_completeness(column)
 
     def check_inverted(self, columns: Iterable[Column]) -> None:
-        """In lockstep. Inverting a key uses it on every row."""
+        """In lockstep, raise unless these keys are set on every row, as inverting them requires."""
         for column in columns:
             self.recount(column)
             if not self.state(column).is_complete:
@@ -240,7 +247,7 @@ class LocalTables:
         state.has_old_keys = False
 
     def number(self, local: LocalTable) -> None:
-        """Fill `row_ids`, if that has not been done since the table was built."""
+        """Fill `row_ids`, if that has not been done since the table was ghosted."""
         rows = self.storage.rows(local.table)
         if local.row_ids not in rows.columns:
             ids = local.ids().reshape(rows.shape)

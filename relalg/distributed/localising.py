@@ -55,7 +55,7 @@ def number(value: int, kind: Type = Scalar.I32) -> ir.Const:
 
 
 class Localiser:
-    """It keeps one program's variants."""
+    """Makes and caches one program's variants for the local tables."""
 
     def __init__(self, program: ir.Program) -> None:
         self._program, nodes = program, list(ir.walk(program.body))
@@ -71,7 +71,7 @@ class Localiser:
         self._variants: dict[Hashable, Staged] = {}
 
     def fit(self, tables: LocalTables) -> tuple[Staged, list[int]]:
-        """The program for the tables as they are built now, and its further arguments."""
+        """The program for the local tables as they are now, and its further arguments."""
         for table in self._numbered:
             tables.number(tables.of(table))
         held = ((table, tables.of(table).held) for table in self._grids)

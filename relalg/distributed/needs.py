@@ -1,7 +1,7 @@
-"""What a program needs of other rows: its stencils, as a tree of steps from a few roots.
+"""Finds which other rows a program needs: its stencils, as a tree of steps from a few roots.
 
-It goes further than `staging.stencils` can. A cell that is found by `locate` is a root of its own,
-and so is a row that is given as an argument.
+It goes further than `staging.analysis.stencils` can. A cell that is found by `locate` is a root of
+its own, and so is a row that is given as an argument.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ _MOST_PATHS = 1 << 16
 
 @dataclass(eq=False)
 class PathEnd:
-    """The rows at the end of one path. Dicts keep the order, which must be alike on all ranks."""
+    """A node of the tree: the rows at the end of one path, and the fields that are used there.
+    Dicts keep the order, which must be alike on all ranks."""
 
     table: Table
     steps: dict[Step, PathEnd] = field(default_factory=dict)
@@ -36,6 +37,9 @@ class PathEnd:
 
 
 class HaloNeeds:
+    """A program's trees. Their roots are its `own` row, the rows that it is `given`, and one of the
+    `windows` for each grid in which it locates cells."""
+
     def __init__(self, program: ir.Program, shape_of: Callable[[Table], tuple[int, ...]]) -> None:
         self._program, self._shape_of = program, shape_of
         self.own = PathEnd(program.table)
@@ -89,7 +93,8 @@ class HaloNeeds:
                 self._copies[load] = list(self._copies.get((load.column, load.slot), ()))
 
     def _steps_to(self, cell: ir.Cell) -> list[tuple[ir.Value, Affine]]:
-        """Nothing, if only running the kernel will tell."""
+        """The affine steps that lead to a cell. There are none if only running the kernel will
+        tell."""
         found = affine_steps(cell) or []
         for source, step in found:
             shape = self._shape_of(ir.table_of(source))
@@ -128,6 +133,7 @@ class HaloNeeds:
         return key in seen
 
     def ends(self, key: ir.Value) -> list[PathEnd]:
+        """The nodes of the trees at which a key's row may be."""
         if key not in self._ends:
             seen, pending, found = set[ir.Value](), [key], dict[PathEnd, None]()
             while pending:

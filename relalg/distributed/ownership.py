@@ -1,4 +1,4 @@
-"""Which rank owns each row of a table. No rank has the whole answer."""
+"""Records which rank owns each row of a table. No rank has the whole directory."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ class Basis(Enum):
     ARBITRARY = auto()  # no key gave a reason, so new keys may
     LINKED = auto()  # it was cut, or follows a table that was
     MIGRATING = auto()  # its rows go to the cells that they are in
-    GIVEN = auto()
+    GIVEN = auto()  # by the user
 
 
 class Ownership:
-    """This rank's rows of a table. The owner of any other is found by a rule, or else by asking
-    the rank that would own it if the table were cut into runs."""
+    """This rank's rows of a table. The owner of any other row is found by a rule, or else in the
+    directory, of which each rank keeps the entries for one contiguous run of ids."""
 
     def __init__(self, channel: Channel, whole: TableData) -> None:
         self._channel, self.whole, self.table = channel, whole, whole.table
@@ -47,7 +47,7 @@ class Ownership:
 
     @property
     def projections(self) -> list[NDArray[np.bool_]]:
-        """Of a grid's owned cells."""
+        """For each axis of a grid, which coordinates occur among the owned cells."""
         if self._projections[0] != self.version:
             self._projections = self.version, projections(self.owned, self.whole.shape)
         return self._projections[1]
@@ -59,7 +59,7 @@ class Ownership:
         return ids[~self.owns(ids)]
 
     def owners(self, ids: Ids) -> Ids:
-        """It is collective."""
+        """The rank that owns each row. It is collective."""
         if self._directory is None:
             return self._rule(ids)
         exchange = AllToAll(self._channel, self.in_runs(ids))
@@ -67,6 +67,7 @@ class Ownership:
         return exchange.reply(self._directory[asked - self._run()[0]])[0]
 
     def follow_rule(self, owned: Ids, rule: Callable[[Ids], Ids]) -> None:
+        """Own these rows, where a function gives the owner of any row."""
         self.owned, self._rule, self._directory = owned, rule, None
         self.version += 1
 

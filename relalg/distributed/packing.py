@@ -27,7 +27,7 @@ COMBINE: dict[ir.Reduction, np.ufunc] = {
 
 
 def neutral(reduction: ir.Reduction, kind: Scalar) -> Any:
-    """Adding it leaves even the sign of a zero alone."""
+    """A reduction's identity. Adding it leaves even the sign of a zero alone."""
     value = identity(reduction, kind)
     return -value if reduction == "add" and kind.is_float else value
 
@@ -51,7 +51,8 @@ class _Move(NamedTuple):
 
 
 class Packer:
-    """For the host's memory. It follows rows and fields when the local store moves them."""
+    """Packs and unpacks messages in the host's memory. It follows rows and fields when the local
+    store moves them."""
 
     def __init__(
         self, tables: LocalTables, batches: Sequence[Batch], data: NDArray[np.uint8]
@@ -60,7 +61,7 @@ class Packer:
         self._epoch, self._found = -1, list[_Move]()
 
     def _moves(self) -> list[_Move]:
-        """One for all the slots of a type that share a buffer."""
+        """The gathers and scatters to do: one for all the slots of a type that share a buffer."""
         tables = self._tables
         if self._epoch != tables.storage.epoch:
             found: dict[tuple[Buffer, Scalar, ir.Reduction | None], list[Any]] = {}

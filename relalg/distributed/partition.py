@@ -1,7 +1,7 @@
 """Decides which rank owns each row.
 
-A mesh's vertices are cut by METIS, and a grid into blocks. Every other table follows one that has
-been placed, along a key in either direction. All of it is collective.
+A mesh's vertices are partitioned by METIS, and a grid into blocks. Every other table follows one
+that has been partitioned, along a key in either direction. All of it is collective.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from relalg.staging.errors import SchemaError
 from relalg.staging.ir.types import Column, Table
 from relalg.typed.queries import inverse_of, queries_of
 
-_FEW = 16  # rows for each rank: fewer are not worth cutting, and make a poor leader
-_UNEVEN = 1.5  # times its due: a table that would give a rank more does not follow
+_FEW = 16  # rows for each rank: fewer are not worth cutting, and no other table follows them
+_UNEVEN = 1.5  # a table does not follow another if a rank would get this many times its share
 
 
 class Link(NamedTuple):
@@ -37,13 +37,15 @@ class Link(NamedTuple):
 
 
 class Partitioner:
+    """Chooses a partition for each table, and has its rows moved there."""
+
     def __init__(self, tables: LocalTables, builder: GhostBuilder) -> None:
         self._tables, self._builder, self._channel = tables, builder, tables.channel
         self._blocks: list[partitioners.GridPartition] = []
         self._seen: set[int] = set()  # the keys that had values when tables were last placed
 
     def start(self, local: LocalTable) -> None:
-        """A new grid needs no data to be placed."""
+        """Partition a new table if it is a grid, which needs no data for that."""
         if local.table.is_grid:
             blocks = partitioners.GridPartition.of(
                 local.ownership.whole.shape, self._channel.size, self._blocks
@@ -77,6 +79,7 @@ class Partitioner:
         return any(h.ownership.basis is Basis.NONE for h in self._tables.by_table.values())
 
     def place(self, fields: Sequence[Column]) -> None:
+        """Partition each table that has not been, or for which new keys may give a better way."""
         tables = self._tables
         keys = [column for column in fields if tables.state(column).version]
         serials = {tables.state(column).serial for column in keys}
@@ -137,6 +140,7 @@ class Partitioner:
         return ownership.basis is Basis.GIVEN or ownership.whole.count >= _FEW * self._channel.size
 
     def _ranks(self, local: LocalTable, links: list[Link], way: int | str) -> Ids | None:
+        """The new rank of each owned row. None if this way fails, or gives a poor balance."""
         if way == "stay" or self._channel.size == 1:
             return np.full(len(local.ownership.owned), self._channel.rank)
         if isinstance(way, str):
@@ -154,7 +158,7 @@ class Partitioner:
         return (self._tables.take(column, None, [slot])[0] for column, slot in link.keys)
 
     def _forward(self, link: Link) -> Ids:
-        """Each referrer goes with the first row that it holds."""
+        """Give each referrer the rank of the first row that it refers to."""
         first = np.full(len(link.referrer.ownership.owned), -1, np.int32)
         for keys in self._keys(link):
             first = np.where(first < 0, keys, first)
@@ -165,7 +169,7 @@ class Partitioner:
         return owners[find(targets, first)]
 
     def _backward(self, link: Link) -> Ids:
-        """Each row goes to the rank that holds it most often."""
+        """Give each target the rank that refers to it most often."""
         ownership, keys = link.target.ownership, np.concatenate(list(self._keys(link)))
         targets, counts = np.unique(keys[keys >= 0], return_counts=True)
         exchange = AllToAll(self._channel, ownership.owners(targets))
@@ -178,7 +182,8 @@ class Partitioner:
         return np.where(best < 0, -1, best % 2**32)
 
     def _cut(self, local: LocalTable, connecting: list[Link]) -> Ids | None:
-        """METIS is serial, so the first rank has the whole graph for a moment."""
+        """Partition the graph that the links make of a table's rows. METIS is serial, so the first
+        rank has the whole graph for a moment."""
         channel, ownership, found = self._channel, local.ownership, []
         count = ownership.whole.count
         for link in connecting:
@@ -200,7 +205,7 @@ _FIRM = Basis.LINKED, Basis.GIVEN
 
 
 def _connects_rows(link: Link) -> bool:
-    """Whether it joins rows of its target to one another."""
+    """Whether a link joins rows of its target to one another, as edges do vertices."""
     return len(link.keys) > 1 or link.referrer is link.target
 
 

@@ -1,4 +1,4 @@
-"""Cuts a graph, or a grid, into parts of one size with little between them."""
+"""Partitions a graph or a grid into parts of equal size, with a small cut."""
 
 from __future__ import annotations
 
@@ -57,7 +57,8 @@ class GridPartition:
     def of(
         cls, shape: tuple[int, ...], parts: int, earlier: Sequence[GridPartition] = ()
     ) -> GridPartition:
-        """It cuts as an `earlier` grid was, if that is nearly as good, so that the two line up."""
+        """Choose the cheapest partition. An `earlier` grid's is preferred if it is nearly as good,
+        so that the two line up."""
         best = min((cls(shape, pieces) for pieces in _factors(parts, len(shape))), key=cls._cost)
         alike = (cls(shape, other.pieces) for other in earlier if len(other.shape) == len(shape))
         return next((x for x in alike if x._cost() <= _NEARLY * best._cost()), best)

@@ -63,7 +63,8 @@ class GlobalTables(Storage):
 
 
 class RankState:
-    """The user's context owns it. References back are weak, so that a dropped store is freed."""
+    """One rank's tables, partitioner and caches for one store. The user's context owns it.
+    References back are weak, so that a dropped store is freed."""
 
     def __init__(self, channel: Channel, context: Context) -> None:
         inner, rank_state = Context(context.device), weakref.proxy(self)
@@ -82,17 +83,19 @@ class RankState:
 
     @property
     def history(self) -> int:
-        """Which store it is, and a checksum of every change that needed no roll call."""
+        """A number that identifies the store, and has a checksum of every change that was made
+        without a consistency check."""
         return self._changes | self.tables.uses % 2**16 << 32 | self._store_bits
 
     def agree(self, what: str, digest: int = 0, *, flag: bool = False) -> bool:
         return self.channel.agree(what, digest, self.history, flag=flag)
 
     def record(self, digest: int) -> None:
+        """Add a change to the `history`, which the next consistency check compares."""
         self._changes = zlib.crc32(digest.to_bytes(4, "little"), self._changes)
 
     def mark_diverged(self) -> None:
-        """This rank has changed its data alone, so no later roll call may pass."""
+        """Make every later consistency check fail, since this rank has changed its data alone."""
         self.record(self.channel.rank + 1)
 
     @contextlib.contextmanager
@@ -115,7 +118,7 @@ class RankState:
     def read_slots(
         self, column: Column, ids: Ids | None, slots: Sequence[int] | None = None
     ) -> Slots:
-        """The same rows on every rank."""
+        """Read the same rows on every rank."""
         rows = self.whole.rows(column.table)
         wanted = np.arange(rows.count) if ids is None else ids.astype(np.int64)
         name, what = self.tables.name(column), f"reading rows of {column}"
@@ -136,7 +139,8 @@ class RankState:
         return self._windows[table, grid]
 
     def may_move(self, table: Table, kernel: int) -> bool:
-        """Ask once for each launch. Two kernels that disagree must not move rows to and fro."""
+        """Whether a kernel may migrate a table's rows to their cells. Ask once for each launch. Two
+        kernels that disagree must not move rows to and fro."""
         mover, launches = self._moves.get(table, (kernel, 0))
         self._moves[table] = mover, launches + 1
         is_free = self.tables.of(table).ownership.basis in (
@@ -147,11 +151,11 @@ class RankState:
         return is_free and self.channel.size > 1 and (mover == kernel or launches >= _LEAST_STAY)
 
     def note_load(self, table: Table) -> None:
-        """Its rows may now be anywhere."""
+        """Let any kernel migrate a table's rows, since a load may have put them anywhere."""
         self._moves.pop(table, None)
 
     def move_to_cells(self, cell_ids: Column, grid: Table, kernel: int) -> None:
-        """Send rows to the owners of their cells. `home` has each one's id plus one, or zero."""
+        """Send rows to the owners of their cells. `cell_ids` has each id plus one, or zero."""
         tables, local = self.tables, self.tables.of(cell_ids.table)
         (cells,) = tables.take(cell_ids)
         tables.forget(cell_ids)

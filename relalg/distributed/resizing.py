@@ -1,6 +1,7 @@
 """Appends and deletes rows on a store that ranks share. All ranks give the same arguments.
 
-The table is shelved, so that its fields are plain arrays and the keys that lead to it are ids.
+The table is first made owned-only, so that its fields are plain arrays and the keys that lead to it
+are ids.
 """
 
 from __future__ import annotations
@@ -81,7 +82,8 @@ def append(
 
 
 def _ranks(rank_state: RankState, local: LocalTable, count: int, data: dict[Column, Slots]) -> Ids:
-    """A mesh's new row goes with the first older row that it holds. Others even out the ranks."""
+    """The rank of each new row. In a mesh it is that of the first older row that it refers to.
+    Other rows even out the ranks."""
     channel = rank_state.channel
     loads = channel.counts(len(local.ownership.owned))
     room = np.maximum(-(-(loads.sum() + count) // channel.size) - loads, 0)
@@ -124,7 +126,7 @@ def delete(rank_state: RankState, rows: TableData, chosen: Callable[[], Ids]) ->
             find(gone, local.ownership.owned) < 0,
             [c for c in fields if c.table is rows.table],
         )
-        # A copy shares its source's shelf, so none is changed in place.
+        # A copy shares its source's arrays, so none is changed in place.
         for column in ours:
             if (owned_values := (state := tables.state(column)).owned_values) is not None:
                 state.owned_values = [values[stays] for values in owned_values]
@@ -142,7 +144,8 @@ def delete(rank_state: RankState, rows: TableData, chosen: Callable[[], Ids]) ->
 def _check_no_referrers(
     rank_state: RankState, local: LocalTable, gone: Ids, keys: Sequence[tuple[Column, int]]
 ) -> None:
-    """Every rank names the row that one process would."""
+    """Raise if a row that stays refers to one that goes. Every rank names the row that one process
+    would."""
     found = []
     for number, (column, slot) in enumerate(keys):
         (targets,), referrer = (

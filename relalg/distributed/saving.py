@@ -36,7 +36,7 @@ def digest_of_path(path: Path) -> int:
 
 
 def together(channel: Channel, preface: str, attempt: Callable[[], _T]) -> _T:
-    """In lockstep, a step on the file. One rank's failure is every rank's `DataError`."""
+    """In lockstep, do one step on the file. One rank's failure is every rank's `DataError`."""
 
     def explained() -> _T:
         with container.explained(preface):
@@ -99,7 +99,8 @@ def _opened(scratch: Path) -> BinaryIO:
 
 
 def _close(file: BinaryIO) -> None:
-    """What could not be written fails again here, after the ranks have agreed on the error."""
+    """Close a file quietly. What could not be written fails again here, after the ranks have agreed
+    on the error."""
     with contextlib.suppress(OSError):
         file.close()
 
@@ -115,7 +116,8 @@ def _common_externals(rank_state: RankState) -> list[External]:
 
 
 class _SharedSaving(Saving):
-    """It sends no message, so it may fail on any rank."""
+    """Writes this rank's rows as one part of each table. It sends no message, so it may fail on any
+    rank."""
 
     def __init__(
         self, rank_state: RankState, writer: ContainerWriter, counts: dict[TableData, list[int]]

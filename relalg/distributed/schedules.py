@@ -1,4 +1,5 @@
-"""What one launch's rows need of other ranks, kept until an owner, a key or a window changes."""
+"""A launch's communication schedule: its ghosts, halo exchanges and local plans. It is kept until
+an owner, a key or a window changes."""
 
 from __future__ import annotations
 
@@ -31,6 +32,9 @@ _AHEAD = 8  # the inside has one row in so many, or so many for each on the bord
 
 
 class Schedule:
+    """The schedule of one program over some rows. `read_halos` are exchanged before the launch, and
+    `reduced_halos` in reverse after it."""
+
     def __init__(
         self,
         tables: LocalTables,
@@ -75,13 +79,13 @@ class Schedule:
 
     @property
     def is_ready(self) -> bool:
-        """It is the same on all ranks."""
+        """Whether the ghosts and the local tables are up to date. It is the same on all ranks."""
         if not self.is_bound or self._premises != self._premises_now():
             return False
         return not any(self._tables.state(column).has_old_keys for column in self._far_keys)
 
     def rows(self) -> Ids:
-        """This rank's."""
+        """The launch's rows that this rank owns."""
         ownership = self._local.ownership
         return (
             ownership.owned
@@ -90,7 +94,7 @@ class Schedule:
         )
 
     def find_halos(self, patterns: HaloPatterns) -> None:
-        """Find the ghosts and their routes, unless they still hold. It is collective."""
+        """Find the ghosts and their patterns, unless they still hold. It is collective."""
         if self._premises == self._premises_now():
             return
         tables, needs = self._tables, self._needs
@@ -114,7 +118,8 @@ class Schedule:
         self._versions = {local: local.ownership.version for local in self._reached}
 
     def refresh_ghost_keys(self) -> None:
-        """After the tables are built. It is collective."""
+        """Fetch the stale keys that are used on ghosts, once the tables are ghosted. It is
+        collective."""
         for column in self._far_keys:
             if self._tables.state(column).has_old_keys:
                 self._tables.refresh_keys(column)
@@ -152,13 +157,16 @@ class Schedule:
         return len(self.ghosts.border) > 0 and count - len(self.ghosts.border) >= fewest
 
     def local_ids(self) -> Ids | None:
-        """None for the whole local table."""
+        """The ids of `rows` in the local table, or None if they are all of it."""
         ids, count = self.rows(), self._tables.storage.rows(self._local.table).count
         return None if len(ids) == count else np.sort(self._local.local_ids(ids))
 
     def _interior_and_border(self, staged: Staged) -> dict[Part, Ids]:
-        """Each block goes whole into one half, or its vectors would be run twice. Where a scatter
-        is gathered by a key, those are the blocks of the key's target."""
+        """Split the rows into those that can run during an exchange, and the rest.
+
+        Each block goes whole into one half, or its vectors would be run twice. Where a scatter is
+        gathered by a key, those are the blocks of the key's target.
+        """
         tables, ids = self._tables, self.local_ids()
         task = specialise(tables.context, staged, ids)
         rows = tables.storage.rows(task.program.table)

@@ -1,4 +1,4 @@
-"""Ways to find a launch's ghosts without taking every row along every step."""
+"""Shortcuts that find a launch's ghosts without following every step from every row."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ def _is_diagonal(matrix: tuple[tuple[int, ...], ...]) -> bool:
 
 
 def drop_own_keys(own: PathEnd) -> None:
-    """An owned row's keys always lead to rows that are held, so only going further needs a walk."""
+    """Prune the steps to rows whose values are not used. An owned row's keys always lead to rows
+    that are held, so only going further needs a walk."""
     own.steps = {
         step: end
         for step, end in own.steps.items()
@@ -79,7 +80,7 @@ def _cell_key(program: ir.Program, node: ir.Node) -> ir.LoadField | None:
 
 @ir_pass
 def as_located(program: ir.Program, keys: Collection[Column]) -> ir.Program:
-    """The same, but that it finds these keys' cells as `locate` would.
+    """The same program, except that it finds these keys' cells as `locate` would.
 
     A window then covers them, which outlasts changes to the keys.
     """

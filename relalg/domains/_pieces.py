@@ -37,7 +37,8 @@ class SharedDomain(Domain):
 
 
 def from_all(store: Store, ours: _T) -> list[_T]:
-    """Use it only just after a collective call on the store, which finds the ranks in step."""
+    """All-gather a value. Use it only just after a collective call on the store, which finds the
+    ranks in step."""
     return [ours] if store.comm is None else store.comm.allgather(ours)
 
 
@@ -59,7 +60,7 @@ def mesh_piece(
     blocks: Blocks,
     groups: Mapping[str, Group[Any, Any]],
 ) -> io.MeshData:
-    """`blocks` has the corners of the `cells`, whose ids ascend."""
+    """This rank's piece of a mesh. `blocks` has the corners of the `cells`, whose ids ascend."""
     points = np.unique(np.concatenate([_NONE, *(rows.ravel() for rows in blocks.values())]))
     positions = store.read_part(vertex.pos, points).astype(np.float64)
     members = {}

@@ -43,6 +43,8 @@ def on_host(what: str, advice: str = "") -> None:
 
 
 class Context:
+    """A store's storage, device, executor and lock."""
+
     executor: Executor
     """Set by whoever opens a store. A context that only stages code, or holds one rank's share of
     another's rows, has none."""
@@ -55,12 +57,12 @@ class Context:
         _contexts.add(self)
 
     def __del__(self) -> None:
-        """All that can reach the data holds the context, so the data goes with it."""
+        """Free the data at once. Everything that can reach it holds the context."""
         self.storage.release()
 
     @contextlib.contextmanager
     def access(self, what: str, *, flushes: bool = True) -> Iterator[Storage]:
-        """Touch the data now. Arrays on loan stay in step with it."""
+        """A block in which the host may touch the data. Arrays on loan stay in step with it."""
         on_host(what)
         if recording.recorder is not None:
             raise StagingError(
@@ -111,7 +113,7 @@ def context_of(store: BaseStore) -> Context:
 
 
 def _unlock_all() -> None:
-    """A thread that held a store's lock does not exist in a forked child."""
+    """Renew the locks in a forked child, where the threads that held them do not exist."""
     for context in _contexts:
         context.lock = threading.RLock()
 

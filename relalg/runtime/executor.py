@@ -67,7 +67,8 @@ class Lending(Protocol):
 
 
 class RowAddress(Protocol):
-    """Asking for its id ends an edit phase, and asking for its position does not."""
+    """A row that the host has. Asking for its id ends an edit phase, and asking for its position
+    does not."""
 
     @property
     def position(self) -> int: ...
@@ -80,8 +81,8 @@ class KeyStatus(Protocol):
 
 
 class Executor(Protocol):
-    """The caller holds the context's lock. The context owns its executor, which refers back
-    weakly, so that a dropped store is freed at once."""
+    """Holds a store's rows and runs its launches. The caller holds the context's lock. The context
+    owns its executor, which refers back weakly, so that a dropped store is freed at once."""
 
     @property
     def comm(self) -> Any:
@@ -103,7 +104,7 @@ class Executor(Protocol):
         """The rows that this rank has now. It is not collective."""
 
     def partition(self, table: Table, check: Callable[[], tuple[Ids | None, Ids]]) -> None:
-        """`check` gives some rows, or None for all, and their ranks."""
+        """Give rows to ranks. `check` gives some rows, or None for all, and their ranks."""
 
     def check_invariants(self) -> None: ...
 
@@ -123,7 +124,8 @@ class Executor(Protocol):
         """The positions of the rows whose keys lead to one."""
 
     def key_status(self, column: Column) -> KeyStatus:
-        """It follows the field until the storage's epoch changes."""
+        """Whether a field's keys are all set. The result stays current until the storage's epoch
+        changes."""
 
     # Changing fields
 

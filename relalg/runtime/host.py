@@ -1,4 +1,4 @@
-"""Rows that the host reads."""
+"""Rows as objects on the host, which read their fields and follow their keys."""
 
 from __future__ import annotations
 

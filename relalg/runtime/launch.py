@@ -42,7 +42,8 @@ def use_of(
 
 
 class LaunchHooks:
-    """What the host has to do before and after some tasks run."""
+    """The host's work before and after some tasks run: rebuilding stale inverses, noting changed
+    fields and keys, and keeping a backup while a key is unset."""
 
     def __init__(
         self, storage: Storage, every: Sequence[Effects], swapped: Iterable[Column] = ()
@@ -77,7 +78,7 @@ class LaunchHooks:
         return with_hooks if self._keys or self.unsure or self._indices or self._watched else run
 
     def _with_backup(self, run: Callable[..., None], numbers: Sequence[Any]) -> None:
-        """Some key is unset. If the kernel uses it, the store must be left as it was."""
+        """Run while some key is unset. If the kernel uses that key, the store is left as it was."""
         buffers = [buffer for column in self._changed for buffer in column.buffers]
         buffers += map(self._storage.register, self._registers)
         saved = [(buffer, buffer.read().copy()) for buffer in buffers]

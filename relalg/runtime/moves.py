@@ -1,4 +1,5 @@
-"""Copies, fills and swaps of values as programs, so that they need no call to the host."""
+"""Builds programs that copy and fill fields and globals, so that a graph needs no call to the host
+for those."""
 
 from __future__ import annotations
 

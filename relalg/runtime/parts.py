@@ -1,4 +1,4 @@
-"""Some of a table's rows, by id. On a store that ranks share, each rank names its own."""
+"""Reads, loads and partitions some of a table's rows, by id. With MPI, each rank names its own."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from relalg.typed import arrays
 
 
 def checked_numbers(what: str, given: Any, bound: int, whose: str) -> NDArray[np.int64]:
-    """Whole numbers below `bound`."""
+    """The user's numbers as an array. They must be whole, and from 0 to below `bound`."""
     try:
         numbers = np.asarray(given)
     except (TypeError, ValueError) as error:
@@ -38,7 +38,7 @@ def checked_ids(rows: TableData, ids: Any) -> NDArray[np.int64]:
 
 
 def count_of(rows: TableData) -> int | None:
-    """None for a view while the keys that it is made of are not loaded."""
+    """A table's number of rows. None for a view whose keys are not loaded yet."""
     on_host("a set's length")
     try:
         rows.refresh()

@@ -19,12 +19,13 @@ _MOST_KEPT = 3  # each may hold accumulators
 
 
 def nominal(count: int) -> int:
-    """The same for all counts up to 255, and then for each fourfold range. It is their middle."""
+    """The middle of a count's size class. Counts up to 255 are one class, and then each fourfold
+    range is."""
     return 1 << (max(count.bit_length(), 8) - 1 | 1)
 
 
 class Sizes(Generic[_T]):
-    """What was last bound for some staged code in this epoch, at each nominal size."""
+    """A cache of what was bound for some staged code in this epoch, by nominal size."""
 
     def __init__(self, context: Context) -> None:
         self._storage, self._is_elastic = context.storage, context.device.optimises
@@ -51,7 +52,7 @@ class Sizes(Generic[_T]):
         return bound
 
     def depend(self, dependent: Dependent) -> None:
-        """Mark something as good, until the epoch or the rows of one of the tables change."""
+        """Mark something as valid, until the epoch or the rows of one of the tables change."""
         for rows in self._tables:
             rows.dependents.add(dependent)
         dependent.epoch = self._epoch

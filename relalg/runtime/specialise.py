@@ -37,7 +37,7 @@ _variants = weakref.WeakKeyDictionary[ir.Program, dict[Hashable, _Variant]]()
 
 
 def _variant(program: ir.Program, key: Hashable, make: Callable[[], ir.Program]) -> _Variant:
-    """Stores share the programs derived from one, and so their compiled code."""
+    """A program derived from another. It is cached, so that stores share its compiled code."""
     known = _variants.setdefault(program, {})
     if key not in known:
         derived = make()
@@ -54,7 +54,8 @@ def specialise(
     is_once: bool = False,
     for_any_rows: bool = False,
 ) -> Task:
-    """It may move rows and repack fields, which advances the storage's epoch.
+    """Make the task for a launch. This may move rows and repack fields, which advances the
+    storage's epoch.
 
     `passed` are checks that cannot fail with the only arguments that the task will get. No search
     for a better order pays for a task that `is_once` to be run. One `for_any_rows` will also get
@@ -90,7 +91,7 @@ def specialise(
 
 
 def tables_of(staged: Staged) -> list[Table]:
-    """Those that it touches, and those of the rows that it is given."""
+    """The tables that a program touches, and those of the rows that it is given."""
     given = (parameter.type for parameter in staged.program.parameters)
     return [*staged.effects.tables, *(kind for kind in given if isinstance(kind, Table))]
 
@@ -102,6 +103,8 @@ def _check(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None) -> N
 
 
 def check_cells(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None) -> None:
+    """Bring the views that a program uses up to date, and raise if it needs a cell of an empty
+    grid."""
     tables = [storage.rows(table) for table in staged.effects.tables]
     for table in tables_of(staged):
         storage.rows(table).refresh()
@@ -115,6 +118,7 @@ def check_cells(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None)
 
 
 def _gathering_key(context: Context, program: ir.Program) -> Inverse | None:
+    """The key by which a scatter can profitably become a gather, once its table is sliced."""
     storage, device = context.storage, context.device
     if device.scatter not in (None, "gather"):
         return None
@@ -135,8 +139,8 @@ def _gathering_key(context: Context, program: ir.Program) -> Inverse | None:
 def _gathered_part(
     context: Context, program: ir.Program, ids: NDArray[np.int64]
 ) -> tuple[Inverse, NDArray[np.int64]] | None:
-    """The key that a table is sliced by, and some of its targets, if a subset is all that they
-    hold."""
+    """The key that a table is sliced by, and some of its targets, if a subset is exactly the
+    referrers of those."""
     storage, source = context.storage, context.storage.rows(program.table)
     slicing = storage.slicings.get(source)
     if slicing is None or context.device.scatter not in (None, "gather"):
@@ -159,7 +163,7 @@ def task_of(
     *,
     is_elastic: bool,
 ) -> Task:
-    """Its traffic counts each value that is read, and each that is written, once.
+    """Make a task, whose traffic counts each value that is read, and each that is written, once.
 
     A task that touches a join's output serves for many sizes, so it claims none.
     """

@@ -1,4 +1,4 @@
-"""What a graph records."""
+"""The steps that a graph records: launches, joins, swaps, host calls and control flow."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ def leaves(steps: list[Step]) -> Iterator[Launch | Pairing | Swap | OnHost]:
 
 
 def runs(steps: list[Step], times: int = 1) -> Iterator[tuple[Launch, int]]:
-    """Each launch, and how often it runs. One that hangs on a test counts once."""
+    """Each launch, and how often it runs. One that depends on a test counts once."""
     for step in steps:
         if isinstance(step, Repeat):
             yield from runs(step.body, times * step.times)

@@ -31,7 +31,8 @@ def copy(context: Context, source: Column, target: Column) -> Launch | OnHost:
 
 
 def load(context: Context, column: Column, data: Any) -> list[Step]:
-    """One value fills whatever rows the table has at each run. An array is for its present ones."""
+    """The steps for a load. One value fills whatever rows the table has at each run. An array is
+    for its present ones."""
     rows = context.storage.rows(column.table)
     rows.refresh()
     slots = checked_slots(column.kind, data, rows.shape, column.name)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 def complete(*steps: Callable[[], None]) -> None:
-    """Run all the steps before passing an interruption on. Each must bear being run twice."""
+    """Run all the steps before passing an interruption on. Each must be idempotent."""
     finish(deque(steps))
 
 

@@ -19,7 +19,8 @@ _Restore = Callable[[], None]
 def back_up(
     storage: Storage, changed: Iterable[Column | Register], outputs: Iterable[Table]
 ) -> _Restore:
-    """`outputs` are the tables whose rows joins replace."""
+    """Copy some data, and give the function that restores it. `outputs` are the tables whose rows
+    joins replace."""
     targets, steps = dict.fromkeys(changed), list[_Restore]()
     replaced = list(filter(None, map(storage.tables.get, outputs)))
     for rows in replaced:
@@ -58,7 +59,7 @@ def _field(storage: Storage, column: Column, replaced: list[TableData]) -> _Rest
 
 
 def _rows(storage: Storage, rows: TableData) -> _Restore:
-    """Give a join's output its present rows again, with blank fields."""
+    """The function that gives a join's output its present rows again, with blank fields."""
     stable_ids, first, following, count = (
         rows.stable_ids,
         rows.first_stable_id,

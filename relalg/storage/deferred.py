@@ -1,4 +1,4 @@
-"""A table's order that is worked out only if something asks for it."""
+"""A table's order, computed lazily: only if something asks for it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from relalg.backends.memory import Buffer
 
 
 class Labels(NamedTuple):
+    """The mapping between a table's row ids, positions and stable ids."""
+
     positions: NDArray[np.int32]  # by id
     stable_ids: NDArray[np.int64]  # by id
     row_ids: Buffer  # by position
@@ -24,12 +26,14 @@ class _Pending(NamedTuple):
 
 
 class Deferred:
-    """`find` reads nothing that can change but its `arrays`. Call `detach` before those do."""
+    """`Labels` that `find` computes on first use. `find` reads nothing that can change but its
+    `arrays`. Call `detach` before those do."""
 
     def __init__(self, find: Callable[..., Labels], *arrays: NDArray[Any]) -> None:
         self._state: Labels | _Pending = _Pending(find, arrays, are_own=False)
 
     def detach(self) -> None:
+        """Take copies of the arrays, if the labels have not been computed yet."""
         state = self._state
         if isinstance(state, _Pending) and not state.are_own:
             self._state = _Pending(state.find, tuple(x.copy() for x in state.arrays), are_own=True)

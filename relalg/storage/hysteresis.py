@@ -1,4 +1,5 @@
-"""Notices when changes have stopped: orders may then follow a key again, and holes are closed.
+"""Hysteresis for reordering: decides when a table has stopped changing for long enough that its
+order may follow a key again, or its holes be closed.
 
 An order is made anew once the launches since the last change have lost about as much time as that
 takes. So whenever the next change comes, at most about half of the time has been wasted.
@@ -24,7 +25,11 @@ class TableUse(NamedTuple):
 
 
 class Amortiser:
-    """What one run of some launches does for their ragged tables, and their unsteady keys."""
+    """Counts one run of some launches against the cost of reordering their tables.
+
+    It counts down `compact_after` for the tables that have holes, and `steady_after` for the keys
+    that have been changing.
+    """
 
     def __init__(self, storage: Storage, uses: Iterable[TableUse]) -> None:
         self._storage, self._losses = storage, dict[ColumnData, int]()
@@ -44,7 +49,7 @@ class Amortiser:
         self._losses = {c: loss for c, loss in self._losses.items() if loss and c not in changed}
 
     def charge_ahead(self) -> None:
-        """Wait no longer where this one run would be enough."""
+        """Count the run before it happens, wherever that alone would pay for a new order."""
         for column, loss in self._losses.items():
             if loss >= column.steady_after:
                 self._spend(column, loss)
@@ -53,6 +58,8 @@ class Amortiser:
                 self._visit(rows, visits)
 
     def around(self, run: Callable[..., None]) -> Callable[..., None]:
+        """Wrap a launch so that each run of it is counted."""
+
         def counted(*numbers: Any) -> None:
             run(*numbers)
             for column, loss in self._losses.items():

@@ -28,7 +28,8 @@ def by_id(keys: Slots) -> list[NDArray[np.int32]]:
 
 
 def referrers(keys: routines.Keys, size: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """The rows that hold key `k` are `rows[starts[k] : starts[k + 1]]`, in ascending order."""
+    """Invert keys, by a counting sort. The rows that hold key `k` are `rows[starts[k] : starts[k +
+    1]]`, in ascending order."""
     counts = routines.count(keys, size)
     total = int(counts.sum(dtype=np.int64))
     if total > MAX_POSITIONS:
@@ -42,7 +43,7 @@ def referrers(keys: routines.Keys, size: int) -> tuple[NDArray[np.int32], NDArra
 
 
 class InverseIndex:
-    """Built when first needed, and again after its keys change."""
+    """The CSR of one inverse. It is built when first needed, and again after its keys change."""
 
     def __init__(self, keys: Slots, target: TableData) -> None:
         self.keys, self.target = keys, target

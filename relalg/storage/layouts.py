@@ -59,7 +59,7 @@ def make_alike(storage: Storage, a: ColumnData, b: ColumnData) -> bool:
     """Pack two fields so that a swap can exchange their buffers, if the user's pins allow.
 
     A field copies a pinned partner only at its first swap, and later moves only to records. So its
-    layout settles, however many partners and kernels want different ones.
+    layout converges, however many partners and kernels want different ones.
     """
     pinned = next((column for column in (a, b) if column.is_pinned), None)
     style = pinned.style if pinned else Style.RECORDS

@@ -1,7 +1,7 @@
 """Hidden renumbering, so that rows which keys join lie near each other in memory.
 
-A mesh's vertices are put in breadth-first order from its rim, as Cuthill and McKee do, and its
-elements in the order of their first vertices. Tables that are well numbered are left alone.
+A mesh's vertices are put in breadth-first order from one of least degree, as Cuthill and McKee do,
+and its elements in the order of their first vertices. Tables that are well numbered are left alone.
 """
 
 from __future__ import annotations
@@ -55,7 +55,8 @@ def links(storage: Storage, effects: Effects) -> Links:
 
 
 def _is_new(storage: Storage, rows: TableData, keys: Slots) -> bool:
-    """Each table is looked at once, and again only if its keys change."""
+    """Whether a table's order is due to be checked. That happens once, and again only if its keys
+    change."""
     if rows.is_order_checked or not storage.is_free(rows):
         return False
     rows.is_order_checked = True
@@ -84,6 +85,7 @@ def _sample(view: NDArray[Any]) -> NDArray[Any]:
 
 
 def order_targets(storage: Storage, found: Links) -> None:
+    """Renumber breadth first the tables whose rows the keys join, such as vertices."""
     for (source, target), keys in found.items():
         if (source is target or len(keys) > 1) and _is_new(storage, target, keys):
             orders = target.orders
@@ -104,13 +106,15 @@ def _referrers_of(storage: Storage, target: TableData) -> Iterator[TableData]:
 
 
 def order_sources(storage: Storage, found: Links) -> None:
+    """Sort the tables that have the keys, such as elements, by their first key."""
     for (source, target), keys in found.items():
         if source is not target and _is_new(storage, source, keys):
             _reorder(storage, source, _source_order(storage, keys, target))
 
 
 def _reorder(storage: Storage, rows: TableData, positions: NDArray[np.int32] | None) -> None:
-    """By now no view of the old keys is left to keep them in memory."""
+    """Apply an order, if there is one. By now no view of the old keys is left to keep them in
+    memory."""
     if positions is not None:
         reorder(storage, rows, positions)
 

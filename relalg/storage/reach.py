@@ -26,6 +26,7 @@ class Tables(Protocol):
 
 
 def reach(storage: Tables, start: TableData, path: Path, rows: Selection) -> Reach | None:
+    """For each block of `rows`, the range of blocks at the end of a path, or None if unknown."""
     if path and isinstance(path[0], Inverse):
         return _through_slices(storage, path[0], path[1:], rows)
     columns = [storage.column(step.column) for step in path if isinstance(step, Follow)]
@@ -59,7 +60,7 @@ def reach(storage: Tables, start: TableData, path: Path, rows: Selection) -> Rea
 
 
 def _may_overflow(source: TableData, step: Affine) -> bool:
-    """A kernel's own arithmetic on an index wraps at 32 bits, and so may lead anywhere."""
+    """Whether a kernel's arithmetic on an index may wrap at 32 bits, and so lead anywhere."""
     return any(
         abs(offset) + sum(abs(f) * n for f, n in zip(factors, source.shape, strict=True)) >= 2**31
         for factors, offset in zip(step.matrix, step.offset, strict=True)

@@ -72,7 +72,7 @@ def relabel_later(
     next_stable_id: int,
     edits: int,
 ) -> None:
-    """The same, for the rows at all other positions than `holes`."""
+    """Like `relabel`, with a lazy order, for the rows at all other positions than `holes`."""
     _relabel(storage, rows, order, order, holes, next_stable_id, edits)
 
 
@@ -134,7 +134,7 @@ def compact_if_sparse(
 
 
 def close_holes(storage: Storage, rows: TableData) -> None:
-    """Close those that `compact_if_sparse` left, once launches have lost enough to them."""
+    """Close the holes that `compact_if_sparse` left, once launches have lost enough to them."""
     if rows.compact_after == 0:
         if storage.is_free(rows):
             reorder(storage, rows, rows.occupied())

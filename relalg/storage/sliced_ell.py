@@ -1,4 +1,4 @@
-"""Sliced storage for query loops: the k-th referrers of a block's rows lie side by side.
+"""Sliced ELL storage for query loops: the k-th referrers of a block's rows lie side by side.
 
 The referrers' table is itself put in that order, with holes, so the loop's reads are plain vector
 loads and nothing is stored twice.
@@ -22,7 +22,8 @@ TOLERABLE_PADDING = 1.08
 
 
 def try_slicing(storage: Storage, inverse: Inverse, *, padding: float, firm: bool) -> bool:
-    """Slice, unless that would take over `padding` times the rows. Only a `firm` one is kept."""
+    """Put a key's table in sliced ELL order, unless that would take over `padding` times its rows.
+    Say whether it is in that order. A `firm` slicing is never replaced by another key's."""
     index = storage.index(inverse)
     (column, _), target = index.keys[0], index.target
     source, current = column.rows, storage.slicings.get(column.rows)

@@ -20,7 +20,7 @@ from relalg.storage.tables import ColumnData, PendingUpdates, Style, TableData
 
 
 class Slicing(NamedTuple):
-    """A table whose order follows one of its keys: see `Data.slices`."""
+    """A table that is in sliced ELL order by one of its keys: see `sliced_ell`."""
 
     inverse: Inverse
     target: TableData
@@ -29,6 +29,9 @@ class Slicing(NamedTuple):
 
 
 class Storage:
+    """A store's tables, globals and inverse indices. Its `epoch` advances whenever something
+    changes that a bound plan may depend on."""
+
     def __init__(self, *, optimises: bool, tuning: Tuning = USUAL) -> None:
         self.optimises, self.tuning = optimises, tuning
         self.tables: dict[Table, TableData] = {}
@@ -149,7 +152,7 @@ class Storage:
         return self.tables.get(self.meant(declared))
 
     def meant(self, declared: Table) -> Table:
-        """Like `resolve`, but it settles nothing."""
+        """Like `resolve`, but it makes no new choice of a subclass."""
         return self.meanings.get(declared, declared)
 
     def keys(self, column: Column, slot: int, ids: NDArray[Any] | None = None) -> NDArray[Any]:
@@ -168,7 +171,7 @@ class Storage:
         return self._indices[inverse]
 
     def check_keys(self, inverse: Inverse) -> None:
-        """Inverting a key uses it on every row."""
+        """Raise unless the keys are set on every row, as inverting them requires."""
         for column, _ in self.index(inverse).keys:
             if not column.check_complete():
                 raise DataError(f"{column.name} is inverted, but was never loaded or written")
@@ -177,6 +180,7 @@ class Storage:
         return self.index(inverse).csr()
 
     def slices(self, inverse: Inverse) -> Buffer | None:
+        """Where each block's slice starts, if the table is in sliced ELL order by this inverse."""
         slicing = self.slicings.get(self.rows(inverse.table))
         return slicing.starts if slicing and slicing.inverse == inverse else None
 
@@ -187,6 +191,7 @@ class Storage:
         return self.meters.setdefault((name, traffic, launches), Meter())
 
     def is_target(self, rows: TableData) -> bool:
+        """Whether another table is sliced by a key into this one."""
         return any(slicing.target is rows for slicing in self.slicings.values())
 
     def is_free(self, rows: TableData) -> bool:
@@ -200,6 +205,7 @@ class Storage:
         column.is_watched = True
 
     def flush(self) -> None:
+        """End the edit phase, if one is open."""
         if self.maintainer is not None:
             self.maintainer.flush()
 
@@ -218,7 +224,7 @@ class Storage:
                 self.keys_changed(column)
 
     def invalidate_order(self, column: ColumnData) -> None:
-        """Let go of any order that follows a key, and begin anew to wait for it to rest."""
+        """Drop any order that follows a key, and restart the count until the key is steady."""
         column.steady_after = self.reorder_cost(column.rows, self.tuning.key_sweeps)
         if column.is_relied_on:
             column.is_relied_on, column.invalidations = False, column.invalidations + 1
@@ -229,11 +235,11 @@ class Storage:
             self.review(column)
 
     def reorder_cost(self, rows: TableData, sweeps: int) -> int:
-        """The rows that launches visit, in losing the time that a new order of a table takes."""
+        """The cost of reordering a table, as the rows that launches visit in losing that time."""
         return 1 + sweeps * (rows.count + self.tuning.rebind_rows)
 
     def review(self, column: ColumnData) -> None:
-        """Have the next launches judge the orders at both ends of a key."""
+        """Have the next launches check the orders at both ends of a key again."""
         for rows in (column.rows, *(self.target(column, slot) for slot in column.key_slots)):
             if rows is not None:
                 rows.is_order_checked = False

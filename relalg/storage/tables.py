@@ -42,20 +42,32 @@ def inverted(order: NDArray[Any], size: int) -> NDArray[np.int32]:
 
 
 class Dependent(Protocol):
+    """Something that is bound to a table's present rows, such as a plan."""
+
     epoch: int  # the storage's, when it was bound
 
 
 class PendingUpdates(Protocol):
+    """What storage needs of the view maintainer, which is in a package above it."""
+
     def flush(self) -> None: ...
     def refresh(self, rows: TableData) -> None: ...
 
 
 class EditedRows(Protocol):
+    """What storage needs of a table's row allocator, during an edit phase."""
+
     def position(self, stable_id: int, hint: int) -> int | None: ...
     def stable_ids_at(self, positions: Any) -> Any: ...
 
 
 class TableData:
+    """A table's size, its fields, and the mapping between its rows' three numbers.
+
+    An id is the user's number for a row, from 0 to `count`. A position is its place in storage. A
+    stable id outlasts deletions, and no other row of the table will ever have it.
+    """
+
     def __init__(self, table: Table, shape: tuple[int, ...]) -> None:
         self.table, self.shape, self.count = table, shape, math.prod(shape)
         self.grid = GridAddressing(shape, table.periodic, BLOCK) if table.is_grid else None
@@ -68,14 +80,13 @@ class TableData:
         self.columns = weakref.WeakKeyDictionary[Column, ColumnData]()
         self._row_ids: Buffer | Deferred | None = None
         self._is_plain = True  # positions are ids, as in a table that has only gained rows
-        self.orders = 0  # how often it has been given one
+        self.orders = 0  # how often it has been given an order
         self.compact_after: int | None = None  # rows to visit before holes are closed
         self.pinned = self.grid is not None  # its order must stay the host's
-        self.is_order_checked = False  # whether `locality` has judged its order
+        self.is_order_checked = False  # whether `locality` has checked its order
         self.is_output = False  # joins replace its rows
         self.generation = 0  # how often rows have come or gone
-        self.edits = 0  # the rows that have, since its order was last judged
-        # Each row has a stable id: a number that no other row of the table will ever have.
+        self.edits = 0  # how many have, since its order was last checked
         self._stable_ids: NDArray[np.int64] | Deferred | None = None
         self._by_stable_id: NDArray[np.intp] | None = None
         self.next_stable_id = self.count
@@ -102,7 +113,8 @@ class TableData:
         return None if self.row_ids is None else self.row_ids.read().view(np.int32)
 
     def replace(self, count: int) -> None:
-        """Have `count` other rows, in the host's order. The caller has seen to the fields."""
+        """Replace all rows by `count` others, in the host's order. The caller has seen to the
+        fields."""
         self.first_stable_id = self.next_stable_id
         self.relabel(None, None, self.next_stable_id + count, count=count)
 
@@ -115,6 +127,7 @@ class TableData:
         count: int,
         has_changed: bool = True,
     ) -> None:
+        """Take a new order and new stable ids, and unbind all `dependents`."""
         self.recount(count)
         self._stable_ids, self._by_stable_id, self.next_stable_id = stable_ids, None, next_stable_id
         self.generation += has_changed
@@ -132,14 +145,15 @@ class TableData:
             self.maintainer.refresh(self)
 
     def flush(self) -> None:
-        """The same, and make ids mean something."""
+        """End any edit phase, so that row ids are valid, and then `refresh`."""
         if self.maintainer is not None:
             self.maintainer.flush()
             self.maintainer.refresh(self)
 
     @property
     def stable_ids(self) -> NDArray[np.int64] | None:
-        """By id, and never changed in place. None if they are the last `count`, in order."""
+        """Each row's stable id, never changed in place. None if they are the last `count`, in
+        order."""
         held = self._stable_ids
         return held.labels.stable_ids if isinstance(held, Deferred) else held
 
@@ -151,7 +165,7 @@ class TableData:
         )
 
     def pin_stable_ids(self) -> NDArray[np.int64]:
-        """All of them, which `id_of` will go by while the count changes."""
+        """Store the stable ids as an array, which `id_of` will go by while the count changes."""
         if (stable_ids := self.stable_ids) is None:
             stable_ids = np.arange(
                 self.next_stable_id - self.count, self.next_stable_id, dtype=np.int64
@@ -160,7 +174,7 @@ class TableData:
         return stable_ids
 
     def ids_of(self, stable_ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """`NO_ROW` for a row that has gone."""
+        """Row ids for stable ids, with `NO_ROW` for a row that has gone."""
         if (ours := self.stable_ids) is None or not len(ours):
             ids = stable_ids - (self.next_stable_id - self.count)
             return np.where((ids >= 0) & (ours is None), ids, NO_ROW)
@@ -236,6 +250,7 @@ class TableData:
 
     @property
     def masks(self) -> Buffer:
+        """For each block, a bit for each position that is no hole."""
         if self._masks is None:
             if self.order is not None:
                 masks = np.packbits(self.order >= 0, bitorder="little").view(np.uint16)
@@ -290,7 +305,8 @@ class Style(Enum):
 
 
 class ColumnData:
-    """It does not refer to its `Column`, so a field that is dropped frees its memory.
+    """A field's buffers and layout. It does not refer to its `Column`, so a field that is dropped
+    frees its memory.
 
     A key's slot holds `NO_ROW` in every hole.
     """
@@ -326,6 +342,7 @@ class ColumnData:
 
     @property
     def is_steady(self) -> bool:
+        """Whether its keys change so seldom that an order may follow them."""
         return self.invalidations < _MOST_INVALIDATIONS or not self.steady_after
 
     def expect_changes(self) -> None:

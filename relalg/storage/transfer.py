@@ -40,7 +40,8 @@ def prepare_load(storage: Storage, column: ColumnData, data: Any) -> Callable[[]
 def prepare_slots(
     storage: Storage, column: ColumnData, slots: list[NDArray[Any]]
 ) -> Callable[[], None]:
-    """The same, for an array of the table's shape for each slot. Only keys are checked."""
+    """Like `prepare_load`, given an array of the table's shape for each slot. Only keys are
+    checked."""
     for slot in column.key_slots:
         leaf = kinds.leaves(column.kind)[slot]
         assert isinstance(leaf, KeyKind)
@@ -108,14 +109,14 @@ def _check_range(
 def check_keys(
     storage: Storage, column: Column, slots: list[NDArray[Any]], rows: NDArray[Any] | None = None
 ) -> None:
-    """For the slots of a whole table, or of the rows with these ids."""
+    """Check the range of the keys in the slots of a whole table, or of the rows with these ids."""
     for leaf, keys in zip(kinds.leaves(column.kind), slots, strict=True):
         if isinstance(leaf, KeyKind):
             _check_range(storage, column.name, leaf, keys, rows=rows)
 
 
 def check_new_keys(storage: Storage, column: Column, slots: list[NDArray[Any]], total: int) -> None:
-    """For the slots of rows that will bring their table to a `total`."""
+    """Check that keys are in range, in the slots of rows that will bring their table to a `total`."""
     for leaf, keys in zip(kinds.leaves(column.kind), slots, strict=True):
         if isinstance(leaf, KeyKind):
             count = total if storage.resolve(leaf.type) is column.table else None
@@ -123,7 +124,7 @@ def check_new_keys(storage: Storage, column: Column, slots: list[NDArray[Any]], 
 
 
 def check_repeats(name: str, ids: NDArray[Any], slots: list[NDArray[Any]]) -> None:
-    """A row may be given twice, but only with one value."""
+    """Raise if a row is given twice with different values."""
     if (ids[1:] > ids[:-1]).all():
         return
     order = np.argsort(ids, kind="stable")

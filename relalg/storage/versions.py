@@ -1,4 +1,4 @@
-"""What ids that were taken from a table mean, after its rows have come and gone."""
+"""Versions of a table's numbering, by which saved row ids follow insertions and deletions."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ Ids = NDArray[np.int64]
 
 
 class Versioned(Protocol):
+    """Something that holds row ids, and becomes unusable when certain rows come or go."""
+
     @property
     def lost(self) -> Table | None:
-        """The table on whose account it may no longer be used."""
+        """The table whose changes have made it unusable, if there is one."""
 
     def needs(self, table: Table) -> bool:
         """Whether it would be lost if all of a table's rows were replaced."""
@@ -35,7 +37,8 @@ class Numbering(Protocol):
 
 
 class TableVersion:
-    """A table's `Numbering`. By itself, it perishes as soon as any row comes or goes."""
+    """A table's `Numbering`. Used by itself as a `Versioned`, it is lost as soon as any row comes
+    or goes."""
 
     def __init__(self, rows: TableData) -> None:
         rows.flush()
@@ -68,7 +71,8 @@ class TableVersion:
 
 
 class Snapshot:
-    """Some members. Their ids follow them through edits, for as long as all of them last."""
+    """The ids of some members of a set. They are renumbered after edits, for as long as all those
+    members exist."""
 
     def __init__(self, numbering: Numbering, ids: Ids) -> None:
         self.count = len(ids)

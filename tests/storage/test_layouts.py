@@ -70,7 +70,7 @@ def test_bad_pins_are_refused(store):
         store.pin_layout(Items, "aos")
 
 
-def test_a_layout_settles_between_a_pinned_partner_and_a_kernel(store):
+def test_a_layout_converges_between_a_pinned_partner_and_a_kernel(store):
     store.pin_layout(Items.q, "blocks")
     store.pin_layout(Items.r, "soa")
     store[Items.q], store[Items.r] = -POINTS, 2 * POINTS
