@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from relalg.algebra import keys
 from relalg.algebra.sets import Map, Set, as_map, as_set, data_of, map_of, set_of, spaces_of
-from relalg.algebra.spaces import check_meet
+from relalg.algebra.spaces import check_space
 from relalg.backends.device import Device
 from relalg.executors.opening import open_context
 from relalg.runtime import moves, parts, transfers
@@ -183,7 +183,7 @@ class Store(BaseStore):
                 if not isinstance(kind, KeyKind):
                     raise SchemaError(f"tabulate needs fields that hold one key each, not {key!r}")
                 check_settable(column_of(key))
-                check_meet(f"the map's side for {field_name(key)}", storage.rows(kind.type), side)
+                check_space(f"the map's side for {field_name(key)}", storage.rows(kind.type), side)
             if first is second or first.relation is not second.relation:
                 raise SchemaError(f"tabulate needs two keys of one table, not {first}, {second}")
             rows = self.add(first.relation, len(held))

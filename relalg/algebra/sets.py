@@ -23,7 +23,7 @@ from relalg.algebra import cells, pairs, spaces
 from relalg.algebra.filters import filter_rows
 from relalg.algebra.pairs import Ids, Pairs
 from relalg.algebra.set_data import SetData
-from relalg.algebra.spaces import Pair, PairSpace, Space, check_meet, check_store, factors
+from relalg.algebra.spaces import Pair, PairSpace, Space, check_space, check_store, factors
 from relalg.runtime.context import Context, on_host
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.tracing.symbols import describe
@@ -181,7 +181,7 @@ class Set(Generic[_R_co]):
 
     def apply(self, m: Map[_R_co, _B]) -> Set[_B]:
         """The rows to which a map leads from these."""
-        check_meet("the domain of apply's map", self._space, as_map("apply", m)._from)
+        check_space("the domain of apply's map", self._space, as_map("apply", m)._from)
         return set_of(self._context, m._to, pairs.image(self.ids(), m._pairs))
 
     def identity(self) -> Map[_R_co, _R_co]:
@@ -200,8 +200,8 @@ class Set(Generic[_R_co]):
         if not isinstance(count, int | np.integer) or count < 0:
             raise DataError(f"steps is a whole number from 0 up, not {steps!r}")
         if isinstance(stencil, Map):
-            check_meet("the domain of grow's map", self._space, stencil._from)
-            check_meet("the range of grow's map", self._space, stencil._to)
+            check_space("the domain of grow's map", self._space, stencil._from)
+            check_space("the range of grow's map", self._space, stencil._to)
         else:
             stencil = list(stencil) if isinstance(stencil, Iterator) else stencil
             cells.shifted(self._space, stencil, self.ids()[:0])  # refuses bad ones, at 0 steps too
@@ -330,8 +330,8 @@ class Map(Generic[_R_co, _B_co]):
 
     def _same(self, sign: str, other: object) -> Pairs:
         m = as_map(sign, other)
-        check_meet(f"the domain on the right of {sign}", self._from, m._from)
-        check_meet(f"the range on the right of {sign}", self._to, m._to)
+        check_space(f"the domain on the right of {sign}", self._from, m._from)
+        check_space(f"the range on the right of {sign}", self._to, m._to)
         return m._pairs
 
     def __or__(self, other: Self) -> Self:
@@ -363,22 +363,22 @@ class Map(Generic[_R_co, _B_co]):
 
     def intersect_domain(self, rows: Set[_R_co]) -> Self:
         """The pairs that start in `rows`."""
-        check_meet("intersect_domain's rows", self._from, as_set("intersect_domain", rows)._space)
+        check_space("intersect_domain's rows", self._from, as_set("intersect_domain", rows)._space)
         return self._kept(pairs.among(self._pairs[0], rows.ids()))
 
     def intersect_range(self, rows: Set[_B_co]) -> Self:
         """The pairs that end in `rows`."""
-        check_meet("intersect_range's rows", self._to, as_set("intersect_range", rows)._space)
+        check_space("intersect_range's rows", self._to, as_set("intersect_range", rows)._space)
         return self._kept(pairs.among(self._pairs[1], rows.ids()))
 
     def apply_range(self, m: Map[_B_co, _A]) -> Map[_R_co, _A]:
         """This map and then `m`: a -> c wherever a -> b here and b -> c there."""
-        check_meet("the domain of apply_range's map", self._to, as_map("apply_range", m)._from)
+        check_space("the domain of apply_range's map", self._to, as_map("apply_range", m)._from)
         return self._of(self._context, self._from, m._to, pairs.compose(self._pairs, m._pairs))
 
     def apply_domain(self, m: Map[_R_co, _A]) -> Map[_A, _B_co]:
         """c -> b wherever a -> b here and a -> c there."""
-        check_meet("the domain of apply_domain's map", self._from, as_map("apply_domain", m)._from)
+        check_space("the domain of apply_domain's map", self._from, as_map("apply_domain", m)._from)
         i, j = pairs.matches(m._pairs[0], self._pairs[0])
         return self._with(m._to, self._to, m._pairs[1][i], self._pairs[1][j])
 
@@ -407,14 +407,14 @@ class Map(Generic[_R_co, _B_co]):
     def range_product(self, m: Map[_R_co, _A]) -> Map[_R_co, Pair[_B_co, _A]]:
         """a -> (b, c) wherever a -> b here and a -> c there."""
         other = as_map("range_product", m)
-        check_meet("the domain of range_product's map", self._from, other._from)
+        check_space("the domain of range_product's map", self._from, other._from)
         target, (a, b) = PairSpace(self._to, m._to), self._pairs
         i, j = pairs.matches(a, m._pairs[0])
         return self._with(self._from, target, a[i], target.pack(b[i], m._pairs[1][j]))
 
     def domain_product(self, m: Map[_A, _B_co]) -> Map[Pair[_R_co, _A], _B_co]:
         """(a, c) -> b wherever a -> b here and c -> b there."""
-        check_meet("the range of domain_product's map", self._to, as_map("domain_product", m)._to)
+        check_space("the range of domain_product's map", self._to, as_map("domain_product", m)._to)
         return self.reverse().range_product(m.reverse()).reverse()
 
     def _factor(self, side: int, part: int) -> Map[Any, Any]:

@@ -186,7 +186,7 @@ def id_in(space: Space, row: object) -> int | None:
     return row.__row__.row_id if isinstance(row, Relation) and row.__row__.rows == space else None
 
 
-def check_meet(what: str, wanted: Space, given: Space) -> None:
+def check_space(what: str, wanted: Space, given: Space) -> None:
     """Refuse an operand whose space is not the one that is wanted."""
     if wanted != given:
         twin = str(wanted.table) == str(given.table)
