@@ -116,7 +116,7 @@ def check_keys(
 
 
 def check_new_keys(storage: Storage, column: Column, slots: list[NDArray[Any]], total: int) -> None:
-    """Check that keys are in range, in the slots of rows that will bring their table to a `total`."""
+    """Check the range of the keys in the slots of rows that bring their table to a `total`."""
     for leaf, keys in zip(kinds.leaves(column.kind), slots, strict=True):
         if isinstance(leaf, KeyKind):
             count = total if storage.resolve(leaf.type) is column.table else None
