@@ -1,4 +1,8 @@
-"""Definitions of views, and invariants: functions of one row that belong to its relation."""
+"""Registers and stages `@viewdef`s and `@invariant`s, which are together called definitions.
+
+A definition is a function of one row, and belongs to that row's relation. One whose class is not
+yet defined waits in `_waiting`.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,8 @@ Role = Literal["viewdef", "invariant"]
 
 
 class Definition(Specialiser[ArgumentKey, Staged]):
+    """A viewdef or an invariant, with its staged variant for each table."""
+
     warns_of_restaging = False
 
     def __init__(self, role: Role, function: Callable[..., None], maker: CodeType) -> None:
@@ -52,7 +58,8 @@ class Definition(Specialiser[ArgumentKey, Staged]):
             )
 
     def attach(self) -> bool:
-        """Join the relation's definitions, in place of any earlier making of this one."""
+        """Add this to its relation's definitions, in place of any earlier version of itself. Return
+        False if the relation's class does not exist yet."""
         try:
             relation = self.signature.relation()
         except SchemaError:  # the class is yet to be defined
@@ -89,6 +96,7 @@ class Definition(Specialiser[ArgumentKey, Staged]):
         return stage(self.name, self.function, tables[0], arguments, resolve, rules)
 
     def _rules(self, resolve: Resolve, program: ir.Program) -> tuple[ir.Program, Effects]:
+        """Lower a traced definition, and refuse what a definition may not do."""
         program = compare_rows(_yielding(program, resolve))
         effects, stencils = effects_of(program), Stencils(program)
         for access in effects.accesses:
@@ -113,31 +121,31 @@ class Definition(Specialiser[ArgumentKey, Staged]):
 
 _waiting: list[Definition] = []
 _defining = weakref.WeakSet[type[Relation]]()
-_enrolled = [0]
+_registered = [0]
 _MOST_WAITING = 256
 
 
 def version() -> int:
-    """It changes whenever a definition is made."""
-    return _enrolled[0]
+    """Give a number that changes whenever a definition is made."""
+    return _registered[0]
 
 
-def _enrol(role: Role, function: Callable[..., None]) -> None:
+def _register(role: Role, function: Callable[..., None]) -> None:
     definition = Definition(role, function, sys._getframe(2).f_code)
-    _enrolled[0] += 1
+    _registered[0] += 1
     if not definition.attach():
         _waiting[:] = [*_waiting[-_MOST_WAITING:], definition]
 
 
 def viewdef(body: Callable[[_R], None]) -> Callable[[_R], None]:
     """A view holds each row that a function like this emits, for any row of its relation."""
-    _enrol("viewdef", body)
+    _register("viewdef", body)
     return body
 
 
 def invariant(body: Callable[[_R], None]) -> Callable[[_R], None]:
     """The asserts of this function hold on every row of its relation. Operations must keep that."""
-    _enrol("invariant", body)
+    _register("invariant", body)
     return body
 
 
@@ -170,7 +178,8 @@ def view_slots(view: Table) -> list[tuple[Column, int]]:
 
 @ir_pass
 def _yielding(program: ir.Program, resolve: Resolve) -> ir.Program:
-    """Collect each emitted row's keys in variables, and yield them wherever its block is left."""
+    """Replace each `Emit` by variables that collect the row's keys, and a `Yield` of those wherever
+    the emit's block is left."""
     slots: dict[Site, dict[tuple[Column, int], ir.Variable]] = {}
     for node in ir.walk(program.body):
         if isinstance(node, Emit):

@@ -1,4 +1,7 @@
-"""Row ids shift as rows come and go, but their order does not. So edits may only compare them."""
+"""Converts between comparisons of row ids and `Before` nodes.
+
+Row ids shift as rows come and go, but their order does not. So edits may only compare them.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ from relalg.typed.relations import View
 
 @ir_pass
 def compare_rows(program: ir.Program) -> ir.Program:
+    """Replace comparisons of ids by comparisons of rows, and refuse any other use of an id."""
+
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         match node:
             case ir.Op(args=(ir.RowId(args=(a,)), ir.RowId(args=(b,)))) if _are_ordered(a, b):
@@ -46,7 +51,7 @@ def _are_ordered(a: ir.Value, b: ir.Value) -> bool:
 
 @ir_pass
 def as_kernel(program: ir.Program) -> ir.Program:
-    """The inverse of `compare_rows`, for tables that are flushed."""
+    """Undo `compare_rows`, for a program that runs as a kernel, outside any edit phase."""
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         if not isinstance(node, Before):

@@ -1,4 +1,4 @@
-"""All that an operation must keep whole: some tables, their keys, views and invariants."""
+"""Collects the constraints that an operation must preserve: keys, views and invariants."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ class KeySlot(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
-    """A view's rows are the distinct `Yield`s of the viewdefs, each run for every row of its table.
+    """Some tables, with their keys, viewdefs and invariants.
+
+    A view's rows are the distinct `Yield`s of the viewdefs, each run for every row of its table.
 
     An invariant holds if it reaches no `Fail` on any row. No key leads to a view, and no viewdef
     touches one except by `Yield`. A `Yield` may be of a view that is not among the tables.
@@ -55,6 +57,7 @@ class Schema:
 
 
 def yielded(staged: Staged) -> set[Table]:
+    """Give the views into which a viewdef emits."""
     return {node.view for node in ir.walk(staged.program.body) if isinstance(node, Yield)}
 
 
@@ -78,7 +81,10 @@ def check_viewdef(staged: Staged) -> None:
 
 
 def outside_keys(table: Table, used: Iterable[Column]) -> list[Column]:
-    """Without the library's own, such as a graph's copy of an array, which no `Field` names."""
+    """Pick the key fields among `used` that the user declared outside the table's class.
+
+    That leaves out the library's own, such as a graph's copy of an array, which no `Field` names.
+    """
     if not (keys := [c for c in used if any(isinstance(slot, Table) for slot in c.slots)]):
         return []
     named = set(added_columns(table.relation))
@@ -107,7 +113,8 @@ def schema_of(tables: Iterable[Table], outside: Iterable[Column], resolve: Resol
 
 
 def schema_named_by(staged: Staged) -> Schema:
-    """With no store: the relations that a program names, and all that those lead to or define."""
+    """Give the schema to use when there is no store: the relations that a program names, and all
+    that those lead to or define."""
 
     def resolve(table: Table) -> Table:
         return table
@@ -133,6 +140,7 @@ def schema_named_by(staged: Staged) -> Schema:
 
 
 def _makers(view: Table, resolve: Resolve) -> Iterator[Table]:
+    """Yield the tables that have a viewdef which emits into this view."""
     for table in map(table_of, defining_relations()):
         for definition in (d for d in definitions_of(table) if d.role == "viewdef"):
             try:

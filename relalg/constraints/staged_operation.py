@@ -1,4 +1,4 @@
-"""An operation's function, staged and checked for what needs no proof."""
+"""Stages an operation's function, and checks the rules that need no proof."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ _Written: TypeAlias = dict[tuple[object, ...], ir.Node]
 
 @dataclass(frozen=True, eq=False)
 class StagedOperation:
-    """Its loads and queries see the state before it, except that a new row reads as it was written.
+    """One variant of an operation, as IR.
+
+    Its loads and queries see the state before it, except that a new row reads as it was written.
 
     No `Store` has a reduction. Of two to one place in one run, the later is the one that lands.
     """
@@ -65,7 +67,7 @@ class StagedOperation:
         return list(dict.fromkeys(made + gone))
 
 
-def stage_script(
+def stage_operation(
     name: str,
     function: Callable[..., Any],
     signature: Signature,
@@ -94,6 +96,7 @@ def stage_script(
 
 
 def _name(value: Any, name: str, keys: dict[Key, str], numbers: dict[ir.Value, str]) -> None:
+    """Record the user's name for each row and number within an argument, for counter-examples."""
     if (key := key_of(value)) is not None:
         keys[key] = name
     elif isinstance(value, Symbol) and isinstance(node_of(value), ir.Input):
@@ -130,7 +133,8 @@ def _place(
 def _follow_writes(
     name: str, block: ir.Block, written: _Written, leaving: dict[ir.Label, _Written]
 ) -> _Written | None:
-    """Refuse a read of what may have been written. Give what may be at the end, if reached."""
+    """Refuse a read of a place that may have been written, by forward data flow. Return what may
+    have been written at the block's end, or None if that is never reached."""
     written = dict(written)
     for node in block:
         if isinstance(node, ir.LoadField | ir.LoadGlobal) and (write := written.get(_place(node))):

@@ -1,8 +1,9 @@
-"""Finds the rows for which a definition may now give something else: its roots.
+"""Generates code that finds the rows for which an edit may change a viewdef's or an invariant's
+result. Those rows are called the definition's roots.
 
-If its result differs between two states, then some read is the first to differ, and the same path
-leads to that read in both. So it is enough to walk each of its paths backwards, in either state,
-from each value that was written and from each list that gained or lost a row.
+If the result differs between two states, then some read is the first to differ, and the same path
+leads to that read in both. So it is enough to walk each of the definition's paths backwards, in
+either state, from each value that was written and from each list that gained or lost a row.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ from relalg.staging.stage import Staged
 
 
 def reads(definition: Staged) -> list[tuple[Column | Inverse, Path]]:
-    """Each field that it loads and each inverse that it takes, with the path to that row."""
+    """List each field that a definition loads and each inverse that it queries, with the path from
+    its own row to the row concerned."""
     stencils, found = Stencils(definition.program), dict[tuple[Column | Inverse, Path], None]()
     for node in ir.walk(definition.program.body):
         if isinstance(node, ir.LoadField | ir.ForEach):
@@ -44,13 +46,14 @@ def is_affected(definition: Staged, resized: Iterable[Table], written: Iterable[
 
 
 def inverses(definition: Staged) -> list[Inverse]:
-    """Those needed to run it, and to walk its paths backwards."""
+    """List the inverses needed to run a definition, and to walk its paths backwards."""
     steps = (step for _, path in reads(definition) for step in path if isinstance(step, Follow))
     return [*definition.effects.inverses, *(Inverse(((s.column, s.slot),)) for s in steps)]
 
 
 class Roots:
-    """One search. It lists each root once, in a log for its table, new rows included."""
+    """One search for affected rows. It lists each once, in a log for its table, new rows
+    included."""
 
     def __init__(self, tx: Transaction, writes: Writes, search: int) -> None:
         self._tx, self._writes, self._search = tx, writes, search
@@ -60,7 +63,7 @@ class Roots:
 
     def find(self, definitions: Sequence[Staged]) -> None:
         for table in {each.program.table: None for each in definitions}:
-            for row in self._coming_and_going(table):
+            for row in self._new_or_deleted(table):
                 self._list(table, row)
             ours = (each for each in definitions if each.program.table is table)
             for what, path in {read: None for each in ours for read in reads(each)}:
@@ -69,8 +72,9 @@ class Roots:
                 ):
                     self._walk_back(table, path, row)
 
-    def _coming_and_going(self, table: Table) -> Iterator[Expr]:
-        """Like the next two, it yields inside each loop that it writes."""
+    def _new_or_deleted(self, table: Table) -> Iterator[Expr]:
+        """Yield each new or deleted row. Like the next two methods, it yields inside each loop that
+        it generates, so that the caller's code becomes the loop's body."""
         if table in self._tx.columns:
             with self._tx.each_new(table) as row:
                 yield row
@@ -84,8 +88,9 @@ class Roots:
                     yield row
 
     def _relisted(self, inverse: Inverse) -> Iterator[Expr]:
+        """Yield each target whose list of referrers may have changed."""
         c = self._tx.c
-        for row in self._coming_and_going(inverse.table):
+        for row in self._new_or_deleted(inverse.table):
             yield from self._keys(inverse, row)
         for target in self._writes.made:
             if target.holds_keys and target.owner in dict(inverse.keys):

@@ -1,4 +1,4 @@
-"""Adds and deletes many rows at once. All is checked before anything changes."""
+"""Appends and deletes many rows at once, with NumPy. All is checked before anything changes."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ _MOST_SENDS = 64  # past this, one upload of a whole field is quicker
 def checked_rows(
     context: Context, rows: TableData, count: int, given: Mapping[Column, Any]
 ) -> tuple[int, int, dict[Column, list[NDArray[Any]]]]:
-    """How many are to be appended, the capacity for them, and their slots, with keys unchecked."""
+    """Check the arguments of an append, except for the range of keys. Return the number of new
+    rows, the capacity that the table needs, and the values of each field's slots."""
     count = _count(count)
     check_resizable(context, rows)
     for column in given:
@@ -50,7 +51,7 @@ def checked_rows(
 def append(
     context: Context, rows: TableData, count: int, given: Mapping[Column, Any]
 ) -> NDArray[np.int64]:
-    """Give the new rows' ids."""
+    """Append rows in free positions, growing the table if need be, and return their ids."""
     count, capacity, data = checked_rows(context, rows, count, given)
     storage, total = context.storage, rows.count + count
     kept, is_free = _positions(rows), np.ones(capacity, bool)
@@ -93,7 +94,10 @@ def append(
 
 
 def delete(context: Context, rows: TableData, ids: NDArray[np.int64]) -> None:
-    """A view loses its rows that lead to these at once, and any others when it is next used."""
+    """Delete rows, unless a key of a row that stays leads to one of them.
+
+    A view loses its rows that lead to these at once, and any others when it is next used.
+    """
     storage = context.storage
     check_resizable(context, rows)
     if not len(ids):
@@ -172,7 +176,7 @@ def _positions(rows: TableData) -> NDArray[Any]:
 
 
 def _keys_into(storage: Storage, target: TableData) -> Iterator[tuple[ColumnData, NDArray[Any]]]:
-    """Each slot that leads there: the positions that it holds, by the id of the referrer."""
+    """Yield each key slot that leads to `target`, as its field and its values in id order."""
     for rows in storage.tables.values():
         for column in list(rows.columns.values()):
             for slot in column.key_slots:

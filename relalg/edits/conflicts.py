@@ -1,4 +1,4 @@
-"""The run-time check for conflicting writes, by the same rule that the prover has.
+"""Generates the run-time check for conflicting writes, by the same rule that the prover has.
 
 A write hides an earlier one of the same turn of a loop, if both name the row in the same way. Any
 other two writes to one place must have one value, which is not computed from that field.
@@ -18,13 +18,14 @@ _HIDDEN = -1  # in place of a turn
 
 
 def check_conflicts(tx: Transaction, writes: Writes, program: ir.Program) -> None:
-    """Before they land."""
+    """Generate the check. It must come before the code that applies the logged writes."""
     for target in writes.made:
         _hide(tx, writes, target)
         _compare(tx, writes, target, program)
 
 
 def _hide(tx: Transaction, writes: Writes, target: LoggedSlots) -> None:
+    """Mark each logged write that a later one replaces."""
     c, turns = tx.c, writes.turns(target).array
     names = [(write.slot, *map(_name, write.args[:-1])) for write in writes.made[target]]
     if len(set(names)) == len(names):
@@ -37,6 +38,7 @@ def _hide(tx: Transaction, writes: Writes, target: LoggedSlots) -> None:
 
 
 def _compare(tx: Transaction, writes: Writes, target: LoggedSlots, program: ir.Program) -> None:
+    """Fail the transaction if two of the remaining writes conflict."""
     c, sites, turns = tx.c, writes.made[target], writes.turns(target).array
     facts = [w.slot for w in sites], [int(_reads_itself(w, target, program)) for w in sites]
     with (
@@ -54,6 +56,7 @@ def _compare(tx: Transaction, writes: Writes, target: LoggedSlots, program: ir.P
 
 
 def _name(row: ir.Value) -> Hashable:
+    """Identify how the source names a row: by a value, and the keys followed from it."""
     if isinstance(row, ir.Require):
         return _name(row.args[0])
     return (row.column, row.slot, _name(row.args[0])) if isinstance(row, ir.LoadField) else row

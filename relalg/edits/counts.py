@@ -1,7 +1,8 @@
-"""Code that keeps views: each row counts the emits that make it, and lives while there are any.
+"""Generates code that maintains views incrementally, by the counting algorithm.
 
-A transaction logs the emits that it loses and gains. Most cancel or repeat, so they are summed by
-their keys before any row is looked for.
+Each row of a view counts the emits that make it, and lives while there are any. A transaction logs
+the emits that it loses and gains. Most cancel or repeat, so they are summed by their keys, in a
+hash table, before any row is looked for.
 """
 
 from __future__ import annotations
@@ -23,16 +24,19 @@ _MIXER = 0x2C1B3C6D
 
 
 def lookup(schema: Schema, view: Table) -> Inverse:
-    """A view's row is found among those that share its first key."""
+    """Give the inverse through which a view's rows are found: that of its first key."""
     first = schema.views[view][0]
     return Inverse(((first.column, first.slot),))
 
 
 def buckets(room: int) -> int:
+    """Give the size of the hash table, for logs of `room` entries."""
     return min(room, MOST_SPREAD) * SPREAD
 
 
 class Counts:
+    """The changes that one transaction makes to the counts of its views' rows."""
+
     def __init__(self, tx: Transaction) -> None:
         self._tx, self._c = tx, tx.c
         self._keys = {view: tx.metadata.schema.views[view] for view in tx.columns if is_view(view)}
@@ -52,7 +56,8 @@ class Counts:
         return self._tx.log(("emits", view), *[Scalar.I32] * (_KEYS + len(self._keys[view])))
 
     def lose(self, view: Table, keys: Sequence[Expr]) -> None:
-        """Rows are mostly gained beside those lost, so what that will touch is sent for now."""
+        """Log an emit that no longer happens. Rows are mostly gained beside those lost, so it also
+        prefetches what a gain will touch."""
         metadata, target = self._tx.metadata, self._keys[view][0].target
         self._c.prefetch(metadata.records(target), keys[0])
         for listing in (each for each in metadata.listings if each.target is target):
@@ -99,7 +104,8 @@ class Counts:
         log.length.set(kept.get())
 
     def reserve(self) -> None:
-        """Call it once all emits are logged. It leaves those that change a count."""
+        """Sum the logs, drop the entries that change no count, and check that there is room for the
+        new rows. Call it once all emits are logged."""
         c = self._c
         for view in self._keys:
             log, kept, gains = self._emits(view), c.var(0), c.var(0)
@@ -112,7 +118,8 @@ class Counts:
             self._tx.need(view, gains.get())
 
     def apply(self) -> None:
-        """Each entry's first key is replaced by its row, for `undo`."""
+        """Update the counts, creating and deleting rows of the views. Each entry's first key is
+        replaced by its row, for `undo`."""
         c, tx = self._c, self._tx
         for view, slots in self._keys.items():
             with self._emits(view).each() as (at, (step, _, _, *keys)), c.scope() as done:

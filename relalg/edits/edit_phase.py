@@ -1,4 +1,9 @@
-"""Keeps a store's metadata. They are open during a spell of edits, and flushed before other use."""
+"""Holds the state of an edit phase, and runs edit programs in it.
+
+An edit phase is a run of operations with no other use of the store between them. Its metadata (row
+allocators, linked inverses and view counts) is kept from one operation to the next. Any other use
+of the store flushes the phase, which gives the rows their ids again.
+"""
 
 from __future__ import annotations
 
@@ -46,11 +51,12 @@ _MOST_TRANSACTIONS = 1 << 30
 FIRST_ROOM, MOST_ROOM = 64, 1 << 28  # entries in each log of a transaction
 ROOM_GROWTH = 4  # times, when a log is full
 _MOST_GROWTH = 16  # times, at one step
-programs = Memo()  # which stores with the same metadata share
+programs = Memo()  # edit programs, shared by stores that have the same metadata
 
 
 def widened(storage: Storage, metadata: Metadata, schema: Schema, needs: EditNeeds) -> Metadata:
-    """Every program must keep all the lists right, so none is ever dropped."""
+    """Add what a program needs to the metadata. Every program must keep all the linked lists right,
+    so none is ever dropped."""
     listings = {listing.inverse: listing for listing in metadata.listings}
     for inverse, is_sorted in needs.inverses:
         if inverse not in listings or is_sorted:
@@ -60,6 +66,8 @@ def widened(storage: Storage, metadata: Metadata, schema: Schema, needs: EditNee
 
 
 class EditPhase:
+    """A store's edit metadata, which outlasts each phase, and the programs of the open phase."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._storage = context, context.storage
         is_remote = context.device.name not in ("cpu", "python")
@@ -67,9 +75,9 @@ class EditPhase:
         self.metadata = Metadata(Schema((), (), (), ()), (), ())
         self.allocators: dict[Table, RowAllocator] = {}
         self._listed: dict[Inverse, Hashable] = {}  # what each list was right for
-        # What each program of this spell resizes and writes. Its code may refer to the store.
+        # What each program of this phase resizes and writes. Its code may refer to the store.
         self._ready: dict[weakref.ref[EditNeeds], tuple[Sequence[Table], Sequence[Column]]] = {}
-        self._renamed: dict[Column, Column] = {}  # in this spell, during which they must last
+        self._renamed: dict[Column, Column] = {}  # aliases, which must last for this phase
         self._room = FIRST_ROOM
         renew(self._space, STATE, 1, *[0] * len(ControlWord))
         self._space.reserve(QUEUE, QUEUE_LENGTH)
@@ -80,16 +88,20 @@ class EditPhase:
         return bool(self._ready)
 
     def covers(self, needs: EditNeeds) -> bool:
+        """Whether the open phase is ready for this program already."""
         is_ready = weakref.ref(needs) in self._ready
         return is_ready and self._state[ControlWord.TRANSACTION][0] < _MOST_TRANSACTIONS
 
     def can_join(self, schema: Schema, needs: EditNeeds) -> bool:
-        """Whether an open spell can go on with this program too."""
-        is_worn = self._state[ControlWord.TRANSACTION][0] >= _MOST_TRANSACTIONS
-        return not is_worn and widened(self._storage, self.metadata, schema, needs) == self.metadata
+        """Whether the open phase can take this program too, without a flush."""
+        is_exhausted = self._state[ControlWord.TRANSACTION][0] >= _MOST_TRANSACTIONS
+        return (
+            not is_exhausted
+            and widened(self._storage, self.metadata, schema, needs) == self.metadata
+        )
 
     def open(self, schema: Schema, needs: EditNeeds) -> None:
-        """Begin a spell, or go on with one that the program `can_join`."""
+        """Begin an edit phase, or add a program that `can_join` the open one."""
         with held_back():
             if not self.is_open:
                 self._open(widened(self._storage, self.metadata, schema, needs))
@@ -115,14 +127,14 @@ class EditPhase:
 
     def _open(self, metadata: Metadata) -> None:
         storage, space = self._storage, self._space
-        is_worn = self._state[ControlWord.TRANSACTION][0] >= _MOST_TRANSACTIONS
+        is_exhausted = self._state[ControlWord.TRANSACTION][0] >= _MOST_TRANSACTIONS
         for table in metadata.tables:
             if table not in self.allocators:
                 self.allocators[table] = RowAllocator(space, metadata, storage.rows(table))
-            if is_worn:
+            if is_exhausted:
                 self.allocators[table].forget()
             self.allocators[table].open()
-        self._state[ControlWord.TRANSACTION][0] *= not is_worn
+        self._state[ControlWord.TRANSACTION][0] *= not is_exhausted
         self.metadata = metadata
         for listing in metadata.listings:
             table = listing.inverse.table
@@ -149,6 +161,7 @@ class EditPhase:
             self._listed[listing.inverse] = version
 
     def _version(self, listing: Listing) -> Hashable:
+        """Give a value that changes whenever a linked inverse may have become stale."""
         columns = [self._storage.column(column) for column, _ in listing.inverse.keys]
         for column in columns:
             self._storage.watch(column)
@@ -164,9 +177,10 @@ class EditPhase:
             slot[: len(positions)] = values
 
     def columns(self, needs: EditNeeds) -> Columns:
-        """The fields of each table that may gain rows, which a program must fill in.
+        """List the fields of each table that may gain rows, which a program must fill in.
 
-        Those that it does not otherwise touch go by other names, so that it keeps none alive.
+        Those that it does not otherwise touch get aliases, so that the cached program keeps none
+        alive.
         """
         found: dict[Table, tuple[Column, ...]] = {}
         for table in needs.resized:
@@ -194,9 +208,8 @@ class EditPhase:
         assert weakref.ref(needs) in self._ready
         space, state = self._space, self._state
         self._load_work(positions, self.allocators[table].stable_ids_at(positions))
-        state[ControlWord.CURSOR][0] = state[ControlWord.APPLIED][0] = state[ControlWord.PRINTED][
-            0
-        ] = 0
+        for word in (ControlWord.CURSOR, ControlWord.APPLIED, ControlWord.PRINTED):
+            state[word][0] = 0
         before = {each: self.allocators[each].count for each in needs.resized}
         recounts = [self.allocators[resized].recount for resized in needs.resized]
         while True:
@@ -235,10 +248,11 @@ class EditPhase:
         return int(slots(self._space, WORK)[WORK_STABLE_ID][self._state[ControlWord.CURSOR][0]])
 
     def _grow(self, table: Table, expected: int) -> None:
-        """Set aside room for the rows that the work is `expected` to end with, and open some of it.
+        """Grow a full table. Reserve address space for the `expected` rows, and make some of it
+        into free positions.
 
-        Its first rows overstate that, since later ones find their rows made or gone. Room is free,
-        but an open position costs memory, and time at every flush.
+        The first rows of the work list overstate the growth, since later ones find their rows made
+        or gone. Reserved space is free, but a free position costs memory, and time at every flush.
         """
         metadata, allocator = self.metadata, self.allocators[table]
         shift = max((listing.shift for listing in metadata.held_by(table)), default=0)
@@ -255,12 +269,13 @@ class EditPhase:
         allocator.grow(capacity, room)
 
     def unlist(self, table: Table) -> None:
-        """Have a table's lists made anew, at the next spell."""
+        """Have the linked lists of a table's rows rebuilt in the next edit phase."""
         for listing in self.metadata.held_by(table):
             self._listed.pop(listing.inverse, None)
 
     def flush(self) -> list[RowAllocator]:
-        """End a spell. Give the allocators of the tables that may now be tidied."""
+        """End the edit phase. Return the allocators of the resized tables, which may now have their
+        holes closed."""
         if not self._ready:
             return []
         resized = {table: None for tables, _ in self._ready.values() for table in tables}

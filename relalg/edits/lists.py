@@ -1,4 +1,8 @@
-"""Code that walks and changes the linked lists of inverses."""
+"""Generates code that walks and changes inverses in the form that they have during edits.
+
+That is a doubly linked list of referrers for each target, since CSR cannot be changed in place. A
+node is one key slot of one row: its number is the row's position, shifted, plus the slot's index.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ class LinkedLists:
 
     @contextlib.contextmanager
     def each(self, listing: Listing, target: Expr) -> Iterator[Expr]:
+        """Loop over the rows that refer to `target`."""
         c = self._c
         cursor = c.var(c.load(self._metadata.ends(listing), target, _FIRST))
         with c.loop() as done:
@@ -33,6 +38,7 @@ class LinkedLists:
         return self._c.load(self._metadata.records(table), row, STABLE_ID)
 
     def precedes(self, table: Table, a: Expr, b: Expr) -> Expr:
+        """Test whether row `a` comes before row `b` in id order. A view's rows compare by keys."""
         if not is_view(table):
             return self.stable_id(table, a) < self.stable_id(table, b)
         found: Expr | None = None
@@ -43,7 +49,7 @@ class LinkedLists:
         return found
 
     def _nodes(self, listing: Listing, row: Expr) -> list[tuple[Expr, Expr]]:
-        """Each slot's node and key."""
+        """Give the list node and the key of each of a row's slots."""
         keys = [self._c.load(column, row, slot) for column, slot in listing.inverse.keys]
         return [((row << listing.shift) + i, key) for i, key in enumerate(keys)]
 
@@ -97,7 +103,7 @@ class LinkedLists:
 
 
 def build(metadata: Metadata, listing: Listing) -> ir.Program:
-    """Fill empty lists with the rows of the work, which is in the order of their ids."""
+    """Make the program that fills empty lists from `WORK`, whose rows must be in id order."""
     c = Builder("task")
     with c.range(0, c.parameter(name="count")) as i:
         LinkedLists(c, metadata).link(listing, c.load(WORK, i), is_fresh=True, is_last=True)

@@ -1,8 +1,7 @@
-"""The arrays that edits keep beside a store's fields, by the names that their programs use.
+"""Names the edit metadata: the arrays that edit programs keep beside a store's fields.
 
-While tables are being edited, no row moves. A row is known by its position and its stable id:
-a number that is never used again in its table, and that orders rows as their ids do,
-except in a view.
+No row moves during an edit phase. A row is known by its position and its stable id: a number that
+is never used again in its table, and that orders rows as their ids do, except in a view.
 """
 
 from __future__ import annotations
@@ -31,6 +30,8 @@ STATE = integers("state", 6)
 
 
 class ControlWord(IntEnum):
+    """The slots of `STATE`, through which an edit program and its caller communicate."""
+
     TRANSACTION = 0
     CURSOR = 1  # in the work
     APPLIED = 2
@@ -57,11 +58,14 @@ class Listing(NamedTuple):
 
     @property
     def shift(self) -> int:
+        """The number of low bits in a node's number that say which key slot it is."""
         return (len(self.inverse.keys) - 1).bit_length()
 
 
 @dataclass(frozen=True)
 class Metadata:
+    """The tables and inverses that have edit metadata, and the names of its arrays."""
+
     schema: Schema
     tables: tuple[Table, ...]
     listings: tuple[Listing, ...]
@@ -73,15 +77,18 @@ class Metadata:
         return array(f"counters {self.tables.index(table)}", Scalar.I32, Scalar.I64, Scalar.I64)
 
     def free(self, table: Table) -> Column:
+        """The stack of a table's free positions."""
         return integers(f"free {self.tables.index(table)}")
 
     def changed(self, table: Table) -> Column:
+        """A dirty flag for each page of a table's rows."""
         return array(f"changed {self.tables.index(table)}", Scalar.U8)
 
     def listing(self, inverse: Inverse) -> Listing:
         return next(listing for listing in self.listings if listing.inverse == inverse)
 
     def held_by(self, table: Table) -> list[Listing]:
+        """The listings in which this table's rows are the referrers."""
         return [listing for listing in self.listings if listing.inverse.table is table]
 
     def ends(self, listing: Listing) -> Column:

@@ -1,4 +1,4 @@
-"""What a program of edits will touch, and so which metadata must be kept for it."""
+"""Works out what an edit program will touch, and so which edit metadata must be kept for it."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from relalg.typed.schemas import is_view
 
 @dataclass(frozen=True, eq=False)
 class EditNeeds:
+    """The tables, fields, inverses and definitions that one edit program involves."""
+
     resized: tuple[Table, ...]  # views included
     written: tuple[Column, ...]
     viewdefs: tuple[Staged, ...]  # those that it may affect
-    invariants: tuple[Staged, ...]  # the same, if it is checked
+    invariants: tuple[Staged, ...]  # those that it may affect, if it runs with checks
     tables: tuple[Table, ...]
     inverses: tuple[tuple[Inverse, bool], ...]  # with whether the order of each matters
     parts: tuple[Staged, ...]
@@ -33,6 +35,7 @@ class EditNeeds:
 
 
 def keys_into(schema: Schema, table: Table) -> list[Inverse]:
+    """List the inverse of each key field that leads to a table, except those of views."""
     found: dict[Column, list[tuple[Column, int]]] = {}
     for key in schema.keys:
         if key.target is table and not is_view(key.column.table):
@@ -40,8 +43,8 @@ def keys_into(schema: Schema, table: Table) -> list[Inverse]:
     return [Inverse(tuple(keys)) for keys in found.values()]
 
 
-def for_script(script: StagedOperation, schema: Schema, *, is_checked: bool) -> EditNeeds:
-    resized, written = script.resized, script.staged.effects.changed
+def for_operation(variant: StagedOperation, schema: Schema, *, is_checked: bool) -> EditNeeds:
+    resized, written = variant.resized, variant.staged.effects.changed
     viewdefs = [
         each for each in schema.viewdefs if affected_rows.is_affected(each, resized, written)
     ]
@@ -51,11 +54,12 @@ def for_script(script: StagedOperation, schema: Schema, *, is_checked: bool) -> 
         each for each in schema.invariants if affected_rows.is_affected(each, resized, written)
     ]
     return _needs(
-        schema, resized, written, viewdefs, invariants * is_checked, unordered, script.staged
+        schema, resized, written, viewdefs, invariants * is_checked, unordered, variant.staged
     )
 
 
 def for_view(view: Table, schema: Schema) -> EditNeeds:
+    """Give the needs of the program that counts a view's rows from scratch."""
     return _needs(
         schema, [view], [], [each for each in schema.viewdefs if view in yielded(each)], [], []
     )
@@ -68,9 +72,9 @@ def _needs(
     viewdefs: Sequence[Staged],
     invariants: Sequence[Staged],
     unordered: Sequence[Inverse],
-    *scripts: Staged,
+    *operations: Staged,
 ) -> EditNeeds:
-    parts, views = (*scripts, *viewdefs, *invariants), list(filter(is_view, resized))
+    parts, views = (*operations, *viewdefs, *invariants), list(filter(is_view, resized))
     inverses = dict.fromkeys([*unordered, *(lookup(schema, view) for view in views)], False)
     inverses |= {
         x: False for each in (*viewdefs, *invariants) for x in affected_rows.inverses(each)

@@ -1,4 +1,4 @@
-"""Operations as users hold them."""
+"""The `@operation` decorator, and the steps of a call: stage, prove, open an edit phase and run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from relalg.algebra.set_data import SetData
 from relalg.algebra.sets import Set, as_set, data_of
 from relalg.backends.tuning import Tuning
 from relalg.constraints.schema import Schema, schema_named_by
-from relalg.constraints.staged_operation import StagedOperation, stage_script
+from relalg.constraints.staged_operation import StagedOperation, stage_operation
 from relalg.edits import needs, programs
 from relalg.edits.view_maintenance import ViewMaintainer, maintainer_of
 from relalg.frontend.abstract_arguments import StandIns, UnknowableError
@@ -55,37 +55,39 @@ class OperationSpecialiser(Specialiser[ArgumentKey, StagedOperation]):
         self.memo = Memo()
 
     def stage(self, tables: Tables, key: ArgumentKey, resolve: Resolve) -> StagedOperation:
-        return stage_script(self.name, self.function, self.signature, tables[0], key, resolve)
+        return stage_operation(self.name, self.function, self.signature, tables[0], key, resolve)
 
     def from_annotations(self, resolve: Resolve | None) -> list[StagedOperation]:
         """The variants for arguments that are made up from the annotations."""
         try:
-            stand_ins = StandIns(self.signature)
-            shapes = stand_ins.calls()
+            abstract = StandIns(self.signature)
+            shapes = abstract.calls()
         except UnknowableError as error:
             raise StagingError(f"{self.name} can be verified only by a call: {error}") from None
         relation = self.signature.relation()
-        table = resolve(relation.__table__) if resolve and relation else stand_ins.table
-        return [self.variant((table,), shape, resolve or stand_ins.resolve) for shape in shapes]
+        table = resolve(relation.__table__) if resolve and relation else abstract.table
+        return [self.variant((table,), shape, resolve or abstract.resolve) for shape in shapes]
 
     def without_store(self) -> list[tuple[StagedOperation, Schema]]:
-        """What there is to prove with no store."""
-        return [(script, schema_named_by(script.staged)) for script in self.from_annotations(None)]
+        """Give each variant with the schema to prove it against, when there is no store."""
+        return [
+            (variant, schema_named_by(variant.staged)) for variant in self.from_annotations(None)
+        ]
 
-    def is_proved(self, script: StagedOperation, schema: Schema) -> bool:
-        """It raises if the operation is refuted, and warns once if that is undecided."""
+    def is_proved(self, variant: StagedOperation, schema: Schema) -> bool:
+        """Prove a variant, once. Raise if it is refuted; warn and return False if undecided."""
 
         def prove() -> bool:
-            reason = proofs.prove(script, schema)
+            reason = proofs.prove(variant, schema)
             if reason is not None:
                 message = (
                     f"{self.name} could be neither proved nor refuted ({reason}). It will run "
-                    f"with checks, and be undone if it fails them\n{script.position.quote()}"
+                    f"with checks, and be undone if it fails them\n{variant.position.quote()}"
                 )
                 warnings.warn(message, UserWarning, stacklevel=user_depth())
             return reason is None
 
-        return self.memo.once((script, schema), prove)
+        return self.memo.once((variant, schema), prove)
 
 
 class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
@@ -129,15 +131,15 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
             context = context_of(store)
             context.executor.check_alone(f"the operation {self._name}")
             with context.access("verifying an operation") as storage:
-                scripts, maintainer = (
+                variants, maintainer = (
                     self._specialiser.from_annotations(storage.resolve),
                     maintainer_of(context),
                 )
-                found = [(script, maintainer.schema_for(script)) for script in scripts]
+                found = [(variant, maintainer.schema_for(variant)) for variant in variants]
         else:
             raise SchemaError(f"verify takes a store, or nothing, not {describe(store)}")
-        for script, schema in found:
-            self._specialiser.is_proved(script, schema)
+        for variant, schema in found:
+            self._specialiser.is_proved(variant, schema)
 
     def _check_place(self) -> None:
         if active.trace is not None:
@@ -157,19 +159,19 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
         context.executor.check_alone(f"the operation {self._name}")
         with context.access("an operation", flushes=False) as storage:
             shape, numbers = self._specialiser.signature.split(context, args, kwargs)
-            script = self._specialiser.variant((rows.table,), shape, storage.resolve)
+            variant = self._specialiser.variant((rows.table,), shape, storage.resolve)
             maintainer = maintainer_of(context)
             ids: Any = slice(None)
             if isinstance(over, SetData):
                 maintainer.flush()
                 ids = ids if over.ids is None else over.ids
-            wanted, is_checked = self._prepare(maintainer, script, storage.tuning)
+            wanted, is_checked = self._prepare(maintainer, variant, storage.tuning)
             phase, columns = maintainer.phase, maintainer.phase.columns(wanted)
             make = functools.partial(
-                programs.operate, phase.metadata, script, wanted, columns, is_checked
+                programs.operate, phase.metadata, variant, wanted, columns, is_checked
             )
             routine = self._specialiser.memo.once((phase.metadata, wanted, *columns.items()), make)
-            for access in script.staged.effects.accesses:
+            for access in variant.staged.effects.accesses:
                 if isinstance(access.target, Register):
                     buffer = storage.register(access.target)
                     _ = buffer.data if access.changes else buffer.read()
@@ -177,7 +179,7 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
             work = [over.position] if isinstance(over, Handle) else allocator.positions[ids]
             keys = (
                 x
-                for x, p in zip(numbers, script.program.parameters, strict=True)
+                for x, p in zip(numbers, variant.program.parameters, strict=True)
                 if isinstance(p.type, Table)
             )
             stable_ids = [x.stable_id if isinstance(x, Handle) else -1 for x in keys]
@@ -194,13 +196,13 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
                 raise type(error)(str(error).replace(plain, on_row, 1)) from None
 
     def _prepare(
-        self, maintainer: ViewMaintainer, script: StagedOperation, tuning: Tuning
+        self, maintainer: ViewMaintainer, variant: StagedOperation, tuning: Tuning
     ) -> tuple[needs.EditNeeds, bool]:
-        """Prove it, check the data that the proof assumes, and open the metadata."""
-        schema = maintainer.schema_for(script)
-        is_checked = not self._specialiser.is_proved(script, schema) or tuning.checks_proved
-        make = functools.partial(needs.for_script, script, schema, is_checked=is_checked)
-        wanted = self._specialiser.memo.once((script, schema, is_checked), make)
+        """Prove the operation, check the data that the proof assumes, and open an edit phase."""
+        schema = maintainer.schema_for(variant)
+        is_checked = not self._specialiser.is_proved(variant, schema) or tuning.checks_proved
+        make = functools.partial(needs.for_operation, variant, schema, is_checked=is_checked)
+        wanted = self._specialiser.memo.once((variant, schema, is_checked), make)
         maintainer.open(wanted)
         return wanted, is_checked
 

@@ -1,4 +1,4 @@
-"""Code that brings into the cache what the next transactions are likely to touch.
+"""Generates code that prefetches what the next transactions are likely to touch.
 
 A transaction follows its lists one node at a time, and so waits for memory at each. Here the lists
 round a batch of rows are followed side by side, and the waits overlap. Nothing is changed.
@@ -13,7 +13,7 @@ from relalg.primitives.arrays import integers
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Table
 
-QUEUE = integers("scouted nodes")
+QUEUE = integers("prefetched nodes")
 QUEUE_LENGTH = 1024  # which also bounds the time that long lists take
 _BATCH = 32  # rows of the work
 _MOST_SLOTS = 4  # of a field: a wider one is not worth its instructions
@@ -22,11 +22,11 @@ _LEAST_APPLIED = 4  # in a batch: a transaction that aborts has seldom touched m
 
 
 class Prefetcher:
-    """Make it before the loop over the work."""
+    """Prefetches for a batch of rows at a time. Make it before the loop over the work list."""
 
     def __init__(self, c: Builder, metadata: Metadata, needs: EditNeeds, table: Table) -> None:
         self._c, self._metadata, self._table = c, metadata, table
-        # The others are seldom walked to their ends.
+        # Lists that no query uses are seldom walked to their ends.
         self._listings = [metadata.listing(x) for x, is_queried in needs.inverses if is_queried]
         used = [column for part in needs.parts for column in part.effects.columns]
         listed = [column for each in self._listings for column, _ in each.inverse.keys]
@@ -60,7 +60,8 @@ class Prefetcher:
                 self._c.prefetch(column, row, slot)
 
     def _follow(self, listing: Listing, first: Expr, stop: Expr) -> None:
-        """The lists of some rows of the work, and of the rows that their keys lead to."""
+        """Walk, breadth first, the lists of a batch's rows and of the rows that their keys lead
+        to."""
         c, metadata, target = self._c, self._metadata, listing.target
         keys = [key for key in self._keys if key.target is target][: QUEUE_LENGTH // _BATCH - 2]
         if not keys and target is not self._table:

@@ -1,4 +1,8 @@
-"""The programs that edit a store: one native loop, with a transaction for each row of the work."""
+"""Generates the programs that edit a store.
+
+Each is one native loop over the work list, `WORK`, with a transaction for each row. It stops when a
+log or a table is full, with that transaction undone, and goes on there when it is run again.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,8 @@ from typing import NamedTuple
 from relalg.constraints.staged_operation import StagedOperation
 from relalg.edits.affected_rows import Roots
 from relalg.edits.conflicts import check_conflicts
-from relalg.edits.copies import Editing, evaluate
 from relalg.edits.counts import Counts
+from relalg.edits.inliners import OperationInliner, evaluate
 from relalg.edits.metadata import STATE, WORK, ControlWord, Metadata
 from relalg.edits.needs import EditNeeds, keys_into
 from relalg.edits.prefetch import Prefetcher
@@ -27,7 +31,10 @@ Columns = Mapping[Table, Sequence[Column]]
 
 
 class Routine(NamedTuple):
-    """Its program takes the length of the work, the room in each log, and then its own numbers."""
+    """An edit program, with the logs that it needs and the errors that it may report.
+
+    The program takes the length of the work list, the room in each log, and then its own numbers.
+    """
 
     program: ir.Program
     logs: list[Column]
@@ -44,13 +51,14 @@ def _transactions(
     count: Expr,
     room: Expr,
 ) -> Iterator[tuple[Transaction, Expr, ir.Label]]:
-    """Gives each row that is still there, and the label that ends its transaction."""
-    scout = Prefetcher(c, metadata, needs, table)
+    """Generate the loop over the work list, skipping rows that have been deleted. Its body gets the
+    transaction, the row, and the label that ends the transaction."""
+    prefetcher = Prefetcher(c, metadata, needs, table)
     with c.loop() as finish:
         cursor = c.load(STATE, 0, ControlWord.CURSOR)
         c.leave_if(cursor >= count, finish)
         c.emit(ir.Pause())
-        scout.look_ahead(cursor, count)
+        prefetcher.look_ahead(cursor, count)
         (row, stable_id), tx = c.loads(WORK, cursor), Transaction(c, metadata, room, columns)
         with c.scope() as tx.escape:
             c.leave_if(tx.lists.stable_id(table, row).ne(stable_id), tx.escape)
@@ -65,7 +73,7 @@ def _routine(c: Builder, name: str, tx: Transaction) -> Routine:
 
 
 def count_view(metadata: Metadata, viewdef: Staged, needs: EditNeeds, columns: Columns) -> Routine:
-    """Add what each row of the work emits to the one view that `columns` has."""
+    """Make the program that adds each row's emits to the one view that `columns` has."""
     c, table = Builder("task"), viewdef.program.table
     sizes = c.named_parameters("count", "room")
     with _transactions(c, metadata, needs, table, columns, *sizes) as (tx, row, _):
@@ -79,13 +87,16 @@ def count_view(metadata: Metadata, viewdef: Staged, needs: EditNeeds, columns: C
 
 def operate(
     metadata: Metadata,
-    script: StagedOperation,
+    variant: StagedOperation,
     needs: EditNeeds,
     columns: Columns,
     is_checked: bool,
 ) -> Routine:
-    """Its own numbers are the script's, and then the stable id of each row among them."""
-    c, program = Builder("task"), script.program
+    """Make the program that runs an operation, maintains the views, and does any checks.
+
+    Its own numbers are the operation's arguments, and then the stable id of each row among them.
+    """
+    c, program = Builder("task"), variant.program
     sizes = c.named_parameters("count", "room")
     given = {x: c.parameter(x.type) for x in program.parameters}
     rows = [x for x in given if isinstance(x.type, Table)]
@@ -96,21 +107,22 @@ def operate(
                 c.when(given[x] >= 0),
                 c.when(tx.lists.stable_id(ir.table_of(x), given[x]).ne(stable_id)),
             ):
-                message = f"its argument {script.names.get(x, '')} is a row that has been deleted"
-                tx.refuse(DataError, message, script.position)
+                message = f"its argument {variant.names.get(x, '')} is a row that has been deleted"
+                tx.refuse(DataError, message, variant.position)
         writes, counts = Writes(tx, is_checked=is_checked), Counts(tx)
         values = {program.row: row.to(program.table), **given}
-        Editing(tx, writes, {x: value.node for x, value in values.items()}).block(program.body)
+        nodes = {x: value.node for x, value in values.items()}
+        OperationInliner(tx, writes, nodes).block(program.body)
         if is_checked:
             check_conflicts(tx, writes, program)
-            _check_set(tx, script)
+            _check_set(tx, variant)
         roots = Roots(tx, writes, 0)
         roots.find(needs.viewdefs)
         _evaluate(tx, roots, needs.viewdefs, tx.is_new, KernelError, counts.lose)
         _apply(tx, writes)
         with tx.undoable():
             if is_checked:
-                _check_dangling(tx, script)
+                _check_dangling(tx, variant)
             _evaluate(tx, roots, needs.viewdefs, tx.is_gone, KernelError, counts.gain)
             counts.reserve()
             counts.apply()
@@ -165,7 +177,8 @@ def _undo(tx: Transaction, writes: Writes) -> None:
             tx.link(table, row)
 
 
-def _check_set(tx: Transaction, script: StagedOperation) -> None:
+def _check_set(tx: Transaction, variant: StagedOperation) -> None:
+    """Fail the transaction if a new row lacks a key that may not be None."""
     for key in tx.metadata.schema.keys:
         if not key.nullable and key.column.table in _edited(tx):
             c, table = tx.c, key.column.table
@@ -173,10 +186,11 @@ def _check_set(tx: Transaction, script: StagedOperation) -> None:
                 is_unset = c.load(key.column, row, key.slot) < 0
                 with c.when(is_unset & ~tx.is_gone(table, row)):
                     message = f"it leaves {key.column} unset on a new row"
-                    tx.refuse(VerificationError, message, script.position)
+                    tx.refuse(VerificationError, message, variant.position)
 
 
-def _check_dangling(tx: Transaction, script: StagedOperation) -> None:
+def _check_dangling(tx: Transaction, variant: StagedOperation) -> None:
+    """Fail the transaction if a key still leads to a deleted row."""
     for table in _edited(tx):
         for inverse in keys_into(tx.metadata.schema, table):
             message = f"it deletes a row of {table} to which {inverse.keys[0][0]} still leads"
@@ -184,4 +198,4 @@ def _check_dangling(tx: Transaction, script: StagedOperation) -> None:
                 tx.deleted(table).each() as (_, (row,)),
                 tx.lists.each(tx.metadata.listing(inverse), row),
             ):
-                tx.refuse(VerificationError, message, script.position)
+                tx.refuse(VerificationError, message, variant.position)

@@ -1,4 +1,4 @@
-"""Puts rows in the order of their ids, once a spell of edits has ended."""
+"""Sorts rows into the order of their ids, when an edit phase is flushed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from relalg.backends.memory import zeros
 
 
 class Ranked(NamedTuple):
-    """One key of a view."""
+    """One key of a view, with the order of the rows that it leads to."""
 
     values: NDArray[np.int32]  # by position, with `NO_ROW` in the holes
     capacity: int  # its target's
@@ -21,7 +21,8 @@ class Ranked(NamedTuple):
 
 
 def by_keys(keys: Sequence[Ranked], count: int) -> NDArray[np.int32]:
-    """The positions of `count` rows, by the ids that their keys lead to, the first key first."""
+    """Radix sort a view's `count` rows by the ids that their keys lead to, with the first key the
+    most significant. Return their positions."""
     found = _stably(keys[-1], keys[-1].values, count)
     for key in reversed(keys[:-1]):
         found = found.take(_stably(key, key.values.take(found), count))
@@ -39,7 +40,8 @@ def _stably(key: Ranked, values: NDArray[np.int32], count: int) -> NDArray[np.in
 
 
 def sorted_by(positions: NDArray[Any], keys: Sequence[NDArray[Any]]) -> NDArray[np.int32]:
-    """Sorting one array of packed words is many times faster than an indirect sort."""
+    """Sort positions by integer keys. They are packed into one word if they fit, since sorting one
+    array is many times faster than an indirect sort."""
     if not len(positions):
         return np.zeros(0, np.int32)
     lows = [*(int(key.min()) for key in keys), 0]

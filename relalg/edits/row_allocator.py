@@ -1,4 +1,4 @@
-"""A table's metadata: which positions hold rows while it is edited, and its order afterwards."""
+"""Tracks which positions of a table hold rows during an edit phase, and renumbers them after it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ def slots(space: Workspace, column: Column) -> list[NDArray[Any]]:
 
 
 def extend(space: Workspace, column: Column, count: int, room: int, *blank: int) -> None:
-    """Have more items, keeping those that are there. If they must move, they get `room`."""
+    """Grow a scratch array to `count` items, keeping the old ones and setting the new ones to
+    `blank`. If it must be reallocated, it gets space for `room` items."""
     buffer, stride = _records(space, column)
     if whole_blocks(count) * stride > (kept := buffer.size):
         buffer.adopt(buffer.extended(whole_blocks(count) * stride, room * stride))
@@ -43,6 +44,7 @@ def extend(space: Workspace, column: Column, count: int, room: int, *blank: int)
 
 
 def renew(space: Workspace, column: Column, count: int, *blank: int) -> None:
+    """Give a scratch array `count` items, all set to `blank`."""
     space.reserve(column, count)
     _fill(space, column, 0, blank)
 
@@ -53,7 +55,8 @@ def _records(space: Workspace, column: Column) -> tuple[Buffer, int]:
 
 
 def _fill(space: Workspace, column: Column, first: int, blank: Sequence[int]) -> None:
-    """Copy the first block to the others, which is one pass where each slot would take its own."""
+    """Set the items from `first` on to `blank`. It fills one block and copies that to the others,
+    which takes one pass where each slot would take its own."""
     buffer, stride = _records(space, column)
     for slot, value in zip(slots(space, column), blank, strict=True):
         slot[first : first + BLOCK] = value
@@ -62,7 +65,10 @@ def _fill(space: Workspace, column: Column, first: int, blank: Sequence[int]) ->
 
 
 class RowAllocator:
-    """It outlasts a spell of edits, until something else moves or replaces the table's rows."""
+    """The host's side of one table's edit metadata: its free stack, row records and dirty flags.
+
+    They stay valid between edit phases, until something else moves or replaces the table's rows.
+    """
 
     def __init__(self, space: Workspace, metadata: Metadata, rows: TableData) -> None:
         self._space, self.rows, table = space, rows, rows.table
@@ -75,7 +81,7 @@ class RowAllocator:
 
     @property
     def positions(self) -> NDArray[np.int32]:
-        """By id, as of the last flush."""
+        """The position of each row by id, as of the last flush."""
         held = self._positions
         return held.labels.positions if isinstance(held, Deferred) else held
 
@@ -83,6 +89,7 @@ class RowAllocator:
         return self.rows.generation, self.rows.orders, self.rows.capacity, self.rows.next_stable_id
 
     def open(self) -> None:
+        """Get ready for an edit phase, rebuilding the arrays if the table has been rearranged."""
         rows, space = self.rows, self._space
         if isinstance(self._positions, Deferred):
             self._positions.detach()
@@ -103,25 +110,26 @@ class RowAllocator:
             renew(space, self._counters, 1, len(free), rows.next_stable_id, 0)
             renew(space, self._changed, -(-rows.capacity // PAGE), 0)
             self._built_for = self._arrangement()
-        self._look()
+        self._map_arrays()
         self._counts = None
 
-    def _look(self) -> None:
+    def _map_arrays(self) -> None:
         self._stable_ids, self.marks, _ = slots(self._space, self._records)
-        self._tally = slots(self._space, self._counters)
+        self._counter_slots = slots(self._space, self._counters)
 
     def forget(self) -> None:
         self._built_for = ()
 
     @property
     def count(self) -> int:
-        return self.rows.capacity - int(self._tally[TOP][0])
+        return self.rows.capacity - int(self._counter_slots[TOP][0])
 
     def recount(self) -> None:
         self.rows.recount(self.count)
 
     def position(self, stable_id: int, hint: int) -> int | None:
-        """`hint` is where the row was seen, which is needed only for one made in this spell."""
+        """Find a row by its stable id, or return None if it has been deleted. `hint` is where it
+        was last seen, which is needed only for a row made in this edit phase."""
         row_id = self.rows.id_of(stable_id)
         at = hint if row_id is None else int(self.positions[row_id])
         return at if 0 <= at < len(self._stable_ids) and self._stable_ids[at] == stable_id else None
@@ -134,34 +142,35 @@ class RowAllocator:
         try:
             extend(space, self._records, capacity, room, -1, 0, 0)
         finally:
-            self._look()
+            self._map_arrays()
         extend(space, self._free, capacity, room)
         extend(space, self._changed, -(-capacity // PAGE), room // PAGE, 0)
-        top = int(self._tally[TOP][0])
+        top = int(self._counter_slots[TOP][0])
 
         fresh = np.arange(capacity - 1, old - 1, -1, dtype=np.int32)
 
         def supply() -> None:
             slots(space, self._free)[0][top : top + capacity - old] = fresh
-            self._tally[TOP][0] = top + capacity - old
+            self._counter_slots[TOP][0] = top + capacity - old
 
         resizing.grow(self.rows, capacity, supply, room=room)
 
     def drop_uncounted(self) -> bool:
         """Free a view's rows that nothing emits. If there were any, its lists are stale."""
         gone = np.flatnonzero(self.is_alive() & (self.marks[: self.rows.capacity] == 0))
-        top = int(self._tally[TOP][0])
+        top = int(self._counter_slots[TOP][0])
         slots(self._space, self._free)[0][top : top + len(gone)] = gone
         slots(self._space, self._changed)[0][gone // PAGE] = 1
-        self._stable_ids[gone], self._tally[TOP][0] = -1, top + len(gone)
-        self._tally[EDITS][0] += len(gone)
+        self._stable_ids[gone], self._counter_slots[TOP][0] = -1, top + len(gone)
+        self._counter_slots[EDITS][0] += len(gone)
         return bool(len(gone))
 
     def _holes(self) -> NDArray[Any]:
-        return slots(self._space, self._free)[0][: self._tally[TOP][0]]
+        return slots(self._space, self._free)[0][: self._counter_slots[TOP][0]]
 
     def is_alive(self) -> NDArray[np.bool_]:
-        """A transaction that stopped may have left a stable id in a hole."""
+        """Say which positions hold rows. It goes by the free stack, since a transaction that
+        stopped may have left a stable id in a hole."""
         alive = np.ones(self.rows.capacity, bool)
         alive[self._holes()] = False
         return alive
@@ -176,7 +185,8 @@ class RowAllocator:
         return np.concatenate([self.positions[(is_alive & ~is_new).take(self.positions)], new])
 
     def _by_keys(self, keys: Sequence[tuple[Column, int, RowAllocator]]) -> Deferred:
-        """Sorting is most of the cost of a flush, and a view's ids may never be asked for."""
+        """Order a view's rows lazily: sorting is most of the cost of a flush, and a view's ids may
+        never be asked for."""
         storage, count, capacity = self._space.context.storage, self.count, self.rows.capacity
         targets = [(target.rows.capacity, target.positions) for _, _, target in keys]
 
@@ -191,7 +201,7 @@ class RowAllocator:
     def flush(self, keys: Sequence[tuple[Column, int, RowAllocator]]) -> None:
         """Give the rows their ids again. A view's `keys` must lead to tables that have theirs."""
         storage, rows = self._space.context.storage, self.rows
-        edits, next_stable_id = (int(self._tally[i][0]) for i in (EDITS, NEXT_STABLE_ID))
+        edits, next_stable_id = (int(self._counter_slots[i][0]) for i in (EDITS, NEXT_STABLE_ID))
         if keys:
             self._positions = order = self._by_keys(keys)
             resizing.relabel_later(storage, rows, order, self._holes(), next_stable_id, edits)
@@ -202,7 +212,7 @@ class RowAllocator:
             )
         # As in a new allocator, so that rows lie where they would after a checkpoint.
         self._holes()[::-1].sort()
-        self._tally[EDITS][0], self._built_for = 0, self._arrangement()
+        self._counter_slots[EDITS][0], self._built_for = 0, self._arrangement()
 
     def take_changes(self) -> list[range]:
         """The positions that have been written since the last call."""

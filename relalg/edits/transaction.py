@@ -1,4 +1,4 @@
-"""The code of one transaction's bookkeeping: its logs, and the rows that it makes and deletes.
+"""Generates the code for one transaction's state: its logs, and the rows it makes and deletes.
 
 A new row is a free position that nothing leads to yet, so it is written in place. Counters are
 variables until the commit. So a transaction that stops before it applies its logs leaves no trace.
@@ -34,12 +34,16 @@ _AHEAD = 24  # how far down the free stack a position is fetched
 
 
 class Problem(NamedTuple):
+    """An error that an edit program may report, by its index in `Transaction.problems`."""
+
     error: type[RelalgError]
     message: str
     position: Position
 
 
 class WriteLog:
+    """An array to which a transaction appends entries. If it is full, the program stops."""
+
     def __init__(self, tx: Transaction, column: Column, length: Local) -> None:
         self._tx, self.array, self.length = tx, column, length
 
@@ -58,8 +62,8 @@ class WriteLog:
             yield at, c.loads(self.array, at)
 
 
-class _Supply(NamedTuple):
-    """A table's free stack and stable ids: as they were, and as they are."""
+class _Allocation(NamedTuple):
+    """A table's free stack height and next stable id: when the transaction began, and now."""
 
     first_top: Expr
     first_stable_id: Expr
@@ -68,6 +72,8 @@ class _Supply(NamedTuple):
 
 
 class Transaction:
+    """Emits the steps of one transaction into a `Builder`."""
+
     escape: ir.Label  # leaving it undoes all that has been done so far
 
     def __init__(
@@ -78,15 +84,16 @@ class Transaction:
         self.lists = LinkedLists(c, metadata)
         self.number = c.load(STATE, 0, ControlWord.TRANSACTION) + 2  # it makes up to two searches
         c.store(STATE, 0, self.number, first=ControlWord.TRANSACTION)
-        self._supplies: dict[Table, _Supply] = {}
+        self._allocations: dict[Table, _Allocation] = {}
         for table in columns:
             top, stable_id, _ = c.loads(metadata.counters(table), 0)
-            self._supplies[table] = _Supply(top, stable_id, c.var(top), c.var(stable_id))
+            self._allocations[table] = _Allocation(top, stable_id, c.var(top), c.var(stable_id))
         self._at_start = c.spot()
         self.logs: dict[Hashable, WriteLog] = {}
         self.problems: list[Problem] = []
 
     def log(self, key: Hashable, *slots: Scalar) -> WriteLog:
+        """Give the log that `key` names, declaring it at its first use."""
         if key not in self.logs:
             length = ir.Variable(Scalar.I32)
             self._at_start(ir.Assign(length, args=(self.c.value(0).node,)))
@@ -99,27 +106,30 @@ class Transaction:
         self.c.leave(self.escape)
 
     def refuse(self, error: type[RelalgError], message: str, position: Position) -> None:
+        """Undo the transaction, and have the caller raise an error."""
         self.problems.append(Problem(error, message, position))
         self.stop(StopReason.PROBLEM, len(self.problems) - 1)
 
     @contextlib.contextmanager
     def undoable(self) -> Iterator[None]:
-        """A block after which stands the code that undoes what came just before it."""
+        """Open a block that a failure leaves. The code after the block must undo what came just
+        before it."""
         outer = self.escape
         with self.c.scope() as self.escape:
             yield
         self.escape = outer
 
     def need(self, table: Table, count: Operand) -> None:
-        with self.c.when(self._supplies[table].top.get() < count):
+        """Stop the program unless a table has `count` free positions."""
+        with self.c.when(self._allocations[table].top.get() < count):
             self.stop(StopReason.TABLE_FULL, self.metadata.tables.index(table))
 
     def create(self, table: Table, source: Expr | None = None) -> Expr:
-        """There must be room: see `need`."""
-        c, (_, _, top, stable_id) = self.c, self._supplies[table]
+        """Make a blank row, or a copy of `source`. There must be room: see `need`."""
+        c, (_, _, top, stable_id) = self.c, self._allocations[table]
         top.set(top.get() - 1)
         row = c.load(self.metadata.free(table), top.get())
-        self._warm(table, c.load(self.metadata.free(table), (top.get() - _AHEAD).max(0)))
+        self._prefetch(table, c.load(self.metadata.free(table), (top.get() - _AHEAD).max(0)))
         c.store(self.metadata.records(table), row, stable_id.get(), 0, 0)
         stable_id.set(stable_id.get() + 1)
         for column in self.columns[table]:
@@ -127,8 +137,9 @@ class Transaction:
             c.store(column, row, *(blank if source is None else c.loads(column, source)))
         return row
 
-    def _warm(self, table: Table, row: Expr) -> None:
-        """Stores land in order, so one that misses the cache would hold up all after it."""
+    def _prefetch(self, table: Table, row: Expr) -> None:
+        """Prefetch a free position. Stores land in order, so one that misses the cache would hold
+        up all after it."""
         for column in (self.metadata.records(table), *self.columns[table]):
             self.c.prefetch(column, row)
         for listing in self.metadata.held_by(table):
@@ -143,12 +154,12 @@ class Transaction:
         return self.log(("deleted", table))
 
     def is_new(self, table: Table, row: Expr) -> Expr:
-        if table not in self._supplies:
+        if table not in self._allocations:
             return self.c.value(False, Scalar.BOOL)
-        return self.lists.stable_id(table, row) >= self._supplies[table].first_stable_id
+        return self.lists.stable_id(table, row) >= self._allocations[table].first_stable_id
 
     def is_gone(self, table: Table, row: Expr) -> Expr:
-        if table not in self._supplies:
+        if table not in self._allocations:
             return self.c.value(False, Scalar.BOOL)
         return self.c.load(self.metadata.records(table), row, MARK).eq(
             0 if is_view(table) else self.number
@@ -156,10 +167,10 @@ class Transaction:
 
     @contextlib.contextmanager
     def each_new(self, table: Table) -> Iterator[Expr]:
-        """In the order of their making, those that are gone again included."""
-        c, supply = self.c, self._supplies[table]
-        with c.range(0, supply.first_top - supply.top.get()) as i:
-            yield c.load(self.metadata.free(table), supply.first_top - 1 - i)
+        """Loop over the new rows in the order of their making, including those deleted since."""
+        c, allocation = self.c, self._allocations[table]
+        with c.range(0, allocation.first_top - allocation.top.get()) as i:
+            yield c.load(self.metadata.free(table), allocation.first_top - 1 - i)
 
     def link(self, table: Table, row: Expr, *, is_fresh: bool = False) -> None:
         for listing in self.metadata.held_by(table):
@@ -177,21 +188,21 @@ class Transaction:
     def commit(self) -> None:
         c, metadata = self.c, self.metadata
         c.store(STATE, 0, c.load(STATE, 0, ControlWord.APPLIED) + 1, first=ControlWord.APPLIED)
-        for table, supply in self._supplies.items():
+        for table, allocation in self._allocations.items():
             with self.each_new(table) as row:
                 self.note_change(table, row)
-            edits = supply.first_top - supply.top.get() + self.deleted(table).length.get()
+            edits = allocation.first_top - allocation.top.get() + self.deleted(table).length.get()
             with self.deleted(table).each() as (_, (row,)):
                 self.note_change(table, row)
                 c.store(metadata.records(table), row, -1, first=STABLE_ID)
-                c.store(metadata.free(table), supply.top.get(), row)
-                supply.top.set(supply.top.get() + 1)
+                c.store(metadata.free(table), allocation.top.get(), row)
+                allocation.top.set(allocation.top.get() + 1)
             edits = c.load(metadata.counters(table), 0, EDITS) + edits.to(Scalar.I64)
             c.store(
                 metadata.counters(table),
                 0,
-                supply.top.get(),
-                supply.stable_id.get(),
+                allocation.top.get(),
+                allocation.stable_id.get(),
                 edits,
                 first=TOP,
             )

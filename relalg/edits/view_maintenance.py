@@ -1,6 +1,7 @@
 """Keeps a store's views equal to their definitions, and knows whether its invariants hold.
 
-Edits see to both as they go. After a load or a kernel has written keys, they are redone here.
+Operations see to both incrementally. After a load or a kernel has written what they read, views are
+recomputed and invariants checked here. Version numbers tell which of them are stale.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from relalg.typed.schemas import is_view
 
 
 def maintainer_of(context: Context) -> ViewMaintainer:
-    """Call it again after adding tables."""
+    """Give a store's maintainer, attaching it to every table. Call it again after adding one."""
     storage = context.storage
     found = (
         storage.maintainer
@@ -44,6 +45,8 @@ def maintainer_of(context: Context) -> ViewMaintainer:
 
 
 class ViewMaintainer:
+    """Owns a store's `EditPhase`, its current `Schema`, and the version of each definition."""
+
     def __init__(self, context: Context) -> None:
         context = weakref.proxy(context)  # which owns this, through its storage
         self._context, self._storage, self.phase = context, context.storage, EditPhase(context)
@@ -51,13 +54,14 @@ class ViewMaintainer:
         self._versions: dict[Table | Staged, Hashable] = {}  # what each was last right for
         self._seen: dict[Table, tuple[int, int]] = {}  # when each view was last looked at
         self._is_busy = False
-        self._premises: Hashable = None  # of the schema
+        self._premises: Hashable = None  # what the schema was derived from
 
-    def schema_for(self, script: StagedOperation) -> Schema:
-        """An outside key is part of it from its first use, which may be this one."""
-        for table in script.tables:
+    def schema_for(self, variant: StagedOperation) -> Schema:
+        """Give the schema to prove an operation against. A key declared outside its class is part
+        of the schema from its first use, which may be this one."""
+        for table in variant.tables:
             self._storage.rows(table)  # which refuses one that the store lacks
-        self._take_up(script.keys)
+        self._allocate(variant.keys)
         return self.schema()
 
     def schema(self) -> Schema:
@@ -72,12 +76,13 @@ class ViewMaintainer:
                 self._seen.clear()
             self._premises = premises
             for part in (*found.viewdefs, *found.invariants):
-                self._take_up(part.effects.columns)
+                self._allocate(part.effects.columns)
             if self._premises_now() == premises:
                 break
         return self._schema
 
-    def _take_up(self, columns: Iterable[Column]) -> None:
+    def _allocate(self, columns: Iterable[Column]) -> None:
+        """Allocate these fields, so that the schema includes the keys among them."""
         for column in columns:
             if not is_view(column.table) and column.table in self._storage.tables:
                 self._storage.column(column)
@@ -99,6 +104,7 @@ class ViewMaintainer:
         return [each for each in self._schema.viewdefs if subject in yielded(each)]
 
     def _version(self, subject: Table | Staged) -> Hashable:
+        """Give a value that changes whenever a view or an invariant may have become stale."""
         storage, parts = self._storage, self._parts(subject)
         columns = [storage.column(column) for part in parts for column in part.effects.columns]
         for column in columns:
@@ -110,13 +116,13 @@ class ViewMaintainer:
         return *parts, *sizes, *((column, column.version) for column in columns)
 
     def flush(self) -> None:
-        """End any spell of edits, so that rows have their ids."""
+        """End any edit phase, so that rows have their ids."""
         if not self.phase.is_open:
             return
         with self._context.lock, held_back():
             was_busy, self._is_busy = self._is_busy, True
             try:
-                # A spell keeps right whatever was right when it began.
+                # An edit phase keeps right whatever was right when it began.
                 right = [
                     each
                     for each, version in self._versions.items()
@@ -130,7 +136,7 @@ class ViewMaintainer:
                 self._is_busy = was_busy
 
     def refresh(self, rows: TableData) -> None:
-        """Before any use of a table: if it is a stale view, count it again."""
+        """Recompute a table if it is a stale view. It is called before any use of a table."""
         table, now = rows.table, (self._storage.epoch, definitions.version())
         if not is_view(table) or self._seen.get(table) == now:
             return
@@ -147,7 +153,7 @@ class ViewMaintainer:
                 self._is_busy = False
 
     def _recount(self, rows: TableData) -> None:
-        """Rows that stay in the view keep their other fields."""
+        """Count a view's emits from scratch. Rows that stay in the view keep their other fields."""
         self._context.check_not_lent(*rows.columns.values())
         self.flush()
         view, phase, schema = rows.table, self.phase, self.schema()
@@ -186,7 +192,7 @@ class ViewMaintainer:
         self._versions[view] = self._version(view)
 
     def open(self, wanted: needs.EditNeeds) -> None:
-        """Check the data that an operation's proof assumes, and open the metadata for it."""
+        """Check the data that an operation's proof assumes, and open an edit phase for it."""
         if self.phase.covers(wanted):
             return
         for loan in self._context.loans:
@@ -223,7 +229,7 @@ class ViewMaintainer:
 
 
 def check_shared(context: Context) -> None:
-    """On a store that ranks share, which has no views and so needs no maintainer."""
+    """Check the invariants of a distributed store, which has no views and so no maintainer."""
     storage = context.storage
     for invariant in schema_of(storage.tables, (), storage.resolve).invariants:
         _check(context, invariant)

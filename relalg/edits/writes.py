@@ -1,4 +1,8 @@
-"""An operation's writes to old rows and to globals: logged, then applied, and perhaps undone."""
+"""Generates code that logs an operation's writes to old rows and globals, applies them, and may
+undo them.
+
+Applying a write swaps the logged value with the stored one, so the redo log becomes an undo log.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +34,8 @@ def _target(write: Write) -> LoggedSlots:
 
 
 class Writes:
+    """One transaction's write logs. `made` has the IR's stores for each log, by their numbers."""
+
     def __init__(self, tx: Transaction, *, is_checked: bool) -> None:
         self._tx, self._c, self._is_checked = tx, tx.c, is_checked
         self._turns, self._turn = tx.c.var(0), tx.c.value(0)
@@ -57,7 +63,7 @@ class Writes:
         sites.append(write)
 
     def about(self, site: Expr, values: list[int]) -> Expr:
-        """Something known about the write with this number."""
+        """Look up `values[site]` at run time, where `site` is the number of a write."""
         if len(set(values)) == 1:
             return self._c.value(values[0])
         numbers = tuple(map(Scalar.I32.dtype.type, values))
@@ -67,7 +73,7 @@ class Writes:
     def landing(
         self, target: LoggedSlots, *, backwards: bool = False
     ) -> Iterator[tuple[Expr, list[Expr]]]:
-        """The entries for rows that stay."""
+        """Loop over a log's entries, except those for rows that the transaction deletes."""
         with self.log(target).each(backwards=backwards) as (at, entry):
             if isinstance(target.owner, Register):
                 yield at, entry

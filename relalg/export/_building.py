@@ -49,6 +49,7 @@ print(machine.emit_assembly(binding.parse_assembly(text)))
 
 
 def target_for(cpu: str) -> Target:
+    """Give the target for a processor's name, finding its vector width by a trial compilation."""
     if cpu == "native":
         return host()
     if isinstance(cpu, str) and re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", cpu):

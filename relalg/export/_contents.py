@@ -36,7 +36,7 @@ _T = TypeVar("_T")
 
 
 class Enumerator(dict[_T, int], Generic[_T]):
-    """A thing gets the next number when it is first asked for."""
+    """A dictionary that gives each key the next number when it is first asked for."""
 
     def __missing__(self, thing: _T) -> int:
         return self.setdefault(thing, len(self))
@@ -49,11 +49,14 @@ class ExportedTask(NamedTuple):
 
 
 def needed_keys(every: Sequence[Effects]) -> list[Column]:
+    """List the key fields that must be set on every row before code with these effects runs."""
     inverted = (c for effects in every for inverse in effects.inverses for c, _ in inverse.keys)
     return [*(column for effects in every for column in effects.required), *inverted]
 
 
 class LibraryContents:
+    """All that a library has, with the number by which the C data refers to each thing."""
+
     def __init__(
         self,
         name: str,
@@ -107,7 +110,7 @@ class LibraryContents:
             elif command.task not in self.tasks:
                 self.tasks[command.task] = self._compiled(recording, command.task)
         if entry.edit:
-            program = entry.edit.script.program
+            program = entry.edit.variant.program
             self._check_named(entry, program.name, program.table, entry.edit.subset)
         if self.edits and entry in self.edits.checks:
             self.checks += [command.task for command in found if isinstance(command, commands.Run)]
@@ -129,7 +132,7 @@ class LibraryContents:
         return ExportedTask(self.lower(program, self.storage), subset, sorted(needed, key=str))
 
     def lower(self, program: ir.Program, data: Data) -> LoweredModule:
-        """For rows in any order."""
+        """Lower a program for the CPU, assuming nothing about the order of rows."""
         nodes = ir.walk(program.body)
         numbered = frozenset(ir.table_of(n.args[0]) for n in nodes if isinstance(n, ir.RowId))
         layout = dataclasses.replace(Layout.of(program, data), renumbered=numbered)
@@ -150,7 +153,8 @@ class LibraryContents:
         return [*(task.effects for task in self.tasks), *joined]
 
     def _number(self) -> None:
-        """What nothing can ever set would be a zero where the example has data."""
+        """Number the fields and globals. Refuse one that is read but that nothing in the library
+        can set, since it would be zero where the example has data."""
         edited = [part.effects for part in self.edits.parts] if self.edits else []
         accesses = [access for effects in self._launched() + edited for access in effects.accesses]
         settable: set[object] = {access.target for access in accesses if access.changes}
@@ -183,7 +187,8 @@ class LibraryContents:
         return all(map(np.array_equal, values, ([x] for x in target.initial)))
 
     def places(self, column: Column) -> list[tuple[object, Packing]]:
-        """For each slot, what names its buffer. A field that no task uses is in plain records."""
+        """Give each slot's buffer and packing. A field that no task uses has no buffer in the
+        example, so its column stands for one, of plain records."""
         if column in self.storage.rows(column.table).columns:
             return [(place.buffer, place.packing) for place in self.storage.places(column)]
         stride = arrays.dtype_of(column.kind).itemsize
@@ -198,7 +203,8 @@ class LibraryContents:
         return self.target_of(declared)
 
     def changing_keys(self) -> set[Column]:
-        """Without those that only edits change, after which every task is bound anew."""
+        """Give the fields that kernels, joins or swaps may change. Those that only edits change are
+        left out, since every task is bound again after an edit."""
         changed = {column for effects in self._launched() for column in effects.changed}
         changed.update(self._columns_of(self.outputs))
         return changed | {

@@ -1,4 +1,4 @@
-"""A library's contents as the constant C data that runtime/description.h declares."""
+"""Writes a library's contents as the constant C data that runtime/description.h declares."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from relalg.backends.cpu import tiling
 from relalg.backends.device import word_struct
 from relalg.backends.memory import Buffer
 from relalg.export import _joins
-from relalg.export._books import Bookkeeping
 from relalg.export._contents import LibraryContents, bodies
+from relalg.export._edit_description import EditDescription
 from relalg.export._entries import Entry, Joining
 from relalg.export._initialisers import NONE, array, as_word, listed, named, words
 from relalg.export._spelling import literal
@@ -31,10 +31,11 @@ class Description:
         self._c, self._storage, self.tasks = contents, contents.storage, Tasks(contents)
 
     def text(self) -> str:
-        """It defines `module`. What numbers other things comes before those are listed."""
+        """Write the C that defines `module`. Things are numbered at their first mention, so the
+        parts that mention others are written before those are listed."""
         c, tasks, lines = self._c, self.tasks, "\n        "
         joins, states = _joins.describe(c, tasks)
-        books = Bookkeeping(c, tasks, c.edits).record() if c.edits else 0
+        edits = EditDescription(c, tasks, c.edits).record() if c.edits else 0
         entries = [self._entry(entry, found) for entry, found in c.entries.items()]
         for thing in c.global_names.values():
             _ = c.globals[register_of(thing)]
@@ -69,7 +70,7 @@ class Description:
             grouping_chunk=tuning.grouping_chunk,
             always_reorders=tuning.always_reorders,
             always_tiles=tuning.always_tiles,
-            books=books,
+            edits=edits,
             **{name: listed(*part, lines) for name, part in parts.items()},
         )
         return f"{functions}\nstatic const module_info module = {module};\n"
@@ -182,11 +183,12 @@ class Description:
                 yield from first + second
 
     def _owner(self, buffer: Buffer) -> Column:
-        """A field that is swapped has its buffers to itself."""
+        """Find the field in a swapped buffer. Such a field has its buffers to itself."""
         return next(c for c in self._c.fields if any(x is buffer for x, _ in self._c.places(c)))
 
     def _thinnest(self, body: Commands) -> int:
-        """Keys that are swapped must be checked anew, which no tile waits for."""
+        """Give the least thickness of a chunk for time tiling, or 0 if the loop cannot be tiled.
+        One that swaps keys cannot, since they must be checked again after each swap."""
         swaps = (
             x
             for command in body

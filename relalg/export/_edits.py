@@ -1,4 +1,4 @@
-"""What a library's operations and views need of the example: proofs, books, and fields."""
+"""Prepares a module's operations and views: proves them, and works out the metadata they need."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from relalg.edits import needs
 from relalg.edits.edit_phase import widened
 from relalg.edits.metadata import Metadata
 from relalg.edits.view_maintenance import checking_kernel, maintainer_of
-from relalg.export._entries import Edit, Entry, check_silent, take_up_table
+from relalg.export._entries import Edit, Entry, allocate_table, check_silent
 from relalg.runtime.context import Context
 from relalg.runtime.steps import Launch
 from relalg.staging.stage import Staged
@@ -16,16 +16,16 @@ from relalg.typed.schemas import is_view
 
 
 class Edits:
-    """All of a module's routines keep one set of books."""
+    """A module's operations, views and invariants. Their programs all share one `Metadata`."""
 
     def __init__(self, context: Context, edits: Sequence[Edit]) -> None:
         self.context, storage, maintainer = context, context.storage, maintainer_of(context)
         for edit in edits:
-            maintainer.schema_for(edit.script)
+            maintainer.schema_for(edit.variant)
         self.schema = schema = maintainer.schema()
-        self.is_checked = {x: not x.operation.is_proved(x.script, schema) for x in edits}
+        self.is_checked = {x: not x.operation.is_proved(x.variant, schema) for x in edits}
         self.operations = {
-            edit: needs.for_script(edit.script, schema, is_checked=self.is_checked[edit])
+            edit: needs.for_operation(edit.variant, schema, is_checked=self.is_checked[edit])
             for edit in edits
         }
         self.views = {view: needs.for_view(view, schema) for view in schema.views}
@@ -41,7 +41,7 @@ class Edits:
                 storage.column(column)
             storage.expect_changes(wanted.written)
         for table in self.resized:
-            take_up_table(storage, table)
+            allocate_table(storage, table)
         for part in (*self.parts, *self.invariants):
             check_silent(part)
 

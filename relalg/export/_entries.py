@@ -1,4 +1,4 @@
-"""The functions of a module, and the tasks and commands that each of them runs."""
+"""Records a module's entries, which are its functions, as the tasks and commands that they run."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Edit:
     """An operation, for each row of a set or for one."""
 
     operation: OperationSpecialiser
-    script: StagedOperation
+    variant: StagedOperation
     subset: Snapshot | None
     is_for_one: bool
     shape: ArgumentKey  # of its arguments
@@ -50,6 +50,8 @@ class Edit:
 
 @dataclass(eq=False)
 class Entry:
+    """One function of a library: a kernel, a join, an operation or a graph."""
+
     name: str
     about: str
     steps: list[steps.Step]
@@ -58,7 +60,7 @@ class Entry:
 
 
 def parameters_of(names: Sequence[str], shape: ArgumentKey) -> Iterator[Parameter]:
-    """One for each number in a launch's arguments."""
+    """Yield a C parameter for each number in a launch's arguments."""
     for name, each in zip(names, shape.shapes, strict=True):
         found = list(_numbers(each))
         for i, (kind, is_nullable) in enumerate(found):
@@ -86,6 +88,7 @@ def parts_of(step: steps.Launch | steps.Pairing) -> Sequence[Staged]:
 
 
 def check_steps(entry: Entry) -> None:
+    """Refuse an entry that has a step which a library cannot run."""
     for step in steps.leaves(entry.steps):
         if isinstance(step, steps.OnHost):
             raise DeviceError(
@@ -116,20 +119,21 @@ def check_silent(part: Staged) -> None:
             )
 
 
-def take_up_table(storage: Storage, table: Table) -> None:
-    """Code that makes rows must know every field that the C program can reach."""
+def allocate_table(storage: Storage, table: Table) -> None:
+    """Allocate all of a resizable table's fields, since code that makes rows must know every field
+    that the C program can reach."""
     for field in fields_of(table.relation):
         storage.column(column_of(field))
     storage.expect_changes(list(storage.rows(table).columns))
 
 
-def take_up(context: Context, entry: Entry) -> None:
-    """Bring all that an entry touches into use in the example."""
+def prepare(context: Context, entry: Entry) -> None:
+    """Stage an entry afresh, and allocate in the example all that it touches."""
     storage = context.storage
     check_steps(entry)  # as they are staged now
     if edit := entry.edit:
-        edit.script = edit.operation.variant(
-            (edit.script.program.table,), edit.shape, storage.resolve
+        edit.variant = edit.operation.variant(
+            (edit.variant.program.table,), edit.shape, storage.resolve
         )
     for parameter in entry.parameters or ():
         if isinstance(parameter.type, Table):
@@ -148,11 +152,11 @@ def take_up(context: Context, entry: Entry) -> None:
                 storage.column(column)
             for output in body.outputs:
                 OutputTable(Workspace(context, body.name), body, output).prepare()
-                take_up_table(storage, output.table)
+                allocate_table(storage, output.table)
 
 
 class Joining(NamedTuple):
-    """A command that only a library has."""
+    """The command to run a join, which only a library has."""
 
     search: StagedJoin
     numbers: tuple[Any, ...]
@@ -211,7 +215,7 @@ class EntryCommands(Segment):
 
 
 def record(context: Context, entries: Sequence[Entry]) -> list[EntryCommands]:
-    """Settle the layouts for all of them."""
+    """Record the entries, arranging the example's layouts until none of them changes."""
     recordings, epoch = [EntryCommands(context, entry) for entry in entries], None
     while epoch != context.storage.epoch:
         epoch = context.storage.epoch

@@ -1,4 +1,4 @@
-"""Describes the indexes of joins, as runtime/joins.h declares them."""
+"""Writes the C data for the spatial indexes of joins, as runtime/joins.h declares it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Constant C data: structs, and the lists of runtime/description.h."""
+"""Formats C initialisers: structs, arrays, and the `LIST`s of runtime/description.h."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ def _value(member: object) -> str:
 
 
 def record(*members: object) -> str:
-    """An array's items. A struct is `named`, so that the order of its members is the C's alone."""
+    """Format an array's items. A struct goes through `named`, so that Python need not know the
+    order of its members."""
     return "{" + ", ".join(map(_value, members)) + "}"
 
 
 def named(**members: object) -> str:
-    """Those that are left out are zero."""
+    """Format a struct with designated initialisers. Members that are left out are zero."""
     return record(*(f".{name} = {_value(member)}" for name, member in members.items()))
 
 

@@ -1,4 +1,5 @@
-"""A library's functions: declared in its header, defined on the runtime, and listed for Python."""
+"""Writes a library's public functions: their header, their definitions on top of the runtime, and
+the JSON manifest from which `load` learns of them."""
 
 from __future__ import annotations
 
@@ -239,7 +240,7 @@ class Interface:
 
 
 def _typed(dtype: np.dtype[Any]) -> Any:
-    """A scalar's name or a struct's members, and a shape."""
+    """Describe a dtype for the manifest: a scalar's name or a struct's members, and a shape."""
     base = dtype.base
     item = [[name, _typed(base[name])] for name in base.names] if base.names else base.name
     return [item, list(dtype.shape)]

@@ -1,7 +1,7 @@
-"""Describes joins, as runtime/joins.h declares them.
+"""Writes the C data for joins, as runtime/joins.h declares it.
 
-In Python a join compiles the sweep that suits its data at each call. A library has a few to choose
-from, the last of which suits any.
+In Python a join compiles the sweep that suits its data at each call. A library has a few strategies
+to choose from, the last of which suits any data.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ class _Join:
             parameters=len(body.parameters),
             role=self._role,
             indexes=record(*[state.number for state in self._states] or [NONE, NONE]),
-            routes=listed("route_info", self._routes()),
+            strategies=listed("strategy_info", self._strategies()),
             escapes=record(*map(self._escapes, (1 - self._role, self._role))),
             has_phases=programs.has_phases(body),
             argmins=listed(
@@ -94,7 +94,8 @@ class _Join:
             **(self._list() if self._is_listed else {"act": NONE}),
         )
 
-    def _lend(self, state: ExportedIndex, column: Column, role: str) -> Column:
+    def _share(self, state: ExportedIndex, column: Column, role: str) -> Column:
+        """Make an index's array visible to the join's programs, and give its name there."""
         self._space.share(twin(column, role), state.space.places(column))
         return twin(column, role)
 
@@ -118,13 +119,13 @@ class _Join:
             watch=tasks.watch(payload.columns, self._body.tables, *sets),
         )
 
-    def _routes(self) -> Iterator[str]:
+    def _strategies(self) -> Iterator[str]:
         if not self._states:
             walk = sweeps.later_entries if self._is_self else sweeps.every_entry
             yield named(sweep=self._sweep("a scan", self._role, walk))
             return
         query, target = self._states[self._role], self._states[1 - self._role]
-        self._lend(query, query.staged.described, _OURS)
+        self._share(query, query.staged.described, _OURS)
         if isinstance(query.staged, CellCover) and isinstance(target.staged, CellCover):
             self._space.share(walks.STARTS, target.space.places(scan.COUNTS))
             yield from self._through_grid(query, target, query.staged, target.staged)
@@ -140,19 +141,19 @@ class _Join:
         target.is_ordered = True
         self._space.share(tree.nodes, target.space.places(tree.nodes))
         walk = tree.walk(ours, self._role, is_half=is_half)
-        order = self._lend(query, trees.LEAVES, _OURS) if is_ordered else None
-        rest = walk, self._lend(target, trees.LEAVES, _THEIRS), ours, order, is_half
+        order = self._share(query, trees.LEAVES, _OURS) if is_ordered else None
+        rest = walk, self._share(target, trees.LEAVES, _THEIRS), ours, order, is_half
         sweep = self._sweep("an index", self._role, *rest, form="records")
         return named(sweep=sweep, order="IN_QUERY_ORDER" if is_ordered else "AS_MEMBERS")
 
     def _through_grid(
         self, query: ExportedIndex, target: ExportedIndex, ours: CellCover, grid: CellCover
     ) -> Iterator[str]:
-        def route(plan: BinningPlan, walk: Walk, *, is_half: bool, compare: int = NONE) -> str:
+        def strategy(plan: BinningPlan, walk: Walk, *, is_half: bool, compare: int = NONE) -> str:
             entries, staged = grid.entries(plan), ours if compare == NONE else None
             is_ordered = is_half or (self._is_self and plan.is_corner and not target.can_escape)
-            order = self._lend(target, entries, _OURS) if is_ordered else None
-            rest = walk, self._lend(target, entries, _THEIRS), staged, order, is_half
+            order = self._share(target, entries, _OURS) if is_ordered else None
+            rest = walk, self._share(target, entries, _THEIRS), staged, order, is_half
             return named(
                 sweep=self._sweep("an index", self._role, *rest),
                 order="IN_TARGET_ORDER" if is_ordered else "AS_MEMBERS",
@@ -166,21 +167,22 @@ class _Join:
             target.space.share(twin(ours.described, "another"), query.space.places(ours.described))
             compare = self._tasks.routine(target.space, grid.compare(target.side, ours.described))
             lines = walks.LaterLines(_LINES[grid.axes])
-            yield route(BinningPlan(True, True, True), lines, is_half=True, compare=compare)
+            yield strategy(BinningPlan(True, True, True), lines, is_half=True, compare=compare)
         for is_corner in (True, False)[: 1 + grid.is_range]:
             for is_dense in (True, False)[not can_be_dense :]:
                 plan, is_half = BinningPlan(is_dense, is_corner, not grid.is_range), query is target
                 is_half &= is_corner
-                yield route(plan, walks.GridWalk(grid, ours, plan, is_half), is_half=is_half)
+                yield strategy(plan, walks.GridWalk(grid, ours, plan, is_half), is_half=is_half)
 
     def _escapes(self, role: int) -> str:
-        """The rows of the other side go through those that have escaped on this one."""
+        """Write the sweep in which the other side's rows visit those that this side's index cannot
+        hold."""
         if not self._states or not self._states[role].can_escape:
             return record(0)
         if role == self._role:
-            escaped = self._lend(self._states[role], ESCAPED, _OURS)
+            escaped = self._share(self._states[role], ESCAPED, _OURS)
             return self._sweep("the query's escapes", 1 - role, sweeps.every_entry, escaped)
-        escaped, query = self._lend(self._states[role], ESCAPED, _THEIRS), self._states[1 - role]
+        escaped, query = self._share(self._states[role], ESCAPED, _THEIRS), self._states[1 - role]
         return self._sweep("escapes", 1 - role, sweeps.every_entry, escaped, query.staged)
 
     def _list(self) -> dict[str, object]:

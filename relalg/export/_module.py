@@ -1,7 +1,8 @@
-"""What a user puts into a library."""
+"""Defines `Module`, in which a user collects the code to export, and which writes the library."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -22,7 +23,7 @@ from relalg.frontend.static_arguments import ArgumentKey
 from relalg.graphs.graph import Graph, steps_of
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
-from relalg.runtime.context import context_of
+from relalg.runtime.context import Context, context_of
 from relalg.runtime.host import Handle
 from relalg.staging.errors import DeviceError, SchemaError
 from relalg.staging.tracing.symbols import describe
@@ -47,9 +48,7 @@ class Module:
             raise SchemaError(f"a module's name starts every name in C, so it cannot be {name!r}")
         if not isinstance(store, Store):
             raise SchemaError(f"a module needs a store, not {describe(store)}")
-        device = context_of(store).device
-        if not isinstance(device, CpuDevice) or store.comm is not None:
-            raise DeviceError('only a store on "cpu", with no `comm`, can be exported for now')
+        device = _local_cpu(context_of(store))
         self._name, self._store, self._grain = name, store, device.grain
         self._entries: dict[str, Entry] = {}
         self._named: dict[str, Any] = {}
@@ -114,12 +113,12 @@ class Module:
             raise SchemaError(f"{name} has rows of another store")
         with context.access("exporting") as storage:
             shape, parameters = self._split(code.signature, args, kwargs)
-            script = code.variant((table,), shape, storage.resolve)
+            variant = code.variant((table,), shape, storage.resolve)
         which = "one" if isinstance(row, Handle) else "each"
         plain = f"The operation {code.name}, for {which} row of {table}."
         if isinstance(row, Handle):
-            parameters.insert(0, Parameter(script.names.get(script.program.row, "row"), table))
-        edit = Edit(code, script, subset, isinstance(row, Handle), shape)
+            parameters.insert(0, Parameter(variant.names.get(variant.program.row, "row"), table))
+        edit = Edit(code, variant, subset, isinstance(row, Handle), shape)
         self._add(Entry(name, _entries.about(code.function, plain), [], parameters, edit))
 
     def _split(
@@ -172,7 +171,7 @@ class Module:
             for field in (thing for thing in named.values() if isinstance(thing, Field)):
                 storage.column(keys.declared(storage, field))
             for entry in entries:
-                _entries.take_up(context, entry)
+                _entries.prepare(context, entry)
             edits = edits_of(context, entries)
             recordings = _entries.record(context, entries + (edits.checks if edits else []))
             contents = LibraryContents(
@@ -180,6 +179,15 @@ class Module:
             )
             sources = _building.sources_of(contents)
         return _building.build(self._name, sources, target, Path(folder))
+
+
+def _local_cpu(context: Context) -> CpuDevice:
+    """Give the store's device. A distributed store and a GPU's are refused in the same words."""
+    with contextlib.suppress(DeviceError):
+        context.executor.check_alone("export")
+        if isinstance(context.device, CpuDevice):
+            return context.device
+    raise DeviceError('only a store on "cpu", with no `comm`, can be exported for now')
 
 
 def _check_kind(thing: object, kind: type[Any], noun: str) -> None:

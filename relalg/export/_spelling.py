@@ -1,4 +1,4 @@
-"""Users' names and text, as C may hold them."""
+"""Turns users' names, text and types into C identifiers, literals, comments and declarations."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _TAKEN = frozenset(
 
 
 def word(name: str) -> str:
-    """Letters, digits and underscores, to follow a prefix."""
+    """Reduce a name to letters, digits and underscores, for use after a prefix."""
     spelled = name.replace(".", "_")
     return re.sub(r"[^A-Za-z0-9_]", lambda found: f"u{ord(found[0]):04x}", spelled)
 
 
 def identifier(name: str) -> str:
-    """For a parameter or a member, which has no prefix."""
+    """Make a name safe for a parameter or a member, which has no prefix."""
     spelled = word(name)
     if not spelled or spelled[0] in "_0123456789":
         return "n" + spelled
@@ -39,7 +39,7 @@ def identifier(name: str) -> str:
 
 
 def distinct(what: str, names: Iterable[tuple[str, str]]) -> None:
-    """Each is a name in C, and the user's name for the thing."""
+    """Refuse a clash. Each pair is a name in C, and the user's name for the thing."""
     seen: dict[str, str] = {}
     for spelled, meant in names:
         if spelled in seen:
@@ -50,7 +50,7 @@ def distinct(what: str, names: Iterable[tuple[str, str]]) -> None:
 
 
 def literal(text: str) -> str:
-    """Question marks are escaped too, or two of them could start a trigraph."""
+    """Quote a string for C. Question marks are escaped too, or two could start a trigraph."""
     data = text.encode(errors="backslashreplace")
     is_plain = [32 <= byte < 127 and chr(byte) not in '"\\?' for byte in data]
     pairs = zip(data, is_plain, strict=True)
@@ -69,7 +69,7 @@ def scalar(dtype: np.dtype[Any]) -> str:
 
 
 def declaration(dtype: np.dtype[Any], name: str) -> str:
-    """NumPy lays these types out as C does."""
+    """Declare a variable of this dtype, which NumPy lays out as C does."""
     base, axes = dtype.base, "".join(f"[{size}]" for size in dtype.shape)
     if base.names is None:
         return f"{scalar(base)} {name}{axes}"

@@ -1,4 +1,5 @@
-"""Describes compiled tasks: a user's kernels, and the library's own programs with their scratch."""
+"""Writes the C data for compiled tasks: the user's kernels, and relalg's own programs with their
+scratch arrays."""
 
 from __future__ import annotations
 
@@ -43,7 +44,8 @@ class RuntimeWord(IntEnum):
 
 
 class Tasks:
-    """Each method gives a number or some C, and numbers whatever that mentions."""
+    """Collects a library's tasks. Each method gives a number or some C, and numbers whatever that
+    mentions."""
 
     def __init__(self, contents: LibraryContents) -> None:
         self._c, self._storage = contents, contents.storage
@@ -64,7 +66,8 @@ class Tasks:
         self.kernels = {task: self._kernel(task, each) for task, each in contents.tasks.items()}
 
     def _links(self) -> dict[tuple[int, int], dict[tuple[Column, int], None]]:
-        """The steady keys that kernels go through, by their two tables."""
+        """Find the unchanging keys that kernels follow, grouped by their source and target
+        tables."""
         c, found = self._c, dict[tuple[int, int], dict[tuple[Column, int], None]]()
         for column, slot in (key for task in c.tasks for key in keys_used(task.effects)):
             if column not in self.changing and (target := c.key_target(column, slot)) != NONE:
@@ -120,7 +123,8 @@ class Tasks:
         )
 
     def routine(self, space: Workspace, program: ir.Program) -> int:
-        """A program for `run_items`, with the arrays that its names stand for now."""
+        """Add one of relalg's own programs, for `run_items`. It is bound to the arrays that its
+        names stand for in `space` now."""
         lowered, is_tasks = self._c.lower(program, space), program.kind == "task"
         return self._add(
             program,
@@ -142,6 +146,8 @@ class Tasks:
         csrs: Iterable[Inverse] = (),
         tables: Iterable[Table] = (),
     ) -> str:
+        """Write a `use_info`: what must be made current before a step, and what the step
+        changes."""
         c, accesses = self._c, [access for effects in every for access in effects.accesses]
         tables = [*tables, *(table for effects in every for table in effects.tables)]
         changed = [x.target for x in accesses if x.changes and self.is_followed(x.target)]
@@ -156,13 +162,14 @@ class Tasks:
         )
 
     def is_followed(self, target: Column | Register) -> bool:
-        """Whether anything may be derived from it."""
+        """Whether anything may be derived from a field or a global, so that its changes matter."""
         has_keys = any(isinstance(kind, Table) for kind in target.slots)
         return has_keys or bool(self._c.searches) or self._c.edits is not None
 
     def watch(
         self, targets: Iterable[Column | Register], tables: Iterable[Table], *sets: int
     ) -> str:
+        """Write a `watch_info`: the data whose change makes something stale."""
         c, targets = self._c, list(targets)
         return named(
             tables=indices(c.tables[table] for table in tables if table is not ITEMS),
@@ -172,7 +179,7 @@ class Tasks:
         )
 
     def buffer(self, place: Place) -> int:
-        """Of scratch."""
+        """Give the number of a scratch buffer."""
         number = self.buffers[place.buffer]
         _, stride, lanes = place.packing
         self.buffer_records.setdefault(number, named(table=NONE, stride=stride, lanes=lanes))
@@ -182,7 +189,7 @@ class Tasks:
         return indices(map(self.buffer, space.places(column)))
 
     def counter(self, space: Workspace, counter: Counter) -> int:
-        """Each workspace has its own."""
+        """Give the number of the global that holds a counter. Each workspace has its own."""
         own = self._counters.setdefault(space.register(counter), dataclasses.replace(counter))
         return self._c.globals[own]
 
@@ -222,7 +229,7 @@ class Tasks:
         return named(kind=f"W_{word.name}", index=index, axis=axis)
 
     def _sum(self, sums: Accumulator, task: Task | None) -> str:
-        """With no task, it may reach any row."""
+        """Write a `sum_info` for a scatter's accumulator. With no task, it may reach any row."""
         columns, accesses = {c for c, _ in sums.slots}, task.effects.accesses if task else ()
         stencils = [a.stencil for a in accesses if a.reduces and a.target in columns]
         paths = {self._path(path) for stencil in stencils for path in stencil or ()}
@@ -237,7 +244,8 @@ class Tasks:
         )
 
     def _path(self, path: Path) -> str | None:
-        """None if where it leads is not worked out, or may change from one launch to the next."""
+        """Write a `path_info`. Give None if where the path leads is not worked out, or may change
+        from one launch to the next."""
         steps = []
         for step in path:
             if isinstance(step, Affine):
@@ -257,7 +265,8 @@ class Tasks:
 
 
 def _site(node: ir.Fail | ir.Require | ir.Print) -> str:
-    """Each piece is some text, and then the type of a value to show."""
+    """Write a failure's message as pieces. Each is some text, and then the type of a value to
+    show."""
     pieces, text, values = [], node.message if isinstance(node, ir.Require) else "", iter(node.args)
     for part in () if isinstance(node, ir.Require) else node.template:
         if isinstance(part, str):

@@ -1,6 +1,7 @@
-"""Shows faults to be impossible at every size, from as few of the givens as will do.
+"""Proves faults impossible for tables of any size, from as few of the assumptions as will do.
 
-Most of an operation's guards have nothing to do with a given fault, and can drown the solver.
+Most of an operation's tests have nothing to do with a given fault, and can drown the solver. So
+each assumption is graded by the reasoning that it needs, and the easy grades are tried first.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ class Attempts:
         return with_axioms([*givens, goal], details=details)
 
     def rules_out(self, fault: Fault, effort: int, *, insists: bool) -> bool:
+        """Try to prove a fault impossible. With `insists`, end with a try without E-matching."""
         goal, tried = terms.exists(fault.variables, fault.when), set[frozenset[Term]]()
         for way in self._ways:
             formulas = self._formulas(goal, *way)
@@ -61,7 +63,7 @@ class Attempts:
 
 
 def _pieces(formulas: Iterable[Term]) -> Iterator[Term]:
-    """The same, with `if a or b: abort()` as two."""
+    """Split formulas into their conjuncts, so that `if a or b: abort()` gives two."""
     pending = list(formulas)[::-1]
     while pending:
         term = pending.pop()

@@ -1,4 +1,5 @@
-"""What is given about the state before an operation, and each fault that must be impossible."""
+"""Builds an operation's verification conditions: what may be assumed of the state before it, and
+each fault that must be impossible."""
 
 from __future__ import annotations
 
@@ -37,7 +38,8 @@ Kind = Literal["stray", "conflict", "unset", "dangling", "viewdef", "invariant"]
 
 @dataclass(frozen=True, eq=False)
 class Fault:
-    """It happens if `when` holds for some values of the `variables`, and no earlier kind does."""
+    """One way to break the schema. It happens if `when` holds for some values of the `variables`,
+    and no fault of an earlier kind does."""
 
     kind: Kind
     subject: str
@@ -49,19 +51,21 @@ class Fault:
 
 
 class Claims:
+    """The assumptions (`givens`) and the `faults` of an operation. See `World` for `size`."""
+
     def __init__(
-        self, script: StagedOperation, schema: Schema, size: int | None, steps: int
+        self, variant: StagedOperation, schema: Schema, size: int | None, steps: int
     ) -> None:
-        self.script, self.schema = script, schema
+        self.variant, self.schema = variant, schema
         self.world = World(schema, size, steps)
         self.before = InitialState(self.world)
         self.givens: list[Term] = []
-        program = script.program
+        program = variant.program
         targets = [table for key in schema.keys for table in (key.column.table, key.target)]
         named = [x.type for x in (program.row, *program.parameters) if isinstance(x.type, Table)]
         every = dict.fromkeys([*schema.tables, *targets, *named])
         self.tables = [table for table in every if table not in self.world.views]
-        for staged in (script.staged, *schema.viewdefs, *schema.invariants):
+        for staged in (variant.staged, *schema.viewdefs, *schema.invariants):
             self._check_known(staged)
         for table in self.tables:
             self.givens += self._whole(table)
@@ -78,7 +82,7 @@ class Claims:
         self.faults = [fault for fault in self._faults() if fault.when is not FALSE]
 
     def _check_known(self, staged: Staged) -> None:
-        """Nothing may be assumed of what the schema leaves out."""
+        """Give up if a program uses a field that the schema lacks, of which nothing is known."""
         for column in staged.effects.columns:
             keys = ((column, i) for i, kind in enumerate(column.slots) if isinstance(kind, Table))
             is_listed = column.table in self.tables or column.table in self.world.views
@@ -86,7 +90,8 @@ class Claims:
                 raise UndecidedError(f"{column} is not in the schema that it was proved against")
 
     def _whole(self, table: Table) -> Iterator[Term]:
-        """No key of an old row dangles or is unset."""
+        """Yield the assumptions about a table: no key dangles or is unset, and with a size, primary
+        keys differ and the live rows come first."""
         world, before = self.world, self.before
         yield not_(world.liveness(table)(terms.none(table)))
         for variables, live, row in before.rows(table):
@@ -112,13 +117,14 @@ class Claims:
     def _argument(self, node: ir.Value) -> Term:
         if not isinstance(node.type, Table):
             return self.world.datum(node, None, node.type)
-        nullable = node in self.script.nullable
+        nullable = node in self.variant.nullable
         key = self.world.key(node.type, lambda table: Uninterpreted(table, OLD | NONE * nullable)())
         self.givens.append(self._leads(key, node.type, nullable))
         return key
 
     def _kept(self) -> dict[Table, list[Place]]:
-        programs = [self.script.staged, *self.schema.invariants]
+        """For each table that gains rows, list the slots whose values on a new row matter."""
+        programs = [self.variant.staged, *self.schema.invariants]
         nodes = [node for staged in programs for node in ir.walk(staged.program.body)]
         loaded = [(node.column, node.slot) for node in nodes if isinstance(node, ir.LoadField)]
         places = dict.fromkeys([*self.world.keys, *loaded])
@@ -139,7 +145,7 @@ class Claims:
         self.givens += [not_(any_of([event])) for event in (*events.stops, *events.overruns)]
 
     def _faults(self) -> Iterator[Fault]:
-        changed: set[object] = {*self.events.writes, *self.script.resized}
+        changed: set[object] = {*self.events.writes, *self.variant.resized}
         failures = []
         for kind, definitions in (
             ("viewdef", self.schema.viewdefs),
@@ -173,7 +179,7 @@ class Claims:
 
     def _conflicts(self, place: Place, writes: list[Event]) -> Iterator[Fault]:
         is_key = isinstance(place[0].slots[place[1]], Table)
-        updates = set() if is_key else _computed_from(self.script.program, place)
+        updates = set() if is_key else _computed_from(self.variant.program, place)
         self.world.spend(len(writes) ** 2)
         for a, second in itertools.combinations_with_replacement(writes, 2):
             b = second.again()
@@ -187,7 +193,7 @@ class Claims:
             yield Fault("conflict", str(place[0]), variables, when, (a.node, b.node), rows)
 
     def _broken_keys(self) -> Iterator[Fault]:
-        after, resized = self.after, self.script.resized
+        after, resized = self.after, self.variant.resized
         for place, key in self.world.keys.items():
             table, name = key.column.table, str(key.column)
             is_touched = place in self.events.writes or table in resized or key.target in resized
@@ -215,7 +221,8 @@ def _reads(staged: Staged) -> list[Place | Table]:
 
 
 def _computed_from(program: ir.Program, place: Place) -> set[object]:
-    """The values that a field's own may flow into. Two such writes look like updates, one lost."""
+    """Find the values that may depend on a field's old value. Two writes of such values to one
+    place look like updates, of which one would be lost."""
     edges: list[tuple[object, object]] = []
     for node in ir.walk(program.body):
         if isinstance(node, ir.LoadField | ir.LoadGlobal):

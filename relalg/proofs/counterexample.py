@@ -1,4 +1,4 @@
-"""A counter-example in the user's own names."""
+"""Words a counter-example for an error message, in the user's own names."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _USUAL_ADVICE = "Handle this case, or abort() in it. If it cannot arise, say so 
 
 
 def risk(fault: Fault) -> str:
-    """To follow "can"."""
+    """Describe a fault, in words that follow "can"."""
     return {
         "stray": "write to a row that another turn of a loop made",
         "conflict": f"write {fault.subject} twice in one place",
@@ -37,8 +37,8 @@ def risk(fault: Fault) -> str:
 
 def explain(example: Example) -> list[Line]:
     claims, fault = example.claims, example.fault
-    name = claims.script.program.name
-    named = ((x, claims.arguments.get(node)) for node, x in claims.script.names.items())
+    name = claims.variant.program.name
+    named = ((x, claims.arguments.get(node)) for node, x in claims.variant.names.items())
     rows = [(x, row) for x, row in named if row is not None and isinstance(row.sort, Table)]
     call = ", ".join(f"{x}={_name(example, row)}" for x, row in rows)
     return [
@@ -71,7 +71,7 @@ def _field(owner: Column | Register, slot: int | None = None) -> str:
 
 
 def _blame(example: Example) -> Iterator[Line]:
-    """The lines that bring the fault about."""
+    """Yield the source lines that bring the fault about."""
     fault, events = example.fault, example.claims.events
     names = [_name(example, row) for row in fault.rows]
     if fault.kind == "conflict":
@@ -86,10 +86,10 @@ def _blame(example: Example) -> Iterator[Line]:
                 yield from [event] * (example.value(and_(event.guard, is_on_it)) is TRUE)
 
     creations = [creation.event for creation in events.creations]
-    holder = fault.rows[0] if fault.kind in ("unset", "dangling") else None
+    referrer = fault.rows[0] if fault.kind in ("unset", "dangling") else None
     causes = [(event.node, "makes the row") for event in done(creations, fault.rows[0])]
     for place in fault.places:
-        for write in done(events.writes.get(place, []), holder):
+        for write in done(events.writes.get(place, []), referrer):
             rows = "".join(f" on {_name(example, row)}" for row in write.args[:-1])
             causes.append((write.node, f"writes {place[0]}{rows}"))
     if fault.kind == "dangling":
@@ -125,7 +125,7 @@ def _data(example: Example) -> Iterator[str]:
     world, found = example.claims.world, dict[str, list[str]]()
     names = {
         term.data: name
-        for node, name in example.claims.script.names.items()
+        for node, name in example.claims.variant.names.items()
         for term in terms.below([example.claims.arguments.get(node, TRUE)])
     }
     for atom, value in example.data.items():

@@ -19,11 +19,11 @@ _EFFORT = 8_000_000
 _ROUNDS = (150_000, 3), (500_000, None)
 
 
-def decide(script: StagedOperation, schema: Schema) -> str | list[Line] | None:
-    """None for a proof, lines for a refutation, and otherwise the reason for neither."""
-    search = examples(script, schema)
+def decide(variant: StagedOperation, schema: Schema) -> str | list[Line] | None:
+    """Return None for a proof, lines for a refutation, and otherwise the reason for neither."""
+    search = examples(variant, schema)
     try:
-        claims = Claims(script, schema, None, _STEPS)
+        claims = Claims(variant, schema, None, _STEPS)
     except UndecidedError as error:
         return next(map(explain, filter(None, search)), str(error))
     open_, attempts = list(claims.faults), Attempts(claims, _EFFORT)

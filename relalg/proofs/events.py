@@ -1,4 +1,4 @@
-"""What a run may do: each effect, with the condition under which it happens."""
+"""The effects that symbolic execution records, each with the condition under which it happens."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class UndecidedError(Exception):
 
 
 class GuardedRows(NamedTuple):
-    """`row`, for all values of the `variables` that meet the `guard`."""
+    """A set of rows: `row`, for all values of the `variables` that meet the `guard`."""
 
     variables: tuple[Term, ...]
     guard: Term
@@ -27,7 +27,8 @@ class GuardedRows(NamedTuple):
 
 @dataclass(eq=False)
 class Event:
-    """Happens once for all values of the `variables`, those of the loops, that meet the `guard`."""
+    """An effect of one IR node. It happens once for all values of the `variables`, those of the
+    enclosing loops, that meet the `guard`."""
 
     node: ir.Node
     variables: tuple[Term, ...]
@@ -41,7 +42,7 @@ class Event:
         return Event(self.node, variables, guard, tuple(args), self.turn)
 
     def again(self) -> Event:
-        """The same, with variables of its own."""
+        """Copy the event with fresh variables, to stand for another turn of its loops."""
         return self.at({old: variable(old.sort, old.may_be) for old in self.variables})
 
 

@@ -1,4 +1,5 @@
-"""The ways in which a piece of code may end, and what its variables then hold."""
+"""Merges control flow in symbolic execution: the ways in which a piece of code may end, and what
+its variables then hold."""
 
 from __future__ import annotations
 
@@ -9,16 +10,18 @@ from relalg.proofs.terms import FALSE, TRUE, Term, and_, ite, not_, or_
 from relalg.staging import ir
 
 Locals: TypeAlias = dict[ir.Variable | tuple[Creation, Place], Term]
-"""A new row's slots act as variables. A dictionary is never changed once it is handed on."""
+"""Each variable's value, new rows' slots included. It is never changed once it is handed on."""
 
 
 class End(NamedTuple):
+    """One way for code to end: its condition, and the values of the variables there."""
+
     when: Term
     values: Locals
 
 
 Ends: TypeAlias = dict[ir.Label | None, End]
-"""By the label that is left, or None for running to the end. No two happen together.
+"""A block's ends, by the label that is left, or None for running to the end. Only one happens.
 
 Nothing after an abort or a failure matters, so such a run may be counted with any end, or none.
 """
@@ -38,11 +41,13 @@ def add_end(ends: Ends, label: ir.Label | None, when: Term, values: Locals) -> N
     ends[label] = End(when, values)
 
 
-def settled(ends: Ends) -> Ends:
+def normalised(ends: Ends) -> Ends:
+    """If there is only one end, drop its condition, since it must happen."""
     return {label: End(TRUE, end.values) for label, end in ends.items()} if len(ends) == 1 else ends
 
 
 def branched(test: Term, then: Ends, otherwise: Ends) -> Ends:
+    """Merge the ends of the two branches of an `if`."""
     if not (then and otherwise):
         return then or otherwise
     ends = {label: End(and_(test, end.when), end.values) for label, end in then.items()}
@@ -52,11 +57,11 @@ def branched(test: Term, then: Ends, otherwise: Ends) -> Ends:
             ends[label] = End(when, choose(test, then[label].values, end.values))
         else:
             ends[label] = End(and_(not_(test), end.when), end.values)
-    return settled(ends)
+    return normalised(ends)
 
 
 class Sequence:
-    """Pieces of code, one after another."""
+    """Accumulates the ends of pieces of code that run one after another."""
 
     def __init__(self, values: Locals) -> None:
         self.when, self.values = TRUE, values
@@ -72,4 +77,4 @@ class Sequence:
     def ends(self) -> Ends:
         ends = dict(self._left)
         add_end(ends, None, self.when, self.values)
-        return settled(ends)
+        return normalised(ends)

@@ -1,4 +1,4 @@
-"""What is known of a loop with any number of turns, from its body run once on a variable.
+"""Summarises a loop with any number of turns, from one symbolic run of its body.
 
 The turn that leaves the loop, and the values carried between turns, are new symbols. Their axioms
 are true of every run, but do not pin them down: they say nothing of the order of the turns.
@@ -36,7 +36,8 @@ _Turn = dict[Term, Term]
 
 
 class Summary:
-    """Run the body on `entry`, under the condition `runs`. Then `close` gives the loop's ends."""
+    """The summary of one loop. Run the body on the variables `entry`, under the condition `runs`.
+    Then `close` gives the loop's ends."""
 
     def __init__(
         self,
@@ -92,6 +93,7 @@ class Summary:
         return and_(*(eq(x, value) for x, value in turn.items()))
 
     def _state(self, about: Iterable[Term], *facts: Term, detail: bool = False) -> None:
+        """Attach facts about every turn, as axioms, to the symbols of the terms `about`."""
         axioms = [forall((*self._outer, *self._own), fact) for fact in facts]
         for term in about:
             if term.op == "apply":
@@ -129,6 +131,7 @@ class Summary:
         return self._latest[assigns]
 
     def _count(self, initial: Term, entry: Term, counts: Term) -> Term:
+        """Give a counter's final value, with axioms that are exact up to `_COUNTED`."""
         total = Uninterpreted(INT)(*self._outer)
         turns = [self._some_turn(*self._outer) for _ in range(_COUNTED)]
         ever = terms.exists(self._own, counts)
@@ -149,7 +152,7 @@ class Summary:
 
 
 def _change(entry: Term, after: Term) -> tuple[Term, Term]:
-    """When `after` is something other than `entry` handed on, and what it then is."""
+    """Give the condition under which `after` is not just `entry` handed on, and its value then."""
     if entry.sort == BOOL:
         return terms.ne(entry, after), after
     found: dict[Term, tuple[Term, Term]] = {}

@@ -1,6 +1,8 @@
-"""Data as terms. Logic, comparisons, signs, extremes and integer sums are exact, and nothing else.
+"""Encodes numbers and arithmetic as terms.
 
-A float is the integer that numbers it in ascending order, with -0.0 at -1 and NaNs at both ends.
+Logic, comparisons, signs, minima, maxima and integer sums are exact. Any other operation is an
+uninterpreted function. A float is the integer that numbers it in ascending order, with -0.0 at -1
+and NaNs at both ends.
 """
 
 from __future__ import annotations
@@ -54,7 +56,7 @@ def decode(term: Term, kind: Scalar) -> Any:
 
 
 def in_range(term: Term, kind: Scalar) -> Term:
-    """An unknown, as a value of this type."""
+    """Make an unknown integer a value of this type, by taking it as zero if it does not fit."""
     if not kind.is_integer:
         return term
     fits = and_(at_most(number(kind.lowest), term), at_most(term, number(kind.highest)))
@@ -119,7 +121,7 @@ def _exactly(node: ir.Op, args: Sequence[Term]) -> Term | None:
 
 
 class Arithmetic:
-    """Gives equal computations one symbol."""
+    """Translates `ir.Op`s, with one uninterpreted function for each inexact operation and type."""
 
     def __init__(self) -> None:
         self._symbols: dict[tuple[object, ...], Uninterpreted] = {}
@@ -146,7 +148,8 @@ class Arithmetic:
         return in_range(symbol(*args), kind)
 
     def _rounded(self, term: Term, cast: Uninterpreted, given: Scalar, kind: Scalar) -> Term:
-        """Rounding keeps order, so a bound on a `float` argument holds once it is stored."""
+        """Cast between floats. Rounding keeps order, so a bound that was tested on a `float`
+        argument still holds once it is stored."""
         result = cast(term)
         for bound in self._bounds.get(term, ()):
             for step in (1, -1):

@@ -1,4 +1,4 @@
-"""Runs a program on terms, down all its paths at once, and records its events."""
+"""Executes a program symbolically, down all its paths at once, and records its events."""
 
 from __future__ import annotations
 
@@ -39,7 +39,11 @@ _LONGEST_RANGE = 16  # that is unrolled
 
 
 class SymbolicRun:
-    """`kept` has the slots of new rows that anything reads. Each `path` is the whole condition."""
+    """A symbolic interpreter of the IR.
+
+    `kept` has the slots of new rows that anything reads. A method's `path` is the whole path
+    condition, and `values` has the local variables.
+    """
 
     def __init__(
         self, state: InitialState, kept: Mapping[Table, Sequence[Place]] | None = None
@@ -130,7 +134,7 @@ class SymbolicRun:
                     ends[None] = left
                     if rest is not None:
                         flow.add_end(ends, None, *rest)
-                return flow.settled(ends)
+                return flow.normalised(ends)
             case ir.Leave():
                 return {node.label: End(TRUE, values)}
             case ir.ForEach():
@@ -172,7 +176,8 @@ class SymbolicRun:
     def _new_slots(
         self, place: Place, row: Term, values: Locals
     ) -> dict[tuple[Creation, Place], Term]:
-        """The slots at hand that this may be, each with the test for that."""
+        """Find the new rows in scope that `row` may be. Give each one's slot, with the test for
+        it."""
         creations = self.events.creations if row.may_be & NEW and row.op != "bundle" else []
         return {(b, place): eq(row, b.event.args[0]) for b in creations if (b, place) in values}
 
@@ -201,8 +206,9 @@ class SymbolicRun:
         if event.guard is FALSE:
             return
         writes = self.events.writes.setdefault(place, [])
+        path = _access_path(event.node)
         for earlier in writes:
-            if earlier.turn is event.turn and _route(earlier.node) == _route(event.node):
+            if earlier.turn is event.turn and _access_path(earlier.node) == path:
                 same = map(eq, earlier.args[:-1], event.args[:-1])
                 earlier.guard = and_(earlier.guard, not_(and_(event.guard, *same)))
         writes.append(event)
@@ -304,8 +310,8 @@ class SymbolicRun:
         return summary.close(self._finish(made, ends))
 
 
-def _route(write: ir.Node) -> tuple[object, ...]:
-    """How a write names its row: a value, and the keys that are followed from it."""
+def _access_path(write: ir.Node) -> tuple[object, ...]:
+    """Identify how a write names its row: by a value, and the keys that are followed from it."""
     if not isinstance(write, ir.StoreField):
         return ()
     row, keys = write.args[0], []

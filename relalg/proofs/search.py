@@ -1,4 +1,5 @@
-"""Looks for a real counter-example, in ever larger tables, with every loop unrolled."""
+"""Looks for a real counter-example by bounded model checking: in ever larger tables, with every
+loop unrolled."""
 
 from __future__ import annotations
 
@@ -15,14 +16,14 @@ from relalg.proofs import numbers, terms
 from relalg.proofs.claims import Claims, Fault
 from relalg.proofs.events import UndecidedError
 from relalg.proofs.solver import Z3Solver, with_axioms
-from relalg.proofs.symmetry import tidy_numbering
+from relalg.proofs.symmetry import break_symmetry
 from relalg.proofs.terms import FALSE, TRUE, Term, and_, eq, not_, or_
 from relalg.staging.ir.types import Scalar, Table
 
 _LARGEST = 8  # rows in a table
 _STEPS = 70_000  # of programs and of trying data, over all sizes
 _EFFORT = 3_500_000
-_EFFORT_UNTIDY = 300_000
+_EFFORT_ANY_ORDER = 300_000  # without symmetry breaking
 _SHAPES = 3  # tried at each size for a fault, if no data can be found to bring it about
 _GUESSES = 60  # at data, for each of those
 _Guess = Callable[[Term, Scalar], Term]
@@ -30,6 +31,8 @@ _Guess = Callable[[Term, Scalar], Term]
 
 @dataclass(frozen=True)
 class Example:
+    """A counter-example: a fault, and a concrete state in which it happens."""
+
     claims: Claims
     fault: Fault
     shape: dict[Term, Term]  # which rows there are, their keys, and the rows among the arguments
@@ -40,12 +43,12 @@ class Example:
         return terms.evaluate([term], lambda atom: known.get(atom, atom))[0]
 
 
-def examples(script: StagedOperation, schema: Schema) -> Iterator[Example | None]:
+def examples(variant: StagedOperation, schema: Schema) -> Iterator[Example | None]:
     """For each size of the largest table in turn, the example with the fewest rows, if any."""
     steps, effort = _STEPS, _EFFORT
     for size in range(1, _LARGEST + 1):
         try:
-            claims = Claims(script, schema, size, steps)
+            claims = Claims(variant, schema, size, steps)
         except UndecidedError:
             break
         search = _Search(claims, Z3Solver(effort))
@@ -56,13 +59,16 @@ def examples(script: StagedOperation, schema: Schema) -> Iterator[Example | None
 
 
 class _Search:
+    """The search at one size. The solver proposes a shape, which is the rows and their keys, and
+    `_confirm` looks for numbers to go with it."""
+
     def __init__(self, claims: Claims, solver: Z3Solver) -> None:
         self.claims, self.solver, self._world = claims, solver, claims.world
         self._rows = [row for table in claims.tables for row in self._world.old_rows(table)]
         self._lives = [claims.before.live(row) for row in self._rows]
         self._faults = list(claims.faults)
         self._tried: list[Term] = []
-        self._tidy = list(tidy_numbering(claims))
+        self._canonical = list(break_symmetry(claims))
 
     def smallest(self) -> Example | None:
         best, limit = None, TRUE
@@ -77,9 +83,9 @@ class _Search:
         while self._faults:
             goal = or_(*(fault.when for fault in self._faults))
             formulas = with_axioms([*self.claims.givens, *self._tried, limit, goal], details=True)
-            answer = self.solver.check([*formulas, *self._tidy], _EFFORT)
+            answer = self.solver.check([*formulas, *self._canonical], _EFFORT)
             if answer == "unsat":  # a fault may depend on the order of the rows
-                answer = self.solver.check(formulas, _EFFORT_UNTIDY)
+                answer = self.solver.check(formulas, _EFFORT_ANY_ORDER)
             if answer != "sat":
                 return None
             shape = self._shape()
@@ -140,7 +146,8 @@ class _Search:
         return data[atom]
 
     def _guesses(self) -> Iterator[_Guess]:
-        """Plain numbers first, since they are easier to read. Then the solver's, and mixtures."""
+        """Yield ways to choose data. Plain numbers come first, since they are easier to read, and
+        then the solver's, and mixtures."""
         dice = random.Random(0)
 
         def mixture(pool: list[float], trust: float, *, integers: bool = False) -> _Guess:

@@ -15,7 +15,8 @@ Answer = Literal["sat", "unsat", "unknown"]
 
 
 class Z3Solver:
-    """Has a context of its own, so that no answer depends on other proofs or threads."""
+    """A solver with a budget of effort. It has a z3 context of its own, so that no answer depends
+    on other proofs or threads."""
 
     def __init__(self, effort: int) -> None:
         self.effort = effort  # what is left, in z3's own units, which do not depend on the machine
@@ -55,7 +56,7 @@ class Z3Solver:
         return "unsat" if answer == z3.unsat else "unknown"
 
     def value(self, term: Term) -> Term:
-        """A Bool or an Int, in the last model."""
+        """Evaluate a Bool or an Int in the last model."""
         expression = z3.ExprRef(self._translate(term), self._context)
         found = self._model.eval(expression, model_completion=True)
         return (
@@ -110,7 +111,8 @@ _OF_FEW = {"not": z3.Z3_mk_not, "ite": z3.Z3_mk_ite, "eq": z3.Z3_mk_eq, "less": 
 
 
 def _release(context: z3.Context, kept: list[z3.Ast]) -> None:
-    """A context that is left to free them goes over all of them once for each level of nesting."""
+    """Free the terms. A context that is left to do so goes over all of them once for each level of
+    nesting."""
     for each in kept:
         z3.Z3_dec_ref(context.ref(), each)
 

@@ -1,4 +1,5 @@
-"""The data before an operation, which is unknown, and afterwards, which follows from its events."""
+"""Models a store's state symbolically: before an operation, when it is unknown, and afterwards,
+when it follows from the operation's events."""
 
 from __future__ import annotations
 
@@ -30,7 +31,11 @@ from relalg.staging.ir.types import Column, Scalar, Table, Type
 
 
 class World:
-    """What one attempt's terms share. With a `size`, no table has more rows, and loops unroll."""
+    """The symbols that one attempt's terms share, and its budget of steps.
+
+    With a `size`, no table has more rows than that, and loops unroll. With None, tables have any
+    size.
+    """
 
     def __init__(self, schema: Schema, size: int | None, steps: int) -> None:
         self.schema, self.size, self.steps = schema, size, steps
@@ -57,7 +62,8 @@ class World:
         return terms.bundle(table, (make(self.keys[place].target) for place in self.views[table]))
 
     def kind(self, place: Place) -> Type:
-        """A key leads to the store's table, which may be a subclass of the one that it names."""
+        """Give a slot's type. A key leads to the store's table, which may be a subclass of the one
+        that it names."""
         owner, slot = place
         key = self.keys.get((owner, slot)) if isinstance(owner, Column) else None
         return owner.slots[slot] if key is None else key.target
@@ -71,7 +77,7 @@ class World:
         return numbers.in_range(symbol(*row), kind)
 
     def was_live(self, row: Term) -> Term:
-        """Of a row that is not a view's."""
+        """Whether a row, which is not a view's, existed before the operation."""
         return self.liveness(row.sort)(row) if row.may_be & OLD else FALSE
 
     def liveness(self, table: Sort) -> Uninterpreted:
@@ -95,7 +101,8 @@ class World:
         return symbol(row)
 
     def new_row(self, table: Table, variables: tuple[Term, ...]) -> Term:
-        """One for each turn of the loops that have these variables."""
+        """Make the term for a new row, which differs for each turn of the loops that have these
+        variables."""
         if variables:
             return Uninterpreted(table, NEW)(*variables)
         self._made.append(terms.const(table, (self.size or 0) + len(self._made), NEW))
@@ -106,7 +113,7 @@ class World:
 
 
 class InitialState:
-    """The state before."""
+    """The state before the operation, in which each slot is an uninterpreted function."""
 
     may_be = OLD
 
@@ -116,13 +123,13 @@ class InitialState:
         self._lives: dict[Term, Term] = {}
 
     def candidates(self, table: Table) -> list[Term]:
-        """All that may be rows, in order. It is one variable, if the world has no size."""
+        """List all that may be rows, in order. That is one variable, if the world has no size."""
         if self.world.size is None:
             return [terms.variable(table, self.may_be)]
         return self.world.old_rows(table)
 
     def rows(self, table: Table, known: Mapping[Place, Term] | None = None) -> list[GuardedRows]:
-        """In order. Those that lack the `known` keys may be left out."""
+        """List a table's rows in order. Those that lack the `known` keys may be left out."""
         world, known = self.world, known or {}
         if table not in world.views:
             found = self.candidates(table)
@@ -165,7 +172,7 @@ class InitialState:
 
 
 class After(InitialState):
-    """It means something only if no writes conflict."""
+    """The state after the operation. It means something only if no writes conflict."""
 
     may_be = OLD | NEW
 
@@ -177,7 +184,8 @@ class After(InitialState):
             self._tell_apart(creation.event, terms.const("site", site))
 
     def _tell_apart(self, event: Event, site: Term) -> None:
-        """A row made in a loop is a function of the loop's variables, which has an inverse."""
+        """Add axioms that make new rows distinct. A row made in a loop is a function of the loop's
+        variables, and that function has an inverse."""
         (row,), world = event.args, self.world
         tag = world.symbol(("site", row.sort), "site")
         facts = [eq(tag(row), site), not_(world.liveness(row.sort)(row))]

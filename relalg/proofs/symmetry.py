@@ -1,4 +1,4 @@
-"""Picks few of the many ways to number the rows of one state, which spares the solver the rest."""
+"""Symmetry breaking: allows few of the ways to number a state's rows, to spare the solver."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from relalg.proofs.claims import Claims
 from relalg.proofs.terms import FALSE, TRUE, Term, and_, eq, implies, or_
 
 
-def tidy_numbering(claims: Claims) -> Iterator[Term]:
-    """Rows are numbered as the arguments and keys first name them, or else sorted by their keys."""
+def break_symmetry(claims: Claims) -> Iterator[Term]:
+    """Yield constraints that number rows as the arguments and keys first name them, or else sort
+    them by their keys."""
     world, before = claims.world, claims.before
     keys = {
         row: [before.load(place, row) for place in world.keys if place[0].table is table]

@@ -1,4 +1,5 @@
-"""Formulas of first-order logic. Equal terms are one object, simplified as it is made."""
+"""Terms of first-order logic. They are hash-consed, so equal terms are one object, and are
+simplified as they are made."""
 
 from __future__ import annotations
 
@@ -67,7 +68,7 @@ def _term(op: str, sort: Sort, args: tuple[Term, ...], data: Any = None, may: in
 
 
 def const(sort: Sort, value: int, may_be: int = ANY) -> Term:
-    """Constants of one sort with different values differ."""
+    """Make a constant. Those of one sort with different values differ."""
     return _term("const", sort, (), value, may_be)
 
 
@@ -173,7 +174,7 @@ def at_most(a: Term, b: Term) -> Term:
 
 
 def arithmetic(op: str, a: Term, b: Term, kind: Scalar | None = None) -> Term:
-    """ "add" or "sub". It wraps, if a `kind` is given."""
+    """Add or subtract, as `op` is "add" or "sub". The result wraps if a `kind` is given."""
     if a.op == b.op == "const":
         value = a.data + b.data if op == "add" else a.data - b.data
         return number((value - kind.lowest) % (1 << kind.bits) + kind.lowest if kind else value)
@@ -198,7 +199,7 @@ def forall(variables: Sequence[Term], body: Term) -> Term:
 
 
 def below(roots: Iterable[Term], enters: Callable[[Term], bool] = lambda _: True) -> Iterator[Term]:
-    """Each term once, after its arguments."""
+    """Yield each subterm once, after its arguments, going into only those that `enters` accepts."""
     seen: set[Term] = set()
     pending = [(root, False) for root in roots][::-1]
     while pending:

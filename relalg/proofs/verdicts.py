@@ -1,4 +1,4 @@
-"""Keeps verdicts in memory and on disk, under a digest of all that they depend on."""
+"""Caches the prover's verdicts in memory and on disk, under a digest of all that they depend on."""
 
 from __future__ import annotations
 
@@ -22,14 +22,15 @@ _MOST_KEPT = 4096
 _verdicts: dict[str, Any] = {}
 
 
-def prove(script: StagedOperation, schema: Schema) -> str | None:
-    """None if the operation keeps the schema whole, or why that is undecided. Else it raises."""
-    programs = [x.program for x in (script.staged, *schema.viewdefs, *schema.invariants)]
+def prove(variant: StagedOperation, schema: Schema) -> str | None:
+    """Return None if the operation preserves the schema, or the reason why that is undecided. Raise
+    `VerificationError` if it is refuted."""
+    programs = [x.program for x in (variant.staged, *schema.viewdefs, *schema.invariants)]
     nodes = [node for program in programs for node in ir.walk(program.body)]
-    key = cache.digest("proof", _prover(), _problem(script, schema))
+    key = cache.digest("proof", _prover(), _problem(variant, schema))
     verdict = _verdicts.get(key) or json.loads(cache.load(key) or b"null")
     if verdict is None:
-        verdict = _decide(script, schema, nodes)
+        verdict = _decide(variant, schema, nodes)
         cache.save(key, json.dumps(verdict).encode())
     if len(_verdicts) >= _MOST_KEPT:
         _verdicts.clear()
@@ -46,14 +47,14 @@ def prove(script: StagedOperation, schema: Schema) -> str | None:
 
 
 def _unrepeated(lines: Iterable[str]) -> Iterator[str]:
-    """One line of source is often several nodes."""
+    """Drop consecutive repeats, since one line of source is often several nodes."""
     return (line for line, _ in itertools.groupby(lines))
 
 
-def _decide(script: StagedOperation, schema: Schema, nodes: list[ir.Node]) -> dict[str, Any]:
+def _decide(variant: StagedOperation, schema: Schema, nodes: list[ir.Node]) -> dict[str, Any]:
     from relalg.proofs.decide import decide  # z3 takes a while to load
 
-    found = decide(script, schema)
+    found = decide(variant, schema)
     if not isinstance(found, list):
         return {"doubt": found}
     return {"refuted": [x if isinstance(x, str) else (nodes.index(x[0]), x[1]) for x in found]}
@@ -61,6 +62,7 @@ def _decide(script: StagedOperation, schema: Schema, nodes: list[ir.Node]) -> di
 
 @functools.cache
 def _prover() -> str:
+    """Give a digest of the prover's source and z3's version."""
     from importlib import metadata
 
     files = [*sorted(Path(__file__).parent.glob("*.py*")), Path(operations.__file__)]
@@ -71,10 +73,10 @@ def _prover() -> str:
     return cache.digest(version, *(file.read_bytes().decode("latin-1") for file in files))
 
 
-def _problem(script: StagedOperation, schema: Schema) -> str:
+def _problem(variant: StagedOperation, schema: Schema) -> str:
     definitions = [[x.program for x in group] for group in (schema.viewdefs, schema.invariants)]
-    inputs = script.program.row, *script.program.parameters
-    named = [(script.names.get(x), x in script.nullable) for x in inputs]
+    inputs = variant.program.row, *variant.program.parameters
+    named = [(variant.names.get(x), x in variant.nullable) for x in inputs]
     views = list(schema.views.items())
-    parts = schema.tables, schema.keys, views, definitions, script.program, named
+    parts = schema.tables, schema.keys, views, definitions, variant.program, named
     return fingerprint(*parts, about=lambda t: (is_view(t), list(t.relation.__primary_key__)))

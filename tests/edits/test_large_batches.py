@@ -1,4 +1,4 @@
-"""What only many edits at once reach: scouting, growth in place, and views sorted late."""
+"""What only many edits at once reach: prefetching, growth in place, and views sorted late."""
 
 from __future__ import annotations
 

@@ -193,7 +193,7 @@ static int finish(store *s, const task_info *task, binding *b) {
 static bool is_current(const store *s, const task_info *task, const binding *b) {
     EACH(sum, task->sums)
         if (s->tables[sum->table].resized > b->made) return false;
-    return b->made > s->upset;
+    return b->made > s->rearranged;
 }
 
 int bind_task(store *s, int which) {
@@ -234,7 +234,7 @@ static int deal(binding *b, int64_t count) {
     return OK;
 }
 
-/* For an elastic task. Its parts go by powers of two, so that it is seldom bound anew. */
+/* Bind an elastic task. Its parts go by powers of two, so that it is seldom bound anew. */
 int bind_items(store *s, int which, int64_t count) {
     const task_info *task = &s->module->tasks.at[which];
     binding *b = &s->bindings[which];

@@ -16,7 +16,7 @@
         const type *at;                                                                            \
     }
 
-enum { ITEMS = NONE - 1, TASKS = NONE - 2 }; /* these stand for a table */
+enum { ITEMS = NONE - 1, TASKS = NONE - 2 }; /* in place of a table, for relalg's own programs */
 
 typedef struct {
     const char *name;
@@ -27,7 +27,7 @@ typedef struct {
 } table_info;
 typedef struct {
     int table, stride, lanes; /* scratch has no table */
-    bool is_books;            /* it holds no field, but its items move with their rows */
+    bool is_edit_metadata;    /* it holds no field, but its items move with their rows */
 } buffer_info;
 typedef LIST(int) array_info; /* the buffers of a scratch array */
 typedef struct {
@@ -61,7 +61,7 @@ typedef struct {
 } watch_info; /* what something is derived from */
 typedef struct {
     LIST(int) tables, needed_keys, inverses, changed_fields, changed_globals;
-} use_info; /* what must be seen to before and after a step */
+} use_info; /* what must be current before a step, and what the step changes */
 
 typedef struct {
     int kind; /* a W_ or an OWN_ */
@@ -136,11 +136,11 @@ typedef struct {
 
 typedef struct join_info join_info;
 typedef struct index_info index_info;
-typedef struct books_info books_info;
+typedef struct edits_info edits_info;
 typedef struct {
     int width;
-    int grain;     /* vector instructions: less work than this is not worth another thread */
-    int large;     /* rows: a smaller table stays in the caches in any order */
+    int grain;          /* vector instructions: less work than this is not worth another thread */
+    int large;          /* rows: a smaller table stays in the caches in any order */
     int grouping_chunk; /* items: the least that is worth a task */
     bool always_reorders, always_tiles; /* for tests: whether it pays or not */
     LIST(table_info) tables;
@@ -153,7 +153,7 @@ typedef struct {
     LIST(entry_info) entries;
     LIST(join_info) joins;
     LIST(index_info) indexes;
-    const books_info *books;
+    const edits_info *edits;
 } module_info;
 
 #endif

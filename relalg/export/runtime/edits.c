@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-int create_books(store *s) {
-    const books_info *info = s->module->books;
+int create_edits(store *s) {
+    const edits_info *info = s->module->edits;
     if (!info) return OK;
-    books *b = s->books = calloc(1, sizeof *b);
+    edit_state *b = s->edits = calloc(1, sizeof *b);
     if (!b) return no_memory();
     b->room = EDIT_FIRST_ROOM;
     b->spares = calloc(s->module->tables.count, sizeof *b->spares);
@@ -18,23 +18,23 @@ int create_books(store *s) {
     return b->spares && b->listed && b->counted && b->checked ? OK : no_memory();
 }
 
-void destroy_books(store *s) {
-    books *b = s->books;
+void destroy_edits(store *s) {
+    edit_state *b = s->edits;
     if (!b) return;
     for (int i = 0; b->spares && i < s->module->tables.count; i++) release(&b->spares[i]);
     free(b->spares), free(b->listed), free(b->counted), free(b->checked), free(b);
 }
 
-static state *state_of(const store *s) { return (state *)s->buffers[s->module->books->state].data; }
+static state *state_of(const store *s) { return (state *)s->buffers[s->module->edits->state].data; }
 
 /* Run a routine for the rows of the work, making room as it asks. */
 static int run_routine(store *s, const routine_info *routine, int64_t count, arguments given) {
-    const books_info *b = s->module->books;
+    const edits_info *b = s->module->edits;
     const char *name = s->module->tasks.at[routine->task].name;
     state *at = state_of(s);
     at->cursor = at->applied = 0;
     for (;;) {
-        int64_t room = s->books->room;
+        int64_t room = s->edits->room;
         TRY(reserve(s, routine->logs, room));
         TRY(reserve(s, (array_info){1, &b->buckets}, least(room, b->most_spread) * b->spread));
         at->status = STOP_DONE, given.count = count, given.room = room;
@@ -44,16 +44,16 @@ static int run_routine(store *s, const routine_info *routine, int64_t count, arg
             const problem_info *problem = &routine->problems.at[at->detail];
             return FAIL(problem->status, FAILURE, .name = name, .message = problem->text);
         }
-        if (at->status == STOP_TABLE_FULL) TRY(grow(s, &b->ledgers.at[at->detail]));
-        else if (room < EDIT_MOST_ROOM) s->books->room *= EDIT_ROOM_GROWTH;
+        if (at->status == STOP_TABLE_FULL) TRY(grow(s, &b->allocators.at[at->detail]));
+        else if (room < EDIT_MOST_ROOM) s->edits->room *= EDIT_ROOM_GROWTH;
         else return FAIL(DEVICE_ERROR, TOO_MANY_CHANGES, .name = name);
     }
 }
 
-/* The rows have been edited in place, and the lists with them. */
+/* Record an edit: tasks must be bound again, but the linked lists, edited too, are still valid. */
 static void keep_lists(store *s) {
-    s->upset = now(s);
-    for (int i = 0; i < s->module->books->listings.count; i++) s->books->listed[i] = now(s);
+    s->rearranged = now(s);
+    for (int i = 0; i < s->module->edits->listings.count; i++) s->edits->listed[i] = now(s);
 }
 
 static int count_view(store *s, const view_info *view) {
@@ -65,24 +65,24 @@ static int count_view(store *s, const view_info *view) {
     return OK;
 }
 
-/* Rows that stay in the view keep their other fields. */
+/* Count a view's rows again if it is stale. Those that stay keep their other fields. */
 int refresh_view(store *s, int which) {
-    const books_info *b = s->module->books;
+    const edits_info *b = s->module->edits;
     const view_info *view = &b->views.at[which];
-    if (!has_changed(s, &view->watch, s->books->counted[which])) return OK;
-    s->books->counted[which] = 0;
+    if (!has_changed(s, &view->watch, s->edits->counted[which])) return OK;
+    s->edits->counted[which] = 0;
     TRY(prepare(s, &view->use));
-    TRY(open_books(s));
+    TRY(open_edit_phase(s));
     for (int64_t p = 0; p < s->tables[view->table].capacity; p++)
-        records_of(s, ledger_of(s, view->table))[p].mark = 0;
+        records_of(s, allocator_of(s, view->table))[p].mark = 0;
     int status = count_view(s, view);
     bool has_dropped = !status && drop_uncounted(s, view->table);
     flush(s, view->table);
     keep_lists(s);
     for (int i = 0; has_dropped && i < b->listings.count; i++)
-        if (b->listings.at[i].source == view->table) s->books->listed[i] = 0;
-    if (!status) s->books->counted[which] = now(s);
-    tidy(s, view->table);
+        if (b->listings.at[i].source == view->table) s->edits->listed[i] = 0;
+    if (!status) s->edits->counted[which] = now(s);
+    compact_if_sparse(s, view->table);
     return status;
 }
 
@@ -93,14 +93,14 @@ static int broken_invariant(void) {
 
 /* Check the data that an operation's proof assumes. */
 static int check(store *s) {
-    const books_info *b = s->module->books;
+    const edits_info *b = s->module->edits;
     for (int i = 0; i < b->views.count; i++) TRY(refresh_view(s, i));
     for (int i = 0; i < b->invariants.count; i++) {
-        if (!has_changed(s, &b->invariants.at[i].watch, s->books->checked[i])) continue;
+        if (!has_changed(s, &b->invariants.at[i].watch, s->edits->checked[i])) continue;
         int status = launch(s, b->invariants.at[i].task, NULL);
         if (status == KERNEL_ERROR) return broken_invariant();
         TRY(status);
-        s->books->checked[i] = now(s);
+        s->edits->checked[i] = now(s);
     }
     return OK;
 }
@@ -121,26 +121,26 @@ static void name_row(store *s, const routine_info *routine, int status, int32_t 
 
 static int transact(store *s, const operation_info *op, const int32_t *ids, int64_t count,
                     arguments given) {
-    const books_info *b = s->module->books;
-    TRY(open_books(s));
+    const edits_info *b = s->module->edits;
+    TRY(open_edit_phase(s));
     TRY(load_work(s, op->routine.table, ids, count));
     int status = run_routine(s, &op->routine, count, given);
     s->applied = state_of(s)->applied;
     EACH(which, op->resized) flush(s, *which);
     note_changes(s, &op->use);
     keep_lists(s);
-    for (int i = 0; i < b->views.count; i++) s->books->counted[i] = now(s);
-    for (int i = 0; i < b->invariants.count; i++) s->books->checked[i] = now(s);
+    for (int i = 0; i < b->views.count; i++) s->edits->counted[i] = now(s);
+    for (int i = 0; i < b->invariants.count; i++) s->edits->checked[i] = now(s);
     if (status && state_of(s)->cursor < count)
         name_row(s, &op->routine, status,
                  ((work *)s->buffers[b->work].data)[state_of(s)->cursor].position);
-    EACH(which, op->resized) tidy(s, *which);
+    EACH(which, op->resized) compact_if_sparse(s, *which);
     return status;
 }
 
-/* Rows among its numbers are ids, since the checks may move rows. */
+/* Run an operation. Rows among its numbers are ids, since the checks may move rows. */
 int operate(store *s, int which, const uint64_t *numbers) {
-    const operation_info *op = &s->module->books->operations.at[which];
+    const operation_info *op = &s->module->edits->operations.at[which];
     TRY(check(s));
     TRY(prepare(s, &op->use));
     TRY(check_subset(s, op->set));

@@ -1,4 +1,4 @@
-/* Operations, views and invariants. Their tasks and books are those of relalg/edits/. */
+/* Operations, views and invariants. Their tasks and edit metadata are those of relalg/edits/. */
 #ifndef RELALG_EDITS_H
 #define RELALG_EDITS_H
 
@@ -7,7 +7,7 @@
 /* A `records` or a `counters`, and so on, is the buffer of that array of edits/metadata.py. */
 typedef struct {
     int table, records, counters, free, changed;
-} ledger_info;
+} allocator_info;
 typedef struct {
     int source, target, shift, ends, links, build;
     watch_info watch;
@@ -40,32 +40,32 @@ typedef struct {
     LIST(int) resized; /* views last */
     LIST(row_info) rows;
 } operation_info;
-struct books_info {
+struct edits_info {
     int state, work, buckets, spread, most_spread, queue, queue_length;
-    LIST(ledger_info) ledgers;
+    LIST(allocator_info) allocators;
     LIST(listing_info) listings;
     LIST(view_info) views;
     LIST(invariant_info) invariants;
     LIST(operation_info) operations;
 };
 
-struct books {
+struct edit_state {
     memory *spares; /* for each table, so that flushing it cannot run out of memory */
     moment *listed, *counted, *checked;
     int64_t room; /* in each log */
 };
 
-static inline record *records_of(const store *s, const ledger_info *ledger) {
-    return (record *)s->buffers[ledger->records].data;
+static inline record *records_of(const store *s, const allocator_info *allocator) {
+    return (record *)s->buffers[allocator->records].data;
 }
 
-/* ledgers.c */
-const ledger_info *ledger_of(const store *s, int table);
-int open_books(store *s);
+/* row_allocator.c */
+const allocator_info *allocator_of(const store *s, int table);
+int open_edit_phase(store *s);
 int load_work(store *s, int table, const int32_t *ids, int64_t count);
-int grow(store *s, const ledger_info *ledger);
+int grow(store *s, const allocator_info *allocator);
 bool drop_uncounted(store *s, int table);
 void flush(store *s, int table);
-void tidy(store *s, int table);
+void compact_if_sparse(store *s, int table);
 
 #endif

@@ -19,9 +19,8 @@ int read_cells(store *s, const index_info *info, index_state *v) {
         v->grid.low[axis] = read_counter(s, info->seen, SEEN_LOW + first);
         v->grid.high[axis] = read_counter(s, info->seen, SEEN_HIGH + first);
         v->grid.spans[axis] = has_spans ? read_counter(s, info->seen, SEEN_MOST_SPAN + first) : 0;
-        v->grid.is_even &=
-            !has_spans ||
-            read_counter(s, info->seen, SEEN_LEAST_SPAN + first) == v->grid.spans[axis];
+        v->grid.is_even &= !has_spans || read_counter(s, info->seen, SEEN_LEAST_SPAN + first) ==
+                                             v->grid.spans[axis];
         largest *= v->grid.spans[axis] + 1;
     }
     v->grid.is_corner = !has_spans || (largest <= GRID_MOST_FOR_CORNERS &&
@@ -86,14 +85,14 @@ static int build(store *s, const index_info *info, const plan_info *plan, index_
 }
 
 /* Whether each row's range is just the cells around its point. */
-static int is_centred(store *s, const route_info *route, const index_state *target,
+static int is_centred(store *s, const strategy_info *strategy, const index_state *target,
                       const index_state *query, int axes, bool *found) {
     *found = !target->escaped && !query->escaped && query->grid.is_even && target->grid.has_margin;
     for (int axis = 0; axis < axes; axis++) *found &= query->grid.spans[axis] == 2;
     if (!*found) return OK;
-    reset(s, route->differs);
-    TRY(RUN_ITEMS(s, route->compare, target->count, .offsets = {1, 1, 1}));
-    *found = !read_counter(s, route->differs, 0);
+    reset(s, strategy->differs);
+    TRY(RUN_ITEMS(s, strategy->compare, target->count, .offsets = {1, 1, 1}));
+    *found = !read_counter(s, strategy->differs, 0);
     return OK;
 }
 
@@ -105,24 +104,24 @@ static arguments later_lines(const index_state *v, int axes) {
     return walk;
 }
 
-int grid_pass(store *s, const join_info *j, pass *found, const route_info **taken) {
+int grid_pass(store *s, const join_info *j, pass *found, const strategy_info **taken) {
     const index_info *info = &s->module->indexes.at[j->indexes[!j->role]];
     index_state *v = &s->indexes[j->indexes[!j->role]];
     int axes = info->grid->axes;
-    EACH(route, j->routes) {
-        const plan_info *plan = &info->grid->plans.at[route->plan];
+    EACH(strategy, j->strategies) {
+        const plan_info *plan = &info->grid->plans.at[strategy->plan];
         index_state trial = *v;
         bool suits = measure(s, info, plan, &trial);
-        if (suits && route->compare != NONE)
-            TRY(is_centred(s, route, &trial, &s->indexes[j->indexes[j->role]], axes, &suits));
+        if (suits && strategy->compare != NONE)
+            TRY(is_centred(s, strategy, &trial, &s->indexes[j->indexes[j->role]], axes, &suits));
         if (!suits) continue;
-        if (!v->built || v->grid.plan != route->plan) {
+        if (!v->built || v->grid.plan != strategy->plan) {
             *v = trial, v->built = 0;
             TRY(build(s, info, plan, v));
-            v->built = now(s), v->grid.plan = route->plan;
+            v->built = now(s), v->grid.plan = strategy->plan;
         }
-        *taken = route;
-        found->walk = route->compare == NONE ? box_of(v) : later_lines(v, axes);
+        *taken = strategy;
+        found->walk = strategy->compare == NONE ? box_of(v) : later_lines(v, axes);
         break; /* the last one suits any rows */
     }
     return OK;

@@ -24,23 +24,23 @@ static int64_t rows_on(const store *s, const join_info *j, int role) {
 
 static int find_passes(store *s, const join_info *j, pass *passes) {
     int64_t queries = rows_on(s, j, j->role), targets = rows_on(s, j, !j->role);
-    const route_info *route = j->routes.at;
+    const strategy_info *strategy = j->strategies.at;
     if (!queries || !targets) return OK;
     if (j->indexes[0] == NONE) {
-        passes[0] = (pass){&route->sweep, queries, targets, {.entries = targets}};
+        passes[0] = (pass){&strategy->sweep, queries, targets, {.entries = targets}};
         return OK;
     }
     int asking = j->indexes[j->role], asked = j->indexes[!j->role];
     const index_state *query = &s->indexes[asking], *target = &s->indexes[asked];
     TRY(refresh_index(s, j->indexes[0]));
     TRY(refresh_index(s, j->indexes[1]));
-    if (s->module->indexes.at[asked].grid) TRY(grid_pass(s, j, passes, &route));
+    if (s->module->indexes.at[asked].grid) TRY(grid_pass(s, j, passes, &strategy));
     else TRY(tree_pass(s, asked, passes));
-    if (route->order == IN_QUERY_ORDER) TRY(order_tree(s, asking));
-    passes[0].sweep = &route->sweep, passes[0].entries = target->count;
-    passes[0].queries = route->order == AS_MEMBERS
+    if (strategy->order == IN_QUERY_ORDER) TRY(order_tree(s, asking));
+    passes[0].sweep = &strategy->sweep, passes[0].entries = target->count;
+    passes[0].queries = strategy->order == AS_MEMBERS
                             ? queries
-                            : (route->order == IN_QUERY_ORDER ? query : target)->count;
+                            : (strategy->order == IN_QUERY_ORDER ? query : target)->count;
     passes[1] = (pass){&j->escapes[0], queries, target->escaped, {.entries = target->escaped}};
     passes[2] = (pass){&j->escapes[1], targets, query->escaped, {.entries = query->escaped}};
     return OK;
@@ -48,7 +48,7 @@ static int find_passes(store *s, const join_info *j, pass *passes) {
 
 static int gather(store *s, const join_info *j, const payload_info *payload, int64_t count,
                   moment *time) {
-    bool is_stale = has_changed(s, &payload->watch, *time) || s->upset > *time;
+    bool is_stale = has_changed(s, &payload->watch, *time) || s->rearranged > *time;
     for (int role = 0; role < 2 && j->indexes[role] != NONE; role++) {
         const index_state *v = &s->indexes[j->indexes[role]];
         is_stale |= v->refreshed > *time || v->built > *time;

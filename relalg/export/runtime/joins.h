@@ -56,14 +56,14 @@ typedef struct {
     int task;
     payload_info payload, query_payload;
 } sweep_info;
-/* A sweep through an index. Of a join's routes, the first that suits the data is taken. */
+/* A sweep through an index. Of a join's strategies, the first that suits the data is taken. */
 typedef enum { AS_MEMBERS, IN_QUERY_ORDER, IN_TARGET_ORDER } query_order;
 typedef struct {
     sweep_info sweep;
     query_order order;
     int plan;
     int compare, differs; /* for a sweep of the later lines of cells */
-} route_info;
+} strategy_info;
 
 typedef struct {
     int real, draft, packed;
@@ -86,7 +86,7 @@ struct join_info {
     use_info use;
     side_info sides[2];
     int parameters, role, indexes[2]; /* the role is that of the side which queries */
-    LIST(route_info) routes;
+    LIST(strategy_info) strategies;
     sweep_info escapes[2]; /* of the target's rows, and of the query's */
     bool has_phases;
     LIST(argmin_info) argmins;
@@ -134,7 +134,7 @@ static inline int32_t *plane(const store *s, array_info array, int slot) {
     return ints(s->buffers[array.at[slot]]);
 }
 
-/* lists.c */
+/* primitives.c */
 typedef int search(store *s, void *context, int64_t room, int64_t limit);
 int64_t most_items(int64_t size);
 int fill_log(store *s, const log_info *log, int64_t *room, int64_t limit, search *find,
@@ -149,7 +149,7 @@ int refresh_index(store *s, int which);
 
 /* grids.c */
 int read_cells(store *s, const index_info *info, index_state *found);
-int grid_pass(store *s, const join_info *j, pass *found, const route_info **route);
+int grid_pass(store *s, const join_info *j, pass *found, const strategy_info **strategy);
 
 /* trees.c */
 int order_tree(store *s, int which);

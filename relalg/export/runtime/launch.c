@@ -1,4 +1,4 @@
-/* Runs one task, for rows or for the items of scratch arrays, and words its failure. */
+/* Runs one task, for rows or for the items of scratch arrays, and reports its failure. */
 #include "runtime.h"
 
 #include <inttypes.h>

@@ -22,7 +22,7 @@ static void move_rows(store *s, int which, const int32_t *ids, int64_t capacity,
             }
     for (int i = 0; i < s->module->buffers.count; i++) {
         const buffer_info *b = &s->module->buffers.at[i];
-        for (int64_t p = 0; b->table == which && b->is_books && p < capacity; p++)
+        for (int64_t p = 0; b->table == which && b->is_edit_metadata && p < capacity; p++)
             if (ids[p] != NO_ROW)
                 memcpy(to[i].data + p * b->stride,
                        s->buffers[i].data + (int64_t)ints(t->positions)[ids[p]] * b->stride,
@@ -62,7 +62,7 @@ static int renumber(store *s, int which, memory *order, int64_t capacity) {
                         if (*key != NO_ROW) *key = ints(t->positions)[ints(old)[*key]];
                     }
         for (int i = 0; i < m->inverses.count; i++) s->csrs[i].is_current = false;
-        s->upset = now(s), t->is_shuffled = true;
+        s->rearranged = now(s), t->is_shuffled = true;
         EACH(slicing, m->slicings)
             s->needs_slices |= slicing->source == which || slicing->target == which;
     }

@@ -27,7 +27,7 @@ int count_output(store *s, const join_info *j, const output_info *output, int64_
     return reserve_shadows(s, output, *count, false);
 }
 
-/* Do all that can fail. */
+/* Do all that can fail, so that `commit_output` cannot. */
 int finish_output(store *s, const output_info *output, int64_t pairs, int64_t *count) {
     table *t = &s->tables[output->table];
     if (output->is_single && (*count = read_counter(s, output->made, MADE_COUNT)) < pairs) {

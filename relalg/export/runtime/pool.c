@@ -86,7 +86,7 @@ static void ring(pool *p) {
     pthread_mutex_unlock(&p->lock);
 }
 
-/* Say whether a part failed. There are no more parts than threads. */
+/* Run the parts, and say whether one failed. There are no more parts than threads. */
 bool ra_pool_run(pool *p, function *f, void *words, int64_t parts, void *context) {
     if (parts == 1) return f(words, 0, 1, context) != 0;
     atomic_store_explicit(&p->has_failed, false, memory_order_relaxed);

@@ -25,7 +25,7 @@ typedef struct {
     void *raw;
     int64_t size;
 } memory;
-typedef uint64_t moment; /* on the store's clock. What was never made has 0 */
+typedef uint64_t moment; /* a time on the store's logical clock; 0 means never */
 typedef struct {
     int32_t shape[3];
     int64_t count, capacity, pitch;
@@ -58,7 +58,7 @@ typedef struct {
 typedef struct pool pool;
 typedef struct join join;
 typedef struct index_state index_state;
-typedef struct books books;
+typedef struct edit_state edit_state;
 typedef struct store {
     int32_t (*poll)(struct store *); /* first, since a task takes the store for its context */
     const module_info *module;
@@ -72,10 +72,10 @@ typedef struct store {
     pool *pool;
     join *joins;
     index_state *indexes;
-    books *books;
+    edit_state *edits;
     moment clock, *field_times, *global_times;
-    moment upset;    /* when rows last moved, or keys were loaded or edited */
-    int64_t applied; /* the transactions of the last operation */
+    moment rearranged; /* when rows last moved, or keys were loaded or edited */
+    int64_t applied;   /* the transactions of the last operation */
     bool needs_order, needs_slices;
     atomic_bool is_stopping;
 } store;
@@ -133,7 +133,7 @@ int ra_choose(store *s, int set, const int32_t *ids, size_t count);
 int check_subset(const store *s, int set);
 int64_t members(const store *s, int table, int set);
 
-/* upkeep.c */
+/* versions.c */
 int ready_table(store *s, int table);
 int visit_table(store *s, int table);
 int prepare(store *s, const use_info *use);
@@ -176,8 +176,8 @@ int create_joins(store *s);
 int run_join(store *s, int join, const uint64_t *numbers);
 
 /* edits.c */
-int create_books(store *s);
-void destroy_books(store *s);
+int create_edits(store *s);
+void destroy_edits(store *s);
 int refresh_view(store *s, int view);
 int operate(store *s, int operation, const uint64_t *numbers);
 

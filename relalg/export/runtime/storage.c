@@ -95,7 +95,7 @@ static int fill_store(store *s, const int32_t *sizes, int threads) {
     }
     for (int i = 0; i < m->sets.count; i++) TRY(allocate(&s->sets[i].ids, 0));
     TRY(create_joins(s));
-    TRY(create_books(s));
+    TRY(create_edits(s));
     return ra_pool_create(threads, &s->pool);
 }
 
@@ -106,7 +106,7 @@ int ra_create(const module_info *module, const int32_t *sizes, int threads, stor
     TRY(check_processor(module->width));
     store *s = calloc(1, sizeof *s);
     if (!s) return no_memory();
-    s->poll = poll_store, s->module = module, s->upset = now(s), s->needs_slices = true;
+    s->poll = poll_store, s->module = module, s->rearranged = now(s), s->needs_slices = true;
     int status = fill_store(s, sizes, threads);
     if (status) ra_destroy(s);
     else *made = s;
@@ -117,7 +117,7 @@ void ra_destroy(store *s) {
     if (!s) return;
     const module_info *m = s->module;
     ra_pool_destroy(s->pool);
-    destroy_books(s);
+    destroy_edits(s);
     release(&s->tile_runs), release(&s->tile_words);
     for (int i = 0; s->bindings && i < m->tasks.count; i++) unbind_task(s, i);
     for (int i = 0; s->tables && i < m->tables.count; i++) {
@@ -185,7 +185,7 @@ int ra_load(store *s, int field, const void *values, size_t count) {
                 *(int32_t *)to = ints(s->tables[slot->target].positions)[*(int32_t *)to];
         }
     field_changed(s, field);
-    if (has_keys) s->needs_order = true, s->upset = now(s);
+    if (has_keys) s->needs_order = true, s->rearranged = now(s);
     return OK;
 }
 

@@ -27,7 +27,7 @@ static int64_t footprint_of(const store *s, const command_info *repeat, int whic
     return bytes;
 }
 
-/* Say whether it pays. */
+/* Choose the tiles, and say whether tiling pays. */
 static bool plan(const store *s, const command_info *repeat, tiling *t) {
     int64_t tasks = 0, threads = ra_pool_threads(s->pool), times = least(repeat->times, INT32_MAX);
     int which = NONE;

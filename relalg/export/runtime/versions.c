@@ -1,4 +1,4 @@
-/* Notes when data changes, and brings what is derived from it up to date before a step. */
+/* Records when data changes, and brings what is derived from it up to date before a step. */
 #include "runtime.h"
 
 static int check_complete(store *s, int field) {
@@ -13,13 +13,14 @@ static int check_complete(store *s, int field) {
     return OK;
 }
 
+/* Bring a view up to date, or put a join's output back in the order of its ids. */
 int ready_table(store *s, int which) {
     const table_info *info = &s->module->tables.at[which];
     if (info->view != NONE) return refresh_view(s, info->view);
     return info->is_output && s->tables[which].is_shuffled ? close_holes(s, which, true) : OK;
 }
 
-/* The same, at the start of a call that is no run. An earlier stop is not meant for it. */
+/* The same, at the start of a load, a read or the like. It first forgets any earlier stop. */
 int visit_table(store *s, int which) {
     s->is_stopping = false;
     return ready_table(s, which);

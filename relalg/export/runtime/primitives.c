@@ -1,4 +1,4 @@
-/* Lists of small integers: the log that a search fills, running sums, and sorting. */
+/* Primitives for joins: the log that a search fills, prefix sums, grouping and sorting. */
 #include "joins.h"
 
 #include <string.h>
@@ -14,7 +14,7 @@ int64_t most_items(int64_t size) {
     return least(bytes / size, LOG_LONGEST);
 }
 
-/* Run a search until its finds fit. They are lost if their length ends above `limit`. */
+/* Run a search, growing the log until the results fit. They are lost if over `limit` long. */
 int fill_log(store *s, const log_info *log, int64_t *wanted, int64_t limit, search *find,
              void *context, int64_t *length) {
     for (;;) {
@@ -36,7 +36,7 @@ int clear_counts(store *s, array_info counts, int64_t count) {
     return OK;
 }
 
-/* Replace each count by the sum of those before it, and give the sum of all. */
+/* An exclusive prefix sum, in place. It returns the sum of all. */
 int64_t accumulate(store *s, array_info counts, int64_t count) {
     int32_t *each = plane(s, counts, 0);
     int64_t total = 0;

@@ -1,4 +1,4 @@
-"""Copies of the user's functions within a transaction's code."""
+"""Inlines the user's operations, viewdefs and invariants into a transaction's code."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from relalg.staging.ir.types import Table
 from relalg.staging.stage import Staged
 
 
-class _Reading(Inliner):
+class _QueryInliner(Inliner):
+    """Inlines a program, with its queries and comparisons of rows done on the edit metadata."""
+
     def __init__(self, tx: Transaction, values: Mapping[ir.Value, ir.Value]) -> None:
         super().__init__(tx.c, values)
         self.tx = tx
@@ -38,8 +40,11 @@ class _Reading(Inliner):
         self.block(body)
 
 
-class Editing(_Reading):
-    """An operation. Nothing has changed while it runs, so it may fail or be stopped anywhere."""
+class OperationInliner(_QueryInliner):
+    """Inlines an operation, with its writes to old rows and globals sent to logs.
+
+    Nothing has changed while that code runs, so it may fail or be stopped anywhere.
+    """
 
     def __init__(
         self, tx: Transaction, writes: Writes, values: Mapping[ir.Value, ir.Value]
@@ -95,8 +100,8 @@ class Editing(_Reading):
             self._writes.add(node, row, value)
 
 
-class _Defining(_Reading):
-    """A viewdef or an invariant. A failure in it undoes the transaction."""
+class _DefinitionInliner(_QueryInliner):
+    """Inlines a viewdef or an invariant. A failure in it undoes the transaction."""
 
     def __init__(
         self,
@@ -138,5 +143,6 @@ def evaluate(
     error: type[RelalgError],
     take: Callable[[Table, list[Expr]], None] | None = None,
 ) -> None:
-    """Run a definition for a row. `take` gets each view and keys that it yields."""
-    _Defining(tx, definition, row, error, take).block(definition.program.body)
+    """Generate code that runs a definition for a row. `take` is called at each `Yield`, with its
+    view and its keys."""
+    _DefinitionInliner(tx, definition, row, error, take).block(definition.program.body)

@@ -1,4 +1,4 @@
-"""Describes operations, views and invariants, as runtime/edits.h declares them."""
+"""Writes the C data for operations, views and invariants, as runtime/edits.h declares it."""
 
 from __future__ import annotations
 
@@ -19,16 +19,18 @@ from relalg.staging.stage import Staged
 from relalg.typed.schemas import is_view
 
 
-class Bookkeeping:
+class EditDescription:
+    """Writes a module's `edits_info`, adding its edit programs to `tasks` as it goes."""
+
     def __init__(self, contents: LibraryContents, tasks: Tasks, edits: Edits) -> None:
-        self._c, self._tasks, self._edits, self._books = contents, tasks, edits, edits.metadata
+        self._c, self._tasks, self._edits, self._metadata = contents, tasks, edits, edits.metadata
         self._space = Workspace(edits.context, "")
 
     def record(self) -> str:
         edits, tasks = self._edits, self._tasks
         checks = zip(self._c.checks, edits.invariants, strict=True)
         return pointer(
-            "books_info",
+            "edits_info",
             state=self._buffer(STATE),
             work=self._buffer(WORK),
             buckets=self._buffer(counts.BUCKETS),
@@ -36,8 +38,8 @@ class Bookkeeping:
             most_spread=counts.MOST_SPREAD,
             queue=self._buffer(prefetch.QUEUE),
             queue_length=prefetch.QUEUE_LENGTH,
-            ledgers=listed("ledger_info", map(self._ledger, self._books.tables)),
-            listings=listed("listing_info", map(self._listing, self._books.listings)),
+            allocators=listed("allocator_info", map(self._allocator, self._metadata.tables)),
+            listings=listed("listing_info", map(self._listing, self._metadata.listings)),
             views=listed("view_info", (self._view(*item) for item in edits.views.items())),
             invariants=listed(
                 "invariant_info",
@@ -53,31 +55,31 @@ class Bookkeeping:
         columns = (column for part in parts for column in part.effects.columns)
         return self._tasks.watch(columns, (t for part in parts for t in part.effects.tables))
 
-    def _ledger(self, table: Table) -> str:
-        books, number = self._books, self._c.tables[table]
+    def _allocator(self, table: Table) -> str:
+        metadata, number = self._metadata, self._c.tables[table]
         arrays = {
-            "records": books.records,
-            "counters": books.counters,
-            "free": books.free,
-            "changed": books.changed,
+            "records": metadata.records,
+            "counters": metadata.counters,
+            "free": metadata.free,
+            "changed": metadata.changed,
         }
         buffers = {name: self._buffer(array(table)) for name, array in arrays.items()}
         if is_view(table):  # its records count the emits that make each row
-            stride = self._space.places(books.records(table))[0].packing.stride
+            stride = self._space.places(metadata.records(table))[0].packing.stride
             self._tasks.buffer_records[buffers["records"]] = named(
-                table=number, stride=stride, lanes=1, is_books=True
+                table=number, stride=stride, lanes=1, is_edit_metadata=True
             )
         return named(table=number, **buffers)
 
     def _listing(self, listing: Listing) -> str:
-        books, tables = self._books, (listing.inverse.table, listing.target)
+        metadata, tables = self._metadata, (listing.inverse.table, listing.target)
         return named(
             source=self._c.tables[listing.inverse.table],
             target=self._c.tables[listing.target],
             shift=listing.shift,
-            ends=self._buffer(books.ends(listing)),
-            links=self._buffer(books.links(listing)),
-            build=self._tasks.routine(self._space, lists.build(books, listing)),
+            ends=self._buffer(metadata.ends(listing)),
+            links=self._buffer(metadata.links(listing)),
+            build=self._tasks.routine(self._space, lists.build(metadata, listing)),
             watch=self._tasks.watch((column for column, _ in listing.inverse.keys), tables),
         )
 
@@ -99,7 +101,7 @@ class Bookkeeping:
     def _view(self, view: Table, needs: EditNeeds) -> str:
         c, columns = self._c, self._columns(needs)
         counters = (
-            self._routine(programs.count_view(self._books, x, needs, columns), x.program.table)
+            self._routine(programs.count_view(self._metadata, x, needs, columns), x.program.table)
             for x in needs.viewdefs
         )
         keys = (
@@ -114,9 +116,9 @@ class Bookkeeping:
         )
 
     def _operation(self, edit: Edit) -> str:
-        c, needs, program = self._c, self._edits.operations[edit], edit.script.program
+        c, needs, program = self._c, self._edits.operations[edit], edit.variant.program
         routine = programs.operate(
-            self._books, edit.script, needs, self._columns(needs), self._edits.is_checked[edit]
+            self._metadata, edit.variant, needs, self._columns(needs), self._edits.is_checked[edit]
         )
         rows = (
             named(parameter=i, table=c.target_of(parameter.type))
@@ -126,7 +128,7 @@ class Bookkeeping:
         keys = needed_keys([part.effects for part in needs.parts])
         return named(
             routine=self._routine(routine, program.table),
-            use=self._tasks.use([edit.script.staged.effects], keys),
+            use=self._tasks.use([edit.variant.staged.effects], keys),
             set=c.set_of(edit.subset),
             parameters=len(program.parameters),
             is_for_one=edit.is_for_one,
