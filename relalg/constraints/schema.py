@@ -113,7 +113,7 @@ def schema_of(tables: Iterable[Table], outside: Iterable[Column], resolve: Resol
 
 
 def schema_named_by(staged: Staged) -> Schema:
-    """Give the schema to use when there is no store: the relations that a program names, and all
+    """Give the schema to use without a store: the relations that a program names, and all
     that those lead to or define."""
 
     def resolve(table: Table) -> Table:

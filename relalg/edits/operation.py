@@ -69,7 +69,7 @@ class OperationSpecialiser(Specialiser[ArgumentKey, StagedOperation]):
         return [self.variant((table,), shape, resolve or abstract.resolve) for shape in shapes]
 
     def without_store(self) -> list[tuple[StagedOperation, Schema]]:
-        """Give each variant with the schema to prove it against, when there is no store."""
+        """Give each variant with the schema to prove it against in the absence of a store."""
         return [
             (variant, schema_named_by(variant.staged)) for variant in self.from_annotations(None)
         ]

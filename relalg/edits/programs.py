@@ -111,7 +111,7 @@ def operate(
                 tx.refuse(DataError, message, variant.position)
         writes, counts = Writes(tx, is_checked=is_checked), Counts(tx)
         values = {program.row: row.to(program.table), **given}
-        nodes = {x: value.node for x, value in values.items()}
+        nodes: dict[ir.Value, ir.Value] = {x: value.node for x, value in values.items()}
         OperationInliner(tx, writes, nodes).block(program.body)
         if is_checked:
             check_conflicts(tx, writes, program)
