@@ -1,4 +1,4 @@
-"""The disk cache of compiled code, for every device. Whatever goes wrong with it is a miss."""
+"""The disk cache of compiled code, for every device. Any failure counts as a cache miss."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def save(key: str, data: bytes) -> None:
             unfinished.unlink()
         return
     # Pruning lists the folder, so do it about once for each 32nd of the limit that is written.
-    # With the checksum as a die, short-lived processes need no shared count.
+    # The checksum serves as a random number, so short-lived processes need no shared count.
     if int.from_bytes(checksum, "little") % (_LIMIT // 32) < max(len(data), _BLOCK):
         _prune(path.parent)
 
@@ -90,7 +90,7 @@ def _path(key: str) -> Path | None:
 
 
 def _checksum(key: str, data: bytes) -> bytes:
-    """It covers the key, so that a sound entry under another's name fails too."""
+    """Hash the data and its key, so that a sound entry under another's name fails too."""
     return hashlib.sha256(digest(key).encode() + data).digest()
 
 

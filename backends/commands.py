@@ -32,12 +32,16 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """Launch a task, with `numbers` as its parameters."""
+
     task: Task
     numbers: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
+    """Swap the contents of each pair of buffers."""
+
     pairs: tuple[tuple[Buffer, Buffer], ...]
 
 
@@ -56,7 +60,10 @@ class When:
 
 @dataclass(frozen=True, eq=False)
 class While:
-    """`test` sets `flag`. If that still holds after `limit` turns, the run fails with `message`."""
+    """Run `body` while `flag`, which `test` sets, is true.
+
+    If it is still true after `limit` turns, the run fails with `message`.
+    """
 
     test: Commands
     flag: Register

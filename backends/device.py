@@ -1,4 +1,4 @@
-"""What every device offers, and the errors that a launch on any of them reports alike."""
+"""The interface of a device, and the errors that a launch on any device reports alike."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Device(ABC):
         return view
 
     def reclaim(self, buffer: Buffer) -> None:
-        """Take note that a lent array may have been written."""
+        """Record that a lent array may have been written."""
         _ = buffer.data
 
     def renew(self, buffer: Buffer) -> None:

@@ -1,4 +1,4 @@
-"""What compiled code depends on, on any device, in how the data lies."""
+"""The facts about the data's layout that compiled code depends on, on any device."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _found = weakref.WeakKeyDictionary[ir.Program, list[ir.Node]]()
 
 
 def _touching(program: ir.Program) -> list[ir.Node]:
-    """Edits have each program bound again and again, and some are large."""
+    """The nodes that depend on the layout, cached since edits have large programs bound often."""
     if program not in _found:
         _found[program] = [node for node in ir.walk(program.body) if isinstance(node, _KINDS)]
     return _found[program]
@@ -23,7 +23,7 @@ def _touching(program: ir.Program) -> list[ir.Node]:
 
 @dataclass(frozen=True)
 class Layout:
-    """Sizes are no part of it."""
+    """The packing and order that a program is compiled for. Sizes are no part of it."""
 
     slots: tuple[tuple[Column, tuple[tuple[int, Packing, int], ...]], ...]  # buffer, packing, count
     sliced: frozenset[Inverse]
@@ -31,7 +31,10 @@ class Layout:
 
     @classmethod
     def of(cls, program: ir.Program, data: Data, *, names_rows: bool = False) -> Layout:
-        """With `names_rows`, the code itself finds the id of a row that fails or prints."""
+        """The present layout of what a program uses.
+
+        With `names_rows`, the code itself finds the id of a row that fails or prints.
+        """
         nodes, numbers = _touching(program), dict[int, int]()
         touching = ir.LoadField | ir.StoreField | ir.Claim | ir.Append | ir.Prefetch
         columns = {node.column: None for node in nodes if isinstance(node, touching)}

@@ -198,6 +198,8 @@ class Packing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Place:
+    """Where one slot of a column is stored."""
+
     buffer: Buffer
     packing: Packing
     dtype: np.dtype[Any]
@@ -240,7 +242,7 @@ class TableMemory(Protocol):
 
 
 class Csr(NamedTuple):
-    """An inverse: position `p` is held by the rows `entries[starts[p] : starts[p + 1]]`."""
+    """An inverse in CSR form: the referrers of `p` are `entries[starts[p] : starts[p + 1]]`."""
 
     starts: Buffer
     entries: Buffer
@@ -269,7 +271,7 @@ class Data(Protocol):
     def rows(self, table: Table) -> TableMemory: ...
     def places(self, column: Column) -> list[Place]: ...
     def register(self, register: Register) -> Buffer:
-        """Eight bytes for each slot."""
+        """The buffer of a global, with eight bytes for each slot."""
 
     def meter(self, name: str, traffic: int, launches: int = 1) -> Meter: ...
     def reach(self, table: Table, path: Path, rows: Selection) -> Reach | None:
@@ -277,7 +279,9 @@ class Data(Protocol):
 
     def csr(self, inverse: Inverse) -> Csr: ...
     def slices(self, inverse: Inverse) -> Buffer | None:
-        """An int32 `s` for each block of the target and one more, if the referrers are sliced.
+        """The starts of an inverse's slices, if its referrers are in sliced ELL order.
+
+        That is an int32 `s` for each block of the target, and one more.
 
         The k-th referrers of block `b`'s rows then make up block `s[b] + k` of their own table.
         """

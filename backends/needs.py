@@ -9,7 +9,7 @@ from relalg.backends.memory import Buffer, Data
 
 
 class Word(Enum):
-    """A buffer or a number."""
+    """A kind of argument that compiled code needs: a buffer or a number."""
 
     # A store's, which `in_store` finds.
     COLUMN = auto()
@@ -45,7 +45,10 @@ Need: TypeAlias = tuple[Any, ...]  # a word, and what it is about
 
 
 def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
-    """None for a device's own word, and 0 for a buffer that the store does without."""
+    """Find an argument in a store.
+
+    The result is None for a device's own word, and 0 for a buffer that the store does without.
+    """
     match word:
         case Word.COLUMN:
             return data.places(about[0])[int(about[1])].buffer

@@ -11,7 +11,7 @@ from types import FrameType
 
 @contextlib.contextmanager
 def held_back() -> Iterator[Callable[[], None]]:
-    """An interruption takes effect when the block ends, or calls the function that it is given."""
+    """Defer Ctrl-C until the block ends, or calls the function that it is given."""
     is_main = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGINT) if is_main else None
     if not callable(handler):
@@ -23,11 +23,11 @@ def held_back() -> Iterator[Callable[[], None]]:
         if pending:
             handler(signal.SIGINT, pending.pop())
 
-    def note(_: int, frame: FrameType | None) -> None:
+    def defer(_: int, frame: FrameType | None) -> None:
         pending[:] = [frame]
 
     try:
-        signal.signal(signal.SIGINT, note)
+        signal.signal(signal.SIGINT, defer)
         yield let_through
     finally:
         signal.signal(signal.SIGINT, handler)

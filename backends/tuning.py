@@ -9,13 +9,13 @@ from relalg.backends.memory import BLOCK
 
 @dataclass(frozen=True)
 class Tuning:
-    """A device has one, and its store follows it."""
+    """The thresholds of one device, which its store follows."""
 
     large_table: int = 1 << 15  # rows: a smaller table stays in the caches in any order
     always_reorders: bool = False  # even if a table's keys already lead to nearby rows
-    key_sweeps: int = 64  # through a key that no order follows lose the time that making one takes
-    hole_sweeps: int = 512  # over a ragged table lose the time that closing its holes takes
-    rebind_rows: int = 1 << 15  # take as long to move as launches take to be bound again
+    key_sweeps: int = 64  # this many sweeps through an unordered key cost as much as a reordering
+    hole_sweeps: int = 512  # this many sweeps over a table with holes cost as much as closing them
+    rebind_rows: int = 1 << 15  # moving this many rows costs as much as binding the launches again
     always_tiles: bool = False  # even if the data fits the caches
     grouping_chunk: int = 1 << 13  # items: the least that is worth a task
     overlap_rows: int = 2048  # with fewer, a second launch costs more than the halo's wait

@@ -56,7 +56,7 @@ def stage(
     kind: ir.ProgramKind = "rows",
     forwards_keys: bool = True,
 ) -> Staged:
-    """A kernel's `rules` are those of one row's effects."""
+    """Stage a function for the rows of a table. By default, the `rules` are a kernel's."""
     hints, tables = Hints(), dict[Table, Table]()
     first_error: Exception | None = None
     while True:

@@ -1,4 +1,4 @@
-"""`Row` and `field`, spelt twice: for checkers and for Python, and for Jedi's completion.
+"""Defines `Row` and `field` twice: for checkers and for Python, and for Jedi's completion.
 
 Jedi, which most editors and notebooks complete with, follows neither a generic alias nor a type
 variable through a decorator. It does follow an object's subscript, and a property.

@@ -55,7 +55,7 @@ def _symmetrising(trace: Any, skew: Any) -> _Turn:
     return x * scale, y * scale
 
 
-def _settle(a: _Rows, p: int, q: int, first: Any, second: Any) -> None:
+def _set_diagonal(a: _Rows, p: int, q: int, first: Any, second: Any) -> None:
     """Write a block that is diagonal by construction, so that no rounding error is left in it."""
     a[p][p], a[q][q] = first, second
     a[p][q] = a[q][p] = type(first)(0)
@@ -67,7 +67,7 @@ def _symmetric_step(p: int, q: int, a: _Rows, vh: _Rows) -> None:
     _turn_rows(vh, p, q, turn)
     for k, row in enumerate(a):
         row[p], row[q] = a[p][k], a[q][k]
-    _settle(a, p, q, first, second)
+    _set_diagonal(a, p, q, first, second)
 
 
 def _general_step(p: int, q: int, a: _Rows, uh: _Rows, vh: _Rows) -> None:
@@ -82,14 +82,14 @@ def _general_step(p: int, q: int, a: _Rows, uh: _Rows, vh: _Rows) -> None:
     _turn_rows(columns, p, q, right)
     _turn_rows(vh, p, q, right)
     a[:] = _transposed(columns)
-    _settle(a, p, q, first, second)
+    _set_diagonal(a, p, q, first, second)
 
 
 def _transposed(a: Iterable[Iterable[Any]]) -> _Rows:
     return [list(column) for column in zip(*a, strict=True)]
 
 
-def _is_unsettled(a: _Rows) -> Any:
+def _is_unconverged(a: _Rows) -> Any:
     noise = 4 * float(np.finfo(SCALARS[type(a[0][0])].dtype).eps)  # less is not worth a sweep
     tests = (
         abs(a[p][q]) + abs(a[q][p]) > noise * maximum(abs(a[p][p]), abs(a[q][q]))
@@ -121,12 +121,12 @@ def _converge(step: Callable[..., None], before: _Order, state: list[_Rows]) -> 
         return swept(state)
     if not is_symbolic(state):
         for _ in range(_MOST_SWEEPS):
-            if _is_unsettled(state[0]):
+            if _is_unconverged(state[0]):
                 state = swept(state)
         return state
     carried, sweeps = builders.BuilderVariable(_frozen(state)), builders.BuilderVariable(Int32(0))
     with builders.loop_while(
-        lambda: _is_unsettled(carried.get()[0]) & (sweeps.get() < _MOST_SWEEPS)
+        lambda: _is_unconverged(carried.get()[0]) & (sweeps.get() < _MOST_SWEEPS)
     ):
         carried.set(_frozen(swept(carried.get())))
         sweeps.set(sweeps.get() + 1)

@@ -58,7 +58,7 @@ class Field(Member, Generic[_R, _T]):
     def __init__(self, relation: type[_R], value: type[_T]) -> None:
         kind = kind_of(value)
         self._setup(table_of(relation).relation, slots.assigned_name("field"), lambda _: kind)
-        slots.enrol(self)
+        slots.register_external(self)
 
     def _setup(self, relation: type[Any], name: str, resolve: Callable[[Any], Kind]) -> Self:
         self._relation: type[_R] = relation

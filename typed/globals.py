@@ -29,7 +29,7 @@ class Global(Generic[_T]):
             raise SchemaError(f"{name} cannot hold a key. Keep it in a table of one row")
         given = zip(checked_slots(self._kind, initial, (), name), scalars, strict=True)
         self._register = Register(name, scalars, tuple(x.astype(s.dtype)[()] for x, s in given))
-        slots.enrol(self)
+        slots.register_external(self)
 
     def __repr__(self) -> str:
         return f"<global {self._register}>"

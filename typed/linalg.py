@@ -22,7 +22,10 @@ _MOST_FOR_COFACTORS = 4  # their number doubles with each row
 
 
 def _minors(a: _Rows) -> Callable[[_Indices, _Indices], Any]:
-    """`det` and `inv` expand alike, so a kernel that calls both computes each minor once."""
+    """A cached function that gives minors.
+
+    `det` and `inv` expand alike, so a kernel that calls both computes each minor once.
+    """
 
     @functools.cache
     def minor(rows: _Indices, columns: _Indices) -> Any:

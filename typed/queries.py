@@ -26,7 +26,7 @@ _B = TypeVar("_B", bound=Relation)
 
 class _Probe(Trace):
     def check_tested(self) -> None:
-        """A query's function only names keys, so it need not test the nullable ones."""
+        """Do nothing: a query's function only names keys, so it need not test the nullable ones."""
 
 
 class Query(Member, Generic[_R, _B]):

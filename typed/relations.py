@@ -32,7 +32,7 @@ class HostRow(Protocol):
 
 
 def declare_annotations_with(declare: Callable[[type[Relation], Any], Member]) -> None:
-    """Set how an annotation with no value becomes a member. `fields` does, which imports this."""
+    """Set how an annotation with no value becomes a member. The module `fields` calls this."""
     Member._declare = staticmethod(declare)
 
 

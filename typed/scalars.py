@@ -1,4 +1,4 @@
-"""Numbers of a stated width. `staging.arithmetic` gives them operators, which get types here."""
+"""Numbers of a stated width. `staging.tracing.arithmetic` gives them the operators typed here."""
 
 # The overloads without a body describe methods that are installed at run time.
 # mypy: disable-error-code="no-overload-impl"

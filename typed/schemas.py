@@ -1,4 +1,4 @@
-"""Questions about a user's relations."""
+"""Introspection of a user's relations."""
 
 from __future__ import annotations
 

@@ -171,7 +171,7 @@ def is_class_variable(annotation: object) -> bool:
 
 
 def record_namespace(cls: type[Any], extra: Iterable[object] = ()) -> None:
-    """Call this from `__init_subclass__`."""
+    """Record the names that a class's annotations may use. Call this from `__init_subclass__`."""
     annotations = [*own_annotations(cls).values(), *vars(cls).get("__orig_bases__", ()), *extra]
     ours = vars(sys.modules[cls.__module__]) if is_library(cls.__module__) else None
     cls.__namespace__ = Namespace(annotations, cls=cls, module=ours)

@@ -24,7 +24,7 @@ externals = weakref.WeakValueDictionary[int, Any]()
 _serials = itertools.count()
 
 
-def enrol(thing: object) -> None:
+def register_external(thing: object) -> None:
     externals[next(_serials)] = thing
 
 

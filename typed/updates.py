@@ -31,7 +31,7 @@ _OPERATORS: dict[str, tuple[Callable[[Any, Any], Any], float | None, int | None]
 
 
 def _neutral(item: Any, name: str, operand: Any) -> Any:
-    """What stands in for the operand on the other parts, if anything can."""
+    """The operand for the parts that are not indexed: the operator's identity, if it has one."""
     _, for_floats, for_integers = _OPERATORS[name]
     scalar, number = item.__parts__[0] if isinstance(item, Tensor) else item, as_number(operand)
     if isinstance(scalar, Real) and for_floats is not None:

@@ -162,7 +162,7 @@ class Dop(Struct, Generic[_K, _F]):
 
 
 def _none_above(lows: Iterable[_F], highs: Iterable[_F]) -> Bool:
-    """It asks what is apart, since NaN answers no."""
+    """Whether no low is above its high. It tests for separation, so that NaN counts as overlap."""
     return True ^ reduce(operator.or_, (lo > hi for lo, hi in zip(lows, highs, strict=True)))
 
 

@@ -39,7 +39,7 @@ class Slot(NamedTuple):
 
 
 def _word(kind: Type) -> Type:
-    """What an element is shuffled as. Narrow ones travel inside 32 bits."""
+    """The type that an element is shuffled as. Narrow ones travel inside 32 bits."""
     return DOUBLE if kind.bits == 64 else FLOAT
 
 
@@ -48,6 +48,8 @@ def _size(kind: Type) -> int:
 
 
 class VectorAccess:
+    """Emits vector loads and stores, and reuses what has already been loaded in the same scope."""
+
     def __init__(self, fn: Function, width: int) -> None:
         self.fn, self.width = fn, width
         self._known: dict[Hashable, Any] = {}
@@ -138,7 +140,7 @@ class VectorAccess:
         return [self.fn.offset(first, i * size * self.width) for i in range(stride // size)]
 
     def _prefetch(self, slot: Slot, rows: Positions, pointer: LlvmValue) -> None:
-        """Ask for what a stream will need some blocks on, since hardware stops at a page's end."""
+        """Prefetch a few blocks ahead in a stream, since the hardware stops at a page's end."""
         if rows.streams:
             block = BLOCK * slot.packing.stride
             self.fn.prefetch(self.fn.offset(pointer, -(-_AHEAD // block) * block))

@@ -1,4 +1,4 @@
-"""A compiled kernel's one argument: a row of 64-bit words, its parameters first.
+"""Reads a compiled kernel's one argument: an array of 64-bit words, its parameters first.
 
 For a buffer, the word is the address of its cell.
 """

@@ -24,7 +24,7 @@ def element(kind: Scalar | Table) -> Type:
 
 
 def in_memory(kind: Type) -> Type:
-    """A Bool takes a byte."""
+    """The type in which a value is stored: a Bool takes a byte."""
     return kind.of("i8") if kind.element == "i1" else kind
 
 
@@ -37,13 +37,13 @@ def from_memory(fn: Function, value: LlvmValue, kind: Type) -> LlvmValue:
 
 
 def operate(fn: Function, name: str, kind: Scalar, *args: LlvmValue) -> LlvmValue:
-    """`kind` is the type of the last operand."""
+    """Emit one of the IR's operations. `kind` is the type of the last operand."""
     if name == "select":
         return fn.select(*args)
-    return (_real if kind.is_float else _whole)(fn, name, kind, *args)
+    return (_on_floats if kind.is_float else _on_integers)(fn, name, kind, *args)
 
 
-def _real(fn: Function, name: str, _: Scalar, *args: LlvmValue) -> LlvmValue:
+def _on_floats(fn: Function, name: str, _: Scalar, *args: LlvmValue) -> LlvmValue:
     a, b = args[0], args[-1]
     if name in _FLOAT_OPS:
         return fn.binary(_FLOAT_OPS[name], a, b)
@@ -59,7 +59,7 @@ def _real(fn: Function, name: str, _: Scalar, *args: LlvmValue) -> LlvmValue:
     return better if name in ("min", "max") else fn.select(fn.compare("uno", b, b), b, better)
 
 
-def _whole(fn: Function, name: str, kind: Scalar, *args: LlvmValue) -> LlvmValue:
+def _on_integers(fn: Function, name: str, kind: Scalar, *args: LlvmValue) -> LlvmValue:
     a, b, sign = args[0], args[-1], "s" if kind.is_signed else "u"
     if name in ("lt", "le", "eq", "ne"):
         return fn.compare(sign + name if name[0] == "l" else name, a, b)
@@ -97,15 +97,18 @@ def floor_divide(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> Llvm
     result = fn.variable(a.type)
     fn.store(_by_doubles(fn, kind, a, safe), result)
     # No processor divides vectors of 64 bits, so that is kept for the numbers that need it.
-    sizes = fn.binary("or", *(_whole(fn, "abs", kind, x) for x in (a, safe)))
+    sizes = fn.binary("or", *(_on_integers(fn, "abs", kind, x) for x in (a, safe)))
     large = fn.compare("ugt", sizes, 2**52)
     with fn.when(fn.any(large) if a.type.lanes else large, rarely=True):
         fn.store(_floored(fn, kind, a, safe), result)
-    return fn.select(negates, _whole(fn, "neg", kind, a), fn.load(a.type, result))
+    return fn.select(negates, _on_integers(fn, "neg", kind, a), fn.load(a.type, result))
 
 
 def _by_doubles(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-    """Exact below 2**52, where a quotient cannot round to the next integer."""
+    """Floor division through doubles.
+
+    It is exact below 2**52, where a quotient cannot round to the next integer.
+    """
     convert = "sitofp" if kind.is_signed else "uitofp"
     x, y = (fn.cast(convert, value, value.type.of("double")) for value in (a, b))
     quotient = fn.intrinsic("floor", fn.binary("fdiv", x, y))
@@ -140,7 +143,7 @@ def convert(fn: Function, value: LlvmValue, source: Scalar, target: Scalar) -> L
 
 
 def _saturated(fn: Function, value: LlvmValue, source: Scalar, target: Scalar) -> LlvmValue:
-    """LLVM's own saturating casts are done one lane at a time on x86."""
+    """A saturating cast from float to integer. LLVM's own is done one lane at a time on x86."""
     kind, limit = element(target).times(value.type.lanes), float(target.highest + 1)
     below = float(np.nextafter(source.dtype.type(limit), source.dtype.type(0)))
     inside = fn.select(fn.compare("ord", value, value), value, 0.0)

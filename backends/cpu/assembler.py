@@ -1,4 +1,4 @@
-"""Puts calls, exchanges and jumps together as one job for the pool."""
+"""Assembles calls, buffer swaps and jumps into one job for the thread pool."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from relalg.staging.errors import KernelError
 
 
 class Assembler:
+    """Collects the steps of one job, and keeps their arguments alive."""
+
     def __init__(self) -> None:
         self.bounds: dict[BoundTask, None] = {}
         self._steps: list[Step] = []
@@ -27,6 +29,7 @@ class Assembler:
         return len(self._steps)
 
     def words(self, *numbers: int) -> int:
+        """Store an array of 64-bit words, and return its address."""
         self._kept.append(array := np.array(numbers, np.uint64))
         return array.ctypes.data
 
@@ -102,7 +105,7 @@ class Assembler:
 
 
 def _following(job: Callable[[], int], buffers: list[Buffer]) -> Callable[[], int]:
-    """A job exchanges only the buffers' cells. However it ends, their arrays have to follow."""
+    """Wrap a job that swaps buffers' cells, so that their arrays follow however it ends."""
 
     def follow(before: dict[int, Buffer]) -> None:
         for buffer in buffers:

@@ -1,17 +1,16 @@
-"""A program's body for one vector of rows. Control flow becomes masks."""
+"""Lowers a program's body for one vector of rows. Control flow becomes masks (if-conversion)."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 
-from relalg.backends.cpu import arithmetic, unchecked_stores
-from relalg.backends.cpu import global_reductions as totals
+from relalg.backends.cpu import arithmetic, global_reductions, unchecked_stores
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import BodyLowering, Services, poll
-from relalg.backends.cpu.flow import cost, leaves, openers
+from relalg.backends.cpu.flow import cost, leaves, unmasked_assignments
 from relalg.backends.cpu.inner_vectorise import spread
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I16, I32, I64, LlvmValue, constant
@@ -39,7 +38,7 @@ class VectorBody(BodyLowering):
         self._runs: dict[ir.Value, Positions] = {program.row: self._own}
         self._invariant: set[ir.Value] = set()
         self._places: dict[ir.Variable | ir.Label, LlvmValue] = {}
-        self._openers = openers(program.body)
+        self._unmasked = unmasked_assignments(program.body)
         self._stores: dict[tuple[Column, int], LlvmValue] = {}
 
     def write(self, mask: LlvmValue, is_full: LlvmValue) -> None:
@@ -68,13 +67,16 @@ class VectorBody(BodyLowering):
     def _hoisted(self, node: ir.Value, value: LlvmValue) -> None:
         self._values[node] = value
         self._invariant.add(node)
-        self._cells.note_invariant(node, value)
+        self._cells.track_invariant(node, value)
 
     def _rows(self, key: ir.Value) -> Positions:
         return self._runs.get(key) or Positions(self._get(key))
 
     def _within_reach(self, key: ir.Value) -> Positions:
-        """With no lane on, items that are far ahead may be past their array's spare bytes."""
+        """The rows of a key, made safe to load.
+
+        With no lane on, items that are far ahead may be past their array's spare bytes.
+        """
         fn, rows = self._fn, self._rows(key)
         match key:
             case ir.Op(args=(_, ir.Const(value=step))) if rows.start is not None and step > BLOCK:
@@ -98,6 +100,7 @@ class VectorBody(BodyLowering):
 
     @contextlib.contextmanager
     def _unless_idle(self) -> Iterator[None]:
+        """Skip the enclosed code when no lane is on."""
         fn = self._fn
         after = fn.variable(self._mask.type)
         fn.store(self._mask, after)
@@ -117,11 +120,11 @@ class VectorBody(BodyLowering):
         else:
             self._values[node] = self._compute(node)
             if isinstance(node, ir.Op):
-                self._cells.note(node)
-                self._note_run(node)
+                self._cells.track(node)
+                self._track_run(node)
 
-    def _note_run(self, op: ir.Op) -> None:
-        """An item's neighbours in a scratch array lie side by side, as the items do."""
+    def _track_run(self, op: ir.Op) -> None:
+        """Record that `row + constant` is contiguous across lanes, and so needs no gather."""
         match op:
             case ir.Op(name="add", args=(row, ir.Const(value=step))) if row is self._program.row:
                 start = self._fn.binary("add", self._start, int(step))
@@ -139,7 +142,9 @@ class VectorBody(BodyLowering):
                     self._runs[node] = Positions(value, home=lanes.memory.side_by_side(slot, rows))
                 return value
             case ir.LoadGlobal():
-                value = totals.load(lanes, totals.address(lanes, node.register, node.slot), kind)
+                value = global_reductions.load(
+                    lanes, global_reductions.address(lanes, node.register, node.slot), kind
+                )
                 return lanes.splat(fn.extract(value, 0))
             case ir.Lookup():
                 spare = (0,) * 16  # a lane loads 16 bytes
@@ -184,11 +189,11 @@ class VectorBody(BodyLowering):
         match node:
             case ir.Assign():
                 place, value = self._place(node.variable), args[0]
-                if mask != self._first_mask and node not in self._openers:
+                if mask != self._first_mask and node not in self._unmasked:
                     value = fn.select(mask, value, fn.load(value.type, place))
                 fn.store(value, place)
             case ir.StoreField(reduction=None) if node.args[0] is not self._program.row:
-                unchecked_stores.poke(
+                unchecked_stores.store(
                     lanes, lanes.arguments.slot(node.column, node.slot), *args, mask=mask
                 )
             case ir.Claim():
@@ -213,11 +218,11 @@ class VectorBody(BodyLowering):
             case ir.StoreGlobal(reduction=None):  # in a scalar step, whose row is in lane 0
                 with fn.when(fn.any(mask)):
                     stored = arithmetic.to_memory(fn, fn.extract(args[0], 0))
-                    fn.store(stored, totals.address(lanes, node.register, node.slot))
+                    fn.store(stored, global_reductions.address(lanes, node.register, node.slot))
             case ir.Leave():
                 place = self._place(node.label)
                 fn.store(fn.binary("or", fn.load(mask.type, place), mask), place)
-                self._mask = lanes.nobody
+                self._mask = lanes.no_lanes
             case _:
                 self._common_statement(node, args)
 
@@ -235,7 +240,7 @@ class VectorBody(BodyLowering):
                 self._mask = fn.binary("or", *ends)
             case ir.Scope():
                 place = self._place(node.label)
-                fn.store(self._lanes.nobody, place)
+                fn.store(self._lanes.no_lanes, place)
                 with self._lanes.memory.scope():
                     self._block(node.blocks[0])
                 self._mask = fn.binary("or", self._mask, fn.load(entering.type, place))
@@ -261,10 +266,10 @@ class VectorBody(BodyLowering):
         poll(self._lanes, self._services.budget)
         fn.jump(head)
         fn.begin(after)
-        self._mask = self._lanes.nobody
+        self._mask = self._lanes.no_lanes
 
     def _spread(self, node: ir.Spread) -> None:
-        """Each lane in turn has all the lanes, for the numbers in its range."""
+        """Lower a `Spread`: each lane in turn uses the whole vector for its range of numbers."""
         fn, lanes, outer = self._fn, self._lanes, (self._values, self._runs, self._cells)
         inside = set(ir.walk(node.blocks[0]))
         used = {arg: None for each in ir.walk(node.blocks[0]) for arg in each.args}
@@ -290,7 +295,7 @@ class VectorBody(BodyLowering):
         sliced = node.args[0] is self._program.row and node.inverse in lanes.layout.sliced
         going = fn.variable(self._mask.type)
         fn.store(self._mask, going)
-        with (self._slices if sliced else self._lists)(node, going) as (rows, present):
+        with (self._slices if sliced else self._csr)(node, going) as (rows, present):
             self._values[node.row], self._runs[node.row] = rows.vector, rows
             self._mask = present
             self._block(node.blocks[0])
@@ -301,6 +306,7 @@ class VectorBody(BodyLowering):
 
     @contextlib.contextmanager
     def _slices(self, node: ir.ForEach, going: LlvmValue) -> Iterator[tuple[Positions, LlvmValue]]:
+        """Loop over the referrers of each lane's row, where they are stored as sliced ELL."""
         fn, lanes, buffer = self._fn, self._lanes, self._lanes.arguments.buffer
         bounds = fn.offset(
             buffer(Word.SLICES, node.inverse), fn.binary("udiv", self._start, BLOCK), 4
@@ -315,7 +321,8 @@ class VectorBody(BodyLowering):
         poll(lanes, self._services.budget, fn.binary("sub", stop, first))
 
     @contextlib.contextmanager
-    def _lists(self, node: ir.ForEach, going: LlvmValue) -> Iterator[tuple[Positions, LlvmValue]]:
+    def _csr(self, node: ir.ForEach, going: LlvmValue) -> Iterator[tuple[Positions, LlvmValue]]:
+        """Loop over the referrers of each lane's row, through the inverse's CSR."""
         fn, lanes, array = self._fn, self._lanes, self._lanes.arguments.array
         target = Positions(self._get(node.args[0]))
         first, stop = (

@@ -1,4 +1,4 @@
-"""Grid cells: from coordinates to positions, and back.
+"""Converts between the coordinates and the positions of grid cells, for a vector of rows.
 
 A vector's rows lie in one line of the grid. So its coordinates are the same in every lane, except
 the last, which counts up; and a neighbour at a fixed offset is a plain vector load, unless the
@@ -19,8 +19,10 @@ from relalg.staging import ir
 from relalg.staging.ir.types import Scalar, Table
 
 
-class Course(NamedTuple):
-    """An integer that is `fixed` for a whole line, plus the own last coordinate if it `counts`."""
+class LineIndex(NamedTuple):
+    """An integer that is affine along a grid line: `fixed` for the whole line, plus the row's own
+    last coordinate if it `counts`.
+    """
 
     fixed: LlvmValue
     counts: bool = False
@@ -43,19 +45,24 @@ class GridLine:
 
 
 class VectorCells:
+    """Emits the addressing of cells, and tracks which coordinates are affine along the line."""
+
     def __init__(
         self, lanes: Lanes, line: GridLine | None, row: ir.Input, start: LlvmValue
     ) -> None:
         self._lanes, self._fn, self._line = lanes, lanes.fn, line
-        self._courses: dict[ir.Value, Course] = {}
-        self._known: dict[ir.Value, tuple[list[LlvmValue], list[Course | None]]] = {}
+        self._indices: dict[ir.Value, LineIndex] = {}
+        self._known: dict[ir.Value, tuple[list[LlvmValue], list[LineIndex | None]]] = {}
         self.inside = False  # whether the code being written is for the inside of a line
         self.has_inside = False
         if line is not None:
             self.along = lanes.fn.binary("sub", start, line.first)
             outer = [lanes.splat(lanes.fn.cast("trunc", x, I32)) for x in line.outer]
-            courses: list[Course | None] = [*map(Course, line.outer), Course(_ZERO, counts=True)]
-            self._known[row] = [*outer, lanes.counting(self.along)], courses
+            indices: list[LineIndex | None] = [
+                *map(LineIndex, line.outer),
+                LineIndex(_ZERO, counts=True),
+            ]
+            self._known[row] = [*outer, lanes.counting(self.along)], indices
 
     def _size(self, kind: LlvmValue, *need: object) -> LlvmValue:
         """A table's size, in the type of `kind`."""
@@ -64,28 +71,28 @@ class VectorCells:
             scalar = self._fn.cast("trunc", size, kind.type.times(0))
             return self._lanes.splat(scalar) if kind.type.lanes else scalar
 
-    def _course(self, value: ir.Value) -> Course | None:
+    def _index(self, value: ir.Value) -> LineIndex | None:
         if isinstance(value, ir.Const) and value.type in (Scalar.I32, Scalar.I64):
-            return Course(constant(I64, value.value))
-        return self._courses.get(value)
+            return LineIndex(constant(I64, value.value))
+        return self._indices.get(value)
 
-    def note_invariant(self, value: ir.Value, vector: LlvmValue) -> None:
+    def track_invariant(self, value: ir.Value, vector: LlvmValue) -> None:
         if self._line is not None and value.type in (Scalar.I32, Scalar.I64):
             fn = self._fn
-            self._courses[value] = Course(fn.cast("sext", fn.extract(vector, 0), I64))
+            self._indices[value] = LineIndex(fn.cast("sext", fn.extract(vector, 0), I64))
 
-    def note(self, op: ir.Op) -> None:
+    def track(self, op: ir.Op) -> None:
         """Follow a coordinate through integer arithmetic."""
-        courses = [course for arg in op.args if (course := self._course(arg))]
+        indices = [index for arg in op.args if (index := self._index(arg))]
         if (
             self._line is None
-            or len(courses) < len(op.args)
+            or len(indices) < len(op.args)
             or op.type not in (Scalar.I32, Scalar.I64)
         ):
             return
-        fn, a, b = self._fn, courses[0], courses[-1]
+        fn, a, b = self._fn, indices[0], indices[-1]
         if op.name == "cast" and op.type is Scalar.I64:
-            self._courses[op] = a
+            self._indices[op] = a
         elif {
             "add": a.counts + b.counts < 2,
             "sub": not b.counts,
@@ -95,7 +102,7 @@ class VectorCells:
                 fixed = fn.binary(op.name, a.fixed, b.fixed)
                 if op.type is Scalar.I32:
                     fixed = fn.cast("sext", fn.cast("trunc", fixed, I32), I64)
-            self._courses[op] = Course(fixed, a.counts or b.counts)
+            self._indices[op] = LineIndex(fixed, a.counts or b.counts)
 
     def coordinates(self, cell: ir.Value, key: LlvmValue) -> list[LlvmValue]:
         if cell in self._known:
@@ -110,9 +117,9 @@ class VectorCells:
         return [key, *reversed(found)]
 
     def coordinate(self, node: ir.Coordinate, key: LlvmValue) -> LlvmValue:
-        course = self._known[node.args[0]][1][node.axis] if node.args[0] in self._known else None
-        if course is not None:
-            self._courses[node] = course
+        index = self._known[node.args[0]][1][node.axis] if node.args[0] in self._known else None
+        if index is not None:
+            self._indices[node] = index
         return self.coordinates(node.args[0], key)[node.axis]
 
     def row_id(self, cell: ir.Value, key: LlvmValue) -> LlvmValue:
@@ -129,6 +136,7 @@ class VectorCells:
         return total
 
     def _fitted(self, table: Table, axis: int, x: LlvmValue) -> LlvmValue:
+        """Clamp a coordinate to its axis, or wrap it if the axis is periodic."""
         fn, size = self._fn, self._size(x, Word.EXTENT, table, axis)
         if not table.periodic[axis]:
             low = fn.intrinsic("smax", x, constant(x.type, 0))
@@ -145,8 +153,8 @@ class VectorCells:
 
     def cell(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
         fn, table, line = self._fn, ir.table_of(node), self._line
-        *outer, last = courses = list(map(self._course, node.args))
-        fixed = [course.fixed for course in outer if course and not course.counts]
+        *outer, last = indices = list(map(self._index, node.args))
+        fixed = [index.fixed for index in outer if index and not index.counts]
         if line is not None and len(fixed) == len(outer) and last and last.counts:
             level = last.fixed == _ZERO and table is line.table
             self.has_inside |= not level
@@ -157,11 +165,11 @@ class VectorCells:
             fn.cast("trunc", self._fitted(table, axis, x), vector)
             for axis, x in enumerate(coordinates)
         ]
-        self._known[node] = fitted, [None] * len(courses)
+        self._known[node] = fitted, [None] * len(indices)
         return Positions(self._flattened(table, fitted))
 
     def _in_line(
-        self, node: ir.Cell, line: GridLine, outer: list[LlvmValue], last: Course, *, level: bool
+        self, node: ir.Cell, line: GridLine, outer: list[LlvmValue], last: LineIndex, *, level: bool
     ) -> Positions:
         fn, lanes, table = self._fn, self._lanes, ir.table_of(node)
         with fn.inserting(line.head):
@@ -178,7 +186,7 @@ class VectorCells:
                 )
         vectors = [lanes.splat(fn.cast("trunc", x, I32)) for x in outer]
         along = lanes.counting(fn.binary("add", self.along, last.fixed))
-        self._known[node] = [*vectors, along], [*map(Course, outer), last]
+        self._known[node] = [*vectors, along], [*map(LineIndex, outer), last]
         return lanes.run(fn.binary("add", first, self.along), aligned=level)
 
 

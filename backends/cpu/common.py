@@ -22,10 +22,10 @@ _POLL_EVERY = 4096
 
 @dataclass
 class Services:
-    """What outlives one vector of rows."""
+    """The parts of the lowering whose state outlives one vector of rows."""
 
     diagnostics: Diagnostics
-    totals: GlobalReductions
+    reductions: GlobalReductions
     scatter: Scatter
     logs: unchecked_stores.Logs
     budget: LlvmValue  # turns until the next poll
@@ -88,7 +88,7 @@ class BodyLowering(ABC):
         lanes, services = self._lanes, self._services
         match node:
             case ir.StoreGlobal():  # a reduction
-                services.totals.add(lanes, node, args[0], self._mask)
+                services.reductions.add(lanes, node, args[0], self._mask)
             case ir.Print():
                 services.diagnostics.print(lanes, node, self._mask, self._start, args)
             case _:

@@ -27,7 +27,10 @@ def _word(fn: Function, index: int | LlvmValue, record: LlvmValue | None = None)
 
 
 def _sequence(fn: Function) -> None:
-    """Part `p` makes the calls from word `p` up to word `p + 1`, which are addresses."""
+    """Make a list of calls.
+
+    Part `p` makes those from the address in word `p` up to that in word `p + 1`.
+    """
     _, part, _, context = fn.parameters
     first, stop = (fn.load(I64, _word(fn, fn.binary("add", part, k))) for k in (0, 1))
     with fn.count(first, stop, 8 * CALL_WORDS) as address:
@@ -52,7 +55,7 @@ def _return_if(fn: Function, status: LlvmValue) -> None:
 
 
 def _exchange(fn: Function) -> None:
-    """A count, and then that many pairs of cells."""
+    """Swap pairs of buffers' cells. The operands are a count, and then that many pairs."""
     with fn.count(constant(I64, 0), fn.load(I64, _word(fn, 0))) as i:
         pair = fn.offset(_word(fn, 1), i, 16)
         cells = [fn.load(PTR, _word(fn, k, pair)) for k in (0, 1)]
@@ -66,13 +69,13 @@ def _always(fn: Function) -> None:
 
 
 def _unless(fn: Function) -> None:
-    """The cell of a Bool."""
+    """Test whether a Bool is false. The operand is the cell of its buffer."""
     flag = fn.load(I8, fn.load(PTR, fn.load(PTR, _word(fn, 0))))
     fn.do(f"ret {fn.cast('zext', fn.compare('eq', flag, 0), I32)}")
 
 
 def _rewind(fn: Function) -> None:
-    """A counter, and where it starts."""
+    """Reset a counter. The operands are the counter and its starting value."""
     fn.store(fn.load(I64, _word(fn, 1)), _word(fn, 0))
     fn.do("ret i32 0")
 

@@ -25,8 +25,11 @@ _compiled = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Target], Co
 
 
 class CpuDevice(Device):
-    """Tests force what would not pay: a `grain` of 1 threads, reorders and tiles the smallest
-    tables, and `scatter` names a strategy of `sharing`, or "gather"."""
+    """The "cpu" device.
+
+    Tests force what would not pay: a `grain` of 1 threads, reorders and tiles the smallest tables,
+    and `scatter` names one of `scatter_strategy.STRATEGIES`, or "gather".
+    """
 
     name = "cpu"
     optimises = spreads = True
@@ -55,10 +58,10 @@ class CpuDevice(Device):
         return known[key]
 
     def _bound(
-        self, data: Data, task: Task, shares: scatter_strategy.Sharing | None = None
+        self, data: Data, task: Task, plan: scatter_strategy.ScatterPlan | None = None
     ) -> BoundTask:
         compiled, blocks = self.compile(task.program, data), len(task.rows.blocks)
-        if shares is None:
+        if plan is None:
             worth = min(blocks, blocks * compiled.lowered.cost // self.grain, self.threads)
             threads = 1 if compiled.lowered.diagnostics.prints else max(worth, 1)
             wanted = (
@@ -66,10 +69,10 @@ class CpuDevice(Device):
                 if self.scatter in scatter_strategy.STRATEGIES and threads > 1
                 else None
             )
-            shares = scatter_strategy.choose(
+            plan = scatter_strategy.choose(
                 task, compiled.lowered.accumulators, data, threads, wanted
             )
-        return BoundTask(task, compiled, data, shares)
+        return BoundTask(task, compiled, data, plan)
 
     def bind(self, task: Task, data: Data) -> Launch:
         return self._launch(self._bound(data, task), data)
@@ -90,11 +93,11 @@ class CpuDevice(Device):
             worth = 1 if is_serial else max(min(blocks, blocks * cost // self.grain), 1)
             threads = self.threads if worth >= self.threads else 1 << (worth.bit_length() - 1)
             if threads not in known:
-                shares = scatter_strategy.anywhere(task.rows, lowered.accumulators, data, threads)
-                bound = self._bound(data, task, shares)
+                plan = scatter_strategy.anywhere(task.rows, lowered.accumulators, data, threads)
+                bound = self._bound(data, task, plan)
                 known[threads] = bound, self._launch(bound, data)
             bound, launch = known[threads]
-            bound.deal(count)
+            bound.set_count(count)
             launch(*numbers)
 
         return run
@@ -114,14 +117,14 @@ class CpuDevice(Device):
 
     def explain(self, task: Task, data: Data) -> dict[str, str]:
         bound = self._bound(data, task)
-        shares = bound.sharing
+        plan = bound.plan
         found = {
             "vector width": f"{self.target.width} lanes ({self.target.cpu})",
-            "threads": f"{max(map(len, shares.phases))} of {self.threads}",
+            "threads": f"{max(map(len, plan.phases))} of {self.threads}",
         }
-        if shares.windows:
-            notes = filter(None, (shares.strategy, shares.note, f"{bound.scatter_bytes:,} bytes"))
-            found["scatter"] = ", ".join(notes)
+        if plan.windows:
+            details = filter(None, (plan.strategy, plan.remark, f"{bound.scatter_bytes:,} bytes"))
+            found["scatter"] = ", ".join(details)
         return found
 
     def code(self, task: Task, data: Data, form: str) -> str:

@@ -1,7 +1,7 @@
-"""What a running kernel writes down for the host: a failure, and the lines that it prints.
+"""Emits and decodes what a running kernel reports to the host: a failure, and printed lines.
 
-A note is three words (the site's number plus one, the lanes that it is about, and lane 0's
-position), and then a vector for each value.
+A record is three words (the site's number plus one, the lanes that it is about, and lane 0's
+position), and then a vector for each value. A site is a node that can fail or print.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Diagnostics:
     def _write(
         self,
         lanes: Lanes,
-        note: LlvmValue,
+        record: LlvmValue,
         site: Site,
         mask: LlvmValue,
         start: LlvmValue,
@@ -60,9 +60,9 @@ class Diagnostics:
             RecordWord.START: start,
         }
         for word, number in head.items():
-            fn.store(number, fn.offset(note, 8 * word))
+            fn.store(number, fn.offset(record, 8 * word))
         for i, value in enumerate(shown):
-            fn.store(to_memory(fn, value), fn.offset(note, _HEAD + i * self._vector))
+            fn.store(to_memory(fn, value), fn.offset(record, _HEAD + i * self._vector))
 
     def fail(
         self,
@@ -75,8 +75,8 @@ class Diagnostics:
         """Stop the part, if any lane is on."""
         fn = lanes.fn
         with fn.when(fn.any(mask), rarely=True):
-            note = fn.offset(lanes.arguments.buffer(Word.FAILURES), lanes.part, self.size)
-            self._write(lanes, note, site, mask, start, shown)
+            record = fn.offset(lanes.arguments.buffer(Word.FAILURES), lanes.part, self.size)
+            self._write(lanes, record, site, mask, start, shown)
             fn.do("ret i32 1")
             fn.begin(fn.label())
 
@@ -98,7 +98,7 @@ class Diagnostics:
                 self._write(lanes, fn.offset(fn.offset(log, 8), used), site, mask, start, shown)
 
     def read(self, data: NDArray[np.uint8], most: int = -1) -> Iterator[tuple[int, Any, list[Any]]]:
-        """The position, the site and the values for each lane of each note, up to an empty one."""
+        """Yield the position, site and values for each lane of each record, up to an empty one."""
         while len(data) >= _HEAD and most:
             most -= 1
             head = data[:_HEAD].view(np.int64).tolist()

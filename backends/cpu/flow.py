@@ -1,4 +1,4 @@
-"""What the lowering needs to know of a block's control flow."""
+"""Analyses of a block's control flow and cost, for the vector lowering."""
 
 from __future__ import annotations
 
@@ -28,8 +28,11 @@ def leaves(block: ir.Block) -> bool:
     return any(isinstance(node, ir.Leave) and node.label not in inner for node in nodes)
 
 
-def openers(block: ir.Block) -> set[ir.Node]:
-    """Each variable's first assignment, where no lane has a value from an earlier turn to keep."""
+def unmasked_assignments(block: ir.Block) -> set[ir.Node]:
+    """Find the assignments that need no mask.
+
+    Each is a variable's first, where no lane has a value from an earlier turn to keep.
+    """
     loops: dict[ir.Variable, list[tuple[ir.Node, ...]]] = {}
     first: dict[ir.Variable, ir.Node] = {}
     for node, around in _within_loops(block, ()):

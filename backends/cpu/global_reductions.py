@@ -1,4 +1,4 @@
-"""Reductions into globals: a total in each lane, then in each part, then in the global."""
+"""Global reductions: a partial result in each lane, then in each part, then in the global."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ class GlobalReductions:
         self.size = 8 * len(self._reductions)  # bytes for each part
 
     def _kind(self, register: Register, slot: int) -> Scalar:
-        """Single precision is summed in double, so that a long sum loses nothing."""
+        """The type of the partial results.
+
+        Float32 is summed in double, to keep long sums accurate.
+        """
         kind = register.slots[slot]
         return (
             Scalar.F64 if kind is Scalar.F32 and self._reductions[register, slot] == "add" else kind
@@ -75,7 +78,7 @@ class GlobalReductions:
             fn.store(to_memory(fn, total), self._partial(lanes, lanes.part, i))
 
     def merge(self, lanes: Lanes) -> None:
-        """Add the parts' totals to the globals, always in the same order."""
+        """Reduce the parts' partial results into the globals, always in the same order."""
         fn = lanes.fn
         for i, ((register, slot), reduction) in enumerate(self._reductions.items()):
             kind, stated = self._kind(register, slot), register.slots[slot]

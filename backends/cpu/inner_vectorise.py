@@ -1,4 +1,4 @@
-"""Turns a loop on its side: the lanes take turns, and each runs its own range a vector at a time.
+"""Vectorises an inner loop: the lanes take turns, and each runs its range a vector at a time.
 
 What the range indexes is then loaded in whole vectors, where it would have been gathered.
 """
@@ -45,9 +45,10 @@ def spread(
     given: Sequence[LlvmValue],
     sums: Sequence[tuple[LlvmValue, Scalar, ir.Reduction]],
 ) -> Iterator[tuple[Positions, LlvmValue, list[LlvmValue]]]:
-    """Gives the numbers, their mask, and the present lane of each `given` vector in every lane.
+    """Emit the loop of a `Spread`, whose body is the `with` block.
 
-    Within a lane's turn, the variables of `sums` hold a share for each number.
+    It yields the numbers, their mask, and the present lane of each `given` vector in every lane.
+    Within a lane's turn, the variables of `sums` hold a partial result for each number.
     """
     fn, width = lanes.fn, lanes.width
     waiting, cursor = fn.variable(I64), fn.variable(I64)

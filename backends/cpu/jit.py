@@ -1,4 +1,4 @@
-"""From LLVM IR text to machine code in this process."""
+"""Compiles LLVM IR text to machine code, and loads it into this process."""
 
 from __future__ import annotations
 

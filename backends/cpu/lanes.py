@@ -1,4 +1,4 @@
-"""What the parts of the lowering share while they write one function."""
+"""The state that the parts of the lowering share while they write one function."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Lanes:
         self.arguments = Arguments(fn, layout, needs)
         self.memory = VectorAccess(fn, width)
         self.bit = I1.times(width)
-        self.nobody = constant(self.bit, 0)
+        self.no_lanes = constant(self.bit, 0)
         self.invariants = fn.spot()
 
     def splat(self, scalar: LlvmValue) -> LlvmValue:
@@ -47,6 +47,7 @@ class Lanes:
         return self.fn.binary("add", start, constants(I32, range(self.width)))
 
     def run(self, start: LlvmValue, *, aligned: bool = True, streams: bool = False) -> Positions:
+        """The consecutive positions from `start`, one for each lane."""
         return Positions(self.counting(start), start, aligned, streams)
 
     def mask(self, bits: LlvmValue, start: LlvmValue) -> LlvmValue:

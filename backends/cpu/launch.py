@@ -1,4 +1,4 @@
-"""A compiled task with its arguments and its scratch memory, as calls for a job to make."""
+"""Binds a compiled task to its arguments and scratch memory, as calls for a job to make."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from relalg.backends.cpu import jit
 from relalg.backends.cpu.diagnostics import LOG_SIZE
 from relalg.backends.cpu.lowering import LoweredModule
 from relalg.backends.cpu.scatter import Accumulator, ScatterWindow
-from relalg.backends.cpu.scatter_strategy import Sharing
-from relalg.backends.cpu.schedule import dealt
+from relalg.backends.cpu.scatter_strategy import ScatterPlan
+from relalg.backends.cpu.schedule import round_robin
 from relalg.backends.device import failure, parameter_struct
 from relalg.backends.memory import BLOCK, Buffer, Data
 from relalg.backends.needs import Word, in_store
@@ -44,18 +44,20 @@ Phase = list[list[Call]]
 
 @functools.lru_cache(32)
 def _runs(count: int, parts: int) -> Buffer:
-    """The launches of one step mostly have the same count."""
-    return Buffer().fill(dealt(count, parts))
+    """The schedule for `count` positions, cached since one step's launches mostly share it."""
+    return Buffer().fill(round_robin(count, parts))
 
 
 class BoundTask:
-    def __init__(self, task: Task, compiled: Compiled, data: Data, sharing: Sharing) -> None:
-        self.task, self.sharing, self._data = task, sharing, data
+    """A compiled task, bound to one store's buffers and to one division among threads."""
+
+    def __init__(self, task: Task, compiled: Compiled, data: Data, plan: ScatterPlan) -> None:
+        self.task, self.plan, self._data = task, plan, data
         self._lowered, self._library = lowered, _ = compiled
-        self._rows, parts = data.rows(task.program.table), sharing.division.parts
+        self._rows, parts = data.rows(task.program.table), plan.division.parts
         self._kept: list[object] = []  # what the argument words hold only the address of
         self._scratch: dict[Any, Buffer] = {
-            Word.RUNS: Buffer().fill(sharing.division.runs(self._rows.grid)),
+            Word.RUNS: Buffer().fill(plan.division.runs(self._rows.grid)),
             Word.FAILURES: Buffer(parts * lowered.diagnostics.size),
             Word.PARTIALS: Buffer(parts * lowered.partials_size),
             Word.LOG: Buffer(8 + LOG_SIZE if lowered.diagnostics.prints else 0),
@@ -65,16 +67,16 @@ class BoundTask:
         self._count = -1
         self.reset()
 
-    def deal(self, count: int) -> None:
+    def set_count(self, count: int) -> None:
         """From now on, run the positions below `count`."""
         if count != self._count:
             self._count = -1
-            self._scratch[Word.RUNS].adopt(_runs(count, self.sharing.division.parts))
+            self._scratch[Word.RUNS].adopt(_runs(count, self.plan.division.parts))
             self._count = count
 
     def follow(self) -> None:
         """Have an elastic task run the rows that its table has now."""
-        self.deal(self._rows.shape[0])
+        self.set_count(self._rows.shape[0])
 
     @property
     def scatter_bytes(self) -> int:
@@ -82,13 +84,13 @@ class BoundTask:
 
     def _accumulator(self, sums: Accumulator) -> Buffer:
         """Make room for the records, and describe each part's and each copy's to the code."""
-        bounds = self.sharing.windows[sums.table] * BLOCK
+        bounds = self.plan.windows[sums.table] * BLOCK
         used = bounds[bounds[:, 0] < bounds[:, 1]]
         lowest, highest = (used.min(), used.max()) if len(used) else (0, 0)
         windows = np.zeros((len(bounds), len(ScatterWindow)), np.int64)
         windows[:, [ScatterWindow.FIRST, ScatterWindow.STOP]] = bounds
-        if self.sharing.is_shared:
-            for phase in self.sharing.phases:
+        if self.plan.is_shared:
+            for phase in self.plan.phases:
                 for thread, parts in enumerate(phase):
                     windows[parts, ScatterWindow.IDLE] = highest + thread * BLOCK
             starts, size = np.array(-lowest), windows[:, ScatterWindow.IDLE].max() + BLOCK - lowest
@@ -98,7 +100,7 @@ class BoundTask:
             starts, size = ends - BLOCK - bounds[:, 1], ends[-1]
         records = Buffer(int(size) * sums.stride)
         windows[:, ScatterWindow.BASE] = records.data.ctypes.data + starts * sums.stride
-        copies = [[windows[0, 0], lowest, highest, 0]] if self.sharing.is_shared else windows
+        copies = [[windows[0, 0], lowest, highest, 0]] if self.plan.is_shared else windows
         folds = np.concatenate([[[len(copies), lowest, highest, 0]], copies])
         self._scratch[Word.WINDOWS, sums] = Buffer().fill(windows)
         self._scratch[Word.FOLDS, sums] = Buffer().fill(folds)
@@ -121,21 +123,21 @@ class BoundTask:
 
     def _word(self, word: Word, *about: Any) -> Buffer | int:
         if word is Word.PARTS:
-            return self.sharing.division.parts
+            return self.plan.division.parts
         if (found := in_store(self._data, word, *about)) is not None:
             return found
         return self._scratch[(word, *about) if about else word]
 
     def call(self, words: NDArray[np.uint64], part: int) -> Call:
-        return Call(self._library["rows"], words.ctypes.data, part, self.sharing.division.parts)
+        return Call(self._library["rows"], words.ctypes.data, part, self.plan.division.parts)
 
     def phases(self, words: NDArray[np.uint64]) -> list[Phase]:
         phases = [
             [[self.call(words, part) for part in parts] for parts in phase]
-            for phase in self.sharing.phases
+            for phase in self.plan.phases
         ]
         if self._records or self._lowered.partials_size:
-            blocks = sum(int(np.ptp(window)) for window in self.sharing.windows.values())
+            blocks = sum(int(np.ptp(window)) for window in self.plan.windows.values())
             parts = max(1, min(max(map(len, phases)), blocks // MERGE_GRAIN))
             merge, address = self._library["merge"], words.ctypes.data
             phases.append([[Call(merge, address, part, parts)] for part in range(parts)])
@@ -154,7 +156,7 @@ class BoundTask:
     def failure(self) -> Exception | None:
         diagnostics, program = self._lowered.diagnostics, self.task.program
         each = self._scratch[Word.FAILURES].data.reshape(-1, diagnostics.size)
-        found = self._by_row([lane for note in each for lane in diagnostics.read(note, most=1)])
+        found = self._by_row([lane for record in each for lane in diagnostics.read(record, most=1)])
         return failure(program.name, program.kind, program.table, *found[0]) if found else None
 
     def print(self) -> None:
@@ -168,7 +170,7 @@ class BoundTask:
 
 
 def following(bounds: Iterable[BoundTask], run: Callable[..., None]) -> Callable[..., None]:
-    """A function that deals the rows of the elastic tasks among these anew, and then runs."""
+    """Wrap `run`, so that the elastic tasks are first scheduled for their tables' present sizes."""
     elastic = [bound for bound in bounds if bound.task.is_elastic]
 
     def follow(*numbers: Any) -> None:

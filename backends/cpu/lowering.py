@@ -1,4 +1,4 @@
-"""From a program to an LLVM module: `rows` runs a part's rows, and `merge` folds their sums."""
+"""Lowers a program to an LLVM module: `rows` runs a part's rows, and `merge` combines the parts."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
         program = promote_own_fields(promote_globals(program))
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
-    diagnostics, totals, sums = (
+    diagnostics, reductions, sums = (
         Diagnostics(program, width),
         GlobalReductions(program),
         scatter.accumulators(program),
@@ -54,9 +54,9 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
 
     lanes = Lanes(module, "rows", width, layout, needs)
     budget = lanes.variable(constant(I64, 1024))
-    services = Services(diagnostics, totals, Scatter(lanes, sums), Logs(lanes), budget)
+    services = Services(diagnostics, reductions, Scatter(lanes, sums), Logs(lanes), budget)
     _runs(lanes, services, program)
-    totals.finish(lanes)
+    reductions.finish(lanes)
     services.logs.finish()
     lanes.fn.do("ret i32 0")
 
@@ -64,13 +64,13 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     for accumulator in sums:
         scatter.merge(lanes, accumulator)
     with lanes.fn.when(lanes.fn.compare("eq", lanes.part, 0)):
-        totals.merge(lanes)
+        reductions.merge(lanes)
     lanes.fn.do("ret i32 0")
 
     for function in list(module.functions):
         stacks.protect(function)
     words = list(needs)[len(program.parameters) :]
-    return LoweredModule(str(module), words, diagnostics, totals.size, sums, cost(program.body))
+    return LoweredModule(str(module), words, diagnostics, reductions.size, sums, cost(program.body))
 
 
 def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:

@@ -1,6 +1,6 @@
 """The native half of the thread pool, as LLVM IR.
 
-Each worker has a mailbox. For a step on `team` threads, the caller posts parts `t`, `t + team`, ...
+Each worker has a mailbox. For a step on `n` threads, the caller posts parts `t`, `t + n`, ...
 to worker `t`, runs its own share, claims whatever is still unclaimed, and waits for the rest. A
 thread reads what to run only after it has claimed a part, and the caller posts nothing new until
 that part is finished. So a worker may be late by any amount: it finds no work, or current work.
@@ -65,33 +65,33 @@ def _now(module: LlvmModule) -> None:
 
 
 def _wake(module: LlvmModule) -> None:
-    """Whoever clears a sleeper's flag owes it exactly one ring of its bell.
+    """Emit `wake`. Whoever clears a sleeper's flag must post its semaphore exactly once.
 
     The waker changes a word, then reads the flag; the sleeper sets the flag, then reads the word.
     Both are sequentially consistent in between, so at least one of them sees the other.
     """
     f = PoolWriter(module, "wake", VOID, PTR, PTR)
-    asleep, bell = f.parameters
+    asleep, semaphore = f.parameters
     with f.when(f.is_set(f.observe(asleep, "seq_cst"))):
         f.leave_if(f.compare("eq", f.modify("xchg", asleep, 0, "seq_cst"), 0))
-        f.call("PyThread_release_lock", VOID, f.load(PTR, bell))
+        f.call("PyThread_release_lock", VOID, f.load(PTR, semaphore))
     f.leave()
 
 
 def _sleep(module: LlvmModule) -> None:
     """Sleep if `word` still holds `seen`, until woken or for some microseconds (-1: no limit)."""
-    f = PoolWriter(module, "doze", VOID, PTR, PTR, PTR, I64, I64)
-    asleep, bell, word, seen, microseconds = f.parameters
+    f = PoolWriter(module, "sleep_on", VOID, PTR, PTR, PTR, I64, I64)
+    asleep, semaphore, word, seen, microseconds = f.parameters
 
-    def await_bell(limit: LlvmValue) -> LlvmValue:
-        lock = f.load(PTR, bell)
+    def wait_for_post(limit: LlvmValue) -> LlvmValue:
+        lock = f.load(PTR, semaphore)
         return f.call("PyThread_acquire_lock_timed", I32, lock, limit, constant(I32, 0))
 
     f.publish(asleep, 1, "seq_cst")
     with f.when(f.compare("eq", f.observe(word, "seq_cst"), seen)):
-        f.leave_if(f.compare("eq", await_bell(microseconds), 1))
+        f.leave_if(f.compare("eq", wait_for_post(microseconds), 1))
     with f.when(f.compare("eq", f.modify("xchg", asleep, 0, "seq_cst"), 0)):
-        await_bell(as_word(-1))  # a ring is on its way, and must not be left for the next sleep
+        wait_for_post(as_word(-1))  # a post is on its way, and must not be left for the next sleep
     f.leave()
 
 
@@ -101,7 +101,7 @@ def _worker_poll(module: LlvmModule) -> None:
 
 
 def _caller_poll(module: LlvmModule) -> None:
-    """As a worker's poll, and now and then it runs Python's signal handlers."""
+    """Emit the caller's poll, which unlike a worker's sometimes runs Python's signal handlers."""
     f = PoolWriter(module, "caller_poll", I32, PTR)
     (context,) = f.parameters
     done = f.label()
@@ -164,23 +164,23 @@ def _drain(module: LlvmModule) -> None:
         swap = f"cmpxchg {unclaimed}, {left}, {fewer} acquire monotonic, align 8"
         with f.when(f.let(I1, f"extractvalue {f.let(Type('{i64, i1}'), swap)}, 1")):
             turn = f.binary("sub", f.get(box, MailboxField.SHARE), left)
-            skipped = f.binary("mul", turn, f.get(box, MailboxField.TEAM))
+            skipped = f.binary("mul", turn, f.get(box, MailboxField.THREADS))
             part = f.binary("add", f.get(box, MailboxField.FIRST), skipped)
             f.invoke("part", VOID, f.get(box, MailboxField.STEP, PTR), part, context)
             before = f.modify("sub", f.at(box, MailboxField.UNFINISHED), 1, "seq_cst")
             with f.when(f.compare("eq", before, 1)):
-                asleep, bell = (
+                asleep, semaphore = (
                     f.at(box, MailboxField.CALLER_ASLEEP),
-                    f.at(box, MailboxField.CALLER_BELL),
+                    f.at(box, MailboxField.CALLER_SEMAPHORE),
                 )
-                f.invoke("wake", VOID, asleep, bell)
+                f.invoke("wake", VOID, asleep, semaphore)
                 f.leave()  # another look would take the line away from the caller
                 f.begin(f.label())
 
 
 @contextmanager
 def _spinning(f: PoolWriter, triple: str, nanoseconds: int, *, yielding: bool) -> Iterator[None]:
-    """Repeat the body, which jumps out once it is content, and go on when the time is up."""
+    """Spin on the body, which jumps out once its condition holds, until the time is up."""
     deadline, head = f.variable(I64), f.label()
     f.store(as_word(0), deadline)
     f.fall_into(head)
@@ -207,7 +207,7 @@ def _core(f: PoolWriter) -> LlvmValue:
     return f.cast("sext", f.call("sched_getcpu", I32), I64)
 
 
-def _step_aside(f: PoolWriter, box: LlvmValue) -> None:
+def _leave_callers_core(f: PoolWriter, box: LlvmValue) -> None:
     """Leave the caller's core, where Linux tends to wake a thread and leave it for a long time."""
     core, size = _core(f), as_word(_AFFINITY_BYTES)
     shared = f.compare("eq", core, f.observe(f.at(POOL, PoolField.CALLER_CORE)))
@@ -231,14 +231,17 @@ def _worker(module: LlvmModule, triple: str) -> None:
     unclaimed, work = f.at(box, MailboxField.UNCLAIMED), f.label()
     with f.forever():
         if "linux" in triple:
-            _step_aside(f, box)
+            _leave_callers_core(f, box)
         # An idle worker holds no part, so it can give its core away without delaying anyone.
         with _spinning(f, triple, WORKER_SPIN_NS, yielding=True):
             f.jump_unless(f.compare("eq", f.observe(unclaimed), 0), work)
-        asleep, bell = f.at(box, MailboxField.WORKER_ASLEEP), f.at(box, MailboxField.WORKER_BELL)
-        f.invoke("doze", VOID, asleep, bell, unclaimed, 0, -1)
+        asleep, semaphore = (
+            f.at(box, MailboxField.WORKER_ASLEEP),
+            f.at(box, MailboxField.WORKER_SEMAPHORE),
+        )
+        f.invoke("sleep_on", VOID, asleep, semaphore, unclaimed, 0, -1)
         if "linux" in triple:
-            _step_aside(f, box)
+            _leave_callers_core(f, box)
         f.fall_into(work)
         f.invoke("drain", VOID, box, context)
 
@@ -260,8 +263,11 @@ def _join(module: LlvmModule, triple: str) -> None:
     with f.forever():
         f.invoke("caller_poll", I32, context)
         left = leave_if_finished()
-        asleep, bell = f.at(box, MailboxField.CALLER_ASLEEP), f.at(box, MailboxField.CALLER_BELL)
-        f.invoke("doze", VOID, asleep, bell, unfinished, left, _SIGNAL_NS // 1000)
+        asleep, semaphore = (
+            f.at(box, MailboxField.CALLER_ASLEEP),
+            f.at(box, MailboxField.CALLER_SEMAPHORE),
+        )
+        f.invoke("sleep_on", VOID, asleep, semaphore, unfinished, left, _SIGNAL_NS // 1000)
 
 
 def _grow(module: LlvmModule) -> None:
@@ -274,11 +280,11 @@ def _grow(module: LlvmModule) -> None:
         worker = f.binary("add", index, 1)
         box = f.mailbox(worker)
         f.put(box, MailboxField.FIRST, worker)
-        for field in (MailboxField.WORKER_BELL, MailboxField.CALLER_BELL):
-            bell = f.call("PyThread_allocate_lock", PTR)
-            f.jump_unless(f.compare("ne", bell, LlvmValue(PTR, "null")), refused)
-            f.call("PyThread_acquire_lock_timed", I32, bell, as_word(0), constant(I32, 0))
-            f.put(box, field, bell)
+        for field in (MailboxField.WORKER_SEMAPHORE, MailboxField.CALLER_SEMAPHORE):
+            semaphore = f.call("PyThread_allocate_lock", PTR)
+            f.jump_unless(f.compare("ne", semaphore, LlvmValue(PTR, "null")), refused)
+            f.call("PyThread_acquire_lock_timed", I32, semaphore, as_word(0), constant(I32, 0))
+            f.put(box, field, semaphore)
         usual = f.call("PyThread_get_stacksize", I64)
         f.call("PyThread_set_stacksize", I32, f.intrinsic("umax", usual, as_word(STACK_BYTES)))
         thread = f.call("PyThread_start_new_thread", I64, LlvmValue(PTR, "@worker"), box)
@@ -296,26 +302,26 @@ def _step(module: LlvmModule) -> None:
     f = PoolWriter(module, "step", VOID, PTR, I64, PTR)
     step, threads, context = f.parameters
     parts = f.get(step, StepField.PARTS)
-    team, one = f.intrinsic("smin", threads, parts), as_word(1)
+    active, one = f.intrinsic("smin", threads, parts), as_word(1)
 
-    with f.when(f.compare("sgt", team, 1)):
-        with f.count(one, team) as worker:
+    with f.when(f.compare("sgt", active, 1)):
+        with f.count(one, active) as worker:
             box = f.mailbox(worker)
             later = f.binary("sub", f.binary("sub", parts, worker), 1)
-            share = f.binary("add", f.binary("udiv", later, team), 1)
+            share = f.binary("add", f.binary("udiv", later, active), 1)
             f.put(box, MailboxField.STEP, step)
-            f.put(box, MailboxField.TEAM, team)
+            f.put(box, MailboxField.THREADS, active)
             f.put(box, MailboxField.SHARE, share)
             f.publish(f.at(box, MailboxField.UNFINISHED), share)
             f.publish(f.at(box, MailboxField.UNCLAIMED), share, "release")
         f.do("fence seq_cst")  # one for all the mailboxes, so that their cache misses overlap
-        with f.count(one, team) as worker:
+        with f.count(one, active) as worker:
             box = f.mailbox(worker)
-            asleep, bell = (
+            asleep, semaphore = (
                 f.at(box, MailboxField.WORKER_ASLEEP),
-                f.at(box, MailboxField.WORKER_BELL),
+                f.at(box, MailboxField.WORKER_SEMAPHORE),
             )
-            f.invoke("wake", VOID, asleep, bell)
+            f.invoke("wake", VOID, asleep, semaphore)
 
     cursor, head, helping = f.variable(I64), f.label(), f.label()
     f.store(as_word(0), cursor)
@@ -323,12 +329,12 @@ def _step(module: LlvmModule) -> None:
     part = f.get(cursor)
     f.jump_unless(f.compare("slt", part, parts), helping)
     f.invoke("part", VOID, step, part, context)
-    f.store(f.binary("add", part, team), cursor)
+    f.store(f.binary("add", part, active), cursor)
     f.jump(head)
 
     f.begin(helping)
     for phase in ("drain", "join"):
-        with f.count(one, team) as worker:
+        with f.count(one, active) as worker:
             f.invoke(phase, VOID, f.mailbox(worker), context)
     f.leave()
 
@@ -366,7 +372,10 @@ def _steps(
 
 
 def _run(module: LlvmModule, triple: str) -> None:
-    """Called with the GIL. It returns with an exception set if a signal handler raised one."""
+    """Emit the entry point, which runs a job.
+
+    It is called with the GIL, and returns with an exception set if a signal handler raised one.
+    """
     f = PoolWriter(module, "run", I32, PTR)
     (job,) = f.parameters
     context = _new_context(f, "caller_poll")

@@ -40,16 +40,18 @@ class PoolField(IntEnum):
 
 
 class MailboxField(IntEnum):
+    """One worker's mailbox: the parts that it has been given, and how to wake either side."""
+
     UNCLAIMED = 0
     UNFINISHED = 1
     STEP = 2
     FIRST = 3  # the worker's number, and so its first part
     SHARE = 4  # how many parts were posted
-    TEAM = 5
+    THREADS = 5  # the threads on this step, and so the distance between this worker's parts
     WORKER_ASLEEP = 6
     CALLER_ASLEEP = 7
-    WORKER_BELL = 8  # a lock that is held, except to wake its sleeper
-    CALLER_BELL = 9
+    WORKER_SEMAPHORE = 8  # a binary semaphore: a lock that is held, except to wake its sleeper
+    CALLER_SEMAPHORE = 9
 
 
 class JobField(IntEnum):
@@ -66,7 +68,7 @@ class StepField(IntEnum):
 
 
 class ContextField(IntEnum):
-    """On its own thread's stack. Workers use only the first two fields."""
+    """One thread's context, on its own stack. Workers use only the first two fields."""
 
     POLL = 0
     STOP = 1  # the address of the job's stop flag

@@ -1,4 +1,4 @@
-"""Schedules a list of commands as one job: tiles in time, and no barrier that is not needed."""
+"""Schedules a list of commands as one job, with temporal tiling and no needless barriers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class CpuRecorder:
     def __init__(
         self,
         data: Data,
-        bind: Callable[[Task, scatter_strategy.Sharing | None], BoundTask],
+        bind: Callable[[Task, scatter_strategy.ScatterPlan | None], BoundTask],
         tile: Callable[[Commands, int], Tiling | None],
     ) -> None:
         self._data, self._bind, self._tile = data, bind, tile

@@ -1,4 +1,6 @@
-"""Native loops over keys, for the storage layer: NumPy would sort, and hold several copies.
+"""Native loops over keys, which build CSR, sliced ELL and breadth-first orders for storage.
+
+NumPy would sort, and hold several copies.
 
 `keys` is a list of equally long int32 arrays: the slots of each row, with -1 for None. A row counts
 once for a key, however many of its slots hold it.
@@ -149,7 +151,7 @@ class _Writer(Function):
 
 
 def _distribute(f: _Writer, *, by_id: bool = False) -> LlvmValue:
-    """With no `out`, it only advances the cursors.
+    """Emit the scatter step of a counting sort. With no `out`, it only advances the cursors.
 
     `by_id` takes the rows at `positions` in turn. It writes positions, unless it `writes_ids`.
     """
@@ -179,7 +181,7 @@ def _distribute(f: _Writer, *, by_id: bool = False) -> LlvmValue:
 
 
 def _breadth_first(f: _Writer) -> LlvmValue:
-    """Gives the number of keys that it has added to `out`, none of which had been `seen`.
+    """Emit the search. It returns how many keys it added to `out`, none of which had been `seen`.
 
     In a table that `is_self_linked`, each row is also a neighbour of its own keys.
     """
@@ -237,7 +239,10 @@ def _breadth_first(f: _Writer) -> LlvmValue:
 
 
 def _lay_out_slices(f: _Writer) -> LlvmValue:
-    """Gives the positions that `count` slices take. With no `starts`, it changes nothing."""
+    """Emit the layout of sliced ELL.
+
+    It returns the positions that `count` slices take. With no `starts`, it changes nothing.
+    """
     degrees, blocks, starts = f.words("cursors", "count", "starts")
     taken = f.variable(I64)  # blocks
     f.store(_ZERO, taken)

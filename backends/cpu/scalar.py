@@ -1,4 +1,4 @@
-"""A program's body for one row, with real branches: for long, sequential tasks.
+"""Lowers a program's body for one row, with real branches: for long, sequential tasks.
 
 Values are vectors of one lane, so that the arithmetic of kernels serves here too.
 """

@@ -1,7 +1,7 @@
-"""Reductions into other rows.
+"""Emits scatters: reductions into other rows.
 
 A part adds into an accumulator: a record for each row, with all the slots that the kernel reduces
-alike. `sharing` sees to it that no two threads are at one record. A second step folds the
+alike. `scatter_strategy` sees to it that no two threads are at one record. A second step folds the
 accumulators into the fields, in a fixed order, and leaves them cleared.
 """
 
@@ -34,6 +34,8 @@ class ScatterWindow(IntEnum):
 
 @dataclass(frozen=True)
 class Accumulator:
+    """The slots of one table that a kernel reduces with one type and operator."""
+
     table: Table
     kind: Scalar
     reduction: ir.Reduction

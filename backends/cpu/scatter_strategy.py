@@ -34,25 +34,27 @@ _BARRIER = 0.5  # what the wait after each colour is taken to cost, in chunks
 
 
 @dataclass(frozen=True)
-class Sharing:
+class ScatterPlan:
+    """How one launch's parts are given to threads, and which rows each part may scatter into."""
+
     strategy: str
     division: Division
     phases: list[list[list[int]]]  # in turn; for each thread, the parts that it runs
     windows: Mapping[Table, NDArray[Any]]  # each part's first and last block, plus one
-    note: str = ""
+    remark: str = ""
 
     @property
     def is_shared(self) -> bool:
         return self.strategy != "copies"
 
 
-def plain(division: Division, windows: Mapping[Table, NDArray[Any]] | None = None) -> Sharing:
+def plain(division: Division, windows: Mapping[Table, NDArray[Any]] | None = None) -> ScatterPlan:
     phases = [[[part] for part in range(division.parts)]]
-    return Sharing("copies", division, phases, windows or {})
+    return ScatterPlan("copies", division, phases, windows or {})
 
 
-def anywhere(rows: Selection, sums: Sequence[Accumulator], data: Data, threads: int) -> Sharing:
-    """For a program that may scatter into any row."""
+def anywhere(rows: Selection, sums: Sequence[Accumulator], data: Data, threads: int) -> ScatterPlan:
+    """The plan for a program that may scatter into any row."""
     blocks = {s.table: data.rows(s.table).capacity // BLOCK for s in sums}
     most = max(2, ALL_COPIES // (BLOCK * sum(blocks.values()))) if sums else threads
     return _copies(rows, min(threads, most), dict.fromkeys(blocks), blocks)
@@ -60,8 +62,8 @@ def anywhere(rows: Selection, sums: Sequence[Accumulator], data: Data, threads: 
 
 def choose(
     task: Task, sums: Sequence[Accumulator], data: Data, threads: int, wanted: str | None
-) -> Sharing:
-    """`wanted` is taken wherever it is possible, whether it pays or not."""
+) -> ScatterPlan:
+    """Choose a strategy. `wanted` is taken wherever it is possible, whether it pays or not."""
     if not sums or not len(task.rows.blocks):
         windows = {s.table: np.zeros((threads, 2), int) for s in sums}
         return plain(Division.even(task.rows, threads), windows)
@@ -113,7 +115,7 @@ def _copies(
     parts: int,
     found: Mapping[Table, list[Reach] | None],
     blocks: Mapping[Table, int],
-) -> Sharing:
+) -> ScatterPlan:
     division, windows = Division.even(rows, parts), {}
     for table, reaches in found.items():
         windows[table] = window = np.tile([0, blocks[table]], (parts, 1))
@@ -127,7 +129,9 @@ def _copies(
     return plain(division, windows)
 
 
-def _affordable(copies: Sharing, sums: Sequence[Accumulator], blocks: Mapping[Table, int]) -> bool:
+def _affordable(
+    copies: ScatterPlan, sums: Sequence[Accumulator], blocks: Mapping[Table, int]
+) -> bool:
     for s in sums:
         spread = np.diff(copies.windows[s.table]).sum() / blocks[s.table]
         roomy = blocks[s.table] * BLOCK <= SMALL and spread <= MOST_SMALL_COPIES
@@ -138,7 +142,7 @@ def _affordable(copies: Sharing, sums: Sequence[Accumulator], blocks: Mapping[Ta
 
 def _owners(
     task: Task, threads: int, reaches: Mapping[Table, list[Reach]], blocks: Mapping[Table, int]
-) -> Sharing | None:
+) -> ScatterPlan | None:
     repeatable = all(
         a.reduces and isinstance(a.target, Column) for a in task.effects.accesses if a.changes
     )
@@ -151,8 +155,8 @@ def _owners(
     chosen = [_reaching(paths, first, stop) for first, stop in windows]
     every, shares = np.concatenate(chosen), np.cumsum([0, *map(len, chosen)])
     division = Division(Selection(task.rows.blocks[every], task.rows.masks[every]), shares)
-    note = f"{len(every) / len(task.rows.blocks):.2f} times the work"
-    return Sharing("owners", division, plain(division).phases, {table: windows}, note)
+    remark = f"{len(every) / len(task.rows.blocks):.2f} times the work"
+    return ScatterPlan("owners", division, plain(division).phases, {table: windows}, remark)
 
 
 def _reaching(paths: Sequence[Reach], first: int, stop: int) -> NDArray[Any]:
@@ -163,7 +167,7 @@ def _reaching(paths: Sequence[Reach], first: int, stop: int) -> NDArray[Any]:
 
 def _colours(
     rows: Selection, threads: int, reaches: Mapping[Table, list[Reach]], blocks: Mapping[Table, int]
-) -> Sharing | None:
+) -> ScatterPlan | None:
     division = Division.even(rows, min(threads * _CHUNKS, len(rows.blocks)))
     taken = {table: np.zeros(count, np.uint64) for table, count in blocks.items()}  # a bit a colour
     members: dict[int, list[int]] = {}
@@ -184,7 +188,7 @@ def _colours(
         for _, parts in sorted(members.items())
     ]
     windows = {table: np.tile([0, count], (division.parts, 1)) for table, count in blocks.items()}
-    return Sharing("colours", division, phases, windows, f"{len(phases)} colours")
+    return ScatterPlan("colours", division, phases, windows, f"{len(phases)} colours")
 
 
 def _covered(paths: Sequence[Reach], share: slice) -> NDArray[Any]:
@@ -199,7 +203,7 @@ def _covered(paths: Sequence[Reach], share: slice) -> NDArray[Any]:
     return np.flatnonzero(np.cumsum(depth)) + int(base)
 
 
-def _slowdown(colours: Sharing, threads: int) -> float:
+def _slowdown(colours: ScatterPlan, threads: int) -> float:
     """The chunks that the slowest threads run one after another, over an even share of them."""
     span = sum(max(map(len, phase)) + _BARRIER for phase in colours.phases)
     return span * threads / colours.division.parts

@@ -15,7 +15,7 @@ from relalg.backends.grid import GridAddressing
 from relalg.backends.memory import BLOCK, Selection
 
 LONGEST_RUN = 256  # blocks; a kernel looks for Ctrl-C between runs
-HANDS = 16  # the runs that each part is dealt, at least
+HANDS = 16  # the least number of runs that each part gets in a round-robin schedule
 
 
 class RunWord(IntEnum):
@@ -61,8 +61,8 @@ class Division(NamedTuple):
         return np.concatenate([head, body]).astype(np.uint32)
 
 
-def dealt(count: int, parts: int) -> NDArray[np.uint32]:
-    """The runs of the positions below `count`, dealt in turn: some stretches cost far more."""
+def round_robin(count: int, parts: int) -> NDArray[np.uint32]:
+    """The runs of the positions below `count`, round-robin, since some ranges cost far more."""
     full, rest = divmod(count, BLOCK)
     length = min(max(full // (HANDS * parts), 1), LONGEST_RUN)
     hands = -(-full // (length * parts))

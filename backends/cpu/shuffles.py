@@ -1,4 +1,4 @@
-"""Moves between vectors of one slot for many rows, and records of many slots for one row."""
+"""Transposes between vectors of one slot for many rows (SoA), and records of one row (AoS)."""
 
 from __future__ import annotations
 

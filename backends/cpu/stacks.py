@@ -46,15 +46,15 @@ def _call(fn: Function, callee: LlvmValue, *arguments: LlvmValue) -> LlvmValue:
 
 
 def _switch(module: LlvmModule, name: str) -> Function:
-    """It calls a step's function on another stack, and notes where it left the present one."""
+    """Emit a function that calls a step's function on another stack, and saves the old pointer."""
     fn = module.function(name, I32, [*_STEP, PTR, PTR, PTR])
     fn.is_internal = True
-    *arguments, callee, top, note = fn.parameters
+    *arguments, callee, top, saved = fn.parameters
     # With an alloca of unknown size, LLVM finds the frame by its frame pointer, which stays put.
     size = fn.binary("or", fn.binary("and", arguments[1], 1), 2)
     fn.do(f"store volatile i8 0, {fn.let(PTR, f'alloca i8, {size}, align 16')}")
     own = fn.call("llvm.stacksave.p0", PTR)
-    fn.store(own, note)
+    fn.store(own, saved)
     fn.call("llvm.stackrestore.p0", VOID, top)
     status = _call(fn, callee, *arguments)
     fn.call("llvm.stackrestore.p0", VOID, own)
@@ -63,7 +63,7 @@ def _switch(module: LlvmModule, name: str) -> Function:
 
 
 def _poll(module: LlvmModule, name: str, switch: Function) -> Function:
-    """The true poll may run Python's signal handlers, which belong on the thread's own stack."""
+    """Emit a poll that switches back to the thread's own stack, where signal handlers must run."""
     fn = module.function(name, I32, [PTR])
     fn.is_internal = True
     outer, stack = (fn.load(PTR, fn.offset(fn.parameters[0], i, 8)) for i in (_CONTEXT, _STACK))

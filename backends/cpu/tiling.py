@@ -1,4 +1,4 @@
-"""Tiles repeated stencil sweeps in time, on the user's own arrays.
+"""Tiles repeated stencil sweeps in time (wavefront temporal blocking), on the user's own arrays.
 
 The grid is cut along its first axis into chunks no thinner than the stencil's reach. Sweep `s + 1`
 may then do a chunk as soon as sweep `s` has done the next one, so a wavefront of many sweeps passes
@@ -94,7 +94,7 @@ def thinnest(body: Commands) -> int | None:
 
 
 def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) -> Tiling | None:
-    """`always` tiles wherever it is possible, whether it pays or not."""
+    """Choose a tiling, if one pays. `always` tiles wherever it is possible."""
     if (least := thinnest(body)) is None:
         return None
     tasks = [command.task for command in body if isinstance(command, Run)]
@@ -107,14 +107,14 @@ def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) 
     depth = NEAR_CACHE * chunks // footprint
     if depth < LEAST_NEAR_DEPTH and footprint > LARGE_GRID:
         depth = FAR_CACHE * chunks // footprint
-    team = max(1, min(threads, chunks // (2 * max(2, len(tasks)))))
-    most = min(depth, chunks // team // 2, DEEPEST) // len(tasks)  # no two seams may meet
+    active = max(1, min(threads, chunks // (2 * max(2, len(tasks)))))
+    most = min(depth, chunks // active // 2, DEEPEST) // len(tasks)  # no two seams may meet
     if min(most, times) * len(tasks) < 2:
         return None
     turns = -(-times // -(-times // most))
     per_line = data.rows(table).capacity // BLOCK // lines
     shares = np.arange(chunks + 1) * lines // chunks * per_line
-    bands = [chunks * thread // team for thread in range(team + 1)]
+    bands = [chunks * thread // active for thread in range(active + 1)]
     return Tiling(Division(tasks[0].rows, shares), turns, bands, table.periodic[0])
 
 

@@ -1,4 +1,4 @@
-"""The one door to llvmlite: imported at first use, and entered by one thread at a time."""
+"""Guards all use of llvmlite: it is imported at first use and entered by one thread at a time."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _let_the_process_exit() -> None:
 
 @atexit.register
 def _finish() -> None:
-    """LLVM's static destructors would crash a daemon thread that is still inside it."""
+    """At exit, wait until no thread is in LLVM, whose static destructors would crash it."""
     global _exiting_thread
     _exiting_thread = threading.get_ident()
     with lock:

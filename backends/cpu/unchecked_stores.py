@@ -1,4 +1,4 @@
-"""Writes to rows other than the lanes' own that need no accumulator, for sorts and searches."""
+"""Emits stores, counters and appends at other rows, with no race check: for sorts and searches."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _each(lanes: Lanes, vector: LlvmValue) -> Iterator[LlvmValue]:
 
 
 def _addresses(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue) -> Iterator[LlvmValue]:
-    """A lane that is off gets a spare word."""
+    """The address of each lane's element. A lane that is off gets a spare word."""
     fn, (offset, stride, width) = lanes.fn, slot.packing
     wide = fn.cast("zext", rows, I64.times(lanes.width))
     distance = fn.binary("mul", fn.binary("and", wide, -BLOCK) if width > 1 else wide, stride)
@@ -37,7 +37,7 @@ def _addresses(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue) -> It
     return _each(lanes, fn.select(mask, pointers, lanes.splat(fn.variable(I64))))
 
 
-def poke(lanes: Lanes, slot: Slot, *args: LlvmValue, mask: LlvmValue) -> None:
+def store(lanes: Lanes, slot: Slot, *args: LlvmValue, mask: LlvmValue) -> None:
     rows, values = args
     stored = to_memory(lanes.fn, values)
     # A load from the stack would wait for the address of every store before it, so all come first.
@@ -46,7 +46,7 @@ def poke(lanes: Lanes, slot: Slot, *args: LlvmValue, mask: LlvmValue) -> None:
 
 
 def claim(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue) -> LlvmValue:
-    """The lanes take turns. Only one thread runs such a program."""
+    """Fetch and increment a counter for each lane in turn. Only one thread runs such a program."""
     fn, found = lanes.fn, constant(I32.times(lanes.width), 0)
     for lane, pointer in enumerate(_addresses(lanes, slot, rows, mask)):
         old = fn.load(I32, pointer)
@@ -75,6 +75,8 @@ def _compressor(lanes: Lanes, mask: LlvmValue, bits: LlvmValue) -> Callable[[Llv
 
 
 class Logs:
+    """The append-only arrays that one program's `Append` nodes write to."""
+
     def __init__(self, lanes: Lanes) -> None:
         self._lanes, self._start = lanes, lanes.fn.spot()
         self._logs: dict[Column, _Log] = {}
@@ -91,7 +93,10 @@ class Logs:
 
 
 class _Log:
-    """Each part takes a chunk of a log at a time, and pads it with holes when it moves on."""
+    """One append-only array.
+
+    Each part takes a chunk at a time, and pads it with holes when it moves on.
+    """
 
     def __init__(self, lanes: Lanes, node: ir.Append, bounds: Sequence[LlvmValue]) -> None:
         self._lanes, self._fn, self._node, fn = lanes, lanes.fn, node, lanes.fn

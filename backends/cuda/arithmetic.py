@@ -70,7 +70,7 @@ def literal(value: Any, kind: Scalar) -> str:
 
 
 def operate(name: str, kind: Scalar, *args: str) -> str:
-    """`kind` is the type of the last operand."""
+    """The expression for one of the IR's operations. `kind` is the type of the last operand."""
     a, b = args[0], args[-1]
     if name == "select":
         return f"{a} ? {args[1]} : {b}"
@@ -80,10 +80,10 @@ def operate(name: str, kind: Scalar, *args: str) -> str:
         passes_nan = kind.is_float and name in ("minimum", "maximum")
         beats = f"{b} {'<' if name.startswith('min') else '>'} {a}"
         return f"{beats}{f' || {b} != {b}' if passes_nan else ''} ? {b} : {a}"
-    return _real(name, kind, *args) if kind.is_float else _whole(name, kind, a, b)
+    return _on_floats(name, kind, *args) if kind.is_float else _on_integers(name, kind, a, b)
 
 
-def _real(name: str, kind: Scalar, *args: str) -> str:
+def _on_floats(name: str, kind: Scalar, *args: str) -> str:
     if name in _SIGNS:
         return f" {_SIGNS[name]} ".join(args)
     if name == "neg":
@@ -92,7 +92,7 @@ def _real(name: str, kind: Scalar, *args: str) -> str:
     return f"{function}({', '.join(args)})"
 
 
-def _whole(name: str, kind: Scalar, a: str, b: str) -> str:
+def _on_integers(name: str, kind: Scalar, a: str, b: str) -> str:
     to, x, y = f"({spell(kind)})", to_bits(a, kind), to_bits(b, kind)
     negated = f"{to}(0 - {x})"
     if name in ("and", "or", "xor"):

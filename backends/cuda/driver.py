@@ -48,7 +48,10 @@ def open_driver() -> Driver:
 
 
 def choose_gpu(turn: int) -> None:
-    """Deal a machine's GPUs to its processes, unless this one has left the first or opened it."""
+    """Give a machine's GPUs to its processes round-robin.
+
+    A process that has already opened its GPU, or left the first, keeps it.
+    """
     runtime = _import_cupy().cuda.runtime
     with contextlib.suppress(RuntimeError):  # opening the driver will say what is wrong
         if not _opened and (count := runtime.getDeviceCount()) and runtime.getDevice() == 0:
@@ -85,7 +88,7 @@ class _Program:
         self.kernel = kernel
         self.block = block
         self.resident = resident  # the blocks that the GPU runs at once
-        self.has_totals = bool(shader.totals)
+        self.has_global_reductions = bool(shader.global_reductions)
         self.has_uniforms_in_memory = printer.has_uniforms_in_memory(shader)
         self.uniforms: CudaMemory | None = None
         self._dtypes = [stored_as(uniform.type).dtype for uniform in shader.uniforms]
@@ -100,7 +103,7 @@ class _Program:
         self._last: tuple[bytes, tuple[object, ...]] = (b"", ())
 
     def scalars(self, uniforms: bytes) -> tuple[object, ...]:
-        """As NumPy's, since CuPy takes an argument's size from its type, unchecked."""
+        """The uniforms as NumPy scalars, since CuPy takes an argument's size from its type."""
         last = self._last
         if last[0] != uniforms:
             last = self._last = uniforms, tuple(np.frombuffer(uniforms, self._layout)[0])
@@ -157,8 +160,10 @@ class CudaDriver(Driver):
             "block": f"{program.block} threads, {chosen}",
             "registers": f"{registers} a thread, and {local} bytes of local memory",
         }
-        if program.has_totals:
-            topics["totals"] = f"by warp, then by block, in at most {program.resident} blocks"
+        if program.has_global_reductions:
+            topics["global reductions"] = (
+                f"by warp, then by block, in at most {program.resident} blocks"
+            )
         return topics
 
     def launch(self, dispatch: Dispatch) -> None:
@@ -218,7 +223,7 @@ class CudaDriver(Driver):
         if not dispatch.block_size and threads < block * self._processors:
             block = min(block, _SMALL_BLOCK)  # so that more multiprocessors get some
         blocks = -(-threads // block)
-        if program.has_totals:
+        if program.has_global_reductions:
             blocks = min(blocks, program.resident)
         memories = cast("tuple[CudaMemory, ...]", dispatch.memories)
         rest = (uniforms.pointer,) if uniforms else program.scalars(dispatch.uniforms)

@@ -20,7 +20,7 @@ _STAGED = 64 << 10  # bytes that CUDA takes from the host without waiting for ea
 
 
 class CudaMemory(Memory):
-    """It is not from CuPy's pool, which would hand it out again while another stream used it."""
+    """Device memory from outside CuPy's pool, which would reuse it while another stream did."""
 
     def __init__(self, cupy: Api, queue: CudaQueue, size: int) -> None:
         self.size = size

@@ -31,7 +31,7 @@ def version() -> str:
 
 
 def architectures() -> list[int]:
-    """Those that it compiles for: 75 stands for sm_75."""
+    """The architectures that NVRTC compiles for: 75 stands for sm_75."""
     return sorted(_call("nvrtcGetSupportedArchs")[0])
 
 

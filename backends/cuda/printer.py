@@ -38,7 +38,11 @@ def has_uniforms_in_memory(shader: gpu.Shader) -> bool:
 
 
 def source(shader: gpu.Shader, block_size: int | None = None) -> str:
-    """A kernel with totals covers its threads with any number of blocks; others need them all."""
+    """The CUDA C for a shader.
+
+    A kernel with global reductions has a grid-stride loop, and so runs with any number of blocks.
+    Others need a thread for each row.
+    """
     if shader.bindings > _ARGUMENTS:
         raise DeviceError(
             f"{shader.name} uses {shader.bindings} arrays, and a CUDA kernel can be given "
@@ -60,7 +64,7 @@ class _Printer:
         self.variables: dict[ir.Variable, str] = {}
         self.labels: dict[ir.Label, str] = {}
         self.scopes = itertools.count()
-        self.partials = {total: f"total{n}" for n, total in enumerate(shader.totals)}
+        self.partials = {total: f"total{n}" for n, total in enumerate(shader.global_reductions)}
         self.tables: dict[tuple[str, str], str] = {}
         self.reductions = Reductions()
 
@@ -105,8 +109,8 @@ class _Printer:
                 f"{spell(kind)} {name} = {literal(identity(total.reduction, kind), kind)};"
             )
         lines += [f"for ({first} turn < threads; turn += gridDim.x * blockDim.x) {{", *work, "}"]
-        totals = [(t, self.place(t.address, ()), name) for t, name in self.partials.items()]
-        return lines + self.reductions.finish(totals)
+        reduced = [(t, self.place(t.address, ()), name) for t, name in self.partials.items()]
+        return lines + self.reductions.finish(reduced)
 
     def block(self, block: ir.Block) -> list[str]:
         return [line for node in block for line in self.statement(node)]

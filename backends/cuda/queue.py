@@ -1,4 +1,4 @@
-"""One order for all the work on a GPU, whichever thread or stream gives it, and CUDA's errors."""
+"""Orders all the work on a GPU, whichever thread or stream gives it, and explains CUDA's errors."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ FORKED = (
 
 
 class CudaQueue:
-    """Work goes on the caller's current stream, as CuPy's own does, so the two take turns.
+    """Submits work on the caller's current stream, as CuPy does, so that the two stay in order.
 
     When that stream changes, the new one waits for the old.
     """
@@ -63,7 +63,7 @@ class CudaQueue:
                 raise _explained(error) from error
 
     def wait(self) -> None:
-        """Polls, since Python sees no signal while CUDA blocks."""
+        """Wait for all the work by polling, since Python sees no signal while CUDA blocks."""
         event = self.submit(lambda stream: stream.record(self._cuda.Event(disable_timing=True)))
         start = time.perf_counter()
         # `Event.done` would stay false for ever after a fault.

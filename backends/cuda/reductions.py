@@ -1,4 +1,4 @@
-"""Reductions in CUDA C: atomic ones into memory, and totals over all of a launch's threads."""
+"""Reductions in CUDA C: atomic ones into memory, and global ones over all of a launch's threads."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from relalg.backends.cuda.arithmetic import from_bits, literal, operate, spell, to_bits, word
 from relalg.staging.ir import Reduction
 from relalg.staging.ir.operations import identity
-from relalg.staging.ir.shaders import Total
+from relalg.staging.ir.shaders import GlobalReduction
 from relalg.staging.ir.types import Scalar
 
 _NATIVE = {
@@ -74,8 +74,8 @@ __device__ __forceinline__ void fold(f32* place, f64* sum) {
 """
 
 
-def carried_as(total: Total) -> Scalar:
-    """The type of a total's partial results."""
+def carried_as(total: GlobalReduction) -> Scalar:
+    """The type of a global reduction's partial results."""
     return Scalar.F64 if (total.type, total.reduction) == (Scalar.F32, "add") else total.type
 
 
@@ -101,10 +101,10 @@ class Reductions:
             name = self._swap(reduction, kind, "__forceinline__")
         return f"{name}(({spell(kind)}*)({place}), {value});"
 
-    def finish(self, totals: Sequence[tuple[Total, str, str]]) -> list[str]:
-        """What all threads do last, given each total with its place and its partial result."""
+    def finish(self, reduced: Sequence[tuple[GlobalReduction, str, str]]) -> list[str]:
+        """The kernel's epilogue, given each global reduction with its place and partial result."""
         lines, leader, folds = [], [], list[str]()
-        for total, place, partial in totals:
+        for total, place, partial in reduced:
             kind = carried_as(total)
             lines.append(f"{partial} = {self._across_block(total.reduction, kind)}({partial});")
             if kind is not total.type:

@@ -26,7 +26,10 @@ def power(
     y: FloatValue,
     positive: Callable[[FloatValue, FloatValue], FloatValue] = positive_power,
 ) -> FloatValue:
-    """`positive` need only be right for a finite positive base and a finite exponent."""
+    """x to the power y.
+
+    `positive` need only be right for a finite positive base and a finite exponent.
+    """
     # Any larger exponent, infinity too, acts as this even integer does.
     y = y.clamp(-(2.0**70), 2.0**70)
     base, size = abs(x), abs(y)

@@ -196,7 +196,7 @@ class FloatValue:
         return self._apply("copysign", other)
 
     def clamp(self, low: float, high: float) -> FloatValue:
-        """NaN stays NaN."""
+        """Limit the value to a range. NaN stays NaN."""
         return self.where(self < low, low).at_most(high)
 
     def at_most(self, high: float) -> FloatValue:
@@ -230,7 +230,7 @@ class FloatValue:
 
 
 def polynomial(x: FloatValue, coefficients: Sequence[float]) -> FloatValue:
-    """The constant term comes first."""
+    """Evaluate a polynomial at `x`. The constant term comes first."""
     if len(coefficients) <= 6:
         return _horner(x, coefficients)
     # Two chains halve the latency. The largest term still goes in last, for accuracy.

@@ -1,4 +1,4 @@
-"""Grid cells in a shader: between positions and coordinates."""
+"""Converts between the positions and the coordinates of grid cells, in a shader."""
 
 from __future__ import annotations
 

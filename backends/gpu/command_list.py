@@ -1,7 +1,8 @@
-"""Commands with no loop left in them, as one command list.
+"""Turns commands with no loop left in them into one command list.
 
 Swaps cost nothing: each dispatch is given the buffers as the swaps before it leave them, and the
-host exchanges its own afterwards. A branch is a pair of gates that the device opens.
+host exchanges its own afterwards. A branch is a pair of predicates that the device sets, one for
+each arm, and that the arm's dispatches test.
 """
 
 from __future__ import annotations
@@ -19,21 +20,23 @@ from relalg.backends.gpu.queue import Queue, Work, words
 from relalg.backends.memory import Buffer, Data
 
 Moves: TypeAlias = dict[Buffer, Buffer]  # whose bytes each buffer has by now
-_MOST_LISTS = 12  # swaps make the same buffers come round in several arrangements
+_MOST_RECORDINGS = 12  # swaps make the same buffers come round in several arrangements
 
 
-class Stretch:
+class CommandList:
+    """Dispatches that are sent together, recorded once for each arrangement of their buffers."""
+
     def __init__(self, queue: Queue, data: Data, bind: Callable[[Task], BoundShader]) -> None:
         self._queue, self._data, self._bind = queue, data, bind
         self._works: list[Work] = []
         self._counts: dict[int, Callable[[], int]] = {}  # for the works whose threads may change
         self._counted: list[int] = []
         self._tried: set[tuple[Memory, ...]] = set()
-        self._is_settled = True  # no count has changed yet
+        self._has_fixed_counts = True  # no count has changed yet
         self._touched: dict[Buffer, None] = {}
         self._written: dict[Buffer, None] = {}
         self._reports: dict[int, Sites] = {}
-        self._lists: dict[tuple[Memory, ...], Callable[[], None]] = {}
+        self._recordings: dict[tuple[Memory, ...], Callable[[], None]] = {}
         self.moves: Moves = {}
         self.names: dict[str, None] = {}
         self.traffic = 0  # of what is sure to run
@@ -48,35 +51,35 @@ class Stretch:
         self._touched |= {buffer: None for buffer in buffers if isinstance(buffer, Buffer)}
         self._written |= {moves.get(buffer, buffer): None for buffer in work.written}
 
-    def add(self, commands: Commands, gate: int = 0, depth: int = 0) -> None:
+    def add(self, commands: Commands, predicate: int = 0, depth: int = 0) -> None:
         for command in commands:
             match command:
                 case Run():
-                    self._run(command, gate)
+                    self._run(command, predicate)
                 case Exchange():
                     for pair in command.pairs:
                         self._swap(*pair)
                 case Repeat():
                     for _ in range(command.times):
-                        self.add(command.body, gate, depth)
+                        self.add(command.body, predicate, depth)
                 case When():
-                    self._when(command, gate, depth)
+                    self._when(command, predicate, depth)
 
-    def _run(self, run: Run, gate: int) -> None:
+    def _run(self, run: Run, predicate: int) -> None:
         bound = self._bind(run.task)
         self.names[run.task.program.name] = None
-        self.traffic += 0 if gate else run.task.traffic
+        self.traffic += 0 if predicate else run.task.traffic
         if bound.threads or run.task.is_elastic:
             count = bound.follow if run.task.is_elastic else None
-            self.add_work(bound.work(run.numbers, words(gate)), count)
+            self.add_work(bound.work(run.numbers, words(predicate)), count)
             self._reports |= bound.reports
 
     def _swap(self, a: Buffer, b: Buffer) -> None:
         self.moves[a], self.moves[b] = self.moves.get(b, b), self.moves.get(a, a)
 
-    def _when(self, command: When, gate: int, depth: int) -> None:
-        first, flag = status.GATES + 2 * depth, self._data.register(command.flag)
-        self.add_work(self._queue.fixed(fixed.branch(), [flag], words(first, gate), 1))
+    def _when(self, command: When, predicate: int, depth: int) -> None:
+        first, flag = status.PREDICATES + 2 * depth, self._data.register(command.flag)
+        self.add_work(self._queue.fixed(fixed.branch(), [flag], words(first, predicate), 1))
         for arm, commands in enumerate((command.body, command.otherwise), first):
             before = dict(self.moves)
             self.add(commands, arm, depth + 1)
@@ -97,30 +100,33 @@ class Stretch:
         if self._counts:
             self._recount()
         key = queue.memories(list(self._touched))
-        launch = self._lists.get(key) or self._list(key)
+        launch = self._recordings.get(key) or self._record(key)
         queue.will_write(list(self._written))
-        queue.journal.pending.update(self._reports)
+        queue.diagnostics.pending.update(self._reports)
         launch()
 
     def _recount(self) -> None:
         counts = [count() for count in self._counts.values()]
         if counts != self._counted:
-            self._lists.clear()
+            self._recordings.clear()
             self._tried.clear()
             for i, threads in zip(self._counts, counts, strict=True):
                 self._works[i] = self._works[i]._replace(threads=threads)
-            self._counted, self._is_settled = counts, False
+            self._counted, self._has_fixed_counts = counts, False
 
-    def _list(self, key: tuple[Memory, ...]) -> Callable[[], None]:
-        """Where sizes keep changing, most lists would serve once, so a first use records none."""
+    def _record(self, key: tuple[Memory, ...]) -> Callable[[], None]:
+        """Record the dispatches.
+
+        Where sizes keep changing, most recordings would serve once, so a first use records none.
+        """
         driver = self._queue.driver
         dispatches = [self._queue.dispatch(work) for work in self._works if work.threads]
-        if max(len(self._lists), len(self._tried)) >= _MOST_LISTS:
-            self._lists.clear()
+        if max(len(self._recordings), len(self._tried)) >= _MOST_RECORDINGS:
+            self._recordings.clear()
             self._tried.clear()
-        if self._is_settled or key in self._tried:
-            self._lists[key] = driver.record(dispatches)
-            return self._lists[key]
+        if self._has_fixed_counts or key in self._tried:
+            self._recordings[key] = driver.record(dispatches)
+            return self._recordings[key]
         self._tried.add(key)
 
         def one_by_one() -> None:

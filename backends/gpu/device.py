@@ -26,7 +26,7 @@ _lowered = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Capabilities
 
 
 class GpuDevice(Device):
-    """It serves one store. Tests make it `eager`, to reorder even the smallest tables."""
+    """A GPU, for one store. Tests make it `eager`, to reorder even the smallest tables."""
 
     optimises = has_own_memory = True
 
@@ -67,7 +67,7 @@ class GpuDevice(Device):
         return GpuRecorder(self._queue, data, functools.partial(self._bound, data)).record(commands)
 
     def check(self) -> None:
-        self._queue.journal.check()
+        self._queue.diagnostics.check()
 
     def wait(self) -> None:
         self._queue.wait()

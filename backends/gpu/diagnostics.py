@@ -1,6 +1,7 @@
-"""What threads write down for the host: failures, and the lines that they print.
+"""Emits what threads report to the host: failures, and the lines that they print.
 
-A note is a unit that holds its site's number and the row's id, and then a unit for each value.
+A record is a unit of eight bytes that holds its site's number and the row's id, and then a unit for
+each value.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ Shown: TypeAlias = Sequence[Sequence[ir.Value]]  # each value, whole or in halve
 
 
 class Sites(NamedTuple):
-    """The places in a program that write notes."""
+    """The nodes of a program that can fail or print, and what a message says of that program."""
 
     name: str
     kind: ir.ProgramKind
@@ -36,21 +37,24 @@ def shown(site: Site) -> tuple[ir.Value, ...]:
     return () if isinstance(site, ir.Require) else site.args
 
 
-def noted_as(value: ir.Value) -> Scalar:
+def logged_as(value: ir.Value) -> Scalar:
     kind = stored_as(value.type)
     return kind if kind.bits >= 32 else Scalar.I32
 
 
-def note_failure(f: ShaderBuilder, site: int, row_id: ir.Value, values: Shown) -> None:
-    """Only a row below all that failed before it writes, so the log has room for the lowest."""
+def log_failure(f: ShaderBuilder, site: int, row_id: ir.Value, values: Shown) -> None:
+    """Log a failure.
+
+    Only a row below all that failed before it writes, so the log has room for the lowest.
+    """
     rank = f.op("add", row_id, Scalar.I32.lowest)
     lowest = f.emit(FetchAdd(Scalar.I32, status.word(status.LOWEST), "minimum", args=(rank,)))
     with f.when(f.op("lt", rank, lowest)):
         log = Address(STATUS, status.LOG_START)
-        _append(f, status.NOTED, log, status.LOG_UNITS, site, row_id, values)
+        _append(f, status.FAILED, log, status.LOG_UNITS, site, row_id, values)
 
 
-def note_line(f: ShaderBuilder, site: int, row_id: ir.Value, values: Shown) -> None:
+def log_line(f: ShaderBuilder, site: int, row_id: ir.Value, values: Shown) -> None:
     log = Address(f.binding(Word.PRINTS))
     _append(f, status.PRINTED, log, status.PRINT_UNITS, site, row_id, values)
 
@@ -71,6 +75,6 @@ def _append(
             words = [(0, f.op("add", f.number(Word.FIRST_SITE), site)), (4, row_id)]
             for i, parts in enumerate(values, 1):
                 at = enumerate(parts, 2 * i)
-                words += [(4 * word, f.cast(x, noted_as(x))) for word, x in at]
+                words += [(4 * word, f.cast(x, logged_as(x))) for word, x in at]
             for offset, value in words:
                 f.put(Address(log.binding, log.offset + offset, (status.UNIT,)), start, value)

@@ -1,4 +1,4 @@
-"""The host's side of a store's status: it raises what failed, and prints what was printed."""
+"""Reads a store's status buffer on the host: it raises what failed, and prints what was printed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.device import failure
 from relalg.backends.gpu import status
-from relalg.backends.gpu.diagnostics import Site, Sites, noted_as, shown
+from relalg.backends.gpu.diagnostics import Site, Sites, logged_as, shown
 from relalg.backends.gpu.driver import Driver, Memory
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError, KernelError
@@ -20,7 +20,7 @@ from relalg.staging.ir.types import stored_as
 from relalg.staging.tracing.text import render
 
 
-class _Note(NamedTuple):
+class _Record(NamedTuple):
     sites: Sites
     site: Site
     row_id: int
@@ -40,7 +40,7 @@ class DiagnosticsReader:
         self._prints = self._prints or self._driver.allocate(status.UNIT * status.PRINT_UNITS)
         return self._prints
 
-    def enrol(self, sites: Sites) -> int:
+    def register(self, sites: Sites) -> int:
         """Give the sites numbers that no others have, and return the first."""
         first, self._numbered = self._numbered, self._numbered + len(sites.nodes) + 1
         return first
@@ -74,28 +74,28 @@ class DiagnosticsReader:
                 f"all, and did so in {names}, whose results are now unspecified. Use a hardware "
                 "adapter or the CPU, or spread the loop over several launches"
             )
-        if not head[status.NOTED]:
+        if not head[status.FAILED]:
             return None
-        notes = list(self._notes(_read(self.memory, status.SIZE)[status.LOG_START :]))
-        if not notes:
+        records = list(self._records(_read(self.memory, status.SIZE)[status.LOG_START :]))
+        if not records:
             return KernelError(f"{names} failed, with a message too long to bring back")
         # Later launches ran on what the first failure left, so theirs mean little.
-        note = min((n for n in notes if n.sites is notes[0].sites), key=lambda n: n.row_id)
-        assert not isinstance(note.site, ir.Print)
-        name, kind, table, _ = note.sites
-        return failure(name, kind, table, note.row_id, note.site, note.values)
+        record = min((n for n in records if n.sites is records[0].sites), key=lambda n: n.row_id)
+        assert not isinstance(record.site, ir.Print)
+        name, kind, table, _ = record.sites
+        return failure(name, kind, table, record.row_id, record.site, record.values)
 
     def _print(self, units: int) -> None:
         log = _read(self.prints, status.UNIT * min(units, status.PRINT_UNITS))
-        notes = sorted(self._notes(log), key=lambda note: note.row_id)
+        records = sorted(self._records(log), key=lambda record: record.row_id)
         self.prints.upload(np.zeros_like(log))
-        lines = (render(n.site.template, n.values) for n in notes if isinstance(n.site, ir.Print))
+        lines = (render(n.site.template, n.values) for n in records if isinstance(n.site, ir.Print))
         sys.stdout.write("".join(lines))
         if units > status.PRINT_UNITS:
             name = next(sites.name for sites in self.pending.values() if sites.prints)
             sys.stdout.write(f"[{name} printed more than one launch can hold]\n")
 
-    def _notes(self, log: NDArray[np.uint8]) -> Iterator[_Note]:
+    def _records(self, log: NDArray[np.uint8]) -> Iterator[_Record]:
         known = {
             first + i: (sites, node)
             for first, sites in self.pending.items()
@@ -108,10 +108,10 @@ class DiagnosticsReader:
                 return
             sites, site = known[number]
             values = [
-                unit.view(noted_as(arg).dtype)[0].astype(stored_as(arg.type).dtype)
+                unit.view(logged_as(arg).dtype)[0].astype(stored_as(arg.type).dtype)
                 for arg, unit in zip(shown(site), units[at + 1 :], strict=False)
             ]
-            yield _Note(sites, site, row_id, values)
+            yield _Record(sites, site, row_id, values)
             at += 1 + len(values)
 
 

@@ -1,4 +1,4 @@
-"""What a GPU's API must offer: memory, programs, command lists and a word on its capabilities.
+"""The interface of a GPU's API: memory, programs, command lists and capabilities.
 
 Work is done in the order in which it is given, and each piece sees all that the earlier ones wrote.
 Only `Memory.download` and `Driver.wait` wait for it. Every failure is a `DeviceError`. One driver
@@ -61,7 +61,7 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:
-        """Zero bytes. `size` may be any number from 0."""
+        """Allocate `size` bytes of zeros. `size` may be any number from 0."""
 
     @abstractmethod
     def source(self, shader: Shader) -> str: ...

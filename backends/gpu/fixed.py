@@ -35,7 +35,7 @@ def _pieces(f: ShaderBuilder, slots: Slots) -> Iterator[tuple[Scalar, Address, l
 
 @functools.lru_cache(256)
 def fill(slots: Slots) -> Shader:
-    """It takes each slot's value, four bytes to a uniform."""
+    """A shader that fills slots. It takes each slot's value, four bytes to a uniform."""
     f, values = ShaderBuilder(), []
     for kind, address, terms in _pieces(f, slots):
         values.append(ir.Input(kind))
@@ -57,7 +57,7 @@ def exchange() -> Shader:
     f = ShaderBuilder()
     a, b = _operands(f, 2)
     with f.scope() as end:
-        f.pass_gate(end)
+        f.test_predicate(end)
         for offset in range(0, EXCHANGED, 4):
             places = [Address(binding, offset, (EXCHANGED,)) for binding in (a, b)]
             values = [f.fetch(Scalar.U32, place, f.thread) for place in places]
@@ -72,20 +72,20 @@ def _flag(f: ShaderBuilder) -> ir.Value:
 
 @functools.cache
 def branch() -> Shader:
-    """Opens the gate that it is given if its operand holds, and otherwise the next one."""
+    """A shader that sets the given predicate if its operand is true, and otherwise the next one."""
     f, first = ShaderBuilder(), ir.Input(Scalar.I32)
-    gates = first, f.op("add", first, 1)
-    for gate in gates:
-        f.put(status.WORD, gate, f.const(0))
+    predicates = first, f.op("add", first, 1)
+    for predicate in predicates:
+        f.put(status.WORD, predicate, f.const(0))
     with f.scope() as end:
-        f.pass_gate(end)
-        f.put(status.WORD, f.op("sub", gates[1], _flag(f)), f.const(1))
+        f.test_predicate(end)
+        f.put(status.WORD, f.op("sub", predicates[1], _flag(f)), f.const(1))
     return f.shader("when", [first])
 
 
 @functools.cache
 def begin_turns() -> Shader:
-    """Starts a batch of a loop, and takes the most turns that it may make."""
+    """A shader that starts a batch of a loop. It takes the most turns that the batch may make."""
     f, room = ShaderBuilder(), ir.Input(Scalar.I32)
     for index, value in (status.GOING, f.const(1)), (status.TURNS, f.const(0)), (status.ROOM, room):
         f.put(status.word(index), value)
@@ -94,10 +94,10 @@ def begin_turns() -> Shader:
 
 @functools.cache
 def next_turn() -> Shader:
-    """Counts a turn if its operand holds and there is room, and otherwise ends the loop."""
+    """A shader that counts a turn if its operand is true and there is room, or ends the loop."""
     f = ShaderBuilder()
     with f.scope() as end:
-        f.pass_gate(end)
+        f.test_predicate(end)
         holds = _flag(f)
         turns, room = (f.fetch(Scalar.I32, status.word(i)) for i in (status.TURNS, status.ROOM))
         going = f.op("and", holds, f.cast(f.op("lt", turns, room), Scalar.I32))

@@ -15,14 +15,15 @@ from relalg.staging.passes.pipeline import check_runnable
 
 
 class ShaderBuilder(Builder):
-    """The uniforms are the parameters, then the `numbers`, and last the gate.
+    """Builds a shader, whose uniforms are the parameters, the `numbers` and the predicate.
 
-    Unless the gate is zero, it names a word of the status, and threads run only if that is set.
+    Unless the predicate is zero, it names a word of the status, and threads run only if that is
+    set.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.thread, self._gate = ir.Input(Scalar.I32), ir.Input(Scalar.I32)
+        self.thread, self._predicate = ir.Input(Scalar.I32), ir.Input(Scalar.I32)
         self.buffers: dict[Need, int] = {(Word.STATUS,): STATUS}
         self.numbers: dict[Need, ir.Input] = {}
 
@@ -54,12 +55,14 @@ class ShaderBuilder(Builder):
     def block_and_lane(self, row: ir.Value) -> tuple[ir.Value, ir.Value]:
         return self.op("shr", row, BLOCK.bit_length() - 1), self.op("and", row, BLOCK - 1)
 
-    def pass_gate(self, end: ir.Label) -> None:
-        with self.when(self.op("ne", self._gate, 0)):
-            self.leave_if(self.op("eq", self.fetch(Scalar.I32, status.WORD, self._gate), 0), end)
+    def test_predicate(self, end: ir.Label) -> None:
+        with self.when(self.op("ne", self._predicate, 0)):
+            self.leave_if(
+                self.op("eq", self.fetch(Scalar.I32, status.WORD, self._predicate), 0), end
+            )
 
     def shader(self, name: str, parameters: Sequence[ir.Input]) -> Shader:
-        uniforms = (*parameters, *self.numbers.values(), self._gate)
+        uniforms = (*parameters, *self.numbers.values(), self._predicate)
         shader = Shader(name, len(self.buffers), self.thread, uniforms, self.body)
         check_runnable(shader)
         return shader

@@ -23,7 +23,9 @@ _MOST = 128  # operations: each costs the host a microsecond
 
 
 class Hoisted:
-    """`program` takes what `pack` makes of the original program's arguments.
+    """A program with that arithmetic taken out.
+
+    `program` takes what `pack` makes of the original program's arguments.
 
     A 64-bit parameter that is only ever shown in a message is `halved`, into two uniforms.
     """

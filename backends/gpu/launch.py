@@ -10,7 +10,7 @@ from relalg.backends.commands import Task
 from relalg.backends.gpu.cells import divisor
 from relalg.backends.gpu.driver import Memory
 from relalg.backends.gpu.lowering import LoweredShader
-from relalg.backends.gpu.queue import UNGATED, Queue, Work, words
+from relalg.backends.gpu.queue import NO_PREDICATE, Queue, Work, words
 from relalg.backends.memory import BLOCK, Buffer, Data
 from relalg.backends.needs import Word, in_store
 from relalg.staging import ir
@@ -28,7 +28,7 @@ class BoundShader:
             self._blocks.fill(np.stack([blocks, masks.astype(np.int32)], axis=1))
             self.threads = len(blocks) * BLOCK
         self._followed = data.rows(task.program.table) if task.is_elastic else None
-        self._first_site = queue.journal.enrol(lowered.sites)
+        self._first_site = queue.diagnostics.register(lowered.sites)
         self._buffers = tuple(self._buffer(*need) for need in lowered.buffers)
         written = (self._buffers[i] for i in sorted(lowered.shader.written))
         self._written = tuple(buffer for buffer in written if isinstance(buffer, Buffer))
@@ -45,9 +45,9 @@ class BoundShader:
     def _buffer(self, word: Word, *about: Any) -> Buffer | Memory:
         match word:
             case Word.STATUS:
-                return self._queue.journal.memory
+                return self._queue.diagnostics.memory
             case Word.PRINTS:
-                return self._queue.journal.prints
+                return self._queue.diagnostics.prints
             case Word.BLOCKS:
                 return self._blocks
         found = in_store(self._data, word, *about)
@@ -76,8 +76,8 @@ class BoundShader:
             self.threads = self._followed.shape[0]
         return self.threads
 
-    def work(self, numbers: tuple[Any, ...], gate: bytes = UNGATED) -> Work:
-        uniforms = self._lowered.hoisted.pack(numbers) + self._numbers + gate
+    def work(self, numbers: tuple[Any, ...], predicate: bytes = NO_PREDICATE) -> Work:
+        uniforms = self._lowered.hoisted.pack(numbers) + self._numbers + predicate
         return Work(self._lowered.shader, self._buffers, self._written, uniforms, self.follow())
 
     def launch_first(self, count: int, *numbers: Any) -> None:
@@ -87,7 +87,7 @@ class BoundShader:
     def launch(self, *numbers: Any) -> None:
         work, queue = self.work(numbers), self._queue
         if self.threads:
-            queue.journal.pending.update(self.reports)
+            queue.diagnostics.pending.update(self.reports)
             queue.send(work)
             if self._prints:
-                queue.journal.check()
+                queue.diagnostics.check()

@@ -1,4 +1,4 @@
-"""From a program to a shader: one row a thread."""
+"""Lowers a program to a shader, with one row for each thread."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
-from relalg.staging.ir.shaders import Address, Contribute, FetchAdd, Shader, Total
+from relalg.staging.ir.shaders import Address, Contribute, FetchAdd, GlobalReduction, Shader
 from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.fma import contract
@@ -93,7 +93,7 @@ class _Body:
         self._slots = dict(layout.slots)
         self._owners: dict[int, tuple[Column, int]] = {}
         with f.scope() as self._end:
-            f.pass_gate(self._end)
+            f.test_predicate(self._end)
             self._values[program.row] = row = self._own_row()
             if program.table.is_grid:
                 self._cells.remember(program.table, row)
@@ -165,7 +165,7 @@ class _Body:
                 return f.emit(ir.Lookup(kind, node.numbers, args=tuple(args)))
             case ir.Require():
                 with f.when(f.op("lt", args[0], 0)):
-                    self._note(node)
+                    self._log(node)
                 return args[0]
             case ir.RowId():
                 return self._row_id(ir.table_of(node.args[0]), args[0])
@@ -199,10 +199,12 @@ class _Body:
                 f.put(self._register(node), args[0])
             case ir.StoreGlobal():
                 assert node.reduction is not None
-                total = Total(self._register(node), stored_as(args[0].type), node.reduction)
+                total = GlobalReduction(
+                    self._register(node), stored_as(args[0].type), node.reduction
+                )
                 f.emit(Contribute(total, args=(args[0],)))
             case ir.Print() | ir.Fail():
-                self._note(node)
+                self._log(node)
             case ir.ForEach():
                 self._for_each(node, args[0])
             case ir.Spread():
@@ -235,12 +237,12 @@ class _Body:
             for slot, value in enumerate(values):
                 f.put(*self._slot_at(node.column, slot, index), value)
 
-    def _note(self, site: Site) -> None:
+    def _log(self, site: Site) -> None:
         values: diagnostics.Shown = [
             self._parts.get(x) or (self._get(x),) for x in diagnostics.shown(site)
         ]
         row_id = self._row_id(self._program.table, self._values[self._program.row])
-        write = diagnostics.note_line if isinstance(site, ir.Print) else diagnostics.note_failure
+        write = diagnostics.log_line if isinstance(site, ir.Print) else diagnostics.log_failure
         write(self.frame, len(self.sites), row_id, values)
         self.sites.append(site)
         if not isinstance(site, ir.Print):

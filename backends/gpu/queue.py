@@ -16,7 +16,7 @@ from relalg.backends.gpu.driver import Dispatch, Driver, Memory
 from relalg.backends.memory import Buffer, Meter, Mirror, Place
 from relalg.staging.ir.shaders import Shader
 
-UNGATED = bytes(8)
+NO_PREDICATE = bytes(8)
 
 
 def words(*numbers: int) -> bytes:
@@ -37,10 +37,10 @@ class Work(NamedTuple):
 class Queue:
     def __init__(self, driver: Driver, block_size: int | None, *, synchronous: bool) -> None:
         self.driver, self.block_size, self.synchronous = driver, block_size, synchronous
-        self.journal = DiagnosticsReader(driver)
+        self.diagnostics = DiagnosticsReader(driver)
 
     def mirror(self, buffer: Buffer) -> _Mirror:
-        """It holds all that the host has written."""
+        """The buffer's copy on the device, brought up to date with what the host has written."""
         mirror = buffer.mirror
         if mirror is None:
             mirror = _Mirror(self, self.driver.allocate(buffer.room))
@@ -71,11 +71,11 @@ class Queue:
         self, shader: Shader, operands: Sequence[Buffer], uniforms: bytes, threads: int
     ) -> Work:
         written = tuple(buffer for i, buffer in enumerate(operands, 1) if i in shader.written)
-        return Work(shader, (self.journal.memory, *operands), written, uniforms, threads)
+        return Work(shader, (self.diagnostics.memory, *operands), written, uniforms, threads)
 
     def wait(self) -> None:
         self.driver.wait()
-        self.journal.check()
+        self.diagnostics.check()
 
     def metered(self, meter: Meter, run: Callable[..., None]) -> Callable[..., None]:
         def counted(*numbers: Any) -> None:
@@ -116,7 +116,7 @@ class _Mirror(Mirror):
 
     def _send(self, shader: Shader, operands: list[Buffer], uniforms: bytes, place: Place) -> None:
         positions = place.buffer.size // place.packing.stride
-        self._queue.send(self._queue.fixed(shader, operands, uniforms + UNGATED, positions))
+        self._queue.send(self._queue.fixed(shader, operands, uniforms + NO_PREDICATE, positions))
 
 
 def _pieces(places: Sequence[Place], operands: dict[Buffer, int]) -> fixed.Slots:

@@ -1,7 +1,7 @@
-"""Schedules a list of commands as command lists, with as little of the host between them as can be.
+"""Schedules a list of commands as command lists, with few returns to the host between them.
 
-A `While` is sent some turns at a time, behind a gate that the device closes. The host looks once a
-batch, to learn whether to send another.
+A `While` is sent some turns at a time, under a predicate that the device clears. The host looks
+once a batch, to learn whether to send another.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from relalg.backends.commands import Command, Commands, Exchange, Repeat, Run, Task, When, While
 from relalg.backends.device import Recording
 from relalg.backends.gpu import fixed, status
-from relalg.backends.gpu.command_list import Stretch, move
+from relalg.backends.gpu.command_list import CommandList, move
 from relalg.backends.gpu.launch import BoundShader
 from relalg.backends.gpu.queue import Queue, words
 from relalg.backends.memory import Data
@@ -45,6 +45,7 @@ def _length(commands: Commands) -> float:
 
 
 def _is_flat(command: Command) -> bool:
+    """Whether a command fits in one command list, with no help from the host."""
     length = _length([command])
     if isinstance(command, When):  # a branch needs the host only if something in it does
         return all(map(_is_flat, (*command.body, *command.otherwise)))
@@ -72,15 +73,17 @@ class GpuRecorder:
 
         return actions[0] if len(actions) == 1 else run
 
-    def _metered(self, stretch: Stretch, run: Action) -> Action:
-        if not stretch.names:
+    def _metered(self, command_list: CommandList, run: Action) -> Action:
+        if not command_list.names:
             return run
-        return self._queue.metered(self._data.meter(", ".join(stretch.names), stretch.traffic), run)
+        return self._queue.metered(
+            self._data.meter(", ".join(command_list.names), command_list.traffic), run
+        )
 
     def _flat(self, commands: Commands) -> Action:
-        stretch = Stretch(self._queue, self._data, self._bind)
-        stretch.add(commands)
-        return self._metered(stretch, stretch.run)
+        command_list = CommandList(self._queue, self._data, self._bind)
+        command_list.add(commands)
+        return self._metered(command_list, command_list.run)
 
     def _driven(self, command: Command) -> Action:
         if isinstance(command, Repeat):
@@ -127,29 +130,29 @@ class GpuRecorder:
         return run
 
     def _batches(self, loop: While) -> Action:
-        queue, stretch = self._queue, Stretch(self._queue, self._data, self._bind)
+        queue, command_list = self._queue, CommandList(self._queue, self._data, self._bind)
         batch = min(_BATCH, loop.limit + 1, int(_LONGEST / (_length(loop.body) + 2)) or 1)
-        flag, moves = self._data.register(loop.flag), [dict(stretch.moves)]
+        flag, moves = self._data.register(loop.flag), [dict(command_list.moves)]
         for _ in range(batch):
-            stretch.add(loop.test, status.GOING)
-            stretch.add_work(queue.fixed(fixed.next_turn(), [flag], words(status.GOING), 1))
-            stretch.add(loop.body, status.GOING)
-            moves.append(dict(stretch.moves))
+            command_list.add(loop.test, status.GOING)
+            command_list.add_work(queue.fixed(fixed.next_turn(), [flag], words(status.GOING), 1))
+            command_list.add(loop.body, status.GOING)
+            moves.append(dict(command_list.moves))
 
         def run() -> None:
             left, turns = loop.limit, batch
             while turns == batch:
                 queue.send(queue.fixed(fixed.begin_turns(), [], words(min(left, batch), 0), 1))
-                stretch.send()
+                command_list.send()
                 try:
                     queue.driver.wait()
                 finally:  # even after Ctrl-C, the swaps of the turns that ran must be made
-                    head = queue.journal.head()
+                    head = queue.diagnostics.head()
                     turns = int(head[status.TURNS])
                     move(moves[turns])
-                queue.journal.check(head)
+                queue.diagnostics.check(head)
                 left -= turns
             if head[status.HOLDS]:
                 raise KernelError(loop.message)
 
-        return self._metered(stretch, run)
+        return self._metered(command_list, run)

@@ -63,14 +63,14 @@ class _Run:
         }
         self._views: dict[tuple[Column, int], NDArray[Any]] = {}
         self._referrers: dict[Inverse, dict[int, list[int]]] = {}
-        self._totals: dict[tuple[Register, int], Any] = {}
+        self._reduced: dict[tuple[Register, int], Any] = {}
 
     def over(self, rows: Selection) -> None:
         with np.errstate(all="ignore"):
             for position in self._in_order(self._program.table, rows.positions()):
                 self._values[self._program.row] = np.int32(position)
                 self._block(self._program.body)
-            for place, total in self._totals.items():
+            for place, total in self._reduced.items():
                 self._global(*place)[0] = total
 
     def _in_order(self, table: Table, positions: NDArray[Any]) -> list[int]:
@@ -88,8 +88,8 @@ class _Run:
     def _global(self, register: Register, slot: int) -> NDArray[Any]:
         return self._data.register(register).data[8 * slot :].view(register.slots[slot].dtype)
 
-    def _holding(self, inverse: Inverse, target: int) -> list[int]:
-        """Found by a scan, so that the storage layer's indices are checked too."""
+    def _referrers_of(self, inverse: Inverse, target: int) -> list[int]:
+        """The referrers of a row, found by a scan so that storage's indices are checked too."""
         if inverse not in self._referrers:
             masks = self._data.rows(inverse.table).masks.data.view(np.uint16)
             every = Selection(np.arange(len(masks), dtype=np.int32), masks).positions()
@@ -128,7 +128,7 @@ class _Run:
                 while leaving is None:
                     leaving = self._block(node.blocks[0])
             case ir.ForEach():
-                for row in self._holding(node.inverse, args[0]):
+                for row in self._referrers_of(node.inverse, args[0]):
                     self._values[node.row] = np.int32(row)
                     if (leaving := self._block(node.blocks[0])) is not None:
                         break
@@ -190,10 +190,10 @@ class _Run:
             case ir.StoreGlobal():
                 assert node.reduction is not None
                 place = node.register, node.slot
-                total = self._totals.get(place, self._global(*place)[0])
+                total = self._reduced.get(place, self._global(*place)[0])
                 if node.reduction == "add" and node.args[0].type is Scalar.F32:
                     total = np.float64(total)
-                self._totals[place] = OPERATIONS[node.reduction](total, args[0])
+                self._reduced[place] = OPERATIONS[node.reduction](total, args[0])
             case ir.Pause():
                 self._pause()
             case ir.Print():

@@ -21,8 +21,10 @@ _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
 
 class WgslAccess:
-    """The methods give WGSL text. A *place* is an element's index, and for a type of under
-    32 bits the position of its lowest bit there; the functions made here call them `i` and `low`.
+    """Writes the WGSL text of memory accesses.
+
+    A *place* is an element's index, and for a type of under 32 bits the position of its lowest bit
+    there. The functions made here call them `i` and `low`.
     """
 
     def __init__(
@@ -110,7 +112,10 @@ class WgslAccess:
         ]
 
     def _in_halves(self, how: str, kind: Scalar, view: BufferView) -> list[str]:
-        """Right once all threads are done, which is as soon as anybody may look."""
+        """A 64-bit reduction as two of 32 bits.
+
+        It is right once all threads are done, which is as soon as anybody may look.
+        """
         (_, low), (_, high) = halves = _halves(kind, view)
         if how in ("and", "or", "xor"):
             return [self._atomic(view, how, *half) + ";" for half in halves]
@@ -137,7 +142,10 @@ class WgslAccess:
     def _locate(
         self, kind: Scalar, address: Address, indices: Sequence[str]
     ) -> tuple[BufferView, str]:
-        """The sum of the bytes may pass 32 bits, so whole elements are summed apart."""
+        """The view and place of an address.
+
+        The sum of the bytes may pass 32 bits, so whole elements are summed apart.
+        """
         view = self._layout.view(address.binding, kind)
         size = view.element.bits // 8
         terms = [(f"u32({i})", scale) for i, scale in zip(indices, address.scales, strict=True)]

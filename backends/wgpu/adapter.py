@@ -96,7 +96,10 @@ def _adapters() -> list[GPUAdapter]:
 
 @contextmanager
 def _runtime_folder() -> Iterator[None]:
-    """Mesa looks for a Wayland display, and complains on stderr if it has nowhere to look."""
+    """Set XDG_RUNTIME_DIR for a while.
+
+    Mesa looks there for a Wayland display, and complains on stderr if it has nowhere to look.
+    """
     if sys.platform != "linux" or os.environ.get("XDG_RUNTIME_DIR", "").startswith("/"):
         yield
         return
@@ -123,7 +126,7 @@ def _capabilities(adapter: GPUAdapter, target: AdapterLimits) -> Capabilities:
         "Float32 atomic add": "native" if FLOAT_ATOMICS in has else "by compare-and-swap",
         "64-bit atomics": "native" if LONG_ATOMICS in has else "only integer +=, &=, |= and ^=",
         "division and roots": "native" if EXACT_DIVISION in has else "refined in software",
-        "totals": "by subgroup and workgroup" if SUBGROUPS in has else "by workgroup",
+        "global reductions": "by subgroup and workgroup" if SUBGROUPS in has else "by workgroup",
         "largest buffer": f"{target.largest_buffer:,} bytes",
         "bindings": f"{target.slots} of {target.piece:,} bytes",
         "largest block": f"{target.largest_block} threads",

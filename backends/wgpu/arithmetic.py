@@ -13,10 +13,10 @@ from relalg.backends.wgpu.scalars import (
     from_bits,
     held,
     literal,
+    opaque,
     tag,
     to_bits,
     unsigned,
-    veiled,
     wrapped,
 )
 from relalg.staging.ir.operations import COMPARISONS, ELEMENTARY
@@ -37,12 +37,12 @@ _LOGIC = {
 
 
 def operate(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
-    """`kind` is the type of the last operand."""
+    """The expression for one of the IR's operations. `kind` is the type of the last operand."""
     if name == "select":
         return f"select({args[2]}, {args[1]}, {args[0]})"
     if kind is Scalar.BOOL:
         return _LOGIC[name].format(*args)
-    return (_real if kind.is_float else _whole)(module, name, kind, *args)
+    return (_on_floats if kind.is_float else _on_integers)(module, name, kind, *args)
 
 
 def _call(module: WgslModule, name: str, kind: Scalar, args: tuple[str, ...], *lines: str) -> str:
@@ -73,10 +73,10 @@ def in_software(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
     from relalg.backends.wgpu import maths
 
     module.declarations.update(maths.definitions(name, kind))
-    return veiled(kind, f"{name}_{tag(kind)}({', '.join(args)})")
+    return opaque(kind, f"{name}_{tag(kind)}({', '.join(args)})")
 
 
-def _real(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
+def _on_floats(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
     a, b, sign = args[0], args[-1], 1 << kind.bits - 1
     if name in ELEMENTARY:
         return in_software(module, name, kind, *args)
@@ -86,39 +86,41 @@ def _real(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
         case "fma":
             return f"fma({', '.join(args)})"
         case "sub":
-            return f"({a} + {_real(module, 'neg', kind, b)})"
+            return f"({a} + {_on_floats(module, 'neg', kind, b)})"
         case "ne":
-            return f"(!{_real(module, 'eq', kind, a, b)})"
+            return f"(!{_on_floats(module, 'eq', kind, a, b)})"
         case "lt" | "le" | "eq":
             ordered = f"max({_magnitude(kind, 'a')}, {_magnitude(kind, 'b')}) <= {_infinity(kind)}"
             result = f"({ordered}) & (a {_TESTS[name]} b)"
         case "neg":
-            result = veiled(kind, "a", flipping=sign)
+            result = opaque(kind, "a", flipping=sign)
         case "abs":
             result = from_bits(kind, _magnitude(kind, "a"))
         case "copysign":
             bit = f"({to_bits(kind, 'b')} & {literal(unsigned(kind), sign)})"
             result = from_bits(kind, f"{_magnitude(kind, 'a')} | {bit}")
         case "min" | "max" | "minimum" | "maximum":
-            beats = _real(module, "lt", kind, *("ba" if name.startswith("min") else "ab"))
+            beats = _on_floats(module, "lt", kind, *("ba" if name.startswith("min") else "ab"))
             spoils = f" | {is_nan(module, kind, 'b')}" if name.endswith("imum") else ""
             result = f"select(a, b, {beats}{spoils})"
         case "sqrt" | "div":
-            result = veiled(kind, "sqrt(a)" if name == "sqrt" else "a / b")
+            result = opaque(kind, "sqrt(a)" if name == "sqrt" else "a / b")
         case "floor" | "ceil" | "trunc" | "rint" if kind is Scalar.F64:
             return _call(module, name, kind, args, *_rounded(module, name))
         case "floor" | "ceil" | "trunc" | "rint":  # not every driver keeps the sign of a zero
-            result = _real(module, "copysign", kind, f"{name.replace('rint', 'round')}(a)", "a")
+            result = _on_floats(
+                module, "copysign", kind, f"{name.replace('rint', 'round')}(a)", "a"
+            )
         case _:
             raise AssertionError(f"{name} is not defined on {kind}")
     return _call(module, name, kind, args, result)
 
 
 def _rounded(module: WgslModule, name: str) -> tuple[str, ...]:
-    """lavapipe's own leaves a Float64 above 2**24 as it is. Adding 2**52 rounds to an integer."""
+    """Round a Float64 by adding 2**52. lavapipe's own rounding leaves one above 2**24 as it is."""
     kind = Scalar.F64
     large, one = literal(kind, 2.0**52), literal(kind, 1)
-    nearest = _real(module, "sub", kind, veiled(kind, f"size + {large}"), large)
+    nearest = _on_floats(module, "sub", kind, opaque(kind, f"size + {large}"), large)
     down, up = (
         f"select(near, near - {one}, near > size)",
         f"select(near, near + {one}, near < size)",
@@ -129,15 +131,15 @@ def _rounded(module: WgslModule, name: str) -> tuple[str, ...]:
         "floor": f"select({down}, {up}, bitcast<i64>(a) < 0li)",
         "ceil": f"select({up}, {down}, bitcast<i64>(a) < 0li)",
     }[name]
-    signed = _real(module, "copysign", kind, whole, "a")
+    signed = _on_floats(module, "copysign", kind, whole, "a")
     return (
-        f"let size = {_real(module, 'abs', kind, 'a')};",
+        f"let size = {_on_floats(module, 'abs', kind, 'a')};",
         f"let near = {nearest};",
-        f"select(a, {signed}, {_real(module, 'lt', kind, 'size', large)})",
+        f"select(a, {signed}, {_on_floats(module, 'lt', kind, 'size', large)})",
     )
 
 
-def _whole(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
+def _on_integers(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
     a, b, zero = args[0], args[-1], literal(kind, 0)
     match name:
         case "lt" | "le" | "eq" | "ne":
@@ -159,7 +161,7 @@ def _whole(module: WgslModule, name: str, kind: Scalar, *args: str) -> str:
         case "floordiv":
             return _call(module, name, kind, args, *_floor_divide(kind))
         case "mod":
-            rest = wrapped(kind, f"a - {_whole(module, 'floordiv', kind, 'a', 'b')} * b")
+            rest = wrapped(kind, f"a - {_on_integers(module, 'floordiv', kind, 'a', 'b')} * b")
             return _call(module, name, kind, args, f"select({rest}, {zero}, b == {zero})")
     raise AssertionError(f"{name} is not defined on {kind}")
 
@@ -175,7 +177,11 @@ def _shift(name: str, kind: Scalar) -> tuple[str, ...]:
 
 
 def _floor_divide(kind: Scalar) -> tuple[str, ...]:
-    """WGSL truncates, and gives `a` where that has no answer: right for the lowest over -1."""
+    """Floor division.
+
+    WGSL truncates, and gives `a` where that has no answer, which is right for the lowest number
+    over -1.
+    """
     zero = literal(kind, 0)
     if not kind.is_signed:
         return (f"select(a / b, {zero}, b == {zero})",)
@@ -192,13 +198,13 @@ def convert(module: WgslModule, value: str, source: Scalar, target: Scalar) -> s
     if source is Scalar.BOOL:
         return f"select({literal(target, 0)}, {literal(target, 1)}, {value})"
     if target.is_float:
-        return veiled(target, f"{held(target)}({value})")
+        return opaque(target, f"{held(target)}({value})")
     if source.is_float:
         return f"{_saturation(module, source, target)}({value})"
     if source.bits < target.bits == 64:
         # naga would extend by the target's sign, and Mesa 22 misjudges `i64(n) < 2`.
         wide = Scalar.I64 if source.is_signed else Scalar.U64
-        value = veiled(wide, f"{held(wide)}({value})")
+        value = opaque(wide, f"{held(wide)}({value})")
     return wrapped(target, f"{held(target)}({value})")
 
 
@@ -215,7 +221,7 @@ def _saturation(module: WgslModule, source: Scalar, target: Scalar) -> str:
 
 
 def quotient(module: WgslModule, n: str, magic: str, shift: str) -> str:
-    """WGSL has no product's high word, so it is made of 16-bit halves."""
+    """Divide by a magic multiplier. WGSL has no product's high word, so that is made of halves."""
     name = module.function(
         "quotient",
         "n: i32, magic: u32, shift: u32",

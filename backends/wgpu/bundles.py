@@ -1,4 +1,4 @@
-"""Finds runs of like atomic reductions, which can wait and then take turns in one loop.
+"""Finds runs of like atomic reductions, which can be deferred and then done in one loop.
 
 lavapipe inlines every call, and needs minutes to compile a hundred compare-and-swap loops. A GPU
 is better off without this, since the waiting values would have to leave its registers.
@@ -16,7 +16,7 @@ FEWEST = 8
 
 
 def bundles(body: ir.Block) -> list[list[Put]]:
-    """No control flow stands among the members of one, nor another use of their binding."""
+    """Find the runs. No control flow stands within one, nor another use of its binding."""
     found: list[list[Put]] = []
     for block in (body, *(inner for node in ir.walk(body) for inner in node.blocks)):
         growing: dict[int, list[Put]] = defaultdict(list)

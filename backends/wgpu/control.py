@@ -25,7 +25,10 @@ class Leaves(NamedTuple):
 
 
 def is_deep(body: ir.Block) -> bool:
-    """Drivers turn what follows a conditional `Leave` into a branch, so that counts as a level."""
+    """Whether a body nests too deeply for drivers.
+
+    They turn what follows a conditional `Leave` into a branch, so that counts as a level.
+    """
 
     def measure(block: ir.Block, depth: int) -> set[ir.Label] | None:
         left: set[ir.Label] = set()
@@ -116,7 +119,9 @@ class Nested:
 
 
 def flat(body: ir.Block, leaves: Leaves, name: str) -> list[str]:
-    """Only loops nest here: all else runs in a row, each stretch if nothing is being skipped.
+    """Print a body in which only loops nest.
+
+    All else is in sequence, and runs only while `skip` is zero.
 
     Values outlive their braces, so the statements must assign variables.
     """

@@ -73,7 +73,7 @@ def _byte_writer() -> Shader:
 
 
 class _Step(NamedTuple):
-    """One dispatch as wgpu sees it. A shader with totals may take several."""
+    """One dispatch as wgpu sees it. A shader with global reductions may take several."""
 
     shader: Shader
     buffers: tuple[GPUBuffer, ...]
@@ -84,7 +84,10 @@ class _Step(NamedTuple):
 
 
 class WgpuDriver(Driver):
-    """`without` names features to leave unused, and `limits` lowers wgpu's limits by name."""
+    """The driver for wgpu.
+
+    `without` names features to leave unused, and `limits` lowers wgpu's limits by name.
+    """
 
     name = "wgpu"
 
@@ -112,13 +115,13 @@ class WgpuDriver(Driver):
             program, block = self._program(shader), self._block(block_size)
             layout = self._compiler.layout(shader, program, _small(shader))
             self._compiler.pipeline(shader, program, layout, block)
-        notes = {"block size": str(block)}
+        topics = {"block size": str(block)}
         if layout.packed:
-            notes["bindings"] = (
+            topics["bindings"] = (
                 f"over the adapter's {self.target.slots}, so the {len(layout.packed)} smallest "
                 "are copied into one buffer for each launch"
             )
-        return notes
+        return topics
 
     def launch(self, dispatch: Dispatch) -> None:
         queue = self.queue
@@ -167,7 +170,7 @@ class WgpuDriver(Driver):
         buffers = tuple(memory.buffer for memory in memories if isinstance(memory, WgpuMemory))
         assert len(buffers) == shader.bindings
         block, program = self._block(block_size), self._program(shader)
-        if program.follower is None:
+        if program.next_stage is None:
             yield _Step(shader, buffers, None, uniforms, threads, block)
             return
         inputs, role = buffers, "odd"
@@ -177,7 +180,7 @@ class WgpuDriver(Driver):
             yield _Step(shader, inputs, partials, uniforms, threads, block)
             if groups == 1:
                 return
-            shader, inputs, uniforms = program.follower, (*buffers, partials), b""
+            shader, inputs, uniforms = program.next_stage, (*buffers, partials), b""
             threads, block, role = groups, self._block(None), "even" if role == "odd" else "odd"
 
     def _borrow(self, role: str, size: int) -> GPUBuffer:
@@ -188,7 +191,7 @@ class WgpuDriver(Driver):
         return buffer
 
     def _cached(self, step: _Step, dispatch: Dispatch) -> BoundPipeline:
-        """The entry goes as soon as the shader or any of the memory does."""
+        """A step's bound pipeline, cached until the shader or any of the memory is freed."""
         key = (step.block, id(step.shader), id(step.partials), *map(id, step.buffers))
         entry = self._bound.get(key)
         if entry is None:
@@ -213,13 +216,13 @@ class WgpuDriver(Driver):
         return self._compiler.bind(program, pipeline, layout, buffers, parameters)
 
     def _room(self, step: _Step) -> int:
-        """No less than its parameters take."""
+        """An upper bound on the bytes of a step's parameters."""
         return len(step.uniforms) + 4 * len(step.buffers) + 64 + self.target.alignment
 
     def _commands(
         self, steps: list[tuple[_Step, BoundPipeline]], parameters: bytearray
     ) -> list[Command]:
-        """Their parameters are appended to `parameters`."""
+        """The commands for some steps. Their parameters are appended to `parameters`."""
         commands: list[Command] = []
         for step, bound in steps:
             groups = -(-step.threads // step.block)

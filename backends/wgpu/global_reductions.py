@@ -1,7 +1,7 @@
-"""Totals, as a tree: each thread's share, then each workgroup's, then a dispatch over those.
+"""Global reductions as a tree: in each thread, then each workgroup, then a dispatch over those.
 
-A dispatch of one workgroup reduces into the totals themselves. A larger one leaves a row of
-partial totals for each workgroup, which are the input of the shader that `follower` makes.
+A dispatch of one workgroup reduces into the globals themselves. A larger one leaves a row of
+partial results for each workgroup, which are the input of the shader that `next_stage` makes.
 """
 
 from __future__ import annotations
@@ -12,28 +12,31 @@ from collections.abc import Iterator, Sequence
 from relalg.backends.wgpu.access import WgslAccess
 from relalg.backends.wgpu.arithmetic import is_finite, operate
 from relalg.backends.wgpu.layout import PARTIALS
-from relalg.backends.wgpu.scalars import GROUPS, WgslModule, held, literal, tag, veiled, wrapped
+from relalg.backends.wgpu.scalars import GROUPS, WgslModule, held, literal, opaque, tag, wrapped
 from relalg.backends.wgpu.target import SUBGROUPS, AdapterLimits
 from relalg.staging import ir
 from relalg.staging.ir.operations import identity
-from relalg.staging.ir.shaders import Address, Contribute, Fetch, Shader, Total
+from relalg.staging.ir.shaders import Address, Contribute, Fetch, GlobalReduction, Shader
 from relalg.staging.ir.types import Scalar
 
 
-def row_bytes(totals: Sequence[Total]) -> int:
-    return 8 * len(totals)
+def row_bytes(reduced: Sequence[GlobalReduction]) -> int:
+    return 8 * len(reduced)
 
 
-def _partial(binding: int, totals: Sequence[Total], index: int) -> Address:
-    return Address(binding, 8 * index, (row_bytes(totals),))
+def _partial(binding: int, reduced: Sequence[GlobalReduction], index: int) -> Address:
+    return Address(binding, 8 * index, (row_bytes(reduced),))
 
 
-def follower(shader: Shader) -> Shader:
-    """Its bindings are those of `shader`, and then the partial totals."""
-    thread, totals = ir.Input(Scalar.I32), shader.totals
+def next_stage(shader: Shader) -> Shader:
+    """The shader that reduces partial results.
+
+    Its bindings are those of `shader`, then those results.
+    """
+    thread, reduced = ir.Input(Scalar.I32), shader.global_reductions
     body: list[ir.Node] = []
-    for index, total in enumerate(totals):
-        share = Fetch(total.type, _partial(shader.bindings, totals, index), args=(thread,))
+    for index, total in enumerate(reduced):
+        share = Fetch(total.type, _partial(shader.bindings, reduced, index), args=(thread,))
         body += share, Contribute(total, args=(share,))
     return Shader(shader.name, shader.bindings + 1, thread, (), tuple(body))
 
@@ -43,8 +46,8 @@ class WorkgroupReductions:
         self, module: WgslModule, shader: Shader, target: AdapterLimits, block: int
     ) -> None:
         self._module, self._block = module, block
-        self._totals = shader.totals
-        self._names = {total: f"total{index}" for index, total in enumerate(self._totals)}
+        self._reductions = shader.global_reductions
+        self._names = {total: f"total{index}" for index, total in enumerate(self._reductions)}
         self._subgroups = SUBGROUPS in target.features
         loops = [node for node in ir.walk(shader.body) if isinstance(node, ir.Loop)]
         self._compensated = {
@@ -61,11 +64,11 @@ class WorkgroupReductions:
 
     def builtins(self) -> list[str]:
         """What `main` must take, besides `lane`."""
-        if not any(map(self._by_subgroup, self._totals)):
+        if not any(map(self._by_subgroup, self._reductions)):
             return []
         return [
-            "@builtin(subgroup_id) team: u32",
-            "@builtin(num_subgroups) teams: u32",
+            "@builtin(subgroup_id) subgroup_index: u32",
+            "@builtin(num_subgroups) subgroup_count: u32",
             "@builtin(subgroup_invocation_id) member: u32",
         ]
 
@@ -75,17 +78,17 @@ class WorkgroupReductions:
             for total, name in self._names.items()
         ]
 
-    def contribute(self, total: Total, value: str) -> str:
+    def contribute(self, total: GlobalReduction, value: str) -> str:
         module, name, kind = self._module, self._names[total], total.type
         if total not in self._compensated:
             return f"{name} = {operate(module, total.reduction, kind, name, value)};"
-        added = operate(module, "sub", kind, veiled(kind, "sum"), name)
+        added = operate(module, "sub", kind, opaque(kind, "sum"), name)
         lost = operate(module, "sub", kind, "term", added)
         module.function(  # Kahan's sum, since one thread may add any number of terms
             f"add_to_{name}",
             "value: f32",
             None,
-            f"let term = {veiled(kind, f'value + {name}_lost')};",
+            f"let term = {opaque(kind, f'value + {name}_lost')};",
             f"let sum = {name} + term;",
             f"let lost = {lost};",
             f"{name}_lost = select(0f, lost, {is_finite(module, kind, 'lost')});",
@@ -94,12 +97,12 @@ class WorkgroupReductions:
         return f"add_to_{name}({value});"
 
     def finish(self, access: WgslAccess) -> list[str]:
-        """Every thread of a workgroup must run this."""
-        if not self._totals:
+        """The epilogue, which every thread of a workgroup must run."""
+        if not self._reductions:
             return []
         last, partial = [], []
         for index, (total, name) in enumerate(self._names.items()):
-            kind, place = total.type, _partial(PARTIALS, self._totals, index)
+            kind, place = total.type, _partial(PARTIALS, self._reductions, index)
             new = operate(
                 self._module, total.reduction, kind, access.load(kind, total.address), name
             )
@@ -116,24 +119,30 @@ class WorkgroupReductions:
         ]
 
     def _trees(self) -> Iterator[str]:
-        """A tree is slow to compile, so totals of one kind take turns in the same one."""
-        alike: dict[str, list[Total]] = defaultdict(list)
-        for total in self._totals:
+        """Reduce over the workgroup.
+
+        A tree is slow to compile, so reductions of one kind share one.
+        """
+        alike: dict[str, list[GlobalReduction]] = defaultdict(list)
+        for total in self._reductions:
             alike[f"all_{total.reduction}_{tag(total.type)}"].append(total)
-        for array, totals in alike.items():
-            names = [self._names[total] for total in totals]
-            reduced = self._over_workgroup(totals[0], f"{array}[k]")
+        for array, group in alike.items():
+            names = [self._names[total] for total in group]
+            reduced = self._over_workgroup(group[0], f"{array}[k]")
             yield f"var {array} = array({', '.join(names)});"
             yield f"for (var k = 0u; k < {len(names)}u; k++) {{ {array}[k] = {reduced}; }}"
             yield from (f"{name} = {array}[{k}];" for k, name in enumerate(names))
 
-    def _by_subgroup(self, total: Total) -> bool:
-        """The least float of a subgroup would ignore NaN, and not every API has 64 bits here."""
+    def _by_subgroup(self, total: GlobalReduction) -> bool:
+        """Whether a subgroup operation can do this reduction.
+
+        The least float of a subgroup would ignore NaN, and not every API has 64 bits here.
+        """
         plain = total.type.is_integer or (total.type.is_float and total.reduction in ("add", "mul"))
         return self._subgroups and plain and total.type.bits <= 32
 
-    def _over_workgroup(self, total: Total, value: str) -> str:
-        """The result is right in lane 0."""
+    def _over_workgroup(self, total: GlobalReduction, value: str) -> str:
+        """An expression that reduces `value` over the workgroup. The result is right in lane 0."""
         kind, how = total.type, total.reduction
         shared = f"shares_{held(kind)}"
         self._module.declarations[shared] = (
@@ -156,4 +165,4 @@ class WorkgroupReductions:
         if not self._by_subgroup(total):
             return f"{name}({value}, lane, true, lane, {self._block}u)"
         share = wrapped(kind, f"subgroup{how[:3].capitalize()}({value})")
-        return f"{name}({share}, lane, member == 0u, team, teams)"
+        return f"{name}({share}, lane, member == 0u, subgroup_index, subgroup_count)"

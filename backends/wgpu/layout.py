@@ -89,7 +89,7 @@ def uses_of(shader: Shader, target: AdapterLimits) -> frozenset[BindingUse]:
             found.add(BindingUse(node.address.binding, kind, True, node.reduction))
         elif isinstance(node, ir.Lookup):
             found.add(BindingUse(TABLES, stored_as(node.type)))
-    for total in shader.totals:
+    for total in shader.global_reductions:
         found |= {
             BindingUse(total.address.binding, total.type, True),
             BindingUse(PARTIALS, total.type, True),
@@ -104,7 +104,7 @@ def arrange(
     sizes: Sequence[int],
     target: AdapterLimits,
 ) -> BindingLayout:
-    """`sizes` are in bytes, by binding."""
+    """Lay out a shader's bindings. `sizes` are in bytes, by binding."""
     homes: dict[int, list[BindingUse]] = defaultdict(list)
     for use in uses:
         homes[use.binding].append(use)

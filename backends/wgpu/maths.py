@@ -68,7 +68,10 @@ def _handwritten(kind: Scalar) -> dict[str, str]:
 
 
 def _divide(a: FloatValue, b: FloatValue) -> FloatValue:
-    """A device's quotient may be 2.5 ulp out. Its leading half leaves an exact remainder."""
+    """A quotient, refined by one step.
+
+    A device's quotient may be 2.5 ulp out. Its leading half leaves an exact remainder.
+    """
     rough = call("rough_div", a, b)
     head, b_high = rough.leading(a.half_bits), b.leading(a.half_bits)
     rest = head.mul_add(b_high - b, head.mul_add(-b_high, a))
@@ -78,7 +81,7 @@ def _divide(a: FloatValue, b: FloatValue) -> FloatValue:
 
 
 def _sqrt(x: FloatValue) -> FloatValue:
-    """A device's root is no better than its quotient, and is refined in the same way."""
+    """A square root, refined as a quotient is, since a device's own is no better."""
     rough = call("rough_sqrt", x)
     head = rough.leading(x.half_bits)
     refined = head + call("rough_div", head.mul_add(-head, x), head + rough)

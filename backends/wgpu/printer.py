@@ -20,7 +20,7 @@ from relalg.backends.wgpu.scalars import (
     held,
     joined,
     literal,
-    veiled,
+    opaque,
     word,
 )
 from relalg.backends.wgpu.target import EXACT_DIVISION, AdapterLimits
@@ -62,14 +62,14 @@ def wgsl(shader: Shader, layout: BindingLayout, target: AdapterLimits, block: in
 
 
 def _invites_regrouping(op: ir.Op) -> bool:
-    """`(a + b) - c` may be reordered, which ruins Kahan's sum."""
+    """Whether a driver may reassociate this, as in `(a + b) - c`, which ruins Kahan's sum."""
     first = op.args[0]
     is_sum = isinstance(first, ir.Op) and first.name in ("add", "sub", "fma")
     return op.name == "sub" and (is_sum or isinstance(first, ir.Read))
 
 
 def _rounded_products(body: ir.Block) -> set[ir.Value]:
-    """Those that may reach a sum. A driver would be free to fuse them, or to factor two of them."""
+    """The products that may reach a sum. A driver would be free to fuse them, or to factor two."""
     terms: list[ir.Value] = []
     for node in ir.walk(body):
         if isinstance(node, ir.Op) and node.name in ("add", "sub", "select"):
@@ -86,7 +86,7 @@ class _Printer:
         self._shader, self._target, self._block = shader, target, block
         self._module = WgslModule()
         self._access = WgslAccess(self._module, layout, target, shader.name)
-        self._totals = WorkgroupReductions(self._module, shader, target, block)
+        self._reductions = WorkgroupReductions(self._module, shader, target, block)
         self._tables = tables_of(shader)[1]
         self._bundled: dict[ir.Node, tuple[int, int, int]] = {
             put: (number, k, len(bundle))
@@ -110,9 +110,9 @@ class _Printer:
         lines = [
             "let group = place.x + place.y * extent.x;",
             f"let thread = group * {self._block}u + lane;",
-            *self._totals.start(),
+            *self._reductions.start(),
             f"if thread < {THREADS} {{ body(i32(thread)); }}",
-            *self._totals.finish(self._access),
+            *self._reductions.finish(self._access),
         ]
         if self._target.cuts_loops and re.search(r"\b(loop|for|while)\b", str(self._module)):
             lines += self._canary()
@@ -120,14 +120,16 @@ class _Printer:
             "@builtin(workgroup_id) place: vec3<u32>",
             "@builtin(num_workgroups) extent: vec3<u32>",
             "@builtin(local_invocation_index) lane: u32",
-            *self._totals.builtins(),
+            *self._reductions.builtins(),
         ]
         entry = WgslModule()
         entry.function("main", ", ".join(builtins), None, *lines)
         return f"{self._module}@compute @workgroup_size({self._block})\n{entry}"
 
     def _canary(self) -> list[str]:
-        """lavapipe has one budget of turns for all the loops of a vector of threads. Once that is
+        """Code that detects a loop which lavapipe has cut short.
+
+        lavapipe has one budget of turns for all the loops of a vector of threads. Once that is
         spent, every loop ends after one turn. So a last loop of two turns tells if any was cut.
         """
         report = self._access.store(Scalar.U32, Address(STATUS, CUT_SHORT), (), "1u")
@@ -165,7 +167,7 @@ class _Printer:
             case ir.Assign():
                 return f"{self._name(node.variable)} = {args[0]};"
             case Contribute():
-                return self._totals.contribute(node.total, args[0])
+                return self._reductions.contribute(node.total, args[0])
             case Put():
                 return self._put(node, args) + ";"
         raise AssertionError(f"a shader cannot hold {type(node).__name__}")
@@ -199,9 +201,9 @@ class _Printer:
             case ir.Op():
                 source = stored_as(node.args[-1].type)
                 if kind.is_float and _invites_regrouping(node):
-                    args[0] = veiled(kind, args[0])
+                    args[0] = opaque(kind, args[0])
                 result = arithmetic.operate(self._module, node.name, source, *args)
-                return veiled(kind, result) if kind.is_float and node in self._rounded else result
+                return opaque(kind, result) if kind.is_float and node in self._rounded else result
             case ir.Read():
                 return self._name(node.variable)
             case ir.Lookup():

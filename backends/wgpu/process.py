@@ -1,4 +1,4 @@
-"""What forks and exits mean for a library that has threads of its own."""
+"""Keeps wgpu, which has threads of its own, safe across a fork and at exit."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _after_fork() -> None:
 
 @atexit.register
 def _finish() -> None:
-    """wgpu calls into Python when work ends, which must not be during the interpreter's end."""
+    """Wait for all work at exit: wgpu calls into Python when work ends, which must not be later."""
     for queue in list(_open):
         with suppress(DeviceError, KeyboardInterrupt):
             queue.wait()

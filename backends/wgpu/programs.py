@@ -1,4 +1,4 @@
-"""From a shader and its memory to a pipeline and a bind group."""
+"""Compiles a shader to a pipeline, and binds its memory as a bind group."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ class CompiledShader:
     def __init__(self, shader: Shader, queue: WgpuQueue, target: AdapterLimits) -> None:
         self.uses = uses_of(shader, target)
         self.written = {use.binding for use in self.uses if use.writes}
-        self.row_bytes = global_reductions.row_bytes(shader.totals)
-        self.follower = global_reductions.follower(shader) if self.row_bytes else None
+        self.row_bytes = global_reductions.row_bytes(shader.global_reductions)
+        self.next_stage = global_reductions.next_stage(shader) if self.row_bytes else None
         self.pipelines: dict[tuple[BindingLayout, int], Pipeline] = {}
         self.tables = None
         if content := tables_of(shader)[0]:

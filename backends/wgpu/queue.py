@@ -50,7 +50,10 @@ Command: TypeAlias = QueuedDispatch | Copy
 
 
 class WgpuQueue:
-    """All methods but `read` and `wait` are for use within `guard`."""
+    """Batches commands for one device.
+
+    All methods but `read` and `wait` are for use within `guard`.
+    """
 
     def __init__(self, device: GPUDevice, largest_buffer: int) -> None:
         self.device = device
@@ -69,7 +72,7 @@ class WgpuQueue:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Takes turns with other threads, and turns wgpu's errors into ours."""
+        """Hold the queue's lock, and turn wgpu's errors into ours."""
         import wgpu
 
         process.enter()
@@ -131,7 +134,7 @@ class WgpuQueue:
         self._lists += 1
 
     def write(self, buffer: GPUBuffer, offset: int, data: NDArray[np.uint8]) -> None:
-        """The offset and the length are multiples of 4."""
+        """Upload to a buffer. The offset and the length are multiples of 4."""
         for start in range(0, len(data), self._chunk):
             self.submit()  # a write goes ahead of the next list
             part = data[start : start + self._chunk]

@@ -45,6 +45,7 @@ def tag(kind: Scalar) -> str:
 
 
 def held(kind: Scalar) -> str:
+    """The WGSL type that holds a scalar."""
     return "bool" if kind is Scalar.BOOL else f"{kind.dtype.kind}{max(kind.bits, 32)}"
 
 
@@ -65,8 +66,11 @@ def literal(kind: Scalar, value: Any) -> str:
     return f"{number}{suffix}" if number >= 0 else f"({number}{suffix})"
 
 
-def veiled(kind: Scalar, value: str, flipping: int = 0) -> str:
-    """The value, of whose origin the compiler then knows nothing. `ZERO` might cancel out."""
+def opaque(kind: Scalar, value: str, flipping: int = 0) -> str:
+    """The value, hidden from the compiler's optimiser.
+
+    `ZERO` might cancel out, so it uses another.
+    """
     return from_bits(kind, f"({to_bits(kind, value)} ^ {_hidden(kind, flipping, OTHER_ZERO)})")
 
 
@@ -90,7 +94,7 @@ def wrapped(kind: Scalar, value: str) -> str:
 
 
 def to_bits(kind: Scalar, value: str) -> str:
-    """As in memory, with zeros above."""
+    """A value's bits as they are in memory, with zeros above."""
     if kind is Scalar.BOOL:
         return f"u32({value})"
     if kind.dtype.kind == "u":
@@ -100,7 +104,7 @@ def to_bits(kind: Scalar, value: str) -> str:
 
 
 def from_bits(kind: Scalar, bits: str) -> str:
-    """Ignores the bits above those of `kind`."""
+    """The inverse of `to_bits`. It ignores the bits above those of `kind`."""
     if kind is Scalar.BOOL:
         return f"(({bits} & 255u) != 0u)"
     value = bits if kind.dtype.kind == "u" else f"bitcast<{held(kind)}>({bits})"

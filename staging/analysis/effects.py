@@ -1,4 +1,4 @@
-"""What a program reads, writes and reduces, and the rule that keeps its rows from racing."""
+"""Effect analysis: what a program reads, writes and reduces, and whether its rows race."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _SPELLING = {"add": "+", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 
 @dataclass(frozen=True)
 class Access:
+    """One read, write or reduction of a field or a global, with the rows that it may reach."""
+
     target: Column | Register
     mode: Mode
     own: bool  # it is on the kernel's own row
@@ -46,6 +48,8 @@ class Access:
 
 @dataclass(frozen=True)
 class Effects:
+    """All that a program accesses, inverts and resizes."""
+
     accesses: tuple[Access, ...]
     own_inverses: tuple[Inverse, ...]  # taken at the kernel's own row
     far_inverses: tuple[Inverse, ...]  # taken at another
@@ -78,7 +82,7 @@ class _Collector:
         self._row, self._stencils = program.row, Stencils(program)
         self.accesses: list[Access] = []
         self.loops: list[ir.ForEach] = []
-        self.settled: list[dialects.Settle] = []
+        self.argmin_stores: list[dialects.Settle] = []
         self.tables = [program.table]
         self.required: list[Column] = []
         self.resized: list[Table] = []
@@ -132,7 +136,7 @@ RULES: dict[type[ir.Node], Callable[[_Collector, Any], None]] = {
     ir.Require: _Collector.require,
     ir.Cell: lambda found, n: found.tables.append(ir.table_of(n)),
     ir.Extent: lambda found, n: found.tables.append(n.table),
-    dialects.Settle: lambda found, n: found.settled.append(n),
+    dialects.Settle: lambda found, n: found.argmin_stores.append(n),
     dialects.Emit: lambda found, n: found.resized.append(n.site.table),
     dialects.Create: lambda found, n: found.resized.append(n.table),
     dialects.Delete: lambda found, n: found.resized.append(ir.table_of(n.args[0])),
@@ -144,7 +148,7 @@ def effects_of(program: ir.Program) -> Effects:
     found = _Collector(program)
     for node in ir.walk(program.body):
         RULES[type(node)](found, node)
-    accesses, loops = [*found.accesses, *_argmin_writes(found.settled)], found.loops
+    accesses, loops = [*found.accesses, *_argmin_writes(found.argmin_stores)], found.loops
     tables = (access.target.table for access in accesses if isinstance(access.target, Column))
     return Effects(
         _distinct(accesses),
@@ -170,7 +174,10 @@ def _distinct(items: Iterable[_T]) -> tuple[_T, ...]:
 
 
 def check_races(name: str, effects: Effects) -> None:
-    """Each field is touched only on the own row, or only read, or only reduced in one way."""
+    """Raise `EffectError` on a race.
+
+    Each field must be touched only on the own row, or only read, or only reduced in one way.
+    """
     by_target: dict[Column | Register, dict[tuple[Mode, bool], Access]] = {}
     for access in effects.accesses:
         by_target.setdefault(access.target, {}).setdefault((access.mode, access.own), access)

@@ -1,4 +1,4 @@
-"""Stencils: the ways from a kernel's own row to the rows that it touches."""
+"""Stencil analysis: the paths from a kernel's own row to the rows that it touches."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _MAX_DEPTH = 8  # of the expression for one coordinate
 
 @dataclass(frozen=True)
 class Follow:
+    """A step along a key."""
+
     column: Column
     slot: int
 
@@ -39,6 +41,8 @@ _Linear: TypeAlias = dict[tuple[ir.Value, int] | None, int]  # by (cell, axis); 
 
 
 class Stencils:
+    """Derives the stencil of each key in a program."""
+
     def __init__(self, program: ir.Program) -> None:
         self._known: dict[object, Stencil] = {program.row: OWN}
         self._loops: dict[ir.Value, ir.ForEach] = {}

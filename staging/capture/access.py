@@ -1,4 +1,4 @@
-"""Attributes and items in staged code: reading them, and assigning to them or to their parts."""
+"""Implements attributes and items in staged code: reading them, and assigning to them."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ def _users_property(thing: Any, name: str) -> property | None:
 
 
 def attribute(thing: Any, name: str) -> Any:
+    """Read an attribute, rewriting a user's property and recording the read for the guards."""
     found, trace = _users_property(thing, name), current()
     if found is not None:
         if type(thing) is super:
@@ -70,6 +71,7 @@ def attribute(thing: Any, name: str) -> Any:
 
 
 def item(container: Any, index: Any) -> Any:
+    """Read an item, by a plain or a symbolic index, and record the read for the guards."""
     method, trace = special(container, "__getitem__"), current()
     if method is not None:
         return method(index)

@@ -1,4 +1,4 @@
-"""Questions about the names and jumps in a function's syntax tree."""
+"""Static analysis of the names and jumps in a function's syntax tree."""
 
 from __future__ import annotations
 

@@ -25,7 +25,10 @@ class Restage(BaseException):
 
 
 class Block(AbstractContextManager[Any, Any]):
-    """A builder as users get it. One that is never entered would guard nothing, in silence."""
+    """A builder's context manager, as users get it.
+
+    It is tracked until it is entered, since one that never is would silently guard nothing.
+    """
 
     def __init__(self, name: str, manager: AbstractContextManager[Any, Any]) -> None:
         self._manager, self._unentered = manager, current().unentered

@@ -1,4 +1,4 @@
-"""Calls from staged code: the user's functions are rewritten, and other people's are watched."""
+"""Dispatches calls from staged code: the user's functions are rewritten, and others are watched."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ from relalg.staging.tracing.symbols import is_symbolic, key_of
 from relalg.staging.tracing.trace import MustUnrollError, current
 
 OVERRIDES: dict[int, Callable[..., Any]] = {}
-"""What stands in for a built-in in staged code, by the built-in's id."""
-TELLS_READS: set[int] = set()
-"""The built-ins whose stand-ins report what they read. The arguments of the others escape."""
+"""What replaces a built-in in staged code, by the built-in's id."""
+REPORTS_READS: set[int] = set()
+"""The built-ins whose replacements report what they read. The arguments of the others escape."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DEPTH = 3  # how far into its arguments a call that is not rewritten is watched
@@ -37,7 +37,7 @@ _MAKERS = {"sorted", "iter", "reversed", "copy", "deepcopy", "tolist", "split", 
 _MAKERS |= {"ones", "empty", "full", "eye", "arange", "linspace"}
 
 
-def stands_for(*originals: object) -> Callable[[_F], _F]:
+def overriding(*originals: object) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         OVERRIDES.update((id(original), function) for original in originals)
         return function
@@ -58,7 +58,7 @@ def callee(function: Any) -> Any:
     """What staged code calls in place of `function`."""
     if id(function) in OVERRIDES:
         override = OVERRIDES[id(function)]
-        return override if id(function) in TELLS_READS else functools.partial(_ours, override)
+        return override if id(function) in REPORTS_READS else functools.partial(_ours, override)
     if isinstance(function, FunctionType):
         if is_users(home(function)):
             return _rewritten(function)

@@ -57,7 +57,10 @@ def convert(function: FunctionType) -> FunctionType | None:
 
 @functools.lru_cache(maxsize=2048)
 def _converted(code: CodeType, filename: str) -> CodeType | None:
-    """Code objects are equal across files, so the file is part of the cache's key."""
+    """The rewritten code.
+
+    Code objects are equal across files, so the file is in the cache's key.
+    """
     if code.co_flags & _ASYNC:
         return None
     # pytest rewrites asserts, so there the bytecode cannot vouch for the text.

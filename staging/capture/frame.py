@@ -1,4 +1,4 @@
-"""One call of a rewritten function: its branches, short circuits, asserts and returns."""
+"""The run-time state of one call of a rewritten function: branches, asserts and returns."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ class Consumer:
 
 class Frame:
     def __init__(self, names: Thunk, nonlocals: Names, exposed: Names) -> None:
-        """`names` closes over every local name; it is never called.
+        """Begin a call.
+
+        `names` closes over every local name; it is never called.
 
         Closures assign the `exposed` names, so until this call ends every branch and loop, in
         whichever function, carries them.
@@ -63,19 +65,22 @@ class Frame:
         self._exposed = [] if self.is_generator else [(name, self.cells[name]) for name in exposed]
         trace.exposed += self._exposed
         self._exit = MergePoint(trace)
-        self.joins = [self._exit]  # of this call, and still open
+        self.merge_points = [self._exit]  # of this call, and still open
 
     @property
     def alive(self) -> bool:
         return self.trace.alive
 
     def state(self, names: Sequence[str]) -> LocalNames:
-        riders = self.consumer.cells if self.consumer else []
+        consumers_names = self.consumer.cells if self.consumer else []
         own = [(name, self.cells[name]) for name in names]
-        return LocalNames(self.trace, [*own, *riders, *self.trace.exposed])
+        return LocalNames(self.trace, [*own, *consumers_names, *self.trace.exposed])
 
     def values_among(self, names: Names) -> list[str]:
-        """`v.pos = ...` changes no name, but `a.x = ...` changes `a` if that is a value."""
+        """Those of `names` that hold a value, such as a vector, and so are rebound by `a.x = ...`.
+
+        By contrast, `v.pos = ...` on a row changes no name.
+        """
         held = zip(names, self.state(names).read(), strict=False)
         return [name for name, thing in held if _holds_values(thing)]
 
@@ -198,7 +203,9 @@ class Frame:
 
     def yielding(self, item: Any) -> Any:
         trace = self.trace
-        entangled = len(trace.drafts) > self._depth or any(j in trace.joins for j in self.joins)
+        entangled = len(trace.drafts) > self._depth or any(
+            point in trace.merge_points for point in self.merge_points
+        )
         if self.consumer is not None:
             self.consumer.entangled = entangled
         elif entangled:
@@ -206,7 +213,7 @@ class Frame:
         return item
 
     def resumed(self) -> None:
-        """A generator that no loop drives may be resumed anywhere."""
+        """Record the depth at which a generator resumes: anywhere, if no loop drives it."""
         if self.consumer is None:
             self._depth = len(self.trace.drafts)
 
@@ -273,7 +280,7 @@ class Branch:
             return test
         trace = self._frame.trace
         if not self._tests:
-            self._state, self._join = self._frame.state(self._names), MergePoint(trace)
+            self._state, self._merge_point = self._frame.state(self._names), MergePoint(trace)
         self._tests.append(_Test(test, here(), self._state.read(), trace.facts))
         trace.open()
         trace.facts |= test.if_true
@@ -284,7 +291,7 @@ class Branch:
         """Whether any row goes on to the next `elif` or `else`."""
         if self._tests and self._tests[-1].then is None:
             trace, test = self._frame.trace, self._tests[-1]
-            self._join.arrive([*self.results, *self._state.read()])
+            self._merge_point.arrive([*self.results, *self._state.read()])
             test.then = trace.close()
             trace.open()
             trace.alive, trace.facts = True, test.facts | test.truth.if_false
@@ -298,14 +305,14 @@ class Branch:
             return []
         trace = self._frame.trace
         self.rest()
-        self._join.arrive([*self.results, *self._state.read()])
+        self._merge_point.arrive([*self.results, *self._state.read()])
         for test in reversed(self._tests):
             assert test.then is not None
             otherwise = trace.close()
             trace.emit(
                 ir.If(args=(node_of(test.truth),), position=test.position), test.then, otherwise
             )
-        merged = self._join.close()
+        merged = self._merge_point.close()
         if merged is None:
             return []
         self._state.write(merged[len(self.results) :])

@@ -1,7 +1,7 @@
-"""`for` and `while`: unrolled over Python values, and real loops over symbolic ones.
+"""Stages `for` and `while`: unrolled over Python values, and as real loops over symbolic ones.
 
 Each method that drives a loop is a generator, and the user's body runs at each of its yields. A
-real loop's body is staged again until the forms of the names that it carries have settled.
+real loop's body is staged again until the forms of its loop-carried names reach a fixed point.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _ONLY_INSIDE = forms.Unset("is set only inside a loop, which may not have run. S
 
 
 def _length(span: range) -> int:
-    """`len` refuses to go beyond 64 bits."""
+    """The length of a range. `len` refuses to go beyond 64 bits."""
     return max(-((span.start - span.stop) // span.step), 0)
 
 
@@ -49,21 +49,23 @@ def _forever(trace: Trace) -> Iterator[None]:
 
 
 class LoopStatement:
+    """One execution of a `for` or `while` statement in rewritten code."""
+
     def __init__(self, frame: Frame, rebound: Names, partly: Names) -> None:
         self._frame, self._trace = frame, frame.trace
         self._state = frame.state([*rebound, *frame.values_among(partly)])
         self._exit = self._next = self._open()
 
     def _open(self) -> MergePoint:
-        self._frame.joins.append(MergePoint(self._trace))
-        return self._frame.joins[-1]
+        self._frame.merge_points.append(MergePoint(self._trace))
+        return self._frame.merge_points[-1]
 
-    def _merge(self, join: MergePoint) -> None:
-        self._frame.joins.remove(join)
-        if not join.edges:  # no jump was made
+    def _merge(self, point: MergePoint) -> None:
+        self._frame.merge_points.remove(point)
+        if not point.edges:  # no jump was made
             return
-        join.arrive(self._state.read())
-        trivial, merged = join.is_trivial, join.close()
+        point.arrive(self._state.read())
+        trivial, merged = point.is_trivial, point.close()
         if merged is not None and not trivial:
             self._state.write(merged)
 
@@ -113,7 +115,7 @@ class LoopStatement:
             yield from self._turn(item)
             trace.copies = outer
         consumer.cells = []
-        if not all(join.is_trivial for join in trace.jumps_since(self._exit.born)):
+        if not all(point.is_trivial for point in trace.jumps_since(self._exit.born)):
             trace.objects.freeze(iterator)  # the rows that jumped have left items in it
 
     def until(self, test: Callable[[], Truth | bool]) -> Iterator[None]:
@@ -224,6 +226,7 @@ class LoopStatement:
         end: Callable[[], None] | None,
         exact: bool,
     ) -> Iterator[Any]:
+        """Stage a real loop's body repeatedly, until the carried names' forms stop changing."""
         trace, entry, known = self._trace, self._state.read(), self._trace.facts
         shapes = [
             _ONLY_INSIDE if isinstance(x, forms.Unset) else forms.loosen(forms.Same(x, trace.facts))
@@ -245,15 +248,15 @@ class LoopStatement:
                     yield from self._turn(item)
                 if trace.alive and end is not None:
                     end()
-                settled, kept = shapes, facts & trace.facts if trace.alive else facts
+                unified, kept = shapes, facts & trace.facts if trace.alive else facts
                 if trace.alive:
                     values = self._state.read()
                     found = (forms.form_of(value, trace.facts) for value in values)
-                    settled = list(map(forms.unify, shapes, found))
-                    if settled == shapes:
+                    unified = list(map(forms.unify, shapes, found))
+                    if unified == shapes:
                         carrier.assign(values)
-            if settled == shapes and kept == facts:
+            if unified == shapes and kept == facts:
                 return
             rewind()
-            shapes, trace.facts = settled, kept  # a turn that writes a key undoes its test
+            shapes, trace.facts = unified, kept  # a turn that writes a key undoes its test
         raise StagingError("the types of this loop's variables change with every turn")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relalg.staging.capture.calls import OVERRIDES, stands_for, watched
+from relalg.staging.capture.calls import OVERRIDES, overriding, watched
 from relalg.staging.ir.operations import ELEMENTARY
 from relalg.staging.ir.types import Scalar
 from relalg.staging.tracing.arithmetic import apply
@@ -20,7 +20,7 @@ from relalg.staging.tracing.symbols import Symbol, Typed, Weak, is_symbolic, kno
 from relalg.staging.tracing.trace import may_raise
 
 
-@stands_for(float)
+@overriding(float)
 def _float(value: Any = 0.0, /) -> Any:
     if not isinstance(value, Symbol) or not is_symbolic(value):
         return float(value)
@@ -29,7 +29,7 @@ def _float(value: Any = 0.0, /) -> Any:
     return as_float(value)
 
 
-@stands_for(int)
+@overriding(int)
 def _int(value: Any = 0, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(value, Symbol) or not is_symbolic(value):
         return int(value, *args, **kwargs)
@@ -58,7 +58,7 @@ def _rounded(name: str, value: Symbol) -> Any:
 
 
 def _checked(name: str, *values: Any) -> Any:
-    """Where `math` raises, a kernel follows IEEE."""
+    """Apply a function of `math`. Where that would raise, a kernel follows IEEE."""
     may_raise(ValueError, OverflowError)
     return apply(name, *values)
 

@@ -16,11 +16,11 @@ from relalg.staging.capture import prelude
 from relalg.staging.capture.access import AssignmentTarget, attribute, item
 from relalg.staging.capture.calls import (
     OVERRIDES,
-    TELLS_READS,
+    REPORTS_READS,
     callee,
+    overriding,
     rewritten_call,
     special,
-    stands_for,
     watched,
 )
 from relalg.staging.capture.convert import convert
@@ -71,22 +71,22 @@ def _opened(items: Any) -> Any:
     return items.items if isinstance(items, Listed) else items
 
 
-@stands_for(sum)
+@overriding(sum)
 def _sum(items: Any, /, start: Any = 0) -> Any:
     return _staged(prelude.total)(_opened(items), start)
 
 
-@stands_for(math.prod)
+@overriding(math.prod)
 def _prod(items: Any, /, *, start: Any = 1) -> Any:
     return _staged(prelude.product)(items, start)
 
 
-@stands_for(itertools.count)
+@overriding(itertools.count)
 def _count(start: Any = 0, step: Any = 1) -> Any:
     return _staged(prelude.counting)(start, step)
 
 
-@stands_for(sorted)
+@overriding(sorted)
 def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     items = watched(list, items)
     scores = items if key is None else list(map(callee(key), items))
@@ -129,7 +129,7 @@ OVERRIDES[id(operator.is_not)] = functools.partial(compare, "IsNot")
 OVERRIDES[id(operator.getitem)] = item
 
 
-@stands_for(len)
+@overriding(len)
 def _len(items: Any, /) -> Any:
     if isinstance(items, Range):
         return items.length()
@@ -141,18 +141,18 @@ def _len(items: Any, /) -> Any:
     return len(items)
 
 
-@stands_for(abs)
+@overriding(abs)
 def _abs(value: Any, /) -> Any:
     return (special(value, "__abs__") or functools.partial(abs, value))()
 
 
-@stands_for(enumerate)
+@overriding(enumerate)
 def _enumerate(iterable: Iterable[Any], start: Any = 0) -> Any:
     counts = prelude.numbered_range if isinstance(iterable, range) else prelude.numbered
     return _staged(counts)(iterable, start)
 
 
-@stands_for(map)
+@overriding(map)
 def _map(function: Any, /, *iterables: Any) -> Any:
     if len(iterables) == 1:
         return _staged(prelude.mapped)(function, *iterables)
@@ -162,14 +162,14 @@ def _map(function: Any, /, *iterables: Any) -> Any:
 OVERRIDES[id(filter)] = lambda function, items, /: _staged(prelude.filtered)(function, items)
 
 
-@stands_for(next)
+@overriding(next)
 def _next(items: Any, /, *default: Any) -> Any:
     if isinstance(items, Listed):
         return _staged(prelude.first)(items.items, *default or [NOTHING])
     return watched(next, items, *default)
 
 
-@stands_for(getattr)
+@overriding(getattr)
 def _getattr(thing: Any, name: str, /, *default: Any) -> Any:
     try:
         return attribute(thing, name)
@@ -179,14 +179,14 @@ def _getattr(thing: Any, name: str, /, *default: Any) -> Any:
         raise
 
 
-@stands_for(hasattr)
+@overriding(hasattr)
 def _hasattr(thing: Any, name: str, /) -> bool:
     if isinstance(thing, Weak | Truth):
         return hasattr(python_type(thing), name)
     return _getattr(thing, name, NOTHING) is not NOTHING
 
 
-@stands_for(setattr)
+@overriding(setattr)
 def _setattr(thing: Any, name: str, value: Any, /) -> None:
     AssignmentTarget(thing, False, (".", name)).assign(value)
 
@@ -200,12 +200,12 @@ def _python_type(value: object) -> type[Any]:
     return python_type(value)
 
 
-@stands_for(type)
+@overriding(type)
 def _type(*args: Any) -> Any:
     return _python_type(args[0]) if len(args) == 1 else type(*args)
 
 
-@stands_for(isinstance)
+@overriding(isinstance)
 def _isinstance(value: Any, kinds: Any, /) -> Any:
     key = key_of(value)
     if key is not None and key.nullable and isinstance(value, kinds) != isinstance(None, kinds):
@@ -215,7 +215,7 @@ def _isinstance(value: Any, kinds: Any, /) -> Any:
     return isinstance(value, kinds)
 
 
-TELLS_READS.update(
+REPORTS_READS.update(
     map(id, (sum, math.prod, sorted, any, all, min, max, bool, len, enumerate, map, filter, next))
 )
-TELLS_READS.update(map(id, (getattr, hasattr, setattr, isinstance, type, operator.getitem)))
+REPORTS_READS.update(map(id, (getattr, hasattr, setattr, isinstance, type, operator.getitem)))

@@ -87,7 +87,10 @@ def numbered(items: Iterable[Any], start: Any) -> Iterator[Any]:
 
 
 def numbered_range(span: range, start: Any) -> Iterator[Any]:
-    """With no counter of its own, the number has bounds, and a long range stays a real loop."""
+    """`enumerate` of a range.
+
+    With no counter of its own, the number has bounds, and a long range stays a real loop.
+    """
     for item in span:
         yield start + (item - span.start) // span.step, item
 

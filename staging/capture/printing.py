@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relalg.staging import ir
-from relalg.staging.capture.calls import special, stands_for
+from relalg.staging.capture.calls import overriding, special
 from relalg.staging.errors import StagingError
 from relalg.staging.source import here
 from relalg.staging.tracing.symbols import is_symbolic
@@ -20,7 +20,7 @@ def _is_unknown(value: object) -> bool:
     return isinstance(value, Text) or is_symbolic(value)
 
 
-@stands_for(print)
+@overriding(print)
 def _print(*values: Any, sep: str | None = " ", end: str | None = "\n", **options: Any) -> None:
     trace, shown = current(), [_str(value) for value in values]
     if not trace.barrier() and not any(map(_is_unknown, shown)):
@@ -33,7 +33,7 @@ def _print(*values: Any, sep: str | None = " ", end: str | None = "\n", **option
     trace.emit(ir.Print(line.template, args=line.values, position=here()))
 
 
-@stands_for(str)
+@overriding(str)
 def _str(value: Any = "", /, *args: Any, **kwargs: Any) -> Any:
     method = special(value, "__str__")
     if method is not None:
@@ -41,12 +41,12 @@ def _str(value: Any = "", /, *args: Any, **kwargs: Any) -> Any:
     return text_of(value) if _is_unknown(value) else str(value, *args, **kwargs)
 
 
-@stands_for(repr)
+@overriding(repr)
 def _repr(value: Any, /) -> Any:
     return formatted(value, ord("r"), "")
 
 
-@stands_for(format)
+@overriding(format)
 def _format(value: Any, spec: str = "", /) -> Any:
     return formatted(value, -1, spec)
 

@@ -49,7 +49,10 @@ class _Manager:
 
 
 class Region:
-    """As a context manager, it stands just inside the user's, and sees how the body ends."""
+    """Watches one `with` or `try` statement.
+
+    As a context manager, it stands just inside the user's, and sees how the body ends.
+    """
 
     def __init__(self, frame: Frame) -> None:
         self._frame, self._trace = frame, frame.trace
@@ -79,7 +82,7 @@ class Region:
         self._error, self._size_at_end = error, self._trace.size
 
     def entered(self, rebound: Names, partly: Names) -> None:
-        """In a builder's block, Python's names do not follow the rows, so they are withdrawn."""
+        """Unbind the names that a builder's block assigns, since they do not follow the rows."""
         opened = self._trace.drafts[self._depth :]
         if not opened:
             return
@@ -133,7 +136,7 @@ class Region:
     def finalising(self) -> None:
         trace = self._trace
         self._was_alive = trace.alive
-        if not all(join.is_trivial for join in trace.jumps_since(self._born)):
+        if not all(point.is_trivial for point in trace.jumps_since(self._born)):
             raise StagingError("a jump that only some rows take cannot pass through `finally`")
         trace.alive = True
 

@@ -197,7 +197,9 @@ class _Function:
         return [_let(name, value)]
 
     def _place(self, target: ast.expr) -> tuple[ast.expr, str | None]:
-        """The `Place` for `a.b[c]`, and the local name that a changed value goes back to."""
+        """The `AssignmentTarget` for `a.b[c]`, and the local name that a changed value goes back
+        to.
+        """
         steps: list[ast.expr] = []
         while isinstance(target, ast.Attribute | ast.Subscript):
             if isinstance(target, ast.Attribute):

@@ -76,6 +76,9 @@ def made(thing: _T) -> _T:
 
 
 def names_escape(names: FunctionType) -> None:
-    """`names` mentions some globals and local names, which need not be set. It is never called."""
+    """Let the values of the names that `names` mentions escape.
+
+    They are globals or local names, and need not be set. The function is never called.
+    """
     cells = [contents(cell) for cell in names.__closure__ or ()]
     escaped((*cells, *map(names.__globals__.get, global_names(names.__code__))))

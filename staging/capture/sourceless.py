@@ -57,6 +57,6 @@ def keeping_names(*, repeats: bool) -> Iterator[None]:
     inside = [use for use in uses if start < use.offset < frame.f_lasti]
     after = [use for use in uses if use.offset > frame.f_lasti]
     for name in sorted({use.name for use in inside if use.stores}):
-        for stretch in (after, inside) if repeats else (after,):
-            if not next((use.stores for use in stretch if use.name == name), True):
+        for span in (after, inside) if repeats else (after,):
+            if not next((use.stores for use in span if use.name == name), True):
                 raise StagingError(f"{name} is assigned in a builder's block. Hold it in a Var")

@@ -26,7 +26,10 @@ class LocalNames:
         return values
 
     def write(self, values: Sequence[Any]) -> None:
-        """An `Unset` unbinds its name, and its reason explains the NameError that may follow."""
+        """Set the names.
+
+        An `Unset` unbinds one, and its reason explains any NameError that follows.
+        """
         unset = self._trace.unset
         for (name, cell), value in zip(self.cells, values, strict=True):
             if isinstance(value, Unset):

@@ -1,4 +1,4 @@
-"""Writes the library's own programs and shaders. Nothing checks them for races."""
+"""Builds the IR of the library's own programs and shaders. Nothing checks them for races."""
 
 from __future__ import annotations
 
@@ -76,7 +76,10 @@ class Local:
 
 
 class Builder:
-    """Writes one program, which runs for each `item` from zero. Each operation is made once."""
+    """Builds one program, which runs for each `item` from zero.
+
+    Equal operations are shared (CSE).
+    """
 
     def __init__(self, kind: Literal["items", "task"] = "items") -> None:
         self.sums: dict[ir.Variable, ir.Reduction] = {}

@@ -1,4 +1,4 @@
-"""The nodes that joins, operations and definitions have beyond a kernel's. No device sees them."""
+"""The dialect nodes that joins, operations and definitions add to the IR. No device sees them."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Emit(ir.Node):
+    """Makes a row at a site."""
+
     site: Site
 
 
@@ -41,11 +43,15 @@ class Fresh(ir.Value):
 
 @dataclass(frozen=True, eq=False)
 class IsNew(ir.Value):
+    """Whether the row of a site is new."""
+
     site: Site
 
 
 @dataclass(frozen=True, eq=False)
 class ReadBack(ir.Value):
+    """A load from the row of a site."""
+
     site: Site
     column: Column
     slot: int
@@ -53,7 +59,7 @@ class ReadBack(ir.Value):
 
 @dataclass(frozen=True, eq=False)
 class Write(ir.Node):
-    """`args = (value,)`."""
+    """A store to the row of a site. `args = (value,)`."""
 
     site: Site
     column: Column

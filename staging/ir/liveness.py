@@ -1,4 +1,4 @@
-"""Finds the nodes on which a block's effects depend. The builder and a pass both drop the rest."""
+"""Liveness analysis: finds the nodes on which a block's effects depend, and drops the rest."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ def _live(body: ir.Block) -> set[ir.Node]:
 
 
 def _keep(block: ir.Block, live: set[ir.Node], next_up: frozenset[ir.Label]) -> ir.Block:
-    """`next_up` are the scopes that end where this block does, so that leaving them is idle."""
+    """The live nodes of a block.
+
+    `next_up` are the scopes that end where this block does, so that leaving them does nothing.
+    """
     nodes = [node for node in block if node in live]
     result: list[ir.Node] = []
     for node in nodes:

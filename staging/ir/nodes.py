@@ -1,4 +1,4 @@
-"""The intermediate representation: scalar values in single assignment, structured control flow.
+"""The nodes of the IR: scalar values in SSA form, and structured control flow.
 
 A block is a sequence of nodes. A value is computed where it stands, and can be used by the nodes
 after it in that block and in their blocks. What must outlive a block goes through a `Variable`.
@@ -48,6 +48,8 @@ class Label:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Node:
+    """The base of all nodes. `born` is the `tick` at which the node was made."""
+
     args: tuple[Value, ...] = ()
     blocks: tuple[Block, ...] = ()
     position: Position = NOWHERE
@@ -91,12 +93,14 @@ class Lookup(Value):
 
 @dataclass(frozen=True, eq=False)
 class Read(Value):
+    """What a variable holds now."""
+
     variable: Variable
 
 
 @dataclass(frozen=True, eq=False)
 class LoadField(Value):
-    """`args = (row,)`."""
+    """One slot of a field, on the row in `args`."""
 
     column: Column
     slot: int
@@ -104,6 +108,8 @@ class LoadField(Value):
 
 @dataclass(frozen=True, eq=False)
 class LoadGlobal(Value):
+    """One slot of a global."""
+
     register: Register
     slot: int
 
@@ -118,11 +124,13 @@ class Require(Value):
 
 @dataclass(frozen=True, eq=False)
 class RowId(Value):
-    """The position of the row in `args`, as the host counts."""
+    """The id of the row in `args`, which is its index in `store[field]`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Extent(Value):
+    """The size of a table along one axis."""
+
     table: Table
     axis: int
 
@@ -141,14 +149,14 @@ class Cell(Value):
 
 @dataclass(frozen=True, eq=False)
 class Assign(Node):
-    """`args = (value,)`."""
+    """Sets a variable. `args = (value,)`."""
 
     variable: Variable
 
 
 @dataclass(frozen=True, eq=False)
 class StoreField(Node):
-    """`args = (row, value)`. With a `reduction`, the value is combined with what is there.
+    """Writes one slot of a field, or with a `reduction` combines with it. `args = (row, value)`.
 
     Only the library's own programs write another row with no reduction. No other row then touches
     that value, and this one does not read it afterwards.
@@ -161,7 +169,9 @@ class StoreField(Node):
 
 @dataclass(frozen=True, eq=False)
 class Claim(Node):
-    """Adds one to an `Int32` of the row in `args`, and assigns what it was to `variable`."""
+    """Fetch-and-increment: adds one to an `Int32` of the row in `args`, and assigns what it was to
+    `variable`.
+    """
 
     column: Column
     slot: int
@@ -194,7 +204,7 @@ LEAST_ROOM = 512
 
 @dataclass(frozen=True, eq=False)
 class StoreGlobal(Node):
-    """`args = (value,)`."""
+    """Writes one slot of a global, or with a `reduction` combines with it. `args = (value,)`."""
 
     register: Register
     slot: int
@@ -203,7 +213,7 @@ class StoreGlobal(Node):
 
 @dataclass(frozen=True, eq=False)
 class If(Node):
-    """`args = (test,)`, `blocks = (then, otherwise)`."""
+    """A branch. `args = (test,)`, `blocks = (then, otherwise)`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,6 +225,8 @@ class Scope(Node):
 
 @dataclass(frozen=True, eq=False)
 class Leave(Node):
+    """Jumps to the end of the `Scope` with this label."""
+
     label: Label
 
 
@@ -250,6 +262,8 @@ class Pause(Node):
 
 @dataclass(frozen=True, eq=False)
 class Print(Node):
+    """Prints `args` by a template."""
+
     template: Template
 
 

@@ -1,4 +1,4 @@
-"""What each `ir.Op` means, on NumPy scalars. Constant folding and the oracle both use this.
+"""Defines what each `ir.Op` means, on NumPy scalars, for constant folding and the oracle.
 
 Operands share one type, except for the test of `select`. Integers wrap. Dividing an integer by
 zero gives zero; staging has put a `Fail` in front of it.

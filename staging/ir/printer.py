@@ -1,4 +1,4 @@
-"""A program as text, for people and tests."""
+"""Prints a program as text, for people and tests."""
 
 from __future__ import annotations
 

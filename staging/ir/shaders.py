@@ -64,7 +64,7 @@ class Quotient(ir.Value):
 
 
 @dataclass(frozen=True)
-class Total:
+class GlobalReduction:
     """A value into which all threads reduce. It has one address, so there are no scales.
 
     The earlier value counts once. A `Float32` sum must be as accurate as a pairwise one.
@@ -77,9 +77,9 @@ class Total:
 
 @dataclass(frozen=True, eq=False)
 class Contribute(ir.Node):
-    """Reduces `args[0]` into a total, by the time that the dispatch ends."""
+    """Contributes `args[0]` to a global reduction, by the time that the dispatch ends."""
 
-    total: Total
+    total: GlobalReduction
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,11 +93,11 @@ class Shader:
     body: ir.Block
 
     @functools.cached_property
-    def totals(self) -> list[Total]:
+    def global_reductions(self) -> list[GlobalReduction]:
         return list({n.total: None for n in ir.walk(self.body) if isinstance(n, Contribute)})
 
     @functools.cached_property
     def written(self) -> set[int]:
         """The bindings that it may change."""
         puts = {n.address.binding for n in ir.walk(self.body) if isinstance(n, Put | FetchAdd)}
-        return puts | {total.address.binding for total in self.totals}
+        return puts | {total.address.binding for total in self.global_reductions}

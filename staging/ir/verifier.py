@@ -130,7 +130,11 @@ def _is_key(types: _Types, match: _Match) -> bool:
 
 
 def _is_slot(kind: Type, column: Column, slot: int) -> bool:
-    """A column declares one table for a key, and a store may take that to mean another."""
+    """Whether a slot holds this type.
+
+    Keys are compared as stored, since a column declares one table for a key, and a store may take
+    that to mean another.
+    """
     return 0 <= slot < len(column.slots) and stored_as(kind) is stored_as(column.slots[slot])
 
 

@@ -16,7 +16,10 @@ from relalg.staging.passes.rebuild import rebuild
 
 
 def passed_checks(program: ir.Program, numbers: Sequence[Any]) -> frozenset[ir.Node]:
-    """Only integers count, since a device may round floats otherwise."""
+    """The checks that these arguments pass.
+
+    Only integers count, since a device may round floats otherwise.
+    """
     known: dict[ir.Value, Any] = {
         parameter: parameter.type.dtype.type(number)
         for parameter, number in zip(program.parameters, numbers, strict=True)

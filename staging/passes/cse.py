@@ -1,4 +1,4 @@
-"""Computes each value once, so that equal rows are one node.
+"""Common subexpression elimination (CSE): computes each value once, so equal rows are one node.
 
 A load is shared until its field is written. What a variable, or a key field, was just given is
 passed straight to its readers.
@@ -19,7 +19,7 @@ _COMMON = {field.name for field in dataclasses.fields(ir.Node)}
 
 @ir_pass
 def eliminate_common_values(program: ir.Program, *, forwards_keys: bool = True) -> ir.Program:
-    return dataclasses.replace(program, body=_Sharing(forwards_keys).block(program.body, {}))
+    return dataclasses.replace(program, body=_ValueNumbering(forwards_keys).block(program.body, {}))
 
 
 def _place(node: ir.Node) -> Hashable:
@@ -31,7 +31,7 @@ def _place(node: ir.Node) -> Hashable:
     return node.variable if isinstance(node, ir.Read | ir.Assign | ir.Claim) else None
 
 
-class _Sharing:
+class _ValueNumbering:
     def __init__(self, forwards_keys: bool) -> None:
         self._forwarded = Table if forwards_keys else ()
         self._values: dict[ir.Node, ir.Value] = {}

@@ -1,4 +1,4 @@
-"""Drops values that nothing uses, variables that nothing reads, and the branches left empty."""
+"""Dead code elimination (DCE): drops unused values, unread variables and empty branches."""
 
 from __future__ import annotations
 

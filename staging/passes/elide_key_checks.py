@@ -48,5 +48,5 @@ def _present(test: ir.Value, *, holds: bool) -> list[ir.Value]:
 
 
 def can_stop(program: ir.Program) -> bool:
-    """Whether a program may fail or print, which ties it to its own rows and its place in line."""
+    """Whether a program may fail or print, and so may not be reordered, fused or run twice."""
     return any(isinstance(n, ir.Fail | ir.Require | ir.Print) for n in ir.walk(program.body))

@@ -17,7 +17,7 @@ from relalg.staging.passes.rebuild import rebuild
 
 @ir_pass
 def contract(program: ir.Program) -> ir.Program:
-    """A sum takes in the first of its operands that is a product, or the negation of one."""
+    """Make an `fma` of each sum and its first operand that is a product, negated or not."""
     fused = dict(_fused_operands(program)) if program.contracts else {}
 
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
@@ -46,10 +46,11 @@ def _is(node: ir.Node, *names: str) -> bool:
 
 
 def _fused_operands(program: ir.Program) -> Iterator[tuple[ir.Node, int]]:
-    """A product with another use is rounded for all of them, so `p - floor(p)` is never negative.
+    """Yield each sum that fuses, with the number of the operand that it takes in.
 
-    But a join's body is copied into many programs over items, each with some of its uses dropped.
-    All copies must round alike to find the same pairs, so there the other uses do not count.
+    A product with another use is rounded for all of them, so `p - floor(p)` is never negative. But
+    a join's body is copied into many programs over items, each with some of its uses dropped. All
+    copies must round alike to find the same pairs, so there the other uses do not count.
     """
     nodes = list(ir.walk(program.body))
     uses = Counter(arg for node in nodes for arg in node.args if program.kind != "items")

@@ -1,4 +1,4 @@
-"""Joins two programs over one table into one, which runs both for each row in turn."""
+"""Loop fusion: makes two programs over one table into one, which runs both for each row."""
 
 from __future__ import annotations
 

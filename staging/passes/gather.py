@@ -69,7 +69,7 @@ def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
         return [old, new, ir.Assign(variable, args=(new,))]
 
     body = rebuild(moved, replace).body
-    before: list[ir.Node] = [*reads]  # sharing makes the loop's own loads use these
+    before: list[ir.Node] = [*reads]  # CSE makes the loop's own loads use these
     after: list[ir.Node] = []
     for variable, store in sums.values():
         before.append(ir.Assign(variable, args=(_neutral(store),)))

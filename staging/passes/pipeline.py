@@ -46,7 +46,10 @@ def ir_pass(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def check_runnable(program: ir.Program | Shader) -> None:
-    """Every back end calls this on the programs that it is given, and the shaders that it makes."""
+    """Verify a program for a device.
+
+    Every back end calls this on the programs that it is given, and the shaders that it makes.
+    """
     if _is_verifying():
         _check(verify_runnable, program, "on its way to a device")
 

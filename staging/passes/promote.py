@@ -1,4 +1,4 @@
-"""Keeps the fields that a kernel writes on its own row in variables.
+"""Scalar promotion: keeps the fields that a kernel writes on its own row in variables.
 
 Each is loaded at the start, unless it is overwritten first, and stored once at the end. The race
 check has made sure that no other row can tell.

@@ -24,7 +24,11 @@ def _substituted(
     instead: Callable[[ir.Node, ir.Node], ir.Value | None],
     values: dict[ir.Node, ir.Value],
 ) -> ir.Block:
-    """A closure that called itself would be a cycle, and keep the program's fields alive."""
+    """The block, substituted.
+
+    This is no closure, since a recursive one would be a reference cycle and keep the program's
+    fields alive.
+    """
     result = []
     for original in nodes:
         args = tuple(values.get(value, value) for value in original.args)

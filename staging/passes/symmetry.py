@@ -15,7 +15,7 @@ _COMPARING = {"eq", "ne", "lt", "le"}
 
 
 class _Term(NamedTuple):
-    """Expressions are numbered. But for the sign of a zero, this one is `sign * rough`."""
+    """An expression's value numbers. Up to the sign of a zero, it equals `sign * rough`."""
 
     exact: int
     rough: int
@@ -23,7 +23,10 @@ class _Term(NamedTuple):
 
 
 def is_symmetric(block: ir.Block, exchanged: Mapping[ir.Value, ir.Value]) -> bool:
-    """It knows only that some operations commute, and that `a - b` equals `-(b - a)`."""
+    """Whether a block is the same with its inputs exchanged.
+
+    It knows only that some operations commute, and that `a - b` equals `-(b - a)`.
+    """
     numbers: dict[Hashable, int] = {}
     both = {**exchanged, **{b: a for a, b in exchanged.items()}}
     return _Form(numbers, {}).of(block) == _Form(numbers, both).of(block)

@@ -1,4 +1,4 @@
-"""Bounds on the ints of a long `range` that runs as a real loop.
+"""Interval analysis of the ints of a long `range` that runs as a real loop.
 
 Unrolled, they would be Python's ints, which never overflow. Where 64 bits may not hold one, the
 range is unrolled after all.

@@ -41,7 +41,7 @@ class Loaded(NamedTuple):
 
 
 class Observer(Protocol):
-    """Is told what the code does with values from outside it."""
+    """The callbacks that are told what the code does with values from outside it."""
 
     def load_global(self, names: dict[str, Any], name: str) -> Loaded: ...
     def load_cell(self, cell: CellType, name: str) -> Loaded: ...
@@ -132,7 +132,10 @@ def _only_reports(function: object) -> bool:
 
 
 class _Interpreter:
-    """Its stack is the top part of Python's, without the slots that a call keeps for `self`."""
+    """Interprets one code object.
+
+    Its stack is the top part of Python's, without the slots that a call keeps for `self`.
+    """
 
     def __init__(
         self,
@@ -228,7 +231,10 @@ class _Interpreter:
         self._stack.append(self._observer.call(function, given[:split], named))
 
     def _other(self, name: str, value: Any) -> None:
-        """`LOAD_NAME` and the like are told by their operand alone, so what they load escapes."""
+        """Handle any other instruction.
+
+        `LOAD_NAME` and the like are told by their operand alone, so what they load escapes.
+        """
         if name.startswith(("LOAD_", "STORE_FAST_LOAD_")):
             for each in value if isinstance(value, tuple) else (value,):
                 if each in self._names:

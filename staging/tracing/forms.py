@@ -47,6 +47,8 @@ class Same:
 
 @dataclass(frozen=True)
 class Leaf:
+    """A scalar or a key that differs between paths, and so is held in an IR variable."""
+
     type: Type
     weak: bool = False
     nullable: bool = False
@@ -59,6 +61,8 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Parts:
+    """A tuple, a list or a composite value, with a form for each part."""
+
     kind: type[Any]
     parts: tuple[Form, ...]
 

@@ -116,13 +116,16 @@ class _MemberChecks:
 
 
 class Guards:
-    """Each guard has a name for messages, and takes its expected value at the next `seal`."""
+    """A set of guards.
+
+    Each has a name for messages, and takes its expected value at the next `seal`.
+    """
 
     def __init__(self) -> None:
         self._new: dict[Hashable, tuple[str, Callable[[], Any] | NDArray[Any]]] = {}
         self._checks: dict[Hashable, _Check] = {}
         self._given_up: set[Hashable] = set()
-        self._holders: dict[Hashable, object] = {}  # the objects whose members are guarded
+        self._containers: dict[Hashable, object] = {}  # the objects whose members are guarded
         self._items = Counter[int]()
         self._single: list[tuple[Callable[[], Any], Any, str]] = []
         self._together: _MemberChecks | None = None
@@ -154,7 +157,7 @@ class Guards:
 
     def members(self, thing: object, name: str) -> None:
         """Guard which objects this one refers to, though not what those hold in their turn."""
-        self._holders[id(thing), "members"] = thing
+        self._containers[id(thing), "members"] = thing
         self.value((id(thing), "members"), name, functools.partial(members, thing))
 
     def array(self, array: NDArray[Any], name: str) -> None:
@@ -166,7 +169,7 @@ class Guards:
         return [read() for _, read in self._new.values() if callable(read)]
 
     def seal(self) -> None:
-        """Note the value of each new guard."""
+        """Record the expected value of each new guard."""
         new = [(key, *guard) for key, guard in self._new.items() if key not in self._checks]
         self._new.clear()
         for key, name, source in new:
@@ -177,9 +180,9 @@ class Guards:
 
     def _arrange(self) -> None:
         checks = {key: check for key, check in self._checks.items() if key not in self._given_up}
-        self._single = [(*check,) for key, check in checks.items() if key not in self._holders]
-        held = [key for key in self._holders if key in checks]
-        things, together = [self._holders[key] for key in held], [checks[key] for key in held]
+        self._single = [(*check,) for key, check in checks.items() if key not in self._containers]
+        held = [key for key in self._containers if key in checks]
+        things, together = [self._containers[key] for key in held], [checks[key] for key in held]
         self._together = _MemberChecks(things, together) if held else None
 
     def broken(self) -> str | None:
@@ -191,7 +194,10 @@ class Guards:
 
     def adopt(self, other: Guards) -> None:
         """Guard all that another does, against the values that it has seen."""
-        self._checks, self._holders = other._checks | self._checks, other._holders | self._holders
+        self._checks, self._containers = (
+            other._checks | self._checks,
+            other._containers | self._containers,
+        )
         self._arrange()
 
     def give_up_broken(self) -> None:

@@ -1,4 +1,7 @@
-"""Where paths meet: after a branch, at the head or the end of a loop, and at a function's end."""
+"""Merges the values of names where paths of control flow meet, as phi nodes do in SSA.
+
+That is after a branch, at the head or the end of a loop, and at a function's end.
+"""
 
 from __future__ import annotations
 
@@ -55,6 +58,8 @@ class Carrier:
 
 
 class MergePoint(Arrivals):
+    """A place where paths meet. It collects their values, and merges them in IR variables."""
+
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self._trace = trace
@@ -65,7 +70,9 @@ class MergePoint(Arrivals):
         trace = self._trace
         if not trace.alive:
             return
-        direct = trace.draft is self._home and all(j.born <= self.born for j in trace.joins)
+        direct = trace.draft is self._home and all(
+            point.born <= self.born for point in trace.merge_points
+        )
         edge = Edge(Draft(), values, trace.facts, jump, direct)
         self.edges.append(edge)
         trace.draft.items.append(edge.draft)
@@ -73,14 +80,14 @@ class MergePoint(Arrivals):
         if jump:
             if not edge.direct:
                 trace.objects.age(values)
-            if self not in trace.joins:
-                trace.joins.append(self)
+            if self not in trace.merge_points:
+                trace.merge_points.append(self)
 
     def close(self) -> list[Any] | None:
         """Go on from here. Return the merged values, or None if no path arrived."""
         trace, edges = self._trace, self.edges
-        if self in trace.joins:
-            trace.joins.remove(self)
+        if self in trace.merge_points:
+            trace.merge_points.remove(self)
         if not edges:
             return None
         trace.alive = True

@@ -84,6 +84,8 @@ def _members(thing: object) -> Iterable[Any]:
 
 
 class Objects:
+    """Records when each Python object was made, refuses unsafe changes, and can undo the others."""
+
     def __init__(self, barrier: Callable[[], int]) -> None:
         self._barrier: Any = weakref.WeakMethod(barrier)  # a cycle would hold the user's objects
         self._created: dict[int, tuple[object, int]] = {}  # holding the object keeps its id unique
@@ -93,7 +95,7 @@ class Objects:
         self._changed: list[tuple[object, ObjectSnapshot, Position]] = []
 
     def made(self, thing: _T) -> _T:
-        """Note that `thing` has just come into being."""
+        """Record that `thing` has just been created."""
         self._created.setdefault(id(thing), (thing, ir.tick()))
         return thing
 

@@ -1,4 +1,4 @@
-"""Which type an operation is computed in, and how each operand gets there."""
+"""Type promotion: the type that an operation is computed in, and how each operand is converted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a Python object leads to, and how to guard the part of it that can change.
+"""Finds what can be reached from a Python object, and guards the part of it that can change.
 
 The garbage collector tells what each object refers to, so no type needs to be known here. Only the
 few built-in types that hold more than references are. Other people's classes and modules are taken

@@ -41,7 +41,7 @@ _READS_NO_STATE = {*map(id, (callable, id, isinstance, issubclass, super, type, 
 _ITERATES = {*map(id, (enumerate, iter, len, list, next, reversed, tuple, zip))}
 _MEASURES = {*map(id, (len, np.ndim, np.shape, np.size))}
 _ADDS = ("append", "appendleft", "insert", "clear")
-_LISTS = ("copy", "items", "keys", "values", "pop", "popleft")
+_READS_ITEMS = ("copy", "items", "keys", "values", "pop", "popleft")
 
 
 class PythonReads:
@@ -102,8 +102,8 @@ class PythonReads:
     def class_member(self, thing: object, name: str) -> None:
         """Something was looked up on an object's class, or on a base of it."""
         cls = type(thing)
-        holder = next((base for base in cls.__mro__ if name in vars(base)), cls)
-        if is_users(holder.__module__) and not is_ours(vars(holder).get(name)):
+        defining = next((base for base in cls.__mro__ if name in vars(base)), cls)
+        if is_users(defining.__module__) and not is_ours(vars(defining).get(name)):
             self.guards.attribute(cls, name)
             if not (is_ours(thing) or self._is_local(thing)):
                 self.guards.attribute(thing, "__class__")
@@ -188,7 +188,7 @@ class PythonReads:
         elif id(function) in _ITERATES:
             for thing in given:
                 self.iterated(thing)
-        elif type(owner) in _CONTAINERS and function.__name__ in (*_ADDS, *_LISTS, "get"):
+        elif type(owner) in _CONTAINERS and function.__name__ in (*_ADDS, *_READS_ITEMS, "get"):
             if function.__name__ == "get" and args and args[0] is not MISSING:
                 self.item(owner, args[0])
             elif function.__name__ not in _ADDS:
@@ -198,7 +198,10 @@ class PythonReads:
         return Loaded()
 
     def _cached_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """What a cache holds changes as it is used, so only its function and its clearing count."""
+        """Guard a call of a cached function.
+
+        What a cache holds changes as it is used, so only its function and its clearing count.
+        """
         self.call(function.__wrapped__, args, kwargs)
         for thing in (*args, *kwargs.values()):
             self.compared(thing)
@@ -247,7 +250,10 @@ class PythonReads:
     def _follow(
         self, function: FunctionType, args: Sequence[Any] | None, kwargs: Mapping[str, Any]
     ) -> None:
-        """`args` is None where they are not known."""
+        """Follow a call through the function's bytecode.
+
+        `args` is None where they are not known.
+        """
         given = (*(args or ()), *kwargs.values())
         key = id(function), args is None, *kwargs, *map(_identity, given)
         if key in self._followed:
@@ -312,7 +318,7 @@ class PythonReads:
         return Loaded()
 
     def seal(self, published: Iterable[object] = (), bases: Sequence[type[Any]] = ()) -> None:
-        """Note what the guards see.
+        """End the tracking, and record what the guards see.
 
         Staging made the `published` objects, and left them where others can change them. Rows and
         other symbolic values are of subclasses of `bases`.
@@ -328,7 +334,7 @@ class PythonReads:
         self.guards.seal()
 
     def _imported(self, function: FunctionType, *, is_rewritten: bool) -> None:
-        """Only once a function has run have its imports been made."""
+        """Guard a function's imports, which have been made only once it has run."""
         for name, taken in bytecode.imports(function):
             module = sys.modules.get(name)
             if module is None or not is_users(name):
@@ -339,7 +345,10 @@ class PythonReads:
                 self.escape(tuple(values) if taken else module)
 
     def _read_from_unknown(self, names: set[str], bases: Sequence[type[Any]]) -> None:
-        """Unknown objects have all escaped, except rows and structs, which may have methods."""
+        """Guard the methods of rows and structs with these names.
+
+        Other unknown objects have escaped.
+        """
         for cls in reachability.subclasses(bases) if names else ():
             for name in names & vars(cls).keys() if is_users(cls.__module__) else ():
                 if not is_ours(member := vars(cls)[name]):
@@ -348,7 +357,10 @@ class PythonReads:
 
 
 class _Observer:
-    """Bytecode loses track of what a call returns, so all that it may return has to escape."""
+    """Passes what the bytecode does on to `PythonReads`.
+
+    The interpreter loses track of what a call returns, so all that it may return has to escape.
+    """
 
     def __init__(self, reads: PythonReads) -> None:
         self._reads, self.escape = reads, reads.escape
@@ -383,13 +395,16 @@ class _Observer:
 
 
 def _identity(thing: object) -> Hashable:
-    """Numbers and rows differ from call to call, though following each would find the same."""
+    """A key for an argument.
+
+    Numbers and rows go by their type, since following each would find the same.
+    """
     is_alike = isinstance(thing, numbers.Number) or is_ours(thing)
     return id(type(thing) if is_alike else thing)
 
 
 def _is_view(owner: object, value: object) -> bool:
-    """An array's `T` is a new object each time, and has not been read yet."""
+    """Whether an attribute is a view of its array, like `T`: new each time, and not yet read."""
     return isinstance(owner, np.ndarray) and isinstance(value, np.ndarray | np.flatiter)
 
 

@@ -144,7 +144,9 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if isinstance(owner, np.ndarray):
         function, args = getattr(np.ndarray, name), (owner, *args)
     given = (*args, *kwargs.values())
-    if not any(map(is_symbolic, _items(given))) and not any(map(_stands_in, _arrays(given))):
+    if not any(map(is_symbolic, _items(given))) and not any(
+        map(_is_symbolic_array, _arrays(given))
+    ):
         return function(*_numbers(args), **{key: _numbers(x) for key, x in kwargs.items()})
     kind = _working_kind(function, owner, name, given)
     if kind is None or kwargs.get("out") is not None:
@@ -159,11 +161,14 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise refusal(f"{name}()") from None
     if any(x is object or (isinstance(x, np.dtype) and x.hasobject) for x in given):
         return result  # Python would have an array of objects too
-    return _wrapped(result, kind, [x for x in _arrays(given) if _stands_in(x)])
+    return _wrapped(result, kind, [x for x in _arrays(given) if _is_symbolic_array(x)])
 
 
 def operands(left: Any, right: Any) -> Sequence[Any]:
-    """Where an operator meets an array, NumPy makes an array of a list of symbols too."""
+    """The operands of an operator.
+
+    Beside an array, a list of symbols becomes one too, as in NumPy.
+    """
     pair = left, right
     if not isinstance(left, np.ndarray) and not isinstance(right, np.ndarray):
         return pair
@@ -236,7 +241,7 @@ def _dispatch(symbol: Symbol, function: Any, types: Any, args: Any, kwargs: Any)
 Symbol.__array_function__ = _dispatch  # type: ignore[attr-defined]
 
 
-def _stands_in(array: NDArray[Any]) -> bool:
+def _is_symbolic_array(array: NDArray[Any]) -> bool:
     return isinstance(array, SymbolicArray)
 
 
@@ -270,7 +275,7 @@ def _plain(value: Any) -> Any:
 
 
 def _numbers(value: Any) -> Any:
-    """A constant such as `Float32(2)` is a number like any other to NumPy."""
+    """The value with constants such as `Float32(2)` as plain numbers, for NumPy."""
     return _each(lambda x: getattr(node_of(x), "value", x) if isinstance(x, Symbol) else x, value)
 
 

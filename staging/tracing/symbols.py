@@ -166,7 +166,7 @@ class Key:
 
     @property
     def path(self) -> Hashable:
-        """The node stands in for a path on which a key has since been written."""
+        """How this key was reached, or its node if a key on that path has since been written."""
         step, written = self._path, current().written
         while isinstance(step, tuple):
             if written.get(step[0], 0) > self.node.born:
@@ -216,8 +216,8 @@ class Key:
         )
 
 
-def goes_through(path: Hashable, holder: object) -> bool:
-    return isinstance(path, tuple) and (path[0] is holder or goes_through(path[-1], holder))
+def goes_through(path: Hashable, owner: object) -> bool:
+    return isinstance(path, tuple) and (path[0] is owner or goes_through(path[-1], owner))
 
 
 def key_of(value: object) -> Key | None:

@@ -91,6 +91,8 @@ class Hints:
 
 
 class Trace:
+    """The state of one attempt to stage a function: its open blocks, and what is known in them."""
+
     def __init__(self, resolve: Callable[[Table], Table], hints: Hints) -> None:
         self.resolve = resolve  # the table of the store that stands for a declared one
         self.hints = hints
@@ -98,7 +100,7 @@ class Trace:
         self.alive = True  # False between a jump and the next place that can be reached
         self.facts: Facts = frozenset()
         self.written: dict[object, int] = {}  # when each column or Var was last written
-        self.joins: list[Arrivals] = []  # those that a jump has been made to, and are still ahead
+        self.merge_points: list[Arrivals] = []  # those still ahead that have been jumped to
         self.objects = Objects(self.barrier)
         self.reads = PythonReads(self.objects.is_local)
         self.unset: dict[int, tuple[str, Any]] = {}  # by cell: a name, and why it has no value
@@ -140,7 +142,7 @@ class Trace:
         return node
 
     def called(self) -> None:
-        """Calls count like operations, since they take as much time and memory to stage."""
+        """Count a call towards the size limit, since it costs as much to stage as an operation."""
         self._calls += 1
         self._check_size()
 
@@ -183,11 +185,11 @@ class Trace:
     def barrier(self) -> int:
         """The time since which all code runs on the same rows; 0 where that is every row, once."""
         opened = self.draft.born if len(self.drafts) > 1 else 0
-        return max([opened, *(join.born for join in self.joins if not join.is_trivial)])
+        return max([opened, *(point.born for point in self.merge_points if not point.is_trivial)])
 
     def jumps_since(self, time: int) -> list[Arrivals]:
-        """The joins still ahead that have been jumped to since `time`."""
-        return [join for join in self.joins if join.edges[-1].draft.born > time]
+        """The merge points still ahead that have been jumped to since `time`."""
+        return [point for point in self.merge_points if point.edges[-1].draft.born > time]
 
     def checkpoint(self) -> Callable[[], None]:
         """Return a function that forgets all that is emitted from now on."""
@@ -198,9 +200,9 @@ class Trace:
             del self.drafts[depth:], self.draft.items[length:]
             self.alive, self.facts, self.variables, self.size = True, facts, variables, size
             self._calls = calls
-            for join in self.joins:
-                join.edges = [edge for edge in join.edges if edge.draft.born < now]
-            self.joins = [join for join in self.joins if join.edges]
+            for point in self.merge_points:
+                point.edges = [edge for edge in point.edges if edge.draft.born < now]
+            self.merge_points = [point for point in self.merge_points if point.edges]
 
         return rewind
 

@@ -122,8 +122,8 @@ def test_a_scatter_uses_every_thread_and_little_memory(kind, shuffled, monkeypat
     assert f"{THREADS} of {THREADS}" in text, text
     assert int(re.search(r"([\d,]+) bytes", text)[1].replace(",", "")) == bound.scatter_bytes
     assert bound.scatter_bytes < 2 * store[field].nbytes, text
-    sizes = np.diff(bound.sharing.division.shares)
-    loads = [[sizes[parts].sum() for parts in phase] for phase in bound.sharing.phases]
+    sizes = np.diff(bound.plan.division.shares)
+    loads = [[sizes[parts].sum() for parts in phase] for phase in bound.plan.phases]
     assert min(max(loads, key=len)) > 0, text
     assert (
         sum(map(max, loads)) < (3.5 if shuffled else 1.5) * len(bound.task.rows.blocks) / THREADS

@@ -52,7 +52,7 @@ class Sketch(ShaderBuilder):
         """Unless told, it has the bindings up to the last that it uses."""
         if bindings is None:
             nodes = [node for node in ir.walk(self.body) if isinstance(node, Fetch | Put)]
-            totals = Shader(name, 0, self.thread, (), self.body).totals
+            totals = Shader(name, 0, self.thread, (), self.body).global_reductions
             bindings = 1 + max(user.address.binding for user in (*nodes, *totals))
         return Shader(name, bindings, self.thread, (*self._uniforms, *uniforms), self.body)
 

@@ -19,7 +19,7 @@ from relalg import DeviceError
 from relalg.backends.cuda import driver as cuda
 from relalg.backends.gpu.driver import Dispatch
 from relalg.staging import ir
-from relalg.staging.ir.shaders import Address, Contribute, Total
+from relalg.staging.ir.shaders import Address, Contribute, GlobalReduction
 from relalg.staging.ir.types import Scalar
 
 I32 = np.dtype(np.int32)
@@ -113,7 +113,7 @@ def test_a_bad_block_size_is_refused(driver, asked):
 @pytest.mark.smoke
 def test_a_total_takes_only_the_blocks_that_run_at_once(driver):
     s, memory = Sketch(), driver.allocate(4)
-    s.emit(Contribute(Total(Address(0), Scalar.I32, "add"), args=(s.const(1),)))
+    s.emit(Contribute(GlobalReduction(Address(0), Scalar.I32, "add"), args=(s.const(1),)))
     driver.launch(Dispatch(s.shader(), (memory,), b"", 100_001))
     assert gpu.launched[-1].grid[0] == gpu.multiprocessors * 1024 // 256
     assert downloaded(memory, I32) == 100_001

@@ -15,7 +15,7 @@ from relalg.backends.cuda import nvrtc, printer
 from relalg.backends.gpu.driver import Dispatch
 from relalg.staging import ir
 from relalg.staging.ir.operations import COMPARISONS, ELEMENTARY, OPERATIONS, cast, identity
-from relalg.staging.ir.shaders import Address, Contribute, Total
+from relalg.staging.ir.shaders import Address, Contribute, GlobalReduction
 from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.cuda
@@ -137,13 +137,13 @@ def reductions_shader(kind):
     value, cell = s.load(0, kind), s.op("mod", s.thread, 3)
     for i, name in enumerate(reductions(kind)):
         s.store(1, value, cell, name, offset=3 * size * i)
-        s.emit(Contribute(Total(Address(2, size * i), kind, name), args=(value,)))
+        s.emit(Contribute(GlobalReduction(Address(2, size * i), kind, name), args=(value,)))
     return s.shader()
 
 
 @each_type
 @pytest.mark.parametrize(("count", "block_size"), [(1, None), (70, 32), (333, 96), (5001, 1024)])
-def test_atomics_and_totals_count_each_value_and_the_earlier_one_once(
+def test_atomics_and_global_reductions_count_each_value_and_the_earlier_one_once(
     driver, kind, count, block_size
 ):
     rng, names = np.random.default_rng(count), reductions(kind)
@@ -184,7 +184,9 @@ def test_a_float32_scatter_keeps_subnormal_terms(driver):
 
 def test_a_float32_total_is_rounded_once_in_every_launch_and_place(driver):
     s = Sketch()
-    s.emit(Contribute(Total(Address(1), Scalar.F32, "add"), args=(s.load(0, Scalar.F32),)))
+    s.emit(
+        Contribute(GlobalReduction(Address(1), Scalar.F32, "add"), args=(s.load(0, Scalar.F32),))
+    )
     values = np.random.default_rng(0).uniform(0, 1, 20_000).astype(np.float32)
     shader, memory = s.shader(), uploaded(driver, values)
     for count, first in (20_000, 2.0**24), (1, 0.0), (777, -5.0), (20_000, 0.0):
@@ -194,7 +196,7 @@ def test_a_float32_total_is_rounded_once_in_every_launch_and_place(driver):
 
 
 def test_threads_that_leave_early_still_bring_their_part_of_a_total(driver):
-    s, total = Sketch(), Total(Address(0), Scalar.I64, "add")
+    s, total = Sketch(), GlobalReduction(Address(0), Scalar.I64, "add")
     with s.scope() as end, s.count(s.const(0), s.const(10)) as (i, _):
         s.leave_if(s.op("le", s.op("mod", s.thread, 7), i), end)
         s.emit(Contribute(total, args=(s.cast(i, Scalar.I64),)))
@@ -205,7 +207,7 @@ def test_threads_that_leave_early_still_bring_their_part_of_a_total(driver):
 def test_a_variable_starts_at_zero_for_each_row_that_a_thread_takes(driver):
     s, seen = Sketch(), ir.Variable(Scalar.I32)
     s.assign(seen, s.op("add", s.read(seen), 1))
-    s.emit(Contribute(Total(Address(0), Scalar.I32, "add"), args=(s.read(seen),)))
+    s.emit(Contribute(GlobalReduction(Address(0), Scalar.I32, "add"), args=(s.read(seen),)))
     assert run(driver, s.shader(), [np.zeros(1, np.int32)], 400_000) == [400_000]
 
 
@@ -299,7 +301,7 @@ def test_a_total_of_nothing_changes_nothing(driver, kind):
     s, names, size = Sketch(), reductions(kind), kind.bits // 8
     with s.when(s.op("lt", s.thread, 0)):
         for i, name in enumerate(names):
-            total = Total(Address(0, size * i), kind, name)
+            total = GlobalReduction(Address(0, size * i), kind, name)
             s.emit(Contribute(total, args=(s.const(identity("mul", kind), kind),)))
     for number in edges(kind)[[0, -1]]:
         before = np.full(len(names), number)

@@ -8,7 +8,7 @@ from support.wgpu_shaders import assert_same, driver, run
 from relalg import DeviceError
 from relalg.backends.gpu.driver import Dispatch
 from relalg.staging import ir
-from relalg.staging.ir.shaders import Address, Contribute, Fetch, Total
+from relalg.staging.ir.shaders import Address, Contribute, Fetch, GlobalReduction
 from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu
@@ -20,7 +20,7 @@ def test_more_bindings_than_slots(device, count):
     arrays = [((np.arange(rows + i) + i) % 50).astype(kind.dtype) for i, kind in enumerate(kinds)]
     expected, total = (
         [array.copy() for array in arrays],
-        Total(Address(count + 1), Scalar.I64, "add"),
+        GlobalReduction(Address(count + 1), Scalar.I64, "add"),
     )
     for i in range(0, count, 2):
         value = b.load(i + 1, kinds[i])
@@ -35,8 +35,8 @@ def test_more_bindings_than_slots(device, count):
     found = run(driver(device), b, rows, *arrays, np.ones(1, np.int64), block=32)
     for one, other in zip(found, [*expected, np.array([1 + whole])], strict=True):
         assert_same(one, other)
-    notes = driver(device).compile(b.shader(bindings=count + 2), 32)
-    assert ("bindings" in notes) == (count > driver(device).target.slots)
+    topics = driver(device).compile(b.shader(bindings=count + 2), 32)
+    assert ("bindings" in topics) == (count > driver(device).target.slots)
 
 
 def test_recorded_dispatches_share_an_arena_and_keep_their_order():
@@ -98,7 +98,7 @@ def test_more_groups_than_one_axis_holds(device, count):
     b = Sketch()
     b.store(1, const(1, Scalar.U8), reduction="xor")
     if device == "cramped":
-        b.emit(Contribute(Total(Address(2), Scalar.I32, "add"), args=(b.thread,)))
+        b.emit(Contribute(GlobalReduction(Address(2), Scalar.I32, "add"), args=(b.thread,)))
     marks, total = np.zeros(count + 99, np.uint8), np.zeros(1, np.int32)
     marks, total = run(driver(device), b, count, marks, total, block=32)
     assert marks[:count].all()
@@ -116,7 +116,7 @@ def test_more_uniforms_than_a_uniform_buffer_holds():
 def test_a_shader_without_long_types_names_none():
     b = Sketch()
     x = b.emit(Fetch(Scalar.F32, Address(1, 2**33, (2**32,)), args=(b.thread,)))
-    b.emit(Contribute(Total(Address(2), Scalar.F32, "add"), args=(b.op("sin", x),)))
+    b.emit(Contribute(GlobalReduction(Address(2), Scalar.F32, "add"), args=(b.op("sin", x),)))
     text = driver().source(b.shader(bindings=3))
     assert not any(name in text for name in ("f64", "i64", "u64"))
 

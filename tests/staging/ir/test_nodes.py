@@ -76,7 +76,7 @@ BY_KIND = {
         shaders.Put(WORD, args=(INT, FLOAT)),
         shaders.FetchAdd(I32, WORD, "add", args=(INT, INT)),
         shaders.Quotient(I32, args=(INT, INT, UINT, UINT)),
-        shaders.Contribute(shaders.Total(WORD, I32, "add"), args=(INT,)),
+        shaders.Contribute(shaders.GlobalReduction(WORD, I32, "add"), args=(INT,)),
     ],
 }
 EXAMPLES = {type(node): (kind, node) for kind, nodes in BY_KIND.items() for node in nodes}

@@ -4,14 +4,16 @@ from support.shaders import Sketch, column, const, downloaded, uploaded
 from support.wgpu_shaders import UFUNCS, assert_same, driver, reducible, reductions, run
 
 from relalg.backends.gpu.driver import Dispatch
-from relalg.staging.ir.shaders import Address, Contribute, Fetch, Total
+from relalg.staging.ir.shaders import Address, Contribute, Fetch, GlobalReduction
 from relalg.staging.ir.types import Scalar
 
 pytestmark = pytest.mark.wgpu
 
 
 def contribute(sketch, binding, value, how="add", offset=0):
-    sketch.emit(Contribute(Total(Address(binding, offset), value.type, how), args=(value,)))
+    sketch.emit(
+        Contribute(GlobalReduction(Address(binding, offset), value.type, how), args=(value,))
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def test_each_thread_counts_once_at_every_depth_of_the_tree(device, block):
         assert total.view(np.uint32)[0] == 5 + count * (count + 1) // 2
 
 
-def test_many_totals_in_the_largest_block():
+def test_many_global_reductions_in_the_largest_block():
     b, count, kinds = Sketch(), 3000, [Scalar.I64, Scalar.I32, Scalar.F64] * 5
     for slot, kind in enumerate(kinds):
         contribute(b, 1, b.cast(b.op("add", b.thread, const(slot)), kind), offset=8 * slot)
@@ -80,7 +82,7 @@ def test_a_compensated_sum_can_be_infinite():
     assert run(driver(), b, 5, terms, np.zeros(1, np.float32))[1][0] == np.inf
 
 
-def test_recorded_totals_feed_the_next_dispatch():
+def test_recorded_global_reductions_feed_the_next_dispatch():
     device, summing, using = driver(), Sketch(), Sketch()
     contribute(summing, 2, summing.load(1, Scalar.U32))
     using.store(1, using.load(2, Scalar.U32, const(0)), reduction="add")

@@ -40,7 +40,9 @@ READS = {
 @pytest.mark.parametrize("read", READS)
 def test_the_next_read_raises_the_error_once(store, items, read, tmp_path):
     below(items, 17)
-    with pytest.raises(KernelError, match=rf"(?s)below, on row 17 .*x is 17.*journal\.py:{LINE}\b"):
+    with pytest.raises(
+        KernelError, match=rf"(?s)below, on row 17 .*x is 17.*diagnostics\.py:{LINE}\b"
+    ):
         READS[read](store, tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
     add(items, 1)
