@@ -77,13 +77,13 @@ def _numbers(shape: Shape) -> Iterator[tuple[Type, bool]]:
         yield from ((leaf.type, getattr(leaf, "nullable", False)) for leaf in kinds.leaves(shape))
 
 
-def search_of(step: steps.Pairing) -> StagedJoin:
+def search_of(step: steps.JoinStep) -> StagedJoin:
     search = step.stage()
     assert isinstance(search, StagedJoin)
     return search
 
 
-def parts_of(step: steps.Launch | steps.Pairing) -> Sequence[Staged]:
+def parts_of(step: steps.Launch | steps.JoinStep) -> Sequence[Staged]:
     return [step.stage()] if isinstance(step, steps.Launch) else step.stage().parts
 
 
@@ -96,7 +96,7 @@ def check_steps(entry: Entry) -> None:
             )
         if isinstance(step, steps.Swap):
             continue
-        if isinstance(step, steps.Pairing) and search_of(step).verify:
+        if isinstance(step, steps.JoinStep) and search_of(step).verify:
             raise DeviceError(
                 f"{entry.name} has {step.name} with verify=True, which needs Python. Export it "
                 "without"
@@ -146,7 +146,7 @@ def prepare(context: Context, entry: Entry) -> None:
             for column in part.effects.columns:
                 storage.column(column)
             storage.expect_changes(part.effects.changed)
-        if isinstance(step, steps.Pairing):
+        if isinstance(step, steps.JoinStep):
             body = search_of(step).session.body
             for column in (x for each in body.argmins for x in argmin.scratch(body, each)):
                 storage.column(column)
@@ -193,7 +193,7 @@ class EntryCommands(Segment):
 
     def _arrange(self) -> None:
         for step in steps.leaves(self._body):
-            if isinstance(step, steps.Pairing):
+            if isinstance(step, steps.JoinStep):
                 search = search_of(step)
                 reads.prepare(
                     self._storage, search.session.checked_parts(search.states), packs=True
@@ -202,7 +202,7 @@ class EntryCommands(Segment):
 
     def _commands(self, body: list[steps.Step]) -> Commands:
         found: list[Any] = []
-        for are_joins, group in itertools.groupby(body, lambda x: isinstance(x, steps.Pairing)):
+        for are_joins, group in itertools.groupby(body, lambda x: isinstance(x, steps.JoinStep)):
             some = list[Any](group)
             if are_joins:
                 found += [Joining(search_of(step), step.numbers) for step in some]

@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from relalg.graphs.recorded_reads import RecordedGuards, RecordedReads
-from relalg.runtime.steps import JoinCode, Launch, Pairing
+from relalg.runtime.steps import JoinCode, JoinStep, Launch
 from relalg.staging.errors import StaleValueWarning
 from relalg.staging.ir.types import Table
 from relalg.staging.source import user_depth
@@ -29,7 +29,7 @@ class Bindings:
     """The guards of a graph's steps and of its recorded functions."""
 
     def __init__(self) -> None:
-        self._readers: dict[Staged | JoinCode, list[Launch | Pairing]] = {}
+        self._readers: dict[Staged | JoinCode, list[Launch | JoinStep]] = {}
         self._guards: dict[Guards, None] = {}
         self._is_frozen = False
         self._of_frozen_steps, self._of_functions = Guards(), RecordedGuards()
@@ -59,7 +59,7 @@ class Bindings:
                 warnings.warn(message, StaleValueWarning, stacklevel=user_depth())
                 return
 
-    def add(self, steps: Iterable[Launch | Pairing] = ()) -> None:
+    def add(self, steps: Iterable[Launch | JoinStep] = ()) -> None:
         """Note what new steps see, and whether the earlier ones still see the same."""
         for step in steps:
             self._readers.setdefault(step.stage(), []).append(step)
@@ -78,7 +78,7 @@ class Bindings:
         """Whether a name that a step follows was rebound."""
         return any(guards.broken() for guards in self._guards)
 
-    def renew(self, steps: Iterable[Launch | Pairing]) -> None:
+    def renew(self, steps: Iterable[Launch | JoinStep]) -> None:
         """Before a run, let the graph's steps see the names as they are now."""
         self._readers.clear()
         if not self._is_frozen:
@@ -98,7 +98,7 @@ def _parts(code: Staged | JoinCode) -> Sequence[Staged]:
     return [code] if isinstance(code, Staged) else code.parts
 
 
-def _freeze(steps: list[Launch | Pairing], code: Staged | JoinCode) -> None:
+def _freeze(steps: list[Launch | JoinStep], code: Staged | JoinCode) -> None:
     """Pin steps to the code that they have now, without its guards."""
     parts = tuple(dataclasses.replace(part, guards=Guards()) for part in _parts(code))
     frozen: Any = parts[0] if isinstance(code, Staged) else _Frozen(parts, code.outputs, code.run)

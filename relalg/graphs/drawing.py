@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from relalg.runtime.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
+from relalg.runtime.steps import JoinStep, Launch, OnHost, Repeat, Step, Swap, When, While
 from relalg.staging.analysis.effects import Access
 
 _VERBS = {(False, False): "reads", (True, False): "writes", (True, True): "reduces"}
@@ -27,7 +27,7 @@ def _lines(step: Step) -> list[str]:
             rows = f"{step.subset.count} rows of {program.table}" if step.subset else program.table
             heading = program.name if program.kind == "scalar" else f"{program.name} over {rows}"
             return [heading, *_touches(effects.accesses)]
-        case Pairing():
+        case JoinStep():
             search = step.stage()
             accesses = (access for part in search.parts for access in part.effects.accesses)
             return [step.name, *_touches(accesses), *(f"{v}s {t}" for v, t in search.outputs)]

@@ -12,7 +12,7 @@ from relalg.runtime import steps
 from relalg.runtime.context import Context
 from relalg.runtime.executor import KeyStatus
 from relalg.runtime.specialise import tables_of
-from relalg.runtime.steps import Launch, OnHost, Pairing, Step, Swap
+from relalg.runtime.steps import JoinStep, Launch, OnHost, Step, Swap
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
@@ -20,7 +20,7 @@ from relalg.storage.tables import ColumnData
 from relalg.storage.versions import Versioned
 from relalg.typed.schemas import is_view
 
-_Leaf = Launch | Pairing | Swap | OnHost
+_Leaf = Launch | JoinStep | Swap | OnHost
 
 
 class Preflight:
@@ -129,13 +129,13 @@ class Preflight:
 
 
 def _parts(step: _Leaf) -> Sequence[Staged]:
-    if isinstance(step, Pairing):
+    if isinstance(step, JoinStep):
         return step.stage().parts
     return [step.stage()] if isinstance(step, Launch) else []
 
 
 def _outputs(step: _Leaf) -> list[Table]:
-    return [table for _, table in step.stage().outputs] if isinstance(step, Pairing) else []
+    return [table for _, table in step.stage().outputs] if isinstance(step, JoinStep) else []
 
 
 def _versions(step: _Leaf) -> Sequence[Versioned]:

@@ -12,7 +12,7 @@ from relalg.runtime import steps
 from relalg.runtime.context import Context
 from relalg.runtime.executor import Runnable
 from relalg.runtime.specialise import tables_of
-from relalg.runtime.steps import Launch, OnHost, Pairing, Repeat, Step, Swap, When, While
+from relalg.runtime.steps import JoinStep, Launch, OnHost, Repeat, Step, Swap, When, While
 from relalg.staging import ir
 from relalg.staging.errors import DataError, KernelError, SchemaError
 from relalg.staging.ir.types import Register, Table
@@ -104,7 +104,7 @@ class Runner:
             return self._launch(step)
         if isinstance(step, Swap):
             return functools.partial(self._context.executor.swap, step.a, step.b)
-        if isinstance(step, OnHost | Pairing):
+        if isinstance(step, OnHost | JoinStep):
             return lambda: _on_host(step)
         body = self._block(step.body, native=native)
         if isinstance(step, Repeat):
@@ -138,7 +138,7 @@ class Runner:
         return holds
 
 
-def _on_host(step: OnHost | Pairing) -> None:
+def _on_host(step: OnHost | JoinStep) -> None:
     steps.check(step.versions)
     if isinstance(step, OnHost):
         step.run()

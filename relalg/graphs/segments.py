@@ -9,7 +9,7 @@ from relalg.backends.commands import Run, Task
 from relalg.runtime import moves, steps
 from relalg.runtime.context import Context
 from relalg.runtime.launch import LaunchHooks, positions, use_of
-from relalg.runtime.size_classes import Sizes
+from relalg.runtime.size_classes import SizeClassCache
 from relalg.runtime.specialise import specialise, task_of
 from relalg.runtime.steps import Launch, Step, Swap
 from relalg.staging import ir
@@ -35,7 +35,7 @@ class Segment:
         self._versions = list(
             {version: None for step in self._launches for version in step.versions}
         )
-        self._sizes = Sizes[tuple[Callable[[], None] | None, list[str]]](context)
+        self._sizes = SizeClassCache[tuple[Callable[[], None] | None, list[str]]](context)
         # These outlast a binding, so that the next one finds their code compiled.
         self._moves: dict[Swap, Launch] = {}
         self._programs: dict[tuple[ir.Program, ir.Program], tuple[ir.Program, Effects] | None] = {}

@@ -19,7 +19,7 @@ from relalg.joins.session import Session
 from relalg.kernels.kernel import Kernel
 from relalg.kernels.variants import check_primary_keys
 from relalg.runtime.launch import versions_among
-from relalg.runtime.steps import Pairing, Step
+from relalg.runtime.steps import JoinStep, Step
 from relalg.spatial.index_state import IndexState
 from relalg.spatial.indexes import Index, IndexSpecialiser, index_specialiser
 from relalg.staging.capture.convert import keep_source
@@ -209,7 +209,7 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
             using = " using {} and {}".format(*self._indexes) if self._indexes else ""
             versions = subsets + versions_among(numbers)
             heading = f"{name} over {' and '.join(map(_described, sides))}{using}"
-            return [Pairing(heading, search, tuple(numbers), versions)]
+            return [JoinStep(heading, search, tuple(numbers), versions)]
 
         context.perform("a join", lambda: search().run(numbers), steps)
 

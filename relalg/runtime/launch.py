@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from relalg.backends.device import Device, Launch
 from relalg.runtime.context import Context
 from relalg.runtime.host import Handle
-from relalg.runtime.size_classes import Sizes
+from relalg.runtime.size_classes import SizeClassCache
 from relalg.runtime.specialise import specialise
 from relalg.staging.analysis.effects import Effects
 from relalg.staging.errors import DataError
@@ -116,7 +116,7 @@ class Plan:
     ) -> None:
         self._is_once = is_once
         self._context, self._staged, self.guards = context, staged, staged.guards
-        self._sizes, self.epoch = Sizes[Callable[..., None]](context), -1
+        self._sizes, self.epoch = SizeClassCache[Callable[..., None]](context), -1
         self.run = self._bind(ids)
         self._sizes.depend(self)
 

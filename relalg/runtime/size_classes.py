@@ -24,7 +24,7 @@ def nominal(count: int) -> int:
     return 1 << (max(count.bit_length(), 8) - 1 | 1)
 
 
-class Sizes(Generic[_T]):
+class SizeClassCache(Generic[_T]):
     """A cache of what was bound for some staged code in this epoch, by nominal size."""
 
     def __init__(self, context: Context) -> None:

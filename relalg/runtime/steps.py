@@ -52,7 +52,7 @@ class JoinCode(Protocol):
 
 
 @dataclass(eq=False)
-class Pairing:
+class JoinStep:
     """A join. The host drives it."""
 
     name: str
@@ -101,10 +101,10 @@ class While:
     body: list[Step] = field(default_factory=list)
 
 
-Step: TypeAlias = Launch | Pairing | Swap | OnHost | Repeat | When | While
+Step: TypeAlias = Launch | JoinStep | Swap | OnHost | Repeat | When | While
 
 
-def leaves(steps: list[Step]) -> Iterator[Launch | Pairing | Swap | OnHost]:
+def leaves(steps: list[Step]) -> Iterator[Launch | JoinStep | Swap | OnHost]:
     for step in steps:
         if isinstance(step, When | While):
             yield step.test
@@ -124,7 +124,7 @@ def runs(steps: list[Step], times: int = 1) -> Iterator[tuple[Launch, int]]:
             yield from ((leaf, count) for leaf in leaves([step]) if isinstance(leaf, Launch))
 
 
-def certain(steps: list[Step]) -> Iterator[Launch | Pairing | Swap | OnHost]:
+def certain(steps: list[Step]) -> Iterator[Launch | JoinStep | Swap | OnHost]:
     """The leaves that every run reaches, in order. Those that it reaches again come twice."""
     for step in steps:
         if isinstance(step, Repeat):
@@ -134,9 +134,9 @@ def certain(steps: list[Step]) -> Iterator[Launch | Pairing | Swap | OnHost]:
             yield step.test if isinstance(step, When | While) else step
 
 
-def staged(steps: list[Step]) -> list[Launch | Pairing]:
+def staged(steps: list[Step]) -> list[Launch | JoinStep]:
     """The steps that have code."""
-    return [step for step in leaves(steps) if isinstance(step, Launch | Pairing)]
+    return [step for step in leaves(steps) if isinstance(step, Launch | JoinStep)]
 
 
 FROZEN = "a subset, a row or an array that is frozen in this graph"
