@@ -17,7 +17,7 @@ from relalg.cli.importing import Made, imported
 from relalg.constraints.definitions import Definition
 from relalg.constraints.schema import check_viewdef, schema_named_by
 from relalg.edits.operation import Operation
-from relalg.frontend.abstract_arguments import StandIns, UnknowableError
+from relalg.frontend.abstract_arguments import AbstractArguments, UnknowableError
 from relalg.frontend.specialiser import Specialiser, specialiser_of
 from relalg.frontend.static_arguments import ArgumentKey
 from relalg.joins.join import Join
@@ -116,13 +116,13 @@ def _judge(
 ) -> tuple[CheckStatus, str]:
     """Stage, prove and compile one function, and return its status with the details."""
     try:
-        stand_ins = StandIns(_about(made)[1].signature)
-        calls = stand_ins.calls()
+        abstract = AbstractArguments(_about(made)[1].signature)
+        calls = abstract.calls()
     except (UnknowableError, RelalgError) as error:
         return CheckStatus.UNCHECKED, str(error)
-    assumed = f"assuming that {' and '.join(stand_ins.guesses)}" if stand_ins.guesses else ""
+    assumed = f"assuming that {' and '.join(abstract.guesses)}" if abstract.guesses else ""
     try:
-        compile_for = _staged(made, stand_ins, calls)
+        compile_for = _staged(made, abstract, calls)
     except _UndecidedError as error:
         return CheckStatus.UNCHECKED, f"{assumed}\n{error}".strip()
     except RelalgError as error:
@@ -130,10 +130,10 @@ def _judge(
         is_unnamed = isinstance(error.__cause__, NameError)
         if is_unnamed and stopped:
             return CheckStatus.UNCHECKED, f"{_absence(None, stopped)}\n{fault}"
-        if isinstance(error, SchemaError) and stand_ins.generic:
+        if isinstance(error, SchemaError) and abstract.generic:
             return (
                 CheckStatus.UNCHECKED,
-                f"{stand_ins.generic} is generic, and has no subclass here",
+                f"{abstract.generic} is generic, and has no subclass here",
             )
         if assumed and not (is_unnamed or isinstance(error, EffectError | VerificationError)):
             return CheckStatus.UNCHECKED, f"it fails {assumed}. Annotate it more closely\n{fault}"
@@ -148,11 +148,11 @@ def _judge(
 
 
 def _staged(
-    made: Made, stand_ins: StandIns, calls: list[ArgumentKey]
+    made: Made, abstract: AbstractArguments, calls: list[ArgumentKey]
 ) -> Callable[[DeviceCompiler], str]:
     """Stage and prove each call, and return a function that compiles them for a GPU."""
     variants = [
-        _about(made)[1].variant(tuple(stand_ins.tables), call, stand_ins.resolve) for call in calls
+        _about(made)[1].variant(tuple(abstract.tables), call, abstract.resolve) for call in calls
     ]
     if isinstance(made, Kernel):
         return lambda compiler: compiler.compile(variants)

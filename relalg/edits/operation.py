@@ -17,7 +17,7 @@ from relalg.constraints.schema import Schema, schema_named_by
 from relalg.constraints.staged_operation import StagedOperation, stage_operation
 from relalg.edits import needs, programs
 from relalg.edits.view_maintenance import ViewMaintainer, maintainer_of
-from relalg.frontend.abstract_arguments import StandIns, UnknowableError
+from relalg.frontend.abstract_arguments import AbstractArguments, UnknowableError
 from relalg.frontend.specialiser import Decorated, Resolve, Specialiser, Tables
 from relalg.frontend.static_arguments import ArgumentKey
 from relalg.runtime.context import BaseStore, Context, context_of
@@ -60,7 +60,7 @@ class OperationSpecialiser(Specialiser[ArgumentKey, StagedOperation]):
     def from_annotations(self, resolve: Resolve | None) -> list[StagedOperation]:
         """The variants for arguments that are made up from the annotations."""
         try:
-            abstract = StandIns(self.signature)
+            abstract = AbstractArguments(self.signature)
             shapes = abstract.calls()
         except UnknowableError as error:
             raise StagingError(f"{self.name} can be verified only by a call: {error}") from None

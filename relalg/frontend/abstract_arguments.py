@@ -39,7 +39,7 @@ class UnknowableError(Exception):
     """No argument can be made up for a parameter."""
 
 
-class StandIns:
+class AbstractArguments:
     """The made-up tables and argument keys for one signature."""
 
     def __init__(self, signature: Signature) -> None:
@@ -141,7 +141,7 @@ class StandIns:
 class _Variables(dict[object, tuple[Any, TypeScope]]):
     """Binds each type variable when it is first met, so that it means one thing throughout."""
 
-    def __init__(self, owner: StandIns) -> None:
+    def __init__(self, owner: AbstractArguments) -> None:
         self._owner = owner
 
     def __contains__(self, variable: object) -> bool:
