@@ -171,7 +171,7 @@ class EntryCommands(Segment):
         self.subsets: dict[Task, Snapshot | None] = {}
         self.required: dict[Task, set[Column]] = {}  # the keys whose checks it may have dropped
 
-    def _tailored(self, step: steps.Launch, passed: frozenset[ir.Node]) -> Task:
+    def _specialised(self, step: steps.Launch, passed: frozenset[ir.Node]) -> Task:
         staged = step.stage()
         passed = passed if self.entry.parameters is None else frozenset()
         task = specialise(self._context, staged, step.ids, passed, for_any_rows=True)

@@ -88,10 +88,10 @@ class Segment:
                 passed = passed_checks(step.stage().program, step.numbers)
                 key = step.stage(), step.subset, passed
                 if key not in shared:
-                    shared[key] = self._tailored(step, passed)
+                    shared[key] = self._specialised(step, passed)
                 self._tasks[step] = shared[key]
 
-    def _tailored(self, step: Launch, passed: frozenset[ir.Node]) -> Task:
+    def _specialised(self, step: Launch, passed: frozenset[ir.Node]) -> Task:
         return specialise(self._context, step.stage(), step.ids, passed)
 
     def _run_of(self, step: Launch) -> Run:

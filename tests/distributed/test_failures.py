@@ -23,6 +23,7 @@ from relalg import (
     Row,
     Store,
     View,
+    export,
     join,
     kernel,
     operation,
@@ -245,6 +246,12 @@ def test_what_runs_on_one_rank_says_so(comm):
         with pytest.raises(DeviceError, match="on one rank for now"):
             attempt()
     assert not store[Nodes.count].any()
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_distributed_store_is_not_exported(comm):
+    with pytest.raises(DeviceError, match="with no `comm`, can be exported"):
+        export.Module("m", Store("cpu", comm=comm))
 
 
 def test_what_is_no_communicator_is_refused():
