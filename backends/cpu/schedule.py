@@ -15,7 +15,7 @@ from relalg.backends.grid import GridAddressing
 from relalg.backends.memory import BLOCK, Selection
 
 LONGEST_RUN = 256  # blocks; a kernel looks for Ctrl-C between runs
-HANDS = 16  # the least number of runs that each part gets in a round-robin schedule
+RUNS_PER_PART = 16  # the least number of runs that each part gets in a round-robin schedule
 
 
 class RunWord(IntEnum):
@@ -64,12 +64,12 @@ class Division(NamedTuple):
 def round_robin(count: int, parts: int) -> NDArray[np.uint32]:
     """The runs of the positions below `count`, round-robin, since some ranges cost far more."""
     full, rest = divmod(count, BLOCK)
-    length = min(max(full // (HANDS * parts), 1), LONGEST_RUN)
-    hands = -(-full // (length * parts))
-    runs = np.zeros((parts * (hands + 1) + 1, 3), np.uint32)
-    runs[:parts, 0] = parts + hands * np.arange(parts)
-    runs[:parts, 1] = runs[:parts, 0] + hands
-    begins = np.arange(hands * parts).reshape(hands, parts).T.ravel() * length
+    length = min(max(full // (RUNS_PER_PART * parts), 1), LONGEST_RUN)
+    turns = -(-full // (length * parts))
+    runs = np.zeros((parts * (turns + 1) + 1, 3), np.uint32)
+    runs[:parts, 0] = parts + turns * np.arange(parts)
+    runs[:parts, 1] = runs[:parts, 0] + turns
+    begins = np.arange(turns * parts).reshape(turns, parts).T.ravel() * length
     runs[parts:-1, 0], runs[parts:-1, 1] = np.minimum([begins, begins + length], full)
     runs[parts:-1, 2] = (1 << BLOCK) - 1
     runs[-1] = full, full + 1, (1 << rest) - 1

@@ -21,7 +21,7 @@ _TESTS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 
 
-def spell(kind: Scalar) -> str:
+def c_type(kind: Scalar) -> str:
     return kind.name.lower()
 
 
@@ -36,7 +36,7 @@ def to_bits(value: str, kind: Scalar) -> str:
         return f"__float_as_uint({value})"
     if kind is Scalar.F64:
         return f"(u64)__double_as_longlong({value})"
-    return f"({spell(word(kind))}){value}"
+    return f"({c_type(word(kind))}){value}"
 
 
 def from_bits(bits: str, kind: Scalar) -> str:
@@ -44,7 +44,7 @@ def from_bits(bits: str, kind: Scalar) -> str:
         return f"__uint_as_float({bits})"
     if kind is Scalar.F64:
         return f"__longlong_as_double((i64){bits})"
-    return f"(bool)(u8){bits}" if kind is Scalar.BOOL else f"({spell(kind)}){bits}"
+    return f"(bool)(u8){bits}" if kind is Scalar.BOOL else f"({c_type(kind)}){bits}"
 
 
 def bit_pattern(value: Any, kind: Scalar) -> str:
@@ -61,7 +61,7 @@ def literal(value: Any, kind: Scalar) -> str:
         digits = np.format_float_scientific(kind.dtype.type(value), trim="0")
         text = digits.removesuffix("e+00") + ("f" if kind is Scalar.F32 else "")
     elif kind.bits < 32:
-        return f"({spell(kind)}){int(value)}"
+        return f"({c_type(kind)}){int(value)}"
     else:
         suffix = ("" if kind.is_signed else "u") + ("ll" if kind.bits == 64 else "")
         is_lowest = kind.is_signed and int(value) == kind.lowest  # its magnitude has no such type
@@ -93,7 +93,7 @@ def _on_floats(name: str, kind: Scalar, *args: str) -> str:
 
 
 def _on_integers(name: str, kind: Scalar, a: str, b: str) -> str:
-    to, x, y = f"({spell(kind)})", to_bits(a, kind), to_bits(b, kind)
+    to, x, y = f"({c_type(kind)})", to_bits(a, kind), to_bits(b, kind)
     negated = f"{to}(0 - {x})"
     if name in ("and", "or", "xor"):
         return f"{to}({a} {_SIGNS[name]} {b})"
@@ -123,7 +123,7 @@ def _on_integers(name: str, kind: Scalar, a: str, b: str) -> str:
 
 
 def convert(value: str, source: Scalar, target: Scalar) -> str:
-    plain = f"({spell(target)}){value}"
+    plain = f"({c_type(target)}){value}"
     if not (source.is_float and target.is_integer):
         return plain
     # Both bounds are zero or powers of two, so either float holds them exactly.

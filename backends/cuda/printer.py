@@ -12,7 +12,7 @@ import re
 from dataclasses import replace
 
 from relalg.backends.cuda import arithmetic
-from relalg.backends.cuda.arithmetic import literal, spell
+from relalg.backends.cuda.arithmetic import c_type, literal
 from relalg.backends.cuda.reductions import Reductions, carried_as, indented
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
@@ -87,7 +87,7 @@ class _Printer:
     def parameters(self) -> list[str]:
         parameters = ["u32 threads"]
         parameters += [f"{self.const(n)}u8* __restrict__ b{n}" for n in range(self.shader.bindings)]
-        kinds = [spell(_kind(uniform)) for uniform in self.shader.uniforms]
+        kinds = [c_type(_kind(uniform)) for uniform in self.shader.uniforms]
         if not has_uniforms_in_memory(self.shader):
             return parameters + [f"{kind} p{n}" for n, kind in enumerate(kinds)]
         for n, uniform in enumerate(self.shader.uniforms):
@@ -97,7 +97,7 @@ class _Printer:
     def threads(self) -> list[str]:
         body = self.block(self.shader.body)
         work = ["const i32 thread = (i32)turn;"]
-        work += [f"{spell(_kind(variable))} {x} = 0;" for variable, x in self.variables.items()]
+        work += [f"{c_type(_kind(variable))} {x} = 0;" for variable, x in self.variables.items()]
         work = indented(work + body)
         first = "u32 turn = blockIdx.x * blockDim.x + threadIdx.x;"
         if not self.partials:
@@ -106,7 +106,7 @@ class _Printer:
         for total, name in self.partials.items():
             kind = carried_as(total)
             lines.append(
-                f"{spell(kind)} {name} = {literal(identity(total.reduction, kind), kind)};"
+                f"{c_type(kind)} {name} = {literal(identity(total.reduction, kind), kind)};"
             )
         lines += [f"for ({first} turn < threads; turn += gridDim.x * blockDim.x) {{", *work, "}"]
         reduced = [(t, self.place(t.address, ()), name) for t, name in self.partials.items()]
@@ -121,7 +121,7 @@ class _Printer:
             case ir.Value():
                 text = self.expression(node, args)
                 name = self.names.setdefault(node, f"v{len(self.names)}")
-                return [f"const {spell(_kind(node))} {name} = {text};"]
+                return [f"const {c_type(_kind(node))} {name} = {text};"]
             case ir.Assign(variable=variable):
                 return [f"{self.variable(variable)} = {args[0]};"]
             case gpu.Put(address=address, reduction=reduction):
@@ -157,7 +157,7 @@ class _Printer:
             case ir.Lookup(numbers=numbers):
                 # As bits, since no constant expression gives an infinity without a header.
                 bits = ", ".join(arithmetic.bit_pattern(number, kind) for number in numbers)
-                key = spell(arithmetic.word(kind)), bits
+                key = c_type(arithmetic.word(kind)), bits
                 table = self.tables.setdefault(key, f"table{len(self.tables)}")
                 return arithmetic.from_bits(f"{table}[{args[0]}]", kind)
             case gpu.Fetch(address=address):
@@ -183,7 +183,7 @@ class _Printer:
 
     def element(self, kind: Scalar, address: gpu.Address, args: tuple[ir.Value, ...]) -> str:
         """The value at an address, as part of the widest aligned run that surely holds it."""
-        name, size = "u8" if kind is Scalar.BOOL else spell(kind), kind.bits // 8
+        name, size = "u8" if kind is Scalar.BOOL else c_type(kind), kind.bits // 8
         const, width = self.const(address.binding), math.gcd(ALIGNMENT, *address.scales)
         if width == size:
             return f"*({const}{name}*)({self.place(address, args)})"

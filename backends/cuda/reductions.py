@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from relalg.backends.cuda.arithmetic import from_bits, literal, operate, spell, to_bits, word
+from relalg.backends.cuda.arithmetic import c_type, from_bits, literal, operate, to_bits, word
 from relalg.staging.ir import Reduction
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.shaders import GlobalReduction
@@ -89,7 +89,7 @@ class Reductions:
         """Reduce a value into what the pointer `place` points at."""
         if kind.is_integer and kind.bits >= 32 and reduction in _NATIVE:
             # CUDA has no signed form of some, and only the order depends on the sign.
-            taken = spell(kind if reduction in ("minimum", "maximum") else word(kind))
+            taken = c_type(kind if reduction in ("minimum", "maximum") else word(kind))
             return f"{_NATIVE[reduction]}(({taken}*)({place}), ({taken}){value});"
         if (kind, reduction) == (Scalar.F64, "add"):
             name = "atomicAdd"
@@ -99,7 +99,7 @@ class Reductions:
             self.definitions[name] = _ADD_F32
         else:
             name = self._swap(reduction, kind, "__forceinline__")
-        return f"{name}(({spell(kind)}*)({place}), {value});"
+        return f"{name}(({c_type(kind)}*)({place}), {value});"
 
     def finish(self, reduced: Sequence[tuple[GlobalReduction, str, str]]) -> list[str]:
         """The kernel's epilogue, given each global reduction with its place and partial result."""
@@ -125,12 +125,12 @@ class Reductions:
         return [*lines, "if (threadIdx.x == 0) {", *indented(leader), "}"]
 
     def _swap(self, reduction: Reduction, kind: Scalar, inlining: str) -> str:
-        name = f"swap_{reduction}_{spell(kind)}"
+        name = f"swap_{reduction}_{c_type(kind)}"
         self.definitions[name] = _SWAP.format(
             name=name,
             inlining=inlining,
-            type=spell(kind),
-            word=spell(word(kind)),
+            type=c_type(kind),
+            word=c_type(word(kind)),
             byte="(u32)((u64)place % 4)" if kind.bits < 32 else "0",
             mask=(1 << kind.bits) - 1,
             unpacked=from_bits("(seen >> 8 * byte)", kind),
@@ -141,11 +141,11 @@ class Reductions:
 
     def _across_block(self, reduction: Reduction, kind: Scalar) -> str:
         """The name of a function that gives a block's first thread the result of them all."""
-        name = f"block_{reduction}_{spell(kind)}"
+        name = f"block_{reduction}_{c_type(kind)}"
         self.definitions[name] = _ACROSS_BLOCK.format(
             name=name,
-            type=spell(kind),
-            wide=spell(kind) if kind.bits >= 32 else "i32",
+            type=c_type(kind),
+            wide=c_type(kind) if kind.bits >= 32 else "i32",
             combined=operate(reduction, kind, "a", "b"),
             identity=literal(identity(reduction, kind), kind),
         )

@@ -24,7 +24,7 @@ _PROBE = "import sys; from relalg.cli.info import _answer; _answer(*sys.argv[1:]
 
 def report() -> str:
     topics = {
-        "relalg": [f"{_version('relalg-sim')} in {Path(__file__).parent}"],
+        "relalg": [f"{_version('relalg-sim')} in {Path(__file__).parents[1]}"],
         "Python": [f"{platform.python_version()} on {platform.system()} {platform.machine()}"],
         **{name: [_version(name)] for name in ("numpy", "scipy", "llvmlite")},
     }

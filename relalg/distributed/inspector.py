@@ -170,7 +170,7 @@ class Inspector:
         )
         program = promote_own_fields(rebuild(start, replace))
         scope = ir.Scope(end, blocks=(rebuild(program, finish).body,))
-        name = f"{program.name} (scout)"
+        name = f"{program.name} (inspector)"
         program = ir.Program(name, program.row, self._parameters(), (scope,), program.kind)
         return eliminate_dead_code(eliminate_common_values(eliminate_dead_code(program)))
 

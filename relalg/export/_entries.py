@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from typing_extensions import override
+
 from relalg.backends.commands import Commands, Task
 from relalg.constraints.staged_operation import StagedOperation
 from relalg.edits.operation import OperationSpecialiser
@@ -171,6 +173,7 @@ class EntryCommands(Segment):
         self.subsets: dict[Task, Snapshot | None] = {}
         self.required: dict[Task, set[Column]] = {}  # the keys whose checks it may have dropped
 
+    @override
     def _specialised(self, step: steps.Launch, passed: frozenset[ir.Node]) -> Task:
         staged = step.stage()
         passed = passed if self.entry.parameters is None else frozenset()
@@ -181,6 +184,7 @@ class EntryCommands(Segment):
             self.required[task].update(x for x in changed if self._storage.column(x).key_slots)
         return task
 
+    @override
     def _fusion(self, a: Task, b: Task) -> Task | None:
         # The keys of a fused task are checked before it, when the first part has yet to set them.
         if self.subsets[a] is not self.subsets[b] or self.required[b] & set(a.effects.changed):
@@ -191,6 +195,7 @@ class EntryCommands(Segment):
             self.required[task] = self.required[a] | self.required[b]
         return task
 
+    @override
     def _arrange(self) -> None:
         for step in steps.leaves(self._body):
             if isinstance(step, steps.JoinStep):
@@ -200,6 +205,7 @@ class EntryCommands(Segment):
                 )
         super()._arrange()
 
+    @override
     def _commands(self, body: list[steps.Step]) -> Commands:
         found: list[Any] = []
         for are_joins, group in itertools.groupby(body, lambda x: isinstance(x, steps.JoinStep)):

@@ -52,7 +52,7 @@ _CONSTANTS = (
     (pool_records, "POOL_", "MAX_THREADS"),
     (pool_ir, "POOL_", "STACK_BYTES WORKER_SPIN_NS PAUSES_PER_ROUND"),
     (launch, "", "MERGE_GRAIN"),
-    (schedule, "", "LONGEST_RUN HANDS"),
+    (schedule, "", "LONGEST_RUN RUNS_PER_PART"),
     (scatter_strategy, "SCATTER_", "SMALL MOST_SMALL_COPIES ALL_COPIES"),
     (tiling, "TILING_", "CHUNK_BYTES NEAR_CACHE FAR_CACHE LEAST_NEAR_DEPTH LARGE_GRID DEEPEST"),
     (locality, "LOCALITY_", "FAR FAR_FACTOR FAR_POWER"),

@@ -41,12 +41,12 @@ def sorter_record(tasks: Tasks, space: Workspace, width: int, *, only_groups: bo
         "counts": scan.COUNTS,
         "starts": grouping.STARTS,
         "ranks": grouping.RANKS,
-        "dealt": grouping.dealt(width),
+        "partitioned": grouping.partitioned(width),
     }
     programs = {
-        "count": grouping.deal(width, places=False),
+        "count": grouping.partition(width, places=False),
         "sum": grouping.sum_chunks(),
-        "place": grouping.deal(width, places=True),
+        "place": grouping.partition(width, places=True),
         "finish": grouping.finish(width),
     }
     if not only_groups:

@@ -20,7 +20,7 @@ from relalg.export._entries import Edit, Entry, Parameter
 from relalg.frontend.parameters import Signature
 from relalg.frontend.specialiser import specialiser_of
 from relalg.frontend.static_arguments import ArgumentKey
-from relalg.graphs.graph import Graph, steps_of
+from relalg.graphs.graph import Graph, steps_of, store_of
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
 from relalg.runtime.context import Context, context_of
@@ -130,7 +130,7 @@ class Module:
 
     def graph(self, name: str, graph: Graph) -> None:
         """Add a function that runs a graph, as it is recorded now."""
-        if not isinstance(graph, Graph) or graph._store is not self._store:
+        if not isinstance(graph, Graph) or store_of(graph) is not self._store:
             raise SchemaError(
                 f"{name} must be a Graph on the module's store, not {describe(graph)}"
             )

@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeAlias
 
+from relalg.runtime.context import BaseStore
 from relalg.staging import ir
 from relalg.staging.ir.types import Scalar, Type
+from relalg.staging.source import is_users
 from relalg.staging.tracing.guards import same
 from relalg.staging.tracing.symbols import Key, Weak, typed
 from relalg.staging.tracing.trace import current
@@ -31,8 +33,8 @@ class Constant:
     """An argument that the code is specialised for."""
 
     def __init__(self, value: Any) -> None:
-        # A field that its owner drops should free its memory, so the cache must not hold it.
-        self.is_weak = isinstance(value, Field | Global)
+        # A dropped field or simulation should free its memory, so the cache must not hold it.
+        self.is_weak = isinstance(value, Field | Global) or _holds_data(value)
         self.get: Callable[[], Any] = weakref.ref(value) if self.is_weak else lambda: value
         is_plain = isinstance(value, _PLAIN)
         self._hash = hash(value) if is_plain or inspect.ismethod(value) else id(value)
@@ -62,11 +64,21 @@ Shape: TypeAlias = "type[float | int] | Kind | Constant | ArgumentKey"
 """`float` and `int` stand for weakly typed numbers, which take the type of what they meet."""
 
 
+def _holds_data(thing: object) -> bool:
+    """Whether an object of the user's has a store or a set, as a simulation does."""
+    if not (is_users(type(thing).__module__) and type(thing).__weakrefoffset__):
+        return False
+    held = getattr(thing, "__dict__", {}).values()
+    return any(isinstance(x, BaseStore) or hasattr(type(x), "__data__") for x in held)
+
+
 def symbolic(shape: Shape, declare: Callable[[Type], ir.Input]) -> Any:
     """A value of this shape, with a run-time parameter for each number and each row."""
     if isinstance(shape, type):
         return Weak(declare(Scalar.F64 if shape is float else Scalar.I64))
     if isinstance(shape, Constant):
+        if shape.is_weak:
+            current().reads.guards.hold_weakly(shape.get())
         return shape.get()
     if isinstance(shape, ArgumentKey):
         items = [symbolic(part, declare) for part in shape.shapes]
@@ -91,7 +103,7 @@ def weakly_held(shape: object) -> list[Any]:
 
 def is_gone(shape: object) -> bool:
     """Whether a field or a global in this shape has been garbage collected."""
-    return None in weakly_held(shape)
+    return any(thing is None for thing in weakly_held(shape))
 
 
 def object_in(shape: Shape) -> type[Any] | None:

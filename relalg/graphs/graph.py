@@ -271,6 +271,10 @@ class Graph:
         return self.draw()
 
 
+def store_of(graph: Graph) -> Store:
+    return graph._store
+
+
 def steps_of(graph: Graph) -> list[Step]:
     """What a finished graph has recorded."""
     return graph._steps()

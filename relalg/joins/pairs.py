@@ -14,7 +14,7 @@ from relalg.spatial.functions import UserCode
 from relalg.spatial.sides import Side
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr, Local
-from relalg.staging.ir.dialects import Emit, IsNew, ReadBack, Settle, Site, Wins, Write
+from relalg.staging.ir.dialects import ArgminStore, Emit, IsNew, ReadBack, Site, Wins, Write
 from relalg.staging.ir.types import Column, Scalar, Table
 from relalg.staging.passes.symmetry import is_symmetric
 
@@ -89,7 +89,9 @@ class _Test(_ForPair):
         self._found, self._end = found, end
 
     def node(self, node: ir.Node) -> bool:
-        if isinstance(node, ir.StoreField | ir.StoreGlobal | ir.Print | ir.Fail | Emit | Settle):
+        if isinstance(
+            node, ir.StoreField | ir.StoreGlobal | ir.Print | ir.Fail | Emit | ArgminStore
+        ):
             self.fail(node, (), ())
             return False
         if isinstance(node, Wins):
@@ -137,7 +139,7 @@ class Act(_ForPair):
                 )
             case Wins():
                 self.values[node] = self._wins(node).node
-            case Settle():
+            case ArgminStore():
                 self.code.store(node.column, *map(self.get, node.args), first=node.slot)
             case ir.StoreField():
                 assert node.reduction is not None

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Access, Effects, Mode, effects_of
 from relalg.staging.errors import EffectError, StagingError
-from relalg.staging.ir.dialects import Emit, Fresh, Opened, ReadBack, Settle, Site, Wins, Write
+from relalg.staging.ir.dialects import ArgminStore, Emit, Fresh, Opened, ReadBack, Site, Wins, Write
 from relalg.staging.ir.types import Column, Register
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
@@ -63,7 +63,7 @@ def _to_join_dialect(program: ir.Program) -> ir.Program:
             return [Write(*place, args=node.args[1:], position=node.position)]
         if isinstance(node, ir.StoreField) and isinstance(wins := argmins.get(original), Wins):
             slot = wins.column, node.column, node.slot
-            return [Settle(*slot, args=node.args, position=node.position)]
+            return [ArgminStore(*slot, args=node.args, position=node.position)]
         return [node]
 
     return rebuild(program, replace)

@@ -1,7 +1,7 @@
 """A counting sort, which groups tuples of integers into a segment for each first integer.
 
 The first integer is a small number. A GPU claims each item's place with an atomic. On the CPU that
-would be one thread missing its cache at every item, so long lists are first partitioned ("dealt")
+would be one thread missing its cache at every item, so long lists are first partitioned
 into buckets by their high bits, as in a radix sort, and threads then finish one bucket each.
 """
 
@@ -42,8 +42,8 @@ def grouped(width: int) -> Column:
     return integers("grouped", width, "planes")
 
 
-def dealt(width: int) -> Column:
-    return integers("dealt", width)
+def partitioned(width: int) -> Column:
+    return integers("partitioned", width)
 
 
 def group(space: Workspace, width: int, length: int, bins: int) -> tuple[int, int]:
@@ -106,19 +106,19 @@ def _by_buckets(
     numbers = -(-length // chunks), length, shift
     space.reserve(STARTS, (chunks + 1) * ROW)
     space.reserve(RANKS, length)
-    space.reserve(dealt(width), length)
+    space.reserve(partitioned(width), length)
     space.reserve(COUNTS, bins + 1)
     space.reset(FOUND)
-    space.run(deal(width, places=False), chunks, *numbers)
+    space.run(partition(width, places=False), chunks, *numbers)
     space.run(sum_chunks(), 1, chunks)
-    space.run(deal(width, places=True), chunks, *numbers)
+    space.run(partition(width, places=True), chunks, *numbers)
     space.run(finish(width), ((bins - 1) >> shift) + 1, chunks * ROW, bins, shift)
     count, longest = space.read_counter(FOUND)
     return count, longest
 
 
 @functools.cache
-def deal(width: int, *, places: bool) -> ir.Program:
+def partition(width: int, *, places: bool) -> ir.Program:
     """Count a chunk's items by bucket; or else, once those are summed, place them."""
     c = Builder("task")
     size, length, shift = c.named_parameters("size", "length", "shift")
@@ -131,8 +131,8 @@ def deal(width: int, *, places: bool) -> ir.Program:
         bucket = (row + 1) + (item[0] >> (shift & 31))
         if places:
             place = c.load(STARTS, bucket) + c.load(RANKS, i)
-            c.prefetch(dealt(width), place + _LINE)  # no hardware follows so many streams
-            c.store(dealt(width), place, *item)
+            c.prefetch(partitioned(width), place + _LINE)  # no hardware follows so many streams
+            c.store(partitioned(width), place, *item)
         else:
             c.store(RANKS, i, c.claim(STARTS, bucket))
     return c.program("sort")
@@ -167,7 +167,7 @@ def finish(width: int) -> ir.Program:
         for slot in range(width):
             c.prefetch(grouped(width), (first - holes + MARGIN) + line * _LINE, slot)
     with c.range(first, stop) as i:
-        c.store(RANKS, i, c.claim(COUNTS, c.load(dealt(width), i) + 1))
+        c.store(RANKS, i, c.claim(COUNTS, c.load(partitioned(width), i) + 1))
     total, longest = c.var(first - holes), c.var(0)
     with c.range(*own) as i:
         count = c.load(COUNTS, i)
@@ -175,7 +175,7 @@ def finish(width: int) -> ir.Program:
         c.store(COUNTS, i, total.get())
         longest.set(longest.get().max(count))
     with c.range(first, stop) as i:
-        item = c.loads(dealt(width), i)
+        item = c.loads(partitioned(width), i)
         place = c.load(COUNTS, item[0] + 1) - c.load(RANKS, i)
         c.store(grouped(width), place + (MARGIN - 1), *item)
     c.total(FOUND, FoundSlot.COUNT, "add", stop - first)

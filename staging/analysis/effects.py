@@ -82,7 +82,7 @@ class _Collector:
         self._row, self._stencils = program.row, Stencils(program)
         self.accesses: list[Access] = []
         self.loops: list[ir.ForEach] = []
-        self.argmin_stores: list[dialects.Settle] = []
+        self.argmin_stores: list[dialects.ArgminStore] = []
         self.tables = [program.table]
         self.required: list[Column] = []
         self.resized: list[Table] = []
@@ -136,7 +136,7 @@ RULES: dict[type[ir.Node], Callable[[_Collector, Any], None]] = {
     ir.Require: _Collector.require,
     ir.Cell: lambda found, n: found.tables.append(ir.table_of(n)),
     ir.Extent: lambda found, n: found.tables.append(n.table),
-    dialects.Settle: lambda found, n: found.argmin_stores.append(n),
+    dialects.ArgminStore: lambda found, n: found.argmin_stores.append(n),
     dialects.Emit: lambda found, n: found.resized.append(n.site.table),
     dialects.Create: lambda found, n: found.resized.append(n.table),
     dialects.Delete: lambda found, n: found.resized.append(ir.table_of(n.args[0])),
@@ -160,7 +160,7 @@ def effects_of(program: ir.Program) -> Effects:
     )
 
 
-def _argmin_writes(nodes: list[dialects.Settle]) -> list[Access]:
+def _argmin_writes(nodes: list[dialects.ArgminStore]) -> list[Access]:
     """The writes under the argmins of one key count as one kind of reduction."""
     modes: dict[Column, str] = {}
     for key in _distinct(node.key for node in nodes):

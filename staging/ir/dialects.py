@@ -80,7 +80,7 @@ class Opened(ir.Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Settle(ir.Node):
+class ArgminStore(ir.Node):
     """A write by the pair that `Wins` on `key`. `args = (row, value)`."""
 
     key: Column

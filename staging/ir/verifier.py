@@ -148,7 +148,7 @@ def _op(op: ir.Op, types: _Types, match: _Match) -> bool:
     return op.name in ARITIES and match(types, *[op.type] * ARITIES[op.name])
 
 
-def _stores(node: ir.StoreField | dialects.Settle, types: _Types, match: _Match) -> bool:
+def _stores(node: ir.StoreField | dialects.ArgminStore, types: _Types, match: _Match) -> bool:
     column = node.column
     return (
         len(types) == 2 and match(types[:1], column.table) and _is_slot(types[1], column, node.slot)
@@ -188,7 +188,7 @@ _LOWERED_FIRST: Mapping[type[ir.Node], Rule] = {
         _JOIN, lambda n, t, m: m([n.type, *t], _BOOL, n.column.table, n.column.slots[0])
     ),
     dialects.Opened: Rule(_JOIN, lambda n, t, m: [*map(type, n.args)] == [dialects.Wins]),
-    dialects.Settle: Rule(_JOIN, _stores),
+    dialects.ArgminStore: Rule(_JOIN, _stores),
     dialects.Result: Rule(_JOIN, _takes_any),
     dialects.Create: Rule(_EDIT, lambda n, t, m: not t or m(t, n.table)),
     dialects.Created: Rule(_EDIT, lambda n, t, m: not t and isinstance(n.type, Table)),

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import gc
 import numbers
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
@@ -73,11 +74,22 @@ def _item_of(items: Any, index: Any) -> Any:
         return MISSING
 
 
+def _weak_attribute(reference: weakref.ref[Any], name: str) -> Any:
+    """A method is given without its object, which it would keep alive."""
+    owner = reference()
+    value = getattr(owner, name, MISSING)
+    return value.__func__ if isinstance(value, MethodType) and value.__self__ is owner else value
+
+
 class ArrayCopy:
     """What an array holds now, to compare it with later."""
 
     def __init__(self, array: NDArray[Any]) -> None:
-        self._array, self._form, self._bytes = array, (array.shape, array.dtype), array.tobytes()
+        self._array, self._form, self._bytes = (
+            array,
+            (array.shape, array.dtype),
+            np.ndarray.tobytes(array),
+        )
         self._objects = array.tolist() if array.dtype.hasobject else None  # keeps addresses unique
         self._in_place = array.flags.c_contiguous and array.dtype.kind in "biufc"
 
@@ -85,7 +97,7 @@ class ArrayCopy:
         array: Any = self._array
         if (array.shape, array.dtype) != self._form:
             return False
-        return self._bytes.startswith(array if self._in_place else array.tobytes())
+        return self._bytes.startswith(array if self._in_place else np.ndarray.tobytes(array))
 
 
 class _Check(NamedTuple):
@@ -126,6 +138,7 @@ class Guards:
         self._checks: dict[Hashable, _Check] = {}
         self._given_up: set[Hashable] = set()
         self._containers: dict[Hashable, object] = {}  # the objects whose members are guarded
+        self._weak: dict[int, weakref.ref[Any]] = {}
         self._items = Counter[int]()
         self._single: list[tuple[Callable[[], Any], Any, str]] = []
         self._together: _MemberChecks | None = None
@@ -137,8 +150,14 @@ class Guards:
     def cell(self, cell: CellType, name: str) -> None:
         self.value(id(cell), name, functools.partial(contents, cell))
 
+    def hold_weakly(self, owner: object) -> None:
+        """Let the guards on an object's attributes end with it, and not keep it alive."""
+        self._weak[id(owner)] = weakref.ref(owner)
+
     def attribute(self, owner: object, name: str) -> None:
-        read = functools.partial(getattr, owner, name, MISSING)
+        read: Callable[[], Any] = functools.partial(getattr, owner, name, MISSING)
+        if id(owner) in self._weak:
+            read = functools.partial(_weak_attribute, self._weak[id(owner)], name)
         self.value((id(owner), ".", name), f"the attribute {name}", read)
 
     def item(self, mapping: dict[Any, Any], key: Hashable, name: str) -> None:

@@ -318,3 +318,31 @@ def test_sets_rows_graphs_and_arrays_outlive_their_store(device, held):
     assert array[0] in (0, 3)  # which a GPU may not have brought back
     del array
     assert not held()
+
+
+class Model:
+    def __init__(self, device):
+        self.store, self.rate = eager_store(device), 2.0
+        self.items = self.store.add(Items, 4)
+
+    def gain(self):
+        return self.rate
+
+
+@kernel
+def advance(item: Row[Items], simulation) -> None:
+    item.x += simulation.gain()
+
+
+def test_a_kernel_does_not_keep_a_simulation_that_it_was_given(device):
+    gc.disable()
+    try:
+        simulation = Model(device)
+        for simulation.rate in (2.0, 2.0, 3.0):
+            advance(simulation.items, simulation)
+        assert simulation.store[Items.x].tolist() == [7] * 4
+        store = weakref.ref(simulation.store)
+        del simulation
+        assert store() is None
+    finally:
+        gc.enable()

@@ -216,11 +216,11 @@ int bind_task(store *s, int which) {
     return status ? status : finish(s, task, b);
 }
 
-/* The runs of the positions below `count`, dealt in turn: some ranges cost far more. */
-static int deal(binding *b, int64_t count) {
-    int64_t full = count / BLOCK, length = least(most(full / (HANDS * b->parts), 1), LONGEST_RUN);
-    int64_t hands = (full + length * b->parts - 1) / (length * b->parts), next = b->parts;
-    TRY(make_room(&b->runs, (b->parts * (hands + 1) + 1) * sizeof(run)));
+/* The runs of the positions below `count`, shared out round-robin: some ranges cost far more. */
+static int schedule_round_robin(binding *b, int64_t count) {
+    int64_t full = count / BLOCK, length = least(most(full / (RUNS_PER_PART * b->parts), 1), LONGEST_RUN);
+    int64_t turns = (full + length * b->parts - 1) / (length * b->parts), next = b->parts;
+    TRY(make_room(&b->runs, (b->parts * (turns + 1) + 1) * sizeof(run)));
     run *runs = (run *)b->runs.data;
     for (int64_t part = 0; part < b->parts; part++) {
         runs[part].first = (uint32_t)next;
@@ -230,7 +230,7 @@ static int deal(binding *b, int64_t count) {
     }
     runs[next] = run_of(full, full + 1, (1u << count % BLOCK) - 1);
     runs[b->parts - 1].stop += count % BLOCK != 0;
-    b->dealt = count;
+    b->scheduled = count;
     return OK;
 }
 
@@ -250,5 +250,5 @@ int bind_items(store *s, int which, int64_t count) {
             TRY(find_windows(s, &task->sums.at[i], b, &b->sums[i], &rows));
         TRY(finish(s, task, b));
     }
-    return count == b->dealt ? OK : deal(b, count);
+    return count == b->scheduled ? OK : schedule_round_robin(b, count);
 }

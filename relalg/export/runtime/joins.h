@@ -10,7 +10,7 @@ typedef struct {
     int length; /* a counter */
 } log_info;
 typedef struct {
-    array_info grouped, sorted, counts, starts, ranks, dealt;
+    array_info grouped, sorted, counts, starts, ranks, partitioned;
     int found; /* a counter */
     int count, sum, place, finish, rank, merge;
 } sorter_info;

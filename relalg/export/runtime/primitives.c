@@ -60,7 +60,7 @@ int group(store *s, const sorter_info *sorter, int64_t length, int64_t bins) {
     TRY(reserve(s, sorter->grouped, length + 2 * GROUPING_MARGIN));
     TRY(reserve(s, sorter->starts, (chunks + 1) * GROUPING_ROW));
     TRY(reserve(s, sorter->ranks, length));
-    TRY(reserve(s, sorter->dealt, length));
+    TRY(reserve(s, sorter->partitioned, length));
     TRY(reserve(s, sorter->counts, bins + 1));
     reset(s, sorter->found);
     TRY(run_items(s, sorter->count, chunks, &given));

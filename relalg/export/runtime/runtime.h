@@ -50,7 +50,7 @@ typedef struct {
 typedef struct {
     moment made;
     int64_t parts, merge_parts;
-    int64_t threads, dealt; /* what an elastic task was last worth, and its positions then */
+    int64_t threads, scheduled; /* what an elastic task was last worth, and its positions then */
     uint64_t *words;
     memory runs, failures, partials;
     sums *sums;
