@@ -17,7 +17,7 @@ def test_every_path_exists():
 
 
 def test_the_diagram_has_the_order_of_imports():
-    rows = re.search(r"```text\n(.*?)\n floors", TEXT, re.DOTALL)[1].splitlines()
-    drawn = [name for row in reversed(rows) for name in row[15:].split() if name != "|"]
+    rows = re.search(r"\n(    clients .*?)\n    floors", TEXT, re.DOTALL)[1].splitlines()
+    drawn = [name for row in reversed(rows) for name in row[18:].split() if name != "|"]
     drawn = [name.removesuffix(".py").replace("__init__", "") for name in drawn]
     assert tuple(drawn) == runpy.run_path(str(ROOT / ".ci" / "floors.py"))["ORDER"][3:-1]
