@@ -18,7 +18,7 @@ from relalg.staging.ir.types import Table, Type, stored_as
 from relalg.staging.tracing.text import render
 
 Launch: TypeAlias = Callable[..., None]
-"""Runs a task, given its parameters. It is good until the data's layout changes."""
+"""Runs a task, given its parameters. It is valid until the data's layout changes."""
 
 
 class Recording(NamedTuple):
@@ -31,9 +31,9 @@ class Recording(NamedTuple):
 class Device(ABC):
     name: str
     optimises: bool  # whether rows may be reordered, fields repacked and commands recorded for it
-    forms: tuple[str, ...] = ()  # of code, besides the IR
+    forms: tuple[str, ...] = ()  # the kinds of generated code that `explain` can show
     has_own_memory = False
-    spreads = False  # whether the turns of a `Spread` share one thread, as a vector
+    spreads = False  # whether the iterations of an `ir.Spread` run as one thread's SIMD lanes
     tuning = USUAL
     scatter: str | None = None  # for tests: the scatter strategy to prefer
 
@@ -42,7 +42,7 @@ class Device(ABC):
 
     @abstractmethod
     def bind_range(self, program: ir.Program, data: Data) -> Launch:
-        """Like `bind`, for the positions below a count that each launch gives first."""
+        """Like `bind`, for items 0 to n - 1. The launch takes n as its first argument."""
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -68,7 +68,7 @@ class Device(ABC):
         _ = buffer.data
 
     def renew(self, buffer: Buffer) -> None:
-        """Make a lent array show what has happened to its buffer."""
+        """Bring a lent array up to date with its buffer."""
         buffer.read()
 
     def explain(self, task: Task, data: Data) -> dict[str, str]:
@@ -81,7 +81,7 @@ class Device(ABC):
 
 
 def parameter_struct(program: ir.Program) -> struct.Struct:
-    """Packs a program's parameters into a word each, and refuses what is no such number."""
+    """The format that packs each parameter into 8 bytes. A wrong type or range raises."""
     return word_struct(parameter.type for parameter in program.parameters)
 
 
@@ -99,6 +99,7 @@ def failure(
     node: ir.Fail | ir.Require,
     shown: Sequence[Any],
 ) -> RelalgError:
+    """The error for a `Fail` or a `Require` that a row reached. `shown` are its values."""
     if isinstance(node, ir.Require):
         kind, message = node.error, node.message
     else:

@@ -33,7 +33,7 @@ class VectorBody(BodyLowering):
     ) -> None:
         super().__init__(lanes, services, cells, start)
         self._program = program
-        self._own = lanes.run(start, streams=not program.table.is_grid)
+        self._own = lanes.consecutive(start, streams=not program.table.is_grid)
         self._values = {program.row: self._own.vector}
         self._runs: dict[ir.Value, Positions] = {program.row: self._own}
         self._invariant: set[ir.Value] = set()
@@ -317,7 +317,7 @@ class VectorBody(BodyLowering):
             bits = fn.load(I16, fn.offset(buffer(Word.MASKS, node.inverse.table), block, 2))
             present = fn.binary("and", fn.load(lanes.bit, going), lanes.mask(bits, self._start))
             start = fn.binary("add", fn.binary("mul", block, BLOCK), lane)
-            yield lanes.run(start, streams=True), present
+            yield lanes.consecutive(start, streams=True), present
         poll(lanes, self._services.budget, fn.binary("sub", stop, first))
 
     @contextlib.contextmanager

@@ -187,7 +187,7 @@ class VectorCells:
         vectors = [lanes.splat(fn.cast("trunc", x, I32)) for x in outer]
         along = lanes.counting(fn.binary("add", self.along, last.fixed))
         self._known[node] = [*vectors, along], [*map(LineIndex, outer), last]
-        return lanes.run(fn.binary("add", first, self.along), aligned=level)
+        return lanes.consecutive(fn.binary("add", first, self.along), aligned=level)
 
 
 _ZERO = constant(I64, 0)

@@ -85,7 +85,7 @@ def spread(
         left = lanes.splat(fn.cast("trunc", fn.binary("sub", end, at), I32))
         inside = fn.compare("sgt", left, constants(I32, range(width)))
         with lanes.memory.scope():
-            yield lanes.run(at, aligned=False), inside, splats
+            yield lanes.consecutive(at, aligned=False), inside, splats
         fn.store(at := fn.binary("add", at, width), cursor)
         fn.jump_unless(fn.compare("sge", at, end), turn)
 

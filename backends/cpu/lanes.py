@@ -24,7 +24,7 @@ from relalg.staging.ir.types import Column
 
 
 class Lanes:
-    """A function that runs one part of a step, on `width` rows at a time."""
+    """The LLVM function being written, which runs one part of a launch, `width` rows at a time."""
 
     def __init__(
         self, module: LlvmModule, name: str, width: int, layout: Layout, needs: dict[Need, int]
@@ -36,7 +36,7 @@ class Lanes:
         self.memory = VectorAccess(fn, width)
         self.bit = I1.times(width)
         self.no_lanes = constant(self.bit, 0)
-        self.invariants = fn.spot()
+        self.invariants = fn.spot()  # the insertion point for loop-invariant code
 
     def splat(self, scalar: LlvmValue) -> LlvmValue:
         return self.fn.splat(scalar, self.width)
@@ -46,12 +46,14 @@ class Lanes:
         start = self.splat(self.fn.cast("trunc", first, I32))
         return self.fn.binary("add", start, constants(I32, range(self.width)))
 
-    def run(self, start: LlvmValue, *, aligned: bool = True, streams: bool = False) -> Positions:
+    def consecutive(
+        self, start: LlvmValue, *, aligned: bool = True, streams: bool = False
+    ) -> Positions:
         """The consecutive positions from `start`, one for each lane."""
         return Positions(self.counting(start), start, aligned, streams)
 
     def mask(self, bits: LlvmValue, start: LlvmValue) -> LlvmValue:
-        """The lanes of a block's 16 bits that the vector at position `start` has."""
+        """The lane mask of the vector at position `start`, taken from its block's 16-bit mask."""
         fn = self.fn
         if self.width == BLOCK:
             return fn.cast("bitcast", bits, self.bit)

@@ -1,4 +1,4 @@
-"""Lowers a program's body for one row, with real branches: for long, sequential tasks.
+"""Lowers a program of the kind "task" to scalar code, which has branches in place of masks.
 
 Values are vectors of one lane, so that the arithmetic of kernels serves here too.
 """

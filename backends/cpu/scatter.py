@@ -157,7 +157,7 @@ def merge(lanes: Lanes, sums: Accumulator) -> None:
 
 
 def _fold(lanes: Lanes, sums: Accumulator, copy: LlvmValue, position: LlvmValue) -> None:
-    fn, memory, rows, merged = lanes.fn, lanes.memory, lanes.run(position), {}
+    fn, memory, rows, merged = lanes.fn, lanes.memory, lanes.consecutive(position), {}
     for i, place in enumerate(sums.slots):
         packing = Packing(i * sums.kind.dtype.itemsize, sums.stride, 1)
         share = memory.load(Slot(copy, packing, element(sums.kind)), rows, None)

@@ -26,7 +26,7 @@ def _each(lanes: Lanes, vector: LlvmValue) -> Iterator[LlvmValue]:
 
 
 def _addresses(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue) -> Iterator[LlvmValue]:
-    """The address of each lane's element. A lane that is off gets a spare word."""
+    """The address of each lane's element. Masked-off lanes point to a dummy word."""
     fn, (offset, stride, width) = lanes.fn, slot.packing
     wide = fn.cast("zext", rows, I64.times(lanes.width))
     distance = fn.binary("mul", fn.binary("and", wide, -BLOCK) if width > 1 else wide, stride)
@@ -95,13 +95,14 @@ class Logs:
 class _Log:
     """One append-only array.
 
-    Each part takes a chunk at a time, and pads it with holes when it moves on.
+    Each part reserves a chunk at a time, and fills its unused end with `NO_ROW`.
     """
 
     def __init__(self, lanes: Lanes, node: ir.Append, bounds: Sequence[LlvmValue]) -> None:
         self._lanes, self._fn, self._node, fn = lanes, lanes.fn, node, lanes.fn
         self._room, self._limit = (fn.cast("zext", fn.extract(x, 0), I64) for x in bounds)
-        self._cursor, self._last = fn.variable(I64), fn.variable(I64)  # at which a vector fits
+        # `_last` is the highest cursor at which a whole vector still fits.
+        self._cursor, self._last = fn.variable(I64), fn.variable(I64)
         self._take()
 
     def append(self, item: Sequence[LlvmValue], mask: LlvmValue) -> None:
@@ -125,7 +126,7 @@ class _Log:
         with fn.when(fn.compare("sgt", start, self._limit), rarely=True):
             fn.do("ret i32 0")
             fn.begin(fn.label())
-        # With no room, all is lost anyway, so the first chunk may be written over.
+        # On overflow the output is discarded, so writing over the first chunk is harmless.
         start = fn.select(fn.compare("sle", fn.binary("add", start, _CHUNK), self._room), start, 0)
         fn.store(start, self._cursor)
         fn.store(fn.binary("add", start, _CHUNK - self._lanes.width), self._last)

@@ -21,9 +21,11 @@ from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Scalar, stored_as
 
 ALIGNMENT = 16  # of the start and the size of every binding
-USUAL_BLOCK = 256  # the largest block that leaves a thread all the registers that it can name
-_ARGUMENTS = 4096 // 8 - 2  # that surely fit, beside the number of threads and one more pointer
+USUAL_BLOCK = 256  # the largest block in which each thread can still have 255 registers
+# The 8-byte arguments that fit CUDA's limit of 4 KiB, beside the thread count and one pointer.
+_ARGUMENTS = 4096 // 8 - 2
 
+# A `Run` is an aligned group of adjacent values.
 # The compiler joins accesses to one run into a wide one. `__builtin_assume_aligned` would do that
 # too, but it stops the loads from being marked read-only, and so from moving past stores.
 _RUN = "template <class T, int size> struct alignas(size) Run { T at[size / sizeof(T)]; };\n"

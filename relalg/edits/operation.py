@@ -124,7 +124,10 @@ class Operation(Decorated[OperationSpecialiser], Generic[_R_contra, _P]):
 
     def verify(self, store: BaseStore | None = None) -> None:
         """Raise `VerificationError` if it can break the store's schema; or with no store, that of
-        the relations which it names. Arguments are made up from their annotations."""
+        the relations which it names. Arguments are made up from their annotations.
+
+        `store` is a `Store`.
+        """
         if store is None:
             found = self._specialiser.without_store()
         elif isinstance(store, BaseStore):

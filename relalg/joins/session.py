@@ -13,7 +13,7 @@ from relalg.joins import argmin, programs, rules
 from relalg.joins.body import JoinBody
 from relalg.joins.outputs import OutputTable, bytes_per_pair, commit
 from relalg.joins.pairs import Phase
-from relalg.joins.traversal import Pass, Traversal
+from relalg.joins.traversal import SweepLaunch, Traversal
 from relalg.primitives import sorting
 from relalg.primitives.workspace import Workspace
 from relalg.runtime.context import Context
@@ -123,7 +123,9 @@ class Session:
         primary = self.body.merged.primary if self.body.merged else ()
         return reads.versions(self._storage, primary)
 
-    def _list(self, passes: Sequence[Pass], numbers: Sequence[Any], *, old: bool = True) -> int:
+    def _list(
+        self, passes: Sequence[SweepLaunch], numbers: Sequence[Any], *, old: bool = True
+    ) -> int:
         """Sort the pairs on which the body acts, with a merge's `old` rows, and count them."""
         body, space, merged = self.body, self._space, self.body.merged if old else None
         kept = self._storage.rows(merged.table).count if merged else 0
@@ -150,11 +152,11 @@ class Session:
                 raise DataError(messages.REPEATED_PRIMARY_KEY.format(row=row, table=merged.table))
         return count
 
-    def _verify(self, passes: Sequence[Pass], numbers: Sequence[Any], indexes: str) -> None:
+    def _verify(self, passes: Sequence[SweepLaunch], numbers: Sequence[Any], indexes: str) -> None:
         """Compare the pairs that the indexes find with a full scan's, and raise if any is
         missed."""
 
-        def pairs(passes: Sequence[Pass]) -> NDArray[np.int64]:
+        def pairs(passes: Sequence[SweepLaunch]) -> NDArray[np.int64]:
             count = self._list(passes, numbers, old=False)
             left, right, *_ = self._space.read(sorting.in_order(self._width), count)
             return np.asarray(left.astype(np.int64) << 32 | right)

@@ -23,7 +23,7 @@ from relalg.staging import ir
 from relalg.staging.ir.types import Column
 
 
-class Pass(NamedTuple):
+class SweepLaunch(NamedTuple):
     """A sweep, with its number of queries and the run-time arguments of its walk."""
 
     sweep: Sweep
@@ -32,7 +32,10 @@ class Pass(NamedTuple):
 
 
 class Traversal:
-    """Plans the passes of one join on two sets, and keeps their payloads up to date."""
+    """Plans the sweeps of one join on two sets, and keeps their payloads up to date.
+
+    A payload is a copy, in the index's order, of the fields that the body loads.
+    """
 
     def __init__(
         self, space: Workspace, body: JoinBody, members: Sequence[Members], *, is_self: bool
@@ -41,24 +44,27 @@ class Traversal:
         self._versions: dict[Column, list[Hashable]] = {}
 
     def run(
-        self, make: Callable[[JoinBody, Sweep], ir.Program], passes: Sequence[Pass], *numbers: Any
+        self,
+        make: Callable[[JoinBody, Sweep], ir.Program],
+        launches: Sequence[SweepLaunch],
+        *numbers: Any,
     ) -> None:
-        """Run, for each pass, the program that `make` builds from its sweep."""
-        for sweep, queries, own in passes:
+        """Run, for each launch, the program that `make` builds from its sweep."""
+        for sweep, queries, own in launches:
             program = self._body.once((make, sweep), functools.partial(make, self._body, sweep))
             self._space.run(program, queries, *numbers, *own)
 
-    def scan(self) -> list[Pass]:
+    def scan(self) -> list[SweepLaunch]:
         """Plan a nested loop over all pairs, in which the larger side queries."""
         role = int(self._members[1].count > self._members[0].count)
         walk = sweeps.later_entries if self._is_self else sweeps.every_entry
         count = self._members[1 - role].count
-        return self._pass(
+        return self._launch(
             self._sweep("a scan", role, walk), self._members[role].count, [count], count
         )
 
-    def indexed(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[Pass]:
-        """Bring both indexes up to date, and plan the passes that search one of them."""
+    def indexed(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[SweepLaunch]:
+        """Bring both indexes up to date, and plan the launches that search one of them."""
         if not all(members.count for members in self._members):
             return []
         for state in states:
@@ -77,16 +83,16 @@ class Traversal:
         entries = self._alias(target, search.entries, "the index's")
         rest = search.walk, entries, query.staged if search.is_described else None, order, is_half
         sweep = self._sweep("an index", role, *rest, spreads=search.spreads)
-        passes = self._pass(sweep, queries, search.numbers, search.count, states)
+        launches = self._launch(sweep, queries, search.numbers, search.count, states)
         if count := target.escaped:
             escaped = self._alias(target, ESCAPED, "the index's")
             sweep = self._sweep("escapes", role, sweeps.every_entry, escaped, query.staged, order)
-            passes += self._pass(sweep, queries, [count], count, states)
+            launches += self._launch(sweep, queries, [count], count, states)
         if count := query.escaped:
             escaped = self._alias(query, ESCAPED, "the query's")
             sweep = self._sweep("the query's escapes", 1 - role, sweeps.every_entry, escaped)
-            passes += self._pass(sweep, target.members.count, [count], count, states)
-        return passes
+            launches += self._launch(sweep, target.members.count, [count], count, states)
+        return launches
 
     def _query_role(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> int:
         """Choose the side that queries: 0 for the left, and 1 for the right."""
@@ -94,7 +100,7 @@ class Traversal:
         if not all(may_build):
             return may_build.index(False)
         if isinstance(left, HashGrid) and isinstance(right, HashGrid):
-            # Pairs are sorted sooner if the left asks, but points make the better index.
+            # Pairs sort faster if the left side queries, but an index of points is searched faster.
             is_costly = left.members.count > right.members.count or not right.plan.is_corner
             return int(right.staged.is_range and not left.staged.is_range and is_costly)
         return int(left.members.count > 2 * right.members.count)
@@ -113,15 +119,15 @@ class Traversal:
         form: Form = "planes" if spreads and self._space.context.device.spreads else "records"
         return Sweep(name, query, other, self._is_self, form, *rest)
 
-    def _pass(
+    def _launch(
         self,
         sweep: Sweep,
         queries: int,
         numbers: Sequence[int],
         entries: int,
         sources: Sequence[IndexState] = (),
-    ) -> list[Pass]:
-        """Gather a sweep's payloads if they are stale, and return its pass unless it is empty."""
+    ) -> list[SweepLaunch]:
+        """Gather a sweep's payloads if they are stale, and return its launch unless it is empty."""
         if not (queries and entries):
             return []
         storage = self._space.context.storage
@@ -137,4 +143,4 @@ class Traversal:
                     self._space.reserve(payload.array, count)
                     self._space.run(payload.program, count, count)
                 self._versions[payload.array] = version
-        return [Pass(sweep, queries, numbers)]
+        return [SweepLaunch(sweep, queries, numbers)]

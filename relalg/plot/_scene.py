@@ -19,7 +19,7 @@ _ARROWS = 24  # along the longer side
 
 
 class Painted(NamedTuple):
-    """Places for arrows to stand on, in the order of painting, with values and any polygons."""
+    """What was drawn, back to front: arrows' anchors, values, and polygons that may hide them."""
 
     places: Floats
     values: Floats | None
@@ -164,7 +164,7 @@ def draw_arrows(ax: Axes, painted: Painted, view: Floats) -> None:
 
 
 def _is_covered(chosen: Ids, places: Floats, polygons: Floats) -> NDArray[np.bool_]:
-    """Whether a polygon that is painted later hides each chosen place. There are few of those."""
+    """Whether a polygon that is painted later hides each chosen place. Few are chosen."""
     (left, bottom), (right, top) = polygons.min(axis=1).T.copy(), polygons.max(axis=1).T.copy()
     covered = np.zeros(len(chosen), bool)
     for k, i in enumerate(chosen):

@@ -7,7 +7,7 @@ import math
 from relalg.backends.cpu.vmath.emitter import defer_to_libm, narrow, widen
 from relalg.backends.elementary.values import FloatValue
 
-# Up to here a quotient's product with a float, or with half of a double, is exact in a double.
+# Up to here, an integer quotient times a float, or times a double's high or low bits, is exact.
 _LIMIT = 2.0**26
 
 
@@ -15,7 +15,7 @@ def fmod(x: FloatValue, y: FloatValue) -> FloatValue:
     dividend, divisor = abs(x), abs(y)
     a, b = widen(dividend), widen(divisor)
     quotient = a / b
-    # The nearest integer is the true quotient or one more. If it is infinite, `rest` is NaN.
+    # The nearest integer is the truncated quotient or one more. If infinite, `rest` is NaN.
     n = (quotient + a.rounder) - a.rounder
     extreme = quotient > _LIMIT
     if x.is_single:

@@ -1,4 +1,4 @@
-"""Steps on floats that are done in double, which a CPU does faster than pairs of floats."""
+"""Steps of Float32 functions done in Float64, which on a CPU beats float-float arithmetic."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from relalg.backends.elementary.values import Bits, FloatValue, polynomial, powe
 
 
 def reduce(size: FloatValue) -> tuple[Bits, FloatValue]:
-    """As `trigonometric.reduce`, with the reach that it has for doubles."""
+    """Range reduction by pi/2, as in `trigonometric.reduce`, over the range it has for doubles."""
     size = widen(size)
     rounded, n = nearest_quadrant(size)
     first, second = split(PI / 2, 30)
