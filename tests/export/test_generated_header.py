@@ -102,7 +102,7 @@ def test_a_library_follows_a_changed_constant_message_and_order(tmp_path, monkey
     module.join("touch", touch.using(index, index), beads, beads)
     monkeypatch.setattr(Builder, "named_parameters", backwards)
     # The JIT's callers expect the usual order, so the programs that it shares are not kept.
-    for name in "deal", "finish":
+    for name in "partition", "finish":
         monkeypatch.setattr(grouping, name, getattr(grouping, name).__wrapped__)
     loaded = export.load(module.write(tmp_path)).store({"Beads": 300}, threads=2)
 
