@@ -36,15 +36,23 @@ def path_of(path: object) -> Path:
     return Path(name)
 
 
-@contextlib.contextmanager
-def explained(preface: str = "") -> Iterator[None]:
-    """Make the system's errors `DataError`s, and put a preface on all of those."""
-    try:
-        yield
-    except OSError as error:
-        raise DataError(f"{preface}{error.strerror or error}") from error
-    except DataError as error:
-        raise DataError(f"{preface}{error}") from None
+class AsDataError:
+    """Makes the system's errors in a block `DataError`s, and puts a preface on all of those.
+
+    It is no generator, whose frame would keep the error, and so the store, in a reference cycle.
+    """
+
+    def __init__(self, preface: str = "") -> None:
+        self._preface = preface
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, OSError):
+            raise DataError(f"{self._preface}{error.strerror or error}") from error
+        if isinstance(error, DataError):
+            raise DataError(f"{self._preface}{error}") from None
 
 
 def replacing(path: Path) -> contextlib.AbstractContextManager[Path]:

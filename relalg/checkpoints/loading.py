@@ -23,7 +23,7 @@ def load(context: Context, path: str | PathLike[str], relations: Sequence[Any]) 
     storage = context.storage
     source = container.path_of(path)
     check_request(context, relations)
-    with container.explained(f"cannot load {source}: "), container.opened(source) as file:
+    with container.AsDataError(f"cannot load {source}: "), container.opened(source) as file:
         reader = Reader(file)
         contents = CheckpointContents(reader, storage, relations)
         builds = _read(reader, contents, storage)

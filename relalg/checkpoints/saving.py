@@ -30,7 +30,7 @@ def save(context: Context, path: str | PathLike[str]) -> None:
         with contextlib.suppress(DataError, SchemaError):
             rows.refresh()
     with (
-        container.explained(f"cannot save {target}: "),
+        container.AsDataError(f"cannot save {target}: "),
         container.replacing(target) as scratch,
         scratch.open("wb") as file,
     ):

@@ -39,7 +39,7 @@ def together(channel: Channel, preface: str, attempt: Callable[[], _T]) -> _T:
     """In lockstep, do one step on the file. One rank's failure is every rank's `DataError`."""
 
     def explained() -> _T:
-        with container.explained(preface):
+        with container.AsDataError(preface):
             return attempt()
 
     return channel.together(explained)

@@ -104,6 +104,7 @@ class LoopStatement:
             trace.objects.change(iterator)
         frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
         consumer, outer = Consumer(frame, self._state.cells), trace.copies
+        del frame  # from Python 3.12 on it comes to refer to this one, which would make a cycle
         copies = outer * max(_length(items) if isinstance(items, range) else 1, 1)
         while trace.alive or consumer.entangled:
             trace.consumer = consumer

@@ -159,6 +159,8 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = _undispatched(function, args, kwargs)
     except (TypeError, AttributeError, StagingError):
         raise refusal(f"{name}()") from None
+    if name == "imag":  # which is the integer 0 for any object
+        result = _converted(result, kind)
     if any(x is object or (isinstance(x, np.dtype) and x.hasobject) for x in given):
         return result  # Python would have an array of objects too
     return _wrapped(result, kind, [x for x in _arrays(given) if _is_symbolic_array(x)])
