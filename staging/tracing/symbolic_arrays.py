@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import enum
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Scalar
+from relalg.staging.source import is_users
 from relalg.staging.tracing.guards import ArrayCopy
 from relalg.staging.tracing.promotion import explicit, operand, scalar_of, single, varies
 from relalg.staging.tracing.symbols import Symbol, Typed, Weak, is_symbolic, node_of
@@ -235,7 +237,8 @@ def _dispatch(symbol: Symbol, function: Any, types: Any, args: Any, kwargs: Any)
     """NumPy's hook, for a symbol that reaches it from code that is not rewritten."""
     if active.trace is None:
         args, kwargs = _numbers(args), {key: _numbers(x) for key, x in kwargs.items()}
-    if active.trace is None or active.trace.in_numpy:
+    caller = sys._getframe(1).f_globals.get("__name__")  # `vectorize` calls back the user's code
+    if active.trace is None or (active.trace.in_numpy and not is_users(caller)):
         return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
     return call(function, args, kwargs)
 

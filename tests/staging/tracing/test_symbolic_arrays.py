@@ -129,6 +129,16 @@ def nan_to_num(x, n):
     return np.nan_to_num(x)
 
 
+@refused.saying("vectorize|nan_to_num")
+def nan_to_num_in_a_function_that_numpy_calls(x, n):
+    return np.vectorize(lambda v: np.nan_to_num(v))(x) + 0
+
+
+@right
+def arithmetic_in_a_function_that_numpy_calls(x, n):
+    return np.vectorize(lambda v: np.dot(v, 2.0))([x, 1.0]).sum()
+
+
 @refused.saying("expit")
 def a_function_of_scipy(x, n):
     return scipy.special.expit([x])[0]
