@@ -43,6 +43,11 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] == "relalg" and not module.startswith(_CLIENTS)
 
 
+def derives_from_library(cls: type[object]) -> bool:
+    """Whether a class is relalg's, or a subclass of one that is."""
+    return any(is_library(base.__module__) for base in cls.__mro__)
+
+
 def is_users(module: object) -> bool:
     """Whether code from the module with this name is rewritten."""
     if not isinstance(module, str):

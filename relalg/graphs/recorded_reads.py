@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from relalg.staging.source import home, is_library, is_users
+from relalg.staging.source import derives_from_library, home, is_library, is_users
 from relalg.staging.tracing import reachability
 from relalg.staging.tracing.guards import MISSING, Guards, contents
 from relalg.staging.tracing.reachability import is_inert, is_ours
@@ -139,9 +139,7 @@ def _is_librarys(function: Any) -> bool:
     function = getattr(function, "__func__", function)
     if isinstance(function, FunctionType):
         return is_library(home(function))
-    return not isinstance(function, type) and any(
-        is_library(base.__module__) for base in type(function).__mro__
-    )
+    return not isinstance(function, type) and derives_from_library(type(function))
 
 
 def _is_instance(thing: object) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 
 from relalg.staging.capture.convert import convert
 from relalg.staging.errors import StagingError
-from relalg.staging.source import home, is_library, is_users
+from relalg.staging.source import derives_from_library, home, is_library, is_users
 from relalg.staging.tracing import symbolic_arrays
 from relalg.staging.tracing.bytecode import global_names
 from relalg.staging.tracing.guards import contents
@@ -74,7 +74,7 @@ def callee(function: Any) -> Any:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, type):
         return functools.partial(_construct, function)
-    if any(is_library(base.__module__) for base in type(function).__mro__):
+    if derives_from_library(type(function)):
         return special(function, "__call__") or functools.partial(_ours, function)
     return special(function, "__call__") or functools.partial(watched, function)
 
@@ -115,7 +115,7 @@ def _unseen(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
 
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     objects = current().objects
-    if any(is_library(base.__module__) for base in cls.__mro__):
+    if derives_from_library(cls):
         return _ours(cls, *args, **kwargs)
     plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__
     if plain:

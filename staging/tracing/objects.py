@@ -17,7 +17,7 @@ import numpy as np
 
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
-from relalg.staging.source import Position, here, is_library
+from relalg.staging.source import Position, derives_from_library, here
 
 _T = TypeVar("_T")
 CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
@@ -69,7 +69,7 @@ def _differ(saved: Any, live: Any) -> bool:
 def reachable(things: Iterable[Any], depth: int) -> Iterator[Any]:
     """The user's mutable objects among some things, and in them down to a depth."""
     for thing in things:
-        if isinstance(thing, _INERT) or any(is_library(c.__module__) for c in type(thing).__mro__):
+        if isinstance(thing, _INERT) or derives_from_library(type(thing)):
             continue
         if not isinstance(thing, tuple):
             yield thing

@@ -258,11 +258,11 @@ class PythonReads:
         key = id(function), args is None, *kwargs, *map(_identity, given)
         if key in self._followed:
             return
-        if not any(map(self._is_local, (function, *given))):  # else their contents may yet change
-            self._followed[key] = function, given
-        elif (key := (id(function), "open")) in self._followed:  # a recursive call
-            self.escape(given)
-            return
+        if any(map(self._is_local, (function, *given))):  # they may yet change, so follow each call
+            key = id(function), "open"
+            if key in self._followed:  # a recursive call
+                self.escape(given)
+                return
         self._followed[key] = function, given
         self._definition(function, is_rewritten=False)
         try:
