@@ -15,6 +15,7 @@ from relalg.backends.tuning import USUAL
 from relalg.staging import ir, messages
 from relalg.staging.errors import DeviceError, KernelError, RelalgError
 from relalg.staging.ir.types import Table, Type, stored_as
+from relalg.staging.source import Position
 from relalg.staging.tracing.text import render
 
 Launch: TypeAlias = Callable[..., None]
@@ -26,6 +27,13 @@ class Recording(NamedTuple):
 
     run: Callable[[], None]
     outline: list[str]
+
+
+class SlowPath(NamedTuple):
+    """Why a line of a kernel, or with `NOWHERE` the whole launch, cannot take the fast way."""
+
+    position: Position
+    reason: str
 
 
 class Device(ABC):
@@ -74,6 +82,9 @@ class Device(ABC):
     def explain(self, task: Task, data: Data) -> dict[str, str]:
         """How a task would be run, by topic."""
         return {}
+
+    def slow_paths(self, task: Task, data: Data) -> list[SlowPath]:
+        return []
 
     def code(self, task: Task, data: Data, form: str) -> str:
         """The text of one of `forms`."""

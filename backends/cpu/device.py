@@ -13,7 +13,7 @@ from relalg.backends.cpu.launch import BoundTask, Compiled, following
 from relalg.backends.cpu.lowering import lower
 from relalg.backends.cpu.recorder import CpuRecorder
 from relalg.backends.cpu.target import Target, host
-from relalg.backends.device import Device, Launch, Recording, parameter_struct
+from relalg.backends.device import Device, Launch, Recording, SlowPath, parameter_struct
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, Data
 from relalg.backends.tuning import EAGER, USUAL
@@ -126,6 +126,9 @@ class CpuDevice(Device):
             details = filter(None, (plan.strategy, plan.remark, f"{bound.scatter_bytes:,} bytes"))
             found["scatter"] = ", ".join(details)
         return found
+
+    def slow_paths(self, task: Task, data: Data) -> list[SlowPath]:
+        return self.compile(task.program, data).lowered.slow_paths
 
     def code(self, task: Task, data: Data, form: str) -> str:
         text = self.compile(task.program, data).lowered.text

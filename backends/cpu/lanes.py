@@ -17,9 +17,11 @@ from relalg.backends.cpu.llvm import (
     constant,
     constants,
 )
+from relalg.backends.device import SlowPath
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need
+from relalg.staging import ir
 from relalg.staging.ir.types import Column
 
 
@@ -37,6 +39,11 @@ class Lanes:
         self.bit = I1.times(width)
         self.no_lanes = constant(self.bit, 0)
         self.invariants = fn.spot()  # the insertion point for loop-invariant code
+        self.slow_paths: list[SlowPath] = []
+
+    def slow(self, node: ir.Node, reason: str) -> None:
+        """Record, for `explain`, why a node is not lowered the fast way."""
+        self.slow_paths.append(SlowPath(node.position, reason))
 
     def splat(self, scalar: LlvmValue) -> LlvmValue:
         return self.fn.splat(scalar, self.width)

@@ -17,6 +17,7 @@ from relalg.backends.cpu.scalar import ScalarBody
 from relalg.backends.cpu.scatter import Accumulator, Scatter
 from relalg.backends.cpu.schedule import RUN_BYTES, RunWord
 from relalg.backends.cpu.unchecked_stores import Logs
+from relalg.backends.device import SlowPath
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
@@ -35,6 +36,7 @@ class LoweredModule:
     partials_size: int
     accumulators: list[Accumulator]
     cost: int  # of one vector of rows
+    slow_paths: list[SlowPath]
 
 
 def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
@@ -59,6 +61,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     reductions.finish(lanes)
     services.logs.finish()
     lanes.fn.do("ret i32 0")
+    slow_paths = lanes.slow_paths
 
     lanes = Lanes(module, "merge", width, layout, needs)
     for accumulator in sums:
@@ -70,7 +73,9 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     for function in list(module.functions):
         stacks.protect(function)
     words = list(needs)[len(program.parameters) :]
-    return LoweredModule(str(module), words, diagnostics, reductions.size, sums, cost(program.body))
+    return LoweredModule(
+        str(module), words, diagnostics, reductions.size, sums, cost(program.body), slow_paths
+    )
 
 
 def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.backends.commands import Task
+from relalg.backends.device import SlowPath
 from relalg.runtime.context import Context
 from relalg.runtime.specialise import specialise
 from relalg.staging.analysis.effects import Access
@@ -14,6 +16,7 @@ from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError, DeviceError
 from relalg.staging.ir.printer import show
 from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.source import NOWHERE
 from relalg.staging.stage import Staged
 from relalg.storage.layouts import sharers
 from relalg.storage.tables import ColumnData, Style
@@ -48,11 +51,19 @@ def explain(
         rest = f"; the rest by {details['scatter']}" if "scatter" in details else ""
         details["scatter"] = gathered + rest
     topics |= {topic: [text] for topic, text in ({"scatter": "none"} | details).items()}
+    topics["slow"] = [
+        reason if position == NOWHERE else f"{position}: {reason}"
+        for position, reason in dict.fromkeys(_slow_paths(context, task))
+    ]
     count = rows.count if ids is None else len(ids)
     lines = [f"{program.name} over {count:,} rows of {program.table}, on {device.name}"]
     for topic, texts in topics.items():
         lines += [f"  {'' if i else topic:14}{text}" for i, text in enumerate(texts)]
     return "\n".join(lines)
+
+
+def _slow_paths(context: Context, task: Task) -> Iterator[SlowPath]:
+    yield from context.device.slow_paths(task, context.storage)
 
 
 def _slot(column: Column, slot: int) -> str:
