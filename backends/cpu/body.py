@@ -11,9 +11,9 @@ from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import Services, poll
 from relalg.backends.cpu.flow import cost, leaves, unmasked_assignments
-from relalg.backends.cpu.inner_vectorise import spread
+from relalg.backends.cpu.inner_vectorise import SpreadLoops
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I64, LlvmValue, constant
+from relalg.backends.cpu.llvm import LlvmValue, constant
 from relalg.backends.cpu.queries import QueryLoops
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
@@ -23,7 +23,7 @@ from relalg.staging.ir.types import Column, Table, stored_as
 _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
 
 
-class VectorBody(QueryLoops):
+class VectorBody(QueryLoops, SpreadLoops):
     def __init__(
         self,
         lanes: Lanes,
@@ -268,25 +268,3 @@ class VectorBody(QueryLoops):
         fn.jump(head)
         fn.begin(after)
         self._mask = self._lanes.no_lanes
-
-    def _spread(self, node: ir.Spread) -> None:
-        """Lower a `Spread`: each lane in turn uses the whole vector for its range of numbers."""
-        fn, lanes, outer = self._fn, self._lanes, (self._values, self._runs, self._cells)
-        inside = set(ir.walk(node.blocks[0]))
-        used = {arg: None for each in ir.walk(node.blocks[0]) for arg in each.args}
-        varying = [
-            x for x in used if x in self._values and x not in inside and x not in self._invariant
-        ]
-        sums = [
-            (self._place(variable), stored_as(variable.type), how) for variable, how in node.sums
-        ]
-        first, stop, *_ = ranges = list(map(self._get, node.args))
-        given = list({self._values[value]: None for value in varying})
-        with spread(lanes, self._mask, ranges, given, sums) as (rows, self._mask, splats):
-            self._values = self._values | {x: splats[given.index(outer[0][x])] for x in varying}
-            self._values[node.number], self._runs = rows.vector, {node.number: rows}
-            self._cells = VectorCells(lanes, None, self._program.row, self._start)
-            self._block(node.blocks[0])
-        self._values, self._runs, self._cells = outer
-        length = fn.cast("sext", fn.extract(fn.binary("sub", stop, first), 0), I64)
-        poll(lanes, self._services.budget, fn.intrinsic("smax", length, constant(I64, 1)))

@@ -6,16 +6,53 @@ What the range indexes is then loaded in whole vectors, where it would have been
 from __future__ import annotations
 
 import contextlib
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 from relalg.backends.cpu import global_reductions
 from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.cells import VectorCells
+from relalg.backends.cpu.common import BodyLowering, poll
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
 from relalg.staging import ir
 from relalg.staging.ir.operations import identity
-from relalg.staging.ir.types import Scalar
+from relalg.staging.ir.types import Scalar, stored_as
+
+
+class SpreadLoops(BodyLowering):
+    """The part of the vector lowering that handles `Spread`."""
+
+    _program: ir.Program
+    _runs: dict[ir.Value, Positions]
+    _invariant: set[ir.Value]
+
+    @abstractmethod
+    def _block(self, block: ir.Block) -> None:
+        """Lower a block for the lanes that are on."""
+
+    def _spread(self, node: ir.Spread) -> None:
+        """Lower a `Spread`: each lane in turn uses the whole vector for its range of numbers."""
+        fn, lanes, outer = self._fn, self._lanes, (self._values, self._runs, self._cells)
+        inside = set(ir.walk(node.blocks[0]))
+        used = {arg: None for each in ir.walk(node.blocks[0]) for arg in each.args}
+        varying = [
+            x for x in used if x in self._values and x not in inside and x not in self._invariant
+        ]
+        sums = [
+            (self._place(variable), stored_as(variable.type), how) for variable, how in node.sums
+        ]
+        first, stop, *_ = ranges = list(map(self._get, node.args))
+        given = list({self._values[value]: None for value in varying})
+        with spread(lanes, self._mask, ranges, given, sums) as (rows, self._mask, splats):
+            self._values = self._values | {x: splats[given.index(outer[0][x])] for x in varying}
+            self._values[node.number], self._runs = rows.vector, {node.number: rows}
+            self._cells = VectorCells(lanes, None, self._program.row, self._start)
+            self._block(node.blocks[0])
+        self._values, self._runs, self._cells = outer
+        length = fn.cast("sext", fn.extract(fn.binary("sub", stop, first), 0), I64)
+        poll(lanes, self._services.budget, fn.intrinsic("smax", length, constant(I64, 1)))
 
 
 class _Spilled:
