@@ -10,7 +10,9 @@ from relalg.staging import ir
 from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.passes.elide_key_checks import can_stop
 
-_KINDS = ir.LoadField, ir.StoreField, ir.Claim, ir.Append, ir.Prefetch, ir.ForEach, ir.RowId
+_FIELDS = ir.LoadField, ir.LoadFieldAt, ir.StoreField, ir.StoreFieldAt
+_TOUCHING = *_FIELDS, ir.Claim, ir.Append, ir.Prefetch
+_KINDS = *_TOUCHING, ir.ForEach, ir.RowId
 _found = weakref.WeakKeyDictionary[ir.Program, list[ir.Node]]()
 
 
@@ -36,8 +38,7 @@ class Layout:
         With `names_rows`, the code itself finds the id of a row that fails or prints.
         """
         nodes, numbers = _touching(program), dict[int, int]()
-        touching = ir.LoadField | ir.StoreField | ir.Claim | ir.Append | ir.Prefetch
-        columns = {node.column: None for node in nodes if isinstance(node, touching)}
+        columns = {node.column: None for node in nodes if isinstance(node, _TOUCHING)}
         slots = tuple(
             (
                 column,

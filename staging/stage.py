@@ -16,6 +16,7 @@ from relalg.staging.ir.types import RowBase, Table, Type
 from relalg.staging.ir.verifier import verify
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.expand import expand
 from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
 from relalg.staging.source import defined_at
@@ -65,6 +66,8 @@ def stage(
             with tracing(trace):
                 program = _record(trace, name, function, table, arguments, kind)
             verify(program)
+            if rules is not None:  # only kernels keep counted loops and computed indices
+                program = expand(program)
             program = eliminate_dead_code(
                 eliminate_common_values(eliminate_dead_code(program), forwards_keys=forwards_keys)
             )

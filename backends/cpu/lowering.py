@@ -22,6 +22,7 @@ from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
+from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fma import contract
 from relalg.staging.passes.pipeline import check_runnable
 from relalg.staging.passes.promote import promote_own_fields
@@ -41,7 +42,7 @@ class LoweredModule:
 
 def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     check_runnable(program)
-    program = contract(program)
+    program = expand(contract(program))
     if program.kind == "task":
         width = 1
     else:

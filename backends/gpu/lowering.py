@@ -21,6 +21,7 @@ from relalg.staging.errors import DeviceError
 from relalg.staging.ir.shaders import Address, Contribute, FetchAdd, GlobalReduction, Shader
 from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
+from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fma import contract
 from relalg.staging.passes.pipeline import check_runnable, ir_pass
 from relalg.staging.passes.promote import promote_own_fields
@@ -41,7 +42,7 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     check_runnable(program)
     lacking = {Scalar.F64} if not capabilities.float64 else set()
     lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
-    promoted = _loading_early(promote_own_fields(promote_globals(contract(program))))
+    promoted = _loading_early(promote_own_fields(promote_globals(expand(contract(program)))))
     hoisted = Hoisted(promoted, is_needed=bool(lacking))
     halved = set(itertools.compress(hoisted.program.parameters, hoisted.halved))
     _refuse(hoisted.program, halved, lacking, capabilities.adapter)

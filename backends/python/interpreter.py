@@ -48,6 +48,11 @@ class PythonDevice(Device):
         return "a plain interpreter, for checking and debugging"
 
 
+def _slot_at(node: ir.LoadFieldAt | ir.StoreFieldAt, index: Any) -> int:
+    assert index >= 0
+    return node.slots[index]
+
+
 class _Run:
     def __init__(
         self,
@@ -124,6 +129,11 @@ class _Run:
             case ir.Scope():
                 leaving = self._block(node.blocks[0])
                 return None if leaving is node.label else leaving
+            case ir.For():
+                for number in range(int(args[0]), int(args[1]), node.step):
+                    self._values[node.number] = stored_as(node.number.type).dtype.type(number)
+                    if (leaving := self._block(node.blocks[0])) is not None:
+                        break
             case ir.Loop():
                 while leaving is None:
                     leaving = self._block(node.blocks[0])
@@ -146,6 +156,10 @@ class _Run:
                 return self._values[node.variable]
             case ir.LoadField():
                 return self._view(node.column, node.slot)[divmod(args[0], BLOCK)]
+            case ir.LoadFieldAt():
+                return self._view(node.column, _slot_at(node, args[1]))[divmod(args[0], BLOCK)]
+            case ir.LoadElement():
+                return self._values[node.array, int(args[0])]
             case ir.LoadGlobal():
                 return self._global(node.register, node.slot)[0]
             case ir.Lookup():
@@ -172,10 +186,14 @@ class _Run:
         match node:
             case ir.Assign():
                 self._values[node.variable] = args[0]
-            case ir.StoreField():
-                view, where = self._view(node.column, node.slot), divmod(args[0], BLOCK)
+            case ir.StoreElement():
+                assert 0 <= args[0] < node.array.length
+                self._values[node.array, int(args[0])] = args[1]
+            case ir.StoreField() | ir.StoreFieldAt():
+                slot = node.slot if isinstance(node, ir.StoreField) else _slot_at(node, args[1])
+                view, where = self._view(node.column, slot), divmod(args[0], BLOCK)
                 combine = OPERATIONS[node.reduction] if node.reduction else None
-                view[where] = combine(view[where], args[1]) if combine else args[1]
+                view[where] = combine(view[where], args[-1]) if combine else args[-1]
             case ir.Claim():
                 view, where = self._view(node.column, node.slot), divmod(args[0], BLOCK)
                 self._values[node.variable] = view[where]

@@ -15,6 +15,7 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.source import Position
 
 Mode: TypeAlias = Literal["read", "write", "invert"] | ir.Reduction
+_AtRow: TypeAlias = ir.LoadField | ir.LoadFieldAt | ir.StoreField | ir.StoreFieldAt | ir.Claim
 _T = TypeVar("_T")
 _SPELLING = {"add": "+", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 
@@ -90,7 +91,7 @@ class _Collector:
     def nothing(self, node: ir.Node) -> None:
         pass
 
-    def at_row(self, node: ir.LoadField | ir.StoreField | ir.Claim, *modes: Mode) -> None:
+    def at_row(self, node: _AtRow, *modes: Mode) -> None:
         row = node.args[0]
         own, stencil = row is self._row, self._stencils.of(row)
         self.accesses += (Access(node.column, x, own, stencil, node.position) for x in modes)
@@ -104,7 +105,7 @@ class _Collector:
             self.anywhere(node, column, "invert")
 
     def require(self, node: ir.Require) -> None:
-        if isinstance(node.args[0], ir.LoadField):
+        if isinstance(node.args[0], ir.LoadField | ir.LoadFieldAt):
             self.required.append(node.args[0].column)
 
     def append(self, node: ir.Append) -> None:
@@ -116,7 +117,8 @@ class _Collector:
 
 
 _PURE = ir.Const, ir.Input, ir.Op, ir.Lookup, ir.RowId, ir.Coordinate, ir.Prefetch
-_LOCAL = ir.Read, ir.Assign, ir.If, ir.Scope, ir.Leave, ir.Loop, ir.Spread, ir.Pause
+_LOCAL = ir.Read, ir.Assign, ir.LoadElement, ir.StoreElement
+_CONTROL = ir.If, ir.Scope, ir.Leave, ir.Loop, ir.For, ir.Spread, ir.Pause
 _REPORTS = ir.Print, ir.Fail, dialects.Abort, dialects.Result
 # No one else sees a new row until the launch ends. An argmin's key has a `StoreField` of its own.
 _NEW_ROWS = dialects.Fresh, dialects.IsNew, dialects.ReadBack, dialects.Write, dialects.Created
@@ -124,10 +126,13 @@ _TESTS = dialects.Wins, dialects.Opened, dialects.Before, shaders.Quotient
 _BYTES = shaders.Fetch, shaders.Put, shaders.FetchAdd, shaders.Contribute
 
 RULES: dict[type[ir.Node], Callable[[_Collector, Any], None]] = {
-    **dict.fromkeys((*_PURE, *_LOCAL, *_REPORTS, *_NEW_ROWS, *_TESTS), _Collector.nothing),
+    **dict.fromkeys((*_PURE, *_LOCAL, *_CONTROL), _Collector.nothing),
+    **dict.fromkeys((*_REPORTS, *_NEW_ROWS, *_TESTS), _Collector.nothing),
     **dict.fromkeys(_BYTES, _Collector.in_shader),
     ir.LoadField: lambda found, n: found.at_row(n, "read"),
     ir.StoreField: lambda found, n: found.at_row(n, n.reduction or "write"),
+    ir.LoadFieldAt: lambda found, n: found.at_row(n, "read"),
+    ir.StoreFieldAt: lambda found, n: found.at_row(n, n.reduction or "write"),
     ir.Claim: lambda found, n: found.at_row(n, "read", "add"),
     ir.LoadGlobal: lambda found, n: found.anywhere(n, n.register, "read"),
     ir.StoreGlobal: lambda found, n: found.anywhere(n, n.register, n.reduction or "write"),

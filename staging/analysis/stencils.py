@@ -46,21 +46,28 @@ class Stencils:
     def __init__(self, program: ir.Program) -> None:
         self._known: dict[object, Stencil] = {program.row: OWN}
         self._loops: dict[ir.Value, ir.ForEach] = {}
-        self._assigned: dict[ir.Variable, list[ir.Value]] = {}
+        self._assigned: dict[ir.Variable | ir.LocalArray, list[ir.Value]] = {}
+        self._numbers: dict[ir.Value, range] = {}
         self._written: set[Column] = set()
         for node in ir.walk(program.body):
             if isinstance(node, ir.ForEach):
                 self._loops[node.row] = node
             elif isinstance(node, ir.Assign):
                 self._assigned.setdefault(node.variable, []).append(node.args[0])
-            elif isinstance(node, ir.StoreField):
+            elif isinstance(node, ir.StoreElement):
+                self._assigned.setdefault(node.array, []).append(node.args[1])
+            elif isinstance(node, ir.For) and node.numbers is not None:
+                self._numbers[node.number] = node.numbers
+            elif isinstance(node, ir.StoreField | ir.StoreFieldAt):
                 self._written.add(node.column)
         for node in ir.walk(program.body):  # in order, so that long chains of keys recurse little
             if isinstance(node, ir.Value) and isinstance(node.type, Table):
                 self.of(node)
 
     def of(self, row: ir.Value) -> Stencil:
-        source = row.variable if isinstance(row, ir.Read) else row
+        source: object = row
+        if isinstance(row, ir.Read | ir.LoadElement):
+            source = row.variable if isinstance(row, ir.Read) else row.array
         if source not in self._known:
             self._known[source] = None  # what a key carried round a loop will find
             self._known[source] = self._derive(row)
@@ -76,10 +83,12 @@ class Stencils:
                 column not in self._written
             ):
                 return self._extend(source, Follow(column, slot))
+            case ir.LoadFieldAt(column=column, args=(source, _)) if column not in self._written:
+                return _union(self._extend(source, Follow(column, slot)) for slot in row.slots)
             case ir.Input() if row in self._loops:
                 return self._extend(self._loops[row].args[0], self._loops[row].inverse)
-            case ir.Read(variable=variable):
-                return _union(map(self.of, self._assigned[variable]))
+            case ir.Read(variable=owner) | ir.LoadElement(array=owner):
+                return _union(map(self.of, self._assigned[owner]))
             case ir.Op(name="select", args=(_, *choices)):
                 return _union(map(self.of, choices))
             case ir.Cell():
@@ -87,7 +96,7 @@ class Stencils:
         return None
 
     def _cells(self, cell: ir.Cell) -> Stencil:
-        steps = affine_steps(cell)
+        steps = affine_steps(cell, self._numbers)
         return None if steps is None else _union(self._extend(*step) for step in steps)
 
     def _extend(self, source: ir.Value, step: Follow | Inverse | Affine) -> Stencil:
@@ -104,9 +113,14 @@ def _union(stencils: Iterable[Stencil]) -> Stencil:
     return frozenset(paths) if len(paths) <= _MAX_PATHS else None
 
 
-def affine_steps(cell: ir.Cell) -> list[tuple[ir.Value, Affine]] | None:
-    """`as_affine` at each turn of the counted loops that the cell's index depends on."""
-    counters, found = _counters(cell), []
+def affine_steps(
+    cell: ir.Cell, numbers: Mapping[ir.Value, range] | None = None
+) -> list[tuple[ir.Value, Affine]] | None:
+    """`as_affine` at each turn of the counted loops that the cell's index depends on.
+
+    `numbers` has those of each `For` round the cell.
+    """
+    counters, found = _counters(cell, numbers or {}), []
     if math.prod(map(len, counters.values())) > _MAX_PATHS:
         return None
     for at in itertools.product(*counters.values()):
@@ -130,11 +144,15 @@ def as_affine(
     return source, Affine(ir.table_of(cell), matrix, tuple(row.get(None, 0) for row in rows))
 
 
-def _counters(value: ir.Value, depth: int = _MAX_DEPTH + 1) -> dict[ir.Value, range]:
+def _counters(
+    value: ir.Value, numbers: Mapping[ir.Value, range], depth: int = _MAX_DEPTH + 1
+) -> dict[ir.Value, range]:
+    if value in numbers:
+        return {value: numbers[value]}
     if isinstance(value, ir.Read) and value.variable.values is not None:
         return {value: value.variable.values}
     args = value.args if depth and isinstance(value, ir.Op | ir.Cell) else ()
-    return {read: span for arg in args for read, span in _counters(arg, depth - 1).items()}
+    return {read: span for arg in args for read, span in _counters(arg, numbers, depth - 1).items()}
 
 
 def _linear(

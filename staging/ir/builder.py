@@ -140,6 +140,12 @@ class Builder:
     def read(self, variable: ir.Variable) -> ir.Value:
         return self.emit(ir.Read(variable.type, variable))
 
+    def element(self, array: ir.LocalArray, index: ir.Value) -> ir.Value:
+        return self.emit(ir.LoadElement(array.type, array, args=(index,)))
+
+    def set_element(self, array: ir.LocalArray, index: ir.Value, value: ir.Value) -> None:
+        self.emit(ir.StoreElement(array, args=(index, value)))
+
     # Control flow
 
     @contextlib.contextmanager
@@ -188,6 +194,14 @@ class Builder:
             self.leave_if(self.op("le", stop, number), label)
             self.assign(counter, self.op("add", number, 1))
             yield number, label
+
+    @contextlib.contextmanager
+    def counted(self, first: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
+        """An `ir.For`, which gives its number."""
+        number = ir.Input(stored_as(first.type))
+        with self.block() as nodes:
+            yield number
+        self.emit(ir.For(number, step, args=(first, stop), blocks=(tuple(nodes),)))
 
     # Expressions, which have Python's operators
 

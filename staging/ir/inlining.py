@@ -12,7 +12,7 @@ from relalg.staging.ir.nodes import changed
 
 
 class Inliner:
-    """Each copy has variables and labels of its own. A subclass may replace nodes in `node`."""
+    """Each copy has state and labels of its own. A subclass may replace nodes in `node`."""
 
     def __init__(self, code: Builder, values: Mapping[ir.Value, ir.Value]) -> None:
         self.code = code
@@ -32,6 +32,10 @@ class Inliner:
         own: dict[str, Any] = {}
         if isinstance(node, ir.Read | ir.Assign):
             own["variable"] = self._own.setdefault(node.variable, ir.Variable(node.variable.type))
+        elif isinstance(node, ir.LoadElement | ir.StoreElement):
+            own["array"] = self._own.setdefault(node.array, dataclasses.replace(node.array))
+        elif isinstance(node, ir.For):
+            own["number"] = self.values[node.number] = ir.Input(node.number.type)
         elif isinstance(node, ir.Scope | ir.Leave):
             own["label"] = self._own.setdefault(node.label, ir.Label())
         elif isinstance(node, ir.ForEach):

@@ -12,13 +12,15 @@ def without_dead_code(body: ir.Block) -> ir.Block:
 
 def _live(body: ir.Block) -> set[ir.Node]:
     parents: dict[ir.Node, ir.Node] = {}
-    assignments: dict[ir.Variable, list[ir.Node]] = {}
+    assignments: dict[ir.Variable | ir.LocalArray, list[ir.Node]] = {}
     pending: list[ir.Node] = []
     for node in ir.walk(body):
         parents.update((child, node) for block in node.blocks for child in block)
         if isinstance(node, ir.Assign):
             assignments.setdefault(node.variable, []).append(node)
-        elif not isinstance(node, ir.Value | ir.If | ir.Scope | ir.ForEach | ir.Spread):
+        elif isinstance(node, ir.StoreElement):
+            assignments.setdefault(node.array, []).append(node)
+        elif not isinstance(node, ir.Value | ir.If | ir.Scope | ir.For | ir.ForEach | ir.Spread):
             pending.append(node)
     live: set[ir.Node] = set()
     while pending:
@@ -30,6 +32,8 @@ def _live(body: ir.Block) -> set[ir.Node]:
                 pending.append(parents[node])
             if isinstance(node, ir.Read):
                 pending += assignments.pop(node.variable, ())
+            elif isinstance(node, ir.LoadElement):
+                pending += assignments.pop(node.array, ())
     return live
 
 

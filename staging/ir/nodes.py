@@ -8,7 +8,7 @@ Every node keeps its operands in `args` and its blocks in `blocks`, so passes ne
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -42,6 +42,16 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
+class LocalArray:
+    """Mutable state of one row's run, with an `Int32` index. An element is stored before it is
+    loaded.
+    """
+
+    type: Type
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
 class Label:
     """Names a `Scope`."""
 
@@ -72,7 +82,7 @@ class Const(Value):
 
 @dataclass(frozen=True, eq=False)
 class Input(Value):
-    """A value bound by a program or a `ForEach`. It stands in no block."""
+    """A value bound by a program or a loop. It stands in no block."""
 
     name: str = ""  # of a library program's parameter, by which an exported library passes it
 
@@ -104,6 +114,24 @@ class LoadField(Value):
 
     column: Column
     slot: int
+
+
+@dataclass(frozen=True, eq=False)
+class LoadFieldAt(Value):
+    """The slot `slots[index]` of a field, for `args = (row, index)` with the index in range.
+
+    The slots, a range or a tuple, all have one type.
+    """
+
+    column: Column
+    slots: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class LoadElement(Value):
+    """What `array[index]` holds now, for `args = (index,)` in range."""
+
+    array: LocalArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +193,22 @@ class StoreField(Node):
     column: Column
     slot: int
     reduction: Reduction | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StoreFieldAt(Node):
+    """A `StoreField` to the slot `slots[index]`. `args = (row, index, value)`."""
+
+    column: Column
+    slots: Sequence[int]
+    reduction: Reduction | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StoreElement(Node):
+    """Sets `array[index]`, for `args = (index, value)` with the index in range."""
+
+    array: LocalArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,6 +277,25 @@ class Leave(Node):
 @dataclass(frozen=True, eq=False)
 class Loop(Node):
     """Repeats its block until a `Leave`."""
+
+
+@dataclass(frozen=True, eq=False)
+class For(Loop):
+    """A counted loop, which also ends after the last `number` of `range(*args, step)`.
+
+    The number and both bounds are `Int32`s or `Int64`s, and a step past the last does not wrap.
+    """
+
+    number: Input
+    step: int = 1
+
+    @property
+    def numbers(self) -> range | None:
+        """All the numbers, if the bounds are constants."""
+        first, stop = self.args
+        if isinstance(first, Const) and isinstance(stop, Const):
+            return range(int(first.value), int(stop.value), self.step)
+        return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ def show(program: ir.Program | Shader) -> str:
     def name(thing: object) -> str:
         if isinstance(thing, ir.Const):
             return str(thing.value)
-        if isinstance(thing, ir.Value | ir.Variable | ir.Label):
+        if isinstance(thing, ir.Value | ir.Variable | ir.LocalArray | ir.Label):
             prefix = "%" if isinstance(thing, ir.Value) else type(thing).__name__.lower()
             return names.setdefault(thing, f"{prefix}{len(names)}")
         return thing.__name__ if isinstance(thing, type) else str(thing)

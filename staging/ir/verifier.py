@@ -109,6 +109,8 @@ class _Verifier:
             labels |= {node.label}
         elif isinstance(node, ir.ForEach):
             bound = {node.row}
+        elif isinstance(node, ir.For):
+            bound = {node.number}
         elif isinstance(node, ir.Spread):
             bound, labels = {node.number}, frozenset()
         self._visible |= bound
@@ -153,6 +155,21 @@ def _stores(node: ir.StoreField | dialects.ArgminStore, types: _Types, match: _M
     return (
         len(types) == 2 and match(types[:1], column.table) and _is_slot(types[1], column, node.slot)
     )
+
+
+def _indexes(node: ir.LoadFieldAt | ir.StoreFieldAt, types: _Types, match: _Match) -> bool:
+    """`types` are those of the row, the index and the value."""
+    return (
+        len(types) == 3
+        and match(types[:2], node.column.table, _I32)
+        and bool(node.slots)
+        and all(_is_slot(types[2], node.column, slot) for slot in node.slots)
+    )
+
+
+def _counts(node: ir.For, types: _Types, match: _Match) -> bool:
+    kind = node.number.type
+    return kind in (_I32, Scalar.I64) and node.step != 0 and match(types, kind, kind)
 
 
 def _cell(node: ir.Cell, types: _Types, _: _Match) -> bool:
@@ -210,6 +227,9 @@ RULES: Mapping[type[ir.Node], Rule] = {
     ir.If: Rule(_ALL, lambda n, t, m: m(t, _BOOL), blocks=2),
     ir.Scope: Rule(_ALL, _is_bare, blocks=1),
     ir.Loop: Rule(_ALL, _is_bare, blocks=1),
+    ir.For: Rule(_ALL, _counts, blocks=1),
+    ir.LoadElement: Rule(_ALL, lambda n, t, m: m([n.type, *t], n.array.type, _I32)),
+    ir.StoreElement: Rule(_ALL, lambda n, t, m: m(t, _I32, n.array.type)),
     ir.Leave: Rule(_ALL, _is_bare),
     ir.LoadGlobal: Rule(_PROGRAMS, lambda n, t, m: m([n.type, *t], n.register.slots[n.slot])),
     ir.StoreGlobal: Rule(_PROGRAMS, lambda n, t, m: m(t, n.register.slots[n.slot])),
@@ -225,6 +245,8 @@ RULES: Mapping[type[ir.Node], Rule] = {
         _PROGRAMS, lambda n, t, m: m(t, n.column.table) and _is_slot(n.type, n.column, n.slot)
     ),
     ir.StoreField: Rule(_PROGRAMS, _stores),
+    ir.LoadFieldAt: Rule(_PROGRAMS, lambda n, t, m: _indexes(n, [*t, n.type], m)),
+    ir.StoreFieldAt: Rule(_PROGRAMS, _indexes),
     ir.ForEach: Rule(_PROGRAMS, lambda n, t, m: _is_key(t, m), blocks=1),
     ir.Claim: Rule(
         _LIBRARY,

@@ -26,6 +26,10 @@ def _place(node: ir.Node) -> Hashable:
     """The mutable state that a node reads or writes."""
     if isinstance(node, ir.LoadField | ir.StoreField):
         return node.column, node.slot
+    if isinstance(node, ir.LoadFieldAt | ir.StoreFieldAt):
+        return node.column, node.slots
+    if isinstance(node, ir.LoadElement | ir.StoreElement):
+        return node.array
     if isinstance(node, ir.LoadGlobal | ir.StoreGlobal):
         return node.register, node.slot
     return node.variable if isinstance(node, ir.Read | ir.Assign | ir.Claim) else None
@@ -47,9 +51,19 @@ class _ValueNumbering:
         for node in ir.walk(block):
             if isinstance(node, ir.StoreField | ir.StoreGlobal | ir.Assign | ir.Claim):
                 self._versions[_place(node)] = ir.tick()
+            if isinstance(node, ir.StoreField | ir.StoreFieldAt):
+                self._versions[node.column] = ir.tick()
+            if isinstance(node, ir.StoreFieldAt):
+                self._versions[node.column, None] = ir.tick()
+            elif isinstance(node, ir.StoreElement):
+                self._versions[node.array] = ir.tick()
 
     def _key(self, node: ir.Node, args: tuple[ir.Value, ...]) -> Hashable:
         place = _place(node)
+        if isinstance(node, ir.LoadFieldAt):  # any write to the field may be to this slot
+            return place, self._versions.get(node.column), args
+        if isinstance(node, ir.LoadField | ir.StoreField):  # and so may one at a computed index
+            return place, self._versions.get(place), self._versions.get((node.column, None)), args
         if place is not None:
             return place, self._versions.get(place), args
         return type(node), args, *(v for name, v in vars(node).items() if name not in _COMMON)
@@ -75,7 +89,7 @@ class _ValueNumbering:
                 blocks.append(self.block(inner, known))
             self._forget_writes((original,))
             result.append(changed(original, args, tuple(blocks)))
-            if isinstance(original, ir.Assign) or (
+            if isinstance(original, ir.Assign | ir.StoreElement) or (
                 isinstance(original, ir.StoreField) and isinstance(args[-1].type, self._forwarded)
             ):
                 added.append(self._key(original, args[:-1]))

@@ -20,7 +20,9 @@ def trust_keys(program: ir.Program, complete: Container[Column]) -> ir.Program:
             return None
         key = node.args[0]
         is_set = (
-            node.error is DataError and isinstance(key, ir.LoadField) and key.column in complete
+            node.error is DataError
+            and isinstance(key, ir.LoadField | ir.LoadFieldAt)
+            and key.column in complete
         )
         return key if is_set or original in tested else None
 

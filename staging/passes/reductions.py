@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from relalg.staging import ir
@@ -16,7 +16,10 @@ from relalg.staging.ir.types import Scalar
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
-_Write: TypeAlias = ir.StoreField | ir.StoreGlobal
+_Write: TypeAlias = ir.StoreField | ir.StoreFieldAt | ir.StoreGlobal
+_Load: TypeAlias = ir.LoadField | ir.LoadFieldAt | ir.LoadGlobal
+_Place: TypeAlias = tuple[object, int | Sequence[int]]
+_Fresh: TypeAlias = dict[_Place, frozenset[ir.Node]]
 _Step: TypeAlias = tuple[ir.Op, int]  # an operation, and which operand carries the earlier value
 
 _FAMILY: dict[str, ir.Reduction] = {
@@ -41,7 +44,8 @@ def find_reductions(program: ir.Program) -> ir.Program:
     shared = {
         node.column
         for node in nodes
-        if isinstance(node, ir.LoadField | ir.StoreField) and node.args[0] is not program.row
+        if isinstance(node, ir.LoadField | ir.LoadFieldAt | ir.StoreField | ir.StoreFieldAt)
+        if node.args[0] is not program.row
     }
     chains: dict[ir.Node, list[_Step]] = {
         write: chain
@@ -53,7 +57,7 @@ def find_reductions(program: ir.Program) -> ir.Program:
 
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
         copies[original] = node
-        if not isinstance(node, ir.StoreField | ir.StoreGlobal) or original not in chains:
+        if not isinstance(node, _Write) or original not in chains:
             return [node]
         steps = [(copies[op], side) for op, side in chains[original]]
         return _reduce(node, [(op, side) for op, side in steps if isinstance(op, ir.Op)])
@@ -61,26 +65,37 @@ def find_reductions(program: ir.Program) -> ir.Program:
     return rebuild(program, replace)
 
 
-def _place(node: ir.LoadField | ir.LoadGlobal | _Write) -> object:
+def _place(node: _Load | _Write) -> _Place:
+    if isinstance(node, ir.LoadFieldAt | ir.StoreFieldAt):
+        return node.column, node.slots
     owner = node.column if isinstance(node, ir.LoadField | ir.StoreField) else node.register
     return owner, node.slot
 
 
-def _writes(
-    block: ir.Block, fresh: dict[object, frozenset[ir.Node]]
-) -> Iterator[tuple[_Write, frozenset[ir.Node]]]:
+def _forget(fresh: _Fresh, write: _Write) -> None:
+    """Drop the loads that a write may have made stale."""
+    owner, slot = _place(write)
+    if isinstance(slot, int):
+        fresh.pop((owner, slot), None)
+    for other, slots in list(fresh):
+        if other is owner and not (isinstance(slot, int) and isinstance(slots, int)):
+            del fresh[other, slots]
+
+
+def _writes(block: ir.Block, fresh: _Fresh) -> Iterator[tuple[_Write, frozenset[ir.Node]]]:
     """Each write, with the loads of its slot that no other write can have followed."""
     for node in block:
-        if isinstance(node, ir.LoadField | ir.LoadGlobal):
+        if isinstance(node, _Load):
             fresh[_place(node)] = fresh.get(_place(node), frozenset()) | {node}
-        elif isinstance(node, ir.StoreField | ir.StoreGlobal):
-            yield node, fresh.pop(_place(node), frozenset())
+        elif isinstance(node, _Write):
+            yield node, fresh.get(_place(node), frozenset())
+            _forget(fresh, node)
         for inner in node.blocks:
             yield from _writes(inner, {} if isinstance(node, ir.Loop | ir.ForEach) else dict(fresh))
         for inner in node.blocks:
             for write in ir.walk(inner):
-                if isinstance(write, ir.StoreField | ir.StoreGlobal):
-                    fresh.pop(_place(write), None)
+                if isinstance(write, _Write):
+                    _forget(fresh, write)
 
 
 def _chain(write: _Write, loads: frozenset[ir.Node], uses: Counter[ir.Value]) -> list[_Step] | None:

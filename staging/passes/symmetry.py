@@ -33,7 +33,9 @@ def is_symmetric(block: ir.Block, exchanged: Mapping[ir.Value, ir.Value]) -> boo
 
 
 def _may_fuse(value: ir.Value) -> bool:
-    return isinstance(value, ir.Read) or (isinstance(value, ir.Op) and value.name in ("mul", "neg"))
+    return isinstance(value, ir.Read | ir.LoadElement) or (
+        isinstance(value, ir.Op) and value.name in ("mul", "neg")
+    )
 
 
 class _Form:
@@ -60,7 +62,7 @@ class _Form:
                 type(node),
                 *(x for name, x in vars(node).items() if name not in _COMMON),
             )
-            if isinstance(node, ir.Read):
+            if isinstance(node, ir.Read | ir.LoadElement):
                 self._terms[node] = self._plain(node)
             elif isinstance(node, ir.Op):
                 self._terms[node] = self._operation(node, details, args)

@@ -22,6 +22,7 @@ NUMBER, KEY = Column("number", GRID, (I32,), None), Column("key", GRID, (GRID,),
 TOTAL, SITE = Register("total", (U32,), (0,)), dialects.Site(GRID, False, NOWHERE)
 VARIABLE, LABEL, WORD = ir.Variable(I32), ir.Label(), shaders.Address(0, 0, (4,))
 INPUTS = CELL, TEST, INT, UINT, FLOAT = tuple(map(ir.Input, (GRID, BOOL, I32, U32, F32)))
+ARRAY = ir.LocalArray(F32, 3)
 WINS = dialects.Wins(BOOL, NUMBER, LABEL, args=(CELL, INT))
 
 # A well-formed node of each class, by a kind of program that may hold it.
@@ -34,6 +35,9 @@ BY_KIND = {
         ir.If(args=(TEST,), blocks=((), ())),
         ir.Scope(ir.Label(), blocks=((),)),
         ir.Loop(blocks=((),)),
+        ir.For(ir.Input(I32), args=(INT, INT), blocks=((),)),
+        ir.LoadElement(F32, ARRAY, args=(INT,)),
+        ir.StoreElement(ARRAY, args=(INT, FLOAT)),
         ir.Leave(LABEL),
         ir.LoadGlobal(U32, TOTAL, 0),
         ir.StoreGlobal(TOTAL, 0, args=(UINT,)),
@@ -48,6 +52,8 @@ BY_KIND = {
         ir.Require(GRID, DataError, "unset", args=(CELL,)),
         ir.LoadField(I32, NUMBER, 0, args=(CELL,)),
         ir.StoreField(NUMBER, 0, "add", args=(CELL, INT)),
+        ir.LoadFieldAt(I32, NUMBER, range(1), args=(CELL, INT)),
+        ir.StoreFieldAt(NUMBER, range(1), "add", args=(CELL, INT, INT)),
         ir.ForEach(Inverse(((KEY, 0),)), ir.Input(GRID), args=(CELL,), blocks=((),)),
         dialects.Create(GRID, LABEL),
         dialects.Created(GRID, LABEL),
