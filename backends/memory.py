@@ -13,7 +13,7 @@ import mmap
 import tracemalloc
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -35,6 +35,14 @@ HEADROOM = 4  # a resized buffer has one part in this many to spare
 # Large arrays that start at the same place in a page make loads wait for unrelated stores.
 STAGGERED_ABOVE, STAGGER = 16 * PAGE, 21 * ALIGNMENT
 _staggers = itertools.cycle(range(0, 64 * STAGGER, STAGGER))
+PLANAR = 0  # in place of a `Packing`'s lanes
+PLANE_STAGGER = 25 * BLOCK  # positions: an odd number of cache lines, so planes share no cache set
+
+
+def plane_length(capacity: int) -> int:
+    """The positions from the start of one plane to the next. It staggers them as buffers are."""
+    period = PAGE // 4 if 4 * capacity >= STAGGERED_ABOVE else 2 * BLOCK
+    return capacity + (PLANE_STAGGER - capacity) % period
 
 
 def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
@@ -189,6 +197,7 @@ class Packing(NamedTuple):
 
     Each row has `stride` bytes. With one lane they are a record, and the slot is at `offset` in it.
     With `BLOCK` lanes, a block's values of each slot lie side by side, at `offset * BLOCK`.
+    If it is `PLANAR`, all the table's values of each slot do, at `offset * plane_length(capacity)`.
     """
 
     offset: int
@@ -204,6 +213,18 @@ class Place:
     packing: Packing
     dtype: np.dtype[Any]
     neighbours: int  # how many slots share the buffer, this one included
+    capacity: int = 0  # the table's, if the packing is planar. Only grids have it, which never grow
+
+    @property
+    def positions(self) -> int:
+        return self.capacity or self.buffer.size // self.packing.stride
+
+    @property
+    def resolved(self) -> Packing:
+        """The packing, with a plane as a plain array that starts `offset` bytes into the buffer."""
+        if self.packing.lanes != PLANAR:
+            return self.packing
+        return Packing(self.packing.offset * plane_length(self.capacity), self.dtype.itemsize, 1)
 
     def view(self) -> NDArray[Any]:
         """The slot's values by position, shaped (blocks, BLOCK), to change."""
@@ -217,10 +238,20 @@ class Place:
         return self._over(self.buffer.unfetched())
 
     def _over(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        offset, stride, lanes = self.packing
+        offset, stride, lanes = self.resolved
         strides = (BLOCK * stride, stride if lanes == 1 else self.dtype.itemsize)
-        shape = (len(data) // (BLOCK * stride), BLOCK)
+        shape = (self.positions // BLOCK, BLOCK)
         return np.ndarray(shape, self.dtype, data, offset * lanes, strides)
+
+
+def send_rows(places: Iterable[Place], changed: Sequence[Sequence[int]]) -> None:
+    """Have mirrors follow the `unfetched` slots, at the positions from each start to its stop."""
+    arrays = {
+        (place.buffer, place.resolved.offset if place.capacity else 0, place.resolved.stride): None
+        for place in places
+    }
+    for buffer, first, stride in arrays:
+        buffer.send([range(first + stride * a, first + stride * b) for a, b in changed])
 
 
 class TableMemory(Protocol):

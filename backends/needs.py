@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
-from relalg.backends.memory import Buffer, Data
+from relalg.backends.memory import Buffer, Data, plane_length
 
 
 class Word(Enum):
@@ -21,6 +21,7 @@ class Word(Enum):
     ENTRIES = auto()
     EXTENT = auto()
     PITCH = auto()
+    PLANE = auto()  # the positions from one of a field's planes to the next
     # The CPU's own.
     RUNS = auto()  # the launch's rows: see `cpu/schedule.py`
     PARTS = auto()
@@ -68,4 +69,6 @@ def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
             return int(data.rows(about[0]).shape[about[1]])
         case Word.PITCH:
             return grid.pitch if (grid := data.rows(*about).grid) else 0
+        case Word.PLANE:
+            return plane_length(data.rows(*about).capacity)
     return None

@@ -11,9 +11,9 @@ from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.llvm import I32, I64, PTR, Function, LlvmValue, Type
 from relalg.backends.layout import Layout
-from relalg.backends.memory import Packing
+from relalg.backends.memory import PLANAR, Packing
 from relalg.backends.needs import Need, Word
-from relalg.staging.ir.types import Column
+from relalg.staging.ir.types import Column, stored_as
 
 __all__ = ["Arguments", "Need", "Word"]
 
@@ -51,7 +51,17 @@ class Arguments:
     def slot(self, column: Column, slot: int) -> Slot:
         buffer, packing, _ = self._slots[column][slot]
         base = self.buffer(Word.COLUMN, *self._owners[buffer])
+        if packing.lanes == PLANAR:
+            base = self._plane(base, column, packing.offset)
+            packing = Packing(0, stored_as(column.slots[slot]).dtype.itemsize, 1)
         return Slot(base, packing, element(column.slots[slot]))
+
+    def _plane(self, base: LlvmValue, column: Column, offset: int) -> LlvmValue:
+        if (base, offset) not in self._loaded:
+            fn, length = self._fn, self.size(Word.PLANE, column.table)
+            with fn.at_entry():
+                self._loaded[base, offset] = fn.offset(base, fn.binary("mul", length, offset))
+        return self._loaded[base, offset]
 
     def filled(self, slots: list[tuple[Column, int]]) -> set[LlvmValue]:
         """The buffers that hold no slots but these."""

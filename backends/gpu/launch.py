@@ -11,7 +11,7 @@ from relalg.backends.gpu.cells import divisor
 from relalg.backends.gpu.driver import Memory
 from relalg.backends.gpu.lowering import LoweredShader
 from relalg.backends.gpu.queue import NO_PREDICATE, Queue, Work, words
-from relalg.backends.memory import BLOCK, Buffer, Data
+from relalg.backends.memory import BLOCK, Buffer, Data, plane_length
 from relalg.backends.needs import Word, in_store
 from relalg.staging import ir
 from relalg.staging.ir.types import Table
@@ -62,6 +62,8 @@ class BoundShader:
                 return self._first_site
             case Word.EXTENT:
                 return int(self._data.rows(about[0]).shape[about[1]])
+            case Word.PLANE:
+                return plane_length(self._data.rows(*about).capacity)
             case Word.STEP:
                 return self._step(*about)
         return divisor(max(self._step(*about), 1))[word is Word.SHIFT]

@@ -14,7 +14,7 @@ from relalg.backends.gpu.driver import Capabilities
 from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.hoisting import Hoisted
 from relalg.backends.layout import Layout
-from relalg.backends.memory import BLOCK
+from relalg.backends.memory import BLOCK, PLANAR
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
@@ -131,7 +131,11 @@ class _Body:
     ) -> tuple[Address, *tuple[ir.Value, ...]]:
         buffer, packing, _ = self._slots[column][slot]
         binding = self.frame.binding(Word.COLUMN, *self._owners.setdefault(buffer, (column, slot)))
-        return self.frame.slot(binding, packing, stored_as(column.slots[slot]).dtype.itemsize, row)
+        size = stored_as(column.slots[slot]).dtype.itemsize
+        if packing.lanes == PLANAR:
+            plane = self.frame.number(Word.PLANE, column.table)
+            return Address(binding, 0, (packing.offset, size)), plane, row
+        return self.frame.slot(binding, packing, size, row)
 
     def _register(self, node: ir.LoadGlobal | ir.StoreGlobal) -> Address:
         return Address(self.frame.binding(Word.REGISTER, node.register), 8 * node.slot)

@@ -115,12 +115,12 @@ class _Mirror(Mirror):
         self._send(shader, list(operands), b"", sources[0])
 
     def _send(self, shader: Shader, operands: list[Buffer], uniforms: bytes, place: Place) -> None:
-        positions = place.buffer.size // place.packing.stride
-        self._queue.send(self._queue.fixed(shader, operands, uniforms + NO_PREDICATE, positions))
+        uniforms += NO_PREDICATE
+        self._queue.send(self._queue.fixed(shader, operands, uniforms, place.positions))
 
 
 def _pieces(places: Sequence[Place], operands: dict[Buffer, int]) -> fixed.Slots:
     return tuple(
-        (operands.setdefault(place.buffer, len(operands)), place.packing, place.dtype.itemsize)
+        (operands.setdefault(place.buffer, len(operands)), place.resolved, place.dtype.itemsize)
         for place in places
     )

@@ -18,7 +18,7 @@ from relalg.checkpoints.manifest import Record, damaged, pick
 from relalg.spatial import history
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
 from relalg.storage.storage import Slicing, Storage
-from relalg.storage.tables import MAX_POSITIONS, ColumnData, Style, TableData, pack
+from relalg.storage.tables import MAX_POSITIONS, ColumnData, Style, TableData, Use, pack
 
 # The names of hints are part of the format, so some differ from the attributes that they save.
 SCHEME = "cpu-1"  # change it whenever a hint, or BLOCK, changes its meaning
@@ -68,6 +68,7 @@ def _of_field(number: int, column: ColumnData, buffers: dict[Buffer, int]) -> di
         "grouped": len(column.group) > 1,
         "pinned": column.is_pinned,
         "swapped": column.is_swapped,
+        **({"uses": column.uses.value} if column.uses else {}),
         "relied_on": column.is_relied_on,
         "upsets": column.invalidations,
         **({"patience": column.steady_after} if column.key_slots else {}),
@@ -151,6 +152,8 @@ def follow_fields(
         )
         if entry.has("patience"):
             column.steady_after = entry.get("patience", int)
+        if entry.has("uses"):
+            column.uses = Use(entry.get("uses", int) & (~Use(0)).value)
         member = entry.get("offset", int), column, entry.get("grouped", bool)
         groups.setdefault((entry.get("buffer", int), style), []).append(member)
     for (_, style), group in groups.items():

@@ -70,7 +70,7 @@ class Packer:
                 block, lane = np.divmod(positions, BLOCK)
                 for slot, packed in places.items():
                     place = tables.storage.places(column)[slot]
-                    (offset, stride, lanes), size = place.packing, place.dtype.itemsize
+                    (offset, stride, lanes), size = place.resolved, place.dtype.itemsize
                     at = (
                         block * BLOCK * stride
                         + offset * lanes

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.memory import BLOCK
+from relalg.backends.memory import BLOCK, send_rows
 from relalg.backends.signals import held_back
 from relalg.edits.metadata import PAGE
 from relalg.runtime.context import Context
@@ -197,6 +197,4 @@ def _write(column: ColumnData, positions: NDArray[Any], values: Mapping[int, Any
     edges = np.flatnonzero(np.diff(is_changed, prepend=0, append=0)) * PAGE
     runs = np.minimum(edges, capacity).reshape(-1, 2)
     runs = runs if len(runs) <= _MOST_SENDS else np.array([[runs[0, 0], runs[-1, 1]]])
-    places = (column.places[slot] for slot in values)
-    for buffer, stride in {(place.buffer, place.packing.stride) for place in places}:
-        buffer.send([range(stride * start, stride * stop) for start, stop in runs.tolist()])
+    send_rows((column.places[slot] for slot in values), runs.tolist())

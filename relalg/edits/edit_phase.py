@@ -15,7 +15,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from relalg.backends.cpu.device import CpuDevice
-from relalg.backends.memory import BLOCK
+from relalg.backends.memory import BLOCK, send_rows
 from relalg.backends.signals import held_back
 from relalg.constraints.schema import Schema
 from relalg.edits import lists
@@ -297,9 +297,8 @@ class EditPhase:
         for table, allocator in self.allocators.items():
             ours = [storage.column(column) for column in written if column.table is table]
             columns = allocator.rows.columns.values() if table in resized else ours
-            ranges = allocator.take_changes()
-            for buffer, size in {(p.buffer, p.packing.stride) for c in columns for p in c.places}:
-                buffer.send([range(size * part.start, size * part.stop) for part in ranges])
+            changed = [(part.start, part.stop) for part in allocator.take_changes()]
+            send_rows((place for column in columns for place in column.places), changed)
             allocator.rows.allocator = None
         for listing in self.metadata.listings:
             if listing.inverse in self._listed:

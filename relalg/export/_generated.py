@@ -42,7 +42,7 @@ ROUTINE_PREFIX = "ra_"
 
 # Each row is a module, a prefix that keeps its names apart from the others' in C, and the names.
 _CONSTANTS = (
-    (memory, "", "BLOCK"),
+    (memory, "", "BLOCK PLANAR PLANE_STAGGER"),
     (memory, "BUFFER_", "LEAD TRAIL ALIGNMENT PAGE MAPPED HEADROOM STAGGER STAGGERED_ABOVE"),
     (types, "", "NO_ROW"),
     (tables, "", "MAX_POSITIONS"),

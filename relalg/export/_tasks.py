@@ -216,7 +216,7 @@ class Tasks:
                 index = self.counter(data, about[0])
             case Word.REGISTER:
                 index = c.globals[about[0]]
-            case Word.ROW_IDS | Word.MASKS | Word.PITCH:
+            case Word.ROW_IDS | Word.MASKS | Word.PITCH | Word.PLANE:
                 index = c.tables[about[0]]
             case Word.EXTENT:
                 index, axis = c.tables[about[0]], about[1]

@@ -83,11 +83,18 @@ def specialise(
         if key is not None:
             program, effects = _variant(program, key, partial(gather, program, key))
         locality.order_sources(storage, links)
-        layouts.pack_gathered(storage, effects)
+        layouts.pack_gathered(storage, effects, _visits(storage, program, ids))
     table = storage.rows(program.table)
     is_elastic = ids is None and table.is_output and context.device.optimises
     rows = Selection.first(nominal(table.count)) if is_elastic else table.selection(ids)
     return task_of(storage, program, effects, rows, ids is None, is_elastic=is_elastic)
+
+
+def _visits(storage: Storage, program: ir.Program, ids: NDArray[np.int64] | None) -> float:
+    """About how many cells a launch reaches. A loop, or a table that joins fill, has no bound."""
+    rows = storage.rows(program.table)
+    loops = (node for node in ir.walk(program.body) if isinstance(node, ir.Loop | ir.ForEach))
+    return np.inf if rows.is_output or any(loops) else rows.count if ids is None else len(ids)
 
 
 def tables_of(staged: Staged) -> list[Table]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from relalg.staging.analysis.effects import Effects
 from relalg.staging.analysis.stencils import Affine, Path, Stencil
 from relalg.staging.ir.types import Column, Inverse
 from relalg.storage.storage import Storage
-from relalg.storage.tables import ColumnData, Style, TableData, pack
+from relalg.storage.tables import ColumnData, Style, TableData, Use, grid_style, pack
 
 _CHUNK = 16  # bytes that one lane gathers at a time
 _LARGEST_GROUP = 64  # a cache line
+_FEW = 8  # a launch that reaches under one cell in this many has no say in a grid's layout
 
 
 def repack(storage: Storage, columns: Sequence[ColumnData], style: Style) -> None:
@@ -19,24 +21,47 @@ def repack(storage: Storage, columns: Sequence[ColumnData], style: Style) -> Non
     pack(columns, style)
 
 
-def pack_gathered(storage: Storage, effects: Effects) -> None:
-    """Make records of the fields that are read through keys, and one of those read together."""
+def pack_gathered(storage: Storage, effects: Effects, visits: float = math.inf) -> None:
+    """Make records of the fields that are read through keys, and one of those read together.
+
+    A launch that `visits` few cells, such as a probe, leaves a grid's fields to its stencils.
+    """
     together: dict[tuple[TableData, Stencil], dict[ColumnData, None]] = {}
+    uses: dict[ColumnData, Use] = {}
     for access in effects.accesses:
         paths = access.stencil
-        if isinstance(access.target, Column) and access.mode == "read":
-            column = storage.column(access.target)
-            streams = paths is not None and all(_streams(storage, path) for path in paths)
-            if not (streams or column.is_pinned):
-                together.setdefault((column.rows, paths), {})[column] = None
+        if not isinstance(access.target, Column) or not (access.mode == "read" or access.reduces):
+            continue
+        column = storage.column(access.target)
+        streams = paths is not None and all(_streams(storage, path) for path in paths)
+        if column.rows.grid:
+            if not streams and _FEW * visits < column.rows.count:
+                continue
+            use = Use(0) if access.own else Use.OFFSETS if streams else Use.GATHERED
+            uses[column] = uses.get(column, Use(0)) | use
+        if not (streams or access.reduces or column.is_pinned):
+            together.setdefault((column.rows, paths), {})[column] = None
+    for column, use in uses.items():
+        note_use(storage, column, use)
     for columns in together.values():
-        free = [c for c in columns if len(c.group) == 1 and not c.is_swapped]
+        free = [
+            c for c in columns if len(c.group) == 1 and not (c.is_swapped or Use.OFFSETS in c.uses)
+        ]
         size = sum(column.size for column in free)
         if size <= _LARGEST_GROUP and _chunks(size) < sum(_chunks(column.size) for column in free):
             repack(storage, sorted(free, key=lambda c: -c.places[0].dtype.itemsize), Style.RECORDS)
         for column in columns:
             if column.places[0].packing.lanes > 1:
                 repack(storage, [column], Style.RECORDS)
+
+
+def note_use(storage: Storage, column: ColumnData, use: Use) -> None:
+    """Give a field of a grid the layout for all its uses so far."""
+    column.uses |= use
+    if storage.optimises and not (column.is_pinned or Use.MATCHED in column.uses):
+        style = grid_style(column, column.uses)
+        if column.style is not style or (len(column.group) > 1 and Use.OFFSETS in column.uses):
+            repack(storage, [column], style)
 
 
 def _chunks(size: int) -> int:
@@ -62,6 +87,10 @@ def make_alike(storage: Storage, a: ColumnData, b: ColumnData) -> bool:
     layout converges, however many partners and kernels want different ones.
     """
     pinned = next((column for column in (a, b) if column.is_pinned), None)
+    if a.rows.grid and (pinned or a.uses != b.uses):  # each will hold what the other does
+        uses = a.uses | b.uses | (Use.MATCHED if pinned else Use(0))
+        for column in a, b:
+            note_use(storage, column, uses)
     style = pinned.style if pinned else Style.RECORDS
     for column in (a, b) if pinned is None or len(pinned.group) == 1 else ():
         may_move = not column.is_pinned and (style is Style.RECORDS or not column.is_swapped)

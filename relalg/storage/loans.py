@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.device import Device
-from relalg.backends.memory import Buffer
+from relalg.backends.memory import PLANAR, Buffer, plane_length
 from relalg.staging.errors import DataError
 from relalg.storage import transfer
 from relalg.storage.layouts import repack, sharers
 from relalg.storage.renumber import restore
 from relalg.storage.storage import Storage
-from relalg.storage.tables import ColumnData, Style
+from relalg.storage.tables import ColumnData, Style, Use
 from relalg.typed import arrays
 
 
@@ -25,7 +25,7 @@ class Loan:
         self, storage: Storage, device: Device, column: ColumnData, *, in_place: bool
     ) -> None:
         self._storage, self._device, self.column = storage, device, column
-        rows = column.rows
+        rows, self._dtype = column.rows, arrays.dtype_of(column.kind)
         if in_place and not rows.pinned:
             # From now on storage order is the host's, so all such views agree with one another.
             rows.pinned = True
@@ -36,10 +36,13 @@ class Loan:
         self._style, self._group = column.style, sharers(column)
         self._left = column.places[0].buffer
         if self._is_view:
-            is_strided = len(column.buffers) == 1 and column.places[0].packing.lanes == 1
+            lanes, is_structured = column.places[0].packing.lanes, self._dtype.base.names
+            is_strided = len(column.buffers) == 1 and (lanes == 1 or lanes == PLANAR)
+            if is_structured and rows.grid:
+                column.uses |= Use.LENT
             # A buffer that holds keys is replaced when their target is renumbered.
             may_move = any(other.key_slots for other in self._group)
-            if may_move or not is_strided:
+            if may_move or not is_strided or (is_structured and lanes == PLANAR):
                 repack(storage, [column], Style.RECORDS)
             column.is_pinned = True
         self._was_moved = column.places[0].buffer is not self._left
@@ -62,12 +65,13 @@ class Loan:
 
     def _view(self) -> tuple[Buffer, NDArray[Any]]:
         rows, place = self.column.rows, self.column.places[0]
-        strides = [place.packing.stride]
+        strides = [place.resolved.stride]
         for size in rows.grid.padded_shape[:0:-1] if rows.grid else ():
             strides.insert(0, strides[0] * size)
-        dtype = arrays.dtype_of(self.column.kind)
-        data = place.buffer.unfetched()
-        return place.buffer, np.ndarray(rows.shape, dtype, data, place.packing.offset, strides)
+        item, scale = self._dtype, plane_length(place.capacity) if place.capacity else 1
+        strides += [scale * stride for stride in np.empty(item.shape, item.base).strides]
+        data, shape = place.buffer.unfetched(), rows.shape + item.shape
+        return place.buffer, np.ndarray(shape, item.base, data, place.packing.offset, strides)
 
     def put_back(self) -> None:
         """Make storage hold what the array does."""

@@ -16,7 +16,7 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.ir.unit import UNIT
 from relalg.storage.indices import InverseIndex
 from relalg.storage.reach import reach
-from relalg.storage.tables import ColumnData, PendingUpdates, Style, TableData
+from relalg.storage.tables import ColumnData, PendingUpdates, Style, TableData, Use, grid_style
 
 
 class Slicing(NamedTuple):
@@ -124,11 +124,17 @@ class Storage:
         rows = self.rows(column.table)
         rows.refresh()
         if column not in rows.columns:
-            streams = self.optimises and (rows.is_output or not rows.pinned)
-            usual = Style.BLOCKS if streams else Style.RECORDS
-            data = rows.columns[column] = ColumnData(column, rows, self.pins.get(rows, usual))
+            style = self.pins.get(rows) or self._first_style(rows, column)
+            data = rows.columns[column] = ColumnData(column, rows, style)
             data.is_pinned = rows in self.pins
         return rows.columns[column]
+
+    def _first_style(self, rows: TableData, column: Column) -> Style:
+        """A field is taken to be streamed, until a kernel shows otherwise."""
+        if self.optimises and rows.grid:
+            return grid_style(column, Use(0))
+        streams = self.optimises and (rows.is_output or not rows.pinned)
+        return Style.BLOCKS if streams else Style.RECORDS
 
     def places(self, column: Column) -> list[Place]:
         return self.column(column).places

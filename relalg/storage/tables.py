@@ -5,20 +5,31 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from enum import Enum
+from enum import Enum, Flag
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.grid import GridAddressing
-from relalg.backends.memory import BLOCK, Buffer, Mirror, Packing, Place, Selection, zeros
+from relalg.backends.memory import (
+    BLOCK,
+    PLANAR,
+    Buffer,
+    Mirror,
+    Packing,
+    Place,
+    Selection,
+    plane_length,
+    zeros,
+)
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.storage.deferred import Deferred
 from relalg.typed import arrays, kinds
 
 MAX_POSITIONS = 2**31 - 4 * BLOCK  # a key has 32 bits
+_SMALL_RECORD = 32  # bytes
 _SLAB = 512  # blocks
 _MOST_INVALIDATIONS = 2  # how often keys may change under an order that follows them
 
@@ -300,8 +311,18 @@ def _put_lines(blocks: NDArray[Any], values: NDArray[Any], length: int) -> None:
 
 class Style(Enum):
     BLOCKS = "blocks"  # for a field that is streamed
-    RECORDS = "aos"  # for one that is reached through keys, or lent as an array
-    PLANES = "soa"
+    RECORDS = "aos"  # for one that is reached through keys, or at computed cells
+    PLANES = "soa"  # for one of a grid, whose neighbours do not lie in whole blocks
+
+
+class Use(Flag):
+    """What has been done with a field of a grid. Its layout follows from this, and since no use is
+    ever forgotten, it soon settles."""
+
+    OFFSETS = 1  # read at fixed offsets
+    GATHERED = 2  # reached at many computed cells
+    LENT = 4  # as a structured array, which only records can be
+    MATCHED = 8  # swapped with a field that is pinned
 
 
 class ColumnData:
@@ -321,6 +342,7 @@ class ColumnData:
         self.steady_after = 1  # in rows: what launches must lose before they count as steady again
         self.is_pinned = False  # its packing is the user's choice
         self.is_swapped = False  # so it needs buffers of its own
+        self.uses = Use(0)
         self.version = 0  # counts its changes, those by launches only if it `is_watched`
         self.is_watched = False
         self.feeds_view = False
@@ -363,8 +385,25 @@ class ColumnData:
         return next(filter(None, (place.buffer.mirror for place in self.places)), None)
 
 
+def grid_style(field: Column | ColumnData, uses: Use) -> Style:
+    """The layout for a field of a grid.
+
+    One that is used both ways gets records if they are small: a stencil takes those apart with a
+    few shuffles, while a gather from planes costs as much again for each slot.
+    """
+    if len(field.slots) == 1 or any(isinstance(slot, Table) for slot in field.slots):
+        return Style.RECORDS
+    is_small = arrays.dtype_of(field.kind).itemsize <= _SMALL_RECORD
+    wants_records = Use.GATHERED in uses and (is_small or Use.OFFSETS not in uses)
+    return Style.RECORDS if wants_records or Use.LENT in uses else Style.PLANES
+
+
 def pack(columns: Sequence[ColumnData], style: Style) -> None:
-    """Move some fields of one table into one new buffer, or each of their slots into its own."""
+    """Move some fields of one table into one new buffer, or each of their slots into a plane."""
+    if style is Style.PLANES:
+        for column in columns:
+            _move(column, _planes(column), style, (column.name,))
+        return
     starts, size, alignment = [], 0, 1
     for column in columns:
         dtype = arrays.dtype_of(column.kind)
@@ -376,16 +415,37 @@ def pack(columns: Sequence[ColumnData], style: Style) -> None:
         alignment = min(1 << (size - 1).bit_length(), 16)
     stride = -(-size // alignment) * alignment
     lanes = BLOCK if style is Style.BLOCKS and count > 1 else 1
-    shared = None if style is Style.PLANES else Buffer(capacity * stride)
+    shared, group = Buffer(capacity * stride), tuple(column.name for column in columns)
     for column, start in zip(columns, starts, strict=True):
-        dtypes = map(arrays.dtype_of, kinds.leaves(column.kind))
         places = [
             Place(shared, Packing(start + offset, stride, lanes), dtype, count)
-            if shared
-            else Place(Buffer(capacity * dtype.itemsize), Packing(0, dtype.itemsize, 1), dtype, 1)
-            for offset, dtype in zip(arrays.slot_offsets(column.kind), dtypes, strict=True)
+            for offset, dtype in _slots(column)
         ]
-        for new, old in zip(places, column.places, strict=False):
-            np.copyto(new.view(), old.values())
-        group = tuple(member.name for member in (columns if shared else [column]))
-        column.places, column.style, column.group = places, style, group
+        _move(column, places, style, group)
+
+
+def _slots(column: ColumnData) -> list[tuple[int, np.dtype[Any]]]:
+    dtypes = map(arrays.dtype_of, kinds.leaves(column.kind))
+    return list(zip(arrays.slot_offsets(column.kind), dtypes, strict=True))
+
+
+def _planes(column: ColumnData) -> list[Place]:
+    """A grid's share one buffer, so that they can be lent as one array. Other tables may grow, and
+    a buffer that holds keys is replaced when their target is renumbered."""
+    slots, capacity, size = _slots(column), column.rows.capacity, column.size
+    if column.rows.grid is None or column.key_slots or len(slots) == 1:
+        return [
+            Place(Buffer(capacity * dtype.itemsize), Packing(0, dtype.itemsize, 1), dtype, 1)
+            for _, dtype in slots
+        ]
+    shared = Buffer(plane_length(capacity) * size)
+    return [
+        Place(shared, Packing(offset, size, PLANAR), dtype, len(slots), capacity)
+        for offset, dtype in slots
+    ]
+
+
+def _move(column: ColumnData, places: list[Place], style: Style, group: tuple[str, ...]) -> None:
+    for new, old in zip(places, column.places, strict=False):
+        np.copyto(new.view(), old.values())
+    column.places, column.style, column.group = places, style, group

@@ -8,6 +8,8 @@ from support.schemas import SCALARS
 from support.worlds import USUAL_SEEDS, USUAL_STEPS, World, leaf_views
 
 from relalg import Store
+from relalg.backends.memory import PLANAR
+from relalg.storage.tables import Use
 
 FAMILIES = ["scalar", "vector", "matrix", "struct", "tuple"]
 FEATURES = {
@@ -56,11 +58,18 @@ def test_rows_are_renumbered_and_fields_repacked_between_steps(tmp_path, device)
             "repacked": before != [column.places[0].packing for column in columns],
             "renumbered": any(rows.order is not None for rows in storage.tables.values()),
             "sliced": bool(storage.slicings),
+            "planes at offsets": any(
+                Use.OFFSETS in c.uses and c.places[0].capacity for c in columns
+            ),
+            "records on a grid": any(
+                old.lanes == PLANAR != column.places[0].packing.lanes
+                for old, column in zip(before, columns, strict=True)
+            ),
         }
         reached |= {name for name, holds in facts.items() if holds}
         if reached == set(facts):
             break
-    assert reached == {"repacked", "renumbered", "sliced"}
+    assert reached == {"repacked", "renumbered", "sliced", "planes at offsets", "records on a grid"}
 
 
 def test_a_seed_gives_one_world(tmp_path):

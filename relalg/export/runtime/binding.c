@@ -155,6 +155,7 @@ static uint64_t word_of(store *s, binding *b, const word_info *word) {
     case W_ENTRIES: return (uintptr_t)&s->csrs[i].entries.data;
     case W_EXTENT: return s->tables[i].shape[word->axis];
     case W_PITCH: return s->tables[i].pitch;
+    case W_PLANE: return s->tables[i].plane;
     case W_RUNS: return (uintptr_t)&b->runs.data;
     case W_PARTS: return b->parts;
     case W_FAILURES: return (uintptr_t)&b->failures.data;

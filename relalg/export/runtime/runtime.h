@@ -28,7 +28,7 @@ typedef struct {
 typedef uint64_t moment; /* a time on the store's logical clock; 0 means never */
 typedef struct {
     int32_t shape[3];
-    int64_t count, capacity, pitch;
+    int64_t count, capacity, pitch, plane;
     memory row_ids, masks, slices;
     memory positions; /* by id */
     moment resized;   /* when rows last came or went */
@@ -83,6 +83,8 @@ typedef struct store {
 static inline char *slot_at(const store *s, const slot_info *slot, char *data, int64_t position) {
     const buffer_info *b = &s->module->buffers.at[slot->buffer];
     if (b->lanes == 1) return data + position * b->stride + slot->offset;
+    if (b->lanes == PLANAR)
+        return data + slot->offset * s->tables[b->table].plane + position * slot->size;
     int64_t lane = position % BLOCK;
     return data + (position - lane) * b->stride + (int64_t)slot->offset * BLOCK + lane * slot->size;
 }

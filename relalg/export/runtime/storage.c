@@ -60,6 +60,8 @@ static int make_table(table *t, const table_info *info, const int32_t *sizes) {
     if (lines > MAX_POSITIONS / line)
         return FAIL(DATA_ERROR, TOO_MANY_ROWS, .table = info->name, .most = MAX_POSITIONS);
     t->count = lines * length, t->capacity = lines * line, t->pitch = info->is_grid ? line : 0;
+    int64_t period = 4 * t->capacity >= BUFFER_STAGGERED_ABOVE ? BUFFER_PAGE / 4 : 2 * BLOCK;
+    t->plane = t->capacity + ((PLANE_STAGGER - t->capacity) & (period - 1));
     TRY(allocate(&t->row_ids, 4 * t->capacity));
     TRY(allocate(&t->masks, t->capacity / 8));
     TRY(allocate(&t->positions, 4 * t->count));
@@ -86,7 +88,8 @@ static int fill_store(store *s, const int32_t *sizes, int threads) {
     }
     for (int i = 0; i < m->buffers.count; i++) {
         const buffer_info *b = &m->buffers.at[i];
-        TRY(allocate(&s->buffers[i], b->table < 0 ? 0 : s->tables[b->table].capacity * b->stride));
+        const table *t = b->table < 0 ? &(table){0} : &s->tables[b->table];
+        TRY(allocate(&s->buffers[i], (b->lanes == PLANAR ? t->plane : t->capacity) * b->stride));
     }
     for (int i = 0; i < m->tables.count; i++) blank_keys(s, i, 0, s->tables[i].capacity);
     for (int i = 0; i < m->globals.count; i++) {
