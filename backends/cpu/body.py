@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from relalg.backends.cpu import arithmetic, global_reductions, unchecked_stores
+from relalg.backends.cpu import arithmetic, global_arrays, global_reductions, unchecked_stores
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
@@ -40,6 +40,7 @@ class VectorBody(QueryLoops, SpreadLoops):
         self._invariant: set[ir.Value] = set()
         self._places: dict[ir.Variable | ir.Label, LlvmValue] = {}
         self._unmasked = unmasked_assignments(program.body)
+        self._written = global_reductions.kept_in_memory(program)
         self._stores: dict[tuple[Column, int], LlvmValue] = {}
 
     def write(self, mask: LlvmValue, is_full: LlvmValue) -> None:
@@ -111,7 +112,8 @@ class VectorBody(QueryLoops, SpreadLoops):
         self._mask = fn.load(self._mask.type, after)
 
     def _define(self, node: ir.Value) -> None:
-        fixed = isinstance(node, ir.LoadGlobal | ir.Extent) or (
+        is_steady = isinstance(node, ir.LoadGlobal) and node.register not in self._written
+        fixed = isinstance(node, ir.Extent) or (is_steady and not node.args) or (
             isinstance(node, ir.Op)
             and all(isinstance(arg, ir.Const) or arg in self._invariant for arg in node.args)
         )
@@ -142,11 +144,11 @@ class VectorBody(QueryLoops, SpreadLoops):
                 if isinstance(node.type, Table):
                     self._runs[node] = Positions(value, home=lanes.memory.side_by_side(slot, rows))
                 return value
+            case ir.LoadGlobal() if node.axes and node.register not in self._written:
+                return global_arrays.gather(lanes, node, args, self._mask)
             case ir.LoadGlobal():
-                value = global_reductions.load(
-                    lanes, global_reductions.address(lanes, node.register, node.slot), kind
-                )
-                return lanes.splat(fn.extract(value, 0))
+                pointer = global_reductions.first_address(lanes, node, args, self._mask)
+                return lanes.splat(fn.extract(global_reductions.load(lanes, pointer, kind), 0))
             case ir.Lookup():
                 spare = (0,) * 16  # a lane loads 16 bytes
                 base = fn.module.table(arithmetic.in_memory(element(kind)), node.numbers + spare)
@@ -218,8 +220,8 @@ class VectorBody(QueryLoops, SpreadLoops):
                 services.scatter.add(node, args[0], args[1], mask)
             case ir.StoreGlobal(reduction=None):  # in a scalar step, whose row is in lane 0
                 with fn.when(fn.any(mask)):
-                    stored = arithmetic.to_memory(fn, fn.extract(args[0], 0))
-                    fn.store(stored, global_reductions.address(lanes, node.register, node.slot))
+                    stored = arithmetic.to_memory(fn, fn.extract(args[-1], 0))
+                    fn.store(stored, global_reductions.first_address(lanes, node, args, mask))
             case ir.Leave():
                 place = self._place(node.label)
                 fn.store(fn.binary("or", fn.load(mask.type, place), mask), place)

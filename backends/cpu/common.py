@@ -88,7 +88,7 @@ class BodyLowering(ABC):
         lanes, services = self._lanes, self._services
         match node:
             case ir.StoreGlobal():  # a reduction
-                services.reductions.add(lanes, node, args[0], self._mask)
+                services.reductions.add(lanes, node, args, self._mask)
             case ir.Print():
                 services.diagnostics.print(lanes, node, self._mask, self._start, args)
             case _:

@@ -17,6 +17,8 @@ def cost(block: ir.Block) -> int:
             isinstance(node, ir.Op) and node.name in vmath.NAMES
         )
         own = 16 if is_heavy else 6 if isinstance(node, ir.LoadField) else 1
+        if isinstance(node, ir.LoadGlobal | ir.StoreGlobal) and node.axes:
+            own = 6 if isinstance(node, ir.LoadGlobal) else 32
         total += own + turns * sum(map(cost, node.blocks))
     return total
 

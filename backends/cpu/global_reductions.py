@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from relalg.backends.cpu import arithmetic
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.global_arrays import bins_of, carried_as, distance
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
 from relalg.backends.needs import Word
@@ -30,33 +31,66 @@ def address(lanes: Lanes, register: Register, slot: int) -> LlvmValue:
     return lanes.fn.offset(lanes.arguments.buffer(Word.REGISTER, register), 8 * slot)
 
 
+def first_address(
+    lanes: Lanes, node: ir.LoadGlobal | ir.StoreGlobal, args: list[LlvmValue], mask: LlvmValue
+) -> LlvmValue:
+    """The address of the slot that the first lane touches."""
+    fn, pointer = lanes.fn, address(lanes, node.register, node.slot)
+    if not node.axes:
+        return pointer
+    slots = fn.extract(fn.select(mask, distance(lanes, node, args), 0), 0)
+    return fn.offset(pointer, fn.cast("zext", slots, I64), 8)
+
+
+def kept_in_memory(program: ir.Program) -> set[Register]:
+    """The globals that a scalar step reads back from memory, having written them there."""
+    nodes = [n for n in ir.walk(program.body) if isinstance(n, ir.LoadGlobal | ir.StoreGlobal)]
+    written = {n.register for n in nodes if isinstance(n, ir.StoreGlobal) and not n.reduction}
+    return written & {node.register for node in nodes if node.axes}
+
+
 class GlobalReductions:
+    """A part's partial results are a word for each fixed slot, and then the bins.
+
+    The fixed slots of a global that has bins end up in those.
+    """
+
     def __init__(self, program: ir.Program) -> None:
+        stores = [n for n in ir.walk(program.body) if isinstance(n, ir.StoreGlobal)]
         self._reductions = {
             (node.register, node.slot): node.reduction
-            for node in ir.walk(program.body)
-            if isinstance(node, ir.StoreGlobal) and node.reduction
+            for node in stores
+            if node.reduction and not node.axes
         }
         self._running: dict[tuple[Register, int], LlvmValue] = {}
         self.size = 8 * len(self._reductions)  # bytes for each part
+        self._bins_of = bins_of(stores, -(-self.size // 64) * 64)
+        self._bins = list(dict.fromkeys(self._bins_of.values()))
+        self._binned = {(n.register, n.slot): x for n, x in self._bins_of.items() if not n.axes}
+        for bins in self._bins:  # parts are kept apart by more than a processor fetches at once
+            self.size = -(-(bins.offset + bins.size) // 64) * 64 + 128
 
     def _kind(self, register: Register, slot: int) -> Scalar:
-        """The type of the partial results.
-
-        Float32 is summed in double, to keep long sums accurate.
-        """
-        kind = register.slots[slot]
-        return (
-            Scalar.F64 if kind is Scalar.F32 and self._reductions[register, slot] == "add" else kind
-        )
+        return carried_as(register.slots[slot], self._reductions[register, slot])
 
     def _widened(self, lanes: Lanes, value: LlvmValue, register: Register, slot: int) -> LlvmValue:
         return arithmetic.convert(lanes.fn, value, register.slots[slot], self._kind(register, slot))
 
-    def add(self, lanes: Lanes, node: ir.StoreGlobal, value: LlvmValue, mask: LlvmValue) -> None:
+    def start(self, lanes: Lanes) -> None:
+        if self._bins:
+            self._own = self._partial(lanes, lanes.part, 0)
+        for bins in self._bins:
+            bins.clear(lanes, self._own)
+
+    def add(
+        self, lanes: Lanes, node: ir.StoreGlobal, args: list[LlvmValue], mask: LlvmValue
+    ) -> None:
+        if node.axes:
+            self._bins_of[node].add(lanes, self._own, node, args, mask)
+            return
         fn, place = lanes.fn, (node.register, node.slot)
         kind, reduction = self._kind(*place), self._reductions[place]
-        value = self._widened(lanes, value, *place)
+        value = self._widened(lanes, args[0], *place)
         if place not in self._running:
             self._running[place] = lanes.variable(constant(value.type, identity(reduction, kind)))
         old = fn.load(value.type, self._running[place])
@@ -75,12 +109,23 @@ class GlobalReductions:
             kind = self._kind(*place)
             total = fn.load(element(kind).times(lanes.width), self._running[place])
             total = across(lanes, reduction, kind, total)
-            fn.store(to_memory(fn, total), self._partial(lanes, lanes.part, i))
+            if bins := self._binned.get(place):
+                bins.update(lanes, bins.place(lanes, self._own, place[1]), total)
+            else:
+                fn.store(to_memory(fn, total), self._partial(lanes, lanes.part, i))
 
     def merge(self, lanes: Lanes) -> None:
         """Reduce the parts' partial results into the globals, always in the same order."""
+        for bins in self._bins:
+            bins.merge(lanes, self.size)
+        with lanes.fn.when(lanes.fn.compare("eq", lanes.part, 0)):
+            self._merge_fixed(lanes)
+
+    def _merge_fixed(self, lanes: Lanes) -> None:
         fn = lanes.fn
         for i, ((register, slot), reduction) in enumerate(self._reductions.items()):
+            if (register, slot) in self._binned:
+                continue
             kind, stated = self._kind(register, slot), register.slots[slot]
             pointer = address(lanes, register, slot)
             earlier = self._widened(lanes, load(lanes, pointer, stated), register, slot)

@@ -24,6 +24,7 @@ from relalg.staging.ir.operations import identity
 from relalg.staging.tracing.text import render
 
 MERGE_GRAIN = 256  # blocks: fewer are not worth another thread
+MERGED_BYTES = 256  # of a part's partial results, which take about as long to merge as a block
 
 
 class Compiled(NamedTuple):
@@ -138,6 +139,7 @@ class BoundTask:
         ]
         if self._records or self._lowered.partials_size:
             blocks = sum(int(np.ptp(window)) for window in self.plan.windows.values())
+            blocks += self._lowered.partials_size // MERGED_BYTES
             parts = max(1, min(max(map(len, phases)), blocks // MERGE_GRAIN))
             merge, address = self._library["merge"], words.ctypes.data
             phases.append([[Call(merge, address, part, parts)] for part in range(parts)])

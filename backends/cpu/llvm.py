@@ -229,8 +229,9 @@ class Function:
         kind = PTR.times(pointer.type.lanes or distance.type.lanes)
         return self.let(kind, f"getelementptr {step}, {pointer}, {distance}")
 
-    def load(self, kind: Type, pointer: LlvmValue) -> LlvmValue:
-        return self.let(kind, f"load {kind}, {pointer}, align {max(kind.bits // 8, 1)}")
+    def load(self, kind: Type, pointer: LlvmValue, *, volatile: bool = False) -> LlvmValue:
+        load = "load volatile" if volatile else "load"
+        return self.let(kind, f"{load} {kind}, {pointer}, align {max(kind.bits // 8, 1)}")
 
     def store(self, value: LlvmValue, pointer: LlvmValue) -> None:
         self.do(f"store {value}, {pointer}, align {max(value.type.bits // 8, 1)}")

@@ -58,6 +58,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     lanes = Lanes(module, "rows", width, layout, needs)
     budget = lanes.variable(constant(I64, 1024))
     services = Services(diagnostics, reductions, Scatter(lanes, sums), Logs(lanes), budget)
+    reductions.start(lanes)
     _runs(lanes, services, program)
     reductions.finish(lanes)
     services.logs.finish()
@@ -67,8 +68,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     lanes = Lanes(module, "merge", width, layout, needs)
     for accumulator in sums:
         scatter.merge(lanes, accumulator)
-    with lanes.fn.when(lanes.fn.compare("eq", lanes.part, 0)):
-        reductions.merge(lanes)
+    reductions.merge(lanes)
     lanes.fn.do("ret i32 0")
 
     for function in list(module.functions):

@@ -54,7 +54,7 @@ class ScalarBody(BodyLowering):
         fn, lanes, kind = self._fn, self._lanes, element(node.type).times(1)
         match node:
             case ir.LoadGlobal():
-                place = global_reductions.address(lanes, node.register, node.slot)
+                place = global_reductions.first_address(lanes, node, args, self._mask)
                 return global_reductions.load(lanes, place, stored_as(node.type))
             case ir.Lookup():
                 table, index = fn.module.table(in_memory(kind).times(0), node.numbers), args[0]
@@ -90,8 +90,8 @@ class ScalarBody(BodyLowering):
                 fn.prefetch(self._address(node))
             case ir.StoreGlobal(reduction=None):
                 fn.store(
-                    to_memory(fn, args[0]),
-                    global_reductions.address(lanes, node.register, node.slot),
+                    to_memory(fn, args[-1]),
+                    global_reductions.first_address(lanes, node, args, self._mask),
                 )
             case ir.Pause():
                 poll(lanes, services.budget)

@@ -92,6 +92,8 @@ class _Body:
         self._values: dict[ir.Value, ir.Value] = {x: parts[0] for x, parts in self._parts.items()}
         self._variables: dict[ir.Variable, ir.Variable] = {}
         self._slots = dict(layout.slots)
+        stores = (n for n in ir.walk(program.body) if isinstance(n, ir.StoreGlobal))
+        self._indexed = {node.register for node in stores if node.axes}
         self._owners: dict[int, tuple[Column, int]] = {}
         with f.scope() as self._end:
             f.test_predicate(self._end)
@@ -138,7 +140,8 @@ class _Body:
         return self.frame.slot(binding, packing, size, row)
 
     def _register(self, node: ir.LoadGlobal | ir.StoreGlobal) -> Address:
-        return Address(self.frame.binding(Word.REGISTER, node.register), 8 * node.slot)
+        scales = tuple(8 * stride for _, stride in node.axes)
+        return Address(self.frame.binding(Word.REGISTER, node.register), 8 * node.slot, scales)
 
     def _block(self, block: ir.Block) -> None:
         for node in block:
@@ -165,7 +168,7 @@ class _Body:
             case ir.LoadField():
                 return f.fetch(kind, *self._slot(node))
             case ir.LoadGlobal():
-                return f.fetch(kind, self._register(node))
+                return f.fetch(kind, self._register(node), *args)
             case ir.Lookup():
                 return f.emit(ir.Lookup(kind, node.numbers, args=tuple(args)))
             case ir.Require():
@@ -200,8 +203,8 @@ class _Body:
                 f.assign(self._variable(node.variable), old)
             case ir.Append():
                 self._append(node, *args)
-            case ir.StoreGlobal(reduction=None):
-                f.put(self._register(node), args[0])
+            case ir.StoreGlobal() if node.reduction is None or node.register in self._indexed:
+                f.put(self._register(node), *args, reduction=node.reduction)
             case ir.StoreGlobal():
                 assert node.reduction is not None
                 total = GlobalReduction(

@@ -53,6 +53,14 @@ def _slot_at(node: ir.LoadFieldAt | ir.StoreFieldAt, index: Any) -> int:
     return node.slots[index]
 
 
+def _slot(node: ir.LoadGlobal | ir.StoreGlobal, indices: list[Any]) -> int:
+    slot = node.slot
+    for (length, stride), index in zip(node.axes, indices, strict=False):
+        assert 0 <= index < length, f"the index from {node.position} was not checked"
+        slot += int(index) * stride
+    return slot
+
+
 class _Run:
     def __init__(
         self,
@@ -161,7 +169,7 @@ class _Run:
             case ir.LoadElement():
                 return self._values[node.array, int(args[0])]
             case ir.LoadGlobal():
-                return self._global(node.register, node.slot)[0]
+                return self._global(node.register, _slot(node, args))[0]
             case ir.Lookup():
                 return node.numbers[args[0]]
             case ir.Require():
@@ -204,14 +212,14 @@ class _Run:
                     self._view(node.column, slot)[divmod(counter[0], BLOCK)] = value
                 counter[0] += 1
             case ir.StoreGlobal(reduction=None):
-                self._global(node.register, node.slot)[0] = args[0]
+                self._global(node.register, _slot(node, args))[0] = args[-1]
             case ir.StoreGlobal():
                 assert node.reduction is not None
-                place = node.register, node.slot
+                place = node.register, _slot(node, args)
                 total = self._reduced.get(place, self._global(*place)[0])
-                if node.reduction == "add" and node.args[0].type is Scalar.F32:
+                if node.reduction == "add" and node.args[-1].type is Scalar.F32:
                     total = np.float64(total)
-                self._reduced[place] = OPERATIONS[node.reduction](total, args[0])
+                self._reduced[place] = OPERATIONS[node.reduction](total, args[-1])
             case ir.Pause():
                 self._pause()
             case ir.Print():

@@ -16,6 +16,7 @@ from relalg.staging.analysis.effects import Effects, effects_of
 from relalg.staging.errors import EffectError
 from relalg.staging.ir.dialects import Abort, Create, Created, Delete
 from relalg.staging.ir.types import Column, Table
+from relalg.staging.passes.expand import expand_globals
 from relalg.staging.source import Position, defined_at
 from relalg.staging.stage import Staged, stage
 from relalg.staging.tracing.forms import parts_of
@@ -106,7 +107,7 @@ def _name(value: Any, name: str, keys: dict[Key, str], numbers: dict[ir.Value, s
 
 
 def _rules(program: ir.Program) -> tuple[ir.Program, Effects]:
-    program = compare_rows(program)
+    program = compare_rows(expand_globals(program))
     _follow_writes(program.name, program.body, {}, {})
     for node in ir.walk(program.body):
         if isinstance(node, ir.StoreField):

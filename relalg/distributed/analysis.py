@@ -16,7 +16,7 @@ from relalg.staging.ir.types import Column, Table
 def checksum(program: ir.Program) -> int:
     """A checksum of the code, and of the values with which its globals start."""
     nodes = (n for n in ir.walk(program.body) if isinstance(n, ir.LoadGlobal | ir.StoreGlobal))
-    initial = [node.register.initial[node.slot] for node in nodes]
+    initial = [register.initial for register in {node.register: None for node in nodes}]
     return int(fingerprint(program, initial)[:8], 16)
 
 

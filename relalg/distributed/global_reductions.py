@@ -17,14 +17,16 @@ from relalg.staging.ir.types import Register, Scalar
 _WORD = 8  # bytes, as a register has for each slot
 
 
-class _Slot(NamedTuple):
+class _Slots(NamedTuple):
+    """The slots of a global that are reduced with one type and operator."""
+
     register: Register
-    at: int  # among values of its type
+    at: NDArray[np.intp]  # among values of their type
     dtype: np.dtype[Any]
     neutral: Any
     combine: np.ufunc
-    wide: Any  # the type in which it is combined
-    parts: NDArray[Any]  # one from each rank
+    wide: Any  # the type in which they are combined
+    parts: NDArray[Any]  # a row from each rank
 
 
 class RankReductions:
@@ -33,20 +35,21 @@ class RankReductions:
 
     def __init__(self, tables: LocalTables, program: ir.Program) -> None:
         self._storage, self._channel = tables.storage, tables.channel
-        reductions: dict[tuple[Register, int], ir.Reduction] = {
-            (node.register, node.slot): node.reduction
-            for node in ir.walk(program.body)
-            if isinstance(node, ir.StoreGlobal) and node.reduction
-        }
-        self._all = np.zeros((self._channel.size, 1 + len(reductions)), np.uint64)
-        self._failures, self._slots = self._all[:, 0], list[_Slot]()
-        for i, ((register, slot), reduction) in enumerate(reductions.items(), 1):
-            kind = register.slots[slot]
-            each = _WORD // kind.dtype.itemsize
+        groups: dict[tuple[Register, Scalar, ir.Reduction], set[int]] = {}
+        for node in ir.walk(program.body):
+            if isinstance(node, ir.StoreGlobal) and node.reduction:
+                key = node.register, node.register.slots[node.slot], node.reduction
+                groups.setdefault(key, set()).update(ir.slots_reached(node.slot, node.axes))
+        self._all = np.zeros((self._channel.size, 1 + sum(map(len, groups.values()))), np.uint64)
+        self._failures, self._slots, first = self._all[:, 0], list[_Slots](), 1
+        for (register, kind, reduction), slots in groups.items():
+            each, stop = _WORD // kind.dtype.itemsize, first + len(slots)
             wide = np.float64 if kind is Scalar.F32 and reduction == "add" else kind.dtype
             how = neutral(reduction, kind), COMBINE[reduction], wide
-            parts = self._all.view(kind.dtype)[:, i * each]
-            self._slots.append(_Slot(register, slot * each, kind.dtype, *how, parts))
+            parts = self._all.view(kind.dtype)[:, first * each : stop * each : each]
+            at = np.array(sorted(slots)) * each
+            self._slots.append(_Slots(register, at, kind.dtype, *how, parts))
+            first = stop
 
     def __bool__(self) -> bool:
         return bool(self._slots)

@@ -79,7 +79,8 @@ class JoinBody(Memo):
         """
         known, found = set(start), []
         for node in self.nodes:
-            is_safe = isinstance(node, kinds) or (
+            is_indexed = isinstance(node, ir.LoadGlobal) and bool(node.axes)
+            is_safe = (isinstance(node, kinds) and not is_indexed) or (
                 isinstance(node, ir.Require) and is_checked_by_host(node)
             )
             if is_safe and all(arg in known or isinstance(arg, ir.Const) for arg in node.args):

@@ -44,7 +44,9 @@ def fingerprint(*things: object, about: Callable[[Table], object] = lambda _: No
         else:
             numbers[thing] = len(numbers)
             cls: type = type(thing)
-            pending.append([getattr(thing, name) for name in _fields(cls)])
+            fields = ((name, getattr(thing, name)) for name in _fields(cls))
+            # Checkpoints hold digests that were made before nodes had axes.
+            pending.append([value for name, value in fields if name != "axes" or value])
             pending += about(thing) if isinstance(thing, Table) else None, cls
     return hashlib.sha256(ascii(words).encode()).hexdigest()
 

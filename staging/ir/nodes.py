@@ -7,6 +7,7 @@ Every node keeps its operands in `args` and its blocks in `blocks`, so passes ne
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,11 @@ ProgramKind: TypeAlias = Literal["rows", "items", "task", "scalar"]
 - task: each number below a count, as a long sequential job for one thread of the CPU. It may read
   back what it writes.
 - scalar: one run, on globals alone.
+"""
+Axes: TypeAlias = tuple[tuple[int, int], ...]
+"""For each computed index of an access, its length and its stride in slots.
+
+The indices are `Int32`s in range, so the access must stay behind whatever checks them.
 """
 Template: TypeAlias = tuple[str | tuple[str, type[Any] | None], ...]
 """Literal text, and for each argument in turn a format spec with the Python type to show it as."""
@@ -136,10 +142,11 @@ class LoadElement(Value):
 
 @dataclass(frozen=True, eq=False)
 class LoadGlobal(Value):
-    """One slot of a global."""
+    """One slot of a global: `slot`, plus each index in `args` times the stride of its axis."""
 
     register: Register
     slot: int
+    axes: Axes = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,11 +255,15 @@ LEAST_ROOM = 512
 
 @dataclass(frozen=True, eq=False)
 class StoreGlobal(Node):
-    """Writes one slot of a global, or with a `reduction` combines with it. `args = (value,)`."""
+    """Writes one slot of a global, or with a `reduction` combines with it.
+
+    `args = (*indices, value)`, with indices as for `LoadGlobal`.
+    """
 
     register: Register
     slot: int
     reduction: Reduction | None = None
+    axes: Axes = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -363,6 +374,15 @@ def changed(node: _N, args: tuple[Value, ...], blocks: tuple[Block, ...]) -> _N:
     new = object.__new__(type(node))  # several times quicker than dataclasses.replace
     vars(new).update(vars(node), args=args, blocks=blocks)
     return new
+
+
+@functools.lru_cache(256)
+def slots_reached(slot: int, axes: Axes) -> frozenset[int]:
+    """Every slot that an access may touch."""
+    found = [slot]
+    for length, stride in axes:
+        found = [x for first in found for x in range(first, first + length * stride, stride)]
+    return frozenset(found)
 
 
 def table_of(key: Value) -> Table:

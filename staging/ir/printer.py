@@ -32,7 +32,7 @@ def show(program: ir.Program | Shader) -> str:
             ]
             if isinstance(node, ir.Spread):
                 details = [node.number, *(part for pair in node.sums for part in pair)]
-            words = [name(part) for part in (*details, *node.args) if part is not None]
+            words = [name(part) for part in (*details, *node.args) if part not in (None, ())]
             kind = (
                 []
                 if isinstance(node, ir.Op)

@@ -172,6 +172,15 @@ def _counts(node: ir.For, types: _Types, match: _Match) -> bool:
     return kind in (_I32, Scalar.I64) and node.step != 0 and match(types, kind, kind)
 
 
+def _in_global(node: ir.LoadGlobal | ir.StoreGlobal, types: _Types, match: _Match) -> bool:
+    """`types` are those of the indices, and then of the value."""
+    slots, reached = node.register.slots, ir.slots_reached(node.slot, node.axes)
+    if not reached or min(reached) < 0 or max(reached) >= len(slots):
+        return False
+    kind = slots[node.slot]
+    return match(types, *[_I32] * len(node.axes), kind) and all(slots[x] is kind for x in reached)
+
+
 def _cell(node: ir.Cell, types: _Types, _: _Match) -> bool:
     is_grid = isinstance(node.type, Table) and node.type.axes == len(types)
     return is_grid and set(map(stored_as, types)) <= {_I32, Scalar.I64}
@@ -231,8 +240,8 @@ RULES: Mapping[type[ir.Node], Rule] = {
     ir.LoadElement: Rule(_ALL, lambda n, t, m: m([n.type, *t], n.array.type, _I32)),
     ir.StoreElement: Rule(_ALL, lambda n, t, m: m(t, _I32, n.array.type)),
     ir.Leave: Rule(_ALL, _is_bare),
-    ir.LoadGlobal: Rule(_PROGRAMS, lambda n, t, m: m([n.type, *t], n.register.slots[n.slot])),
-    ir.StoreGlobal: Rule(_PROGRAMS, lambda n, t, m: m(t, n.register.slots[n.slot])),
+    ir.LoadGlobal: Rule(_PROGRAMS, lambda n, t, m: _in_global(n, [*t, n.type], m)),
+    ir.StoreGlobal: Rule(_PROGRAMS, _in_global),
     ir.Print: Rule(_PROGRAMS, _shows),
     ir.Fail: Rule(_PROGRAMS, _shows),
     # A scalar step can reach a grid's cell. The graph refuses it later if it touches a field there.

@@ -31,7 +31,7 @@ def _place(node: ir.Node) -> Hashable:
     if isinstance(node, ir.LoadElement | ir.StoreElement):
         return node.array
     if isinstance(node, ir.LoadGlobal | ir.StoreGlobal):
-        return node.register, node.slot
+        return node.register  # since an index may reach any slot
     return node.variable if isinstance(node, ir.Read | ir.Assign | ir.Claim) else None
 
 
@@ -64,6 +64,8 @@ class _ValueNumbering:
             return place, self._versions.get(node.column), args
         if isinstance(node, ir.LoadField | ir.StoreField):  # and so may one at a computed index
             return place, self._versions.get(place), self._versions.get((node.column, None)), args
+        if isinstance(node, ir.LoadGlobal):
+            return place, self._versions.get(place), args, node.slot, node.axes
         if place is not None:
             return place, self._versions.get(place), args
         return type(node), args, *(v for name, v in vars(node).items() if name not in _COMMON)

@@ -7,12 +7,14 @@ to a few nodes for each place that it may reach.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from relalg.staging import ir
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type, stored_as
 from relalg.staging.passes.pipeline import ir_pass
+from relalg.staging.passes.rebuild import rebuild
 
 _EXPANDED = ir.For, ir.LoadElement, ir.StoreElement, ir.LoadFieldAt, ir.StoreFieldAt
 
@@ -31,6 +33,27 @@ def expand(program: ir.Program, wanted: Callable[[ir.Node], bool] = lambda _: Tr
         for variable in variables
     )
     return dataclasses.replace(program, body=(*start, *body))
+
+
+@ir_pass
+def expand_globals(program: ir.Program) -> ir.Program:
+    """Expand the computed indices into globals, for operations, whose logs name fixed slots."""
+
+    def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if not isinstance(node, ir.LoadGlobal | ir.StoreGlobal) or not node.axes:
+            return [node]
+        flat, slots, at = list[ir.Value]([_const(Scalar.I32, 0)]), [node.slot], node.position
+        for (length, stride), index in zip(node.axes, node.args, strict=False):
+            size = _const(Scalar.I32, length)
+            flat.append(ir.Op(Scalar.I32, "mul", args=(flat[-1], size), position=at))
+            flat.append(ir.Op(Scalar.I32, "add", args=(flat[-1], index), position=at))
+            slots = [first + k * stride for first in slots for k in range(length)]
+        fixed = functools.partial(
+            dataclasses.replace, node, axes=(), args=node.args[len(node.axes) :]
+        )
+        return [*flat[1:], *_one_of(flat[-1], len(slots), lambda k: fixed(slot=slots[k]))]
+
+    return rebuild(program, replace)
 
 
 def _const(kind: Type, number: int) -> ir.Const:

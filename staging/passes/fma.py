@@ -56,7 +56,7 @@ def _fused_operands(program: ir.Program) -> Iterator[tuple[ir.Node, int]]:
     uses = Counter(arg for node in nodes for arg in node.args if program.kind != "items")
     uniform: set[ir.Node] = set(program.parameters)  # computed once a launch, outside every loop
     for node in nodes:
-        if isinstance(node, ir.LoadGlobal | ir.Extent) or (
+        if (isinstance(node, ir.LoadGlobal | ir.Extent) and not node.args) or (
             isinstance(node, ir.Op)
             and all(isinstance(arg, ir.Const) or arg in uniform for arg in node.args)
         ):

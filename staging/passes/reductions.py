@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from relalg.staging import ir
@@ -18,7 +18,8 @@ from relalg.staging.passes.rebuild import rebuild
 
 _Write: TypeAlias = ir.StoreField | ir.StoreFieldAt | ir.StoreGlobal
 _Load: TypeAlias = ir.LoadField | ir.LoadFieldAt | ir.LoadGlobal
-_Place: TypeAlias = tuple[object, int | Sequence[int]]
+# The owner, what names the slot, and for a computed one all that it may be.
+_Place: TypeAlias = tuple[object, object, frozenset[object] | None]
 _Fresh: TypeAlias = dict[_Place, frozenset[ir.Node]]
 _Step: TypeAlias = tuple[ir.Op, int]  # an operation, and which operand carries the earlier value
 
@@ -67,19 +68,21 @@ def find_reductions(program: ir.Program) -> ir.Program:
 
 def _place(node: _Load | _Write) -> _Place:
     if isinstance(node, ir.LoadFieldAt | ir.StoreFieldAt):
-        return node.column, node.slots
-    owner = node.column if isinstance(node, ir.LoadField | ir.StoreField) else node.register
-    return owner, node.slot
+        return node.column, node.slots, frozenset(node.slots)
+    if isinstance(node, ir.LoadField | ir.StoreField):
+        return node.column, node.slot, None
+    if node.axes:
+        return node.register, (node.slot, node.axes), ir.slots_reached(node.slot, node.axes)
+    return node.register, node.slot, None
 
 
 def _forget(fresh: _Fresh, write: _Write) -> None:
     """Drop the loads that a write may have made stale."""
-    owner, slot = _place(write)
-    if isinstance(slot, int):
-        fresh.pop((owner, slot), None)
-    for other, slots in list(fresh):
-        if other is owner and not (isinstance(slot, int) and isinstance(slots, int)):
-            del fresh[other, slots]
+    owner, slot, reached = place = _place(write)
+    fresh.pop(place, None)
+    for other, at, slots in [x for x in fresh if x[0] is owner and (reached or x[2])]:
+        if not (reached or frozenset([slot])).isdisjoint(slots or [at]):
+            del fresh[other, at, slots]
 
 
 def _writes(block: ir.Block, fresh: _Fresh) -> Iterator[tuple[_Write, frozenset[ir.Node]]]:

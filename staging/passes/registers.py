@@ -1,4 +1,7 @@
-"""Keeps the globals that a scalar step writes in variables, and stores each once, at the end."""
+"""Keeps the globals that a scalar step writes in variables, and stores each once, at the end.
+
+One that is reached at a computed index stays in memory.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,12 @@ from relalg.staging.passes.rebuild import rebuild
 
 @ir_pass
 def promote_globals(program: ir.Program) -> ir.Program:
+    nodes = [n for n in ir.walk(program.body) if isinstance(n, ir.LoadGlobal | ir.StoreGlobal)]
+    indexed = {node.register for node in nodes if node.axes}
     variables = {
         (node.register, node.slot): ir.Variable(node.args[0].type)
-        for node in ir.walk(program.body)
-        if isinstance(node, ir.StoreGlobal) and not node.reduction
+        for node in nodes
+        if isinstance(node, ir.StoreGlobal) and not node.reduction and node.register not in indexed
     }
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
