@@ -113,9 +113,13 @@ class VectorBody(QueryLoops, SpreadLoops):
 
     def _define(self, node: ir.Value) -> None:
         is_steady = isinstance(node, ir.LoadGlobal) and node.register not in self._written
-        fixed = isinstance(node, ir.Extent) or (is_steady and not node.args) or (
-            isinstance(node, ir.Op)
-            and all(isinstance(arg, ir.Const) or arg in self._invariant for arg in node.args)
+        fixed = (
+            isinstance(node, ir.Extent)
+            or (is_steady and not node.args)
+            or (
+                isinstance(node, ir.Op)
+                and all(isinstance(arg, ir.Const) or arg in self._invariant for arg in node.args)
+            )
         )
         if fixed:
             with self._fn.inserting(self._lanes.invariants):

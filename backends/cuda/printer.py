@@ -53,7 +53,7 @@ def source(shader: gpu.Shader, block_size: int | None = None) -> str:
     return _Printer(shader).module(block_size or USUAL_BLOCK)
 
 
-def _kind(value: ir.Value | ir.Variable) -> Scalar:
+def _kind(value: ir.Value | ir.Variable | ir.LocalArray) -> Scalar:
     return stored_as(value.type)
 
 
@@ -64,6 +64,7 @@ class _Printer:
         self.names: dict[ir.Value, str] = {shader.thread: "thread"}
         self.names |= {uniform: f"p{n}" for n, uniform in enumerate(shader.uniforms)}
         self.variables: dict[ir.Variable, str] = {}
+        self.arrays: dict[ir.LocalArray, str] = {}
         self.labels: dict[ir.Label, str] = {}
         self.scopes = itertools.count()
         self.partials = {total: f"total{n}" for n, total in enumerate(shader.global_reductions)}
@@ -100,6 +101,7 @@ class _Printer:
         body = self.block(self.shader.body)
         work = ["const i32 thread = (i32)turn;"]
         work += [f"{c_type(_kind(variable))} {x} = 0;" for variable, x in self.variables.items()]
+        work += [f"{c_type(_kind(array))} {x}[{array.length}];" for array, x in self.arrays.items()]
         work = indented(work + body)
         first = "u32 turn = blockIdx.x * blockDim.x + threadIdx.x;"
         if not self.partials:
@@ -126,6 +128,8 @@ class _Printer:
                 return [f"const {c_type(_kind(node))} {name} = {text};"]
             case ir.Assign(variable=variable):
                 return [f"{self.variable(variable)} = {args[0]};"]
+            case ir.StoreElement(array=array):
+                return [f"{self.array(array)}[{args[0]}] = {args[1]};"]
             case gpu.Put(address=address, reduction=reduction):
                 kind, place = _kind(node.args[-1]), self.place(address, node.args)
                 if reduction is None:
@@ -156,6 +160,8 @@ class _Printer:
                 return arithmetic.operate(name, _kind(node.args[-1]), *args)
             case ir.Read(variable=variable):
                 return self.variable(variable)
+            case ir.LoadElement(array=array):
+                return f"{self.array(array)}[{args[0]}]"
             case ir.Lookup(numbers=numbers):
                 # As bits, since no constant expression gives an infinity without a header.
                 bits = ", ".join(arithmetic.bit_pattern(number, kind) for number in numbers)
@@ -179,6 +185,9 @@ class _Printer:
 
     def variable(self, variable: ir.Variable) -> str:
         return self.variables.setdefault(variable, f"x{len(self.variables)}")
+
+    def array(self, array: ir.LocalArray) -> str:
+        return self.arrays.setdefault(array, f"a{len(self.arrays)}")
 
     def const(self, binding: int) -> str:
         return "" if binding in self.written else "const "

@@ -39,7 +39,7 @@ class ShaderBuilder(Builder):
     def put(self, address: Address, *args: ir.Value, reduction: ir.Reduction | None = None) -> None:
         self.emit(Put(address, reduction, args=args))
 
-    def element(self, index: ir.Value, *need: Hashable, offset: int = 0) -> ir.Value:
+    def integer(self, index: ir.Value, *need: Hashable, offset: int = 0) -> ir.Value:
         """An element of a plain array of `Int32`, or the one `offset` bytes on."""
         return self.fetch(Scalar.I32, Address(self.binding(*need), offset, (4,)), index)
 

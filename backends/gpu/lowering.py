@@ -7,12 +7,15 @@ import dataclasses
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
+
 from relalg.backends.gpu import diagnostics
 from relalg.backends.gpu.cells import ShaderCells
 from relalg.backends.gpu.diagnostics import Site, Sites
 from relalg.backends.gpu.driver import Capabilities
 from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.hoisting import Hoisted
+from relalg.backends.gpu.unrolling import save_turns
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, PLANAR
 from relalg.backends.needs import Need, Word
@@ -42,7 +45,9 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     check_runnable(program)
     lacking = {Scalar.F64} if not capabilities.float64 else set()
     lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
-    promoted = _loading_early(promote_own_fields(promote_globals(expand(contract(program)))))
+    plain = save_turns(contract(program)) if capabilities.cuts_loops else contract(program)
+    plain = expand(plain, lambda node: isinstance(node, ir.For) or _spans_buffers(node, layout))
+    promoted = _loading_early(promote_own_fields(promote_globals(plain)))
     hoisted = Hoisted(promoted, is_needed=bool(lacking))
     halved = set(itertools.compress(hoisted.program.parameters, hoisted.halved))
     _refuse(hoisted.program, halved, lacking, capabilities.adapter)
@@ -50,6 +55,14 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     f, sites = body.frame, Sites(program.name, program.kind, program.table, tuple(body.sites))
     shader = f.shader(program.name, body.parameters)
     return LoweredShader(shader, hoisted, list(f.buffers), list(f.numbers), sites)
+
+
+def _spans_buffers(node: ir.Node, layout: Layout) -> bool:
+    """Whether an index chooses among several buffers, which no address can."""
+    if not isinstance(node, ir.LoadFieldAt | ir.StoreFieldAt):
+        return False
+    places = dict(layout.slots)[node.column]
+    return len({places[slot][0] for slot in node.slots}) > 1
 
 
 @ir_pass
@@ -91,6 +104,7 @@ class _Body:
         self._program, self._layout, self._cells = program, layout, ShaderCells(f)
         self._values: dict[ir.Value, ir.Value] = {x: parts[0] for x, parts in self._parts.items()}
         self._variables: dict[ir.Variable, ir.Variable] = {}
+        self._arrays: dict[ir.LocalArray, ir.LocalArray] = {}
         self._slots = dict(layout.slots)
         stores = (n for n in ir.walk(program.body) if isinstance(n, ir.StoreGlobal))
         self._indexed = {node.register for node in stores if node.axes}
@@ -139,6 +153,25 @@ class _Body:
             return Address(binding, 0, (packing.offset, size)), plane, row
         return self.frame.slot(binding, packing, size, row)
 
+    def _indexed_slot(
+        self, node: ir.LoadFieldAt | ir.StoreFieldAt, row: ir.Value, index: ir.Value
+    ) -> tuple[Address, *tuple[ir.Value, ...]]:
+        """The address of the lowest slot, with one more term that leads to the chosen one."""
+        f, size = self.frame, stored_as(node.column.slots[node.slots[0]]).dtype.itemsize
+        packings = [self._slots[node.column][slot][1] for slot in node.slots]
+        offsets = np.array([packing.offset for packing in packings])
+        address, *terms = self._slot_at(node.column, node.slots[offsets.argmin()], row)
+        steps, gap = (offsets - offsets.min()) // size, size
+        if steps[-1] and (steps == np.arange(len(steps)) * steps[1]).all():
+            gap *= int(steps[1])
+        else:
+            index = f.emit(ir.Lookup(Scalar.I32, tuple(steps.astype(np.int32)), args=(index,)))
+        scales = *address.scales, gap * packings[0].lanes
+        return dataclasses.replace(address, scales=scales), *terms, index
+
+    def _array(self, array: ir.LocalArray) -> ir.LocalArray:
+        return self._arrays.setdefault(array, ir.LocalArray(stored_as(array.type), array.length))
+
     def _register(self, node: ir.LoadGlobal | ir.StoreGlobal) -> Address:
         scales = tuple(8 * stride for _, stride in node.axes)
         return Address(self.frame.binding(Word.REGISTER, node.register), 8 * node.slot, scales)
@@ -167,6 +200,10 @@ class _Body:
                 return f.read(self._variable(node.variable))
             case ir.LoadField():
                 return f.fetch(kind, *self._slot(node))
+            case ir.LoadFieldAt():
+                return f.fetch(kind, *self._indexed_slot(node, *args))
+            case ir.LoadElement():
+                return f.element(self._array(node.array), args[0])
             case ir.LoadGlobal():
                 return f.fetch(kind, self._register(node), *args)
             case ir.Lookup():
@@ -188,7 +225,7 @@ class _Body:
         if table.is_grid:
             return self._cells.row_id(table, row)
         is_moved = table in self._layout.renumbered
-        return self.frame.element(row, Word.ROW_IDS, table) if is_moved else row
+        return self.frame.integer(row, Word.ROW_IDS, table) if is_moved else row
 
     def _statement(self, node: ir.Node, args: list[ir.Value]) -> None:
         f = self.frame
@@ -197,6 +234,10 @@ class _Body:
                 f.assign(self._variable(node.variable), args[0])
             case ir.StoreField():
                 f.put(*self._slot(node), args[1], reduction=node.reduction)
+            case ir.StoreFieldAt():
+                f.put(*self._indexed_slot(node, *args[:2]), args[2], reduction=node.reduction)
+            case ir.StoreElement():
+                f.set_element(self._array(node.array), *args)
             case ir.Claim():
                 address, *terms = self._slot(node)
                 old = f.emit(FetchAdd(Scalar.I32, address, "add", args=(*terms, f.const(1))))
@@ -260,7 +301,7 @@ class _Body:
         f, inverse = self.frame, node.inverse
         if node.args[0] is self._program.row and inverse in self._layout.sliced:
             block, lane = f.block_and_lane(target)
-            first, stop = (f.element(block, Word.SLICES, inverse, offset=k) for k in (0, 4))
+            first, stop = (f.integer(block, Word.SLICES, inverse, offset=k) for k in (0, 4))
             with f.count(first, stop) as (referrers, done):
                 masks = Address(f.binding(Word.MASKS, inverse.table), 0, (2,))
                 mask = f.cast(f.fetch(Scalar.U16, masks, referrers), Scalar.I32)
@@ -268,9 +309,9 @@ class _Body:
                 self._values[node.row] = f.op("add", f.op("mul", referrers, BLOCK), lane)
                 self._block(node.blocks[0])
         else:
-            first, stop = (f.element(target, Word.STARTS, inverse, offset=k) for k in (0, 4))
+            first, stop = (f.integer(target, Word.STARTS, inverse, offset=k) for k in (0, 4))
             with f.count(first, stop) as (entry, _):
-                self._values[node.row] = f.element(entry, Word.ENTRIES, inverse)
+                self._values[node.row] = f.integer(entry, Word.ENTRIES, inverse)
                 self._block(node.blocks[0])
 
 

@@ -65,7 +65,7 @@ def _invites_regrouping(op: ir.Op) -> bool:
     """Whether a driver may reassociate this, as in `(a + b) - c`, which ruins Kahan's sum."""
     first = op.args[0]
     is_sum = isinstance(first, ir.Op) and first.name in ("add", "sub", "fma")
-    return op.name == "sub" and (is_sum or isinstance(first, ir.Read))
+    return op.name == "sub" and (is_sum or isinstance(first, ir.Read | ir.LoadElement))
 
 
 def _rounded_products(body: ir.Block) -> set[ir.Value]:
@@ -74,7 +74,9 @@ def _rounded_products(body: ir.Block) -> set[ir.Value]:
     for node in ir.walk(body):
         if isinstance(node, ir.Op) and node.name in ("add", "sub", "select"):
             terms += node.args
-        elif isinstance(node, ir.Assign) or (isinstance(node, ir.Op) and node.name == "fma"):
+        elif isinstance(node, ir.Assign | ir.StoreElement) or (
+            isinstance(node, ir.Op) and node.name == "fma"
+        ):
             terms.append(node.args[-1])
     return {x for x in terms if isinstance(x, ir.Op) and x.name == "mul"}
 
@@ -95,7 +97,7 @@ class _Printer:
         }
         self._rounded = _rounded_products(shader.body)
         self._flat = control.is_deep(shader.body)
-        self._names: dict[ir.Value | ir.Variable, str] = {shader.thread: "thread"}
+        self._names: dict[ir.Value | ir.Variable | ir.LocalArray, str] = {shader.thread: "thread"}
         self._uniforms = {value: index for index, value in enumerate(shader.uniforms)}
         self._constants: dict[str, str] = {}
         self._preamble = ["var skip = 0u;"]
@@ -139,7 +141,7 @@ class _Printer:
             f"if turns < 2u {{ {report}; }}",
         ]
 
-    def _name(self, value: ir.Value | ir.Variable) -> str:
+    def _name(self, value: ir.Value | ir.Variable | ir.LocalArray) -> str:
         if value in self._names:
             return self._names[value]
         kind, name = stored_as(value.type), f"v{len(self._names)}"
@@ -153,6 +155,8 @@ class _Printer:
             first = HEADER_WORDS + 2 * self._uniforms[value]
             bits = joined(word(first), word(first + 1)) if kind.bits == 64 else word(first)
             self._preamble.append(f"let {name} = {from_bits(kind, bits)};")
+        elif isinstance(value, ir.LocalArray):
+            self._preamble.append(f"var {name}: array<{held(kind)}, {value.length}>;")
         elif self._flat or isinstance(value, ir.Variable):
             self._preamble.append(f"var {name}: {held(kind)};")
         self._names[value] = name
@@ -166,6 +170,8 @@ class _Printer:
                 return f"{'' if self._flat else 'let '}{self._name(node)} = {value};"
             case ir.Assign():
                 return f"{self._name(node.variable)} = {args[0]};"
+            case ir.StoreElement():
+                return f"{self._name(node.array)}[{args[0]}] = {args[1]};"
             case Contribute():
                 return self._reductions.contribute(node.total, args[0])
             case Put():
@@ -206,6 +212,8 @@ class _Printer:
                 return opaque(kind, result) if kind.is_float and node in self._rounded else result
             case ir.Read():
                 return self._name(node.variable)
+            case ir.LoadElement():
+                return f"{self._name(node.array)}[{args[0]}]"
             case ir.Lookup():
                 address = Address(TABLES, self._tables[node], (kind.dtype.itemsize,))
                 return self._access.load(kind, address, args)

@@ -1,7 +1,8 @@
 """The dialect of GPU threads: the IR with rows, fields and queries turned into bytes and loops.
 
-A shader's body holds the nodes below, and these of `ir`: `Op`, `Lookup`, `Read`, `Assign`, `If`,
-`Scope`, `Leave` and `Loop`. Every value's type is a `Scalar`. A variable starts at zero.
+A shader's body holds the nodes below, and these of `ir`: `Op`, `Lookup`, `Read`, `Assign`,
+`LoadElement`, `StoreElement`, `If`, `Scope`, `Leave` and `Loop`. Every value's type is a `Scalar`.
+A variable starts at zero.
 
 An address is in bytes from the start of a binding: `offset`, plus each of the node's first
 `len(scales)` arguments times its scale. Those are `Int32` and not negative, but the sum may pass

@@ -19,7 +19,9 @@ from relalg.staging.passes.rebuild import rebuild
 @ir_pass
 def promote_own_fields(program: ir.Program) -> ir.Program:
     stores = (n for n in ir.walk(program.body) if isinstance(n, ir.StoreField) and not n.reduction)
-    writes = [store for store in stores if store.args[0] is program.row]
+    chosen = (n for n in ir.walk(program.body) if isinstance(n, ir.LoadFieldAt | ir.StoreFieldAt))
+    indexed = {node.column for node in chosen}  # these stay in memory
+    writes = [n for n in stores if n.args[0] is program.row and n.column not in indexed]
     positions = {(n.column, n.slot): n.position for n in writes}
     variables = {(n.column, n.slot): ir.Variable(n.args[1].type) for n in writes}
 

@@ -1,0 +1,65 @@
+"""Unrolls inner loops for an adapter that ends a thread's loops after some turns in all."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from relalg.staging import ir
+from relalg.staging.ir.types import stored_as
+from relalg.staging.passes.pipeline import ir_pass
+from relalg.staging.passes.rebuild import rebuild
+
+_MOST_TURNS = 48_000  # of lavapipe's 65,535, to leave some for loops whose length is not known
+_MOST_NODES = 2048  # that one loop may grow to
+
+
+@ir_pass
+def save_turns(program: ir.Program) -> ir.Program:
+    """Unroll from the inside out, for as long as the counted loops would be cut short."""
+    while _turns(program.body) > _MOST_TURNS:
+        short = set(filter(_is_short, ir.walk(program.body)))
+        if not short:
+            break
+        program = _unroll(program, short)
+    return program
+
+
+def _turns(block: ir.Block) -> int:
+    total = 0
+    for node in block:
+        inner = sum(map(_turns, node.blocks))
+        numbers = node.numbers if isinstance(node, ir.For) else None
+        total += inner if numbers is None else len(numbers) * (inner + 1) + 1
+    return total
+
+
+def _is_short(node: ir.Node) -> bool:
+    if not isinstance(node, ir.For) or node.numbers is None:
+        return False
+    inside = list(ir.walk(node.blocks[0]))
+    is_innermost = not any(isinstance(x, ir.Loop | ir.ForEach | ir.Spread) for x in inside)
+    return is_innermost and len(node.numbers) * len(inside) <= _MOST_NODES
+
+
+@ir_pass
+def _unroll(program: ir.Program, loops: set[ir.Node]) -> ir.Program:
+    def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if original not in loops:
+            return [node]
+        assert isinstance(node, ir.For)
+        kind = stored_as(node.number.type)
+        turns = ({node.number: ir.Const(kind, kind.dtype.type(k))} for k in node.numbers or ())
+        return [copy for values in turns for copy in _copied(node.blocks[0], dict(values.items()))]
+
+    return rebuild(program, replace)
+
+
+def _copied(block: ir.Block, values: dict[ir.Value, ir.Value]) -> ir.Block:
+    copies = []
+    for node in block:
+        args = tuple(values.get(value, value) for value in node.args)
+        blocks = tuple(_copied(inner, values) for inner in node.blocks)
+        copies.append(copy := dataclasses.replace(node, args=args, blocks=blocks))
+        if isinstance(node, ir.Value) and isinstance(copy, ir.Value):
+            values[node] = copy
+    return tuple(copies)
