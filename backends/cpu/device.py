@@ -15,6 +15,7 @@ from relalg.backends.cpu.recorder import CpuRecorder
 from relalg.backends.cpu.target import Target, host
 from relalg.backends.device import Device, Launch, Recording, SlowPath, parameter_struct
 from relalg.backends.layout import Layout
+from relalg.backends.lowering_cache import LOWERING_CODE, cached
 from relalg.backends.memory import BLOCK, Data
 from relalg.backends.tuning import EAGER, USUAL
 from relalg.staging import ir
@@ -22,6 +23,7 @@ from relalg.staging import ir
 GRAIN = 8000  # vector instructions: less work than this is not worth another thread
 
 _compiled = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Target], Compiled]]()
+LOWERING_CODE.watch()
 
 
 class CpuDevice(Device):
@@ -53,7 +55,7 @@ class CpuDevice(Device):
     def compile(self, program: ir.Program, data: Data) -> Compiled:
         known, key = _compiled.setdefault(program, {}), (Layout.of(program, data), self.target)
         if key not in known:
-            lowered = lower(program, key[0], self.target.width)
+            lowered = cached(lower, program, key[0], self.target.width)
             known[key] = Compiled(lowered, jit.load(lowered.text, self.target, ["rows", "merge"]))
         return known[key]
 

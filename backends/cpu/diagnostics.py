@@ -18,6 +18,7 @@ from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import stored_as
 
 Site: TypeAlias = ir.Fail | ir.Require | ir.Print
@@ -40,6 +41,13 @@ class Diagnostics:
         self._vector = 8 * width
         self.prints = any(isinstance(site, ir.Print) for site in self.sites)
         self.size = max(map(self._size, self.sites), default=_HEAD)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only `read` is used after pickling. It needs the types of operands, not their nodes."""
+        sites = [
+            changed(site, tuple(ir.Input(arg.type) for arg in site.args), ()) for site in self.sites
+        ]
+        return vars(self) | {"sites": sites, "_numbers": {}}
 
     def _size(self, site: Site) -> int:
         return _HEAD + self._vector * len(site.args)

@@ -21,6 +21,7 @@ from relalg.backends.cpu import jit, pool_ir
 from relalg.backends.cpu.cores import default_threads
 from relalg.backends.cpu.pool_records import MAX_THREADS, POOL_WORDS, PoolField
 from relalg.backends.cpu.target import host
+from relalg.backends.lowering_cache import cached
 from relalg.staging.errors import DeviceError
 
 __all__ = ["Job", "Step", "default_threads"]
@@ -64,7 +65,7 @@ def _entry() -> Callable[..., int]:
     if os.name != "posix":
         raise DeviceError("The CPU device needs a POSIX system. On Windows, run it under WSL.")
     # Threads that race to get here are given the same library, and so the same pool.
-    library = jit.load(pool_ir.text(host().triple), host(), ["run", "pool"], 0)
+    library = jit.load(cached(pool_ir.text, host().triple), host(), ["run", "pool"], 0)
     # Workers never end, so their code and mailboxes must outlive the interpreter.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     pool = (ctypes.c_uint64 * POOL_WORDS).from_address(library["pool"])

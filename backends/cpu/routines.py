@@ -32,6 +32,7 @@ from relalg.backends.cpu.llvm import (
     constants,
 )
 from relalg.backends.cpu.target import host
+from relalg.backends.lowering_cache import LOWERING_CODE, cached
 from relalg.backends.memory import BLOCK, zeros
 
 Keys = Sequence[NDArray[np.int32]]
@@ -96,7 +97,7 @@ def _call(name: str, **arguments: NDArray[Any] | int) -> int:
 
 @functools.cache
 def _library() -> tuple[jit.LoadedCode, dict[str, Callable[[int], int]]]:
-    library = jit.load(llvm_text(_FOR_PYTHON), host(), _FOR_PYTHON)
+    library = jit.load(cached(llvm_text, _FOR_PYTHON), host(), _FOR_PYTHON)
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
     return library, {name: signature(library[name]) for name in _FOR_PYTHON}
 
@@ -265,3 +266,4 @@ ROUTINES: dict[str, Callable[[_Writer], LlvmValue]] = {
     "lay_out_slices": _lay_out_slices,
 }
 _FOR_PYTHON = ("distribute", "breadth_first", "lay_out_slices")
+LOWERING_CODE.watch()

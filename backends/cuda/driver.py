@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from relalg.backends import cache
 from relalg.backends.cuda import nvrtc, printer
 from relalg.backends.cuda.memory import CudaMemory
 from relalg.backends.cuda.queue import FORKED, CudaQueue
 from relalg.backends.gpu.driver import Capabilities, Dispatch, Driver, Memory
+from relalg.staging import cache
 from relalg.staging.errors import DeviceError
 from relalg.staging.ir.shaders import Shader
 from relalg.staging.ir.types import stored_as

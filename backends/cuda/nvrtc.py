@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from relalg.backends import cache
+from relalg.staging import cache
 from relalg.staging.errors import DeviceError
 
 INSTALL = (

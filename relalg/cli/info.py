@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
-from relalg.backends import cache
 from relalg.backends.gpu.device import GpuDevice
 from relalg.runtime import devices
+from relalg.staging import cache
 from relalg.staging.errors import DeviceError
 
 _GPUS = ("cuda", "wgpu")

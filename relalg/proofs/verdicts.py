@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from relalg.backends import cache
 from relalg.constraints.schema import Schema
 from relalg.constraints.staged_operation import StagedOperation
-from relalg.staging import ir
+from relalg.staging import cache, ir
 from relalg.staging.errors import VerificationError
 from relalg.staging.ir import operations
 from relalg.staging.ir.fingerprint import fingerprint

@@ -25,7 +25,7 @@ from relalg.spatial.functions import PureFunction
 from relalg.spatial.sides import Members, Side
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr
-from relalg.staging.ir.printer import show
+from relalg.staging.ir.fingerprint import fingerprint
 from relalg.staging.ir.types import Column
 from relalg.staging.stage import Staged
 from relalg.storage.tables import TableData
@@ -67,7 +67,7 @@ class StagedIndex(Memo, ABC):
         super().__init__()
         self.name = name
         self.parts: list[Staged] = [function.staged for function in functions if function]
-        self.text = "\n".join(show(part.program) for part in self.parts)
+        self.fingerprint = fingerprint(*(part.program for part in self.parts))
 
     @abstractmethod
     def meet(self, right: StagedIndex, resolve: Resolve) -> None:
@@ -118,7 +118,7 @@ class IndexState(ABC):
         """A digest of the index's code and of the set's ids."""
         rows, subset = self.members.rows, self.members.subset
         if self._key[0] != rows.generation:
-            digest = hashlib.sha256(self.staged.text.encode(errors="replace"))
+            digest = hashlib.sha256(self.staged.fingerprint.encode())
             digest.update(b"" if subset is None else subset.ids().astype("<i4").tobytes())
             self._key = rows.generation, digest.hexdigest()
         return self._key[1]

@@ -4,20 +4,24 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import dis
 import functools
 import inspect
 import linecache
+import marshal
 import pickle
 import sys
 import warnings
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
+from relalg.staging import cache
 from relalg.staging.capture import bindings
 from relalg.staging.capture.expressions import at, definition, signature
 from relalg.staging.capture.rewrite import rewrite
+from relalg.staging.code_version import CodeVersion
 from relalg.staging.notebooks import magic_texts
 from relalg.staging.source import RUNTIME
 from relalg.staging.tracing.bytecode import PADDING, global_names
@@ -25,6 +29,7 @@ from relalg.staging.tracing.bytecode import PADDING, global_names
 _Function: TypeAlias = ast.FunctionDef | ast.Lambda
 _BODY = "__body__"
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_REWRITING_CODE = CodeVersion("relalg.staging.capture.")
 RUNTIME_CELL = CellType()
 """How rewritten code finds the module `runtime`, which is above this one and puts itself here."""
 
@@ -65,14 +70,32 @@ def _converted(code: CodeType, filename: str) -> CodeType | None:
         return None
     # pytest rewrites asserts, so there the bytecode cannot vouch for the text.
     trusted = "@pytest_ar" in global_names(code)
-    for text in _texts(filename, fresh=trusted):
+    key = None if trusted else _key(code, filename)
+    if key is not None and (entry := cache.load(key)) is not None:
+        with contextlib.suppress(EOFError, ValueError, TypeError):
+            return cast(CodeType, marshal.loads(entry))
+    for attempt, text in enumerate(_texts(filename, fresh=trusted)):
         for found, owner in _candidates(_parsed(text), code, ""):
             arguments, body = _parts(found, owner)
             if trusted or _digest(_compile(code, found, arguments, body)) == _digest(code):
                 if not bindings.can_rewrite(body):
                     return None
-                return _compile(code, found, arguments, rewrite(arguments, body))
+                rewritten = _compile(code, found, arguments, rewrite(arguments, body))
+                if key is not None and not attempt:
+                    cache.save(key, marshal.dumps(rewritten))
+                return rewritten
     return None
+
+
+def _key(code: CodeType, filename: str) -> str | None:
+    """Names on disk what is made of this code from the first of its `_texts`."""
+    if (version := _REWRITING_CODE.key()) is None:
+        return None
+    try:
+        exact = marshal.dumps(code, 2)  # later formats depend on reference counts
+    except ValueError:
+        return None
+    return cache.digest("rewritten", version, exact.hex(), next(_texts(filename, fresh=False)))
 
 
 def _texts(filename: str, *, fresh: bool) -> Iterator[str]:
@@ -154,3 +177,6 @@ def _digest(code: CodeType) -> list[Any]:
             name, value = name.replace("_NO_INTERRUPT", ""), sum(i.offset < value for i in kept)
         digest.append((name.replace("LOAD_METHOD", "LOAD_ATTR"), value))
     return digest
+
+
+_REWRITING_CODE.watch()

@@ -32,7 +32,7 @@ def ir_pass(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not _is_verifying():
+        if not is_verifying():
             return function(*args, **kwargs)
         for given in (*args, *kwargs.values()):
             if isinstance(given, ir.Program):
@@ -50,11 +50,11 @@ def check_runnable(program: ir.Program | Shader) -> None:
 
     Every back end calls this on the programs that it is given, and the shaders that it makes.
     """
-    if _is_verifying():
+    if is_verifying():
         _check(verify_runnable, program, "on its way to a device")
 
 
-def _is_verifying() -> bool:
+def is_verifying() -> bool:
     return os.environ.get("RELALG_VERIFY_IR") == "1"
 
 

@@ -13,6 +13,7 @@ import functools
 import importlib.util
 import inspect
 import numbers
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CellType, CodeType, FunctionType
@@ -26,6 +27,8 @@ _LOCALS |= {"LOAD_FAST_BORROW_LOAD_FAST_BORROW"}
 _TEXT = {"BUILD_STRING", "CONVERT_VALUE", "FORMAT_SIMPLE", "FORMAT_VALUE", "FORMAT_WITH_SPEC"}
 _LEVELS = ("critical", "debug", "error", "exception", "info", "log", "warning")
 _IDENTITY_ONLY = {"POP_TOP": 1, "IS_OP": 2}
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]  # the lowest bit of its operand is a flag
+_NAME_LOADS = re.compile(b"[%b]" % re.escape(bytes([_LOAD_GLOBAL, dis.opmap["LOAD_NAME"]])))
 
 
 class Loaded(NamedTuple):
@@ -69,13 +72,21 @@ def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
 @functools.lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> frozenset[str]:
     """The global names that a function, or one defined in it, reads."""
-    steps = (step for inner in nested(code) for step in _instructions(inner))
-    return frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    names = set()
+    for inner in nested(code):
+        raw = inner.co_code  # `dis` takes 50 times as long, and rewritten functions are large
+        for found in _NAME_LOADS.finditer(raw[::2]):
+            at = 2 * found.start()
+            opcode, index, shift = raw[at], raw[at + 1], 8
+            while at and raw[(at := at - 2)] == dis.EXTENDED_ARG:
+                index, shift = index | raw[at + 1] << shift, shift + 8
+            names.add(inner.co_names[index >> 1 if opcode == _LOAD_GLOBAL else index])
+    return frozenset(names)
 
 
 @functools.lru_cache(maxsize=4096)
 def _imports(code: CodeType) -> tuple[tuple[str, tuple[str, ...]], ...]:
-    every = map(_instructions, nested(code))
+    every = (_instructions(x) for x in nested(code) if dis.opmap["IMPORT_NAME"] in x.co_code[::2])
     return tuple(
         ("." * steps[i - 2].argval + step.argval, steps[i - 1].argval or ())
         for steps in every

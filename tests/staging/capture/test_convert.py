@@ -1,5 +1,6 @@
 """Finding a function's source, wherever it was defined."""
 
+import linecache
 import os
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from support.scalars import XS, agree, as_kernel, launched
 from support.sources import import_source
 
 from relalg import StagingError, Store
+from relalg.staging import code_version
+from relalg.staging.capture import convert
 
 SCRIPT = """
 from relalg import *
@@ -118,3 +121,25 @@ def fill(r):
     module, store = import_source(tmp_path / "odd.py", text), Store(device)
     module.fill(store.add(module.Odd, 2))
     assert store[module.Odd.größe].tolist() == [12, 10]
+
+
+def test_rewritten_code_is_kept_on_disk_for_the_same_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELALG_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(code_version, "_files", lambda: "files")  # they may just have been edited
+    file = tmp_path / "kept.py"
+
+    def parses_and_result(text):
+        """As in a new process."""
+        file.write_text(text)
+        linecache.checkcache(str(file))
+        exec(compile(text, str(file), "exec"), names := {})
+        convert._converted.cache_clear()
+        convert._parsed.cache_clear()
+        result = launched(as_kernel(names["f"]), "python")
+        return convert._parsed.cache_info().misses > 0, result
+
+    text = "def f(x, n):\n    return 2.0 if x > 0 else 3.0\n"
+    (first, result), (second, again) = parses_and_result(text), parses_and_result(text)
+    assert (first, second) == (True, False)
+    assert list(result) == list(again) == [2 if x > 0 else 3 for x in XS]
+    assert list(parses_and_result(text.replace("2.0", "4.0"))[1]) == [4 if x > 0 else 3 for x in XS]

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from relalg.backends import cache
+from relalg.staging import cache
 
 
 @pytest.fixture(autouse=True)
