@@ -166,7 +166,10 @@ class _Body:
             gap *= int(steps[1])
         else:
             index = f.emit(ir.Lookup(Scalar.I32, tuple(steps.astype(np.int32)), args=(index,)))
-        scales = *address.scales, gap * packings[0].lanes
+        if packings[0].lanes == PLANAR:  # counted in blocks, so that the term fits 32 bits
+            blocks, _ = f.block_and_lane(f.number(Word.PLANE, node.column.table))
+            index = f.op("mul", index, blocks)
+        scales = *address.scales, gap * (packings[0].lanes or BLOCK)
         return dataclasses.replace(address, scales=scales), *terms, index
 
     def _array(self, array: ir.LocalArray) -> ir.LocalArray:

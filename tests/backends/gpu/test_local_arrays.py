@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.devices import GPUS, eager_store
 
-from relalg import Array, Field, Float32, Int8, Int32, Relation, Row, kernel
+from relalg import Array, Field, Float32, Grid2, Int8, Int32, Relation, Row, kernel
 from relalg.backends.gpu.unrolling import save_turns
 from relalg.kernels.kernel import derived_kernel
 from relalg.staging import ir
@@ -28,7 +28,7 @@ class Lines(Relation):
 
 
 @kernel
-def nothing(line: Row[Lines]) -> None:
+def nothing(line) -> None:
     pass
 
 
@@ -66,6 +66,29 @@ def test_slots_are_rotated_through_a_local_array(device, field, slots):
     for row, step in zip(expected, by, strict=True):
         row[list(slots)] = np.roll(row[list(slots)], step)
     np.testing.assert_array_equal(store[field], expected)
+
+
+class Cells(Grid2):
+    at: Field[Cells, Int32]
+    wide: Field[Cells, Array[Literal[40], Float32]]
+    narrow: Field[Cells, Array[Literal[40], Int8]]
+
+
+@pytest.mark.parametrize("field", [Cells.wide, Cells.narrow], ids=str)
+def test_a_computed_slot_is_found_among_planes(device, field):
+    column, at = column_of(field), column_of(Cells.at)
+
+    def pick(c, row):
+        k = c.emit(ir.LoadField(I32, at, 0, args=(row,)))
+        value = c.emit(ir.LoadFieldAt(column.slots[0], column, range(1, 40, 3), args=(row, k)))
+        c.emit(ir.StoreField(at, 0, args=(row, c.cast(value, I32))))
+
+    store, rng = eager_store(device), np.random.default_rng(0)
+    cells = store.add(Cells, (3, ROWS))
+    store[Cells.at] = k = rng.integers(0, 13, (3, ROWS))
+    store[field] = values = rng.integers(-99, 99, (3, ROWS, LENGTH))
+    kernel_of(pick)(cells)
+    assert (store[Cells.at] == np.take_along_axis(values, 1 + 3 * k[..., None], 2)[..., 0]).all()
 
 
 def triple_sum(size):
