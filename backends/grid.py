@@ -59,8 +59,8 @@ class GridAddressing:
         return np.asarray(ids + np.maximum(ids, 0) // max(length, 1) * (self.pitch - length))
 
     def without_padding(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """An array by position, as one of the grid's shape. It may be a view."""
-        return stored.reshape(self.padded_shape)[..., : self.shape[-1]]
+        """An array by block and lane, as one of the grid's shape. It may be a view."""
+        return stored.reshape(*stored.shape[:-2], *self.padded_shape)[..., : self.shape[-1]]
 
 
 def stepped(step: Affine, coordinates: Coordinates) -> list[Any]:

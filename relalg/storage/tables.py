@@ -26,6 +26,7 @@ from relalg.backends.memory import (
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.storage.deferred import Deferred
+from relalg.storage.stacking import copy_rows, copy_slots
 from relalg.typed import arrays, kinds
 
 MAX_POSITIONS = 2**31 - 4 * BLOCK  # a key has 32 bits
@@ -236,28 +237,32 @@ class TableData:
         return found
 
     def in_host_order(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """An array by position, shaped (blocks, BLOCK), as the host sees it. It may be a view."""
+        """An array by position, shaped (..., blocks, BLOCK), as the host sees it. It may be a
+        view."""
+        slots = stored.shape[:-2]
         if self.grid and self.count:
             return self.grid.without_padding(stored)
         if self._is_plain or self.order is None:
-            return stored.reshape(-1)[: self.count].reshape(self.shape)
-        result = np.empty(self.count + 1, stored.dtype)
-        result[self.order.reshape(stored.shape)] = stored  # the holes land on the spare last row
-        return result[:-1]
+            return stored.reshape(*slots, -1)[..., : self.count].reshape(*slots, *self.shape)
+        result, by_row = np.empty((self.count + 1, *slots), stored.dtype), _slots_last(stored)
+        result[self.order.reshape(-1, BLOCK)] = by_row  # the holes land on the spare last row
+        return result[:-1].T
 
     def put(self, stored: NDArray[Any], values: NDArray[Any]) -> None:
-        """Fill an array by position, shaped (blocks, BLOCK), from one in the host's order."""
+        """Fill an array by position, shaped (..., blocks, BLOCK), from one in the host's order."""
         if not self.count:
             return
+        slots = stored.shape[:-2]
         if self.order is not None:
-            order = self.order.reshape(stored.shape)
+            order, stored = self.order.reshape(-1, BLOCK, *(1 for _ in slots)), _slots_last(stored)
             for slab in slabs(len(order)):
-                stored[slab] = np.where(order[slab] < 0, stored[slab], values[order[slab]])
+                found = values.T[order[slab].reshape(-1, BLOCK)]
+                np.copyto(stored[slab], found, "unsafe", order[slab] >= 0)
         elif self.grid:
-            lines, length = stored.reshape(*self.shape[:-1], -1, BLOCK), self.shape[-1]
-            _put_lines(lines, values, length)
+            lines = stored.reshape(*slots, *self.shape[:-1], -1, BLOCK)
+            _put_lines(lines, values, self.shape[-1], len(slots))
         else:
-            _put_lines(stored, values, self.count)
+            _put_lines(stored, values, self.count, len(slots))
 
     @property
     def masks(self) -> Buffer:
@@ -302,9 +307,14 @@ def _counts_up(row_ids: Buffer, count: int) -> bool:
     return bool(count and order[0] == 0 and (order[1:] > order[:-1]).all())
 
 
-def _put_lines(blocks: NDArray[Any], values: NDArray[Any], length: int) -> None:
+def _slots_last(stored: NDArray[Any]) -> NDArray[Any]:
+    return stored.transpose(1, 2, 0) if stored.ndim == 3 else stored
+
+
+def _put_lines(blocks: NDArray[Any], values: NDArray[Any], length: int, axis: int) -> None:
     full, rest = divmod(length, BLOCK)
-    blocks[..., :full, :] = values[..., : full * BLOCK].reshape(*values.shape[:-1], full, BLOCK)
+    whole = values[..., : full * BLOCK].reshape(*values.shape[:-1], full, BLOCK)
+    copy_rows(blocks[..., :full, :], whole, axis)
     if rest:
         blocks[..., full, :rest] = values[..., full * BLOCK :]
 
@@ -446,6 +456,6 @@ def _planes(column: ColumnData) -> list[Place]:
 
 
 def _move(column: ColumnData, places: list[Place], style: Style, group: tuple[str, ...]) -> None:
-    for new, old in zip(places, column.places, strict=False):
-        np.copyto(new.view(), old.values())
+    if column.places:
+        copy_slots([new.view() for new in places], [old.values() for old in column.places])
     column.places, column.style, column.group = places, style, group

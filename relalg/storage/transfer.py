@@ -15,6 +15,7 @@ from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Register
 from relalg.storage.atomic import complete
 from relalg.storage.layouts import make_alike
+from relalg.storage.stacking import copy_slots, stacked
 from relalg.storage.storage import Storage
 from relalg.storage.tables import ColumnData
 from relalg.typed import arrays, kinds
@@ -24,10 +25,12 @@ from relalg.typed.kinds import KeyKind, Kind
 def read(storage: Storage, column: ColumnData) -> NDArray[Any]:
     rows = column.rows
     result = np.zeros(rows.shape, arrays.dtype_of(column.kind))
-    for slot, view in enumerate(arrays.slot_views(column.kind, result, len(rows.shape))):
-        values = rows.in_host_order(column.places[slot].values())
-        target = storage.target(column, slot) if slot in column.key_slots else None
-        view[...] = values if target is None else target.ids_at(values)
+    views = list(arrays.slot_views(column.kind, result, len(rows.shape)))
+    for view, stored in stacked(views, [place.values() for place in column.places]):
+        view[...] = rows.in_host_order(stored)
+    for slot in column.key_slots:
+        if target := storage.target(column, slot):
+            views[slot][...] = target.ids_at(views[slot])
     return result
 
 
@@ -61,8 +64,8 @@ def prepare_slots(
                 buffer.discard()
         for slot in column.key_slots:  # the host may never have seen the holes after a join's rows
             column.places[slot].view()[-1] = NO_ROW
-        for place, values in zip(column.places, slots, strict=True):
-            column.rows.put(place.view(), values)
+        for stored, values in stacked([place.view() for place in column.places], slots):
+            column.rows.put(stored, values)
         if column.key_slots:
             column.is_complete = True
             storage.keys_changed(column)
@@ -211,8 +214,7 @@ def copy(storage: Storage, source: ColumnData, target: ColumnData) -> None:
         if mirror := source.mirror or target.mirror:
             mirror.copy(source.places, target.places)
         else:
-            for old, new in zip(source.places, target.places, strict=True):
-                np.copyto(new.view(), old.values())
+            copy_slots([x.view() for x in target.places], [x.values() for x in source.places])
         _changed(storage, target, is_complete=source.is_complete)
 
     complete(overwrite)

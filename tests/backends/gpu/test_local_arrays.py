@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.devices import GPUS, eager_store
 
-from relalg import Array, Field, Float32, Grid2, Int8, Int32, Relation, Row, kernel
+from relalg import Array, Field, Float32, Grid2, Int8, Int32, Relation, kernel
 from relalg.backends.gpu.unrolling import save_turns
 from relalg.kernels.kernel import derived_kernel
 from relalg.staging import ir
