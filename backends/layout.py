@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
-from relalg.backends.memory import Data, Packing
+from relalg.backends.memory import Data, Packing, SliceForm
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.passes.elide_key_checks import can_stop
@@ -28,8 +28,11 @@ class Layout:
     """The packing and order that a program is compiled for. Sizes are no part of it."""
 
     slots: tuple[tuple[Column, tuple[tuple[int, Packing, int], ...]], ...]  # buffer, packing, count
-    sliced: frozenset[Inverse]
+    sliced: frozenset[tuple[Inverse, SliceForm]]
     renumbered: frozenset[Table]
+
+    def form_of(self, inverse: Inverse) -> SliceForm | None:
+        return dict(self.sliced).get(inverse)
 
     @classmethod
     def of(cls, program: ir.Program, data: Data, *, names_rows: bool = False) -> Layout:
@@ -55,6 +58,6 @@ class Layout:
             tables.append(program.table)
         return cls(
             slots,
-            frozenset(inverse for inverse in inverses if data.slices(inverse) is not None),
+            frozenset((x, slices.form) for x in inverses if (slices := data.slices(x))),
             frozenset(table for table in tables if data.rows(table).row_ids is not None),
         )

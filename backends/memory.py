@@ -15,6 +15,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +27,8 @@ from relalg.staging.errors import DeviceError
 from relalg.staging.ir.types import Column, Inverse, Register, Table
 
 BLOCK = 16
+SHORT_ROW = 32  # referrers: a query loop sums the floats of no more than these in order
+TAILED_WORDS = BLOCK + 2
 LEAD = 256  # readable bytes before a buffer, so that a record of row -1 may be loaded
 TRAIL = 256  # and after it, for the other lanes of a vector that starts at its last item
 ALIGNMENT = 64
@@ -279,6 +282,33 @@ class Csr(NamedTuple):
     entries: Buffer
 
 
+class SliceForm(IntEnum):
+    """Which of a row's referrers are in its block's slice. The rest follow that, as its tail."""
+
+    PLAIN = 0  # all
+    TAILED = 1  # all of a short row's, and as many of a long row's as pays
+    GROUPED = 2  # none
+
+
+class Slices(NamedTuple):
+    """An inverse whose referrers are in sliced ELL order: the k-th referrers of a block's rows make
+    up the k-th block of its slice.
+
+    In the plain form, `words` has the block at which each slice starts, and one more. In the
+    others, each block of the target has `TAILED_WORDS` positions: where its slice starts, where the
+    tail of each row does, and where the last tail stops. One more is the end, and a block of holes
+    follows that.
+    """
+
+    words: Buffer
+    form: SliceForm
+
+    def starts(self) -> NDArray[np.int32]:
+        """The block at which the referrers of each block of the target start, and one more."""
+        words = self.words.read().view(np.int32)
+        return words if self.form is SliceForm.PLAIN else words[::TAILED_WORDS] // BLOCK
+
+
 class Reach(NamedTuple):
     """For each block of a launch, the blocks from `first` up to `stop` hold all that it reaches."""
 
@@ -309,13 +339,8 @@ class Data(Protocol):
         """Where a path from some rows leads, if that is known and will hold."""
 
     def csr(self, inverse: Inverse) -> Csr: ...
-    def slices(self, inverse: Inverse) -> Buffer | None:
-        """The starts of an inverse's slices, if its referrers are in sliced ELL order.
-
-        That is an int32 `s` for each block of the target, and one more.
-
-        The k-th referrers of block `b`'s rows then make up block `s[b] + k` of their own table.
-        """
+    def slices(self, inverse: Inverse) -> Slices | None:
+        """Where an inverse's referrers are, if their table is in sliced ELL order by it."""
 
 
 class Selection(NamedTuple):

@@ -60,7 +60,7 @@ def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
         case Word.MASKS:
             return data.rows(*about).masks
         case Word.SLICES:
-            return data.slices(*about) or 0
+            return slices.words if (slices := data.slices(*about)) else 0
         case Word.STARTS:
             return data.csr(*about).starts
         case Word.ENTRIES:

@@ -11,7 +11,6 @@ from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import Services, poll
 from relalg.backends.cpu.flow import cost, leaves, unmasked_assignments
-from relalg.backends.cpu.inner_vectorise import SpreadLoops
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import LlvmValue, constant
 from relalg.backends.cpu.queries import QueryLoops
@@ -23,7 +22,7 @@ from relalg.staging.ir.types import Column, Table, stored_as
 _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
 
 
-class VectorBody(QueryLoops, SpreadLoops):
+class VectorBody(QueryLoops):
     def __init__(
         self,
         lanes: Lanes,

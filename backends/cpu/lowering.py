@@ -24,6 +24,7 @@ from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fma import contract
+from relalg.staging.passes.hoist import hoist_reads
 from relalg.staging.passes.pipeline import check_runnable
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals
@@ -46,7 +47,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     if program.kind == "task":
         width = 1
     else:
-        program = promote_own_fields(promote_globals(program))
+        program = hoist_reads(promote_own_fields(promote_globals(program)))
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
     diagnostics, reductions, sums = (

@@ -29,18 +29,18 @@ from relalg.backends.cpu.llvm import (
     LlvmModule,
     LlvmValue,
     constant,
-    constants,
 )
 from relalg.backends.cpu.target import host
 from relalg.backends.lowering_cache import LOWERING_CODE, cached
-from relalg.backends.memory import BLOCK, zeros
+from relalg.backends.memory import BLOCK, SHORT_ROW, TAILED_WORDS, SliceForm, zeros
 
 Keys = Sequence[NDArray[np.int32]]
 _ZERO = constant(I64, 0)
+_TAIL_TURNS = 2  # what starting and finishing a tail is taken to cost
 
 # Every routine takes the address of one record of words, and reads those that it needs.
 ARRAYS = ("keys", "positions", "cursors", "out", "starts", "entries", "seeds", "seen")
-NUMBERS = ("slots", "rows", "shift", "step", "writes_ids", "count", "is_self_linked")
+NUMBERS = ("slots", "rows", "shift", "step", "writes_ids", "count", "is_self_linked", "form")
 # Each slot of `keys`. A block has `1 << shift` lanes.
 SLOT_WORDS = ("base", "block_stride", "lane_stride")
 
@@ -52,9 +52,18 @@ def count(keys: Keys, size: int) -> NDArray[np.int32]:
     return counts
 
 
-def distribute(keys: Keys, cursors: NDArray[np.int32], step: int, out: NDArray[np.int32]) -> None:
-    """Write each row's number, in order, at its keys' cursors, which then advance by `step`."""
-    _call_with_keys("distribute", keys, cursors=cursors, step=step, out=out)
+def distribute(
+    keys: Keys,
+    cursors: NDArray[np.int32],
+    step: int,
+    out: NDArray[np.int32],
+    tails: NDArray[np.int32] | int = 0,
+) -> None:
+    """Write each row's number, in order, at its keys' cursors, which then advance by `step`.
+
+    With the words of `Slices` that have `tails`, a cursor goes on from its slice to its tail.
+    """
+    _call_with_keys("distribute", keys, cursors=cursors, step=step, out=out, starts=tails)
 
 
 def breadth_first(
@@ -67,16 +76,22 @@ def breadth_first(
     return order
 
 
-def sliced_size(degrees: NDArray[np.int32]) -> int:
-    """The positions that slices would take, holes included, given each key's `count`."""
-    return _call("lay_out_slices", cursors=degrees, count=len(degrees) // BLOCK)
+def sliced_cost(degrees: NDArray[np.int32], form: SliceForm) -> int:
+    """The time that a loop over slices would take, in referrers, given each key's `count`. They
+    take no more positions than that."""
+    return _call("lay_out_slices", cursors=degrees, count=len(degrees) // BLOCK, **_shape(form))
 
 
-def lay_out_slices(degrees: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The block at which each slice starts, and one more. Each degree becomes its key's cursor."""
-    starts = zeros(len(degrees) // BLOCK + 1, np.int32)
-    _call("lay_out_slices", cursors=degrees, count=len(degrees) // BLOCK, starts=starts)
-    return starts
+def lay_out_slices(degrees: NDArray[np.int32], form: SliceForm) -> NDArray[np.int32]:
+    """The words of `Slices`. Each degree becomes its key's cursor."""
+    blocks, shape = len(degrees) // BLOCK, _shape(form)
+    words = zeros(blocks * shape["step"] + 1, np.int32)
+    _call("lay_out_slices", cursors=degrees, count=blocks, starts=words, **shape)
+    return words
+
+
+def _shape(form: SliceForm) -> dict[str, int]:
+    return {"form": form, "step": 1 if form is SliceForm.PLAIN else TAILED_WORDS}
 
 
 def _call_with_keys(name: str, keys: Keys, **arguments: NDArray[Any] | int) -> None:
@@ -156,7 +171,7 @@ def _distribute(f: _Writer, *, by_id: bool = False) -> LlvmValue:
 
     `by_id` takes the rows at `positions` in turn. It writes positions, unless it `writes_ids`.
     """
-    cursors, step, out = f.words("cursors", "step", "out")
+    cursors, step, out, tails = f.words("cursors", "step", "out", "starts")
     positions, writes_ids = f.words("positions", "writes_ids")
     last = f.binary("sub", f.rows, 1)
 
@@ -173,7 +188,13 @@ def _distribute(f: _Writer, *, by_id: bool = False) -> LlvmValue:
         with f.count(_ZERO, slot) as earlier:
             f.jump_unless(f.compare("ne", f.key(row, earlier), key), repeated)
         cursor = f.get(cursors, key)
-        f.put(cursors, key, f.binary("add", cursor, step))
+        f.put(cursors, key, onward := f.binary("add", cursor, step))
+        with f.when(f.compare("ne", tails, 0)):
+            record = f.binary("add", f.binary("mul", f.binary("udiv", key, BLOCK), TAILED_WORDS), 1)
+            end, own = f.get(tails, record), f.binary("add", record, f.binary("urem", key, BLOCK))
+            onward = f.select(f.compare("slt", onward, end), onward, f.get(tails, own))
+            in_slice = f.compare("slt", cursor, end)
+            f.put(cursors, key, f.select(in_slice, onward, f.binary("add", cursor, 1)))
         with f.when(f.compare("ne", out, 0)):
             f.put(out, cursor, f.select(f.compare("ne", writes_ids, 0), number, row))
             f.prefetch(f.item(out, f.get(cursors, later_key(number, 24, slot))))
@@ -240,23 +261,64 @@ def _breadth_first(f: _Writer) -> LlvmValue:
 
 
 def _lay_out_slices(f: _Writer) -> LlvmValue:
-    """Emit the layout of sliced ELL.
+    """Emit the layout of sliced ELL, for `count` blocks that have `step` words each.
 
-    It returns the positions that `count` slices take. With no `starts`, it changes nothing.
+    It returns the cost of a loop over it. With no `starts`, it changes nothing.
     """
-    degrees, blocks, starts = f.words("cursors", "count", "starts")
-    taken = f.variable(I64)  # blocks
+    degrees, blocks, words, step, form = f.words("cursors", "count", "starts", "step", "form")
+    taken, total = f.variable(I64), f.variable(I64)  # positions, and turns
     f.store(_ZERO, taken)
+    f.store(_ZERO, total)
+    has_tails, wide = f.compare("ne", step, 1), I64.times(BLOCK)
     with f.count(_ZERO, blocks) as block:
         place, first = f.item(degrees, block, 4 * BLOCK), f.load(I64, taken)
-        vector = f.load(I32.times(BLOCK), place)
-        deepest = f.call(f"llvm.vector.reduce.smax.{vector.type.suffix}", I32, vector)
-        f.store(f.binary("add", first, f.cast("sext", deepest, I64)), taken)
-        with f.when(f.compare("ne", starts, 0)):
-            position = f.splat(f.cast("trunc", f.binary("mul", first, BLOCK), I32), BLOCK)
-            f.store(f.binary("add", position, constants(I32, range(BLOCK))), place)
-            f.put(starts, f.binary("add", block, 1), f.load(I64, taken))
-    return f.binary("mul", f.load(I64, taken), BLOCK)
+        vector = f.cast("sext", f.load(I32.times(BLOCK), place), wide)
+        depth = _depth(f, vector, form)
+        f.store(f.binary("add", f.load(I64, total), _turns(f, vector, depth)), total)
+        with f.when(f.compare("ne", words, 0)):
+            record = f.binary("mul", block, step)
+            f.store(f.binary("add", first, f.binary("mul", depth, BLOCK)), taken)
+            with f.count(_ZERO, constant(I64, BLOCK)) as lane:
+                tail, key = f.load(I64, taken), f.binary("add", f.binary("mul", block, BLOCK), lane)
+                rest = f.intrinsic("smax", f.binary("sub", f.get(degrees, key), depth), _ZERO)
+                f.store(f.binary("add", tail, rest), taken)
+                is_all_tail = f.binary("and", has_tails, f.compare("eq", depth, 0))
+                f.put(degrees, key, f.select(is_all_tail, tail, f.binary("add", first, lane)))
+                with f.when(has_tails):
+                    f.put(words, f.binary("add", f.binary("add", record, lane), 1), tail)
+            with f.when(has_tails):
+                f.put(words, f.binary("add", record, TAILED_WORDS - 1), f.load(I64, taken))
+            end = f.binary("and", f.binary("add", f.load(I64, taken), BLOCK - 1), -BLOCK)
+            f.store(end, taken)
+            end = f.select(has_tails, end, f.binary("udiv", end, BLOCK))
+            f.put(words, f.binary("add", record, step), end)
+    return f.binary("mul", f.load(I64, total), BLOCK)
+
+
+def _reduced(f: _Writer, how: str, vector: LlvmValue) -> LlvmValue:
+    return f.call(f"llvm.vector.reduce.{how}.{vector.type.suffix}", I64, vector)
+
+
+def _turns(f: _Writer, degrees: LlvmValue, depth: LlvmValue) -> LlvmValue:
+    """The turns of a loop over one block's slice and tails."""
+    rest = f.binary("sub", degrees, f.splat(depth, BLOCK))
+    each = f.binary("udiv", f.binary("add", rest, (_TAIL_TURNS + 1) * BLOCK - 1), BLOCK)
+    return f.binary("add", depth, _reduced(f, "add", f.select(f.compare("sgt", rest, 0), each, 0)))
+
+
+def _depth(f: _Writer, degrees: LlvmValue, form: LlvmValue) -> LlvmValue:
+    """How deep to make one block's slice."""
+    best, deepest = f.variable(I64), _reduced(f, "smax", degrees)
+    f.store(f.select(f.compare("eq", form, SliceForm.GROUPED), _ZERO, deepest), best)
+    is_tailed = f.compare("eq", form, SliceForm.TAILED)
+    with f.when(f.binary("and", is_tailed, f.compare("sgt", deepest, SHORT_ROW))):
+        least = _reduced(f, "smax", f.select(f.compare("sle", degrees, SHORT_ROW), degrees, 0))
+        with f.count(constant(I64, -1), constant(I64, BLOCK)) as lane:
+            own = f.intrinsic("smax", f.extract(degrees, f.intrinsic("smax", lane, _ZERO)), least)
+            depth, old = f.select(f.compare("slt", lane, 0), least, own), f.load(I64, best)
+            is_better = f.compare("slt", _turns(f, degrees, depth), _turns(f, degrees, old))
+            f.store(f.select(is_better, depth, old), best)
+    return f.load(I64, best)
 
 
 ROUTINES: dict[str, Callable[[_Writer], LlvmValue]] = {

@@ -29,7 +29,7 @@ class ScatterWindow(IntEnum):
     BASE = 0  # where the record of position 0 would be
     FIRST = 1
     STOP = 2
-    IDLE = 3  # the position of a spare record, for lanes that have nothing to add
+    IDLE = 3  # the position of a block of spare records, for lanes that have nothing to add
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,11 @@ class Scatter:
             with fn.inserting(lanes.invariants):
                 table = lanes.arguments.buffer(Word.WINDOWS, sums)
                 base, first, stop, idle = _window(lanes, table, lanes.part)
-                bounds = first, fn.binary("sub", stop, first), idle
+                bounds = first, fn.binary("sub", stop, first)
                 self._windows[sums] = [
                     base,
                     *(lanes.splat(fn.cast("trunc", x, I32)) for x in bounds),
+                    lanes.counting(idle),  # one each, so that idle lanes do not wait for each other
                 ]
 
     def add(self, node: ir.StoreField, rows: LlvmValue, value: LlvmValue, mask: LlvmValue) -> None:
@@ -99,6 +100,20 @@ class Scatter:
         if i in values:
             value = operate(self._lanes.fn, sums.reduction, sums.kind, values[i], value)
         values[i] = value
+
+    def add_one(self, node: ir.StoreField, row: LlvmValue, value: LlvmValue) -> None:
+        """Reduce a vector of one lane into one row, at once."""
+        fn, (sums, i) = self._lanes.fn, self._homes[node.column, node.slot]
+        base, *bounds = self._windows[sums]
+        first, size, idle = (fn.extract(bound, 0) for bound in bounds)
+        row = fn.select(fn.compare("ult", fn.binary("sub", row, first), size), row, idle)
+        record = fn.offset(base, fn.cast("zext", row, I64), sums.stride)
+        self._reduce(sums, fn.offset(record, i * sums.kind.dtype.itemsize), value)
+
+    def _reduce(self, sums: Accumulator, pointer: LlvmValue, chunk: LlvmValue) -> None:
+        fn = self._lanes.fn
+        old = from_memory(fn, fn.load(in_memory(chunk.type), pointer), chunk.type)
+        fn.store(to_memory(fn, operate(fn, sums.reduction, sums.kind, old, chunk)), pointer)
 
     def flush(self) -> None:
         lanes, fn = self._lanes, self._lanes.fn
@@ -111,9 +126,7 @@ class Scatter:
                 vectors = [values.get(start + i, neutral) for i in range(sums.group)]
                 for lane, chunk in enumerate(self._by_lane(vectors)):
                     pointer = fn.offset(record(lane), start * sums.kind.dtype.itemsize)
-                    old = from_memory(fn, fn.load(in_memory(chunk.type), pointer), chunk.type)
-                    new = operate(fn, sums.reduction, sums.kind, old, chunk)
-                    fn.store(to_memory(fn, new), pointer)
+                    self._reduce(sums, pointer, chunk)
         self._pending.clear()
 
     def _by_lane(self, vectors: list[LlvmValue]) -> Iterable[LlvmValue]:

@@ -17,7 +17,7 @@ from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.hoisting import Hoisted
 from relalg.backends.gpu.unrolling import save_turns
 from relalg.backends.layout import Layout
-from relalg.backends.memory import BLOCK, PLANAR
+from relalg.backends.memory import BLOCK, PLANAR, TAILED_WORDS, SliceForm
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
@@ -302,20 +302,36 @@ class _Body:
 
     def _for_each(self, node: ir.ForEach, target: ir.Value) -> None:
         f, inverse = self.frame, node.inverse
-        if node.args[0] is self._program.row and inverse in self._layout.sliced:
+        form = self._layout.form_of(inverse) if node.args[0] is self._program.row else None
+        if form is SliceForm.PLAIN:
             block, lane = f.block_and_lane(target)
             first, stop = (f.integer(block, Word.SLICES, inverse, offset=k) for k in (0, 4))
             with f.count(first, stop) as (referrers, done):
-                masks = Address(f.binding(Word.MASKS, inverse.table), 0, (2,))
-                mask = f.cast(f.fetch(Scalar.U16, masks, referrers), Scalar.I32)
-                f.leave_if(_is_hole(f, mask, lane), done)  # a row's referrers leave no gaps
-                self._values[node.row] = f.op("add", f.op("mul", referrers, BLOCK), lane)
-                self._block(node.blocks[0])
+                self._referrer(node, referrers, lane, done)
+        elif form is not None:
+            block, lane = f.block_and_lane(target)
+            record = f.op("mul", block, TAILED_WORDS)
+            first, middle = (f.integer(record, Word.SLICES, inverse, offset=k) for k in (0, 4))
+            own = f.op("add", record, lane)
+            tail, stop = (f.integer(own, Word.SLICES, inverse, offset=k) for k in (4, 8))
+            depth, _ = f.block_and_lane(f.op("sub", middle, first))
+            with f.count(f.op("neg", depth), f.op("sub", stop, tail)) as (k, done):
+                in_slice = f.op("add", f.op("add", middle, lane), f.op("mul", k, BLOCK))
+                position = f.op("select", f.op("lt", k, 0), in_slice, f.op("add", tail, k))
+                self._referrer(node, *f.block_and_lane(position), done)
         else:
             first, stop = (f.integer(target, Word.STARTS, inverse, offset=k) for k in (0, 4))
             with f.count(first, stop) as (entry, _):
                 self._values[node.row] = f.integer(entry, Word.ENTRIES, inverse)
                 self._block(node.blocks[0])
+
+    def _referrer(self, node: ir.ForEach, block: ir.Value, lane: ir.Value, done: ir.Label) -> None:
+        f = self.frame
+        masks = Address(f.binding(Word.MASKS, node.inverse.table), 0, (2,))
+        mask = f.cast(f.fetch(Scalar.U16, masks, block), Scalar.I32)
+        f.leave_if(_is_hole(f, mask, lane), done)  # a row's referrers leave no gaps
+        self._values[node.row] = f.op("add", f.op("mul", block, BLOCK), lane)
+        self._block(node.blocks[0])
 
 
 def _is_hole(f: ShaderBuilder, mask: ir.Value, lane: ir.Value) -> ir.Value:

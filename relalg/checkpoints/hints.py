@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from relalg.backends.memory import BLOCK, Buffer
+from relalg.backends.memory import BLOCK, Buffer, SliceForm
 from relalg.checkpoints.container import ContainerWriter, Reader
 from relalg.checkpoints.manifest import Record, damaged, pick
 from relalg.spatial import history
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
-from relalg.storage.storage import Slicing, Storage
+from relalg.storage.sliced_ell import restore_slicing
+from relalg.storage.storage import Storage
 from relalg.storage.tables import MAX_POSITIONS, ColumnData, Style, TableData, Use, pack
 
 # The names of hints are part of the format, so some differ from the attributes that they save.
@@ -50,6 +51,8 @@ def describe(storage: Storage, fields: list[Fields], writer: ContainerWriter) ->
                     "slot": slot,
                     "firm": slicing.firm,
                 }
+                if slicing.slices.form is not SliceForm.PLAIN:
+                    hint["slicing"]["form"] = slicing.slices.form.name.lower()
         if builds := history.builds_of(rows):
             hint["indexes"] = [
                 {"key": key, "leaves": writer.block([build.leaves]), "wear": build.wear}
@@ -169,8 +172,7 @@ def follow_fields(
 
 
 def _slice(storage: Storage, key: Column, hint: Record, reader: Reader) -> None:
-    """Restore a sliced ELL order, but only if the k-th referrers of each block of targets do make
-    up one block, in order of ids."""
+    """Restore a sliced ELL order, if the hint can be one."""
     slot, firm = hint.get("slot", int), hint.get("firm", bool)
     column, is_key = storage.column(key), isinstance(pick(list(key.slots), slot, "slot"), Table)
     rows, target = column.rows, storage.target(column, slot) if is_key else None
@@ -178,18 +180,6 @@ def _slice(storage: Storage, key: Column, hint: Record, reader: Reader) -> None:
         return
     if target.capacity > max(reader.length, 1 << 20):  # a few bytes can claim any number of rows
         return
-    keys = column.places[slot].values().reshape(-1)
-    held = np.flatnonzero(keys >= 0)
-    degrees = np.bincount(keys[held], minlength=target.capacity)
-    starts = np.r_[0, np.cumsum(degrees.reshape(-1, BLOCK).max(axis=1))]
-    blocks, lanes = np.divmod(keys[held], BLOCK)
-    ranks = held // BLOCK - starts[blocks]
-    if (held % BLOCK != lanes).any() or ((ranks < 0) | (ranks >= degrees[keys[held]])).any():
-        return
-    later, end = held[ranks > 0], starts[-1] * BLOCK
-    is_unsorted = (rows.order[later] < rows.order[later - BLOCK]).any()
-    if is_unsorted or np.count_nonzero(rows.order[:end] >= 0) != len(held):
-        return
-    inverse = Inverse(((key, slot),))
-    storage.slicings[rows] = Slicing(inverse, target, Buffer().fill(starts.astype(np.int32)), firm)
-    column.is_relied_on = True
+    forms = {form.name.lower(): form for form in SliceForm}
+    if (form := forms.get(hint.get("form", str) if hint.has("form") else "plain")) is not None:
+        restore_slicing(storage, Inverse(((key, slot),)), form, firm=firm)

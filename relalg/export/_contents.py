@@ -15,7 +15,7 @@ from relalg.backends.commands import Commands, Task
 from relalg.backends.cpu.lowering import LoweredModule, lower
 from relalg.backends.cpu.target import Target
 from relalg.backends.layout import Layout
-from relalg.backends.memory import Buffer, Data, Packing
+from relalg.backends.memory import Buffer, Data, Packing, SliceForm
 from relalg.export._edits import Edits
 from relalg.export._entries import Entry, EntryCommands, Joining
 from relalg.export._initialisers import NONE
@@ -132,10 +132,12 @@ class LibraryContents:
         return ExportedTask(self.lower(program, self.storage), subset, sorted(needed, key=str))
 
     def lower(self, program: ir.Program, data: Data) -> LoweredModule:
-        """Lower a program for the CPU, assuming nothing about the order of rows."""
+        """Lower a program for the CPU, assuming nothing about the rows' order or degrees."""
         nodes = ir.walk(program.body)
         numbered = frozenset(ir.table_of(n.args[0]) for n in nodes if isinstance(n, ir.RowId))
-        layout = dataclasses.replace(Layout.of(program, data), renumbered=numbered)
+        layout = Layout.of(program, data)
+        sliced = frozenset((x, max(form, SliceForm.TAILED)) for x, form in layout.sliced)
+        layout = dataclasses.replace(layout, renumbered=numbered, sliced=sliced)
         return lower(program, layout, self.target.width)
 
     def set_of(self, subset: Snapshot | None) -> int:

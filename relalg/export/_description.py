@@ -50,7 +50,7 @@ class Description:
                 (named(name=literal(n), table=c.tables[t]) for n, t in c.sets.values()),
             ),
             "inverses": ("link_info", (self._link(x.keys) for x in c.inverses)),
-            "slicings": ("link_info", (self._link(x.keys) for x in tasks.slicings)),
+            "slicings": ("link_info", (self._link(x.keys, f) for x, f in tasks.slicings.items())),
             "links": ("link_info", map(self._link, tasks.links.values())),
             "tasks": ("task_info", tasks.records),
             "entries": ("entry_info", entries),
@@ -135,11 +135,14 @@ class Description:
             slots=listed("slot_info", slots),
         )
 
-    def _link(self, keys: Iterable[tuple[Column, int]]) -> str:
+    def _link(self, keys: Iterable[tuple[Column, int]], form: int = 0) -> str:
         (column, slot), *_ = keys = list(keys)
         held = listed("key_info", (named(field=self._c.fields[c], slot=i) for c, i in keys))
         return named(
-            source=self._c.tables[column.table], target=self._c.key_target(column, slot), keys=held
+            source=self._c.tables[column.table],
+            target=self._c.key_target(column, slot),
+            keys=held,
+            form=int(form),
         )
 
     def _entry(self, entry: Entry, found: Commands) -> str:

@@ -56,7 +56,8 @@ _CONSTANTS = (
     (scatter_strategy, "SCATTER_", "SMALL MOST_SMALL_COPIES ALL_COPIES"),
     (tiling, "TILING_", "CHUNK_BYTES NEAR_CACHE FAR_CACHE LEAST_NEAR_DEPTH LARGE_GRID DEEPEST"),
     (locality, "LOCALITY_", "FAR FAR_FACTOR FAR_POWER"),
-    (sliced_ell, "SLICING_", "WINDOW TOLERABLE_PADDING"),
+    (memory, "", "TAILED_WORDS"),
+    (sliced_ell, "SLICING_", "WINDOW WIDE_WINDOW TOLERABLE_PADDING WIDENING_PADDING TAILS_PAY"),
     (resizing, "RESIZING_", "LEAST_GROWTH HOLES MOST_SLACK"),
     (grouping, "GROUPING_", "MARGIN BUCKETS ROW MOST_CHUNKS"),
     (sorting, "SORTING_", "TILE"),
@@ -95,6 +96,7 @@ def _enumerations() -> Iterator[str]:
     every: dict[str, type[Enum]] = {
         "": Status,
         "W_": Word,
+        "FORM_": memory.SliceForm,
         "OWN_": _tasks.RuntimeWord,
         "WINDOW_": scatter.ScatterWindow,
         "PHASE_": pairs.Phase,

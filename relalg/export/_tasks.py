@@ -55,11 +55,11 @@ class Tasks:
         self.buffers = Enumerator[object]()
         self.buffer_records: dict[int, str] = {}
         self.changing = contents.changing_keys()
-        self.slicings = [
-            slicing.inverse
+        self.slicings = {
+            slicing.inverse: slicing.slices.form
             for slicing in self._storage.slicings.values()
             if any(slicing.inverse in task.effects.own_inverses for task in contents.tasks)
-        ]
+        }
         self.links = self._links()
         self._counters: dict[Buffer, Register] = {}
         self._supplied: dict[Buffer, str] = {}

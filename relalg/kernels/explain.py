@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.device import SlowPath
+from relalg.backends.memory import SliceForm
 from relalg.runtime.context import Context
 from relalg.runtime.specialise import specialise
 from relalg.staging.analysis.effects import Access
@@ -21,6 +22,11 @@ from relalg.staging.stage import Staged
 from relalg.storage.layouts import sharers
 from relalg.storage.tables import ColumnData, Style
 
+_FORMS = {
+    SliceForm.PLAIN: "sliced by the {}",
+    SliceForm.TAILED: "sliced by the {}, with tails for long rows",
+    SliceForm.GROUPED: "grouped by the {}",
+}
 _STYLES = {Style.BLOCKS: "lane blocks", Style.RECORDS: "records", Style.PLANES: "an array a slot"}
 
 
@@ -101,5 +107,6 @@ def _order(context: Context, table: Table) -> str:
     rows = context.storage.rows(table)
     slicing = context.storage.slicings.get(rows)
     if slicing is not None:
-        return f"sliced by the {_step(slicing.inverse)}, {1 - rows.count / rows.capacity:.0%} holes"
+        how = _FORMS[slicing.slices.form].format(_step(slicing.inverse))
+        return f"{how}, {1 - rows.count / rows.capacity:.0%} holes"
     return "as loaded" if rows.order is None else "renumbered"

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
+from relalg.backends.cpu.flow import leaves
 from relalg.backends.memory import Selection
 from relalg.runtime.context import Context
 from relalg.runtime.size_classes import nominal
@@ -68,7 +69,8 @@ def specialise(
         links = {} if is_once else locality.links(storage, effects)
         locality.order_targets(storage, links)
         for inverse in effects.own_inverses:
-            try_slicing(storage, inverse, padding=_QUERY_PADDING, firm=True)
+            is_sparse = _pushes_under_a_branch(program, inverse)
+            try_slicing(storage, inverse, padding=_QUERY_PADDING, firm=True, is_sparse=is_sparse)
         complete = frozenset(c for c in effects.required if storage.column(c).check_complete())
         if passed:
             program, effects = _variant(program, passed, partial(drop_checks, program, passed))
@@ -95,6 +97,24 @@ def _visits(storage: Storage, program: ir.Program, ids: NDArray[np.int64] | None
     rows = storage.rows(program.table)
     loops = (node for node in ir.walk(program.body) if isinstance(node, ir.Loop | ir.ForEach))
     return np.inf if rows.is_output or any(loops) else rows.count if ids is None else len(ids)
+
+
+def _pushes_under_a_branch(program: ir.Program, inverse: Inverse) -> bool:
+    """Whether only some rows run a query's loops, to scatter, as in a search's frontier. A scatter
+    goes lane by lane anyway, so little is lost if all rows do."""
+    guarded: set[ir.Node] = set()
+    for block in (program.body, *(x for node in ir.walk(program.body) for x in node.blocks)):
+        may_have_left = False
+        for node in block:
+            if may_have_left or isinstance(node, ir.If):
+                guarded.update(ir.walk((node,)))
+            may_have_left |= leaves((node,))
+    return all(
+        loop in guarded
+        and any(isinstance(x, ir.StoreField) and x.reduction for x in ir.walk(loop.blocks[0]))
+        for loop in ir.walk(program.body)
+        if isinstance(loop, ir.ForEach) and loop.inverse == inverse
+    )
 
 
 def tables_of(staged: Staged) -> list[Table]:

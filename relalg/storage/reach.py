@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.grid import stepped
-from relalg.backends.memory import BLOCK, Buffer, Reach, Selection
+from relalg.backends.memory import BLOCK, Reach, Selection, Slices
 from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
 from relalg.storage.tables import ColumnData, TableData, slabs
@@ -22,7 +22,7 @@ class Tables(Protocol):
     def rows(self, table: Table) -> TableData: ...
     def column(self, column: Column) -> ColumnData: ...
     def target(self, column: ColumnData, slot: int) -> TableData | None: ...
-    def slices(self, inverse: Inverse) -> Buffer | None: ...
+    def slices(self, inverse: Inverse) -> Slices | None: ...
 
 
 def reach(storage: Tables, start: TableData, path: Path, rows: Selection) -> Reach | None:
@@ -79,7 +79,7 @@ def _through_slices(storage: Tables, inverse: Inverse, rest: Path, rows: Selecti
     slices, source = storage.slices(inverse), storage.rows(inverse.table)
     if slices is None:
         return None
-    starts = slices.read().view(np.int32)
+    starts = slices.starts()
     masks = source.masks.read().view(np.uint16)[: starts[-1]]
     inner = reach(storage, source, rest, Selection(np.arange(len(masks), dtype=np.int32), masks))
     if inner is None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from relalg.backends.memory import Buffer, Csr, Meter, Place, Reach, Selection
+from relalg.backends.memory import Buffer, Csr, Meter, Place, Reach, Selection, Slices
 from relalg.backends.tuning import USUAL, Tuning
 from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DataError, SchemaError
@@ -24,7 +24,7 @@ class Slicing(NamedTuple):
 
     inverse: Inverse
     target: TableData
-    starts: Buffer
+    slices: Slices
     firm: bool  # a query loop needs it, so no other key may take its place
 
 
@@ -185,10 +185,9 @@ class Storage:
     def csr(self, inverse: Inverse) -> Csr:
         return self.index(inverse).csr()
 
-    def slices(self, inverse: Inverse) -> Buffer | None:
-        """Where each block's slice starts, if the table is in sliced ELL order by this inverse."""
+    def slices(self, inverse: Inverse) -> Slices | None:
         slicing = self.slicings.get(self.rows(inverse.table))
-        return slicing.starts if slicing and slicing.inverse == inverse else None
+        return slicing.slices if slicing and slicing.inverse == inverse else None
 
     def reach(self, table: Table, path: Path, rows: Selection) -> Reach | None:
         return reach(self, self.rows(table), path, rows)
@@ -200,9 +199,10 @@ class Storage:
         """Whether another table is sliced by a key into this one."""
         return any(slicing.target is rows for slicing in self.slicings.values())
 
-    def is_free(self, rows: TableData) -> bool:
-        """Whether nothing depends on a table's order."""
-        return not (rows.pinned or rows in self.slicings or self.is_target(rows))
+    def is_free(self, rows: TableData, but: TableData | None = None) -> bool:
+        """Whether nothing depends on a table's order, `but` perhaps the slices of one other."""
+        is_target = any(s.target is rows for t, s in self.slicings.items() if t is not but)
+        return not (rows.pinned or rows in self.slicings or is_target)
 
     def watch(self, column: ColumnData) -> None:
         """Have every change to a field counted in its `version`."""

@@ -53,7 +53,7 @@ class Effects:
 
     accesses: tuple[Access, ...]
     own_inverses: tuple[Inverse, ...]  # taken at the kernel's own row
-    far_inverses: tuple[Inverse, ...]  # taken at another
+    far_inverses: tuple[Inverse, ...]  # taken at another, or within a query loop
     tables: tuple[Table, ...]  # every table whose rows or size it needs
     required: tuple[Column, ...]  # the keys that it uses, which must have been set
     resized: tuple[Table, ...] = ()  # those whose rows it makes or deletes
@@ -155,10 +155,11 @@ def effects_of(program: ir.Program) -> Effects:
         RULES[type(node)](found, node)
     accesses, loops = [*found.accesses, *_argmin_writes(found.argmin_stores)], found.loops
     tables = (access.target.table for access in accesses if isinstance(access.target, Column))
+    nested = {node for loop in loops for node in ir.walk(loop.blocks[0])}
     return Effects(
         _distinct(accesses),
         _distinct(loop.inverse for loop in loops if loop.args[0] is program.row),
-        _distinct(loop.inverse for loop in loops if loop.args[0] is not program.row),
+        _distinct(x.inverse for x in loops if x.args[0] is not program.row or x in nested),
         _distinct((*found.tables, *tables)),
         _distinct(found.required),
         _distinct(found.resized),

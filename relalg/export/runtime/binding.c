@@ -57,10 +57,12 @@ static void reach(const store *s, const step_info *step, int steps, int64_t posi
             reach(s, step + 1, steps - 1, ints(referrers->entries)[i], found);
     } else {
         const table *source = &s->tables[step->index];
-        const int32_t *starts = ints(source->slices) + position / BLOCK;
-        for (int64_t p = (int64_t)starts[0] * BLOCK + position % BLOCK;
-             p < (int64_t)starts[1] * BLOCK; p += BLOCK)
+        const int32_t *words = ints(source->slices) + position / BLOCK * TAILED_WORDS;
+        int lane = position % BLOCK;
+        for (int64_t p = words[0] + lane; p < words[1]; p += BLOCK)
             if (ints(source->row_ids)[p] != NO_ROW) reach(s, step + 1, steps - 1, p, found);
+        for (int64_t p = words[1 + lane]; p < words[2 + lane]; p++)
+            reach(s, step + 1, steps - 1, p, found);
     }
 }
 

@@ -55,6 +55,7 @@ typedef struct {
 typedef struct {
     int source, target;
     LIST(key_info) keys;
+    int form; /* of a slicing */
 } link_info;
 typedef struct {
     LIST(int) tables, fields, globals, sets;

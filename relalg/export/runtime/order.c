@@ -234,30 +234,41 @@ static int by_rank(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static int sort_by_degree(store *s, int which, const int32_t *degrees) {
+static int sort_by_degree(store *s, int which, const int32_t *degrees, int window) {
     const table *t = &s->tables[which];
     memory order = {0};
     TRY(new_order(&order, whole_blocks(t->count)));
-    int64_t ranks[SLICING_WINDOW], p = 0;
-    for (int64_t done = 0; done < t->count;) {
+    int64_t *ranks = malloc(window * sizeof *ranks);
+    if (!ranks) return release(&order), no_memory();
+    for (int64_t done = 0, p = 0; done < t->count;) {
         int count = 0;
-        for (; count < SLICING_WINDOW && p < t->capacity; p++)
+        for (; count < window && p < t->capacity; p++)
             if (ints(t->row_ids)[p] != NO_ROW)
                 ranks[count++] = (int64_t)(INT32_MAX - degrees[p]) << 32 | p;
         qsort(ranks, count, sizeof *ranks, by_rank);
         for (int i = 0; i < count; i++)
             ints(order)[done++] = ints(t->row_ids)[ranks[i] & INT32_MAX];
     }
+    free(ranks);
     return renumber(s, which, &order, whole_blocks(t->count));
 }
 
-/* Count each target's referrers, and give the positions that slices of them would take. */
-static int64_t count_degrees(const store *s, const link_info *slicing, int32_t *degrees,
-                             int64_t *held) {
+/* Count each target's referrers, choose the form of their slices, and give its cost. The code was
+ * compiled for tails, so there are always words for them. */
+static int64_t count_degrees(const store *s, const link_info *slicing, routine_words *words,
+                             int32_t *degrees, int64_t *held) {
     int64_t size = s->tables[slicing->target].capacity;
     memset(degrees, 0, 4 * size);
     *held = count_referrers(s, slicing, degrees);
-    return ra_lay_out_slices(&(routine_words){.cursors = degrees, .count = size / BLOCK});
+    *words = (routine_words){
+        .cursors = degrees, .count = size / BLOCK, .step = TAILED_WORDS, .form = FORM_GROUPED};
+    if (slicing->form == FORM_GROUPED) return *held + size;
+    words->form = FORM_TAILED;
+    int64_t tailed = ra_lay_out_slices(words);
+    words->form = FORM_PLAIN;
+    int64_t plain = ra_lay_out_slices(words);
+    if (tailed < SLICING_TAILS_PAY * plain) words->form = FORM_TAILED;
+    return words->form == FORM_TAILED ? tailed : plain;
 }
 
 static int slice(store *s, const link_info *slicing, int32_t *degrees) {
@@ -265,23 +276,26 @@ static int slice(store *s, const link_info *slicing, int32_t *degrees) {
     bool is_free = !target->pitch && !is_sliced(s, slicing->target);
     for (const link_info *earlier = s->module->slicings.at; earlier < slicing; earlier++)
         is_free &= earlier->target != slicing->target;
-    int64_t held, padded = count_degrees(s, slicing, degrees, &held);
-    if (is_free && padded > SLICING_TOLERABLE_PADDING * held) {
-        TRY(sort_by_degree(s, slicing->target, degrees));
-        padded = count_degrees(s, slicing, degrees, &held);
-    }
-    int64_t capacity = whole_blocks(padded + source->count - held);
-    if (capacity > MAX_POSITIONS)
+    routine_words words;
+    int64_t held, cost = count_degrees(s, slicing, &words, degrees, &held);
+    for (int wide = 0; is_free && slicing->form != FORM_GROUPED && wide < 2; wide++)
+        if (cost > (wide ? SLICING_WIDENING_PADDING : SLICING_TOLERABLE_PADDING) * held) {
+            TRY(sort_by_degree(s, slicing->target, degrees,
+                               wide ? SLICING_WIDE_WINDOW : SLICING_WINDOW));
+            cost = count_degrees(s, slicing, &words, degrees, &held);
+        }
+    if (cost + source->count - held + 2 * BLOCK > MAX_POSITIONS)
         return fail(DATA_ERROR, "the keys of %s are too uneven for the layout that was exported",
                     s->module->fields.at[slicing->keys.at[0].field].name);
-    TRY(allocate(&source->slices, 4 * (target->capacity / BLOCK + 1)));
-    ra_lay_out_slices(&(routine_words){
-        .cursors = degrees, .count = target->capacity / BLOCK, .starts = source->slices.data});
+    TRY(allocate(&source->slices, 4 * (words.count * TAILED_WORDS + 1)));
+    words.starts = source->slices.data;
+    ra_lay_out_slices(&words);
+    int64_t padded = ints(source->slices)[words.count * TAILED_WORDS] + BLOCK;
+    int64_t capacity = whole_blocks(padded + source->count - held);
     memory order = {0};
     TRY(new_order(&order, capacity));
-    distribute_by_id(
-        s, slicing,
-        (routine_words){.cursors = degrees, .step = BLOCK, .out = order.data, .writes_ids = true});
+    words.step = BLOCK, words.out = order.data, words.writes_ids = true;
+    distribute_by_id(s, slicing, words);
     for (int64_t id = 0; held < source->count && id < source->count; id++)
         if (*key_at(s, slicing->keys.at[0], ints(source->positions)[id]) == NO_ROW)
             ints(order)[padded++] = (int32_t)id;

@@ -5,16 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from relalg.backends.cpu import routines
-from relalg.backends.memory import BLOCK
+from relalg.backends.memory import BLOCK, SliceForm
 
 
 def test_slices_are_as_deep_as_their_most_held_keys():
     degrees = np.random.default_rng(0).integers(0, 9, 5 * BLOCK).astype(np.int32)
     degrees[BLOCK : 2 * BLOCK] = 0
     expected, cursors = np.r_[0, degrees.reshape(-1, BLOCK).max(axis=1).cumsum()], degrees.copy()
-    assert routines.sliced_size(cursors) == expected[-1] * BLOCK
+    assert routines.sliced_cost(cursors, SliceForm.PLAIN) == expected[-1] * BLOCK
     assert np.array_equal(cursors, degrees)
-    assert np.array_equal(routines.lay_out_slices(cursors), expected)
+    assert np.array_equal(routines.lay_out_slices(cursors, SliceForm.PLAIN), expected)
     assert np.array_equal(cursors, (expected[:-1, None] * BLOCK + np.arange(BLOCK)).ravel())
 
 
