@@ -5,7 +5,8 @@ For a buffer, the word is the address of its cell.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Sequence
 
 from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.arithmetic import element
@@ -62,6 +63,21 @@ class Arguments:
             with fn.at_entry():
                 self._loaded[base, offset] = fn.offset(base, fn.binary("mul", length, offset))
         return self._loaded[base, offset]
+
+    def gap(self, column: Column, slots: Sequence[int]) -> int | LlvmValue | None:
+        """The bytes from each of some slots to the next, if they ascend evenly in one buffer."""
+        places = [self._slots[column][slot] for slot in slots]
+        steps = {(b[0] - a[0], b[1].offset - a[1].offset) for a, b in itertools.pairwise(places)}
+        (buffers, step), *others = steps or {(0, 0)}
+        if buffers or others or step < 0:
+            return None
+        if places[0][1].lanes != PLANAR:
+            return step * places[0][1].lanes
+        if (column.table, step) not in self._loaded:
+            length = self.size(Word.PLANE, column.table)
+            with self._fn.at_entry():
+                self._loaded[column.table, step] = self._fn.binary("mul", length, step)
+        return self._loaded[column.table, step]
 
     def filled(self, slots: list[tuple[Column, int]]) -> set[LlvmValue]:
         """The buffers that hold no slots but these."""

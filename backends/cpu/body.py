@@ -10,19 +10,22 @@ from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import Services, poll
-from relalg.backends.cpu.flow import cost, leaves, unmasked_assignments
+from relalg.backends.cpu.elements import Elements, written_in_place
+from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import LlvmValue, constant
 from relalg.backends.cpu.queries import QueryLoops
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.analysis.indices import Indices
+from relalg.staging.analysis.uniformity import Uniformity
 from relalg.staging.ir.types import Column, Table, stored_as
 
 _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
 
 
-class VectorBody(QueryLoops):
+class VectorBody(QueryLoops, Elements):
     def __init__(
         self,
         lanes: Lanes,
@@ -38,7 +41,10 @@ class VectorBody(QueryLoops):
         self._runs: dict[ir.Value, Positions] = {program.row: self._own}
         self._invariant: set[ir.Value] = set()
         self._places: dict[ir.Variable | ir.Label, LlvmValue] = {}
-        self._unmasked = unmasked_assignments(program.body)
+        self._uniformity, self._indices = Uniformity(program), Indices(program.body)
+        self._scalars, self._counters, self._arrays, self._moved = {}, {}, {}, {}
+        self._in_place = written_in_place(program)
+        self._ends: dict[ir.Label, str] = {}
         self._written = global_reductions.kept_in_memory(program)
         self._stores: dict[tuple[Column, int], LlvmValue] = {}
 
@@ -67,6 +73,8 @@ class VectorBody(QueryLoops):
 
     def _hoisted(self, node: ir.Value, value: LlvmValue) -> None:
         self._values[node] = value
+        if node not in self._scalars and self._is_scalar(node):
+            self._scalars[node] = self._fn.extract(value, 0)
         self._invariant.add(node)
         self._cells.track_invariant(node, value)
 
@@ -85,6 +93,7 @@ class VectorBody(QueryLoops):
         return rows
 
     def _block(self, block: ir.Block) -> None:
+        outer, self._moved = self._moved, dict(self._moved)
         with contextlib.ExitStack() as stack:
             for i, node in enumerate(block):
                 if isinstance(node, ir.Value):
@@ -95,9 +104,10 @@ class VectorBody(QueryLoops):
                     self._services.scatter.flush()
                     self._compound(node)
                     rest = block[i + 1 :]
-                    if leaves((node,)) and rest and cost(rest[:64]) > _WORTH_SKIPPING:
+                    if self._uniformity.loses_rows(node) and cost(rest[:64]) > _WORTH_SKIPPING:
                         stack.enter_context(self._unless_idle())
             self._services.scatter.flush()
+        self._moved = outer
 
     @contextlib.contextmanager
     def _unless_idle(self) -> Iterator[None]:
@@ -139,7 +149,17 @@ class VectorBody(QueryLoops):
     def _compute(self, node: ir.Value) -> LlvmValue:
         fn, lanes, args = self._fn, self._lanes, list(map(self._get, node.args))
         kind = stored_as(node.type)
+        self._scalars.pop(node, None)  # a query loop's body may be lowered twice
+        if self._uniformity.is_uniform(node) and (scalar := self._as_scalar(node)):
+            self._scalars[node] = scalar
+            return lanes.splat(scalar)
         match node:
+            case ir.LoadElement():
+                return self._load_element(node)
+            case ir.LoadFieldAt():
+                return self._load_slot(node)
+            case ir.LoadField() if node.column in self._in_place:
+                return self._load_slot(node)
             case ir.LoadField():
                 slot = lanes.arguments.slot(node.column, node.slot)
                 rows = self._within_reach(node.args[0])
@@ -193,11 +213,20 @@ class VectorBody(QueryLoops):
         fn, lanes, services, mask = self._fn, self._lanes, self._services, self._mask
         args = list(map(self._get, node.args))
         match node:
+            case ir.Assign() if self._is_scalar(node.variable):
+                fn.store(self._scalar(node.args[0]), self._counter(node.variable))
+                fn.store(args[0], self._place(node.variable))  # for loops that go lane by lane
             case ir.Assign():
                 place, value = self._place(node.variable), args[0]
-                if mask != self._first_mask and node not in self._unmasked:
+                if mask != self._first_mask and self._uniformity.needs_mask(node):
                     value = fn.select(mask, value, fn.load(value.type, place))
                 fn.store(value, place)
+            case ir.StoreElement():
+                self._store_element(node)
+            case ir.StoreField() | ir.StoreFieldAt() if node.column in self._in_place:
+                self._store_slot(node)
+            case ir.StoreFieldAt():
+                self._reduce_slot(node)
             case ir.StoreField(reduction=None) if node.args[0] is not self._program.row:
                 unchecked_stores.store(
                     lanes, lanes.arguments.slot(node.column, node.slot), *args, mask=mask
@@ -228,13 +257,20 @@ class VectorBody(QueryLoops):
             case ir.Leave():
                 place = self._place(node.label)
                 fn.store(fn.binary("or", fn.load(mask.type, place), mask), place)
-                self._mask = lanes.no_lanes
+                if self._uniformity.is_uniform(node):
+                    services.scatter.flush()
+                    fn.jump(self._ends[node.label])
+                    fn.begin(fn.label())
+                else:
+                    self._mask = lanes.no_lanes
             case _:
                 self._common_statement(node, args)
 
     def _compound(self, node: ir.Node) -> None:
         fn, entering = self._fn, self._mask
         match node:
+            case ir.If() if self._uniformity.is_uniform(node):
+                self._branch(node)
             case ir.If():
                 test, ends = self._get(node.args[0]), []
                 for block, side in zip(node.blocks, (test, fn.binary("xor", test, 1)), strict=True):
@@ -247,25 +283,34 @@ class VectorBody(QueryLoops):
             case ir.Scope():
                 place = self._place(node.label)
                 fn.store(self._lanes.no_lanes, place)
+                self._ends[node.label] = fn.label()
                 with self._lanes.memory.scope():
                     self._block(node.blocks[0])
-                self._mask = fn.binary("or", self._mask, fn.load(entering.type, place))
+                fn.store(fn.binary("or", self._mask, fn.load(entering.type, place)), place)
+                fn.fall_into(self._ends[node.label])
+                self._mask = fn.load(entering.type, place)
+            case ir.For():
+                self._counted(node)
             case ir.Loop():
                 self._loop(node)
             case ir.ForEach():
                 self._for_each(node)
             case ir.Spread():
                 self._spread(node)
-        if not leaves((node,)):
+        if not self._uniformity.loses_rows(node):
             self._mask = entering
 
     def _loop(self, node: ir.Loop) -> None:
         fn = self._fn
         going, head, after = fn.variable(self._mask.type), fn.label(), fn.label()
         fn.store(self._mask, going)
-        fn.fall_into(head)
-        self._mask = fn.load(self._mask.type, going)
-        fn.jump_unless(fn.any(self._mask), after)
+        if self._uniformity.loses_rows(node):
+            fn.fall_into(head)
+            self._mask = fn.load(self._mask.type, going)
+            fn.jump_unless(fn.any(self._mask), after)
+        else:  # all lanes leave together, by a jump
+            fn.jump_unless(fn.any(self._mask), after)
+            fn.fall_into(head)
         with self._lanes.memory.scope():
             self._block(node.blocks[0])
         fn.store(self._mask, going)

@@ -83,6 +83,7 @@ class LlvmModule:
     def __init__(self) -> None:
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
+        self._tables: dict[str, str] = {}
 
     def function(self, name: str, result: Type, parameters: Sequence[Type]) -> Function:
         self.functions.append(Function(self, name, result, parameters))
@@ -90,11 +91,10 @@ class LlvmModule:
 
     def table(self, element: Type, numbers: Sequence[float]) -> LlvmValue:
         """The address of a constant array."""
-        name = f"@table{len(self.declarations)}"
         parts = ", ".join(str(constant(element, number)) for number in numbers)
-        self.declarations[name] = (
-            f"{name} = private constant [{len(numbers)} x {element}] [{parts}]"
-        )
+        text = f"[{len(numbers)} x {element}] [{parts}]"
+        name = self._tables.setdefault(text, f"@table{len(self.declarations)}")
+        self.declarations[name] = f"{name} = private constant {text}"
         return LlvmValue(PTR, name)
 
     def __str__(self) -> str:

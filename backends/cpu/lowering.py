@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from relalg.backends.cpu import scatter, stacks
+from relalg.backends.cpu import loops, scatter, stacks
 from relalg.backends.cpu.body import VectorBody
 from relalg.backends.cpu.cells import GridLine, VectorCells
 from relalg.backends.cpu.common import Services, poll
@@ -43,11 +43,11 @@ class LoweredModule:
 
 def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     check_runnable(program)
-    program = expand(contract(program))
+    program = contract(program)
     if program.kind == "task":
-        width = 1
+        program, width = expand(program), 1
     else:
-        program = hoist_reads(promote_own_fields(promote_globals(program)))
+        program = hoist_reads(promote_own_fields(promote_globals(loops.prepare(program))))
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
     diagnostics, reductions, sums = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from relalg.backends.cpu.access import Slot
-from relalg.backends.cpu.arithmetic import in_memory, to_memory
+from relalg.backends.cpu.arithmetic import from_memory, in_memory, to_memory
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I8, I32, I64, LlvmValue, constant
 from relalg.backends.memory import BLOCK
@@ -25,7 +25,9 @@ def _each(lanes: Lanes, vector: LlvmValue) -> Iterator[LlvmValue]:
         yield fn.let(kind, f"load volatile {kind}, {fn.offset(place, lane * size)}, align {size}")
 
 
-def _addresses(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue) -> Iterator[LlvmValue]:
+def addresses(
+    lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue | None
+) -> Iterator[LlvmValue]:
     """The address of each lane's element. Masked-off lanes point to a dummy word."""
     fn, (offset, stride, width) = lanes.fn, slot.packing
     wide = fn.cast("zext", rows, I64.times(lanes.width))
@@ -34,21 +36,32 @@ def _addresses(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue) -> It
         lane = fn.binary("mul", fn.binary("and", wide, BLOCK - 1), in_memory(slot.type).bits // 8)
         distance = fn.binary("add", distance, lane)
     pointers = fn.offset(fn.offset(slot.base, offset * width), distance)
-    return _each(lanes, fn.select(mask, pointers, lanes.splat(fn.variable(I64))))
+    if mask is not None:
+        pointers = fn.select(mask, pointers, lanes.splat(fn.variable(I64)))
+    return _each(lanes, pointers)
+
+
+def load(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue | None) -> LlvmValue:
+    """Load a lane at a time. The slot's base may have a pointer for each."""
+    fn, kind = lanes.fn, in_memory(slot.type)
+    found = LlvmValue(kind.times(lanes.width), "zeroinitializer")
+    for lane, pointer in enumerate(addresses(lanes, slot, rows, mask)):
+        found = fn.insert(found, fn.load(kind, pointer), lane)
+    return from_memory(fn, found, slot.type)
 
 
 def store(lanes: Lanes, slot: Slot, *args: LlvmValue, mask: LlvmValue) -> None:
     rows, values = args
     stored = to_memory(lanes.fn, values)
     # A load from the stack would wait for the address of every store before it, so all come first.
-    for lane, pointer in enumerate(list(_addresses(lanes, slot, rows, mask))):
+    for lane, pointer in enumerate(list(addresses(lanes, slot, rows, mask))):
         lanes.fn.store(lanes.fn.extract(stored, lane), pointer)
 
 
 def claim(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue) -> LlvmValue:
     """Fetch and increment a counter for each lane in turn. Only one thread runs such a program."""
     fn, found = lanes.fn, constant(I32.times(lanes.width), 0)
-    for lane, pointer in enumerate(_addresses(lanes, slot, rows, mask)):
+    for lane, pointer in enumerate(addresses(lanes, slot, rows, mask)):
         old = fn.load(I32, pointer)
         fn.store(fn.binary("add", old, 1), pointer)
         found = fn.insert(found, old, lane)

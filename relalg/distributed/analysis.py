@@ -11,6 +11,7 @@ from relalg.distributed.needs import HaloNeeds
 from relalg.staging import ir
 from relalg.staging.ir.fingerprint import fingerprint
 from relalg.staging.ir.types import Column, Table
+from relalg.staging.passes.expand import expand
 
 
 def checksum(program: ir.Program) -> int:
@@ -25,11 +26,14 @@ class ProgramAnalysis:
     calls `locate`."""
 
     def __init__(self, program: ir.Program, shape_of: Callable[[Table], tuple[int, ...]]) -> None:
+        self.digest, plain = checksum(program), expand(program)
+        self.cell_keys = shortcuts.cell_keys(plain)
+        # The analyses know only fixed slots, and name the cells of the very program that is run.
+        if self.cell_keys or any(isinstance(node, ir.Cell) for node in ir.walk(plain.body)):
+            program = plain
         self._program, self._shape_of = program, shape_of
-        self.digest = checksum(program)
-        self.needs, self.code = HaloNeeds(program, shape_of), Localiser(program)
+        self.needs, self.code = HaloNeeds(plain, shape_of), Localiser(program)
         shortcuts.drop_own_keys(self.needs.own)
-        self.cell_keys = shortcuts.cell_keys(program)
         self._variants: dict[tuple[Column, ...], ProgramAnalysis] = {}
         self.inspector = Inspector(program, self.needs) if self.needs.located else None
         self.guarded: list[Table] = []  # the grids whose windows' limits the code takes

@@ -1,0 +1,188 @@
+"""Lowers accesses at a computed index, to a local array or to the slots of a field.
+
+A local array has a vector for each element. So a uniform index costs one vector access, as it does
+in a field whose lanes lie side by side. Any other index costs one access for each lane.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Hashable
+
+from relalg.backends.cpu import unchecked_stores
+from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
+from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
+from relalg.backends.cpu.uniform import UniformCode
+from relalg.backends.memory import BLOCK, Packing
+from relalg.staging import ir
+from relalg.staging.ir.types import Column, Table, stored_as
+
+_FAR = 4096  # bytes: a block that is longer than this is not prefetched whole
+
+
+def written_in_place(program: ir.Program) -> set[Column]:
+    """The fields that a row writes as it goes, since it reaches them at a computed index."""
+    nodes = list(ir.walk(program.body))
+    stores = (n for n in nodes if isinstance(n, ir.StoreField | ir.StoreFieldAt))
+    indexed = {n.column for n in nodes if isinstance(n, ir.LoadFieldAt | ir.StoreFieldAt)}
+    return {n.column for n in stores if not n.reduction} & indexed
+
+
+class Elements(UniformCode):
+    """The part of the vector lowering that handles computed indices."""
+
+    _runs: dict[ir.Value, Positions]
+    _in_place: set[Column]
+    _arrays: dict[Hashable, LlvmValue]  # the addresses of local arrays, and of tables of slots
+    _moved: dict[Hashable, LlvmValue]  # the pointers that the open blocks have computed
+
+    @abstractmethod
+    def _rows(self, key: ir.Value) -> Positions:
+        """The rows that a key has in each lane."""
+
+    def _safe_index(self, index: ir.Value) -> LlvmValue:
+        """An index that varies, as 64 bits. It is in range in the lanes that are off, too."""
+        fn = self._fn
+        return fn.cast(
+            "zext", fn.select(self._mask, self._get(index), 0), I64.times(self._lanes.width)
+        )
+
+    def _moved_by(
+        self, base: LlvmValue, index: ir.Value, count: int, unit: LlvmValue
+    ) -> tuple[LlvmValue, int]:
+        """Split an index into a pointer, or one for each lane, and a constant number of units.
+
+        Indices that are a constant apart share the pointer, so each access is one instruction.
+        """
+        fn, form = self._fn, self._indices.form(index)
+        if not self._uniformity.is_uniform(index):
+            distance = fn.binary("mul", self._safe_index(index), self._lanes.splat(unit))
+            return fn.offset(base, distance), 0
+        if not self._indices.is_below(index, count):
+            return fn.offset(base, fn.binary("mul", self._index(index, count), unit)), 0
+        least, key = self._indices.span(form)[0], (base, unit, form.varying)
+        if key not in self._moved:
+            pointer = base
+            for value, size in form.terms.items():
+                widen = "sext" if stored_as(value.type).is_signed else "zext"
+                steps = fn.binary("mul", fn.cast(widen, self._scalar(value), I64), size)
+                pointer = fn.offset(pointer, fn.binary("mul", steps, unit))
+            if form.constant != least:
+                pointer = fn.offset(pointer, fn.binary("mul", unit, form.constant - least))
+            self._moved[key] = pointer
+        return self._moved[key], least
+
+    # Local arrays
+
+    def _element(self, node: ir.LoadElement | ir.StoreElement) -> LlvmValue:
+        """The address of an element's vector, or a vector of such addresses."""
+        fn, array = self._fn, node.array
+        kind = in_memory(element(array.type)).times(self._lanes.width)
+        if array not in self._arrays:
+            self._arrays[array] = fn.variable(kind, array.length)
+        size = kind.lanes * kind.bits // 8
+        unit = constant(I64, size)
+        pointer, more = self._moved_by(self._arrays[array], node.args[0], array.length, unit)
+        return fn.offset(pointer, more * size)
+
+    def _in_lanes(
+        self, node: ir.LoadElement | ir.StoreElement, at: LlvmValue
+    ) -> tuple[Slot, LlvmValue]:
+        size = stored_as(node.array.type).dtype.itemsize
+        slot = Slot(at, Packing(0, size, 1), element(node.array.type))
+        return slot, self._lanes.counting(constant(I32, 0))
+
+    def _load_element(self, node: ir.LoadElement) -> LlvmValue:
+        fn, lanes, kind, at = self._fn, self._lanes, element(node.type), self._element(node)
+        if at.type.lanes:
+            return unchecked_stores.load(lanes, *self._in_lanes(node, at), self._mask)
+        return from_memory(fn, fn.load(in_memory(kind).times(lanes.width), at), kind)
+
+    def _store_element(self, node: ir.StoreElement) -> None:
+        at, value = self._element(node), self._get(node.args[1])
+        if at.type.lanes:
+            unchecked_stores.store(self._lanes, *self._in_lanes(node, at), value, mask=self._mask)
+        elif self._uniformity.needs_mask(node):
+            self._store_masked(value, at)
+        else:
+            self._fn.store(to_memory(self._fn, value), at)
+
+    def _store_masked(self, value: LlvmValue, at: LlvmValue) -> None:
+        fn, stored = self._fn, to_memory(self._fn, value)
+        fn.store(fn.select(self._mask, stored, fn.load(stored.type, at)), at)
+
+    # Fields
+
+    def _slot_at(self, node: ir.LoadFieldAt | ir.StoreFieldAt) -> Slot:
+        """The slot that an index chooses. Where that varies, its base has a pointer a lane."""
+        fn, arguments, column, slots = self._fn, self._lanes.arguments, node.column, node.slots
+        first, gap = arguments.slot(column, slots[0]), arguments.gap(column, slots)
+        if gap is None:
+            return self._from_table(node, first)
+        unit = constant(I64, gap) if isinstance(gap, int) else gap
+        base, more = self._moved_by(first.base, node.args[1], len(slots), unit)
+        offset, stride, lanes = first.packing
+        if isinstance(gap, int):
+            return Slot(base, Packing(offset + more * gap // lanes, stride, lanes), first.type)
+        return first._replace(base=fn.offset(base, fn.binary("mul", unit, more)))
+
+    def _from_table(self, node: ir.LoadFieldAt | ir.StoreFieldAt, first: Slot) -> Slot:
+        """Look a slot's address up in a table, which is filled as the function starts."""
+        fn, key, count = self._fn, (node.column, node.slots), len(node.slots)
+        if key not in self._arrays:
+            table = self._arrays[key] = fn.variable(PTR, count)
+            for i, number in enumerate(node.slots):
+                base, (offset, _, lanes), _ = self._lanes.arguments.slot(node.column, number)
+                with fn.at_entry():
+                    fn.store(fn.offset(base, offset * lanes), fn.offset(table, i, 8))
+        pointer, more = self._moved_by(self._arrays[key], node.args[1], count, constant(I64, 8))
+        if pointer.type.lanes:
+            entries = Slot(pointer, Packing(0, 8, 1), PTR)
+            zeros = constant(I32.times(self._lanes.width), 0)
+            base = unchecked_stores.load(self._lanes, entries, zeros, None)
+        else:
+            base = fn.load(PTR, fn.offset(pointer, 8 * more))
+        return Slot(base, first.packing._replace(offset=0), first.type)
+
+    def _slot_of(
+        self, node: ir.LoadField | ir.LoadFieldAt | ir.StoreField | ir.StoreFieldAt
+    ) -> Slot:
+        if isinstance(node, ir.LoadField | ir.StoreField):
+            return self._lanes.arguments.slot(node.column, node.slot)
+        return self._slot_at(node)
+
+    def _load_slot(self, node: ir.LoadField | ir.LoadFieldAt) -> LlvmValue:
+        """Load a slot at a computed index, or any slot of a field that is written in place."""
+        lanes, slot, rows = self._lanes, self._slot_of(node), self._rows(node.args[0])
+        if self._uniformity.is_uniform(node):
+            return lanes.splat(self._from_one_row(node, slot))
+        home = None if slot.base.type.lanes else lanes.memory.side_by_side(slot, rows)
+        if slot.base.type.lanes or (home is None and node.column in self._in_place):
+            return unchecked_stores.load(lanes, slot, rows.vector, self._mask)
+        if BLOCK * slot.packing.stride > _FAR:
+            rows = dataclasses.replace(rows, streams=False)
+        value = lanes.memory.load(slot, rows, self._mask)
+        if isinstance(node.type, Table):
+            self._runs[node] = Positions(
+                value, home=None if node.column in self._in_place else home
+            )
+        return value
+
+    def _store_slot(self, node: ir.StoreField | ir.StoreFieldAt) -> None:
+        lanes, slot, rows = self._lanes, self._slot_of(node), self._rows(node.args[0])
+        value = self._get(node.args[-1])
+        home = None if slot.base.type.lanes else lanes.memory.side_by_side(slot, rows)
+        if home is None or not rows.aligned:
+            unchecked_stores.store(lanes, slot, rows.vector, value, mask=self._mask)
+        else:
+            self._store_masked(value, home)
+
+    def _reduce_slot(self, node: ir.StoreFieldAt) -> None:
+        """The slots that an index chooses from are neighbours in the accumulator."""
+        rows, _, value = map(self._get, node.args)
+        scatter, size = self._services.scatter, stored_as(node.args[2].type).dtype.itemsize
+        base, step = scatter.spacing(node)
+        base, more = self._moved_by(base, node.args[1], len(node.slots), constant(I64, step * size))
+        scatter.add_at(node, base, more * step, rows, value, self._mask)
