@@ -110,6 +110,17 @@ class ScalarBody(BodyLowering):
             case ir.Leave():
                 fn.jump(self._ends[node.label])
                 fn.begin(fn.label())
+            case ir.For():
+                counter, head, after = fn.variable(args[0].type), fn.label(), fn.label()
+                fn.store(args[0], counter)
+                fn.fall_into(head)
+                number = self._values[node.number] = fn.load(args[0].type, counter)
+                goes_on = fn.compare("slt" if node.step > 0 else "sgt", number, args[1])
+                fn.jump_unless(fn.extract(goes_on, 0), after)
+                fn.store(fn.binary("add", number, node.step), counter)
+                self.block(node.blocks[0])
+                fn.jump(head)
+                fn.begin(after)
             case ir.Loop():
                 fn.fall_into(head := fn.label())
                 self.block(node.blocks[0])

@@ -15,7 +15,7 @@ def hoist_reads(program: ir.Program) -> ir.Program:
     nodes = list(ir.walk(program.body))
     if not any(isinstance(node, ir.ForEach) for node in nodes):
         return program
-    written = {node.column for node in nodes if isinstance(node, ir.StoreField | ir.Claim)}
+    written = {n.column for n in nodes if isinstance(n, ir.StoreField | ir.StoreFieldAt | ir.Claim)}
 
     def replace(_: ir.Node, loop: ir.Node) -> list[ir.Node]:
         if not isinstance(loop, ir.ForEach):

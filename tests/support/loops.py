@@ -17,7 +17,7 @@ from relalg.kernels.kernel import derived_kernel
 from relalg.staging import ir
 from relalg.staging.errors import DataError
 from relalg.staging.ir.builder import Builder
-from relalg.staging.ir.types import Scalar
+from relalg.staging.ir.types import Inverse, Scalar
 from relalg.typed.fields import column_of
 
 I32, I64, LENGTH = Scalar.I32, Scalar.I64, 41
@@ -36,6 +36,11 @@ class Items(Relation):
     given: Field[Items, Array[Literal[41], Int32]]
     own: Field[Items, Array[Literal[41], Int32]]
     small: Field[Items, Array[Literal[41], Int8]]
+
+
+class Spokes(Relation):
+    item: Field[Spokes, Row[Items]]
+    weight: Field[Spokes, Int32]
 
 
 TABLE = Global(Array[Literal[41], Int32])
@@ -71,6 +76,9 @@ def fill(store, seed):
             store.pin_layout(field, str(style))
     store[TABLE] = rng.integers(-99, 99, LENGTH)
     store[Items.x], store[Items.hubs] = rng.integers(0, 7, 37), rng.integers(0, 21, (37, 11))
+    store.add(Spokes, 150)
+    store[Spokes.item] = (37 * rng.random(150) ** rng.choice([1, 6])).astype(int)
+    store[Spokes.weight] = rng.integers(0, 9, 150)
     rows = items if rng.random() < 0.7 else items.where(lambda item: item.x > 1)
     return rows, int(rng.integers(0, 4)), hubs[int(rng.integers(21))]
 
@@ -83,6 +91,7 @@ class _Writer:
         self.register = load.register
         self.x = code.emit(ir.LoadField(I32, column_of(Items.x), 0, args=(self.row,)))
         self.numbers, self.variables, self.arrays, self.labels = [], [], [], []
+        self.spoke = None
 
     def write(self):
         self.variables.append(total := self.c.variable(self.x))
@@ -224,7 +233,7 @@ class _Writer:
 
     def compound(self, depth):
         c, rng = self.c, self.rng
-        match rng.randrange(8):
+        match rng.randrange(9):
             case 0 | 1:
                 test, blocks = self.test(), []
                 for _ in range(2):
@@ -239,8 +248,27 @@ class _Writer:
                     self.numbers.append((found[0], None))
                     self.block(depth, 3)
                     self.numbers.pop(), self.labels.pop()
+            case 4 if self.spoke is None:
+                self.query(depth)
             case _:
                 self.counted(depth)
+
+    def query(self, depth):
+        c, key, weight, x = self.c, column_of(Spokes.item), column_of(Spokes.weight), self.x
+        self.spoke = spoke = ir.Input(key.table)
+        with c.block() as nodes:
+            self.x = c.emit(ir.LoadField(I32, weight, 0, args=(spoke,)))
+            if self.rng.random() < 0.5:
+                self.block(depth)
+            else:  # which may go along a long row, or lane by lane
+                with c.counted(c.const(0), c.op("add", self.n, 1)) as k:
+                    total, term = (
+                        self.variables[0],
+                        c.op("mul", c.op("add", k, self.uniform()), self.x),
+                    )
+                    c.assign(total, c.op(self.rng.choice(["add", "sub"]), term, c.read(total)))
+        self.spoke, self.x = None, x
+        c.emit(ir.ForEach(Inverse(((key, 0),)), spoke, args=(self.row,), blocks=(tuple(nodes),)))
 
     @contextlib.contextmanager
     def scope(self):
