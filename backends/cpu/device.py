@@ -19,6 +19,7 @@ from relalg.backends.lowering_cache import LOWERING_CODE, cached
 from relalg.backends.memory import BLOCK, Data
 from relalg.backends.tuning import EAGER, USUAL
 from relalg.staging import ir
+from relalg.staging.source import NOWHERE
 
 GRAIN = 8000  # vector instructions: less work than this is not worth another thread
 
@@ -127,10 +128,13 @@ class CpuDevice(Device):
         if plan.windows:
             details = filter(None, (plan.strategy, plan.remark, f"{bound.scatter_bytes:,} bytes"))
             found["scatter"] = ", ".join(details)
+            found["scatter"] += "; only touched rows are folded" if bound.keeps_flags else ""
         return found
 
     def slow_paths(self, task: Task, data: Data) -> list[SlowPath]:
-        return self.compile(task.program, data).lowered.slow_paths
+        found = self.compile(task.program, data).lowered.slow_paths
+        shortfall = self._bound(data, task).plan.shortfall
+        return [*found, SlowPath(NOWHERE, shortfall)] if shortfall else found
 
     def code(self, task: Task, data: Data, form: str) -> str:
         text = self.compile(task.program, data).lowered.text

@@ -12,9 +12,15 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.cpu import jit
+from relalg.backends.cpu.accumulators import (
+    DIRTY_READ,
+    DIRTY_ROWS,
+    SPARSE,
+    Accumulator,
+    ScatterWindow,
+)
 from relalg.backends.cpu.diagnostics import LOG_SIZE
 from relalg.backends.cpu.lowering import LoweredModule
-from relalg.backends.cpu.scatter import Accumulator, ScatterWindow
 from relalg.backends.cpu.scatter_strategy import ScatterPlan
 from relalg.backends.cpu.schedule import round_robin
 from relalg.backends.device import failure, parameter_struct
@@ -49,6 +55,10 @@ def _runs(count: int, parts: int) -> Buffer:
     return Buffer().fill(round_robin(count, parts))
 
 
+def _clear(records: Buffer, sums: Accumulator) -> None:
+    records.data.view(sums.kind.dtype)[:] = identity(sums.reduction, sums.kind)
+
+
 class BoundTask:
     """A compiled task, bound to one store's buffers and to one division among threads."""
 
@@ -66,7 +76,6 @@ class BoundTask:
         self._records = {sums: self._accumulator(sums) for sums in lowered.accumulators}
         self.prints = lowered.diagnostics.prints
         self._count = -1
-        self.reset()
 
     def set_count(self, count: int) -> None:
         """From now on, run the positions below `count`."""
@@ -82,6 +91,10 @@ class BoundTask:
     @property
     def scatter_bytes(self) -> int:
         return sum(len(records.data) for records in self._records.values())
+
+    @property
+    def keeps_flags(self) -> bool:
+        return any(map(self._is_sparse, self._records))
 
     def _accumulator(self, sums: Accumulator) -> Buffer:
         """Make room for the records, and describe each part's and each copy's to the code."""
@@ -101,11 +114,26 @@ class BoundTask:
             starts, size = ends - BLOCK - bounds[:, 1], ends[-1]
         records = Buffer(int(size) * sums.stride)
         windows[:, ScatterWindow.BASE] = records.data.ctypes.data + starts * sums.stride
-        copies = [[windows[0, 0], lowest, highest, 0]] if self.plan.is_shared else windows
-        folds = np.concatenate([[[len(copies), lowest, highest, 0]], copies])
+        if self._is_sparse(sums):
+            length = highest // DIRTY_ROWS + DIRTY_READ + 1
+            self._kept.append(flags := Buffer(int(length) * len(windows)))
+            windows[:, ScatterWindow.DIRTY] = flags.data.ctypes.data + length * np.arange(
+                len(windows)
+            )
+        copies = [[windows[0, 0], lowest, highest, 0, 0]] if self.plan.is_shared else windows
+        folds = np.concatenate([[[len(copies), lowest, highest, 0, 0]], copies])
+        if identity(sums.reduction, sums.kind):  # zeros take no memory until they are touched
+            _clear(records, sums)
         self._scratch[Word.WINDOWS, sums] = Buffer().fill(windows)
         self._scratch[Word.FOLDS, sums] = Buffer().fill(folds)
         return records
+
+    def _is_sparse(self, sums: Accumulator) -> bool:
+        """Whether flagging the touched records costs less than looking at them all."""
+        deposits = len(self.task.rows.blocks) * sums.deposits
+        is_known = not self.task.is_elastic and not self.plan.is_shared and deposits > 0
+        room = np.diff(self.plan.windows[sums.table]).sum()
+        return sums.keeps_flags and is_known and bool(SPARSE * deposits < room)
 
     def arguments(
         self, numbers: tuple[Any, ...] | None = None, swapped: Mapping[Buffer, Buffer] | None = None
@@ -148,7 +176,7 @@ class BoundTask:
     def reset(self) -> None:
         """Clear what a launch that was stopped has left behind."""
         for sums, records in self._records.items():
-            records.data.view(sums.kind.dtype)[:] = identity(sums.reduction, sums.kind)
+            _clear(records, sums)
         self._scratch[Word.FAILURES].data[:] = 0
 
     def _by_row(self, found: list[tuple[int, Any, list[Any]]]) -> list[tuple[int, Any, list[Any]]]:

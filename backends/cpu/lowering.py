@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from relalg.backends.cpu import loops, scatter, stacks
+from relalg.backends.cpu import accumulators, loops, scatter, stacks
+from relalg.backends.cpu.accumulators import Accumulator
 from relalg.backends.cpu.body import VectorBody
 from relalg.backends.cpu.cells import GridLine, VectorCells
 from relalg.backends.cpu.common import Services, poll
@@ -14,7 +15,7 @@ from relalg.backends.cpu.global_reductions import GlobalReductions
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I16, I32, I64, LlvmModule, LlvmValue, constant
 from relalg.backends.cpu.scalar import ScalarBody
-from relalg.backends.cpu.scatter import Accumulator, Scatter
+from relalg.backends.cpu.scatter import Scatter
 from relalg.backends.cpu.schedule import RUN_BYTES, RunWord
 from relalg.backends.cpu.unchecked_stores import Logs
 from relalg.backends.device import SlowPath
@@ -58,7 +59,9 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
 
     lanes = Lanes(module, "rows", width, layout, needs)
     budget = lanes.variable(constant(I64, 1024))
-    services = Services(diagnostics, reductions, Scatter(lanes, sums), Logs(lanes), budget)
+    services = Services(
+        diagnostics, reductions, Scatter(lanes, sums, program.table), Logs(lanes), budget
+    )
     reductions.start(lanes)
     _runs(lanes, services, program)
     reductions.finish(lanes)
@@ -68,7 +71,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
 
     lanes = Lanes(module, "merge", width, layout, needs)
     for accumulator in sums:
-        scatter.merge(lanes, accumulator)
+        accumulators.merge(lanes, accumulator)
     reductions.merge(lanes)
     lanes.fn.do("ret i32 0")
 

@@ -10,14 +10,14 @@ colours   Chunks of blocks are coloured so that those of one colour reach differ
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
-from relalg.backends.cpu.scatter import Accumulator
+from relalg.backends.cpu.accumulators import Accumulator
 from relalg.backends.cpu.schedule import Division
 from relalg.backends.memory import BLOCK, Data, Reach, Selection
 from relalg.staging.analysis.stencils import Path
@@ -42,6 +42,7 @@ class ScatterPlan:
     phases: list[list[list[int]]]  # in turn; for each thread, the parts that it runs
     windows: Mapping[Table, NDArray[Any]]  # each part's first and last block, plus one
     remark: str = ""
+    shortfall: str = ""  # why some threads have nothing to do
 
     @property
     def is_shared(self) -> bool:
@@ -93,7 +94,16 @@ def choose(
     # Nothing keeps the threads apart, so there are only as many as can pay for their copies.
     scatters = len({a.stencil for a in task.effects.accesses if a.reduces}) * len(task.rows.blocks)
     most = max(2, 4 * scatters // sum(blocks.values())) if len(reaches) < len(found) else 2
-    return _copies(task.rows, min(threads, most), found, blocks)
+    if len(reaches) < len(found):  # a row that deposits on many cells pays for more, within reason
+        deposits = max(s.deposits for s in sums) * len(task.rows.blocks)
+        most = max(most, min(4 * deposits, ALL_COPIES // BLOCK) // sum(blocks.values()))
+    if most >= threads:
+        return copies
+    shortfall = (
+        f"only {most} threads run, since each needs a copy of {' and '.join(map(str, blocks))}: "
+        "the rows that it scatters into lie far apart, or are known only when it runs"
+    )
+    return replace(_copies(task.rows, most, found, blocks), shortfall=shortfall)
 
 
 def _reaches(task: Task, table: Table, data: Data) -> list[Reach] | None:

@@ -12,12 +12,12 @@ from enum import Enum
 
 from relalg.backends import memory
 from relalg.backends.cpu import (
+    accumulators,
     diagnostics,
     launch,
     pool_ir,
     pool_records,
     routines,
-    scatter,
     scatter_strategy,
     schedule,
     tiling,
@@ -53,6 +53,7 @@ _CONSTANTS = (
     (pool_ir, "POOL_", "STACK_BYTES WORKER_SPIN_NS PAUSES_PER_ROUND"),
     (launch, "", "MERGE_GRAIN"),
     (schedule, "", "LONGEST_RUN RUNS_PER_PART"),
+    (accumulators, "SCATTER_", "DIRTY_ROWS DIRTY_READ SPARSE"),
     (scatter_strategy, "SCATTER_", "SMALL MOST_SMALL_COPIES ALL_COPIES"),
     (tiling, "TILING_", "CHUNK_BYTES NEAR_CACHE FAR_CACHE LEAST_NEAR_DEPTH LARGE_GRID DEEPEST"),
     (locality, "LOCALITY_", "FAR FAR_FACTOR FAR_POWER"),
@@ -98,7 +99,7 @@ def _enumerations() -> Iterator[str]:
         "W_": Word,
         "FORM_": memory.SliceForm,
         "OWN_": _tasks.RuntimeWord,
-        "WINDOW_": scatter.ScatterWindow,
+        "WINDOW_": accumulators.ScatterWindow,
         "PHASE_": pairs.Phase,
         "STOP_": metadata.StopReason,
         "FOUND_": grouping.FoundSlot,
@@ -108,7 +109,7 @@ def _enumerations() -> Iterator[str]:
     }
     for prefix, members in every.items():
         yield f"enum {{ {', '.join(f'{prefix}{x.name} = {x.value}' for x in members)} }};"
-    yield f"enum {{ WINDOW_WORDS = {len(scatter.ScatterWindow)} }};"
+    yield f"enum {{ WINDOW_WORDS = {len(accumulators.ScatterWindow)} }};"
 
 
 def _struct(name: str, members: Iterable[str]) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from relalg.backends.commands import Task
+from relalg.backends.cpu.accumulators import Accumulator
 from relalg.backends.cpu.arguments import Need, Word
 from relalg.backends.cpu.lowering import LoweredModule
-from relalg.backends.cpu.scatter import Accumulator
 from relalg.backends.memory import Buffer, Data, Packing, Place
 from relalg.export._contents import Enumerator, ExportedTask, LibraryContents, needed_keys
 from relalg.export._initialisers import NONE, as_word, indices, listed, named
@@ -239,6 +239,7 @@ class Tasks:
             stride=sums.stride,
             size=sums.kind.dtype.itemsize,
             neutral=as_word(identity(sums.reduction, sums.kind)),
+            deposits=sums.deposits if task and sums.keeps_flags else 0,
             is_known=is_known,
             paths=listed("path_info", sorted(filter(None, paths)) if is_known else ()),
         )

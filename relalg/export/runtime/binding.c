@@ -11,8 +11,11 @@ typedef struct {
 
 void unbind_task(store *s, int task) {
     binding *b = &s->bindings[task];
-    for (int i = 0; b->sums && i < s->module->tasks.at[task].sums.count; i++)
-        release(&b->sums[i].records), release(&b->sums[i].windows), release(&b->sums[i].folds);
+    for (int i = 0; b->sums && i < s->module->tasks.at[task].sums.count; i++) {
+        sums *kept = &b->sums[i];
+        release(&kept->records), release(&kept->windows), release(&kept->folds);
+        release(&kept->dirty);
+    }
     release(&b->runs), release(&b->failures), release(&b->partials);
     free(b->sums), free(b->words);
     *b = (binding){0};
@@ -111,6 +114,12 @@ static int make_records(const sum_info *sum, const binding *b, sums *kept, int64
             all.first = window[WINDOW_FIRST];
         if (window[WINDOW_STOP] > all.stop) all.stop = window[WINDOW_STOP];
     }
+    if (sum->deposits && SCATTER_SPARSE * sum->deposits * b->blocks * BLOCK < rows) {
+        int64_t length = all.stop / SCATTER_DIRTY_ROWS + SCATTER_DIRTY_READ + 1;
+        TRY(allocate(&kept->dirty, b->parts * length));
+        for (int64_t part = 0; part < b->parts; part++)
+            windows[part][WINDOW_DIRTY] = (int64_t)(intptr_t)kept->dirty.data + part * length;
+    }
     int64_t head[WINDOW_WORDS] = {[WINDOW_BASE] = b->parts,
                                   [WINDOW_FIRST] = all.stop ? all.first : 0,
                                   [WINDOW_STOP] = all.stop};
@@ -130,7 +139,7 @@ static int share(const store *s, const task_info *task, binding *b, const uint16
     int64_t blocks = 0;
     for (int64_t block = 0; block < s->tables[task->table].capacity / BLOCK; block++)
         blocks += masks[block] != 0;
-    b->parts = worth(s, task, blocks);
+    b->blocks = blocks, b->parts = worth(s, task, blocks);
     for (bool is_affordable = false; !is_affordable;) {
         TRY(divide(s, task, b, masks, blocks));
         is_affordable = true;

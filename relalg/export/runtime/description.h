@@ -79,6 +79,7 @@ typedef struct {
 typedef struct {
     int table, stride, size;
     uint64_t neutral;
+    int deposits;  /* by each row; or 0 if its code cannot keep dirty flags */
     bool is_known; /* the rows that it can reach are those at the ends of `paths` */
     LIST(path_info) paths;
 } sum_info;

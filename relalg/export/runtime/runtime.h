@@ -45,11 +45,11 @@ typedef struct {
     bool is_current;
 } csr;
 typedef struct {
-    memory records, windows, folds;
+    memory records, windows, folds, dirty;
 } sums;
 typedef struct {
     moment made;
-    int64_t parts, merge_parts;
+    int64_t blocks, parts, merge_parts;
     int64_t threads, scheduled; /* what an elastic task was last worth, and its positions then */
     uint64_t *words;
     memory runs, failures, partials;

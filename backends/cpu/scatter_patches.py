@@ -1,0 +1,237 @@
+"""Scatters into a patch of neighbouring cells, as a particle deposits on a grid.
+
+The values wait on the stack, and each lane in turn then updates its whole patch: one address leads
+to all its cells, and those in one line of the grid are updated together. A lane whose patch is
+clamped or wrapped goes cell by cell. That is found out at run time, so `neighbourhood` only has to
+make a good guess.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from relalg.backends.cpu import shuffles
+from relalg.backends.cpu.access import CHUNK
+from relalg.backends.cpu.accumulators import Accumulator
+from relalg.backends.cpu.arithmetic import element
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, Spot, constant
+from relalg.backends.needs import Word
+from relalg.staging import ir
+
+Offsets: TypeAlias = tuple[int, ...]
+_FARTHEST = 64
+
+
+@dataclass
+class Deposit:
+    """What a vector of rows adds to one record each, by the number of the element."""
+
+    key: ir.Value
+    rows: LlvmValue
+    ready: Spot  # where all the values are known
+    values: dict[int, LlvmValue] = field(default_factory=dict)
+
+
+def neighbourhood(key: ir.Value) -> tuple[Hashable, Offsets]:
+    """What a cell's coordinates are computed from, and the constants that are added to that."""
+    found = [_along(key, axis) for axis in range(ir.table_of(key).axes)]
+    return tuple(origin for origin, _ in found), tuple(offset for _, offset in found)
+
+
+def _along(key: ir.Value, axis: int) -> tuple[Hashable, int]:
+    return _split(key.args[axis]) if isinstance(key, ir.Cell) else ((key, axis), 0)
+
+
+def _split(value: ir.Value) -> tuple[Hashable, int]:
+    offset = 0
+    while True:
+        match value:
+            case ir.Coordinate():
+                origin, more = _along(value.args[0], value.axis)
+                return origin, offset + more
+            case ir.Op(name="add" | "sub", args=(x, ir.Const(value=step))) if _is_step(step):
+                value, offset = x, offset + int(step) * (1 if value.name == "add" else -1)
+            case ir.Op(name="add", args=(ir.Const(value=step), x)) if _is_step(step):
+                value, offset = x, offset + int(step)
+            case ir.Op(name="cast" | "floor" | "mod" | "min" | "max" | "minimum" | "maximum"):
+                # Away from the edges, a program's own wrapping and clamping change nothing.
+                value = value.args[-1 if isinstance(value.args[0], ir.Const) else 0]
+            case _:
+                return value, offset
+
+
+def _is_step(number: float) -> bool:
+    return bool(abs(float(number)) <= _FARTHEST and number == int(number))
+
+
+class _Piece(NamedTuple):
+    """Adjacent elements of a line's records, which wait on the stack as a vector for each lane."""
+
+    first: int
+    count: int
+    place: LlvmValue
+
+
+class Patch:
+    """The deposits of one mask of lanes, by their offsets from a common cell."""
+
+    def __init__(self, lanes: Lanes, sums: Accumulator, cells: Mapping[Offsets, Deposit]) -> None:
+        self._lanes, self._fn, self._sums = lanes, lanes.fn, sums
+        self._cells = dict(sorted(cells.items()))
+        self._size = sums.kind.dtype.itemsize
+        self._order = {offsets: i for i, offsets in enumerate(cells)}  # of their last values
+        lines: list[list[Offsets]] = []
+        for at in self._cells:
+            if lines and lines[-1][-1] == (*at[:-1], at[-1] - 1):
+                lines[-1].append(at)
+            else:
+                lines.append([at])
+        self._lines = [(line, self._spill(line)) for line in lines]
+
+    def _spill(self, line: Sequence[Offsets]) -> list[_Piece]:
+        """Transpose a line's values to the stack as soon as they are known, to free registers."""
+        fn, sums, width = self._fn, self._sums, self._lanes.width
+        pieces, first, total = [], 0, len(line) * sums.length
+        while first < total:
+            count = min(CHUNK // self._size, 1 << (total - first).bit_length() - 1)
+            wanted = [divmod(k, sums.length) for k in range(first, first + count)]
+            found = [self._cells[line[cell]].values.get(i) for cell, i in wanted]
+            if any(found):
+                latest = max((line[cell] for cell, _ in wanted), key=self._order.__getitem__)
+                vectors = [value or sums.neutral(width) for value in found]
+                place = fn.variable(vectors[0].type, count)
+                with fn.inserting(self._cells[latest].ready):
+                    is_whole = count * self._size == CHUNK
+                    mixed = (shuffles.transpose if is_whole else shuffles.interleave)(fn, vectors)
+                    for i, vector in enumerate(mixed):
+                        pointer = fn.offset(place, i * width * self._size)
+                        fn.do(f"store volatile {vector}, {pointer}, align {self._size}")
+                pieces.append(_Piece(first, count, place))
+            first += count
+        return pieces
+
+    def _shares(self, lane: LlvmValue) -> dict[int, LlvmValue]:
+        """How far into a piece's place a lane's vector is, by the piece's count."""
+        fn, k, shares = self._fn, CHUNK // self._size, {}
+        for count in sorted({piece.count for _, pieces in self._lines for piece in pieces}):
+            if count == k:  # a transpose leaves lane `j * k + i` in chunk `j` of vector `i`
+                vector = fn.binary("mul", fn.binary("and", lane, k - 1), self._lanes.width)
+                within = fn.binary("add", vector, fn.binary("and", lane, -k))
+            else:
+                within = fn.binary("mul", lane, count)
+            shares[count] = fn.binary("mul", within, self._size)
+        return shares
+
+    def _load(self, piece: _Piece, share: LlvmValue, first: int, count: int) -> LlvmValue:
+        fn = self._fn
+        pointer = fn.offset(fn.offset(piece.place, share), (first - piece.first) * self._size)
+        return fn.load(element(self._sums.kind).times(count if count > 1 else 0), pointer)
+
+    @contextlib.contextmanager
+    def _each(self, mask: LlvmValue) -> Iterator[LlvmValue]:
+        """Loop over the lanes that are on."""
+        fn, left = self._fn, self._fn.variable(I64)
+        fn.store(self._lanes.bits(mask), left)
+        fn.fall_into(head := fn.label())
+        bits = fn.load(I64, left)
+        fn.jump_unless(fn.compare("ne", bits, 0), after := fn.label())
+        fn.store(fn.binary("and", bits, fn.binary("sub", bits, 1)), left)
+        yield fn.intrinsic("cttz", bits, constant(I1, 1))
+        fn.jump(head)
+        fn.begin(after)
+
+    def _distances(self) -> dict[Offsets, LlvmValue]:
+        """How many positions each cell is after the first, if the patch is inside the grid."""
+        fn, size, table = self._fn, self._lanes.arguments.size, self._sums.table
+        origin, found = next(iter(self._cells)), {}
+        for at in self._cells:
+            total = constant(I64, at[0] - origin[0])
+            for axis in range(1, table.axes):
+                is_last = axis == table.axes - 1
+                length = size(Word.PITCH, table) if is_last else size(Word.EXTENT, table, axis)
+                total = fn.binary("add", fn.binary("mul", total, length), at[axis] - origin[axis])
+            found[at] = fn.cast("sext", fn.cast("trunc", total, I32), I64)  # as it is compared
+        return found
+
+    def emit(self, mask: LlvmValue, base: LlvmValue, first: LlvmValue, size: LlvmValue) -> None:
+        """Update the records at `base`, of the `size` rows from `first`."""
+        fn, lanes = self._fn, self._lanes
+        with fn.inserting(lanes.invariants):
+            distances = self._distances()
+            ends = (
+                functools.reduce(functools.partial(fn.intrinsic, way), distances.values())
+                for way in ("smin", "smax")
+            )
+            steps, reach = (
+                [lanes.splat(fn.cast("trunc", x, I32)) for x in numbers]
+                for numbers in (distances.values(), ends)
+            )
+        origin, *others = (deposit.rows for deposit in self._cells.values())
+        whole = mask
+        for rows, step in zip(others, steps[1:], strict=True):
+            whole = fn.binary("and", whole, fn.compare("eq", fn.binary("sub", rows, origin), step))
+        for step in reach:
+            within = fn.binary("sub", fn.binary("add", origin, step), first)
+            whole = fn.binary("and", whole, fn.compare("ult", within, size))
+        broken = fn.binary("xor", mask, whole)
+        with fn.when(fn.any(broken), rarely=True):
+            self._by_cell(broken, base, fn.extract(first, 0), fn.extract(size, 0))
+        self._by_line(whole, base, origin, distances)
+
+    def _spilled(self, vector: LlvmValue) -> LlvmValue:
+        self._fn.store(vector, place := self._fn.variable(vector.type))
+        return place
+
+    def _by_line(
+        self,
+        mask: LlvmValue,
+        base: LlvmValue,
+        origin: LlvmValue,
+        distances: Mapping[Offsets, LlvmValue],
+    ) -> None:
+        fn, sums, origins = self._fn, self._sums, self._spilled(origin)
+        with fn.inserting(self._lanes.invariants):
+            starts = [fn.offset(base, distances[line[0]], sums.stride) for line, _ in self._lines]
+        with self._each(mask) as lane:
+            row = fn.cast("zext", fn.load(I32, fn.offset(origins, lane, 4)), I64)
+            shares, far = self._shares(lane), fn.binary("mul", row, sums.stride)
+            for start, (_, pieces) in zip(starts, self._lines, strict=True):
+                record = fn.offset(start, far)
+                for run in self._paired(pieces):
+                    parts = [self._load(x, shares[x.count], x.first, x.count) for x in run]
+                    pointer = fn.offset(record, run[0].first * self._size)
+                    sums.reduce(self._lanes, pointer, shuffles.concatenate(fn, parts))
+
+    def _paired(self, pieces: Sequence[_Piece]) -> list[list[_Piece]]:
+        """Put adjacent chunks in twos where a register holds two. More would cross cache lines."""
+        runs: list[list[_Piece]] = []
+        for piece in pieces:
+            last = runs[-1][0] if runs and len(runs[-1]) == 1 and self._lanes.width >= 8 else None
+            if last and (last.count, last.first + last.count) == (piece.count, piece.first):
+                runs[-1].append(piece)
+            else:
+                runs.append([piece])
+        return runs
+
+    def _by_cell(self, mask: LlvmValue, base: LlvmValue, first: LlvmValue, size: LlvmValue) -> None:
+        fn, sums = self._fn, self._sums
+        places = {at: self._spilled(deposit.rows) for at, deposit in self._cells.items()}
+        with self._each(mask) as lane:
+            shares = self._shares(lane)
+            for line, pieces in self._lines:
+                for cell, at in enumerate(line):
+                    row = fn.load(I32, fn.offset(places[at], lane, 4))
+                    with fn.when(fn.compare("ult", fn.binary("sub", row, first), size)):
+                        record = fn.offset(base, fn.cast("zext", row, I64), sums.stride)
+                        for piece in pieces:
+                            low = max(piece.first, cell * sums.length)
+                            high = min(piece.first + piece.count, (cell + 1) * sums.length)
+                            if low < high:
+                                value = self._load(piece, shares[piece.count], low, high - low)
+                                within = (low - cell * sums.length) * self._size
+                                sums.reduce(self._lanes, fn.offset(record, within), value)
