@@ -3,18 +3,45 @@
 from __future__ import annotations
 
 from relalg.backends.cpu import scatter
+from relalg.backends.cpu.flow import cost
 from relalg.staging import ir
 from relalg.staging.analysis.uniformity import Uniformity
+from relalg.staging.ir.types import stored_as
+from relalg.staging.passes.cse import eliminate_common_values
+from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.elements import forward_stores, promote_elements
 from relalg.staging.passes.expand import expand
+from relalg.staging.passes.fold import fold
+from relalg.staging.passes.hoist import hoist_invariants
+from relalg.staging.passes.unroll import unroll
 
 _FEW = 8  # places: to select among them costs less than one access for each lane
+_MOST_TURNS, _MOST_UNROLLED = 12, 128  # the second is in operations
+_CHUNK = 4  # turns
 _INDEXED = ir.For, ir.LoadElement, ir.StoreElement, ir.LoadFieldAt, ir.StoreFieldAt
 
 
 def prepare(program: ir.Program) -> ir.Program:
     if not any(isinstance(node, _INDEXED) for node in ir.walk(program.body)):
         return program
-    return _expanded(program)
+    program = unroll(hoist_invariants(fold(program)), _factor)
+    program = hoist_invariants(eliminate_common_values(fold(program)))
+    return _expanded(eliminate_dead_code(promote_elements(forward_stores(program))))
+
+
+def _factor(_: ir.For, loop: ir.For) -> int:
+    """Unroll a short inner loop whole, and a light one enough to move records in chunks."""
+    nodes, turns = list(ir.walk(loop.blocks[0])), len(loop.numbers or ())
+    if any(isinstance(node, ir.Loop | ir.ForEach | ir.Spread) for node in nodes):
+        return 1
+    # Arithmetic on indices will be folded away.
+    weight = cost(loop.blocks[0]) - sum(
+        isinstance(node, ir.Op) and stored_as(node.type).is_integer for node in nodes
+    )
+    weight = max(weight, len(nodes) // 4)
+    if turns <= _MOST_TURNS and turns * weight <= _MOST_UNROLLED:
+        return turns
+    return _CHUNK if _CHUNK * weight <= _MOST_UNROLLED else 1
 
 
 def _expanded(program: ir.Program) -> ir.Program:

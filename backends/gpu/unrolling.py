@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 
 from relalg.staging import ir
-from relalg.staging.ir.types import stored_as
 from relalg.staging.passes.pipeline import ir_pass
-from relalg.staging.passes.rebuild import rebuild
+from relalg.staging.passes.unroll import unroll
 
 _MOST_TURNS = 48_000  # of lavapipe's 65,535, to leave some for loops whose length is not known
 _MOST_NODES = 2048  # that one loop may grow to
@@ -20,7 +19,7 @@ def save_turns(program: ir.Program) -> ir.Program:
         short = set(filter(_is_short, ir.walk(program.body)))
         if not short:
             break
-        program = _unroll(program, short)
+        program = unroll(program, functools.partial(_factor, short))
     return program
 
 
@@ -41,25 +40,5 @@ def _is_short(node: ir.Node) -> bool:
     return is_innermost and len(node.numbers) * len(inside) <= _MOST_NODES
 
 
-@ir_pass
-def _unroll(program: ir.Program, loops: set[ir.Node]) -> ir.Program:
-    def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
-        if original not in loops:
-            return [node]
-        assert isinstance(node, ir.For)
-        kind = stored_as(node.number.type)
-        turns = ({node.number: ir.Const(kind, kind.dtype.type(k))} for k in node.numbers or ())
-        return [copy for values in turns for copy in _copied(node.blocks[0], dict(values.items()))]
-
-    return rebuild(program, replace)
-
-
-def _copied(block: ir.Block, values: dict[ir.Value, ir.Value]) -> ir.Block:
-    copies = []
-    for node in block:
-        args = tuple(values.get(value, value) for value in node.args)
-        blocks = tuple(_copied(inner, values) for inner in node.blocks)
-        copies.append(copy := dataclasses.replace(node, args=args, blocks=blocks))
-        if isinstance(node, ir.Value) and isinstance(copy, ir.Value):
-            values[node] = copy
-    return tuple(copies)
+def _factor(short: set[ir.Node], original: ir.For, _: ir.For) -> int:
+    return len(original.numbers or ()) if original in short else 1

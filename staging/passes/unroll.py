@@ -1,0 +1,68 @@
+"""Loop unrolling, for counted loops with constant bounds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+from relalg.staging import ir
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.inlining import Inliner
+from relalg.staging.passes.pipeline import ir_pass
+from relalg.staging.passes.rebuild import rebuild
+
+
+@ir_pass
+def unroll(program: ir.Program, factor_of: Callable[[ir.For, ir.For], int]) -> ir.Program:
+    """Make each loop do several turns in one, from the inside out.
+
+    `factor_of(original, copy)` says how many. The turns that are left over follow the loop.
+    """
+    uses = _uses(program.body)
+
+    def replace(original: ir.Node, node: ir.Node) -> ir.Block:
+        if not isinstance(node, ir.For) or (numbers := node.numbers) is None:
+            return (node,)
+        assert isinstance(original, ir.For)
+        if (factor := factor_of(original, node)) <= 1 < len(numbers):
+            return (node,)
+        inside = _uses(original.blocks[0])
+        shared = {variable for variable, count in inside.items() if count < uses[variable]}
+        code, kind, step = Builder(), node.number.type, node.step
+        rolled = len(numbers) // factor * factor if len(numbers) >= 2 * factor > 2 else 0
+        if rolled:
+            ends = code.const(numbers[0], kind), code.const(numbers[rolled - 1] + step, kind)
+            with code.counted(*ends, factor * step) as first:
+                for k in range(factor):
+                    Turn(code, node, code.op("add", first, k * step), shared).block(node.blocks[0])
+        for number in numbers[rolled:]:
+            Turn(code, node, code.const(number, kind), shared).block(node.blocks[0])
+        return code.body
+
+    return rebuild(program, replace)
+
+
+def _uses(block: ir.Block) -> Counter[ir.Variable]:
+    nodes = ir.walk(block)
+    return Counter(x.variable for x in nodes if isinstance(x, ir.Read | ir.Assign | ir.Claim))
+
+
+class Turn(Inliner):
+    """Copies a loop's body for one number. It has its own labels, and its own variables but for
+    the `shared` ones."""
+
+    def __init__(
+        self, code: Builder, loop: ir.For, number: ir.Value, shared: set[ir.Variable]
+    ) -> None:
+        nodes = list(ir.walk(loop.blocks[0]))
+        super().__init__(code, {loop.number: number})
+        inner = {node.label for node in nodes if isinstance(node, ir.Scope)}
+        self._own |= {variable: variable for variable in shared}
+        for node in nodes:
+            if isinstance(node, ir.LoadElement | ir.StoreElement):
+                self._own[node.array] = node.array
+            elif isinstance(node, ir.Leave) and node.label not in inner:
+                self._own[node.label] = node.label
+
+    def get(self, value: ir.Value) -> Expr:
+        return Expr(self.code, self.values.get(value, value))
