@@ -38,6 +38,7 @@ from relalg.typed.queries import Query, inverse_of, queries_of
 from relalg.typed.relations import Relation, redefinition, table_of
 from relalg.typed.scalars import Bool, Integer, Real
 from relalg.typed.schemas import check_settable, is_view
+from relalg.typed.words import checked_words
 
 _T = TypeVar("_T")
 _V = TypeVar("_V", bound=CompositeValue | tuple[Any, ...])
@@ -243,7 +244,7 @@ class Store(BaseStore):
             if isinstance(what, Global):
                 register = register_of(what)
                 context.executor.load_global(
-                    register, lambda: checked_slots(global_kind(what), data, (), register.name)
+                    register, lambda: checked_words(global_kind(what), data, register.name)
                 )
             else:
                 column = self._declared(what)
@@ -292,7 +293,8 @@ class Store(BaseStore):
     def _load_steps(self, what: Field[Any, Any] | Global[Any], data: Any) -> list[Step]:
         if isinstance(what, Global):
             register = register_of(what)
-            return [moves.fill(register, checked_slots(global_kind(what), data, (), register.name))]
+            words = checked_words(global_kind(what), data, register.name)
+            return [moves.fill_global(register, global_kind(what), words)]
         return transfers.load(self._context, self._declared(what), data)
 
     def _pair(self, verb: str, a: object, b: object) -> tuple[Column, Column]:

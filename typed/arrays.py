@@ -29,24 +29,9 @@ Data: TypeAlias = (
 """What can be loaded into a field or a global."""
 
 
-def _members(kind: Kind) -> tuple[str, ...] | None:
-    """The names of a kind's structured dtype, if it needs one."""
-    if not isinstance(kind, Product):
-        return None
-    if kind.names is None and len({dtype_of(part) for part in set(kind.parts)}) > 1:
-        return tuple(f"f{i}" for i in range(len(kind.parts)))
-    return kind.names
-
-
 def dtype_of(kind: Kind) -> np.dtype[Any]:
     """The dtype of one value, laid out as C would. NumPy unfolds a subarray into axes."""
-    if not isinstance(kind, Product):
-        return stored_as(kind.type).dtype
-    names = _members(kind)
-    if names is not None:
-        return np.dtype(list(zip(names, map(dtype_of, kind.parts), strict=True)), align=True)
-    item = dtype_of(kind.parts[0])
-    return np.dtype((item.base, kind.shape + item.shape))
+    return kind.dtype if isinstance(kind, Product) else stored_as(kind.type).dtype
 
 
 def slot_views(kind: Kind, array: NDArray[Any], axes: int) -> Iterator[NDArray[Any]]:
@@ -55,7 +40,7 @@ def slot_views(kind: Kind, array: NDArray[Any], axes: int) -> Iterator[NDArray[A
         yield array
         return
     rows = (slice(None),) * axes
-    picks: Sequence[Any] = _members(kind) or [
+    picks: Sequence[Any] = kind.dtype.names or [
         (*rows, *i, ...) for i in itertools.product(*map(range, kind.shape))
     ]
     for part, pick in zip(kind.parts, picks, strict=True):
@@ -71,7 +56,7 @@ def slot_offsets(kind: Kind) -> list[int]:
 def checked_slots(kind: Kind, data: Any, rows: tuple[int, ...], place: str) -> list[NDArray[Any]]:
     """For each slot, an array of shape `rows` whose numbers fit it. The ranges of keys remain."""
     if isinstance(kind, Product) and dtype_of(kind).base.names:
-        columns = _columns(kind, data, rows, place)
+        columns = columns_of(kind, data, rows, place)
         if columns is None:
             return _from_objects(kind, _records(kind, data, len(rows), place), rows, place)
         pairs = zip(kind.parts, columns, strict=True)
@@ -87,6 +72,17 @@ def checked_slots(kind: Kind, data: Any, rows: tuple[int, ...], place: str) -> l
     for leaf in set(kinds.leaves(kind)):
         _check_fit(leaf, array, place)
     return slots
+
+
+def checked_numbers(
+    kind: Kind, data: Any, rows: tuple[int, ...], place: str
+) -> NDArray[Any] | None:
+    """The data as one array, for a kind whose numbers have one type. None if it holds objects."""
+    if isinstance(data, CompositeValue) or (array := _as_array(kind, data, place)).dtype == object:
+        return None
+    whole = _broadcast(array, rows + dtype_of(kind).shape, place)
+    _check_fit(kinds.leaves(kind)[0], array, place)
+    return whole
 
 
 def _broadcast(array: NDArray[Any], shape: tuple[int, ...], place: str) -> NDArray[Any]:
@@ -116,7 +112,7 @@ def _as_array(kind: Kind, data: Any, place: str) -> NDArray[Any]:
     return array
 
 
-def _columns(kind: Product, data: Any, rows: tuple[int, ...], place: str) -> list[Any] | None:
+def columns_of(kind: Product, data: Any, rows: tuple[int, ...], place: str) -> list[Any] | None:
     """The data for each part, if it comes as a structured array or as a dict."""
     if isinstance(data, np.void):
         data = np.asarray(data)
@@ -127,9 +123,9 @@ def _columns(kind: Product, data: Any, rows: tuple[int, ...], place: str) -> lis
     )
     if given is None:
         return None
-    names = _members(kind)
+    names = kind.dtype.names
     if names is None and isinstance(data, np.ndarray):
-        return list(np.moveaxis(_broadcast(data, rows + kind.shape, place), len(rows), 0))
+        return list(np.moveaxis(_broadcast(data, rows + kind.dtype.shape, place), len(rows), 0))
     if names is None or set(given) != set(names):
         raise DataError(f"{place} holds {kind}, with the members {names}, not {tuple(given)}")
     return [data[name] for name in names]
@@ -160,7 +156,7 @@ def _flattened(kind: Kind, value: Any, place: str) -> Iterator[Any]:
     elif isinstance(value, tuple | list) or np.ndim(value) > 0:
         parts = value
     else:
-        parts = _columns(kind, value, (), place) or ()
+        parts = columns_of(kind, value, (), place) or ()
     if len(parts) != len(kind.parts):
         raise DataError(f"{place} holds {kind}, not {describe(value)}")
     for part, item in zip(kind.parts, parts, strict=True):

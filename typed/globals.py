@@ -9,9 +9,10 @@ from relalg.staging.ir.types import Register
 from relalg.staging.tracing.promotion import operand
 from relalg.staging.tracing.trace import active
 from relalg.typed import kinds, slots
-from relalg.typed.arrays import Data, checked_slots
+from relalg.typed.arrays import Data
 from relalg.typed.kinds import Kind, ScalarKind
 from relalg.typed.scalars import NumberAttribute
+from relalg.typed.words import as_type, checked_words
 
 _T = TypeVar("_T")
 
@@ -27,8 +28,9 @@ class Global(Generic[_T]):
         scalars = tuple(leaf.type for leaf in leaves if isinstance(leaf, ScalarKind))
         if len(scalars) != len(leaves):
             raise SchemaError(f"{name} cannot hold a key. Keep it in a table of one row")
-        given = zip(checked_slots(self._kind, initial, (), name), scalars, strict=True)
-        self._register = Register(name, scalars, tuple(x.astype(s.dtype)[()] for x, s in given))
+        words = checked_words(self._kind, initial, name)
+        views = {scalar: as_type(words, scalar.dtype) for scalar in set(scalars)}
+        self._register = Register(name, scalars, tuple(views[x][i] for i, x in enumerate(scalars)))
         slots.register_external(self)
 
     def __repr__(self) -> str:

@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
+import numpy as np
+
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.ir.types import RowBase, Scalar, Table
+from relalg.staging.ir.types import RowBase, Scalar, Table, stored_as
 from relalg.staging.tracing.promotion import meet, operand
 from relalg.staging.tracing.symbols import Truth, describe, is_symbolic, typed
 from relalg.typed.generic import MAX_SLOTS, CompositeValue, size_of, specialised
@@ -63,6 +65,17 @@ class Product:
     @functools.cached_property
     def leaves(self) -> tuple[Leaf, ...]:
         return tuple(leaf for part in self.parts for leaf in leaves(part))
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """As in `arrays.dtype_of`. It is structured if the parts have names, or differ in dtype."""
+        dtypes = [
+            x.dtype if isinstance(x, Product) else stored_as(x.type).dtype for x in self.parts
+        ]
+        if self.names is None and len(set(dtypes)) == 1:
+            return np.dtype((dtypes[0].base, self.shape + dtypes[0].shape))
+        names = self.names or (f"f{i}" for i in range(len(dtypes)))
+        return np.dtype(list(zip(names, dtypes, strict=True)), align=True)
 
     def __str__(self) -> str:
         is_tuple = self.cls is tuple

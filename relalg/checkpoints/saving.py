@@ -90,7 +90,7 @@ class Saving:
 
     def _global(self, register: Register) -> int:
         data = self._storage.register(register).read()
-        return self._writer.block(transfer.register_slots(data, register))
+        return self._writer.block([data[transfer.slot_bytes(register)]])
 
     def _parts(self, rows: TableData) -> list[dict[str, int]]:
         return [{"rows": rows.count}]

@@ -18,6 +18,7 @@ from relalg.runtime.executor import RowAddress
 from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
 from relalg.storage import transfer
 from relalg.typed import arrays
+from relalg.typed.words import Words
 
 
 class HostAccess:
@@ -127,13 +128,9 @@ class HostAccess:
             if is_used and isinstance(table := column.slots[slot], Table):
                 self._tables.whole.rows(table)
 
-    def load_global(self, register: Register, check: Callable[[], Slots]) -> None:
-        def checked() -> Slots:
-            pairs = zip(check(), register.slots, strict=True)
-            return [np.array([value], kind.dtype) for value, kind in pairs]
-
-        with self._rank_state.call(f"loading {register}", checked, digest_of) as slots:
-            transfer.set_global(self._tables.storage, register, slots)
+    def load_global(self, register: Register, check: Callable[[], Words]) -> None:
+        with self._rank_state.call(f"loading {register}", lambda: [check()], digest_of) as given:
+            transfer.set_global(self._tables.storage, register, given[0])
 
     def copy(self, source: Column, target: Column) -> None:
         self._move("copy", source, target)

@@ -26,6 +26,7 @@ from relalg.storage.backup import back_up
 from relalg.storage.loans import Loan
 from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.schemas import is_view
+from relalg.typed.words import Words
 
 _T = TypeVar("_T")
 
@@ -118,7 +119,7 @@ class LocalExecutor:
     def load_part(self, column: Column, check: Callable[[], tuple[Ids, Slots]]) -> None:
         transfer.load_rows(self._storage, self._storage.column(column), *check())
 
-    def load_global(self, register: Register, check: Callable[[], Slots]) -> None:
+    def load_global(self, register: Register, check: Callable[[], Words]) -> None:
         transfer.set_global(self._storage, register, check())
 
     def copy(self, source: Column, target: Column) -> None:

@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 from relalg.algebra import keys
 from relalg.algebra.sets import Set, data_of
 from relalg.backends import commands
@@ -26,7 +24,6 @@ from relalg.staging.errors import SchemaError
 from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.ir.unit import UNIT
 from relalg.storage.storage import Storage
-from relalg.storage.transfer import register_slots
 from relalg.storage.versions import Snapshot
 from relalg.typed import arrays
 from relalg.typed.fields import Field, column_of, fields_of
@@ -185,8 +182,7 @@ class LibraryContents:
     def _is_blank(self, target: Column | Register) -> bool:
         if isinstance(target, Column):
             return False
-        values = register_slots(self.storage.register(target).read(), target)
-        return all(map(np.array_equal, values, ([x] for x in target.initial)))
+        return self.storage.register(target).read().tobytes() == target.blank
 
     def places(self, column: Column) -> list[tuple[object, Packing]]:
         """Give each slot's buffer and packing. A field that no task uses has no buffer in the

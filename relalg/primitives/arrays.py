@@ -43,10 +43,6 @@ class Counter(Register):
     def form(self) -> struct.Struct:
         return word_struct(self.slots)
 
-    @functools.cached_property
-    def blank(self) -> bytes:
-        return self.form.pack(*(value.item() for value in self.initial))
-
 
 def new_counter(name: str, *slots: tuple[Scalar, float]) -> Counter:
     """Declare a counter. Each slot is a type, and the value that it is reset to."""

@@ -18,6 +18,7 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.stage import Staged
 from relalg.staging.tracing.guards import Guards
 from relalg.storage.tables import ColumnData, Style, TableData
+from relalg.typed.words import Words
 
 _T = TypeVar("_T")
 Ids = NDArray[np.int64]
@@ -133,7 +134,7 @@ class Executor(Protocol):
     def load_part(self, column: Column, check: Callable[[], tuple[Ids, Slots]]) -> None:
         """`check` gives some rows, whoever owns them, and their slots. It has checked the keys."""
 
-    def load_global(self, register: Register, check: Callable[[], Slots]) -> None: ...
+    def load_global(self, register: Register, check: Callable[[], Words]) -> None: ...
     def copy(self, source: Column, target: Column) -> None: ...
     def swap(self, a: Column, b: Column) -> None: ...
     def forget(self, column: Column) -> None:

@@ -3,6 +3,7 @@ for those."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,16 @@ from numpy.typing import NDArray
 from relalg.runtime.steps import Launch
 from relalg.staging import ir
 from relalg.staging.analysis.effects import effects_of
-from relalg.staging.ir.types import Column, Register, stored_as
+from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.types import Column, Register, Scalar, stored_as
 from relalg.staging.ir.unit import UNIT
 from relalg.staging.source import here
 from relalg.staging.stage import Staged
 from relalg.staging.tracing.guards import Guards
+from relalg.typed.kinds import Kind
+from relalg.typed.words import Words, as_type, groups
+
+_MOST_PARAMETERS = 16
 
 
 def _launch(program: ir.Program, numbers: tuple[Any, ...] = ()) -> Launch:
@@ -38,16 +44,50 @@ def copy(name: str, *pairs: tuple[Column, Column]) -> Launch:
     return _launch(ir.Program(name, row, (), (*(load for _, load in loads), *stores), "rows"))
 
 
-def fill(target: Column | Register, values: Sequence[NDArray[Any]]) -> Launch:
-    row, position = ir.Input(target.table if isinstance(target, Column) else UNIT), here()
+def fill(target: Column, values: Sequence[NDArray[Any]]) -> Launch:
+    row, position = ir.Input(target.table), here()
     parameters = tuple(ir.Input(kind) for kind in target.slots)
     stores = tuple(
         ir.StoreField(target, slot, args=(row, value), position=position)
-        if isinstance(target, Column)
-        else ir.StoreGlobal(target, slot, args=(value,), position=position)
         for slot, value in enumerate(parameters)
     )
     pairs = zip(values, target.slots, strict=True)
     numbers = tuple(np.asarray(x.flat[0]).astype(stored_as(kind).dtype).item() for x, kind in pairs)
-    over: ir.ProgramKind = "rows" if isinstance(target, Column) else "scalar"
-    return _launch(ir.Program(f"fill {target}", row, parameters, stores, over), numbers)
+    return _launch(ir.Program(f"fill {target}", row, parameters, stores, "rows"), numbers)
+
+
+def fill_global(target: Register, kind: Kind, words: Words) -> Launch:
+    """A few numbers are passed as parameters. A long array is filled by a loop."""
+    c, position, numbers = Builder(), here(), dict[ir.Input, Any]()
+
+    def parameter(scalar: Scalar, value: Any) -> ir.Value:
+        numbers[node := ir.Input(scalar)] = value.item()
+        return node
+
+    for _, slots in groups(kind, np.arange(len(words))):
+        first, scalar = int(slots.flat[0]), target.slots[slots.flat[0]]
+        given = words[slots.ravel()]
+        values = as_type(given, scalar.dtype)
+        if slots.size <= _MOST_PARAMETERS:
+            for slot, value in zip(slots.ravel().tolist(), values, strict=True):
+                c.emit(
+                    ir.StoreGlobal(
+                        target, slot, args=(parameter(scalar, value),), position=position
+                    )
+                )
+            continue
+        axes = tuple(zip(slots.shape, (x // slots.itemsize for x in slots.strides), strict=True))
+        with contextlib.ExitStack() as loops:
+            indices, flat = [], c.op("add", c.const(0), 0)
+            for length in slots.shape:
+                indices.append(loops.enter_context(c.counted(c.const(0), c.const(length))))
+                flat = c.op("add", c.op("mul", flat, length), indices[-1])
+            if (given == given[0]).all():
+                node = parameter(scalar, values[0])
+            else:
+                node = c.emit(ir.Lookup(scalar, tuple(values), args=(flat,)))
+            c.emit(
+                ir.StoreGlobal(target, first, None, axes, args=(*indices, node), position=position)
+            )
+    program = ir.Program(f"fill {target}", ir.Input(UNIT), tuple(numbers), c.body, "scalar")
+    return _launch(program, tuple(numbers.values()))

@@ -142,8 +142,7 @@ class Storage:
     def register(self, register: Register) -> Buffer:
         if register not in self._registers:
             buffer = self._registers[register] = Buffer(8 * len(register.slots))
-            for slot, value in enumerate(register.initial):
-                buffer.data[8 * slot :].view(value.dtype)[0] = value
+            buffer.data.data[:] = register.blank
         return self._registers[register]
 
     def uses(self, target: Column | Register) -> bool:

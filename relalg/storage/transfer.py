@@ -20,6 +20,7 @@ from relalg.storage.storage import Storage
 from relalg.storage.tables import ColumnData
 from relalg.typed import arrays, kinds
 from relalg.typed.kinds import KeyKind, Kind
+from relalg.typed.words import Words, value_of
 
 
 def read(storage: Storage, column: ColumnData) -> NDArray[Any]:
@@ -189,24 +190,20 @@ def saved(storage: Storage, column: ColumnData) -> Callable[[], None]:
     return put_back
 
 
-def register_slots(data: NDArray[np.uint8], register: Register) -> list[NDArray[Any]]:
-    return [data[8 * i :].view(kind.dtype)[:1] for i, kind in enumerate(register.slots)]
+def slot_bytes(register: Register) -> NDArray[np.bool_]:
+    """Which bytes of a global's buffer hold its slots."""
+    sizes = np.array([kind.bits // 8 for kind in register.slots])
+    return (np.arange(8) < sizes[:, None]).ravel()
 
 
 def read_global(storage: Storage, register: Register, kind: Kind) -> NDArray[Any]:
-    result = np.zeros(1, arrays.dtype_of(kind))
-    views = arrays.slot_views(kind, result, 1)
-    slots = register_slots(storage.register(register).read(), register)
-    for view, values in zip(views, slots, strict=True):
-        view[...] = values
-    return result[0, ...]
+    return value_of(kind, storage.register(register).read().view(np.uint64))
 
 
-def set_global(storage: Storage, register: Register, slots: list[NDArray[Any]]) -> None:
+def set_global(storage: Storage, register: Register, words: Words) -> None:
     buffer = storage.register(register)
     buffer.discard()
-    for view, value in zip(register_slots(buffer.data, register), slots, strict=True):
-        view[...] = value
+    buffer.data.view(np.uint64)[:] = words
 
 
 def copy(storage: Storage, source: ColumnData, target: ColumnData) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeAlias
@@ -93,6 +94,11 @@ class Register:
     name: str
     slots: tuple[Scalar, ...]
     initial: tuple[Any, ...]
+
+    @functools.cached_property
+    def blank(self) -> bytes:
+        """The initial value as devices hold it, with 8 bytes for each slot."""
+        return b"".join(value.tobytes().ljust(8, b"\0") for value in self.initial)
 
     def __str__(self) -> str:
         return self.name
