@@ -338,6 +338,9 @@ class Data(Protocol):
     def reach(self, table: Table, path: Path, rows: Selection) -> Reach | None:
         """Where a path from some rows leads, if that is known and will hold."""
 
+    def referrers(self, inverse: Inverse) -> NDArray[np.int32] | None:
+        """How many each block of the target has, holes included, if that will hold."""
+
     def csr(self, inverse: Inverse) -> Csr: ...
     def slices(self, inverse: Inverse) -> Slices | None:
         """Where an inverse's referrers are, if their table is in sliced ELL order by it."""

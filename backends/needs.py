@@ -29,6 +29,7 @@ class Word(Enum):
     PARTIALS = auto()  # each part's share of the reductions into globals
     WINDOWS = auto()  # each part's rows of an accumulator
     FOLDS = auto()  # each copy's
+    HUBS = auto()  # see `cpu/hubs.py`
     LOG = auto()
     # A GPU's own.
     STATUS = auto()

@@ -55,8 +55,8 @@ class VectorBody(QueryLoops, Elements):
         with fn.inserting(lanes.invariants):
             for i, node in enumerate(self._program.parameters):
                 self._hoisted(node, self._parameter(i, node))
-        with lanes.memory.scope():
-            self._block(self._program.body)
+        with lanes.memory.scope(), self._after_hubs() as rest:
+            self._block(rest)
             if self._stores:
                 self._store_own(mask, is_full)
 

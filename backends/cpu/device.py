@@ -6,7 +6,7 @@ import functools
 import weakref
 
 from relalg.backends.commands import Commands, Task
-from relalg.backends.cpu import jit, scatter_strategy, tiling
+from relalg.backends.cpu import balance, jit, scatter_strategy, tiling
 from relalg.backends.cpu.assembler import Assembler
 from relalg.backends.cpu.cores import default_threads
 from relalg.backends.cpu.launch import BoundTask, Compiled, following
@@ -63,8 +63,9 @@ class CpuDevice(Device):
     def _bound(
         self, data: Data, task: Task, plan: scatter_strategy.ScatterPlan | None = None
     ) -> BoundTask:
-        compiled, blocks = self.compile(task.program, data), len(task.rows.blocks)
+        compiled = self.compile(task.program, data)
         if plan is None:
+            blocks = balance.usual_blocks(task, turns := balance.turns_of(task, data))
             worth = min(blocks, blocks * compiled.lowered.cost // self.grain, self.threads)
             threads = 1 if compiled.lowered.diagnostics.prints else max(worth, 1)
             wanted = (
@@ -75,6 +76,7 @@ class CpuDevice(Device):
             plan = scatter_strategy.choose(
                 task, compiled.lowered.accumulators, data, threads, wanted
             )
+            plan = balance.balanced(plan, task, turns, compiled.lowered, data, self.grain)
         return BoundTask(task, compiled, data, plan)
 
     def bind(self, task: Task, data: Data) -> Launch:
@@ -125,6 +127,8 @@ class CpuDevice(Device):
             "vector width": f"{self.target.width} lanes ({self.target.cpu})",
             "threads": f"{max(map(len, plan.phases))} of {self.threads}",
         }
+        if plan.hubs:
+            found["threads"] += ", which share the longest rows' referrers"
         if plan.windows:
             details = filter(None, (plan.strategy, plan.remark, f"{bound.scatter_bytes:,} bytes"))
             found["scatter"] = ", ".join(details)

@@ -20,6 +20,7 @@ from relalg.backends.cpu.accumulators import (
     ScatterWindow,
 )
 from relalg.backends.cpu.diagnostics import LOG_SIZE
+from relalg.backends.cpu.hubs import HubWord
 from relalg.backends.cpu.lowering import LoweredModule
 from relalg.backends.cpu.scatter_strategy import ScatterPlan
 from relalg.backends.cpu.schedule import round_robin
@@ -59,6 +60,13 @@ def _clear(records: Buffer, sums: Accumulator) -> None:
     records.data.view(sums.kind.dtype)[:] = identity(sums.reduction, sums.kind)
 
 
+def _hubs(plan: ScatterPlan, piece_size: int) -> Buffer:
+    pieces = plan.division.parts - bool(plan.hubs)
+    buffer = Buffer(8 * len(HubWord) + plan.hubs * pieces * piece_size)
+    buffer.data.view(np.int64)[: len(HubWord)] = plan.hubs, pieces
+    return buffer
+
+
 class BoundTask:
     """A compiled task, bound to one store's buffers and to one division among threads."""
 
@@ -71,6 +79,7 @@ class BoundTask:
             Word.RUNS: Buffer().fill(plan.division.runs(self._rows.grid)),
             Word.FAILURES: Buffer(parts * lowered.diagnostics.size),
             Word.PARTIALS: Buffer(parts * lowered.partials_size),
+            Word.HUBS: _hubs(plan, lowered.piece_size),
             Word.LOG: Buffer(8 + LOG_SIZE if lowered.diagnostics.prints else 0),
         }
         self._records = {sums: self._accumulator(sums) for sums in lowered.accumulators}

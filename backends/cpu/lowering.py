@@ -12,6 +12,7 @@ from relalg.backends.cpu.common import Services, poll
 from relalg.backends.cpu.diagnostics import Diagnostics
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.global_reductions import GlobalReductions
+from relalg.backends.cpu.hubs import split_of
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I16, I32, I64, LlvmModule, LlvmValue, constant
 from relalg.backends.cpu.scalar import ScalarBody
@@ -40,6 +41,7 @@ class LoweredModule:
     accumulators: list[Accumulator]
     cost: int  # of one vector of rows
     slow_paths: list[SlowPath]
+    piece_size: int  # the bytes that a part saves for a hub, or 0 if no hub can be shared
 
 
 def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
@@ -78,8 +80,16 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     for function in list(module.functions):
         stacks.protect(function)
     words = list(needs)[len(program.parameters) :]
+    split = split_of(program, layout)
     return LoweredModule(
-        str(module), words, diagnostics, reductions.size, sums, cost(program.body), slow_paths
+        str(module),
+        words,
+        diagnostics,
+        reductions.size,
+        sums,
+        cost(program.body),
+        slow_paths,
+        split.size if split else 0,
     )
 
 

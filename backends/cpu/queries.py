@@ -8,9 +8,11 @@ one lane  Scalar code, for the long rows of any other body.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from relalg.backends.cpu import one_lane
@@ -19,6 +21,7 @@ from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.flow import cost, leaves
+from relalg.backends.cpu.hubs import Pieces, split_of
 from relalg.backends.cpu.inner_vectorise import SpreadLoops, spread
 from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, constants
 from relalg.backends.memory import BLOCK, SHORT_ROW, TAILED_WORDS, SliceForm
@@ -42,6 +45,7 @@ class QueryLoops(SpreadLoops):
     """The part of the vector lowering that handles `ForEach`."""
 
     _is_along = False  # the lanes no longer stand for the kernel's own rows
+    _pieces: Pieces | None = None
 
     @abstractmethod
     def _place(self, owner: ir.Variable | ir.Label) -> LlvmValue:
@@ -51,7 +55,31 @@ class QueryLoops(SpreadLoops):
     def _reads(self) -> Counter[ir.Variable]:
         return reads_in(self._program.body)
 
+    @contextlib.contextmanager
+    def _after_hubs(self) -> Iterator[ir.Block]:
+        """Lower the start of the body, if threads may share its loops. Yield the rest, which is
+        skipped for a piece of a hub."""
+        body, split = self._program.body, split_of(self._program, self._lanes.layout)
+        if split is None:
+            yield body
+            return
+        self._pieces = Pieces(self._lanes, split)
+        self._block(body[: split.length])
+        with self._fn.when(self._fn.binary("xor", self._pieces.is_piece, 1)):
+            yield body[split.length :]
+
+    def _pieces_of(self, node: ir.ForEach) -> Pieces | None:
+        return self._pieces if self._pieces and node in self._pieces.split.loops else None
+
     def _for_each(self, node: ir.ForEach) -> None:
+        if pieces := self._pieces_of(node):
+            places = {variable: self._place(variable) for variable in pieces.split.loops[node]}
+            with pieces.around(node, places, self._mask):
+                self._query(node)
+        else:
+            self._query(node)
+
+    def _query(self, node: ir.ForEach) -> None:
         fn, lanes = self._fn, self._lanes
         is_own = node.args[0] is self._program.row and not self._is_along
         form = lanes.layout.form_of(node.inverse) if is_own else None
@@ -130,7 +158,9 @@ class QueryLoops(SpreadLoops):
         if (sums := sums_of(node, self._reads)) is not None:
             is_long = self._are_long(fn.binary("sub", stop, first), sums)
             middle = fn.select(is_long, first, stop)
-            self._across(node, going, Ranges(first, middle, csr))
+            pieces = self._pieces_of(node)
+            end = fn.select(pieces.is_piece, first, middle) if pieces else middle
+            self._across(node, going, Ranges(first, end, csr))
             with fn.when(fn.any(is_long)), lanes.memory.scope():
                 self._along(node, Ranges(middle, stop, csr), sums)
         elif one_lane.can_run(node.blocks[0]):
@@ -172,6 +202,8 @@ class QueryLoops(SpreadLoops):
         """Go across the blocks of a slice."""
         fn, lanes, lane, after = self._fn, self._lanes, self._first_lane(), self._fn.label()
         masks = lanes.arguments.buffer(Word.MASKS, node.inverse.table)
+        if pieces := self._pieces_of(node):
+            first, stop = pieces.turns(first, stop, SHORT_ROW)
         with fn.count(first, stop) as block, lanes.memory.scope():
             bits = fn.load(I16, fn.offset(masks, block, 2))
             present = fn.binary("and", fn.load(lanes.bit, going), lanes.mask(bits, self._start))
@@ -213,6 +245,8 @@ class QueryLoops(SpreadLoops):
     def _along(self, node: ir.ForEach, ranges: Ranges, sums: Sums) -> None:
         fn, lanes = self._fn, self._lanes
         outer = self._values, self._runs, self._cells, self._is_along
+        if pieces := self._pieces_of(node):
+            ranges = Ranges(*pieces.share(ranges.first, ranges.stop), ranges.csr)
         varying = [x for x in self._given(node) if x not in self._invariant]
         places = [(self._place(x), stored_as(x.type), how) for x, how in sums.items()]
         # A field in lane blocks can only be loaded a whole vector at a time.

@@ -43,6 +43,7 @@ class ScatterPlan:
     windows: Mapping[Table, NDArray[Any]]  # each part's first and last block, plus one
     remark: str = ""
     shortfall: str = ""  # why some threads have nothing to do
+    hubs: int = 0  # the blocks that start every part: see `hubs`
 
     @property
     def is_shared(self) -> bool:
@@ -126,7 +127,20 @@ def _copies(
     found: Mapping[Table, list[Reach] | None],
     blocks: Mapping[Table, int],
 ) -> ScatterPlan:
-    division, windows = Division.even(rows, parts), {}
+    return _with_windows(Division.even(rows, parts), found, blocks)
+
+
+def copies_for(
+    task: Task, division: Division, sums: Sequence[Accumulator], data: Data
+) -> ScatterPlan:
+    blocks = {s.table: data.rows(s.table).capacity // BLOCK for s in sums}
+    return _with_windows(division, {x: _reaches(task, x, data) for x in blocks}, blocks)
+
+
+def _with_windows(
+    division: Division, found: Mapping[Table, list[Reach] | None], blocks: Mapping[Table, int]
+) -> ScatterPlan:
+    parts, windows = division.parts, {}
     for table, reaches in found.items():
         windows[table] = window = np.tile([0, blocks[table]], (parts, 1))
         if reaches is None:

@@ -13,7 +13,9 @@ from enum import Enum
 from relalg.backends import memory
 from relalg.backends.cpu import (
     accumulators,
+    balance,
     diagnostics,
+    hubs,
     launch,
     pool_ir,
     pool_records,
@@ -51,6 +53,7 @@ _CONSTANTS = (
     (_tasks, "", "ROW_LETTER"),
     (pool_records, "POOL_", "MAX_THREADS"),
     (pool_ir, "POOL_", "STACK_BYTES WORKER_SPIN_NS PAUSES_PER_ROUND"),
+    (balance, "BALANCE_", "USUAL_TURNS TOLERANCE HUB_SHARES LEAST_HUB"),
     (launch, "", "MERGE_GRAIN"),
     (schedule, "", "LONGEST_RUN RUNS_PER_PART"),
     (accumulators, "SCATTER_", "DIRTY_ROWS DIRTY_READ SPARSE"),
@@ -97,6 +100,7 @@ def _enumerations() -> Iterator[str]:
     every: dict[str, type[Enum]] = {
         "": Status,
         "W_": Word,
+        "HUB_": hubs.HubWord,
         "FORM_": memory.SliceForm,
         "OWN_": _tasks.RuntimeWord,
         "WINDOW_": accumulators.ScatterWindow,

@@ -111,6 +111,7 @@ class Tasks:
     def _kernel(self, task: Task, compiled: ExportedTask) -> int:
         (lowered, subset, needed), effects = compiled, task.effects
         csrs = [x for x in effects.inverses if x in effects.far_inverses or x not in self.slicings]
+        steady = (x for x in effects.own_inverses if all(c not in self.changing for c, _ in x.keys))
         return self._add(
             task.program,
             lowered,
@@ -119,6 +120,8 @@ class Tasks:
             table=self._c.tables[task.program.table],
             set=self._c.set_of(subset),
             is_elastic=task.is_elastic,
+            queries=listed("step_info", map(self._inverse_step, steady)),
+            piece_size=lowered.piece_size,
             use=self.use([effects], needed, csrs),
         )
 
@@ -258,11 +261,14 @@ class Tasks:
                 steps.append(
                     named(kind="FOLLOW", index=self._c.fields[step.column], slot=step.slot)
                 )
-            elif step in self.slicings:
-                steps.append(named(kind="SLICES", index=self._c.tables[step.table]))
             else:
-                steps.append(named(kind="CSR", index=self._c.inverses[step]))
+                steps.append(self._inverse_step(step))
         return named(steps=listed("step_info", steps))
+
+    def _inverse_step(self, inverse: Inverse) -> str:
+        if inverse in self.slicings:
+            return named(kind="SLICES", index=self._c.tables[inverse.table])
+        return named(kind="CSR", index=self._c.inverses[inverse])
 
 
 def _site(node: ir.Fail | ir.Require | ir.Print) -> str:

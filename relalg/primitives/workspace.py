@@ -131,6 +131,9 @@ class Workspace:
     def reach(self, table: Table, path: Path, rows: Selection) -> None:
         return None
 
+    def referrers(self, inverse: Inverse) -> None:
+        return None
+
     def csr(self, inverse: Inverse) -> Csr:
         return self._storage.csr(inverse)
 

@@ -24,6 +24,7 @@ from relalg.storage.tables import MAX_POSITIONS, TableData, whole_blocks
 WINDOW, WIDE_WINDOW = 256, 8192
 TOLERABLE_PADDING, WIDENING_PADDING = 1.08, 1.15  # beyond these, each window is tried
 TAILS_PAY = 0.9  # of the cost without them
+_DEEPEST_PLAIN = 1024  # threads can share a block only in the other forms
 _LOOSEST = 3 * BLOCK  # the most that one position can cost: as a tail of its own
 _FEWEST_TO_GROUP = 8  # referrers, on average
 
@@ -125,7 +126,7 @@ def _cheapest(
 
 def _candidate(degrees: NDArray[np.int32], positions: NDArray[np.int32] | None) -> _Candidate:
     plain, tailed = (routines.sliced_cost(degrees, x) for x in (SliceForm.PLAIN, SliceForm.TAILED))
-    if tailed < TAILS_PAY * plain:
+    if tailed < TAILS_PAY * plain or degrees.max() > _DEEPEST_PLAIN:
         return _Candidate(tailed, SliceForm.TAILED, degrees, positions)
     return _Candidate(plain, SliceForm.PLAIN, degrees, positions)
 

@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.memory import Buffer, Csr, Meter, Place, Reach, Selection, Slices
+from relalg.backends.memory import BLOCK, Buffer, Csr, Meter, Place, Reach, Selection, Slices
 from relalg.backends.tuning import USUAL, Tuning
 from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DataError, SchemaError
@@ -187,6 +188,16 @@ class Storage:
     def slices(self, inverse: Inverse) -> Slices | None:
         slicing = self.slicings.get(self.rows(inverse.table))
         return slicing.slices if slicing and slicing.inverse == inverse else None
+
+    def referrers(self, inverse: Inverse) -> NDArray[np.int32] | None:
+        if slices := self.slices(inverse):
+            return np.diff(slices.starts()) * np.int32(BLOCK)
+        index = self.index(inverse)
+        if not all(column.is_steady for column, _ in index.keys):
+            return None
+        for column, _ in index.keys:
+            column.is_relied_on = True
+        return np.diff(index.csr().starts.read().view(np.int32)[::BLOCK])
 
     def reach(self, table: Table, path: Path, rows: Selection) -> Reach | None:
         return reach(self, self.rows(table), path, rows)

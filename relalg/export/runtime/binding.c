@@ -16,7 +16,7 @@ void unbind_task(store *s, int task) {
         release(&kept->records), release(&kept->windows), release(&kept->folds);
         release(&kept->dirty);
     }
-    release(&b->runs), release(&b->failures), release(&b->partials);
+    release(&b->runs), release(&b->failures), release(&b->partials), release(&b->pieces);
     free(b->sums), free(b->words);
     *b = (binding){0};
 }
@@ -136,20 +136,21 @@ static int64_t worth(const store *s, const task_info *task, int64_t blocks) {
 
 /* Halve the parts until their copies of a large table take little more memory than the table. */
 static int share(const store *s, const task_info *task, binding *b, const uint16_t *masks) {
-    int64_t blocks = 0;
+    int64_t blocks = 0, turns = 0;
     for (int64_t block = 0; block < s->tables[task->table].capacity / BLOCK; block++)
-        blocks += masks[block] != 0;
-    b->blocks = blocks, b->parts = worth(s, task, blocks);
+        if (masks[block]) blocks++, turns += turns_in(s, task, block);
+    b->blocks = blocks, b->parts = worth(s, task, most(blocks, turns / BALANCE_USUAL_TURNS));
     for (bool is_affordable = false; !is_affordable;) {
         TRY(divide(s, task, b, masks, blocks));
+        TRY(balance(s, task, b, masks));
         is_affordable = true;
         for (int i = 0; i < task->sums.count; i++) {
             int64_t rows, size = s->tables[task->sums.at[i].table].capacity;
             TRY(find_windows(s, &task->sums.at[i], b, &b->sums[i], &rows));
             int64_t copies = size <= SCATTER_SMALL ? SCATTER_MOST_SMALL_COPIES : 2;
-            is_affordable &= b->parts <= 2 || rows <= copies * size;
+            is_affordable &= b->parts - (b->hubs > 0) <= 2 || rows <= copies * size;
         }
-        if (!is_affordable) b->parts = (b->parts + 1) / 2;
+        if (!is_affordable) b->parts = (b->parts - (b->hubs > 0) + 1) / 2;
     }
     return OK;
 }
@@ -171,6 +172,7 @@ static uint64_t word_of(store *s, binding *b, const word_info *word) {
     case W_PARTS: return b->parts;
     case W_FAILURES: return (uintptr_t)&b->failures.data;
     case W_PARTIALS: return (uintptr_t)&b->partials.data;
+    case W_HUBS: return (uintptr_t)&b->pieces.data;
     case W_WINDOWS: return (uintptr_t)&b->sums[i].windows.data;
     case W_FOLDS: return (uintptr_t)&b->sums[i].folds.data;
     case OWN_POSITIONS: return (uintptr_t)&s->tables[i].positions.data;
@@ -194,6 +196,9 @@ static int finish(store *s, const task_info *task, binding *b) {
         TRY(make_records(&task->sums.at[i], b, &b->sums[i], &merged));
     if (task->sums.count || task->partials_size)
         b->merge_parts = most(least(merged / MERGE_GRAIN, b->parts), 1);
+    int64_t hubs[] = {[HUB_BLOCKS] = b->hubs, [HUB_PIECES] = b->parts - (b->hubs > 0)};
+    TRY(allocate(&b->pieces, sizeof hubs + b->hubs * hubs[HUB_PIECES] * task->piece_size));
+    memcpy(b->pieces.data, hubs, sizeof hubs);
     TRY(allocate(&b->failures, b->parts * task->failure_size));
     TRY(allocate(&b->partials, b->parts * task->partials_size));
     for (int i = 0; i < task->words.count; i++)

@@ -112,6 +112,8 @@ typedef struct {
     LIST(word_info) words;
     LIST(sum_info) sums;
     LIST(site_info) sites;
+    LIST(step_info) queries; /* of the own row, on keys that no kernel changes */
+    int piece_size;
     bool is_elastic; /* it runs for the first so many positions, a different number each time */
     bool is_serial;
     use_info use;

@@ -61,7 +61,9 @@ static int failure(const store *s, const task_info *task, const binding *b) {
 static int run_bound(store *s, int which) {
     const task_info *task = &s->module->tasks.at[which];
     binding *b = &s->bindings[which];
-    if (ra_pool_run(s->pool, task->rows, b->words, b->parts, s)) {
+    int64_t pieces = b->parts - (b->hubs > 0);
+    if (ra_pool_run(s->pool, task->rows, b->words, pieces, s) ||
+        (b->hubs && task->rows(b->words, pieces, b->parts, s))) {
         b->made = 0; /* its failure records and copies are no longer blank */
         return failure(s, task, b);
     }

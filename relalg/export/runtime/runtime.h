@@ -52,7 +52,8 @@ typedef struct {
     int64_t blocks, parts, merge_parts;
     int64_t threads, scheduled; /* what an elastic task was last worth, and its positions then */
     uint64_t *words;
-    memory runs, failures, partials;
+    int64_t hubs; /* the blocks that start every part. If there are any, the last part waits */
+    memory runs, failures, partials, pieces;
     sums *sums;
 } binding;
 typedef struct pool pool;
@@ -148,6 +149,10 @@ bool has_changed(const store *s, const watch_info *watch, moment since);
 int arrange(store *s);
 int close_holes(store *s, int table, bool by_id);
 int make_csr(store *s, int inverse);
+
+/* balance.c */
+int64_t turns_in(const store *s, const task_info *task, int64_t block);
+int balance(const store *s, const task_info *task, binding *b, const uint16_t *masks);
 
 /* binding.c */
 int bind_task(store *s, int task);
