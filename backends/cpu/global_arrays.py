@@ -17,8 +17,9 @@ from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant, constants
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.analysis.bins import binned_slots
 from relalg.staging.ir.operations import identity
-from relalg.staging.ir.types import Register, Scalar, stored_as
+from relalg.staging.ir.types import Register, Scalar
 
 _MOST_COPIES = 4
 _CACHE = 1 << 16  # bytes, for all the copies of one part's bins
@@ -169,19 +170,11 @@ class Bins:
         fn.store(fn.select(is_touched, new, words), pointer)
 
 
-def bins_of(stores: list[ir.StoreGlobal], offset: int) -> dict[ir.StoreGlobal, Bins]:
-    """The bins of each reduction into a global that some of them index. They start at `offset`."""
-    indexed = {node.register for node in stores if node.axes}
-    groups: dict[tuple[Register, Scalar, ir.Reduction], list[ir.StoreGlobal]] = {}
-    for node in stores:
-        if node.register in indexed and node.reduction:
-            key = node.register, stored_as(node.args[-1].type), node.reduction
-            groups.setdefault(key, []).append(node)
-    found: dict[ir.StoreGlobal, Bins] = {}
-    for key, nodes in groups.items():
-        first = min(node.slot for node in nodes)
-        last = max(n.slot + sum((count - 1) * stride for count, stride in n.axes) for n in nodes)
-        bins = Bins(*key, range(first // BLOCK * BLOCK, (last // BLOCK + 1) * BLOCK), offset)
-        found |= dict.fromkeys(nodes, bins)
-        offset += -(-bins.size // 64) * 64
-    return found
+def bins_of(program: ir.Program, offset: int) -> dict[ir.StoreGlobal, Bins]:
+    """The bins of each reduction that has any. They start at `offset`."""
+    spans, found = binned_slots(program), {}
+    for span in dict.fromkeys(spans.values()):
+        slots = range(span.slots.start // BLOCK * BLOCK, -(-span.slots.stop // BLOCK) * BLOCK)
+        found[span] = Bins(span.register, span.type, span.reduction, slots, offset)
+        offset += -(-found[span].size // 64) * 64
+    return {node: found[span] for node, span in spans.items()}

@@ -64,7 +64,7 @@ class GlobalReductions:
         }
         self._running: dict[tuple[Register, int], LlvmValue] = {}
         self.size = 8 * len(self._reductions)  # bytes for each part
-        self._bins_of = bins_of(stores, -(-self.size // 64) * 64)
+        self._bins_of = bins_of(program, -(-self.size // 64) * 64)
         self._bins = list(dict.fromkeys(self._bins_of.values()))
         self._binned = {(n.register, n.slot): x for n, x in self._bins_of.items() if not n.axes}
         for bins in self._bins:  # parts are kept apart by more than a processor fetches at once

@@ -88,7 +88,7 @@ class _Program:
         self.kernel = kernel
         self.block = block
         self.resident = resident  # the blocks that the GPU runs at once
-        self.has_global_reductions = bool(shader.global_reductions)
+        self.has_global_reductions = bool(shader.global_reductions or shader.bins)
         self.has_uniforms_in_memory = printer.has_uniforms_in_memory(shader)
         self.uniforms: CudaMemory | None = None
         self._dtypes = [stored_as(uniform.type).dtype for uniform in shader.uniforms]

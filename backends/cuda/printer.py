@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from relalg.backends.cuda import arithmetic
 from relalg.backends.cuda.arithmetic import c_type, literal
+from relalg.backends.cuda.bins import BlockBins
 from relalg.backends.cuda.reductions import Reductions, carried_as, indented
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
@@ -70,6 +71,7 @@ class _Printer:
         self.partials = {total: f"total{n}" for n, total in enumerate(shader.global_reductions)}
         self.tables: dict[tuple[str, str], str] = {}
         self.reductions = Reductions()
+        self.bins = BlockBins(shader, self.reductions)
 
     def module(self, block_size: int) -> str:
         parameters, lines = self.parameters(), self.threads()
@@ -104,9 +106,9 @@ class _Printer:
         work += [f"{c_type(_kind(array))} {x}[{array.length}];" for array, x in self.arrays.items()]
         work = indented(work + body)
         first = "u32 turn = blockIdx.x * blockDim.x + threadIdx.x;"
-        if not self.partials:
+        if not self.partials and not self.shader.bins:
             return [f"const {first}", "if (turn < threads) {", *work, "}"]
-        lines = []
+        lines = self.bins.start()
         for total, name in self.partials.items():
             kind = carried_as(total)
             lines.append(
@@ -114,7 +116,7 @@ class _Printer:
             )
         lines += [f"for ({first} turn < threads; turn += gridDim.x * blockDim.x) {{", *work, "}"]
         reduced = [(t, self.place(t.address, ()), name) for t, name in self.partials.items()]
-        return lines + self.reductions.finish(reduced)
+        return lines + self.bins.finish() + (self.reductions.finish(reduced) if reduced else [])
 
     def block(self, block: ir.Block) -> list[str]:
         return [line for node in block for line in self.statement(node)]
@@ -130,6 +132,8 @@ class _Printer:
                 return [f"{self.variable(variable)} = {args[0]};"]
             case ir.StoreElement(array=array):
                 return [f"{self.array(array)}[{args[0]}] = {args[1]};"]
+            case gpu.Put(bins=gpu.Bins() as bins):
+                return [self.bins.add(bins, *args)]
             case gpu.Put(address=address, reduction=reduction):
                 kind, place = _kind(node.args[-1]), self.place(address, node.args)
                 if reduction is None:

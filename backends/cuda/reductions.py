@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from relalg.backends.cuda.arithmetic import c_type, from_bits, literal, operate, to_bits, word
 from relalg.staging.ir import Reduction
 from relalg.staging.ir.operations import identity
-from relalg.staging.ir.shaders import GlobalReduction
+from relalg.staging.ir.shaders import Bins, GlobalReduction
 from relalg.staging.ir.types import Scalar
 
 _NATIVE = {
@@ -66,7 +66,7 @@ __device__ __forceinline__ {type} {name}({type} a) {{
 }}
 """
 
-_FOLD = """\
+FOLD = """\
 __device__ __forceinline__ void fold(f32* place, f64* sum) {
     const f64 found = __longlong_as_double((i64)atomicExch((u64*)sum, 0ull));
     if (found != 0.0) *(volatile f32*)place = (f32)(*(volatile f32*)place + found);
@@ -74,7 +74,7 @@ __device__ __forceinline__ void fold(f32* place, f64* sum) {
 """
 
 
-def carried_as(total: GlobalReduction) -> Scalar:
+def carried_as(total: GlobalReduction | Bins) -> Scalar:
     """The type of a global reduction's partial results."""
     return Scalar.F64 if (total.type, total.reduction) == (Scalar.F32, "add") else total.type
 
@@ -116,7 +116,7 @@ class Reductions:
             update = self.atomic(total.reduction, kind, place, partial)
             leader.append(f"if ({partial} != {nothing}) {update}")
         if folds:
-            self.definitions["fold"] = _FOLD
+            self.definitions["fold"] = FOLD
             self.definitions["sums"] = f"__device__ f64 sums[{len(folds)}];\n"
             self.definitions["finished"] = "__device__ u32 finished;\n"
             last = ["__threadfence();", *folds, "atomicExch(&finished, 0u);"]

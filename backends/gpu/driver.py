@@ -23,6 +23,7 @@ class Capabilities:
     adapter: str  # the hardware, and the API that drives it
     float64: bool = True
     int64: bool = True
+    long_atomics: bool = True  # on 64 bits
     cuts_loops: bool = False  # it may end a long loop early, and then sets the word `CUT_SHORT`
     lends: bool = False  # it has arrays of its own, and `Driver.view` makes them
     details: tuple[tuple[str, str], ...] = ()  # for people: each topic, and how it stands

@@ -20,11 +20,20 @@ from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, PLANAR, TAILED_WORDS, SliceForm
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
+from relalg.staging.analysis.bins import binned_slots
 from relalg.staging.errors import DeviceError
-from relalg.staging.ir.shaders import Address, Contribute, FetchAdd, GlobalReduction, Shader
+from relalg.staging.ir.shaders import (
+    Address,
+    Bins,
+    Contribute,
+    FetchAdd,
+    GlobalReduction,
+    Put,
+    Shader,
+)
 from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
-from relalg.staging.passes.expand import expand
+from relalg.staging.passes.expand import expand, expand_globals
 from relalg.staging.passes.fma import contract
 from relalg.staging.passes.pipeline import check_runnable, ir_pass
 from relalg.staging.passes.promote import promote_own_fields
@@ -47,6 +56,9 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
     plain = save_turns(contract(program)) if capabilities.cuts_loops else contract(program)
     plain = expand(plain, lambda node: isinstance(node, ir.For) or _spans_buffers(node, layout))
+    if not capabilities.long_atomics:  # a reduction into a fixed slot needs none
+        long = {x.register for x in binned_slots(plain).values() if x.type.bits == 64}
+        plain = expand_globals(plain, long.__contains__)
     promoted = _loading_early(promote_own_fields(promote_globals(plain)))
     hoisted = Hoisted(promoted, is_needed=bool(lacking))
     halved = set(itertools.compress(hoisted.program.parameters, hoisted.halved))
@@ -106,8 +118,7 @@ class _Body:
         self._variables: dict[ir.Variable, ir.Variable] = {}
         self._arrays: dict[ir.LocalArray, ir.LocalArray] = {}
         self._slots = dict(layout.slots)
-        stores = (n for n in ir.walk(program.body) if isinstance(n, ir.StoreGlobal))
-        self._indexed = {node.register for node in stores if node.axes}
+        self._binned = binned_slots(program)
         self._owners: dict[int, tuple[Column, int]] = {}
         with f.scope() as self._end:
             f.test_predicate(self._end)
@@ -247,8 +258,10 @@ class _Body:
                 f.assign(self._variable(node.variable), old)
             case ir.Append():
                 self._append(node, *args)
-            case ir.StoreGlobal() if node.reduction is None or node.register in self._indexed:
-                f.put(self._register(node), *args, reduction=node.reduction)
+            case ir.StoreGlobal(reduction=None):
+                f.put(self._register(node), *args)
+            case ir.StoreGlobal() if node in self._binned:
+                self._tally(node, args)
             case ir.StoreGlobal():
                 assert node.reduction is not None
                 total = GlobalReduction(
@@ -267,6 +280,14 @@ class _Body:
                 f.emit(ir.Scope(node.label, blocks=(self._nested(node.blocks[0]),)))
             case ir.If() | ir.Loop():
                 f.emit(type(node)(args=tuple(args), blocks=tuple(map(self._nested, node.blocks))))
+
+    def _tally(self, node: ir.StoreGlobal, args: list[ir.Value]) -> None:
+        f, (register, kind, how, slots) = self.frame, self._binned[node]
+        address = Address(f.binding(Word.REGISTER, register), 8 * slots.start, (8,))
+        at: ir.Value = f.const(node.slot - slots.start)
+        for (_, stride), index in zip(node.axes, args, strict=False):
+            at = f.op("add", f.op("mul", index, stride), at)
+        f.emit(Put(address, how, Bins(address, len(slots), kind, how), args=(at, args[-1])))
 
     def _spread(self, node: ir.Spread, args: list[ir.Value]) -> None:
         f, (first, stop, *others) = self.frame, args

@@ -13,7 +13,7 @@ from relalg.staging.errors import DeviceError
 from relalg.staging.ir.shaders import Address
 from relalg.staging.ir.types import Scalar
 
-_ATOMICS = {name: "atomic" + name[:3].capitalize() for name in ("add", "and", "or", "xor")} | {
+ATOMICS = {name: "atomic" + name[:3].capitalize() for name in ("add", "and", "or", "xor")} | {
     "minimum": "atomicMin",
     "maximum": "atomicMax",
 }
@@ -74,7 +74,7 @@ class WgslAccess:
         elif kind.bits < 32 and bitwise:
             lines = [self._on_part(view, kind, how)]
         elif kind.bits >= 32 and (
-            (kind is view.element and how in _ATOMICS)
+            (kind is view.element and how in ATOMICS)
             or (kind.is_integer and (bitwise or how == "add"))
         ):
             old = self._atomic(view, how, "i", _recast(kind, view.element, "value"))
@@ -174,7 +174,7 @@ class WgslAccess:
         return f"{self._primitive(view, 'set', parameter, None, statement)}({index}, {value})"
 
     def _atomic(self, view: BufferView, how: str, index: str, value: str) -> str:
-        element, statement = held(view.element), f"return {_ATOMICS[how]}(&{{}}, value);"
+        element, statement = held(view.element), f"return {ATOMICS[how]}(&{{}}, value);"
         name = self._primitive(view, how, f", value: {element}", element, statement)
         return f"{name}({index}, {value})"
 

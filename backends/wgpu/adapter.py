@@ -137,6 +137,7 @@ def _capabilities(adapter: GPUAdapter, target: AdapterLimits) -> Capabilities:
         _title(adapter),
         float64=FLOAT64 in has,
         int64=INT64 in has,
+        long_atomics=LONG_ATOMICS in has,
         cuts_loops=target.cuts_loops,
         details=tuple(details.items()),
     )

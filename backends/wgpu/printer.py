@@ -8,6 +8,7 @@ import numpy as np
 
 from relalg.backends.wgpu import arithmetic, control
 from relalg.backends.wgpu.access import WgslAccess
+from relalg.backends.wgpu.bins import WorkgroupBins
 from relalg.backends.wgpu.bundles import bundles
 from relalg.backends.wgpu.global_reductions import WorkgroupReductions
 from relalg.backends.wgpu.layout import TABLES, BindingLayout
@@ -29,6 +30,7 @@ from relalg.staging.ir.shaders import (
     CUT_SHORT,
     STATUS,
     Address,
+    Bins,
     Contribute,
     Fetch,
     FetchAdd,
@@ -89,6 +91,7 @@ class _Printer:
         self._module = WgslModule()
         self._access = WgslAccess(self._module, layout, target, shader.name)
         self._reductions = WorkgroupReductions(self._module, shader, target, block)
+        self._bins = WorkgroupBins(self._module, shader, target, block)
         self._tables = tables_of(shader)[1]
         self._bundled: dict[ir.Node, tuple[int, int, int]] = {
             put: (number, k, len(bundle))
@@ -113,7 +116,9 @@ class _Printer:
             "let group = place.x + place.y * extent.x;",
             f"let thread = group * {self._block}u + lane;",
             *self._reductions.start(),
+            *self._bins.start(),
             f"if thread < {THREADS} {{ body(i32(thread)); }}",
+            *self._bins.finish(self._access),
             *self._reductions.finish(self._access),
         ]
         if self._target.cuts_loops and re.search(r"\b(loop|for|while)\b", str(self._module)):
@@ -174,6 +179,8 @@ class _Printer:
                 return f"{self._name(node.array)}[{args[0]}] = {args[1]};"
             case Contribute():
                 return self._reductions.contribute(node.total, args[0])
+            case Put(bins=Bins() as bins) if bins in self._bins.names:
+                return self._bins.add(bins, *args) + ";"
             case Put():
                 return self._put(node, args) + ";"
         raise AssertionError(f"a shader cannot hold {type(node).__name__}")

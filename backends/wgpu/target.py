@@ -25,6 +25,7 @@ class AdapterLimits:
     alignment: int  # of a dispatch's parameters in their buffer
     largest_block: int
     groups: int  # along one axis
+    workgroup_bytes: int = 16384
 
     @staticmethod
     def of(features: frozenset[str], limits: Mapping[str, int], cuts_loops: bool) -> AdapterLimits:
@@ -47,4 +48,5 @@ class AdapterLimits:
                 limits["max-compute-workgroup-size-x"],
             ),
             groups=limits["max-compute-workgroups-per-dimension"],
+            workgroup_bytes=limits["max-compute-workgroup-storage-size"],
         )

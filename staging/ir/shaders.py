@@ -37,15 +37,30 @@ class Fetch(ir.Value):
     address: Address
 
 
+@dataclass(frozen=True)
+class Bins:
+    """The `count` slots of a global from an address on, into which all threads reduce.
+
+    Some may have another type, and those are never reduced into.
+    """
+
+    address: Address
+    count: int
+    type: Scalar
+    reduction: ir.Reduction
+
+
 @dataclass(frozen=True, eq=False)
 class Put(ir.Node):
     """Writes the last argument. Other threads may write the bytes next to it.
 
     With a `reduction`, it is combined with what is there, and other threads may do the same.
+    If it is into `bins`, it has their address, and may land as late as the dispatch's end.
     """
 
     address: Address
     reduction: ir.Reduction | None = None
+    bins: Bins | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +111,10 @@ class Shader:
     @functools.cached_property
     def global_reductions(self) -> list[GlobalReduction]:
         return list({n.total: None for n in ir.walk(self.body) if isinstance(n, Contribute)})
+
+    @functools.cached_property
+    def bins(self) -> list[Bins]:
+        return list({n.bins: None for n in ir.walk(self.body) if isinstance(n, Put) and n.bins})
 
     @functools.cached_property
     def written(self) -> set[int]:

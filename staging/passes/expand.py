@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from relalg.staging import ir
 from relalg.staging.ir.nodes import changed
-from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type, stored_as
+from relalg.staging.ir.types import NO_ROW, Register, Scalar, Table, Type, stored_as
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
@@ -36,11 +36,13 @@ def expand(program: ir.Program, wanted: Callable[[ir.Node], bool] = lambda _: Tr
 
 
 @ir_pass
-def expand_globals(program: ir.Program) -> ir.Program:
-    """Expand the computed indices into globals, for operations, whose logs name fixed slots."""
+def expand_globals(program: ir.Program, wanted: Callable[[Register], bool] = bool) -> ir.Program:
+    """Expand the computed indices into globals, as for operations, whose logs name fixed slots."""
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         if not isinstance(node, ir.LoadGlobal | ir.StoreGlobal) or not node.axes:
+            return [node]
+        if not wanted(node.register):
             return [node]
         flat, slots, at = list[ir.Value]([_const(Scalar.I32, 0)]), [node.slot], node.position
         for (length, stride), index in zip(node.axes, node.args, strict=False):
