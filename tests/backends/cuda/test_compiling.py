@@ -78,7 +78,7 @@ RUNS = {
     "tower": ["--courses 2 --steps 2 --sweeps 2"],
     "cloth": ["--frames 1"],
 }
-BENCHMARKS = ("springs", "heat", "jacobi", "fem", "mpm", "skinning", "cg", "launch")
+BENCHMARKS = ("springs", "heat", "jacobi", "fem", "mpm", "skinning", "cg", "launch", "snow")
 
 
 class Collector:
