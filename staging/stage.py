@@ -14,12 +14,14 @@ from relalg.staging.capture.builders import Restage
 from relalg.staging.errors import RelalgError, StagingError
 from relalg.staging.ir.types import RowBase, Table, Type
 from relalg.staging.ir.verifier import verify
+from relalg.staging.passes.allocate_arrays import allocate_arrays
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.expand import expand
+from relalg.staging.passes.fuse_arrays import fuse_arrays
 from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
-from relalg.staging.source import defined_at
+from relalg.staging.source import Position, defined_at
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards
 from relalg.staging.tracing.symbols import Composite, Key, describe, is_symbolic
@@ -44,6 +46,7 @@ class Staged:
     effects: Effects
     guards: Guards
     tables: dict[Table, Table]  # what each declared table was taken to mean
+    slow: tuple[tuple[Position, str], ...] = ()  # where staging had to take a slow way, and why
 
 
 def stage(
@@ -62,11 +65,12 @@ def stage(
     first_error: Exception | None = None
     while True:
         trace = Trace(lambda declared: tables.setdefault(declared, resolve(declared)), hints)
+        trace.indexes_fields = rules is None
         try:
             with tracing(trace):
                 program = _record(trace, name, function, table, arguments, kind)
             verify(program)
-            if rules is not None:  # only kernels keep counted loops and computed indices
+            if trace.role != "kernel":  # the prover and edits know only plain loops
                 program = expand(program)
             program = eliminate_dead_code(
                 eliminate_common_values(eliminate_dead_code(program), forwards_keys=forwards_keys)
@@ -78,18 +82,38 @@ def stage(
             raise
         except Exception as error:
             trace.objects.undo()
-            if not trace.rolled:
+            if trace.rolled:
+                if not isinstance(error, MustUnrollError):
+                    first_error = first_error or explained(name, trace, error)
+                _blame_a_range(trace, error)
+            elif not hints.plain and (trace.has_arrays or trace.has_guessed):
+                # Scalars keep track of more: which parts are constants, and which keys are tested.
+                first_error = first_error or explained(name, trace, error)
+                hints = Hints(plain=True)
+            else:
                 # A range too long to unroll hides the fault that kept it from being a loop.
                 hidden = first_error if isinstance(error, TooLargeError) else None
                 raise hidden or explained(name, trace, error) from _cause(error)
-            if not isinstance(error, MustUnrollError):
-                first_error = first_error or explained(name, trace, error)
-            # Blame the open loop; failing that, the one that costs least to unroll.
-            shortest = min(trace.rolled, key=trace.rolled.__getitem__)
-            hints.unrolled.add(trace.rolling[-1] if trace.rolling else shortest)
         else:
             trace.reads.seal(trace.objects.published(), (RowBase, Composite))
-            return Staged(program, effects, trace.reads.guards, tables)
+            return Staged(program, effects, trace.reads.guards, tables, tuple(trace.slow))
+
+
+def _blame_a_range(trace: Trace, error: Exception) -> None:
+    """Have the next attempt unroll the innermost open range, or else the shortest."""
+    hints = trace.hints
+    culprit = (
+        trace.rolling[-1] if trace.rolling else min(trace.rolled, key=trace.rolled.__getitem__)
+    )
+    # The ranges inside this one may have been blamed for its fault, so each gets one more chance.
+    for inner, outer in list(hints.suspects.items()):
+        if culprit in outer and culprit != inner:
+            hints.unrolled.pop(inner, None)
+            outer.remove(culprit)
+    hints.suspects.setdefault(culprit, set(trace.rolling))
+    reason = str(error).partition("\n")[0].partition(". ")[0]
+    is_plain = isinstance(error, MustUnrollError)
+    hints.unrolled[culprit] = reason if is_plain else f"as a real loop it fails: {reason}"
 
 
 def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
@@ -131,7 +155,10 @@ def _record(
         raise StagingError("a builder's block was entered and never left")
     # A proof takes a sum in an operation's guard to equal the same sum in an invariant.
     contracts = trace.role not in ("operation", "invariant", "viewdef")
-    return ir.Program(name, row, tuple(parameters), trace.draft.freeze(), kind, contracts)
+    body = trace.draft.freeze()
+    if trace.has_arrays:
+        body = allocate_arrays(fuse_arrays(body))
+    return ir.Program(name, row, tuple(parameters), body, kind, contracts)
 
 
 def _cause(error: Exception) -> BaseException | None:

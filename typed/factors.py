@@ -18,7 +18,8 @@ from relalg.staging.capture import builders
 from relalg.staging.tracing.indexing import choose
 from relalg.staging.tracing.symbols import is_symbolic
 from relalg.typed.maths import copysign, maximum, sqrt
-from relalg.typed.matrices import Mat, inner_product, square_rows
+from relalg.typed.matrices import Mat, square_rows
+from relalg.typed.products import inner_product
 from relalg.typed.scalars import SCALARS, Int32, Real
 from relalg.typed.tensors import build, need_floats
 from relalg.typed.vectors import Vec

@@ -13,7 +13,7 @@ from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.tracing.symbols import Composite, describe
 from relalg.staging.tracing.trace import active
 
-MAX_SLOTS = 4096  # scalars in one value: each is a register of its own
+MAX_SLOTS = 4096  # scalars in one value
 
 
 class _Partial(GenericAlias):
@@ -83,7 +83,10 @@ class CompositeValue(Composite):
             return True ^ (self == other)
 
         def __hash__(self):
-            return hash(self.__parts__)
+            return hash(tuple(self.__parts__))
+
+    def __equals__(self, other: Any) -> Any:
+        return _each_equal(self.__parts__, other.__parts__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (_Recipe(type(self)), self.__parts__)
@@ -151,8 +154,12 @@ def _all_equal(a: Any, b: Any) -> Any:
     if isinstance(a, Composite | tuple):
         if not _comparable(a, b):
             raise StagingError(f"{describe(a)} cannot be compared with {describe(b)}")
-        result: Any = True
-        for pair in zip(*(getattr(x, "__parts__", x) for x in (a, b)), strict=True):
-            result = result & _all_equal(*pair)
-        return result
+        return a.__equals__(b) if isinstance(a, CompositeValue) else _each_equal(a, b)
     return b == a if a is None else a == b
+
+
+def _each_equal(a: Sequence[Any], b: Sequence[Any]) -> Any:
+    result: Any = True
+    for pair in zip(a, b, strict=True):
+        result = result & _all_equal(*pair)
+    return result

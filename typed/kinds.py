@@ -15,7 +15,7 @@ import numpy as np
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.ir.types import RowBase, Scalar, Table, stored_as
 from relalg.staging.tracing.promotion import meet, operand
-from relalg.staging.tracing.symbols import Truth, describe, is_symbolic, typed
+from relalg.staging.tracing.symbols import InArrays, Truth, describe, is_symbolic, typed
 from relalg.typed.generic import MAX_SLOTS, CompositeValue, size_of, specialised
 from relalg.typed.scalars import SCALARS
 from relalg.typed.scopes import NO_SCOPE, TypeScope
@@ -176,7 +176,7 @@ def split(kind: Kind, value: Any, place: str) -> Iterator[Any]:
             raise StagingError(f"{place} holds {kind}, not {describe(value)}")
         yield value
     else:
-        for part, item in zip(kind.parts, _parts(kind, value, place), strict=True):
+        for part, item in zip(kind.parts, parts_for(kind, value, place), strict=True):
             yield from split(part, item, place)
 
 
@@ -189,10 +189,15 @@ def is_instance(kind: Product, value: CompositeValue) -> bool:
     given = _of_class(type(value))
     if (given.shape, given.names) != (kind.shape, kind.names):
         return False
-    return given.parts == kind.parts or any(isinstance(leaf, KeyKind) for leaf in kind.leaves)
+    return given.parts == kind.parts or _has_keys(kind)
 
 
-def _parts(kind: Product, value: Any, place: str) -> Sequence[Any]:
+def _has_keys(kind: Product) -> bool:
+    return any(isinstance(leaf, KeyKind) for leaf in kind.leaves)
+
+
+def parts_for(kind: Product, value: Any, place: str) -> Sequence[Any]:
+    """The parts of a value that `place` is to hold."""
     if kind.cls is tuple:
         if isinstance(value, tuple | list) and len(value) == len(kind.parts):
             return value
@@ -213,4 +218,12 @@ def assemble(kind: Kind, items: Iterator[Any]) -> Any:
 
 
 def coerce(kind: Kind, value: Any, place: str) -> Any:
-    return assemble(kind, split(kind, value, place))
+    """A value as `place` holds it. One that is of the kind already is left as it is."""
+    if not isinstance(kind, Product):
+        return next(split(kind, value, place))
+    if type(value) is kind.cls is not tuple:
+        return value
+    parts = parts_for(kind, value, place)
+    if not isinstance(parts, InArrays) or _has_keys(kind):
+        parts = [coerce(part, item, place) for part, item in zip(kind.parts, parts, strict=True)]
+    return tuple(parts) if kind.cls is tuple else kind.cls.__assemble__(parts)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from relalg.staging.tracing.indexing import choose
-from relalg.typed.matrices import Mat, inner_product, square_rows
+from relalg.typed.matrices import Mat, square_rows
+from relalg.typed.products import inner_product
 from relalg.typed.scalars import Number, Real
 from relalg.typed.tensors import need_floats
 

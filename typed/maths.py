@@ -6,18 +6,31 @@ All of them also work on the host. Of Python numbers and of integers they give w
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar, overload
 
+from relalg.staging import ir
 from relalg.staging.errors import StagingError
-from relalg.staging.tracing import arithmetic, indexing
+from relalg.staging.tracing import arithmetic, arrays, indexing
 from relalg.staging.tracing.promotion import need_operand, scalar_of
 from relalg.staging.tracing.symbols import describe
-from relalg.typed.matrices import Mat, inner_product, square_rows
+from relalg.staging.tracing.trace import op
+from relalg.typed.matrices import Mat, square_size
 from relalg.typed.scalars import Bool, Integer, Number, Real
-from relalg.typed.tensors import Tensor, build, each, need_floats, scalar_type
+from relalg.typed.tensors import (
+    Tensor,
+    array_of,
+    build,
+    each,
+    folded,
+    from_array,
+    is_looped,
+    need_floats,
+    scalar_type,
+)
 from relalg.typed.vectors import Vec
 
 _N = TypeVar("_N", bound=int)
@@ -132,8 +145,8 @@ def sign(x: Any) -> Any:
 
 
 def _test(x: Any, user: str, test: Callable[[Any], Bool], join: Callable[..., Bool]) -> Bool:
-    parts = x.__parts__ if isinstance(x, Tensor) else [need_operand(x, user)]
-    return functools.reduce(join, map(test, parts))
+    result: Bool = folded(join, test, x) if isinstance(x, Tensor) else test(need_operand(x, user))
+    return result
 
 
 def isnan(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | float) -> Bool:
@@ -161,7 +174,7 @@ def dot(a: Vec[_N, _S] | _S, b: Vec[_N, _S] | _S) -> _S:
     result: _S
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         _vectors("dot", a, b)
-        result = functools.reduce(operator.add, each(operator.mul, a, b))
+        result = folded(operator.add, lambda x: x, each(operator.mul, a, b))
     else:
         result = operator.mul(need_operand(a, "dot"), need_operand(b, "dot"))
     return result
@@ -181,13 +194,21 @@ def outer(a: Vec[_N, _S], b: Vec[_M, _S]) -> Mat[_N, _M, _S]:
     _vectors("outer", a, b)
     if scalar_type(a) is not scalar_type(b):
         raise StagingError(f"{describe(a)} and {describe(b)} do not mix. Use astype")
-    return build(Mat, (len(a), len(b)), (x * y for x in a.__parts__ for y in b.__parts__))
+    shape = len(a), len(b)
+    if not is_looped(math.prod(shape), a, b):
+        return build(Mat, shape, (x * y for x, y in itertools.product(a, b)))
+    sides = array_of(a), array_of(b)
+
+    def entry(ij: arrays.Indices) -> ir.Value:
+        return op("mul", *(arrays.part_of(side, [k]) for side, k in zip(sides, ij, strict=True)))
+
+    return from_array(Mat, arrays.tabulate(shape, entry))
 
 
 def length(a: Vec[_N, _F]) -> _F:
     _vectors("length", a)
     need_floats(a, "length")
-    square: _F = inner_product(a, a)
+    square: _F = folded(operator.add, lambda x: x * x, a)
     return sqrt(square)
 
 
@@ -198,5 +219,5 @@ def normalize(a: Vec[_N, _F]) -> Vec[_N, _F]:
 
 def trace(m: Mat[_N, _N, _S]) -> _S:
     """The sum of the diagonal."""
-    diagonal: list[_S] = [row[k] for k, row in enumerate(square_rows(m, "trace"))]
+    diagonal: list[_S] = [m[k, k] for k in range(square_size(m, "trace"))]
     return functools.reduce(operator.add, diagonal)

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relalg.staging.errors import StagingError
-from relalg.staging.tracing import indexing
-from relalg.staging.tracing.symbols import describe, is_symbolic
+from relalg.staging.tracing import arrays, indexing
+from relalg.staging.tracing.symbols import InArrays, describe, is_symbolic
+from relalg.typed.products import inner_product, is_long_product, looped_product
 from relalg.typed.scalars import Bool, Float32, Float64, Int32, Integer, Number
-from relalg.typed.tensors import Tensor, become, build, component, converted, is_scalar, shape_of
+from relalg.typed.tensors import (
+    Tensor,
+    array_of,
+    became,
+    become,
+    build,
+    component,
+    converted,
+    from_array,
+    is_scalar,
+    shape_of,
+)
 from relalg.typed.updates import updated
 from relalg.typed.vectors import Vec
 
@@ -23,10 +34,6 @@ _M = TypeVar("_M", bound=int)
 _K = TypeVar("_K", bound=int)
 _S = TypeVar("_S", bound=Number)
 _S2 = TypeVar("_S2", bound=Number)
-
-
-def inner_product(a: Iterable[Any], b: Iterable[Any]) -> Any:
-    return functools.reduce(operator.add, map(operator.mul, a, b))
 
 
 def _is_nested(value: object) -> bool:
@@ -51,6 +58,8 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         | float,
     ) -> None:
         given: Sequence[Any] = rows
+        if len(given) == 1 and isinstance(given[0], Mat) and became(self, given[0]):
+            return
         if len(given) == 1 and _is_nested(given[0]):
             given = given[0]._rows() if isinstance(given[0], Mat) else given[0]
         shape = shape_of(self)
@@ -71,8 +80,9 @@ class Mat(Tensor, Generic[_N, _M, _S]):
     def identity(cls) -> Self:
         if not cls.__arguments__:
             raise StagingError("identity() needs a size and a precision, as in Mat3f.identity()")
-        n, m, _ = cls.__arguments__
-        return cls(*([int(i == j) for j in range(m)] for i in range(n)))
+        n, m, scalar = cls.__arguments__
+        zero, one = scalar(0), scalar(1)
+        return cls.__assemble__([one if i == j else zero for i in range(n) for j in range(m)])
 
     @classmethod
     def from_columns(cls, *columns: Vec[_N, _S]) -> Self:
@@ -80,7 +90,7 @@ class Mat(Tensor, Generic[_N, _M, _S]):
             raise StagingError("a matrix's columns must be vectors of one size")
         return cls(*zip(*columns, strict=True))
 
-    def _rows(self) -> list[tuple[Any, ...]]:
+    def _rows(self) -> list[Sequence[Any]]:
         n, m = shape_of(self)
         return [self.__parts__[i * m : (i + 1) * m] for i in range(n)]
 
@@ -89,13 +99,30 @@ class Mat(Tensor, Generic[_N, _M, _S]):
 
     @property
     def T(self) -> Mat[_M, _N, _S]:  # noqa: N802
+        if isinstance(self.__parts__, InArrays):
+            array, shape = array_of(self), shape_of(self)[::-1]
+            return from_array(
+                Mat, arrays.tabulate(shape, lambda ij: arrays.part_of(array, ij[::-1]))
+            )
         return build(Mat, shape_of(self)[::-1], (x for column in self._columns() for x in column))
 
     def row(self, i: Integer | int) -> Vec[_M, _S]:
-        return build(Vec, shape_of(self)[1:], indexing.get(self._rows(), i))
+        return self._line(0, i)
 
     def column(self, j: Integer | int) -> Vec[_N, _S]:
-        return build(Vec, shape_of(self)[:1], indexing.get(self._columns(), j))
+        return self._line(1, j)
+
+    def _line(self, axis: int, index: object) -> Vec[Any, _S]:
+        length, size = shape_of(self)[axis], shape_of(self)[1 - axis]
+        if not indexing.is_one_access(self, (0, index) if axis else (index, 0)):
+            return build(
+                Vec, (size,), indexing.get(self._columns() if axis else self._rows(), index)
+            )
+        array, (k,) = array_of(self), indexing.positions([index], [length])
+        line = arrays.tabulate(
+            (size,), lambda at: arrays.part_of(array, [*at, k] if axis else [k, *at])
+        )
+        return from_array(Vec, line)
 
     def astype(self, scalar: type[_S2]) -> Mat[_N, _M, _S2]:
         result: Mat[_N, _M, _S2] = converted(self, scalar)
@@ -107,16 +134,14 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         return ij[0], ij[1]
 
     def __getitem__(self, ij: tuple[Integer | int, Integer | int]) -> _S:
-        i, j = self._indices(ij)
-        return self.row(i)[j]
+        entry: _S = indexing.part(self, *self._indices(ij))
+        return entry
 
     def __with_item__(self, index: Any, value: Any) -> Self:
-        (i, j), rows = self._indices(index), self._rows()
-        row = tuple(indexing.replaced(indexing.get(rows, i), j, component(self, value)))
-        return self.__assemble__([x for line in indexing.replaced(rows, i, row) for x in line])
+        return indexing.with_part(self, self._indices(index), component(self, value))
 
     def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, self._indices(index), shape_of(self), name, operand)
+        return updated(self, self._indices(index), name, operand)
 
     def __repr__(self) -> str:
         rows = (f"[{', '.join(map(str, row))}]" for row in self._rows())
@@ -163,7 +188,9 @@ class Mat(Tensor, Generic[_N, _M, _S]):
             raise StagingError(f"the sizes of {describe(self)} @ {describe(other)} do not match")
         if other.__arguments__[-1] is not scalar:
             raise StagingError(f"{describe(self)} and {describe(other)} do not mix. Use astype")
-        columns = other._columns() if isinstance(other, Mat) else [other.__parts__]
+        if is_long_product(self, other):
+            return looped_product(self, other)
+        columns = other._columns() if isinstance(other, Mat) else [tuple(other.__parts__)]
         parts = (inner_product(row, column) for row in self._rows() for column in columns)
         return build(other.__generic__, (n, *shape_of(other)[1:]), parts)
 
@@ -180,9 +207,14 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         __iter__ = None  # or Python would iterate by indexing with 0, 1, ...
 
 
-def square_rows(m: object, user: str) -> list[list[Any]]:
+def square_size(m: object, user: str) -> int:
     if not isinstance(m, Mat) or len(set(shape_of(m))) != 1:
         raise StagingError(f"{user} needs a square matrix, not {describe(m)}")
+    return shape_of(m)[0]
+
+
+def square_rows(m: Mat[Any, Any, Any], user: str) -> list[list[Any]]:
+    square_size(m, user)
     return [list(row) for row in m._rows()]
 
 

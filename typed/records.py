@@ -39,7 +39,7 @@ def _fill(value: CompositeValue, given: list[Any]) -> None:
         [f"{kind}.{name}" for name in kind.names] if kind.names else [f"an {kind}"] * len(given)
     )
     parts = tuple(map(kinds.coerce, kind.parts, given, places))
-    object.__setattr__(value, "__parts__", parts)
+    object.__setattr__(value, "__parts__", parts * (len(kind.parts) // len(parts)))
 
 
 class Array(CompositeValue, Generic[_N, _T]):
@@ -53,7 +53,7 @@ class Array(CompositeValue, Generic[_N, _T]):
         size = self.__arguments__[0]
         if len(items) not in (1, size):
             raise StagingError(f"{describe(self)} takes {size} items or one, not {len(items)}")
-        _fill(self, list(items) * (size // len(items)))
+        _fill(self, list(items))
 
     @classmethod
     def __specialise__(cls, arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
@@ -78,6 +78,10 @@ class Array(CompositeValue, Generic[_N, _T]):
         size, item = cls.__arguments__
         return Product(cls, (kind_of(item),) * size, (size,))
 
+    @classmethod
+    def __shape__(cls) -> tuple[int, ...]:
+        return cls.__arguments__[:1]
+
     def __len__(self) -> int:
         return len(self.__parts__)
 
@@ -85,15 +89,15 @@ class Array(CompositeValue, Generic[_N, _T]):
         return iter(self.__parts__)
 
     def __getitem__(self, i: Integer | int) -> _T:
-        item: _T = indexing.get(self.__parts__, i)
+        item: _T = indexing.part(self, i)
         return item
 
     def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, (index,), (len(self),), name, operand)
+        return updated(self, (index,), name, operand)
 
     def __with_item__(self, index: Any, value: Any) -> Self:
         item = kinds.coerce(_product(type(self)).parts[0], value, f"an {describe(self)}")
-        return self.__assemble__(indexing.replaced(self.__parts__, index, item))
+        return indexing.with_part(self, (index,), item)
 
     def __repr__(self) -> str:
         return f"{describe(self)}({', '.join(map(str, self.__parts__))})"

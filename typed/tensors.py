@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +11,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.staging import ir
 from relalg.staging.errors import SchemaError, StagingError
+from relalg.staging.ir import array_values
+from relalg.staging.ir.types import Scalar
+from relalg.staging.tracing import arrays, forms, stored
 from relalg.staging.tracing.promotion import (
     explicit,
     meet,
@@ -19,7 +24,16 @@ from relalg.staging.tracing.promotion import (
     operand,
     scalar_of,
 )
-from relalg.staging.tracing.symbols import describe, known_value, typed
+from relalg.staging.tracing.symbols import (
+    CLASSES,
+    InArrays,
+    describe,
+    is_symbolic,
+    known_value,
+    node_of,
+    typed,
+)
+from relalg.staging.tracing.trace import const, uses_arrays
 from relalg.typed.generic import MAX_SLOTS, CompositeValue, is_open, size_of, specialised
 from relalg.typed.scalars import SCALARS, Float32, Float64, Int32, Integer, Number, Real
 
@@ -49,6 +63,13 @@ class Tensor(CompositeValue):
     def __completed__(cls, arguments: tuple[Any, ...], given: Sequence[Any]) -> Any:
         sizes = arguments[:-1]
         return cls if any(map(is_open, sizes)) else specialised(cls, *sizes, _stated_scalar(given))
+
+    @classmethod
+    def __shape__(cls) -> tuple[int, ...]:
+        return cls.__arguments__[:-1]
+
+    def __equals__(self, other: Any) -> Any:
+        return folded(operator.and_, operator.eq, self, other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         numbers = [known_value(part) for part in self.__parts__]
@@ -93,6 +114,63 @@ def build(generic: type[_T], shape: Sequence[int], parts: Iterable[Any]) -> _T:
     return made.__assemble__(parts)
 
 
+def is_looped(count: int, *operands: object) -> bool:
+    """Whether work on so many entries is a loop. On constants it is done while staging."""
+    return count > stored.LARGE and uses_arrays() and is_symbolic(operands)
+
+
+def array_of(tensor: Tensor) -> ir.Value:
+    """A tensor as an array of the IR."""
+    form = forms.Indexed(type(tensor), shape_of(tensor), forms.Leaf(SCALARS[scalar_type(tensor)]))
+    return stored.to_nodes(form, tensor)[0]
+
+
+def _parts_in(array: ir.Value) -> stored.Stored:
+    return stored.Stored(array_values.shape_of(array), forms.Leaf(array.type), (array,))
+
+
+def from_array(generic: type[_T], array: ir.Value) -> _T:
+    assert isinstance(array.type, Scalar)
+    made: type[_T] = specialised(generic, *array_values.shape_of(array), CLASSES[array.type])
+    return made.__assemble__(_parts_in(array))
+
+
+def _tabulated(function: Callable[..., Any], shape: tuple[int, ...], *values: Any) -> stored.Stored:
+    """A function of scalars at each component, as a loop."""
+    sources = [array_of(value) if isinstance(value, Tensor) else None for value in values]
+
+    def entry(at: arrays.Indices) -> ir.Value:
+        pairs = zip(sources, values, strict=True)
+        result = function(*(typed(arrays.part_of(x, at)) if x else value for x, value in pairs))
+        if not isinstance(result, Number):
+            raise _needs_floats(next(value for value in values if isinstance(value, Tensor)))
+        return node_of(result)
+
+    return _parts_in(arrays.tabulate(shape, entry))
+
+
+def _node(scalar: Any) -> ir.Value:
+    return const(Scalar.BOOL, scalar) if isinstance(scalar, bool) else node_of(scalar)
+
+
+def folded(join: Callable[[Any, Any], Any], term: Callable[..., Any], *tensors: Tensor) -> Any:
+    """Joins a function of the tensors' components, from the first to the last."""
+    shape = shape_of(tensors[0])
+    if not is_looped(math.prod(shape), *tensors):
+        return functools.reduce(join, map(term, *(tensor.__parts__ for tensor in tensors)))
+    sources = [array_of(tensor) for tensor in tensors]
+
+    def at(indices: arrays.Indices) -> Any:
+        return term(*(typed(arrays.part_of(source, indices)) for source in sources))
+
+    total = arrays.Variable(_node(at(arrays.unravelled(0, shape))))
+    for axis in reversed(range(len(shape))):  # the rest of the first row, and then the other rows
+        with arrays.counting(1, shape[axis]) as k, arrays.each_index(shape[axis + 1 :]) as inner:
+            indices = [*arrays.unravelled(0, shape[:axis]), k, *inner]
+            total.set(_node(join(typed(total.get()), at(indices))))
+    return typed(total.get())
+
+
 def _stated_scalar(given: Iterable[Any]) -> type[Number]:
     """The type that the typed numbers among some parts, or rows of parts, have in common."""
 
@@ -115,6 +193,8 @@ def _stated_scalar(given: Iterable[Any]) -> type[Number]:
 def converted(tensor: Tensor, scalar: Any) -> Any:
     """What `astype` gives."""
     made = specialised(tensor.__generic__, *shape_of(tensor), scalar)
+    if is_looped(len(tensor.__parts__), tensor):
+        return made.__assemble__(_tabulated(scalar, shape_of(tensor), tensor))
     return made.__assemble__([scalar(part) for part in tensor.__parts__])
 
 
@@ -123,7 +203,17 @@ def become(tensor: Tensor, shape: Sequence[int], given: Sequence[Any]) -> None:
     if not tensor.__arguments__:
         made = specialised(type(tensor), *shape, _stated_scalar(given))
         object.__setattr__(tensor, "__class__", made)
-    object.__setattr__(tensor, "__parts__", tuple(_admitted(tensor, part) for part in given))
+    distinct = {id(part): part for part in given}  # one number may fill thousands of entries
+    parts = {key: _admitted(tensor, part) for key, part in distinct.items()}
+    object.__setattr__(tensor, "__parts__", tuple(parts[id(part)] for part in given))
+
+
+def became(tensor: Tensor, other: Tensor) -> bool:
+    """Give a new tensor the arrays of another, if that has them, and is of the same type."""
+    fits = isinstance(other.__parts__, InArrays) and tensor.__arguments__ == other.__arguments__
+    if fits:
+        object.__setattr__(tensor, "__parts__", other.__parts__)
+    return fits
 
 
 def _admitted(tensor: Tensor, part: object) -> Any:
@@ -150,6 +240,11 @@ def each(function: Callable[..., Any], *values: Any) -> Any:
         if not isinstance(value, Tensor):
             _check_scalar(first, value)
     count = len(first.__parts__)
+    if is_looped(count, *values):
+        whole = _tabulated(function, shape_of(first), *values)
+        if whole.item.type is not SCALARS[scalar_type(first)]:
+            raise _needs_floats(first)
+        return first.__assemble__(whole)
     columns = (getattr(value, "__parts__", (value,) * count) for value in values)
     parts = list(map(function, *columns))
     if not all(type(part) is scalar_type(first) for part in parts):

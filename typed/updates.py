@@ -1,4 +1,4 @@
-"""`x[i] += y` for a symbolic `i`, in a form that is a reduction on every part of `x`."""
+"""`x[i] += y` for a symbolic `i` and a small `x`, as a reduction on every part of `x`."""
 
 from __future__ import annotations
 
@@ -47,10 +47,11 @@ def _neutral(item: Any, name: str, operand: Any) -> Any:
     return neutral
 
 
-def updated(
-    whole: _V, indices: Sequence[Any], shape: Sequence[int], name: str, operand: Any
-) -> _V | None:
+def updated(whole: _V, indices: Sequence[Any], name: str, operand: Any) -> _V | None:
     """The value after the update, or None if it must be done by reading and assigning the part."""
+    shape = whole.__shape__()
+    if indexing.is_one_access(whole, indices):
+        return None
     neutral = _neutral(whole.__parts__[0], name, operand) if name in _OPERATORS else None
     if neutral is None:
         return None

@@ -25,7 +25,7 @@ from relalg.typed.scalars import (
     NumberAttribute,
     Real,
 )
-from relalg.typed.tensors import Tensor, become, component, converted, each, is_scalar
+from relalg.typed.tensors import Tensor, became, become, component, converted, each, is_scalar
 from relalg.typed.updates import updated
 
 _N = TypeVar("_N", bound=int)
@@ -50,6 +50,8 @@ class Vec(Tensor, Generic[_N, _S]):
     ) -> None: ...
     def __init__(self, *parts: Any) -> None:
         given: Sequence[Any] = parts
+        if len(given) == 1 and isinstance(given[0], Vec) and became(self, given[0]):
+            return
         if len(given) == 1 and isinstance(given[0], Vec | list | tuple | np.ndarray):
             given = given if is_scalar(given[0]) else list(given[0])
         elif len(given) == 1 and self.__arguments__:
@@ -66,7 +68,7 @@ class Vec(Tensor, Generic[_N, _S]):
         return iter(self.__parts__)
 
     def __getitem__(self, i: Integer | int) -> _S:
-        part: _S = indexing.get(self.__parts__, i)
+        part: _S = indexing.part(self, i)
         return part
 
     def __repr__(self) -> str:
@@ -77,7 +79,7 @@ class Vec(Tensor, Generic[_N, _S]):
         return result
 
     def __with_item__(self, index: Any, value: Any) -> Self:
-        return self.__assemble__(indexing.replaced(self.__parts__, index, component(self, value)))
+        return indexing.with_part(self, (index,), component(self, value))
 
     def __with_attribute__(self, name: str, value: Any) -> Self:
         if name not in _AXES[: len(self)]:
@@ -85,7 +87,7 @@ class Vec(Tensor, Generic[_N, _S]):
         return self.__with_item__(_AXES.index(name), value)
 
     def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, (index,), (len(self),), name, operand)
+        return updated(self, (index,), name, operand)
 
     if TYPE_CHECKING:
         x: NumberAttribute[_S]

@@ -74,6 +74,7 @@ def _checked_argmin_block(program: ir.Program, block: ir.If) -> set[ir.Node]:
     wins, inside = block.args[0], set(ir.walk(block.blocks[0]))
     outside = [node for node in ir.walk(program.body) if node not in inside and node is not block]
     read = {node.variable for node in outside if isinstance(node, ir.Read)}
+    loaded = {node.array for node in outside if isinstance(node, ir.LoadElement)}
     labels = {node.label for node in inside if isinstance(node, ir.Scope)}
     culprits = [node for node in outside if wins in node.args and not isinstance(node, Opened)]
     for node in ir.walk(block.blocks[0]):
@@ -84,6 +85,8 @@ def _checked_argmin_block(program: ir.Program, block: ir.If) -> set[ir.Node]:
                 pass
             case ir.Leave() if node.label in labels:
                 pass
+            case ir.StoreElement() if node.array in loaded:
+                culprits.append(node)
             case ir.StoreField() | ir.StoreGlobal() | ir.Assign() | ir.Leave() | Emit() | Wins():
                 culprits.append(node)
     for node in culprits:

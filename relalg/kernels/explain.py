@@ -59,7 +59,7 @@ def explain(
     topics |= {topic: [text] for topic, text in ({"scatter": "none"} | details).items()}
     topics["slow"] = [
         reason if position == NOWHERE else f"{position}: {reason}"
-        for position, reason in dict.fromkeys(_slow_paths(context, task))
+        for position, reason in dict.fromkeys((*staged.slow, *_slow_paths(context, task)))
     ]
     count = rows.count if ids is None else len(ids)
     lines = [f"{program.name} over {count:,} rows of {program.table}, on {device.name}"]

@@ -103,10 +103,15 @@ class AssignmentTarget:
     """
 
     def __init__(self, root: Any, rebinds: bool, *steps: tuple[str, Any]) -> None:
-        self._rebinds, self._steps, self._began = rebinds, steps, ir.tick()
-        self._chain = [root]
-        for step in steps[:-1]:
-            self._chain.append(_read(self._chain[-1], *step))
+        self._rebinds, self._began = rebinds, ir.tick()
+        self._chain, self._steps = [root], list[tuple[str, Any]]()
+        for kind, part in steps:
+            if self._steps:
+                self._chain.append(self.read())
+            whole = self._chain[-1]
+            if kind == "[" and isinstance(whole, Composite) and not special(whole, "__getitem__"):
+                part = indexing.once(part, whole.__shape__())
+            self._steps.append((kind, part))
 
     def read(self) -> Any:
         return _read(self._chain[-1], *self._steps[-1])

@@ -147,8 +147,10 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     trace = current()
     objects, owner = trace.objects, getattr(function, "__self__", None)
     owner = None if isinstance(owner, ModuleType | type) else owner
-    if trace.rolling and not _is_pure(function, owner):
-        raise MustUnrollError("a call may give another result at each turn")
+    if not _is_pure(function, owner):
+        if trace.rolling:
+            raise MustUnrollError("a call may give another result at each turn")
+        objects.note_change()
     given = (owner, *args, *kwargs.values())
     if function in (list, tuple, set, iter, zip) and any(isinstance(x, QueryRows) for x in given):
         raise unknown_length()
@@ -156,11 +158,11 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for thing in given:
         if isinstance(thing, Iterator | random.Random) or _is_numpy_generator(thing):
             objects.change(thing)
-    snapshots = []
+    snapshots, is_on_trial = [], any(turn.is_on_trial for turn in trace.turns.values())
     for thing in _at_risk(function, given):
-        if not objects.may_change(thing):
-            snapshots.append((thing, ObjectSnapshot(thing)))
-        elif not isinstance(thing, np.ndarray):
+        if is_on_trial or not objects.may_change(thing):
+            snapshots.append((thing, ObjectSnapshot(thing), objects.may_change(thing)))
+        if objects.may_change(thing) and not isinstance(thing, np.ndarray):
             objects.remember(thing)
     if function in _CALLING or getattr(function, "__module__", None) == "itertools":
         args = tuple(map(_callback, args))
@@ -184,10 +186,12 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"{name}() fails on a value that depends on the row: {error}. Use relalg's functions, "
             "or write one of your own"
         ) from None
-    for thing, snapshot in snapshots:
+    for thing, snapshot, is_allowed in snapshots:
         if snapshot.differs():
-            snapshot.restore()
-            raise objects.refusal(thing)
+            if not is_allowed:
+                snapshot.restore()
+                raise objects.refusal(thing)
+            objects.note_change(thing)
     if isinstance(result, Iterator) and (sources := [x for x in given if isinstance(x, Iterator)]):
         objects.draws_on(result, list(sources))
     return objects.made(result) if getattr(function, "__name__", "") in _MAKERS else result

@@ -92,6 +92,7 @@ class Frame:
         local = objects.is_local(cell)
         if not (objects.may_change(cell, self._barrier) if local else not self.trace.barrier()):
             raise refusal(f"{name}, which belongs to another function or module,")
+        objects.note_change(cell)
         if cell is None:
             objects.kept(name, functools.partial(self._globals.get, name))
         elif not local:

@@ -7,12 +7,14 @@ real loop's body is staged again until the forms of its loop-carried names reach
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import GeneratorType
-from typing import Any
+from typing import Any, TypeAlias
 
 from relalg.staging import ir
+from relalg.staging.capture import rolling
 from relalg.staging.capture.assigning_tests import opposite
 from relalg.staging.capture.calls import special
 from relalg.staging.capture.frame import Consumer, Frame, Names, revive
@@ -21,22 +23,19 @@ from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Scalar
 from relalg.staging.source import here
 from relalg.staging.tracing import forms
+from relalg.staging.tracing.arrays import Variable
 from relalg.staging.tracing.bounds import is_exact
+from relalg.staging.tracing.indexing import part
 from relalg.staging.tracing.merge_points import Carrier, MergePoint
 from relalg.staging.tracing.rows import QueryRows, visiting
-from relalg.staging.tracing.symbols import Truth, Weak, node_of
-from relalg.staging.tracing.trace import MustUnrollError, Trace, const, op
+from relalg.staging.tracing.stored import LARGE
+from relalg.staging.tracing.symbols import Composite, InArrays, Truth, Weak, node_of
+from relalg.staging.tracing.trace import MustUnrollError, Trace, Turn, const, op
 
-LONG_RANGE = 16  # more turns than this are tried as a real loop
-_MANY_COPIES = 256  # and so are fewer, where nested ranges would make more copies than this
-_MOST_TURNS = 2**44  # no run takes more, so `range(sys.maxsize)` stays far from overflow
+_Looping: TypeAlias = Callable[[], AbstractContextManager[Any]]
+
 _MAX_ROUNDS = 50
 _ONLY_INSIDE = forms.Unset("is set only inside a loop, which may not have run. Set it first")
-
-
-def _length(span: range) -> int:
-    """The length of a range. `len` refuses to go beyond 64 bits."""
-    return max(-((span.start - span.stop) // span.step), 0)
 
 
 @contextlib.contextmanager
@@ -46,6 +45,23 @@ def _forever(trace: Trace) -> Iterator[None]:
     yield
     trace.emit(ir.Loop(position=position), trace.close())
     trace.alive = False
+
+
+@contextlib.contextmanager
+def _counting(trace: Trace, first: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+    position = here()
+    number = ir.Input(Scalar.I64, position=position)
+    trace.open(repeats=True)
+    yield number
+    trace.emit(ir.For(number, step, args=(first, stop), position=position), trace.close())
+
+
+def is_long_vector(items: object) -> bool:
+    """Whether a loop over a vector or an array may as well count through its parts."""
+    if not isinstance(items, Composite) or not isinstance(items.__parts__, InArrays):
+        return False
+    is_ours = not special(items, "__iter__") and len(items.__shape__()) == 1
+    return is_ours and len(items.__parts__) > LARGE
 
 
 class LoopStatement:
@@ -76,6 +92,7 @@ class LoopStatement:
         self._next.arrive(self._state.read(), jump=True)
 
     def close(self) -> None:
+        self._trace.turns.pop(self, None)
         self._merge(self._exit)
         revive(self._trace, self._exit.born)
 
@@ -89,9 +106,37 @@ class LoopStatement:
             return self._query(items)
         if isinstance(items, Range):
             return self._counted(items)
-        if isinstance(items, range) and self._worth_rolling(items):
-            return self._rolled(items)
+        if isinstance(items, range):
+            return self._ranged(items, lambda number: number)
+        if isinstance(items, Composite) and is_long_vector(items):
+            return self._ranged(range(len(items.__parts__)), functools.partial(part, items))
         return self._unrolled(items)
+
+    def _ranged(self, span: range, pick: Callable[[Any], Any]) -> Iterator[Any]:
+        """A loop that takes `pick(number)` for each number of a plain range."""
+        frame, trace, position = self._frame, self._trace, here()
+        may_roll = rolling.can_count(span) and position not in trace.hints.unrolled
+        may_roll &= not frame.is_generator or frame.consumer is not None
+        if may_roll and rolling.is_rolled_at_once(trace, span):
+            yield from self._rolled(span, pick)
+            return
+        trial, before = rolling.Trial(trace, span, may_roll=may_roll), self._state.read()
+        turn = trace.turns[self] = Turn(position)
+        for turn.number, number in enumerate(span):
+            turn.is_on_trial = trial.is_open
+            turn.copies = 1 if trial.is_open else rolling.length(span)
+            yield from self._turn(pick(number))
+            if trial.is_too_costly(turn.number + 1):
+                del trace.turns[self]
+                trial.rewind()
+                self._state.write(before)
+                trace.hints.costly.add(rolling.site(trace))
+                yield from self._rolled(span, pick)
+                return
+            if not trace.alive:
+                break
+        del trace.turns[self]
+        trial.report()
 
     def _unrolled(self, items: Any) -> Iterator[Any]:
         trace, method = self._trace, special(items, "__iter__")
@@ -103,18 +148,19 @@ class LoopStatement:
         if iterator is items or method:
             trace.objects.change(iterator)
         frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
-        consumer, outer = Consumer(frame, self._state.cells), trace.copies
+        consumer = Consumer(frame, self._state.cells)
         del frame  # from Python 3.12 on it comes to refer to this one, which would make a cycle
-        copies = outer * max(_length(items) if isinstance(items, range) else 1, 1)
+        turn = trace.turns[self] = Turn(here())
         while trace.alive or consumer.entangled:
             trace.consumer = consumer
             item = next(iterator, forms.NOTHING)
             trace.consumer = None
             if item is forms.NOTHING:
                 break
-            trace.copies = copies
+            if isinstance(iterator, GeneratorType):  # it may stage one turn several times
+                turn.number = ir.tick()
             yield from self._turn(item)
-            trace.copies = outer
+            turn.number += 1
         consumer.cells = []
         if not all(point.is_trivial for point in trace.jumps_since(self._exit.born)):
             trace.objects.freeze(iterator)  # the rows that jumped have left items in it
@@ -122,6 +168,7 @@ class LoopStatement:
     def until(self, test: Callable[[], Truth | bool]) -> Iterator[None]:
         """Run turns in Python, until the test or a jump depends on the row."""
         trace = self._trace
+        turn = trace.turns[self] = Turn(here())
         while trace.alive and not trace.jumps_since(self._exit.born):
             rewind, before = trace.checkpoint(), self._state.read()
             known = test()
@@ -132,6 +179,7 @@ class LoopStatement:
             if not known:
                 return
             yield from self._turn(None)
+            turn.number += 1
         if trace.alive:
             yield from self._tested(lambda done: self._leave_unless(test(), done))
 
@@ -141,123 +189,125 @@ class LoopStatement:
             done.arrive(self._state.read(), jump=True)
         branch.close()
 
-    def _tested(
-        self,
-        begin: Callable[[MergePoint], Any],
-        end: Callable[[MergePoint], None] | None = None,
-        *,
-        exact: bool = False,
-    ) -> Iterator[Any]:
-        """A real loop, which `begin` or `end` of a turn leaves by jumping to `done`."""
+    def _tested(self, begin: Callable[[MergePoint], Any], *, exact: bool = False) -> Iterator[Any]:
+        """A real loop, which `begin` of a turn leaves by jumping to `done`."""
         done = self._open()
-        yield from self._carried(
-            lambda: _forever(self._trace), lambda _: begin(done), end and (lambda: end(done)), exact
-        )
+        yield from self._carried(lambda: _forever(self._trace), lambda _: begin(done), exact=exact)
         self._merge(done)
 
     def _query(self, rows: QueryRows) -> Iterator[Any]:
-        trace = self._trace
-        facts = trace.facts
-        yield from self._carried(lambda: visiting(trace, rows), lambda row: row, None, exact=False)
-        trace.facts &= facts
-        self._state.write(self._carrier.read())
+        return self._perhaps_never(lambda: visiting(self._trace, rows), lambda row: row)
 
-    def _variable(
-        self, start: ir.Value, values: range | None = None
-    ) -> Callable[[Callable[[ir.Value], ir.Value]], ir.Value]:
+    def _perhaps_never(
+        self, looping: _Looping, begin: Callable[[Any], Any], *, exact: bool = False
+    ) -> Iterator[Any]:
+        """A real loop that ends by itself, and may make no turn."""
+        trace, facts, entry = self._trace, self._trace.facts, self._state.read()
+        yield from self._carried(looping, begin, exact=exact)
+        trace.alive = True
+        trace.facts &= facts
+        self._state.write(self._read(entry, exact=exact))
+
+    def _variable(self, start: ir.Value) -> Callable[[Callable[[ir.Value], ir.Value]], ir.Value]:
         """A function that reads a new variable, and then sets it to what follows from that."""
-        trace, variable, position = self._trace, ir.Variable(start.type, values), here()
-        trace.emit(ir.Assign(variable, args=(start,), position=position))
+        variable = Variable(start)
 
         def advance(following: Callable[[ir.Value], ir.Value]) -> ir.Value:
-            value = trace.emit(ir.Read(variable.type, variable, position=position))
-            trace.emit(ir.Assign(variable, args=(following(value),), position=position))
+            variable.set(following(value := variable.get()))
             return value
 
         return advance
 
     def _counted(self, span: Range) -> Iterator[Any]:
-        first, step, test, is_nonempty = span.progression()
+        first, step, test, is_nonempty, stop = span.progression()
+        if stop is not None and isinstance(step, ir.Const) and step.value:
+            looping = functools.partial(_counting, self._trace, first, stop, int(step.value))
+            return self._perhaps_never(looping, span.number, exact=span.is_exact)
         advance, goes_on = self._variable(first), is_nonempty and self._variable(is_nonempty)
 
         def begin(done: MergePoint) -> Any:
             index = advance(lambda number: op("add", number, step))
             inside = goes_on(lambda _: test(index)) if goes_on else test(index)
             self._leave_unless(Truth(inside), done)
-            return Weak(index)
+            return span.number(index)
 
-        return self._tested(begin)
+        return self._tested(begin, exact=span.is_exact)
 
-    def _worth_rolling(self, span: range) -> bool:
-        frame, trace = self._frame, self._trace
-        if (frame.is_generator and frame.consumer is None) or not span[1:]:
-            return False
-        reached = max(abs(span.start), abs(span[:_MOST_TURNS][-1]))
-        if reached >= 2**62 or abs(span[-1]) >= 2**63 or here() in trace.hints.unrolled:
-            return False
-        return _length(span) > LONG_RANGE or _length(span) * trace.copies > _MANY_COPIES
-
-    def _rolled(self, span: range) -> Iterator[Any]:
+    def _rolled(self, span: range, pick: Callable[[Any], Any]) -> Iterator[Any]:
         """Try a real loop. If anything fails, staging starts over and unrolls this range."""
         trace, position, oldest = self._trace, here(), self._trace.oldest_used
         trace.rolling.append(position)
-        trace.rolled[position] = _length(span)
+        trace.rolled[position] = rolling.length(span)
         trace.oldest_used = start = ir.tick()
-        advance, step = self._variable(const(Scalar.I64, span.start), span), span.step
         low, high = sorted((span[0], span[-1]))
-        indices: list[Any] = []
-
-        def begin(_: MergePoint) -> Any:
-            index = advance(lambda number: op("add", number, const(Scalar.I64, step)))
-            indices.append(Weak(index, exact=True, bounds=(low, high)))
-            return indices[-1]
-
-        yield from self._tested(
-            begin, lambda done: self._leave_unless(indices[-1] != span[-1], done), exact=True
+        ends = (const(Scalar.I64, x) for x in (span[0], rolling.reachable(span)[-1] + span.step))
+        done = self._open()  # every turn arrives here, so the last one's values go on
+        yield from self._carried(
+            functools.partial(_counting, trace, *ends, span.step),
+            lambda number: pick(Weak(number, exact=True, bounds=(low, high))),
+            done.arrive,
+            exact=True,
         )
+        self._merge(done)
         if trace.oldest_used >= start:
             raise MustUnrollError("the loop touches no symbolic value, so it is plain Python")
         trace.oldest_used = min(oldest, trace.oldest_used)
         trace.rolling.pop()
 
+    def _read(self, entry: list[Any], *, exact: bool) -> list[Any]:
+        """The carried values. In an `exact` loop, Python's ints are still held to be such."""
+        carrier, values = self._carrier, self._carrier.read()
+        for found, first in zip(carrier.split(values), carrier.split(entry), strict=True):
+            if exact and isinstance(found, Weak) and node_of(found).type is Scalar.I64:
+                found.exact = is_exact(first)
+        return values
+
     def _carried(
         self,
-        looping: Callable[[], AbstractContextManager[Any]],
+        looping: _Looping,
         begin: Callable[[Any], Any],
-        end: Callable[[], None] | None,
+        end: Callable[[list[Any]], None] = lambda _: None,
+        *,
         exact: bool,
     ) -> Iterator[Any]:
-        """Stage a real loop's body repeatedly, until the carried names' forms stop changing."""
+        """Stage a real loop's body repeatedly, until the carried names' forms stop changing.
+
+        Where an outer loop is staged again, this one goes on from the forms that it found last
+        time. Otherwise the work would double with each level of nesting.
+        """
         trace, entry, known = self._trace, self._state.read(), self._trace.facts
-        shapes = [
+        site = rolling.site(trace)
+        shapes = least = [
             _ONLY_INSIDE if isinstance(x, forms.Unset) else forms.loosen(forms.Same(x, trace.facts))
             for x in entry
         ]
+        if trace.earlier.get(site) and not trace.hints.plain:
+            shapes = rolling.widened(least, trace.earlier[site].pop(0))
+        is_guess = shapes != least
+        trace.has_guessed |= is_guess
         for _ in range(_MAX_ROUNDS):
             rewind, facts = trace.checkpoint(), trace.facts
             self._carrier = carrier = Carrier(shapes)
             with trace.inside(trace.draft, known):
                 carrier.assign(entry)
             with looping() as row:
-                values = carrier.read()
-                for part, first in zip(carrier.split(values), carrier.split(entry), strict=True):
-                    if exact and isinstance(part, Weak) and node_of(part).type is Scalar.I64:
-                        part.exact = is_exact(first)
-                self._state.write(values)
+                self._state.write(self._read(entry, exact=exact))
                 item = begin(row)
                 if trace.alive:
                     yield from self._turn(item)
-                if trace.alive and end is not None:
-                    end()
                 unified, kept = shapes, facts & trace.facts if trace.alive else facts
                 if trace.alive:
                     values = self._state.read()
                     found = (forms.form_of(value, trace.facts) for value in values)
                     unified = list(map(forms.unify, shapes, found))
-                    if unified == shapes:
+                    if unified == shapes and kept == facts:
                         carrier.assign(values)
+                        end(values)
             if unified == shapes and kept == facts:
+                trace.settled.append((site, list(map(rolling.outline, shapes))))
                 return
             rewind()
+            if is_guess and rolling.loses_a_name(shapes, unified):
+                unified, is_guess = least, False
             shapes, trace.facts = unified, kept  # a turn that writes a key undoes its test
         raise StagingError("the types of this loop's variables change with every turn")

@@ -24,6 +24,7 @@ from relalg.staging.capture.calls import (
     watched,
 )
 from relalg.staging.capture.convert import convert
+from relalg.staging.capture.loops import is_long_vector
 from relalg.staging.capture.operators import compare, truth
 from relalg.staging.capture.ranges import Range, make_range
 from relalg.staging.errors import StagingError
@@ -62,9 +63,9 @@ def _staged(function: Any) -> Callable[..., Any]:
 
 
 def _is_lazy(items: object) -> bool:
-    """Whether the number of items may depend on the row."""
+    """Whether the items should be taken by a loop, since their number is large or not known."""
     lazy = isinstance(items, QueryRows | Range | GeneratorType | Listed)
-    return lazy or special(items, "__iter__") is not None
+    return lazy or is_long_vector(items) or special(items, "__iter__") is not None
 
 
 def _opened(items: Any) -> Any:

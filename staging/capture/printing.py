@@ -24,6 +24,7 @@ def _is_unknown(value: object) -> bool:
 def _print(*values: Any, sep: str | None = " ", end: str | None = "\n", **options: Any) -> None:
     trace, shown = current(), [_str(value) for value in values]
     if not trace.barrier() and not any(map(_is_unknown, shown)):
+        trace.objects.note_change()
         print(*shown, sep=sep, end=end, **options)
         return
     if options.get("file") is not None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Scalar, stored_as
+from relalg.staging.tracing import bounds
 from relalg.staging.tracing.promotion import explicit, operand, scalar_of, weak
 from relalg.staging.tracing.symbols import Weak, describe, is_symbolic, needs_source
 from relalg.staging.tracing.trace import cast, const, fail_if, may_raise, op
@@ -27,6 +28,7 @@ class Progression(NamedTuple):
     step: ir.Value
     test: Callable[[ir.Value], ir.Value]
     is_nonempty: ir.Value | None = None
+    stop: ir.Value | None = None  # where the numbers are simply `range(first, stop, step)`
 
 
 def _int(number: int) -> ir.Value:
@@ -82,6 +84,19 @@ class Range:
             fail_if(op("lt", count, _int(0)), ("the length of this range does not fit in Int64",))
         return weak(count)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether this would be a plain range, if the ranges round it were unrolled."""
+        return all(map(bounds.is_exact, (self.start, self.stop, self.step)))
+
+    def number(self, node: ir.Value) -> Weak:
+        """One of the numbers, with what is known of it."""
+        start, stop = bounds.of(self.start), bounds.of(self.stop)
+        if not self.is_exact or start is None or stop is None or not isinstance(self.step, int):
+            return Weak(node, exact=self.is_exact)
+        low, high = (start[0], stop[1] - 1) if self.step > 0 else (stop[0] + 1, start[1])
+        return Weak(node, exact=True, bounds=(low, max(low, high)))
+
     def progression(self) -> Progression:
         start, stop, step = self._bounds()
         least, most = _limits(step)
@@ -90,12 +105,12 @@ class Range:
             last = op("add", before, op("mul", _count(start, stop, step), step))
             low, high = _limits(start)
             if least > _LOWEST and low - most >= _LOWEST and high - least <= _HIGHEST:
-                return Progression(last, back, _precedes(back, before))
+                return Progression(last, back, _precedes(back, before), stop=before)
             is_nonempty = _precedes(step, stop)(start)
             return Progression(last, back, lambda number: op("ne", number, start), is_nonempty)
         low, high = _limits(stop)
         if low + 1 + least >= _LOWEST and high - 1 + most <= _HIGHEST:
-            return Progression(start, step, _precedes(step, stop))
+            return Progression(start, step, _precedes(step, stop), stop=stop)
         # One step short of `stop`, or the end of Int64 if that lies beyond it.
         clamped = op(
             "select",
@@ -120,6 +135,8 @@ def _count(start: ir.Value, stop: ir.Value, step: ir.Value) -> ir.Value:
 
 
 def _widened(bound: Any) -> Weak:
+    if isinstance(bound, Weak):
+        return bound
     wide = explicit(bound, Scalar.I64)
     if scalar_of(bound) is Scalar.U64:
         message = ("range() takes Int64 bounds, and ", ("", int), " is too large")
@@ -127,12 +144,12 @@ def _widened(bound: Any) -> Weak:
     return Weak(wide)
 
 
-def make_range(*bounds: Any) -> range | Range:
-    if not any(map(is_symbolic, bounds)):
-        return range(*bounds)
-    for bound in bounds:
-        number = operand(bound)
+def make_range(*ends: Any) -> range | Range:
+    if not any(map(is_symbolic, ends)):
+        return range(*ends)
+    for end in ends:
+        number = operand(end)
         if number is None or scalar_of(number).is_float:
-            raise StagingError(f"range() needs integers, not {describe(bound)}")
-    wide = [_widened(bound) if is_symbolic(bound) else operator.index(bound) for bound in bounds]
+            raise StagingError(f"range() needs integers, not {describe(end)}")
+    wide = [_widened(end) if is_symbolic(end) else operator.index(end) for end in ends]
     return Range(*([0, *wide, 1] if len(wide) == 1 else [*wide, 1][:3]))

@@ -30,7 +30,9 @@ def _live(body: ir.Block) -> set[ir.Node]:
             pending += node.args
             if node in parents:
                 pending.append(parents[node])
-            if isinstance(node, ir.Read):
+            if isinstance(node, ir.Value) and node.blocks:  # its users know it as it stands
+                pending += ir.walk(node.blocks[0])
+            elif isinstance(node, ir.Read):
                 pending += assignments.pop(node.variable, ())
             elif isinstance(node, ir.LoadElement):
                 pending += assignments.pop(node.array, ())

@@ -1,4 +1,4 @@
-"""Interval analysis of the ints of a long `range` that runs as a real loop.
+"""Interval analysis of the ints of a `range` that runs as a real loop.
 
 Unrolled, they would be Python's ints, which never overflow. Where 64 bits may not hold one, the
 range is unrolled after all.
@@ -19,11 +19,12 @@ _NEVER_GROW = ("mod", "floordiv", "shr", "and", "or", "xor", "min", "max")
 
 
 def is_exact(value: object) -> bool:
-    """Whether a value would be a Python int, if the long ranges were unrolled."""
+    """Whether a value would be a Python int, if the ranges were unrolled."""
     return isinstance(value, int) or (isinstance(value, Weak) and value.exact)
 
 
-def _of(value: object) -> Bounds | None:
+def of(value: object) -> Bounds | None:
+    """The least and the most that an int may be, if they are known."""
     if isinstance(value, int):
         return value, value
     return value.bounds if isinstance(value, Weak) else None
@@ -32,7 +33,7 @@ def _of(value: object) -> Bounds | None:
 def keep_either(result: Weak, sources: Sequence[object]) -> None:
     """Bound an int that is one of `sources`."""
     if node_of(result).type is Scalar.I64 and all(map(is_exact, sources)):
-        known = [bounds for bounds in map(_of, sources) if bounds is not None]
+        known = [bounds for bounds in map(of, sources) if bounds is not None]
         result.exact = True
         if len(known) == len(sources):
             result.bounds = min(low for low, _ in known), max(high for _, high in known)
@@ -43,7 +44,7 @@ def keep_exact(result: Weak, name: str, a: object, b: object) -> None:
     if not (is_exact(a) and is_exact(b)):
         return
     result.exact = True
-    p, q = _of(a), _of(b)
+    p, q = of(a), of(b)
     if name == "mod" and q is not None:
         result.bounds = min(q[0] + 1, 0), max(q[1] - 1, 0)
         return

@@ -6,6 +6,7 @@ that must travel in IR variables; all the rest stays ordinary Python.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from relalg.staging.tracing.guards import same
 from relalg.staging.tracing.promotion import convert, meet, operand, scalar_of, single
 from relalg.staging.tracing.symbols import (
     Composite,
+    InArrays,
     Key,
     Symbol,
     Typed,
@@ -68,6 +70,15 @@ class Parts:
 
 
 @dataclass(frozen=True)
+class Indexed:
+    """A vector, a matrix or an array that is held in arrays of the IR. It counts as one leaf."""
+
+    kind: type[Any]
+    shape: tuple[int, ...]
+    item: Form
+
+
+@dataclass(frozen=True)
 class Unset:
     """No value that can be read. It is both a form and what an unbound name holds."""
 
@@ -77,8 +88,8 @@ class Unset:
     )
 
 
-Form: TypeAlias = Same | Leaf | Parts | Unset
-_WEAK_FLOAT = Leaf(Scalar.F64, weak=True)
+Form: TypeAlias = Same | Leaf | Parts | Indexed | Unset
+WEAK_FLOAT = Leaf(Scalar.F64, weak=True)
 
 
 def _identical(a: object, b: object) -> bool:
@@ -111,6 +122,8 @@ def _opened(form: Form) -> Form:
     if number is not None:
         kind = scalar_of(number)
         return Leaf(kind, weak=not isinstance(number, Typed) and kind is not Scalar.BOOL)
+    if isinstance(parts, InArrays):
+        return Indexed(type(form.value), parts.shape, parts.item)
     if parts is not None:
         return Parts(type(form.value), tuple(Same(part, form.facts) for part in parts))
     return form
@@ -122,6 +135,8 @@ def loosen(form: Form, since: int = 0) -> Form:
     if isinstance(opened, Parts):
         parts = tuple(loosen(part, since) for part in opened.parts)
         return form if parts == opened.parts else Parts(opened.kind, parts)
+    if isinstance(form, Same) and isinstance(opened, Indexed):
+        return opened if any(x.born > since for x in form.value.__parts__.arrays) else form
     if isinstance(form, Same):
         key = key_of(form.value)
         node = key.node if key else node_of(form.value) if isinstance(form.value, Symbol) else None
@@ -156,15 +171,20 @@ def unify(a: Form, b: Form) -> Form:
             return Leaf(opened.type, nullable=True)
         if _is(one, 0, 0.0) and isinstance(opened, Parts) and hasattr(opened.kind, "__radd__"):
             return _unify_parts(Parts(opened.kind, (one,) * len(opened.parts)), opened)
+        if _is(one, 0, 0.0) and isinstance(opened, Indexed) and hasattr(opened.kind, "__radd__"):
+            return opened
     p, q = _opened(a), _opened(b)
     if isinstance(p, Parts) and isinstance(q, Parts):
         if p.kind is q.kind and len(p.parts) == len(q.parts):
             return _unify_parts(p, q)
+    elif isinstance(p, Parts | Indexed) and isinstance(q, Parts | Indexed):
+        if p.kind is q.kind:
+            return _unify_items(p, q) if isinstance(p, Indexed) else _unify_items(q, p)
     elif isinstance(p, Leaf) and isinstance(q, Leaf):
         for x, y in ((p, q), (q, p)):
             if _covers(x, y):
                 return Leaf(x.type, x.weak, x.nullable or y.nullable)
-            if x == _WEAK_FLOAT and isinstance(y.type, Scalar) and y.type.is_integer:
+            if x == WEAK_FLOAT and isinstance(y.type, Scalar) and y.type.is_integer:
                 return x  # as in `n + 0.5`
     first, second = _name(p), _name(q)
     if first == second:
@@ -180,6 +200,20 @@ def _unify_parts(a: Parts, b: Parts) -> Form:
     return next((part for part in parts if isinstance(part, Unset)), Parts(a.kind, parts))
 
 
+def _unify_items(a: Any, b: Parts | Indexed) -> Form:
+    if not _has_keys(a.item):  # the class then says all that there is to know
+        return Indexed(a.kind, a.shape, a.item)
+    item = functools.reduce(unify, [b.item] if isinstance(b, Indexed) else b.parts, a.item)
+    return item if isinstance(item, Unset) else Indexed(a.kind, a.shape, item)
+
+
+def _has_keys(form: Form) -> bool:
+    return any(
+        _has_keys(leaf.item) if isinstance(leaf, Indexed) else isinstance(leaf.type, Table)
+        for leaf in leaves(form)
+    )
+
+
 def _covers(a: Leaf, b: Leaf) -> bool:
     if a.type is b.type:
         return b.weak or not a.weak
@@ -189,14 +223,16 @@ def _covers(a: Leaf, b: Leaf) -> bool:
 
 
 def _name(form: Form) -> str:
+    if isinstance(form, Indexed):
+        return form.kind.__name__
     if isinstance(form, Parts):
         sized = issubclass(form.kind, tuple | list)
         return form.kind.__name__ + (f" of {len(form.parts)}" if sized else "")
     return describe(form.value) if isinstance(form, Same) else str(form)
 
 
-def leaves(form: Form) -> Iterator[Leaf]:
-    if isinstance(form, Leaf):
+def leaves(form: Form) -> Iterator[Leaf | Indexed]:
+    if isinstance(form, Leaf | Indexed):
         yield form
     elif isinstance(form, Parts):
         for part in form.parts:
@@ -205,7 +241,7 @@ def leaves(form: Form) -> Iterator[Leaf]:
 
 def split(form: Form, value: Any) -> Iterator[Any]:
     """The part of `value` at each leaf of a form that covers it."""
-    if isinstance(form, Leaf):
+    if isinstance(form, Leaf | Indexed):
         yield value
     elif isinstance(form, Parts):
         if type(value) is list:  # its copy would miss a later change
@@ -217,7 +253,7 @@ def split(form: Form, value: Any) -> Iterator[Any]:
 
 def assemble(form: Form, values: Iterator[Any]) -> Any:
     """The inverse of `split`."""
-    if isinstance(form, Leaf):
+    if isinstance(form, Leaf | Indexed):
         return next(values)
     if not isinstance(form, Parts):
         return form.value if isinstance(form, Same) else form

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
+from relalg.staging.ir.array_values import index as constant_index
+from relalg.staging.ir.array_values import shape_of
 from relalg.staging.ir.types import Scalar
 from relalg.staging.source import here
-from relalg.staging.tracing import forms, symbolic_arrays
+from relalg.staging.tracing import arrays, forms, stored, symbolic_arrays
 from relalg.staging.tracing.arithmetic import truth
-from relalg.staging.tracing.bounds import keep_either
+from relalg.staging.tracing.bounds import is_exact, keep_either
 from relalg.staging.tracing.promotion import convert, operand, scalar_of
 from relalg.staging.tracing.symbols import (
+    Composite,
+    InArrays,
     Symbol,
     Truth,
     Weak,
@@ -38,10 +43,24 @@ from relalg.staging.tracing.trace import (
     fail_if,
     may_raise,
     op,
+    uses_arrays,
 )
+
+_C = TypeVar("_C", bound=Composite)
 
 MAX_LOOKUP = 2**18  # the items that an index chooses from, all of which become part of the code
 _LONGEST_CHAIN = 64  # a longer list is better walked by unrolling the loop that indexes it
+_MOST_SELECTS = 12  # where the index differs by row, a gather costs about as much as so many
+_MANY_SELECTS = 64  # `explain` names a longer chain
+
+
+class Checked(Symbol):
+    """An index that is known to be in range, so that an update checks it only once."""
+
+    __slots__ = ("exact",)
+
+    def __init__(self, node: ir.Value, *, exact: bool) -> None:
+        self._node, self.exact = node, exact
 
 
 def choose(test: object, a: Any, b: Any) -> Any:
@@ -56,11 +75,15 @@ def choose(test: object, a: Any, b: Any) -> Any:
     if isinstance(form, forms.Unset):
         raise StagingError(f"the chosen value {form.reason}")
 
-    def pick(leaf: forms.Leaf, x: Any, y: Any) -> Any:
+    def either(p: ir.Value, q: ir.Value) -> ir.Value:
+        if not (shape := shape_of(p)):
+            return op("select", node_of(known), p, q)
+        return arrays.tabulate(shape, lambda at: either(*(arrays.part_of(x, at) for x in (p, q))))
+
+    def pick(leaf: forms.Leaf | forms.Indexed, x: Any, y: Any) -> Any:
         # A key that only the test rules out as None must not be checked on the other rows.
-        loose = forms.Leaf(leaf.type, leaf.weak, nullable=True)
-        pairs = zip(*(forms.to_nodes(loose, part, twin=True) for part in (x, y)), strict=True)
-        value = forms.from_nodes(leaf, [op("select", node_of(known), p, q) for p, q in pairs])
+        sides = (stored.to_nodes(_unchecked(leaf), part, twin=True) for part in (x, y))
+        value = stored.from_nodes(leaf, list(map(either, *sides)))
         if isinstance(value, Weak) and trace.rolling:
             keep_either(value, (x, y))
         return value
@@ -69,12 +92,19 @@ def choose(test: object, a: Any, b: Any) -> Any:
     return forms.assemble(form, picked)
 
 
+def _unchecked(leaf: forms.Leaf | forms.Indexed) -> forms.Leaf | forms.Indexed:
+    return dataclasses.replace(leaf, nullable=True) if isinstance(leaf, forms.Leaf) else leaf
+
+
 def _adapted(value: Any, form: forms.Form) -> Any:
     """A value with the types that it would have met, had the test been symbolic."""
     if isinstance(form, forms.Unset) or isinstance(value, list):
         return value
 
-    def adapt(leaf: forms.Leaf, part: Any) -> Any:
+    def adapt(leaf: forms.Leaf | forms.Indexed, part: Any) -> Any:
+        if isinstance(leaf, forms.Indexed):
+            is_zero = not isinstance(part, Composite)
+            return stored.from_nodes(leaf, stored.to_nodes(leaf, part)) if is_zero else part
         if leaf.weak or not isinstance(leaf.type, Scalar):
             return part
         return forms.from_nodes(leaf, forms.to_nodes(leaf, part, twin=False))
@@ -84,6 +114,8 @@ def _adapted(value: Any, form: forms.Form) -> Any:
 
 def checked(index: object, length: int) -> int | ir.Value:
     """A position in `range(length)`. As in Python, a negative index counts from the end."""
+    if isinstance(index, Checked):
+        return node_of(index)
     number = operand(index)
     if number is None or scalar_of(number).is_float:
         raise StagingError(f"an index must be an integer, not {describe(index)}")
@@ -108,6 +140,86 @@ def checked(index: object, length: int) -> int | ir.Value:
     return cast(moved, Scalar.I32)
 
 
+def once(index: Any, shape: Sequence[int]) -> Any:
+    """An index into a value of some shape, with its computed parts checked."""
+    if len(shape) == 1 and isinstance(index, Symbol) and is_symbolic(index):
+        position = checked(index, shape[0])
+        assert not isinstance(position, int)
+        return Checked(position, exact=_counts_a_loop(index))
+    if isinstance(index, tuple) and len(index) == len(shape) > 1:
+        return tuple(once(part, [length]) for part, length in zip(index, shape, strict=True))
+    return index
+
+
+def _counts_a_loop(index: object) -> bool:
+    """Whether an index follows from the numbers of loops, and so is the same on every row."""
+    return index.exact if isinstance(index, Checked) else is_exact(index)
+
+
+def _is_addressed(indices: Sequence[object], shape: Sequence[int]) -> bool:
+    """Whether an access to an array is cheaper than selecting among all that it may reach."""
+    computed = [(x, length) for x, length in zip(indices, shape, strict=True) if is_symbolic(x)]
+    most = stored.FEW if all(_counts_a_loop(x) for x, _ in computed) else _MOST_SELECTS
+    return math.prod(length for _, length in computed) > most and uses_arrays()
+
+
+def positions(indices: Sequence[object], shape: Sequence[int]) -> list[ir.Value]:
+    """Each index, checked, as a node."""
+    return [constant_index(x) if isinstance(x, int) else x for x in map(checked, indices, shape)]
+
+
+def _flat(indices: Sequence[object], shape: Sequence[int]) -> int:
+    flat = 0
+    for position, length in zip(map(checked, indices, shape), shape, strict=True):
+        assert isinstance(position, int)
+        flat = flat * length + position
+    return flat
+
+
+def is_one_access(value: Composite, indices: Sequence[object]) -> bool:
+    """Whether a part of a value is reached in its arrays, and not by selects."""
+    parts = value.__parts__
+    if isinstance(parts, InArrays):
+        return True
+    # Selecting among large parts would go through the whole of each.
+    is_large = len(parts) > 1 and is_symbolic(indices) and not stored.is_small(parts[0])
+    return (is_large and uses_arrays()) or _is_addressed(indices, value.__shape__())
+
+
+def _in_arrays(value: Composite, indices: Sequence[object], *new: Any) -> stored.Stored | None:
+    return stored.stored(value, *new) if is_one_access(value, indices) else None
+
+
+def _rows(value: Composite) -> list[Sequence[Any]]:
+    n, m = value.__shape__()
+    return [value.__parts__[i * m : (i + 1) * m] for i in range(n)]
+
+
+def part(value: Composite, *indices: object) -> Any:
+    """The part of a vector, a matrix or an array at one index for each of its axes."""
+    shape = value.__shape__()
+    if not is_symbolic(indices):
+        return value.__parts__[_flat(indices, shape)]
+    if (parts := _in_arrays(value, indices)) is not None:
+        return parts.at(positions(indices, shape))
+    return functools.reduce(get, indices, _rows(value) if shape[1:] else value.__parts__)
+
+
+def with_part(value: _C, indices: Sequence[object], new: Any) -> _C:
+    """The value with one part replaced by another of the right type."""
+    shape, old = value.__shape__(), value.__parts__
+    if (parts := _in_arrays(value, indices, new)) is not None:
+        return value.__assemble__(parts.replaced(positions(indices, shape), new))
+    if not is_symbolic(indices):
+        k = _flat(indices, shape)
+        return value.__assemble__((*old[:k], new, *old[k + 1 :]))
+    if not shape[1:]:
+        return value.__assemble__(replaced(old, indices[0], new))
+    (i, j), rows = indices, _rows(value)
+    row = tuple(replaced(get(rows, i), j, new))
+    return value.__assemble__([x for line in replaced(rows, i, row) for x in line])
+
+
 def _is_at(position: ir.Value, k: int) -> Truth:
     return Truth(op("eq", position, const(Scalar.I32, k)))
 
@@ -128,7 +240,7 @@ def get(items: Sequence[Any], index: object) -> Any:
         return items[position]
     if not len(items):
         raise StagingError("an empty sequence is indexed")
-    return _at(items, position)
+    return _at(items, position, _is_addressed([index], [len(items)]))
 
 
 def from_array(array: NDArray[Any], index: Any) -> Any:
@@ -157,26 +269,46 @@ def from_array(array: NDArray[Any], index: Any) -> Any:
         leaf = forms.Leaf(kind := Scalar.F64 if array.dtype.kind == "f" else Scalar.I64, weak=True)
         found = [_table(position, leaf, tuple(column)) for column in rows.T.astype(kind.dtype)]
     else:
-        found = _at(rows.tolist(), position)
+        found = _at(rows.tolist(), position, False)
     return symbolic_arrays.chosen(found, shape, array) if shape else found[0]
 
 
-def _at(items: Sequence[Any], position: ir.Value) -> Any:
-    if not any(map(is_symbolic, items)) and len(items) > 4:
-        form = functools.reduce(forms.unify, (forms.form_of(x, frozenset()) for x in items))
+def _at(items: Sequence[Any], position: ir.Value, addressed: bool) -> Any:
+    is_constant = not any(map(is_symbolic, items))
+    if len(items) > stored.FEW and (is_constant or addressed):
+        facts = current().facts
+        form = functools.reduce(forms.unify, (forms.form_of(x, facts) for x in items))
         if not isinstance(form, forms.Unset):
             columns = zip(*(forms.split(form, item) for item in items), strict=True)
-            tables = map(functools.partial(_lookup, position), forms.leaves(form), columns)
-            return forms.assemble(form, tables)
+            one_of = functools.partial(_lookup if is_constant else _entry, position)
+            return forms.assemble(form, map(one_of, forms.leaves(form), columns))
     if len(items) > _LONGEST_CHAIN and current().rolling:
         raise MustUnrollError("a long list of symbolic values is indexed")
+    _note_selects(len(items))
     result = items[0]
     for k in range(1, len(items)):
         result = choose(_is_at(position, k), items[k], result)
     return result
 
 
-def _lookup(position: ir.Value, leaf: forms.Leaf, column: Sequence[Any]) -> Any:
+def _note_selects(count: int) -> None:
+    if count > _MANY_SELECTS:
+        reason = f"a computed index selects among {count:,} items, one by one"
+        current().slow.append((here(), f"{reason}. In a Vec, a Mat or an Array it is one access"))
+
+
+def _entry(position: ir.Value, leaf: forms.Leaf | forms.Indexed, column: Sequence[Any]) -> Any:
+    """One of some symbolic values. A pass builds their array once, outside the loops."""
+    nodes = zip(*(stored.to_nodes(_unchecked(leaf), x, twin=True) for x in column), strict=True)
+    whole = (arrays.stacked(entries, (len(column),)) for entries in nodes)
+    value = stored.from_nodes(leaf, [arrays.part_of(array, [position]) for array in whole])
+    if isinstance(value, Weak) and current().rolling:
+        keep_either(value, column)
+    return value
+
+
+def _lookup(position: ir.Value, leaf: forms.Leaf | forms.Indexed, column: Sequence[Any]) -> Any:
+    assert isinstance(leaf, forms.Leaf)
     assert isinstance(leaf.type, Scalar)
     nodes = [convert(number, leaf.type) for number in map(operand, column) if number is not None]
     return _table(position, leaf, tuple(node.value for node in nodes if isinstance(node, ir.Const)))
@@ -196,4 +328,5 @@ def replaced(items: Sequence[Any], index: object, value: Any) -> list[Any]:
     position = checked(index, len(items))
     if isinstance(position, int):
         return [value if k == position else item for k, item in enumerate(items)]
+    _note_selects(len(items))
     return [choose(_is_at(position, k), value, item) for k, item in enumerate(items)]

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 from relalg.staging import ir
 from relalg.staging.ir.types import Scalar
 from relalg.staging.source import here
-from relalg.staging.tracing import forms
+from relalg.staging.tracing import forms, stored
+from relalg.staging.tracing.arrays import variable_for
 from relalg.staging.tracing.bounds import keep_either
 from relalg.staging.tracing.forms import Form
 from relalg.staging.tracing.symbols import Truth, Weak, key_of
@@ -28,8 +29,8 @@ class Carrier:
         self.forms, self._twin = list(shapes), twin
         self._leaves = [leaf for form in shapes for leaf in forms.leaves(form)]
         self._variables = [
-            [ir.Variable(leaf.type)]
-            + [ir.Variable(Scalar.F32)] * (twin and leaf.weak and leaf.type is Scalar.F64)
+            [variable_for(inner.type, shape) for inner, shape in stored.array_leaves(leaf)]
+            + [ir.Variable(Scalar.F32)] * (twin and leaf == forms.WEAK_FLOAT)
             for leaf in self._leaves
         ]
 
@@ -42,14 +43,14 @@ class Carrier:
         for leaf, variables, part in zip(
             self._leaves, self._variables, self.split(values), strict=True
         ):
-            nodes = forms.to_nodes(leaf, part, twin=self._twin)
+            nodes = stored.to_nodes(leaf, part, twin=self._twin)
             for variable, node in zip(variables, nodes, strict=True):
                 trace.emit(ir.Assign(variable, args=(node,), position=position))
 
     def read(self) -> list[Any]:
         trace, position = current(), here()
         parts = (
-            forms.from_nodes(
+            stored.from_nodes(
                 leaf, [trace.emit(ir.Read(v.type, v, position=position)) for v in variables]
             )
             for leaf, variables in zip(self._leaves, self._variables, strict=True)

@@ -93,6 +93,7 @@ class Objects:
         self._undo: dict[Hashable, tuple[object, Callable[[], None]]] = {}
         self._names: list[tuple[str, Callable[[], Any], Position]] = []  # outer ones, assigned
         self._changed: list[tuple[object, ObjectSnapshot, Position]] = []
+        self.changes: list[int] = []  # for each change so far, when the object was made
 
     def made(self, thing: _T) -> _T:
         """Record that `thing` has just been created."""
@@ -130,6 +131,10 @@ class Objects:
         born = self._created.get(id(thing), (None, 0))[1]
         return born >= (self._barrier()() if barrier is None else barrier)
 
+    def note_change(self, thing: object = None) -> None:
+        """Record a change. With no object, it is to the world outside, such as printed text."""
+        self.changes.append(self._created.get(id(thing), (None, 0))[1])
+
     def remember(self, thing: object) -> None:
         """Keep what an object from outside holds, in case staging has to start over."""
         if id(thing) not in self._created and id(thing) not in self._undo:
@@ -166,6 +171,7 @@ class Objects:
         """Allow or refuse a change that is about to be made."""
         if not self.may_change(thing):
             raise self.refusal(thing)
+        self.note_change(thing)
         self.remember(thing)
 
     def refusal(self, thing: object) -> StagingError:

@@ -122,6 +122,14 @@ def typed(node: ir.Value) -> Any:
     return number
 
 
+class InArrays(Sequence[Any]):
+    """The parts of a value that the IR holds in arrays. `stored` implements them."""
+
+    def __init__(self, shape: tuple[int, ...], item: Any, arrays: tuple[ir.Value, ...]) -> None:
+        self.shape, self.arrays = shape, arrays
+        self.item = item  # the form of each part
+
+
 class Composite:
     """An immutable value with parts: a vector, a matrix, an array or a struct.
 
@@ -129,7 +137,7 @@ class Composite:
     """
 
     __slots__ = ("__parts__",)
-    __parts__: tuple[Any, ...]
+    __parts__: Sequence[Any]
 
     if not TYPE_CHECKING:
         __array_ufunc__ = None
@@ -138,8 +146,14 @@ class Composite:
     def __assemble__(cls, parts: Sequence[Any]) -> Self:
         """The value with these parts, which already have the right types."""
         value = object.__new__(cls)
-        object.__setattr__(value, "__parts__", tuple(parts))
+        is_kept = isinstance(parts, tuple | InArrays)
+        object.__setattr__(value, "__parts__", parts if is_kept else tuple(parts))
         return value
+
+    @classmethod
+    def __shape__(cls) -> tuple[int, ...]:
+        """The length of each axis that can be indexed. A struct has none."""
+        return ()
 
     def __with_attribute__(self, name: str, value: Any) -> Self:
         raise StagingError(f"{describe(self)} has no component {name!r} to assign")
@@ -230,7 +244,7 @@ def is_symbolic(value: object) -> bool:
     if isinstance(value, Symbol):
         return not isinstance(value._node, ir.Const)
     if isinstance(value, Composite):
-        return any(map(is_symbolic, value.__parts__))
+        return isinstance(value.__parts__, InArrays) or any(map(is_symbolic, value.__parts__))
     if isinstance(value, tuple | list):
         return any(map(is_symbolic, value))
     return key_of(value) is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ import numpy as np
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
 from relalg.staging.ir import operations
-from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type
+from relalg.staging.ir.array_values import LoadSlot, StoreSlot, Tabulate
+from relalg.staging.ir.types import NO_ROW, Register, Scalar, Table, Type
 from relalg.staging.source import Position, here
 from relalg.staging.tracing.objects import Objects
 from relalg.staging.tracing.reads import PythonReads
@@ -23,6 +25,7 @@ from relalg.staging.tracing.reads import PythonReads
 MAX_NODES = 200_000
 MAX_DEPTH = 120
 
+_LOADS = ir.LoadField, ir.LoadGlobal, ir.Require, ir.Read, ir.Assign, LoadSlot, Tabulate
 _N = TypeVar("_N", bound=ir.Node)
 Facts: TypeAlias = frozenset[Hashable]
 """The access paths of the nullable keys that are known not to be None."""
@@ -33,7 +36,7 @@ class TooLargeError(StagingError):
 
 
 class MustUnrollError(StagingError):
-    """A long `range` was tried as a real loop, which would not compute what Python does."""
+    """A `range` was tried as a real loop, which would not compute what Python does."""
 
 
 @dataclass(eq=False)
@@ -85,9 +88,22 @@ class Arrivals:
 class Hints:
     """What earlier attempts to stage the same function have learnt."""
 
-    unrolled: set[Position] = field(default_factory=set)  # long ranges that cannot be real loops
+    unrolled: dict[Position, str] = field(default_factory=dict)  # why a range cannot be rolled
+    suspects: dict[Position, set[Position]] = field(default_factory=dict)  # the ranges round those
+    costly: set[Hashable] = field(default_factory=set)  # the sites of short ranges to roll
     forgetful: set[Position] = field(default_factory=set)  # builders' loops that undo a key's test
     variables: dict[tuple[int, Position], Any] = field(default_factory=dict)  # each Var's form
+    plain: bool = False  # values stay in scalars, and no range is rolled for its cost
+
+
+@dataclass
+class Turn:
+    """How far an open unrolled loop has got."""
+
+    position: Position
+    number: int = 0
+    is_on_trial: bool = False  # its turns may yet be forgotten, so changes to Python must be seen
+    copies: int = 1  # of its body, if it is a range that is sure to stay unrolled
 
 
 class Trace:
@@ -104,10 +120,15 @@ class Trace:
         self.objects = Objects(self.barrier)
         self.reads = PythonReads(self.objects.is_local)
         self.unset: dict[int, tuple[str, Any]] = {}  # by cell: a name, and why it has no value
-        self.rolling: list[Position] = []  # the open long ranges being tried as real loops
+        self.rolling: list[Position] = []  # the open ranges being tried as real loops
         self.rolled: dict[Position, int] = {}  # all that were tried, with their lengths
         self.oldest_used = 0  # the earliest `born` among operands, since it was last reset
-        self.copies = 1  # how often the open unrolled ranges repeat the current code
+        self.turns: dict[object, Turn] = {}  # by the open unrolled loops
+        self.work = self.cells = 0  # the nodes so far that are likely to become code; the cells
+        # By site, the forms that real loops have settled on, and those from forgotten turns.
+        self.settled: list[tuple[Hashable, Any]] = []
+        self.earlier: dict[Hashable, list[Any]] = {}
+        self.has_guessed = False  # whether a loop began from such forms
         self.variables = 0
         self.untested: tuple[Hashable, Position] | None = None  # a key that is_none must see next
         self.exposed: list[tuple[str, CellType]] = []  # the live names that closures assign
@@ -121,20 +142,41 @@ class Trace:
         self.size = self._calls = 0
         self.role = "kernel"  # what is being staged, for the functions that belong to one kind
         self.last_stop: ir.Node | None = None  # a call that never returns
+        self.indexes_fields = True  # whether a field's slot may be reached by a computed index
+        self.has_arrays = False  # whether the passes over arrays are needed
+        self.slow: list[tuple[Position, str]] = []  # what `explain` is to say
         self.pair: tuple[ir.Value, ...] = ()  # the two rows, in a join
 
     @property
     def draft(self) -> Draft:
         return self.drafts[-1]
 
+    @property
+    def copies(self) -> int:
+        """How often the open unrolled ranges repeat the current code."""
+        return math.prod(turn.copies for turn in self.turns.values())
+
+    @property
+    def uses_arrays(self) -> bool:
+        """Whether values may be held in arrays. The prover and edits know only scalars."""
+        return self.role == "kernel" and not self.hints.plain
+
     def emit(self, node: _N, *drafts: Draft) -> _N:
         self.check_tested()
         self.size += 1
         self._check_size()
+        # Each mention of a field loads it all, but few of those loads are left in the end.
+        self.work += not isinstance(node, _LOADS)
+        self.cells += isinstance(node, ir.Cell)
         if isinstance(node, ir.LoadGlobal | ir.StoreGlobal | ir.Extent):
             self.oldest_used = 0
         elif isinstance(node, ir.StoreField):
             self.written[node.column] = node.born
+        elif isinstance(node, LoadSlot | StoreSlot):
+            if isinstance(node.place.owner, Register):
+                self.oldest_used = 0
+            elif isinstance(node, StoreSlot):
+                self.written[node.place.owner] = node.born
         for value in node.args:
             if value.born < self.oldest_used and not isinstance(value, ir.Const):
                 self.oldest_used = value.born
@@ -195,11 +237,16 @@ class Trace:
         """Return a function that forgets all that is emitted from now on."""
         depth, length, facts, now = len(self.drafts), len(self.draft.items), self.facts, ir.tick()
         variables, size, calls = self.variables, self.size, self._calls
+        work, settled, slow = self.work, len(self.settled), len(self.slow)
 
         def rewind() -> None:
             del self.drafts[depth:], self.draft.items[length:]
             self.alive, self.facts, self.variables, self.size = True, facts, variables, size
-            self._calls = calls
+            self._calls, self.work = calls, work
+            self.earlier |= {site: [] for site, _ in self.settled[settled:]}
+            for site, outlines in self.settled[settled:]:
+                self.earlier[site].append(outlines)
+            del self.settled[settled:], self.slow[slow:]
             for point in self.merge_points:
                 point.edges = [edge for edge in point.edges if edge.draft.born < now]
             self.merge_points = [point for point in self.merge_points if point.edges]
@@ -227,6 +274,10 @@ def tracing(trace: Trace) -> Iterator[Trace]:
         yield trace
     finally:
         active.trace = outer
+
+
+def uses_arrays() -> bool:
+    return active.trace is not None and active.trace.uses_arrays
 
 
 def emit(node: _N, *drafts: Draft) -> _N:

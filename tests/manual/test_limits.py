@@ -16,7 +16,7 @@ from relalg.frontend.arguments import MAX_DEPTH, MAX_ITEMS, MAX_NESTED_ITEMS
 from relalg.graphs import graph
 from relalg.runtime.devices import MAX_THREADS
 from relalg.spatial import indexes
-from relalg.staging.capture import loops
+from relalg.staging.capture import rolling
 from relalg.staging.tracing import indexing, trace
 from relalg.storage.tables import MAX_POSITIONS
 from relalg.typed.generic import MAX_SLOTS
@@ -49,8 +49,9 @@ def stated(start):
 def test_the_figures_are_those_of_the_code():
     assert len(ROWS) == len(LIMITS)
     assert {start: stated(start)[0] for start in LIMITS} == LIMITS
-    assert f"over {loops.LONG_RANGE} turns" in TEXT
-    assert f"over {loops._MANY_COPIES} copies" in TEXT
+    assert f"over {rolling.LONG_RANGE} turns" in TEXT
+    assert f"over {rolling.MOST_OPERATIONS:,} operations" in TEXT
+    assert f"over {rolling._MANY_COPIES} copies" in TEXT
 
 
 @pytest.mark.parametrize("start", [start for start in excesses.ASKS if start != "Operations and"])

@@ -10,7 +10,7 @@ import relalg
 from relalg.staging import ir
 from relalg.staging.analysis import effects
 from relalg.staging.errors import DataError, StagingError
-from relalg.staging.ir import dialects, shaders, verifier
+from relalg.staging.ir import array_values, dialects, shaders, verifier
 from relalg.staging.ir.printer import show
 from relalg.staging.ir.types import Column, Inverse, Register, RowBase, Scalar, Table
 from relalg.staging.ir.unit import ITEMS, UNIT
@@ -114,6 +114,8 @@ def test_every_class_of_node_is_declared_in_the_ir_and_has_rules():
             importlib.import_module(module.name)
     classes = {cls for cls in descendants(ir.Node) if cls.__module__ != __name__} - {ir.Value}
     assert all(cls.__module__.startswith("relalg.staging.ir.") for cls in classes)
+    traced = {cls for cls in classes if cls.__module__ == array_values.__name__}
+    classes -= traced  # they are lowered before the verifier first runs, and it refuses them
     assert classes == set(verifier.RULES)
     assert classes == set(effects.RULES)
     assert classes == {*EXAMPLES, ir.Const, ir.Input}

@@ -1,0 +1,119 @@
+"""Decides which plain ranges become real loops.
+
+A short range starts out unrolled, and its turns are measured. Once the whole is seen to cost too
+much code, they are forgotten and the range is rolled. That is possible only while the turns have
+changed nothing in Python.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Hashable, Sequence
+from types import FrameType
+
+from relalg.staging import ir
+from relalg.staging.source import here
+from relalg.staging.tracing import forms
+from relalg.staging.tracing.forms import Form
+from relalg.staging.tracing.trace import Trace
+
+LONG_RANGE = 16  # more turns than this are a real loop, whatever they cost
+MOST_OPERATIONS = 1500  # in all the turns of a shorter range
+# Unrolled, an offset on a grid is a constant and its cell a plain load, which is worth more code.
+_WIDEST_STENCIL, _MOST_FOR_STENCILS = 64, 6000
+_LEAST_OPERATIONS = 64  # fewer are never worth a loop, however often they are copied
+_MANY_COPIES = 256  # where costs are not measured, nested ranges make no more than this
+_HUGE = 4 * MOST_OPERATIONS
+_MOST_TURNS = 2**44  # no run takes more, so `range(sys.maxsize)` stays far from overflow
+
+
+def length(span: range) -> int:
+    """The length of a range. `len` refuses to go beyond 64 bits."""
+    return max(-((span.start - span.stop) // span.step), 0)
+
+
+def reachable(span: range) -> range:
+    """As much of a range as a run can get through."""
+    return span[:_MOST_TURNS]
+
+
+def can_count(span: range) -> bool:
+    """Whether a loop with a 64-bit counter can give these numbers."""
+    if not span[1:]:
+        return False
+    reached = max(abs(span.start), abs(reachable(span)[-1]), abs(span.step))
+    return reached < 2**62 and abs(span[-1]) < 2**63
+
+
+def site(trace: Trace) -> Hashable:
+    """Names the present point of staging: the calls that led here, and the open loops' turns."""
+    calls: list[object] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if "__frame__" in frame.f_code.co_cellvars + frame.f_code.co_varnames:  # it is rewritten
+            calls += frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return *calls, *((turn.position, turn.number) for turn in trace.turns.values() if turn.number)
+
+
+def is_rolled_at_once(trace: Trace, span: range) -> bool:
+    count = length(span)
+    if not trace.uses_arrays:
+        return count > LONG_RANGE or count * trace.copies > _MANY_COPIES
+    return count > _WIDEST_STENCIL or (
+        bool(trace.hints.costly) and site(trace) in trace.hints.costly
+    )
+
+
+class Trial:
+    """Measures the turns of a range while they are unrolled."""
+
+    def __init__(self, trace: Trace, span: range, *, may_roll: bool) -> None:
+        self._trace, self._count, self._position = trace, length(span), here()
+        self._began, self._changes = ir.tick(), len(trace.objects.changes)
+        self._work, self._cells, self._copies = trace.work, trace.cells, trace.copies
+        self.is_open = may_roll and trace.uses_arrays  # the turns can still be forgotten
+        self.rewind = trace.checkpoint()
+
+    def is_too_costly(self, turns: int) -> bool:
+        """Whether to roll the range, after so many turns."""
+        trace, changes = self._trace, self._trace.objects.changes
+        self.is_open &= min(changes[self._changes :], default=self._began) >= self._began
+        self._changes = len(changes)
+        if not self.is_open or not trace.alive or turns == self._count:
+            return False
+        total = (trace.work - self._work) * self._count // turns
+        if trace.cells > self._cells:
+            return total > _MOST_FOR_STENCILS
+        is_copied = total > _LEAST_OPERATIONS and total * self._copies > _HUGE
+        return total > MOST_OPERATIONS or is_copied or (total > 0 and self._count > LONG_RANGE)
+
+    def report(self) -> None:
+        """Tell `explain` of a range that had to be unrolled to a great size."""
+        trace, position = self._trace, self._position
+        total = trace.work - self._work
+        if total > _HUGE and self._count > 1 and not self.is_open and trace.uses_arrays:
+            reason = trace.hints.unrolled.get(position, "a turn has an effect in Python")
+            text = f"this loop is unrolled to {total:,} operations, since {reason}"
+            trace.slow.append((position, text))
+
+
+def outline(form: Form) -> Form:
+    """What a loop found out about a name, without the values that it saw."""
+    if isinstance(form, forms.Parts):
+        return dataclasses.replace(form, parts=tuple(map(outline, form.parts)))
+    return forms.Same(forms.NOTHING) if isinstance(form, forms.Same) else form
+
+
+def widened(shapes: Sequence[Form], outlines: Sequence[Form]) -> list[Form]:
+    """The forms at a loop's start, as far on to their fixed point as its last staging got."""
+    if len(shapes) != len(outlines):
+        return list(shapes)
+    unified = list(map(forms.unify, shapes, outlines))
+    return list(shapes) if loses_a_name(outlines, unified) else unified
+
+
+def loses_a_name(before: Sequence[Form], after: Sequence[Form]) -> bool:
+    pairs = zip(before, after, strict=True)
+    return any(isinstance(new, forms.Unset) > isinstance(old, forms.Unset) for old, new in pairs)
