@@ -13,6 +13,7 @@ from relalg.backends.cpu.common import Services, poll
 from relalg.backends.cpu.elements import Elements, written_in_place
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.large_fields import Prefetcher
 from relalg.backends.cpu.llvm import LlvmValue, constant
 from relalg.backends.cpu.queries import QueryLoops
 from relalg.backends.memory import BLOCK, Packing
@@ -52,6 +53,7 @@ class VectorBody(QueryLoops, Elements):
         fn, lanes = self._fn, self._lanes
         self._mask = self._first_mask = mask
         self._head = fn.spot()
+        self._prefetcher = Prefetcher(lanes, self._program, self._start)
         with fn.inserting(lanes.invariants):
             for i, node in enumerate(self._program.parameters):
                 self._hoisted(node, self._parameter(i, node))

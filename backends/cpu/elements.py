@@ -15,11 +15,9 @@ from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
 from relalg.backends.cpu.uniform import UniformCode
-from relalg.backends.memory import BLOCK, Packing
+from relalg.backends.memory import Packing
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Table, stored_as
-
-_FAR = 4096  # bytes: a block that is longer than this is not prefetched whole
 
 
 def written_in_place(program: ir.Program) -> set[Column]:
@@ -161,7 +159,7 @@ class Elements(UniformCode):
         home = None if slot.base.type.lanes else lanes.memory.side_by_side(slot, rows)
         if slot.base.type.lanes or (home is None and node.column in self._in_place):
             return unchecked_stores.load(lanes, slot, rows.vector, self._mask)
-        if BLOCK * slot.packing.stride > _FAR:
+        if node.column in self._prefetcher.columns:
             rows = dataclasses.replace(rows, streams=False)
         value = lanes.memory.load(slot, rows, self._mask)
         if isinstance(node.type, Table):

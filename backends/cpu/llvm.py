@@ -236,8 +236,9 @@ class Function:
     def store(self, value: LlvmValue, pointer: LlvmValue) -> None:
         self.do(f"store {value}, {pointer}, align {max(value.type.bits // 8, 1)}")
 
-    def prefetch(self, pointer: LlvmValue) -> None:
-        options = (constant(I32, number) for number in (0, 3, 1))  # to read, to keep, as data
+    def prefetch(self, pointer: LlvmValue, locality: int = 3) -> None:
+        """Into every cache, or with a `locality` of 2 into all but the first."""
+        options = (constant(I32, number) for number in (0, locality, 1))  # to read, as data
         self.call("llvm.prefetch.p0", VOID, pointer, *options)
 
     # Control flow

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from relalg.backends.cpu import scatter
 from relalg.backends.cpu.flow import cost
+from relalg.backends.layout import Layout
+from relalg.backends.memory import BLOCK
 from relalg.staging import ir
 from relalg.staging.analysis.uniformity import Uniformity
 from relalg.staging.ir.types import stored_as
+from relalg.staging.passes.copies import drop_fills, elide_copies
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.elements import forward_stores, promote_elements
 from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fold import fold
 from relalg.staging.passes.hoist import hoist_invariants
+from relalg.staging.passes.jam import jam
 from relalg.staging.passes.unroll import unroll
 
 _FEW = 8  # places: to select among them costs less than one access for each lane
@@ -21,10 +25,14 @@ _CHUNK = 4  # turns
 _INDEXED = ir.For, ir.LoadElement, ir.StoreElement, ir.LoadFieldAt, ir.StoreFieldAt
 
 
-def prepare(program: ir.Program) -> ir.Program:
+def prepare(program: ir.Program, layout: Layout, width: int) -> ir.Program:
     if not any(isinstance(node, _INDEXED) for node in ir.walk(program.body)):
         return program
-    program = unroll(hoist_invariants(fold(program)), _factor)
+    in_blocks = {column for column, places in layout.slots if places[0][1].lanes == BLOCK}
+    program = elide_copies(drop_fills(fold(program)), in_blocks.__contains__)
+    program = promote_elements(hoist_invariants(eliminate_dead_code(program)))
+    registers = 32 if width == BLOCK else 16
+    program = unroll(jam(program, registers // 2), _factor)
     program = hoist_invariants(eliminate_common_values(fold(program)))
     return _expanded(eliminate_dead_code(promote_elements(forward_stores(program))))
 

@@ -50,7 +50,9 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     if program.kind == "task":
         program, width = expand(program), 1
     else:
-        program = hoist_reads(promote_own_fields(promote_globals(loops.prepare(program))))
+        program = hoist_reads(
+            promote_own_fields(promote_globals(loops.prepare(program, layout, width)))
+        )
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
     diagnostics, reductions, sums = (

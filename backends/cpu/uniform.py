@@ -13,6 +13,7 @@ from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
 from relalg.backends.cpu.common import BodyLowering, poll
 from relalg.backends.cpu.flow import cost
+from relalg.backends.cpu.large_fields import Prefetcher
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
 from relalg.backends.memory import BLOCK
 from relalg.staging import ir
@@ -32,6 +33,7 @@ class UniformCode(BodyLowering):
 
     _uniformity: Uniformity
     _indices: Indices
+    _prefetcher: Prefetcher
     _scalars: dict[ir.Value, LlvmValue]
     _counters: dict[ir.Variable, LlvmValue]  # where the variables that are scalars are kept
 
@@ -130,6 +132,7 @@ class UniformCode(BodyLowering):
         fn.fall_into(head)
         number = self._scalars[node.number] = fn.load(first.type, counter)
         self._values[node.number] = lanes.splat(number)
+        self._prefetcher.on_turn(node)
         if self._uniformity.loses_rows(node):
             self._mask = fn.load(entering.type, going)
         with lanes.memory.scope():

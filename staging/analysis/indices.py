@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from relalg.staging import ir
@@ -10,6 +10,7 @@ from relalg.staging.ir.types import Scalar, stored_as
 
 Bounds: TypeAlias = tuple[int, int]  # the least and the most
 _MOST_TERMS = 8
+_MOST_LISTED = 1 << 16
 
 
 class Form(NamedTuple):
@@ -32,6 +33,18 @@ class Form(NamedTuple):
 
 
 _ZERO = Form({}, 0)
+
+
+def reached(form: Form, loops: Iterable[ir.For]) -> set[int] | None:
+    """Every value of a form, if it depends only on some loops' numbers, and those are few."""
+    numbers: dict[ir.Value, range | None] = {loop.number: loop.numbers for loop in loops}
+    found = {form.constant}
+    for value, size in form.terms.items():
+        span = numbers.get(value)
+        if not span or len(span[:_MOST_LISTED]) * len(found) >= _MOST_LISTED:
+            return None
+        found = {x + size * number for x in found for number in span}
+    return found
 
 
 class Indices:

@@ -18,7 +18,7 @@ def unroll(program: ir.Program, factor_of: Callable[[ir.For, ir.For], int]) -> i
 
     `factor_of(original, copy)` says how many. The turns that are left over follow the loop.
     """
-    uses = _uses(program.body)
+    uses = variable_uses(program.body)
 
     def replace(original: ir.Node, node: ir.Node) -> ir.Block:
         if not isinstance(node, ir.For) or (numbers := node.numbers) is None:
@@ -26,7 +26,7 @@ def unroll(program: ir.Program, factor_of: Callable[[ir.For, ir.For], int]) -> i
         assert isinstance(original, ir.For)
         if (factor := factor_of(original, node)) <= 1 < len(numbers):
             return (node,)
-        inside = _uses(original.blocks[0])
+        inside = variable_uses(original.blocks[0])
         shared = {variable for variable, count in inside.items() if count < uses[variable]}
         code, kind, step = Builder(), node.number.type, node.step
         rolled = len(numbers) // factor * factor if len(numbers) >= 2 * factor > 2 else 0
@@ -42,7 +42,7 @@ def unroll(program: ir.Program, factor_of: Callable[[ir.For, ir.For], int]) -> i
     return rebuild(program, replace)
 
 
-def _uses(block: ir.Block) -> Counter[ir.Variable]:
+def variable_uses(block: ir.Block) -> Counter[ir.Variable]:
     nodes = ir.walk(block)
     return Counter(x.variable for x in nodes if isinstance(x, ir.Read | ir.Assign | ir.Claim))
 

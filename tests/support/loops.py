@@ -97,7 +97,9 @@ class _Writer:
         self.variables.append(total := self.c.variable(self.x))
         with self.locals():
             self.array()
-            self.block(3, 5)
+            if self.rng.random() < 0.5:
+                self.build()
+            self.block(3, 4)
         self.c.emit(ir.StoreField(column_of(Items.out), 0, args=(self.row, self.c.read(total))))
 
     def mix(self, value):
@@ -233,7 +235,7 @@ class _Writer:
 
     def compound(self, depth):
         c, rng = self.c, self.rng
-        match rng.randrange(9):
+        match rng.randrange(11):
             case 0 | 1:
                 test, blocks = self.test(), []
                 for _ in range(2):
@@ -248,10 +250,59 @@ class _Writer:
                     self.numbers.append((found[0], None))
                     self.block(depth, 3)
                     self.numbers.pop(), self.labels.pop()
+            case 5:
+                self.nest()
+            case 6:
+                self.build()
             case 4 if self.spoke is None:
                 self.query(depth)
             case _:
                 self.counted(depth)
+
+    def nest(self):
+        """Loops like those of a matrix product, whose turns may or may not be independent."""
+        c, rng, column = self.c, self.rng, column_of(Items.own)
+        array, rows, columns = rng.choice(self.arrays), rng.choice([2, 3, 5]), rng.choice([2, 5, 6])
+        is_field = rng.random() < 0.3 or array.length < rows * columns
+
+        def load(index):
+            if is_field:
+                return c.emit(ir.LoadFieldAt(I32, column, range(41), args=(self.row, index)))
+            return c.element(array, index)
+
+        with self.turns(rows) as i, self.turns(columns) as j:
+            at = c.op("add", c.op("mul", i, rng.choice([columns] * 5 + [1, 0])), j)
+            with self.turns(rng.choice([3, 13])) as k:
+                args = self.row, c.op("add", c.op("mul", k, 2), rng.choice([i, j]))
+                term = c.emit(ir.LoadFieldAt(I32, column_of(Items.given), range(41), args=args))
+                other = load(rng.choice([i, j])) if rng.random() < 0.25 else self.value(0)
+                value = c.op("add", c.op("mul", load(at), 3), c.op("xor", term, other))
+                if is_field:
+                    c.emit(ir.StoreFieldAt(column, range(41), args=(self.row, at, value)))
+                else:
+                    c.set_element(array, at, value)
+
+    def build(self):
+        """An array that is filled, perhaps overwritten, changed, and copied to a field."""
+        c, rng, array = self.c, self.rng, ir.LocalArray(I32, 30)
+        for count in 30, rng.choice([30, 30, 29, 1]):
+            with self.turns(count) as k:
+                c.set_element(array, k, c.op("add", k, self.value(rng.randrange(2))))
+        self.arrays.append(array)
+        for _ in range(rng.randrange(3)):
+            self.statement()
+        with self.turns(rng.choice([30, 30, 30, 29])) as k:
+            value = c.element(array, c.op("sub", 29, k) if rng.random() < 0.15 else k)
+            c.emit(ir.StoreFieldAt(column_of(Items.own), range(5, 35), args=(self.row, k, value)))
+        if rng.random() < 0.8:
+            self.arrays.remove(array)
+
+    @contextlib.contextmanager
+    def turns(self, count):
+        with self.c.counted(self.c.const(0), self.c.const(count)) as number:
+            self.numbers.append((number, count - 1))
+            yield number
+            self.numbers.pop()
 
     def query(self, depth):
         c, key, weight, x = self.c, column_of(Spokes.item), column_of(Spokes.weight), self.x
