@@ -15,16 +15,29 @@ from relalg.staging.ir.types import NO_ROW
 Coordinates = Sequence[Any]
 """For each axis, a number or an array."""
 
+SHORT_LINE = 48  # from this pitch on, lines are always whole blocks
+TINY_LINE = 4  # below this, a line is too short to have a vector to itself
+ANY_PITCH = range(1, 1 << 31)
+_PITCH_CLASSES = range(1, TINY_LINE), range(TINY_LINE, SHORT_LINE), range(SHORT_LINE, 1 << 31)
+MOST_PADDING = 3  # a line is padded by one part in this many at most
+
 
 class GridAddressing:
     """Ids count the cells in C order. So do positions, but with each line along the last axis
-    padded to `pitch`, a multiple of `block`, so that a vector's cells are neighbours."""
+    padded to `pitch`. That is a multiple of `block`, unless a short line would grow too much."""
 
     def __init__(self, shape: tuple[int, ...], periodic: tuple[bool, ...], block: int) -> None:
         self.shape, self.periodic = shape, periodic
-        self.pitch = max(-(-shape[-1] // block), 1) * block
+        length = max(shape[-1], 1)
+        padding = -length % block
+        self.pitch = length + padding if padding * MOST_PADDING <= length else length
         self.padded_shape = (*shape[:-1], self.pitch)
         self.capacity = math.prod(self.padded_shape)  # positions, padding included
+
+    @property
+    def pitch_class(self) -> range:
+        """The pitches for which the CPU compiles the same loops as for this one."""
+        return next(pitches for pitches in _PITCH_CLASSES if self.pitch in pitches)
 
     def inside(self, coordinates: Coordinates) -> list[Any]:
         """Wrapped on each periodic axis, and clamped on the others."""
@@ -60,7 +73,9 @@ class GridAddressing:
 
     def without_padding(self, stored: NDArray[Any]) -> NDArray[Any]:
         """An array by block and lane, as one of the grid's shape. It may be a view."""
-        return stored.reshape(*stored.shape[:-2], *self.padded_shape)[..., : self.shape[-1]]
+        slots = stored.shape[:-2]
+        lines = stored.reshape(*slots, -1)[..., : self.capacity]
+        return lines.reshape(*slots, *self.padded_shape)[..., : self.shape[-1]]
 
 
 def stepped(step: Affine, coordinates: Coordinates) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
+from relalg.backends.grid import ANY_PITCH
 from relalg.backends.memory import Data, Packing, SliceForm
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Inverse, Table
@@ -25,11 +26,12 @@ def _touching(program: ir.Program) -> list[ir.Node]:
 
 @dataclass(frozen=True)
 class Layout:
-    """The packing and order that a program is compiled for. Sizes are no part of it."""
+    """The packing and order that a program is compiled for. Exact sizes are no part of it."""
 
     slots: tuple[tuple[Column, tuple[tuple[int, Packing, int], ...]], ...]  # buffer, packing, count
     sliced: frozenset[tuple[Inverse, SliceForm]]
     renumbered: frozenset[Table]
+    pitches: range = ANY_PITCH  # how long the stored lines of the program's own grid may be
 
     def form_of(self, inverse: Inverse) -> SliceForm | None:
         return dict(self.sliced).get(inverse)

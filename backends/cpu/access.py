@@ -30,6 +30,8 @@ class Positions:
     aligned: bool = False  # and lie in one block
     streams: bool = False  # and later vectors go on from there, through a table that is no grid
     home: LlvmValue | None = None  # the address of the keys, if they were loaded side by side
+    # Loads a slot without a gather. It is given a function that gathers, for where it cannot.
+    load: Callable[[Slot, Callable[[], LlvmValue]], LlvmValue] | None = None
 
 
 class Slot(NamedTuple):
@@ -61,7 +63,8 @@ class VectorAccess:
         yield
         self._known = outer
 
-    def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """What `make` emits, unless that has been done in this scope."""
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]  # type: ignore[no-any-return]
@@ -84,7 +87,7 @@ class VectorAccess:
             fn.do(f"store volatile {scaled}, {place}, align 64")
             return place
 
-        place = self._once(("spill", rows, factor), spill)
+        place = self.once(("spill", rows, factor), spill)
 
         def address(lane: int) -> LlvmValue:
             pointer = fn.offset(place, lane * kind.bits // 8)
@@ -114,7 +117,7 @@ class VectorAccess:
     def _safe(self, rows: LlvmValue, mask: LlvmValue | None) -> LlvmValue:
         if mask is None:
             return rows
-        return self._once(("safe", rows, mask), lambda: self.fn.select(mask, rows, 0))
+        return self.once(("safe", rows, mask), lambda: self.fn.select(mask, rows, 0))
 
     def side_by_side(self, slot: Slot, rows: Positions) -> LlvmValue | None:
         """The address of the lanes' values, if they are adjacent."""
@@ -147,6 +150,10 @@ class VectorAccess:
 
     def load(self, slot: Slot, rows: Positions, mask: LlvmValue | None) -> LlvmValue:
         fn, (offset, stride, lanes) = self.fn, slot.packing
+        if rows.load is not None:
+            raw = slot._replace(type=in_memory(slot.type))
+            value = rows.load(raw, lambda: self.load(raw, Positions(rows.vector), mask))
+            return from_memory(fn, value, slot.type)
         stored = in_memory(slot.type).times(self.width)
         pointer = self.side_by_side(slot, rows)
         if pointer is not None:
@@ -169,7 +176,7 @@ class VectorAccess:
             return shuffles.from_chunks(fn, chunks)
 
         # Lanes only ever go off inside a scope, so what a wider mask loaded still serves.
-        words = self._once((slot.base, rows, word, start), load_words)
+        words = self.once((slot.base, rows, word, start), load_words)
         index, byte = divmod(offset - start, _size(word))
         if stored.bits >= 32:
             return fn.cast("bitcast", words[index], stored)
@@ -186,7 +193,7 @@ class VectorAccess:
                 "add", block, fn.binary("mul", fn.binary("and", wide, BLOCK - 1), size)
             )
 
-        spots = self._once(("blocks", rows, stride, size), distances)
+        spots = self.once(("blocks", rows, stride, size), distances)
         base, kind = fn.offset(slot.base, offset * BLOCK), in_memory(slot.type)
         result = constant(kind.times(self.width), 0)
         for lane in range(self.width):

@@ -39,6 +39,10 @@ class Arguments:
                 self._loaded[need] = fn.load(PTR, value) if kind == PTR else value
         return self._loaded[need]
 
+    def is_loaded(self, value: LlvmValue) -> bool:
+        """Whether a value is one of those that the function starts with."""
+        return value in self._loaded.values()
+
     def buffer(self, *need: Hashable) -> LlvmValue:
         return self.word(PTR, *need)
 

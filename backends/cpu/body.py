@@ -12,6 +12,7 @@ from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import Services, poll
 from relalg.backends.cpu.elements import Elements, written_in_place
 from relalg.backends.cpu.flow import cost
+from relalg.backends.cpu.hoisting import Level
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.large_fields import Prefetcher
 from relalg.backends.cpu.llvm import LlvmValue, constant
@@ -78,7 +79,7 @@ class VectorBody(QueryLoops, Elements):
         if node not in self._scalars and self._is_scalar(node):
             self._scalars[node] = self._fn.extract(value, 0)
         self._invariant.add(node)
-        self._cells.track_invariant(node, value)
+        self._cells.track_uniform(node, value, Level.LAUNCH)
 
     def _rows(self, key: ir.Value) -> Positions:
         return self._runs.get(key) or Positions(self._get(key))
@@ -137,8 +138,9 @@ class VectorBody(QueryLoops, Elements):
                 self._hoisted(node, self._compute(node))
         else:
             self._values[node] = self._compute(node)
+            if not self._cells.track(node) and node in self._scalars:
+                self._cells.track_uniform(node, self._scalars[node])
             if isinstance(node, ir.Op):
-                self._cells.track(node)
                 self._track_run(node)
 
     def _track_run(self, op: ir.Op) -> None:

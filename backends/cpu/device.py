@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 
@@ -54,7 +55,10 @@ class CpuDevice(Device):
         return self._target or host()
 
     def compile(self, program: ir.Program, data: Data) -> Compiled:
-        known, key = _compiled.setdefault(program, {}), (Layout.of(program, data), self.target)
+        layout = Layout.of(program, data)
+        if program.table.is_grid and (grid := data.rows(program.table).grid):
+            layout = dataclasses.replace(layout, pitches=grid.pitch_class)
+        known, key = _compiled.setdefault(program, {}), (layout, self.target)
         if key not in known:
             lowered = cached(lower, program, key[0], self.target.width)
             known[key] = Compiled(lowered, jit.load(lowered.text, self.target, ["rows", "merge"]))

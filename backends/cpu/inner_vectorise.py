@@ -48,7 +48,7 @@ class SpreadLoops(BodyLowering):
         with spread(lanes, self._mask, ranges, given, sums) as (rows, self._mask, splats):
             self._values = self._values | {x: splats[given.index(outer[0][x])] for x in varying}
             self._values[node.number], self._runs = rows.vector, {node.number: rows}
-            self._cells = VectorCells(lanes, None, self._program.row, self._start)
+            self._cells = VectorCells(lanes)
             self._block(node.blocks[0])
         self._values, self._runs, self._cells = outer
         length = fn.cast("sext", fn.extract(fn.binary("sub", stop, first), 0), I64)

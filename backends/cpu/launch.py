@@ -76,7 +76,7 @@ class BoundTask:
         self._rows, parts = data.rows(task.program.table), plan.division.parts
         self._kept: list[object] = []  # what the argument words hold only the address of
         self._scratch: dict[Any, Buffer] = {
-            Word.RUNS: Buffer().fill(plan.division.runs(self._rows.grid)),
+            Word.RUNS: Buffer().fill(plan.division.runs()),
             Word.FAILURES: Buffer(parts * lowered.diagnostics.size),
             Word.PARTIALS: Buffer(parts * lowered.partials_size),
             Word.HUBS: _hubs(plan, lowered.piece_size),

@@ -265,7 +265,7 @@ class QueryLoops(SpreadLoops):
             rows = self._referrers(ranges, index, mask)
             self._values = self._values | dict(zip(varying, splats, strict=False))
             self._values[node.row], self._runs = rows.vector, {node.row: rows}
-            self._cells = VectorCells(lanes, None, self._program.row, self._start)
+            self._cells = VectorCells(lanes)
             self._mask, self._is_along = mask, True
             self._block(node.blocks[0])
             poll(lanes, self._services.budget)

@@ -20,7 +20,7 @@ class ScalarBody(BodyLowering):
     def __init__(
         self, lanes: Lanes, services: Services, program: ir.Program, row: LlvmValue
     ) -> None:
-        super().__init__(lanes, services, VectorCells(lanes, None, program.row, row), row)
+        super().__init__(lanes, services, VectorCells(lanes), row)
         self._mask = constant(lanes.bit, 1)
         self._values = {program.row: lanes.counting(row)}
         self._places: dict[ir.Variable, LlvmValue] = {}

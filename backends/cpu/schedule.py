@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.grid import GridAddressing
 from relalg.backends.memory import BLOCK, Selection
 
 LONGEST_RUN = 256  # blocks; a kernel looks for Ctrl-C between runs
@@ -43,15 +42,12 @@ class Division(NamedTuple):
     def parts(self) -> int:
         return len(self.shares) - 1
 
-    def runs(self, grid: GridAddressing | None) -> NDArray[np.uint32]:
-        """Rows of three words: each part's first and last run, then each run's blocks and mask.
-
-        In a grid, no run leaves its line.
-        """
+    def runs(self) -> NDArray[np.uint32]:
+        """Rows of three words: each part's first and last run, then each run's blocks and mask."""
         (blocks, masks), parts = self.rows, self.parts
         breaks = np.ones(len(blocks) + 1, bool)
         breaks[1:-1] = (np.diff(blocks) != 1) | (masks[1:] != masks[:-1])
-        breaks[:-1] |= (blocks % (grid.pitch // BLOCK) if grid else blocks) % LONGEST_RUN == 0
+        breaks[:-1] |= blocks % LONGEST_RUN == 0
         breaks[self.shares] = True
         edges = np.flatnonzero(breaks)
         firsts = np.searchsorted(edges, self.shares) + parts

@@ -102,6 +102,11 @@ def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) 
     lines, footprint = data.rows(table).shape[0], _footprint(tasks, data)
     if not len(tasks[0].rows.blocks) or (footprint <= threads * NEAR_CACHE and not always):
         return None
+    grid = data.rows(table).grid
+    assert grid is not None
+    plane = grid.capacity // lines
+    if plane % BLOCK:  # chunks are whole blocks, so their borders cut through planes
+        least += 1 - -BLOCK // plane
     thickness = max(least, 0 if always else CHUNK_BYTES * lines // footprint)
     chunks = max(lines // thickness, 1)
     depth = NEAR_CACHE * chunks // footprint
@@ -112,8 +117,7 @@ def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) 
     if min(most, times) * len(tasks) < 2:
         return None
     turns = -(-times // -(-times // most))
-    per_line = data.rows(table).capacity // BLOCK // lines
-    shares = np.arange(chunks + 1) * lines // chunks * per_line
+    shares = -(-(np.arange(chunks + 1) * lines // chunks * plane) // BLOCK)
     bands = [chunks * thread // active for thread in range(active + 1)]
     return Tiling(Division(tasks[0].rows, shares), turns, bands, table.periodic[0])
 

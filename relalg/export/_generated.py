@@ -10,7 +10,7 @@ import string
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 
-from relalg.backends import memory
+from relalg.backends import grid, memory
 from relalg.backends.cpu import (
     accumulators,
     balance,
@@ -46,6 +46,7 @@ ROUTINE_PREFIX = "ra_"
 _CONSTANTS = (
     (memory, "", "BLOCK PLANAR PLANE_STAGGER"),
     (memory, "BUFFER_", "LEAD TRAIL ALIGNMENT PAGE MAPPED HEADROOM STAGGER STAGGERED_ABOVE"),
+    (grid, "", "MOST_PADDING"),
     (types, "", "NO_ROW"),
     (tables, "", "MAX_POSITIONS"),
     (typed_grids, "", "MAX_EXTENT"),

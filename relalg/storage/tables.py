@@ -87,7 +87,7 @@ class TableData:
         if self.capacity > MAX_POSITIONS:
             raise DataError(
                 f"{table} would have {self.count:,} rows, and a table is limited to "
-                f"{MAX_POSITIONS:,}, counting each line of a grid up to a multiple of {BLOCK}"
+                f"{MAX_POSITIONS:,}, counting a grid's long lines up to multiples of {BLOCK}"
             )
         self.columns = weakref.WeakKeyDictionary[Column, ColumnData]()
         self._row_ids: Buffer | Deferred | None = None
@@ -113,6 +113,11 @@ class TableData:
     def is_empty_grid(self) -> bool:
         """No coordinates can be clamped or wrapped into such a grid."""
         return self.grid is not None and not self.count
+
+    @property
+    def _is_padded(self) -> bool:
+        """Whether it is a grid whose lines are whole blocks."""
+        return self.grid is not None and self.grid.pitch % BLOCK == 0
 
     @property
     def row_ids(self) -> Buffer | None:
@@ -258,11 +263,11 @@ class TableData:
             for slab in slabs(len(order)):
                 found = values.T[order[slab].reshape(-1, BLOCK)]
                 np.copyto(stored[slab], found, "unsafe", order[slab] >= 0)
-        elif self.grid:
+        elif self._is_padded:
             lines = stored.reshape(*slots, *self.shape[:-1], -1, BLOCK)
             _put_lines(lines, values, self.shape[-1], len(slots))
         else:
-            _put_lines(stored, values, self.count, len(slots))
+            _put_lines(stored, values.reshape(*slots, self.count), self.count, len(slots))
 
     @property
     def masks(self) -> Buffer:
@@ -271,9 +276,9 @@ class TableData:
             if self.order is not None:
                 masks = np.packbits(self.order >= 0, bitorder="little").view(np.uint16)
             else:
-                span, length = (
-                    (self.grid.pitch, self.shape[-1]) if self.grid else (self.capacity, self.count)
-                )
+                span, length = self.capacity, self.count
+                if self._is_padded:
+                    span, length = whole_blocks(self.shape[-1]), self.shape[-1]
                 filled = np.clip(length - np.arange(0, span, BLOCK), 0, BLOCK if self.count else 0)
                 masks = np.tile(
                     ((1 << filled) - 1).astype(np.uint16), max(self.capacity // span, 1)

@@ -4,17 +4,15 @@ import numpy as np
 import pytest
 
 from relalg import DataError, Grid2, Store, affine
-from relalg.backends.grid import GridAddressing, stepped
+from relalg.backends.grid import SHORT_LINE, GridAddressing, stepped
 from relalg.staging.analysis.stencils import Affine
 
-SHAPES = [(1, 1), (3, 16), (4, 17), (2, 3, 5)]
+SHAPES = [(1, 1), (3, 16), (4, 17), (2, 3, 5), (3, 13), (2, 2, 50)]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_ids_positions_and_coordinates_name_the_same_cells(shape):
     grid = GridAddressing(shape, (False,) * len(shape), 16)
-    assert grid.pitch % 16 == 0
-    assert 0 <= grid.pitch - shape[-1] < 16
     cells, ids = np.indices(shape).reshape(len(shape), -1), np.arange(np.prod(shape))
     positions = grid.without_padding(np.arange(grid.capacity)).ravel()
     np.testing.assert_array_equal(grid.positions_of(np.r_[ids, -1]), np.r_[positions, -1])
@@ -23,6 +21,13 @@ def test_ids_positions_and_coordinates_name_the_same_cells(shape):
     np.testing.assert_array_equal(grid.cell_at(positions), cells)
     np.testing.assert_array_equal(grid.id_of_cell(cells), ids)
     np.testing.assert_array_equal(grid.position_of_cell(cells), positions)
+
+
+def test_lines_are_padded_to_whole_blocks_unless_that_would_waste_much():
+    for length in range(1, 200):
+        pitch = GridAddressing((2, length), (False, False), 16).pitch
+        assert length <= pitch <= min(length * 4 / 3, length + 15)
+        assert pitch % 16 == 0 or pitch == length < SHORT_LINE
 
 
 @pytest.mark.parametrize("periodic", [(False, False), (True, False), (False, True), (True, True)])

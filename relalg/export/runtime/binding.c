@@ -22,9 +22,7 @@ void unbind_task(store *s, int task) {
 }
 
 /* First each part's range of runs, and then the runs. */
-static int divide(const store *s, const task_info *task, binding *b, const uint16_t *masks,
-                  int64_t blocks) {
-    const table *t = &s->tables[task->table];
+static int divide(binding *b, const uint16_t *masks, int64_t blocks) {
     TRY(allocate(&b->runs, (b->parts + blocks) * sizeof(run)));
     run *runs = (run *)b->runs.data;
     int64_t count = b->parts, block = 0, taken = 0;
@@ -34,7 +32,7 @@ static int divide(const store *s, const task_info *task, binding *b, const uint1
             uint32_t mask = masks[block];
             if (!mask) continue;
             run *last = &runs[count - 1];
-            bool breaks = (t->pitch ? block % (t->pitch / BLOCK) : block) % LONGEST_RUN == 0;
+            bool breaks = block % LONGEST_RUN == 0;
             if (breaks || count == runs[part].first || last->stop != block || last->mask != mask)
                 runs[count++] = run_of(block, block + 1, mask);
             else last->stop++;
@@ -141,7 +139,7 @@ static int share(const store *s, const task_info *task, binding *b, const uint16
         if (masks[block]) blocks++, turns += turns_in(s, task, block);
     b->blocks = blocks, b->parts = worth(s, task, most(blocks, turns / BALANCE_USUAL_TURNS));
     for (bool is_affordable = false; !is_affordable;) {
-        TRY(divide(s, task, b, masks, blocks));
+        TRY(divide(b, masks, blocks));
         TRY(balance(s, task, b, masks));
         is_affordable = true;
         for (int i = 0; i < task->sums.count; i++) {

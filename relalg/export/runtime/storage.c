@@ -57,9 +57,11 @@ static int make_table(table *t, const table_info *info, const int32_t *sizes) {
         if (axis + 1 < info->axes) lines *= sizes[axis];
     }
     int64_t line = whole_blocks(length);
+    if (info->is_grid && (line - length) * MOST_PADDING > length) line = length;
     if (lines > MAX_POSITIONS / line)
         return FAIL(DATA_ERROR, TOO_MANY_ROWS, .table = info->name, .most = MAX_POSITIONS);
-    t->count = lines * length, t->capacity = lines * line, t->pitch = info->is_grid ? line : 0;
+    t->count = lines * length, t->capacity = whole_blocks(lines * line);
+    t->pitch = info->is_grid ? line : 0;
     int64_t period = 4 * t->capacity >= BUFFER_STAGGERED_ABOVE ? BUFFER_PAGE / 4 : 2 * BLOCK;
     t->plane = t->capacity + ((PLANE_STAGGER - t->capacity) & (period - 1));
     TRY(allocate(&t->row_ids, 4 * t->capacity));

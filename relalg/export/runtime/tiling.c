@@ -5,7 +5,7 @@
 
 typedef struct {
     const table *grid;
-    int64_t chunks, team, turns, sweeps, most_words;
+    int64_t plane, chunks, team, turns, sweeps, most_words;
     bool wraps;
     function *rows[TILING_DEEPEST];
     uint64_t *words[TILING_DEEPEST];
@@ -41,8 +41,10 @@ static bool plan(const store *s, const command_info *repeat, tiling *t) {
     int64_t lines = t->grid->shape[0], footprint = footprint_of(s, repeat, which);
     bool always = s->module->always_tiles;
     if (footprint <= threads * TILING_NEAR_CACHE && !always) return false;
+    t->plane = t->grid->pitch * (s->module->tables.at[which].axes == 3 ? t->grid->shape[1] : 1);
+    int64_t thinnest = repeat->a + (t->plane % BLOCK ? 2 + (BLOCK - 1) / t->plane : 0);
     t->chunks =
-        most(lines / most(repeat->a, always ? 0 : TILING_CHUNK_BYTES * lines / footprint), 1);
+        most(lines / most(thinnest, always ? 0 : TILING_CHUNK_BYTES * lines / footprint), 1);
     int64_t depth = TILING_NEAR_CACHE * t->chunks / footprint;
     if (depth < TILING_LEAST_NEAR_DEPTH && footprint > TILING_LARGE_GRID)
         depth = TILING_FAR_CACHE * t->chunks / footprint;
@@ -55,19 +57,17 @@ static bool plan(const store *s, const command_info *repeat, tiling *t) {
 }
 
 /* First each chunk's range of runs, and then the runs. */
-static int cut(const tiling *t, int axes, memory *m) {
-    int64_t length = t->grid->shape[axes - 1], lines = t->grid->count / length;
-    int64_t blocks = t->grid->pitch / BLOCK, next = t->chunks;
-    TRY(make_room(m, (t->chunks + 2 * lines) * sizeof(run)));
+static int cut(const tiling *t, memory *m) {
+    const uint16_t *masks = (const uint16_t *)t->grid->masks.data;
+    int64_t lines = t->grid->shape[0], next = t->chunks;
+    int64_t most_runs = t->grid->pitch % BLOCK ? 1 : 2 * t->grid->capacity / t->grid->pitch;
+    TRY(make_room(m, (2 * t->chunks + most_runs) * sizeof(run)));
     run *runs = (run *)m->data;
-    for (int64_t chunk = 0, line = 0; chunk < t->chunks; chunk++) {
+    for (int64_t chunk = 0, block = 0; chunk < t->chunks; chunk++) {
         runs[chunk].first = (uint32_t)next;
-        for (; line < (chunk + 1) * t->grid->shape[0] / t->chunks * (lines / t->grid->shape[0]);
-             line++) {
-            uint32_t first = line * blocks, full = first + length / BLOCK;
-            if (full > first) runs[next++] = run_of(first, full, (1 << BLOCK) - 1);
-            if (length % BLOCK) runs[next++] = run_of(full, full + 1, (1 << length % BLOCK) - 1);
-        }
+        for (; block * BLOCK < (chunk + 1) * lines / t->chunks * t->plane; block++)
+            if (next > runs[chunk].first && runs[next - 1].mask == masks[block]) runs[next - 1].stop++;
+            else runs[next++] = run_of(block, block + 1, masks[block]);
         runs[chunk].stop = (uint32_t)next;
     }
     return OK;
@@ -102,7 +102,7 @@ static int bind_sweeps(store *s, const command_info *repeat, tiling *t) {
             int held = swapped[c->a];
             swapped[c->a] = swapped[c->b], swapped[c->b] = held;
         }
-    return cut(t, s->module->tables.at[t->grid - s->tables].axes, &s->tile_runs);
+    return cut(t, &s->tile_runs);
 }
 
 /* A trapezoid whose sides move inward by `left` and `right` chunks a sweep. */

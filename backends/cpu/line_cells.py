@@ -1,0 +1,292 @@
+"""Addresses cells for a vector of rows that lie in one line of the grid.
+
+Their coordinates are the same in every lane, except the last, which counts up. So the cells at an
+offset, at a small stride, or in a coarser grid lie in one line too, and are read as a window of it.
+At the ends of that line, the lanes that are clamped take one broadcast cell, and those that wrap
+take a second window. The body is written again, without that, for the inside of a line.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+
+from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.cells import VectorCells, stored_extent, wrapped
+from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.line_indices import TRACKED, LineArithmetic, LineIndex
+from relalg.backends.cpu.llvm import I64, LlvmValue
+from relalg.backends.cpu.windows import Windows, may_overrun
+from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Word
+from relalg.staging import ir
+from relalg.staging.ir.types import Table
+
+_LONGEST = 1 << 30  # of a line
+
+
+class GridLine:
+    """The line of the kernel's own grid that a position lies in."""
+
+    def __init__(self, hoister: Hoister, table: Table, position: Hoisted) -> None:
+        self.hoister, self.table = hoister, table
+        self.pitch = hoister.size(Word.PITCH, table)
+        self.length = hoister.size(Word.EXTENT, table, table.axes - 1)
+        number = hoister.quotient(position, self.pitch)
+        self.first, self.outer = number * self.pitch, [number]
+        if table.axes == 3:
+            middle = hoister.size(Word.EXTENT, table, 1)
+            plane = hoister.quotient(position, middle * self.pitch)
+            self.outer = [plane, number - plane * middle]
+        self.has_ends = False  # whether any cell may be clamped or wrapped along the line
+        self.inside: tuple[Number, Number] = 0, self.length  # the range in which none is
+
+
+class LineCells(VectorCells):
+    """`along` is the last coordinate of lane 0. It is negative if that lies in an earlier line."""
+
+    def __init__(
+        self, lanes: Lanes, line: GridLine, row: ir.Input, along: Hoisted, *, inside: bool
+    ) -> None:
+        super().__init__(lanes)
+        self._line, self._along, self._inside = line, along, inside
+        self._hoister = hoister = line.hoister
+        self._arithmetic = LineArithmetic(hoister, line.length)
+        self._windows = Windows(lanes, hoister)
+        self._indices: dict[ir.Value, LineIndex] = {}
+        self._axes: dict[ir.Value, list[LineIndex]] = {
+            row: [*map(LineIndex, line.outer), LineIndex(0, scale=1)]
+        }
+        self.last = lanes.counting(along.value)
+        self._known[row] = [*map(hoister.splat, line.outer), self.last]
+
+    def _index(self, value: ir.Value) -> LineIndex | None:
+        if isinstance(value, ir.Const) and value.type in TRACKED:
+            return LineIndex(int(value.value))
+        return self._indices.get(value)
+
+    def track_uniform(self, node: ir.Value, value: LlvmValue, level: Level = Level.VECTOR) -> None:
+        def widened(x: LlvmValue) -> LlvmValue:
+            return self._fn.cast("sext", self._fn.extract(x, 0) if x.type.lanes else x, I64)
+
+        if node.type in TRACKED:
+            given = self._hoister.given(value, level)
+            self._indices[node] = LineIndex(self._hoister.emit("widened", widened, given))
+
+    def track(self, node: ir.Value) -> bool:
+        self._indices.pop(node, None)  # a loop's body may be lowered more than once
+        if isinstance(node, ir.Coordinate) and node.args[0] in self._axes:
+            self._indices[node] = self._axes[node.args[0]][node.axis]
+        elif isinstance(node, ir.Op) and node.type in TRACKED:
+            args = [index for arg in node.args if (index := self._index(arg))]
+            if len(args) == len(node.args) and (found := self._arithmetic.result(node, args)):
+                self._indices[node] = found
+        return node in self._indices
+
+    def cell(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
+        table, indices = ir.table_of(node), [x for x in map(self._index, node.args) if x]
+        self._axes.pop(node, None)
+        if len(indices) < len(node.args):
+            return super().cell(node, coordinates)
+        *outer, last = indices
+        if any(x.scale for x in outer):
+            self._lanes.slow(
+                node, f"cells of {table} are gathered, since they lie across its lines"
+            )
+            return super().cell(node, coordinates)
+        is_periodic = table.periodic[-1]
+        if last.period not in (None, table) or (last.bounds and is_periodic):
+            return super().cell(node, coordinates)
+        lines = [self._in_axis(table, axis, x.fixed) for axis, x in enumerate(outer)]
+        first = self._first(table, lines)
+        if not last.scale:
+            last = LineIndex(self._in_axis(table, len(outer), last.fixed))
+            load = functools.partial(self._single, first + last.fixed)
+        elif table is self._line.table and last == LineIndex(0, scale=1):
+            load = functools.partial(self._plain, first, last)
+        elif self._inside and level_of(last.fixed, *last.tests, *last.bounds or ()) < Level.VECTOR:
+            self._keep_inside(table, last)
+            load = functools.partial(self._plain, first, last)
+        else:
+            self._line.has_ends |= level_of(last.fixed) < Level.VECTOR
+            load = functools.partial(self._with_ends, table, first, last)
+            last = self._fitted_index(table, last)
+        self._axes[node] = [*map(LineIndex, lines), last]
+        along = self._fitted(table, len(outer), coordinates[-1])
+        self._known[node] = [*map(self._hoister.splat, lines), along]
+        return Positions(self._fn.binary("add", self._hoister.splat(first), along), load=load)
+
+    def _extent(self, table: Table, axis: int = -1) -> Hoisted:
+        return self._hoister.size(Word.EXTENT, table, axis % table.axes)
+
+    def _in_axis(self, table: Table, axis: int, x: Number) -> Number:
+        """Clamp or wrap a coordinate that is the same in all lanes."""
+        line, size = self._line, self._extent(table, axis)
+        if isinstance(x, int) and (x == 0 or (x < 0 and not table.periodic[axis])):
+            return 0
+        if table is line.table and x in line.outer[axis : axis + 1]:
+            return x
+        if table.periodic[axis]:
+            return self._wrapped(x, size)
+        return self._hoister.clamped(x, 0, size - 1)
+
+    def _wrapped(self, x: Number, size: Number) -> Number:
+        return self._hoister.emit("wrapped", functools.partial(wrapped, self._fn), x, size)
+
+    def _first(self, table: Table, outer: list[Number]) -> Number:
+        """The position at which a line starts."""
+        first: Number = 0
+        for axis, x in enumerate(outer, 1):
+            first = (first + x) * self._hoister.size(*stored_extent(table, axis))
+        return first
+
+    def _bounds(self, table: Table, index: LineIndex) -> tuple[Number, Number]:
+        """The first and the last cell of its line that an index may lead to."""
+        if index.bounds is None:
+            return 0, self._extent(table) - 1
+        low, high = (self._in_axis(table, table.axes - 1, x) for x in index.bounds)
+        return low, high
+
+    def _fitted_index(self, table: Table, index: LineIndex) -> LineIndex:
+        if table.periodic[-1]:
+            return index._replace(period=table)
+        return index._replace(bounds=self._bounds(table, index))
+
+    def _range(self, table: Table, index: LineIndex) -> tuple[Number, Number]:
+        """The range of the kernel's own line in which an index is neither clamped nor wrapped."""
+        low, high = self._bounds(table, index)
+        low, high = low * index.divisor - index.fixed, (high + 1) * index.divisor - 1 - index.fixed
+        if index.scale < 0:
+            low, high = -high, -low
+        step = abs(index.scale)
+        return (low + step - 1) // step, high // step + 1
+
+    def _all(self, tests: Iterable[Hoisted]) -> Hoisted | None:
+        ordered = sorted(tests, key=lambda test: (test.level, test.value.name))
+        return functools.reduce(Hoisted.__and__, ordered) if ordered else None
+
+    def _keep_inside(self, table: Table, index: LineIndex) -> None:
+        hoister, line, (begin, stop) = self._hoister, self._line, self._range(table, index)
+        if holds := self._all(index.tests):
+            stop = hoister.select(holds, stop, 0)
+        line.inside = hoister.most(line.inside[0], begin), hoister.least(line.inside[1], stop)
+
+    def _single(self, position: Number, slot: Slot, gather: Callable[[], LlvmValue]) -> LlvmValue:
+        return self._windows.single(slot, position) if slot.packing.lanes == 1 else gather()
+
+    def _may_overrun(self, slot: Slot, index: LineIndex) -> bool:
+        return may_overrun(slot, (abs(index.scale) + 1) * BLOCK)
+
+    def _plain(
+        self, first: Number, index: LineIndex, slot: Slot, gather: Callable[[], LlvmValue]
+    ) -> LlvmValue:
+        is_exact = self._inside and index.scale == index.divisor == slot.packing.lanes == 1
+        if is_exact or self._may_overrun(slot, index):
+            return self._window(first, index, slot)
+        return gather()
+
+    def _window(
+        self, first: Number, index: LineIndex, slot: Slot, length: Number | None = None
+    ) -> LlvmValue:
+        """Load the lanes that lead into a line. Given its `length`, there may be none."""
+        hoister, width = self._hoister, self._lanes.width
+        fixed, scale, divisor = index.fixed, index.scale, index.divisor
+        behind = max(-scale, 0) * (width - 1)
+        # Strided reads at neighbouring offsets share their loads.
+        phase = (fixed - behind) % abs(scale) if isinstance(fixed, int) else 0
+        if length is None and divisor == 1 and not isinstance(fixed, int):
+            first, fixed = first + fixed, 0
+        start = self._along * scale + (fixed - behind - phase)
+        along = start // divisor
+        near = along if length is None else hoister.clamped(along, -abs(scale) * width, length)
+        if divisor == 1:
+            picks = range(behind + phase, behind + phase + scale * width, scale)
+            return self._windows.strided(slot, first, near, picks)
+        if width % divisor == 0:  # then the phase is the same all along the line
+            return self._windows.repeated(
+                slot, first, near, (fixed - self._line.first) & (divisor - 1), divisor
+            )
+        return self._windows.repeated(slot, first, near, start - along * divisor, divisor)
+
+    def _either(
+        self, test: Hoisted | None, usual: Callable[[], LlvmValue], rare: Callable[[], LlvmValue]
+    ) -> LlvmValue:
+        if test is None:
+            return usual()
+        fn, place = self._fn, None
+        for side, load in (fn.binary("xor", test.value, 1), rare), (test.value, usual):
+            with fn.when(side, rarely=load is rare), self._lanes.memory.scope():
+                value = load()
+                fn.store(value, place := place or fn.variable(value.type))
+        assert place is not None
+        return fn.load(value.type, place)
+
+    def _with_ends(
+        self,
+        table: Table,
+        first: Number,
+        index: LineIndex,
+        slot: Slot,
+        gather: Callable[[], LlvmValue],
+    ) -> LlvmValue:
+        if not self._may_overrun(slot, index):
+            return gather()
+        fit = self._load_wrapped if table.periodic[-1] else self._load_clamped
+
+        def anywhere() -> LlvmValue:
+            tests = index.tests | self._wraps_once(table, index)
+            return self._either(self._all(tests), lambda: fit(table, first, index, slot), gather)
+
+        if level_of(index.fixed) < Level.VECTOR:
+            return anywhere()
+        # The offset changes inside the body, so each load finds out if it is near an end.
+        (begin, stop), compare = self._range(table, index), self._hoister.compare
+        ends = (
+            compare("sge", self._along, begin),
+            compare("sle", self._along, stop - self._lanes.width),
+        )
+        is_inside = self._all({*ends, *index.tests})
+        return self._either(is_inside, lambda: self._window(first, index, slot), anywhere)
+
+    def _is_shift(self, table: Table, index: LineIndex) -> bool:
+        return table is self._line.table and index.scale == index.divisor == 1
+
+    def _beyond(self, predicate: str, place: Number) -> LlvmValue:
+        """The lanes that are before a place in the kernel's own line, or from there on."""
+        bound = self._hoister.splat(self._hoister.clamped(place, 0, _LONGEST))
+        return self._lanes.memory.once(
+            (predicate, self.last, bound), lambda: self._fn.compare(predicate, self.last, bound)
+        )
+
+    def _load_clamped(self, table: Table, first: Number, index: LineIndex, slot: Slot) -> LlvmValue:
+        fn, single, fixed = self._fn, self._windows.single, index.fixed
+        step = fixed if self._is_shift(table, index) and isinstance(fixed, int) else _LONGEST
+        value = self._window(
+            first, index, slot, None if abs(step) <= BLOCK else self._extent(table)
+        )
+        begin, stop = self._range(table, index)
+        early, late = self._bounds(table, index)[:: 1 if index.scale > 0 else -1]
+        if not isinstance(begin, int) or begin > 0:
+            value = fn.select(self._beyond("slt", begin), single(slot, first + early), value)
+        if step > 0 or index.bounds:
+            value = fn.select(self._beyond("sge", stop), single(slot, first + late), value)
+        return value
+
+    def _periods(self, table: Table, index: LineIndex) -> tuple[LineIndex, LineIndex]:
+        """The index, moved by whole periods so that it is in range before it wraps, and after."""
+        period = self._extent(table) * index.divisor
+        fixed = self._wrapped(index.fixed, period)
+        later = fixed - period if index.scale > 0 else fixed + period
+        return index._replace(fixed=fixed), index._replace(fixed=later)
+
+    def _wraps_once(self, table: Table, index: LineIndex) -> set[Hoisted]:
+        if not table.periodic[-1] or self._is_shift(table, index):
+            return set()
+        stop = self._range(table, self._periods(table, index)[1])[1]
+        return {self._hoister.compare("sge", stop, self._line.length)}
+
+    def _load_wrapped(self, table: Table, first: Number, index: LineIndex, slot: Slot) -> LlvmValue:
+        periods = self._periods(table, index)
+        early, late = (self._window(first, x, slot, self._extent(table)) for x in periods)
+        return self._fn.select(self._beyond("sge", self._range(table, periods[0])[1]), late, early)

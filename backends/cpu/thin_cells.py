@@ -1,0 +1,148 @@
+"""Addresses cells for a vector of rows that spans several short lines of the grid.
+
+A neighbour at a fixed offset is a load that is shifted by the same distance in every lane. Lanes
+that are clamped or wrapped on some axis take theirs from another such load, by a mask. The body is
+written again for the inside of the grid, where only the last axis needs that.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.cells import VectorCells, stored_extent, wrapped
+from relalg.backends.cpu.hoisting import Hoisted, Hoister, Number
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import LlvmValue
+from relalg.backends.cpu.windows import Windows, may_overrun
+from relalg.backends.grid import SHORT_LINE
+from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Word
+from relalg.staging import ir
+from relalg.staging.ir.types import Scalar, Table
+
+_MOST_LOADS = 32  # for one cell, which needs one for each distance that clamping may leave
+_FARTHEST = 1 << 20
+
+Offsets: TypeAlias = tuple[int, ...]
+
+
+def shifts(program: ir.Program) -> dict[ir.Value, Offsets]:
+    """The cells of a kernel's own grid that are at small constant offsets from its row."""
+    table = program.table
+    found: dict[ir.Value, Offsets] = {program.row: (0,) * table.axes}
+    for node in ir.walk(program.body):
+        if isinstance(node, ir.Cell) and node.type is table:
+            steps = [_offset(x, axis, table, found) for axis, x in enumerate(node.args)]
+            offsets = tuple(step for step in steps if step is not None)
+            loads = (2 if wraps else abs(x) + 1 for x, wraps in zip(offsets, table.periodic) if x)  # noqa: B905
+            if len(offsets) == table.axes and math.prod(loads) <= _MOST_LOADS:
+                found[node] = offsets
+    return found
+
+
+def _offset(x: ir.Value, axis: int, table: Table, known: Mapping[ir.Value, Offsets]) -> int | None:
+    step, moved = 0, 0
+    while x.type in (Scalar.I32, Scalar.I64) and moved < _FARTHEST:
+        match x:
+            case ir.Coordinate(args=(cell,)) if x.axis == axis and cell in known:
+                before = known[cell][axis]
+                # A step back from a clamped cell does not undo the step to it.
+                return before + step if table.periodic[axis] or before * step >= 0 else None
+            case (
+                ir.Op(name="add", args=(other, ir.Const(value=k)))
+                | ir.Op(name="add", args=(ir.Const(value=k), other))
+            ):
+                x, step, moved = other, step + int(k), moved + abs(int(k))
+            case ir.Op(name="sub", args=(other, ir.Const(value=k))):
+                x, step, moved = other, step - int(k), moved + abs(int(k))
+            case ir.Op(name="cast", args=(other,)):
+                x = other
+            case _:
+                break
+    return None
+
+
+def axis_steps(hoister: Hoister, table: Table) -> list[Number]:
+    """For each axis, the positions from one cell to the next."""
+    steps: list[Number] = [1]
+    for axis in reversed(range(1, table.axes)):
+        steps.insert(0, hoister.size(*stored_extent(table, axis)) * steps[0])
+    return steps
+
+
+class ThinCells(VectorCells):
+    """`start` is the position of lane 0, and `coordinates` are those of all the lanes."""
+
+    def __init__(
+        self,
+        lanes: Lanes,
+        hoister: Hoister,
+        row: ir.Input,
+        offsets: Mapping[ir.Value, Offsets],
+        start: Hoisted,
+        coordinates: Sequence[LlvmValue],
+        *,
+        inside: bool,
+    ) -> None:
+        super().__init__(lanes)
+        self._hoister, self._windows = hoister, Windows(lanes, hoister)
+        self._offsets, self._start, self._inside = offsets, start, inside
+        self._table, self._own = ir.table_of(row), list(coordinates)
+        self._steps = axis_steps(hoister, self._table)
+        self._known[row] = self._own
+
+    def cell(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
+        rows = super().cell(node, coordinates)
+        if node not in self._offsets:
+            return rows
+        return Positions(rows.vector, load=functools.partial(self._load, self._offsets[node]))
+
+    def _load(self, offsets: Offsets, slot: Slot, gather: Callable[[], LlvmValue]) -> LlvmValue:
+        if may_overrun(slot, SHORT_LINE + BLOCK):
+            return self._shifted(slot, (), offsets)
+        return gather()
+
+    def _shifted(self, slot: Slot, moves: tuple[Number, ...], offsets: Offsets) -> LlvmValue:
+        """The cells at `offsets` on the later axes, after these exact moves on the earlier."""
+        return self._lanes.memory.once(
+            (slot, self._start, moves, offsets),
+            lambda: self._selected(slot, moves, offsets) if offsets else self._window(slot, moves),
+        )
+
+    def _selected(self, slot: Slot, moves: tuple[Number, ...], offsets: Offsets) -> LlvmValue:
+        fn, hoister, axis, (offset, *later) = self._fn, self._hoister, len(moves), offsets
+        size = hoister.size(Word.EXTENT, self._table, axis)
+
+        def moved(by: Number) -> LlvmValue:
+            return self._shifted(slot, (*moves, by), tuple(later))
+
+        if not offset or (self._inside and later):
+            return moved(offset)
+        if self._table.periodic[axis]:
+            forward = hoister.emit("wrapped", functools.partial(wrapped, fn), offset, size)
+            stays = self._test("slt", axis, size - forward)
+            return fn.select(stays, moved(forward), moved(forward - size))
+        # A lane that is clamped has the same cell as it has at one step less.
+        nearer = self._shifted(slot, moves, (offset - (1 if offset > 0 else -1), *later))
+        test = ("slt", axis, size - offset) if offset > 0 else ("sge", axis, -offset)
+        return fn.select(self._test(*test), moved(offset), nearer)
+
+    def _test(self, predicate: str, axis: int, bound: Number) -> LlvmValue:
+        x, y = self._own[axis], self._hoister.splat(bound)
+        return self._lanes.memory.once((predicate, x, y), lambda: self._fn.compare(predicate, x, y))
+
+    def _window(self, slot: Slot, moves: tuple[Number, ...]) -> LlvmValue:
+        hoister, (*outer, last) = self._hoister, moves
+        distance = sum(move * step for move, step in zip(outer, self._steps, strict=False))
+        if distance != 0 and not self._inside:
+            # Where no lane wants this load, it may lie far outside the buffer.
+            capacity = hoister.size(Word.EXTENT, self._table, 0) * self._steps[0]
+            line = hoister.clamped(self._start + distance, -BLOCK, capacity)
+            return self._windows.consecutive(slot, 0, line + last)
+        if isinstance(last, int):
+            return self._windows.consecutive(slot, distance, self._start + last)
+        return self._windows.consecutive(slot, last + distance, self._start)
