@@ -108,3 +108,11 @@ def meshes():
     if not folder.is_dir():
         pytest.skip(NO_MESHES)
     return folder
+
+
+@pytest.fixture
+def short_walks(monkeypatch):
+    """Edits treat a list of over two rows as they would a hub's."""
+    for module in ("lists", "counts"):
+        monkeypatch.setattr(f"relalg.edits.{module}.LONGEST_WALK", 2)
+    monkeypatch.setattr("relalg.edits.edit_phase.programs._kept", {})

@@ -6,13 +6,16 @@ other two writes to one place must have one value, which is not computed from th
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 
+from relalg.edits.counts import BUCKETS, bucket_of
 from relalg.edits.transaction import Transaction
 from relalg.edits.writes import LoggedSlots, Write, Writes
 from relalg.staging import ir
 from relalg.staging.errors import VerificationError
 from relalg.staging.ir.builder import Expr
+from relalg.staging.ir.types import Scalar
 
 _HIDDEN = -1  # in place of a turn
 
@@ -20,8 +23,33 @@ _HIDDEN = -1  # in place of a turn
 def check_conflicts(tx: Transaction, writes: Writes, program: ir.Program) -> None:
     """Generate the check. It must come before the code that applies the logged writes."""
     for target in writes.made:
+        _chain(tx, writes, target)
         _hide(tx, writes, target)
         _compare(tx, writes, target, program)
+
+
+def _chain(tx: Transaction, writes: Writes, target: LoggedSlots) -> None:
+    """Link each logged write to the one before it in a hash table of their rows.
+
+    The buckets are never cleared: one is in use only if the entry that it names agrees.
+    """
+    c, log = tx.c, writes.log(target)
+    with log.each() as (at, (row, _, _)):
+        named = c.load(BUCKETS, bucket := bucket_of(tx, [row]))
+        is_earlier = named.to(Scalar.U32) < at.to(Scalar.U32)
+        theirs = bucket_of(tx, [c.load(log.array, is_earlier.pick(named, 0))])
+        tx.log(("earlier", target)).add((is_earlier & theirs.eq(bucket)).pick(named, -1))
+        c.store(BUCKETS, bucket, at)
+
+
+@contextlib.contextmanager
+def _earlier(tx: Transaction, target: LoggedSlots, at: Expr) -> Iterator[tuple[Expr, ir.Label]]:
+    """Loop back over the entries before one that may be for the same row."""
+    c, cursor = tx.c, tx.c.var(at)
+    with c.loop() as done:
+        cursor.set(i := c.load(tx.log(("earlier", target)).array, cursor.get()))
+        c.leave_if(i < 0, done)
+        yield i, done
 
 
 def _hide(tx: Transaction, writes: Writes, target: LoggedSlots) -> None:
@@ -30,7 +58,7 @@ def _hide(tx: Transaction, writes: Writes, target: LoggedSlots) -> None:
     names = [(write.slot, *map(_name, write.args[:-1])) for write in writes.made[target]]
     if len(set(names)) == len(names):
         return
-    with writes.landing(target) as (at, (row, site, _)), c.range(0, at) as i:
+    with writes.landing(target) as (at, (row, site, _)), _earlier(tx, target, at) as (i, _):
         other_row, other, _ = c.loads(writes.log(target).array, i)
         ours, theirs = (writes.about(x, list(map(names.index, names))) for x in (site, other))
         with c.when(row.eq(other_row) & ours.eq(theirs) & c.load(turns, i).eq(c.load(turns, at))):
@@ -44,7 +72,7 @@ def _compare(tx: Transaction, writes: Writes, target: LoggedSlots, program: ir.P
     with (
         writes.landing(target) as (at, (row, site, value)),
         c.when(c.load(turns, at).ne(_HIDDEN)),
-        c.range(0, at) as i,
+        _earlier(tx, target, at) as (i, done),
     ):
         other_row, other, other_value = c.loads(writes.log(target).array, i)
         with c.when(row.eq(other_row) & c.load(turns, i).ne(_HIDDEN)):
@@ -53,6 +81,7 @@ def _compare(tx: Transaction, writes: Writes, target: LoggedSlots, program: ir.P
             with c.when(Expr.eq(*slots) & ~(is_same & (reads[0] | reads[1]).eq(0))):
                 message = f"two of its writes to {target.owner} conflict"
                 tx.refuse(VerificationError, message, sites[-1].position)
+            c.leave_if(Expr.eq(*slots), done)  # that one agrees with all before it
 
 
 def _name(row: ir.Value) -> Hashable:

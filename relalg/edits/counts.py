@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from relalg.constraints.schema import Schema
-from relalg.edits.metadata import MARK
+from relalg.edits.lists import LONGEST_WALK
+from relalg.edits.metadata import MARK, Listing
 from relalg.edits.transaction import Transaction, WriteLog
 from relalg.primitives.arrays import integers
-from relalg.staging.ir.builder import Expr
+from relalg.staging.ir.builder import Expr, Local
 from relalg.staging.ir.types import Inverse, Scalar, Table
 from relalg.typed.schemas import is_view
 
@@ -23,15 +24,22 @@ _STEP, _BUCKET, _EARLIER, _KEYS = range(4)  # an entry; `_EARLIER` is the next i
 _MIXER = 0x2C1B3C6D
 
 
-def lookup(schema: Schema, view: Table) -> Inverse:
-    """Give the inverse through which a view's rows are found: that of its first key."""
-    first = schema.views[view][0]
-    return Inverse(((first.column, first.slot),))
+def lookups(schema: Schema, view: Table) -> list[Inverse]:
+    """Give the inverses through which a view's rows are found: that of its first key, and round a
+    hub those of the others."""
+    return [Inverse(((key.column, key.slot),)) for key in schema.views[view]]
 
 
 def buckets(room: int) -> int:
     """Give the size of the hash table, for logs of `room` entries."""
     return min(room, MOST_SPREAD) * SPREAD
+
+
+def bucket_of(tx: Transaction, keys: Sequence[Expr]) -> Expr:
+    mixed = tx.c.value(0)
+    for key in keys:
+        mixed = (mixed + key) * _MIXER
+    return (mixed ^ (mixed >> 15)) & (tx.room.min(MOST_SPREAD) * SPREAD - 1)
 
 
 class Counts:
@@ -42,14 +50,28 @@ class Counts:
         self._keys = {view: tx.metadata.schema.views[view] for view in tx.columns if is_view(view)}
 
     def _find(self, view: Table, keys: Sequence[Expr]) -> Expr:
-        c, tx, found = self._c, self._tx, self._c.var(-1)
-        listing, slots = tx.metadata.listing(lookup(tx.metadata.schema, view)), self._keys[view]
-        are_old = [~tx.is_new(slot.target, key) for slot, key in zip(slots, keys, strict=True)]
-        with c.when(c.every(are_old)), c.scope() as done, tx.lists.each(listing, keys[0]) as row:
-            rest = zip(slots[1:], keys[1:], strict=True)
-            with c.when(c.every([c.load(k.column, row, k.slot).eq(key) for k, key in rest])):
+        c, tx, found, slots = self._c, self._tx, self._c.var(-1), self._keys[view]
+        first, *others = map(tx.metadata.listing, lookups(tx.metadata.schema, view))
+
+        def step(listing: Listing, cursor: Local) -> None:
+            c.leave_if((row := cursor.get()) < 0, done)
+            pairs = zip(slots, keys, strict=True)
+            with c.when(c.every([c.load(k.column, row, k.slot).eq(key) for k, key in pairs])):
                 found.set(row)
                 c.leave(done)
+            cursor.set(tx.lists.next(listing, row))
+
+        are_old = [~tx.is_new(slot.target, key) for slot, key in zip(slots, keys, strict=True)]
+        with c.when(c.every(are_old)), c.scope() as done:
+            cursors = [c.var(tx.lists.first(first, keys[0]))]
+            with c.range(0, LONGEST_WALK):
+                step(first, cursors[0])
+            # The row would be in every key's list, so the shortest of them bounds the search.
+            tx.lists.list_twice(first, keys[0])
+            cursors += (c.var(tx.lists.first(*pair)) for pair in zip(others, keys[1:], strict=True))
+            with c.loop():
+                for listing, cursor in zip((first, *others), cursors, strict=True):
+                    step(listing, cursor)
         return found.get()
 
     def _emits(self, view: Table) -> WriteLog:
@@ -60,24 +82,18 @@ class Counts:
         prefetches what a gain will touch."""
         metadata, target = self._tx.metadata, self._keys[view][0].target
         self._c.prefetch(metadata.records(target), keys[0])
-        for listing in (each for each in metadata.listings if each.target is target):
+        for listing in (x for x in metadata.listings if x.target is target and not x.stands_by):
             self._c.prefetch(metadata.ends(listing), keys[0])
-        self._emits(view).add(-1, self._bucket(keys), 0, *keys)
+        self._emits(view).add(-1, bucket_of(self._tx, keys), 0, *keys)
 
     def gain(self, view: Table, keys: Sequence[Expr]) -> None:
-        self._emits(view).add(1, self._bucket(keys), 0, *keys)
+        self._emits(view).add(1, bucket_of(self._tx, keys), 0, *keys)
 
     def _add(self, view: Table, row: Expr, step: Expr) -> Expr:
         records = self._tx.metadata.records(view)
         count = self._c.load(records, row, MARK) + step
         self._c.store(records, row, count, first=MARK)
         return count
-
-    def _bucket(self, keys: Sequence[Expr]) -> Expr:
-        mixed = self._c.value(0)
-        for key in keys:
-            mixed = (mixed + key) * _MIXER
-        return (mixed ^ (mixed >> 15)) & (self._tx.room.min(MOST_SPREAD) * SPREAD - 1)
 
     def _sum(self, log: WriteLog) -> None:
         """Leave one entry for each distinct row.

@@ -19,7 +19,7 @@ from relalg.backends.memory import BLOCK, send_rows
 from relalg.backends.signals import held_back
 from relalg.constraints.schema import Schema
 from relalg.edits import lists
-from relalg.edits.counts import BUCKETS, buckets
+from relalg.edits.counts import BUCKETS, buckets, lookups
 from relalg.edits.metadata import (
     STATE,
     UNLINKED,
@@ -59,8 +59,13 @@ def widened(storage: Storage, metadata: Metadata, schema: Schema, needs: EditNee
     so none is ever dropped."""
     listings = {listing.inverse: listing for listing in metadata.listings}
     for inverse, is_sorted in needs.inverses:
-        if inverse not in listings or is_sorted:
+        if inverse not in listings or is_sorted or listings[inverse].stands_by:
             listings[inverse] = Listing(inverse, storage.index(inverse).target.table, is_sorted)
+    for view in filter(is_view, needs.resized):
+        first, *others = lookups(schema, view)
+        for inverse in others:
+            target = storage.index(inverse).target.table
+            listings.setdefault(inverse, Listing(inverse, target, is_sorted=False, stands_by=first))
     tables = tuple(dict.fromkeys((*metadata.tables, *needs.tables)))
     return Metadata(schema, tables, tuple(listings.values()))
 
@@ -167,7 +172,8 @@ class EditPhase:
             self._storage.watch(column)
         ends = (self._storage.rows(table) for table in (listing.inverse.table, listing.target))
         orders = [(rows.generation, rows.orders) for rows in ends]
-        return listing, *orders, *((column, column.version) for column in columns)
+        main = listing.stands_by and self._version(self.metadata.listing(listing.stands_by))
+        return listing, main, *orders, *((column, column.version) for column in columns)
 
     def _load_work(
         self, positions: NDArray[Any] | Sequence[int], *stable_ids: NDArray[Any]

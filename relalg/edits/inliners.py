@@ -29,7 +29,8 @@ class _QueryInliner(Inliner):
             table = ir.table_of(node.args[0])
             self.values[node] = lists.precedes(table, *map(self.get, node.args)).node
         elif isinstance(node, ir.ForEach):
-            with lists.each(self.tx.metadata.listing(node.inverse), self.get(node.args[0])) as row:
+            listing, target = self.tx.metadata.listing(node.inverse), self.get(node.args[0])
+            with lists.each(listing, target, in_order=True) as row:
                 self.values[node.row] = row.to(node.row.type).node
                 self.turn(node.blocks[0])
         else:

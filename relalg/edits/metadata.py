@@ -55,6 +55,8 @@ class Listing(NamedTuple):
     inverse: Inverse
     target: Table
     is_sorted: bool  # by id
+    # If it serves only to find a view's rows where this inverse's list is long, it has only those.
+    stands_by: Inverse | None = None
 
     @property
     def shift(self) -> int:
@@ -88,7 +90,8 @@ class Metadata:
         return next(listing for listing in self.listings if listing.inverse == inverse)
 
     def held_by(self, table: Table) -> list[Listing]:
-        """The listings in which this table's rows are the referrers."""
+        """The listings in which this table's rows are the referrers. One that stands by for another
+        comes after that."""
         return [listing for listing in self.listings if listing.inverse.table is table]
 
     def ends(self, listing: Listing) -> Column:

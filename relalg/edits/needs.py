@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from relalg.constraints.schema import Schema, yielded
 from relalg.constraints.staged_operation import StagedOperation
 from relalg.edits import affected_rows
-from relalg.edits.counts import lookup
+from relalg.edits.counts import lookups
 from relalg.staging import ir
 from relalg.staging.ir.dialects import Before
 from relalg.staging.ir.types import Column, Inverse, Table
@@ -75,7 +75,7 @@ def _needs(
     *operations: Staged,
 ) -> EditNeeds:
     parts, views = (*operations, *viewdefs, *invariants), list(filter(is_view, resized))
-    inverses = dict.fromkeys([*unordered, *(lookup(schema, view) for view in views)], False)
+    inverses = dict.fromkeys([*unordered, *(lookups(schema, view)[0] for view in views)], False)
     inverses |= {
         x: False for each in (*viewdefs, *invariants) for x in affected_rows.inverses(each)
     }

@@ -143,7 +143,8 @@ class Transaction:
         for column in (self.metadata.records(table), *self.columns[table]):
             self.c.prefetch(column, row)
         for listing in self.metadata.held_by(table):
-            self.c.prefetch(self.metadata.links(listing), row << listing.shift)
+            if not listing.stands_by:
+                self.c.prefetch(self.metadata.links(listing), row << listing.shift)
 
     def delete(self, table: Table, row: Expr) -> None:
         with self.c.when(~self.is_gone(table, row)):
@@ -179,7 +180,7 @@ class Transaction:
             )
 
     def unlink(self, table: Table, row: Expr) -> None:
-        for listing in self.metadata.held_by(table):
+        for listing in reversed(self.metadata.held_by(table)):
             self.lists.unlink(listing, row)
 
     def note_change(self, table: Table, row: Expr) -> None:

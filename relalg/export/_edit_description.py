@@ -72,7 +72,11 @@ class EditDescription:
         return named(table=number, **buffers)
 
     def _listing(self, listing: Listing) -> str:
-        metadata, tables = self._metadata, (listing.inverse.table, listing.target)
+        metadata, tables = self._metadata, [listing.inverse.table, listing.target]
+        keys = listing.inverse.keys
+        if listing.stands_by:  # the two are built together
+            keys += listing.stands_by.keys
+            tables.append(metadata.listing(listing.stands_by).target)
         return named(
             source=self._c.tables[listing.inverse.table],
             target=self._c.tables[listing.target],
@@ -80,7 +84,7 @@ class EditDescription:
             ends=self._buffer(metadata.ends(listing)),
             links=self._buffer(metadata.links(listing)),
             build=self._tasks.routine(self._space, lists.build(metadata, listing)),
-            watch=self._tasks.watch((column for column, _ in listing.inverse.keys), tables),
+            watch=self._tasks.watch((column for column, _ in keys), tables),
         )
 
     def _columns(self, needs: EditNeeds) -> Columns:

@@ -210,3 +210,13 @@ def test_a_shorter_walk_on_other_devices(device, seed):
     else:
         walk.primed().tide(300, 30)
     assert walk.edits > 30
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("short_walks")
+@pytest.mark.parametrize("seed", seeds(2))
+def test_a_walk_in_which_most_rows_count_as_hubs(seed):
+    store = eager_store("cpu")
+    storage = context_of(store).storage
+    storage.tuning = dataclasses.replace(storage.tuning, checks_proved=seed % 2 == 1)
+    Walk(store, seed, 30).primed().tide(200, 20)
