@@ -7,13 +7,14 @@ the global, always in the same order.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from relalg.backends.cpu import arithmetic
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant, constants
+from relalg.backends.cpu.llvm import I32, I64, Function, LlvmValue, constant, constants
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
@@ -21,8 +22,7 @@ from relalg.staging.analysis.bins import binned_slots
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Register, Scalar
 
-_MOST_COPIES = 4
-_CACHE = 1 << 16  # bytes, for all the copies of one part's bins
+_COPIES = 4
 
 
 def carried_as(kind: Scalar, reduction: ir.Reduction) -> Scalar:
@@ -47,6 +47,16 @@ def gather(lanes: Lanes, node: ir.LoadGlobal, args: list[LlvmValue], mask: LlvmV
     base = lanes.arguments.buffer(Word.REGISTER, node.register)
     slot = Slot(base, Packing(8 * node.slot, 8 * unit, 1), element(node.type))
     return lanes.memory.load(slot, Positions(distance(lanes, node, args, unit)), mask)
+
+
+def _each(fn: Function, vector: LlvmValue) -> Iterator[LlvmValue]:
+    """A vector's lanes, by way of the stack, from where each is one load."""
+    stored, kind = to_memory(fn, vector), vector.type.times(0)
+    place, size = fn.variable(stored.type), stored.type.bits // 8
+    fn.do(f"store volatile {stored}, {place}, align 64")
+    for lane in range(vector.type.lanes):
+        loaded = fn.load(in_memory(kind), fn.offset(place, lane * size), volatile=True)
+        yield from_memory(fn, loaded, kind)
 
 
 @dataclass(frozen=True)
@@ -74,13 +84,8 @@ class Bins:
         return (len(self.slots) + BLOCK) * self.kind.dtype.itemsize
 
     @property
-    def copies(self) -> int:
-        fit = _CACHE // (len(self.slots) * self.kind.dtype.itemsize)
-        return min(_MOST_COPIES, 1 << max(fit.bit_length() - 1, 0))
-
-    @property
     def size(self) -> int:
-        return self.copies * self.pitch
+        return _COPIES * self.pitch
 
     def _neutral(self, lanes: Lanes) -> LlvmValue:
         return constant(element(self.kind).times(lanes.width), identity(self.reduction, self.kind))
@@ -113,20 +118,21 @@ class Bins:
         fn, size, given = lanes.fn, self.kind.dtype.itemsize, node.args[-1]
         index = fn.binary("add", distance(lanes, node, args), node.slot - self.slots.start)
         spare = constants(I32, range(len(self.slots), len(self.slots) + lanes.width))
-        bin_of = lanes.memory.addresses(partials, fn.select(mask, index, spare), size)
         kind = element(self.kind)
-        if not isinstance(given, ir.Const):
-            values = to_memory(fn, arithmetic.convert(fn, args[-1], self.stated, self.kind))
-            spilled = fn.variable(values.type)  # from where each is one load
-            fn.do(f"store volatile {values}, {spilled}, align 64")
-        for lane in range(lanes.width):
-            if isinstance(given, ir.Const):
-                value = constant(kind, given.value)
-            else:
-                value = fn.load(in_memory(kind), fn.offset(spilled, lane * size), volatile=True)
-                value = from_memory(fn, value, kind)
-            copy = self.offset + lane % self.copies * self.pitch
-            self.update(lanes, fn.offset(bin_of(lane), copy), value)
+        if isinstance(given, ir.Const):
+            values: Iterable[LlvmValue] = [constant(kind, given.value)] * lanes.width
+        else:
+            values = _each(fn, arithmetic.convert(fn, args[-1], self.stated, self.kind))
+        pairs = _each(
+            fn, fn.cast("bitcast", fn.select(mask, index, spare), I64.times(lanes.width // 2))
+        )
+        # Loads are what limits the speed, so each brings two indices.
+        indices = (
+            fn.binary(*how) for x in pairs for how in (("and", x, 2**32 - 1), ("lshr", x, 32))
+        )
+        for lane, (at, value) in enumerate(zip(indices, values, strict=True)):
+            copy = fn.offset(partials, self.offset + lane % _COPIES * self.pitch)
+            self.update(lanes, fn.offset(copy, at, size), value)
 
     def merge(self, lanes: Lanes, part_size: int) -> None:
         """Combine all the parts' bins with this part's share of the global.
@@ -148,7 +154,7 @@ class Bins:
             with fn.count(constant(I64, 0), lanes.arguments.size(Word.PARTS)) as part:
                 first = fn.offset(fn.offset(origin, part, part_size), slot, kind.dtype.itemsize)
                 total = fn.load(neutral.type, running)
-                for copy in range(self.copies):
+                for copy in range(_COPIES):
                     share = fn.load(in_memory(neutral.type), fn.offset(first, copy * self.pitch))
                     share = from_memory(fn, share, neutral.type)
                     total = operate(fn, self.reduction, kind, total, share)
