@@ -258,6 +258,12 @@ class VectorBody(QueryLoops, Elements):
                 with fn.when(fn.any(mask)):
                     stored = arithmetic.to_memory(fn, fn.extract(args[-1], 0))
                     fn.store(stored, global_reductions.first_address(lanes, node, args, mask))
+            case ir.StoreGlobal(axes=(_, *_)) if all(
+                map(self._uniformity.is_uniform, node.args[:-1])
+            ):
+                pairs = zip(node.args, node.axes, strict=False)
+                indices = [self._index(index, length) for index, (length, _) in pairs]
+                services.reductions.add_to_one_bin(lanes, node, indices, args[-1], mask)
             case ir.Leave():
                 place = self._place(node.label)
                 fn.store(fn.binary("or", fn.load(mask.type, place), mask), place)

@@ -98,6 +98,23 @@ class GlobalReductions:
             fn.select(mask, operate(fn, reduction, kind, old, value), old), self._running[place]
         )
 
+    def add_to_one_bin(
+        self,
+        lanes: Lanes,
+        node: ir.StoreGlobal,
+        indices: list[LlvmValue],
+        value: LlvmValue,
+        mask: LlvmValue,
+    ) -> None:
+        """Reduce at scalar indices, as in a loop over the slots: the lanes are combined first."""
+        fn, bins = lanes.fn, self._bins_of[node]
+        pointer = bins.place(lanes, self._own, node.slot)
+        for (_, stride), index in zip(node.axes, indices, strict=True):
+            pointer = fn.offset(pointer, index, stride * bins.kind.dtype.itemsize)
+        value = arithmetic.convert(fn, value, bins.stated, bins.kind)
+        value = fn.select(mask, value, identity(bins.reduction, bins.kind))
+        bins.update(lanes, pointer, across(lanes, bins.reduction, bins.kind, value))
+
     def _partial(self, lanes: Lanes, part: LlvmValue, i: int) -> LlvmValue:
         return lanes.fn.offset(
             lanes.fn.offset(lanes.arguments.buffer(Word.PARTIALS), part, self.size), 8 * i
