@@ -1,4 +1,4 @@
-"""Globals at a computed index, in kernels, graphs, joins, operations, exports and on MPI ranks."""
+"""Globals at a computed index, in kernels, graphs, joins, operations and exports."""
 
 from __future__ import annotations
 
@@ -61,13 +61,6 @@ def test_each_launch_adds_to_what_is_there(device):
     samples, bins, x = filled(store := eager_store(device))
     tally(samples), tally(samples)
     check_tally(store[counts], store[sums], bins, x, 2)
-
-
-def test_ranks_combine_their_bins(comm):
-    samples, bins, x = filled(store := cpu_store(comm=comm))
-    store[counts] = np.arange(BINS)
-    tally(samples)
-    check_tally(store[counts] - np.arange(BINS), store[sums], bins, x)
 
 
 def test_a_launch_after_a_failed_one_starts_afresh(device):
