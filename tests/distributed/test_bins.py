@@ -12,7 +12,9 @@ from support.sources import import_source
 
 @pytest.mark.parametrize("seed", seeds(6))
 def test_random_bins(comm, seed, tmp_path):
-    module = import_source(tmp_path / f"bins{seed}.py", bins_source(random.Random(seed)))
+    module = import_source(
+        tmp_path / f"bins{seed}_{comm.rank}.py", bins_source(random.Random(seed))
+    )
     found = []
     for store in cpu_store(), cpu_store(comm=comm):
         rng, rows = np.random.default_rng(seed), store.add(module.Samples, 75)
