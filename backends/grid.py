@@ -15,22 +15,20 @@ from relalg.staging.ir.types import NO_ROW
 Coordinates = Sequence[Any]
 """For each axis, a number or an array."""
 
-SHORT_LINE = 48  # from this pitch on, lines are always whole blocks
+SHORT_LINE = 128  # a shorter line is not padded
 TINY_LINE = 4  # below this, a line is too short to have a vector to itself
 ANY_PITCH = range(1, 1 << 31)
 _PITCH_CLASSES = range(1, TINY_LINE), range(TINY_LINE, SHORT_LINE), range(SHORT_LINE, 1 << 31)
-MOST_PADDING = 3  # a line is padded by one part in this many at most
 
 
 class GridAddressing:
     """Ids count the cells in C order. So do positions, but with each line along the last axis
-    padded to `pitch`. That is a multiple of `block`, unless a short line would grow too much."""
+    padded to `pitch`. That is a multiple of `block`, unless lines are short."""
 
     def __init__(self, shape: tuple[int, ...], periodic: tuple[bool, ...], block: int) -> None:
         self.shape, self.periodic = shape, periodic
         length = max(shape[-1], 1)
-        padding = -length % block
-        self.pitch = length + padding if padding * MOST_PADDING <= length else length
+        self.pitch = length if length < SHORT_LINE else length + -length % block
         self.padded_shape = (*shape[:-1], self.pitch)
         self.capacity = math.prod(self.padded_shape)  # positions, padding included
 

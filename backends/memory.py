@@ -29,7 +29,7 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 BLOCK = 16
 SHORT_ROW = 32  # referrers: a query loop sums the floats of no more than these in order
 TAILED_WORDS = BLOCK + 2
-LEAD = 1024  # readable bytes before a buffer, for row -1, and for lanes that lie outside a grid
+LEAD = 2560  # readable bytes before a buffer, for row -1, and for lanes that lie outside a grid
 TRAIL = LEAD  # and after it, for the other lanes of a vector that starts at its last item
 ALIGNMENT = 64
 PAGE = 4096

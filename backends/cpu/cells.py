@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from relalg.backends.cpu import arithmetic
 from relalg.backends.cpu.access import Positions
-from relalg.backends.cpu.hoisting import Level
+from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, Function, LlvmValue, constant
 from relalg.backends.needs import Need, Word
@@ -19,6 +19,22 @@ from relalg.staging.ir.types import Scalar, Table
 def stored_extent(table: Table, axis: int) -> Need:
     """The size of an axis in storage, padding included."""
     return (Word.PITCH, table) if axis == table.axes - 1 else (Word.EXTENT, table, axis)
+
+
+def axis_steps(hoister: Hoister, table: Table) -> list[Number]:
+    """For each axis, the positions from one cell to the next."""
+    steps: list[Number] = [1]
+    for axis in reversed(range(1, table.axes)):
+        steps.insert(0, hoister.size(*stored_extent(table, axis)) * steps[0])
+    return steps
+
+
+def coordinates_at(hoister: Hoister, table: Table, position: Hoisted) -> list[Number]:
+    found = []
+    for step in axis_steps(hoister, table)[:-1]:
+        found.append(hoister.quotient(position, step))
+        position -= found[-1] * step
+    return [*found, position]
 
 
 def wrapped(fn: Function, x: LlvmValue, size: LlvmValue) -> LlvmValue:

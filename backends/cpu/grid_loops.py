@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from relalg.backends.cpu.cells import VectorCells, stored_extent
+from relalg.backends.cpu.cells import VectorCells, axis_steps, coordinates_at, stored_extent
 from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.hoisting import Hoister, Level, Number, llvm
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.line_cells import GridLine, LineCells
 from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, constants
 from relalg.backends.cpu.runs import blocks_in, each_run, read_run, share
-from relalg.backends.cpu.thin_cells import ThinCells, axis_steps, shifts
+from relalg.backends.cpu.thin_cells import ThinCells, shifts
 from relalg.backends.grid import SHORT_LINE, TINY_LINE
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Word
@@ -150,10 +150,11 @@ class GridLoops:
         is_steady: LlvmValue,
         write: Callable[[LlvmValue, bool], bool],
         stretch: Callable[[LlvmValue], tuple[Number, Number]],
+        resume: Callable[[LlvmValue], None] = lambda _: None,
     ) -> None:
         """Loop over vectors. `write` emits one, and says if the tight loop is worth having.
 
-        `stretch` gives the range, round a vector, that the tight loop can run.
+        `stretch` gives the range, round a vector, that the tight loop can run. `resume` follows it.
         """
         fn, width, cursor = self._fn, self._lanes.width, self._fn.variable(I64)
         head, ends, tight, after = (fn.label() for _ in range(4))
@@ -176,7 +177,10 @@ class GridLoops:
                 self._branch(fn.compare("sle", at, last), tight, ends)
                 fn.begin(ends)
             fn.store(inner := fn.binary("add", inner, width), cursor)
-            self._branch(fn.compare("sle", inner, last), tight, head)
+            self._branch(fn.compare("sle", inner, last), tight, onward := fn.label())
+            fn.begin(onward)
+            resume(inner)
+            fn.jump(head)
         fn.begin(after)
 
     def _across_lines(self) -> None:
@@ -185,9 +189,8 @@ class GridLoops:
         steps, places = axis_steps(hoister, table), [fn.variable(vector) for _ in table.periodic]
         outer = list(zip(*self._shifts.values(), strict=True))[:-1]
         margins = [(-min(offsets), max(offsets)) for offsets in outer]
-        with fn.inserting(lanes.invariants), lanes.memory.scope():
-            of_lanes = VectorCells(lanes).coordinates(table, constants(I32, range(lanes.width)))
-            of_width = VectorCells(lanes).coordinates(table, constant(vector, lanes.width))
+        of_lanes = self._first_coordinates(hoister, constants(I32, range(lanes.width)))
+        of_width = self._first_coordinates(hoister, constant(vector, lanes.width))
 
         def move(origin: Sequence[LlvmValue], by: Sequence[LlvmValue]) -> None:
             for x, place in zip(self._with_carries(hoister, origin, by), places, strict=True):
@@ -213,17 +216,29 @@ class GridLoops:
                     high = hoister.least(high, first + (size - after) * steps[axis])
             return low, high
 
-        with each_run(lanes, self._budget) as run, lanes.memory.scope():
-            rest, origin = hoister.given(run.begin, Level.VECTOR), []
-            for step in steps[:-1]:
-                origin.append(hoister.quotient(rest, step))
-                rest -= origin[-1] * step
-            move([*map(hoister.splat, (*origin, rest))], of_lanes)
+        def seek(start: LlvmValue) -> None:
+            """Since this follows the tight loop, that steps only the coordinates that it uses."""
+            with lanes.memory.scope():
+                origin = coordinates_at(hoister, table, hoister.given(start, Level.VECTOR))
+                move([*map(hoister.splat, origin)], of_lanes)
+
+        with each_run(lanes, self._budget) as run:
+            seek(run.begin)
             is_full, (steady, is_steady) = (
                 fn.compare("eq", run.bits, -1),
                 self._steady_mask(run.bits),
             )
-            self._vectors(run.begin, run.end, is_steady, write, stretch)
+            self._vectors(run.begin, run.end, is_steady, write, stretch, seek)
+
+    def _first_coordinates(self, hoister: Hoister, positions: LlvmValue) -> list[LlvmValue]:
+        """The coordinates of constant positions up to `BLOCK`, for which 16 bits are exact."""
+        fn, found, one = self._fn, [], hoister.given(constant(I64, 1 << 16), Level.LAUNCH)
+        for step in axis_steps(hoister, self._table)[:-1]:
+            size, reciprocal = map(hoister.splat, (step, hoister.quotient(one, step) + 1))
+            with fn.inserting(self._lanes.invariants):
+                found.append(fn.binary("lshr", fn.binary("mul", positions, reciprocal), 16))
+                positions = fn.binary("sub", positions, fn.binary("mul", found[-1], size))
+        return [*found, positions]
 
     def _with_carries(
         self, hoister: Hoister, a: Sequence[LlvmValue], b: Sequence[LlvmValue]

@@ -127,7 +127,7 @@ class Hoister:
     def select(self, test: Hoisted, a: Number, b: Number) -> Hoisted:
         return self.emit("select", self.fn.select, test, a, b)
 
-    def quotient(self, position: Hoisted, divisor: Number) -> Number:
+    def quotient(self, position: Hoisted, divisor: Number) -> Hoisted:
         """Divide a number below 2**31 by a size, with a product and a shift."""
         fn, divisor = self.fn, self.most(divisor, 1)
         zeros = self.emit("ctlz", lambda x: fn.intrinsic("ctlz", x, _NOT_POISON), divisor - 1)

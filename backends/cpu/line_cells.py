@@ -9,13 +9,14 @@ take a second window. The body is written again, without that, for the inside of
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
 
 from relalg.backends.cpu.access import Positions, Slot
-from relalg.backends.cpu.cells import VectorCells, stored_extent, wrapped
+from relalg.backends.cpu.cells import VectorCells, axis_steps, coordinates_at, wrapped
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.line_indices import TRACKED, LineArithmetic, LineIndex
+from relalg.backends.cpu.line_indices import TRACKED, LineArithmetic, LineIndex, Neighbour
 from relalg.backends.cpu.llvm import I64, LlvmValue
 from relalg.backends.cpu.windows import Windows, may_overrun
 from relalg.backends.memory import BLOCK
@@ -33,12 +34,8 @@ class GridLine:
         self.hoister, self.table = hoister, table
         self.pitch = hoister.size(Word.PITCH, table)
         self.length = hoister.size(Word.EXTENT, table, table.axes - 1)
-        number = hoister.quotient(position, self.pitch)
-        self.first, self.outer = number * self.pitch, [number]
-        if table.axes == 3:
-            middle = hoister.size(Word.EXTENT, table, 1)
-            plane = hoister.quotient(position, middle * self.pitch)
-            self.outer = [plane, number - plane * middle]
+        self.outer = coordinates_at(hoister, table, position)[:-1]
+        self.first = sum(map(operator.mul, self.outer, axis_steps(hoister, table)))
         self.has_ends = False  # whether any cell may be clamped or wrapped along the line
         self.inside: tuple[Number, Number] = 0, self.length  # the range in which none is
 
@@ -58,6 +55,8 @@ class LineCells(VectorCells):
         self._axes: dict[ir.Value, list[LineIndex]] = {
             row: [*map(LineIndex, line.outer), LineIndex(0, scale=1)]
         }
+        for axis, x in enumerate(line.outer):
+            self._arithmetic.neighbours[x] = Neighbour(x, line.table, axis)
         self.last = lanes.counting(along.value)
         self._known[row] = [*map(hoister.splat, line.outer), self.last]
 
@@ -99,7 +98,7 @@ class LineCells(VectorCells):
         if last.period not in (None, table) or (last.bounds and is_periodic):
             return super().cell(node, coordinates)
         lines = [self._in_axis(table, axis, x.fixed) for axis, x in enumerate(outer)]
-        first = self._first(table, lines)
+        first = sum(map(operator.mul, lines, axis_steps(self._hoister, table)))
         if not last.scale:
             last = LineIndex(self._in_axis(table, len(outer), last.fixed))
             load = functools.partial(self._single, first + last.fixed)
@@ -122,24 +121,22 @@ class LineCells(VectorCells):
 
     def _in_axis(self, table: Table, axis: int, x: Number) -> Number:
         """Clamp or wrap a coordinate that is the same in all lanes."""
-        line, size = self._line, self._extent(table, axis)
-        if isinstance(x, int) and (x == 0 or (x < 0 and not table.periodic[axis])):
+        hoister, size, wraps = self._hoister, self._extent(table, axis), table.periodic[axis]
+        if isinstance(x, int) and (x == 0 or (x < 0 and not wraps)):
             return 0
-        if table is line.table and x in line.outer[axis : axis + 1]:
-            return x
-        if table.periodic[axis]:
-            return self._wrapped(x, size)
-        return self._hoister.clamped(x, 0, size - 1)
+        near = self._arithmetic.neighbours.get(x)
+        if near is None or near.table is not table or near.axis != axis:
+            x = self._wrapped(x, size) if wraps else hoister.clamped(x, 0, size - 1)
+        elif near.offset and wraps:
+            x = near.coordinate + self._wrapped(near.offset, size)
+            x = hoister.select(hoister.compare("slt", x, size), x, x - size)
+        elif near.offset:
+            x = hoister.least(x, size - 1) if near.offset > 0 else hoister.most(x, 0)
+        self._arithmetic.neighbours[x] = Neighbour(x, table, axis)
+        return x
 
     def _wrapped(self, x: Number, size: Number) -> Number:
         return self._hoister.emit("wrapped", functools.partial(wrapped, self._fn), x, size)
-
-    def _first(self, table: Table, outer: list[Number]) -> Number:
-        """The position at which a line starts."""
-        first: Number = 0
-        for axis, x in enumerate(outer, 1):
-            first = (first + x) * self._hoister.size(*stored_extent(table, axis))
-        return first
 
     def _bounds(self, table: Table, index: LineIndex) -> tuple[Number, Number]:
         """The first and the last cell of its line that an index may lead to."""

@@ -33,11 +33,20 @@ class LineIndex(NamedTuple):
     tests: frozenset[Hoisted] = frozenset()  # unless all hold, it may have overflowed
 
 
+class Neighbour(NamedTuple):
+    coordinate: Number
+    table: Table
+    axis: int
+    offset: int = 0
+
+
 class LineArithmetic:
     """Gives the `LineIndex` of an operation from those of its operands, where it has one."""
 
     def __init__(self, hoister: Hoister, length: Number) -> None:
         self._hoister, self._length = hoister, length
+        # The numbers that are a coordinate on some axis of some grid, plus a small constant.
+        self.neighbours: dict[Number, Neighbour] = {}
 
     def result(self, op: ir.Op, args: list[LineIndex]) -> LineIndex | None:
         a, b = args[0], args[-1]
@@ -68,6 +77,12 @@ class LineArithmetic:
     def _uniform(self, op: ir.Op, args: list[Number]) -> LineIndex | None:
         fn, kind = self._hoister.fn, op.type
         assert isinstance(kind, Scalar)
+        if op.name in ("add", "sub") and args[0] in self.neighbours and isinstance(args[1], int):
+            near = self.neighbours[args[0]]
+            offset = near.offset + (args[1] if op.name == "add" else -args[1])
+            if abs(offset) < _NEAR:
+                self.neighbours[near.coordinate + offset] = near._replace(offset=offset)
+                return LineIndex(near.coordinate + offset)
         if op.name != "cast" and op.name not in _SCALAR_OPS:
             return None
 

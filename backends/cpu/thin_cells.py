@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from relalg.backends.cpu.access import Positions, Slot
-from relalg.backends.cpu.cells import VectorCells, stored_extent, wrapped
+from relalg.backends.cpu.cells import VectorCells, axis_steps, wrapped
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Number
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import LlvmValue
@@ -64,14 +64,6 @@ def _offset(x: ir.Value, axis: int, table: Table, known: Mapping[ir.Value, Offse
             case _:
                 break
     return None
-
-
-def axis_steps(hoister: Hoister, table: Table) -> list[Number]:
-    """For each axis, the positions from one cell to the next."""
-    steps: list[Number] = [1]
-    for axis in reversed(range(1, table.axes)):
-        steps.insert(0, hoister.size(*stored_extent(table, axis)) * steps[0])
-    return steps
 
 
 class ThinCells(VectorCells):

@@ -29,10 +29,14 @@ class Windows:
             return slot
         level = Level.LAUNCH if self._lanes.arguments.is_loaded(slot.base) else Level.VECTOR
         stride, base = slot.packing.stride, self._hoister.given(slot.base, level)
-        moved = self._hoister.emit(
-            ("address", stride), lambda x, y: self._fn.offset(x, y, stride), base, first
+
+        def address(start: LlvmValue, position: LlvmValue) -> LlvmValue:
+            # Unless it is opaque, strength reduction computes it again for each loop that uses it.
+            return self._fn.let(start.type, f"freeze {self._fn.offset(start, position, stride)}")
+
+        return slot._replace(
+            base=self._hoister.emit(("address", stride), address, base, first).value
         )
-        return slot._replace(base=moved.value)
 
     def consecutive(self, slot: Slot, first: Number, along: Number) -> LlvmValue:
         memory, slot = self._lanes.memory, self._from(slot, first)

@@ -46,7 +46,7 @@ ROUTINE_PREFIX = "ra_"
 _CONSTANTS = (
     (memory, "", "BLOCK PLANAR PLANE_STAGGER"),
     (memory, "BUFFER_", "LEAD TRAIL ALIGNMENT PAGE MAPPED HEADROOM STAGGER STAGGERED_ABOVE"),
-    (grid, "", "MOST_PADDING"),
+    (grid, "", "SHORT_LINE"),
     (types, "", "NO_ROW"),
     (tables, "", "MAX_POSITIONS"),
     (typed_grids, "", "MAX_EXTENT"),

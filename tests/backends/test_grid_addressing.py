@@ -7,7 +7,7 @@ from relalg import DataError, Grid2, Store, affine
 from relalg.backends.grid import SHORT_LINE, GridAddressing, stepped
 from relalg.staging.analysis.stencils import Affine
 
-SHAPES = [(1, 1), (3, 16), (4, 17), (2, 3, 5), (3, 13), (2, 2, 50)]
+SHAPES = [(1, 1), (3, 16), (4, 17), (2, 3, 5), (3, 13), (2, 2, 150)]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -23,10 +23,10 @@ def test_ids_positions_and_coordinates_name_the_same_cells(shape):
     np.testing.assert_array_equal(grid.position_of_cell(cells), positions)
 
 
-def test_lines_are_padded_to_whole_blocks_unless_that_would_waste_much():
+def test_lines_are_padded_to_whole_blocks_unless_they_are_short():
     for length in range(1, 200):
         pitch = GridAddressing((2, length), (False, False), 16).pitch
-        assert length <= pitch <= min(length * 4 / 3, length + 15)
+        assert length <= pitch <= min(length * 9 / 8, length + 15)
         assert pitch % 16 == 0 or pitch == length < SHORT_LINE
 
 

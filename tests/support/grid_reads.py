@@ -19,7 +19,7 @@ KINDS = [
     "Vec3f",
     "Vec3d",
 ]
-LENGTHS = [*range(1, 41), 47, 48, 49, 63, 64, 65, 100, 131]
+LENGTHS = [*range(1, 41), 48, 49, 64, 65, 100, 127, 128, 129, 143, 160, 300]
 EXTREMES = [2**31 - 1, -(2**31), 2**31 - 20, 2**30, 2**29, -(2**29) - 1, 2**29 - 1]
 TURNS = 17  # a loop this long is not unrolled
 

@@ -56,8 +56,7 @@ static int make_table(table *t, const table_info *info, const int32_t *sizes) {
             return fail(DATA_ERROR, "%s cannot have the size %" PRId32, info->name, sizes[axis]);
         if (axis + 1 < info->axes) lines *= sizes[axis];
     }
-    int64_t line = whole_blocks(length);
-    if (info->is_grid && (line - length) * MOST_PADDING > length) line = length;
+    int64_t line = info->is_grid && length < SHORT_LINE ? length : whole_blocks(length);
     if (lines > MAX_POSITIONS / line)
         return FAIL(DATA_ERROR, TOO_MANY_ROWS, .table = info->name, .most = MAX_POSITIONS);
     t->count = lines * length, t->capacity = whole_blocks(lines * line);
