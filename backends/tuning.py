@@ -18,6 +18,7 @@ class Tuning:
     rebind_rows: int = 1 << 15  # moving this many rows costs as much as binding the launches again
     always_tiles: bool = False  # even if the data fits the caches
     grouping_chunk: int = 1 << 13  # items: the least that is worth a task
+    crowded_queries: int = 2048  # a join with fewer does not sort them, or try a filter
     overlap_rows: int = 2048  # with fewer, a second launch costs more than the halo's wait
     border_unit: int = BLOCK  # rows that join a rank's border together
     checks_proved: bool = False  # operations check even what the prover has proved
@@ -32,6 +33,7 @@ EAGER = Tuning(
     rebind_rows=0,
     always_tiles=True,
     grouping_chunk=16,
+    crowded_queries=32,
     overlap_rows=1,
     border_unit=1,
 )

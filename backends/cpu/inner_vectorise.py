@@ -6,56 +6,19 @@ What the range indexes is then loaded in whole vectors, where it would have been
 from __future__ import annotations
 
 import contextlib
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 from relalg.backends.cpu import global_reductions
 from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
-from relalg.backends.cpu.cells import VectorCells
-from relalg.backends.cpu.common import BodyLowering, poll
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
 from relalg.staging import ir
 from relalg.staging.ir.operations import identity
-from relalg.staging.ir.types import Scalar, stored_as
+from relalg.staging.ir.types import Scalar
 
 
-class SpreadLoops(BodyLowering):
-    """The part of the vector lowering that handles `Spread`."""
-
-    _program: ir.Program
-    _runs: dict[ir.Value, Positions]
-    _invariant: set[ir.Value]
-
-    @abstractmethod
-    def _block(self, block: ir.Block) -> None:
-        """Lower a block for the lanes that are on."""
-
-    def _spread(self, node: ir.Spread) -> None:
-        """Lower a `Spread`: each lane in turn uses the whole vector for its range of numbers."""
-        fn, lanes, outer = self._fn, self._lanes, (self._values, self._runs, self._cells)
-        inside = set(ir.walk(node.blocks[0]))
-        used = {arg: None for each in ir.walk(node.blocks[0]) for arg in each.args}
-        varying = [
-            x for x in used if x in self._values and x not in inside and x not in self._invariant
-        ]
-        sums = [
-            (self._place(variable), stored_as(variable.type), how) for variable, how in node.sums
-        ]
-        first, stop, *_ = ranges = list(map(self._get, node.args))
-        given = list({self._values[value]: None for value in varying})
-        with spread(lanes, self._mask, ranges, given, sums) as (rows, self._mask, splats):
-            self._values = self._values | {x: splats[given.index(outer[0][x])] for x in varying}
-            self._values[node.number], self._runs = rows.vector, {node.number: rows}
-            self._cells = VectorCells(lanes)
-            self._block(node.blocks[0])
-        self._values, self._runs, self._cells = outer
-        length = fn.cast("sext", fn.extract(fn.binary("sub", stop, first), 0), I64)
-        poll(lanes, self._services.budget, fn.intrinsic("smax", length, constant(I64, 1)))
-
-
-class _Spilled:
+class Spilled:
     """A vector on the stack, where any lane is one load away."""
 
     def __init__(self, lanes: Lanes, vector: LlvmValue) -> None:
@@ -82,21 +45,20 @@ def spread(
     given: Sequence[LlvmValue],
     sums: Sequence[tuple[LlvmValue, Scalar, ir.Reduction]],
 ) -> Iterator[tuple[Positions, LlvmValue, list[LlvmValue]]]:
-    """Emit the loop of a `Spread`, whose body is the `with` block.
+    """Emit the loop over each lane's range, whose body is the `with` block.
 
     It yields the numbers, their mask, and the present lane of each `given` vector in every lane.
     Within a lane's turn, the variables of `sums` hold a partial result for each number.
     """
     fn, width = lanes.fn, lanes.width
     waiting, cursor = fn.variable(I64), fn.variable(I64)
-    if len(ranges) == 2:
-        mask = fn.binary("and", mask, fn.compare("slt", *ranges))
+    mask = fn.binary("and", mask, fn.compare("slt", *ranges))
     fn.store(lanes.bits(mask), waiting)
     bounds = fn.variable(ranges[0].type, len(ranges))
     for i, vector in enumerate(ranges):
         fn.store(vector, fn.offset(bounds, 4 * width * i))
-    spilled = [_Spilled(lanes, vector) for vector in given]
-    kept = [_Spilled(lanes, fn.load(element(kind).times(width), place)) for place, kind, _ in sums]
+    spilled = [Spilled(lanes, vector) for vector in given]
+    kept = [Spilled(lanes, fn.load(element(kind).times(width), place)) for place, kind, _ in sums]
     head, turn, after = fn.label(), fn.label(), fn.label()
 
     fn.fall_into(head)
@@ -108,23 +70,16 @@ def spread(
         fn.store(constant(element(kind).times(width), identity(reduction, kind)), place)
     splats, own = [lanes.splat(x.at(lane)) for x in spilled], fn.offset(bounds, lane, 4)
 
-    # An empty range gets one turn with no lane on, which costs less than a branch that may miss.
-    with contextlib.ExitStack() as stack:
-        if len(ranges) > 2:
-            number = stack.enter_context(
-                fn.count(constant(I64, 0), constant(I64, len(ranges) // 2))
-            )
-            own = fn.offset(own, number, 8 * width)
-        first, end = (fn.cast("zext", fn.load(I32, fn.offset(own, k)), I64) for k in (0, 4 * width))
-        fn.store(first, cursor)
-        fn.fall_into(turn)
-        at = fn.load(I64, cursor)
-        left = lanes.splat(fn.cast("trunc", fn.binary("sub", end, at), I32))
-        inside = fn.compare("sgt", left, constants(I32, range(width)))
-        with lanes.memory.scope():
-            yield lanes.consecutive(at, aligned=False), inside, splats
-        fn.store(at := fn.binary("add", at, width), cursor)
-        fn.jump_unless(fn.compare("sge", at, end), turn)
+    first, end = (fn.cast("zext", fn.load(I32, fn.offset(own, k)), I64) for k in (0, 4 * width))
+    fn.store(first, cursor)
+    fn.fall_into(turn)
+    at = fn.load(I64, cursor)
+    left = lanes.splat(fn.cast("trunc", fn.binary("sub", end, at), I32))
+    inside = fn.compare("sgt", left, constants(I32, range(width)))
+    with lanes.memory.scope():
+        yield lanes.consecutive(at, aligned=False), inside, splats
+    fn.store(at := fn.binary("add", at, width), cursor)
+    fn.jump_unless(fn.compare("sge", at, end), turn)
 
     for (place, kind, reduction), total in zip(sums, kept, strict=True):
         share = global_reductions.across(

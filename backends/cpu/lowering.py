@@ -19,6 +19,7 @@ from relalg.backends.cpu.llvm import I64, LlvmModule, LlvmValue, constant
 from relalg.backends.cpu.runs import each_run
 from relalg.backends.cpu.scalar import ScalarBody
 from relalg.backends.cpu.scatter import Scatter
+from relalg.backends.cpu.spread_parts import split_spreads
 from relalg.backends.cpu.unchecked_stores import Logs
 from relalg.backends.device import SlowPath
 from relalg.backends.layout import Layout
@@ -51,9 +52,8 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     if program.kind == "task":
         program, width = expand(program), 1
     else:
-        program = hoist_reads(
-            promote_own_fields(promote_globals(loops.prepare(program, layout, width)))
-        )
+        program = promote_own_fields(promote_globals(loops.prepare(program, layout, width)))
+        program = split_spreads(hoist_reads(program))
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
     diagnostics, reductions, sums = (

@@ -22,8 +22,9 @@ from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.flow import cost, leaves
 from relalg.backends.cpu.hubs import Pieces, split_of
-from relalg.backends.cpu.inner_vectorise import SpreadLoops, spread
+from relalg.backends.cpu.inner_vectorise import spread
 from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, constants
+from relalg.backends.cpu.spread_loops import SpreadLoops
 from relalg.backends.memory import BLOCK, SHORT_ROW, TAILED_WORDS, SliceForm
 from relalg.backends.needs import Word
 from relalg.staging import ir

@@ -68,7 +68,7 @@ def claim(lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue) -> LlvmVal
     return found
 
 
-def _compressor(lanes: Lanes, mask: LlvmValue, bits: LlvmValue) -> Callable[[LlvmValue], LlvmValue]:
+def compressor(lanes: Lanes, mask: LlvmValue, bits: LlvmValue) -> Callable[[LlvmValue], LlvmValue]:
     """A function that moves the lanes that are on to the front of a vector of 32-bit integers."""
     fn, width, kind = lanes.fn, lanes.width, I32.times(lanes.width)
     if width == BLOCK:  # processors this wide have an instruction for it
@@ -120,7 +120,7 @@ class _Log:
 
     def append(self, item: Sequence[LlvmValue], mask: LlvmValue) -> None:
         fn, bits = self._fn, self._lanes.bits(mask)
-        at, compress = fn.load(I64, self._cursor), _compressor(self._lanes, mask, bits)
+        at, compress = fn.load(I64, self._cursor), compressor(self._lanes, mask, bits)
         for slot, vector in enumerate(item):
             fn.store(compress(vector), fn.offset(self._plane(slot), at, 4))
         fn.store(at := fn.binary("add", at, fn.intrinsic("ctpop", bits)), self._cursor)

@@ -14,7 +14,7 @@ from relalg.export._indexes import ExportedIndex, log_record, side_of, side_reco
 from relalg.export._initialisers import NONE, listed, named, pointer, record
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
-from relalg.joins import argmin, outputs, programs, sweeps
+from relalg.joins import argmin, outputs, programs, sweeps, traversal
 from relalg.joins.join import StagedJoin
 from relalg.joins.outputs import OutputTable
 from relalg.joins.payload import Payload
@@ -57,25 +57,27 @@ class _Join:
         self._sides = [side_of(contents, tasks, space, m, i) for i, m in enumerate(self._members)]
         self._states = [known[state] for state in search.states]
         self._is_self = search.session.is_self
-        self._is_listed = bool(self._body.outputs or (self._body.argmins and self._states))
+        self._is_listed, counts = bool(self._body.outputs), [x.count for x in self._members]
+        self._scan_role, self._scan = traversal.scan_of(self._body, counts, is_self=self._is_self)
         self._role = self._query_role()
 
     def _query_role(self) -> int:
         left, right = (members.count for members in self._members)
         if not self._states:
-            return int(right > left)
+            return self._scan_role
         if not all(self._search.may_build):
             return self._search.may_build.index(False)
+        if self._body.argmin_role is not None and not self._is_self:
+            return self._body.argmin_role
         first, second = (state.staged for state in self._states)
         if isinstance(first, CellCover) and isinstance(second, CellCover):
             return int(second.is_range and not first.is_range)  # points make the better index
         return int(left > 2 * right)
 
     def record(self) -> str:
-        c, tasks, body, space = self._c, self._tasks, self._body, self._space
+        c, tasks, body = self._c, self._tasks, self._body
         every = [part.effects for part in self._search.parts]
         tables = [*body.tables, *(output.table for output in body.outputs)]
-        resets = [(argmin.resetting(body, column), column.table) for column in body.argmins]
         keys = self._c.keys_for(self._search)
         return named(
             name=literal(body.name),
@@ -87,12 +89,16 @@ class _Join:
             strategies=listed("strategy_info", self._strategies()),
             escapes=record(*map(self._escapes, (1 - self._role, self._role))),
             has_phases=programs.has_phases(body),
-            argmins=listed(
-                "argmin_info",
-                (named(task=tasks.routine(space, p), table=c.tables[t]) for p, t in resets),
-            ),
+            argmins=listed("argmin_info", map(self._argmin, body.argmins)),
             **(self._list() if self._is_listed else {"act": NONE}),
         )
+
+    def _argmin(self, column: Column) -> str:
+        tasks, body, space, finish = self._tasks, self._body, self._space, NONE
+        if not self._is_listed:
+            finish = tasks.routine(space, programs.act_on_winners(body, self._sides, column))
+        reset = tasks.routine(space, argmin.resetting(body, column))
+        return named(reset=reset, finish=finish, table=self._c.tables[column.table])
 
     def _share(self, state: ExportedIndex, column: Column, role: str) -> Column:
         """Make an index's array visible to the join's programs, and give its name there."""
@@ -121,8 +127,8 @@ class _Join:
 
     def _strategies(self) -> Iterator[str]:
         if not self._states:
-            walk = sweeps.later_entries if self._is_self else sweeps.every_entry
-            yield named(sweep=self._sweep("a scan", self._role, walk))
+            is_tiled = self._scan is sweeps.tile_of_entries
+            yield named(sweep=self._sweep("a scan", self._role, self._scan), is_tiled=is_tiled)
             return
         query, target = self._states[self._role], self._states[1 - self._role]
         self._share(query, query.staged.described, _OURS)

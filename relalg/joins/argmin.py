@@ -7,7 +7,7 @@ import dataclasses
 from relalg.joins.body import JoinBody
 from relalg.primitives.workspace import Workspace
 from relalg.staging import ir
-from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Column, Scalar, stored_as
 from relalg.typed.kinds import kind_of
@@ -21,6 +21,11 @@ def scratch(body: JoinBody, column: Column) -> tuple[Column, Column]:
         least = dataclasses.replace(column, name=f"the least {column}")
         body.scratch.setdefault(column, (least, tie))  # another thread's may be in use by now
     return body.scratch[column]
+
+
+def rank(other_id: Expr, role: int) -> Expr:
+    """What breaks ties for the row on one side. It names the pair, given that row."""
+    return (other_id.to(Scalar.U32) << 1) + role
 
 
 def reset(space: Workspace, body: JoinBody) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from relalg.spatial.functions import give, is_checked_by_host
 from relalg.staging import ir
 from relalg.staging.capture import runtime
 from relalg.staging.errors import EffectError, SchemaError, StagingError
+from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.dialects import Emit, Site, Wins, Write
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.ir.unit import ITEMS
@@ -59,7 +61,8 @@ class JoinBody(Memo):
         self.nodes = list(ir.walk(program.body))
         self.sites = [node.site for node in self.nodes if isinstance(node, Emit)]
         loops = (node for node in self.nodes if isinstance(node, ir.Loop | ir.ForEach))
-        self.looped = {n.site for n in ir.walk(tuple(loops)) if isinstance(n, Emit)}
+        self.repeated = set(ir.walk(tuple(loops)))
+        self.looped = {node.site for node in self.repeated if isinstance(node, Emit)}
         self.scratch: dict[Column, tuple[Column, Column]] = {}  # see `argmin.scratch`
         self.outputs = [self._output(t, resolve) for t in {s.table: None for s in self.sites}]
         self.merged = self._merged()
@@ -71,6 +74,10 @@ class JoinBody(Memo):
         self.parts = [self.staged, *filter(None, [self.keep])]
         for part in self.parts:
             self._check_primary_keys(part.program)
+
+    def declare(self, c: Builder) -> dict[ir.Value, ir.Value]:
+        """Give a program the join's own parameters, and return what stands for each."""
+        return {parameter: c.parameter(parameter.type).node for parameter in self.parameters}
 
     def derived(self, start: set[ir.Value], kinds: tuple[type[ir.Value], ...]) -> list[ir.Value]:
         """Find the values of these node classes that depend only on `start` and on constants.
@@ -88,6 +95,24 @@ class JoinBody(Memo):
                 known.add(node)
                 found.append(node)
         return found
+
+    @functools.cached_property
+    def is_listed(self) -> bool:
+        """Whether the order of its pairs shows, so that they must be listed and sorted."""
+        return bool(self.outputs) or any(isinstance(node, ir.Print) for node in self.nodes)
+
+    @functools.cached_property
+    def changed_roles(self) -> set[int]:
+        """The sides whose rows it reduces into, at once or through their keys."""
+        stores = {node.args[0] for node in self.nodes if isinstance(node, ir.StoreField | Wins)}
+        reached = ({row, *self.derived({row}, (ir.LoadField,))} for row in self.rows)
+        return {role for role, rows in enumerate(reached) if rows & stores}
+
+    @functools.cached_property
+    def argmin_role(self) -> int | None:
+        """The side that all its argmins are on, if there is one."""
+        roles = set[int]().union(*self.argmins.values())
+        return roles.pop() if len(roles) == 1 else None
 
     def _output(self, table: Table, resolve: Resolve) -> Output:
         sites = [site for site in self.sites if site.table is table]

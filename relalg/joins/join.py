@@ -6,7 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Generic, NamedTuple, Self
+from typing import Any, Concatenate, Generic, Literal, NamedTuple, Self
 
 from typing_extensions import ParamSpec, TypeVar
 
@@ -15,6 +15,7 @@ from relalg.algebra.sets import Set, as_set, data_of
 from relalg.frontend.specialiser import Decorated, Resolve, Specialiser, Tables
 from relalg.frontend.static_arguments import ArgumentKey, weakly_held
 from relalg.joins.body import JoinBody
+from relalg.joins.explain import explain
 from relalg.joins.session import Session
 from relalg.kernels.kernel import Kernel
 from relalg.kernels.variants import check_primary_keys
@@ -189,16 +190,8 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
     def __call__(
         self, left: Set[_R_contra], right: Set[_B_contra], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> None:
-        name = self._specialiser.name
-        if active.trace is not None:
-            raise StagingError(f"the join {name} is called inside a kernel. Call it from the host")
-        context = data_of(as_set(name, left)).context
-        context.executor.check_alone(f"the join {name}")
-        sides = data_of(left), data_of(as_set(name, right))
-        if sides[1].context is not context:
-            raise SchemaError(f"{name} is given sets of two stores")
-        subsets = sides[0].versions + sides[1].versions
-        check(subsets, f"a set that {name} is given")
+        name, sides = self._specialiser.name, self._sides(left, right)
+        context, subsets = sides[0].context, sides[0].versions + sides[1].versions
         shape, numbers = self._specialiser.signature.split(context, args, kwargs)
 
         def search(_kept: object = weakly_held(shape)) -> StagedJoin:
@@ -212,6 +205,41 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
             return [JoinStep(heading, search, tuple(numbers), versions)]
 
         context.perform("a join", lambda: search().run(numbers), steps)
+
+    def explain(
+        self,
+        left: Set[_R_contra],
+        right: Set[_B_contra],
+        /,
+        *args: Any,
+        code: Literal["ir", "llvm", "assembly", "cuda", "wgsl"] | None = None,
+        **kwargs: Any,
+    ) -> str:
+        """Its effects, its indexes, and how its pairs are found and run; or else its `code`.
+
+        No pair is run, but the indexes are built. Arguments that are all plain numbers may be left
+        out.
+        """
+        sides, signature = self._sides(left, right), self._specialiser.signature
+        context, plain = sides[0].context, signature.plain()
+        args = tuple(kind() for kind in plain) if plain and not args and not kwargs else args
+        shape, numbers = signature.split(context, args, kwargs)
+        with context.access("inspecting a join"):
+            session, states, may_build, _ = self._search(*sides, shape)
+            return explain(session, numbers, states, may_build, code)
+
+    def _sides(self, left: Set[Any], right: Set[Any]) -> tuple[SetData, SetData]:
+        """Check that the join may be given these sets here."""
+        name = self._specialiser.name
+        if active.trace is not None:
+            raise StagingError(f"the join {name} is called inside a kernel. Call it from the host")
+        context = data_of(as_set(name, left)).context
+        context.executor.check_alone(f"the join {name}")
+        sides = data_of(left), data_of(as_set(name, right))
+        if sides[1].context is not context:
+            raise SchemaError(f"{name} is given sets of two stores")
+        check(sides[0].versions + sides[1].versions, f"a set that {name} is given")
+        return sides
 
     def _search(self, left: SetData, right: SetData, shape: ArgumentKey) -> StagedJoin:
         indexes = list(map(index_specialiser, self._indexes))

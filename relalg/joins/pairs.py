@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from relalg.joins import argmin
 from relalg.joins.body import JoinBody
+from relalg.joins.sums import QuerySums, Rows
 from relalg.spatial.functions import UserCode
 from relalg.spatial.sides import Side
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr, Local
 from relalg.staging.ir.dialects import ArgminStore, Emit, IsNew, ReadBack, Site, Wins, Write
-from relalg.staging.ir.types import Column, Scalar, Table
+from relalg.staging.ir.liveness import without_dead_code
+from relalg.staging.ir.operations import identity
+from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 from relalg.staging.passes.symmetry import is_symmetric
 
 
@@ -27,7 +30,7 @@ class Phase(IntEnum):
 
     COUNT = 0  # the rows that each pair emits, and each argmin's least value
     TIE = 1  # which of the pairs with that least value wins
-    FINAL = 2
+    FINAL = 2  # after sweeps that act at once, this is a pass over the winners alone
 
 
 class PairCode(NamedTuple):
@@ -38,7 +41,8 @@ class PairCode(NamedTuple):
     sides: Sequence[Side]
     ids: Sequence[Expr]
     values: Mapping[ir.Value, ir.Value]  # the rows, the parameters, and whatever else is at hand
-    reduce: Callable[[Column, int, ir.Reduction, Expr, Expr], None]
+    rows: Rows
+    is_loose: bool = False  # this is a self-join, but the left row may have the higher id
 
 
 class EmittedRows(Protocol):
@@ -53,7 +57,8 @@ class _ForPair(UserCode):
     """Inlines the body with the pair's ids at hand. A failure names both rows."""
 
     def __init__(self, pair: PairCode) -> None:
-        left, right = map(Side.name, pair.sides, pair.ids)
+        a, b = pair.ids
+        left, right = map(Side.name, pair.sides, (a.min(b), a.max(b)) if pair.is_loose else (a, b))
         super().__init__(pair.code, pair.values, ["on ", *left, " and ", *right, ": "])
         self._pair = pair
 
@@ -73,12 +78,29 @@ def acts(pair: PairCode) -> Expr:
     return found.get()
 
 
+def _bare_test(body: JoinBody, sides: Sequence[Side], ids: Sequence[ir.Value]) -> ir.Block:
+    c = Builder()
+    values: dict[ir.Value, ir.Value] = {x: x for x in (*body.rows, *body.parameters)}
+    with c.when(acts(PairCode(c, body, sides, [Expr(c, x) for x in ids], values, Rows(c)))):
+        c.emit(ir.Pause())  # any effect, which keeps the test alive
+    return without_dead_code(c.body)
+
+
+def guard_of(body: JoinBody, sides: Sequence[Side]) -> ir.Block:
+    """The code that `acts` comes to."""
+    return _bare_test(body, sides, [ir.Input(Scalar.I32) for _ in sides])
+
+
 def acts_either_way(body: JoinBody, sides: Sequence[Side]) -> bool:
     """Whether `acts` is sure to give the same with a self-join's rows exchanged."""
-    c, ids = Builder(), [ir.Input(Scalar.I32) for _ in sides]
-    values: dict[ir.Value, ir.Value] = {x: x for x in (*body.rows, *body.parameters)}
-    acts(PairCode(c, body, sides, [Expr(c, x) for x in ids], values, c.reduce))
-    return is_symmetric(c.body, {body.rows[0]: body.rows[1], ids[0]: ids[1]})
+    a, b = ir.Input(Scalar.I32), ir.Input(Scalar.I32)
+    return is_symmetric(_bare_test(body, sides, (a, b)), {body.rows[0]: body.rows[1], a: b})
+
+
+def reduces_either_way(body: JoinBody) -> bool:
+    """Whether a body that only reduces is sure to do the same with its rows exchanged."""
+    left, right = body.rows
+    return not body.argmins and is_symmetric(body.staged.program.body, {left: right})
 
 
 class _Test(_ForPair):
@@ -108,6 +130,8 @@ class _Test(_ForPair):
 class Act(_ForPair):
     """Inlines the body with its effects. `phase` is None if there is only the final one."""
 
+    _last = Phase.FINAL  # in which it reduces
+
     def __init__(
         self, pair: PairCode, phase: Expr | None, outputs: Mapping[Table, EmittedRows]
     ) -> None:
@@ -122,7 +146,7 @@ class Act(_ForPair):
     def _finally(self) -> AbstractContextManager[None]:
         if self._phase is None:
             return contextlib.nullcontext()
-        return self.code.when(self._phase.eq(Phase.FINAL))
+        return self.code.when(self._phase.eq(self._last))
 
     def node(self, node: ir.Node) -> bool:
         match node:
@@ -145,7 +169,7 @@ class Act(_ForPair):
                 assert node.reduction is not None
                 row, value = map(self.get, node.args)
                 with self._finally():
-                    self._pair.reduce(node.column, node.slot, node.reduction, row, value)
+                    self._pair.rows.reduce(node.column, node.slot, node.reduction, row, value)
             case ir.StoreGlobal() | ir.Print():
                 with self._finally():
                     super().node(node)
@@ -159,13 +183,96 @@ class Act(_ForPair):
         assert phase is not None
         role, (row, value) = pair.body.rows.index(node.args[0]), map(self.get, node.args)
         least, tie = argmin.scratch(pair.body, node.column)
-        rank = pair.ids[1 - role].to(Scalar.U32) * 2 + role
+        rank = argmin.rank(pair.ids[1 - role], role)
         beats, is_least = value < c.load(node.column, row), value.eq(c.load(least, row))
         with c.when(phase.eq(Phase.COUNT) & beats):
-            pair.reduce(least, 0, "minimum", row, value)
+            pair.rows.reduce(least, 0, "minimum", row, value)
         with c.when(phase.eq(Phase.TIE) & beats & is_least):
-            pair.reduce(tie, 0, "minimum", row, rank)
+            pair.rows.reduce(tie, 0, "minimum", row, rank)
         has_won = self._has_won[node.column, role]
         wins = phase.eq(Phase.FINAL) & is_least & rank.eq(c.load(tie, row)) & ~has_won.get()
+        has_won.set(has_won.get() | wins)
+        return wins
+
+
+def _opens_argmin(node: ir.Node) -> bool:
+    return isinstance(node, ir.If) and isinstance(node.args[0], Wins)
+
+
+class Compete(Act):
+    """Inlines the body into a sweep. Its argmins only find their winners, for `Win`.
+
+    With no `phase`, every argmin is on the query's row, and one sweep settles it in variables.
+    """
+
+    _last = Phase.TIE
+
+    def __init__(self, pair: PairCode, phase: Expr | None) -> None:
+        super().__init__(pair, phase, {})
+
+    def node(self, node: ir.Node) -> bool:
+        if not isinstance(node, Wins):
+            return _opens_argmin(node) or super().node(node)
+        c, pair, phase, rows = self.code, self._pair, self._phase, self._pair.rows
+        role, (row, value) = pair.body.rows.index(node.args[0]), map(self.get, node.args)
+        least, tie = argmin.scratch(pair.body, node.column)
+        rank = argmin.rank(pair.ids[1 - role], role)
+        if phase is None:
+            assert isinstance(rows, QuerySums)
+            rows.keep_least((least, tie), value, rank)
+            return True
+        with c.when(phase.eq(Phase.COUNT) & (value < identity("minimum", value.type))):
+            rows.reduce(least, 0, "minimum", row, value)
+        with c.when(phase.eq(Phase.TIE) & value.eq(rows.load(least, row))):
+            rows.reduce(tie, 0, "minimum", row, rank)
+        return True
+
+
+class Win(_ForPair):
+    """Inlines the body for the pair that won an argmin on the program's own item.
+
+    Nothing has an effect but that argmin's block. If the pair may reach the argmin several times,
+    the body runs twice, first to find the least value: another program might round it differently.
+    """
+
+    def __init__(self, pair: PairCode, column: Column, role: int) -> None:
+        super().__init__(pair)
+        self._row, body = pair.body.rows[role], pair.body
+        self._sites = [
+            node
+            for node in body.nodes
+            if isinstance(node, Wins) and node.column is column and node.args[0] is self._row
+        ]
+        self._turns: tuple[Expr, Local, Local] | None = None
+
+    def write(self) -> None:
+        c, body, kind = self.code, self._pair.body, stored_as(self._sites[0].args[1].type)
+        if len(self._sites) == 1 and self._sites[0] not in body.repeated:
+            self.block(body.staged.program.body)
+            return
+        least, has_won = c.var(identity("minimum", kind), kind), c.var(False, Scalar.BOOL)
+        with c.range(0, 2) as turn:
+            self._turns = turn, least, has_won
+            self.block(body.staged.program.body)
+
+    def node(self, node: ir.Node) -> bool:
+        c = self.code
+        if isinstance(node, Wins) and node in self._sites:
+            self.values[node] = self._wins(self.get(node.args[1])).node
+        elif isinstance(node, ArgminStore):
+            c.store(node.column, c.item, self.get(node.args[1]), first=node.slot)
+        elif isinstance(node, ir.LoadField) and node.args[0] is self._row:
+            self.values[node] = c.load(node.column, c.item, node.slot).to(node.type).node
+        elif not isinstance(node, Wins | ir.StoreField | ir.StoreGlobal):
+            is_another = _opens_argmin(node) and node.args[0] not in self._sites
+            return is_another or super().node(node)
+        return True
+
+    def _wins(self, value: Expr) -> Expr:
+        if self._turns is None:
+            return self.code.value(True, Scalar.BOOL)
+        turn, least, has_won = self._turns
+        wins = turn.eq(1) & value.eq(least.get()) & ~has_won.get()
+        least.set((value < least.get()).pick(value, least.get()))
         has_won.set(has_won.get() | wins)
         return wins

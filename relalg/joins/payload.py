@@ -14,7 +14,7 @@ from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Scalar, stored_as
 
 Values: TypeAlias = dict[ir.Value, ir.Value]
-_MOST = 60  # bytes of loads
+_MOST = {"records": 60, "planes": 256}  # bytes of loads
 AHEAD = 64  # items
 
 
@@ -35,8 +35,9 @@ def _path(value: ir.Value) -> Hashable:
 class Payload:
     """An array of gathered loads, and the program that fills it.
 
-    Each item is a head, which starts with a row's id, and then what the body loads from that row on
-    the sides in `roles`. The head is an item of `entries` or, if `described` is given, the id and
+    Each item is a head, which starts with a row's id, then the row's position if that differs, and
+    then what the body loads from that row on the sides in `roles`.
+    The head is an item of `entries` or, if `described` is given, the id and
     the row's description.
     """
 
@@ -62,10 +63,12 @@ class Payload:
         head = entries.slots if entries else (Scalar.I32,)
         slots = [*map(stored_as, (Scalar.I32, *described.slots) if described else head)]
         self._head, self._slots, size = len(slots), dict[Hashable, int](), 0
+        if side.is_moved:
+            slots.append(Scalar.I32)
         self.roles: dict[ir.Value, int] = {}  # the loads that it holds
         for role, nodes in self._reached.items():
             for load in filter(used.__contains__, nodes):
-                if _path(load) not in self._slots and size < _MOST:
+                if _path(load) not in self._slots and size < _MOST[form]:
                     self._slots[_path(load)] = len(slots)
                     slots.append(stored_as(load.type))
                     size += slots[-1].dtype.itemsize
@@ -86,7 +89,9 @@ class Payload:
                     c.prefetch(self._described, later)
         if self._described:
             head = [head[0], *c.loads(self._described, head[0])]
-        copy = UserCode(c, dict.fromkeys(body.rows, side.key(head[0]).node), ())
+        key = side.key(head[0])
+        head += [key.to(Scalar.I32)] * side.is_moved
+        copy = UserCode(c, dict.fromkeys(body.rows, key.node), ())
         for nodes in self._reached.values():
             copy.block(tuple(nodes))
         loads = {self._slots[_path(load)]: copy.get(load) for load in self.roles}
@@ -95,6 +100,12 @@ class Payload:
 
     def head(self, c: Builder, at: Expr) -> list[Expr]:
         return [c.load(self.array, at, slot) for slot in range(self._head)]
+
+    def row(self, c: Builder, at: Expr) -> tuple[Expr, Expr]:
+        """An item's row, as an id and as a key."""
+        row_id = c.load(self.array, at)
+        position = c.load(self.array, at, self._head) if self._side.is_moved else row_id
+        return row_id, position.to(self._side.table)
 
     def values(self, c: Builder, at: Expr) -> Values:
         held = c.loads(self.array, at)

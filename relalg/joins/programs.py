@@ -1,8 +1,8 @@
 """Builds the IR programs that find a join's pairs and run its body on them.
 
-A join that only reduces does that during its sweeps. Any other first finds the pairs on which its
-body does something, sorts them, and runs the body for each. For a merge, the table's old rows are
-sorted in among the pairs, each just before the pair that it belongs to.
+A join that only reduces, or takes argmins, does that during its sweeps. Any other first finds the
+pairs on which its body does something, sorts them, and runs the body for each. For a merge, the
+table's old rows are sorted in among the pairs, each just before the pair that it belongs to.
 """
 
 from __future__ import annotations
@@ -10,10 +10,21 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from relalg.joins import argmin
 from relalg.joins.body import JoinBody, Output
 from relalg.joins.emit import ManyRows, NextRows, OneRow
-from relalg.joins.pairs import Act, PairCode, acts, acts_either_way
+from relalg.joins.pairs import (
+    Act,
+    Compete,
+    PairCode,
+    Phase,
+    Win,
+    acts,
+    acts_either_way,
+    reduces_either_way,
+)
 from relalg.joins.payload import AHEAD, prefetch
+from relalg.joins.sums import Rows
 from relalg.joins.sweeps import Sweep
 from relalg.primitives import sorting
 from relalg.primitives.arrays import new_counter
@@ -21,7 +32,7 @@ from relalg.spatial import log
 from relalg.spatial.sides import Side
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr
-from relalg.staging.ir.types import NO_ROW, Scalar
+from relalg.staging.ir.types import NO_ROW, Column, Scalar
 
 FOUND = Scalar.I32.highest  # in a merge's list, where an old row has its id
 REPEATED = new_counter("the first row whose primary key is another's", (Scalar.I32, FOUND))
@@ -37,17 +48,13 @@ def has_phases(body: JoinBody) -> bool:
     return bool(body.argmins) or not all(output.is_single for output in body.outputs)
 
 
-def _parameters(c: Builder, body: JoinBody) -> dict[ir.Value, ir.Value]:
-    return {parameter: c.parameter(parameter.type).node for parameter in body.parameters}
-
-
 def find(body: JoinBody, sweep: Sweep) -> ir.Program:
     """Build the program that appends to the log each pair on which the body has an effect.
 
     Its arguments are the join's, then the log's, then the walk's.
     """
     c = Builder()
-    given, append = _parameters(c, body), log.appender(c, width(body))
+    given, append = body.declare(c), log.appender(c, width(body))
     either_way = sweep.is_half and acts_either_way(body, (sweep.query, sweep.other))
     with sweep.pairs(c, body, given, either_way=either_way) as pair, c.when(acts(pair)):
         a, b = pair.ids
@@ -61,10 +68,36 @@ def act_at_once(body: JoinBody, sweep: Sweep) -> ir.Program:
     Its arguments are the join's, then the phase, then the walk's.
     """
     c = Builder()
-    given, phase = _parameters(c, body), c.parameter(name="phase")
-    with sweep.pairs(c, body, given) as pair:
-        Act(pair, phase if has_phases(body) else None, {}).block(body.staged.program.body)
+    given, phase = body.declare(c), c.parameter(name="phase")
+    either_way = sweep.is_half and reduces_either_way(body)
+    is_phased = bool(body.argmins) and not sweep.holds_argmins(body)
+    with (
+        c.when(phase.eq(Phase.TIE)) if body.argmins and not is_phased else contextlib.nullcontext(),
+        sweep.pairs(c, body, given, either_way=either_way) as pair,
+    ):
+        Compete(pair, phase if is_phased else None).block(body.staged.program.body)
     return c.program(body.name)
+
+
+def act_on_winners(body: JoinBody, sides: Sequence[Side], column: Column) -> ir.Program:
+    """Build the program that runs an argmin's block wherever the sweeps left a winner.
+
+    Its arguments are the join's.
+    """
+    c = Builder()
+    given, own = body.declare(c), c.item.to(column.table)
+    least, rank = (c.load(each, c.item) for each in argmin.scratch(body, column))
+    wins = least < c.load(column, c.item)
+    for role in sorted(body.argmins[column]):
+        with c.when(wins & (rank & 1).eq(role)):
+            ids = [c.compute(ir.RowId(Scalar.I32, args=(own.node,))), (rank >> 1).to(Scalar.I32)]
+            rows = {
+                body.rows[role]: own.node,
+                body.rows[1 - role]: sides[1 - role].key(ids[1]).node,
+            }
+            pair = PairCode(c, body, sides, ids[::-1] if role else ids, given | rows, Rows(c))
+            Win(pair, column, role).write()
+    return c.program(f"{body.name}: argmin")
 
 
 def list_old_rows(body: JoinBody, merged: Output) -> ir.Program:
@@ -96,10 +129,10 @@ def act(body: JoinBody, sides: Sequence[Side], drafts: Sequence[NextRows]) -> ir
     Its arguments are the join's, then the phase, then the list's length.
     """
     c, listed = Builder(), sorting.in_order(width(body))
-    values, item = _parameters(c, body), c.loads(listed, c.item)
+    values, item = body.declare(c), c.loads(listed, c.item)
     phase, count = c.named_parameters("phase", "pairs")
     values |= {row: side.key(x).node for row, side, x in zip(body.rows, sides, item, strict=False)}
-    pair, old = PairCode(c, body, sides, item[:2], values, c.reduce), None
+    pair, old = PairCode(c, body, sides, item[:2], values, Rows(c)), None
     with c.when(c.item + AHEAD < count):  # the left rows come in order, but not the right
         prefetch(c, body, 1, sides[1].key(c.load(listed, c.item + AHEAD, 1)))
     if body.merged:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.joins import argmin, programs, rules
+from relalg.joins import argmin, filtering, programs, rules
 from relalg.joins.body import JoinBody
 from relalg.joins.outputs import OutputTable, bytes_per_pair, commit
 from relalg.joins.pairs import Phase
+from relalg.joins.sweeps import Sweep
 from relalg.joins.traversal import SweepLaunch, Traversal
 from relalg.primitives import sorting
 from relalg.primitives.workspace import Workspace
@@ -24,6 +25,7 @@ from relalg.spatial.index_state import IndexState
 from relalg.spatial.sides import Members
 from relalg.staging import ir, messages
 from relalg.staging.errors import DataError, VerificationError
+from relalg.staging.ir.types import Column
 from relalg.staging.stage import Staged
 from relalg.storage.tables import TableData
 from relalg.storage.versions import Snapshot
@@ -46,12 +48,11 @@ class Session:
     ) -> None:
         self.body, self.context, self._storage = body, context, context.storage
         self.is_self = is_self
-        self._space = space = Workspace(context, body.name)
+        self.space = space = Workspace(context, body.name)
         self.members = [Members(space, role, *each) for role, each in enumerate(sets)]
         self._traversal = Traversal(space, body, self.members, is_self=is_self)
         self._outputs = [OutputTable(space, body, output) for output in body.outputs]
         self._width, self._log = programs.width(body), log.PairLog(space, programs.width(body))
-        self._prints = any(isinstance(node, ir.Print) for node in body.nodes)
         self._packed: object = None
         self._checked: list[Staged] = []
         self._keys_made: list[Hashable] = []
@@ -68,14 +69,8 @@ class Session:
             self._checked = parts
         return parts
 
-    def run(
-        self,
-        numbers: Sequence[Any],
-        states: Sequence[IndexState],
-        may_build: Sequence[bool],
-        *,
-        verify: bool,
-    ) -> None:
+    def plan(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[SweepLaunch]:
+        """Check and arrange the data, bring the indexes up to date, and choose the sweeps."""
         body, storage = self.body, self._storage
         parts = self.checked_parts(states)
         for table in (table for part in parts for table in tables_of(part) if is_view(table)):
@@ -86,20 +81,59 @@ class Session:
         self._packed = (storage.epoch, parts) if has_pairs else None
         for output in self._outputs:
             output.prepare()
+        return self._traversal.indexed(states, may_build) if states else self._traversal.scan()
+
+    def run(
+        self,
+        numbers: Sequence[Any],
+        states: Sequence[IndexState],
+        may_build: Sequence[bool],
+        *,
+        verify: bool,
+    ) -> None:
+        body, storage, passes = self.body, self._storage, self.plan(states, may_build)
         numbers = positions(numbers)
-        passes = self._traversal.indexed(states, may_build) if states else self._traversal.scan()
         if verify and states:
             self._verify(passes, numbers, " and ".join({s.staged.name: None for s in states}))
         hooks = LaunchHooks(storage, [part.effects for part in body.parts])
         hooks.unsure = []
-        if self._outputs or self._prints or (body.argmins and states):
+        if body.is_listed:
             hooks.around(self._act_on_list)(self._list(passes, numbers), numbers)
         else:
-            run = functools.partial(self._traversal.run, programs.act_at_once, passes, *numbers)
-            hooks.around(self._phases)(run)
+            hooks.around(self._act_at_once)(passes, numbers)
+
+    def _act_at_once(self, passes: Sequence[SweepLaunch], numbers: Sequence[Any]) -> None:
+        body, space = self.body, self.space
+        argmin.reset(space, body)
+        if body.argmins:
+            phased = [each for each in passes if not each.sweep.holds_argmins(body)]
+            self._traversal.run(programs.act_at_once, phased, *numbers, Phase.COUNT)
+        for each in passes:
+            self._traversal.run(self.maker(each, numbers), [each], *numbers, Phase.TIE)
+        for column in body.argmins if passes else ():
+            space.run(self.winners_program(column), space.rows(column.table).capacity, *numbers)
+
+    def maker(
+        self, launch: SweepLaunch, numbers: Sequence[Any]
+    ) -> Callable[[JoinBody, Sweep], ir.Program]:
+        """Choose what builds the program of a sweep."""
+        if self.body.is_listed:
+            return programs.find
+        is_filtered = self._traversal.is_filtered(launch, numbers)
+        return filtering.act_on_hits if is_filtered else programs.act_at_once
+
+    def winners_program(self, column: Column) -> ir.Program:
+        body, sides = self.body, tuple(members.side() for members in self.members)
+        return body.once((sides, column), lambda: programs.act_on_winners(body, sides, column))
+
+    def list_program(self) -> ir.Program:
+        body, sides = self.body, tuple(members.side() for members in self.members)
+        drafts = [output.draft for output in self._outputs]
+        key = sides, *(draft.made for draft in drafts)
+        return body.once(key, lambda: programs.act(body, sides, drafts))
 
     def _phases(self, run: Callable[[int], None]) -> None:
-        argmin.reset(self._space, self.body)
+        argmin.reset(self.space, self.body)
         if programs.has_phases(self.body):
             run(Phase.COUNT)
         if self.body.argmins:
@@ -109,13 +143,10 @@ class Session:
         run(Phase.FINAL)
 
     def _act_on_list(self, count: int, numbers: Sequence[Any]) -> None:
-        body, sides = self.body, tuple(members.side() for members in self.members)
-        drafts = [output.draft for output in self._outputs]
-        key = sides, *(draft.made for draft in drafts)
-        program = body.once(key, lambda: programs.act(body, sides, drafts))
+        program = self.list_program()
         for output in self._outputs:
             output.begin(count)
-        self._phases(lambda phase: self._space.run(program, count, *numbers, phase, count))
+        self._phases(lambda phase: self.space.run(program, count, *numbers, phase, count))
         commit(self._outputs)
         self._keys_made = self._primary_version()
 
@@ -127,7 +158,7 @@ class Session:
         self, passes: Sequence[SweepLaunch], numbers: Sequence[Any], *, old: bool = True
     ) -> int:
         """Sort the pairs on which the body acts, with a merge's `old` rows, and count them."""
-        body, space, merged = self.body, self._space, self.body.merged if old else None
+        body, space, merged = self.body, self.space, self.body.merged if old else None
         kept = self._storage.rows(merged.table).count if merged else 0
         for column in merged.primary if merged else ():
             if not self._storage.column(column).check_complete():
@@ -158,7 +189,7 @@ class Session:
 
         def pairs(passes: Sequence[SweepLaunch]) -> NDArray[np.int64]:
             count = self._list(passes, numbers, old=False)
-            left, right, *_ = self._space.read(sorting.in_order(self._width), count)
+            left, right, *_ = self.space.read(sorting.in_order(self._width), count)
             return np.asarray(left.astype(np.int64) << 32 | right)
 
         missed = np.setdiff1d(pairs(self._traversal.scan()), pairs(passes), assume_unique=True)

@@ -14,14 +14,15 @@ from dataclasses import dataclass
 from relalg.joins.body import JoinBody
 from relalg.joins.pairs import PairCode
 from relalg.joins.payload import Payload, Values
+from relalg.joins.sums import Either, QuerySums
 from relalg.primitives.arrays import Form, twin
 from relalg.spatial.functions import UserCode
 from relalg.spatial.index_state import StagedIndex, Walk
 from relalg.spatial.sides import Side
+from relalg.spatial.walks import near_own
 from relalg.staging import ir
-from relalg.staging.ir.builder import Builder, Expr, Local
-from relalg.staging.ir.operations import identity
-from relalg.staging.ir.types import Column
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Column, Table
 
 _FIXED = ir.LoadField, ir.Op, ir.LoadGlobal, ir.Extent, ir.Coordinate, ir.Cell
 
@@ -35,8 +36,16 @@ def every_entry(c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[E
 
 @contextlib.contextmanager
 def later_entries(c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
-    """The walk that starts at the query's own entry, for a scan of a set against itself."""
-    with c.spread(c.item, c.parameter(name="entries")) as entry:
+    """The walk that starts near the query's own entry, for a scan of a set against itself."""
+    with c.spread(near_own(c), c.parameter(name="entries")) as entry:
+        yield entry
+
+
+@contextlib.contextmanager
+def tile_of_entries(c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
+    """The walk for a few queries, each of which has an item for each tile of the entries."""
+    (tile,), (entries, size) = item, c.named_parameters("entries", "size")
+    with c.spread(tile * size, tile * size + (entries - tile * size).min(size)) as entry:
         yield entry
 
 
@@ -59,6 +68,14 @@ class Sweep:
     def _roles(self) -> tuple[int, ...]:
         """The sides of the join, 0 or 1, on which an entry's row may stand."""
         return (0, 1) if self.is_half else (self.other.role,)
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.walk is tile_of_entries
+
+    def holds_argmins(self, body: JoinBody) -> bool:
+        """Whether each argmin is on the query's row, and has all its pairs here in one walk."""
+        return body.argmin_role == self.query.role and not (self.is_half or self.is_tiled)
 
     def payload(self, body: JoinBody) -> Payload:
         """The payload of the entries' rows."""
@@ -95,80 +112,62 @@ class Sweep:
 
         With `either_way`, the left row of a half sweep's pair may have the higher id.
         """
-        query, other, payload, query_payload = (
-            self.query,
-            self.other,
-            self.payload(body),
-            self.query_payload(body),
-        )
-        known = dict(given)
-        if query_payload:
-            own, *item = query_payload.head(c, c.item)
-            known |= query_payload.values(c, c.item)
-        elif self.is_half:
-            own, *item = payload.head(c, c.item)
-        else:
-            own = query.member(c.item)
-            item = c.loads(self._described, own) if self._described else []
+        query, payload, known = self.query, self.payload(body), dict(given)
+        is_fixed = either_way or not self.is_half  # the query is always on its own side
+        own, key, item, mine = self._query(c, body)
         with c.scope() as end:
             if self.staged:
                 c.leave_if(self.staged.is_escaped(item), end)
-            key = query.key(own)
-            known |= {} if self.is_half else {body.rows[query.role]: key.node}
+            if is_fixed:
+                known |= {body.rows[query.role]: key.node}
+                roles = payload.roles if self.is_half else dict.fromkeys(mine, query.role)
+                known |= {x: mine[x] for x, role in roles.items() if role == query.role}
             once = UserCode(c, known, ())
             once.block(tuple(body.derived({*known} & {*body.rows, *body.parameters}, _FIXED)))
-            sums, mine = _Sums(c, key), payload.values(c, c.item) if self.is_half else {}
+            owned = c.item if key.node.args == (c.item.node,) else key
+            fixed = [*once.values.values(), *mine.values()]
+            sums = QuerySums(c, key, fixed, None if self.is_tiled else owned)
             with self.walk(c, item, payload.array) as entry:
-                sides, ids = [query, other], [own, c.load(payload.array, entry)]
-                values = payload.values(c, entry)
+                (its_id, its_key), theirs = payload.row(c, entry), payload.values(c, entry)
+                sides, ids = [query, self.other], [own, its_id]
                 if query.role:
                     sides, ids = sides[::-1], ids[::-1]
-                if either_way:
-                    values |= {
-                        x: mine[x] for x, role in payload.roles.items() if role == query.role
-                    }
-                elif self.is_half:
-                    values = _in_order(payload, c.load(payload.array, entry) < own, mine, values)
-                    ids = [ids[0].min(ids[1]), ids[0].max(ids[1])]
-                for role in self._roles:
-                    values[body.rows[role]] = sides[role].key(ids[role]).node
-                is_sorted = self.is_half or self.walk is later_entries or not self.is_self
-                with contextlib.nullcontext() if is_sorted else c.when(ids[0] <= ids[1]):
-                    yield PairCode(c, body, sides, ids, once.values | values, sums.add)
+                if is_fixed:
+                    values = theirs | {body.rows[self.other.role]: its_key.node} | once.values
+                else:
+                    roles = payload.roles | {row: role for role, row in enumerate(body.rows)}
+                    mine = mine | dict.fromkeys(body.rows, key.node)
+                    theirs |= dict.fromkeys(body.rows, its_key.node)
+                    values = once.values | _in_order(roles, its_id < own, mine, theirs, sums)
+                    ids = [own.min(its_id), own.max(its_id)]
+                is_new = c.item <= entry if self.is_half else ids[0] <= ids[1]
+                with c.when(is_new) if self.is_self else contextlib.nullcontext():
+                    yield PairCode(c, body, sides, ids, values, sums, either_way)
             sums.finish()
 
+    def _query(self, c: Builder, body: JoinBody) -> tuple[Expr, Expr, list[Expr], Values]:
+        """Emit the query's id and key, what its walk takes, and the loads that are at hand."""
+        payload, own_payload = self.payload(body), self.query_payload(body)
+        if source := own_payload or (payload if self.is_half else None):
+            loads = (payload if self.is_half else source).values(c, c.item)
+            return *source.row(c, c.item), source.head(c, c.item)[1:], loads
+        if self.is_tiled:
+            count = c.parameter(name="count")
+            own, item = self.query.member(c.item % count), [c.apply("floordiv", c.item, count)]
+        else:
+            own = self.query.member(c.item)
+            item = c.loads(self._described, own) if self._described else []
+        return own, self.query.key(own), item, {}
 
-def _in_order(payload: Payload, is_lower: Expr, mine: Values, theirs: Values) -> Values:
+
+def _in_order(
+    roles: Mapping[ir.Value, int], is_lower: Expr, mine: Values, theirs: Values, sums: QuerySums
+) -> Values:
     """Order a half sweep's loads: the entry is the left row if it `is_lower`, else the query is."""
     found: Values = {}
-    for load, role in payload.roles.items():
+    for load, role in roles.items():
         a, b = (Expr(is_lower.code, each[load]) for each in (theirs, mine))
         found[load] = (is_lower.pick(b, a) if role else is_lower.pick(a, b)).to(load.type).node
+        if isinstance(load.type, Table):
+            sums.either[found[load]] = Either(~is_lower if role else is_lower, a, b)
     return found
-
-
-class _Sums:
-    """Emits reductions. Those into the query's row accumulate in variables until its walk ends."""
-
-    def __init__(self, c: Builder, key: Expr) -> None:
-        self._c, self._key, self._before = c, key, c.spot()
-        self._kept: dict[tuple[Column, int, ir.Reduction], Local] = {}
-
-    def add(
-        self, column: Column, slot: int, reduction: ir.Reduction, row: Expr, value: Expr
-    ) -> None:
-        c, kind = self._c, value.type
-        if row.node is not self._key.node:
-            c.reduce(column, slot, reduction, row, value)
-            return
-        if (column, slot, reduction) not in self._kept:
-            total = self._kept[column, slot, reduction] = Local(c, ir.Variable(kind))
-            c.sums[total.variable] = reduction
-            start = c.value(identity(reduction, kind), kind)
-            self._before(ir.Assign(total.variable, args=(start.node,)))
-        total = self._kept[column, slot, reduction]
-        total.set(c.apply(reduction, total.get(), value))
-
-    def finish(self) -> None:
-        for place, total in self._kept.items():
-            self._c.reduce(*place, self._key, total.get())

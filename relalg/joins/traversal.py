@@ -10,17 +10,20 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from relalg.joins import sweeps
+from relalg.joins import filtering, sweeps
 from relalg.joins.body import JoinBody
 from relalg.joins.sweeps import Sweep
 from relalg.primitives.arrays import Form, twin
 from relalg.primitives.workspace import Workspace
 from relalg.spatial import reads
 from relalg.spatial.grids import HashGrid
-from relalg.spatial.index_state import ESCAPED, IndexState
+from relalg.spatial.index_state import ESCAPED, IndexState, Walk
 from relalg.spatial.sides import Members
 from relalg.staging import ir
 from relalg.staging.ir.types import Column
+
+FEW_QUERIES = 256  # too few to fill the lanes of several threads
+TILE = 2048  # entries
 
 
 class SweepLaunch(NamedTuple):
@@ -29,6 +32,26 @@ class SweepLaunch(NamedTuple):
     sweep: Sweep
     queries: int
     numbers: Sequence[int]
+
+    def program(self, make: Callable[[JoinBody, Sweep], ir.Program], body: JoinBody) -> ir.Program:
+        return body.once((make, self.sweep), functools.partial(make, body, self.sweep))
+
+
+def scan_of(body: JoinBody, counts: Sequence[int], *, is_self: bool) -> tuple[int, Walk]:
+    """Choose the side that queries in a scan, and its walk.
+
+    Sums into a query cost least, and the larger side has more queries to share among threads.
+    """
+    if is_self:
+        return 0, sweeps.later_entries
+    small = int(counts[1] <= counts[0])
+    if body.is_listed or small not in body.changed_roles:
+        return 1 - small, sweeps.every_entry
+    if counts[small] < FEW_QUERIES and counts[1 - small] > TILE:
+        return small, sweeps.tile_of_entries
+    if body.argmin_role is not None:
+        return body.argmin_role, sweeps.every_entry
+    return 1 - small if len(body.changed_roles) > 1 else small, sweeps.every_entry
 
 
 class Traversal:
@@ -50,18 +73,28 @@ class Traversal:
         *numbers: Any,
     ) -> None:
         """Run, for each launch, the program that `make` builds from its sweep."""
-        for sweep, queries, own in launches:
-            program = self._body.once((make, sweep), functools.partial(make, self._body, sweep))
-            self._space.run(program, queries, *numbers, *own)
+        for each in launches:
+            self._space.run(each.program(make, self._body), each.queries, *numbers, *each.numbers)
+
+    def is_filtered(self, launch: SweepLaunch, numbers: Sequence[Any]) -> bool:
+        """Whether a filter would pay on this launch, to judge by a sample of its queries."""
+        body, space, (sweep, queries, _) = self._body, self._space, launch
+        if queries < space.context.device.tuning.crowded_queries or not body.once(
+            (filtering.may_pay, sweep), lambda: filtering.may_pay(body, sweep)
+        ):
+            return False
+        space.reset(filtering.GAIN)
+        self.run(filtering.probe, [launch], *numbers, filtering.sample_shift(queries))
+        return bool(space.read_counter(filtering.GAIN)[0] > 0)
 
     def scan(self) -> list[SweepLaunch]:
-        """Plan a nested loop over all pairs, in which the larger side queries."""
-        role = int(self._members[1].count > self._members[0].count)
-        walk = sweeps.later_entries if self._is_self else sweeps.every_entry
-        count = self._members[1 - role].count
-        return self._launch(
-            self._sweep("a scan", role, walk), self._members[role].count, [count], count
-        )
+        """Plan a nested loop over all pairs."""
+        role, walk = scan_of(self._body, [x.count for x in self._members], is_self=self._is_self)
+        queries, count = self._members[role].count, self._members[1 - role].count
+        sweep, numbers = self._sweep("a scan", role, walk), [count]
+        if sweep.is_tiled:
+            queries, numbers = queries * -(-count // TILE), [queries, count, TILE]
+        return self._launch(sweep, queries, numbers, count)
 
     def indexed(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[SweepLaunch]:
         """Bring both indexes up to date, and plan the launches that search one of them."""
@@ -76,7 +109,11 @@ class Traversal:
         self._share(target, search.arrays)
         self._alias(query, query.staged.described, "the query's")
         order = None
-        if not is_half and may_build[role] and (order := query.order()):
+        # Queries in cell order share their walks, but would have to be sorted back for a list.
+        device = self._space.context.device
+        is_crowded = min(queries, search.count) >= device.tuning.crowded_queries
+        insists = is_crowded and device.spreads and not (self._body.is_listed or self._is_self)
+        if not is_half and may_build[role] and (order := query.order(insists=insists)):
             order, queries = self._alias(query, order, "the query's"), queries - query.escaped
         elif (is_half or (self._is_self and not target.escaped)) and (order := target.order()):
             order, queries = self._alias(target, order, "the query's"), search.count
@@ -99,6 +136,8 @@ class Traversal:
         left, right = states
         if not all(may_build):
             return may_build.index(False)
+        if self._body.argmin_role is not None and not self._is_self:
+            return self._body.argmin_role
         if isinstance(left, HashGrid) and isinstance(right, HashGrid):
             # Pairs sort faster if the left side queries, but an index of points is searched faster.
             is_costly = left.members.count > right.members.count or not right.plan.is_corner

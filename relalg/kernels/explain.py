@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
-from relalg.backends.device import SlowPath
+from relalg.backends.device import Device, SlowPath
 from relalg.backends.memory import SliceForm
 from relalg.runtime.context import Context
 from relalg.runtime.specialise import specialise
@@ -33,14 +33,8 @@ _STYLES = {Style.BLOCKS: "lane blocks", Style.RECORDS: "records", Style.PLANES: 
 def explain(
     context: Context, staged: Staged, ids: NDArray[np.int64] | None, code: str | None
 ) -> str:
-    if code not in (None, "ir", "llvm", "assembly", "cuda", "wgsl"):
-        raise DataError(f'code is "ir", "llvm", "assembly", "cuda" or "wgsl", not {code!r}')
     storage, device = context.storage, context.device
-    if code not in (None, "ir", *device.forms):
-        forms = " or ".join(f'"{form}"' for form in ("ir", *device.forms))
-        raise DeviceError(
-            f"the {device.name} device has no code of the form {code!r}. Ask for {forms}"
-        )
+    check_code(device, code)
     task, program = specialise(context, staged, ids), staged.program
     if code is not None:
         return show(task.program) if code == "ir" else device.code(task, storage, code)
@@ -49,7 +43,7 @@ def explain(
         "effects": list({f"{access.target}: {access}": None for access in accesses}),
         "stencil": sorted({line for access in accesses for line in _stencil(access)}),
         "layout": [f"{c}: {_layout(storage.column(c))}" for c in staged.effects.columns],
-        "order": [f"{t}: {_order(context, t)}" for t in staged.effects.tables],
+        "order": [f"{t}: {order_of(context, t)}" for t in staged.effects.tables],
     }
     details = device.explain(task, storage)
     if task.program.table is not program.table:
@@ -57,15 +51,32 @@ def explain(
         rest = f"; the rest by {details['scatter']}" if "scatter" in details else ""
         details["scatter"] = gathered + rest
     topics |= {topic: [text] for topic, text in ({"scatter": "none"} | details).items()}
-    topics["slow"] = [
-        reason if position == NOWHERE else f"{position}: {reason}"
-        for position, reason in dict.fromkeys((*staged.slow, *_slow_paths(context, task)))
-    ]
+    topics["slow"] = slow_lines([*staged.slow, *_slow_paths(context, task)])
     count = rows.count if ids is None else len(ids)
-    lines = [f"{program.name} over {count:,} rows of {program.table}, on {device.name}"]
+    heading = f"{program.name} over {count:,} rows of {program.table}, on {device.name}"
+    return laid_out(heading, topics)
+
+
+def check_code(device: Device, code: str | None) -> None:
+    """Refuse a form of code that a device does not have."""
+    if code not in (None, "ir", "llvm", "assembly", "cuda", "wgsl"):
+        raise DataError(f'code is "ir", "llvm", "assembly", "cuda" or "wgsl", not {code!r}')
+    if code not in (None, "ir", *device.forms):
+        forms = " or ".join(f'"{form}"' for form in ("ir", *device.forms))
+        raise DeviceError(
+            f"the {device.name} device has no code of the form {code!r}. Ask for {forms}"
+        )
+
+
+def laid_out(heading: str, topics: Mapping[str, Sequence[str]]) -> str:
+    lines = [heading]
     for topic, texts in topics.items():
         lines += [f"  {'' if i else topic:14}{text}" for i, text in enumerate(texts)]
     return "\n".join(lines)
+
+
+def slow_lines(paths: Iterable[SlowPath]) -> list[str]:
+    return [why if where == NOWHERE else f"{where}: {why}" for where, why in dict.fromkeys(paths)]
 
 
 def _slow_paths(context: Context, task: Task) -> Iterator[SlowPath]:
@@ -103,7 +114,7 @@ def _layout(column: ColumnData) -> str:
     return style + shared + (" (pinned)" if column.is_pinned else "")
 
 
-def _order(context: Context, table: Table) -> str:
+def order_of(context: Context, table: Table) -> str:
     rows = context.storage.rows(table)
     slicing = context.storage.slicings.get(rows)
     if slicing is not None:

@@ -10,7 +10,7 @@ down to make up for it. Others are entered in every cell, and meet a query in th
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from relalg.primitives import grouping, scan
 from relalg.primitives.arrays import twin
@@ -25,6 +25,7 @@ from relalg.staging.ir.types import Column, Scalar
 
 MARGIN = 1  # empty cells on each side of a box
 MOST_FOR_CORNERS = 64  # cells in a range: a query looks up about as many more
+MOST_LINES = 25  # of cells, whose entries a query packs into one loop
 SPREAD = 4  # the largest range over the mean, in cells, up to which corners are entered
 BINS_PER_ENTRY, SPARE_BINS = 12, 4096  # a box with more cells than these allow is hashed
 MOST_BIN_BITS = 30
@@ -36,6 +37,7 @@ class HashGrid(IndexState):
 
     staged: CellCover
     plan: BinningPlan
+    _why_escaped = "are huge"
     _compared: tuple[object, ...] = ()
 
     def _describe_rows(self, side: Side) -> int:
@@ -96,6 +98,25 @@ class HashGrid(IndexState):
             self.run("enter_cells", count, *self._box, about=(side, plan, True))
         self._is_built = True
 
+    def summary(self) -> str:
+        sizes = " x ".join(map(str, self._box[self.staged.axes :]))
+        bins = f"a box of {sizes} cells" if self.plan.is_dense else f"{self._bins:,} hashed bins"
+        return f"built with {int(self._count):,} entries in {bins}"
+
+    def slow_paths(self) -> Iterator[str]:
+        yield from super().slow_paths()
+        name, is_chosen = self.staged.name, self.staged.hash or self.staged.bins
+        if self._is_built and not self.plan.is_dense:
+            why = (
+                "it is given `hash` or `bins`" if is_chosen else "they fill too little of their box"
+            )
+            yield f"the cells of {name} are hashed, since {why}, so each is looked up by itself"
+        if self._is_built and not self.plan.is_corner:
+            yield (
+                f"the ranges of {name} are large or uneven, so a row is entered in each of its "
+                "cells. Mark the largest as `huge`, or use a BVH"
+            )
+
     def _offsets(self, query: HashGrid) -> list[int]:
         """The offset from a query's lowest cell to that of an indexed range with the same
         centre."""
@@ -139,9 +160,18 @@ class HashGrid(IndexState):
             return SearchableIndex(
                 lines, numbers, held, self._count, arrays, True, is_described=False
             )
-        walk = GridWalk(self.staged, query.staged, self.plan, is_half)
+        walk = GridWalk(self.staged, query.staged, self.plan, is_half, self._lines(query, is_half))
         numbers = [self._offsets(query)[0], *self._spans, *self._box]
         return SearchableIndex(walk, numbers, held, self._count, arrays, spreads=True)
+
+    def _lines(self, query: HashGrid, is_half: bool) -> tuple[int, ...] | None:
+        """The most cells that a query covers on each axis but the last, if one loop can take all
+        those lines."""
+        counts = [a + b + 1 for a, b in zip(self._spans, query._spans, strict=True)]
+        if is_half:
+            counts[0] = query._spans[0] - self._offsets(query)[0] + 1
+        is_few = math.prod(counts[:-1]) <= MOST_LINES and self.space.context.device.spreads
+        return tuple(counts[:-1]) if is_few and self.plan.is_dense and self.plan.is_corner else None
 
     def _steps(self, reach: Sequence[int]) -> list[int]:
         """The offsets in bins to the start of the query's own line of cells, and of each
@@ -151,11 +181,8 @@ class HashGrid(IndexState):
             lines = [(line + step) * size for line in lines for step in range(-far, far + 1)]
         return [line - reach[-1] for line in lines if line >= 0]
 
-    def order(self) -> Column | None:
-        """Return the entries, but only if some join searches this grid: the order alone is not
-        worth a build.
-        """
-        if not self.plan.is_corner or self.last_build() is None:
+    def order(self, *, insists: bool = False) -> Column | None:
+        if not self.plan.is_corner or (self.last_build() is None and not insists):
             return None
         if not self._is_built:
             self._build()

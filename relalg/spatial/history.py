@@ -7,7 +7,9 @@ of sums depends on it.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +42,17 @@ def builds_of(rows: TableData) -> dict[str, Build]:
 
 def restore(rows: TableData, builds: dict[str, Build]) -> None:
     _builds[rows] = rows.generation, builds
+
+
+@contextlib.contextmanager
+def unchanged(tables: Iterable[TableData]) -> Iterator[None]:
+    """Forget the builds in a block, so that looking at an index changes no later sum."""
+    before = {rows: dict(builds_of(rows)) for rows in tables}
+    try:
+        yield
+    finally:
+        for rows, builds in before.items():
+            restore(rows, builds)
 
 
 def record(rows: TableData, key: str, build: Build) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -99,6 +99,8 @@ class StagedIndex(Memo, ABC):
 class IndexState(ABC):
     """An index's data for one set. `version` advances whenever that is recomputed."""
 
+    _why_escaped: str
+
     def __init__(
         self, context: Context, staged: StagedIndex, rows: TableData, subset: Snapshot | None
     ) -> None:
@@ -151,6 +153,18 @@ class IndexState(ABC):
             self.space.write(ESCAPED, np.sort(ids[ids >= 0]))
         self._built_for = version
 
+    def slow_paths(self) -> Iterator[str]:
+        """Why searches cost more than they might, with the rows as they were last described."""
+        if self.escaped:
+            yield (
+                f"{self.staged.name} cannot hold {self.escaped:,} of its rows, which "
+                f"{self._why_escaped}, so each is tried against every row"
+            )
+
+    @abstractmethod
+    def summary(self) -> str:
+        """What has been built, in a few words."""
+
     @abstractmethod
     def _describe_rows(self, side: Side) -> int:
         """Describe every row, and count those that escape."""
@@ -163,10 +177,12 @@ class IndexState(ABC):
     def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
         """Build what is still missing, for the rows of another index to look through.
 
-        If it `is_half`, each query is an entry, and skips the entries before its own.
+        If it `is_half`, each query is an entry, and skips all but a few of those before its own.
         """
 
     @abstractmethod
-    def order(self) -> Column | None:
-        """Return entries with each row that has not escaped, once, in a spatially
-        coherent order."""
+    def order(self, *, insists: bool = False) -> Column | None:
+        """Return entries with each row that has not escaped, once, in a spatially coherent order.
+
+        Unless the caller `insists`, an index that nothing searches need not build one.
+        """

@@ -244,6 +244,7 @@ class Tree(IndexState):
 
     staged: Volumes
     _build: history.Build | None = None  # whose order `LEAVES` has
+    _why_escaped = "have a NaN or an infinity in their volumes"
     _leaves = 0
     _ordered = _fitted = 0  # the versions for which that was done
 
@@ -258,7 +259,7 @@ class Tree(IndexState):
         wear, escaped = self.space.read_counter(WEAR)
         return math.inf if escaped else float(wear)
 
-    def order(self) -> Column:
+    def order(self, *, insists: bool = False) -> Column:
         build = self.last_build()
         if build is not self._build:
             self.version += self._ordered == self.version  # so that nothing keeps the old order
@@ -299,6 +300,9 @@ class Tree(IndexState):
         space.reserve(LEAVES, leaves)
         self.run("keep_order", leaves)
         return leaves
+
+    def summary(self) -> str:
+        return f"built as a tree of {self._leaves:,} leaves"
 
     def mirrors(self, query: IndexState) -> bool:
         return query is self

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from relalg.backends.memory import BLOCK
 from relalg.primitives import scan
 from relalg.primitives.arrays import twin
 from relalg.spatial.cells import BinningPlan, CellCover, each_cell, numbered
@@ -17,6 +19,11 @@ from relalg.staging.ir.types import Column, Scalar
 STARTS = twin(scan.COUNTS, "the grid's")
 _Found: TypeAlias = tuple[Expr, list[Expr], list[Expr]]
 """An entry, the cell being looked for, and for each axis whether that is the query's lowest."""
+
+
+def near_own(c: Builder) -> Expr:
+    """Where a half walk may start. The queries of a block agree on it, and so can share a walk."""
+    return c.item & -BLOCK
 
 
 @dataclass(frozen=True)
@@ -31,9 +38,12 @@ class GridWalk:
     query: CellCover
     plan: BinningPlan
     is_half: bool
+    lines: tuple[int, ...] | None = None  # the most on each axis but the last, to walk them as one
 
-    def _run(self, c: Builder, first: Expr, stop: Expr) -> AbstractContextManager[Expr]:
-        return c.spread(first.max(c.item) if self.is_half else first, stop)
+    def _run(self, c: Builder, *ranges: tuple[Expr, Expr]) -> AbstractContextManager[Expr]:
+        if self.is_half:
+            ranges = tuple((first.max(near_own(c)), stop) for first, stop in ranges)
+        return c.spread(*(end for ends in ranges for end in ends))
 
     @contextlib.contextmanager
     def __call__(self, c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
@@ -65,12 +75,27 @@ class GridWalk:
                 c.leave_if(last < first, missed)
                 low.append(first - origin)
                 top.append(low[-1] if a is b else last - origin)
+            if self.lines is not None:
+                with self._run(c, *self._every_line(c, low, top, box)) as entry:
+                    yield entry, [], []
+                return
             with each_cell(c, low[:-1], top[:-1]) as outer:
                 line = numbered([*outer, c.value(0)], box)
                 first, second = (c.load(STARTS, line + low[-1] + i) for i in (0, 1))
                 are_lowest = list(map(Expr.eq, outer, low))
-                with self._run(c, first, c.load(STARTS, line + top[-1] + 1)) as entry:
+                with self._run(c, (first, c.load(STARTS, line + top[-1] + 1))) as entry:
                     yield entry, [], [*are_lowest, entry < second]
+
+    def _every_line(
+        self, c: Builder, low: list[Expr], top: list[Expr], box: list[Expr]
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """The range of entries in each of the `lines`. Those that a query lacks are empty."""
+        for steps in itertools.product(*map(range, self.lines or ())):
+            outer = [a + step for a, step in zip(low, steps, strict=False)]
+            is_there = c.every([x <= b for x, b in zip(outer, top, strict=False)])
+            line = numbered([*map(Expr.min, outer, top), c.value(0)], box)
+            first, stop = (c.load(STARTS, line + x) for x in (low[-1], top[-1] + 1))
+            yield first, is_there.pick(stop, first)
 
     @contextlib.contextmanager
     def _cells(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
@@ -78,7 +103,7 @@ class GridWalk:
         (bins,) = self.grid.box_parameters(c, self.plan)
         with each_cell(c, start, high) as cell:
             number, are_lowest = self.grid.hashed(c, cell, bins), list(map(Expr.eq, cell, start))
-            with self._run(c, c.load(STARTS, number), c.load(STARTS, number + 1)) as entry:
+            with self._run(c, (c.load(STARTS, number), c.load(STARTS, number + 1))) as entry:
                 yield entry, cell, are_lowest
 
 
@@ -97,4 +122,4 @@ class LaterLines:
         ends = [
             c.load(STARTS, x) for step in steps for x in (item[0] + step, item[0] + step + length)
         ]
-        return c.spread(c.item, *ends[1:])
+        return c.spread(c.load(STARTS, item[0]).max(near_own(c)), *ends[1:])

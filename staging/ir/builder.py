@@ -83,6 +83,7 @@ class Builder:
 
     def __init__(self, kind: Literal["items", "task"] = "items") -> None:
         self.sums: dict[ir.Variable, ir.Reduction] = {}
+        self.argmins: dict[ir.Variable, ir.Variable] = {}
         self._kind, self._row = kind, ir.Input(ITEMS)
         self._parameters: list[ir.Input] = []
         self._blocks: list[list[ir.Node]] = [[]]
@@ -268,13 +269,14 @@ class Builder:
 
     @contextlib.contextmanager
     def spread(self, *ranges: Operand) -> Iterator[Expr]:
-        """An `ir.Spread`, which may reduce into any of `sums`."""
+        """An `ir.Spread`, which may reduce into any of `sums` and `argmins`."""
         number, ends = ir.Input(Scalar.I32), tuple(self.value(x).node for x in ranges)
         with self.block() as nodes:
             yield Expr(self, number)
         assigned = {node.variable for node in ir.walk(tuple(nodes)) if isinstance(node, ir.Assign)}
         sums = tuple(item for item in self.sums.items() if item[0] in assigned)
-        self.emit(ir.Spread(number, sums, args=ends, blocks=(tuple(nodes),)))
+        argmins = tuple(item for item in self.argmins.items() if item[0] in assigned)
+        self.emit(ir.Spread(number, sums, argmins, args=ends, blocks=(tuple(nodes),)))
 
     def every(self, tests: Sequence[Expr]) -> Expr:
         result = tests[0] if tests else self.value(True, Scalar.BOOL)

@@ -322,11 +322,13 @@ class Spread(Node):
     """Runs its block for each `number` in some ranges, perhaps side by side.
 
     `args` has each first number and the one to stop at. The block leaves by no
-    outer label, and touches no outer variable, except to reduce into `sums`.
+    outer label, and touches no outer variable, except to reduce into `sums`, or to keep in each of
+    `argmins` the least pair of a value, which is no NaN, and a rank that breaks its ties.
     """
 
     number: Input
     sums: tuple[tuple[Variable, Reduction], ...]
+    argmins: tuple[tuple[Variable, Variable], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,7 +31,7 @@ def show(program: ir.Program | Shader) -> str:
                 if field.name not in _COMMON
             ]
             if isinstance(node, ir.Spread):
-                details = [node.number, *(part for pair in node.sums for part in pair)]
+                details = [node.number, *(x for pair in (*node.sums, *node.argmins) for x in pair)]
             words = [name(part) for part in (*details, *node.args) if part not in (None, ())]
             kind = (
                 []

@@ -27,7 +27,11 @@ static int find_passes(store *s, const join_info *j, pass *passes) {
     const strategy_info *strategy = j->strategies.at;
     if (!queries || !targets) return OK;
     if (j->indexes[0] == NONE) {
-        passes[0] = (pass){&strategy->sweep, queries, targets, {.entries = targets}};
+        int64_t size = SCAN_TILE; /* the sets may have grown until there are too many items */
+        while (queries * ((targets + size - 1) / size) > INT32_MAX) size *= 2;
+        int64_t items = strategy->is_tiled ? queries * ((targets + size - 1) / size) : queries;
+        arguments walk = {.count = queries, .entries = targets, .size = size};
+        passes[0] = (pass){&strategy->sweep, items, targets, walk};
         return OK;
     }
     int asking = j->indexes[j->role], asked = j->indexes[!j->role];
@@ -113,17 +117,31 @@ static int list_pairs(store *s, call *c, join *kept) {
 }
 
 static int run_phase(store *s, const call *c, int64_t phase) {
-    if (c->info->act == NONE) return sweep(s, c, 0, 0, phase);
     return RUN_ITEMS(s, c->info->act, c->pairs, .own = c->numbers, .phase = phase,
                      .pairs = c->pairs);
 }
 
-static int act(store *s, call *c) {
+static int reset_argmins(store *s, const join_info *j) {
+    EACH(argmin, j->argmins)
+        TRY(run_items(s, argmin->reset, s->tables[argmin->table].capacity, NULL));
+    return OK;
+}
+
+static int act_at_once(store *s, const call *c) {
+    const join_info *j = c->info;
+    TRY(reset_argmins(s, j));
+    if (j->argmins.count) TRY(sweep(s, c, 0, 0, PHASE_COUNT));
+    TRY(sweep(s, c, 0, 0, PHASE_TIE));
+    EACH(argmin, j->argmins)
+        TRY(RUN_ITEMS(s, argmin->finish, s->tables[argmin->table].capacity, .own = c->numbers));
+    return OK;
+}
+
+static int act_on_list(store *s, call *c) {
     const join_info *j = c->info;
     const output_info *outputs = j->outputs.at;
     EACH(output, j->outputs) TRY(begin_output(s, output, c->pairs));
-    EACH(argmin, j->argmins)
-        TRY(run_items(s, argmin->task, s->tables[argmin->table].capacity, NULL));
+    TRY(reset_argmins(s, j));
     if (j->has_phases) TRY(run_phase(s, c, PHASE_COUNT));
     if (j->argmins.count) TRY(run_phase(s, c, PHASE_TIE));
     for (int i = 0; i < j->outputs.count; i++)
@@ -146,7 +164,7 @@ int run_join(store *s, int which, const uint64_t *numbers) {
     TRY(find_passes(s, j, c.passes));
     TRY(gather_all(s, &c, kept->gathered));
     if (j->act != NONE) TRY(list_pairs(s, &c, kept));
-    int status = act(s, &c);
+    int status = j->act == NONE ? act_at_once(s, &c) : act_on_list(s, &c);
     note_changes(s, &j->use);
     if (!status) kept->merged = now(s);
     return status;

@@ -61,6 +61,7 @@ typedef enum { AS_MEMBERS, IN_QUERY_ORDER, IN_TARGET_ORDER } query_order;
 typedef struct {
     sweep_info sweep;
     query_order order;
+    bool is_tiled; /* a scan, in which a query has an item for each tile of the entries */
     int plan;
     int compare, differs; /* for a sweep of the later lines of cells */
 } strategy_info;
@@ -79,7 +80,7 @@ typedef struct {
     watch_info primary;
 } merge_info;
 typedef struct {
-    int task, table;
+    int reset, finish, table;
 } argmin_info;
 struct join_info {
     const char *name;

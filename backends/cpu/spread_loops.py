@@ -1,0 +1,147 @@
+"""Lowers a `Spread`: an inner loop in which whatever its number indexes needs no gather.
+
+As a rule the lanes hold numbers. Neighbouring rows with the same ranges form a group, which loads
+each vector of numbers once, packed from the ranges so that it is full. Its rows then take turns on
+that vector, and what they reduce into the numbers' rows is scattered once, after the last turn.
+
+Where every row has the same range and nothing is to scatter, the lanes stay with their rows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.arithmetic import from_memory, in_memory
+from relalg.backends.cpu.cells import VectorCells
+from relalg.backends.cpu.common import poll
+from relalg.backends.cpu.compaction import Queue
+from relalg.backends.cpu.flow import cost
+from relalg.backends.cpu.inner_vectorise import Spilled
+from relalg.backends.cpu.lane_sums import LaneSums
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
+from relalg.backends.cpu.spread_parts import SplitSpread, guards
+from relalg.backends.cpu.spread_ranges import groups, vectors_of
+from relalg.backends.cpu.uniform import UniformCode
+from relalg.staging import ir
+
+# In operations. Among the neighbours that an index finds, no branch can be predicted.
+_WORTH_SKIPPING, _AMONG_NEIGHBOURS = 24, 96
+
+
+class SpreadLoops(UniformCode):
+    """The part of the vector lowering that handles `Spread`."""
+
+    _program: ir.Program
+    _runs: dict[ir.Value, Positions]
+    _invariant: set[ir.Value]
+
+    @abstractmethod
+    def _block(self, block: ir.Block) -> None:
+        """Lower a block for the lanes that are on."""
+
+    def _spread(self, node: ir.Spread) -> None:
+        assert isinstance(node, SplitSpread)
+        lanes, outer = self._lanes, (self._values, self._runs, self._cells)
+        ranges, is_common = list(map(self._get, node.args)), self._is_common(node)
+        self._values, self._runs = dict(self._values), dict(self._runs)
+        with lanes.memory.scope(), self._fn.when(self._fn.any(self._mask)):
+            queue = Queue(lanes, [x.type for x in node.queued]) if node.queued else None
+            if is_common and not node.end:
+                self._number_by_number(node, ranges, queue)
+            else:
+                self._group_by_group(node, ranges, queue)
+            if queue:
+                self._run_queued(node, queue.drain())
+        self._values, self._runs, self._cells = outer
+
+    def _is_common(self, node: ir.Spread) -> bool:
+        """Whether all rows have one and the same range."""
+        return len(node.args) == 2 and all(map(self._uniformity.is_uniform, node.args))
+
+    def _slots(self, node: SplitSpread) -> dict[ir.Value, Slot]:
+        return {x: self._lanes.arguments.slot(x.column, x.slot) for x in node.loads}
+
+    def _number_by_number(
+        self, node: SplitSpread, ranges: Sequence[LlvmValue], queue: Queue | None
+    ) -> None:
+        fn, lanes = self._fn, self._lanes
+        first, stop = (fn.cast("sext", fn.extract(x, 0), I64) for x in ranges)
+        with fn.count(first, stop) as number, lanes.memory.scope():
+            self._values[node.number] = lanes.splat(fn.cast("trunc", number, I32))
+            for load, slot in self._slots(node).items():
+                address = fn.offset(slot.base, number, slot.packing.stride)
+                value = fn.load(in_memory(slot.type), fn.offset(address, slot.packing.offset))
+                self._values[load] = lanes.splat(from_memory(fn, value, slot.type))
+            self._block(node.start)
+            self._spread_body(node, queue)
+        poll(lanes, self._services.budget, fn.binary("sub", stop, first))
+
+    def _group_by_group(
+        self, node: SplitSpread, ranges: Sequence[LlvmValue], queue: Queue | None
+    ) -> None:
+        fn, lanes = self._fn, self._lanes
+        inside = set(ir.walk(node.blocks[0]))
+        used = {arg: None for each in ir.walk(node.body) for arg in each.args if arg not in inside}
+        given = {x: self._values[x] for x in used if x in self._values and x not in self._invariant}
+        spilled = {vector: Spilled(lanes, vector) for vector in dict.fromkeys(given.values())}
+        reduced = [*dict(node.sums), *(x for pair in node.argmins for x in pair)]
+        sums = LaneSums(lanes, node, {x: self._place(x) for x in reduced})
+        self._runs, self._cells = {}, VectorCells(lanes)
+        with (
+            groups(lanes, ranges, self._mask) as (low, high, bounds),
+            vectors_of(lanes, bounds, len(ranges) // 2, self._slots(node)) as (numbers, on, loaded),
+        ):
+            self._values |= {node.number: numbers, **loaded}
+            self._mask = on = fn.let(on.type, f"freeze {on}")  # or each turn would compute it again
+            self._block(node.start)
+            with fn.count(low, high) as lane, lanes.memory.scope():
+                splats = {vector: lanes.splat(x.at(lane)) for vector, x in spilled.items()}
+                self._values |= {x: splats[vector] for x, vector in given.items()}
+                sums.begin_turn(lane)
+                self._spread_body(node, queue)
+                sums.end_turn(lane)
+            self._mask = on
+            self._block(node.end[:-1])
+            for guard in guards(node.end):
+                with fn.when(fn.any(self._get(guard.args[0]))), lanes.memory.scope():
+                    self._block(guard.blocks[0])
+        sums.finish()
+        length = fn.cast("sext", fn.extract(fn.binary("sub", ranges[1], ranges[0]), 0), I64)
+        poll(lanes, self._services.budget, fn.intrinsic("smax", length, constant(I64, 1)))
+
+    def _spread_body(self, node: SplitSpread, queue: Queue | None) -> None:
+        """Lower the body. The guards that it ends in narrow the mask, and mostly need no branch."""
+        fn, block, entering = self._fn, node.body, self._mask
+        least = _WORTH_SKIPPING if len(node.args) == 2 else _AMONG_NEIGHBOURS
+        with contextlib.ExitStack() as stack:
+            for guard in guards(node.body):
+                self._block(block[:-1])
+                (test,), block = guard.args, guard.blocks[0]
+                self._mask = fn.binary("and", self._mask, self._get(test))
+                if queue and guard is node.compacted:
+                    with queue.push(list(map(self._get, node.queued)), self._mask) as full:
+                        self._run_queued(node, full)
+                    break
+                if cost(block) > least and not (queue or node.number in test.args):
+                    stack.enter_context(fn.when(fn.any(self._mask)))
+                    stack.enter_context(self._lanes.memory.scope())
+            else:
+                self._block(block)
+        self._mask = entering
+
+    def _run_queued(
+        self,
+        node: SplitSpread,
+        loop: contextlib.AbstractContextManager[tuple[list[LlvmValue], LlvmValue]],
+    ) -> None:
+        assert node.compacted is not None
+        lanes, outer = self._lanes, (self._values, self._runs, self._scalars, self._cells)
+        with loop as (values, self._mask), lanes.memory.scope():
+            self._values = self._values | dict(zip(node.queued, values, strict=True))
+            self._scalars = {x: y for x, y in self._scalars.items() if x not in node.queued}
+            self._runs, self._cells = {}, VectorCells(lanes)
+            self._block(node.compacted.blocks[0])
+        self._values, self._runs, self._scalars, self._cells = outer
