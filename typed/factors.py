@@ -7,37 +7,38 @@ rotations, so they are orthogonal whatever the rank, and no entry is ever square
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from relalg.staging.capture import builders
 from relalg.staging.tracing.indexing import choose
-from relalg.staging.tracing.symbols import is_symbolic
-from relalg.typed.maths import copysign, maximum, sqrt
-from relalg.typed.matrices import Mat, square_rows
-from relalg.typed.products import inner_product
-from relalg.typed.scalars import SCALARS, Int32, Real
-from relalg.typed.tensors import build, need_floats
+from relalg.typed.maths import copysign, maximum, minimum, sqrt
+from relalg.typed.matrices import Mat
+from relalg.typed.scalars import SCALARS, Real
+from relalg.typed.tensors import need_floats
 from relalg.typed.vectors import Vec
+from relalg.typed.workspace import Index, Matrix, Workspace
 
 _N = TypeVar("_N", bound=int)
 _F = TypeVar("_F", bound=Real)
-_Rows: TypeAlias = list[list[Any]]
 _Turn: TypeAlias = tuple[Any, Any]  # a cosine and a sine
 _Order: TypeAlias = Callable[[Any, Any], Any]  # whether one value goes before another
 
 _MOST_SWEEPS = 100  # a safeguard: 3 x 3 takes about four, and 6 x 6 up to twenty
+_MOST_UNROLLED = 4
 _FAR = 2.0**60  # a power of two, so that scaling by it is exact
 
 
-def _turn_rows(a: _Rows, p: int, q: int, turn: _Turn) -> None:
+def _turned(x: Any, y: Any, turn: _Turn) -> tuple[Any, Any]:
     c, s = turn
-    pairs = list(zip(a[p], a[q], strict=True))
-    a[p], a[q] = [c * x - s * y for x, y in pairs], [s * x + c * y for x, y in pairs]
+    return c * x - s * y, s * x + c * y
+
+
+def _turn_rows(space: Workspace, a: Matrix, p: Index, q: Index, turn: _Turn) -> None:
+    for j in space.every():
+        a[p, j], a[q, j] = _turned(a[p, j], a[q, j], turn)
 
 
 def _diagonalising(x: Any, y: Any, z: Any) -> tuple[_Turn, Any, Any]:
@@ -56,131 +57,110 @@ def _symmetrising(trace: Any, skew: Any) -> _Turn:
     return x * scale, y * scale
 
 
-def _set_diagonal(a: _Rows, p: int, q: int, first: Any, second: Any) -> None:
+def _set_diagonal(a: Matrix, p: Index, q: Index, first: Any, second: Any) -> None:
     """Write a block that is diagonal by construction, so that no rounding error is left in it."""
-    a[p][p], a[q][q] = first, second
-    a[p][q] = a[q][p] = type(first)(0)
+    a[p, p], a[q, q] = first, second
+    a[p, q] = a[q, p] = type(first)(0)
 
 
-def _symmetric_step(p: int, q: int, a: _Rows, vh: _Rows) -> None:
-    turn, first, second = _diagonalising(a[p][p], a[p][q], a[q][q])
-    _turn_rows(a, p, q, turn)
-    _turn_rows(vh, p, q, turn)
-    for k, row in enumerate(a):
-        row[p], row[q] = a[p][k], a[q][k]
+def _symmetric_step(space: Workspace, p: Index, q: Index, a: Matrix, vh: Matrix) -> None:
+    turn, first, second = _diagonalising(a[p, p], a[p, q], a[q, q])
+    _turn_rows(space, a, p, q, turn)
+    _turn_rows(space, vh, p, q, turn)
+    for k in space.every():
+        a[k, p], a[k, q] = a[p, k], a[q, k]
     _set_diagonal(a, p, q, first, second)
 
 
-def _general_step(p: int, q: int, a: _Rows, uh: _Rows, vh: _Rows) -> None:
-    block = [[a[p][p], a[p][q]], [a[q][p], a[q][q]]]
-    c, s = _symmetrising(a[p][p] + a[q][q], a[p][q] - a[q][p])
-    _turn_rows(block, 0, 1, (c, s))
-    right, first, second = _diagonalising(block[0][0], block[0][1], block[1][1])
+def _general_step(space: Workspace, p: Index, q: Index, a: Matrix, uh: Matrix, vh: Matrix) -> None:
+    c, s = _symmetrising(a[p, p] + a[q, q], a[p, q] - a[q, p])
+    x, _ = _turned(a[p, p], a[q, p], (c, s))
+    right, first, second = _diagonalising(x, *_turned(a[p, q], a[q, q], (c, s)))
     left = right[0] * c - right[1] * s, right[1] * c + right[0] * s
-    _turn_rows(a, p, q, left)
-    _turn_rows(uh, p, q, left)
-    columns = _transposed(a)
-    _turn_rows(columns, p, q, right)
-    _turn_rows(vh, p, q, right)
-    a[:] = _transposed(columns)
+    for matrix, turn in (a, left), (uh, left), (a.T, right), (vh, right):
+        _turn_rows(space, matrix, p, q, turn)
     _set_diagonal(a, p, q, first, second)
 
 
-def _transposed(a: Iterable[Iterable[Any]]) -> _Rows:
-    return [list(column) for column in zip(*a, strict=True)]
-
-
-def _is_unconverged(a: _Rows) -> Any:
-    noise = 4 * float(np.finfo(SCALARS[type(a[0][0])].dtype).eps)  # less is not worth a sweep
+def _is_unconverged(space: Workspace, a: Matrix) -> Any:
+    noise = 4 * float(np.finfo(SCALARS[space.scalar].dtype).eps)  # less is not worth a sweep
     tests = (
-        abs(a[p][q]) + abs(a[q][p]) > noise * maximum(abs(a[p][p]), abs(a[q][q]))
-        for p, q in itertools.combinations(range(len(a)), 2)
+        abs(a[p, q]) + abs(a[q, p]) > noise * maximum(abs(a[p, p]), abs(a[q, q]))
+        for p in space.every()
+        for q in space.range(p + 1, space.n)
     )
-    return functools.reduce(operator.or_, tests)
+    return space.fold(operator.or_, False, tests)
 
 
-def _sorted(state: list[_Rows], before: _Order) -> list[_Rows]:
-    """The same problem, with its diagonal in order."""
-    diagonal = [row[k] for k, row in enumerate(state[0])]
-    _, rows, *sides = _in_order(diagonal, *state, before=before)
-    _, columns = _in_order(diagonal, _transposed(rows), before=before)
-    return [_transposed(columns), *sides]
+def _sort(space: Workspace, values: Matrix, before: _Order, *sides: Matrix) -> None:
+    """Sort the values, taking each side's rows along."""
+    for end in space.range(space.n - 1, 0, -1):
+        for k in space.range(0, end):
+            pair = values[k], values[k + 1]
+            swap = before(pair[1], pair[0])
+            values[k], values[k + 1] = choose(swap, pair[::-1], pair)
+            for side in sides:
+                for j in space.every():
+                    pair = side[k, j], side[k + 1, j]
+                    side[k, j], side[k + 1, j] = choose(swap, pair[::-1], pair)
 
 
-def _converge(step: Callable[..., None], before: _Order, state: list[_Rows]) -> list[_Rows]:
-    """Sweep until `state[0]` is diagonal. In a kernel this is a real loop, for compact code."""
-
-    def swept(start: Any) -> list[_Rows]:
-        if len(start[0]) > 3:  # repeated values slow convergence down, unless they are neighbours
-            start = _sorted(start, before)
-        after = [[list(row) for row in matrix] for matrix in start]
-        for p, q in itertools.combinations(range(len(after[0])), 2):
-            step(p, q, *after)
-        return after
-
-    if len(state[0]) <= 2:
-        return swept(state)
-    if not is_symbolic(state):
-        for _ in range(_MOST_SWEEPS):
-            if _is_unconverged(state[0]):
-                state = swept(state)
-        return state
-    carried, sweeps = builders.BuilderVariable(_frozen(state)), builders.BuilderVariable(Int32(0))
-    with builders.loop_while(
-        lambda: _is_unconverged(carried.get()[0]) & (sweeps.get() < _MOST_SWEEPS)
-    ):
-        carried.set(_frozen(swept(carried.get())))
-        sweeps.set(sweeps.get() + 1)
-    return [[list(row) for row in matrix] for matrix in carried.get()]
-
-
-def _frozen(state: list[_Rows]) -> tuple[Any, ...]:
-    return tuple(tuple(map(tuple, matrix)) for matrix in state)
-
-
-def _diagonalise(a: _Rows, step: Callable[..., None], sides: int, before: _Order) -> list[Any]:
+def _diagonalise(
+    space: Workspace,
+    entry: Callable[..., Any],
+    step: Callable[..., None],
+    sides: int,
+    before: _Order,
+) -> list[Matrix]:
     """The diagonal that `step` leads to, in order, then each side, with its vectors as rows."""
-    n, scalar = len(a), type(a[0][0])
-    size = functools.reduce(maximum, (abs(x) for row in a for x in row))
+    n, scalar = space.n, space.scalar
+    sizes = (abs(entry(i, j)) for i in space.every() for j in space.every())
+    size = space.fold(maximum, scalar(0), sizes)
     scale = choose(size > _FAR, 1 / _FAR, choose(size < 1 / _FAR, _FAR, scalar(1)))
     zero = size * 0  # NaN unless the input is finite, and then so is every result
     scale += zero
-    identity = [[zero + 1 if i == j else zero for j in range(n)] for i in range(n)]
-    start = [[[x * scale for x in row] for row in a], *[identity] * sides]
-    a, *rotations = _converge(step, before, start)
-    return _in_order([a[k][k] / scale for k in range(n)], *rotations, before=before)
+    a, one = space.matrix(lambda i, j: entry(i, j) * scale), zero + 1
+    rotations = [space.matrix(lambda i, j: choose(i == j, one, zero)) for _ in range(sides)]
+
+    def sweep() -> None:
+        if n > 3:  # repeated values slow convergence down, unless they are neighbours
+            _sort(space, space.matrix(lambda k: a[k, k], [n]), before, a, a.T, *rotations)
+        for p in space.every():
+            for q in space.range(p + 1, n):
+                step(space, p, q, a, *rotations)
+
+    if n <= 2:
+        sweep()
+    else:
+        test = functools.partial(_is_unconverged, space, a)
+        space.repeat(sweep, test, _MOST_SWEEPS, a, *rotations)
+    values = space.matrix(lambda k: a[k, k] / scale, [n])
+    _sort(space, values, before, *rotations)
+    return [values, *rotations]
 
 
-def _in_order(values: list[Any], *sides: _Rows, before: _Order) -> list[Any]:
-    """Sort the values, taking each side's rows along."""
-    items = list(zip(values, *(map(tuple, side) for side in sides), strict=True))
-    for end in reversed(range(len(items))):
-        for k in range(end):
-            pair = items[k], items[k + 1]
-            items[k : k + 2] = choose(before(pair[1][0], pair[0][0]), pair[::-1], pair)
-    return _transposed(items)
-
-
-def _signed_svd(m: Mat[Any, Any, Any], user: str) -> list[Any]:
-    """Values of either sign, largest first, and the two sides, which have one handedness."""
-    a = square_rows(m, user)
+def _workspace(m: Mat[Any, Any, Any], user: str) -> Workspace:
+    space = Workspace(m, user, _MOST_UNROLLED)
     need_floats(m, user)
-    return _diagonalise(a, _general_step, 2, lambda x, y: abs(x) > abs(y))
+    return space
 
 
-def _signed(rows: _Rows, signs: Iterable[Any]) -> _Rows:
-    return [[sign * x for x in row] for sign, row in zip(signs, rows, strict=True)]
+def _signed_svd(space: Workspace, m: Mat[Any, Any, Any]) -> list[Matrix]:
+    """Values of either sign, largest first, and the two sides, which have one handedness."""
+    return _diagonalise(space, space.reader(m), _general_step, 2, lambda x, y: abs(x) > abs(y))
 
 
-def _like(m: Mat[_N, _N, _F], rows: _Rows) -> Mat[_N, _N, _F]:
-    return m.__assemble__([x for row in rows for x in row])
+def _like(space: Workspace, m: Mat[_N, _N, _F], entry: Callable[..., Any]) -> Mat[_N, _N, _F]:
+    return m.__assemble__(space.result(Mat, entry).__parts__)
 
 
 def svd(m: Mat[_N, _N, _F]) -> tuple[Mat[_N, _N, _F], Vec[_N, _F], Mat[_N, _N, _F]]:
     """`U, s, Vh` with `m = U diag(s) Vh`. As in NumPy, `s` descends and is not negative."""
-    values, uh, vh = _signed_svd(m, "svd")
-    uh = _signed(uh, (copysign(1.0, value) for value in values))
-    return _like(m, _transposed(uh)), build(Vec, (len(values),), map(abs, values)), _like(m, vh)
+    space = _workspace(m, "svd")
+    values, uh, vh = _signed_svd(space, m)
+    u = _like(space, m, lambda i, j: copysign(1.0, values[j]) * uh[j, i])
+    s = space.result(Vec, lambda k: abs(values[k]), axes=1)
+    return u, s, _like(space, m, lambda i, j: vh[i, j])
 
 
 def polar(m: Mat[_N, _N, _F]) -> tuple[Mat[_N, _N, _F], Mat[_N, _N, _F]]:
@@ -188,15 +168,20 @@ def polar(m: Mat[_N, _N, _F]) -> tuple[Mat[_N, _N, _F], Mat[_N, _N, _F]]:
 
     `R` never reflects. Where `det(m) < 0`, the eigenvalue of `S` that is least in size is negative.
     """
-    values, uh, vh = _signed_svd(m, "polar")
-    signs = [copysign(1.0, value) for value in values[:-1]]
-    signs.append(functools.reduce(operator.mul, signs, 1))
-    u, v = _transposed(_signed(uh, signs)), _transposed(vh)
-    stretched = _transposed(_signed(vh, map(operator.mul, signs, values)))
-    every = range(len(values))
-    rotation = [[inner_product(u[i], v[j]) for j in every] for i in every]
-    stretch = [[inner_product(stretched[min(i, j)], v[max(i, j)]) for j in every] for i in every]
-    return _like(m, rotation), _like(m, stretch)
+    space = _workspace(m, "polar")
+    (values, uh, vh), last = _signed_svd(space, m), space.n - 1
+    signs = space.matrix(lambda k: copysign(1.0, values[k]), [space.n])
+    others = (signs[k] for k in space.range(0, last))
+    signs[last] = space.fold(operator.mul, space.scalar(1), others)
+    u = space.matrix(lambda i, k: signs[k] * uh[k, i])
+    stretched = space.matrix(lambda i, k: signs[k] * values[k] * vh[k, i])
+
+    def product(a: Matrix, i: Index, j: Index) -> Any:
+        terms = (a[i, k] * vh[k, j] for k in space.every())
+        return space.fold(operator.add, space.scalar(-0.0), terms)
+
+    rotation = _like(space, m, functools.partial(product, u))
+    return rotation, _like(space, m, lambda i, j: product(stretched, minimum(i, j), maximum(i, j)))
 
 
 def eigh(m: Mat[_N, _N, _F]) -> tuple[Vec[_N, _F], Mat[_N, _N, _F]]:
@@ -204,9 +189,9 @@ def eigh(m: Mat[_N, _N, _F]) -> tuple[Vec[_N, _F], Mat[_N, _N, _F]]:
 
     As in NumPy, only the lower triangle is read.
     """
-    a = square_rows(m, "eigh")
-    need_floats(m, "eigh")
-    every = range(len(a))
-    a = [[a[max(i, j)][min(i, j)] for j in every] for i in every]
-    values, vh = _diagonalise(a, _symmetric_step, 1, operator.lt)
-    return build(Vec, (len(a),), values), _like(m, _transposed(vh))
+    space = _workspace(m, "eigh")
+    entry = space.reader(m)
+    values, vh = _diagonalise(
+        space, lambda i, j: entry(maximum(i, j), minimum(i, j)), _symmetric_step, 1, operator.lt
+    )
+    return space.result(Vec, lambda k: values[k], axes=1), _like(space, m, lambda i, j: vh[j, i])

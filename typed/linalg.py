@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 from relalg.staging.tracing.indexing import choose
-from relalg.typed.matrices import Mat, square_rows
-from relalg.typed.products import inner_product
+from relalg.typed.matrices import Mat, rows_of
 from relalg.typed.scalars import Number, Real
 from relalg.typed.tensors import need_floats
+from relalg.typed.workspace import Matrix, Workspace
 
 _N = TypeVar("_N", bound=int)
 _S = TypeVar("_S", bound=Number)
@@ -20,6 +20,7 @@ _Indices: TypeAlias = tuple[int, ...]
 _Rows: TypeAlias = list[list[Any]]
 
 _MOST_FOR_COFACTORS = 4  # their number doubles with each row
+_MOST_UNROLLED = 6
 
 
 def _minors(a: _Rows) -> Callable[[_Indices, _Indices], Any]:
@@ -39,58 +40,70 @@ def _minors(a: _Rows) -> Callable[[_Indices, _Indices], Any]:
     return minor
 
 
-def _eliminate(a: _Rows) -> Any:
+def _eliminate(space: Workspace, a: Matrix, width: int) -> Any:
     """Make rows upper triangular in place, with partial pivoting. Return the swaps' parity.
 
     What lies below the diagonal is left stale.
     """
-    odd: Any = False
-    for k, top in enumerate(a):
-        for row in a[k + 1 :]:
-            swap = abs(row[k]) > abs(top[k])
-            pair = tuple(top[k:]), tuple(row[k:])
-            top[k:], row[k:] = choose(swap, pair[::-1], pair)
-            odd = odd ^ swap
-        pivot = choose(top[k] == 0, 1, top[k])  # a column of zeros needs no elimination
-        for row in a[k + 1 :]:
-            factor = row[k] / pivot
-            row[k + 1 :] = [x - factor * y for x, y in zip(row[k + 1 :], top[k + 1 :], strict=True)]
-    return odd
+
+    def swaps() -> Iterator[Any]:
+        for k in space.every():
+            for i in space.range(k + 1, space.n):
+                swap = abs(a[i, k]) > abs(a[k, k])
+                for j in space.range(k, width):
+                    pair = a[k, j], a[i, j]
+                    a[k, j], a[i, j] = choose(swap, pair[::-1], pair)
+                yield swap
+            pivot = choose(a[k, k] == 0, 1, a[k, k])  # a column of zeros needs no elimination
+            for i in space.range(k + 1, space.n):
+                factor = a[i, k] / pivot
+                for j in space.range(k + 1, width):
+                    a[i, j] -= factor * a[k, j]
+
+    return space.fold(operator.xor, False, swaps())
 
 
-def _integer_det(a: _Rows) -> Any:
+def _integer_det(space: Workspace, m: Mat[Any, Any, Any]) -> Any:
     """Bird's algorithm. It never divides, so it is exact whenever the result fits."""
-    n, x = len(a), a
-    for _ in range(n - 1):
-        upper = [[-sum(x[k][k] for k in range(i + 1, n)), *x[i][i + 1 :]] for i in range(n)]
-        x = [
-            [inner_product(upper[i], (row[j] for row in a[i:])) for j in range(n)] for i in range(n)
-        ]
-    return x[0][0] if n % 2 else -x[0][0]
+    n, a = space.n, space.reader(m)
+    x = space.matrix(a)
+
+    def total(terms: Iterator[Any]) -> Any:
+        return space.fold(operator.add, space.scalar(0), terms)
+
+    for _ in space.range(1, n):
+        for i in space.every():  # a row needs only itself and the diagonal below it
+            row = space.matrix(lambda k: x[i, k], [n])  # noqa: B023
+            row[i] = -total(x[k, k] for k in space.range(i + 1, n))
+            for j in space.every():
+                x[i, j] = total(row[k] * a(k, j) for k in space.range(i, n))
+    return x[0, 0] if n % 2 else -x[0, 0]
 
 
 def det(m: Mat[_N, _N, _S]) -> _S:
     """The determinant."""
-    a = square_rows(m, "det")
-    every = tuple(range(len(a)))
+    space = Workspace(m, "det", _MOST_UNROLLED)
     result: _S
-    if len(a) <= _MOST_FOR_COFACTORS:
-        result = _minors(a)(every, every)
-    elif isinstance(a[0][0], Real):
-        odd = _eliminate(a)
-        product = math.prod(a[k][k] for k in every)
+    if space.n <= _MOST_FOR_COFACTORS:
+        every = tuple(range(space.n))
+        result = _minors(rows_of(m))(every, every)
+    elif issubclass(space.scalar, Real):
+        a = space.matrix(space.reader(m))
+        odd = _eliminate(space, a, space.n)
+        product = space.fold(operator.mul, space.scalar(1), (a[k, k] for k in space.every()))
         result = choose(odd, -product, product)
     else:
-        result = _integer_det(a)
+        result = _integer_det(space, m)
     return result
 
 
 def inv(m: Mat[_N, _N, _F]) -> Mat[_N, _N, _F]:
     """The inverse. A zero determinant or pivot gives infinities or NaN."""
-    a = square_rows(m, "inv")
+    space = Workspace(m, "inv", _MOST_UNROLLED)
     need_floats(m, "inv")
-    method = _by_cofactors if len(a) <= _MOST_FOR_COFACTORS else _by_elimination
-    return m.__assemble__(method(a))
+    if space.n <= _MOST_FOR_COFACTORS:
+        return m.__assemble__(_by_cofactors(rows_of(m)))
+    return m.__assemble__(_by_elimination(space, m).__parts__)
 
 
 def _by_cofactors(a: _Rows) -> list[Any]:
@@ -101,13 +114,19 @@ def _by_cofactors(a: _Rows) -> list[Any]:
     return [minor(without[j], without[i]) * signed[(i + j) % 2] for i in every for j in every]
 
 
-def _by_elimination(a: _Rows) -> list[Any]:
-    n, scalar = len(a), type(a[0][0])
-    for i, row in enumerate(a):
-        row.extend(scalar(i == j) for j in range(n))
-    _eliminate(a)
-    for k in reversed(range(n)):
-        solved = a[k][n:] = [x / a[k][k] for x in a[k][n:]]
-        for row in a[:k]:
-            row[n:] = [x - row[k] * y for x, y in zip(row[n:], solved, strict=True)]
-    return [x for row in a for x in row[n:]]
+def _by_elimination(space: Workspace, m: Mat[Any, Any, Any]) -> Mat[Any, Any, Any]:
+    n, given = space.n, space.reader(m)
+    a = space.matrix(lambda i, j: space.scalar(j == i + n), (n, 2 * n))
+    for i in space.every():
+        for j in space.every():
+            a[i, j] = given(i, j)
+    _eliminate(space, a, 2 * n)
+    for k in space.range(n - 1, -1, -1):
+        pivot = a[k, k]
+        for j in space.range(n, 2 * n):
+            a[k, j] /= pivot
+        for i in space.range(0, k):
+            factor = a[i, k]
+            for j in space.range(n, 2 * n):
+                a[i, j] -= factor * a[k, j]
+    return space.result(Mat, lambda i, j: a[i, j + n])

@@ -213,8 +213,7 @@ def square_size(m: object, user: str) -> int:
     return shape_of(m)[0]
 
 
-def square_rows(m: Mat[Any, Any, Any], user: str) -> list[list[Any]]:
-    square_size(m, user)
+def rows_of(m: Mat[Any, Any, Any]) -> list[list[Any]]:
     return [list(row) for row in m._rows()]
 
 

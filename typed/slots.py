@@ -25,15 +25,16 @@ from relalg.staging.ir.array_values import (
     shape_of,
     strides_of,
 )
-from relalg.staging.ir.types import NO_ROW, Column, Register, Scalar, Table, Type
+from relalg.staging.ir.types import NO_ROW, Column, Register, Table, Type
 from relalg.staging.source import here, user_frame
 from relalg.staging.tracing import arrays, forms, stored
 from relalg.staging.tracing.stored import Stored
-from relalg.staging.tracing.symbols import Key, is_symbolic, node_of, typed
-from relalg.staging.tracing.trace import const, current
+from relalg.staging.tracing.symbols import Key, is_symbolic, typed
+from relalg.staging.tracing.trace import current
 from relalg.typed import kinds
 from relalg.typed.kinds import KeyKind, Kind, Leaf, Product
 from relalg.typed.relations import handle_of
+from relalg.typed.tensors import node_for
 
 # The fields and globals that were made by a call, oldest first, for checkpoints to find.
 externals = weakref.WeakValueDictionary[int, Any]()
@@ -51,10 +52,13 @@ def assigned_name(default: str) -> str:
     return found[1] if found else f"the {default} made at {position}"
 
 
-def _is_indexed(kind: Kind) -> bool:
-    if not isinstance(kind, Product) or kind.cls is tuple:
-        return False
-    return stored.is_indexed(kind.cls.__shape__(), len(kind.leaves))
+def _has_axes(kind: Product) -> bool:
+    return kind.cls is not tuple and bool(kind.cls.__shape__())
+
+
+def _is_indexed(kind: Product) -> bool:
+    """Whether a computed index into a value is worth an access of its own."""
+    return _has_axes(kind) and len(kind.leaves) > stored.FEW
 
 
 def _type(leaf: Leaf) -> Type:
@@ -65,7 +69,7 @@ def _form(kind: Kind) -> forms.Form:
     """The form of a value of some kind in arrays."""
     if not isinstance(kind, Product):
         return forms.Leaf(_type(kind), nullable=isinstance(kind, KeyKind) and kind.nullable)
-    if _is_indexed(kind):
+    if _has_axes(kind):
         return forms.Indexed(kind.cls, kind.shape, _form(kind.parts[0]))
     return forms.Parts(kind.cls, tuple(map(_form, kind.parts)))
 
@@ -81,7 +85,7 @@ def _places(kind: Kind, place: Place) -> Iterator[tuple[Leaf, Place]]:
     """The leaf and the slots of each array that holds a value, which begins at `place`."""
     if not isinstance(kind, Product):
         yield kind, place
-    elif _is_indexed(kind):
+    elif _has_axes(kind):
         size = len(kinds.leaves(kind.parts[0]))
         axes = zip(kind.shape, (size * stride for stride in strides_of(kind.shape)), strict=True)
         yield from _places(kind.parts[0], dataclasses.replace(place, axes=(*place.axes, *axes)))
@@ -175,7 +179,7 @@ class _Slots:
 
     def _node(self, leaf: Leaf, part: Any) -> ir.Value:
         if not isinstance(leaf, KeyKind):
-            return const(Scalar.BOOL, part) if isinstance(part, bool) else node_of(part)
+            return node_for(part)
         if part is None:
             return ir.Const(_type(leaf), NO_ROW)
         key = handle_of(part, self._owner.name)

@@ -149,7 +149,8 @@ def _tabulated(function: Callable[..., Any], shape: tuple[int, ...], *values: An
     return _parts_in(arrays.tabulate(shape, entry))
 
 
-def _node(scalar: Any) -> ir.Value:
+def node_for(scalar: Any) -> ir.Value:
+    """The node of a typed number or a Bool."""
     return const(Scalar.BOOL, scalar) if isinstance(scalar, bool) else node_of(scalar)
 
 
@@ -163,11 +164,11 @@ def folded(join: Callable[[Any, Any], Any], term: Callable[..., Any], *tensors: 
     def at(indices: arrays.Indices) -> Any:
         return term(*(typed(arrays.part_of(source, indices)) for source in sources))
 
-    total = arrays.Variable(_node(at(arrays.unravelled(0, shape))))
+    total = arrays.Variable(node_for(at(arrays.unravelled(0, shape))))
     for axis in reversed(range(len(shape))):  # the rest of the first row, and then the other rows
         with arrays.counting(1, shape[axis]) as k, arrays.each_index(shape[axis + 1 :]) as inner:
             indices = [*arrays.unravelled(0, shape[:axis]), k, *inner]
-            total.set(_node(join(typed(total.get()), at(indices))))
+            total.set(node_for(join(typed(total.get()), at(indices))))
     return typed(total.get())
 
 

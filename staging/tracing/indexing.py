@@ -50,7 +50,9 @@ _C = TypeVar("_C", bound=Composite)
 
 MAX_LOOKUP = 2**18  # the items that an index chooses from, all of which become part of the code
 _LONGEST_CHAIN = 64  # a longer list is better walked by unrolling the loop that indexes it
-_MOST_SELECTS = 12  # where the index differs by row, a gather costs about as much as so many
+# Where the index differs by row, a gather costs about as much as so many selects. It costs twice
+# that if the items must first be stored, or if the array is written too.
+_MOST_SELECTS = 12
 _MANY_SELECTS = 64  # `explain` names a longer chain
 
 
@@ -156,10 +158,18 @@ def _counts_a_loop(index: object) -> bool:
     return index.exact if isinstance(index, Checked) else is_exact(index)
 
 
-def _is_addressed(indices: Sequence[object], shape: Sequence[int]) -> bool:
-    """Whether an access to an array is cheaper than selecting among all that it may reach."""
-    computed = [(x, length) for x, length in zip(indices, shape, strict=True) if is_symbolic(x)]
-    most = stored.FEW if all(_counts_a_loop(x) for x, _ in computed) else _MOST_SELECTS
+def _is_addressed(
+    indices: Sequence[object], shape: Sequence[int], *, is_held: bool = False
+) -> bool:
+    """Whether an access to an array is cheaper than selecting among all that it may reach.
+
+    If the items are held in an array already, none has to be stored.
+    """
+    computed = [(x, length) for x, length in zip(indices, shape, strict=False) if is_symbolic(x)]
+    if all(_counts_a_loop(x) for x, _ in computed):
+        most = 1 if is_held else stored.FEW
+    else:
+        most = _MOST_SELECTS * (1 if is_held else 2)
     return math.prod(length for _, length in computed) > most and uses_arrays()
 
 
@@ -182,8 +192,9 @@ def is_one_access(value: Composite, indices: Sequence[object]) -> bool:
     if isinstance(parts, InArrays):
         return True
     # Selecting among large parts would go through the whole of each.
-    is_large = len(parts) > 1 and is_symbolic(indices) and not stored.is_small(parts[0])
-    return (is_large and uses_arrays()) or _is_addressed(indices, value.__shape__())
+    if is_symbolic(indices) and uses_arrays() and not stored.is_small(parts[0]):
+        return True
+    return _is_addressed(indices, value.__shape__(), is_held=isinstance(parts, stored.Both))
 
 
 def _in_arrays(value: Composite, indices: Sequence[object], *new: Any) -> stored.Stored | None:
@@ -269,7 +280,7 @@ def from_array(array: NDArray[Any], index: Any) -> Any:
         leaf = forms.Leaf(kind := Scalar.F64 if array.dtype.kind == "f" else Scalar.I64, weak=True)
         found = [_table(position, leaf, tuple(column)) for column in rows.T.astype(kind.dtype)]
     else:
-        found = _at(rows.tolist(), position, False)
+        found = _at(rows.tolist(), position, _is_addressed([kept[k] for k in axes], array.shape))
     return symbolic_arrays.chosen(found, shape, array) if shape else found[0]
 
 

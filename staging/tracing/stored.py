@@ -1,8 +1,8 @@
 """Vectors, matrices and arrays whose parts lie in arrays of the IR, and not in scalars.
 
 Any such value may be held either way. It moves into arrays when it is large, or when a computed
-index reaches it. There is one array for each leaf of an item, so an array of structs is held as a
-struct of arrays.
+index reaches it. An array of structs is held as a struct of arrays, and one of vectors as one array
+with a further axis.
 """
 
 from __future__ import annotations
@@ -62,11 +62,6 @@ def both(parts: Sequence[Any], stored: Stored) -> Both:
     return made
 
 
-def is_indexed(shape: Shape, scalars: int) -> bool:
-    """Whether an item with this shape and size has axes of its own in the arrays that hold it."""
-    return bool(shape) and (math.prod(shape) > FEW or scalars > SMALL)
-
-
 def array_leaves(form: Form, shape: Shape = ()) -> Iterator[tuple[Leaf, Shape]]:
     """The entries and the shape of each array that holds a form."""
     if isinstance(form, Leaf):
@@ -92,7 +87,7 @@ def _in_arrays(form: Form) -> Form | None:
     if not isinstance(form, Parts):
         return form if isinstance(form, Leaf | Indexed) else None
     shape = form.kind.__shape__() if issubclass(form.kind, Composite) else ()
-    if is_indexed(shape, _scalars(form)):
+    if shape:
         item = _in_arrays(functools.reduce(forms.unify, form.parts))
         return item and Indexed(form.kind, shape, item)
     parts = [part for part in map(_in_arrays, form.parts) if part is not None]

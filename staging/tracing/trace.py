@@ -16,7 +16,7 @@ import numpy as np
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
 from relalg.staging.ir import operations
-from relalg.staging.ir.array_values import LoadSlot, StoreSlot, Tabulate
+from relalg.staging.ir.array_values import Entry, LoadSlot, StoreSlot, Tabulate
 from relalg.staging.ir.types import NO_ROW, Register, Scalar, Table, Type
 from relalg.staging.source import Position, here
 from relalg.staging.tracing.objects import Objects
@@ -25,7 +25,7 @@ from relalg.staging.tracing.reads import PythonReads
 MAX_NODES = 200_000
 MAX_DEPTH = 120
 
-_LOADS = ir.LoadField, ir.LoadGlobal, ir.Require, ir.Read, ir.Assign, LoadSlot, Tabulate
+_LOADS = ir.LoadField, ir.LoadGlobal, ir.Require, ir.Read, ir.Assign, Entry, LoadSlot, Tabulate
 _N = TypeVar("_N", bound=ir.Node)
 Facts: TypeAlias = frozenset[Hashable]
 """The access paths of the nullable keys that are known not to be None."""
