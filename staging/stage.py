@@ -15,6 +15,7 @@ from relalg.staging.errors import RelalgError, StagingError
 from relalg.staging.ir.types import RowBase, Table, Type
 from relalg.staging.ir.verifier import verify
 from relalg.staging.passes.allocate_arrays import allocate_arrays
+from relalg.staging.passes.counters import narrow_counters, tabulate_constants
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.expand import expand
@@ -71,10 +72,11 @@ def stage(
                 program = _record(trace, name, function, table, arguments, kind)
             verify(program)
             if trace.role != "kernel":  # the prover and edits know only plain loops
-                program = expand(program)
-            program = eliminate_dead_code(
-                eliminate_common_values(eliminate_dead_code(program), forwards_keys=forwards_keys)
-            )
+                program = eliminate_dead_code(expand(program))
+            else:
+                program = narrow_counters(tabulate_constants(eliminate_dead_code(program)))
+            program = eliminate_common_values(program, forwards_keys=forwards_keys)
+            program = eliminate_dead_code(program)
             program, effects = (rules or _kernel_rules)(program)
         except Restage:
             trace.objects.undo()

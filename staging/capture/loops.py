@@ -116,7 +116,8 @@ class LoopStatement:
         """A loop that takes `pick(number)` for each number of a plain range."""
         frame, trace, position = self._frame, self._trace, here()
         may_roll = rolling.can_count(span) and position not in trace.hints.unrolled
-        may_roll &= not frame.is_generator or frame.consumer is not None
+        is_collected = frame.is_generator and frame.consumer is None
+        may_roll &= not is_collected
         if may_roll and rolling.is_rolled_at_once(trace, span):
             yield from self._rolled(span, pick)
             return
@@ -128,15 +129,14 @@ class LoopStatement:
             yield from self._turn(pick(number))
             if trial.is_too_costly(turn.number + 1):
                 del trace.turns[self]
-                trial.rewind()
+                trial.forget(before, self._state.read())
                 self._state.write(before)
-                trace.hints.costly.add(rolling.site(trace))
                 yield from self._rolled(span, pick)
                 return
             if not trace.alive:
                 break
         del trace.turns[self]
-        trial.report()
+        trial.report(is_collected=is_collected)
 
     def _unrolled(self, items: Any) -> Iterator[Any]:
         trace, method = self._trace, special(items, "__iter__")
@@ -307,7 +307,7 @@ class LoopStatement:
                 trace.settled.append((site, list(map(rolling.outline, shapes))))
                 return
             rewind()
-            if is_guess and rolling.loses_a_name(shapes, unified):
+            if is_guess and any(map(rolling.is_lost, shapes, unified)):
                 unified, is_guess = least, False
             shapes, trace.facts = unified, kept  # a turn that writes a key undoes its test
         raise StagingError("the types of this loop's variables change with every turn")

@@ -11,6 +11,7 @@ import dataclasses
 import sys
 from collections.abc import Hashable, Sequence
 from types import FrameType
+from typing import Any
 
 from relalg.staging import ir
 from relalg.staging.source import here
@@ -18,13 +19,15 @@ from relalg.staging.tracing import forms
 from relalg.staging.tracing.forms import Form
 from relalg.staging.tracing.trace import Trace
 
-LONG_RANGE = 16  # more turns than this are a real loop, whatever they cost
-MOST_OPERATIONS = 1500  # in all the turns of a shorter range
+LONG_RANGE = 64  # more turns than this are a real loop, whatever they cost
+SHORT_RANGE = 16
+MOST_OPERATIONS, MOST_UNLESS_SHORT = 1500, 256  # in all the turns of a range that stays unrolled
 # Unrolled, an offset on a grid is a constant and its cell a plain load, which is worth more code.
-_WIDEST_STENCIL, _MOST_FOR_STENCILS = 64, 6000
-_LEAST_OPERATIONS = 64  # fewer are never worth a loop, however often they are copied
-_MANY_COPIES = 256  # where costs are not measured, nested ranges make no more than this
-_HUGE = 4 * MOST_OPERATIONS
+MOST_WITH_CELLS = 6000
+_FEW_OPERATIONS = 64  # are never worth a loop, however often they are copied
+_MANY_COPIES = 256  # of a cell; or of any body, where costs are not measured
+_HUGE = 6000
+_HOLE = forms.Same(forms.NOTHING)
 _MOST_TURNS = 2**44  # no run takes more, so `range(sys.maxsize)` stays far from overflow
 
 
@@ -60,10 +63,8 @@ def site(trace: Trace) -> Hashable:
 def is_rolled_at_once(trace: Trace, span: range) -> bool:
     count = length(span)
     if not trace.uses_arrays:
-        return count > LONG_RANGE or count * trace.copies > _MANY_COPIES
-    return count > _WIDEST_STENCIL or (
-        bool(trace.hints.costly) and site(trace) in trace.hints.costly
-    )
+        return count > SHORT_RANGE or count * trace.copies > _MANY_COPIES
+    return count > LONG_RANGE or (bool(trace.hints.costly) and site(trace) in trace.hints.costly)
 
 
 class Trial:
@@ -74,7 +75,7 @@ class Trial:
         self._began, self._changes = ir.tick(), len(trace.objects.changes)
         self._work, self._cells, self._copies = trace.work, trace.cells, trace.copies
         self.is_open = may_roll and trace.uses_arrays  # the turns can still be forgotten
-        self.rewind = trace.checkpoint()
+        self._rewind = trace.checkpoint()
 
     def is_too_costly(self, turns: int) -> bool:
         """Whether to roll the range, after so many turns."""
@@ -84,17 +85,30 @@ class Trial:
         if not self.is_open or not trace.alive or turns == self._count:
             return False
         total = (trace.work - self._work) * self._count // turns
-        if trace.cells > self._cells:
-            return total > _MOST_FOR_STENCILS
-        is_copied = total > _LEAST_OPERATIONS and total * self._copies > _HUGE
-        return total > MOST_OPERATIONS or is_copied or (total > 0 and self._count > LONG_RANGE)
+        is_short = self._count <= SHORT_RANGE
+        if cells := (trace.cells - self._cells) * self._count // turns:
+            return total > MOST_WITH_CELLS and not (is_short and cells <= _MANY_COPIES)
+        is_copied = total > _FEW_OPERATIONS and total * self._copies > _HUGE
+        return is_copied or total > (MOST_OPERATIONS if is_short else MOST_UNLESS_SHORT)
 
-    def report(self) -> None:
+    def forget(self, before: Sequence[Any], after: Sequence[Any]) -> None:
+        """Drop the turns. How they changed the names saves the real loop a round of staging."""
+        trace = self._trace
+        pairs = zip(before, after, strict=True)
+        found = [forms.unify(*(forms.form_of(x, trace.facts) for x in pair)) for pair in pairs]
+        self._rewind()
+        trace.hints.costly.add(where := site(trace))
+        trace.earlier[where] = [
+            [_HOLE if isinstance(x, forms.Unset) else outline(x) for x in found]
+        ]
+
+    def report(self, *, is_collected: bool) -> None:
         """Tell `explain` of a range that had to be unrolled to a great size."""
         trace, position = self._trace, self._position
         total = trace.work - self._work
         if total > _HUGE and self._count > 1 and not self.is_open and trace.uses_arrays:
-            reason = trace.hints.unrolled.get(position, "a turn has an effect in Python")
+            reason = "Python collects its items" if is_collected else "it has an effect in Python"
+            reason = trace.hints.unrolled.get(position, reason)
             text = f"this loop is unrolled to {total:,} operations, since {reason}"
             trace.slow.append((position, text))
 
@@ -103,17 +117,18 @@ def outline(form: Form) -> Form:
     """What a loop found out about a name, without the values that it saw."""
     if isinstance(form, forms.Parts):
         return dataclasses.replace(form, parts=tuple(map(outline, form.parts)))
-    return forms.Same(forms.NOTHING) if isinstance(form, forms.Same) else form
+    return _HOLE if isinstance(form, forms.Same) else form
 
 
 def widened(shapes: Sequence[Form], outlines: Sequence[Form]) -> list[Form]:
     """The forms at a loop's start, as far on to their fixed point as its last staging got."""
     if len(shapes) != len(outlines):
         return list(shapes)
-    unified = list(map(forms.unify, shapes, outlines))
-    return list(shapes) if loses_a_name(outlines, unified) else unified
+    unified = map(forms.unify, shapes, outlines)
+    trios = zip(shapes, outlines, unified, strict=True)
+    return [shape if is_lost(earlier, new) else new for shape, earlier, new in trios]
 
 
-def loses_a_name(before: Sequence[Form], after: Sequence[Form]) -> bool:
-    pairs = zip(before, after, strict=True)
-    return any(isinstance(new, forms.Unset) > isinstance(old, forms.Unset) for old, new in pairs)
+def is_lost(before: Form, after: Form) -> bool:
+    """Whether a name has just turned out to have no one form."""
+    return isinstance(after, forms.Unset) and not isinstance(before, forms.Unset)

@@ -53,6 +53,7 @@ _LONGEST_CHAIN = 64  # a longer list is better walked by unrolling the loop that
 # Where the index differs by row, a gather costs about as much as so many selects. It costs twice
 # that if the items must first be stored, or if the array is written too.
 _MOST_SELECTS = 12
+_DEEPEST = 6  # how many operations back an index is followed
 _MANY_SELECTS = 64  # `explain` names a longer chain
 
 
@@ -153,9 +154,16 @@ def once(index: Any, shape: Sequence[int]) -> Any:
     return index
 
 
-def _counts_a_loop(index: object) -> bool:
-    """Whether an index follows from the numbers of loops, and so is the same on every row."""
-    return index.exact if isinstance(index, Checked) else is_exact(index)
+def _counts_a_loop(index: Any) -> bool:
+    """Whether an index follows from loops' numbers and parameters, and so is alike on all rows."""
+    is_plain = index.exact if isinstance(index, Checked) else is_exact(index)
+    return is_plain or (isinstance(index, Symbol) and _is_uniform(node_of(index), _DEEPEST))
+
+
+def _is_uniform(node: ir.Value, depth: int) -> bool:
+    if isinstance(node, ir.Op | ir.Lookup | ir.LoadGlobal):
+        return depth > 0 and all(_is_uniform(arg, depth - 1) for arg in node.args)
+    return isinstance(node, ir.Const | ir.Input) and isinstance(node.type, Scalar)
 
 
 def _is_addressed(

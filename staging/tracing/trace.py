@@ -237,12 +237,12 @@ class Trace:
         """Return a function that forgets all that is emitted from now on."""
         depth, length, facts, now = len(self.drafts), len(self.draft.items), self.facts, ir.tick()
         variables, size, calls = self.variables, self.size, self._calls
-        work, settled, slow = self.work, len(self.settled), len(self.slow)
+        work, cells, settled, slow = self.work, self.cells, len(self.settled), len(self.slow)
 
         def rewind() -> None:
             del self.drafts[depth:], self.draft.items[length:]
             self.alive, self.facts, self.variables, self.size = True, facts, variables, size
-            self._calls, self.work = calls, work
+            self._calls, self.work, self.cells = calls, work, cells
             self.earlier |= {site: [] for site, _ in self.settled[settled:]}
             for site, outlines in self.settled[settled:]:
                 self.earlier[site].append(outlines)

@@ -49,8 +49,10 @@ def stated(start):
 def test_the_figures_are_those_of_the_code():
     assert len(ROWS) == len(LIMITS)
     assert {start: stated(start)[0] for start in LIMITS} == LIMITS
-    assert f"over {rolling.LONG_RANGE} turns" in TEXT
-    assert f"over {rolling.MOST_OPERATIONS:,} operations" in TEXT
+    for turns in rolling.LONG_RANGE, rolling.SHORT_RANGE:
+        assert f"over {turns} turns" in TEXT
+    for most in rolling.MOST_OPERATIONS, rolling.MOST_UNLESS_SHORT, rolling.MOST_WITH_CELLS:
+        assert f"over {most:,} operations" in TEXT
     assert f"over {rolling._MANY_COPIES} copies" in TEXT
 
 

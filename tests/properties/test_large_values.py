@@ -22,6 +22,7 @@ def test_a_kernel_equals_its_twin_in_numpy(seed, tmp_path, device, monkeypatch):
     monkeypatch.setattr(stage, "Hints", never_plain)
     if seed % 2:  # so that nearly every range is rolled, after a turn or two
         monkeypatch.setattr(rolling, "MOST_OPERATIONS", 40)
+        monkeypatch.setattr(rolling, "MOST_UNLESS_SHORT", 0)
     case = Case(seed, tmp_path)
     found = case.run(eager_store(device, WIDTHS[seed % 3], threads=1 + seed % 3))
     for name, expected in case.expected().items():

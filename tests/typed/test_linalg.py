@@ -19,7 +19,7 @@ def test_det_and_inv_match_numpy(compute, n, scalar):
     np.testing.assert_allclose(b, np.linalg.inv(a), 0, tolerance)
 
 
-@pytest.mark.parametrize("n", [3, 5])
+@pytest.mark.parametrize("n", [3, 5, 7])
 def test_singular_matrices(compute, n):
     kind = Mat[n, n, Float64]
     a = [np.zeros((n, n)), np.ones((n, n)), np.diag(np.arange(n))]
@@ -28,9 +28,9 @@ def test_singular_matrices(compute, n):
     assert not np.isfinite(b).all((1, 2)).any()
 
 
-@pytest.mark.parametrize("n", [2, 5, 6])
+@pytest.mark.parametrize("n", [2, 5, 6, 7])
 def test_an_integer_determinant_is_exact(compute, n):
-    a = np.random.default_rng(n).integers(-20, 20, (3, n, n))
+    a = np.random.default_rng(n).integers(-20, 20, (3, n, n)) // (1 + n // 7)
     found = compute(det, Int32, (Mat[n, n, Int32], a))
     assert found.tolist() == np.rint(np.linalg.det(a)).tolist()
 

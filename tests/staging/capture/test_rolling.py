@@ -1,0 +1,157 @@
+"""Which plain ranges become real loops, and what that costs to find out."""
+
+import numpy as np
+import pytest
+
+from relalg import Field, Float32, Float64, Grid2, Relation, Row, Store, kernel, sin
+from relalg.staging import ir, stage
+
+
+class Points(Relation):
+    x: "Field[Points, Float32]"
+    y: "Field[Points, Float64]"
+
+
+class Sheet(Grid2):
+    u: "Field[Sheet, Float32]"
+    v: "Field[Sheet, Float32]"
+
+
+def loops_of(function, relation=Points):
+    """The turns of each counted loop, outermost first."""
+    staged = stage.stage("test", function, relation.__table__, lambda _: ([], {}), lambda t: t)
+    loops = (node for node in ir.walk(staged.program.body) if isinstance(node, ir.For))
+    return [loop.numbers and len(loop.numbers) for loop in loops]
+
+
+def heavy(x, count):
+    for _ in [0] * count:
+        x = sin(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "size", "rolled"),
+    [
+        (3, 3, 10, []),
+        (4, 3, 200, [4]),
+        (2, 4, 500, [4, 4]),
+        (16, 16, 4, []),
+        (16, 16, 8, [16]),
+        (20, 2, 1, []),
+        (20, 2, 10, [20]),
+        (65, 2, 1, [65]),
+    ],
+)
+def test_a_range_is_rolled_by_its_cost(outer, inner, size, rolled):
+    def nest(p):
+        for _ in range(outer):
+            for _ in range(inner):
+                p.x = heavy(p.x, size)
+
+    assert loops_of(nest) == rolled
+
+
+def test_turns_that_grow_are_noticed():
+    def triangle(p):
+        for i in range(16):
+            for _ in range(i):
+                p.x = heavy(p.x, 40)
+
+    assert loops_of(triangle) == [16, None]
+
+
+def test_a_wide_stencil_stays_unrolled():
+    def blur(c):
+        c.v = sum(c(i, j).u * i for i in range(-9, 10) for j in range(-4, 5))
+
+    assert loops_of(blur, Sheet) == []
+
+
+def test_a_turn_with_an_effect_in_python_is_never_forgotten(capsys):
+    def effects(p):
+        found, table, more = [], np.zeros(1), iter(range(99))
+        for i in range(4):
+            found += [heavy(p.x, 400) * i]
+        for _ in range(4):
+            np.add(table, 1, out=table)
+            p.x = heavy(p.x, 400)
+        for _ in range(4):
+            p.x = heavy(p.x, 400) + next(more)
+        for i in range(4):
+            print(i, end="")
+            p.x = heavy(p.x, 400)
+        assert (len(found), table[0], next(more)) == (4, 4, 4)
+
+    assert loops_of(effects) == []
+    assert capsys.readouterr().out == "0123"
+
+
+def test_only_the_range_that_needs_python_is_unrolled():
+    def looks_up(p):
+        for i in range(3):
+            for _ in range(100):
+                p.x = heavy(p.x, 600) + {0: 1, 1: 5, 2: 7}[i]
+
+    assert loops_of(looks_up) == [100] * 3
+
+
+@pytest.mark.parametrize("turns", [17, 100])
+def test_staging_does_not_double_with_each_level_of_nesting(turns, monkeypatch):
+    def level(p, depth):
+        if not depth:
+            return p.x
+        total = 0
+        for _ in range(turns):
+            total += level(p, depth - 1) * heavy(p.x, 16)
+        return total
+
+    def nest(p):
+        p.x = level(p, 9)
+
+    emitted, emit = [], stage.Trace.emit
+    monkeypatch.setattr(stage.Trace, "emit", lambda *args: emitted.append(0) or emit(*args))
+    assert loops_of(nest) == [turns] * 9
+    assert len(emitted) < 9**2 * 30
+
+
+def test_one_loop_may_have_other_types_in_each_call():
+    def total(x):
+        found = 0
+        for k in range(70):
+            found += x * k
+        return found
+
+    @kernel
+    def mixed(p: Row[Points]) -> None:
+        carried = 0
+        for i in range(70):
+            wide, narrow, weak = (total(x) for x in (p.y, p.x, i + 1 / 3))
+            carried += wide + Float64(narrow) + weak
+        p.y = carried
+
+    store = Store("python")
+    rows = store.add(Points, 1)
+    store[Points.x], store[Points.y] = 2, 3
+    mixed(rows)
+    expected = sum(sum(range(70)) * (5 + i + 1 / 3) for i in range(70))
+    assert store[Points.y][0] == pytest.approx(expected, 1e-13)
+
+
+@pytest.mark.slow
+def test_explain_names_what_had_to_be_unrolled_or_selected():
+    @kernel
+    def slow(p: Row[Points]) -> None:
+        found = []
+        for _ in range(70):
+            found.insert(0, heavy(p.x, 90))
+        for i in range(4):
+            p.x += heavy(p.x, 1600) * {0: 1, 1: 2, 2: 3, 3: 4}[i]
+        found[int(p.x)] = 0
+        p.x = sum(found) + sum(tuple([heavy(p.x, 90) for _ in range(70)]))
+
+    report = slow.explain(Store("python").add(Points, 1))
+    assert "unrolled to 6,300 operations, since as a real loop it fails: a Python list is" in report
+    assert "cannot become a Python value" in report
+    assert "a computed index selects among 70 items" in report
+    assert "since Python collects its items" in report
