@@ -187,6 +187,8 @@ class _Narrowing:
             args = tuple(self._values.get(value, value) for value in node.args)
             if isinstance(node, ir.Value):
                 result += self._value(node, changed(node, args, ()))
+            elif isinstance(node, ir.Fail):  # it shows an index alike at either width
+                result.append(changed(node, self._narrowed(node.args) or args, ()))
             elif isinstance(node, ir.For) and (ends := self._ends(node)):
                 number = ir.Input(Scalar.I32, position=node.number.position)
                 body = self.block(node.blocks[0], [self._widened(node.number, number)])

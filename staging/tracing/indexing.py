@@ -21,7 +21,7 @@ from relalg.staging.source import here
 from relalg.staging.tracing import arrays, forms, stored, symbolic_arrays
 from relalg.staging.tracing.arithmetic import truth
 from relalg.staging.tracing.bounds import is_exact, keep_either
-from relalg.staging.tracing.promotion import convert, operand, scalar_of
+from relalg.staging.tracing.promotion import convert, operand, scalar_of, varies
 from relalg.staging.tracing.symbols import (
     Composite,
     InArrays,
@@ -318,7 +318,8 @@ def _note_selects(count: int) -> None:
 
 def _entry(position: ir.Value, leaf: forms.Leaf | forms.Indexed, column: Sequence[Any]) -> Any:
     """One of some symbolic values. A pass builds their array once, outside the loops."""
-    nodes = zip(*(stored.to_nodes(_unchecked(leaf), x, twin=True) for x in column), strict=True)
+    twin = any(isinstance(x, Symbol) and varies(x) for x in column)
+    nodes = zip(*(stored.to_nodes(_unchecked(leaf), x, twin=twin) for x in column), strict=True)
     whole = (arrays.stacked(entries, (len(column),)) for entries in nodes)
     value = stored.from_nodes(leaf, [arrays.part_of(array, [position]) for array in whole])
     if isinstance(value, Weak) and current().rolling:
