@@ -25,6 +25,7 @@ from relalg.staging.analysis.uniformity import Uniformity
 from relalg.staging.ir.types import Column, Table, stored_as
 
 _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to branch around
+_MOST_SKIPS = 24  # of one block's rest. LLVM's time to allocate registers grows with their cube
 
 
 class VectorBody(QueryLoops, Elements):
@@ -97,6 +98,7 @@ class VectorBody(QueryLoops, Elements):
 
     def _block(self, block: ir.Block) -> None:
         outer, self._moved = self._moved, dict(self._moved)
+        next_skip = 0
         with contextlib.ExitStack() as stack:
             for i, node in enumerate(block):
                 if isinstance(node, ir.Value):
@@ -106,8 +108,9 @@ class VectorBody(QueryLoops, Elements):
                 else:
                     self._services.scatter.flush()
                     self._compound(node)
-                    rest = block[i + 1 :]
-                    if self._uniformity.loses_rows(node) and cost(rest[:64]) > _WORTH_SKIPPING:
+                    may_skip = i >= next_skip and self._uniformity.loses_rows(node)
+                    if may_skip and cost(block[i + 1 : i + 65]) > _WORTH_SKIPPING:
+                        next_skip = i + len(block) // _MOST_SKIPS
                         stack.enter_context(self._unless_idle())
             self._services.scatter.flush()
         self._moved = outer

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, TypeAlias
 
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
+_LONGEST_BLOCK = 2048  # instructions
 
 
 class Type(NamedTuple):
@@ -113,6 +115,26 @@ def _flattened(spot: Spot) -> Iterator[str]:
             yield from _flattened(line)
 
 
+def _short_blocks(lines: list[str]) -> list[str]:
+    """Cut the longest basic blocks, on which LLVM's time grows with the square or the cube.
+
+    It would join blocks again across a `br`. A `callbr` of no code keeps them apart for nothing.
+    """
+    if len(lines) <= _LONGEST_BLOCK or any(" = phi " in line for line in lines):
+        return lines
+    labels = [i for i, line in enumerate(lines) if line[-1] == ":"]  # the entry must stay whole
+    cuts = [0]
+    for start, stop in itertools.pairwise([*labels, len(lines)]):
+        if (length := stop - start) > _LONGEST_BLOCK:
+            pieces = 2 * length // _LONGEST_BLOCK
+            cuts += (start + k * length // pieces for k in range(1, pieces))
+    result: list[str] = []
+    for start, stop in itertools.pairwise(cuts):
+        result += lines[start:stop]
+        result += f'  callbr void asm "", ""() to label %cut{stop} []', f"cut{stop}:"
+    return result + lines[cuts[-1] :]
+
+
 class Function:
     """One function, written instruction by instruction.
 
@@ -138,7 +160,7 @@ class Function:
         attributes = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
         linkage = "internal " if self.is_internal else ""
         head = f"define {linkage}{self.result} @{self.name}({parameters}) {attributes} {{"
-        return "\n".join([head, *_flattened([self._entry, self._body]), "}"])
+        return "\n".join([head, *_short_blocks([*_flattened([self._entry, self._body])]), "}"])
 
     def do(self, instruction: str) -> None:
         self._lines.append("  " + instruction)

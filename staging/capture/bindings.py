@@ -3,22 +3,63 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+# These bind no name and end no path. Nor does anything that is only loaded.
+_PLAIN = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.Constant, ast.cmpop)
+_KEPT = "own_nodes"  # an attribute of a statement
 
 
-def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes that run in this function, and not in one that it defines."""
-    pending = list(roots)
+def own_nodes(roots: Iterable[ast.AST]) -> list[ast.AST]:
+    """The nodes that run in this function, and not in one that it defines, but for plain ones.
+
+    A statement keeps its list, since each statement around it asks again.
+    """
+    found: list[ast.AST] = []
+    for root in roots:
+        if not isinstance(root, ast.stmt):
+            found += _own_nodes(root)
+        elif _KEPT in vars(root):
+            found += vars(root)[_KEPT]
+        else:
+            found += vars(root).setdefault(_KEPT, _own_nodes(root))
+    return found
+
+
+def _own_nodes(root: ast.AST) -> list[ast.AST]:
+    found, pending = [], [root]
     while pending:
         node = pending.pop()
-        yield node
+        if isinstance(node, ast.stmt) and node is not root and not _is_elif(node, root):
+            found += own_nodes([node])
+            continue
+        if not (isinstance(node, _PLAIN) or isinstance(getattr(node, "ctx", None), ast.Load)):
+            found.append(node)
         if isinstance(node, ast.comprehension):
             pending += [node.iter, *node.ifs]
-        elif not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
-            pending += ast.iter_child_nodes(node)
+        elif not isinstance(node, (*FUNCTIONS, ast.ClassDef, ast.Name, ast.Constant)):
+            pending += children(node)
+    return found
+
+
+def _is_elif(node: ast.stmt, root: ast.AST) -> bool:
+    """Such a chain is as deep as it is long, and nothing asks about its later links."""
+    is_in_line = getattr(node, "col_offset", 0) == getattr(root, "col_offset", -1)
+    return is_in_line and isinstance(node, ast.If) and isinstance(root, ast.If)
+
+
+def children(node: ast.AST) -> list[ast.AST]:
+    """Like `ast.iter_child_nodes`, but twice as quick. It may leave out operators and contexts."""
+    found = []
+    for name in node._fields:
+        child = getattr(node, name, None)
+        if type(child) is list:
+            found += [each for each in child if isinstance(each, ast.AST)]
+        elif isinstance(child, ast.AST) and child._fields:
+            found.append(child)
+    return found
 
 
 def rebound(roots: Iterable[ast.AST]) -> set[str]:
@@ -87,7 +128,7 @@ def may_end_path(statement: ast.stmt) -> bool:
 
 def can_rewrite(body: list[ast.stmt]) -> bool:
     """Coroutines, and generators that are sent values, are left as they are."""
-    nodes = list(own_nodes(body))
+    nodes = own_nodes(body)
     plain = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
     return not any(
         isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith)
@@ -111,6 +152,6 @@ def mangle(node: ast.AST, owner: str) -> None:
         node.arg = spelled(node.arg)
     elif isinstance(node, ast.Global | ast.Nonlocal):
         node.names = [spelled(name) for name in node.names]
-    for child in ast.iter_child_nodes(node):
+    for child in children(node):
         if not isinstance(child, ast.ClassDef):
             mangle(child, owner)

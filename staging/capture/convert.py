@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import bisect
 import contextlib
 import dis
 import functools
@@ -77,7 +78,7 @@ def _converted(code: CodeType, filename: str) -> CodeType | None:
     for attempt, text in enumerate(_texts(filename, fresh=trusted)):
         for found, owner in _candidates(_parsed(text), code, ""):
             arguments, body = _parts(found, owner)
-            if trusted or _digest(_compile(code, found, arguments, body)) == _digest(code):
+            if trusted or _does_the_same(_compile(code, found, arguments, body), code):
                 if not bindings.can_rewrite(body):
                     return None
                 rewritten = _compile(code, found, arguments, rewrite(arguments, body))
@@ -122,7 +123,12 @@ def _parsed(text: str) -> ast.Module:
 def _candidates(parent: ast.AST, code: CodeType, owner: str) -> Iterator[tuple[_Function, str]]:
     """The functions with the code's name and first line, each with the class that it stands in."""
     line = code.co_firstlineno
-    for node in ast.iter_child_nodes(parent):
+    nodes = bindings.children(parent)
+    if isinstance(parent, ast.Module):  # which may have thousands of functions
+        start = bisect.bisect_left(parent.body, line, key=lambda node: node.end_lineno or line)
+        stop = bisect.bisect_right(parent.body, line, key=lambda node: node.lineno)
+        nodes = nodes[start : stop + 1]  # the last may have a decorator on the line
+    for node in nodes:
         first = min(getattr(x, "lineno", 0) for x in (node, *getattr(node, "decorator_list", ())))
         if isinstance(node, ast.stmt) and not first <= line <= (node.end_lineno or line):
             continue
@@ -134,7 +140,8 @@ def _candidates(parent: ast.AST, code: CodeType, owner: str) -> Iterator[tuple[_
 
 def _parts(found: _Function, owner: str) -> tuple[ast.arguments, list[ast.stmt]]:
     node: _Function = pickle.loads(pickle.dumps(found))  # a deep copy, several times quicker
-    bindings.mangle(node, owner)
+    if owner:
+        bindings.mangle(node, owner)
     for parameter in bindings.parameters(node.args):
         parameter.annotation = None
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
@@ -149,7 +156,8 @@ def _compile(
     """Compile a function inside another, which supplies the names of its closure."""
     inner = at(source, definition(_BODY, arguments, body))
     outer = at(source, definition("__outer__", signature(RUNTIME, *like.co_freevars), [inner]))
-    module = ast.fix_missing_locations(ast.Module([outer], []))
+    _locate(outer)
+    module = ast.Module([outer], [])
     flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):  # the user has seen them, at the import
         code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
@@ -158,12 +166,37 @@ def _compile(
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
 
 
+def _locate(root: ast.AST) -> None:
+    """Put each node that has no place at its parent's, like the slower `fix_missing_locations`."""
+    pending = [root]
+    while pending:
+        place = vars(parent := pending.pop())
+        for child in bindings.children(parent):
+            if "lineno" not in (own := vars(child)):
+                own["lineno"], own["col_offset"] = place["lineno"], place["col_offset"]
+                own["end_lineno"], own["end_col_offset"] = (
+                    place["end_lineno"],
+                    place["end_col_offset"],
+                )
+            pending.append(child)
+
+
+def _does_the_same(first: CodeType, second: CodeType) -> bool:
+    def exact(code: CodeType) -> tuple[Any, ...]:
+        names = code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars
+        counts = code.co_argcount, code.co_kwonlyargcount
+        return code.co_code, names, counts, repr(code.co_consts)
+
+    return exact(first) == exact(second) or _digest(first) == _digest(second)
+
+
 def _digest(code: CodeType) -> list[Any]:
     """What a function does, without the details that depend on where it was compiled.
 
     Two lambdas on one line with the same digest are interchangeable.
     """
     kept = [i for i in dis.get_instructions(code) if i.opname not in PADDING]
+    offsets = [instruction.offset for instruction in kept]
     digest: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
     for instruction in kept:
         name, value = instruction.opname, instruction.argval
@@ -174,7 +207,7 @@ def _digest(code: CodeType) -> list[Any]:
             elif not isinstance(value, frozenset):
                 value = repr(value).rpartition("<locals>")[2]
         elif instruction.opcode in dis.hasjrel:
-            name, value = name.replace("_NO_INTERRUPT", ""), sum(i.offset < value for i in kept)
+            name, value = name.replace("_NO_INTERRUPT", ""), bisect.bisect_left(offsets, value)
         digest.append((name.replace("LOAD_METHOD", "LOAD_ATTR"), value))
     return digest
 

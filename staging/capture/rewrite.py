@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from relalg.staging.capture import bindings, patterns
@@ -54,6 +55,10 @@ def _unrewritten(nodes: Iterable[ast.AST]) -> list[ast.stmt]:
     return [_do(RUNTIME, "names_escape", thunk(sequence(map(load, names))))] if names else []
 
 
+def _mentions(nodes: Iterable[ast.AST]) -> Counter[str]:
+    return Counter(x.id for node in nodes for x in ast.walk(node) if isinstance(x, ast.Name))
+
+
 def rewrite(
     arguments: ast.arguments, body: list[ast.stmt], *, numbers: Iterator[int] | None = None
 ) -> list[ast.stmt]:
@@ -68,7 +73,8 @@ class _Function:
         self._globals = bindings.declared(body, ast.Global)
         self._nonlocals = bindings.declared(body, ast.Nonlocal)
         self._tracked = (bindings.rebound(body) | {*parameters} | self._nonlocals) - self._globals
-        self._mentions = [n.id for s in body for n in ast.walk(s) if isinstance(n, ast.Name)]
+        has_walrus = any(isinstance(node, ast.NamedExpr) for node in bindings.own_nodes(body))
+        self._mentions = _mentions(body if has_walrus else ())
         self._is_method = parameters[:1] == ["self"]
         self._loops: list[str] = []
         self._hoisted: list[ast.stmt] = []
@@ -94,12 +100,12 @@ class _Function:
 
     def _hoist(self, body: list[ast.stmt], source: ast.AST) -> str:
         """Define a comprehension as a generator function."""
-        inside = [node.id for node in ast.walk(source) if isinstance(node, ast.Name)]
+        inside = _mentions([source] if self._mentions else ())
         shared = [
             node.target.id
             for node in bindings.own_nodes(body)
             if isinstance(node, ast.NamedExpr)
-            and self._mentions.count(node.target.id) > inside.count(node.target.id)
+            and self._mentions[node.target.id] > inside[node.target.id]
         ]
         if shared:
             body = [at(source, ast.Nonlocal(shared)), *body]
@@ -111,7 +117,7 @@ class _Function:
     def _names(self, nodes: Sequence[ast.AST]) -> list[ast.expr]:
         """The names that some code rebinds, and those of which it only assigns parts."""
         whole = bindings.rebound(nodes) & self._tracked
-        return [strings(whole), strings(bindings.partly_assigned(nodes) & self._tracked - whole)]
+        return [strings(whole), strings((bindings.partly_assigned(nodes) - whole) & self._tracked)]
 
     def _block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         runs: list[list[ast.stmt]] = [[]]
@@ -208,7 +214,8 @@ class _Function:
                 steps.append(sequence([ast.Constant("["), self._value.passed(target.slice)]))
             target = target.value
         name = target.id if isinstance(target, ast.Name) else None
-        if name not in self._tracked - self._nonlocals or (name == "self" and self._is_method):
+        is_own = name in self._tracked and name not in self._nonlocals
+        if not is_own or (name == "self" and self._is_method):
             name = None
         rebinds = ast.Constant(name is not None)
         return invoke(
