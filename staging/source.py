@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import inspect
 import linecache
 import sys
 from pathlib import Path, PurePath
-from types import FrameType, FunctionType, TracebackType
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import NamedTuple
 
 from relalg.staging.notebooks import cell_name
@@ -17,6 +18,7 @@ _CLIENTS = ("relalg.domains.", "relalg.demos.", "relalg.solvers")
 _STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
 _FOREIGN = ("numpy", "scipy", "typing_extensions")
 RUNTIME = "__relalg__"  # the name by which rewritten code calls the library
+_FAR_OFFSET = 4096  # in bytecode. `f_lineno` reads the table of lines from its start each time
 
 
 class Position(NamedTuple):
@@ -37,7 +39,7 @@ class Position(NamedTuple):
 NOWHERE = Position("<relalg>", 0)
 
 
-@functools.lru_cache(maxsize=1024)  # each operation's position asks this of several frames
+@functools.lru_cache(maxsize=1024)
 def is_library(module: str) -> bool:
     """Whether a module is relalg's own machinery."""
     return module.partition(".")[0] == "relalg" and not module.startswith(_CLIENTS)
@@ -67,21 +69,50 @@ def home(function: FunctionType) -> str:
 
 
 def _is_users(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__") or ""
+    return _has_users_frames(frame.f_globals.get("__name__") or "")
+
+
+@functools.lru_cache(maxsize=1024)  # each operation's position asks this of several frames
+def _has_users_frames(module: str) -> bool:
     return not is_library(module) and module != "contextlib" and module[:8] != "IPython."
 
 
 def user_frame() -> FrameType | None:
     """The innermost running frame of the user's code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame):
+    while frame is not None and not _has_users_frames(frame.f_globals.get("__name__") or ""):
         frame = frame.f_back
     return frame
 
 
 def here() -> Position:
-    frame = user_frame()
-    return Position(frame.f_code.co_filename, frame.f_lineno) if frame else NOWHERE
+    if (frame := user_frame()) is None:
+        return NOWHERE
+    code = frame.f_code
+    if frame.f_lasti < _FAR_OFFSET:
+        return Position(code.co_filename, frame.f_lineno)
+    starts, lines = _line_table(_Identity(code))
+    return Position(code.co_filename, lines[bisect.bisect(starts, frame.f_lasti) - 1])
+
+
+class _Identity:
+    """A code object as a cache's key. Its own hash takes time in proportion to its size."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+
+    def __hash__(self) -> int:
+        return id(self.code)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.code is self.code
+
+
+@functools.lru_cache(maxsize=16)
+def _line_table(key: _Identity) -> tuple[list[int], list[int]]:
+    """The offset at which each stretch of bytecode starts, and its line."""
+    stretches = [(start, line) for start, _, line in key.code.co_lines() if line is not None]
+    return [start for start, _ in stretches], [line for _, line in stretches]
 
 
 def defined_at(function: object) -> Position:

@@ -15,12 +15,15 @@ def _live(body: ir.Block) -> set[ir.Node]:
     assignments: dict[ir.Variable | ir.LocalArray, list[ir.Node]] = {}
     pending: list[ir.Node] = []
     for node in ir.walk(body):
-        parents.update((child, node) for block in node.blocks for child in block)
+        for block in node.blocks:
+            parents |= dict.fromkeys(block, node)
+        if isinstance(node, ir.Value):
+            continue
         if isinstance(node, ir.Assign):
             assignments.setdefault(node.variable, []).append(node)
         elif isinstance(node, ir.StoreElement):
             assignments.setdefault(node.array, []).append(node)
-        elif not isinstance(node, ir.Value | ir.If | ir.Scope | ir.For | ir.ForEach | ir.Spread):
+        elif not isinstance(node, ir.If | ir.Scope | ir.For | ir.ForEach | ir.Spread):
             pending.append(node)
     live: set[ir.Node] = set()
     while pending:
@@ -30,6 +33,8 @@ def _live(body: ir.Block) -> set[ir.Node]:
             pending += node.args
             if node in parents:
                 pending.append(parents[node])
+            if type(node) is ir.Op:  # as most are
+                continue
             if isinstance(node, ir.Value) and node.blocks:  # its users know it as it stands
                 pending += ir.walk(node.blocks[0])
             elif isinstance(node, ir.Read):
@@ -47,6 +52,9 @@ def _keep(block: ir.Block, live: set[ir.Node], next_up: frozenset[ir.Label]) -> 
     nodes = [node for node in block if node in live]
     result: list[ir.Node] = []
     for node in nodes:
+        if not node.blocks and type(node) is not ir.Leave:
+            result.append(node)
+            continue
         ending = next_up if node is nodes[-1] else frozenset()
         if isinstance(node, ir.Leave) and node.label in ending:
             continue

@@ -398,5 +398,6 @@ def walk(block: Block) -> Iterator[Node]:
     while pending:
         node = pending.pop()
         yield node
-        for inner in reversed(node.blocks):
-            pending.extend(reversed(inner))
+        if node.blocks:
+            for inner in reversed(node.blocks):
+                pending.extend(reversed(inner))

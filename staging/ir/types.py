@@ -32,6 +32,8 @@ class Scalar(Enum):
         self.lowest = -(1 << (self.bits - 1)) if self.is_signed else 0
         self.highest = self.lowest + (1 << self.bits) - 1
 
+    __hash__ = object.__hash__  # an enumeration's own is written in Python
+
     def __str__(self) -> str:
         """The name that users know: Float32, UInt8."""
         return self.dtype.name.capitalize().replace("Uint", "UInt")

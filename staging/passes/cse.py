@@ -15,6 +15,7 @@ from relalg.staging.ir.types import Table
 from relalg.staging.passes.pipeline import ir_pass
 
 _COMMON = {field.name for field in dataclasses.fields(ir.Node)}
+assert {field.name for field in dataclasses.fields(ir.Op)} - _COMMON == {"name", "type"}  # see _key
 
 
 @ir_pass
@@ -40,25 +41,51 @@ class _ValueNumbering:
         self._forwarded = Table if forwards_keys else ()
         self._values: dict[ir.Node, ir.Value] = {}
         self._constants: dict[Hashable, ir.Value] = {}
-        self._versions: dict[Hashable, int] = {}
+        self._versions: dict[Hashable, int | None] = {}
+        self._replaced: dict[Hashable, int | None] = {}  # the versions before the present block
 
     def _operand(self, value: ir.Value) -> ir.Value:
+        if (known := self._values.get(value)) is not None:
+            return known
         if isinstance(value, ir.Const):
             return self._constants.setdefault((value.type, repr(value.value)), value)
-        return self._values.get(value, value)
+        return value
 
     def _forget_writes(self, block: ir.Block) -> None:
         for node in ir.walk(block):
+            if isinstance(node, ir.Value):
+                continue
             if isinstance(node, ir.StoreField | ir.StoreGlobal | ir.Assign | ir.Claim):
-                self._versions[_place(node)] = ir.tick()
+                self._renew(_place(node))
             if isinstance(node, ir.StoreField | ir.StoreFieldAt):
-                self._versions[node.column] = ir.tick()
+                self._renew(node.column)
             if isinstance(node, ir.StoreFieldAt):
-                self._versions[node.column, None] = ir.tick()
+                self._renew((node.column, None))
             elif isinstance(node, ir.StoreElement):
-                self._versions[node.array] = ir.tick()
+                self._renew(node.array)
+
+    def _renew(self, place: Hashable) -> None:
+        self._replaced.setdefault(place, self._versions.get(place))
+        self._versions[place] = ir.tick()
+
+    def _blocks(self, node: ir.Node, known: dict[Hashable, ir.Value]) -> tuple[ir.Block, ...]:
+        """Each starts from the versions before the node. What any writes is unknown after it."""
+        if isinstance(node, ir.Loop | ir.ForEach | ir.Spread):
+            self._forget_writes(node.blocks[0])
+        outer, written, blocks = self._replaced, list[Hashable](), []
+        for inner in node.blocks:
+            self._replaced = {}
+            blocks.append(self.block(inner, known))
+            self._versions |= self._replaced
+            written += self._replaced
+        self._replaced = outer
+        for place in written:
+            self._renew(place)
+        return tuple(blocks)
 
     def _key(self, node: ir.Node, args: tuple[ir.Value, ...]) -> Hashable:
+        if type(node) is ir.Op:  # as most are
+            return node.name, node.type, args
         place = _place(node)
         if isinstance(node, ir.LoadFieldAt):  # any write to the field may be to this slot
             return place, self._versions.get(node.column), args
@@ -83,14 +110,11 @@ class _ValueNumbering:
                     result.append(known[key])
                 self._values[original] = known[key]
                 continue
-            if isinstance(original, ir.Loop | ir.ForEach | ir.Spread):
-                self._forget_writes(original.blocks[0])
-            before, blocks = dict(self._versions) if original.blocks else {}, []
-            for inner in original.blocks:
-                self._versions = dict(before)
-                blocks.append(self.block(inner, known))
+            if original.blocks:
+                result.append(changed(original, args, self._blocks(original, known)))
+                continue
             self._forget_writes((original,))
-            result.append(changed(original, args, tuple(blocks)))
+            result.append(changed(original, args, ()))
             if isinstance(original, ir.Assign | ir.StoreElement) or (
                 isinstance(original, ir.StoreField) and isinstance(args[-1].type, self._forwarded)
             ):

@@ -26,8 +26,8 @@ def _rebuilt(
 ) -> ir.Block:
     result: list[ir.Node] = []
     for node in nodes:
-        args = tuple(values.get(value, value) for value in node.args)
-        blocks = tuple([_rebuilt(inner, replace, values) for inner in node.blocks])
+        args = tuple(map(values.get, node.args, node.args))
+        blocks = node.blocks and tuple([_rebuilt(inner, replace, values) for inner in node.blocks])
         new = list(replace(node, changed(node, args, blocks)))
         if new and isinstance(new[-1], ir.Value):
             values[node] = new[-1]

@@ -18,6 +18,7 @@ from relalg.staging.passes.rebuild import rebuild
 
 _Write: TypeAlias = ir.StoreField | ir.StoreFieldAt | ir.StoreGlobal
 _Load: TypeAlias = ir.LoadField | ir.LoadFieldAt | ir.LoadGlobal
+_Access: TypeAlias = _Load | _Write
 # The owner, what names the slot, and for a computed one all that it may be.
 _Place: TypeAlias = tuple[object, object, frozenset[object] | None]
 _Fresh: TypeAlias = dict[_Place, frozenset[ir.Node]]
@@ -48,9 +49,12 @@ def find_reductions(program: ir.Program) -> ir.Program:
         if isinstance(node, ir.LoadField | ir.LoadFieldAt | ir.StoreField | ir.StoreFieldAt)
         if node.args[0] is not program.row
     }
+    indexed = {
+        place[0] for node in nodes if isinstance(node, _Access) and (place := _place(node))[2]
+    }
     chains: dict[ir.Node, list[_Step]] = {
         write: chain
-        for write, loads in _writes(program.body, {})
+        for write, loads in _writes(program.body, {}, indexed)
         if isinstance(write, ir.StoreGlobal) or write.column in shared
         if (chain := _chain(write, loads, uses)) is not None
     }
@@ -63,7 +67,7 @@ def find_reductions(program: ir.Program) -> ir.Program:
         steps = [(copies[op], side) for op, side in chains[original]]
         return _reduce(node, [(op, side) for op, side in steps if isinstance(op, ir.Op)])
 
-    return rebuild(program, replace)
+    return rebuild(program, replace) if chains else program
 
 
 def _place(node: _Load | _Write) -> _Place:
@@ -76,29 +80,34 @@ def _place(node: _Load | _Write) -> _Place:
     return node.register, node.slot, None
 
 
-def _forget(fresh: _Fresh, write: _Write) -> None:
-    """Drop the loads that a write may have made stale."""
+def _forget(fresh: _Fresh, write: _Write, indexed: set[object]) -> None:
+    """Drop the loads that a write may have made stale. Only the `indexed` have computed slots."""
     owner, slot, reached = place = _place(write)
     fresh.pop(place, None)
+    if owner not in indexed:
+        return
     for other, at, slots in [x for x in fresh if x[0] is owner and (reached or x[2])]:
         if not (reached or frozenset([slot])).isdisjoint(slots or [at]):
             del fresh[other, at, slots]
 
 
-def _writes(block: ir.Block, fresh: _Fresh) -> Iterator[tuple[_Write, frozenset[ir.Node]]]:
+def _writes(
+    block: ir.Block, fresh: _Fresh, indexed: set[object]
+) -> Iterator[tuple[_Write, frozenset[ir.Node]]]:
     """Each write, with the loads of its slot that no other write can have followed."""
     for node in block:
         if isinstance(node, _Load):
             fresh[_place(node)] = fresh.get(_place(node), frozenset()) | {node}
         elif isinstance(node, _Write):
             yield node, fresh.get(_place(node), frozenset())
-            _forget(fresh, node)
+            _forget(fresh, node, indexed)
         for inner in node.blocks:
-            yield from _writes(inner, {} if isinstance(node, ir.Loop | ir.ForEach) else dict(fresh))
+            is_loop = isinstance(node, ir.Loop | ir.ForEach)
+            yield from _writes(inner, {} if is_loop else dict(fresh), indexed)
         for inner in node.blocks:
             for write in ir.walk(inner):
                 if isinstance(write, _Write):
-                    _forget(fresh, write)
+                    _forget(fresh, write, indexed)
 
 
 def _chain(write: _Write, loads: frozenset[ir.Node], uses: Counter[ir.Value]) -> list[_Step] | None:

@@ -31,8 +31,10 @@ def _substituted(
     """
     result = []
     for original in nodes:
-        args = tuple(values.get(value, value) for value in original.args)
-        blocks = tuple([_substituted(inner, instead, values) for inner in original.blocks])
+        args = tuple(map(values.get, original.args, original.args))
+        blocks = original.blocks and tuple(
+            [_substituted(x, instead, values) for x in original.blocks]
+        )
         node = changed(original, args, blocks)
         other = instead(original, node)
         if other is None:

@@ -28,6 +28,7 @@ from relalg.staging.tracing.promotion import (
 from relalg.staging.tracing.symbols import (
     Symbol,
     Truth,
+    Typed,
     Weak,
     describe,
     is_symbolic,
@@ -141,9 +142,17 @@ _SPECIAL: dict[str, Callable[..., ir.Value]] = {
     "gt": lambda a, b: op("lt", b, a),
     "ge": lambda a, b: op("le", b, a),
 }
+# On two numbers of one stated type, these need no promotion and no check.
+_PLAIN: dict[str, Callable[..., ir.Value]] = {
+    "add": functools.partial(op, "add"),
+    "sub": functools.partial(op, "sub"),
+    "mul": _product,
+}
 
 
 def binary(name: str, left: object, right: object) -> Any:
+    if isinstance(left, Typed) and isinstance(right, type(left)) and name in _PLAIN:
+        return typed(_PLAIN[name](node_of(left), node_of(right)))
     a, b = operand(left), operand(right)
     if a is None or b is None:
         return NotImplemented

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.sources import import_source
 
-from relalg import Store
+from relalg import KernelError, Store
 from relalg.backends.cpu import llvm
 
 SOURCE = """
@@ -41,10 +41,7 @@ def llvm_of(lines, path):
 
 @pytest.mark.slow
 def test_no_basic_block_is_long(tmp_path):
-    lines = [
-        "for i in range(16):",
-        *(f"    x = min(x + other, {k} + i + x / 2)" for k in range(60)),
-    ]
+    lines = [f"x = min(x + other, {k} + x / 2)" for k in range(700)]
     text = llvm_of(lines, tmp_path / "long_block.py")
     assert "callbr" in text
     assert max(block.count("\n") for block in re.split(r"\n\w+:", text)) <= llvm._LONGEST_BLOCK
@@ -59,3 +56,9 @@ def test_code_in_cut_blocks_is_right(tmp_path, monkeypatch):
 def test_many_returns_make_few_branches(tmp_path):
     lines = [f"if x == {2 * k}: return {k} * other" for k in range(100)]
     assert 5 < llvm_of(lines, tmp_path / "many_returns.py").count("br i1") < 40
+
+
+def test_a_line_far_into_a_function_is_reported(tmp_path):
+    lines = [*["x += other"] * 150, "assert x < 0, 'the last'", "x += 1"]
+    with pytest.raises(KernelError, match=r"far_line.py:160   assert x < 0"):
+        llvm_of(lines, tmp_path / "far_line.py")
