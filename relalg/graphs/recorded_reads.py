@@ -19,8 +19,9 @@ from relalg.staging.source import derives_from_library, home, is_library, is_use
 from relalg.staging.tracing import reachability
 from relalg.staging.tracing.guards import MISSING, Guards, contents
 from relalg.staging.tracing.reachability import is_inert, is_ours
-from relalg.staging.tracing.reads import MOST_OBJECTS, PythonReads
+from relalg.staging.tracing.reads import PythonReads
 from relalg.staging.tracing.symbols import Composite, Symbol
+from relalg.staging.tracing.uses import MOST_OBJECTS
 
 
 class RecordedGuards(Guards):
