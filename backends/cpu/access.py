@@ -7,6 +7,7 @@ which may write back what it does not change.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -70,12 +71,13 @@ class VectorAccess:
         return self._known[key]  # type: ignore[no-any-return]
 
     def addresses(
-        self, base: LlvmValue, rows: LlvmValue, stride: int
+        self, base: LlvmValue, rows: LlvmValue, stride: int, *, in_turn: bool = False
     ) -> Callable[[int], LlvmValue]:
         """Return a function from a lane to the address of its row's record.
 
         The indices go through the stack: a scalar load is cheaper than an extract, and loading
-        again at each use keeps them from crowding the registers.
+        again at each use keeps them from crowding the registers. If the lanes are asked for
+        `in_turn`, one load serves two.
         """
         fn, unit = self.fn, min(stride & -stride, 8)
         factor = stride // unit
@@ -94,10 +96,16 @@ class VectorAccess:
             index = fn.let(kind, f"load volatile {kind}, {pointer}, align 4")
             return fn.offset(base, fn.cast("zext", index, I64), unit)
 
-        return address
+        @functools.cache
+        def pair(number: int) -> list[LlvmValue]:
+            both = fn.let(I64, f"load volatile i64, {fn.offset(place, 8 * number)}, align 8")
+            indices = fn.binary("and", both, 2**32 - 1), fn.binary("lshr", both, 32)
+            return [fn.offset(base, index, unit) for index in indices]
+
+        return (lambda lane: pair(lane // 2)[lane % 2]) if in_turn and kind == I32 else address
 
     def _records(
-        self, slot: Slot, rows: Positions, mask: LlvmValue | None
+        self, slot: Slot, rows: Positions, mask: LlvmValue | None, *, in_turn: bool = False
     ) -> Callable[[int], LlvmValue]:
         fn, stride = self.fn, slot.packing.stride
         if rows.start is not None:
@@ -112,7 +120,7 @@ class VectorAccess:
                 return fn.offset(slot.base, fn.cast("sext", key, I64), stride)
 
             return address
-        return self.addresses(slot.base, self._safe(rows.vector, mask), stride)
+        return self.addresses(slot.base, self._safe(rows.vector, mask), stride, in_turn=in_turn)
 
     def _safe(self, rows: LlvmValue, mask: LlvmValue | None) -> LlvmValue:
         if mask is None:
@@ -171,7 +179,8 @@ class VectorAccess:
                     self._prefetch(slot, rows, stream)
                 vectors = [fn.load(word.times(self.width), stream) for stream in streams]
                 return shuffles.deinterleave(fn, vectors)
-            record, chunk = self._records(slot, rows, mask), word.times(CHUNK // _size(word))
+            record = self._records(slot, rows, mask, in_turn=True)
+            chunk = word.times(CHUNK // _size(word))
             chunks = [fn.load(chunk, fn.offset(record(i), start)) for i in range(self.width)]
             return shuffles.from_chunks(fn, chunks)
 

@@ -6,7 +6,7 @@ for the cells that follow the kernel's own.
 
 from __future__ import annotations
 
-from relalg.backends.cpu import arithmetic
+from relalg.backends.cpu import arithmetic, sampling
 from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number
 from relalg.backends.cpu.lanes import Lanes
@@ -77,13 +77,26 @@ class VectorCells:
         fn, found = self._fn, []
         for axis in reversed(range(1, table.axes)):
             size = self._size(key, *stored_extent(table, axis))
-            above = arithmetic.floor_divide(fn, Scalar.I32, key, size)
+            above = self._quotient(key, stored_extent(table, axis))
             found.append(fn.binary("sub", key, fn.binary("mul", above, size)))
             key = above
         return [key, *reversed(found)]
 
+    def _quotient(self, x: LlvmValue, size: Need) -> LlvmValue:
+        """Divide by a size, with a product and a shift. Only a lane that is off can be negative."""
+        fn, lanes, wide = self._fn, self._lanes, x.type.of("i64")
+
+        def reciprocal() -> list[LlvmValue]:
+            hoister = Hoister(lanes)
+            return [hoister.splat(k) for k in hoister.reciprocal(hoister.size(*size))]
+
+        factors = x, *lanes.memory.once(("reciprocal", size), reciprocal)
+        x64, magic, shift = (fn.cast("zext", k, wide) for k in factors)
+        return fn.cast("trunc", fn.binary("lshr", fn.binary("mul", x64, magic), shift), x.type)
+
     def _coordinates(self, cell: ir.Value, key: LlvmValue) -> list[LlvmValue]:
-        return self._known.get(cell) or self.coordinates(ir.table_of(cell), key)
+        table, once = ir.table_of(cell), self._lanes.memory.once
+        return self._known.get(cell) or once((table, key), lambda: self.coordinates(table, key))
 
     def coordinate(self, node: ir.Coordinate, key: LlvmValue) -> LlvmValue:
         return self._coordinates(node.args[0], key)[node.axis]
@@ -94,11 +107,19 @@ class VectorCells:
     def _flattened(
         self, table: Table, coordinates: list[LlvmValue], *, padded: bool = True
     ) -> LlvmValue:
-        total = coordinates[0]
-        for axis, x in list(enumerate(coordinates))[1:]:
+        *outer, last = coordinates
+        return self._fn.binary("add", self._start_of(table, outer, padded=padded), last)
+
+    def _start_of(self, table: Table, outer: list[LlvmValue], *, padded: bool = True) -> LlvmValue:
+        """The number of the first cell with these leading coordinates."""
+
+        def emit() -> LlvmValue:
+            axis = len(outer)
+            count = self._flattened(table, outer, padded=padded) if axis > 1 else outer[0]
             need = stored_extent(table, axis) if padded else (Word.EXTENT, table, axis)
-            total = self._fn.binary("add", self._fn.binary("mul", total, self._size(x, *need)), x)
-        return total
+            return self._fn.binary("mul", count, self._size(count, *need))
+
+        return self._lanes.memory.once(("start", table, padded, *outer), emit)
 
     def _fitted(self, table: Table, axis: int, x: LlvmValue) -> LlvmValue:
         """Clamp a coordinate to its axis, or wrap it if the axis is periodic."""
@@ -113,9 +134,27 @@ class VectorCells:
                 inside = fn.intrinsic("smin", low, fn.binary("sub", size, 1))
             return fn.cast("trunc", inside, I32.times(self._lanes.width))
 
-        return self._lanes.memory.once(("fitted", table, axis, x), emit)
+        once = self._lanes.memory.once
+        inside = once(("fitted", table, axis, x), emit)
+        return once(("fitted", table, axis, inside), lambda: inside)  # so it is not fitted again
 
     def cell(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
         table = ir.table_of(node)
-        self._known[node] = [self._fitted(table, axis, x) for axis, x in enumerate(coordinates)]
-        return Positions(self._flattened(table, self._known[node]))
+        found = [self._near(table, axis, node.args[axis], x) for axis, x in enumerate(coordinates)]
+        self._known[node] = found
+        return sampling.in_line(self._lanes, node, self._start_of(table, found[:-1]), found[-1])
+
+    def _near(self, table: Table, axis: int, node: ir.Value, x: LlvmValue) -> LlvmValue:
+        """A fitted coordinate. On a periodic axis, those a constant apart are wrapped only once."""
+        if not table.periodic[axis] or node.type is not Scalar.I32:
+            return self._fitted(table, axis, x)
+        (root, offset), once = sampling.displaced(node) or (node, 0), self._lanes.memory.once
+        first, start = once(("first", table, axis, root), lambda: (x, offset))
+        inside = self._fitted(table, axis, first)
+        if offset == start:
+            return inside
+        size = self._lanes.arguments.size(Word.EXTENT, table, axis)
+        return once(
+            ("fitted", table, axis, x),
+            lambda: sampling.stepped(self._lanes, first, inside, offset - start, size),
+        )

@@ -129,12 +129,16 @@ class Hoister:
 
     def quotient(self, position: Hoisted, divisor: Number) -> Hoisted:
         """Divide a number below 2**31 by a size, with a product and a shift."""
+        fn, (magic, shift) = self.fn, self.reciprocal(divisor)
+        return self.emit("lshr", lambda x, y: fn.binary("lshr", x, y), position * magic, shift)
+
+    def reciprocal(self, divisor: Number) -> tuple[Number, Number]:
+        """The factor, which is below 2**32, and the shift."""
         fn, divisor = self.fn, self.most(divisor, 1)
         zeros = self.emit("ctlz", lambda x: fn.intrinsic("ctlz", x, _NOT_POISON), divisor - 1)
         shift = 31 + 64 - zeros
         power = self.emit("shl", lambda x, y: fn.binary("shl", x, y), 1, shift)
-        magic = self.emit("udiv", lambda x, y: fn.binary("udiv", x, y), power, divisor) + 1
-        return self.emit("lshr", lambda x, y: fn.binary("lshr", x, y), position * magic, shift)
+        return self.emit("udiv", lambda x, y: fn.binary("udiv", x, y), power, divisor) + 1, shift
 
     def splat(self, number: Number) -> LlvmValue:
         """A number in every lane, in 32 bits."""
