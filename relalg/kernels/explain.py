@@ -19,7 +19,7 @@ from relalg.staging.ir.printer import show
 from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.source import NOWHERE
 from relalg.staging.stage import Staged
-from relalg.storage.layouts import sharers
+from relalg.storage.layouts import sharers, slow_accesses
 from relalg.storage.tables import ColumnData, Style
 
 _FORMS = {
@@ -81,6 +81,7 @@ def slow_lines(paths: Iterable[SlowPath]) -> list[str]:
 
 def _slow_paths(context: Context, task: Task) -> Iterator[SlowPath]:
     yield from context.device.slow_paths(task, context.storage)
+    yield from (SlowPath(*found) for found in slow_accesses(context.storage, task.effects))
 
 
 def _slot(column: Column, slot: int) -> str:

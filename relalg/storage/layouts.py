@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from relalg.staging.analysis.effects import Effects
 from relalg.staging.analysis.stencils import Affine, Path, Stencil
 from relalg.staging.ir.types import Column, Inverse
+from relalg.staging.source import Position
 from relalg.storage.storage import Storage
 from relalg.storage.tables import ColumnData, Style, TableData, Use, grid_style, pack
 
@@ -62,6 +63,40 @@ def note_use(storage: Storage, column: ColumnData, use: Use) -> None:
         style = grid_style(column, column.uses)
         if column.style is not style or (len(column.group) > 1 and Use.OFFSETS in column.uses):
             repack(storage, [column], style)
+
+
+def slow_accesses(storage: Storage, effects: Effects) -> Iterator[tuple[Position, str]]:
+    """The reads of grids that a field's layout does not suit, and why it has that layout."""
+    seen: set[ColumnData] = set()
+    for access in effects.accesses if storage.optimises else ():
+        if not isinstance(access.target, Column) or access.mode != "read" or access.own:
+            continue
+        column, paths = storage.column(access.target), access.stencil
+        if not column.rows.grid or column in seen or len(column.slots) * len(column.group) == 1:
+            continue
+        is_stencil = paths is not None and all(_streams(storage, path) for path in paths)
+        if is_stencil and column.style is not Style.PLANES:
+            how = "is read at offsets from " + column.style.name.lower()
+        elif not is_stencil and column.style is Style.PLANES:
+            how = "is gathered from an array for each slot"
+        else:
+            continue
+        seen.add(column)
+        yield access.position, f"{column.name} {how}, since {_cause(column)}"
+
+
+def _cause(column: ColumnData) -> str:
+    if column.is_pinned:
+        return "it is pinned or borrowed"
+    if Use.MATCHED in column.uses:
+        return "it is swapped with a pinned field"
+    if column.style is Style.PLANES:
+        return 'stencils or other launches have more use of it. Pin it as "aos" to favour this one'
+    if column.key_slots:
+        return "it holds keys"
+    if Use.LENT in column.uses:
+        return "it has been borrowed. A field for each member would stay in planes"
+    return 'it is also read at computed cells. Pin it as "soa" to favour the stencil'
 
 
 def _chunks(size: int) -> int:

@@ -130,6 +130,15 @@ def test_a_field_used_both_ways_settles_whichever_comes_first(store, stencil_fir
     assert found == ["records", "records", PLANES, "a plain array"]
 
 
+def test_explain_says_why_a_layout_does_not_suit(store):
+    cells, points = store.all(Cells), store.all(Points)
+    assert "since" not in shift.explain(cells)
+    assert "Cells.wide is gathered from an array for each slot, since st" in sample.explain(points)
+    assert "Cells.a is read at offsets from records, since it is also" in shift.explain(cells)
+    store.pin_layout(Cells.wide, "blocks")
+    assert "Cells.wide is read at offsets from blocks, since it is pinned" in shift.explain(cells)
+
+
 def test_a_probe_leaves_the_layout_to_the_stencil(store):
     expected = sampled(store)
     sample(store.all(Points).where(np.arange(200) < 9))
