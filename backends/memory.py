@@ -223,11 +223,16 @@ class Place:
         return self.capacity or self.buffer.size // self.packing.stride
 
     @property
+    def start(self) -> int:
+        """The byte at which its plane starts, or else its buffer's records or blocks."""
+        return self.packing.offset * plane_length(self.capacity) if self.capacity else 0
+
+    @property
     def resolved(self) -> Packing:
         """The packing, with a plane as a plain array that starts `offset` bytes into the buffer."""
         if self.packing.lanes != PLANAR:
             return self.packing
-        return Packing(self.packing.offset * plane_length(self.capacity), self.dtype.itemsize, 1)
+        return Packing(self.start, self.dtype.itemsize, 1)
 
     def view(self) -> NDArray[Any]:
         """The slot's values by position, shaped (blocks, BLOCK), to change."""
@@ -249,10 +254,7 @@ class Place:
 
 def send_rows(places: Iterable[Place], changed: Sequence[Sequence[int]]) -> None:
     """Have mirrors follow the `unfetched` slots, at the positions from each start to its stop."""
-    arrays = {
-        (place.buffer, place.resolved.offset if place.capacity else 0, place.resolved.stride): None
-        for place in places
-    }
+    arrays = {(place.buffer, place.start, place.resolved.stride): None for place in places}
     for buffer, first, stride in arrays:
         buffer.send([range(first + stride * a, first + stride * b) for a, b in changed])
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from relalg.backends.cpu import arithmetic, global_arrays, global_reductions, unchecked_stores
+from relalg.backends.cpu import (
+    arithmetic,
+    global_arrays,
+    global_reductions,
+    streams,
+    unchecked_stores,
+)
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
@@ -49,6 +55,7 @@ class VectorBody(QueryLoops, Elements):
         self._in_place = written_in_place(program)
         self._ends: dict[ir.Label, str] = {}
         self._written = global_reductions.kept_in_memory(program)
+        self._leads = streams.leading_accesses(program)
         self._stores: dict[tuple[Column, int], LlvmValue] = {}
 
     def write(self, mask: LlvmValue, is_full: LlvmValue) -> None:
@@ -101,6 +108,8 @@ class VectorBody(QueryLoops, Elements):
         next_skip = 0
         with contextlib.ExitStack() as stack:
             for i, node in enumerate(block):
+                if isinstance(node, ir.LoadField | ir.StoreField) and node in self._leads:
+                    streams.prefetch(self._lanes, node, self._leads[node], self._start)
                 if isinstance(node, ir.Value):
                     self._define(node)
                 elif not node.blocks:

@@ -43,12 +43,12 @@ def _sequence(fn: Function) -> None:
         )
         with fn.when(fn.compare("eq", fn.binary("and", address, 0x7E0), 0)):  # every 64th call
             stop_now = fn.let(I32, f"call i32 {fn.load(PTR, context).name}({context})")
-            _return_if(fn, stop_now)
-        _return_if(fn, status)
+            return_if(fn, stop_now)
+        return_if(fn, status)
     fn.do("ret i32 0")
 
 
-def _return_if(fn: Function, status: LlvmValue) -> None:
+def return_if(fn: Function, status: LlvmValue) -> None:
     with fn.when(fn.compare("ne", status, 0), rarely=True):
         fn.do(f"ret {status}")
         fn.begin(fn.label())

@@ -7,7 +7,7 @@ import functools
 import weakref
 
 from relalg.backends.commands import Commands, Task
-from relalg.backends.cpu import balance, jit, scatter_strategy, tiling
+from relalg.backends.cpu import balance, jit, scatter_strategy, strips, tiling
 from relalg.backends.cpu.assembler import Assembler
 from relalg.backends.cpu.cores import default_threads
 from relalg.backends.cpu.launch import BoundTask, Compiled, following
@@ -81,7 +81,12 @@ class CpuDevice(Device):
                 task, compiled.lowered.accumulators, data, threads, wanted
             )
             plan = balance.balanced(plan, task, turns, compiled.lowered, data, self.grain)
+            division = strips.ordered(plan.division, task, data, self._strips(task, data))
+            plan = dataclasses.replace(plan, division=division)
         return BoundTask(task, compiled, data, plan)
+
+    def _strips(self, task: Task, data: Data) -> int:
+        return strips.count(task, data, self.threads, always=self.tuning.always_tiles)
 
     def bind(self, task: Task, data: Data) -> Launch:
         return self._launch(self._bound(data, task), data)
@@ -133,6 +138,8 @@ class CpuDevice(Device):
         }
         if plan.hubs:
             found["threads"] += ", which share the longest rows' referrers"
+        if (count := self._strips(task, data)) > 1:
+            found["tiling"] = f"{count} strips along the first axis, for the cache"
         if plan.windows:
             details = filter(None, (plan.strategy, plan.remark, f"{bound.scatter_bytes:,} bytes"))
             found["scatter"] = ", ".join(details)

@@ -6,11 +6,12 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 
-from relalg.backends.commands import Commands, Exchange, Repeat, Run, Task, When, While
-from relalg.backends.cpu import scatter_strategy
+from relalg.backends.commands import Command, Commands, Exchange, Repeat, Run, Task, When, While
+from relalg.backends.cpu import scatter_strategy, wavefront
 from relalg.backends.cpu.assembler import Assembler
 from relalg.backends.cpu.launch import BoundTask, Call, Phase, following
-from relalg.backends.cpu.tiling import Tiling
+from relalg.backends.cpu.sweeps import Chain, chained, flattened
+from relalg.backends.cpu.tiling import Cuts, Tiling
 from relalg.backends.device import Recording
 from relalg.backends.memory import Buffer, Data
 from relalg.backends.outline import Outline, heading
@@ -27,27 +28,31 @@ class CpuRecorder:
     ) -> None:
         self._data, self._bind, self._tile = data, bind, tile
         self._job = Assembler()
-        self._bounds: dict[
-            tuple[Task, int], BoundTask
-        ] = {}  # launches of one task share its scratch
+        # Launches of one task share its scratch.
+        self._bounds: dict[tuple[Task, Cuts | None], BoundTask] = {}
         self._outline = Outline()
 
     def record(self, commands: Commands) -> Recording:
-        self._block(commands)
+        self._block(chained(commands))
         return Recording(following(self._job.bounds, self._job.runner()), self._outline.lines)
 
-    def _bound(self, task: Task, tiling: Tiling | None = None) -> BoundTask:
-        key = task, tiling.division.parts if tiling else 0
-        if key not in self._bounds:
-            self._bounds[key] = self._bind(
-                task, scatter_strategy.plain(tiling.division) if tiling else None
-            )
-            self._job.bounds[self._bounds[key]] = None
-        return self._bounds[key]
+    def _bound(self, task: Task, cuts: Cuts | None = None) -> BoundTask:
+        if (task, cuts) not in self._bounds:
+            grid = self._data.rows(task.program.table).grid
+            plan = scatter_strategy.plain(cuts.divide(task.rows, grid)) if cuts and grid else None
+            self._bounds[task, cuts] = self._bind(task, plan)
+            self._job.bounds[self._bounds[task, cuts]] = None
+        return self._bounds[task, cuts]
+
+    def _unchained(self, commands: Commands) -> Iterator[Command]:
+        """The commands, with only those chains left whole that are worth tiling."""
+        for command in commands:
+            is_loose = isinstance(command, Chain) and self._tile(command.body, 1) is None
+            yield from command.body if isinstance(command, Chain) and is_loose else [command]
 
     def _block(self, commands: Commands) -> None:
         together: list[Run] = []
-        for command in commands:
+        for command in self._unchained(commands):
             if not isinstance(command, Run) or not all(self._apart(command, r) for r in together):
                 self._side_by_side(together)
                 together = []
@@ -115,32 +120,54 @@ class CpuRecorder:
             with self._counted(command):
                 self._block(command.body)
             return
+        if command.times == 1:
+            self._tiled(command.body, tiling)
+            return
         tiles, rest = divmod(command.times, tiling.turns)
         with self._counted(Repeat(tiles, command.body)):
             self._tiled(command.body, tiling)
         self._repeat(Repeat(rest, command.body))
 
     def _tiled(self, body: Commands, tiling: Tiling) -> None:
+        tile: list[Run | Exchange] = []
+        sweeps = 0
+        for command in list(flattened(body)) * tiling.turns:
+            if isinstance(command, Run):
+                if sweeps == tiling.sweeps:
+                    self._tile_of(tile, tiling)
+                    tile, sweeps = [], 0
+                sweeps += 1
+            tile.append(command)
+        self._tile_of(tile, tiling)
+
+    def _tile_of(self, commands: list[Run | Exchange], tiling: Tiling) -> None:
         """Each sweep gets its buffers as the swaps before it leave them; the swaps come last."""
         swapped: dict[Buffer, Buffer] = {}
-        sweeps: list[tuple[BoundTask, Call]] = []
+        calls: list[int] = []
         pairs: list[tuple[Buffer, Buffer]] = []
-        for command in list(body) * tiling.turns:
+        for command in commands:
             if isinstance(command, Run):
-                bound = self._bound(command.task, tiling)
-                sweeps.append((bound, bound.call(bound.arguments(command.numbers, swapped), 0)))
-            elif isinstance(command, Exchange):
+                bound = self._bound(command.task, tiling.cuts)
+                calls += bound.call(bound.arguments(command.numbers, swapped), 0)[:2]
+            else:
                 pairs += command.pairs
                 for a, b in command.pairs:
                     swapped[a], swapped[b] = swapped.get(b, b), swapped.get(a, a)
-        phases = [
-            [[sweeps[sweep][1]._replace(part=chunk) for sweep, chunk in thread] for thread in phase]
-            for phase in tiling.order(len(sweeps))
-        ]
-        name = ", ".join(c.task.program.name for c in body if isinstance(c, Run))
-        self._outline.add(f"{name}: {tiling.turns} turns, tiled in time")
-        traffic = sum(bound.task.traffic for bound, _ in sweeps) // tiling.turns
-        self._job.phases(phases, self._data.meter(name, traffic, tiling.turns))
+        tasks = [command.task for command in commands if isinstance(command, Run)]
+        wraps, bands = tiling.wraps, tiling.bands
+        phases: list[Phase] = []
+        for is_seam in range(1 + (bands > 1 or wraps[0])):
+            streams = [] if is_seam else tiling.prefetched
+            head = len(tasks), *tiling.cuts, tiling.strip, *wraps, is_seam, len(streams)
+            tail = (word for x in streams for word in (x.buffer.address, x.start, x.size))
+            words = self._job.words(*head, *calls, *tail)
+            function = wavefront.library()["wavefront"]
+            phases.append([[Call(function, words, band, bands)] for band in range(bands)])
+        names, turns = _period([task.program.name for task in tasks])
+        name = ", ".join(names)
+        self._outline.add(f"{name}: {turns} turn{'s' * (turns > 1)}, tiled in time")
+        traffic = sum(task.traffic for task in tasks) // turns
+        self._job.phases(phases, self._data.meter(name, traffic, turns))
         if pairs:
             self._job.exchange(pairs)
 
@@ -169,3 +196,10 @@ class CpuRecorder:
             self._block(command.body)
         job.jump("always")(head)
         finish(job.here)
+
+
+def _period(names: list[str]) -> tuple[list[str], int]:
+    """The shortest list that makes up `names`, and how many times."""
+    count = len(names)
+    length = next(n for n in range(1, count + 1) if names[:n] * (count // n) == names)
+    return names[:length], count // length

@@ -4,124 +4,139 @@ The grid is cut along its first axis into chunks no thinner than the stencil's r
 may then do a chunk as soon as sweep `s` has done the next one, so a wavefront of many sweeps passes
 over data that is still in the cache. Each thread does this in its own band, one chunk short of its
 neighbours for every sweep; after a barrier, the triangles at the seams are filled in.
+
+Where the planes of a 3D grid are too large for that, they are cut along the second axis into
+columns, likewise no thinner than the reach. The wavefront then passes over a strip of columns at a
+time, and each sweep's strip lies one column behind the last's.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from relalg.backends.commands import Commands, Exchange, Run, Task
+from relalg.backends.commands import Commands, Run, Task
 from relalg.backends.cpu.schedule import Division
-from relalg.backends.memory import BLOCK, Data
-from relalg.staging.analysis.stencils import Affine
-from relalg.staging.ir.types import Column
-from relalg.staging.passes.elide_key_checks import can_stop
+from relalg.backends.cpu.sweeps import Reach, flattened, reach_of
+from relalg.backends.grid import GridAddressing
+from relalg.backends.memory import BLOCK, Buffer, Data, Selection
 
 CHUNK_BYTES = 16 << 10
 NEAR_CACHE = 640 << 10  # what one core is taken to have to itself, with room to spare
 FAR_CACHE = 6 << 20  # and its share of the last level
-LEAST_NEAR_DEPTH = 4  # with fewer sweeps in the near cache, a large grid is tiled for the far one
-LARGE_GRID = 4 * FAR_CACHE  # bytes
+LEAST_NEAR_DEPTH = 8  # with fewer sweeps in the near cache, a large grid is tiled for the far one
+# A smaller grid stays in the last level, from which few threads stream as fast as they compute.
+LARGE_GRID, FEW_THREADS = 20 << 20, 4
+COLUMN_POSITIONS = 2048
 DEEPEST = 64  # sweeps in a tile
+STRIP_DEPTH = 8  # sweeps in a tile that has strips
+COVER = 0.75  # the least share of the grid that some sweep must have, for the bands to be even
+
+
+class Cuts(NamedTuple):
+    """Part `chunk * columns + column` of a sweep has the rows in that chunk and column."""
+
+    chunks: int
+    columns: int
+
+    def divide(self, rows: Selection, grid: GridAddressing) -> Division:
+        positions, lines = rows.blocks.astype(np.int64) * BLOCK, grid.shape[0]
+        parts = _piece(positions // _plane(grid), lines, self.chunks) * self.columns
+        if self.columns > 1:
+            parts += _piece(positions // grid.pitch % grid.shape[1], grid.shape[1], self.columns)
+        order = np.argsort(parts, kind="stable")
+        shares = np.searchsorted(parts[order], np.arange(self.chunks * self.columns + 1))
+        return Division(Selection(rows.blocks[order], rows.masks[order]), shares)
+
+
+def _piece(x: NDArray[np.int64], size: int, pieces: int) -> NDArray[np.int64]:
+    """Which piece holds each coordinate, if piece `k` starts at `k * size // pieces`."""
+    return ((x + 1) * pieces - 1) // size
+
+
+class Stream(NamedTuple):
+    """Bytes of a buffer that follow the order of positions: all of them, or one plane."""
+
+    buffer: Buffer
+    start: int
+    size: int
 
 
 @dataclass(frozen=True)
 class Tiling:
-    division: Division  # a part for each chunk
+    cuts: Cuts
+    strip: int  # columns
+    wraps: tuple[bool, bool]  # whether the last chunk is beside the first, and likewise columns
+    bands: int
     turns: int  # of the loop's body, in one tile
-    bands: list[int]
-    wraps: bool
-
-    def order(self, sweeps: int) -> list[list[list[tuple[int, int]]]]:
-        """Two phases; in each, every thread's pairs of a sweep and a chunk."""
-        count = self.division.parts
-        inner = [0 < border < count or self.wraps for border in self.bands]
-        bands = [
-            list(_wavefront(sweeps, first, stop, inner[i], inner[i + 1]))
-            for i, (first, stop) in enumerate(zip(self.bands, self.bands[1:], strict=False))
-        ]
-        seams = [
-            [(sweep, chunk % count) for sweep, chunk in _wavefront(sweeps, border, border, -1, -1)]
-            for border, is_inner in zip(self.bands[:-1], inner, strict=False)
-            if is_inner
-        ]
-        return [phase for phase in (bands, seams) if phase]
-
-
-def _wavefront(
-    sweeps: int, first: int, stop: int, left: int, right: int
-) -> Iterator[tuple[int, int]]:
-    """A trapezoid whose sides move inward by `left` and `right` chunks a sweep."""
-    for front in range(first - sweeps, stop + 2 * sweeps):
-        for sweep in range(sweeps):
-            if first + left * sweep <= front - sweep < stop - right * sweep:
-                yield sweep, front - sweep
-
-
-def _reach(task: Task) -> int | None:
-    """How far a task looks along the first axis; None if it is no plain sweep of its grid."""
-    table, reach = task.program.table, 0
-    axes = range(table.axes)
-    if not axes or not task.is_whole or can_stop(task.program) or task.effects.inverses:
-        return None
-    straight = tuple(int(axis == 0) for axis in axes)
-    for access in task.effects.accesses:
-        if access.changes and not (access.own and access.mode == "write"):
-            return None
-        if isinstance(access.target, Column) and access.target.table is table:
-            if access.stencil is None:
-                return None
-            for path in access.stencil:
-                steps = [step for step in path if isinstance(step, Affine) and step.table is table]
-                if len(steps) < len(path) or any(s.matrix[0] != straight for s in steps):
-                    return None
-                reach = max(reach, sum(abs(step.offset[0]) for step in steps))
-    return reach
-
-
-def thinnest(body: Commands) -> int | None:
-    """The lines that a chunk must have; None unless these are plain sweeps of one grid."""
-    tasks = [command.task for command in body if isinstance(command, Run)]
-    if not tasks or not all(isinstance(command, Run | Exchange) for command in body):
-        return None
-    reaches = [reach for task in tasks if (reach := _reach(task)) is not None]
-    if len(reaches) < len(tasks) or len({task.program.table for task in tasks}) > 1:
-        return None
-    return max(*reaches, 1)
+    sweeps: int  # in one tile. A body that has more takes several
+    prefetched: list[Stream]  # a chunk ahead of the wavefront, a little before each sweep
 
 
 def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) -> Tiling | None:
     """Choose a tiling, if one pays. `always` tiles wherever it is possible."""
-    if (least := thinnest(body)) is None:
+    if (reach := reach_of(body)) is None or (grid := data.rows(reach.table).grid) is None:
         return None
-    tasks = [command.task for command in body if isinstance(command, Run)]
+    tasks = [command.task for command in flattened(body) if isinstance(command, Run)]
+    streams, total = _streams(tasks, data), times * len(tasks)
+    footprint, blocks = sum(x.size for x in streams), max(len(x.rows.blocks) for x in tasks)
+    is_large = footprint > LARGE_GRID
+    pays = is_large or (threads > FEW_THREADS and footprint > threads * NEAR_CACHE)
+    if not (blocks and streams and (always or (pays and blocks * BLOCK >= COVER * grid.capacity))):
+        return None
+    chunks = _chunks(grid, reach, 0 if always else CHUNK_BYTES * grid.shape[0] // footprint)
+    depth, columns, strip = NEAR_CACHE * chunks // footprint, 1, 1
+    if always:
+        columns, strip = _columns(grid, reach, 0), 2
+    elif is_large and depth < min(LEAST_NEAR_DEPTH, total):
+        depth, streams = FAR_CACHE * chunks // footprint, []
+        if depth < min(STRIP_DEPTH, total):
+            columns = _columns(grid, reach, COLUMN_POSITIONS // grid.pitch)
+            room = FAR_CACHE * chunks * columns // footprint  # parts
+            depth = max(depth, min(STRIP_DEPTH, total, math.isqrt(room // 2)))
+            strip = max(room // max(depth, 1), 1)
+    bands = max(1, min(threads, chunks // (2 * min(max(2, len(tasks)), STRIP_DEPTH))))
+    most = min(depth, chunks // bands // 2, DEEPEST)  # no two seams may meet
+    if min(most, total) < 2:
+        return None
+    turns = _evenly(times, max(most // len(tasks), 1))
+    sweeps = _evenly(turns * len(tasks), most)
+    # A block may reach from the end of one plane into the start of the next.
+    wraps = grid.periodic[0], grid.periodic[1] or _plane(grid) % BLOCK != 0
+    return Tiling(Cuts(chunks, columns), strip, wraps, bands, turns, sweeps, streams)
+
+
+def _chunks(grid: GridAddressing, reach: Reach, thickness: int) -> int:
+    return max(grid.shape[0] // max(_thinnest(reach.first, _plane(grid)), thickness), 1)
+
+
+def _columns(grid: GridAddressing, reach: Reach, thickness: int) -> int:
+    if len(grid.shape) < 3 or reach.second is None:
+        return 1
+    return max(grid.shape[1] // max(_thinnest(reach.second, grid.pitch), thickness), 1)
+
+
+def _plane(grid: GridAddressing) -> int:
+    return grid.capacity // grid.shape[0]
+
+
+def _thinnest(reach: int, step: int) -> int:
+    """The least planes or lines, of `step` positions, in a piece. Its blocks may run beyond it."""
+    return max(reach, 1) + (-(-BLOCK // step) if step % BLOCK else 0)
+
+
+def _evenly(total: int, most: int) -> int:
+    """The size of the fewest equal shares of `total` that are no more than `most`."""
+    return -(-total // -(-total // most))
+
+
+def _streams(tasks: Sequence[Task], data: Data) -> list[Stream]:
     table = tasks[0].program.table
-    lines, footprint = data.rows(table).shape[0], _footprint(tasks, data)
-    if not len(tasks[0].rows.blocks) or (footprint <= threads * NEAR_CACHE and not always):
-        return None
-    grid = data.rows(table).grid
-    assert grid is not None
-    plane = grid.capacity // lines
-    if plane % BLOCK:  # chunks are whole blocks, so their borders cut through planes
-        least += 1 - -BLOCK // plane
-    thickness = max(least, 0 if always else CHUNK_BYTES * lines // footprint)
-    chunks = max(lines // thickness, 1)
-    depth = NEAR_CACHE * chunks // footprint
-    if depth < LEAST_NEAR_DEPTH and footprint > LARGE_GRID:
-        depth = FAR_CACHE * chunks // footprint
-    active = max(1, min(threads, chunks // (2 * max(2, len(tasks)))))
-    most = min(depth, chunks // active // 2, DEEPEST) // len(tasks)  # no two seams may meet
-    if min(most, times) * len(tasks) < 2:
-        return None
-    turns = -(-times // -(-times // most))
-    shares = -(-(np.arange(chunks + 1) * lines // chunks * plane) // BLOCK)
-    bands = [chunks * thread // active for thread in range(active + 1)]
-    return Tiling(Division(tasks[0].rows, shares), turns, bands, table.periodic[0])
-
-
-def _footprint(tasks: Sequence[Task], data: Data) -> int:
-    columns = {c for task in tasks for c in task.effects.columns if c.table is task.program.table}
-    return sum(b.size for b in {p.buffer for c in columns for p in data.places(c)}) or 1
+    columns = (c for task in dict.fromkeys(tasks) for c in task.effects.columns if c.table is table)
+    places = (place for column in columns for place in data.places(column))
+    return list({Stream(x.buffer, x.start, x.positions * x.resolved.stride): None for x in places})

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from relalg.backends.cpu import jit, routines
+from relalg.backends.cpu import jit, routines, wavefront
 from relalg.backends.cpu.target import Target, host
 from relalg.export import _generated
 from relalg.export._contents import LibraryContents
@@ -92,7 +92,10 @@ def build(name: str, sources: Sources, target: Target, folder: Path) -> Path:
                 flags=re.MULTILINE,
             )
             (work / f"{number}.o").write_bytes(jit.emit_object(text, target, is_shared=True))
-        (work / "routines.o").write_bytes(_compiled_routines(target))
+        for number, text in enumerate(
+            [routines.llvm_text(routines.ROUTINES), wavefront.llvm_text()]
+        ):
+            (work / f"routines{number}.o").write_bytes(_compiled_routines(text, target))
         _link(work, [path.name for path in sorted(work.glob("*.o"))], library.name)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -115,9 +118,8 @@ def _link(work: Path, objects: list[str], output: str) -> None:
 
 
 @functools.cache
-def _compiled_routines(target: Target) -> bytes:
-    text = routines.llvm_text(routines.ROUTINES)
-    text = text.replace("define i64 @", f"define hidden i64 @{_generated.ROUTINE_PREFIX}")
+def _compiled_routines(text: str, target: Target) -> bytes:
+    text = re.sub(r"define (i\d+) @", rf"define hidden \1 @{_generated.ROUTINE_PREFIX}", text)
     return jit.emit_object(text, target, is_shared=True)
 
 

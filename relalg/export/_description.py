@@ -9,7 +9,7 @@ import numpy as np
 
 from relalg.backends import commands
 from relalg.backends.commands import Commands
-from relalg.backends.cpu import tiling
+from relalg.backends.cpu import sweeps
 from relalg.backends.device import word_struct
 from relalg.backends.memory import Buffer
 from relalg.export import _joins
@@ -24,6 +24,7 @@ from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.ir.unit import UNIT
 from relalg.typed import arrays, kinds
 from relalg.typed.globals import global_kind, register_of
+from relalg.typed.grids import MAX_EXTENT
 
 
 class Description:
@@ -84,6 +85,7 @@ class Description:
             axes=axes,
             is_grid=table.is_grid,
             wraps=any(table.periodic[:1]),
+            columns_wrap=any(table.periodic[1:2]),
             is_output=is_output,
             view=view,
         )
@@ -155,7 +157,7 @@ class Description:
             for i, parameter in enumerate(entry.parameters or ())
             if isinstance(parameter.type, Table)
         ]
-        steps = list(self._commands(found, are_frozen=entry.parameters is None))
+        steps = list(self._commands(sweeps.chained(found), are_frozen=entry.parameters is None))
         if entry.edit and self._c.edits:
             steps = [named(kind="OPERATE", a=list(self._c.edits.operations).index(entry.edit))]
         return named(
@@ -189,25 +191,24 @@ class Description:
         """Find the field in a swapped buffer. Such a field has its buffers to itself."""
         return next(c for c in self._c.fields if any(x is buffer for x, _ in self._c.places(c)))
 
-    def _thinnest(self, body: Commands) -> int:
-        """Give the least thickness of a chunk for time tiling, or 0 if the loop cannot be tiled.
-        One that swaps keys cannot, since they must be checked again after each swap."""
-        swaps = (
-            x
-            for command in body
-            if isinstance(command, commands.Exchange)
-            for x in command.pairs[0]
-        )
-        if any(isinstance(kind, Table) for x in swaps for kind in self._owner(x).slots):
-            return 0
-        return tiling.thinnest(body) or 0
+    def _thinnest(self, body: Commands) -> dict[str, int]:
+        """Give the least thickness of a chunk and of a column for time tiling, if the loop can be
+        tiled. One that swaps keys cannot, since they must be checked again after each swap."""
+        if (reach := sweeps.reach_of(body)) is None:
+            return {}
+        swaps = (x for x in sweeps.flattened(body) if isinstance(x, commands.Exchange))
+        swapped = (self._owner(buffer) for swap in swaps for buffer in swap.pairs[0])
+        if any(isinstance(kind, Table) for column in swapped for kind in column.slots):
+            return {}
+        reaches = {"a": reach.first, "b": reach.second}
+        return {name: min(max(x, 1), MAX_EXTENT) for name, x in reaches.items() if x is not None}
 
     def _block(
         self, command: commands.Repeat | commands.When | commands.While, **sizes: int
     ) -> str:
         if isinstance(command, commands.Repeat):
             return named(
-                kind="REPEAT", a=self._thinnest(command.body), times=f"{command.times}u", **sizes
+                kind="REPEAT", times=f"{command.times}u", **self._thinnest(command.body), **sizes
             )
         flag = self._c.globals[command.flag]
         if isinstance(command, commands.When):

@@ -22,7 +22,9 @@ from relalg.backends.cpu import (
     routines,
     scatter_strategy,
     schedule,
+    strips,
     tiling,
+    wavefront,
 )
 from relalg.backends.needs import Word
 from relalg.constraints.schema import Schema
@@ -60,6 +62,8 @@ _CONSTANTS = (
     (accumulators, "SCATTER_", "DIRTY_ROWS DIRTY_READ SPARSE"),
     (scatter_strategy, "SCATTER_", "SMALL MOST_SMALL_COPIES ALL_COPIES"),
     (tiling, "TILING_", "CHUNK_BYTES NEAR_CACHE FAR_CACHE LEAST_NEAR_DEPTH LARGE_GRID DEEPEST"),
+    (tiling, "TILING_", "FEW_THREADS COLUMN_POSITIONS STRIP_DEPTH COVER"),
+    (strips, "STRIPS_", "LEAST_WIDTH LINES_PER_REACH FORCED"),
     (locality, "LOCALITY_", "FAR FAR_FACTOR FAR_POWER"),
     (memory, "", "TAILED_WORDS"),
     (sliced_ell, "SLICING_", "WINDOW WIDE_WINDOW TOLERABLE_PADDING WIDENING_PADDING TAILS_PAY"),
@@ -148,6 +152,7 @@ def _routines() -> Iterator[str]:
     arrays = (f"const void *{name}" for name in routines.ARRAYS)
     yield _struct("routine_words", [*arrays, *(f"int64_t {name}" for name in routines.NUMBERS)])
     yield _struct("key_words", (f"int64_t {name}" for name in routines.SLOT_WORDS))
+    yield _struct("tile_words", _words("int64_t", wavefront.TileWord))
     for name in routines.ROUTINES:
         yield f"int64_t {ROUTINE_PREFIX}{name}(const routine_words *);"
 

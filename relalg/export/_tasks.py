@@ -15,6 +15,7 @@ from relalg.backends.commands import Task
 from relalg.backends.cpu.accumulators import Accumulator
 from relalg.backends.cpu.arguments import Need, Word
 from relalg.backends.cpu.lowering import LoweredModule
+from relalg.backends.cpu.strips import window_of
 from relalg.backends.memory import Buffer, Data, Packing, Place
 from relalg.export._contents import Enumerator, ExportedTask, LibraryContents, needed_keys
 from relalg.export._initialisers import NONE, as_word, indices, listed, named
@@ -30,6 +31,7 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.tracing.text import RowNumber
 from relalg.storage.locality import keys_used
+from relalg.typed.grids import MAX_EXTENT
 from relalg.typed.schemas import is_view
 
 _LETTERS = {"l": "q", "L": "Q"}  # NumPy's for 64 bits depend on the system
@@ -109,7 +111,7 @@ class Tasks:
         return len(self.records) - 1
 
     def _kernel(self, task: Task, compiled: ExportedTask) -> int:
-        (lowered, subset, needed), effects = compiled, task.effects
+        (lowered, subset, needed), effects, window = compiled, task.effects, window_of(task)
         csrs = [x for x in effects.inverses if x in effects.far_inverses or x not in self.slicings]
         steady = (x for x in effects.own_inverses if all(c not in self.changing for c, _ in x.keys))
         return self._add(
@@ -120,6 +122,8 @@ class Tasks:
             table=self._c.tables[task.program.table],
             set=self._c.set_of(subset),
             is_elastic=task.is_elastic,
+            window=window.size,
+            window_lines=min(window.lines, MAX_EXTENT),
             queries=listed("step_info", map(self._inverse_step, steady)),
             piece_size=lowered.piece_size,
             use=self.use([effects], needed, csrs),

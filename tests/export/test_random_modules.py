@@ -3,6 +3,7 @@
 RELALG_TEST_SEEDS=100:400 runs those seeds instead of the usual few.
 """
 
+import contextlib
 import random
 
 import numpy as np
@@ -13,7 +14,7 @@ from support.layouts import STRATEGIES, pin
 from support.scatters import Mesh
 from support.seeds import seeds
 from support.steps import Launch, Load
-from support.sweeps import Sweeps
+from support.sweeps import Chains, Sweeps
 from support.worlds import World
 
 from relalg import Graph, Store, export
@@ -124,3 +125,25 @@ def test_sweeps_tiled_in_time(seed, tmp_path):
         store[name] = array
     store.run("go"), store.run("go")
     np.testing.assert_array_equal([store[x] for x in names], sweeps.expected(arrays, 2 * times))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", seeds(6))
+def test_chains_tiled_in_time_and_in_strips(seed, tmp_path):
+    rng, threads, times = random.Random(seed), 1 + seed % 5, (1, 3)[seed % 2]
+    chains, example = Chains(rng, tmp_path / f"chains_{seed}.py", threads), cpu_store()
+    cells, graph = example.add(chains.grid, (3, 3, 3)), Graph(example)
+    subsets = {name: cells.where(np.arange(27) == i) for i, name in enumerate(chains.masks)}
+    with graph.repeat(times) if times > 1 else contextlib.nullcontext():
+        chains.record(graph, example, subsets)
+    module = export.Module("chains", example)
+    module.name(**subsets)
+    module.graph("go", graph)
+    store = export.load(module.write(tmp_path)).store({"Cells": chains.shape}, threads=threads)
+    names, arrays = [f"Cells.{name}" for name in "uvw"], [load.data for load in chains.loads()]
+    for name, array in zip(names, arrays, strict=True):
+        store[name] = array
+    for name, mask in chains.masks.items():
+        store.choose(name, np.flatnonzero(mask))
+    store.run("go"), store.run("go")
+    np.testing.assert_array_equal([store[x] for x in names], chains.expected(arrays, 2 * times))

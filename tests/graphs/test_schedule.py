@@ -140,7 +140,7 @@ def shift(c):
 
 
 def test_a_large_grid_is_tiled_unforced_and_ctrl_c_stops_its_tiles():
-    store, data = Store(threads=2), np.arange(700 * 600).reshape(700, 600)
+    store, data = Store(threads=2), np.arange(1700 * 1600).reshape(1700, 1600)
     cells, graphs = store.add(Cells, data.shape), (Graph(store), Graph(store))
     for graph, times in zip(graphs, (2**40, 101), strict=True):
         with graph.repeat(times):

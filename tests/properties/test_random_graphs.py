@@ -1,5 +1,6 @@
 """Graphs equal their launches run one by one on the oracle, under every layout and strategy."""
 
+import contextlib
 import random
 import re
 
@@ -10,7 +11,7 @@ from support.devices import COMPILED, WIDTHS, eager_store
 from support.layouts import STRATEGIES, pin
 from support.scatters import Mesh
 from support.seeds import seeds
-from support.sweeps import Sweeps
+from support.sweeps import Chains, Sweeps
 from support.worlds import World
 
 from relalg import Graph, Store
@@ -93,6 +94,24 @@ def test_sweeps_tiled_in_time(seed, tmp_path, device):
         expected = sweeps.expected([load.data for load in loads], 2 * times)
         for field, array in zip(sweeps.fields, expected, strict=True):
             np.testing.assert_array_equal(store[field], array, graph.explain())
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.sampled
+@pytest.mark.parametrize("seed", seeds(15))
+def test_chains_tiled_in_time_and_in_strips(seed, tmp_path, device):
+    rng, threads = random.Random(seed), 1 + seed % 5
+    chains = Chains(rng, tmp_path / f"chains_{seed}.py", threads)
+    store, times = eager_store(device, WIDTHS[seed % 3], threads), (1, 3)[seed % 2]
+    cells, graph = store.add(chains.grid, chains.shape), Graph(store)
+    subsets = {name: cells.where(mask) for name, mask in chains.masks.items()}
+    with graph.repeat(times) if times > 1 else contextlib.nullcontext():
+        chains.record(graph, store, subsets)
+    plans.run(loads := chains.loads(), store)
+    graph.run()
+    assert "tiled in time" in graph.explain()
+    expected = chains.expected([load.data for load in loads], times)
+    np.testing.assert_array_equal([store[x] for x in chains.fields], expected, graph.explain())
 
 
 @pytest.mark.parametrize("seed", [1, 4])

@@ -17,6 +17,7 @@ void unbind_task(store *s, int task) {
         release(&kept->dirty);
     }
     release(&b->runs), release(&b->failures), release(&b->partials), release(&b->pieces);
+    release(&b->tile_runs);
     free(b->sums), free(b->words);
     *b = (binding){0};
 }
@@ -228,6 +229,7 @@ int bind_task(store *s, int which) {
     }
     int status = share(s, task, b, masks);
     release(&chosen);
+    if (!status) status = order_in_strips(s, task, b);
     return status ? status : finish(s, task, b);
 }
 

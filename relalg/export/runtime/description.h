@@ -21,8 +21,8 @@ enum { ITEMS = NONE - 1, TASKS = NONE - 2 }; /* in place of a table, for relalg'
 typedef struct {
     const char *name;
     int axes;
-    bool is_grid, wraps; /* along its first axis */
-    bool is_output;      /* joins replace an output's rows, which lie in the order of their ids */
+    bool is_grid, wraps, columns_wrap; /* along its first axis, and its second */
+    bool is_output; /* joins replace an output's rows, which lie in the order of their ids */
     int view;
 } table_info;
 typedef struct {
@@ -116,11 +116,12 @@ typedef struct {
     int piece_size;
     bool is_elastic; /* it runs for the first so many positions, a different number each time */
     bool is_serial;
+    int window, window_lines; /* see backends/cpu/strips.py */
     use_info use;
 } task_info;
 
 /* The bodies of a command follow it, and have `first` and `second` commands. A REPEAT that can be
- * tiled has the least thickness of a chunk in `a`. */
+ * tiled has the least thickness of a chunk in `a`, and in `b` that of a column, or 0 for none. */
 typedef enum { RUN, JOIN, OPERATE, SWAP, SWAPPED_FIELDS, REPEAT, WHEN, WHILE } command_kind;
 typedef struct {
     command_kind kind;

@@ -54,6 +54,8 @@ typedef struct {
     uint64_t *words;
     int64_t hubs; /* the blocks that start every part. If there are any, the last part waits */
     memory runs, failures, partials, pieces;
+    int64_t chunks, columns; /* how `tile_runs` is cut */
+    memory tile_runs;
     sums *sums;
 } binding;
 typedef struct pool pool;
@@ -69,7 +71,7 @@ typedef struct store {
     bool *is_complete; /* for each field: its keys are known to be set */
     csr *csrs;
     binding *bindings;
-    memory tile_runs, tile_words;
+    memory tile;
     pool *pool;
     join *joins;
     index_state *indexes;
@@ -177,6 +179,10 @@ int ra_run(store *s, int entry, uint64_t *numbers);
 
 /* tiling.c */
 int run_tiles(store *s, const command_info *repeat, uint64_t *done);
+int64_t positions_in_plane(const store *s, int table);
+int order_in_strips(const store *s, const task_info *task, binding *b);
+int cut_for_tiles(store *s, int task, int64_t chunks, int64_t columns);
+function ra_wavefront; /* from backends/cpu/wavefront.py */
 
 /* joins.c */
 int create_joins(store *s);

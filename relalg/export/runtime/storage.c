@@ -122,7 +122,7 @@ void ra_destroy(store *s) {
     const module_info *m = s->module;
     ra_pool_destroy(s->pool);
     destroy_edits(s);
-    release(&s->tile_runs), release(&s->tile_words);
+    release(&s->tile);
     for (int i = 0; s->bindings && i < m->tasks.count; i++) unbind_task(s, i);
     for (int i = 0; s->tables && i < m->tables.count; i++) {
         table *t = &s->tables[i];
