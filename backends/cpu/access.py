@@ -154,7 +154,8 @@ class VectorAccess:
         """Prefetch a few blocks ahead in a stream, since the hardware stops at a page's end."""
         if rows.streams:
             block = BLOCK * slot.packing.stride
-            self.fn.prefetch(self.fn.offset(pointer, -(-_AHEAD // block) * block))
+            ahead = self.fn.offset(pointer, -(-_AHEAD // block) * block)
+            self.fn.prefetch(ahead, 3 if block <= _AHEAD else 2)  # a long block would fill L1
 
     def load(self, slot: Slot, rows: Positions, mask: LlvmValue | None) -> LlvmValue:
         fn, (offset, stride, lanes) = self.fn, slot.packing

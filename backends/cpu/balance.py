@@ -1,4 +1,8 @@
-"""Divides a launch with query loops among threads by its referrers, and not by its rows."""
+"""Divides a launch whose rows differ in cost among threads.
+
+One with query loops is divided by its referrers. Where only running a row tells what it costs, the
+threads take stretches of rows in turn.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ USUAL_TURNS = 8  # what a program's cost takes a query loop to make
 TOLERANCE = 1.05  # an even division stays if no part has more than this many times its share
 HUB_SHARES = 8  # a block is a hub if so many of it would be more than a part's share
 LEAST_HUB = 128  # turns
+ROUNDS = 32  # the stretches that each part gets, where they are dealt in turn
 
 
 def turns_of(task: Task, data: Data) -> NDArray[np.int64] | None:
@@ -45,6 +50,8 @@ def balanced(
 ) -> ScatterPlan:
     """Improve a plan whose parts have equal numbers of blocks."""
     parts = plan.division.parts
+    if turns is None and lowered.is_uneven and parts > 1 and not task.is_elastic:
+        return scatter_strategy.plain(_round_robin(task.rows, parts))
     if turns is None or not len(turns) or plan.is_shared or parts == 1:
         return plan
     ends = np.r_[0, np.cumsum(turns)]
@@ -63,6 +70,12 @@ def balanced(
         return plan
     phases = [[[part] for part in range(parts)], [[parts]]]
     return dataclasses.replace(plan, phases=phases, hubs=len(hubs))
+
+
+def _round_robin(rows: Selection, parts: int) -> Division:
+    count = len(rows.blocks)
+    owners = np.arange(count) // max(count // (ROUNDS * parts), 1) % parts
+    return _division(rows, [np.flatnonzero(owners == part) for part in range(parts)])
 
 
 def _borders(turns: NDArray[np.int64], parts: int) -> NDArray[np.intp]:

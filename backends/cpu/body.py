@@ -52,7 +52,7 @@ class VectorBody(QueryLoops, Elements):
         self._places: dict[ir.Variable | ir.Label, LlvmValue] = {}
         self._uniformity, self._indices = Uniformity(program), Indices(program.body)
         self._scalars, self._counters, self._arrays, self._moved = {}, {}, {}, {}
-        self._in_place = written_in_place(program)
+        self._in_place, self._waiting = written_in_place(program), {}
         self._ends: dict[ir.Label, str] = {}
         self._written = global_reductions.kept_in_memory(program)
         self._leads = streams.leading_accesses(program)
@@ -115,13 +115,13 @@ class VectorBody(QueryLoops, Elements):
                 elif not node.blocks:
                     self._statement(node)
                 else:
-                    self._services.scatter.flush()
+                    self._flush()
                     self._compound(node)
                     may_skip = i >= next_skip and self._uniformity.loses_rows(node)
                     if may_skip and cost(block[i + 1 : i + 65]) > _WORTH_SKIPPING:
                         next_skip = i + len(block) // _MOST_SKIPS
                         stack.enter_context(self._unless_idle())
-            self._services.scatter.flush()
+            self._flush()
         self._moved = outer
 
     @contextlib.contextmanager
@@ -277,10 +277,10 @@ class VectorBody(QueryLoops, Elements):
                 indices = [self._index(index, length) for index, (length, _) in pairs]
                 services.reductions.add_to_one_bin(lanes, node, indices, args[-1], mask)
             case ir.Leave():
+                self._flush()
                 place = self._place(node.label)
                 fn.store(fn.binary("or", fn.load(mask.type, place), mask), place)
                 if self._uniformity.is_uniform(node):
-                    services.scatter.flush()
                     fn.jump(self._ends[node.label])
                     fn.begin(fn.label())
                 else:

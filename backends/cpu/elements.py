@@ -10,14 +10,19 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Hashable
 
-from relalg.backends.cpu import unchecked_stores
-from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu import shuffles, unchecked_stores
+from relalg.backends.cpu.access import CHUNK, Positions, Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
 from relalg.backends.cpu.uniform import UniformCode
-from relalg.backends.memory import Packing
+from relalg.backends.memory import BLOCK, Packing
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Table, stored_as
+
+_IN_RECORDS = (
+    "{} is read a lane at a time, since it is stored as records and also written at a computed "
+    'index. Change a copy in a local name and assign that, or pin its layout to "blocks"'
+)
 
 
 def written_in_place(program: ir.Program) -> set[Column]:
@@ -31,10 +36,12 @@ def written_in_place(program: ir.Program) -> set[Column]:
 class Elements(UniformCode):
     """The part of the vector lowering that handles computed indices."""
 
+    _program: ir.Program
     _runs: dict[ir.Value, Positions]
     _in_place: set[Column]
     _arrays: dict[Hashable, LlvmValue]  # the addresses of local arrays, and of tables of slots
     _moved: dict[Hashable, LlvmValue]  # the pointers that the open blocks have computed
+    _waiting: dict[Slot, LlvmValue]  # stores into the own row's record, from one base
 
     @abstractmethod
     def _rows(self, key: ir.Value) -> Positions:
@@ -109,7 +116,9 @@ class Elements(UniformCode):
 
     def _store_masked(self, value: LlvmValue, at: LlvmValue) -> None:
         fn, stored = self._fn, to_memory(self._fn, value)
-        fn.store(fn.select(self._mask, stored, fn.load(stored.type, at)), at)
+        # LLVM would otherwise use AVX's masked store, which takes tens of cycles on AMD's chips.
+        old = fn.load(stored.type, at, volatile=self._lanes.width < BLOCK)
+        fn.store(fn.select(self._mask, stored, old), at)
 
     # Fields
 
@@ -154,10 +163,14 @@ class Elements(UniformCode):
     def _load_slot(self, node: ir.LoadField | ir.LoadFieldAt) -> LlvmValue:
         """Load a slot at a computed index, or any slot of a field that is written in place."""
         lanes, slot, rows = self._lanes, self._slot_of(node), self._rows(node.args[0])
+        if node.column in self._in_place:
+            self._store_records()
         if self._uniformity.is_uniform(node):
             return lanes.splat(self._from_one_row(node, slot))
         home = None if slot.base.type.lanes else lanes.memory.side_by_side(slot, rows)
         if slot.base.type.lanes or (home is None and node.column in self._in_place):
+            if not slot.base.type.lanes:
+                lanes.slow(node, _IN_RECORDS.format(node.column))
             return unchecked_stores.load(lanes, slot, rows.vector, self._mask)
         if node.column in self._prefetcher.columns:
             rows = dataclasses.replace(rows, streams=False)
@@ -172,10 +185,38 @@ class Elements(UniformCode):
         lanes, slot, rows = self._lanes, self._slot_of(node), self._rows(node.args[0])
         value = self._get(node.args[-1])
         home = None if slot.base.type.lanes else lanes.memory.side_by_side(slot, rows)
-        if home is None or not rows.aligned:
+        if home is not None and rows.aligned:
+            self._store_masked(value, home)
+            return
+        if any(other.base != slot.base for other in self._waiting):
+            self._store_records()
+        if slot.base.type.lanes or node.args[0] is not self._program.row or slot.type.bits < 32:
+            self._store_records()
             unchecked_stores.store(lanes, slot, rows.vector, value, mask=self._mask)
         else:
-            self._store_masked(value, home)
+            self._waiting[slot] = value
+
+    def _store_records(self) -> None:
+        """Write the waiting slots. Neighbours that fill a chunk take one store a lane."""
+        fn, lanes, waiting, self._waiting = self._fn, self._lanes, self._waiting, {}
+        for first in sorted(waiting, key=lambda slot: slot.packing.offset):
+            if first not in waiting:
+                continue
+            rows, (offset, stride, _) = self._get(self._program.row), first.packing
+            offsets = range(offset, offset + CHUNK, first.type.bits // 8)
+            chunk = [first._replace(packing=Packing(x, stride, 1)) for x in offsets]
+            if all(slot in waiting for slot in chunk):
+                pointers = list(unchecked_stores.addresses(lanes, first, rows, self._mask))
+                pieces = shuffles.to_chunks(fn, [waiting.pop(slot) for slot in chunk])
+                for piece, pointer in zip(pieces, pointers, strict=True):
+                    fn.store(piece, pointer)
+            else:
+                unchecked_stores.store(lanes, first, rows, waiting.pop(first), mask=self._mask)
+
+    def _flush(self) -> None:
+        """Finish what straight-line code has left waiting, before the mask changes."""
+        self._store_records()
+        self._services.scatter.flush()
 
     def _reduce_slot(self, node: ir.StoreFieldAt) -> None:
         """The slots that an index chooses from are neighbours in the accumulator."""

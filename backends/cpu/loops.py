@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from relalg.backends.cpu import scatter
 from relalg.backends.cpu.flow import cost
 from relalg.backends.layout import Layout
@@ -9,7 +12,7 @@ from relalg.backends.memory import BLOCK
 from relalg.staging import ir
 from relalg.staging.analysis.uniformity import Uniformity
 from relalg.staging.ir.types import stored_as
-from relalg.staging.passes.copies import drop_fills, elide_copies
+from relalg.staging.passes.copies import copy_gathered, drop_fills, elide_copies
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.elements import forward_stores, promote_elements
@@ -31,10 +34,28 @@ def prepare(program: ir.Program, layout: Layout, width: int) -> ir.Program:
     in_blocks = {column for column, places in layout.slots if places[0][1].lanes == BLOCK}
     program = elide_copies(drop_fills(fold(program)), in_blocks.__contains__)
     program = promote_elements(hoist_invariants(eliminate_dead_code(program)))
+    program = copy_gathered(program, _gathering(program, layout))
     registers = 32 if width == BLOCK else 16
     program = unroll(jam(program, registers // 2), _factor)
     program = hoist_invariants(eliminate_common_values(fold(program)))
     return _expanded(eliminate_dead_code(promote_elements(forward_stores(program))))
+
+
+def _gathering(program: ir.Program, layout: Layout) -> Callable[[ir.LoadFieldAt], bool]:
+    """A test of whether a load takes an access for each lane."""
+    in_records = {
+        column for column, places in layout.slots if places[0][1].lanes == 1 < places[0][2]
+    }
+    uniformity = functools.cache(lambda: Uniformity(program))
+    return lambda load: load.column in in_records and not uniformity().is_uniform(load.args[0])
+
+
+def depends_on_rows(program: ir.Program) -> bool:
+    """Whether some loop of a kernel makes more turns for one row than for another."""
+    found = [node for node in ir.walk(program.body) if isinstance(node, ir.Loop)]
+    return (
+        bool(found) and program.kind == "rows" and any(map(Uniformity(program).loses_rows, found))
+    )
 
 
 def _factor(_: ir.For, loop: ir.For) -> int:

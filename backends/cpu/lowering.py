@@ -44,6 +44,7 @@ class LoweredModule:
     cost: int  # of one vector of rows
     slow_paths: list[SlowPath]
     piece_size: int  # the bytes that a part saves for a hub, or 0 if no hub can be shared
+    is_uneven: bool  # its rows may differ much in cost, and any part can run any of them
 
 
 def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
@@ -93,6 +94,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
         cost(program.body),
         slow_paths,
         split.size if split else 0,
+        not sums and loops.depends_on_rows(program),
     )
 
 

@@ -28,7 +28,7 @@ def _each(lanes: Lanes, vector: LlvmValue) -> Iterator[LlvmValue]:
 def addresses(
     lanes: Lanes, slot: Slot, rows: LlvmValue, mask: LlvmValue | None
 ) -> Iterator[LlvmValue]:
-    """The address of each lane's element. Masked-off lanes point to a dummy word."""
+    """The address of each lane's element. Masked-off lanes point to a dummy chunk."""
     fn, (offset, stride, width) = lanes.fn, slot.packing
     wide = fn.cast("zext", rows, I64.times(lanes.width))
     distance = fn.binary("mul", fn.binary("and", wide, -BLOCK) if width > 1 else wide, stride)
@@ -37,7 +37,7 @@ def addresses(
         distance = fn.binary("add", distance, lane)
     pointers = fn.offset(fn.offset(slot.base, offset * width), distance)
     if mask is not None:
-        pointers = fn.select(mask, pointers, lanes.splat(fn.variable(I64)))
+        pointers = fn.select(mask, pointers, lanes.splat(fn.variable(I64, 2)))
     return _each(lanes, pointers)
 
 

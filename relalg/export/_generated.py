@@ -56,7 +56,7 @@ _CONSTANTS = (
     (_tasks, "", "ROW_LETTER"),
     (pool_records, "POOL_", "MAX_THREADS"),
     (pool_ir, "POOL_", "STACK_BYTES WORKER_SPIN_NS PAUSES_PER_ROUND"),
-    (balance, "BALANCE_", "USUAL_TURNS TOLERANCE HUB_SHARES LEAST_HUB"),
+    (balance, "BALANCE_", "USUAL_TURNS TOLERANCE HUB_SHARES LEAST_HUB ROUNDS"),
     (launch, "", "MERGE_GRAIN"),
     (schedule, "", "LONGEST_RUN RUNS_PER_PART"),
     (accumulators, "SCATTER_", "DIRTY_ROWS DIRTY_READ SPARSE"),

@@ -126,6 +126,7 @@ class Tasks:
             window_lines=min(window.lines, MAX_EXTENT),
             queries=listed("step_info", map(self._inverse_step, steady)),
             piece_size=lowered.piece_size,
+            is_uneven=lowered.is_uneven,
             use=self.use([effects], needed, csrs),
         )
 

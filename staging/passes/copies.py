@@ -1,14 +1,20 @@
-"""Saves passes over a local array: a fill that is overwritten, and the copy into a field."""
+"""Decides which copies between local arrays and fields are made, and drops needless fills."""
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from relalg.staging import ir
 from relalg.staging.analysis.indices import Indices, reached
+from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import Column
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
+
+_REUSE = 2  # loads of each slot
 
 
 def _sure(
@@ -72,6 +78,45 @@ def elide_copies(program: ir.Program, suits: Callable[[Column], bool]) -> ir.Pro
         return [] if isinstance(node, ir.StoreFieldAt) and original in copies.values() else [node]
 
     return rebuild(program, replace) if copies else program
+
+
+@ir_pass
+def copy_gathered(program: ir.Program, is_gathered: Callable[[ir.LoadFieldAt], bool]) -> ir.Program:
+    """Copy a field into an array first, where loops would gather each of its slots many times."""
+    nodes = list(ir.walk(program.body))
+    written = {x.column for x in nodes if isinstance(x, ir.StoreField | ir.StoreFieldAt)}
+    arrays: dict[ir.Node, ir.LocalArray] = {}
+    sources = defaultdict[ir.Node, list[ir.LoadFieldAt]](list)  # to copy before each loop
+    for top in (node for node in nodes if isinstance(node, ir.For)):
+        inside = set(ir.walk((top,)))
+        if any(isinstance(node, ir.Leave | ir.Fail) for node in inside):
+            continue  # a row may be valid only behind these
+        groups = defaultdict[object, dict[ir.LoadFieldAt, int]](dict)
+        for load, loops in _sure(top):
+            if isinstance(load, ir.LoadFieldAt) and load.args[0] not in inside:
+                turns = math.prod(len(loop.numbers or ()) for loop in loops)
+                groups[load.column, load.slots, load.args[0]][load] = turns
+        for loads in groups.values():
+            first = next(iter(loads))
+            pays = sum(loads.values()) >= _REUSE * len(first.slots) and is_gathered(first)
+            if pays and first.column not in written and first not in arrays:
+                arrays |= dict.fromkeys(loads, ir.LocalArray(first.type, len(first.slots)))
+                sources[top].append(first)
+    rows: dict[ir.Node, ir.Value] = {}
+
+    def replace(original: ir.Node, node: ir.Node) -> ir.Block:
+        if isinstance(node, ir.LoadFieldAt) and original in arrays:
+            rows[original] = node.args[0]
+            return (ir.LoadElement(node.type, arrays[original], args=node.args[1:]),)
+        if original not in sources:
+            return (node,)
+        code = Builder()
+        for load in sources[original]:
+            with code.counted(code.const(0), code.const(len(load.slots))) as k:
+                code.set_element(arrays[load], k, code.emit(changed(load, (rows[load], k), ())))
+        return *code.body, node
+
+    return rebuild(program, replace) if arrays else program
 
 
 def _run_once(block: ir.Block) -> Iterator[ir.Block]:

@@ -1,4 +1,4 @@
-/* Divides a task with query loops by its referrers. See backends/cpu/balance.py and hubs.py. */
+/* Divides a task whose rows differ in cost. See backends/cpu/balance.py and hubs.py. */
 #include "runtime.h"
 
 int64_t turns_in(const store *s, const task_info *task, int64_t block) {
@@ -26,11 +26,26 @@ static void add_block(run *runs, run *part, int64_t block, uint32_t mask) {
     else runs[part->stop++] = run_of(block, block + 1, mask);
 }
 
+/* Deal stretches of blocks to the parts in turn. `divide` has left room for a run a block. */
+static void round_robin(binding *b, const uint16_t *masks, int64_t end) {
+    int64_t blocks = 0;
+    for (int64_t block = 0; block < end; block++) blocks += masks[block] != 0;
+    int64_t length = most(blocks / (BALANCE_ROUNDS * b->parts), 1);
+    run *runs = (run *)b->runs.data;
+    for (int64_t part = 0; part < b->parts; part++) {
+        runs[part].first = runs[part].stop = part ? runs[part - 1].stop : (uint32_t)b->parts;
+        for (int64_t block = 0, taken = 0; block < end; block++)
+            if (masks[block] && taken++ / length % b->parts == part)
+                add_block(runs, &runs[part], block, masks[block]);
+    }
+}
+
 /* Improve a binding whose parts have equal numbers of blocks. It may gain a part. */
 int balance(const store *s, const task_info *task, binding *b, const uint16_t *masks) {
     int64_t parts = b->parts, total = 0, slowest = 0, blocks = 0, others = 0;
     int64_t end = s->tables[task->table].capacity / BLOCK;
     b->hubs = 0;
+    if (!task->queries.count && task->is_uneven && parts > 1) round_robin(b, masks, end);
     if (!task->queries.count || parts == 1) return OK;
     run *runs = (run *)b->runs.data;
     for (int64_t part = 0; part < parts; part++) {

@@ -114,6 +114,7 @@ typedef struct {
     LIST(site_info) sites;
     LIST(step_info) queries; /* of the own row, on keys that no kernel changes */
     int piece_size;
+    bool is_uneven;
     bool is_elastic; /* it runs for the first so many positions, a different number each time */
     bool is_serial;
     int window, window_lines; /* see backends/cpu/strips.py */
