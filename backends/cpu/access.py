@@ -150,7 +150,7 @@ class VectorAccess:
         first = self.fn.offset(slot.base, rows.start, stride)
         return [self.fn.offset(first, i * size * self.width) for i in range(stride // size)]
 
-    def _prefetch(self, slot: Slot, rows: Positions, pointer: LlvmValue) -> None:
+    def prefetch(self, slot: Slot, rows: Positions, pointer: LlvmValue) -> None:
         """Prefetch a few blocks ahead in a stream, since the hardware stops at a page's end."""
         if rows.streams:
             block = BLOCK * slot.packing.stride
@@ -166,7 +166,7 @@ class VectorAccess:
         stored = in_memory(slot.type).times(self.width)
         pointer = self.side_by_side(slot, rows)
         if pointer is not None:
-            self._prefetch(slot, rows, pointer)
+            self.prefetch(slot, rows, pointer)
             return from_memory(fn, fn.load(stored, pointer), slot.type)
         if lanes > 1 and stride > _size(slot.type):
             return from_memory(fn, self._load_from_blocks(slot, rows, mask), slot.type)
@@ -177,7 +177,7 @@ class VectorAccess:
         def load_words() -> list[LlvmValue]:
             if streams:
                 for stream in streams:
-                    self._prefetch(slot, rows, stream)
+                    self.prefetch(slot, rows, stream)
                 vectors = [fn.load(word.times(self.width), stream) for stream in streams]
                 return shuffles.deinterleave(fn, vectors)
             record = self._records(slot, rows, mask, in_turn=True)
@@ -220,7 +220,7 @@ class VectorAccess:
         for slot, value in values.items():
             pointer = self.side_by_side(slot, rows)
             if pointer is not None:
-                self._prefetch(slot, rows, pointer)
+                self.prefetch(slot, rows, pointer)
                 self.fn.store(to_memory(self.fn, value), pointer)
             elif _size(slot.type) < 4:
                 self._store_lanes(slot, value, rows)

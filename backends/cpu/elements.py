@@ -186,6 +186,8 @@ class Elements(UniformCode):
         value = self._get(node.args[-1])
         home = None if slot.base.type.lanes else lanes.memory.side_by_side(slot, rows)
         if home is not None and rows.aligned:
+            if node.column not in self._prefetcher.columns:
+                lanes.memory.prefetch(slot, rows, home)
             self._store_masked(value, home)
             return
         if any(other.base != slot.base for other in self._waiting):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 
 from relalg.backends.cpu import scatter
@@ -11,7 +12,7 @@ from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.staging import ir
 from relalg.staging.analysis.uniformity import Uniformity
-from relalg.staging.ir.types import stored_as
+from relalg.staging.ir.types import Column, stored_as
 from relalg.staging.passes.copies import copy_gathered, drop_fills, elide_copies
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
@@ -20,18 +21,28 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fold import fold
 from relalg.staging.passes.hoist import hoist_invariants
 from relalg.staging.passes.jam import jam
+from relalg.staging.passes.promote import store_early
 from relalg.staging.passes.unroll import unroll
 
 _FEW = 8  # places: to select among them costs less than one access for each lane
 _MOST_TURNS, _MOST_UNROLLED = 12, 128  # the second is in operations
+_MOST_PROMOTED = 48  # slots of one field
 _CHUNK = 4  # turns
 _INDEXED = ir.For, ir.LoadElement, ir.StoreElement, ir.LoadFieldAt, ir.StoreFieldAt
 
 
 def prepare(program: ir.Program, layout: Layout, width: int) -> ir.Program:
-    if not any(isinstance(node, _INDEXED) for node in ir.walk(program.body)):
-        return program
     in_blocks = {column for column, places in layout.slots if places[0][1].lanes == BLOCK}
+    if any(isinstance(node, _INDEXED) for node in ir.walk(program.body)):
+        program = _optimised(program, layout, width, in_blocks)
+    stores = Counter(x.column for x in program.body if isinstance(x, ir.StoreField))
+    long = {column for column, count in stores.items() if count > _MOST_PROMOTED} & in_blocks
+    return store_early(program, long) if long and program.kind == "rows" else program
+
+
+def _optimised(
+    program: ir.Program, layout: Layout, width: int, in_blocks: set[Column]
+) -> ir.Program:
     program = elide_copies(drop_fills(fold(program)), in_blocks.__contains__)
     program = promote_elements(hoist_invariants(eliminate_dead_code(program)))
     program = copy_gathered(program, _gathering(program, layout))

@@ -7,13 +7,19 @@ check has made sure that no other row can tell.
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Container
+
+import numpy as np
 
 from relalg.staging import ir
-from relalg.staging.ir.types import Column
+from relalg.staging.ir.types import Column, Scalar
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
+
+_BARRIERS = ir.Require, ir.Fail, ir.LoadFieldAt, ir.StoreFieldAt
 
 
 @ir_pass
@@ -45,6 +51,35 @@ def promote_own_fields(program: ir.Program) -> ir.Program:
     return eliminate_dead_code(
         eliminate_common_values(dataclasses.replace(program, body=(*start, *body, *end)))
     )
+
+
+@ir_pass
+def store_early(program: ir.Program, columns: Container[Column]) -> ir.Program:
+    """Write each slot of some fields as soon as its value is known, and so not promote them.
+
+    A value with more slots than there are registers would otherwise go through the stack.
+    """
+    after = defaultdict[int, list[ir.Node]](list)  # by the place in the body that they follow
+    places: dict[object, int] = {}  # of each value, and of the last access to each slot
+    barrier = -1
+    for i, node in enumerate(program.body):
+        place = i
+        if isinstance(node, ir.StoreField) and node.column in columns and not node.reduction:
+            before = (places.get(x, -1) for x in (*node.args, (node.column, node.slot)))
+            place, slots = max(barrier, *before), range(node.slot, node.slot + 1)
+            args = node.args[0], ir.Const(Scalar.I32, np.int32(0)), node.args[1]
+            after[place].append(
+                ir.StoreFieldAt(node.column, slots, args=args, position=node.position)
+            )
+        else:
+            after[place].append(node)
+        places[node] = place
+        if isinstance(node, ir.LoadField | ir.StoreField):
+            places[node.column, node.slot] = place
+        elif node.blocks or isinstance(node, _BARRIERS):
+            barrier = i
+    body = tuple(node for place in sorted(after) for node in after[place])
+    return dataclasses.replace(program, body=body)
 
 
 def _load(program: ir.Program, column: Column, slot: int, variable: ir.Variable) -> list[ir.Node]:
