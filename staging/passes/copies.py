@@ -141,7 +141,8 @@ def _source(
 
 def _may_share(program: ir.Program, statements: ir.Block, store: ir.StoreFieldAt) -> bool:
     """Whether the array lives only in statements that end with its copy, and nothing could see the
-    field change early: no other access to it, and no jump or failure before the copy."""
+    field change early: no other access to it, and no jump past the copy. What a launch that fails
+    has written is unspecified."""
     load = store.args[2]
     assert isinstance(load, ir.LoadElement)
 
@@ -157,7 +158,6 @@ def _may_share(program: ir.Program, statements: ir.Block, store: ir.StoreFieldAt
         and all(
             node is store or getattr(node, "column", None) is not store.column for node in nodes
         )
-        and not any(isinstance(node, ir.Fail | ir.Require) for node in nodes)
         and all(node.label in labels for node in nodes if isinstance(node, ir.Leave))
         and not any(isinstance(node, ir.Leave) for node in ir.walk(life[-1:]))
     )
