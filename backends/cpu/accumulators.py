@@ -176,7 +176,7 @@ def _combine(lanes: Lanes, sums: Accumulator, copy: LlvmValue, position: LlvmVal
             return fn.select(fn.compare("oeq", share, 0.0), old, new)
         return new
 
-    rest = {}
+    rest: dict[int, tuple[Column, int]] = {}
     for column, group in itertools.groupby(enumerate(sums.slots), lambda item: item[1][0]):
         places = list(group)
         turns, gap = len(places) // _TURN, lanes.arguments.gap(column, [x for _, (_, x) in places])

@@ -73,7 +73,7 @@ def _factor(_: ir.For, loop: ir.For) -> int:
     """Unroll a short inner loop whole, and a light one enough to move records in chunks."""
     nodes, turns = list(ir.walk(loop.blocks[0])), len(loop.numbers or ())
     if any(isinstance(node, ir.Loop | ir.ForEach | ir.Spread) for node in nodes):
-        return 1
+        return 0
     # Arithmetic on indices will be folded away.
     weight = cost(loop.blocks[0]) - sum(
         isinstance(node, ir.Op) and stored_as(node.type).is_integer for node in nodes
@@ -81,7 +81,7 @@ def _factor(_: ir.For, loop: ir.For) -> int:
     weight = max(weight, len(nodes) // 4)
     if turns <= _MOST_TURNS and turns * weight <= _MOST_UNROLLED:
         return turns
-    return _CHUNK if _CHUNK * weight <= _MOST_UNROLLED else 1
+    return _CHUNK if _CHUNK * weight <= _MOST_UNROLLED else 0
 
 
 def _expanded(program: ir.Program) -> ir.Program:

@@ -41,4 +41,4 @@ def _is_short(node: ir.Node) -> bool:
 
 
 def _factor(short: set[ir.Node], original: ir.For, _: ir.For) -> int:
-    return len(original.numbers or ()) if original in short else 1
+    return max(len(original.numbers or ()), 1) if original in short else 0

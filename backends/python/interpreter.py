@@ -50,7 +50,7 @@ class PythonDevice(Device):
 
 def _slot_at(node: ir.LoadFieldAt | ir.StoreFieldAt, index: Any) -> int:
     assert index >= 0
-    return node.slots[index]
+    return node.slots[int(index)]
 
 
 def _slot(node: ir.LoadGlobal | ir.StoreGlobal, indices: list[Any]) -> int:

@@ -30,7 +30,7 @@ class Inliner:
     def node(self, node: ir.Node) -> bool:
         """Copy a node, and say whether the rest of its block is wanted."""
         own: dict[str, Any] = {}
-        if isinstance(node, ir.Read | ir.Assign):
+        if isinstance(node, ir.Read | ir.Assign | ir.Claim):
             own["variable"] = self._own.setdefault(node.variable, ir.Variable(node.variable.type))
         elif isinstance(node, ir.LoadElement | ir.StoreElement):
             own["array"] = self._own.setdefault(node.array, dataclasses.replace(node.array))

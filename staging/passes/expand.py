@@ -22,7 +22,9 @@ _EXPANDED = ir.For, ir.LoadElement, ir.StoreElement, ir.LoadFieldAt, ir.StoreFie
 @ir_pass
 def expand(program: ir.Program, wanted: Callable[[ir.Node], bool] = lambda _: True) -> ir.Program:
     """Expand the `wanted` nodes. Those of one local array must be wanted all or none."""
-    chosen = {n for n in ir.walk(program.body) if isinstance(n, _EXPANDED) and wanted(n)}
+    chosen = set[ir.Node](
+        n for n in ir.walk(program.body) if isinstance(n, _EXPANDED) and wanted(n)
+    )
     if not chosen:
         return program
     expansion = _Expansion(chosen)

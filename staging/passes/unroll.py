@@ -16,7 +16,8 @@ from relalg.staging.passes.rebuild import rebuild
 def unroll(program: ir.Program, factor_of: Callable[[ir.For, ir.For], int]) -> ir.Program:
     """Make each loop do several turns in one, from the inside out.
 
-    `factor_of(original, copy)` says how many. The turns that are left over follow the loop.
+    `factor_of(original, copy)` says how many, or 0 for a loop that is to stay. The turns that are
+    left over follow the loop.
     """
     uses = variable_uses(program.body)
 
@@ -24,12 +25,12 @@ def unroll(program: ir.Program, factor_of: Callable[[ir.For, ir.For], int]) -> i
         if not isinstance(node, ir.For) or (numbers := node.numbers) is None:
             return (node,)
         assert isinstance(original, ir.For)
-        if (factor := factor_of(original, node)) <= 1 < len(numbers):
+        if not (factor := factor_of(original, node)):
             return (node,)
         inside = variable_uses(original.blocks[0])
         shared = {variable for variable, count in inside.items() if count < uses[variable]}
         code, kind, step = Builder(), node.number.type, node.step
-        rolled = len(numbers) // factor * factor if len(numbers) >= 2 * factor > 2 else 0
+        rolled = len(numbers) // factor * factor if len(numbers) >= 2 * factor else 0
         if rolled:
             ends = code.const(numbers[0], kind), code.const(numbers[rolled - 1] + step, kind)
             with code.counted(*ends, factor * step) as first:
