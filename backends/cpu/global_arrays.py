@@ -7,14 +7,14 @@ the global, always in the same order.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from relalg.backends.cpu import arithmetic
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.deferred import DeferredUpdates
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, I64, Function, LlvmValue, constant, constants
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant, constants
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
@@ -47,16 +47,6 @@ def gather(lanes: Lanes, node: ir.LoadGlobal, args: list[LlvmValue], mask: LlvmV
     base = lanes.arguments.buffer(Word.REGISTER, node.register)
     slot = Slot(base, Packing(8 * node.slot, 8 * unit, 1), element(node.type))
     return lanes.memory.load(slot, Positions(distance(lanes, node, args, unit)), mask)
-
-
-def _each(fn: Function, vector: LlvmValue) -> Iterator[LlvmValue]:
-    """A vector's lanes, by way of the stack, from where each is one load."""
-    stored, kind = to_memory(fn, vector), vector.type.times(0)
-    place, size = fn.variable(stored.type), stored.type.bits // 8
-    fn.do(f"store volatile {stored}, {place}, align 64")
-    for lane in range(vector.type.lanes):
-        loaded = fn.load(in_memory(kind), fn.offset(place, lane * size), volatile=True)
-        yield from_memory(fn, loaded, kind)
 
 
 @dataclass(frozen=True)
@@ -110,6 +100,7 @@ class Bins:
     def add(
         self,
         lanes: Lanes,
+        deferred: DeferredUpdates,
         partials: LlvmValue,
         node: ir.StoreGlobal,
         args: list[LlvmValue],
@@ -118,21 +109,16 @@ class Bins:
         fn, size, given = lanes.fn, self.kind.dtype.itemsize, node.args[-1]
         index = fn.binary("add", distance(lanes, node, args), node.slot - self.slots.start)
         spare = constants(I32, range(len(self.slots), len(self.slots) + lanes.width))
-        kind = element(self.kind)
-        if isinstance(given, ir.Const):
-            values: Iterable[LlvmValue] = [constant(kind, given.value)] * lanes.width
-        else:
-            values = _each(fn, arithmetic.convert(fn, args[-1], self.stated, self.kind))
-        pairs = _each(
-            fn, fn.cast("bitcast", fn.select(mask, index, spare), I64.times(lanes.width // 2))
-        )
-        # Loads are what limits the speed, so each brings two indices.
-        indices = (
-            fn.binary(*how) for x in pairs for how in (("and", x, 2**32 - 1), ("lshr", x, 32))
-        )
-        for lane, (at, value) in enumerate(zip(indices, values, strict=True)):
+        fixed = constant(element(self.kind), given.value) if isinstance(given, ir.Const) else None
+
+        def update(lane: int, at: LlvmValue, value: LlvmValue | None) -> None:
             copy = fn.offset(partials, self.offset + lane % _COPIES * self.pitch)
+            value = value or fixed
+            assert value is not None
             self.update(lanes, fn.offset(copy, at, size), value)
+
+        values = None if fixed else arithmetic.convert(fn, args[-1], self.stated, self.kind)
+        deferred.add(update, fn.select(mask, index, spare), spare, values)
 
     def merge(self, lanes: Lanes, part_size: int) -> None:
         """Combine all the parts' bins with this part's share of the global.

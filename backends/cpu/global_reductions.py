@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from relalg.backends.cpu import arithmetic
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.deferred import DeferredUpdates
 from relalg.backends.cpu.global_arrays import bins_of, carried_as, distance
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
@@ -77,6 +78,7 @@ class GlobalReductions:
         return arithmetic.convert(lanes.fn, value, register.slots[slot], self._kind(register, slot))
 
     def start(self, lanes: Lanes) -> None:
+        self._deferred = DeferredUpdates(lanes)
         if self._bins:
             self._own = self._partial(lanes, lanes.part, 0)
         for bins in self._bins:
@@ -86,7 +88,7 @@ class GlobalReductions:
         self, lanes: Lanes, node: ir.StoreGlobal, args: list[LlvmValue], mask: LlvmValue
     ) -> None:
         if node.axes:
-            self._bins_of[node].add(lanes, self._own, node, args, mask)
+            self._bins_of[node].add(lanes, self._deferred, self._own, node, args, mask)
             return
         fn, place = lanes.fn, (node.register, node.slot)
         kind, reduction = self._kind(*place), self._reductions[place]
@@ -122,6 +124,7 @@ class GlobalReductions:
 
     def finish(self, lanes: Lanes) -> None:
         fn = lanes.fn
+        self._deferred.finish()
         for i, (place, reduction) in enumerate(self._reductions.items()):
             kind = self._kind(*place)
             total = fn.load(element(kind).times(lanes.width), self._running[place])

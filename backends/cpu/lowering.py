@@ -71,6 +71,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     reductions.start(lanes)
     _runs(lanes, services, program)
     reductions.finish(lanes)
+    services.scatter.finish()
     services.logs.finish()
     lanes.fn.do("ret i32 0")
     slow_paths = lanes.slow_paths

@@ -15,6 +15,7 @@ from relalg.backends.cpu import shuffles, unchecked_stores
 from relalg.backends.cpu.access import CHUNK, Slot
 from relalg.backends.cpu.accumulators import DIRTY_ROWS, NULL, Accumulator, window
 from relalg.backends.cpu.arithmetic import operate
+from relalg.backends.cpu.deferred import DeferredUpdates
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I8, I32, I64, LlvmValue, constant
 from relalg.backends.cpu.scatter_patches import Deposit, Offsets, Patch, neighbourhood
@@ -24,6 +25,7 @@ from relalg.staging import ir
 from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 
 _SMALLEST_PATCH = 4  # cells
+_MOST_DEFERRED = 32  # bytes for each row: more keep the processor busy as it is
 
 
 def accumulators(program: ir.Program) -> list[Accumulator]:
@@ -52,6 +54,11 @@ def step_of(node: ir.StoreFieldAt) -> int | None:
     return None if others or step < 0 else step
 
 
+def _is_light(sums: Accumulator) -> bool:
+    """Whether a row makes so few updates that they are best deferred, one record at a time."""
+    return sums.deposits * sums.stride <= _MOST_DEFERRED and sums.length == sums.group
+
+
 class _Target(NamedTuple):
     sums: Accumulator
     base: LlvmValue  # the window's, moved by any computed index; perhaps a pointer for each lane
@@ -66,6 +73,7 @@ class Scatter:
         self._lanes, fn = lanes, lanes.fn
         self._homes = {slot: (sums, i) for sums in every for i, slot in enumerate(sums.slots)}
         self._pending: dict[_Target, Deposit] = {}
+        self._deferred = DeferredUpdates(lanes)
         self._dirty: dict[Accumulator, LlvmValue] = {}
         # Neighbouring cells' patches overlap in part, and such a load waits long for a store.
         self._finds_patches = not over.is_grid
@@ -132,7 +140,7 @@ class Scatter:
         found: dict[tuple[Accumulator, LlvmValue, Hashable], dict[Offsets, Deposit]] = {}
         for (sums, base, _, mask), deposit in self._pending.items():
             is_plain = sums.kind.bits >= 32 and base == self._windows[sums][0]
-            if self._finds_patches and sums.table.is_grid and is_plain:
+            if self._finds_patches and sums.table.is_grid and is_plain and not _is_light(sums):
                 origin, offsets = neighbourhood(deposit.key)
                 found.setdefault((sums, mask, origin), {}).setdefault(offsets, deposit)
         return [
@@ -149,13 +157,30 @@ class Scatter:
 
     def _update(self, target: _Target, values: dict[int, LlvmValue]) -> None:
         lanes, fn, (sums, base, rows, mask) = self._lanes, self._lanes.fn, target
-        record = self._records(base, self._ours(sums, rows, mask), sums.stride)
-        may_pad = base == self._windows[sums][0]
+        rows, may_pad = self._ours(sums, rows, mask), base == self._windows[sums][0]
+        if may_pad and _is_light(sums):
+            self._defer(sums, rows, values)
+            return
+        record = self._records(base, rows, sums.stride)
         for start, count in _pieces(list(values), sums.group, may_pad=may_pad):
             neutral = sums.neutral(lanes.width)
             vectors = [values.get(start + i, neutral) for i in range(count)]
             for lane, chunk in enumerate(self._by_lane(vectors)):
                 sums.reduce(lanes, fn.offset(record(lane), start * sums.kind.dtype.itemsize), chunk)
+
+    def _defer(self, sums: Accumulator, rows: LlvmValue, values: dict[int, LlvmValue]) -> None:
+        lanes, fn, (base, *_, idle) = self._lanes, self._lanes.fn, self._windows[sums]
+        vectors = [values.get(i, sums.neutral(lanes.width)) for i in range(sums.length)]
+
+        def update(_lane: int, row: LlvmValue, record: LlvmValue | None) -> None:
+            assert record is not None
+            sums.reduce(lanes, fn.offset(base, row, sums.stride), record)
+
+        records = shuffles.concatenate(fn, shuffles.interleave(fn, vectors))
+        self._deferred.add(update, rows, idle, records)
+
+    def finish(self) -> None:
+        self._deferred.finish()
 
     def _flag_pending(self, sums: Accumulator) -> None:
         fn, width = self._lanes.fn, self._lanes.width
