@@ -20,7 +20,7 @@ Update: TypeAlias = Callable[[int, LlvmValue, LlvmValue | None], None]
 class DeferredUpdates:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
-        self._drains: list[Callable[[], None]] = []
+        self.drains: list[Callable[[], None]] = []
 
     def add(
         self,
@@ -63,8 +63,8 @@ class DeferredUpdates:
                 index = fn.load(I32, fn.offset(kept, lane, 4))
                 update(0, fn.cast("zext", index, I64), value(lane))
 
-        self._drains.append(drain)
+        self.drains.append(drain)
 
     def finish(self) -> None:
-        for drain in self._drains:
+        for drain in self.drains:
             drain()

@@ -131,7 +131,8 @@ class Scatter:
             if id(deposit) not in taken:
                 self._update(target, deposit.values)
         for sums, mask, cells in patches:
-            Patch(self._lanes, sums, cells).emit(mask, *self._windows[sums][:3])
+            drain = Patch(self._lanes, sums, cells).emit(mask, *self._windows[sums][:3])
+            self._deferred.drains.append(drain)
         for sums in {sums: None for sums, *_ in self._pending if sums.keeps_flags}:
             self._flag_pending(sums)
         self._pending.clear()

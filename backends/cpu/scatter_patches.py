@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -74,7 +74,7 @@ class _Piece(NamedTuple):
 
     first: int
     count: int
-    place: LlvmValue
+    place: int  # in bytes, within a half of the stack area
 
 
 class Patch:
@@ -91,7 +91,16 @@ class Patch:
                 lines[-1].append(at)
             else:
                 lines.append([at])
+        # One half of the area is filled while the updates in the other, from the last vector, wait.
+        self._used = 4 * lanes.width  # by the patches' first positions
+        self._half = -(-(self._used + len(cells) * sums.stride * lanes.width) // 64) * 64
+        self._area = lanes.fn.variable(I64.times(8), 2 * self._half // 64)
+        self._filling, self._waiting = (lanes.variable(constant(I64, 0)) for _ in range(2))
         self._lines = [(line, self._spill(line)) for line in lines]
+
+    def _start(self, *, is_filling: bool) -> LlvmValue:
+        fn, at = self._fn, self._fn.load(I64, self._filling)
+        return fn.offset(self._area, at if is_filling else fn.binary("xor", at, self._half))
 
     def _spill(self, line: Sequence[Offsets]) -> list[_Piece]:
         """Transpose a line's values to the stack as soon as they are known, to free registers."""
@@ -104,19 +113,21 @@ class Patch:
             if any(found):
                 latest = max((line[cell] for cell, _ in wanted), key=self._order.__getitem__)
                 vectors = [value or sums.neutral(width) for value in found]
-                place = fn.variable(vectors[0].type, count)
+                place, self._used = self._used, self._used + count * width * self._size
                 with fn.inserting(self._cells[latest].ready):
                     is_whole = count * self._size == CHUNK
                     mixed = (shuffles.transpose if is_whole else shuffles.interleave)(fn, vectors)
                     for i, vector in enumerate(mixed):
-                        pointer = fn.offset(place, i * width * self._size)
+                        pointer = fn.offset(
+                            self._start(is_filling=True), place + i * width * self._size
+                        )
                         fn.do(f"store volatile {vector}, {pointer}, align {self._size}")
                 pieces.append(_Piece(first, count, place))
             first += count
         return pieces
 
-    def _shares(self, lane: LlvmValue) -> dict[int, LlvmValue]:
-        """How far into a piece's place a lane's vector is, by the piece's count."""
+    def _shares(self, start: LlvmValue, lane: LlvmValue) -> dict[int, LlvmValue]:
+        """Where a lane's vector would be in a piece at the `start`, by the piece's count."""
         fn, k, shares = self._fn, CHUNK // self._size, {}
         for count in sorted({piece.count for _, pieces in self._lines for piece in pieces}):
             if count == k:  # a transpose leaves lane `j * k + i` in chunk `j` of vector `i`
@@ -124,19 +135,19 @@ class Patch:
                 within = fn.binary("add", vector, fn.binary("and", lane, -k))
             else:
                 within = fn.binary("mul", lane, count)
-            shares[count] = fn.binary("mul", within, self._size)
+            shares[count] = fn.offset(start, within, self._size)
         return shares
 
     def _load(self, piece: _Piece, share: LlvmValue, first: int, count: int) -> LlvmValue:
         fn = self._fn
-        pointer = fn.offset(fn.offset(piece.place, share), (first - piece.first) * self._size)
+        pointer = fn.offset(share, piece.place + (first - piece.first) * self._size)
         return fn.load(element(self._sums.kind).times(count if count > 1 else 0), pointer)
 
     @contextlib.contextmanager
-    def _each(self, mask: LlvmValue) -> Iterator[LlvmValue]:
-        """Loop over the lanes that are on."""
+    def _each(self, lanes: LlvmValue) -> Iterator[LlvmValue]:
+        """Loop over the lanes whose bits are set."""
         fn, left = self._fn, self._fn.variable(I64)
-        fn.store(self._lanes.bits(mask), left)
+        fn.store(lanes, left)
         fn.fall_into(head := fn.label())
         bits = fn.load(I64, left)
         fn.jump_unless(fn.compare("ne", bits, 0), after := fn.label())
@@ -158,8 +169,11 @@ class Patch:
             found[at] = fn.cast("sext", fn.cast("trunc", total, I32), I64)  # as it is compared
         return found
 
-    def emit(self, mask: LlvmValue, base: LlvmValue, first: LlvmValue, size: LlvmValue) -> None:
-        """Update the records at `base`, of the `size` rows from `first`."""
+    def emit(
+        self, mask: LlvmValue, base: LlvmValue, first: LlvmValue, size: LlvmValue
+    ) -> Callable[[], None]:
+        """Update the records at `base`, of the `size` rows from `first`. Return what writes the
+        code of the last vector's updates."""
         fn, lanes = self._fn, self._lanes
         with fn.inserting(lanes.invariants):
             distances = self._distances()
@@ -181,25 +195,24 @@ class Patch:
         broken = fn.binary("xor", mask, whole)
         with fn.when(fn.any(broken), rarely=True):
             self._by_cell(broken, base, fn.extract(first, 0), fn.extract(size, 0))
-        self._by_line(whole, base, origin, distances)
+        fn.store(origin, self._start(is_filling=True))
+        self._by_line(base, distances)
+        fn.store(lanes.bits(whole), self._waiting)
+        fn.store(fn.binary("xor", fn.load(I64, self._filling), self._half), self._filling)
+        return functools.partial(self._by_line, base, distances)
 
     def _spilled(self, vector: LlvmValue) -> LlvmValue:
         self._fn.store(vector, place := self._fn.variable(vector.type))
         return place
 
-    def _by_line(
-        self,
-        mask: LlvmValue,
-        base: LlvmValue,
-        origin: LlvmValue,
-        distances: Mapping[Offsets, LlvmValue],
-    ) -> None:
-        fn, sums, origins = self._fn, self._sums, self._spilled(origin)
+    def _by_line(self, base: LlvmValue, distances: Mapping[Offsets, LlvmValue]) -> None:
+        """Make the updates that are waiting."""
+        fn, sums, area = self._fn, self._sums, self._start(is_filling=False)
         with fn.inserting(self._lanes.invariants):
             starts = [fn.offset(base, distances[line[0]], sums.stride) for line, _ in self._lines]
-        with self._each(mask) as lane:
-            row = fn.cast("zext", fn.load(I32, fn.offset(origins, lane, 4)), I64)
-            shares, far = self._shares(lane), fn.binary("mul", row, sums.stride)
+        with self._each(fn.load(I64, self._waiting)) as lane:
+            row = fn.cast("zext", fn.load(I32, fn.offset(area, lane, 4)), I64)
+            shares, far = self._shares(area, lane), fn.binary("mul", row, sums.stride)
             for start, (_, pieces) in zip(starts, self._lines, strict=True):
                 record = fn.offset(start, far)
                 for run in self._paired(pieces):
@@ -221,8 +234,8 @@ class Patch:
     def _by_cell(self, mask: LlvmValue, base: LlvmValue, first: LlvmValue, size: LlvmValue) -> None:
         fn, sums = self._fn, self._sums
         places = {at: self._spilled(deposit.rows) for at, deposit in self._cells.items()}
-        with self._each(mask) as lane:
-            shares = self._shares(lane)
+        with self._each(self._lanes.bits(mask)) as lane:
+            shares = self._shares(self._start(is_filling=True), lane)
             for line, pieces in self._lines:
                 for cell, at in enumerate(line):
                     row = fn.load(I32, fn.offset(places[at], lane, 4))
