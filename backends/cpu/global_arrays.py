@@ -83,8 +83,8 @@ class Bins:
     def clear(self, lanes: Lanes, partials: LlvmValue) -> None:
         fn = lanes.fn
         neutral = to_memory(fn, self._neutral(lanes))
-        ends = (constant(I64, self.offset + k) for k in (0, self.size))
-        with fn.count(*ends, step=lanes.width * self.kind.dtype.itemsize) as at:
+        first, stop = (constant(I64, self.offset + k) for k in (0, self.size))
+        with fn.count(first, stop, lanes.width * self.kind.dtype.itemsize) as at:
             fn.store(neutral, fn.offset(partials, at))
 
     def update(self, lanes: Lanes, pointer: LlvmValue, value: LlvmValue) -> None:

@@ -54,8 +54,10 @@ def _split(value: ir.Value) -> tuple[Hashable, int]:
             case ir.Coordinate():
                 origin, more = _along(value.args[0], value.axis)
                 return origin, offset + more
-            case ir.Op(name="add" | "sub", args=(x, ir.Const(value=step))) if _is_step(step):
-                value, offset = x, offset + int(step) * (1 if value.name == "add" else -1)
+            case ir.Op(name="add" | "sub" as name, args=(x, ir.Const(value=step))) if _is_step(
+                step
+            ):
+                value, offset = x, offset + int(step) * (1 if name == "add" else -1)
             case ir.Op(name="add", args=(ir.Const(value=step), x)) if _is_step(step):
                 value, offset = x, offset + int(step)
             case ir.Op(name="cast" | "floor" | "mod" | "min" | "max" | "minimum" | "maximum"):
@@ -73,7 +75,7 @@ class _Piece(NamedTuple):
     """Adjacent elements of a line's records, which wait on the stack as a vector for each lane."""
 
     first: int
-    count: int
+    length: int
     place: int  # in bytes, within a half of the stack area
 
 
@@ -127,9 +129,9 @@ class Patch:
         return pieces
 
     def _shares(self, start: LlvmValue, lane: LlvmValue) -> dict[int, LlvmValue]:
-        """Where a lane's vector would be in a piece at the `start`, by the piece's count."""
+        """Where a lane's vector would be in a piece at the `start`, by the piece's length."""
         fn, k, shares = self._fn, CHUNK // self._size, {}
-        for count in sorted({piece.count for _, pieces in self._lines for piece in pieces}):
+        for count in sorted({piece.length for _, pieces in self._lines for piece in pieces}):
             if count == k:  # a transpose leaves lane `j * k + i` in chunk `j` of vector `i`
                 vector = fn.binary("mul", fn.binary("and", lane, k - 1), self._lanes.width)
                 within = fn.binary("add", vector, fn.binary("and", lane, -k))
@@ -216,7 +218,7 @@ class Patch:
             for start, (_, pieces) in zip(starts, self._lines, strict=True):
                 record = fn.offset(start, far)
                 for run in self._paired(pieces):
-                    parts = [self._load(x, shares[x.count], x.first, x.count) for x in run]
+                    parts = [self._load(x, shares[x.length], x.first, x.length) for x in run]
                     pointer = fn.offset(record, run[0].first * self._size)
                     sums.reduce(self._lanes, pointer, shuffles.concatenate(fn, parts))
 
@@ -225,7 +227,7 @@ class Patch:
         runs: list[list[_Piece]] = []
         for piece in pieces:
             last = runs[-1][0] if runs and len(runs[-1]) == 1 and self._lanes.width >= 8 else None
-            if last and (last.count, last.first + last.count) == (piece.count, piece.first):
+            if last and (last.length, last.first + last.length) == (piece.length, piece.first):
                 runs[-1].append(piece)
             else:
                 runs.append([piece])
@@ -243,8 +245,8 @@ class Patch:
                         record = fn.offset(base, fn.cast("zext", row, I64), sums.stride)
                         for piece in pieces:
                             low = max(piece.first, cell * sums.length)
-                            high = min(piece.first + piece.count, (cell + 1) * sums.length)
+                            high = min(piece.first + piece.length, (cell + 1) * sums.length)
                             if low < high:
-                                value = self._load(piece, shares[piece.count], low, high - low)
+                                value = self._load(piece, shares[piece.length], low, high - low)
                                 within = (low - cell * sums.length) * self._size
                                 sums.reduce(self._lanes, fn.offset(record, within), value)

@@ -171,7 +171,7 @@ class _Body:
         f, size = self.frame, stored_as(node.column.slots[node.slots[0]]).dtype.itemsize
         packings = [self._slots[node.column][slot][1] for slot in node.slots]
         offsets = np.array([packing.offset for packing in packings])
-        address, *terms = self._slot_at(node.column, node.slots[offsets.argmin()], row)
+        address, *terms = self._slot_at(node.column, node.slots[int(offsets.argmin())], row)
         steps, gap = (offsets - offsets.min()) // size, size
         if steps[-1] and (steps == np.arange(len(steps)) * steps[1]).all():
             gap *= int(steps[1])

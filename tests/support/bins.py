@@ -59,7 +59,7 @@ def bins_source(rng):
 
     for _ in range(rng.randint(1, 4)):
         place = rng.choice(places[sign in "&|^" and "!" in places[0] :])
-        line = reduce(place, rng.choice(["x", f"{scalar}(1)"]))
+        line = reduce(place, rng.choice(["x", "(j == 1)" if scalar == "Bool" else f"{scalar}(1)"]))
         lines += rng.choice(
             [
                 [line],
