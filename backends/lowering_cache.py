@@ -23,6 +23,7 @@ import numpy as np
 
 from relalg.staging import cache, ir
 from relalg.staging.code_version import CodeVersion
+from relalg.staging.collector import collector_paused
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.passes.pipeline import PipelineError, is_verifying
 from relalg.staging.source import NOWHERE, Position
@@ -47,6 +48,11 @@ LOWERING_CODE = CodeVersion(
 
 def cached(lower: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
     """`lower(*arguments)`, for a function of this floor that depends on nothing else."""
+    with collector_paused():
+        return _cached(lower, *arguments)
+
+
+def _cached(lower: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
     if (version := LOWERING_CODE.key()) is None:
         return lower(*arguments)
     try:

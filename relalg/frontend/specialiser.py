@@ -12,6 +12,7 @@ from relalg.frontend.parameters import Signature
 from relalg.frontend.restagings import Restagings
 from relalg.frontend.static_arguments import is_gone, weakly_held
 from relalg.staging.capture.convert import keep_source
+from relalg.staging.collector import collector_paused
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Table
 from relalg.staging.stage import Staged
@@ -80,7 +81,8 @@ class Specialiser(ABC, Generic[_Key, _Code]):
             elif self.warns_of_restaging:
                 self.restagings.note(parts_of(code))
         self._check_relations(tables)
-        code = self.stage(tables, key, resolve)
+        with collector_paused():
+            code = self.stage(tables, key, resolve)
         for thing in weakly_held(key) if (tables, key) not in self.variants else ():
             weakref.finalize(thing, _forget_dropped, weakref.ref(self)).atexit = False
         kept = dict(list(self.variants.items())[-_MOST_VARIANTS:])
