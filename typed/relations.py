@@ -150,6 +150,12 @@ def _install_members(cls: type[Relation]) -> None:
 
 def table_of(relation: object) -> Table:
     """The table that a relation, or `Row[relation]`, declares."""
+    if (
+        isinstance(relation, type)
+        and issubclass(relation, Relation)
+        and hasattr(relation, "__table__")
+    ):
+        return relation.__table__  # as for each swap and load, which `typing` would slow
     if typing.get_origin(relation) is Annotated:
         return table_of(typing.get_args(relation)[0])
     cls = typing.get_origin(relation) or relation

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.staging.ir.types import stored_as
+from relalg.staging.ir.types import Scalar, stored_as
 from relalg.typed import arrays, kinds
-from relalg.typed.kinds import Kind, Product
+from relalg.typed.kinds import Kind, Product, ScalarKind
 
 Words = NDArray[np.uint64]
 
@@ -50,6 +50,8 @@ def groups(kind: Kind, words: NDArray[Any]) -> Iterator[tuple[tuple[str, ...], N
 
 
 def value_of(kind: Kind, words: Words) -> NDArray[Any]:
+    if type(kind) is ScalarKind:
+        return np.array(words.view(kind.type.dtype)[0])
     result = np.zeros(1, arrays.dtype_of(kind))[0, ...]
     for names, view in groups(kind, words):
         target = result
@@ -62,8 +64,19 @@ def value_of(kind: Kind, words: Words) -> NDArray[Any]:
 def checked_words(kind: Kind, data: Any, place: str) -> Words:
     """The words for some data, which must fit."""
     words = np.zeros(len(kinds.leaves(kind)), np.uint64)
-    _load(kind, data, place, words)
+    if type(kind) is ScalarKind and _plainly_fits(data, scalar := kind.type):  # at each step
+        words.view(scalar.dtype)[0] = data
+    else:
+        _load(kind, data, place, words)
     return words
+
+
+def _plainly_fits(data: object, scalar: Scalar) -> bool:
+    if type(data) is float:
+        return scalar.is_float and abs(data) < 1e38
+    if type(data) is int and scalar.is_float:
+        return abs(data) <= 1 << 53  # so that it is rounded once
+    return type(data) is int and scalar.is_integer and scalar.lowest <= data <= scalar.highest
 
 
 def _load(kind: Kind, data: Any, place: str, words: Words) -> None:

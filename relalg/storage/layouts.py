@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 from relalg.staging.analysis.effects import Effects
@@ -110,9 +111,13 @@ def _streams(storage: Storage, path: Path) -> bool:
     return all(isinstance(step, Affine) for step in path)
 
 
+_PACKING = operator.attrgetter("packing", "neighbours")
+
+
 def _are_alike(a: ColumnData, b: ColumnData) -> bool:
-    packings = ([(place.packing, place.neighbours) for place in c.places] for c in (a, b))
-    return len(a.group) == len(b.group) == 1 and next(packings) == next(packings)
+    if len(a.group) != 1 or len(b.group) != 1:
+        return False
+    return [*map(_PACKING, a.places)] == [*map(_PACKING, b.places)]
 
 
 def make_alike(storage: Storage, a: ColumnData, b: ColumnData) -> bool:
@@ -121,7 +126,10 @@ def make_alike(storage: Storage, a: ColumnData, b: ColumnData) -> bool:
     A field copies a pinned partner only at its first swap, and later moves only to records. So its
     layout converges, however many partners and kernels want different ones.
     """
-    pinned = next((column for column in (a, b) if column.is_pinned), None)
+    pinned = a if a.is_pinned else b if b.is_pinned else None
+    if pinned is None and a.uses == b.uses and _are_alike(a, b):  # as at each swap but the first
+        a.is_swapped = b.is_swapped = True
+        return True
     if a.rows.grid and (pinned or a.uses != b.uses):  # each will hold what the other does
         uses = a.uses | b.uses | (Use.MATCHED if pinned else Use(0))
         for column in a, b:

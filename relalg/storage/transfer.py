@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.memory import BLOCK
+from relalg.backends.memory import BLOCK, Buffer
 from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Register
@@ -219,15 +219,27 @@ def copy(storage: Storage, source: ColumnData, target: ColumnData) -> None:
 
 def swap(storage: Storage, a: ColumnData, b: ColumnData) -> None:
     """Exchange buffers. The two are packed alike first, so that no kernel is compiled again."""
+    if not make_alike(storage, a, b):
+        _swap_values(storage, a, b)
+        return
+    ours, theirs = a.buffers, b.buffers
+    pairs = [*zip(ours + theirs, map(Buffer.twin, theirs + ours), strict=True)]
+    was_complete = a.is_complete, b.is_complete
+
+    def exchange() -> None:
+        for buffer, other in pairs:
+            buffer.adopt(other)
+        _changed(storage, a, is_complete=was_complete[1])
+        _changed(storage, b, is_complete=was_complete[0])
+
+    complete(exchange)
+
+
+def _swap_values(storage: Storage, a: ColumnData, b: ColumnData) -> None:
     steps: list[Callable[[], None]] = []
-    alike = make_alike(storage, a, b)
     for ours, theirs in ((a, b), (b, a)):
-        if alike:
-            buffers = zip(ours.buffers, theirs.buffers, strict=True)
-            steps += [partial(buffer.adopt, other.twin()) for buffer, other in buffers]
-        else:
-            places = zip(ours.places, theirs.places, strict=True)
-            steps += [partial(np.copyto, to.view(), old.values().copy()) for to, old in places]
+        places = zip(ours.places, theirs.places, strict=True)
+        steps += [partial(np.copyto, to.view(), old.values().copy()) for to, old in places]
         steps.append(partial(_changed, storage, ours, is_complete=theirs.is_complete))
     complete(*steps)
 

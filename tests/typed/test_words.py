@@ -25,6 +25,7 @@ from relalg import (
 from relalg.graphs.graph import steps_of
 from relalg.staging import ir
 from relalg.typed import arrays, kinds
+from relalg.typed.scalars import SCALARS
 from relalg.typed.words import as_type, checked_words
 
 
@@ -102,3 +103,21 @@ def test_a_graph_loads_a_long_array_by_loops(device, annotation):
     np.testing.assert_array_equal(store[g], sample(annotation))
     np.testing.assert_array_equal(store[h], np.zeros_like(store[h]))
     assert all(len(list(ir.walk(x.stage().program.body))) < 60 for x in steps_of(graph))
+
+
+@pytest.mark.parametrize("python", SCALARS)
+def test_a_plain_number_is_loaded_or_refused_as_its_array_is(python):
+    def loaded(data):
+        try:
+            return checked_words(kinds.ScalarKind(python), data, "g").tolist()
+        except DataError:
+            return None
+
+    edges = [
+        sign * (2**bits + step)
+        for bits in (7, 8, 31, 32, 53, 62)
+        for step in (-1, 0, 1)
+        for sign in (1, -1)
+    ]
+    for number in (0, 1, -1, 0.5, -0.0, 2.0, 1e-50, 3e38, 4e38, np.inf, 2**54 + 2**30 + 1, *edges):
+        assert loaded(number) == loaded(np.array(number)), number
