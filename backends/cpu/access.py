@@ -18,7 +18,7 @@ from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I32, I64, Function, LlvmValu
 from relalg.backends.memory import BLOCK, LEAD, Packing
 
 CHUNK = 16  # bytes: what one lane loads at a time
-_AHEAD = 4096  # bytes
+_AHEAD, _LINE = 12288, 64  # bytes
 _T = TypeVar("_T")
 
 
@@ -151,11 +151,14 @@ class VectorAccess:
         return [self.fn.offset(first, i * size * self.width) for i in range(stride // size)]
 
     def prefetch(self, slot: Slot, rows: Positions, pointer: LlvmValue) -> None:
-        """Prefetch a few blocks ahead in a stream, since the hardware stops at a page's end."""
+        """Prefetch a few blocks ahead in a stream, since the hardware stops at a page's end.
+
+        Lines go only as far as L2: a prefetch into L1 holds a buffer that loads are waiting for.
+        """
         if rows.streams:
             block = BLOCK * slot.packing.stride
-            ahead = self.fn.offset(pointer, -(-_AHEAD // block) * block)
-            self.fn.prefetch(ahead, 3 if block <= _AHEAD else 2)  # a long block would fill L1
+            for line in range(0, self.width * _size(slot.type), _LINE):
+                self.fn.prefetch(self.fn.offset(pointer, -(-_AHEAD // block) * block + line), 2)
 
     def load(self, slot: Slot, rows: Positions, mask: LlvmValue | None) -> LlvmValue:
         fn, (offset, stride, lanes) = self.fn, slot.packing
@@ -172,7 +175,9 @@ class VectorAccess:
             return from_memory(fn, self._load_from_blocks(slot, rows, mask), slot.type)
         word = _word(slot.type)
         streams = self._streams(slot, rows)
-        start = 0 if streams else offset // CHUNK * CHUNK
+        # Among single words, a whole chunk would often straddle two cache lines.
+        span = _size(word) if stride <= _size(word) else CHUNK
+        start = 0 if streams else offset // span * span
 
         def load_words() -> list[LlvmValue]:
             if streams:
@@ -181,6 +186,8 @@ class VectorAccess:
                 vectors = [fn.load(word.times(self.width), stream) for stream in streams]
                 return shuffles.deinterleave(fn, vectors)
             record = self._records(slot, rows, mask, in_turn=True)
+            if span < CHUNK:
+                return [self._by_lane(word, lambda lane: fn.offset(record(lane), start))]
             chunk = word.times(CHUNK // _size(word))
             chunks = [fn.load(chunk, fn.offset(record(i), start)) for i in range(self.width)]
             return shuffles.from_chunks(fn, chunks)
@@ -192,6 +199,12 @@ class VectorAccess:
             return fn.cast("bitcast", words[index], stored)
         whole = fn.binary("lshr", fn.cast("bitcast", words[index], stored.of("i32")), 8 * byte)
         return from_memory(fn, fn.cast("trunc", whole, stored), slot.type)
+
+    def _by_lane(self, kind: Type, address: Callable[[int], LlvmValue]) -> LlvmValue:
+        result = constant(kind.times(self.width), 0)
+        for lane in range(self.width):
+            result = self.fn.insert(result, self.fn.load(kind, address(lane)), lane)
+        return result
 
     def _load_from_blocks(self, slot: Slot, rows: Positions, mask: LlvmValue | None) -> LlvmValue:
         fn, (offset, stride, _), size = self.fn, slot.packing, _size(slot.type)
@@ -205,12 +218,7 @@ class VectorAccess:
 
         spots = self.once(("blocks", rows, stride, size), distances)
         base, kind = fn.offset(slot.base, offset * BLOCK), in_memory(slot.type)
-        result = constant(kind.times(self.width), 0)
-        for lane in range(self.width):
-            result = fn.insert(
-                result, fn.load(kind, fn.offset(base, fn.extract(spots, lane))), lane
-            )
-        return result
+        return self._by_lane(kind, lambda lane: fn.offset(base, fn.extract(spots, lane)))
 
     def store(
         self, values: Mapping[Slot, LlvmValue], rows: Positions, filled: set[LlvmValue]

@@ -49,9 +49,9 @@ class Arguments:
     def size(self, *need: Hashable) -> LlvmValue:
         return self.word(I64, *need)
 
-    def array(self, *need: Hashable, offset: int = 0) -> Slot:
-        """A plain array of 32-bit integers, or its element `offset` bytes on."""
-        return Slot(self.buffer(*need), Packing(offset, 4, 1), I32)
+    def array(self, *need: Hashable) -> Slot:
+        """A plain array of 32-bit integers."""
+        return Slot(self.buffer(*need), Packing(0, 4, 1), I32)
 
     def slot(self, column: Column, slot: int) -> Slot:
         buffer, packing, _ = self._slots[column][slot]

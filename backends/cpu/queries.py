@@ -125,14 +125,11 @@ class QueryLoops(SpreadLoops):
         return Ranges(first, fn.select(fn.load(lanes.bit, going), stop, first), None)
 
     def _csr(self, node: ir.ForEach) -> Ranges:
-        lanes, target = self._lanes, Positions(self._get(node.args[0]))
-        first, stop = (
-            lanes.memory.load(
-                lanes.arguments.array(Word.STARTS, node.inverse, offset=k), target, self._mask
-            )
-            for k in (0, 4)
-        )
-        return Ranges(first, self._fn.select(self._mask, stop, first), node.inverse)
+        fn, lanes, target = self._fn, self._lanes, self._get(node.args[0])
+        starts, bounds = lanes.arguments.array(Word.STARTS, node.inverse), target.type
+        pairs = lanes.memory.load(starts._replace(type=I64), Positions(target), self._mask)
+        first, stop = (fn.cast("trunc", x, bounds) for x in (pairs, fn.binary("lshr", pairs, 32)))
+        return Ranges(first, fn.select(self._mask, stop, first), node.inverse)
 
     def _referrers(self, ranges: Ranges, index: Positions, mask: LlvmValue) -> Positions:
         if ranges.csr is None:
@@ -256,13 +253,15 @@ class QueryLoops(SpreadLoops):
             for load in ir.walk(node.blocks[0])
             if isinstance(load, ir.LoadField) and load.args[0] is node.row
         )
+        form = lanes.layout.form_of(node.inverse)  # in a grouped table, most rows may be skipped
+        streams = node.args[0] is self._program.row and form is not SliceForm.GROUPED
         begin = fn.binary("and", ranges.first, -lanes.width) if aligned else ranges.first
         given = [*map(self._get, varying), ranges.first]
         is_held = fn.compare("slt", ranges.first, ranges.stop)
         with spread(lanes, is_held, [begin, ranges.stop], given, places) as (index, mask, splats):
             if aligned:
                 mask = fn.binary("and", mask, fn.compare("sge", index.vector, splats[-1]))
-            index = Positions(index.vector, index.start, aligned, streams=True)
+            index = Positions(index.vector, index.start, aligned, streams)
             rows = self._referrers(ranges, index, mask)
             self._values = self._values | dict(zip(varying, splats, strict=False))
             self._values[node.row], self._runs = rows.vector, {node.row: rows}
