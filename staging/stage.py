@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from relalg.staging import ir
@@ -11,6 +12,7 @@ from relalg.staging.advice import explained
 from relalg.staging.analysis.effects import Effects, check_races, effects_of
 from relalg.staging.capture import runtime
 from relalg.staging.capture.builders import Restage
+from relalg.staging.capture.state import explain
 from relalg.staging.errors import RelalgError, StagingError
 from relalg.staging.ir.types import RowBase, Table, Type
 from relalg.staging.ir.verifier import verify
@@ -84,6 +86,8 @@ def stage(
             raise
         except Exception as error:
             trace.objects.undo()
+            if _is_misspelling(trace, error):  # unrolling large loops would only delay the news
+                raise explained(name, trace, error) from error
             if trace.rolled:
                 if not isinstance(error, MustUnrollError):
                     first_error = first_error or explained(name, trace, error)
@@ -99,6 +103,13 @@ def stage(
         else:
             trace.reads.seal(trace.objects.published(), (RowBase, Composite))
             return Staged(program, effects, trace.reads.guards, tables, tuple(trace.slow))
+
+
+def _is_misspelling(trace: Trace, error: Exception) -> bool:
+    """Whether every row comes to a name or a field that does not exist."""
+    is_field = isinstance(error, AttributeError) and isinstance(error.obj, RowBase | ModuleType)
+    is_name = isinstance(error, NameError) and explain(trace, error) is None
+    return (is_field or is_name) and not trace.barrier()
 
 
 def _blame_a_range(trace: Trace, error: Exception) -> None:

@@ -151,7 +151,7 @@ def _comparable(a: object, b: object) -> bool:
 
 def _all_equal(a: Any, b: Any) -> Any:
     """Whether two values of one type are equal in every part."""
-    if isinstance(a, Composite | tuple):
+    if isinstance(a, CompositeValue | tuple):
         if not _comparable(a, b):
             raise StagingError(f"{describe(a)} cannot be compared with {describe(b)}")
         return a.__equals__(b) if isinstance(a, CompositeValue) else _each_equal(a, b)

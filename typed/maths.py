@@ -196,7 +196,7 @@ def outer(a: Vec[_N, _S], b: Vec[_M, _S]) -> Mat[_N, _M, _S]:
         raise StagingError(f"{describe(a)} and {describe(b)} do not mix. Use astype")
     shape = len(a), len(b)
     if not is_looped(math.prod(shape), a, b):
-        return build(Mat, shape, (x * y for x, y in itertools.product(a, b)))
+        return build(Mat, shape, itertools.starmap(operator.mul, itertools.product(a, b)))
     sides = array_of(a), array_of(b)
 
     def entry(ij: arrays.Indices) -> ir.Value:

@@ -18,6 +18,7 @@ from relalg.typed.tensors import (
     Tensor,
     array_of,
     became,
+    became_rows,
     become,
     build,
     component,
@@ -63,6 +64,8 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         if len(given) == 1 and _is_nested(given[0]):
             given = given[0]._rows() if isinstance(given[0], Mat) else given[0]
         shape = shape_of(self)
+        if became_rows(self, given):
+            return
         if shape and all(map(is_scalar, given)):
             count = shape[0] * shape[1]
             parts = list(given) * (count if len(given) == 1 else 1)
@@ -88,6 +91,9 @@ class Mat(Tensor, Generic[_N, _M, _S]):
     def from_columns(cls, *columns: Vec[_N, _S]) -> Self:
         if any(map(is_scalar, columns)) or len({len(column) for column in columns}) > 1:
             raise StagingError("a matrix's columns must be vectors of one size")
+        rows = object.__new__(Mat)
+        if became_rows(rows, columns):
+            return cls(rows.T)
         return cls(*zip(*columns, strict=True))
 
     def _rows(self) -> list[Sequence[Any]]:

@@ -25,7 +25,7 @@ from relalg.staging.ir.array_values import (
     shape_of,
     strides_of,
 )
-from relalg.staging.ir.types import NO_ROW, Column, Register, Table, Type
+from relalg.staging.ir.types import NO_ROW, Column, Register, Type
 from relalg.staging.source import here, user_frame
 from relalg.staging.tracing import arrays, forms, stored
 from relalg.staging.tracing.stored import Stored
@@ -226,8 +226,7 @@ def _arrays(kind: Product, value: Any, parts: Sequence[Any]) -> Sequence[ir.Valu
         pairs = zip(wanted, given, strict=True)
         fits = all(a.type is b.type and a.nullable >= b.nullable for a, b in pairs)
         return parts.arrays if fits else ()  # else key by key, to find the one that does not fit
-    has_keys = any(isinstance(leaf.type, Table) for leaf in wanted)
-    if has_keys or len(kind.leaves) <= stored.LARGE or isinstance(parts, stored.Both):
+    if forms.has_keys(form) or len(kind.leaves) <= stored.LARGE or isinstance(parts, stored.Both):
         return ()
     # A loop over constants is short, but one over many scalars has to store each of them first.
     is_short = len({id(part) for part in parts if is_symbolic(part)}) <= len(parts) // 4

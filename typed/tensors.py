@@ -209,12 +209,35 @@ def become(tensor: Tensor, shape: Sequence[int], given: Sequence[Any]) -> None:
     object.__setattr__(tensor, "__parts__", tuple(parts[id(part)] for part in given))
 
 
+def _took(tensor: Tensor, array: ir.Value, arguments: tuple[Any, ...]) -> bool:
+    if not tensor.__arguments__:
+        object.__setattr__(tensor, "__class__", specialised(type(tensor), *arguments))
+    object.__setattr__(tensor, "__parts__", _parts_in(array))
+    return True
+
+
 def became(tensor: Tensor, other: Tensor) -> bool:
-    """Give a new tensor the arrays of another, if that has them, and is of the same type."""
-    fits = isinstance(other.__parts__, InArrays) and tensor.__arguments__ == other.__arguments__
-    if fits:
-        object.__setattr__(tensor, "__parts__", other.__parts__)
-    return fits
+    """Give a new tensor the array of another, if that has one, and is of the same type."""
+    fits = isinstance(other.__parts__, InArrays) and tensor.__arguments__ in (
+        (),
+        other.__arguments__,
+    )
+    return fits and _took(tensor, array_of(other), other.__arguments__)
+
+
+def became_rows(matrix: Tensor, rows: Sequence[Any]) -> bool:
+    """Fill a new matrix by loops, if it is large and its rows are vectors in arrays."""
+    if not isinstance(rows, tuple | list) or not rows:
+        return False
+    first = getattr(rows[0], "__arguments__", ())
+    arguments = len(rows), *first
+    are_alike = all(isinstance(row, Tensor) and row.__arguments__ == first for row in rows)
+    if not are_alike or len(first) != 2 or matrix.__arguments__ not in ((), arguments):
+        return False
+    is_held = any(isinstance(row.__parts__, InArrays) for row in rows)
+    if not is_held or not is_looped(len(rows) * first[0], *rows):
+        return False
+    return _took(matrix, arrays.stacked([*map(array_of, rows)], (len(rows),)), arguments)
 
 
 def _admitted(tensor: Tensor, part: object) -> Any:

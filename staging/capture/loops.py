@@ -240,10 +240,11 @@ class LoopStatement:
         trace.rolled[position] = rolling.length(span)
         trace.oldest_used = start = ir.tick()
         low, high = sorted((span[0], span[-1]))
-        ends = (const(Scalar.I64, x) for x in (span[0], rolling.reachable(span)[-1] + span.step))
+        last = rolling.reachable(span)[-1]
+        first, stop = const(Scalar.I64, span[0]), const(Scalar.I64, last + span.step)
         done = self._open()  # every turn arrives here, so the last one's values go on
         yield from self._carried(
-            functools.partial(_counting, trace, *ends, span.step),
+            functools.partial(_counting, trace, first, stop, span.step),
             lambda number: pick(Weak(number, exact=True, bounds=(low, high))),
             done.arrive,
             exact=True,

@@ -54,6 +54,11 @@ def _variable(node: ir.Node) -> ArrayVariable | None:
     return variable if isinstance(variable, ArrayVariable) else None
 
 
+def _copy_of(node: ir.Node, variable: ArrayVariable) -> tuple[_Name, _Name]:
+    """What a read or an assignment of a variable writes, and what it reads."""
+    return (node, variable) if isinstance(node, ir.Read) else (variable, node.args[0])
+
+
 class _Interference:
     """Liveness analysis, backwards over the program until what is live at each loop is settled."""
 
@@ -92,11 +97,9 @@ class _Interference:
             elif isinstance(node, Array):
                 live = self._define(node, live)
             elif (variable := _variable(node)) is not None:
-                name, source = (
-                    (node, variable) if isinstance(node, ir.Read) else (variable, node.args[0])
-                )
-                live = self._define(name, live, source, *twins.get(node, ())) | {source}
-                self._copies[name, source] = False, depth
+                name, copied = _copy_of(node, variable)
+                live = self._define(name, live, copied, *twins.get(node, ())) | {copied}
+                self._copies[name, copied] = False, depth
             else:
                 live = self._control(node, live, depth)
         return live
@@ -200,7 +203,7 @@ class _Lowering:
         elif isinstance(node, Updated):
             self._update(node, args[0], args[1:-1], args[-1])
         elif (variable := _variable(node)) is not None:
-            self._copy(*((node, variable) if isinstance(node, ir.Read) else (variable, args[0])))
+            self._copy(*_copy_of(node, variable))
         elif not isinstance(node, Array):
             self._emit(result := changed(node, args, tuple(map(self.block, node.blocks))))
         if isinstance(node, ir.Value) and isinstance(result, ir.Value):

@@ -166,6 +166,6 @@ def changes_since(value: ir.Value, is_source: Callable[[ir.Value], bool]) -> lis
 def _is_part(array: ir.Value, indices: Indices, value: ir.Value) -> bool:
     """Whether a value is what `part_of(array, indices)` gave."""
     if isinstance(value, Tabulate):
-        value, indices = value.args[0], [*indices, *value.numbers]
+        indices, value = [*indices, *value.numbers], value.args[0]
     is_entry = isinstance(value, Entry) and value.args[0] is array
     return is_entry and [*map(known, value.args[1:])] == [*map(known, indices)]

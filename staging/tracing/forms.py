@@ -201,15 +201,15 @@ def _unify_parts(a: Parts, b: Parts) -> Form:
 
 
 def _unify_items(a: Any, b: Parts | Indexed) -> Form:
-    if not _has_keys(a.item):  # the class then says all that there is to know
+    if not has_keys(a.item):  # the class then says all that there is to know
         return Indexed(a.kind, a.shape, a.item)
     item = functools.reduce(unify, [b.item] if isinstance(b, Indexed) else b.parts, a.item)
     return item if isinstance(item, Unset) else Indexed(a.kind, a.shape, item)
 
 
-def _has_keys(form: Form) -> bool:
+def has_keys(form: Form) -> bool:
     return any(
-        _has_keys(leaf.item) if isinstance(leaf, Indexed) else isinstance(leaf.type, Table)
+        has_keys(leaf.item) if isinstance(leaf, Indexed) else isinstance(leaf.type, Table)
         for leaf in leaves(form)
     )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import operator
@@ -21,7 +20,7 @@ from relalg.staging.source import here
 from relalg.staging.tracing import arrays, forms, stored, symbolic_arrays
 from relalg.staging.tracing.arithmetic import truth
 from relalg.staging.tracing.bounds import is_exact, keep_either
-from relalg.staging.tracing.promotion import convert, operand, scalar_of, varies
+from relalg.staging.tracing.promotion import convert, operand, scalar_of
 from relalg.staging.tracing.symbols import (
     Composite,
     InArrays,
@@ -53,6 +52,9 @@ _LONGEST_CHAIN = 64  # a longer list is better walked by unrolling the loop that
 # Where the index differs by row, a gather costs about as much as so many selects. It costs twice
 # that if the items must first be stored, or if the array is written too.
 _MOST_SELECTS = 12
+# The parts of a larger value are spilled. A loop that stores them in an array is then faster, so
+# each part that is assigned counts as so many operations towards rolling it.
+_MOST_IN_REGISTERS, _SPILL = 36, 24
 _DEEPEST = 6  # how many operations back an index is followed
 _MANY_SELECTS = 64  # `explain` names a longer chain
 
@@ -84,8 +86,7 @@ def choose(test: object, a: Any, b: Any) -> Any:
         return arrays.tabulate(shape, lambda at: either(*(arrays.part_of(x, at) for x in (p, q))))
 
     def pick(leaf: forms.Leaf | forms.Indexed, x: Any, y: Any) -> Any:
-        # A key that only the test rules out as None must not be checked on the other rows.
-        sides = (stored.to_nodes(_unchecked(leaf), part, twin=True) for part in (x, y))
+        sides = (stored.to_nodes(stored.unchecked(leaf), part, twin=True) for part in (x, y))
         value = stored.from_nodes(leaf, list(map(either, *sides)))
         if isinstance(value, Weak) and trace.rolling:
             keep_either(value, (x, y))
@@ -93,10 +94,6 @@ def choose(test: object, a: Any, b: Any) -> Any:
 
     picked = map(pick, forms.leaves(form), forms.split(form, a), forms.split(form, b))
     return forms.assemble(form, picked)
-
-
-def _unchecked(leaf: forms.Leaf | forms.Indexed) -> forms.Leaf | forms.Indexed:
-    return dataclasses.replace(leaf, nullable=True) if isinstance(leaf, forms.Leaf) else leaf
 
 
 def _adapted(value: Any, form: forms.Form) -> Any:
@@ -231,6 +228,8 @@ def with_part(value: _C, indices: Sequence[object], new: Any) -> _C:
         return value.__assemble__(parts.replaced(positions(indices, shape), new))
     if not is_symbolic(indices):
         k = _flat(indices, shape)
+        if len(old) > _MOST_IN_REGISTERS and active.trace and is_symbolic(new):
+            active.trace.work += _SPILL
         return value.__assemble__((*old[:k], new, *old[k + 1 :]))
     if not shape[1:]:
         return value.__assemble__(replaced(old, indices[0], new))
@@ -294,13 +293,14 @@ def from_array(array: NDArray[Any], index: Any) -> Any:
 
 def _at(items: Sequence[Any], position: ir.Value, addressed: bool) -> Any:
     is_constant = not any(map(is_symbolic, items))
-    if len(items) > stored.FEW and (is_constant or addressed):
-        facts = current().facts
-        form = functools.reduce(forms.unify, (forms.form_of(x, facts) for x in items))
+    if len(items) > stored.FEW and is_constant:
+        form = functools.reduce(forms.unify, (forms.form_of(x, frozenset()) for x in items))
         if not isinstance(form, forms.Unset):
             columns = zip(*(forms.split(form, item) for item in items), strict=True)
-            one_of = functools.partial(_lookup if is_constant else _entry, position)
-            return forms.assemble(form, map(one_of, forms.leaves(form), columns))
+            tables = map(functools.partial(_lookup, position), forms.leaves(form), columns)
+            return forms.assemble(form, tables)
+    elif addressed and (listing := stored.listing(items)) is not None:
+        return listing.at(position)
     if len(items) > _LONGEST_CHAIN and current().rolling:
         raise MustUnrollError("a long list of symbolic values is indexed")
     _note_selects(len(items))
@@ -314,17 +314,6 @@ def _note_selects(count: int) -> None:
     if count > _MANY_SELECTS:
         reason = f"a computed index selects among {count:,} items, one by one"
         current().slow.append((here(), f"{reason}. In a Vec, a Mat or an Array it is one access"))
-
-
-def _entry(position: ir.Value, leaf: forms.Leaf | forms.Indexed, column: Sequence[Any]) -> Any:
-    """One of some symbolic values. A pass builds their array once, outside the loops."""
-    twin = any(isinstance(x, Symbol) and varies(x) for x in column)
-    nodes = zip(*(stored.to_nodes(_unchecked(leaf), x, twin=twin) for x in column), strict=True)
-    whole = (arrays.stacked(entries, (len(column),)) for entries in nodes)
-    value = stored.from_nodes(leaf, [arrays.part_of(array, [position]) for array in whole])
-    if isinstance(value, Weak) and current().rolling:
-        keep_either(value, column)
-    return value
 
 
 def _lookup(position: ir.Value, leaf: forms.Leaf | forms.Indexed, column: Sequence[Any]) -> Any:

@@ -14,11 +14,12 @@ from typing import Any
 
 from relalg.staging import ir
 from relalg.staging.ir.array_values import Shape
-from relalg.staging.ir.types import Table
 from relalg.staging.tracing import arrays, forms
 from relalg.staging.tracing.arrays import Indices
+from relalg.staging.tracing.bounds import keep_either
 from relalg.staging.tracing.forms import Form, Indexed, Leaf, Parts
-from relalg.staging.tracing.symbols import Composite, InArrays
+from relalg.staging.tracing.promotion import varies
+from relalg.staging.tracing.symbols import Composite, InArrays, Symbol, Weak
 from relalg.staging.tracing.trace import current
 
 FEW = 4  # a computed index selects among so many, since that is faster than any access
@@ -101,20 +102,23 @@ def stored(value: Composite, *others: Any) -> Stored | None:
         return parts if isinstance(parts, Stored) else parts.stored
     facts = current().facts
     item = _in_arrays(forms.Same(parts[0], facts))
-    if item is None or any(isinstance(leaf.type, Table) for leaf, _ in array_leaves(item)):
-        every = (forms.Same(part, facts) for part in (*parts, *others))  # some keys may be None
+    if item is None or forms.has_keys(item):
+        every = (forms.form_of(part, facts) for part in (*parts, *others))  # some keys may be None
         item = _in_arrays(functools.reduce(forms.unify, every))
     if item is None:
         return None
     return Stored(shape, item, tuple(to_nodes(Indexed(type(value), shape, item), value)))
 
 
+def unchecked(leaf: Leaf | Indexed) -> Leaf | Indexed:
+    """The leaf for a value that may go unused. Its key is None on rows that a test left out."""
+    return Leaf(leaf.type, leaf.weak, nullable=True) if isinstance(leaf, Leaf) else leaf
+
+
 def _entries(form: Form, value: Any) -> list[ir.Value]:
     """What an item puts in each array."""
-    if isinstance(form, Leaf):  # a key that is None is refused only where it is followed
-        return forms.to_nodes(Leaf(form.type, nullable=True), value, twin=False)
-    if isinstance(form, Indexed):
-        return to_nodes(form, value)
+    if isinstance(form, Leaf | Indexed):
+        return to_nodes(unchecked(form), value)
     leaves = zip(forms.leaves(form), forms.split(form, value), strict=True)
     return [node for leaf, part in leaves for node in _entries(leaf, part)]
 
@@ -136,6 +140,47 @@ def from_nodes(leaf: Leaf | Indexed, nodes: Sequence[ir.Value]) -> Any:
     if isinstance(leaf, Leaf):
         return forms.from_nodes(leaf, nodes)
     return leaf.kind.__assemble__(Stored(leaf.shape, leaf.item, tuple(nodes)))
+
+
+class Listing:
+    """A list or a tuple of symbolic values, as arrays. A pass builds them outside the loops."""
+
+    def __init__(self, items: Sequence[Any], form: Form) -> None:
+        self.items, self._form = tuple(items), form
+        self._columns = list(zip(*(forms.split(form, item) for item in items), strict=True))
+        self._arrays = list(map(self._stacked, forms.leaves(form), self._columns))
+
+    def _stacked(self, leaf: Leaf | Indexed, column: Sequence[Any]) -> list[ir.Value]:
+        twin = any(isinstance(x, Symbol) and varies(x) for x in column)
+        nodes = zip(*(to_nodes(unchecked(leaf), x, twin=twin) for x in column), strict=True)
+        return [arrays.stacked(entries, (len(column),)) for entries in nodes]
+
+    def at(self, position: ir.Value) -> Any:
+        def part(leaf: Leaf | Indexed, column: Sequence[Any], held: Sequence[ir.Value]) -> Any:
+            value = from_nodes(leaf, [arrays.part_of(array, [position]) for array in held])
+            if isinstance(value, Weak) and current().rolling:
+                keep_either(value, column)
+            return value
+
+        leaves = forms.leaves(self._form)
+        return forms.assemble(self._form, map(part, leaves, self._columns, self._arrays))
+
+
+def listing(items: Sequence[Any]) -> Listing | None:
+    """The arrays of some items, or None if they have no one form."""
+    trace, key = current(), tuple(map(id, items))
+    if key in trace.listings:
+        found: Listing = trace.listings[key]
+        return found
+    form = functools.reduce(forms.unify, (forms.form_of(x, trace.facts) for x in items))
+    if isinstance(form, forms.Unset):
+        return None
+    size, made = trace.size, Listing(items, form)
+    # It serves again unless it took code, or its items can change, or tests of keys count.
+    is_fixed = all(isinstance(x, Symbol | Composite | float | int) for x in items)
+    if is_fixed and trace.size == size and not forms.has_keys(form):
+        trace.listings[key] = made
+    return made
 
 
 def _read(form: Form, sources: Iterator[ir.Value], indices: Indices) -> Any:

@@ -144,6 +144,7 @@ class Trace:
         self.last_stop: ir.Node | None = None  # a call that never returns
         self.indexes_fields = True  # whether a field's slot may be reached by a computed index
         self.has_arrays = False  # whether the passes over arrays are needed
+        self.listings: dict[tuple[int, ...], Any] = {}  # by the ids of their items
         self.slow: list[tuple[Position, str]] = []  # what `explain` is to say
         self.pair: tuple[ir.Value, ...] = ()  # the two rows, in a join
 

@@ -16,7 +16,7 @@ def never_plain(*, plain=False):
     return Hints()
 
 
-@pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", seeds(24))
 def test_a_kernel_equals_its_twin_in_numpy(seed, tmp_path, device, monkeypatch):
     monkeypatch.setattr(stage, "Hints", never_plain)

@@ -48,6 +48,14 @@ class Things(Relation):
 
 bins, totals, table = Global(Array[Literal[{bins}], Int32]), Global(Items), Global(M)
 row, column = Mat.row, Mat.column
+
+
+def from_rows(lines):
+    return M(*(lines * {n})[:{n}])
+
+
+def from_columns(lines):
+    return M.from_columns(*(lines * {n})[:{n}])
 """
 
 BODY = """
@@ -128,6 +136,7 @@ class _Writer:
             *("{M}", "{M}", "{M}.T", "{M} + {M}.T", "{M} * s - {M}", "outer({V}, {V})", "M(0)"),
             *("{M} @ {M}", "{link}.given", "table.value", "bumped(<<{M}>>, {i}, {x})"),
             "select({test}, {M}, {M})",
+            *("from_rows([{V}, {V}])", "from_columns([{V}, {vector}])"),
         )
 
     def test(self):
@@ -251,6 +260,8 @@ class Case:
             "Items": lambda item: [copy.deepcopy(item) for _ in range(n)],
             "row": lambda m, i: m[i].copy(),
             "column": lambda m, j: m[:, j].copy(),
+            "from_rows": lambda lines: _array((lines * n)[:n], n, n),
+            "from_columns": lambda lines: _array((lines * n)[:n], n, n).T,
             "outer": lambda a, b: a[:, None] * b,
             "dot": lambda a, b: np.int32(np.dot(a, b)),
             "select": lambda test, a, b: a if test else b,

@@ -13,11 +13,13 @@ from relalg import (
     Float32,
     Float64,
     Global,
+    Graph,
     Int32,
     KernelError,
     Mat,
     Relation,
     Row,
+    StagingError,
     Store,
     Struct,
     Var,
@@ -29,6 +31,7 @@ from relalg import (
     inv,
     isfinite,
     isnan,
+    join,
     kernel,
     length,
     loop_while,
@@ -348,3 +351,66 @@ def test_a_single_precision_loop_has_no_64_bit_arithmetic():
     factors = TABLE[..., 0] * TABLE[..., 1].T * np.cos(np.arange(N) / 7)[:, None]
     was["a"][..., 3::2] += factors[:, 3::2] * was["x"][:, None, None] * was["v"][:, None, 2:-1:2]
     np.testing.assert_allclose(store[Elements.a], was["a"], 1e-5, 1e-5)
+
+
+@pytest.mark.sampled
+def test_a_graph_with_large_values_in_its_kernels_and_scalar_steps(store):
+    @kernel
+    def gather(e: Row[Elements]) -> None:
+        weights.value += e.a
+
+    @kernel
+    def apply(e: Row[Elements]) -> None:
+        e.b = weights.value @ e.b
+
+    @kernel
+    def mark(e: Row[Elements]) -> None:
+        e.b[e.i, 1] += e.b[0, e.i]
+
+    def square():
+        weights.value = weights.value.T - weights.value
+        for k in range(N):
+            weights.value[k, 0] += weights.value[0, k]
+
+    rows, graph = filled(store), Graph(store)
+    a, b, i = (np.array(store[field]) for field in (Elements.a, Elements.b, Elements.i))
+    graph.call(gather, rows)
+    graph.scalar(square)
+    graph.call(apply, rows)
+    graph.call(mark, rows)
+    graph.run()
+    total = a.sum(0).T - a.sum(0)
+    total[:, 0] += total[0]
+    b, every = total @ b, np.arange(ROWS)
+    b[every, i, 1] += b[every, 0, i]
+    assert np.array_equal(store[Elements.b], b)
+
+
+@pytest.mark.sampled
+def test_a_join_with_large_values(store):
+    @join
+    def compare(p: Row[Elements], q: Row[Elements]) -> None:
+        apart = p.long - q.long
+        apart[q.i] = 0
+        counts.value[Int32(dot(apart, apart)) % 4096] += 1
+        p.x += apart[p.i] + q.v[p.i]
+
+    rows = filled(store)
+    long, v, i, x = (np.array(store[getattr(Elements, name)]) for name in ("long", "v", "i", "x"))
+    compare(rows, rows)
+    apart, every = long[:, None] - long, np.arange(ROWS)
+    apart[:, every, i] = 0
+    bins = (apart**2).sum(2).astype(int).ravel() % 4096
+    assert np.array_equal(store[counts], np.bincount(bins, minlength=4096))
+    assert np.array_equal(store[Elements.x], x + apart[every, :, i].sum(1) + v[:, i].sum(0))
+
+
+def test_a_misspelling_is_reported_without_unrolling_anything(monkeypatch):
+    def misspelt(e):
+        for k in range(300):
+            e.long[k] += 1
+        e.x = e.lnog[0]
+
+    monkeypatch.setattr(stage, "_blame_a_range", None)
+    with pytest.raises(StagingError, match="Did you mean 'long'"):
+        nodes_of(misspelt)
