@@ -13,7 +13,7 @@ from relalg.staging.analysis.effects import Effects, check_races, effects_of
 from relalg.staging.capture import runtime
 from relalg.staging.capture.builders import Restage
 from relalg.staging.capture.state import explain
-from relalg.staging.errors import RelalgError, StagingError
+from relalg.staging.errors import EffectError, RelalgError, StagingError
 from relalg.staging.ir.types import RowBase, Table, Type
 from relalg.staging.ir.verifier import verify
 from relalg.staging.passes.allocate_arrays import allocate_arrays
@@ -88,7 +88,9 @@ def stage(
             trace.objects.undo()
             if _is_misspelling(trace, error):  # unrolling large loops would only delay the news
                 raise explained(name, trace, error) from error
-            if trace.rolled:
+            if isinstance(error, EffectError) and trace.has_selected and not hints.never_selects:
+                hints.never_selects = True  # selects read every entry, which can hide a reduction
+            elif trace.rolled:
                 if not isinstance(error, MustUnrollError):
                     first_error = first_error or explained(name, trace, error)
                 _blame_a_range(trace, error)

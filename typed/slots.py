@@ -58,7 +58,7 @@ def _has_axes(kind: Product) -> bool:
 
 def _is_indexed(kind: Product) -> bool:
     """Whether a computed index into a value is worth an access of its own."""
-    return _has_axes(kind) and len(kind.leaves) > stored.FEW
+    return _has_axes(kind) and (len(kind.leaves) > stored.FEW or current().hints.never_selects)
 
 
 def _type(leaf: Leaf) -> Type:

@@ -17,7 +17,7 @@ from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError, DeviceError
 from relalg.staging.ir.printer import show
 from relalg.staging.ir.types import Column, Inverse, Table
-from relalg.staging.source import NOWHERE
+from relalg.staging.source import NOWHERE, Position
 from relalg.staging.stage import Staged
 from relalg.storage.layouts import sharers, slow_accesses
 from relalg.storage.tables import ColumnData, Style
@@ -75,7 +75,7 @@ def laid_out(heading: str, topics: Mapping[str, Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def slow_lines(paths: Iterable[SlowPath]) -> list[str]:
+def slow_lines(paths: Iterable[tuple[Position, str]]) -> list[str]:
     return [why if where == NOWHERE else f"{where}: {why}" for where, why in dict.fromkeys(paths)]
 
 

@@ -196,10 +196,16 @@ def is_one_access(value: Composite, indices: Sequence[object]) -> bool:
     parts = value.__parts__
     if isinstance(parts, InArrays):
         return True
-    # Selecting among large parts would go through the whole of each.
-    if is_symbolic(indices) and uses_arrays() and not stored.is_small(parts[0]):
+    if not is_symbolic(indices) or not uses_arrays():
+        return False
+    trace, is_held = current(), isinstance(parts, stored.Both)
+    if is_held and trace.hints.never_selects:
         return True
-    return _is_addressed(indices, value.__shape__(), is_held=isinstance(parts, stored.Both))
+    if not stored.is_small(parts[0]):  # selects would go through the whole of each part
+        return True
+    is_addressed = _is_addressed(indices, value.__shape__(), is_held=is_held)
+    trace.has_selected |= not is_addressed
+    return is_addressed
 
 
 def _in_arrays(value: Composite, indices: Sequence[object], *new: Any) -> stored.Stored | None:

@@ -93,6 +93,7 @@ class Hints:
     costly: set[Hashable] = field(default_factory=set)  # the sites of short ranges to roll
     forgetful: set[Position] = field(default_factory=set)  # builders' loops that undo a key's test
     variables: dict[tuple[int, Position], Any] = field(default_factory=dict)  # each Var's form
+    never_selects: bool = False  # a computed index is one access, even into a small value
     plain: bool = False  # values stay in scalars, and no range is rolled for its cost
 
 
@@ -143,6 +144,7 @@ class Trace:
         self.role = "kernel"  # what is being staged, for the functions that belong to one kind
         self.last_stop: ir.Node | None = None  # a call that never returns
         self.indexes_fields = True  # whether a field's slot may be reached by a computed index
+        self.has_selected = False  # whether a computed index into a value became selects
         self.has_arrays = False  # whether the passes over arrays are needed
         self.listings: dict[tuple[int, ...], Any] = {}  # by the ids of their items
         self.slow: list[tuple[Position, str]] = []  # what `explain` is to say

@@ -280,7 +280,7 @@ def test_keys_at_computed_indices(store):
     assert np.array_equal(store[Elements.v][:, 0], (was["x"][keys] * (keys >= 0)).sum(1))
 
 
-@pytest.mark.sampled
+@pytest.mark.slow("python")
 def test_a_var_holds_a_large_value(store):
     def powers(e):
         m, k = Var(Square(0)), Var(Int32(0))
@@ -325,6 +325,21 @@ def test_races_are_found_at_computed_indices():
             nodes_of(function)
 
 
+@pytest.mark.sampled
+def test_a_small_value_is_reduced_at_a_computed_index_in_any_spelling(store):
+    most, sums = Global(Vec3f, -9), Global(Array[Literal[3], Vec3f])
+
+    def reduce(e):
+        most.value[e.i % 3] = max(most.value[e.i % 3], e.x)
+        sums.value[e.i % 3][e.i % 2] += e.x
+
+    was, expected = launched(store, reduce), (np.full(3, -9.0), np.zeros((3, 3)))
+    np.maximum.at(expected[0], was["i"] % 3, was["x"])
+    np.add.at(expected[1], (was["i"] % 3, was["i"] % 2), was["x"])
+    assert np.array_equal(store[most], expected[0])
+    assert np.array_equal(store[sums], expected[1])
+
+
 def test_a_constant_part_can_still_be_used_in_python():
     def picks(e):
         v = Long(2)
@@ -353,7 +368,7 @@ def test_a_single_precision_loop_has_no_64_bit_arithmetic():
     np.testing.assert_allclose(store[Elements.a], was["a"], 1e-5, 1e-5)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow("python")
 def test_a_graph_with_large_values_in_its_kernels_and_scalar_steps(store):
     @kernel
     def gather(e: Row[Elements]) -> None:
@@ -386,7 +401,7 @@ def test_a_graph_with_large_values_in_its_kernels_and_scalar_steps(store):
     assert np.array_equal(store[Elements.b], b)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow("python")
 def test_a_join_with_large_values(store):
     @join
     def compare(p: Row[Elements], q: Row[Elements]) -> None:
@@ -400,9 +415,9 @@ def test_a_join_with_large_values(store):
     compare(rows, rows)
     apart, every = long[:, None] - long, np.arange(ROWS)
     apart[:, every, i] = 0
-    bins = (apart**2).sum(2).astype(int).ravel() % 4096
+    bins = (apart**2).sum(2).astype(int)[np.triu_indices(ROWS)] % 4096
     assert np.array_equal(store[counts], np.bincount(bins, minlength=4096))
-    assert np.array_equal(store[Elements.x], x + apart[every, :, i].sum(1) + v[:, i].sum(0))
+    assert np.array_equal(store[Elements.x], x + np.triu(apart[every, :, i] + v[:, i].T).sum(1))
 
 
 def test_a_misspelling_is_reported_without_unrolling_anything(monkeypatch):

@@ -89,11 +89,11 @@ def test_a_turn_with_an_effect_in_python_is_never_forgotten(capsys):
 
 def test_only_the_range_that_needs_python_is_unrolled():
     def looks_up(p):
-        for i in range(3):
+        for i in range(65):
             for _ in range(100):
-                p.x = heavy(p.x, 600) + {0: 1, 1: 5, 2: 7}[i]
+                p.x = p.x * {0: 2}.get(i, 3)
 
-    assert loops_of(looks_up) == [100] * 3
+    assert loops_of(looks_up) == [100] * 65
 
 
 @pytest.mark.parametrize("turns", [17, 100])
