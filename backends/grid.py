@@ -16,7 +16,7 @@ Coordinates = Sequence[Any]
 """For each axis, a number or an array."""
 
 SHORT_LINE = 128  # a shorter line is not padded
-TINY_LINE = 4  # below this, a line is too short to have a vector to itself
+TINY_LINE = 8  # below this, a line is too short to have a vector to itself
 ANY_PITCH = range(1, 1 << 31)
 _PITCH_CLASSES = range(1, TINY_LINE), range(TINY_LINE, SHORT_LINE), range(SHORT_LINE, 1 << 31)
 

@@ -50,7 +50,7 @@ class VectorBody(QueryLoops, Elements):
         self._runs: dict[ir.Value, Positions] = {program.row: self._own}
         self._invariant: set[ir.Value] = set()
         self._places: dict[ir.Variable | ir.Label, LlvmValue] = {}
-        self._uniformity, self._indices = Uniformity(program), Indices(program.body)
+        self._uniformity, self._indices = Uniformity(program, cells.uniform), Indices(program.body)
         self._scalars, self._counters, self._arrays, self._moved = {}, {}, {}, {}
         self._in_place, self._waiting = written_in_place(program), {}
         self._ends: dict[ir.Label, str] = {}

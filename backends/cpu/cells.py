@@ -6,6 +6,8 @@ for the cells that follow the kernel's own.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from relalg.backends.cpu import arithmetic, sampling
 from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number
@@ -55,6 +57,11 @@ class VectorCells:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes, self._fn = lanes, lanes.fn
         self._known: dict[ir.Value, list[LlvmValue]] = {}
+        self.uniform: set[ir.Node] = set()  # what the loop makes the same in all lanes
+
+    def scalar(self, node: ir.Value, scalar_of: Callable[[ir.Value], LlvmValue]) -> LlvmValue:
+        """The value of a node that is `uniform`."""
+        raise NotImplementedError
 
     def _size(self, kind: LlvmValue, *need: object) -> LlvmValue:
         """A table's size, in the type of `kind`."""

@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable
 
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.cells import VectorCells, axis_steps, coordinates_at, wrapped
-from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of
+from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of, llvm
+from relalg.backends.cpu.interior import Interior
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.line_indices import TRACKED, LineArithmetic, LineIndex, Neighbour
-from relalg.backends.cpu.llvm import I64, LlvmValue
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue
 from relalg.backends.cpu.windows import Windows, may_overrun
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Word
@@ -30,24 +31,28 @@ _LONGEST = 1 << 30  # of a line
 class GridLine:
     """The line of the kernel's own grid that a position lies in."""
 
-    def __init__(self, hoister: Hoister, table: Table, position: Hoisted) -> None:
-        self.hoister, self.table = hoister, table
+    def __init__(self, hoister: Hoister, program: ir.Program, position: Hoisted) -> None:
+        self.hoister, self.row, self.table = hoister, program.row, (table := program.table)
         self.pitch = hoister.size(Word.PITCH, table)
         self.length = hoister.size(Word.EXTENT, table, table.axes - 1)
         self.outer = coordinates_at(hoister, table, position)[:-1]
         self.first = sum(map(operator.mul, self.outer, axis_steps(hoister, table)))
-        self.has_ends = False  # whether any cell may be clamped or wrapped along the line
-        self.inside: tuple[Number, Number] = 0, self.length  # the range in which none is
+        self.interior = Interior(hoister, program, [table.axes - 1])
+        self.coordinates = [  # the nodes that read `outer`
+            node
+            for node in ir.walk(program.body)
+            if isinstance(node, ir.Coordinate) and node.args[0] is self.row
+            if node.axis < len(self.outer)
+        ]
 
 
 class LineCells(VectorCells):
     """`along` is the last coordinate of lane 0. It is negative if that lies in an earlier line."""
 
-    def __init__(
-        self, lanes: Lanes, line: GridLine, row: ir.Input, along: Hoisted, *, inside: bool
-    ) -> None:
+    def __init__(self, lanes: Lanes, line: GridLine, along: Hoisted, *, inside: bool) -> None:
         super().__init__(lanes)
-        self._line, self._along, self._inside = line, along, inside
+        self._line, self._along, self._inside, row = line, along, inside, line.row
+        self.uniform = {*line.coordinates, *(line.interior.tests if inside else ())}
         self._hoister = hoister = line.hoister
         self._arithmetic = LineArithmetic(hoister, line.length)
         self._windows = Windows(lanes, hoister)
@@ -59,6 +64,12 @@ class LineCells(VectorCells):
             self._arithmetic.neighbours[x] = Neighbour(x, line.table, axis)
         self.last = lanes.counting(along.value)
         self._known[row] = [*map(hoister.splat, line.outer), self.last]
+
+    def scalar(self, node: ir.Value, scalar_of: Callable[[ir.Value], LlvmValue]) -> LlvmValue:
+        if isinstance(node, ir.Coordinate):
+            return self._fn.cast("trunc", llvm(self._line.outer[node.axis]), I32)
+        assert isinstance(node, ir.Op)
+        return self._line.interior.settle(node, scalar_of)
 
     def _index(self, value: ir.Value) -> LineIndex | None:
         if isinstance(value, ir.Const) and value.type in TRACKED:
@@ -96,6 +107,7 @@ class LineCells(VectorCells):
             return super().cell(node, coordinates)
         is_periodic = table.periodic[-1]
         if last.period not in (None, table) or (last.bounds and is_periodic):
+            self._line.interior.saving += BLOCK  # in the interior, it was not clamped or wrapped
             return super().cell(node, coordinates)
         lines = [self._in_axis(table, axis, x.fixed) for axis, x in enumerate(outer)]
         first = sum(map(operator.mul, lines, axis_steps(self._hoister, table)))
@@ -108,7 +120,6 @@ class LineCells(VectorCells):
             self._keep_inside(table, last)
             load = functools.partial(self._plain, first, last)
         else:
-            self._line.has_ends |= level_of(last.fixed) < Level.VECTOR
             load = functools.partial(self._with_ends, table, first, last)
             last = self._fitted_index(table, last)
         self._axes[node] = [*map(LineIndex, lines), last]
@@ -167,7 +178,7 @@ class LineCells(VectorCells):
         hoister, line, (begin, stop) = self._hoister, self._line, self._range(table, index)
         if holds := self._all(index.tests):
             stop = hoister.select(holds, stop, 0)
-        line.inside = hoister.most(line.inside[0], begin), hoister.least(line.inside[1], stop)
+        line.interior.narrow(line.table.axes - 1, begin, stop)
 
     def _single(self, position: Number, slot: Slot, gather: Callable[[], LlvmValue]) -> LlvmValue:
         return self._windows.single(slot, position) if slot.packing.lanes == 1 else gather()
@@ -227,7 +238,12 @@ class LineCells(VectorCells):
         slot: Slot,
         gather: Callable[[], LlvmValue],
     ) -> LlvmValue:
-        if not self._may_overrun(slot, index):
+        is_hoisted, may_overrun = (
+            level_of(index.fixed) < Level.VECTOR,
+            self._may_overrun(slot, index),
+        )
+        self._line.interior.saving += is_hoisted * (2 if may_overrun else BLOCK)
+        if not may_overrun:
             return gather()
         fit = self._load_wrapped if table.periodic[-1] else self._load_clamped
 
@@ -235,7 +251,7 @@ class LineCells(VectorCells):
             tests = index.tests | self._wraps_once(table, index)
             return self._either(self._all(tests), lambda: fit(table, first, index, slot), gather)
 
-        if level_of(index.fixed) < Level.VECTOR:
+        if is_hoisted:
             return anywhere()
         # The offset changes inside the body, so each load finds out if it is near an end.
         (begin, stop), compare = self._range(table, index), self._hoister.compare

@@ -280,6 +280,9 @@ class Function:
         self.jump(label)
         self.begin(label)
 
+    def branch(self, test: LlvmValue, then: str, otherwise: str) -> None:
+        self.do(f"br {test}, label %{then}, label %{otherwise}")
+
     def jump_unless(self, test: LlvmValue, label: str) -> None:
         """Go on in a new block where `test` holds, and otherwise jump."""
         onward = self.label()

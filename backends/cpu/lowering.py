@@ -12,7 +12,7 @@ from relalg.backends.cpu.common import Services
 from relalg.backends.cpu.diagnostics import Diagnostics
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.global_reductions import GlobalReductions
-from relalg.backends.cpu.grid_loops import GridLoops, uses_coordinates
+from relalg.backends.cpu.grid_loops import grid_loops, uses_coordinates
 from relalg.backends.cpu.hubs import split_of
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmModule, LlvmValue, constant
@@ -107,7 +107,7 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
         VectorBody(lanes, services, cells, program, start).write(mask, is_full)
 
     if uses_coordinates(program):
-        GridLoops(lanes, services.budget, program, body).write()
+        grid_loops(lanes, services.budget, program, body)
         return
     with each_run(lanes, services.budget) as (begin, end, bits):
         if program.kind == "task":  # each has a block to itself

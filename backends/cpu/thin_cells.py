@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.cells import VectorCells, axis_steps, wrapped
-from relalg.backends.cpu.hoisting import Hoisted, Hoister, Number
+from relalg.backends.cpu.hoisting import Hoister, Level, Number
+from relalg.backends.cpu.interior import Interior, coordinate_plus
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import LlvmValue
 from relalg.backends.cpu.windows import Windows, may_overrun
@@ -22,10 +23,9 @@ from relalg.backends.grid import SHORT_LINE
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.ir.types import Scalar, Table
+from relalg.staging.ir.types import Table
 
 _MOST_LOADS = 32  # for one cell, which needs one for each distance that clamping may leave
-_FARTHEST = 1 << 20
 
 Offsets: TypeAlias = tuple[int, ...]
 
@@ -45,25 +45,21 @@ def shifts(program: ir.Program) -> dict[ir.Value, Offsets]:
 
 
 def _offset(x: ir.Value, axis: int, table: Table, known: Mapping[ir.Value, Offsets]) -> int | None:
-    step, moved = 0, 0
-    while x.type in (Scalar.I32, Scalar.I64) and moved < _FARTHEST:
-        match x:
-            case ir.Coordinate(args=(cell,)) if x.axis == axis and cell in known:
-                before = known[cell][axis]
-                # A step back from a clamped cell does not undo the step to it.
-                return before + step if table.periodic[axis] or before * step >= 0 else None
-            case (
-                ir.Op(name="add", args=(other, ir.Const(value=k)))
-                | ir.Op(name="add", args=(ir.Const(value=k), other))
-            ):
-                x, step, moved = other, step + int(k), moved + abs(int(k))
-            case ir.Op(name="sub", args=(other, ir.Const(value=k))):
-                x, step, moved = other, step - int(k), moved + abs(int(k))
-            case ir.Op(name="cast", args=(other,)):
-                x = other
-            case _:
-                break
-    return None
+    source, step = coordinate_plus(x) or (None, 0)
+    if source is None or source.axis != axis or source.args[0] not in known:
+        return None
+    before = known[source.args[0]][axis]
+    # A step back from a clamped cell does not undo the step to it.
+    return before + step if table.periodic[axis] or before * step >= 0 else None
+
+
+class ThinGrid(NamedTuple):
+    """What the bodies of one kernel share."""
+
+    hoister: Hoister
+    row: ir.Input
+    shifts: Mapping[ir.Value, Offsets]
+    interior: Interior
 
 
 class ThinCells(VectorCells):
@@ -72,20 +68,23 @@ class ThinCells(VectorCells):
     def __init__(
         self,
         lanes: Lanes,
-        hoister: Hoister,
-        row: ir.Input,
-        offsets: Mapping[ir.Value, Offsets],
-        start: Hoisted,
-        coordinates: Sequence[LlvmValue],
+        grid: ThinGrid,
+        start: LlvmValue,
+        coordinates: list[LlvmValue],
         *,
         inside: bool,
     ) -> None:
         super().__init__(lanes)
-        self._hoister, self._windows = hoister, Windows(lanes, hoister)
-        self._offsets, self._start, self._inside = offsets, start, inside
-        self._table, self._own = ir.table_of(row), list(coordinates)
-        self._steps = axis_steps(hoister, self._table)
-        self._known[row] = self._own
+        self._hoister, row, self._offsets, self._interior = grid
+        self._start, self._inside = grid.hoister.given(start, Level.VECTOR), inside
+        self._table, self._windows = ir.table_of(row), Windows(lanes, grid.hoister)
+        self._steps = axis_steps(grid.hoister, self._table)
+        self._known[row] = self._own = coordinates
+        self.uniform = {*(grid.interior.tests if inside else ())}
+
+    def scalar(self, node: ir.Value, scalar_of: Callable[[ir.Value], LlvmValue]) -> LlvmValue:
+        assert isinstance(node, ir.Op)
+        return self._interior.settle(node, scalar_of)
 
     def cell(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
         rows = super().cell(node, coordinates)
@@ -112,8 +111,12 @@ class ThinCells(VectorCells):
         def moved(by: Number) -> LlvmValue:
             return self._shifted(slot, (*moves, by), tuple(later))
 
-        if not offset or (self._inside and later):
+        if not offset:
+            return moved(0)
+        if later and self._inside:
+            self._interior.narrow(axis, -offset, size - offset)
             return moved(offset)
+        self._interior.saving += 4 * bool(later)
         if self._table.periodic[axis]:
             forward = hoister.emit("wrapped", functools.partial(wrapped, fn), offset, size)
             stays = self._test("slt", axis, size - forward)

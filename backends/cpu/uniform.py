@@ -67,6 +67,8 @@ class UniformCode(BodyLowering):
     def _as_scalar(self, node: ir.Value) -> LlvmValue | None:
         """Compute a uniform value once for all lanes, where that is the better way."""
         fn, lanes, kind = self._fn, self._lanes, stored_as(node.type)
+        if node in self._cells.uniform:
+            return self._cells.scalar(node, self._scalar)
         match node:
             case ir.Op() if all(map(self._is_scalar, (node, *node.args))):
                 args, source = map(self._scalar, node.args), stored_as(node.args[-1].type)

@@ -8,7 +8,7 @@ assigned under a divergent node while other rows keep an older value.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import TypeAlias
 
 from relalg.staging import ir
@@ -25,7 +25,9 @@ _FOLLOWED = {*_FROM_OPERANDS, ir.If, ir.For, ir.Loop, ir.Scope, ir.Leave, ir.Ass
 class Uniformity:
     """Whatever can be reached from something that varies, in a graph of causes, varies too."""
 
-    def __init__(self, program: ir.Program) -> None:
+    def __init__(self, program: ir.Program, given: Container[ir.Node] = ()) -> None:
+        """The values that are `given` are uniform, whatever their operands are."""
+        self._given = given
         self._leads_to = defaultdict[Hashable, list[Hashable]](list)
         self._sources: list[Hashable] = [program.row]
         self._uses = defaultdict[_State, list[tuple[ir.Node, _Path]]](list)
@@ -56,7 +58,7 @@ class Uniformity:
     def _block(self, nodes: ir.Block, path: _Path) -> None:
         leads_to = self._leads_to
         for node in nodes:
-            for value in node.args:
+            for value in () if node in self._given else node.args:
                 leads_to[value].append(node)
             if type(node) not in _FOLLOWED:
                 self._sources += node, *(x for x in vars(node).values() if isinstance(x, ir.Input))

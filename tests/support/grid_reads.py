@@ -1,11 +1,25 @@
 """Random reads of one grid from another, each of which runs in a kernel and on NumPy's arrays."""
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
 import relalg
-from relalg import Field, Grid2, Grid3, Int32, Int64, Row, Vec, affine, index, kernel, locate
+from relalg import (
+    Field,
+    Grid2,
+    Grid3,
+    Int32,
+    Int64,
+    Row,
+    Vec,
+    affine,
+    grid_size,
+    index,
+    kernel,
+    locate,
+)
 
 KINDS = [
     "Bool",
@@ -63,6 +77,31 @@ class Step(NamedTuple):
             )
             return [x + int(step) for x, step in zip(old, steps, strict=True)]
         return self.coordinates(old, 0)
+
+
+class BorderTest(NamedTuple):
+    """A comparison of a coordinate with a bound, which mostly holds near one end of its axis."""
+
+    axis: int
+    relation: str
+    is_swapped: bool
+    offset: int
+    bound: int | None  # from the end if negative, and the kernel's number if None
+
+    def holds(self, coordinates, shape, number):
+        bound = self.bound
+        bound = number if bound is None else shape[self.axis] + bound if bound < 0 else bound
+        pair = coordinates[self.axis] + self.offset, bound
+        if self.relation == "ne":
+            return (pair[0] != pair[1]) ^ True
+        return getattr(operator, self.relation)(*pair[:: -1 if self.is_swapped else 1])
+
+
+def _test(rng, axes):
+    bound = rng.choice([0, 1, 2, 17, -1, -2, -17, None])
+    is_swapped = bool(rng.random() < 0.5 if bound is None else bound < 0)
+    axis, relation = rng.choice([-1, *range(axes)]), rng.choice(["lt", "le", "eq", "ne"])
+    return BorderTest(int(axis), str(relation), is_swapped, int(rng.integers(-1, 2)), bound)
 
 
 def _step(rng, axes, grid, style):
@@ -124,12 +163,12 @@ class GridReads:
         self.layout = rng.choice([None, None, "aos", "soa", "blocks"])
         self.paths = paths = tuple(_path(rng, axes, self.style) for _ in range(5))
         self.loops = loops = self.style == "numbers" and rng.random() < 0.5
-        self.border = border = int(rng.choice([0, 0, 1, 3, 20]))
+        self.tests = tests = tuple(_test(rng, axes) for _ in range(rng.integers(4)))
         own = grids[0]
 
         @kernel
         def read(c: Row[own], number: Int32) -> None:
-            if not border or index(c)[-1] >= border or index(c)[0] == 1:
+            if not any(test.holds(index(c), grid_size(c), number) for test in tests):
                 if loops:
                     for turn in range(TURNS):
                         c.total += _total(c, grids, paths[:2], number + turn - 8)
@@ -180,7 +219,8 @@ class GridReads:
         store[self.grids[0].total] = 7
         self.kernel(cells if chosen.all() else cells.where(chosen), number)
         own = np.indices(shapes[0])
-        chosen = chosen & ((own[-1] >= self.border) | (own[0] == 1))
+        for test in self.tests:
+            chosen = chosen & ~test.holds(own, shapes[0], number)
         if self.loops:
             numbers = np.int32(number) + np.arange(TURNS, dtype=np.int32) - 8
             total = sum(self._expected(shapes, values, self.paths[:2], n) for n in numbers)
