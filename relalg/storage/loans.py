@@ -11,7 +11,7 @@ from relalg.backends.device import Device
 from relalg.backends.memory import PLANAR, Buffer, plane_length
 from relalg.staging.errors import DataError
 from relalg.storage import transfer
-from relalg.storage.layouts import repack, sharers
+from relalg.storage.layouts import note_use, repack, sharers
 from relalg.storage.renumber import restore
 from relalg.storage.storage import Storage
 from relalg.storage.tables import ColumnData, Style, Use
@@ -36,6 +36,8 @@ class Loan:
         self._style, self._group = column.style, sharers(column)
         self._left = column.places[0].buffer
         if self._is_view:
+            if rows.grid and column.style is Style.BLOCKS:
+                note_use(storage, column, Use.LENT)
             lanes, is_structured = column.places[0].packing.lanes, self._dtype.base.names
             is_strided = len(column.buffers) == 1 and (lanes == 1 or lanes == PLANAR)
             if is_structured and rows.grid:

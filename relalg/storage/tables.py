@@ -31,6 +31,7 @@ from relalg.typed import arrays, kinds
 
 MAX_POSITIONS = 2**31 - 4 * BLOCK  # a key has 32 bits
 _SMALL_RECORD = 32  # bytes
+_MOST_PLANES = 48  # more streams are slower than blocks, for a field read only on its own row
 _SLAB = 512  # blocks
 _MOST_INVALIDATIONS = 2  # how often keys may change under an order that follows them
 
@@ -336,7 +337,7 @@ class Use(Flag):
 
     OFFSETS = 1  # read at fixed offsets
     GATHERED = 2  # reached at many computed cells
-    LENT = 4  # as a structured array, which only records can be
+    LENT = 4  # as a strided array, which blocks cannot be, nor a struct's planes
     MATCHED = 8  # swapped with a field that is pinned
 
 
@@ -408,9 +409,13 @@ def grid_style(field: Column | ColumnData, uses: Use) -> Style:
     """
     if len(field.slots) == 1 or any(isinstance(slot, Table) for slot in field.slots):
         return Style.RECORDS
-    is_small = arrays.dtype_of(field.kind).itemsize <= _SMALL_RECORD
-    wants_records = Use.GATHERED in uses and (is_small or Use.OFFSETS not in uses)
-    return Style.RECORDS if wants_records or Use.LENT in uses else Style.PLANES
+    dtype = arrays.dtype_of(field.kind)
+    if Use.GATHERED in uses and (dtype.itemsize <= _SMALL_RECORD or Use.OFFSETS not in uses):
+        return Style.RECORDS
+    if Use.LENT in uses:
+        return Style.RECORDS if dtype.base.names else Style.PLANES
+    is_large = len(field.slots) > _MOST_PLANES and Use.OFFSETS not in uses
+    return Style.BLOCKS if is_large else Style.PLANES
 
 
 def pack(columns: Sequence[ColumnData], style: Style) -> None:

@@ -47,6 +47,7 @@ class Cells(Grid2, periodic=True):
     bytes: Field[Cells, Vec[Literal[3], Int8]]
     stress: Field[Cells, Mat2d]
     state: Field[Cells, State]
+    large: Field[Cells, Vec[Literal[50], Float32]]
     p: Field[Cells, Float32]
     q: Field[Cells, Float32]
 
@@ -173,6 +174,18 @@ def test_planes_are_lent_as_they_lie(store, field):
     assert store._column(field).buffers == buffers
     assert layout(store, field) == PLANES
     assert (store[field] == 2 * values[::-1]).all()
+
+
+@pytest.mark.devices("cpu", "wgpu")
+def test_a_large_value_lies_in_blocks_until_it_is_lent(store):
+    store[Cells.large] = values = np.arange(np.prod(SHAPE) * 50).reshape(*SHAPE, 50)
+    assert layout(store, Cells.large) == "lane blocks"
+    with store.borrow(Cells.large) as array:
+        double(store.all(Cells), Cells.large)
+        assert (array == 2 * values).all()
+    assert layout(store, Cells.large) == PLANES
+    with store.borrow(Cells.large) as again:
+        assert np.shares_memory(array, again)
 
 
 @pytest.mark.devices("cpu", "wgpu")
