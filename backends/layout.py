@@ -32,6 +32,7 @@ class Layout:
     sliced: frozenset[tuple[Inverse, SliceForm]]
     renumbered: frozenset[Table]
     pitches: range = ANY_PITCH  # how long the stored lines of the program's own grid may be
+    outgrows_caches: bool = False  # so what it writes will have left them before it is read
 
     def form_of(self, inverse: Inverse) -> SliceForm | None:
         return dict(self.sliced).get(inverse)

@@ -55,7 +55,7 @@ class VectorBody(QueryLoops, Elements):
         self._in_place, self._waiting = written_in_place(program), {}
         self._ends: dict[ir.Label, str] = {}
         self._written = global_reductions.kept_in_memory(program)
-        self._leads = streams.leading_accesses(program)
+        self._streams = streams.Streams(lanes, program, start)
         self._stores: dict[tuple[Column, int], LlvmValue] = {}
 
     def write(self, mask: LlvmValue, is_full: LlvmValue) -> None:
@@ -80,7 +80,8 @@ class VectorBody(QueryLoops, Elements):
             for place, value in self._stores.items():
                 old = lanes.memory.load(lanes.arguments.slot(*place), self._own, None)
                 fn.store(fn.select(mask, value, old), places[place])
-        lanes.store({p: fn.load(v.type, places[p]) for p, v in self._stores.items()}, self._own)
+        values = {p: fn.load(v.type, places[p]) for p, v in self._stores.items()}
+        self._streams.store(values, self._own)
 
     def _hoisted(self, node: ir.Value, value: LlvmValue) -> None:
         self._values[node] = value
@@ -108,8 +109,7 @@ class VectorBody(QueryLoops, Elements):
         next_skip = 0
         with contextlib.ExitStack() as stack:
             for i, node in enumerate(block):
-                if isinstance(node, ir.LoadField | ir.StoreField) and node in self._leads:
-                    streams.prefetch(self._lanes, node, self._leads[node], self._start)
+                self._streams.prefetch(node)
                 if isinstance(node, ir.Value):
                     self._define(node)
                 elif not node.blocks:

@@ -23,6 +23,7 @@ from relalg.staging import ir
 from relalg.staging.source import NOWHERE
 
 GRAIN = 8000  # vector instructions: less work than this is not worth another thread
+UNCACHED = 48 << 20  # bytes: a launch that moves more leaves little of them in the caches
 
 _compiled = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Target], Compiled]]()
 LOWERING_CODE.watch()
@@ -54,20 +55,25 @@ class CpuDevice(Device):
     def target(self) -> Target:
         return self._target or host()
 
-    def compile(self, program: ir.Program, data: Data) -> Compiled:
+    def compile(self, program: ir.Program, data: Data, traffic: int = 0) -> Compiled:
+        """`traffic` is that of a launch over the whole table, unless it is part of a tile."""
         layout = Layout.of(program, data)
         if program.table.is_grid and (grid := data.rows(program.table).grid):
-            layout = dataclasses.replace(layout, pitches=grid.pitch_class)
+            outgrows = traffic > UNCACHED and grid.pitch % BLOCK == 0
+            layout = dataclasses.replace(layout, pitches=grid.pitch_class, outgrows_caches=outgrows)
         known, key = _compiled.setdefault(program, {}), (layout, self.target)
         if key not in known:
             lowered = cached(lower, program, key[0], self.target.width)
             known[key] = Compiled(lowered, jit.load(lowered.text, self.target, ["rows", "merge"]))
         return known[key]
 
+    def _for_launch(self, task: Task, data: Data) -> Compiled:
+        return self.compile(task.program, data, task.traffic if task.is_whole else 0)
+
     def _bound(
         self, data: Data, task: Task, plan: scatter_strategy.ScatterPlan | None = None
     ) -> BoundTask:
-        compiled = self.compile(task.program, data)
+        compiled = self.compile(task.program, data) if plan else self._for_launch(task, data)
         if plan is None:
             blocks = balance.usual_blocks(task, turns := balance.turns_of(task, data))
             worth = min(blocks, blocks * compiled.lowered.cost // self.grain, self.threads)
@@ -147,12 +153,12 @@ class CpuDevice(Device):
         return found
 
     def slow_paths(self, task: Task, data: Data) -> list[SlowPath]:
-        found = self.compile(task.program, data).lowered.slow_paths
+        found = self._for_launch(task, data).lowered.slow_paths
         shortfall = self._bound(data, task).plan.shortfall
         return [*found, SlowPath(NOWHERE, shortfall)] if shortfall else found
 
     def code(self, task: Task, data: Data, form: str) -> str:
-        text = self.compile(task.program, data).lowered.text
+        text = self._for_launch(task, data).lowered.text
         return jit.assembly(text, self.target) if form == "assembly" else text
 
     def describe(self) -> str:

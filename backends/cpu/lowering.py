@@ -73,6 +73,8 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     reductions.finish(lanes)
     services.scatter.finish()
     services.logs.finish()
+    if layout.outgrows_caches:  # non-temporal stores are not otherwise ordered
+        lanes.fn.do("fence seq_cst")
     lanes.fn.do("ret i32 0")
     slow_paths = lanes.slow_paths
 

@@ -1,26 +1,30 @@
-"""Prefetches the streams of a sweep over a grid.
+"""Prefetches the streams of a sweep over a grid, and writes those of a large one past the caches.
 
 A stencil reads each field at many lines, and the processor's own prefetcher loses track of so many.
 Only the foremost of them comes from memory; the others have been that one not long before.
+They go to the second level, since many streams would evict each other from the first.
+
+An ordinary store first reads its line from memory. A non-temporal one does not.
 """
 
 from __future__ import annotations
 
 import functools
 
+from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
 from relalg.backends.memory import ALIGNMENT
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.analysis.stencils import as_affine
-from relalg.staging.ir.types import Column
+from relalg.staging.ir.types import Column, Table, stored_as
 
-_AHEAD = 768  # bytes
+_AHEAD = 1536  # bytes
 _FEW = 4  # lines of slots: the processor follows so many by itself
 _FARTHEST = 1 << 10  # cells: a longer offset is probably clamped or wrapped
 
-Leads = dict[ir.Node, tuple[int, ...]]
+Lines = tuple[int, ...]  # an offset along each axis but the last
 
 
 def _offset(cell: ir.Value, row: ir.Value) -> tuple[int, ...] | None:
@@ -38,12 +42,12 @@ def _offset(cell: ir.Value, row: ir.Value) -> tuple[int, ...] | None:
     return offset if max(map(abs, offset)) <= _FARTHEST else None
 
 
-def leading_accesses(program: ir.Program) -> Leads:
+def leading_accesses(program: ir.Program) -> dict[ir.Node, Lines]:
     """For each slot of the program's grid, the access that lies furthest on, and its offset."""
     if not program.table.is_grid:
         return {}
     offset_of = functools.cache(functools.partial(_offset, row=program.row))
-    found: dict[tuple[Column, int], dict[tuple[int, ...], ir.Node]] = {}
+    found: dict[tuple[Column, int], dict[Lines, ir.Node]] = {}
     for node in ir.walk(program.body):
         if isinstance(node, ir.LoadField | ir.StoreField) and (at := offset_of(node.args[0])):
             found.setdefault((node.column, node.slot), {}).setdefault(at[:-1], node)
@@ -52,27 +56,65 @@ def leading_accesses(program: ir.Program) -> Leads:
     return {accesses[max(accesses)]: max(accesses) for accesses in found.values()}
 
 
-def prefetch(
-    lanes: Lanes, node: ir.LoadField | ir.StoreField, lines: tuple[int, ...], start: LlvmValue
-) -> None:
-    """Prefetch for an access that lies so many lines on, along each axis, from position `start`."""
-    fn, size, table = lanes.fn, lanes.arguments.size, node.column.table
-    base, (_, stride, blocked), _ = lanes.arguments.slot(node.column, node.slot)
-    if blocked > 1:
-        return
+def written_only(program: ir.Program) -> set[Column]:
+    """The fields that a program overwrites on its own row, and does not otherwise touch."""
+    found: set[Column] = set()
+    touched: set[Column] = set()
+    for node in ir.walk(program.body):
+        if isinstance(node, ir.StoreField) and node.args[0] is program.row and not node.reduction:
+            found.add(node.column)
+        elif column := getattr(node, "column", None):
+            touched.add(column)
+    return found - touched
 
-    def emit() -> None:
-        first = base
-        if any(lines):
-            with fn.inserting(lanes.invariants):
-                count = constant(I64, lines[-1])
-                if len(lines) > 1:
-                    count = fn.binary(
-                        "add", fn.binary("mul", size(Word.EXTENT, table, 1), lines[0]), count
-                    )
-                first = fn.offset(base, fn.binary("mul", count, size(Word.PITCH, table)), stride)
-        here = fn.offset(first, start, stride)
-        for byte in range(0, lanes.width * stride, ALIGNMENT):
-            fn.prefetch(fn.offset(here, _AHEAD + byte))
 
-    lanes.memory.once(("prefetched", base, lines), emit)
+class Streams:
+    """The streams of one vector of rows, which starts at position `start`."""
+
+    def __init__(self, lanes: Lanes, program: ir.Program, start: LlvmValue) -> None:
+        self._lanes, self._start, self._leads = lanes, start, leading_accesses(program)
+        self._unread = written_only(program) if lanes.layout.outgrows_caches else set()
+
+    def _bypasses(self, column: Column, slot: int) -> bool:
+        """Only whole lines of the cache are written past it, since it cannot merge many parts."""
+        if column not in self._unread:
+            return False
+        size = stored_as(column.slots[slot]).dtype.itemsize
+        is_plain = self._lanes.arguments.slot(column, slot).packing.stride == size
+        return is_plain and size * self._lanes.width >= ALIGNMENT
+
+    def store(self, values: dict[tuple[Column, int], LlvmValue], rows: Positions) -> None:
+        """Write the own rows' slots."""
+        lanes, fn, cached = self._lanes, self._lanes.fn, dict(values)
+        for place in (place for place in values if self._bypasses(*place)):
+            slot = lanes.arguments.slot(*place)
+            pointer = fn.offset(slot.base, self._start, slot.packing.stride)
+            fn.do(f"store {cached.pop(place)}, {pointer}, align 64, !nontemporal !{{i32 1}}")
+        lanes.store(cached, rows)
+
+    def prefetch(self, node: ir.Node) -> None:
+        """Prefetch ahead of a node, if it is the foremost access to its slot."""
+        if not isinstance(node, ir.LoadField | ir.StoreField) or node not in self._leads:
+            return
+        lanes, fn, lines = self._lanes, self._lanes.fn, self._leads[node]
+        base, (_, stride, blocked), _ = lanes.arguments.slot(node.column, node.slot)
+
+        def emit() -> None:
+            first = self._moved(base, stride, node.column.table, lines)
+            here = fn.offset(first, self._start, stride)
+            for byte in range(0, lanes.width * stride, ALIGNMENT):
+                fn.prefetch(fn.offset(here, _AHEAD + byte), locality=2)
+
+        if blocked == 1 and not self._bypasses(node.column, node.slot):
+            lanes.memory.once(("prefetched", base, lines), emit)
+
+    def _moved(self, base: LlvmValue, stride: int, table: Table, lines: Lines) -> LlvmValue:
+        if not any(lines):
+            return base
+        fn, size = self._lanes.fn, self._lanes.arguments.size
+        with fn.inserting(self._lanes.invariants):
+            count = constant(I64, lines[-1])
+            if len(lines) > 1:
+                planes = fn.binary("mul", size(Word.EXTENT, table, 1), lines[0])
+                count = fn.binary("add", planes, count)
+            return fn.offset(base, fn.binary("mul", count, size(Word.PITCH, table)), stride)

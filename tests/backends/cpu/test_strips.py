@@ -1,12 +1,13 @@
-"""A sweep over large planes runs in strips, and prefetches only its foremost lines."""
+"""A sweep over large planes runs in strips, prefetches its foremost lines and skips the caches."""
 
 from __future__ import annotations
 
 import numpy as np
 import pytest
-from support.devices import cpu_store
+from support.devices import WIDTHS, cpu_store
 
-from relalg import Field, Float32, Global, Grid3, Int32, Row, Store, index, kernel
+from relalg import Field, Float32, Float64, Global, Grid3, Int32, Row, Store, Vec2d, index, kernel
+from relalg.backends.cpu import device
 from relalg.backends.cpu.launch import BoundTask
 from relalg.backends.cpu.streams import leading_accesses
 from relalg.backends.memory import BLOCK
@@ -17,6 +18,8 @@ visits = Global(Int32)
 class Cells(Grid3):
     u: Field[Cells, Float32]
     v: Field[Cells, Float32]
+    pair: Field[Cells, Vec2d]
+    count: Field[Cells, Float64]
 
 
 @kernel
@@ -65,3 +68,27 @@ def test_a_field_is_prefetched_at_its_foremost_line_unless_streams_are_few(bound
     }
     assert not few
     assert "llvm.prefetch" in smooth.explain(cells, code="llvm")
+
+
+@kernel
+def derive(c: Row[Cells]) -> None:
+    c.v, c.pair = c(0, 0, 1).u, Vec2d(Float64(c(1, 0, 0).u), c.count)
+    c.count += 1
+
+
+@pytest.mark.parametrize("length", [48, 131, 50])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_fields_that_are_only_written_skip_the_caches(width, length, monkeypatch):
+    store = cpu_store(width)
+    cells = store.add(Cells, (3, 2, length))
+    assert "nontemporal" not in derive.explain(cells, code="llvm")
+    monkeypatch.setattr(device, "UNCACHED", 0)
+    store[Cells.u] = store[Cells.count] = u = np.arange(6 * length).reshape(3, 2, -1)
+    derive(cells)
+    assert (store[Cells.v] == u.take(np.arange(length) + 1, 2, mode="clip")).all()
+    assert (store[Cells.pair] == np.stack([u[[1, 2, 2]], u], -1)).all()
+    assert (store[Cells.count] == u + 1).all()
+    stores = derive.explain(cells, code="llvm").splitlines()
+    kinds = {line.split()[3] for line in stores if "nontemporal" in line}
+    whole_lines = {4: set(), 8: {"double>"}, 16: {"double>", "float>"}}
+    assert kinds == (set() if length == 50 else whole_lines[width])
