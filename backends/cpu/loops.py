@@ -16,7 +16,7 @@ from relalg.staging.ir.types import Column, stored_as
 from relalg.staging.passes.copies import copy_gathered, drop_fills, elide_copies
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
-from relalg.staging.passes.elements import forward_stores, promote_elements
+from relalg.staging.passes.elements import forward_stores, index_whole_fields, promote_elements
 from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fold import fold
 from relalg.staging.passes.hoist import hoist_invariants
@@ -44,7 +44,7 @@ def _optimised(
     program: ir.Program, layout: Layout, width: int, in_blocks: set[Column]
 ) -> ir.Program:
     program = elide_copies(drop_fills(fold(program)), in_blocks.__contains__)
-    program = promote_elements(hoist_invariants(eliminate_dead_code(program)))
+    program = promote_elements(hoist_invariants(index_whole_fields(eliminate_dead_code(program))))
     program = copy_gathered(program, _gathering(program, layout))
     registers = 32 if width == BLOCK else 16
     program = unroll(jam(program, registers // 2), _factor)

@@ -237,6 +237,7 @@ class LoopStatement:
         """Try a real loop. If anything fails, staging starts over and unrolls this range."""
         trace, position, oldest = self._trace, here(), self._trace.oldest_used
         trace.rolling.append(position)
+        trace.last_rolled = ir.tick()
         trace.rolled[position] = rolling.length(span)
         trace.oldest_used = start = ir.tick()
         low, high = sorted((span[0], span[-1]))

@@ -25,6 +25,7 @@ MOST_OPERATIONS, MOST_UNLESS_SHORT = 1500, 256  # in all the turns of a range th
 # Unrolled, an offset on a grid is a constant and its cell a plain load, which is worth more code.
 MOST_WITH_CELLS = 6000
 _FEW_OPERATIONS = 64  # are never worth a loop, however often they are copied
+_FEW_TURNS = 8
 _MANY_COPIES = 256  # of a cell; or of any body, where costs are not measured
 _HUGE = 6000
 _HOLE = forms.Same(forms.NOTHING)
@@ -88,6 +89,9 @@ class Trial:
         is_short = self._count <= SHORT_RANGE
         if cells := (trace.cells - self._cells) * self._count // turns:
             return total > MOST_WITH_CELLS and not (is_short and cells <= _MANY_COPIES)
+        is_nested = bool(trace.rolling) or trace.last_rolled > self._began
+        if is_nested and self._count > _FEW_TURNS:  # a back end can block a nest of real loops
+            return total > _FEW_OPERATIONS
         is_copied = total > _FEW_OPERATIONS and total * self._copies > _HUGE
         return is_copied or total > (MOST_OPERATIONS if is_short else MOST_UNLESS_SHORT)
 

@@ -7,12 +7,14 @@ constant apart are either to the same element or to different ones. Any others m
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
 from relalg.staging import ir
 from relalg.staging.analysis.indices import Indices
+from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import Column
 from relalg.staging.passes.pipeline import ir_pass
@@ -39,6 +41,28 @@ def _element(node: ir.Node, indices: Indices) -> _Element | None:
         case ir.LoadField() | ir.StoreField(reduction=None):
             return _Element(node.column, node.args[0], node.slot)
     return None
+
+
+@ir_pass
+def index_whole_fields(program: ir.Program) -> ir.Program:
+    """Index among all the slots of a field of one type, so that its accesses can be compared.
+
+    Only indices of a known range are rewritten, since no other can be compared anyway.
+    """
+    indices, is_even = Indices(program.body), functools.cache(lambda x: len(set(x.slots)) == 1)
+
+    def replace(original: ir.Node, node: ir.Node) -> ir.Block:
+        if not isinstance(node, ir.LoadFieldAt | ir.StoreFieldAt) or not is_even(node.column):
+            return (node,)
+        slots, whole = node.slots, range(len(node.column.slots))
+        is_known = indices.is_below(original.args[1], len(slots))
+        if not isinstance(slots, range) or slots == whole or not is_known:
+            return (node,)
+        code, (row, index, *value) = Builder(), node.args
+        index = code.op("add", code.op("mul", index, slots.step), slots.start)
+        return *code.body, dataclasses.replace(node, slots=whole, args=(row, index, *value))
+
+    return rebuild(program, replace)
 
 
 @ir_pass

@@ -122,6 +122,7 @@ class Trace:
         self.reads = PythonReads(self.objects.is_local)
         self.unset: dict[int, tuple[str, Any]] = {}  # by cell: a name, and why it has no value
         self.rolling: list[Position] = []  # the open ranges being tried as real loops
+        self.last_rolled = 0  # when the latest of those began
         self.rolled: dict[Position, int] = {}  # all that were tried, with their lengths
         self.oldest_used = 0  # the earliest `born` among operands, since it was last reset
         self.turns: dict[object, Turn] = {}  # by the open unrolled loops
