@@ -275,7 +275,7 @@ class VectorBody(QueryLoops, Elements):
             ):
                 pairs = zip(node.args, node.axes, strict=False)
                 indices = [self._index(index, length) for index, (length, _) in pairs]
-                services.reductions.add_to_one_bin(lanes, node, indices, args[-1], mask)
+                services.reductions.bins.add_to_one(node, indices, args[-1], mask)
             case ir.Leave():
                 self._flush()
                 place = self._place(node.label)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from relalg.backends.cpu import arithmetic
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
-from relalg.backends.cpu.deferred import DeferredUpdates
-from relalg.backends.cpu.global_arrays import bins_of, carried_as, distance
+from relalg.backends.cpu.bins import PartBins, across, carried_as
+from relalg.backends.cpu.global_arrays import distance
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
 from relalg.backends.needs import Word
@@ -18,14 +18,6 @@ def load(lanes: Lanes, pointer: LlvmValue, kind: Scalar) -> LlvmValue:
     """One scalar, in a vector of one lane."""
     stored = lanes.fn.load(in_memory(element(kind)).times(1), pointer)
     return from_memory(lanes.fn, stored, element(kind))
-
-
-def across(lanes: Lanes, reduction: ir.Reduction, kind: Scalar, vector: LlvmValue) -> LlvmValue:
-    """All of a vector's lanes, reduced into a vector of one."""
-    while (half := vector.type.lanes // 2) > 0:
-        halves = (lanes.fn.shuffle(vector, vector, range(k, k + half)) for k in (0, half))
-        vector = operate(lanes.fn, reduction, kind, *halves)
-    return vector
 
 
 def address(lanes: Lanes, register: Register, slot: int) -> LlvmValue:
@@ -65,11 +57,10 @@ class GlobalReductions:
         }
         self._running: dict[tuple[Register, int], LlvmValue] = {}
         self.size = 8 * len(self._reductions)  # bytes for each part
-        self._bins_of = bins_of(program, -(-self.size // 64) * 64)
-        self._bins = list(dict.fromkeys(self._bins_of.values()))
-        self._binned = {(n.register, n.slot): x for n, x in self._bins_of.items() if not n.axes}
-        for bins in self._bins:  # parts are kept apart by more than a processor fetches at once
-            self.size = -(-(bins.offset + bins.size) // 64) * 64 + 128
+        self.bins = PartBins(program, -(-self.size // 64) * 64)
+        self._binned = {(n.register, n.slot): x for n, x in self.bins.of.items() if not n.axes}
+        if self.bins.every:  # parts are kept apart by more than a processor fetches at once
+            self.size = self.bins.end + 128
 
     def _kind(self, register: Register, slot: int) -> Scalar:
         return carried_as(register.slots[slot], self._reductions[register, slot])
@@ -78,17 +69,14 @@ class GlobalReductions:
         return arithmetic.convert(lanes.fn, value, register.slots[slot], self._kind(register, slot))
 
     def start(self, lanes: Lanes) -> None:
-        self._deferred = DeferredUpdates(lanes)
-        if self._bins:
-            self._own = self._partial(lanes, lanes.part, 0)
-        for bins in self._bins:
-            bins.clear(lanes, self._own)
+        if self.bins.every:
+            self.bins.start(lanes, self._partial(lanes, lanes.part, 0))
 
     def add(
         self, lanes: Lanes, node: ir.StoreGlobal, args: list[LlvmValue], mask: LlvmValue
     ) -> None:
         if node.axes:
-            self._bins_of[node].add(lanes, self._deferred, self._own, node, args, mask)
+            self.bins.add(node, args, mask)
             return
         fn, place = lanes.fn, (node.register, node.slot)
         kind, reduction = self._kind(*place), self._reductions[place]
@@ -100,23 +88,6 @@ class GlobalReductions:
             fn.select(mask, operate(fn, reduction, kind, old, value), old), self._running[place]
         )
 
-    def add_to_one_bin(
-        self,
-        lanes: Lanes,
-        node: ir.StoreGlobal,
-        indices: list[LlvmValue],
-        value: LlvmValue,
-        mask: LlvmValue,
-    ) -> None:
-        """Reduce at scalar indices, as in a loop over the slots: the lanes are combined first."""
-        fn, bins = lanes.fn, self._bins_of[node]
-        pointer = bins.place(lanes, self._own, node.slot)
-        for (_, stride), index in zip(node.axes, indices, strict=True):
-            pointer = fn.offset(pointer, index, stride * bins.kind.dtype.itemsize)
-        value = arithmetic.convert(fn, value, bins.stated, bins.kind)
-        value = fn.select(mask, value, identity(bins.reduction, bins.kind))
-        bins.update(lanes, pointer, across(lanes, bins.reduction, bins.kind, value))
-
     def _partial(self, lanes: Lanes, part: LlvmValue, i: int) -> LlvmValue:
         return lanes.fn.offset(
             lanes.fn.offset(lanes.arguments.buffer(Word.PARTIALS), part, self.size), 8 * i
@@ -124,19 +95,20 @@ class GlobalReductions:
 
     def finish(self, lanes: Lanes) -> None:
         fn = lanes.fn
-        self._deferred.finish()
+        if self.bins.every:
+            self.bins.finish()
         for i, (place, reduction) in enumerate(self._reductions.items()):
             kind = self._kind(*place)
             total = fn.load(element(kind).times(lanes.width), self._running[place])
-            total = across(lanes, reduction, kind, total)
             if bins := self._binned.get(place):
-                bins.update(lanes, bins.place(lanes, self._own, place[1]), total)
+                self.bins.add_total(bins, place[1], total)
             else:
+                total = across(lanes, reduction, kind, total)
                 fn.store(to_memory(fn, total), self._partial(lanes, lanes.part, i))
 
     def merge(self, lanes: Lanes) -> None:
         """Reduce the parts' partial results into the globals, always in the same order."""
-        for bins in self._bins:
+        for bins in self.bins.every:
             bins.merge(lanes, self.size)
         with lanes.fn.when(lanes.fn.compare("eq", lanes.part, 0)):
             self._merge_fixed(lanes)

@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from relalg.backends.cpu import global_reductions
 from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.bins import across
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
 from relalg.staging import ir
@@ -82,9 +82,7 @@ def spread(
     fn.jump_unless(fn.compare("sge", at, end), turn)
 
     for (place, kind, reduction), total in zip(sums, kept, strict=True):
-        share = global_reductions.across(
-            lanes, reduction, kind, fn.load(element(kind).times(width), place)
-        )
+        share = across(lanes, reduction, kind, fn.load(element(kind).times(width), place))
         joined = operate(fn, reduction, kind, fn.splat(total.at(lane), 1), share)
         fn.store(to_memory(fn, joined), total.address(lane))
     fn.jump(head)

@@ -171,7 +171,8 @@ class _Body:
         f, size = self.frame, stored_as(node.column.slots[node.slots[0]]).dtype.itemsize
         packings = [self._slots[node.column][slot][1] for slot in node.slots]
         offsets = np.array([packing.offset for packing in packings])
-        address, *terms = self._slot_at(node.column, node.slots[int(offsets.argmin())], row)
+        lowest = self._slot_at(node.column, node.slots[int(offsets.argmin())], row)
+        address, terms = lowest[0], lowest[1:]
         steps, gap = (offsets - offsets.min()) // size, size
         if steps[-1] and (steps == np.arange(len(steps)) * steps[1]).all():
             gap *= int(steps[1])
@@ -181,7 +182,7 @@ class _Body:
             blocks, _ = f.block_and_lane(f.number(Word.PLANE, node.column.table))
             index = f.op("mul", index, blocks)
         scales = *address.scales, gap * (packings[0].lanes or BLOCK)
-        return dataclasses.replace(address, scales=scales), *terms, index
+        return Address(address.binding, address.offset, scales), *terms, index
 
     def _array(self, array: ir.LocalArray) -> ir.LocalArray:
         return self._arrays.setdefault(array, ir.LocalArray(stored_as(array.type), array.length))

@@ -13,6 +13,7 @@ from relalg import (
     EffectError,
     Field,
     Float32,
+    Float64,
     Global,
     Graph,
     Int32,
@@ -24,6 +25,8 @@ from relalg import (
     export,
     join,
     kernel,
+    maximum,
+    minimum,
     operation,
 )
 
@@ -185,3 +188,23 @@ def test_threads_share_the_merge_of_many_bins(threads):
     add(samples)
     at = (bins[:, None] * 41 + np.arange(41)).ravel() % 4093
     np.testing.assert_array_equal(store[many], 1 + np.bincount(at, x.repeat(41), 4093))
+
+
+@pytest.mark.parametrize("scalar", [Float32, Float64])
+@pytest.mark.parametrize(("extreme", "expected"), [(minimum, np.minimum), (maximum, np.maximum)])
+def test_extremes_keep_signs_infinities_and_nans(device, scalar, extreme, expected):
+    peaks = Global(Array[Literal[100], scalar])
+
+    @kernel
+    def note(s: Row[Samples]) -> None:
+        peaks.value[s.bin] = extreme(peaks.value[s.bin], scalar(s.x))
+
+    samples, bins, _ = filled(store := eager_store(device))
+    special = [np.nan, -np.nan, np.inf, -np.inf, 0, *np.linspace(-3, 3, 25)]
+    choose = np.random.default_rng(1).choice
+    store[Samples.x], store[peaks] = choose(special, ROWS), choose(special, BINS)
+    found = store[peaks].copy()
+    with np.errstate(invalid="ignore"):
+        expected.at(found, bins, store[Samples.x])
+    note(samples)
+    np.testing.assert_array_equal(store[peaks], found)
