@@ -22,6 +22,7 @@ from relalg.backends.cpu.hoisting import Level
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.large_fields import Prefetcher
 from relalg.backends.cpu.llvm import LlvmValue, constant
+from relalg.backends.cpu.narrow import store_by_blocks
 from relalg.backends.cpu.queries import QueryLoops
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
@@ -73,6 +74,14 @@ class VectorBody(QueryLoops, Elements):
 
     def _store_own(self, mask: LlvmValue, is_full: LlvmValue) -> None:
         fn, lanes = self._fn, self._lanes
+        if lanes.width > BLOCK:
+            with fn.when(fn.binary("xor", is_full, 1), rarely=True):
+                store_by_blocks(lanes, self._stores, self._start, mask)
+                fn.jump(after := fn.label())
+                fn.begin(fn.label())
+            self._streams.store(self._stores, self._own)
+            fn.fall_into(after)
+            return
         places = {place: fn.variable(value.type) for place, value in self._stores.items()}
         for place, value in self._stores.items():
             fn.store(value, places[place])

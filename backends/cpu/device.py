@@ -137,9 +137,9 @@ class CpuDevice(Device):
 
     def explain(self, task: Task, data: Data) -> dict[str, str]:
         bound = self._bound(data, task)
-        plan = bound.plan
+        plan, width = bound.plan, self._for_launch(task, data).lowered.width
         found = {
-            "vector width": f"{self.target.width} lanes ({self.target.cpu})",
+            "vector width": f"{width} lanes ({self.target.cpu})",
             "threads": f"{max(map(len, plan.phases))} of {self.threads}",
         }
         if plan.hubs:

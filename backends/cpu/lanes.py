@@ -62,8 +62,12 @@ class Lanes:
     def mask(self, bits: LlvmValue, start: LlvmValue) -> LlvmValue:
         """The lane mask of the vector at position `start`, taken from its block's 16-bit mask."""
         fn = self.fn
-        if self.width == BLOCK:
-            return fn.cast("bitcast", bits, self.bit)
+        if self.width >= BLOCK:  # a vector of several blocks lies in one run, or is cut short
+            wide = fn.cast("zext", bits, Type(f"i{self.width}"))
+            copies = sum(1 << first for first in range(0, self.width, BLOCK))
+            return fn.cast(
+                "bitcast", fn.binary("mul", wide, copies) if copies > 1 else wide, self.bit
+            )
         # With no registers for masks, a cast would be done a bit at a time.
         first = fn.cast("trunc", fn.binary("and", start, BLOCK - 1), I32)
         ours = self.splat(fn.binary("lshr", fn.cast("zext", bits, I32), first))

@@ -184,7 +184,7 @@ class LineCells(VectorCells):
         return self._windows.single(slot, position) if slot.packing.lanes == 1 else gather()
 
     def _may_overrun(self, slot: Slot, index: LineIndex) -> bool:
-        return may_overrun(slot, (abs(index.scale) + 1) * BLOCK)
+        return may_overrun(slot, abs(index.scale) * self._lanes.width + BLOCK)
 
     def _plain(
         self, first: Number, index: LineIndex, slot: Slot, gather: Callable[[], LlvmValue]

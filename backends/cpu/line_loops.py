@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from relalg.backends.cpu.cells import axis_steps
-from relalg.backends.cpu.hoisting import Hoister, Level, llvm
+from relalg.backends.cpu.hoisting import Hoister, Level, Number, llvm
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.line_cells import GridLine, LineCells
 from relalg.backends.cpu.llvm import I64, LlvmValue
 from relalg.backends.cpu.runs import RunCursor, WriteBody
+from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Word
 from relalg.staging import ir
 
@@ -24,7 +25,7 @@ def by_lines(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: WriteBo
 
     fn.fall_into(same_line)
     run = runs.current()
-    begin = fn.binary("sub", fn.binary("and", run.begin, -lanes.width), first)
+    begin = fn.binary("sub", fn.binary("and", run.begin, -min(lanes.width, BLOCK)), first)
     end = fn.intrinsic("smin", run.end, llvm(capacity))
     stop = fn.binary("sub", fn.intrinsic("smin", end, beyond), first)
     _along_line(lanes, line, body, (begin, stop), run.bits)
@@ -51,8 +52,11 @@ def _along_line(
         start = fn.binary("add", llvm(line.first), along)
         mask, full = lanes.mask(bits, start), is_full
         if not inside:
-            mask = fn.binary("and", mask, fn.compare("ult", cells.last, hoister.splat(line.length)))
-            starts = hoister.most(line.length - (width - 1), 0)
+            length: Number = line.length
+            if width > BLOCK:  # then the run may end inside a vector
+                length = hoister.least(length, hoister.given(stop, Level.VECTOR))
+            mask = fn.binary("and", mask, fn.compare("ult", cells.last, hoister.splat(length)))
+            starts = hoister.most(length - (width - 1), 0)
             full = fn.binary("and", full, fn.compare("ult", along, llvm(starts)))
         body(cells, start, mask, full)
         fn.store(following := fn.binary("add", along, width), cursor)

@@ -16,10 +16,12 @@ from relalg.backends.cpu.grid_loops import grid_loops, uses_coordinates
 from relalg.backends.cpu.hubs import split_of
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmModule, LlvmValue, constant
+from relalg.backends.cpu.narrow import widening
 from relalg.backends.cpu.runs import each_run
 from relalg.backends.cpu.scalar import ScalarBody
 from relalg.backends.cpu.scatter import Scatter
 from relalg.backends.cpu.spread_parts import split_spreads
+from relalg.backends.cpu.thin_cells import shifts
 from relalg.backends.cpu.unchecked_stores import Logs
 from relalg.backends.device import SlowPath
 from relalg.backends.layout import Layout
@@ -32,6 +34,7 @@ from relalg.staging.passes.hoist import hoist_reads
 from relalg.staging.passes.pipeline import check_runnable
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.registers import promote_globals
+from relalg.staging.passes.short_circuits import flatten_short_circuits
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class LoweredModule:
     diagnostics: Diagnostics
     partials_size: int
     accumulators: list[Accumulator]
-    cost: int  # of one vector of rows
+    width: int  # in lanes
+    cost: int  # of one block of rows
     slow_paths: list[SlowPath]
     piece_size: int  # the bytes that a part saves for a hub, or 0 if no hub can be shared
     is_uneven: bool  # its rows may differ much in cost, and any part can run any of them
@@ -49,11 +53,14 @@ class LoweredModule:
 
 def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     check_runnable(program)
-    program = contract(program)
+    program, factor = contract(program), 1
     if program.kind == "task":
         program, width = expand(program), 1
     else:
         program = promote_own_fields(promote_globals(loops.prepare(program, layout, width)))
+        if uses_coordinates(program):
+            program = flatten_short_circuits(program, shifts(program))
+            factor = widening(program, layout, shifts(program))
         program = split_spreads(hoist_reads(program))
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
@@ -63,7 +70,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
         scatter.accumulators(program),
     )
 
-    lanes = Lanes(module, "rows", width, layout, needs)
+    lanes = Lanes(module, "rows", width * factor, layout, needs)
     budget = lanes.variable(constant(I64, 1024))
     services = Services(
         diagnostics, reductions, Scatter(lanes, sums, program.table), Logs(lanes), budget
@@ -94,7 +101,8 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
         diagnostics,
         reductions.size,
         sums,
-        cost(program.body),
+        width * factor,
+        max(cost(program.body) // factor, 1),
         slow_paths,
         split.size if split else 0,
         not sums and loops.depends_on_rows(program),

@@ -14,7 +14,7 @@ import functools
 from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
-from relalg.backends.memory import ALIGNMENT
+from relalg.backends.memory import ALIGNMENT, BLOCK
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.analysis.stencils import as_affine
@@ -77,7 +77,7 @@ class Streams:
 
     def _bypasses(self, column: Column, slot: int) -> bool:
         """Only whole lines of the cache are written past it, since it cannot merge many parts."""
-        if column not in self._unread:
+        if column not in self._unread or self._lanes.width > BLOCK:  # that may not be aligned
             return False
         size = stored_as(column.slots[slot]).dtype.itemsize
         is_plain = self._lanes.arguments.slot(column, slot).packing.stride == size

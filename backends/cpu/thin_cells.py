@@ -20,7 +20,6 @@ from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import LlvmValue
 from relalg.backends.cpu.windows import Windows, may_overrun
 from relalg.backends.grid import SHORT_LINE
-from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.ir.types import Table
@@ -93,7 +92,7 @@ class ThinCells(VectorCells):
         return Positions(rows.vector, load=functools.partial(self._load, self._offsets[node]))
 
     def _load(self, offsets: Offsets, slot: Slot, gather: Callable[[], LlvmValue]) -> LlvmValue:
-        if may_overrun(slot, SHORT_LINE + BLOCK):
+        if may_overrun(slot, SHORT_LINE + self._lanes.width):
             return self._shifted(slot, (), offsets)
         return gather()
 
@@ -136,7 +135,7 @@ class ThinCells(VectorCells):
         if distance != 0 and not self._inside:
             # Where no lane wants this load, it may lie far outside the buffer.
             capacity = hoister.size(Word.EXTENT, self._table, 0) * self._steps[0]
-            line = hoister.clamped(self._start + distance, -BLOCK, capacity)
+            line = hoister.clamped(self._start + distance, -self._lanes.width, capacity)
             return self._windows.consecutive(slot, 0, line + last)
         if isinstance(last, int):
             return self._windows.consecutive(slot, distance, self._start + last)

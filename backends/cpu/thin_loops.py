@@ -12,9 +12,10 @@ from relalg.backends.cpu.cells import axis_steps, coordinates_at, stored_extent
 from relalg.backends.cpu.hoisting import Hoister, Level, Number, llvm
 from relalg.backends.cpu.interior import Interior
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant, constants
+from relalg.backends.cpu.llvm import I8, I32, I64, LlvmValue, constant, constants
 from relalg.backends.cpu.runs import Run, RunCursor, WriteBody
 from relalg.backends.cpu.thin_cells import Offsets, ThinCells, ThinGrid
+from relalg.backends.memory import BLOCK
 from relalg.staging import ir
 
 
@@ -74,7 +75,17 @@ class ThinLoops:
         fn, lanes = self._fn, self._lanes
         own = [fn.load(self._vector, place) for place in self._places]
         cells = ThinCells(lanes, self._grid, start, own, inside=inside)
-        self._body(cells, start, lanes.mask(run.bits, start), fn.compare("eq", run.bits, -1))
+        mask, is_full = lanes.mask(run.bits, start), fn.compare("eq", run.bits, -1)
+        if lanes.width > BLOCK and not inside:  # the run may end inside the vector
+            left = fn.intrinsic(
+                "umin", fn.binary("sub", run.end, start), constant(I64, lanes.width)
+            )
+            count = lanes.splat(fn.cast("trunc", left, I8))
+            mask = fn.binary(
+                "and", mask, fn.compare("sgt", count, constants(I8, range(lanes.width)))
+            )
+            is_full = fn.binary("and", is_full, fn.compare("eq", left, lanes.width))
+        self._body(cells, start, mask, is_full)
         self._move(own, self._of_width)
         return fn.binary("add", start, lanes.width)
 
@@ -99,7 +110,7 @@ class ThinLoops:
             self._move([*map(hoister.splat, origin)], self._of_lanes)
 
     def _first_coordinates(self, positions: LlvmValue) -> list[LlvmValue]:
-        """The coordinates of constant positions up to `BLOCK`, for which 16 bits are exact."""
+        """The coordinates of constant positions up to 64, for which 16 bits are exact."""
         fn, hoister, found = self._fn, self._hoister, []
         one = hoister.given(constant(I64, 1 << 16), Level.LAUNCH)
         for step in self._steps[:-1]:
