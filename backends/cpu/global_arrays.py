@@ -11,6 +11,9 @@ from relalg.backends.cpu.llvm import I32, LlvmValue, constant
 from relalg.backends.memory import Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.ir.types import Scalar
+
+_NEAREST = 8  # slots
 
 
 def distance(
@@ -25,8 +28,40 @@ def distance(
 
 
 def gather(lanes: Lanes, node: ir.LoadGlobal, args: list[LlvmValue], mask: LlvmValue) -> LlvmValue:
-    """Load from a global that the program does not write."""
-    unit = math.gcd(*(stride for _, stride in node.axes))
+    """Load from a global that the program does not write.
+
+    Interpolation reads `table[i]` and `table[i + 1]`, which one gather brings. Whether the second
+    index does follow the first, unclamped, is tested at run time.
+    """
+    fn, memory, unit = lanes.fn, lanes.memory, math.gcd(*(stride for _, stride in node.axes))
     base = lanes.arguments.buffer(Word.REGISTER, node.register)
-    slot = Slot(base, Packing(8 * node.slot, 8 * unit, 1), element(node.type))
-    return lanes.memory.load(slot, Positions(distance(lanes, node, args, unit)), mask)
+    # The slots of one item share their positions, and so their loads.
+    own = memory.once((node.axes, *args), lambda: distance(lanes, node, args, unit))
+
+    def load(slot: int, rows: LlvmValue) -> LlvmValue:
+        place = Slot(base, Packing(8 * slot, 8 * unit, 1), element(node.type))
+        return memory.load(place, Positions(rows), mask)
+
+    origin, offset = _split(node.args[-1])
+    key = node.register, node.axes, node.args[:-1], origin
+    first, rows = memory.once(key, lambda: (offset, own))
+    step = (offset - first) * node.axes[-1][1] // unit
+    if not 0 < step * unit <= _NEAREST:
+        return load(node.slot, own)
+    result = fn.variable(element(node.type).times(lanes.width))
+    fn.store(load(node.slot + step * unit, rows), result)
+    astray = fn.compare("ne", own, fn.binary("add", rows, step))
+    with fn.when(fn.any(fn.binary("and", mask, astray)), rarely=True), memory.scope():
+        fn.store(load(node.slot, own), result)
+    return fn.load(element(node.type).times(lanes.width), result)
+
+
+def _split(index: ir.Value) -> tuple[ir.Value, int]:
+    """What an index is computed from, and the constant that is added to that."""
+    match index:
+        case ir.Op(name="select", args=(_, _, plain)) | ir.Op(name="cast", args=(plain,)):
+            return _split(plain)  # the select is for a negative index, which counts from the end
+        case ir.Op(name="add", args=(x, ir.Const(value=step))) if index.type is Scalar.I32:
+            origin, offset = _split(x)
+            return origin, offset + int(step)
+    return index, 0

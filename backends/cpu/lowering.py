@@ -73,7 +73,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     lanes = Lanes(module, "rows", width * factor, layout, needs)
     budget = lanes.variable(constant(I64, 1024))
     services = Services(
-        diagnostics, reductions, Scatter(lanes, sums, program.table), Logs(lanes), budget
+        diagnostics, reductions, Scatter(lanes, sums, program.row), Logs(lanes), budget
     )
     reductions.start(lanes)
     _runs(lanes, services, program)

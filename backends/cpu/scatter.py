@@ -18,7 +18,7 @@ from relalg.backends.cpu.arithmetic import operate
 from relalg.backends.cpu.deferred import DeferredUpdates
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I8, I32, I64, LlvmValue, constant
-from relalg.backends.cpu.scatter_patches import Deposit, Offsets, Patch, neighbourhood
+from relalg.backends.cpu.scatter_patches import Deposit, Offsets, Patch, follows_line, neighbourhood
 from relalg.backends.memory import Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
@@ -69,14 +69,14 @@ class _Target(NamedTuple):
 class Scatter:
     """Collects the reductions of straight-line code, to update each row's record once."""
 
-    def __init__(self, lanes: Lanes, every: list[Accumulator], over: Table) -> None:
+    def __init__(self, lanes: Lanes, every: list[Accumulator], row: ir.Input) -> None:
         self._lanes, fn = lanes, lanes.fn
         self._homes = {slot: (sums, i) for sums in every for i, slot in enumerate(sums.slots)}
         self._pending: dict[_Target, Deposit] = {}
         self._deferred = DeferredUpdates(lanes)
         self._dirty: dict[Accumulator, LlvmValue] = {}
         # Neighbouring cells' patches overlap in part, and such a load waits long for a store.
-        self._finds_patches = not over.is_grid
+        self._row, self._finds_patches = row, not ir.table_of(row).is_grid
         self._windows: dict[Accumulator, list[LlvmValue]] = {}
         for sums in every:
             with fn.inserting(lanes.invariants):
@@ -91,6 +91,9 @@ class Scatter:
 
     def add(self, node: ir.StoreField, rows: LlvmValue, value: LlvmValue, mask: LlvmValue) -> None:
         sums, i = self._homes[node.column, node.slot]
+        if node.args[0] is not self._row and follows_line(node.args[0], self._row):
+            advice = "It is several times faster for each cell to read what its neighbours give it"
+            self._lanes.slow(node, f"{node.column} is scattered into a copy, and merged. {advice}")
         self._collect(_Target(sums, self._windows[sums][0], rows, mask), node, i, value)
 
     def spacing(self, node: ir.StoreFieldAt) -> tuple[LlvmValue, int]:
@@ -129,7 +132,7 @@ class Scatter:
         taken = {id(deposit) for *_, cells in patches for deposit in cells.values()}
         for target, deposit in self._pending.items():
             if id(deposit) not in taken:
-                self._update(target, deposit.values)
+                self._update_any(target, deposit)
         for sums, mask, cells in patches:
             drain = Patch(self._lanes, sums, cells).emit(mask, *self._windows[sums][:3])
             self._deferred.drains.append(drain)
@@ -155,6 +158,23 @@ class Scatter:
         fn, (_, first, size, idle) = self._lanes.fn, self._windows[sums]
         ours = fn.binary("and", mask, fn.compare("ult", fn.binary("sub", rows, first), size))
         return fn.select(ours, rows, idle)
+
+    def _update_any(self, target: _Target, deposit: Deposit) -> None:
+        """A stencil's cells are mostly consecutive, and then whole vectors are updated."""
+        lanes, fn, (sums, base, rows, mask) = self._lanes, self._lanes.fn, target
+        is_short = sums.length in (1, 2, 4, 8) and base == self._windows[sums][0]
+        if not is_short or not follows_line(deposit.key, self._row):
+            self._update(target, deposit.values)
+            return
+        start = fn.cast("zext", fn.extract(rows, 0), I64)
+        astray = fn.compare("ne", self._ours(sums, rows, mask), lanes.counting(start))
+        with fn.when(is_broken := fn.any(astray)), lanes.memory.scope():
+            self._update(target, deposit.values)
+        with fn.when(fn.binary("xor", is_broken, 1)):
+            vectors = [deposit.values.get(i, sums.neutral(lanes.width)) for i in range(sums.length)]
+            first, step = fn.offset(base, start, sums.stride), lanes.width * sums.kind.bits // 8
+            for i, vector in enumerate(shuffles.interleave(fn, vectors)):
+                sums.reduce(lanes, fn.offset(first, i * step), vector)
 
     def _update(self, target: _Target, values: dict[int, LlvmValue]) -> None:
         lanes, fn, (sums, base, rows, mask) = self._lanes, self._lanes.fn, target

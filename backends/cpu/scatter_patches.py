@@ -43,6 +43,14 @@ def neighbourhood(key: ir.Value) -> tuple[Hashable, Offsets]:
     return tuple(origin for origin, _ in found), tuple(offset for _, offset in found)
 
 
+def follows_line(key: ir.Value, row: ir.Input) -> bool:
+    """Whether a cell seems to keep in step with a kernel's own along the last axis."""
+    ours, theirs = ir.table_of(row), ir.table_of(key)
+    if not ours.is_grid or not theirs.is_grid:
+        return False
+    return _along(key, theirs.axes - 1)[0] == (row, ours.axes - 1)
+
+
 def _along(key: ir.Value, axis: int) -> tuple[Hashable, int]:
     return _split(key.args[axis]) if isinstance(key, ir.Cell) else ((key, axis), 0)
 

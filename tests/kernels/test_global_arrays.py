@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
-from support.devices import COMPILED, cpu_store, eager_store
+from support.devices import COMPILED, EACH_WIDTH, cpu_store, eager_store
 
 from relalg import (
     Array,
@@ -208,3 +208,22 @@ def test_extremes_keep_signs_infinities_and_nans(device, scalar, extreme, expect
         expected.at(found, bins, store[Samples.x])
     note(samples)
     np.testing.assert_array_equal(store[peaks], found)
+
+
+@pytest.mark.devices(*EACH_WIDTH)
+@pytest.mark.parametrize("item", [Float32, Float64, Vec3f])
+def test_neighbouring_entries_of_a_table(device, item):
+    table = Global(Array[Literal[103], item])
+
+    @kernel
+    def interpolate(s: Row[Samples]) -> None:
+        i = s.bin - 5  # so that some count from the end
+        found = table.value[i] + 2 * table.value[i + 1] + 4 * table.value[i + 2]
+        s.x = Float32(found.z if item is Vec3f else found)
+
+    samples, bins, _ = filled(store := eager_store(device))
+    store[table] = np.random.default_rng(1).integers(99, size=store[table].shape)
+    interpolate(samples)
+    entries = store[table].reshape(103, -1)[:, -1]
+    expected = entries[bins - 5] + 2 * entries[bins - 4] + 4 * entries[bins - 3]
+    np.testing.assert_array_equal(store[Samples.x], expected)

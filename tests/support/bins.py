@@ -35,6 +35,10 @@ _SHAPES = [
     ("Array[Literal[{n}], Bin]", ["[i].value", "[i].more[j]", "[3].value"]),
     ("Summary", [".bins[i]", ".bins[-1]"]),
 ]
+_READS = [
+    "table.value[(i * 7) % {n}]",
+    "[table.value[s.i % {n} - 2 + k] for k in range(2)][j & 1]",
+]
 _OTHERS = {"Array[Literal[{n}], Bin]": ("[i].flag", "UInt8"), "Summary": (".count", "Int16")}
 
 
@@ -45,7 +49,7 @@ def bins_source(rng):
     kind, places = rng.choice(_SHAPES[:1] if scalar == "Bool" else _SHAPES)
     if sign.isalpha():  # only an augmented assignment reduces into a short vector at an index
         places = [place for place in places if not place.endswith(("][j]", "more[j]"))]
-    term = "table.value[(i * 7) % {n}]" if sign != "*" else "{scalar}(1) - {scalar}(2 * (j & 1))"
+    term = rng.choice(_READS) if sign != "*" else "{scalar}(1) - {scalar}(2 * (j & 1))"
     names = {"n": n, "scalar": scalar}
     lines = []
 
