@@ -271,3 +271,56 @@ def test_an_exported_library_computes_the_same(tmp_path):
     np.testing.assert_array_equal(store["Seeds.x"], example[Seeds.x])
     np.testing.assert_array_equal(store["Elements.c"], example[Elements.c])
     assert store["total"] == example[total]
+
+
+@kernel
+def chained(e):
+    """Each turn of the outer loop needs the sum of the last."""
+    v = e.v
+    for j in range(1, 20):
+        for k in range(70):
+            v[j] = max(v[j], v[j - 1] + e.a[k % N, 0] - 4)
+    e.v = v
+
+
+@kernel
+def transposed(e):
+    """The new value is made from the old."""
+    c = Square(0)
+    for i in range(N):
+        for j in range(N):
+            c[i, j] = e.c[j, i]
+    e.c = c
+
+
+@kernel
+def abandoned(e):
+    """Some rows never assign what they have built."""
+    c = Square(0)
+    for i in range(N):
+        for j in range(N):
+            c[i, j] = e.v[i + j]
+    if c[e.k % N, 0] < 0:
+        return
+    e.c = c
+
+
+@kernel
+def compacted(e):
+    """The count is used only under a branch, but lasts from one turn to the next."""
+    count = 0
+    for k in range(70):
+        if e.v[k] > 0:
+            e.y += count
+            count += 1
+
+
+@pytest.mark.parametrize(
+    "step", [chained, transposed, abandoned, compacted], ids=lambda x: x.__name__
+)
+def test_what_looks_like_a_faster_form_but_is_not(step):
+    stores = cpu_store(), eager_store("python")
+    for store in stores:
+        step(filled(store).where(np.arange(ROWS) < 3))
+    for field in Elements.y, Elements.v, Elements.c:
+        np.testing.assert_array_equal(*(store[field] for store in stores))

@@ -68,3 +68,11 @@ def test_an_affine_form_is_kept_only_where_nothing_wraps():
     for wraps in narrow, large:
         assert indices.form(wraps) == ({wraps: 1}, 0)
         assert indices.bounds(wraps) == (wraps.type.lowest, wraps.type.highest)
+
+
+def test_a_count_that_is_used_only_under_a_branch_still_lasts_from_turn_to_turn():
+    c = Builder()
+    count = c.var(0)
+    with c.counted(c.const(0), c.const(9)) as k, c.when(c.op("lt", k, c.item.node)):
+        count.set(count.get() + 1)
+    assert not analysed(c).is_uniform(count.variable)
