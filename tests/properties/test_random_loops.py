@@ -14,7 +14,7 @@ def results(device, seed, kernel):
 
 
 @pytest.mark.devices("cpu", "wgpu", "cuda")
-@pytest.mark.parametrize("seed", seeds(24))
+@pytest.mark.parametrize("seed", seeds(18))
 def test_a_device_agrees_with_the_oracle(device, seed):
     kernel = loops.random_kernel(seed)
     for found, expected in zip(

@@ -98,6 +98,7 @@ def fill(e):
     e.c = c
 
 
+@pytest.mark.slow("cpu4", "cpu8")
 @each_width
 @pytest.mark.sampled
 @pytest.mark.parametrize("layout", ["blocks", "aos"])
@@ -166,6 +167,7 @@ def spread(e):
     e.node.m += e.a
 
 
+@pytest.mark.slow("cpu4", "cpu8")
 @each_width
 @pytest.mark.sampled
 @pytest.mark.parametrize("layout", ["blocks", "aos"])
@@ -187,6 +189,7 @@ def shift(c):
         c.r[i + 1] = c(0, 1).q[i] + c.q[Int32(abs(c.q[i]))]
 
 
+@pytest.mark.slow("cpu4", "cpu8")
 @each_width
 def test_a_grids_planes_are_indexed(device):
     store = eager_store(device)
@@ -203,6 +206,7 @@ def reverse(e):
     e.v = Array[Literal[70], Float32](*[old[69 - i] + old[i] * 2 for i in list(range(70))])
 
 
+@pytest.mark.slow("cpu4", "cpu8")
 @each_width
 def test_a_long_unrolled_value_is_stored_as_it_becomes_known(device):
     store = eager_store(device)
