@@ -206,6 +206,14 @@ class VectorAccess:
             result = self.fn.insert(result, self.fn.load(kind, address(lane)), lane)
         return result
 
+    def either(self, test: LlvmValue, a: Positions, b: Positions) -> Positions:
+        """A choice between rows that are safe and cheap to load in all lanes."""
+
+        def load(slot: Slot, _: Callable[[], LlvmValue]) -> LlvmValue:
+            return self.fn.select(test, self.load(slot, a, None), self.load(slot, b, None))
+
+        return Positions(self.fn.select(test, a.vector, b.vector), load=load)
+
     def _load_from_blocks(self, slot: Slot, rows: Positions, mask: LlvmValue | None) -> LlvmValue:
         fn, (offset, stride, _), size = self.fn, slot.packing, _size(slot.type)
 

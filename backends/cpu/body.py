@@ -165,8 +165,17 @@ class VectorBody(QueryLoops, Elements):
                 self._track_run(node)
 
     def _track_run(self, op: ir.Op) -> None:
-        """Record that `row + constant` is contiguous across lanes, and so needs no gather."""
+        """Record the rows that need no gather: `row + constant`, and a choice of two neighbours."""
+        regular = self._cells.regular
         match op:
+            case ir.Op(name="select", args=(test, a, b)) if isinstance(op.type, Table):
+                self._runs.pop(op, None)
+                regular.discard(op)
+                if all(x in regular or x is self._program.row for x in (a, b)):
+                    self._runs[op] = self._lanes.memory.either(
+                        self._get(test), self._rows(a), self._rows(b)
+                    )
+                    regular.add(op)
             case ir.Op(name="add", args=(row, ir.Const(value=step))) if row is self._program.row:
                 start = self._fn.binary("add", self._start, int(step))
                 self._runs[op] = Positions(self._values[op], start)

@@ -58,6 +58,7 @@ class VectorCells:
         self._lanes, self._fn = lanes, lanes.fn
         self._known: dict[ir.Value, list[LlvmValue]] = {}
         self.uniform: set[ir.Node] = set()  # what the loop makes the same in all lanes
+        self.regular: set[ir.Value] = set()  # the cells that are read without a gather
 
     def scalar(self, node: ir.Value, scalar_of: Callable[[ir.Value], LlvmValue]) -> LlvmValue:
         """The value of a node that is `uniform`."""
@@ -75,6 +76,9 @@ class VectorCells:
 
     def track_uniform(self, node: ir.Value, value: LlvmValue, level: Level = Level.VECTOR) -> None:
         """Learn that a value is the same in all lanes. It is given as a scalar or as a vector."""
+
+    def track_counter(self, loop: ir.For, number: LlvmValue) -> None:
+        """Learn the number of a loop whose bounds are the same in all lanes."""
 
     def track(self, node: ir.Value) -> bool:
         """Follow a coordinate through integer arithmetic. Return whether this value is one."""

@@ -17,7 +17,7 @@ from relalg.backends.cpu.cells import VectorCells, axis_steps, coordinates_at, w
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of, llvm
 from relalg.backends.cpu.interior import Interior
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.line_indices import TRACKED, LineArithmetic, LineIndex, Neighbour
+from relalg.backends.cpu.line_indices import TRACKED, LineArithmetic, LineIndex, Neighbour, Span
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue
 from relalg.backends.cpu.windows import Windows, may_overrun
 from relalg.backends.memory import BLOCK
@@ -26,6 +26,22 @@ from relalg.staging import ir
 from relalg.staging.ir.types import Table
 
 _LONGEST = 1 << 30  # of a line
+_SAVED_IN_A_LOOP = 1 << 10  # operations, by a load that need not look for the ends on each turn
+
+
+def _wraps(table: Table, index: LineIndex) -> bool:
+    return table.periodic[-1] or index.modulus is not None
+
+
+def _extremes(index: LineIndex) -> list[LineIndex]:
+    """Indices that are the same for a whole line, and are all in range only if this one is."""
+    if level_of(index.fixed, *index.tests, *index.bounds or ()) < Level.VECTOR:
+        return [index]
+    if index.span is None or not index.is_plain or index.modulus is not None:
+        return []
+    # The span's own tests imply those that change inside the body.
+    tests = index.span.tests | {test for test in index.tests if test.level < Level.VECTOR}
+    return [index._replace(fixed=fixed, tests=tests) for fixed in index.span[:2]]
 
 
 class GridLine:
@@ -84,6 +100,14 @@ class LineCells(VectorCells):
             given = self._hoister.given(value, level)
             self._indices[node] = LineIndex(self._hoister.emit("widened", widened, given))
 
+    def track_counter(self, loop: ir.For, number: LlvmValue) -> None:
+        self.track_uniform(loop.number, number)
+        first, stop = (index and index.extremes for index in map(self._index, loop.args))
+        if first and stop and loop.number in self._indices:
+            ends = (first.low, stop.high - 1) if loop.step > 0 else (stop.low + 1, first.high)
+            span = Span(*ends, first.tests | stop.tests)
+            self._indices[loop.number] = self._indices[loop.number]._replace(span=span)
+
     def track(self, node: ir.Value) -> bool:
         self._indices.pop(node, None)  # a loop's body may be lowered more than once
         if isinstance(node, ir.Coordinate) and node.args[0] in self._axes:
@@ -97,6 +121,7 @@ class LineCells(VectorCells):
     def cell(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
         table, indices = ir.table_of(node), [x for x in map(self._index, node.args) if x]
         self._axes.pop(node, None)
+        self.regular.discard(node)
         if len(indices) < len(node.args):
             return super().cell(node, coordinates)
         *outer, last = indices
@@ -109,6 +134,10 @@ class LineCells(VectorCells):
         if last.period not in (None, table) or (last.bounds and is_periodic):
             self._line.interior.saving += BLOCK  # in the interior, it was not clamped or wrapped
             return super().cell(node, coordinates)
+        if last.modulus is not None:  # it is a wrap if that is by the length of the line
+            is_length = self._hoister.compare("eq", last.modulus, self._extent(table))
+            last = last._replace(tests=last.tests | {is_length})
+        self.regular.add(node)
         lines = [self._in_axis(table, axis, x.fixed) for axis, x in enumerate(outer)]
         first = sum(map(operator.mul, lines, axis_steps(self._hoister, table)))
         if not last.scale:
@@ -116,13 +145,15 @@ class LineCells(VectorCells):
             load = functools.partial(self._single, first + last.fixed)
         elif table is self._line.table and last == LineIndex(0, scale=1):
             load = functools.partial(self._plain, first, last)
-        elif self._inside and level_of(last.fixed, *last.tests, *last.bounds or ()) < Level.VECTOR:
-            self._keep_inside(table, last)
+        elif self._inside and (extremes := _extremes(last)):
+            for index in extremes:
+                self._keep_inside(table, index)
             load = functools.partial(self._plain, first, last)
         else:
             load = functools.partial(self._with_ends, table, first, last)
             last = self._fitted_index(table, last)
-        self._axes[node] = [*map(LineIndex, lines), last]
+        if last.modulus is None:
+            self._axes[node] = [*map(LineIndex, lines), last]
         along = self._fitted(table, len(outer), coordinates[-1])
         self._known[node] = [*map(self._hoister.splat, lines), along]
         return Positions(self._fn.binary("add", self._hoister.splat(first), along), load=load)
@@ -242,10 +273,12 @@ class LineCells(VectorCells):
             level_of(index.fixed) < Level.VECTOR,
             self._may_overrun(slot, index),
         )
-        self._line.interior.saving += is_hoisted * (2 if may_overrun else BLOCK)
+        if _extremes(index):
+            saving = (2 if may_overrun else BLOCK) if is_hoisted else _SAVED_IN_A_LOOP
+            self._line.interior.saving += saving
         if not may_overrun:
             return gather()
-        fit = self._load_wrapped if table.periodic[-1] else self._load_clamped
+        fit = self._load_wrapped if _wraps(table, index) else self._load_clamped
 
         def anywhere() -> LlvmValue:
             tests = index.tests | self._wraps_once(table, index)
@@ -294,7 +327,7 @@ class LineCells(VectorCells):
         return index._replace(fixed=fixed), index._replace(fixed=later)
 
     def _wraps_once(self, table: Table, index: LineIndex) -> set[Hoisted]:
-        if not table.periodic[-1] or self._is_shift(table, index):
+        if not _wraps(table, index) or self._is_shift(table, index):
             return set()
         stop = self._range(table, self._periods(table, index)[1])[1]
         return {self._hoister.compare("sge", stop, self._line.length)}

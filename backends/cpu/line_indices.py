@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from relalg.backends.cpu import arithmetic
-from relalg.backends.cpu.hoisting import Hoisted, Hoister, Number
+from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
 from relalg.staging import ir
 from relalg.staging.ir.types import Scalar, Table
@@ -14,9 +14,19 @@ TRACKED = Scalar.I32, Scalar.I64
 LARGEST_STRIDE = 8  # with a larger one, the loads and shuffles cost as much as a gather
 _LARGEST_DIVISOR = 1 << 16
 _NEAR = 1 << 29  # with smaller offsets, no 32-bit sum of a coordinate overflows
+_UNBOUNDED = 1 << 40
+_COMMUTATIVE = "add", "mul", "and", "min", "minimum", "max", "maximum"
 _SCALAR_OPS = frozenset(
     "add sub mul neg abs floordiv mod shl shr and or xor min max minimum maximum".split()  # noqa: SIM905
 )
+
+
+class Span(NamedTuple):
+    """The bounds of a number over all turns of the body's loops, if the tests hold."""
+
+    low: Number
+    high: Number
+    tests: frozenset[Hoisted] = frozenset()
 
 
 class LineIndex(NamedTuple):
@@ -30,7 +40,17 @@ class LineIndex(NamedTuple):
     divisor: int = 1
     bounds: tuple[Number, Number] | None = None  # it is then clamped to these, both included
     period: Table | None = None  # or it is off by some multiple of the length of this grid's lines
+    modulus: Number | None = None  # or it is the remainder by this
     tests: frozenset[Hoisted] = frozenset()  # unless all hold, it may have overflowed
+    span: Span | None = None  # of `fixed`, where that changes inside the body
+
+    @property
+    def is_plain(self) -> bool:
+        return self.divisor == 1 and not self.bounds and not self.period
+
+    @property
+    def extremes(self) -> Span | None:
+        return Span(self.fixed, self.fixed) if level_of(self.fixed) < Level.VECTOR else self.span
 
 
 class Neighbour(NamedTuple):
@@ -49,12 +69,29 @@ class LineArithmetic:
         self.neighbours: dict[Number, Neighbour] = {}
 
     def result(self, op: ir.Op, args: list[LineIndex]) -> LineIndex | None:
-        a, b = args[0], args[-1]
         if op.name == "cast" and op.type is Scalar.I64:
-            return a
-        if not (a.scale or b.scale):
-            return self._uniform(op, [arg.fixed for arg in args])
-        if op.name in ("add", "mul") and not a.scale:
+            return args[0]
+        if any(arg.modulus is not None for arg in args):
+            return None
+        if any(arg.scale for arg in args):
+            found = self._counting(op, args[0], args[-1])
+        else:
+            found = self._uniform(op, [arg.fixed for arg in args])
+        if found and level_of(found.fixed) is Level.VECTOR:
+            return found._replace(span=self._span(op, args) if found.is_plain else None)
+        return found
+
+    def _span(self, op: ir.Op, args: list[LineIndex]) -> Span | None:
+        a, b = args[0].extremes, args[-1].extremes
+        if a is None or b is None or op.name not in ("add", "sub"):
+            return None
+        low, high = (b.low, b.high) if op.name == "add" else (-b.high, -b.low)
+        ends = a.low + low, a.high + high
+        tests = self._are_near(*ends, a.low, a.high, b.low, b.high)
+        return None if tests is None else Span(*ends, a.tests | b.tests | tests)
+
+    def _counting(self, op: ir.Op, a: LineIndex, b: LineIndex) -> LineIndex | None:
+        if op.name in _COMMUTATIVE and not a.scale:
             a, b = b, a
         found, factor = None, b.fixed if not b.scale and isinstance(b.fixed, int) else 0
         if op.name in ("shl", "shr"):
@@ -72,6 +109,14 @@ class LineArithmetic:
                 found = self._product(op, a, factor)
             case "floordiv" | "shr" if factor > 0:
                 found = self._quotient(a, factor)
+            case "min" | "minimum" | "max" | "maximum" if not b.scale and not a.period:
+                fit = self._hoister.least if op.name.startswith("min") else self._hoister.most
+                low, high = a.bounds or (-_UNBOUNDED, _UNBOUNDED)
+                found = a._replace(bounds=(fit(low, b.fixed), fit(high, b.fixed)))
+            case "mod" if not b.scale and not a.bounds and not a.period:
+                found = a._replace(modulus=b.fixed)
+            case "and" if factor > 0 and not factor & factor + 1 and not a.bounds and not a.period:
+                found = a._replace(modulus=factor + 1)
         return found and self._checked(op, found, b)
 
     def _uniform(self, op: ir.Op, args: list[Number]) -> LineIndex | None:
@@ -101,7 +146,7 @@ class LineArithmetic:
         if not b.scale:
             bounds = a.bounds and (a.bounds[0] + b.fixed, a.bounds[1] + b.fixed)
             return a._replace(fixed=a.fixed + b.fixed * a.divisor, bounds=bounds)
-        if any(x.divisor > 1 or x.bounds or x.period for x in (a, b)) or not a.scale + b.scale:
+        if not (a.is_plain and b.is_plain and a.scale + b.scale):
             return None
         return LineIndex(a.fixed + b.fixed, a.scale + b.scale, tests=a.tests | b.tests)
 
@@ -122,16 +167,18 @@ class LineArithmetic:
         bounds = a.bounds and (a.bounds[0] // divisor, a.bounds[1] // divisor)
         return a._replace(divisor=a.divisor * divisor, bounds=bounds)
 
+    def _are_near(self, *offsets: Number) -> frozenset[Hoisted] | None:
+        """The tests that some offsets are small, or None if one is known not to be."""
+        if any(isinstance(x, int) and abs(x) >= _NEAR for x in offsets):
+            return None
+        unknown = (x for x in offsets if isinstance(x, Hoisted))
+        return frozenset(self._hoister.compare("ult", x + _NEAR, 2 * _NEAR) for x in unknown)
+
     def _checked(self, op: ir.Op, found: LineIndex, operand: LineIndex) -> LineIndex | None:
         """Add the tests under which the kernel's own arithmetic does not overflow."""
-        hoister, tests = self._hoister, set(found.tests)
-        if abs(found.scale) > LARGEST_STRIDE:
+        tests, stride = self._are_near(found.fixed, operand.fixed), abs(found.scale)
+        if tests is None or stride > LARGEST_STRIDE:
             return None
-        for offset in found.fixed, operand.fixed:
-            if not isinstance(offset, int):
-                tests.add(hoister.compare("ult", offset + _NEAR, 2 * _NEAR))
-            elif abs(offset) >= _NEAR:
-                return None
-        if op.type is Scalar.I32 and abs(found.scale) > 1:
-            tests.add(hoister.compare("sle", self._length * abs(found.scale), 2 * _NEAR))
-        return found._replace(tests=frozenset(tests))
+        if op.type is Scalar.I32 and stride > 1:
+            tests |= {self._hoister.compare("sle", self._length * stride, 2 * _NEAR)}
+        return found._replace(tests=found.tests | tests)

@@ -89,6 +89,7 @@ class ThinCells(VectorCells):
         rows = super().cell(node, coordinates)
         if node not in self._offsets:
             return rows
+        self.regular.add(node)
         return Positions(rows.vector, load=functools.partial(self._load, self._offsets[node]))
 
     def _load(self, offsets: Offsets, slot: Slot, gather: Callable[[], LlvmValue]) -> LlvmValue:

@@ -135,7 +135,7 @@ class UniformCode(BodyLowering):
         number = self._scalars[node.number] = fn.load(first.type, counter)
         self._values[node.number] = lanes.splat(number)
         self._prefetcher.on_turn(node)
-        self._cells.track_uniform(node.number, number)
+        self._cells.track_counter(node, number)
         if self._uniformity.loses_rows(node):
             self._mask = fn.load(entering.type, going)
         with lanes.memory.scope():

@@ -1,7 +1,8 @@
 """Turns short-circuit tests (`and`, `or`, `any`, `all`) into selects, where each part is cheap.
 
-A part is then computed even where Python would skip it, so it may only hold what cannot fail:
-arithmetic, and reads of the program's own row and of grid cells near it.
+A choice among neighbouring cells is treated alike. A part is then computed even where Python would
+skip it, so it may only hold what cannot fail: arithmetic, and reads of the program's own row and of
+grid cells near it.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def flatten_short_circuits(program: ir.Program, near: Container[ir.Value]) -> ir
         for block in (program.body, *(block for node in nodes for block in node.blocks))
         for node, read in itertools.pairwise(block)
         if isinstance(node, ir.If | ir.Scope) and isinstance(read, ir.Read)
-        if read.type is Scalar.BOOL and reads[read.variable] == 1
+        if (read.type is Scalar.BOOL or read.type is program.table) and reads[read.variable] == 1
     }
     cheap: set[ir.Node] = set()
     flattened: dict[ir.Variable, list[ir.Node]] = {}
@@ -103,6 +104,6 @@ def _selects(parts: list[_Part], node: ir.Node) -> list[ir.Node]:
     value, found = parts[-1].value, list[ir.Node]()
     for _, test, chosen in reversed(parts[:-1]):
         assert test is not None
-        value = ir.Op(Scalar.BOOL, "select", args=(test, chosen, value), position=node.position)
+        value = ir.Op(value.type, "select", args=(test, chosen, value), position=node.position)
         found.append(value)
     return found

@@ -35,7 +35,8 @@ KINDS = [
 ]
 LENGTHS = [*range(1, 41), 48, 49, 64, 65, 100, 127, 128, 129, 143, 160, 300]
 EXTREMES = [2**31 - 1, -(2**31), 2**31 - 20, 2**30, 2**29, -(2**29) - 1, 2**29 - 1]
-TURNS = 17  # a loop this long is not unrolled
+FITS = ["wrap", "wrap", "seven", "mask", "clamp", "least"]
+TURNS = [lambda n: (-8, 9), lambda n: (-(n & 3), 2), lambda n: (2 + (n & 3), -3, -2)]  # ranges
 
 
 class Step(NamedTuple):
@@ -48,35 +49,54 @@ class Step(NamedTuple):
     offsets: tuple
     moved: tuple
     divisors: tuple
+    fit: str = ""  # what the kernel itself does to the last coordinate
 
-    def coordinates(self, old, number):
+    def coordinates(self, old, number, shape, maths):
         axes = zip(self.order, self.scales, self.offsets, self.moved, self.divisors, strict=True)
         found = []
         for axis, scale, offset, moved, divisor in axes:
             x = offset - old[axis] if scale == -1 else old[axis] * scale + offset
             x = x + number if moved else x
             found.append(x // divisor if divisor > 1 else x)
-        return found
+        x, size = found[-1], shape[-1]
+        fits = {
+            "": lambda: x,
+            "wrap": lambda: x % size,
+            "seven": lambda: x % 7,
+            "mask": lambda: x & 31,
+            "clamp": lambda: maths.minimum(maths.maximum(x, 1), size - 3) + 1,
+            "least": lambda: 20 - maths.minimum(number, x),
+        }
+        return [*found[:-1], fits[self.fit]()]
 
     def follow(self, cell, grids, number):
+        if self.spelling == "choice":
+            return cell(*self.offsets) if index(cell)[-1] % 3 == 0 else cell
         if self.spelling == "offset":
             return cell(*[x + number if m else x for x, m in zip(self.offsets, self.moved)])  # noqa: B905
         if self.spelling == "locate":
-            return locate(grids[self.grid], Vec(*self.coordinates(index(cell), number)))
+            grid = grids[self.grid]
+            return locate(
+                grid, Vec(*self.coordinates(index(cell), number, grid_size(grid), relalg))
+            )
         axes = range(len(self.order))
         matrix = [[self.scales[i] * int(j == self.order[i]) for j in axes] for i in axes]
         return affine(grids[self.grid], matrix, self.offsets, cell)
 
-    def expected(self, old, number):
+    def expected(self, old, number, shape):
         """`locate` takes 32-bit arithmetic, which wraps."""
         if self.spelling == "locate":
-            return self.coordinates([x.astype(np.int32) for x in old], np.int32(number))
+            return self.coordinates([x.astype(np.int32) for x in old], np.int32(number), shape, np)
+        if self.spelling == "choice":
+            return [
+                x + step * (old[-1] % 3 == 0) for x, step in zip(old, self.offsets, strict=True)
+            ]
         if self.spelling == "offset":  # so does the sum of a number and an offset
             steps = np.array(self.offsets, np.int32) + np.array(self.moved, np.int32) * np.int32(
                 number
             )
             return [x + int(step) for x, step in zip(old, steps, strict=True)]
-        return self.coordinates(old, 0)
+        return self.coordinates(old, 0, shape, np)
 
 
 class BorderTest(NamedTuple):
@@ -111,7 +131,9 @@ def _step(rng, axes, grid, style):
     ones, none, order = (1,) * axes, (0,) * axes, tuple(range(axes))
     offsets = each([0, 0, 0, 1, -1, 1, -1, 2, -2])
     if style == "shifts":
-        return Step("offset", grid, order, ones, offsets, none, ones)
+        return Step(
+            "choice" if rng.random() < 0.2 else "offset", grid, order, ones, offsets, none, ones
+        )
     if rng.random() < 0.3:
         offsets = (*offsets[:-1], int(rng.choice([3, -4, 15, -16, 17, -33, 70, -1000])))
     moved = each([0, 1]) if style == "numbers" else none
@@ -123,10 +145,13 @@ def _step(rng, axes, grid, style):
         return Step(spelling, grid, order, ones, offsets, moved, ones)
     if rng.random() < 0.1:
         order = order[::-1]
-    if spelling == "locate" and rng.random() < 0.6:
-        return Step(spelling, target, order, ones, offsets, moved, each([2, 2, 2, 3, 4, 5, 32]))
+    fit = str(rng.choice([""] * 6 + FITS)) if spelling == "locate" else ""
+    if spelling == "locate" and rng.random() < 0.5:
+        return Step(
+            spelling, target, order, ones, offsets, moved, each([2, 2, 2, 3, 4, 5, 32]), fit
+        )
     scales = each([1, 1, 2, 2, 2, 3, 4, 8, 9, -1, -1, -2, -3, 0])
-    return Step(spelling, target, order, scales, offsets, moved, ones)
+    return Step(spelling, target, order, scales, offsets, moved, ones, fit)
 
 
 def _path(rng, axes, style):
@@ -162,16 +187,17 @@ class GridReads:
         self.grids = grids = tuple(map(self._grid, self.periodic))
         self.layout = rng.choice([None, None, "aos", "soa", "blocks"])
         self.paths = paths = tuple(_path(rng, axes, self.style) for _ in range(5))
-        self.loops = loops = self.style == "numbers" and rng.random() < 0.5
+        self.loops = loops = self.style == "numbers" and rng.random() < 0.6
         self.tests = tests = tuple(_test(rng, axes) for _ in range(rng.integers(4)))
+        self.turns = turns = TURNS[rng.integers(len(TURNS))]
         own = grids[0]
 
         @kernel
         def read(c: Row[own], number: Int32) -> None:
             if not any(test.holds(index(c), grid_size(c), number) for test in tests):
                 if loops:
-                    for turn in range(TURNS):
-                        c.total += _total(c, grids, paths[:2], number + turn - 8)
+                    for turn in range(*turns(number)):
+                        c.total += _total(c, grids, paths[:2], number - turn)
                 else:
                     c.total += _total(c, grids, paths, number)
 
@@ -222,7 +248,7 @@ class GridReads:
         for test in self.tests:
             chosen = chosen & ~test.holds(own, shapes[0], number)
         if self.loops:
-            numbers = np.int32(number) + np.arange(TURNS, dtype=np.int32) - 8
+            numbers = np.int32(number) - np.arange(*self.turns(number), dtype=np.int32)
             total = sum(self._expected(shapes, values, self.paths[:2], n) for n in numbers)
         else:
             total = self._expected(shapes, values, self.paths, number)
@@ -235,7 +261,7 @@ class GridReads:
             at = list(np.indices(shapes[0]))
             for step in path:
                 axes = zip(
-                    step.expected(at, number),
+                    step.expected(at, number, shapes[step.grid]),
                     shapes[step.grid],
                     self.periodic[step.grid],
                     strict=True,
