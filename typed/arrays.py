@@ -96,8 +96,14 @@ def _holds_integers(kind: Kind) -> bool:
     return any(stored_as(leaf.type).is_integer for leaf in kinds.leaves(kind))
 
 
+def _is_masked(data: object) -> bool:
+    if "numpy.ma" not in sys.modules:  # naming it would import it, for a third of a first call
+        return False
+    return isinstance(data, np.ma.MaskedArray) and bool(np.ma.is_masked(data))
+
+
 def _as_array(kind: Kind, data: Any, place: str) -> NDArray[Any]:
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+    if _is_masked(data):
         raise DataError(f"{place} cannot hold masked values. Fill them first")
     try:
         array = np.asarray(data)

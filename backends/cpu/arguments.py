@@ -6,6 +6,7 @@ For a buffer, the word is the address of its cell.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from relalg.backends.cpu.access import Slot
@@ -86,8 +87,9 @@ class Arguments:
     def filled(self, slots: list[tuple[Column, int]]) -> set[LlvmValue]:
         """The buffers that hold no slots but these."""
         entries = [self._slots[column][slot] for column, slot in slots]
+        counts = Counter(buffer for buffer, _, _ in entries)
         return {
             self.slot(*place).base
             for place, (buffer, _, count) in zip(slots, entries, strict=True)
-            if count == sum(entry[0] == buffer for entry in entries)
+            if count == counts[buffer]
         }

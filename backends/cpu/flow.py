@@ -8,8 +8,8 @@ from relalg.staging import ir
 _MOST = 1 << 24
 
 
-def cost(block: ir.Block) -> int:
-    """Roughly, the vector instructions that a block takes."""
+def cost(block: ir.Block, most: int = _MOST) -> int:
+    """Roughly, the vector instructions that a block takes. Counting stops at `most`."""
     total = 0
     for node in block:
         turns = {ir.Loop: 64, ir.ForEach: 8, ir.Spread: 64}.get(type(node), 1)
@@ -23,8 +23,12 @@ def cost(block: ir.Block) -> int:
             own = 16 if isinstance(node, ir.StoreFieldAt) and node.reduction else 4
         if isinstance(node, ir.LoadGlobal | ir.StoreGlobal) and node.axes:
             own = 6 if isinstance(node, ir.LoadGlobal) else 32
-        total += own + turns * sum(map(cost, node.blocks))
-    return min(total, _MOST)
+        total += own
+        for inner in node.blocks:
+            total += turns * cost(inner, most - total) if total < most else 0
+        if total >= most:
+            return most
+    return total
 
 
 def leaves(block: ir.Block) -> bool:

@@ -208,7 +208,7 @@ store = Store()
 verts, _ = store.add(Verts, 2), store.add(Edges, 3)
 store[Edges.tail] = [1, 0, 1]
 count(verts)
-print(store[Verts.x], "llvmlite.binding" in sys.modules)
+print(store[Verts.x], "llvmlite.binding" in sys.modules or "numpy.ma" in sys.modules)
 """
 
 
