@@ -104,7 +104,7 @@ class _DirectEngine:
         self._engine = self._call("CreateLLJITCompiler", None, False, False)
 
     def link(self, image: bytes, names: Sequence[str], label: str) -> Linked:
-        elements = (_Element * 2)((_OBJECT, image, len(image)), (_LIBRARY, b"", 0))
+        elements = (_Element * 2)(_Element(_OBJECT, image, len(image)), _Element(_LIBRARY, b"", 0))
         exports = (_Symbol * len(names))(*(_Symbol(name.encode(), 0) for name in names))
         code = self._call(
             "LLJIT_Link", self._engine, label.encode(), elements, 2, None, 0, exports, len(names)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -224,3 +225,11 @@ def test_a_second_process_derives_nothing(tmp_path):
     assert run("2") == "[1. 2.] False\n"
     script.write_text(SCRIPT.replace("+= exp", "-= exp"))
     assert run("3").endswith("[-1. -2.] True\n")
+
+
+def test_no_lowering_looks_at_what_the_key_leaves_out():
+    root = Path(relalg.__file__).parent
+    unseen = re.compile(r"\.(relation|initial|blank|born)\b|column\.kind\b")
+    for folder in ("backends/cpu", "backends/elementary", "staging/passes", "staging/analysis"):
+        for path in (root / folder).rglob("*.py"):
+            assert not unseen.search(path.read_text(encoding="utf-8")), path
