@@ -35,6 +35,8 @@ def prepare(program: ir.Program, layout: Layout, width: int) -> ir.Program:
     in_blocks = {column for column, places in layout.slots if places[0][1].lanes == BLOCK}
     if any(isinstance(node, _INDEXED) for node in ir.walk(program.body)):
         program = _optimised(program, layout, width, in_blocks)
+    elif any(getattr(node, "axes", ()) for node in ir.walk(program.body)):
+        program = eliminate_dead_code(fold(program))  # a clamped index into a global needs no check
     stores = Counter(x.column for x in program.body if isinstance(x, ir.StoreField))
     long = {column for column, count in stores.items() if count > _MOST_PROMOTED} & in_blocks
     return store_early(program, long) if long and program.kind == "rows" else program

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
+from support.cuda import ARCHITECTURES, need_nvrtc
 from support.devices import COMPILED, EACH_WIDTH, cpu_store, eager_store
 
 from relalg import (
@@ -22,6 +23,7 @@ from relalg import (
     Row,
     Store,
     Vec3f,
+    clamp,
     export,
     join,
     kernel,
@@ -29,6 +31,7 @@ from relalg import (
     minimum,
     operation,
 )
+from relalg.backends.cuda import nvrtc
 
 BINS, ROWS = 100, 150
 counts, sums = Global(Array[Literal[100], Int32]), Global(Array[Literal[100], Vec3f])
@@ -85,7 +88,6 @@ def test_reading_one_bin_and_reducing_another_is_a_race():
         shift(filled(Store("python"))[0])
 
 
-@pytest.mark.smoke
 def test_a_scalar_step_reads_back_what_it_wrote(device):
     def scan() -> None:
         starts.value[0] = turn.value
@@ -190,6 +192,7 @@ def test_threads_share_the_merge_of_many_bins(threads):
     np.testing.assert_array_equal(store[many], 1 + np.bincount(at, x.repeat(41), 4093))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("scalar", [Float32, Float64])
 @pytest.mark.parametrize(("extreme", "expected"), [(minimum, np.minimum), (maximum, np.maximum)])
 def test_extremes_keep_signs_infinities_and_nans(device, scalar, extreme, expected):
@@ -211,6 +214,7 @@ def test_extremes_keep_signs_infinities_and_nans(device, scalar, extreme, expect
 
 
 @pytest.mark.devices(*EACH_WIDTH)
+@pytest.mark.sampled
 @pytest.mark.parametrize("item", [Float32, Float64, Vec3f])
 def test_neighbouring_entries_of_a_table(device, item):
     table = Global(Array[Literal[103], item])
@@ -227,3 +231,22 @@ def test_neighbouring_entries_of_a_table(device, item):
     entries = store[table].reshape(103, -1)[:, -1]
     expected = entries[bins - 5] + 2 * entries[bins - 4] + 4 * entries[bins - 3]
     np.testing.assert_array_equal(store[Samples.x], expected)
+
+
+def test_a_clamped_index_is_not_checked():
+    @kernel
+    def add(s: Row[Samples]) -> None:
+        counts.value[clamp(s.bin, 0, BINS - 1)] += 1
+
+    samples = filled(cpu_store())[0]
+    stops = [each.explain(samples, code="llvm").count("ret i32 1") for each in (add, tally)]
+    assert stops[0] < stops[1]
+
+
+@pytest.mark.devices("cuda")
+def test_nvrtc_compiles_bins_in_shared_memory(device):
+    need_nvrtc()
+    text = tally.explain(filled(eager_store(device))[0], code="cuda")
+    assert text.count("__shared__") == 2
+    for architecture in ARCHITECTURES:
+        assert nvrtc.build(text, architecture).startswith(b"\x7fELF")

@@ -92,7 +92,7 @@ def test_the_host_makes_no_call_for_each_slot(which):
     assert calls(kinds_of(300)[which]) < calls(kinds_of(10)[which]) + 50
 
 
-@pytest.mark.smoke
+@pytest.mark.sampled
 @pytest.mark.parametrize("annotation", kinds_of(101)[::-2], ids=range(3))
 def test_a_graph_loads_a_long_array_by_loops(device, annotation):
     store, g, h = eager_store(device), Global(annotation), Global(annotation, sample(annotation, 1))

@@ -114,6 +114,7 @@ def test_random_patches(seed):
     case.check(cpu_store(WIDTHS[seed % 3], threads=int(rng.integers(1, 5))), 333, rng)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", ["locate", "neighbour", "by hand"])
 def test_a_patch_is_not_written_out_for_each_lane(way):
     case = Deposits((20, 30), box(3, 3), way=way)
@@ -121,7 +122,8 @@ def test_a_patch_is_not_written_out_for_each_lane(way):
     assert case.kernel.explain(rows, code="llvm").count("fadd <4 x float>") < 16 + 9 * 2
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.sampled
+@pytest.mark.parametrize("threads", [3, 1])
 @pytest.mark.parametrize("offsets", [box(2, 2), [(0, 0)]], ids=["patch", "cell"])
 def test_few_rows_fold_only_what_they_touch(threads, offsets):
     case = Deposits((301, 203), offsets, length=1, periodic=True)

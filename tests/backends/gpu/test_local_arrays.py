@@ -42,7 +42,6 @@ def kernel_of(write):
     return derived_kernel(nothing, "written", lambda program, _: program_of(write, program.row))
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("field", [Lines.wide, Lines.narrow, Lines.flags], ids=str)
 @pytest.mark.parametrize("slots", [range(40), range(1, 40, 3), range(39, 4, -2), (7, 2, 30, 3)])
 def test_slots_are_rotated_through_a_local_array(device, field, slots):
