@@ -123,6 +123,7 @@ class _Splitter:
         rows = [x.args[0] for x in nodes if isinstance(x, ir.StoreField)]
         is_refused = (
             self._spread.number in guard.args[0].args
+            or any(isinstance(x, ir.LoadField) and x.args[0] is self._spread.number for x in nodes)
             or (rows and self._shared.issuperset(rows))  # summing those costs less
             or any(isinstance(x, ir.Read | ir.Assign) and x.variable in outer for x in nodes)
             or any(isinstance(x, _IN_ORDER) for x in nodes)

@@ -32,7 +32,7 @@ from relalg.edits import edit_phase, metadata
 from relalg.export import _initialisers, _joins, _tasks
 from relalg.export._spelling import literal, scalar
 from relalg.export._statuses import Status
-from relalg.joins import emit, pairs, programs, session, traversal
+from relalg.joins import emit, filtering, pairs, programs, session, traversal
 from relalg.primitives import grouping, sorting
 from relalg.spatial import cells, grids, hilbert, log, trees
 from relalg.staging import messages
@@ -77,6 +77,7 @@ _CONSTANTS = (
     (trees, "TREE_", "SAMPLES MOST_BIN_BITS WEAR_FACTOR WEAR_SLACK"),
     (hilbert, "HILBERT_", "WORD OUTLIERS FILL LEAST_SCALE MOST_SCALE"),
     (session, "", "PAIRS_PER_QUERY"),
+    (filtering, "FILTER_", "SAMPLE_BITS"),
     (traversal, "SCAN_", "TILE"),
     (programs, "MERGE_", "FOUND"),
     (_joins, "", "MOST_LINES"),

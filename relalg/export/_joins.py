@@ -6,6 +6,7 @@ to choose from, the last of which suits any data.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from relalg.export._indexes import ExportedIndex, log_record, side_of, side_reco
 from relalg.export._initialisers import NONE, listed, named, pointer, record
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
-from relalg.joins import argmin, outputs, programs, sweeps, traversal
+from relalg.joins import argmin, filtering, outputs, programs, sweeps, traversal
 from relalg.joins.join import StagedJoin
 from relalg.joins.outputs import OutputTable
 from relalg.joins.payload import Payload
@@ -105,7 +106,9 @@ class _Join:
         self._space.share(twin(column, role), state.space.places(column))
         return twin(column, role)
 
-    def _sweep(self, name: str, role: int, *rest: Any, form: Form = "planes") -> str:
+    def _sweep(
+        self, name: str, role: int, *rest: Any, form: Form = "planes", filters: bool = False
+    ) -> str:
         body, sides = self._body, self._sides
         sweep = Sweep(name, sides[role], sides[1 - role], self._is_self, form, *rest)
         program = (programs.find if self._is_listed else programs.act_at_once)(body, sweep)
@@ -113,7 +116,17 @@ class _Join:
         payload, query_payload = map(
             self._payload, (sweep.payload(body), sweep.query_payload(body))
         )
-        return named(task=task, payload=payload, query_payload=query_payload)
+        found = {"task": task, "payload": payload, "query_payload": query_payload}
+        if filters and filtering.may_pay(body, sweep):
+            routine = functools.partial(self._tasks.routine, self._space)
+            found["filter"] = pointer(
+                "filter_info",
+                probe=routine(filtering.probe(body, sweep)),
+                task=routine(filtering.act_on_hits(body, sweep)),
+                gain=self._tasks.counter(self._space, filtering.GAIN),
+                least_queries=self._space.context.device.tuning.crowded_queries,
+            )
+        return named(**found)
 
     def _payload(self, payload: Payload | None) -> str:
         if payload is None:
@@ -161,7 +174,7 @@ class _Join:
             order = self._share(target, entries, _OURS) if is_ordered else None
             rest = walk, self._share(target, entries, _THEIRS), staged, order, is_half
             return named(
-                sweep=self._sweep("an index", self._role, *rest),
+                sweep=self._sweep("an index", self._role, *rest, filters=compare != NONE),
                 order="IN_TARGET_ORDER" if is_ordered else "AS_MEMBERS",
                 plan=target.plans[plan],
                 compare=compare,

@@ -12,7 +12,7 @@ from relalg.joins import filtering
 from relalg.joins.body import JoinBody
 from relalg.joins.pairs import acts_either_way, reduces_either_way
 from relalg.joins.session import Session
-from relalg.joins.sweeps import Sweep
+from relalg.joins.sweeps import later_entries
 from relalg.joins.traversal import SweepLaunch
 from relalg.kernels.explain import check_code, laid_out, order_of, slow_lines
 from relalg.runtime.launch import positions
@@ -26,6 +26,13 @@ from relalg.staging.source import NOWHERE
 
 _MANY_PAIRS = 10**8
 _SIDES = "left", "right"
+_LISTED = "so the pairs are listed and sorted. A join that only reduces needs no list"
+_TWICE = "so one search finds the least value and another its pair"
+_ASYMMETRIC = "the body is not seen to treat its rows alike, so each pair is first put in order"
+_NOT_MIRRORED = (
+    "the indexes are not seen to mirror each other, so each pair is found from both ends and run "
+    "from one. Use one index twice, or a cell and the range from one below it to one above"
+)
 
 
 def explain(
@@ -64,7 +71,13 @@ def explain(
         "pairs": list(_pairs(body, launches, filtering.act_on_hits in makers)),
         "order": [f"{t}: {order_of(context, t)}" for t in dict.fromkeys(body.tables)],
         **{topic: [text] for topic, text in details.items() if topic not in ("threads", "scatter")},
-        "slow": slow_lines([*body.staged.slow, *_slow_paths(session, states, launches), *found]),
+        "slow": slow_lines(
+            [
+                *map(SlowPath._make, body.staged.slow),
+                *_slow_paths(session, states, launches),
+                *found,
+            ]
+        ),
     }
     left, right = (f"{x.count:,} rows of {x.rows.table}" for x in session.members)
     sets = f"{left} and themselves" if session.is_self else f"{left} and {right}"
@@ -90,11 +103,14 @@ def _search(session: Session, launches: Sequence[SweepLaunch]) -> Iterator[str]:
     for sweep, _, _ in launches:
         own, other = (_SIDES[side.role] for side in (sweep.query, sweep.other))
         if sweep.name == "a scan":
-            rows = "the rows from its own on" if session.is_self else f"every {other} row"
+            rows = (
+                "the rows from its own on" if sweep.walk is later_entries else f"every {other} row"
+            )
             yield f"each {own} row meets {rows}" + ", a tile at a time" * sweep.is_tiled
         elif sweep.name == "an index":
             order = ", in an index's order" * (sweep.order is not None)
             half = "; each pair is met from one end" * sweep.is_half
+            half += "; each pair is met from both ends" * sweep.is_mutual
             yield f"the {own} rows search the {other} index{order}{half}"
         else:
             yield f"the {own} rows meet each {other} row that its index cannot hold"
@@ -109,9 +125,10 @@ def _pairs(body: JoinBody, launches: Sequence[SweepLaunch], is_filtered: bool) -
         return
     for sweep, _, _ in launches[:1]:
         yield "run as they are found"
-        if sweep.query.role in body.changed_roles or (sweep.is_half and body.changed_roles):
+        changed = {0, 1} if body.changed_roles and sweep.is_half else body.changed_roles
+        if sweep.query.role in changed:
             yield "what a searching row gets is held in registers"
-        if sweep.other.role in body.changed_roles or (sweep.is_half and body.changed_roles):
+        if sweep.other.role in changed and not sweep.is_mutual:
             how = "summed over neighbouring searches" if sweep.form == "planes" else "scattered"
             yield f"what a found row gets is {how}"
         if body.argmins:
@@ -129,31 +146,20 @@ def _slow_paths(
     for state in dict.fromkeys(states if launches else ()):
         yield from (SlowPath(NOWHERE, reason) for reason in state.slow_paths())
     for site in body.sites[:1]:
-        advice = "A join that only reduces needs neither"
-        reason = (
-            f"the rows of {site.verb} are ordered, so the pairs are listed and sorted. {advice}"
-        )
-        yield SlowPath(site.position, reason)
+        yield SlowPath(site.position, f"{site.verb} gives its rows in order, {_LISTED}")
     for node in [x for x in body.nodes if isinstance(x, ir.Print) and not body.sites][:1]:
-        yield SlowPath(node.position, "to print in order, the pairs are listed and sorted")
+        yield SlowPath(node.position, f"print gives its lines in order, {_LISTED}")
     for sweep, _, _ in launches[:1]:
-        if sweep.is_half and not body.argmins and not _is_symmetric(session):
-            reason = (
-                "the body is not seen to treat its rows alike, so each pair is first put in order"
-            )
-            yield SlowPath(NOWHERE, reason)
+        if sweep.is_half and not _is_symmetric(session):
+            yield SlowPath(NOWHERE, _ASYMMETRIC)
+        elif session.is_self and states and not (sweep.is_half or sweep.is_mutual):
+            yield SlowPath(NOWHERE, _NOT_MIRRORED)
         if not body.is_listed and not sweep.holds_argmins(body):
-            for node in [x for x in body.nodes if isinstance(x, Wins)][:1]:
-                yield SlowPath(node.position, _why_twice(sweep))
+            cause = "meets several tiles" if sweep.is_tiled else "is found by other rows' searches"
+            for wins in [x for x in body.nodes if isinstance(x, Wins)][:1]:
+                yield SlowPath(wins.position, f"an argmin's row {cause}, {_TWICE}")
 
 
 def _is_symmetric(session: Session) -> bool:
     body, sides = session.body, [members.side() for members in session.members]
     return acts_either_way(body, sides) if body.is_listed else reduces_either_way(body)
-
-
-def _why_twice(sweep: Sweep) -> str:
-    cause = (
-        "has its pairs in several tiles" if sweep.is_tiled else "is found by other rows' searches"
-    )
-    return f"an argmin's row {cause}, so one search finds the least value and another its pair"

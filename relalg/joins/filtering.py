@@ -30,8 +30,8 @@ GAIN = new_counter("the cycles that a filter saves", (Scalar.F32, 0))
 SAMPLE_BITS = 9  # a sample has about two to this power of queries
 
 # In cycles for 16 pairs. Memory is gathered and scattered 16 bytes at a time.
-_QUEUE, _GATHER, _SCATTER, _CHUNK = 5, 30, 50, 16
-_SHARED = 10  # a sweep that does not filter scatters once for about this many vectors of a crowd
+_QUEUE, _GATHER, _SCATTER, _CHUNK = 5, 45, 75, 16
+_SHARED = 15  # a sweep that does not filter scatters once for about this many vectors
 _SLOW = dict.fromkeys(("sqrt", "div", "floordiv", "mod"), 8)
 _SLOW |= dict.fromkeys(("exp", "log", "pow", "sin", "cos", "tan", "atan2", "acos", "asin"), 20)
 
@@ -94,11 +94,11 @@ def _gains(body: JoinBody, sweep: Sweep) -> tuple[float, float, float]:
     stores = [node for node in body.nodes if isinstance(node, ir.StoreField)]
     loads = [node for node in body.nodes if isinstance(node, ir.LoadField)]
     found = body.rows[sweep.other.role]
-    spared = _SCATTER * _chunks(x for x in stores if sweep.is_half or x.args[0] is found)
-    spared /= 2 if sweep.is_half else 1
+    shared = _chunks(x for x in stores if sweep.is_half or x.args[0] is found)
+    spared = _SCATTER * shared / (2 if sweep.is_half else 1)
     rest = max(whole - test, 0) + len(stores)
     hit = whole + _GATHER * _chunks(loads) + _SCATTER * _chunks(stores)
-    return rest / 2 + spared, (rest + spared / _SHARED - _QUEUE) / BLOCK, -hit / BLOCK
+    return (rest + spared) / 2, (rest + spared / _SHARED - _QUEUE) / BLOCK, -hit / BLOCK
 
 
 def _chunks(accesses: Iterable[ir.LoadField | ir.StoreField]) -> int:

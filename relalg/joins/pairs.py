@@ -43,6 +43,7 @@ class PairCode(NamedTuple):
     values: Mapping[ir.Value, ir.Value]  # the rows, the parameters, and whatever else is at hand
     rows: Rows
     is_loose: bool = False  # this is a self-join, but the left row may have the higher id
+    asker: Expr | None = None  # the query's id, if the pair is met from its other row too
 
 
 class EmittedRows(Protocol):
@@ -210,6 +211,13 @@ class Compete(Act):
     def __init__(self, pair: PairCode, phase: Expr | None) -> None:
         super().__init__(pair, phase, {})
 
+    def _if_asking(self, role: int) -> AbstractContextManager[None]:
+        asker, row_id = self._pair.asker, self._pair.ids[role]
+        return contextlib.nullcontext() if asker is None else self.code.when(asker.eq(row_id))
+
+    def _finally(self) -> AbstractContextManager[None]:
+        return self._if_asking(0) if self._phase is None else super()._finally()
+
     def node(self, node: ir.Node) -> bool:
         if not isinstance(node, Wins):
             return _opens_argmin(node) or super().node(node)
@@ -219,7 +227,8 @@ class Compete(Act):
         rank = argmin.rank(pair.ids[1 - role], role)
         if phase is None:
             assert isinstance(rows, QuerySums)
-            rows.keep_least((least, tie), value, rank)
+            with self._if_asking(role):
+                rows.keep_least((least, tie), value, rank)
             return True
         with c.when(phase.eq(Phase.COUNT) & (value < identity("minimum", value.type))):
             rows.reduce(least, 0, "minimum", row, value)

@@ -35,10 +35,9 @@ def _path(value: ir.Value) -> Hashable:
 class Payload:
     """An array of gathered loads, and the program that fills it.
 
-    Each item is a head, which starts with a row's id, then the row's position if that differs, and
-    then what the body loads from that row on the sides in `roles`.
-    The head is an item of `entries` or, if `described` is given, the id and
-    the row's description.
+    Each item is a head, which starts with a row's handle; then whichever of its id and position
+    differs from that; and then what the body loads from that row on the sides in `roles`. The head
+    is an item of `entries` or, if `described` is given, the handle and the row's description.
     """
 
     def __init__(
@@ -90,7 +89,7 @@ class Payload:
         if self._described:
             head = [head[0], *c.loads(self._described, head[0])]
         key = side.key(head[0])
-        head += [key.to(Scalar.I32)] * side.is_moved
+        head += [side.row_id(head[0]) if side.by_position else key.to(Scalar.I32)] * side.is_moved
         copy = UserCode(c, dict.fromkeys(body.rows, key.node), ())
         for nodes in self._reached.values():
             copy.block(tuple(nodes))
@@ -103,9 +102,10 @@ class Payload:
 
     def row(self, c: Builder, at: Expr) -> tuple[Expr, Expr]:
         """An item's row, as an id and as a key."""
-        row_id = c.load(self.array, at)
-        position = c.load(self.array, at, self._head) if self._side.is_moved else row_id
-        return row_id, position.to(self._side.table)
+        side, handle = self._side, c.load(self.array, at)
+        other = c.load(self.array, at, self._head) if side.is_moved else handle
+        row_id, position = (other, handle) if side.by_position else (handle, other)
+        return row_id, position.to(side.table)
 
     def values(self, c: Builder, at: Expr) -> Values:
         held = c.loads(self.array, at)

@@ -92,6 +92,8 @@ class Session:
         verify: bool,
     ) -> None:
         body, storage, passes = self.body, self._storage, self.plan(states, may_build)
+        if self._traversal.follow(states, passes):
+            passes = self.plan(states, may_build)
         numbers = positions(numbers)
         if verify and states:
             self._verify(passes, numbers, " and ".join({s.staged.name: None for s in states}))

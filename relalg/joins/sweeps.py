@@ -63,11 +63,17 @@ class Sweep:
     staged: StagedIndex | None = None  # the query's index, whose escaped rows are skipped
     order: Column | None = None  # of the queries, or else as members
     is_half: bool = False  # each pair is met once, with either of its rows as the query
+    is_mutual: bool = False  # each pair is met twice, so that each row can settle its own argmins
+
+    @property
+    def _is_two_way(self) -> bool:
+        """Whether the queries are the entries, and either may be the left row."""
+        return self.is_half or self.is_mutual
 
     @property
     def _roles(self) -> tuple[int, ...]:
         """The sides of the join, 0 or 1, on which an entry's row may stand."""
-        return (0, 1) if self.is_half else (self.other.role,)
+        return (0, 1) if self._is_two_way else (self.other.role,)
 
     @property
     def is_tiled(self) -> bool:
@@ -75,7 +81,8 @@ class Sweep:
 
     def holds_argmins(self, body: JoinBody) -> bool:
         """Whether each argmin is on the query's row, and has all its pairs here in one walk."""
-        return body.argmin_role == self.query.role and not (self.is_half or self.is_tiled)
+        is_own = body.argmin_role == self.query.role and not (self.is_half or self.is_tiled)
+        return is_own or self.is_mutual
 
     def payload(self, body: JoinBody) -> Payload:
         """The payload of the entries' rows."""
@@ -87,9 +94,9 @@ class Sweep:
 
     def query_payload(self, body: JoinBody) -> Payload | None:
         """The payload of the queries, with their descriptions, if they run in an index's order."""
-        name, roles = f"the queries of {self.name}", () if self.is_half else (self.query.role,)
+        name, roles = f"the queries of {self.name}", () if self._is_two_way else (self.query.role,)
         described, order = self._described, self.order
-        if order is None or (self.is_half and not described):
+        if order is None or (self._is_two_way and not described):
             return None
         return body.once(
             (self, name), lambda: Payload(name, body, self.query, roles, order, described, "planes")
@@ -113,7 +120,7 @@ class Sweep:
         With `either_way`, the left row of a half sweep's pair may have the higher id.
         """
         query, payload, known = self.query, self.payload(body), dict(given)
-        is_fixed = either_way or not self.is_half  # the query is always on its own side
+        is_fixed = either_way or not self._is_two_way  # the query is always on its own side
         own, key, item, mine = self._query(c, body)
         with c.scope() as end:
             if self.staged:
@@ -141,15 +148,17 @@ class Sweep:
                     values = once.values | _in_order(roles, its_id < own, mine, theirs, sums)
                     ids = [own.min(its_id), own.max(its_id)]
                 is_new = c.item <= entry if self.is_half else ids[0] <= ids[1]
-                with c.when(is_new) if self.is_self else contextlib.nullcontext():
-                    yield PairCode(c, body, sides, ids, values, sums, either_way)
+                is_tested = self.is_self and not self.is_mutual
+                asker = own if self.is_mutual else None
+                with c.when(is_new) if is_tested else contextlib.nullcontext():
+                    yield PairCode(c, body, sides, ids, values, sums, either_way, asker)
             sums.finish()
 
     def _query(self, c: Builder, body: JoinBody) -> tuple[Expr, Expr, list[Expr], Values]:
         """Emit the query's id and key, what its walk takes, and the loads that are at hand."""
         payload, own_payload = self.payload(body), self.query_payload(body)
-        if source := own_payload or (payload if self.is_half else None):
-            loads = (payload if self.is_half else source).values(c, c.item)
+        if source := own_payload or (payload if self._is_two_way else None):
+            loads = (payload if self._is_two_way else source).values(c, c.item)
             return *source.row(c, c.item), source.head(c, c.item)[1:], loads
         if self.is_tiled:
             count = c.parameter(name="count")
@@ -157,7 +166,7 @@ class Sweep:
         else:
             own = self.query.member(c.item)
             item = c.loads(self._described, own) if self._described else []
-        return own, self.query.key(own), item, {}
+        return self.query.row_id(own), self.query.key(own), item, {}
 
 
 def _in_order(

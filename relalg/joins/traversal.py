@@ -6,6 +6,7 @@ hold (they "escape") get a brute-force sweep of their own.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from relalg.joins.body import JoinBody
 from relalg.joins.sweeps import Sweep
 from relalg.primitives.arrays import Form, twin
 from relalg.primitives.workspace import Workspace
-from relalg.spatial import reads
+from relalg.spatial import ordering, reads
 from relalg.spatial.grids import HashGrid
 from relalg.spatial.index_state import ESCAPED, IndexState, Walk
 from relalg.spatial.sides import Members
@@ -64,6 +65,7 @@ class Traversal:
         self, space: Workspace, body: JoinBody, members: Sequence[Members], *, is_self: bool
     ) -> None:
         self._space, self._body, self._members, self._is_self = space, body, members, is_self
+        self._wants_both_ends = is_self and bool(body.argmins) and not body.is_listed
         self._versions: dict[Column, list[Hashable]] = {}
 
     def run(
@@ -92,6 +94,8 @@ class Traversal:
         role, walk = scan_of(self._body, [x.count for x in self._members], is_self=self._is_self)
         queries, count = self._members[role].count, self._members[1 - role].count
         sweep, numbers = self._sweep("a scan", role, walk), [count]
+        if self._wants_both_ends:
+            sweep = dataclasses.replace(sweep, walk=sweeps.every_entry, is_mutual=True)
         if sweep.is_tiled:
             queries, numbers = queries * -(-count // TILE), [queries, count, TILE]
         return self._launch(sweep, queries, numbers, count)
@@ -104,32 +108,44 @@ class Traversal:
             state.refresh()
         role = self._query_role(states, may_build)
         query, target = states[role], states[1 - role]
-        is_half = self._is_self and target.mirrors(query)
-        search, queries = target.search(query, role, is_half=is_half), query.members.count
+        is_mirrored = self._is_self and target.mirrors(query)
+        is_half = is_mirrored and not self._wants_both_ends
+        search = target.search(query, role, is_half=is_half)
         self._share(target, search.arrays)
         self._alias(query, query.staged.described, "the query's")
-        order = None
+        order, queries = None, query.members.count
         # Queries in cell order share their walks, but would have to be sorted back for a list.
         device = self._space.context.device
         is_crowded = min(queries, search.count) >= device.tuning.crowded_queries
         insists = is_crowded and device.spreads and not (self._body.is_listed or self._is_self)
-        if not is_half and may_build[role] and (order := query.order(insists=insists)):
+        if not is_mirrored and may_build[role] and (order := query.order(insists=insists)):
             order, queries = self._alias(query, order, "the query's"), queries - query.escaped
-        elif (is_half or (self._is_self and not target.escaped)) and (order := target.order()):
+        elif (is_mirrored or (self._is_self and not target.escaped)) and (order := target.order()):
             order, queries = self._alias(target, order, "the query's"), search.count
         entries = self._alias(target, search.entries, "the index's")
         rest = search.walk, entries, query.staged if search.is_described else None, order, is_half
-        sweep = self._sweep("an index", role, *rest, spreads=search.spreads)
+        make = functools.partial(self._sweep, by_position=target.by_position)
+        sweep = make("an index", role, *rest, is_mirrored and not is_half, spreads=search.spreads)
         launches = self._launch(sweep, queries, search.numbers, search.count, states)
         if count := target.escaped:
             escaped = self._alias(target, ESCAPED, "the index's")
-            sweep = self._sweep("escapes", role, sweeps.every_entry, escaped, query.staged, order)
+            sweep = make("escapes", role, sweeps.every_entry, escaped, query.staged, order)
             launches += self._launch(sweep, queries, [count], count, states)
         if count := query.escaped:
             escaped = self._alias(query, ESCAPED, "the query's")
-            sweep = self._sweep("the query's escapes", 1 - role, sweeps.every_entry, escaped)
+            sweep = make("the query's escapes", 1 - role, sweeps.every_entry, escaped)
             launches += self._launch(sweep, target.members.count, [count], count, states)
         return launches
+
+    def follow(self, states: Sequence[IndexState], launches: Sequence[SweepLaunch]) -> bool:
+        """Renumber the tables that these launches read in a hash's order, if that is due."""
+        sweep = next((x.sweep for x in launches if x.sweep.name == "an index"), None)
+        if sweep is None or self._body.is_listed:  # a list goes through the rows by id
+            return False
+        roles = [sweep.other.role, *[sweep.query.role] * (sweep.order is not None)]
+        grids = {states[role].members.rows: states[role] for role in reversed(roles)}
+        moved = [ordering.follow(grid) for grid in grids.values() if isinstance(grid, HashGrid)]
+        return any(moved)
 
     def _query_role(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> int:
         """Choose the side that queries: 0 for the left, and 1 for the right."""
@@ -153,8 +169,10 @@ class Traversal:
         self._share(state, {twin(column, role): column})
         return twin(column, role)
 
-    def _sweep(self, name: str, role: int, *rest: Any, spreads: bool = True) -> Sweep:
-        query, other = self._members[role].side(), self._members[1 - role].side()
+    def _sweep(
+        self, name: str, role: int, *rest: Any, spreads: bool = True, by_position: bool = False
+    ) -> Sweep:
+        query, other = (self._members[x].side(by_position=by_position) for x in (role, 1 - role))
         form: Form = "planes" if spreads and self._space.context.device.spreads else "records"
         return Sweep(name, query, other, self._is_self, form, *rest)
 

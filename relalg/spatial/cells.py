@@ -33,7 +33,8 @@ SEEN = new_counter(
     *[(_I32, _I32.highest), (_I32, _I32.lowest)] * 6,  # for each axis: the low cells, and the spans
 )
 DIFFERS = new_counter("whether two indexes' cells differ", (_I32, 0))
-_MIXERS = 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D
+JUMPS = new_counter("the entries whose rows lie far from the one before", (_I32, 0))
+MIXERS = 0xC13FA9A9, 0x91E10DA5  # the R2 sequence's steps, as fractions of 2**32
 
 
 class SeenSlot(IntEnum):
@@ -120,8 +121,9 @@ class CellCover(StagedIndex):
                 f"have {right.axes}"
             )
 
-    def describe(self, c: Builder, side: Side, row_id: Expr) -> list[Expr]:
-        key, who = side.key(row_id), ["on ", *side.name(row_id), ": "]
+    def describe(self, c: Builder, side: Side, handle: Expr) -> list[Expr]:
+        key, row_id = side.key(handle), side.row_id(handle)
+        who = ["on ", *side.name(row_id), ": "]
         ends = list(map(_narrowed, self._cells(c, key, who=who)))
         low, high = ends[: self.axes], ends[-self.axes :]
         # A range that is upside down has wrapped round, far from the origin.
@@ -156,7 +158,7 @@ class CellCover(StagedIndex):
         ] if self.is_range else low
 
     def entries(self, plan: BinningPlan) -> Column:
-        """The array of entries: a row's id, the data of an overlap test, and the cell if hashed.
+        """The entries: a row's handle, the data of an overlap test, and the cell if hashed.
 
         A corner's test uses its range's highest cell. Any other entry's uses a bit for each axis on
         which it is its range's lowest. In a dense grid, one that needs no test holds its bin
@@ -165,24 +167,32 @@ class CellCover(StagedIndex):
         test = 1 if not plan.is_corner else int(plan.is_dense) if plan.is_even else self.axes
         return entries(1 + test + (0 if plan.is_dense else self.axes))
 
-    def hashed(self, c: Builder, cell: Sequence[Expr], bins: Expr) -> Expr:
-        """Emit the bin of a cell in a hashed grid."""
+    def hashed(self, c: Builder, cell: Sequence[Expr], box: Sequence[Expr]) -> Expr:
+        """Emit the bin of a cell in a hashed grid.
+
+        Left to itself, it hashes only where a line of cells starts, so that the line's bins follow
+        one another. They wrap round at an odd number, which no regular stride divides.
+        """
+        bins, shift = box
         if self.hash:
             given = zip(cell, kinds.leaves(self._cell), strict=True)
             mixed = self.hash(c, *(x.to(leaf.type) for x, leaf in given))[0].to(_U32)
         else:
-            # Each brick of 64 cells keeps its bins together, for the caches' sake.
-            bits, mixed, inner = 6 // self.axes, c.value(0, _U32), c.value(0)
-            for x, mixer in zip(cell, _MIXERS, strict=False):
-                mixed = (mixed + (x >> bits).to(_U32)) * mixer
-                mixed, inner = mixed ^ (mixed >> 15), (inner << bits) | (x & ((1 << bits) - 1))
-            mixed += inner.to(_U32)
+            mixed = c.value(0, _U32)
+            for x, mixer in zip(cell[:-1], MIXERS, strict=False):
+                mixed += x.to(_U32) * mixer
+            if not self.bins:
+                period = period_of(bins)
+                total = (mixed >> shift.to(_U32)).to(_I32).min(period - 1) + cell[-1] % period
+                return (total < period).pick(total, total - period)
+            mixed = (mixed ^ (mixed >> 15)) + cell[-1].to(_U32)
         return (mixed % bins.to(_U32) if self.bins else mixed & (bins - 1).to(_U32)).to(_I32)
 
     def box_parameters(self, c: Builder, plan: BinningPlan) -> list[Expr]:
-        """A dense grid's lowest cell and then its sizes, or a hashed grid's number of bins."""
+        """A dense grid's lowest cell and then its sizes; or a hashed grid's number of bins, and
+        the bits of a hash that are too many for those."""
         if not plan.is_dense:
-            return [c.parameter(name="bins")]
+            return c.named_parameters("bins", "shift")
         return [*c.parameters(self.axes, name="origin"), *c.parameters(self.axes, name="sizes")]
 
     def _bin(
@@ -190,25 +200,25 @@ class CellCover(StagedIndex):
     ) -> Expr:
         if plan.is_dense:
             return numbered([x - a for x, a in zip(cell, box, strict=False)], box)
-        return self.hashed(c, cell, box[0])
+        return self.hashed(c, cell, box)
 
     def list_corners(self, side: Side, plan: BinningPlan) -> ir.Program:
-        """Build the program that lists each row's bin and id, to be grouped by bin."""
+        """Build the program that lists each row's bin and handle, to be grouped by bin."""
         c = Builder()
-        box, row_id = self.box_parameters(c, plan), side.member(c.item)
-        item, number = c.loads(self.described, row_id), c.var(-1)
+        box, handle = self.box_parameters(c, plan), side.member(c.item)
+        item, number = c.loads(self.described, handle), c.var(-1)
         with c.when(~self.is_escaped(item)):
             number.set(self._bin(c, plan, box, item[: self.axes]))
-        c.store(grouping.ungrouped(2), c.item, number.get(), row_id)
+        c.store(grouping.ungrouped(2), c.item, number.get(), handle)
         return c.program("build")
 
     def enter_corners(self, plan: BinningPlan) -> ir.Program:
         """Build the program that makes the entries from that grouped list."""
         c = Builder()
-        number, row_id = c.loads(grouping.grouped(2), c.item + grouping.MARGIN)
-        low, high = self.ends(c.loads(self.described, row_id))
+        number, handle = c.loads(grouping.grouped(2), c.item + grouping.MARGIN)
+        low, high = self.ends(c.loads(self.described, handle))
         test = [number] * plan.is_dense if plan.is_even else high
-        entry = row_id, *test, *([] if plan.is_dense else low)
+        entry = handle, *test, *([] if plan.is_dense else low)
         c.store(self.entries(plan), c.item, *entry)
         return c.program("build")
 
@@ -219,27 +229,40 @@ class CellCover(StagedIndex):
         that `places` writes the entries.
         """
         c = Builder()
-        box, row_id = self.box_parameters(c, plan), side.member(c.item)
-        item = c.loads(self.described, row_id)
+        box, handle = self.box_parameters(c, plan), side.member(c.item)
+        item = c.loads(self.described, handle)
         low, high = self.ends(item)
         with c.when(~self.is_escaped(item)), each_cell(c, low, high) as cell:
             place, firsts = c.claim(scan.COUNTS, self._bin(c, plan, box, cell) + 1), c.value(0)
             for axis, x in enumerate(cell):
                 firsts |= x.eq(low[axis]).pick(1 << axis, 0)
             if places:
-                c.store(self.entries(plan), place, row_id, firsts, *([] if plan.is_dense else cell))
+                c.store(self.entries(plan), place, handle, firsts, *([] if plan.is_dense else cell))
+        return c.program("build")
+
+    def count_jumps(self, plan: BinningPlan) -> ir.Program:
+        """Build the program that counts the entries which are over a step from the next's row."""
+        c = Builder()
+        own, following = (c.load(self.entries(plan), at) for at in (c.item, c.item + 1))
+        is_far = c.apply("abs", following - own) > c.parameter(name="step")
+        c.total(JUMPS, 0, "add", is_far.pick(1, 0))
         return c.program("build")
 
     def compare(self, side: Side, described: Column) -> ir.Program:
         """Build a test of whether each row's lowest cells in two indexes differ by fixed
         offsets."""
         c = Builder()
-        row_id, theirs = side.member(c.item), twin(described, "another")
+        handle, theirs = side.member(c.item), twin(described, "another")
         offsets = c.parameters(self.axes, name="offsets")
-        ends = zip(offsets, c.loads(self.described, row_id), strict=False)
-        same = [(x - c.load(theirs, row_id, i)).eq(step) for i, (step, x) in enumerate(ends)]
+        ends = zip(offsets, c.loads(self.described, handle), strict=False)
+        same = [(x - c.load(theirs, handle, i)).eq(step) for i, (step, x) in enumerate(ends)]
         c.total(DIFFERS, 0, "or", c.every(same).pick(0, 1))
         return c.program("build")
+
+
+def period_of(bins: Expr) -> Expr:
+    """How many of a power of two of bins the library's own hash uses."""
+    return (bins - 1).max(1)
 
 
 @contextlib.contextmanager

@@ -9,14 +9,20 @@ down to make up for it. Others are entered in every cell, and meet a query in th
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from relalg.primitives import grouping, scan
 from relalg.primitives.arrays import twin
 from relalg.spatial import history, log
-from relalg.spatial.cells import DIFFERS, MOST_CELLS, SEEN, BinningPlan, CellCover
-from relalg.spatial.index_state import IndexState, SearchableIndex
+from relalg.spatial.cells import DIFFERS, JUMPS, MIXERS, MOST_CELLS, SEEN, BinningPlan, CellCover
+from relalg.spatial.index_state import ESCAPED, IndexState, SearchableIndex
 from relalg.spatial.sides import Side
 from relalg.spatial.walks import STARTS, GridWalk, LaterLines
 from relalg.staging import messages
@@ -28,21 +34,32 @@ MOST_FOR_CORNERS = 64  # cells in a range: a query looks up about as many more
 MOST_LINES = 25  # of cells, whose entries a query packs into one loop
 SPREAD = 4  # the largest range over the mean, in cells, up to which corners are entered
 BINS_PER_ENTRY, SPARE_BINS = 12, 4096  # a box with more cells than these allow is hashed
+JUMP_POWER = 2 / 3  # of the rows: about a layer of them, which stays in the caches
 MOST_BIN_BITS = 30
 ENTRY_BYTES = 64  # the memory that an entry is taken to need
+
+
+@functools.cache
+def _least_gap(counts: tuple[int, ...]) -> float:
+    """How near the hashes of two lines in a window of these sizes come, as a share of the bins."""
+    lines = itertools.product(*map(range, counts))
+    starts = sorted(sum(map(operator.mul, line, MIXERS)) % 2**32 for line in lines)
+    return min(b - a for a, b in itertools.pairwise([*starts, 2**32])) / 2**32
 
 
 class HashGrid(IndexState):
     """The data of a `SpatialHash` for one set."""
 
+    by_position = True
     staged: CellCover
     plan: BinningPlan
     _why_escaped = "are huge"
+    disorder = 0.0  # in a large grid on the CPU, the share of entries stored far from the last
     _compared: tuple[object, ...] = ()
 
     def _describe_rows(self, side: Side) -> int:
         """Describe every row, choose the `plan` from their statistics, and count the escapes."""
-        staged, self._is_built = self.staged, False
+        staged, self._is_built, self.disorder = self.staged, False, 0.0
         self.space.reset(SEEN)
         self.run("describe_rows", self.members.count, about=(side,))
         escaped, culprit, cells, *seen = self.space.read_counter(SEEN)
@@ -74,7 +91,7 @@ class HashGrid(IndexState):
         is_dense = is_modest and not (staged.hash or staged.bins)
         if not is_dense:
             self._bins = staged.bins or 1 << min(int(self._count).bit_length(), MOST_BIN_BITS)
-            self._box = [self._bins]
+            self._box = [self._bins, min(33 - self._bins.bit_length(), 31)]
         self.plan = BinningPlan(is_dense, is_corner, is_corner and least == self._spans)
         return int(escaped)
 
@@ -82,13 +99,14 @@ class HashGrid(IndexState):
         staged, space, count = self.staged, self.space, self.members.count
         if self._count > log.most_items(ENTRY_BYTES):
             raise DataError(messages.TOO_MANY_CELLS.format(index=staged.name, count=self._count))
-        side, plan = self.members.side(), self.plan
+        side, plan = self.side(), self.plan
         if plan.is_corner:
             space.reserve(grouping.ungrouped(2), count)
             self.run("list_corners", count, *self._box, about=(side, plan))
             grouping.group(space, 2, count, self._bins)
             space.reserve(staged.entries(plan), self._count)
             self.run("enter_corners", self._count, about=(plan,))
+            self._measure_disorder()
         else:
             scan.clear(space, self._bins + 1)
             self.run("enter_cells", count, *self._box, about=(side, plan, False))
@@ -106,11 +124,13 @@ class HashGrid(IndexState):
     def slow_paths(self) -> Iterator[str]:
         yield from super().slow_paths()
         name, is_chosen = self.staged.name, self.staged.hash or self.staged.bins
-        if self._is_built and not self.plan.is_dense:
-            why = (
-                "it is given `hash` or `bins`" if is_chosen else "they fill too little of their box"
+        if self._is_built and is_chosen:
+            yield f"{name} is given `hash` or `bins`, so each cell is looked up by itself"
+        elif self._is_built and not self.plan.is_dense:
+            yield (
+                f"the rows of {name} fill too little of the box round them, so its cells are "
+                "hashed, and each pair's are compared"
             )
-            yield f"the cells of {name} are hashed, since {why}, so each is looked up by itself"
         if self._is_built and not self.plan.is_corner:
             yield (
                 f"the ranges of {name} are large or uneven, so a row is entered in each of its "
@@ -138,7 +158,7 @@ class HashGrid(IndexState):
             return False
         if self._compared != (version := (self.version, query.space, query.version)):
             theirs = query.staged.described
-            about = self.members.side(), theirs
+            about = self.side(), theirs
             self.space.share(twin(theirs, "another"), query.space.places(theirs))
             self.space.reset(DIFFERS)
             self.run("compare", self.members.count, *self._offsets(query), about=about)
@@ -168,10 +188,28 @@ class HashGrid(IndexState):
         """The most cells that a query covers on each axis but the last, if one loop can take all
         those lines."""
         counts = [a + b + 1 for a, b in zip(self._spans, query._spans, strict=True)]
-        if is_half:
+        if is_half and self.plan.is_dense:
             counts[0] = query._spans[0] - self._offsets(query)[0] + 1
-        is_few = math.prod(counts[:-1]) <= MOST_LINES and self.space.context.device.spreads
-        return tuple(counts[:-1]) if is_few and self.plan.is_dense and self.plan.is_corner else None
+        *outer, length = counts
+        is_few = math.prod(outer) <= MOST_LINES and self.space.context.device.spreads
+        is_ours = not (self.staged.hash or self.staged.bins)
+        if not (is_few and self.plan.is_corner and is_ours):
+            return None
+        is_apart = self.plan.is_dense or _least_gap(tuple(outer)) * self._bins > length + 4
+        return tuple(outer) if is_apart else None
+
+    def _measure_disorder(self) -> None:
+        device = self.space.context.device
+        if device.spreads and self._count >= device.tuning.large_table:
+            self.space.reset(JUMPS)
+            step = int(self._count**JUMP_POWER)
+            self.run("count_jumps", self._count - 1, step, about=(self.plan,))
+            self.disorder = self.space.read_counter(JUMPS)[0] / self._count
+
+    def positions(self) -> list[NDArray[Any]]:
+        """The positions of the entries' rows, and those of the rows that escape."""
+        held = self.space.read(self.staged.entries(self.plan), self._count)[0]
+        return [held, *(self.space.read(ESCAPED, self.escaped) if self.escaped else ())]
 
     def _steps(self, reach: Sequence[int]) -> list[int]:
         """The offsets in bins to the start of the query's own line of cells, and of each

@@ -24,7 +24,7 @@ _LEAST_ROWS = 1 << 14
 
 class Build(NamedTuple):
     """A tree's row ids as last sorted, and their wear then (see `trees`). A grid records
-    neither."""
+    only a wear: what its searches have lost since its table was in order (see `ordering`)."""
 
     leaves: NDArray[np.int32] = np.zeros(0, np.int32)
     wear: float = 0.0

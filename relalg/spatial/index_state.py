@@ -33,17 +33,17 @@ from relalg.storage.versions import Snapshot
 from relalg.support.memo import Memo
 
 ESCAPED = integers("escaped")
-"""The ids of the rows that are tested against every row of the other side, ascending."""
+"""The handles of the rows that are tested against every row of the other side, ascending."""
 
 
 def entries(width: int) -> Column:
-    """What an index holds, in its own order. The first integer is a row's id."""
+    """What an index holds, in its own order. The first integer is a row's handle."""
     return integers("entries", width)
 
 
 Walk: TypeAlias = Callable[[Builder, Sequence[Expr], Column], AbstractContextManager[Expr]]
 """Loops over the numbers of the entries that a query meets. It takes the query's description
-(or else its own entry, after the id), and an array whose items start with the index's entries."""
+(or else its own entry, after the handle), and an array whose items start with the entries."""
 
 
 class SearchableIndex(NamedTuple):
@@ -61,7 +61,7 @@ class SearchableIndex(NamedTuple):
 class StagedIndex(Memo, ABC):
     """An index's functions, staged for one table."""
 
-    described: Column  # by row id
+    described: Column  # by handle
 
     def __init__(self, name: str, functions: Sequence[PureFunction | None]) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class StagedIndex(Memo, ABC):
         needed."""
 
     @abstractmethod
-    def describe(self, c: Builder, side: Side, row_id: Expr) -> list[Expr]:
+    def describe(self, c: Builder, side: Side, handle: Expr) -> list[Expr]:
         """Emit a row's description, which is its item of `described`."""
 
     @abstractmethod
@@ -84,21 +84,22 @@ class StagedIndex(Memo, ABC):
     def describe_rows(self, side: Side) -> ir.Program:
         """Build the program that stores the description of every row."""
         c = Builder()
-        row_id = side.member(c.item)
-        c.store(self.described, row_id, *self.describe(c, side, row_id))
+        handle = side.member(c.item)
+        c.store(self.described, handle, *self.describe(c, side, handle))
         return c.program(self.name)
 
     def list_escaped(self, side: Side) -> ir.Program:
         c = Builder()
-        append, row_id = log.appender(c, 1), side.member(c.item)
-        with c.when(self.is_escaped(c.loads(self.described, row_id))):
-            append(row_id)
+        append, handle = log.appender(c, 1), side.member(c.item)
+        with c.when(self.is_escaped(c.loads(self.described, handle))):
+            append(handle)
         return c.program("escapes")
 
 
 class IndexState(ABC):
     """An index's data for one set. `version` advances whenever that is recomputed."""
 
+    by_position = False  # see `Side`
     _why_escaped: str
 
     def __init__(
@@ -110,6 +111,9 @@ class IndexState(ABC):
         self._built_for: list[Hashable] | None = None
         self._key = -1, ""  # with the generation that it is for
         self._read = {a.target: None for part in staged.parts for a in part.effects.accesses}
+
+    def side(self) -> Side:
+        return self.members.side(by_position=self.by_position)
 
     def run(self, name: str, count: int, *numbers: Any, about: tuple[Hashable, ...] = ()) -> None:
         """Run the program that a method of the staged index makes."""
@@ -136,12 +140,14 @@ class IndexState(ABC):
     def refresh(self) -> None:
         """Describe the rows again and list those that escape, if anything that was read changed."""
         storage, members = self.space.context.storage, self.members
-        version = [members.rows.generation, *reads.versions(storage, self._read)]
+        version: list[Hashable] = [members.rows.generation, members.rows.orders * self.by_position]
+        version += [*reads.versions(storage, self._read)]
         if version == self._built_for:
             return
-        self._built_for, side = None, members.side()
+        self._built_for, side = None, self.side()
         self.version += 1
-        self.space.reserve(self.staged.described, members.rows.count)
+        handles = members.rows.capacity if side.by_position else members.rows.count
+        self.space.reserve(self.staged.described, handles)
         self.escaped = self._describe_rows(side)
         if self.escaped:
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from relalg.backends.memory import BLOCK
 from relalg.primitives import scan
 from relalg.primitives.arrays import twin
-from relalg.spatial.cells import BinningPlan, CellCover, each_cell, numbered
+from relalg.spatial.cells import BinningPlan, CellCover, each_cell, numbered, period_of
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Scalar
 
@@ -53,10 +53,16 @@ class GridWalk:
             start = [x.max(s + Scalar.I32.lowest) - s for x, s in zip(low, spans, strict=True)]
         if self.is_half and plan.is_dense:  # lower planes hold only earlier entries
             start = [low[0] + offset, *start[1:]]
-        with (self._lines if plan.is_dense else self._cells)(c, start, high) as found:
+        walk = (
+            self._lines if plan.is_dense else self._cells if self.lines is None else self._wrapped
+        )
+        with walk(c, start, high) as found:
             entry, cell, are_lowest = found
             held = c.loads(payload, entry)[1 : len(self.grid.entries(plan).slots)]
-            tests = [] if plan.is_dense else list(map(Expr.eq, cell, held[-axes:]))
+            tests = list(map(Expr.eq, cell, held[-axes:]))
+            if walk == self._wrapped:
+                ends = zip(start, high, held[-axes:], strict=True)
+                tests = [(x - a).to(Scalar.U32) <= (b - a).to(Scalar.U32) for a, b, x in ends]
             if plan.is_corner and not plan.is_even:
                 tests += [a <= b for a, b in zip(low, held, strict=False)]
             elif not plan.is_corner and self.query.is_range:
@@ -98,11 +104,26 @@ class GridWalk:
             yield first, is_there.pick(stop, first)
 
     @contextlib.contextmanager
+    def _wrapped(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
+        """Walk the lines of a hashed grid. No two share a bin, so at most one wraps round."""
+        box, length, ranges = self.grid.box_parameters(c, self.plan), high[-1] - start[-1] + 1, []
+        period, over = period_of(box[0]), c.value(0)
+        for steps in itertools.product(*map(range, self.lines or ())):
+            ends = list(zip(start, high, steps, strict=False))
+            is_there = c.every([b - a >= step for a, b, step in ends])
+            first = self.grid.hashed(c, [*(a + step for a, _, step in ends), start[-1]], box)
+            stop = is_there.pick(first + length, first)
+            ranges.append((c.load(STARTS, first), c.load(STARTS, stop.min(period))))
+            over = over.max(stop - period)
+        with self._run(c, *ranges, (c.value(0), c.load(STARTS, over))) as entry:
+            yield entry, [], []
+
+    @contextlib.contextmanager
     def _cells(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
         """Walk a hashed grid, one cell at a time."""
-        (bins,) = self.grid.box_parameters(c, self.plan)
+        box = self.grid.box_parameters(c, self.plan)
         with each_cell(c, start, high) as cell:
-            number, are_lowest = self.grid.hashed(c, cell, bins), list(map(Expr.eq, cell, start))
+            number, are_lowest = self.grid.hashed(c, cell, box), list(map(Expr.eq, cell, start))
             with self._run(c, (c.load(STARTS, number), c.load(STARTS, number + 1))) as entry:
                 yield entry, cell, are_lowest
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import pytest
+from support import pair_bodies as bodies
 from support.devices import cpu_store
 from support.joins import (
     TRAVERSALS,
@@ -41,6 +42,7 @@ from relalg import (
     dot,
     emit,
     export,
+    fields_of,
     floor,
     join,
     kernel,
@@ -108,6 +110,54 @@ def test_every_traversal_finds_what_brute_force_does(seed, tmp_path):
                 assert (store["Found.a"].tolist(), store["Found.b"].tolist()) == (a, b)
                 found += len(a)
     assert found > 1000
+
+
+@pytest.mark.slow
+def test_sums_and_argmins_with_filters_and_tiles(tmp_path):
+    example, rng, ways = cpu_store(), np.random.default_rng(0), {}
+    example.add(bodies.Teams, 2)
+    relations = bodies.Motes, bodies.Specks
+    sets = {
+        bodies.Motes: example.add(bodies.Motes, 3000),
+        bodies.Specks: example.add(bodies.Specks, 3),
+    }
+    module = export.Module("crowds", example)
+    module.name(tally=bodies.tally)
+    for name, places, indexes, right in (
+        ("pull", ["total", "team"], "cells3", bodies.Motes),
+        ("nearest", ["best"], "ranges", bodies.Motes),
+        ("gather", ["best", "wide"], "scan", bodies.Specks),
+    ):
+        effects = [
+            bodies.Effect(role, place, lambda a, b: a.x - b.x + b.weight, lambda a, b: a.id != b.id)
+            for place in (*places, "tally")
+            for role in (0, 1)
+        ]
+        way, pair = bodies.join_of(effects, (bodies.Motes, right)), bodies.INDEXES[indexes]()
+        ways[name] = way.using(*pair) if pair else way, effects, (bodies.Motes, right)
+        module.join(name, ways[name][0], sets[bodies.Motes], sets[right])
+    library = export.load(module.write(tmp_path))
+    store = library.store({"Motes": 3000, "Specks": 3, "Teams": 2}, threads=3)
+    for per_cell, has_strays in (0.4, False), (30, False), (3, True):
+        for relation in relations:
+            bodies.scatter(example, relation, rng, per_cell, has_strays=has_strays)
+        for name, (way, effects, tables) in ways.items():
+            given = [f"Motes.{x}" for x in ("pos", "weight", "team")]
+            changed = {f"{t.__name__}.{e.place}" for e in effects for t in tables[e.role :][:1]}
+            changed |= {x.replace("best", "winner") for x in changed}
+            changed = {x for x in changed if x.partition(".")[2] in bodies.STARTS}
+            given += ["Specks.pos", "Specks.weight"]
+            fields = {f"{t.__name__}.{x}": f for t in relations for x, f in fields_of(t).items()}
+            for key in given:
+                store[key] = example[fields[key]]
+            for key in changed:
+                store[key] = bodies.STARTS[key.partition(".")[2]]
+            store["tally"] = 0
+            store.run(name)
+            bodies.check(example, way, effects, [sets[table] for table in tables], tables)
+            assert store["tally"] == example[bodies.tally]
+            for key in changed:
+                np.testing.assert_array_equal(store[key], example[fields[key]], key)
 
 
 class Grains(Relation):

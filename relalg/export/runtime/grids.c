@@ -59,7 +59,7 @@ static bool measure(const store *s, const index_info *info, const plan_info *pla
 }
 
 static arguments box_of(const index_state *v) {
-    arguments box = {.bins = v->grid.bins};
+    arguments box = {.bins = v->grid.bins, .shift = least(33 - bit_length(v->grid.bins), 31)};
     memcpy(box.origin, v->grid.origin, sizeof box.origin);
     memcpy(box.sizes, v->grid.sizes, sizeof box.sizes);
     memcpy(box.spans, v->grid.spans, sizeof box.spans);

@@ -2,6 +2,7 @@
 #include "joins.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { PASSES = 3 }; /* an index's, and then those of the rows that escape it */
 
@@ -76,13 +77,29 @@ static int gather_all(store *s, call *c, gathering *gathered) {
     return OK;
 }
 
+/* See relalg/joins/filtering.py. */
+static int choose_task(store *s, const pass *p, arguments given, int *task) {
+    const filter_info *filter = p->sweep->filter;
+    float gain;
+    *task = p->sweep->task;
+    if (!filter || p->queries < filter->least_queries) return OK;
+    given.shift = most(bit_length(p->queries) - FILTER_SAMPLE_BITS - 1, 0);
+    reset(s, filter->gain);
+    TRY(run_items(s, filter->probe, p->queries, &given));
+    memcpy(&gain, s->globals[filter->gain].data, sizeof gain);
+    if (gain > 0) *task = filter->task;
+    return OK;
+}
+
 /* A sweep that searches takes the log's room and limit, and one that acts takes the phase. */
 static int sweep(store *s, const call *c, int64_t room, int64_t limit, int64_t phase) {
     for (const pass *p = c->passes; p < c->passes + PASSES; p++) {
         if (!p->queries) continue;
         arguments given = p->walk;
         given.own = c->numbers, given.room = room, given.limit = limit, given.phase = phase;
-        TRY(run_items(s, p->sweep->task, p->queries, &given));
+        int task;
+        TRY(choose_task(s, p, given, &task));
+        TRY(run_items(s, task, p->queries, &given));
     }
     return OK;
 }

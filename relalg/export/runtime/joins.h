@@ -53,8 +53,12 @@ typedef struct {
     watch_info watch;
 } payload_info;
 typedef struct {
+    int probe, task, gain, least_queries;
+} filter_info;
+typedef struct {
     int task;
     payload_info payload, query_payload;
+    const filter_info *filter; /* another way to run it, where a probe finds a gain */
 } sweep_info;
 /* A sweep through an index. Of a join's strategies, the first that suits the data is taken. */
 typedef enum { AS_MEMBERS, IN_QUERY_ORDER, IN_TARGET_ORDER } query_order;

@@ -20,11 +20,12 @@ from relalg import (  # fmt: skip
     emit,
     join,
     length,
+    minimum,
     rint,
     row_id,
 )
 from relalg.frontend.specialiser import specialiser_of
-from relalg.joins.pairs import acts_either_way
+from relalg.joins.pairs import acts_either_way, reduces_either_way
 from relalg.spatial.sides import Side
 
 
@@ -74,3 +75,64 @@ def test_a_half_sweep_finds_the_scans_pairs(test, is_symmetric):
     ((body,),) = specialiser_of(find).variants.values()
     sides = [Side(table, role, False, False) for role, table in enumerate(body.tables)]
     assert acts_either_way(body, sides) == is_symmetric
+
+
+total = Field(Dots, Float32)
+
+
+def opposite(term):
+    def body(a, b):
+        value = term(a, b)
+        total[a] += value
+        total[b] -= value
+
+    return body
+
+
+def each_if_large(a, b):
+    if a.size > 0.2:
+        total[a] += b.size
+    if b.size > 0.2:
+        total[b] += a.size
+
+
+def first_that_is_large(a, b):
+    if a.size > 0.2:
+        total[a] += b.size
+        return
+    if b.size > 0.2:
+        total[b] += a.size
+
+
+def least_step(a, b):
+    total[a] = minimum(total[a], a.size - b.size)
+    total[b] = minimum(total[b], -(a.size - b.size))  # at a tie, this zero has the other sign
+
+
+@pytest.mark.parametrize(
+    ("body", "is_symmetric"),
+    [
+        (opposite(lambda a, b: (a.pos.x - b.pos.x) / length(a.pos - b.pos)), True),
+        (
+            opposite(lambda a, b: (a.size - b.size) * 3 + (b.pos.x - a.pos.x) * a.size * b.size),
+            False,
+        ),
+        (
+            opposite(lambda a, b: (a.size - b.size) * 3 + (b.pos.x - a.pos.x) * (a.size * b.size)),
+            True,
+        ),
+        (opposite(lambda a, b: (a.size - b.size) * 3 + (b.pos.x + a.pos.x)), False),
+        (opposite(lambda a, b: a.size * a.pos.x - b.size * b.pos.x), False),
+        (opposite(lambda a, b: 1 / (a.size - b.size)), False),
+        (opposite(lambda a, b: a.size + b.size), False),
+        (each_if_large, True),
+        (first_that_is_large, False),
+        (least_step, False),
+    ],
+)
+def test_reductions_that_do_not_care_which_row_is_which(body, is_symmetric):
+    pairs, store = join(body), Store("python")
+    dots = store.add(Dots, 1)
+    pairs.explain(dots, dots)
+    ((staged,),) = specialiser_of(pairs).variants.values()
+    assert reduces_either_way(staged) == is_symmetric

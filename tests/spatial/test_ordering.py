@@ -1,0 +1,95 @@
+"""A table that a hash sorts at each step is kept in that order, and nothing but speed shows it."""
+
+from __future__ import annotations
+
+import numpy as np
+import pytest
+from support.devices import cpu_store
+from support.pair_bodies import INDEXES, REACH, Effect, Motes, Teams, check, join_of, scatter
+
+from relalg import Global, Graph, Row, Vec3f, dot, join, kernel, row_id, sin
+from relalg.algebra.sets import data_of
+
+EFFECTS = [Effect(role, "total", lambda a, b: a.x - b.x, lambda a, b: True) for role in (0, 1)]
+PULL = join_of(EFFECTS, [Motes] * 2)
+
+
+def world(count=600):
+    store, rng = cpu_store(), np.random.default_rng(0)
+    store.add(Teams, 3)
+    motes = store.add(Motes, count)
+    scatter(store, Motes, rng, 4)
+    return store, motes, data_of(motes).rows
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("indexes", ["cells3", "huge"])
+def test_shuffled_rows_follow_at_once_and_then_with_hysteresis(indexes):
+    (store, motes, rows), rng = world(), np.random.default_rng(1)
+    way, pos, orders = PULL.using(*INDEXES[indexes]()), store[Motes.pos].copy(), []
+    assert "as loaded" in way.explain(motes, motes)
+    for step in range(9):
+        if step > 2:
+            store[Motes.pos] = pos = rng.permutation(pos)
+        check(store, way, EFFECTS, (motes, motes), [Motes] * 2)
+        np.testing.assert_array_equal(store[Motes.pos], pos)
+        orders.append(rows.orders)
+        if step < 3 and indexes == "cells3":
+            assert (np.diff(pos[rows.order[: rows.count], 0] // REACH) >= 0).all()
+    assert np.diff([0, *orders]).tolist() == [1, 0, 0, 0, 0, 0, 1, 0, 0]
+    assert "Motes: renumbered" in way.explain(motes, motes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["subset", "loan", "in order"])
+def test_some_tables_stay_as_they_are(cause):
+    store, motes, rows = world()
+    over = motes.where(motes.ids() > 0) if cause == "subset" else motes
+    if cause == "loan":
+        with store.borrow(Motes.pos, order="storage"):
+            pass
+    elif cause == "in order":
+        store[Motes.pos] = sorted(store[Motes.pos].tolist(), key=lambda p: [x // REACH for x in p])
+    way = PULL.using(*INDEXES["cells3"]())
+    for _ in range(4):
+        check(store, way, EFFECTS, (over, over), [Motes] * 2)
+    assert rows.order is None
+
+
+spent = Global(Vec3f)
+
+
+@join
+def jostle(a, b, special: Row[Motes]):
+    if dot(d := b.pos - a.pos, d) < REACH**2:
+        a.total += sin(d.x * 77) + special.weight
+        b.total -= sin(d.x * 77)
+
+
+@kernel
+def leap(m):
+    m.pos = sin(m.pos * 3 + m.total + row_id(m)) * 10
+    spent.value += m.pos
+
+
+@pytest.mark.slow
+def test_a_graph_that_is_saved_and_reopened_has_the_same_bits(tmp_path):
+    def steps(store, count):
+        graph, motes = Graph(store), store.all(Motes)
+        with graph.repeat(count):
+            graph.call(jostle.using(*INDEXES["cells3"]()), motes, motes, motes[5])
+            graph.call(leap, motes)
+        graph.run()
+        return store[Motes.pos].tobytes(), store[Motes.total].tobytes(), tuple(store[spent])
+
+    store, _, rows = world()
+    wanted = steps(store, 8)
+    assert rows.orders >= 3
+    for first in (1, 2, 3):
+        store, motes, _ = world()
+        steps(store, first)
+        jostle.using(*INDEXES["cells3"]()).explain(motes, motes, motes[5])
+        store.save(tmp_path / "run")
+        other = cpu_store()
+        other.load(tmp_path / "run", Motes, Teams, spent)
+        assert steps(other, 8 - first) == wanted == steps(store, 8 - first)
