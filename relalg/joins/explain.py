@@ -73,7 +73,7 @@ def explain(
         **{topic: [text] for topic, text in details.items() if topic not in ("threads", "scatter")},
         "slow": slow_lines(
             [
-                *map(SlowPath._make, body.staged.slow),
+                *(SlowPath(*path) for path in body.staged.slow),
                 *_slow_paths(session, states, launches),
                 *found,
             ]
