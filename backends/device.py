@@ -41,6 +41,7 @@ class Device(ABC):
     optimises: bool  # whether rows may be reordered, fields repacked and commands recorded for it
     forms: tuple[str, ...] = ()  # the kinds of generated code that `explain` can show
     has_own_memory = False
+    reads_indices = False  # whether its query loops can go through a `SlicedIndex`
     spreads = False  # whether the iterations of an `ir.Spread` run as one thread's SIMD lanes
     tuning = USUAL
     scatter: str | None = None  # for tests: the scatter strategy to prefer

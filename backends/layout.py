@@ -33,6 +33,11 @@ class Layout:
     renumbered: frozenset[Table]
     pitches: range = ANY_PITCH  # how long the stored lines of the program's own grid may be
     outgrows_caches: bool = False  # so what it writes will have left them before it is read
+    # The inverses whose slices are an index, each with the keys that it has copies of.
+    indexed: frozenset[tuple[Inverse, tuple[tuple[Column, int], ...]]] = frozenset()
+
+    def copies_in(self, inverse: Inverse) -> tuple[tuple[Column, int], ...] | None:
+        return dict(self.indexed).get(inverse)
 
     def form_of(self, inverse: Inverse) -> SliceForm | None:
         return dict(self.sliced).get(inverse)
@@ -55,12 +60,16 @@ class Layout:
             )
             for column in columns
         )
-        inverses = (node.inverse for node in nodes if isinstance(node, ir.ForEach))
+        loops = (node for node in nodes if isinstance(node, ir.ForEach))
+        inverses = {loop.inverse for loop in loops if loop.args[0] is program.row}
+        indices = {x: index for x in inverses if (index := data.sliced_index(x))}
+        found = {x: indices[x].slices if x in indices else data.slices(x) for x in inverses}
         tables = [ir.table_of(node.args[0]) for node in nodes if isinstance(node, ir.RowId)]
         if names_rows and can_stop(program):
             tables.append(program.table)
         return cls(
             slots,
-            frozenset((x, slices.form) for x in inverses if (slices := data.slices(x))),
+            frozenset((x, slices.form) for x, slices in found.items() if slices),
             frozenset(table for table in tables if data.rows(table).row_ids is not None),
+            indexed=frozenset((x, tuple(index.copies)) for x, index in indices.items()),
         )

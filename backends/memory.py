@@ -29,6 +29,7 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 BLOCK = 16
 SHORT_ROW = 32  # referrers: a query loop sums the floats of no more than these in order
 TAILED_WORDS = BLOCK + 2
+MOST_COPIED_KEYS = 4  # in a `SlicedIndex`
 LEAD = 2560  # readable bytes before a buffer, for row -1, and for lanes that lie outside a grid
 TRAIL = LEAD  # and after it, for the other lanes of a vector that starts at its last item
 ALIGNMENT = 64
@@ -311,6 +312,26 @@ class Slices(NamedTuple):
         return words if self.form is SliceForm.PLAIN else words[::TAILED_WORDS] // BLOCK
 
 
+class SlicedIndex(NamedTuple):
+    """Slices that stand apart from the referrers' table, in arrays with an item for each place."""
+
+    slices: Slices
+    masks: Buffer  # as a table's
+    entries: Buffer  # each referrer's position, or `NO_ROW`
+    copies: dict[tuple[Column, int], Buffer]  # of some of the referrers' keys
+
+    def arrays(self) -> list[Buffer]:
+        """By `IndexArray`."""
+        return [self.slices.words, self.masks, self.entries, *self.copies.values()]
+
+
+class IndexArray(IntEnum):
+    WORDS = 0
+    MASKS = 1
+    ENTRIES = 2
+    COPIES = 3  # the first of them
+
+
 class Reach(NamedTuple):
     """For each block of a launch, the blocks from `first` up to `stop` hold all that it reaches."""
 
@@ -344,6 +365,7 @@ class Data(Protocol):
         """How many each block of the target has, holes included, if that will hold."""
 
     def csr(self, inverse: Inverse) -> Csr: ...
+    def sliced_index(self, inverse: Inverse) -> SlicedIndex | None: ...
     def slices(self, inverse: Inverse) -> Slices | None:
         """Where an inverse's referrers are, if their table is in sliced ELL order by it."""
 

@@ -17,6 +17,7 @@ class Word(Enum):
     ROW_IDS = auto()
     MASKS = auto()
     SLICES = auto()
+    INDEX = auto()  # an array of a sliced index
     STARTS = auto()
     ENTRIES = auto()
     EXTENT = auto()
@@ -62,6 +63,8 @@ def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
             return data.rows(*about).masks
         case Word.SLICES:
             return slices.words if (slices := data.slices(*about)) else 0
+        case Word.INDEX:
+            return index.arrays()[int(about[1])] if (index := data.sliced_index(about[0])) else 0
         case Word.STARTS:
             return data.csr(*about).starts
         case Word.ENTRIES:

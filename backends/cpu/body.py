@@ -200,7 +200,7 @@ class VectorBody(QueryLoops, Elements):
                 return self._load_slot(node)
             case ir.LoadField():
                 slot = lanes.arguments.slot(node.column, node.slot)
-                rows = self._within_reach(node.args[0])
+                slot, rows = self._copy_of(node) or (slot, self._within_reach(node.args[0]))
                 value = lanes.memory.load(slot, rows, self._mask)
                 if isinstance(node.type, Table):
                     self._runs[node] = Positions(value, home=lanes.memory.side_by_side(slot, rows))

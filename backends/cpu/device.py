@@ -37,7 +37,7 @@ class CpuDevice(Device):
     """
 
     name = "cpu"
-    optimises = spreads = True
+    optimises = reads_indices = spreads = True
     forms = ("llvm", "assembly")
 
     def __init__(

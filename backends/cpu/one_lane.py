@@ -10,11 +10,10 @@ from relalg.backends.cpu.common import Services, poll
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant
 from relalg.backends.cpu.scalar import ScalarBody
-from relalg.backends.needs import Word
+from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.analysis.accumulation import CONTROL, PURE
 from relalg.staging.ir.nodes import changed
-from relalg.staging.ir.types import Inverse
 
 _REPORTS = ir.Require, ir.Print, ir.Fail
 
@@ -66,20 +65,20 @@ class OneLane(ScalarBody):
     def _widened(self, value: LlvmValue) -> LlvmValue:
         return self._wide.splat(self._fn.extract(value, 0))
 
-    def _item(self, word: Word, about: object, index: LlvmValue) -> LlvmValue:
+    def _item(self, array: Need, index: LlvmValue) -> LlvmValue:
         fn = self._fn
-        place = fn.offset(self._lanes.arguments.buffer(word, about), fn.cast("zext", index, I64), 4)
+        place = fn.offset(self._lanes.arguments.buffer(*array), fn.cast("zext", index, I64), 4)
         return fn.load(I32, place)
 
     def loop(
-        self, node: ir.ForEach, first: LlvmValue, stop: LlvmValue, csr: Inverse | None
+        self, node: ir.ForEach, first: LlvmValue, stop: LlvmValue, entries: Need | None
     ) -> None:
-        """Loop over a range of positions, or of the entries of a `csr`."""
+        """Loop over a range of positions, or of the items of `entries`."""
         fn = self._fn
         first, stop = (fn.cast("zext", bound, I64) for bound in (first, stop))
         poll(self._lanes, self._services.budget, fn.binary("sub", stop, first))
         with fn.count(first, stop) as index:
-            row = self._item(Word.ENTRIES, csr, index) if csr else fn.cast("trunc", index, I32)
+            row = self._item(entries, index) if entries else fn.cast("trunc", index, I32)
             self._values[node.row] = self._lanes.splat(row)
             self.block(node.blocks[0])
 
@@ -93,7 +92,7 @@ class OneLane(ScalarBody):
             case ir.RowId() if not (table := ir.table_of(node.args[0])).is_grid:
                 if table not in self._lanes.layout.renumbered:
                     return args[0]
-                return self._lanes.splat(self._item(Word.ROW_IDS, table, fn.extract(args[0], 0)))
+                return self._lanes.splat(self._item((Word.ROW_IDS, table), fn.extract(args[0], 0)))
         return super()._compute(node, args)
 
     def _statement(self, node: ir.Node, args: list[LlvmValue]) -> None:
@@ -102,8 +101,8 @@ class OneLane(ScalarBody):
             case ir.ForEach():
                 target = fn.extract(args[0], 0)
                 bounds = (target, fn.binary("add", target, 1))
-                first, stop = (self._item(Word.STARTS, node.inverse, x) for x in bounds)
-                self.loop(node, first, stop, node.inverse)
+                first, stop = (self._item((Word.STARTS, node.inverse), x) for x in bounds)
+                self.loop(node, first, stop, (Word.ENTRIES, node.inverse))
             case ir.StoreField():
                 self._services.scatter.add_one(node, fn.extract(args[0], 0), args[1])
             case ir.StoreGlobal() | ir.Print() | ir.Fail():

@@ -9,14 +9,15 @@ one lane  Scalar code, for the long rows of any other body.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from relalg.backends.cpu import one_lane
-from relalg.backends.cpu.access import Positions
+from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import poll
@@ -25,21 +26,21 @@ from relalg.backends.cpu.hubs import Pieces, split_of
 from relalg.backends.cpu.inner_vectorise import spread
 from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, constants
 from relalg.backends.cpu.spread_loops import SpreadLoops
-from relalg.backends.memory import BLOCK, SHORT_ROW, TAILED_WORDS, SliceForm
-from relalg.backends.needs import Word
+from relalg.backends.memory import BLOCK, SHORT_ROW, TAILED_WORDS, IndexArray, SliceForm
+from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.analysis.accumulation import Sums, carried, reads_in, sums_of
-from relalg.staging.ir.types import Inverse, stored_as
+from relalg.staging.ir.types import Column, stored_as
 
 _LIGHT = 64  # in operations: a turn of a cheaper body is mostly gathers, which go lane by lane
 
 
 class Ranges(NamedTuple):
-    """Each lane's referrers, as positions or as entries of a `csr`. A lane that is off has none."""
+    """Each lane's referrers, as positions or as items of `entries`. A lane that is off has none."""
 
     first: LlvmValue
     stop: LlvmValue
-    csr: Inverse | None
+    entries: Need | None
 
 
 class QueryLoops(SpreadLoops):
@@ -104,7 +105,22 @@ class QueryLoops(SpreadLoops):
     # Where the referrers are
 
     def _words(self, node: ir.ForEach) -> LlvmValue:
-        return self._lanes.arguments.buffer(Word.SLICES, node.inverse)
+        need = self._in_index(node, IndexArray.WORDS) or (Word.SLICES, node.inverse)
+        return self._lanes.arguments.buffer(*need)
+
+    def _in_index(self, node: ir.ForEach, array: int) -> Need | None:
+        """One of the arrays of a query's sliced index, if its slices are one."""
+        is_index = self._lanes.layout.copies_in(node.inverse) is not None
+        return (Word.INDEX, node.inverse, int(array)) if is_index else None
+
+    @functools.cached_property
+    def _copies(self) -> dict[tuple[ir.Value, Column, int], tuple[Need, Positions]]:
+        """Where the loops that are being lowered can read their rows' keys side by side."""
+        return {}
+
+    def _copy_of(self, load: ir.LoadField) -> tuple[Slot, Positions] | None:
+        found = self._copies.get((load.args[0], load.column, load.slot))
+        return found and (self._lanes.arguments.array(*found[0]), found[1])
 
     def _word(self, record: LlvmValue, i: int) -> LlvmValue:
         return self._fn.cast("zext", self._fn.load(I32, self._fn.offset(record, 4 * i)), I64)
@@ -122,22 +138,38 @@ class QueryLoops(SpreadLoops):
         fn, lanes = self._fn, self._lanes
         own = fn.offset(self._record(node), self._first_lane(), 4)
         first, stop = (fn.load(I32.times(lanes.width), fn.offset(own, k)) for k in (4, 8))
-        return Ranges(first, fn.select(fn.load(lanes.bit, going), stop, first), None)
+        return Ranges(
+            first,
+            fn.select(fn.load(lanes.bit, going), stop, first),
+            self._in_index(node, IndexArray.ENTRIES),
+        )
 
     def _csr(self, node: ir.ForEach) -> Ranges:
         fn, lanes, target = self._fn, self._lanes, self._get(node.args[0])
         starts, bounds = lanes.arguments.array(Word.STARTS, node.inverse), target.type
         pairs = lanes.memory.load(starts._replace(type=I64), Positions(target), self._mask)
         first, stop = (fn.cast("trunc", x, bounds) for x in (pairs, fn.binary("lshr", pairs, 32)))
-        return Ranges(first, fn.select(self._mask, stop, first), node.inverse)
+        return Ranges(first, fn.select(self._mask, stop, first), (Word.ENTRIES, node.inverse))
 
-    def _referrers(self, ranges: Ranges, index: Positions, mask: LlvmValue) -> Positions:
-        if ranges.csr is None:
-            return index
-        memory, entries = self._lanes.memory, self._lanes.arguments.array(Word.ENTRIES, ranges.csr)
-        return Positions(
-            memory.load(entries, index, mask), home=memory.side_by_side(entries, index)
-        )
+    def _visit(
+        self, node: ir.ForEach, entries: Need | None, index: Positions, mask: LlvmValue
+    ) -> None:
+        """Lower a loop's body for the referrers at these positions, or items of `entries`."""
+        lanes, rows, copies = self._lanes, index, {}
+        if entries is not None:
+            if entries[0] is Word.INDEX:
+                for i, key in enumerate(lanes.layout.copies_in(node.inverse) or ()):
+                    copies[node.row, *key] = (*entries[:2], int(IndexArray.COPIES) + i), index
+            array, at = lanes.arguments.array(*entries), index
+            if not _reads_more(node, copies):  # the load is then dead, but a prefetch would stay
+                at = dataclasses.replace(index, streams=False)
+            value = lanes.memory.load(array, at, mask)
+            rows = Positions(value, home=lanes.memory.side_by_side(array, index))
+        self._values[node.row], self._runs[node.row], self._mask = rows.vector, rows, mask
+        self._copies.update(copies)
+        self._block(node.blocks[0])
+        for key in copies:
+            del self._copies[key]
 
     # Which way each row goes
 
@@ -152,20 +184,20 @@ class QueryLoops(SpreadLoops):
             self._across(node, going, ranges)
 
     def _any_rows(self, node: ir.ForEach, going: LlvmValue, ranges: Ranges) -> None:
-        fn, lanes, (first, stop, csr) = self._fn, self._lanes, ranges
+        fn, lanes, (first, stop, entries) = self._fn, self._lanes, ranges
         if (sums := sums_of(node, self._reads)) is not None:
             is_long = self._are_long(fn.binary("sub", stop, first), sums)
             middle = fn.select(is_long, first, stop)
             pieces = self._pieces_of(node)
             end = fn.select(pieces.is_piece, first, middle) if pieces else middle
-            self._across(node, going, Ranges(first, end, csr))
+            self._across(node, going, Ranges(first, end, entries))
             with fn.when(fn.any(is_long)), lanes.memory.scope():
-                self._along(node, Ranges(middle, stop, csr), sums)
+                self._along(node, Ranges(middle, stop, entries), sums)
         elif one_lane.can_run(node.blocks[0]):
             few = max(lanes.width // (4 if cost(node.blocks[0]) <= _LIGHT else 8), 1)
             middle = self._across(node, going, ranges, few)
             stop = fn.select(fn.load(lanes.bit, going), stop, middle)
-            self._lane_by_lane(node, going, Ranges(middle, stop, csr))
+            self._lane_by_lane(node, going, Ranges(middle, stop, entries))
         else:
             self._across(node, going, ranges)
 
@@ -187,11 +219,15 @@ class QueryLoops(SpreadLoops):
     # The ways
 
     def _turn(
-        self, node: ir.ForEach, going: LlvmValue, rows: Positions, present: LlvmValue
+        self,
+        node: ir.ForEach,
+        going: LlvmValue,
+        entries: Need | None,
+        index: Positions,
+        present: LlvmValue,
     ) -> None:
         fn = self._fn
-        self._values[node.row], self._runs[node.row], self._mask = rows.vector, rows, present
-        self._block(node.blocks[0])
+        self._visit(node, entries, index, present)
         if leaves(node.blocks[0]):
             left = fn.binary("xor", present, self._mask)
             fn.store(fn.binary("xor", fn.load(left.type, going), left), going)
@@ -199,7 +235,8 @@ class QueryLoops(SpreadLoops):
     def _slice(self, node: ir.ForEach, going: LlvmValue, first: LlvmValue, stop: LlvmValue) -> None:
         """Go across the blocks of a slice."""
         fn, lanes, lane, after = self._fn, self._lanes, self._first_lane(), self._fn.label()
-        masks = lanes.arguments.buffer(Word.MASKS, node.inverse.table)
+        need = self._in_index(node, IndexArray.MASKS) or (Word.MASKS, node.inverse.table)
+        masks, entries = lanes.arguments.buffer(*need), self._in_index(node, IndexArray.ENTRIES)
         if pieces := self._pieces_of(node):
             first, stop = pieces.turns(first, stop, SHORT_ROW)
         with fn.count(first, stop) as block, lanes.memory.scope():
@@ -208,7 +245,7 @@ class QueryLoops(SpreadLoops):
             if leaves(node.blocks[0]):
                 fn.jump_unless(fn.any(present), after)
             start = fn.binary("add", fn.binary("mul", block, BLOCK), lane)
-            self._turn(node, going, lanes.consecutive(start, streams=True), present)
+            self._turn(node, going, entries, lanes.consecutive(start, streams=True), present)
         fn.fall_into(after)
         poll(lanes, self._services.budget, fn.binary("sub", stop, first))
 
@@ -225,7 +262,7 @@ class QueryLoops(SpreadLoops):
         many = fn.compare("sgt", fn.intrinsic("ctpop", lanes.bits(present)), few) if few else None
         fn.jump_unless(many or fn.any(present), after)
         with lanes.memory.scope():
-            self._turn(node, going, self._referrers(ranges, Positions(index), present), present)
+            self._turn(node, going, ranges.entries, Positions(index), present)
         fn.store(fn.select(present, fn.binary("add", index, 1), index), cursor)
         poll(lanes, self._services.budget)
         fn.jump(head)
@@ -242,13 +279,13 @@ class QueryLoops(SpreadLoops):
 
     def _along(self, node: ir.ForEach, ranges: Ranges, sums: Sums) -> None:
         fn, lanes = self._fn, self._lanes
-        outer = self._values, self._runs, self._cells, self._is_along
+        outer = self._values, self._runs, self._cells, self._is_along, self._copies
         if pieces := self._pieces_of(node):
-            ranges = Ranges(*pieces.share(ranges.first, ranges.stop), ranges.csr)
+            ranges = Ranges(*pieces.share(ranges.first, ranges.stop), ranges.entries)
         varying = [x for x in self._given(node) if x not in self._invariant]
         places = [(self._place(x), stored_as(x.type), how) for x, how in sums.items()]
         # A field in lane blocks can only be loaded a whole vector at a time.
-        aligned = ranges.csr is None and any(
+        aligned = ranges.entries is None and any(
             lanes.arguments.slot(load.column, load.slot).packing.lanes > 1
             for load in ir.walk(node.blocks[0])
             if isinstance(load, ir.LoadField) and load.args[0] is node.row
@@ -262,14 +299,13 @@ class QueryLoops(SpreadLoops):
             if aligned:
                 mask = fn.binary("and", mask, fn.compare("sge", index.vector, splats[-1]))
             index = Positions(index.vector, index.start, aligned, streams)
-            rows = self._referrers(ranges, index, mask)
             self._values = self._values | dict(zip(varying, splats, strict=False))
-            self._values[node.row], self._runs = rows.vector, {node.row: rows}
+            self._runs = {}
             self._cells = VectorCells(lanes)
-            self._mask, self._is_along = mask, True
-            self._block(node.blocks[0])
+            self._is_along, self._copies = True, {}
+            self._visit(node, ranges.entries, index, mask)
             poll(lanes, self._services.budget)
-        self._values, self._runs, self._cells, self._is_along = outer
+        self._values, self._runs, self._cells, self._is_along, self._copies = outer
 
     def _lane_by_lane(self, node: ir.ForEach, going: LlvmValue, ranges: Ranges) -> None:
         fn, lanes, body = self._fn, self._lanes, node.blocks[0]
@@ -302,7 +338,9 @@ class QueryLoops(SpreadLoops):
         inner = {x.label for x in ir.walk(body) if isinstance(x, ir.Scope)}
         left = (x.label for x in ir.walk(body) if isinstance(x, ir.Leave) and x.label not in inner)
         exits = {label: code.exit_for(label) for label in left}
-        code.loop(node, fn.extract(ranges.first, lane), fn.extract(ranges.stop, lane), ranges.csr)
+        code.loop(
+            node, fn.extract(ranges.first, lane), fn.extract(ranges.stop, lane), ranges.entries
+        )
         for label, target in exits.items():
             fn.jump(done)
             fn.begin(target)
@@ -313,6 +351,15 @@ class QueryLoops(SpreadLoops):
             blend(code.result(variable), self._place(variable))
         fn.jump(head)
         fn.begin(after)
+
+
+def _reads_more(loop: ir.ForEach, copies: Container[tuple[ir.Value, Column, int]]) -> bool:
+    """Whether a loop needs its rows for more than these copies of their keys."""
+    return any(
+        not isinstance(node, ir.LoadField) or (loop.row, node.column, node.slot) not in copies
+        for node in ir.walk(loop.blocks[0])
+        if loop.row in node.args
+    )
 
 
 _IN_ORDER = (

@@ -20,7 +20,7 @@ from relalg.export._initialisers import NONE, array, as_word, listed, named, wor
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
 from relalg.staging import ir
-from relalg.staging.ir.types import Column, Register, Table
+from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.ir.unit import UNIT
 from relalg.typed import arrays, kinds
 from relalg.typed.globals import global_kind, register_of
@@ -50,8 +50,11 @@ class Description:
                 "set_info",
                 (named(name=literal(n), table=c.tables[t]) for n, t in c.sets.values()),
             ),
-            "inverses": ("link_info", (self._link(x.keys) for x in c.inverses)),
-            "slicings": ("link_info", (self._link(x.keys, f) for x, f in tasks.slicings.items())),
+            "inverses": ("link_info", map(self._inverse, c.inverses)),
+            "slicings": (
+                "link_info",
+                (self._link(x.keys, form=int(f)) for x, f in tasks.slicings.items()),
+            ),
             "links": ("link_info", map(self._link, tasks.links.values())),
             "tasks": ("task_info", tasks.records),
             "entries": ("entry_info", entries),
@@ -137,15 +140,18 @@ class Description:
             slots=listed("slot_info", slots),
         )
 
-    def _link(self, keys: Iterable[tuple[Column, int]], form: int = 0) -> str:
+    def _keys(self, keys: Iterable[tuple[Column, int]]) -> str:
+        return listed("key_info", (named(field=self._c.fields[c], slot=i) for c, i in keys))
+
+    def _link(self, keys: Iterable[tuple[Column, int]], **more: object) -> str:
         (column, slot), *_ = keys = list(keys)
-        held = listed("key_info", (named(field=self._c.fields[c], slot=i) for c, i in keys))
-        return named(
-            source=self._c.tables[column.table],
-            target=self._c.key_target(column, slot),
-            keys=held,
-            form=int(form),
-        )
+        source, target = self._c.tables[column.table], self._c.key_target(column, slot)
+        return named(source=source, target=target, keys=self._keys(keys), **more)
+
+    def _inverse(self, inverse: Inverse) -> str:
+        if (index := self._c.storage.sliced_index(inverse)) is None:
+            return self._link(inverse.keys)
+        return self._link(inverse.keys, has_index=True, copies=self._keys(index.copies))
 
     def _entry(self, entry: Entry, found: Commands) -> str:
         rows = [

@@ -230,6 +230,8 @@ class Tasks:
                 index, axis = c.tables[about[0]], about[1]
             case Word.SLICES:
                 index = c.tables[about[0].table]
+            case Word.INDEX:
+                index, axis = c.inverses[about[0]], about[1]
             case Word.STARTS | Word.ENTRIES:
                 index = c.inverses[about[0]]
             case Word.WINDOWS | Word.FOLDS:

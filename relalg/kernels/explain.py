@@ -47,7 +47,8 @@ def explain(
     }
     details = device.explain(task, storage)
     if task.program.table is not program.table:
-        gathered = f"a gather over {task.program.table}, by {_step(task.effects.own_inverses[0])}"
+        keys = " and ".join(map(_step, task.effects.own_inverses))
+        gathered = f"a gather over {task.program.table}, by {keys}"
         rest = f"; the rest by {details['scatter']}" if "scatter" in details else ""
         details["scatter"] = gathered + rest
     topics |= {topic: [text] for topic, text in ({"scatter": "none"} | details).items()}

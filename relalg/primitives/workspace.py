@@ -134,6 +134,9 @@ class Workspace:
     def referrers(self, inverse: Inverse) -> None:
         return None
 
+    def sliced_index(self, inverse: Inverse) -> None:
+        return None
+
     def csr(self, inverse: Inverse) -> Csr:
         return self._storage.csr(inverse)
 

@@ -60,7 +60,8 @@ class LaunchHooks:
             storage.index(inverse): None
             for effects in every
             for inverse in effects.inverses
-            if storage.slices(inverse) is None or inverse in effects.far_inverses
+            if inverse in effects.far_inverses
+            or not (storage.slices(inverse) or storage.sliced_index(inverse))
         }
 
     def around(self, run: Callable[..., None]) -> Callable[..., None]:

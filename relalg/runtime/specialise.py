@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
-from relalg.backends.cpu.flow import leaves
+from relalg.backends.cpu.flow import cost, leaves
 from relalg.backends.memory import Selection
 from relalg.runtime.context import Context
 from relalg.runtime.size_classes import nominal
@@ -20,10 +20,11 @@ from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.passes.arguments import drop_checks
 from relalg.staging.passes.elide_key_checks import trust_keys
-from relalg.staging.passes.gather import gather, gatherable
+from relalg.staging.passes.gather import gather, gatherable, other_end
 from relalg.staging.stage import Staged
 from relalg.storage import layouts, locality, resizing
 from relalg.storage.sliced_ell import try_slicing
+from relalg.storage.sliced_index import try_indexing
 from relalg.storage.storage import Storage
 from relalg.typed import kinds
 
@@ -32,6 +33,8 @@ _GATHER_PADDING = 1.15
 # Rows. A gather saves a fixed time on each, which matters less the more else a kernel does.
 _FEWEST_TO_GATHER, _FEWEST_FOR_HEAVY = 1 << 12, 1 << 17
 _HEAVY = 150  # nodes
+_LIGHT = 40  # operations
+_MOST_FOLLOWED = 2
 
 _Variant = tuple[ir.Program, Effects]
 _variants = weakref.WeakKeyDictionary[ir.Program, dict[Hashable, _Variant]]()
@@ -83,8 +86,12 @@ def specialise(
         ):
             key, ids = found
         if key is not None:
-            program, effects = _variant(program, key, partial(gather, program, key))
+            other = _other_end(context, program, key) if ids is None else None
+            program, effects = _variant(program, (key, other), partial(gather, program, key, other))
         locality.order_sources(storage, links)
+        for inverse in effects.own_inverses if context.device.reads_indices and not is_once else ():
+            if storage.slices(inverse) is None:
+                try_indexing(storage, inverse, _followed(program, inverse))
         layouts.pack_gathered(storage, effects, _visits(storage, program, ids))
     table = storage.rows(program.table)
     is_elastic = ids is None and table.is_output and context.device.optimises
@@ -161,6 +168,28 @@ def _gathering_key(context: Context, program: ir.Program) -> Inverse | None:
         if (pays or device.scatter) and try_slicing(storage, inverse, padding=padding, firm=False):
             return inverse
     return None
+
+
+def _other_end(context: Context, program: ir.Program, key: Inverse) -> Inverse | None:
+    """A second key to gather by, where running each row twice is cheaper than one scatter."""
+    other, nodes = other_end(program, key), ir.walk(program.body)
+    arithmetic = cost(tuple(node for node in nodes if isinstance(node, ir.Op | ir.Loop)))
+    if other is None or not context.device.reads_indices or arithmetic > _LIGHT:
+        return None
+    return other if try_indexing(context.storage, other) else None
+
+
+def _followed(program: ir.Program, inverse: Inverse) -> list[tuple[Column, int]]:
+    """The keys that a query's loops read from their rows, unless a gather of them all is as good
+    as copies."""
+    nodes = list(ir.walk(program.body))
+    rows = {node.row for node in nodes if isinstance(node, ir.ForEach) and node.inverse == inverse}
+    found = {
+        (node.column, node.slot): None
+        for node in nodes
+        if isinstance(node, ir.LoadField) and isinstance(node.type, Table) and node.args[0] in rows
+    }
+    return list(found) if len(found) <= _MOST_FOLLOWED else []
 
 
 def _gathered_part(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.cpu import routines
-from relalg.backends.memory import Buffer, Csr, zeros
+from relalg.backends.memory import Buffer, Csr, SlicedIndex, zeros
 from relalg.staging import messages
 from relalg.staging.errors import DataError
 from relalg.storage.tables import MAX_POSITIONS, ColumnData, TableData
@@ -49,6 +49,15 @@ class InverseIndex:
         self.keys, self.target = keys, target
         self.is_stale = True
         self._csr = Csr(Buffer(), Buffer())
+        self.sliced: SlicedIndex | None = None  # see `sliced_index`
+        self.copied: list[tuple[ColumnData, TableData | None]] = []  # its keys, with their targets
+
+    def note_change(self, changed: ColumnData | TableData) -> None:
+        """Drop what follows a field's keys, or a table's order."""
+        is_own = changed in (self.target, self.keys[0][0].rows, *(key for key, _ in self.keys))
+        self.is_stale |= is_own
+        if is_own or any(changed in pair for pair in self.copied):
+            self.sliced, self.copied = None, []
 
     def csr(self) -> Csr:
         if self.is_stale:

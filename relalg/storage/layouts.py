@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
-from relalg.staging.analysis.effects import Effects
+from relalg.staging.analysis.effects import Access, Effects
 from relalg.staging.analysis.stencils import Affine, Path, Stencil
 from relalg.staging.ir.types import Column, Inverse
 from relalg.staging.source import Position
@@ -41,7 +41,7 @@ def pack_gathered(storage: Storage, effects: Effects, visits: float = math.inf) 
                 continue
             use = Use(0) if access.own else Use.OFFSETS if streams else Use.GATHERED
             uses[column] = uses.get(column, Use(0)) | use
-        if not (streams or access.reduces or column.is_pinned):
+        if not (streams or access.reduces or column.is_pinned or _is_copied(storage, access)):
             together.setdefault((column.rows, paths), {})[column] = None
     for column, use in uses.items():
         note_use(storage, column, use)
@@ -102,6 +102,17 @@ def _cause(column: ColumnData) -> str:
 
 def _chunks(size: int) -> int:
     return -(-size // _CHUNK)
+
+
+def _is_copied(storage: Storage, access: Access) -> bool:
+    """Whether a field's keys are read from the copies in sliced indices, and only there."""
+    return bool(access.stencil) and all(
+        len(path) == 1
+        and isinstance(path[0], Inverse)
+        and (index := storage.sliced_index(path[0])) is not None
+        and any(column is access.target for column, _ in index.copies)
+        for path in access.stencil or ()
+    )
 
 
 def _streams(storage: Storage, path: Path) -> bool:

@@ -72,7 +72,7 @@ def try_slicing(
         return is_sliced
     if best.positions is not None:
         reorder(storage, target, best.positions)
-    slices, row_ids = _lay_out(index, best.degrees, best.form)
+    slices, row_ids = lay_out(index, best.degrees, best.form, source.count - held)
     del best
     renumber(storage, source, row_ids)
     storage.slicings[source] = Slicing(inverse, target, slices, firm)
@@ -87,7 +87,7 @@ def restore_slicing(storage: Storage, inverse: Inverse, form: SliceForm, *, firm
     degrees = routines.count(by_position(index.keys), index.target.capacity)
     if order is None or routines.sliced_cost(degrees, form) > _LOOSEST * len(order):
         return
-    slices, row_ids = _lay_out(index, degrees, form)
+    slices, row_ids = lay_out(index, degrees, form, loose=0)
     end = _end(slices)
     if np.array_equal(order[:end], row_ids.read().view(np.int32)[:end]):
         storage.slicings[column.rows] = Slicing(inverse, index.target, slices, firm)
@@ -99,12 +99,15 @@ def _end(slices: Slices) -> int:
     return (int(slices.starts()[-1]) + (slices.form is not SliceForm.PLAIN)) * BLOCK
 
 
-def _lay_out(
-    index: InverseIndex, degrees: NDArray[np.int32], form: SliceForm
+def lay_out(
+    index: InverseIndex, degrees: NDArray[np.int32], form: SliceForm, loose: int
 ) -> tuple[Slices, Buffer]:
-    """The slices, and the id of the row at each position. It uses up `degrees`."""
+    """The slices, and the id of the row at each position. It uses up `degrees`.
+
+    `loose` is the number of rows that have no key, if they are to follow the slices.
+    """
     count = index.keys[0][0].rows.count
-    loose, words = count - int(degrees.sum()), routines.lay_out_slices(degrees, form)
+    words = routines.lay_out_slices(degrees, form)
     slices, keys = Slices(Buffer().fill(words), form), by_id(index.keys)
     row_ids, order = new_order((end := _end(slices)) + loose)
     routines.distribute(keys, degrees, BLOCK, order, 0 if form is SliceForm.PLAIN else words)
@@ -125,10 +128,15 @@ def _cheapest(
 
 
 def _candidate(degrees: NDArray[np.int32], positions: NDArray[np.int32] | None) -> _Candidate:
+    return _Candidate(*unsorted_form(degrees), degrees, positions)
+
+
+def unsorted_form(degrees: NDArray[np.int32]) -> tuple[int, SliceForm]:
+    """The cost of the better form for these degrees as they stand, and that form."""
     plain, tailed = (routines.sliced_cost(degrees, x) for x in (SliceForm.PLAIN, SliceForm.TAILED))
     if tailed < TAILS_PAY * plain or degrees.max() > _DEEPEST_PLAIN:
-        return _Candidate(tailed, SliceForm.TAILED, degrees, positions)
-    return _Candidate(plain, SliceForm.PLAIN, degrees, positions)
+        return tailed, SliceForm.TAILED
+    return plain, SliceForm.PLAIN
 
 
 def _by_degree(

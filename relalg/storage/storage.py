@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.memory import BLOCK, Buffer, Csr, Meter, Place, Reach, Selection, Slices
+from relalg.backends.memory import (
+    BLOCK,
+    Buffer,
+    Csr,
+    Meter,
+    Place,
+    Reach,
+    Selection,
+    SlicedIndex,
+    Slices,
+)
 from relalg.backends.tuning import USUAL, Tuning
 from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DataError, SchemaError
@@ -189,8 +199,13 @@ class Storage:
         slicing = self.slicings.get(self.rows(inverse.table))
         return slicing.slices if slicing and slicing.inverse == inverse else None
 
+    def sliced_index(self, inverse: Inverse) -> SlicedIndex | None:
+        index = self._indices.get(inverse)
+        return index.sliced if index else None
+
     def referrers(self, inverse: Inverse) -> NDArray[np.int32] | None:
-        if slices := self.slices(inverse):
+        apart = self.sliced_index(inverse)
+        if slices := apart.slices if apart else self.slices(inverse):
             return np.diff(slices.starts()) * np.int32(BLOCK)
         index = self.index(inverse)
         if not all(column.is_steady for column, _ in index.keys):
@@ -229,7 +244,7 @@ class Storage:
         if column.feeds_view:
             self.invalidate()
         for index in self._indices.values():
-            index.is_stale |= any(column is key for key, _ in index.keys)
+            index.note_change(column)
         self.invalidate_order(column)
 
     def expect_changes(self, columns: Iterable[Column]) -> None:
@@ -263,6 +278,6 @@ class Storage:
 
     def order_changed(self, rows: TableData) -> None:
         for index in self._indices.values():
-            index.is_stale |= rows in (index.target, index.keys[0][0].rows)
+            index.note_change(rows)
         self.slicings = {t: s for t, s in self.slicings.items() if rows not in (t, s.target)}
         self.invalidate()

@@ -2,14 +2,18 @@
 
 A kernel over edges that adds into `e.tail` becomes a kernel over vertices, with a loop over the
 edges whose tail each is. What went to the tail is summed in a variable, and what was read there is
-read once. Reductions through other keys remain scatters, so no row is computed twice.
+read once. Reductions through other keys remain scatters, unless a second loop is asked for: that
+runs each row again, from its other end.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from relalg.staging import ir
+from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.inlining import Inliner
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Column, Inverse, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
@@ -39,14 +43,49 @@ def gatherable(program: ir.Program) -> list[Inverse]:
     return list(found)
 
 
-@ir_pass
-def gather(program: ir.Program, inverse: Inverse) -> ir.Program:
-    """The program over the key's target. It runs for each referrer of the rows that it is given."""
+def _is_key(program: ir.Program, inverse: Inverse, node: ir.Node) -> bool:
+    if not isinstance(node, ir.LoadField) or node.args[0] is not program.row:
+        return False
+    return ((node.column, node.slot),) == inverse.keys
 
-    def is_key(node: ir.Node) -> bool:
-        if not isinstance(node, ir.LoadField) or node.args[0] is not program.row:
-            return False
-        return ((node.column, node.slot),) == inverse.keys
+
+def other_end(program: ir.Program, inverse: Inverse) -> Inverse | None:
+    """The one other key that a program scatters through, if it leads to the same table, and
+    the program needs nothing of its own row but those two keys."""
+    nodes = list(ir.walk(program.body))
+    keys = [node.args[0] for node in nodes if isinstance(node, ir.StoreField)]
+    others = [x for x in gatherable(program) if x != inverse]
+    if len(others) != 1 or len({key.type for key in keys}) > 1:
+        return None
+    uses = [*keys, *(node for node in nodes if program.row in node.args)]
+    is_all = all(any(_is_key(program, x, use) for x in (inverse, *others)) for use in uses)
+    return others[0] if is_all else None
+
+
+@ir_pass
+def gather(program: ir.Program, inverse: Inverse, other: Inverse | None = None) -> ir.Program:
+    """The program over the key's target. It runs for each referrer of the rows that it is given,
+    and then for each by the `other` key, to reduce what goes through that."""
+    if other is None:
+        return _gathered(program, inverse)
+
+    def only(*, through_other: bool) -> ir.Program:
+        def kept(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+            is_other = isinstance(node, ir.StoreField) and _is_key(program, other, original.args[0])
+            is_store = isinstance(node, ir.StoreField | ir.StoreGlobal)
+            return [] if is_store and is_other != through_other else [node]
+
+        return rebuild(program, kept)
+
+    first = _gathered(only(through_other=False), inverse)
+    second = _gathered(only(through_other=True), other)
+    copier = Inliner(Builder(), {second.row: first.row} | {x: x for x in program.parameters})
+    body = first.body + copier.nested(second.body)
+    return eliminate_common_values(dataclasses.replace(first, body=body))
+
+
+def _gathered(program: ir.Program, inverse: Inverse) -> ir.Program:
+    is_key = functools.partial(_is_key, program, inverse)
 
     key = next(node for node in ir.walk(program.body) if is_key(node))
     assert isinstance(key, ir.LoadField)

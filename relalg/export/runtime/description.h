@@ -55,7 +55,9 @@ typedef struct {
 typedef struct {
     int source, target;
     LIST(key_info) keys;
-    int form; /* of a slicing */
+    int form;       /* of a slicing */
+    bool has_index; /* an inverse has a sliced index too, with copies of these keys */
+    LIST(key_info) copies;
 } link_info;
 typedef struct {
     LIST(int) tables, fields, globals, sets;

@@ -133,13 +133,6 @@ static int invert(const store *s, const link_info *link, csr *found) {
     return OK;
 }
 
-int make_csr(store *s, int inverse) {
-    if (!s->csrs[inverse].is_current)
-        TRY(invert(s, &s->module->inverses.at[inverse], &s->csrs[inverse]));
-    s->csrs[inverse].is_current = true;
-    return OK;
-}
-
 /* Whether a row's first key is far from its `other` one, from the row itself if that is -1, or
  * from the next row's first key if it is 0. */
 static bool are_far(const store *s, const link_info *link, int other) {
@@ -271,6 +264,58 @@ static int64_t count_degrees(const store *s, const link_info *slicing, routine_w
     return words->form == FORM_TAILED ? tailed : plain;
 }
 
+/* Find where each slice and tail starts. They take no more than `most` positions. */
+static int lay_out(const store *s, const link_info *link, routine_words *words, int64_t most,
+                   memory *starts) {
+    if (most + 2 * BLOCK > MAX_POSITIONS)
+        return fail(DATA_ERROR, "the keys of %s are too uneven for the layout that was exported",
+                    s->module->fields.at[link->keys.at[0].field].name);
+    TRY(allocate(starts, 4 * (words->count * TAILED_WORDS + 1)));
+    words->starts = starts->data;
+    ra_lay_out_slices(words);
+    return OK;
+}
+
+static int64_t end_of(const routine_words *words) {
+    return ((const int32_t *)words->starts)[words->count * TAILED_WORDS] + BLOCK;
+}
+
+static int make_index(const store *s, const link_info *link, memory *index, int32_t *degrees) {
+    routine_words words;
+    int64_t held, cost = count_degrees(s, link, &words, degrees, &held);
+    TRY(lay_out(s, link, &words, cost, &index[INDEX_WORDS]));
+    int64_t size = end_of(&words);
+    TRY(allocate(&index[INDEX_MASKS], size / 8));
+    for (int i = INDEX_ENTRIES; i < INDEX_COPIES + link->copies.count; i++)
+        TRY(new_order(&index[i], size));
+    words.step = BLOCK, words.out = index[INDEX_ENTRIES].data;
+    distribute_by_id(s, link, words);
+    for (int64_t p = 0; p < size; p++) {
+        int32_t row = ints(index[INDEX_ENTRIES])[p];
+        if (row == NO_ROW) continue;
+        ((uint16_t *)index[INDEX_MASKS].data)[p / BLOCK] |= 1 << p % BLOCK;
+        for (int i = 0; i < link->copies.count; i++)
+            ints(index[INDEX_COPIES + i])[p] = *key_at(s, link->copies.at[i], row);
+    }
+    return OK;
+}
+
+int make_csr(store *s, int inverse) {
+    const link_info *link = &s->module->inverses.at[inverse];
+    csr *found = &s->csrs[inverse];
+    if (found->is_current) return OK;
+    TRY(invert(s, link, found));
+    if (link->has_index) {
+        memory degrees = {0};
+        TRY(allocate(&degrees, 4 * s->tables[link->target].capacity));
+        int status = make_index(s, link, found->index, ints(degrees));
+        release(&degrees);
+        TRY(status);
+    }
+    found->is_current = true;
+    return OK;
+}
+
 static int slice(store *s, const link_info *slicing, int32_t *degrees) {
     table *source = &s->tables[slicing->source], *target = &s->tables[slicing->target];
     bool is_free = !target->pitch && !is_sliced(s, slicing->target);
@@ -284,14 +329,8 @@ static int slice(store *s, const link_info *slicing, int32_t *degrees) {
                                wide ? SLICING_WIDE_WINDOW : SLICING_WINDOW));
             cost = count_degrees(s, slicing, &words, degrees, &held);
         }
-    if (cost + source->count - held + 2 * BLOCK > MAX_POSITIONS)
-        return fail(DATA_ERROR, "the keys of %s are too uneven for the layout that was exported",
-                    s->module->fields.at[slicing->keys.at[0].field].name);
-    TRY(allocate(&source->slices, 4 * (words.count * TAILED_WORDS + 1)));
-    words.starts = source->slices.data;
-    ra_lay_out_slices(&words);
-    int64_t padded = ints(source->slices)[words.count * TAILED_WORDS] + BLOCK;
-    int64_t capacity = whole_blocks(padded + source->count - held);
+    TRY(lay_out(s, slicing, &words, cost + source->count - held, &source->slices));
+    int64_t padded = end_of(&words), capacity = whole_blocks(padded + source->count - held);
     memory order = {0};
     TRY(new_order(&order, capacity));
     words.step = BLOCK, words.out = order.data, words.writes_ids = true;

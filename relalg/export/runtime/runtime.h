@@ -42,6 +42,7 @@ typedef struct {
 } subset;
 typedef struct {
     memory starts, entries;
+    memory index[INDEX_COPIES + MOST_COPIED_KEYS];
     bool is_current;
 } csr;
 typedef struct {
