@@ -19,7 +19,7 @@ from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, SliceForm
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.analysis.accumulation import PURE, Sums, reads_in, sums_of
+from relalg.staging.analysis.accumulation import PURE, Sums, sums_of, uses_in
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import stored_as
 
@@ -51,14 +51,14 @@ def split_of(program: ir.Program, layout: Layout) -> Split | None:
     ends = [i + 1 for i, top in enumerate(program.body) if _has_query(top)]
     if not ends or program.kind != "rows" or program.table.is_grid:
         return None
-    nodes, reads = list(_outside_loops(program.body[: ends[-1]])), reads_in(program.body)
+    nodes, uses = list(_outside_loops(program.body[: ends[-1]])), uses_in(program.body)
     waiting = [node for node in nodes if isinstance(node, ir.ForEach)]
     if all(layout.form_of(loop.inverse) is SliceForm.PLAIN for loop in waiting):
         return None
     loops, partial = dict[ir.Node, Sums](), set[ir.Node | ir.Variable]()
     for node in nodes:
         if isinstance(node, ir.ForEach):
-            sums, used = sums_of(node, reads), (x for n in ir.walk(node.blocks[0]) for x in n.args)
+            sums, used = sums_of(node, uses), (x for n in ir.walk(node.blocks[0]) for x in n.args)
             if sums is None or node.args[0] is not program.row or not partial.isdisjoint(used):
                 return None
             loops[node] = sums

@@ -3,7 +3,7 @@
 across    Each lane takes its own row's referrers, one a turn. That suits rows of like degree.
 along     The lanes share one row's referrers. That suits long rows, and needs a body that only
           reduces.
-one lane  Scalar code, for the long rows of any other body.
+one lane  Scalar code, for the long rows of any other body. Vector code may skip ahead of it.
 """
 
 from __future__ import annotations
@@ -12,41 +12,30 @@ import contextlib
 import dataclasses
 import functools
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Container, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from relalg.backends.cpu import one_lane
-from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.arithmetic import element
-from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.flow import cost, leaves
 from relalg.backends.cpu.hubs import Pieces, split_of
 from relalg.backends.cpu.inner_vectorise import spread
 from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, constants
-from relalg.backends.cpu.spread_loops import SpreadLoops
+from relalg.backends.cpu.referrers import Ranges, Referrers
 from relalg.backends.memory import BLOCK, SHORT_ROW, TAILED_WORDS, IndexArray, SliceForm
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
-from relalg.staging.analysis.accumulation import Sums, carried, reads_in, sums_of
-from relalg.staging.ir.types import Column, stored_as
+from relalg.staging.analysis.accumulation import PURE, Sums, Uses, carried, sums_of, uses_in
+from relalg.staging.ir.types import stored_as
 
 _LIGHT = 64  # in operations: a turn of a cheaper body is mostly gathers, which go lane by lane
 
 
-class Ranges(NamedTuple):
-    """Each lane's referrers, as positions or as items of `entries`. A lane that is off has none."""
-
-    first: LlvmValue
-    stop: LlvmValue
-    entries: Need | None
-
-
-class QueryLoops(SpreadLoops):
+class QueryLoops(Referrers):
     """The part of the vector lowering that handles `ForEach`."""
 
-    _is_along = False  # the lanes no longer stand for the kernel's own rows
+    _places: dict[ir.Variable | ir.Label, LlvmValue]
     _pieces: Pieces | None = None
 
     @abstractmethod
@@ -54,8 +43,8 @@ class QueryLoops(SpreadLoops):
         """The address of a variable, or of the mask of the lanes that have left a scope."""
 
     @functools.cached_property
-    def _reads(self) -> Counter[ir.Variable]:
-        return reads_in(self._program.body)
+    def _uses(self) -> Uses:
+        return uses_in(self._program.body)
 
     @contextlib.contextmanager
     def _after_hubs(self) -> Iterator[ir.Block]:
@@ -102,82 +91,14 @@ class QueryLoops(SpreadLoops):
                 self._long_rows(node, going, self._tails(node, going))
         self._mask = fn.load(lanes.bit, going)
 
-    # Where the referrers are
-
-    def _words(self, node: ir.ForEach) -> LlvmValue:
-        need = self._in_index(node, IndexArray.WORDS) or (Word.SLICES, node.inverse)
-        return self._lanes.arguments.buffer(*need)
-
-    def _in_index(self, node: ir.ForEach, array: int) -> Need | None:
-        """One of the arrays of a query's sliced index, if its slices are one."""
-        is_index = self._lanes.layout.copies_in(node.inverse) is not None
-        return (Word.INDEX, node.inverse, int(array)) if is_index else None
-
-    @functools.cached_property
-    def _copies(self) -> dict[tuple[ir.Value, Column, int], tuple[Need, Positions]]:
-        """Where the loops that are being lowered can read their rows' keys side by side."""
-        return {}
-
-    def _copy_of(self, load: ir.LoadField) -> tuple[Slot, Positions] | None:
-        found = self._copies.get((load.args[0], load.column, load.slot))
-        return found and (self._lanes.arguments.array(*found[0]), found[1])
-
-    def _word(self, record: LlvmValue, i: int) -> LlvmValue:
-        return self._fn.cast("zext", self._fn.load(I32, self._fn.offset(record, 4 * i)), I64)
-
-    def _record(self, node: ir.ForEach) -> LlvmValue:
-        block = self._fn.binary("udiv", self._start, BLOCK)
-        return self._fn.offset(self._words(node), block, 4 * TAILED_WORDS)
-
-    def _first_lane(self) -> LlvmValue:
-        if self._lanes.width == BLOCK:
-            return constant(I64, 0)
-        return self._fn.binary("and", self._start, BLOCK - 1)
-
-    def _tails(self, node: ir.ForEach, going: LlvmValue) -> Ranges:
-        fn, lanes = self._fn, self._lanes
-        own = fn.offset(self._record(node), self._first_lane(), 4)
-        first, stop = (fn.load(I32.times(lanes.width), fn.offset(own, k)) for k in (4, 8))
-        return Ranges(
-            first,
-            fn.select(fn.load(lanes.bit, going), stop, first),
-            self._in_index(node, IndexArray.ENTRIES),
-        )
-
-    def _csr(self, node: ir.ForEach) -> Ranges:
-        fn, lanes, target = self._fn, self._lanes, self._get(node.args[0])
-        starts, bounds = lanes.arguments.array(Word.STARTS, node.inverse), target.type
-        pairs = lanes.memory.load(starts._replace(type=I64), Positions(target), self._mask)
-        first, stop = (fn.cast("trunc", x, bounds) for x in (pairs, fn.binary("lshr", pairs, 32)))
-        return Ranges(first, fn.select(self._mask, stop, first), (Word.ENTRIES, node.inverse))
-
-    def _visit(
-        self, node: ir.ForEach, entries: Need | None, index: Positions, mask: LlvmValue
-    ) -> None:
-        """Lower a loop's body for the referrers at these positions, or items of `entries`."""
-        lanes, rows, copies = self._lanes, index, {}
-        if entries is not None:
-            if entries[0] is Word.INDEX:
-                for i, key in enumerate(lanes.layout.copies_in(node.inverse) or ()):
-                    copies[node.row, *key] = (*entries[:2], int(IndexArray.COPIES) + i), index
-            array, at = lanes.arguments.array(*entries), index
-            if not _reads_more(node, copies):  # the load is then dead, but a prefetch would stay
-                at = dataclasses.replace(index, streams=False)
-            value = lanes.memory.load(array, at, mask)
-            rows = Positions(value, home=lanes.memory.side_by_side(array, index))
-        self._values[node.row], self._runs[node.row], self._mask = rows.vector, rows, mask
-        self._copies.update(copies)
-        self._block(node.blocks[0])
-        for key in copies:
-            del self._copies[key]
-
     # Which way each row goes
 
     def _long_rows(self, node: ir.ForEach, going: LlvmValue, ranges: Ranges) -> None:
-        if (sums := sums_of(node, self._reads)) is not None:
+        if (sums := sums_of(node, self._uses)) is not None:
             self._along(node, ranges, sums)
         elif one_lane.can_run(node.blocks[0]):
-            self._lanes.slow(node, _IN_ORDER)
+            if not _can_skip(node, carried(node.blocks[0], self._uses), self._program):
+                self._lanes.slow(node, _IN_ORDER)
             self._lane_by_lane(node, going, ranges)
         else:
             self._lanes.slow(node, _IN_STEP)
@@ -185,7 +106,7 @@ class QueryLoops(SpreadLoops):
 
     def _any_rows(self, node: ir.ForEach, going: LlvmValue, ranges: Ranges) -> None:
         fn, lanes, (first, stop, entries) = self._fn, self._lanes, ranges
-        if (sums := sums_of(node, self._reads)) is not None:
+        if (sums := sums_of(node, self._uses)) is not None:
             is_long = self._are_long(fn.binary("sub", stop, first), sums)
             middle = fn.select(is_long, first, stop)
             pieces = self._pieces_of(node)
@@ -269,43 +190,20 @@ class QueryLoops(SpreadLoops):
         fn.begin(after)
         return index
 
-    def _given(self, node: ir.ForEach) -> list[ir.Value]:
-        """The values from outside a loop that its body uses."""
-        inside = list(ir.walk(node.blocks[0]))
-        own = {*inside, *(x.row for x in (node, *inside) if isinstance(x, ir.ForEach))}
-        own |= {x.number for x in inside if isinstance(x, ir.For)}
-        used = (arg for each in inside for arg in each.args if not isinstance(arg, ir.Const))
-        return list({arg: None for arg in used if arg not in own})
-
     def _along(self, node: ir.ForEach, ranges: Ranges, sums: Sums) -> None:
         fn, lanes = self._fn, self._lanes
-        outer = self._values, self._runs, self._cells, self._is_along, self._copies
         if pieces := self._pieces_of(node):
             ranges = Ranges(*pieces.share(ranges.first, ranges.stop), ranges.entries)
-        varying = [x for x in self._given(node) if x not in self._invariant]
         places = [(self._place(x), stored_as(x.type), how) for x, how in sums.items()]
-        # A field in lane blocks can only be loaded a whole vector at a time.
-        aligned = ranges.entries is None and any(
-            lanes.arguments.slot(load.column, load.slot).packing.lanes > 1
-            for load in ir.walk(node.blocks[0])
-            if isinstance(load, ir.LoadField) and load.args[0] is node.row
-        )
-        form = lanes.layout.form_of(node.inverse)  # in a grouped table, most rows may be skipped
-        streams = node.args[0] is self._program.row and form is not SliceForm.GROUPED
+        varying, aligned = self._varying(node), self._needs_alignment(node, ranges)
         begin = fn.binary("and", ranges.first, -lanes.width) if aligned else ranges.first
         given = [*map(self._get, varying), ranges.first]
         is_held = fn.compare("slt", ranges.first, ranges.stop)
         with spread(lanes, is_held, [begin, ranges.stop], given, places) as (index, mask, splats):
             if aligned:
                 mask = fn.binary("and", mask, fn.compare("sge", index.vector, splats[-1]))
-            index = Positions(index.vector, index.start, aligned, streams)
-            self._values = self._values | dict(zip(varying, splats, strict=False))
-            self._runs = {}
-            self._cells = VectorCells(lanes)
-            self._is_along, self._copies = True, {}
-            self._visit(node, ranges.entries, index, mask)
-            poll(lanes, self._services.budget)
-        self._values, self._runs, self._cells, self._is_along, self._copies = outer
+            index = dataclasses.replace(index, aligned=aligned)
+            self._visit_along(node, ranges, index, mask, dict(zip(varying, splats, strict=False)))
 
     def _lane_by_lane(self, node: ir.ForEach, going: LlvmValue, ranges: Ranges) -> None:
         fn, lanes, body = self._fn, self._lanes, node.blocks[0]
@@ -331,16 +229,20 @@ class QueryLoops(SpreadLoops):
         code = one_lane.OneLane(lanes, self._services, self._program, self._start, lane, in_vector)
         for value in self._given(node):
             code.give(value, self._get(value))
-        variables = carried(body, self._reads)
+        variables = carried(body, self._uses)
         for variable in variables:
             kind = element(variable.type).times(lanes.width)
             code.assign(variable, fn.load(kind, self._place(variable)))
         inner = {x.label for x in ir.walk(body) if isinstance(x, ir.Scope)}
         left = (x.label for x in ir.walk(body) if isinstance(x, ir.Leave) and x.label not in inner)
         exits = {label: code.exit_for(label) for label in left}
-        code.loop(
-            node, fn.extract(ranges.first, lane), fn.extract(ranges.stop, lane), ranges.entries
-        )
+        first, stop = (fn.extract(bound, lane) for bound in ranges[:2])
+        if _can_skip(node, variables, self._program):
+            state = {variable: functools.partial(code.result, variable) for variable in variables}
+            with self._eventful(node, ranges, lane, state, list(exits)) as (first, stop):
+                code.loop(node, first, stop, ranges.entries)
+        else:
+            code.loop(node, first, stop, ranges.entries)
         for label, target in exits.items():
             fn.jump(done)
             fn.begin(target)
@@ -352,18 +254,72 @@ class QueryLoops(SpreadLoops):
         fn.jump(head)
         fn.begin(after)
 
+    @contextlib.contextmanager
+    def _eventful(
+        self,
+        node: ir.ForEach,
+        ranges: Ranges,
+        lane: LlvmValue,
+        state: Mapping[ir.Variable, Callable[[], LlvmValue]],
+        exits: Sequence[ir.Label],
+    ) -> Iterator[tuple[LlvmValue, LlvmValue]]:
+        """Loop over the stretches of one lane's range in which something happens.
 
-def _reads_more(loop: ir.ForEach, copies: Container[tuple[ir.Value, Column, int]]) -> bool:
-    """Whether a loop needs its rows for more than these copies of their keys."""
-    return any(
-        not isinstance(node, ir.LoadField) or (loop.row, node.column, node.slot) not in copies
-        for node in ir.walk(loop.blocks[0])
-        if loop.row in node.args
-    )
+        A vector of turns is tried at once, each from the present state. If none would change that
+        or leave, as is usual in a search or for a maximum, they are all skipped.
+        """
+        fn, lanes, places, only = self._fn, self._lanes, self._places, self._mask
+        first, stop = (fn.cast("zext", fn.extract(bound, lane), I64) for bound in ranges[:2])
+        given = {x: lanes.splat(fn.extract(self._get(x), lane)) for x in self._varying(node)}
+        aligned = self._needs_alignment(node, ranges)
+        begin = fn.binary("and", first, -lanes.width) if aligned else first
+        with fn.count(begin, stop, lanes.width) as start:
+            end = fn.intrinsic("smin", fn.binary("add", start, lanes.width), stop)
+            low, high = (
+                fn.cast("trunc", x, I32) for x in (fn.intrinsic("smax", start, first), end)
+            )
+            index = lanes.consecutive(start, aligned=aligned)
+            offset = fn.binary("sub", index.vector, lanes.splat(low))
+            mask = fn.compare("ult", offset, lanes.splat(fn.binary("sub", high, low)))
+            before = {variable: value() for variable, value in state.items()}
+            self._places = places | {label: fn.variable(lanes.bit) for label in exits}
+            for variable, value in before.items():
+                self._places[variable] = fn.variable(value.type)
+                fn.store(value, self._places[variable])
+            with lanes.memory.scope():
+                self._visit_along(node, ranges, index, mask, given)
+            events = fn.binary("xor", mask, self._mask)
+            for variable, old in before.items():
+                bits = old.type.of(f"i{old.type.bits}")
+                both = (
+                    fn.cast("bitcast", x, bits)
+                    for x in (old, fn.load(old.type, self._places[variable]))
+                )
+                events = fn.binary("or", events, fn.binary("and", mask, fn.compare("ne", *both)))
+            self._places, self._mask = places, only
+            with fn.when(fn.any(events)):
+                yield low, high
+
+
+def _can_skip(loop: ir.ForEach, variables: Sequence[ir.Variable], program: ir.Program) -> bool:
+    """Whether it may pay to try a loop's turns out, and is harmless. It is done only for the own
+    row, since a kernel may have dozens of other loops to compile."""
+    nodes = list(ir.walk(loop.blocks[0]))
+    is_pure = all(isinstance(x, (*PURE, ir.Assign, ir.If, ir.Scope, ir.Leave)) for x in nodes)
+    always = (x for x in loop.blocks[0] if isinstance(x, ir.Assign) and x.variable in variables)
+    is_computed = any(isinstance(x.args[0], ir.Op) and _is_arithmetic(x.args[0]) for x in always)
+    return is_pure and not is_computed and loop.args[0] is program.row
+
+
+def _is_arithmetic(op: ir.Op) -> bool:
+    return op.name in ("add", "sub", "mul", "div", "fma", "xor")
 
 
 _IN_ORDER = (
     "the loop takes a long row's referrers one at a time, since their order matters to it or it "
     "can fail. One that only adds, or takes a minimum or maximum, takes a vector of them at a time"
 )
-_IN_STEP = "the loop runs a whole vector for each referrer of a long row"
+_IN_STEP = (
+    "the loop runs a whole vector for each referrer of a long row, since it carries or writes a "
+    "large value. Sum its parts in separate variables"
+)

@@ -7,6 +7,7 @@ from collections import Counter
 from relalg.staging import ir
 
 Sums = dict[ir.Variable, ir.Reduction]
+Uses = Counter[ir.Variable | ir.LocalArray]
 _Owners = dict[ir.Variable | ir.Node, ir.Variable]
 
 # For each operation, its reduction, and the operands that may be the running result. Python's `min`
@@ -31,20 +32,25 @@ PURE = (
 CONTROL = ir.Assign, ir.If, ir.Scope, ir.Leave, ir.Loop, ir.ForEach
 
 
-def reads_in(block: ir.Block) -> Counter[ir.Variable]:
-    return Counter(node.variable for node in ir.walk(block) if isinstance(node, ir.Read))
+def uses_in(block: ir.Block) -> Uses:
+    """Count the reads of each variable, and all accesses to each array."""
+    return Counter(
+        node.variable if isinstance(node, ir.Read) else node.array
+        for node in ir.walk(block)
+        if isinstance(node, ir.Read | ir.LoadElement | ir.StoreElement)
+    )
 
 
-def carried(body: ir.Block, reads: Counter[ir.Variable]) -> list[ir.Variable]:
+def carried(body: ir.Block, uses: Uses) -> list[ir.Variable]:
     """The variables that a loop's body assigns, and that a later turn or later code may read.
 
-    `reads` counts those of the whole program.
+    `uses` are those of the whole program.
     """
     early: set[ir.Variable] = set()
     _assigned_after(body, frozenset(), early, {})
-    inside = reads_in(body)
+    inside = uses_in(body)
     assigned = {node.variable: None for node in ir.walk(body) if isinstance(node, ir.Assign)}
-    return [x for x in assigned if x in early or reads[x] > inside[x]]
+    return [x for x in assigned if x in early or uses[x] > inside[x]]
 
 
 _Assigned = frozenset[ir.Variable] | None  # None where no path leads
@@ -76,17 +82,23 @@ def _assigned_after(
     return sure
 
 
-def sums_of(loop: ir.ForEach, reads: Counter[ir.Variable]) -> Sums | None:
+def sums_of(loop: ir.ForEach, uses: Uses) -> Sums | None:
     """How a loop reduces each variable that it carries, or None if the order of its turns matters
     to more than rounding."""
-    nodes = list(ir.walk(loop.blocks[0]))
+    nodes, inside = list(ir.walk(loop.blocks[0])), uses_in(loop.blocks[0])
     labels = {node.label for node in nodes if isinstance(node, ir.Scope)}
     for node in nodes:
-        reduces = isinstance(node, ir.StoreField | ir.StoreGlobal) and node.reduction
+        if isinstance(node, ir.LoadElement | ir.StoreElement):
+            if inside[node.array] < uses[node.array]:
+                return None
+            continue
+        reduces = (
+            isinstance(node, ir.StoreField | ir.StoreFieldAt | ir.StoreGlobal) and node.reduction
+        )
         escapes = isinstance(node, ir.Leave) and node.label not in labels
-        if escapes or not (reduces or isinstance(node, PURE + CONTROL)):
+        if escapes or not (reduces or isinstance(node, (*PURE, *CONTROL, ir.LoadFieldAt))):
             return None
-    variables = carried(loop.blocks[0], reads)
+    variables = carried(loop.blocks[0], uses)
     owners, found = _running_results(nodes, variables), Sums()
     for node in nodes:
         sides = [i for i, arg in enumerate(node.args) if arg in owners]

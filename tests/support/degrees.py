@@ -26,6 +26,7 @@ class Sites(Relation):
     count: Field[Sites, Int32]
     other: Field[Sites, Int32]
     total: Field[Sites, Vec3f]
+    pull: Field[Sites, Vec3f]
     best: Field[Sites, Row[Sites] | None]
     out: Query[Sites, Arcs] = Query(lambda arc: arc.tail)
     into: Query[Sites, Arcs] = Query(lambda arc: arc.head)
@@ -112,6 +113,17 @@ def search(v: Row[Sites]) -> None:
 
 
 @kernel
+def extremes(v: Row[Sites]) -> None:
+    v.total.x = max((arc.size * Float32(arc.head.mark) + arc.push.z for arc in v.out), default=-1)
+    for arc in v.out:
+        if arc.head.mark * 900 + row_id(arc) > v.count:
+            v.count, v.best = arc.head.mark * 900 + row_id(arc), arc.head
+        if row_id(arc) == v.mark:
+            break
+    v.other = Int32(any(row_id(arc) * v.mark % 499 == 1 for arc in v.out))
+
+
+@kernel
 def frontier(v: Row[Sites]) -> None:
     if v.mark % 3:
         for arc in v.out:
@@ -150,8 +162,18 @@ def two_steps_in_order(v: Row[Sites]) -> None:
                     break
 
 
-KERNELS = (sums, tallies, digest, search, frontier, both_ways, two_steps, two_steps_in_order)
-RESULTS = (Sites.count, Sites.other, Sites.total, Sites.best)
+KERNELS = (
+    sums,
+    tallies,
+    digest,
+    search,
+    extremes,
+    frontier,
+    both_ways,
+    two_steps,
+    two_steps_in_order,
+)
+RESULTS = (Sites.count, Sites.other, Sites.total, Sites.pull, Sites.best)
 
 
 def results(store):

@@ -21,6 +21,8 @@ _REDUCING = (
     "v.total += {arc}.push",
     "{arc}.head.other += {x}",
     "seen.value += Int64({x})",
+    "f += {arc}.push[{x} % 3]",
+    "{arc}.head.pull[{x} % 3] += {arc}.size",
 )
 _ORDERED = (
     "a = {x} - a",
@@ -32,6 +34,8 @@ _ORDERED = (
     "b += {x}",
     "c = c ^ {x} if c % 2 else c + 1",
     "v.best = {arc}.head",
+    "if {x} > a: a, v.best = {x}, {arc}.head",
+    "if {x} < b: b = {x}",
     "{arc}.head.other += a",
     "if a % 64 == 9: continue",
     "if {x} % 97 == 0: break",
@@ -46,7 +50,7 @@ def kernel_source(rng, name):
         "f, g = Float32(0), Float32(-9)",
     ]
     for number in range(rng.choice([1, 1, 2])):
-        loop = _loop(rng, f"e{number}", "v", 0.25 * (rng.random() < 0.5))
+        loop = _loop(rng, f"e{number}", "v", rng.choice([0, 0, 0.25, 0.8]))
         lines += [f"if v.mark % {rng.choice([2, 5])}:", *_indented(loop)] * (
             rng.random() < 0.3
         ) or loop
