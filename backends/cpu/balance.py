@@ -32,7 +32,7 @@ def turns_of(task: Task, data: Data) -> NDArray[np.int64] | None:
         return None
     found = (data.referrers(inverse) for inverse in task.effects.own_inverses)
     known = [counts[task.rows.blocks] // BLOCK for counts in found if counts is not None]
-    return 1 + np.sum(known, axis=0, dtype=np.int64) if known else None
+    return np.asarray(1 + np.sum(known, axis=0), np.int64) if known else None
 
 
 def usual_blocks(task: Task, turns: NDArray[np.int64] | None) -> int:
@@ -81,7 +81,7 @@ def _round_robin(rows: Selection, parts: int) -> Division:
 def _borders(turns: NDArray[np.int64], parts: int) -> NDArray[np.intp]:
     """A block goes to the part that its middle falls in."""
     middles = 2 * np.cumsum(turns) - turns
-    return np.searchsorted(middles * parts, 2 * turns.sum() * np.arange(1, parts))
+    return np.asarray(np.searchsorted(middles * parts, 2 * turns.sum() * np.arange(1, parts)))
 
 
 def _division(rows: Selection, shares: Sequence[NDArray[np.intp]]) -> Division:

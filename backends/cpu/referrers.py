@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from relalg.backends.cpu.access import Positions, Slot
@@ -16,6 +16,8 @@ from relalg.backends.memory import BLOCK, TAILED_WORDS, IndexArray, SliceForm
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.ir.types import Column
+
+_Copies = dict[tuple[ir.Value, Column, int], tuple[Need, Positions]]
 
 
 class Ranges(NamedTuple):
@@ -41,7 +43,7 @@ class Referrers(SpreadLoops):
         return (Word.INDEX, node.inverse, int(array)) if is_index else None
 
     @functools.cached_property
-    def _copies(self) -> dict[tuple[ir.Value, Column, int], tuple[Need, Positions]]:
+    def _copies(self) -> _Copies:
         """Where the loops that are being lowered can read their rows' keys side by side."""
         return {}
 
@@ -82,7 +84,7 @@ class Referrers(SpreadLoops):
         self, node: ir.ForEach, entries: Need | None, index: Positions, mask: LlvmValue
     ) -> None:
         """Lower a loop's body for the referrers at these positions, or items of `entries`."""
-        lanes, rows, copies = self._lanes, index, {}
+        lanes, rows, copies = self._lanes, index, _Copies()
         if entries is not None:
             if entries[0] is Word.INDEX:
                 for i, key in enumerate(lanes.layout.copies_in(node.inverse) or ()):
@@ -95,8 +97,8 @@ class Referrers(SpreadLoops):
         self._values[node.row], self._runs[node.row], self._mask = rows.vector, rows, mask
         self._copies.update(copies)
         self._block(node.blocks[0])
-        for key in copies:
-            del self._copies[key]
+        for load in copies:
+            del self._copies[load]
 
     def _given(self, node: ir.ForEach) -> list[ir.Value]:
         """The values from outside a loop that its body uses."""
@@ -136,7 +138,7 @@ class Referrers(SpreadLoops):
         poll(self._lanes, self._services.budget)
 
 
-def _reads_more(loop: ir.ForEach, copies: Container[tuple[ir.Value, Column, int]]) -> bool:
+def _reads_more(loop: ir.ForEach, copies: _Copies) -> bool:
     """Whether a loop needs its rows for more than these copies of their keys."""
     return any(
         not isinstance(node, ir.LoadField) or (loop.row, node.column, node.slot) not in copies

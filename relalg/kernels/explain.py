@@ -20,6 +20,7 @@ from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.source import NOWHERE, Position
 from relalg.staging.stage import Staged
 from relalg.storage.layouts import sharers, slow_accesses
+from relalg.storage.sliced_index import slow_queries
 from relalg.storage.tables import ColumnData, Style
 
 _FORMS = {
@@ -83,6 +84,7 @@ def slow_lines(paths: Iterable[tuple[Position, str]]) -> list[str]:
 def _slow_paths(context: Context, task: Task) -> Iterator[SlowPath]:
     yield from context.device.slow_paths(task, context.storage)
     yield from (SlowPath(*found) for found in slow_accesses(context.storage, task.effects))
+    yield from (SlowPath(*found) for found in slow_queries(context.storage, task.effects))
 
 
 def _slot(column: Column, slot: int) -> str:

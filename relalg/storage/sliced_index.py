@@ -7,13 +7,15 @@ that the step from an edge to its far end is still a plain vector load.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from relalg.backends.cpu import routines
 from relalg.backends.memory import MOST_COPIED_KEYS, Buffer, SlicedIndex
+from relalg.staging.analysis.effects import Effects
 from relalg.staging.ir.types import NO_ROW, Column, Inverse
+from relalg.staging.source import Position
 from relalg.storage.indices import by_position
 from relalg.storage.sliced_ell import lay_out, unsorted_form
 from relalg.storage.storage import Storage
@@ -30,8 +32,8 @@ def try_indexing(
     `followed` from its referrers. Say whether it has one. No row moves."""
     index = storage.index(inverse)
     source = index.keys[0][0].rows
-    is_small = source.count < min(_FEWEST, storage.tuning.large_table)
-    if is_small or source.is_output or not all(column.is_steady for column, _ in index.keys):
+    is_steady = all(column.is_steady for column, _ in index.keys)
+    if _is_small(storage, inverse) or source.is_output or not is_steady:
         return False
     if index.sliced is None:
         for column, _ in index.keys:
@@ -54,3 +56,25 @@ def try_indexing(
             column.is_relied_on = True
             index.copied.append((column, storage.target(column, key[1])))
     return True
+
+
+def slow_queries(storage: Storage, effects: Effects) -> Iterator[tuple[Position, str]]:
+    """Say why a query of the own row goes through CSR, where its table is large enough to tell."""
+    places = {
+        access.target: access.position for access in effects.accesses if access.mode == "invert"
+    }
+    for inverse in effects.own_inverses if storage.optimises else ():
+        is_sliced = storage.slices(inverse) or storage.sliced_index(inverse)
+        for column, _ in () if is_sliced or _is_small(storage, inverse) else inverse.keys:
+            if not storage.column(column).is_steady:
+                yield places[column], _CHANGING.format(column)
+
+
+def _is_small(storage: Storage, inverse: Inverse) -> bool:
+    return storage.rows(inverse.table).count < min(_FEWEST, storage.tuning.large_table)
+
+
+_CHANGING = (
+    "{} keeps changing, so the query is built again after each change, and gathers its rows one "
+    "by one. If the loop only reduces, a kernel over those rows can scatter instead"
+)

@@ -111,6 +111,7 @@ def outflow(store, edges):
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("kind", [Tets, Edges])
 def test_a_scatter_uses_every_thread_and_little_memory(kind, shuffled, monkeypatch):
+    monkeypatch.setattr("relalg.runtime.specialise._LIGHT", -1)  # or no scatter would be left
     points, cells = lattice(64, kind, shuffled=shuffled)
     store, bounds = loaded(kind, points, cells), spy(monkeypatch, BoundTask, "phases")
     scatter, field = (squeeze, Verts.force) if kind is Tets else (conduct, Verts.flow)

@@ -1,0 +1,102 @@
+"""Queries whose table cannot be put in their order, and scatters that become two gathers."""
+
+from __future__ import annotations
+
+import numpy as np
+import pytest
+from support import degrees
+from support.degrees import RESULTS, SHAPES, Arcs, Sites, graph, load, results, seen
+from support.devices import cpu_store
+
+from relalg import Float32, Graph, Int32, Int64, Store, export, kernel, maximum
+from relalg.typed.fields import column_of
+
+
+@kernel
+def exchange(arc, by: Int32):
+    flow = arc.head.mark - arc.tail.mark + by
+    arc.tail.count += flow
+    arc.head.count -= flow
+    if flow > 0:
+        arc.head.other = maximum(arc.head.other, flow)
+        arc.tail.total.y += Float32(flow)
+        seen.value += Int64(flow)
+
+
+@kernel
+def weigh(arc):
+    arc.tail.total += arc.push
+    arc.head.total -= arc.push
+
+
+@kernel
+def look_back(v):
+    v.count = sum(arc.tail.mark for arc in v.into)
+
+
+@kernel
+def turn_on(arc):
+    arc.tail = arc.head.best or arc.tail
+
+
+def indices_of(store):
+    found = store._context.storage._indices.values()
+    return [index.sliced for index in found if index.sliced]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("shape", list(reversed(SHAPES)))
+def test_a_light_scatter_through_both_ends_needs_no_accumulator(shape):
+    store, oracle = cpu_store(scatter="gather"), Store("python")
+    for each in store, oracle:
+        load(each, graph(shape))
+        exchange(each.all(Arcs), 3)
+    assert results(store) == results(oracle)
+    said = exchange.explain(store.all(Arcs), 3)
+    assert "by inverse of Arcs.tail and inverse of Arcs.head\n" in said
+    assert "the rest by" in weigh.explain(store.all(Arcs))
+
+
+def test_copies_of_a_key_follow_its_changes():
+    store, rng = cpu_store(), np.random.default_rng(0)
+    sites = load(store, values := graph("power"))
+    degrees.tallies(sites)
+    store[Sites.best] = rng.permutation(70)
+    (steps := Graph(store)).call(turn_on, store.all(Arcs))
+    changes = (
+        lambda: store.__setitem__(Arcs.tail, rng.permutation(values[Arcs.tail])),
+        lambda: degrees.sums(sites),
+        lambda: store.append(Sites, 40),
+        lambda: turn_on(store.all(Arcs)),
+        steps.run,
+        lambda: store.swap(Arcs.tail, Arcs.head),
+    )
+    look_back(sites)
+    assert [len(index.copies) for index in indices_of(store)] == [1]
+    for change in changes:
+        change()
+        look_back(store.all(Sites))
+        marks = store[Sites.mark]
+        expected = np.bincount(store[Arcs.head], marks[store[Arcs.tail]], len(marks))
+        assert np.array_equal(store[Sites.count], expected)
+    assert "Arcs.tail keeps changing" in degrees.tallies.explain(store.all(Sites))
+
+
+@pytest.mark.slow
+def test_a_library_has_its_own_indices(tmp_path):
+    example = cpu_store(scatter="gather")
+    sites, module = load(example, graph("even")), export.Module("indexed", example)
+    module.name(seen=seen)
+    module.kernel("exchange", exchange, example.all(Arcs), 0)
+    module.kernel("both_ways", degrees.both_ways, sites)
+    library = export.load(module.write(tmp_path))
+    store, oracle = library.store({"Sites": 70, "Arcs": 900}, threads=3), Store("python")
+    sites = load(oracle, graph("even"))
+    for seed, shape in enumerate(SHAPES):
+        for field, array in graph(shape, seed=seed).items():
+            if field is not Arcs.head or not seed:
+                store[column_of(field).name] = oracle[field] = array
+        store.run("exchange", 3), store.run("both_ways")
+        exchange(oracle.all(Arcs), 3), degrees.both_ways(sites)
+        found = [store[column_of(field).name].tolist() for field in RESULTS[:3]]
+        assert [*found, store["seen"]] == [*results(oracle)[:3], oracle[seen]], shape
