@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from relalg.backends.cpu import orc, toolchain
+from relalg.backends.cpu import toolchain
 from relalg.backends.cpu.target import Target
 from relalg.staging import cache
 
@@ -27,33 +27,20 @@ _SHARED = "pic", "small"
 _LINKS_PER_ENGINE = 32
 
 
-class _SharedEngine:
-    """An engine, which is closed when it has been replaced and its last library is unloaded."""
-
-    def __init__(self) -> None:
-        self.engine, self.users = orc.new_engine(), 1
-
-    def release(self) -> None:
-        self.users -= 1
-        if not self.users:
-            self.engine.close()
-
-
 class LoadedCode:
     """Loaded code. `library[name]` is an address, valid for as long as the library is alive."""
 
-    def __init__(self, engine: _SharedEngine, code: orc.Linked) -> None:
-        self._addresses = code.addresses
-        engine.users += 1
+    def __init__(self, engine: binding.LLJIT, code: binding.ResourceTracker) -> None:
+        self._code = code
         weakref.finalize(self, _drop, engine, code).atexit = False
 
     def __getitem__(self, name: str) -> int:
-        return self._addresses[name]
+        return self._code[name]
 
 
 _alive = weakref.WeakValueDictionary[tuple[str, frozenset[str]], LoadedCode]()
-_dropped: deque[tuple[_SharedEngine, orc.Linked]] = deque()
-_engine: _SharedEngine | None = None
+_dropped: deque[tuple[binding.LLJIT, binding.ResourceTracker]] = deque()
+_engine: binding.LLJIT | None = None
 _serials = itertools.count()
 
 
@@ -103,7 +90,9 @@ def _optimised(
     model: tuple[str, str] = (_RELOCATION, _CODE_MODEL),
 ) -> Iterator[tuple[binding.TargetMachine, binding.ModuleRef]]:
     with toolchain.entered(f"compile for {target.triple}"), ExitStack() as stack:
-        binding, own = toolchain.binding(), stack.enter_context
+        from llvmlite import binding
+
+        own = stack.enter_context
         machine = own(
             binding.Target.from_triple(target.triple).create_target_machine(
                 target.cpu, target.features, level, *model
@@ -128,17 +117,21 @@ def _optimised(
 
 
 def _link(image: bytes, names: Sequence[str]) -> LoadedCode:
+    from llvmlite import binding
+
     global _engine
     serial = next(_serials)
     if _engine is None or serial % _LINKS_PER_ENGINE == 0:
-        replaced, _engine = _engine, _SharedEngine()
-        if replaced is not None:
-            replaced.release()
+        # Its errors stay on: only its line on stderr names a symbol that the code lacks.
+        _engine = binding.create_lljit_compiler()
     engine = _engine
-    return LoadedCode(engine, engine.engine.link(image, names, f"library{serial}"))
+    builder = binding.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for name in names:
+        builder.export_symbol(name)
+    return LoadedCode(engine, builder.link(engine, f"library{serial}"))
 
 
-def _drop(engine: _SharedEngine, code: orc.Linked) -> None:
+def _drop(engine: binding.LLJIT, code: binding.ResourceTracker) -> None:
     _dropped.append((engine, code))
     # The collector runs this under any lock of any thread, so waiting here could deadlock.
     if toolchain.lock.acquire(blocking=False):
@@ -151,5 +144,5 @@ def _drop(engine: _SharedEngine, code: orc.Linked) -> None:
 def _free_dropped() -> None:
     while _dropped:
         engine, code = _dropped.popleft()
-        code.unload()
-        engine.release()
+        code.close()
+        del engine  # only now may it go, if this was its last library

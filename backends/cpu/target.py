@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from relalg.backends.cpu import orc, toolchain
+from relalg.backends.cpu import toolchain
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Target:
 def host() -> Target:
     """The processor that this process runs on."""
     with toolchain.entered("identify this processor"):
-        triple, cpu, features = orc.processor()
-    has = features.split(",")
-    return Target(triple, cpu, features, 16 if "+avx512f" in has else 8 if "+avx2" in has else 4)
+        from llvmlite import binding
+
+        features = binding.get_host_cpu_features()
+        width = 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
+        return Target(
+            binding.get_process_triple(), binding.get_host_cpu_name(), features.flatten(), width
+        )

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from relalg.staging.errors import DeviceError
 
@@ -20,10 +19,11 @@ _exiting_thread: int | None = None
 
 @contextmanager
 def entered(task: str) -> Iterator[None]:
-    """Hold the lock. LLVM's failures become DeviceError."""
+    """Hold the lock, with `llvmlite.binding` ready to import. Its failures become DeviceError."""
     with lock:
         if _exiting_thread not in (None, threading.get_ident()):
             _let_the_process_exit()
+        _start()
         try:
             yield
         except RuntimeError as error:
@@ -31,8 +31,7 @@ def entered(task: str) -> Iterator[None]:
 
 
 @functools.cache
-def binding() -> Any:
-    """The module `llvmlite.binding`, ready for use inside `entered`."""
+def _start() -> None:
     try:
         from llvmlite import binding
 
@@ -44,7 +43,6 @@ def binding() -> Any:
             f"The CPU device needs llvmlite, which did not load: {error}\n"
             "Install it with `pip install llvmlite`."
         ) from error
-    return binding
 
 
 def _let_the_process_exit() -> None:

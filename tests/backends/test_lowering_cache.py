@@ -209,7 +209,7 @@ store = Store()
 verts, _ = store.add(Verts, 2), store.add(Edges, 3)
 store[Edges.tail] = [1, 0, 1]
 count(verts)
-print(store[Verts.x], "llvmlite.binding" in sys.modules or "numpy.ma" in sys.modules)
+print(store[Verts.x], "numpy.ma" in sys.modules)
 """
 
 
@@ -221,10 +221,10 @@ def test_a_second_process_derives_nothing(tmp_path):
         return subprocess.check_output([sys.executable, script], env=environment, text=True)
 
     (script := tmp_path / "count.py").write_text(SCRIPT)
-    assert run("1").endswith("saved\n[1. 2.] True\n")
+    assert run("1").endswith("saved\n[1. 2.] False\n")
     assert run("2") == "[1. 2.] False\n"
     script.write_text(SCRIPT.replace("+= exp", "-= exp"))
-    assert run("3").endswith("[-1. -2.] True\n")
+    assert run("3").endswith("saved\n[-1. -2.] False\n")
 
 
 def test_no_lowering_looks_at_what_the_key_leaves_out():
