@@ -14,6 +14,7 @@ from relalg.backends.cpu import shuffles, unchecked_stores
 from relalg.backends.cpu.access import CHUNK, Positions, Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
+from relalg.backends.cpu.streams import Streams
 from relalg.backends.cpu.uniform import UniformCode
 from relalg.backends.memory import BLOCK, Packing
 from relalg.staging import ir
@@ -39,6 +40,7 @@ class Elements(UniformCode):
     _program: ir.Program
     _runs: dict[ir.Value, Positions]
     _in_place: set[Column]
+    _streams: Streams
     _arrays: dict[Hashable, LlvmValue]  # the addresses of local arrays, and of tables of slots
     _moved: dict[Hashable, LlvmValue]  # the pointers that the open blocks have computed
     _waiting: dict[Slot, LlvmValue]  # stores into the own row's record, from one base
@@ -158,7 +160,10 @@ class Elements(UniformCode):
     ) -> Slot:
         if isinstance(node, ir.LoadField | ir.StoreField):
             return self._lanes.arguments.slot(node.column, node.slot)
-        return self._slot_at(node)
+        slot = self._slot_at(node)
+        if node.args[0] is self._program.row:
+            self._streams.prefetch_plane(node, slot)
+        return slot
 
     def _load_slot(self, node: ir.LoadField | ir.LoadFieldAt) -> LlvmValue:
         """Load a slot at a computed index, or any slot of a field that is written in place."""

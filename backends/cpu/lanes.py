@@ -40,6 +40,7 @@ class Lanes:
         self.no_lanes = constant(self.bit, 0)
         self.invariants = fn.spot()  # the insertion point for loop-invariant code
         self.slow_paths: list[SlowPath] = []
+        self.clustered: frozenset[ir.Node] = frozenset()  # see `sampling.clustered`
 
     def slow(self, node: ir.Node, reason: str) -> None:
         """Record, for `explain`, why a node is not lowered the fast way."""

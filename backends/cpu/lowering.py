@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from relalg.backends.cpu import accumulators, loops, scatter, stacks
+from relalg.backends.cpu import accumulators, loops, sampling, scatter, stacks
 from relalg.backends.cpu.accumulators import Accumulator
 from relalg.backends.cpu.body import VectorBody
 from relalg.backends.cpu.cells import VectorCells
@@ -71,6 +71,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     )
 
     lanes = Lanes(module, "rows", width * factor, layout, needs)
+    lanes.clustered = sampling.clustered(program)
     budget = lanes.variable(constant(I64, 1024))
     services = Services(
         diagnostics, reductions, Scatter(lanes, sums, program.row), Logs(lanes), budget

@@ -68,3 +68,19 @@ def interleave(fn: Function, vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
             for picks in (zipped[:width], zipped[width:])
         ]
     return list(vectors)
+
+
+def permute(fn: Function, vector: LlvmValue, picks: LlvmValue) -> LlvmValue:
+    """Lane `i` takes lane `picks[i]`. LLVM makes one instruction of this, for 32-bit elements."""
+    kind, whole = vector.type, vector.type.of(f"i{vector.type.bits}")
+    if kind.bits == 64:
+        bits = fn.cast("bitcast", vector, whole)
+        halves = (fn.cast("trunc", x, picks.type) for x in (bits, fn.binary("lshr", bits, 32)))
+        low, high = (fn.cast("zext", permute(fn, half, picks), whole) for half in halves)
+        return fn.cast("bitcast", fn.binary("or", low, fn.binary("shl", high, 32)), kind)
+    if kind.bits < 32:
+        return fn.cast("trunc", permute(fn, fn.cast("zext", vector, picks.type), picks), kind)
+    result = LlvmValue(kind, "poison")
+    for lane in range(kind.lanes):
+        result = fn.insert(result, fn.extract(vector, fn.extract(picks, lane)), lane)
+    return result

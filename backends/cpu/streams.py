@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import functools
 
-from relalg.backends.cpu.access import Positions
+from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
-from relalg.backends.memory import ALIGNMENT, BLOCK
+from relalg.backends.memory import ALIGNMENT, BLOCK, PLANAR
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.analysis.stencils import as_affine
@@ -96,17 +96,26 @@ class Streams:
         """Prefetch ahead of a node, if it is the foremost access to its slot."""
         if not isinstance(node, ir.LoadField | ir.StoreField) or node not in self._leads:
             return
-        lanes, fn, lines = self._lanes, self._lanes.fn, self._leads[node]
+        lanes, lines = self._lanes, self._leads[node]
         base, (_, stride, blocked), _ = lanes.arguments.slot(node.column, node.slot)
 
         def emit() -> None:
-            first = self._moved(base, stride, node.column.table, lines)
-            here = fn.offset(first, self._start, stride)
-            for byte in range(0, lanes.width * stride, ALIGNMENT):
-                fn.prefetch(fn.offset(here, _AHEAD + byte), locality=2)
+            self._ahead(self._moved(base, stride, node.column.table, lines), stride)
 
         if blocked == 1 and not self._bypasses(node.column, node.slot):
             lanes.memory.once(("prefetched", base, lines), emit)
+
+    def prefetch_plane(self, node: ir.LoadFieldAt | ir.StoreFieldAt, slot: Slot) -> None:
+        """Prefetch ahead of the own rows, in a plane that an index has chosen."""
+        _, packing, _ = dict(self._lanes.layout.slots)[node.column][0]
+        if packing.lanes == PLANAR and not slot.base.type.lanes:
+            self._ahead(slot.base, slot.packing.stride)
+
+    def _ahead(self, base: LlvmValue, stride: int) -> None:
+        fn = self._lanes.fn
+        here = fn.offset(base, self._start, stride)
+        for byte in range(0, self._lanes.width * stride, ALIGNMENT):
+            fn.prefetch(fn.offset(here, _AHEAD + byte), locality=2)
 
     def _moved(self, base: LlvmValue, stride: int, table: Table, lines: Lines) -> LlvmValue:
         if not any(lines):

@@ -37,7 +37,8 @@ class Samples:
         self._rng, self._numbers = rng, np.random.default_rng(seed)
         self._axes = axes = rng.choice([2, 3])
         self._shape = (*rng.choices([1, 2, 5], k=axes - 1), rng.choice([1, 2, 3, 16, 19, 40, 64]))
-        self._own_shape = rng.choice([(70,), (2, 45), (2, 45)])
+        self._is_level = seed % 4 in (2, 3)
+        self._own_shape = (2, 131) if self._is_level else rng.choice([(70,), (2, 45)])
         self._kinds = [list(KINDS)[seed % len(KINDS)], rng.choice(list(KINDS))]
         self._form, self._spread = list(FORMS)[seed % len(FORMS)], SPREADS[seed // 2 % 3]
         periodic = (*(rng.random() < 0.5 for _ in range(axes - 1)), bool(seed % 2))
@@ -51,7 +52,10 @@ class Samples:
         self.fields = [self.module.Cells.f0, self.module.Cells.f1]
 
     def _body(self):
-        rng, lines = self._rng, ["    x, n = p.at, grid_size(Cells)", "    c = locate(Cells, x)"]
+        rng, at = self._rng, "p.at"
+        if self._is_level:  # all the lanes read one line
+            at = f"Vec{self._axes}i({'index(p).x, ' * (self._axes - 1)}p.at[{self._axes - 1}])"
+        lines = [f"    x, n = {at}, grid_size(Cells)", "    c = locate(Cells, x)"]
         last = rng.choice([(0, 1), (0, 1, 2), (-1, 0, 1, 2), (0, -1, 1), (2, 0, -5, 9)])
         outer = [rng.choice([(0, 1), (-1, 7), (1,)]) for _ in range(self._axes - 1)]
         indent = "    "
@@ -81,8 +85,9 @@ class Samples:
         at = numbers.integers(-3, np.add(self._shape, 3), shape)
         if self._spread == "smooth":  # most lanes follow their neighbours
             moves = numbers.integers(-2, 3, shape) * (numbers.random((*shape[:-1], 1)) < 0.08)
-            moves[..., -1] += 1
+            moves[..., -1] += numbers.random(shape[:-1]) < 0.4
             at = moves.cumsum(-2) - 2
+            at = at[..., ::-1, :] if numbers.random() < 0.5 else at
         elif self._spread == "extreme":
             ends = numbers.choice([2**31 - 1, 2**31 - 2, -(2**31), 1 - 2**31, 1000, -999], shape)
             at = np.where(numbers.random(shape) < 0.3, ends, at)

@@ -13,6 +13,7 @@ from relalg import (
     Field,
     Float32,
     Grid3,
+    Int32,
     Relation,
     Row,
     Vec3i,
@@ -99,3 +100,30 @@ def test_a_coordinate_that_overflows_wraps_as_32_bits_do(width):
     both_ways(points)
     expected = sum(k * values[tuple(((at + np.int32(k)) % shape).T)] for k in (1, 2, -3, 2047))
     assert (store[Points.total] == expected).all()
+
+
+class Image(Grid3):
+    value: Field[Image, Float32]
+
+
+@kernel
+def stretch(c: Row[Image], scale: Float32, shears: str) -> None:
+    x, y, z = index(c)
+    along = Float32(z) * scale + 40
+    near = locate(Box, Vec3i(x, y + Int32(along) if shears else y, Int32(along)))
+    c.value = near.value + 2 * near(0, 0, 1).value
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_cells_that_cluster_in_one_line_are_permuted(width):
+    store, shape = cpu_store(width), (2, 3, 150)
+    cells, _ = store.add(Image, shape), store.add(Box, shape)
+    store[Box.value] = values = np.random.default_rng(0).integers(0, 999, shape)
+    for scale in 0, 0.25, 1, 1.125, -0.25, 3:
+        stretch(cells, scale, "")
+        at = (np.arange(150) * scale + 40).astype(int)
+        near, far = (values.take(at + k, 2, mode="clip") for k in (0, 1))
+        assert (store[Image.value] == near + 2 * far).all()
+    for shears in "", "shears":
+        text = stretch.explain(cells, 1, shears, code="llvm")
+        assert bool(re.search(r"extractelement .*, i32 %", text)) == (width > 4 and not shears)
