@@ -31,6 +31,7 @@ class Positions:
     aligned: bool = False  # and lie in one block
     streams: bool = False  # and later vectors go on from there, through a table that is no grid
     home: LlvmValue | None = None  # the address of the keys, if they were loaded side by side
+    has_neighbours: bool = False  # the next few rows are wanted too
     # Loads a slot without a gather. It is given a function that gathers, for where it cannot.
     load: Callable[[Slot, Callable[[], LlvmValue]], LlvmValue] | None = None
 
@@ -48,6 +49,13 @@ def _word(kind: Type) -> Type:
 
 def _size(kind: Type) -> int:
     return in_memory(kind).bits // 8
+
+
+def gathered_bytes(slot: Slot, rows: Positions) -> int:
+    """What a gather loads for each lane. Among single words, a whole chunk would often straddle
+    two cache lines."""
+    size = _size(_word(slot.type))
+    return size if slot.packing.stride <= size and not rows.has_neighbours else CHUNK
 
 
 class VectorAccess:
@@ -175,8 +183,7 @@ class VectorAccess:
             return from_memory(fn, self._load_from_blocks(slot, rows, mask), slot.type)
         word = _word(slot.type)
         streams = self._streams(slot, rows)
-        # Among single words, a whole chunk would often straddle two cache lines.
-        span = _size(word) if stride <= _size(word) else CHUNK
+        span = gathered_bytes(slot, rows)
         start = 0 if streams else offset // span * span
 
         def load_words() -> list[LlvmValue]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from relalg.backends.cpu import vmath
 from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I1, Function, LlvmValue, Type, constant
 from relalg.staging.ir.types import Scalar, Table, stored_as
@@ -145,9 +143,7 @@ def convert(fn: Function, value: LlvmValue, source: Scalar, target: Scalar) -> L
 def _saturated(fn: Function, value: LlvmValue, source: Scalar, target: Scalar) -> LlvmValue:
     """A saturating cast from float to integer. LLVM's own is done one lane at a time on x86."""
     kind, limit = element(target).times(value.type.lanes), float(target.highest + 1)
-    below = float(np.nextafter(source.dtype.type(limit), source.dtype.type(0)))
-    inside = fn.select(fn.compare("ord", value, value), value, 0.0)
-    inside = fn.select(fn.compare("ogt", inside, target.lowest), inside, target.lowest)
-    inside = fn.select(fn.compare("olt", inside, below), inside, below)
-    whole = fn.cast("fptosi" if target.is_signed else "fptoui", inside, kind)
+    inside = fn.select(fn.compare("ogt", value, target.lowest), value, target.lowest)
+    whole = fn.cast("fptosi" if target.is_signed else "fptoui", inside, kind)  # poison if too large
+    whole = fn.select(fn.compare("ord", value, value), whole, 0)
     return fn.select(fn.compare("oge", value, limit), constant(kind, target.highest), whole)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from relalg.backends.cpu import arithmetic, sampling
 from relalg.backends.cpu.access import Positions
+from relalg.backends.cpu.footprints import displaced
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, Function, LlvmValue, constant
@@ -159,7 +160,7 @@ class VectorCells:
         """A fitted coordinate. On a periodic axis, those a constant apart are wrapped only once."""
         if not table.periodic[axis] or node.type is not Scalar.I32:
             return self._fitted(table, axis, x)
-        (root, offset), once = sampling.displaced(node) or (node, 0), self._lanes.memory.once
+        (root, offset), once = displaced(node) or (node, 0), self._lanes.memory.once
         first, start = once(("first", table, axis, root), lambda: (x, offset))
         inside = self._fitted(table, axis, first)
         if offset == start:

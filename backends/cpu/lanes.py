@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from relalg.backends.cpu.access import Positions, VectorAccess
 from relalg.backends.cpu.arguments import Arguments
+from relalg.backends.cpu.footprints import Footprints
 from relalg.backends.cpu.llvm import (
     I1,
     I32,
@@ -40,7 +41,7 @@ class Lanes:
         self.no_lanes = constant(self.bit, 0)
         self.invariants = fn.spot()  # the insertion point for loop-invariant code
         self.slow_paths: list[SlowPath] = []
-        self.clustered: frozenset[ir.Node] = frozenset()  # see `sampling.clustered`
+        self.footprints = Footprints()
 
     def slow(self, node: ir.Node, reason: str) -> None:
         """Record, for `explain`, why a node is not lowered the fast way."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from relalg.backends.cpu import accumulators, loops, sampling, scatter, stacks
+from relalg.backends.cpu import accumulators, loops, scatter, stacks
 from relalg.backends.cpu.accumulators import Accumulator
 from relalg.backends.cpu.body import VectorBody
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import Services
 from relalg.backends.cpu.diagnostics import Diagnostics
 from relalg.backends.cpu.flow import cost
+from relalg.backends.cpu.footprints import footprints
 from relalg.backends.cpu.global_reductions import GlobalReductions
 from relalg.backends.cpu.grid_loops import grid_loops, uses_coordinates
 from relalg.backends.cpu.hubs import split_of
@@ -71,7 +72,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     )
 
     lanes = Lanes(module, "rows", width * factor, layout, needs)
-    lanes.clustered = sampling.clustered(program)
+    lanes.footprints = footprints(program)
     budget = lanes.variable(constant(I64, 1024))
     services = Services(
         diagnostics, reductions, Scatter(lanes, sums, program.row), Logs(lanes), budget

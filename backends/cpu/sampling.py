@@ -15,26 +15,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from relalg.backends.cpu import shuffles
-from relalg.backends.cpu.access import CHUNK, Positions, Slot
+from relalg.backends.cpu.access import CHUNK, Positions, Slot, gathered_bytes
+from relalg.backends.cpu.footprints import FARTHEST, guess
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
 from relalg.staging import ir
-from relalg.staging.ir.types import Scalar
 
-_FARTHEST = 7  # cells from an anchor
 _MOST_SELECTS = 3
 _PERMUTED = 8, 16  # lanes, for which one instruction permutes by a vector
-_DEPTH = 6  # of the expression for a coordinate
-
-
-def displaced(value: ir.Value) -> tuple[ir.Value, int] | None:
-    """`value` as another one plus a constant, which may overflow."""
-    match value:
-        case ir.Op(name="add", args=(x, ir.Const(value=k)) | (ir.Const(value=k), x)):
-            return x, int(k)
-        case ir.Op(name="sub", args=(x, ir.Const(value=k))):
-            return x, -int(k)
-    return None
 
 
 def stepped(lanes: Lanes, x: LlvmValue, inside: LlvmValue, step: int, size: LlvmValue) -> LlvmValue:
@@ -57,32 +45,6 @@ def stepped(lanes: Lanes, x: LlvmValue, inside: LlvmValue, step: int, size: Llvm
     return fn.intrinsic("umin", total, fn.binary("sub", total, period))
 
 
-def _guess(value: ir.Value, depth: int = _DEPTH) -> tuple[ir.Value, int]:
-    """A value, and how far from it this coordinate lies wherever nothing clamps or wraps it."""
-    inner, step = displaced(value) or (None, 0)
-    match value:
-        case ir.Coordinate(args=(ir.Cell(args=coordinates),)):
-            inner = coordinates[value.axis]
-        case ir.Op(name="cast", args=(x,)) if x.type in (Scalar.I32, Scalar.I64):
-            inner = x
-        case ir.Op(name="mod", args=(x, _)):
-            inner = x
-        case ir.Op(name="min" | "max" | "minimum" | "maximum" | "and", args=choices):
-            inner = next((x for x in choices if not _is_bound(x)), None)
-        case ir.Op(name="select", args=(_, *choices)):
-            inner = next((x for x in choices if not _is_bound(x)), None)
-    if inner is None or not depth:
-        return value, 0
-    root, offset = _guess(inner, depth - 1)
-    return root, offset + step
-
-
-def _is_bound(value: ir.Value, depth: int = 2) -> bool:
-    if isinstance(value, ir.Op):
-        return depth > 0 and all(_is_bound(arg, depth - 1) for arg in value.args)
-    return isinstance(value, ir.Const | ir.Extent | ir.Input | ir.LoadGlobal)
-
-
 class _Anchor(NamedTuple):
     rows: Positions
     along: LlvmValue  # its last coordinate
@@ -90,31 +52,13 @@ class _Anchor(NamedTuple):
     may_cluster: bool  # its lanes' cells may well lie in one vector's length
 
 
-def clustered(program: ir.Program) -> frozenset[ir.Node]:
-    """The cells that seem to lie in one line for all the lanes of a grid's kernel."""
-    if not program.table.is_grid:
-        return frozenset()
-    nodes, last = list(ir.walk(program.body)), program.table.axes - 1
-    varying: set[object] = {program.row}
-    known = 0
-    while known < len(varying):  # a variable may carry a value back round a loop
-        known = len(varying)
-        for node in nodes:
-            is_outer = isinstance(node, ir.Coordinate) and node.axis < last
-            place = getattr(node, "variable", None) or getattr(node, "array", None)
-            if is_outer and node.args[0] is program.row:
-                continue
-            if place in varying or not varying.isdisjoint(node.args):
-                varying |= {node, place or node}
-    cells = (node for node in nodes if isinstance(node, ir.Cell))
-    return frozenset(cell for cell in cells if varying.isdisjoint(cell.args[:-1]))
-
-
 def in_line(lanes: Lanes, node: ir.Cell, line: LlvmValue, along: LlvmValue) -> Positions:
     """The positions of a computed cell, from its line's and from its last coordinate."""
-    fn, (root, offset) = lanes.fn, _guess(node.args[-1])
-    rows = Positions(fn.binary("add", line, along))
-    first = _Anchor(rows, along, offset, node in lanes.clustered and lanes.width in _PERMUTED)
+    fn, (root, offset) = lanes.fn, guess(node.args[-1])
+    rows = Positions(fn.binary("add", line, along), has_neighbours=node in lanes.footprints.shared)
+    first = _Anchor(
+        rows, along, offset, node in lanes.footprints.clustered and lanes.width in _PERMUTED
+    )
     anchor = lanes.memory.once(("anchor", line, root), lambda: first)
     step, wraps = offset - anchor.offset, ir.table_of(node).periodic[-1]
     distance = fn.binary("sub", along, anchor.along)
@@ -135,7 +79,7 @@ def _load(
     fn, (offset, stride, blocked) = lanes.fn, slot.packing
     if blocked > 1:
         return gather()
-    if stride >= CHUNK or abs(step) > _FARTHEST:
+    if stride >= CHUNK or abs(step) > FARTHEST:
         return lanes.memory.load(slot, rows, None)  # every lane has a cell, even if it is off
 
     def beside(cells: int) -> LlvmValue:
@@ -161,7 +105,8 @@ def _at(slot: Slot, offset: int) -> Slot:
 def _from_window(lanes: Lanes, slot: Slot, rows: Positions) -> LlvmValue:
     """Load a slot by a plain load and a permutation if the rows cluster, or else by a gather."""
     fn, memory, (offset, stride, _) = lanes.fn, lanes.memory, slot.packing
-    start, kind = offset // CHUNK * CHUNK, slot.type.times(lanes.width)
+    span, kind = gathered_bytes(slot, rows), slot.type.times(lanes.width)
+    start = offset // span * span
 
     def window() -> tuple[LlvmValue, LlvmValue, LlvmValue]:
         ends = (fn.shuffle(rows.vector, rows.vector, [k] * kind.lanes) for k in (0, kind.lanes - 1))
@@ -173,7 +118,7 @@ def _from_window(lanes: Lanes, slot: Slot, rows: Positions) -> LlvmValue:
     def chunk() -> dict[int, LlvmValue]:
         """All that one gather gives, so that it is still shared. What is not used is dropped."""
         first, picks, is_spread = memory.once(("window", rows), window)
-        places = {byte: fn.variable(kind) for byte in range(start, start + CHUNK, kind.bits // 8)}
+        places = {byte: fn.variable(kind) for byte in range(start, start + span, kind.bits // 8)}
         steps = dict.fromkeys(byte // stride for byte in places)
         windows = {k: lanes.consecutive(fn.binary("add", first, k), aligned=False) for k in steps}
         spread, close, after = fn.label(), fn.label(), fn.label()

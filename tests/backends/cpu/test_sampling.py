@@ -69,6 +69,7 @@ def test_a_line_of_cells_takes_one_gather(grid, find):
     store.add(grid, (5, 5, 5))
     text = sample.explain(store.add(Points, 9), grid, find, code="llvm")
     assert text.count("store volatile") == 9
+    assert text.count("load volatile i64") == 9 * 2  # each has two lanes' positions
     assert len(re.findall(r"= mul <4 x i32>", text)) < 27  # not one for each cell
 
 
