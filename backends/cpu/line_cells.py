@@ -12,6 +12,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable
 
+from relalg.backends.cpu import sampling
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.cells import VectorCells, axis_steps, coordinates_at, wrapped
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of, llvm
@@ -110,7 +111,7 @@ class LineCells(VectorCells):
 
     def track(self, node: ir.Value) -> bool:
         self._indices.pop(node, None)  # a loop's body may be lowered more than once
-        if isinstance(node, ir.Coordinate) and node.args[0] in self._axes:
+        if isinstance(node, ir.Coordinate) and node.axis < len(self._axes.get(node.args[0], ())):
             self._indices[node] = self._axes[node.args[0]][node.axis]
         elif isinstance(node, ir.Op) and node.type in TRACKED:
             args = [index for arg in node.args if (index := self._index(arg))]
@@ -123,7 +124,7 @@ class LineCells(VectorCells):
         self._axes.pop(node, None)
         self.regular.discard(node)
         if len(indices) < len(node.args):
-            return super().cell(node, coordinates)
+            return self._computed(node, coordinates)
         *outer, last = indices
         if any(x.scale for x in outer):
             self._lanes.slow(
@@ -157,6 +158,19 @@ class LineCells(VectorCells):
         along = self._fitted(table, len(outer), coordinates[-1])
         self._known[node] = [*map(self._hoister.splat, lines), along]
         return Positions(self._fn.binary("add", self._hoister.splat(first), along), load=load)
+
+    def _computed(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
+        """Any cell. If all lanes have one line, that is found in scalars."""
+        table, indices = ir.table_of(node), map(self._index, node.args[:-1])
+        outer = [x.fixed for x in indices if x and not x.scale]
+        if len(outer) < table.axes - 1:
+            return super().cell(node, coordinates)
+        lines = [self._in_axis(table, axis, x) for axis, x in enumerate(outer)]
+        first = sum(map(operator.mul, lines, axis_steps(self._hoister, table)))
+        along = self._near(table, len(outer), node.args[-1], coordinates[-1])
+        self._axes[node] = list(map(LineIndex, lines))
+        self._known[node] = [*map(self._hoister.splat, lines), along]
+        return sampling.in_line(self._lanes, node, self._hoister.splat(first), along)
 
     def _extent(self, table: Table, axis: int = -1) -> Hoisted:
         return self._hoister.size(Word.EXTENT, table, axis % table.axes)

@@ -10,6 +10,7 @@ That too is tested at run time, and a plain load and a permutation then replace 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -56,13 +57,11 @@ def in_line(lanes: Lanes, node: ir.Cell, line: LlvmValue, along: LlvmValue) -> P
     """The positions of a computed cell, from its line's and from its last coordinate."""
     fn, (root, offset) = lanes.fn, guess(node.args[-1])
     rows = Positions(fn.binary("add", line, along), has_neighbours=node in lanes.footprints.shared)
-    first = _Anchor(
-        rows, along, offset, node in lanes.footprints.clustered and lanes.width in _PERMUTED
-    )
+    may_cluster = node in lanes.footprints.clustered and lanes.width in _PERMUTED
+    first = _Anchor(rows, along, offset, may_cluster)
     anchor = lanes.memory.once(("anchor", line, root), lambda: first)
     step, wraps = offset - anchor.offset, ir.table_of(node).periodic[-1]
-    distance = fn.binary("sub", along, anchor.along)
-    load = functools.partial(_load, lanes, rows, anchor, distance, step, wraps)
+    load = functools.partial(_load, lanes, rows, anchor, along, step, wraps)
     return Positions(rows.vector, load=load)
 
 
@@ -70,7 +69,7 @@ def _load(
     lanes: Lanes,
     rows: Positions,
     anchor: _Anchor,
-    distance: LlvmValue,
+    along: LlvmValue,
     step: int,
     wraps: bool,
     slot: Slot,
@@ -90,12 +89,20 @@ def _load(
 
     if rows is anchor.rows:
         return beside(0)
-    value, missed = beside(step), fn.compare("ne", distance, step)
-    if not wraps and abs(step) <= _MOST_SELECTS:  # a clamped cell lies between the two
-        for cells in range(0, step, -1 if step < 0 else 1):
-            value = fn.select(fn.compare("eq", distance, cells), beside(cells), value)
-        missed = fn.compare("ugt", fn.binary("sub", distance, min(step, 0)), abs(step))
-    return _mended(lanes, value, missed, slot, rows)
+    value, missed = beside(step), fn.compare("ne", along, fn.binary("add", anchor.along, step))
+    if wraps or abs(step) > _MOST_SELECTS:
+        return _mended(lanes, value, missed, slot, rows)
+    between = {cells: beside(cells) for cells in range(0, step, -1 if step < 0 else 1)}
+    result = fn.variable(value.type)
+    fn.store(value, result)
+    # Lanes that cluster meet a wall together, so a branch is predicted well.
+    with fn.when(fn.any(missed), rarely=True) if anchor.may_cluster else contextlib.nullcontext():
+        distance = fn.binary("sub", along, anchor.along)
+        for cells, clamped in between.items():
+            value = fn.select(fn.compare("eq", distance, cells), clamped, value)
+        beyond = fn.compare("ugt", fn.binary("sub", distance, min(step, 0)), abs(step))
+        fn.store(_mended(lanes, value, beyond, slot, rows), result)
+    return fn.load(value.type, result)
 
 
 def _at(slot: Slot, offset: int) -> Slot:
