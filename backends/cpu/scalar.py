@@ -43,12 +43,13 @@ class ScalarBody(BodyLowering):
         return fn.offset(block, fn.binary("and", row, BLOCK - 1), in_memory(slot.type).bits // 8)
 
     def block(self, nodes: ir.Block) -> None:
-        for node in nodes:
-            args = list(map(self._get, node.args))
-            if isinstance(node, ir.Value):
-                self._values[node] = self._compute(node, args)
-            else:
-                self._statement(node, args)
+        with self._lanes.memory.scope():  # the addressing of cells shares what it has computed
+            for node in nodes:
+                args = list(map(self._get, node.args))
+                if isinstance(node, ir.Value):
+                    self._values[node] = self._compute(node, args)
+                else:
+                    self._statement(node, args)
 
     def _compute(self, node: ir.Value, args: list[LlvmValue]) -> LlvmValue:
         fn, lanes, kind = self._fn, self._lanes, element(node.type).times(1)
