@@ -92,7 +92,7 @@ class Mirror(ABC):
 class Buffer:
     """Bytes that may move. Compiled code finds them through `cell`, which never does."""
 
-    __slots__ = ("__weakref__", "_bytes", "_room", "_start", "cell", "is_blank", "mirror", "size")
+    __slots__ = ("__weakref__", "_bytes", "_room", "cell", "is_blank", "mirror", "size", "start")
 
     def __init__(self, size: int = 0) -> None:
         self.cell = np.zeros(1, np.uint64)
@@ -108,7 +108,7 @@ class Buffer:
         self.size = size
         self.mirror: Mirror | None = None
         self.is_blank = True  # the host has written nothing, so a new mirror needs no upload
-        self.cell[0] = self._start = address + start
+        self.cell[0] = self.start = address + start
 
     def resize(self, size: int) -> None:
         """Have `size` bytes, of any value. Room is kept to spare, so that it seldom moves."""
@@ -177,7 +177,7 @@ class Buffer:
 
     def adopt(self, other: Buffer) -> None:
         self._take(other)
-        self.cell[0] = other._start
+        self.cell[0] = other.start
 
     def twin(self) -> Buffer:
         """Holds this buffer's present bytes, for another to adopt."""
@@ -186,7 +186,7 @@ class Buffer:
         return twin
 
     def _take(self, other: Buffer) -> None:
-        self._bytes, self._start, self.size = other._bytes, other._start, other.size
+        self._bytes, self.start, self.size = other._bytes, other.start, other.size
         self._room = other._room
         self.mirror, self.is_blank = other.mirror, other.is_blank
 

@@ -107,17 +107,21 @@ class Assembler:
 def _following(job: Callable[[], int], buffers: list[Buffer]) -> Callable[[], int]:
     """Wrap a job that swaps buffers' cells, so that their arrays follow however it ends."""
 
-    def follow(before: dict[int, Buffer]) -> None:
-        for buffer in buffers:
-            buffer.adopt(before[buffer.cell.item()])
+    def moves() -> list[tuple[Buffer, Buffer]]:
+        moved = {x.start: x for x in buffers if x.cell.item() != x.start}
+        return [(buffer, moved[buffer.cell.item()].twin()) for buffer in moved.values()]
+
+    def follow(pairs: list[tuple[Buffer, Buffer]]) -> None:
+        for buffer, other in pairs:
+            buffer.adopt(other)
 
     def run() -> int:
-        before = {buffer.cell.item(): buffer.twin() for buffer in buffers}
+        pairs = None
         try:
             status = job()
-            follow(before)
+            follow(pairs := moves())
         except BaseException:
-            follow(before)
+            follow(moves() if pairs is None else pairs)
             raise
         return status
 

@@ -21,6 +21,7 @@ from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.line_indices import TRACKED, LineArithmetic, LineIndex, Neighbour, Span
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue
 from relalg.backends.cpu.windows import Windows, may_overrun
+from relalg.backends.grid import SHORT_LINE
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Word
 from relalg.staging import ir
@@ -246,8 +247,13 @@ class LineCells(VectorCells):
         hoister, width = self._hoister, self._lanes.width
         fixed, scale, divisor = index.fixed, index.scale, index.divisor
         behind = max(-scale, 0) * (width - 1)
-        # Strided reads at neighbouring offsets share their loads.
-        phase = (fixed - behind) % abs(scale) if isinstance(fixed, int) else 0
+        # Reads at neighbouring offsets share their loads. Where a vector fills a line of the
+        # cache, a load that is not aligned costs two, so those are aligned too.
+        is_plain = 32 <= slot.type.bits == 8 * slot.packing.stride
+        is_padded = self._lanes.layout.pitches.start >= SHORT_LINE
+        aligns = length is None and divisor == 1 and width == BLOCK and is_plain and is_padded
+        unit = width if aligns else abs(scale)
+        phase = (fixed - behind) % unit if isinstance(fixed, int) else 0
         if length is None and divisor == 1 and not isinstance(fixed, int):
             first, fixed = first + fixed, 0
         start = self._along * scale + (fixed - behind - phase)
