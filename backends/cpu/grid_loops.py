@@ -48,7 +48,7 @@ def grid_loops(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: Write
         if isinstance(node, ir.StoreField) and any(shifted.get(node.args[0], ())):
             lanes.slow(
                 node,
-                f"{node.column} is reduced on a neighbouring cell, one lane at a time. It is "
+                f"{node.column} is reduced on a neighbouring cell, through a copy of it. It is "
                 "several times as fast for each cell to compute what it receives",
             )
     limit = TINY_LINE if others else SHORT_LINE

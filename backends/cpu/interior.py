@@ -97,8 +97,8 @@ class Interior:
         """Return the result of one of `tests`, and keep to where it has that."""
         hoister, fn, (axis, offset, side) = self._hoister, self._hoister.fn, self.tests[node]
         given = hoister.given(scalar_of(node.args[1 - side]), Level.LAUNCH)
-        bound = hoister.emit("widened", lambda x: fn.cast("sext", x, I64), given)
-        bound, size = hoister.clamped(bound, -_BEYOND, _BEYOND) - offset, self._size(axis)
+        wide = hoister.emit("widened", lambda x: fn.cast("sext", x, I64), given)
+        bound, size = hoister.clamped(wide, -_BEYOND, _BEYOND) - offset, self._size(axis)
         is_equality = node.name in ("eq", "ne")
         if not is_equality and (node.name == "le") != side:
             bound += 1  # the first coordinate with the other result

@@ -179,6 +179,8 @@ class LineArithmetic:
         tests, stride = self._are_near(found.fixed, operand.fixed), abs(found.scale)
         if tests is None or stride > LARGEST_STRIDE:
             return None
-        if op.type is Scalar.I32 and stride > 1:
+        # A sum with an offset is safe: the other operand was tested, or is a cell's coordinate.
+        is_scaled = op.name in ("mul", "shl") or (op.name in ("add", "sub") and operand.scale)
+        if op.type is Scalar.I32 and stride > 1 and is_scaled:
             tests |= {self._hoister.compare("sle", self._length * stride, 2 * _NEAR)}
         return found._replace(tests=found.tests | tests)

@@ -123,7 +123,7 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
         return
     with each_run(lanes, services.budget) as (begin, end, bits):
         if program.kind == "task":  # each has a block to itself
-            with fn.count(*(fn.binary("udiv", x, BLOCK) for x in (begin, end))) as task:
+            with fn.count(fn.binary("udiv", begin, BLOCK), fn.binary("udiv", end, BLOCK)) as task:
                 ScalarBody(lanes, services, program, task).block(program.body)
         else:
             with fn.count(begin, end, lanes.width) as start:

@@ -103,8 +103,8 @@ class Schema:
         nodes = rng.choice([0, 1, 3, 15, 16, 17, 33, 47, 64, 71, 83, 90, 275])
         links = rng.choice([0, 1, 31, 65, 97, 130, 161, 203, 320]) if nodes else 0
         items = rng.choice([0, 1, 5, 18, 49, 81]) if nodes else 0
-        plane = rng.choice([(1, 1), (1, 37), (7, 1), (2, 16), (3, 50), (5, 19), (2, 67), (4, 33)])
-        space = rng.choice([(1, 1, 1), (2, 3, 5), (3, 2, 17), (1, 2, 49), (4, 3, 1), (2, 2, 36)])
+        plane = rng.choice([(1, 1), (1, 37), (7, 1), (2, 16), (3, 50), (5, 19), (2, 131), (4, 33)])
+        space = rng.choice([(1, 1, 1), (2, 3, 5), (3, 2, 17), (1, 2, 129), (4, 3, 1), (2, 2, 36)])
         tables = [
             Table("Nodes", (nodes,)),
             Table("Links", (links,)),

@@ -19,7 +19,7 @@ class Sweeps:
         self._size = rng.choice([1, 1, 2])
         kernels = [self._stencil(rng, radius) for _ in range(rng.randint(1, 3))]
         lines = radius * rng.randint(14, 20 + 14 * threads) + rng.randrange(radius)
-        self.shape = (lines, *rng.choice([[(1,), (5,), (37,)], [(2, 3), (3, 18)]][axes - 2]))
+        self.shape = (lines, *rng.choice([[(1,), (5,), (130,)], [(2, 3), (3, 18)]][axes - 2]))
         if np.prod(self.shape[1:]) % 16:  # then a chunk is thicker, by up to a block
             self.shape = (lines * (2 + 15 // int(np.prod(self.shape[1:]))), *self.shape[1:])
         self.module = import_source(path, self._source(kernels))
