@@ -24,6 +24,7 @@ from relalg.staging.tracing.reads import PythonReads
 
 MAX_NODES = 200_000
 MAX_DEPTH = 120
+_LOOP_WORK = 32  # what a counted loop adds to its body, once a back end has unrolled it in part
 
 _LOADS = ir.LoadField, ir.LoadGlobal, ir.Require, ir.Read, ir.Assign, Entry, LoadSlot, Tabulate
 _N = TypeVar("_N", bound=ir.Node)
@@ -170,7 +171,7 @@ class Trace:
         self.size += 1
         self._check_size()
         # Each mention of a field loads it all, but few of those loads are left in the end.
-        self.work += not isinstance(node, _LOADS)
+        self.work += _LOOP_WORK if isinstance(node, ir.For) else not isinstance(node, _LOADS)
         self.cells += isinstance(node, ir.Cell)
         if isinstance(node, ir.LoadGlobal | ir.StoreGlobal | ir.Extent):
             self.oldest_used = 0

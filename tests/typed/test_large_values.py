@@ -198,7 +198,7 @@ def launched(store, function):
     return before
 
 
-@pytest.mark.sampled
+@pytest.mark.slow("python")
 def test_a_value_that_was_read_stays_as_it_was(store):
     def transposes(e):
         old, line = e.a, e.a.row(e.i)
@@ -401,7 +401,7 @@ def test_a_graph_with_large_values_in_its_kernels_and_scalar_steps(store):
     assert np.array_equal(store[Elements.b], b)
 
 
-@pytest.mark.slow("python")
+@pytest.mark.slow
 def test_a_join_with_large_values(store):
     @join
     def compare(p: Row[Elements], q: Row[Elements]) -> None:
