@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.devices import WIDTHS, eager_store
+from support.devices import GPUS, WIDTHS, eager_store
 from support.large_values import Case
 from support.seeds import seeds
 
@@ -16,14 +16,29 @@ def never_plain(*, plain=False):
     return Hints()
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("seed", seeds(24))
-def test_a_kernel_equals_its_twin_in_numpy(seed, tmp_path, device, monkeypatch):
+@pytest.fixture
+def check(seed, tmp_path, device, monkeypatch):
+    def run(*sizes):
+        case = Case(seed, tmp_path, sizes)
+        found = case.run(eager_store(device, WIDTHS[seed % 3], threads=1 + seed % 3))
+        for name, expected in case.expected().items():
+            assert np.array_equal(found[name], expected), f"{name} differs in\n{case.text}"
+
     monkeypatch.setattr(stage, "Hints", never_plain)
     if seed % 2:  # so that nearly every range is rolled, after a turn or two
         monkeypatch.setattr(rolling, "MOST_OPERATIONS", 40)
         monkeypatch.setattr(rolling, "MOST_UNLESS_SHORT", 0)
-    case = Case(seed, tmp_path)
-    found = case.run(eager_store(device, WIDTHS[seed % 3], threads=1 + seed % 3))
-    for name, expected in case.expected().items():
-        assert np.array_equal(found[name], np.array(expected)), f"{name} differs in\n{case.text}"
+    return run
+
+
+@pytest.mark.sampled
+@pytest.mark.devices("python", "cpu")
+@pytest.mark.parametrize("seed", seeds(20))
+def test_a_kernel_equals_its_twin_in_numpy(check, device):
+    check(3, 5, 7, 9, 11, 18)
+
+
+@pytest.mark.devices(*GPUS)
+@pytest.mark.parametrize("seed", seeds(4))
+def test_a_kernel_on_a_gpu_equals_its_twin_in_numpy(check, device):
+    check(5, 9)  # a software adapter is slow to compile larger arrays

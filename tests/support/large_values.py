@@ -202,9 +202,9 @@ def _items(counts, ws):
 
 
 class Case:
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, sizes):
         rng = random.Random(seed)
-        self.n, self.w = n, w = rng.choice([3, 5, 7, 9, 11, 18]), rng.choice([2, 5, 17])
+        self.n, self.w = n, w = rng.choice(sizes), rng.choice([2, 5, 17])
         statements = "\n".join(_Writer(rng, n, w).block(1, 6))
         self.text = BODY.format(n=n, w=w, statements=statements)
         source = SCHEMA.format(n=n, w=w, bins=BINS, links=LINKS) + re.sub("<<|>>", "", self.text)

@@ -47,6 +47,8 @@ N, ROWS = 30, 5
 Square, Line = Mat[Literal[N], Literal[N], Float32], Vec[Literal[N], Float32]
 Long = Vec[Literal[300], Float32]
 TABLE = np.random.default_rng(0).integers(-3, 4, (N, N, 3)).astype(float)
+# It takes minutes to compile local arrays of this size. The property test gives wgpu smaller ones.
+not_on_lavapipe = pytest.mark.devices("python", "cpu", "cuda")
 
 
 class Hit(Struct):
@@ -199,6 +201,7 @@ def launched(store, function):
 
 
 @pytest.mark.slow("python")
+@not_on_lavapipe
 def test_a_value_that_was_read_stays_as_it_was(store):
     def transposes(e):
         old, line = e.a, e.a.row(e.i)
@@ -281,6 +284,7 @@ def test_keys_at_computed_indices(store):
 
 
 @pytest.mark.slow("python")
+@not_on_lavapipe
 def test_a_var_holds_a_large_value(store):
     def powers(e):
         m, k = Var(Square(0)), Var(Int32(0))
@@ -369,6 +373,7 @@ def test_a_single_precision_loop_has_no_64_bit_arithmetic():
 
 
 @pytest.mark.slow("python")
+@not_on_lavapipe
 def test_a_graph_with_large_values_in_its_kernels_and_scalar_steps(store):
     @kernel
     def gather(e: Row[Elements]) -> None:
@@ -402,6 +407,7 @@ def test_a_graph_with_large_values_in_its_kernels_and_scalar_steps(store):
 
 
 @pytest.mark.slow
+@not_on_lavapipe
 def test_a_join_with_large_values(store):
     @join
     def compare(p: Row[Elements], q: Row[Elements]) -> None:
