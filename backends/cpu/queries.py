@@ -30,6 +30,7 @@ from relalg.staging.analysis.accumulation import PURE, Sums, Uses, carried, sums
 from relalg.staging.ir.types import stored_as
 
 _LIGHT = 64  # in operations: a turn of a cheaper body is mostly gathers, which go lane by lane
+_MOST_FAR_LOOPS = 12  # with more, a second way through each takes too long to compile
 
 
 class QueryLoops(Referrers):
@@ -45,6 +46,11 @@ class QueryLoops(Referrers):
     @functools.cached_property
     def _uses(self) -> Uses:
         return uses_in(self._program.body)
+
+    @functools.cached_property
+    def _far_loops(self) -> int:
+        loops = (node for node in ir.walk(self._program.body) if isinstance(node, ir.ForEach))
+        return sum(loop.args[0] is not self._program.row for loop in loops)
 
     @contextlib.contextmanager
     def _after_hubs(self) -> Iterator[ir.Block]:
@@ -76,7 +82,10 @@ class QueryLoops(Referrers):
         form = lanes.layout.form_of(node.inverse) if is_own else None
         going = fn.variable(self._mask.type)
         fn.store(self._mask, going)
-        if form is None:
+        if form is None and not is_own and self._far_loops > _MOST_FAR_LOOPS:
+            lanes.slow(node, _MANY.format(_MOST_FAR_LOOPS))
+            self._across(node, going, self._csr(node))
+        elif form is None:
             self._any_rows(node, going, self._csr(node))
         elif form is SliceForm.GROUPED:
             self._any_rows(node, going, self._tails(node, going))
@@ -322,4 +331,8 @@ _IN_ORDER = (
 _IN_STEP = (
     "the loop runs a whole vector for each referrer of a long row, since it carries or writes a "
     "large value. Sum its parts in separate variables"
+)
+_MANY = (
+    "the kernel has over {} loops over other rows' queries, so each waits for the longest of a "
+    "vector's rows. If their lengths differ much, roll the loops into one with `range`"
 )

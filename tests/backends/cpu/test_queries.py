@@ -137,3 +137,20 @@ def test_a_failure_in_a_tail_names_its_row():
     hub = values[Arcs.tail][0]
     with pytest.raises(KernelError, match=f"(?s)row {hub} .*700 of {values[Sites.mark][hub]}"):
         insist(load(cpu_store(), values), 700)
+
+
+@kernel
+def many_loops(v):
+    for k in tuple(range(13)):
+        for arc in (v.best or v).out:
+            v.count += arc.head.mark >> k
+
+
+@pytest.mark.slow
+def test_a_kernel_with_many_loops_has_one_way_through_each():
+    store = cpu_store()
+    many_loops(sites := load(store, graph("hubs", arcs=200)))
+    assert "waits for the longest" in many_loops.explain(sites)
+    assert "cttz" not in many_loops.explain(sites, code="llvm")
+    many_loops(load(oracle := Store("python"), graph("hubs", arcs=200)))
+    assert results(store) == results(oracle)
