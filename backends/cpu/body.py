@@ -119,10 +119,12 @@ class VectorBody(QueryLoops, Elements):
 
     def _block(self, block: ir.Block) -> None:
         outer, self._moved = self._moved, dict(self._moved)
-        next_skip = 0
+        next_skip, done = 0, self._cells.shared(block, self._start, self._define, self._values)
         with contextlib.ExitStack() as stack:
             for i, node in enumerate(block):
                 self._streams.prefetch(node)
+                if node in done:
+                    continue
                 if isinstance(node, ir.Value):
                     self._define(node)
                 elif not node.blocks:

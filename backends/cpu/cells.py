@@ -6,7 +6,7 @@ for the cells that follow the kernel's own.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from relalg.backends.cpu import arithmetic, sampling
 from relalg.backends.cpu.access import Positions
@@ -74,6 +74,16 @@ class VectorCells:
                 return self._lanes.splat(self._fn.cast("trunc", size, kind.type.times(0)))
 
         return self._lanes.memory.once((kind.type, need), emit)
+
+    def shared(
+        self,
+        block: ir.Block,
+        start: LlvmValue,
+        define: Callable[[ir.Value], None],
+        values: dict[ir.Value, LlvmValue],
+    ) -> Container[ir.Node]:
+        """Lower the values of a block that neighbouring cells can share, and return them."""
+        return ()
 
     def track_uniform(self, node: ir.Value, value: LlvmValue, level: Level = Level.VECTOR) -> None:
         """Learn that a value is the same in all lanes. It is given as a scalar or as a vector."""

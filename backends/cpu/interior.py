@@ -14,6 +14,7 @@ from relalg.backends.cpu.hoisting import Hoister, Level, Number
 from relalg.backends.cpu.llvm import I1, I64, LlvmValue, constant
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.ir.operations import COMPARISONS
 from relalg.staging.ir.types import Scalar
 
 _FARTHEST = 1 << 20
@@ -49,21 +50,29 @@ class _Test(NamedTuple):
     side: int  # which operand is the coordinate
 
 
-def _tests(program: ir.Program, axes: Collection[int]) -> dict[ir.Node, _Test]:
-    nodes, found = list(ir.walk(program.body)), dict[ir.Node, _Test]()
+def invariants(program: ir.Program) -> set[ir.Node]:
+    """The values that are the same for a whole launch, and are computed before its loops."""
+    nodes, found = list(ir.walk(program.body)), set[ir.Node](program.parameters)
     written = {node.register for node in nodes if isinstance(node, ir.StoreGlobal)}
-    invariant: set[ir.Node] = set(program.parameters)
     for node in nodes:
-        if isinstance(node, ir.Extent) or (
-            isinstance(node, ir.LoadGlobal) and not node.args and node.register not in written
-        ):
-            invariant.add(node)
-        if not isinstance(node, ir.Op):
+        if isinstance(node, ir.LoadGlobal):
+            is_invariant = not node.args and node.register not in written
+        else:
+            is_invariant = isinstance(node, ir.Op | ir.Extent) and all(
+                isinstance(x, ir.Const) or x in found for x in node.args
+            )
+        if is_invariant:
+            found.add(node)
+    return found
+
+
+def _tests(program: ir.Program, axes: Collection[int]) -> dict[ir.Node, _Test]:
+    invariant, found = invariants(program), dict[ir.Node, _Test]()
+    for node in ir.walk(program.body):
+        if not isinstance(node, ir.Op) or node.name not in COMPARISONS:
             continue
         varying = [x for x in node.args if not isinstance(x, ir.Const) and x not in invariant]
-        if not varying:
-            invariant.add(node)
-        elif node.name in ("lt", "le", "eq", "ne") and len(varying) == 1:
+        if len(varying) == 1:
             x, offset = coordinate_plus(varying[0]) or (None, 0)
             if x and x.args[0] is program.row and x.axis in axes:
                 found[node] = _Test(x.axis, offset, node.args.index(varying[0]))

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from relalg.backends.cpu import sampling
 from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.carries import WORTH_CARRYING, Carries
 from relalg.backends.cpu.cells import VectorCells, axis_steps, coordinates_at, wrapped
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of, llvm
 from relalg.backends.cpu.interior import Interior
@@ -49,13 +50,17 @@ def _extremes(index: LineIndex) -> list[LineIndex]:
 class GridLine:
     """The line of the kernel's own grid that a position lies in."""
 
-    def __init__(self, hoister: Hoister, program: ir.Program, position: Hoisted) -> None:
+    def __init__(
+        self, lanes: Lanes, hoister: Hoister, program: ir.Program, position: Hoisted
+    ) -> None:
         self.hoister, self.row, self.table = hoister, program.row, (table := program.table)
         self.pitch = hoister.size(Word.PITCH, table)
         self.length = hoister.size(Word.EXTENT, table, table.axes - 1)
         self.outer = coordinates_at(hoister, table, position)[:-1]
         self.first = sum(map(operator.mul, self.outer, axis_steps(hoister, table)))
         self.interior = Interior(hoister, program, [table.axes - 1])
+        self.carries = Carries(lanes, program)
+        self.interior.saving += WORTH_CARRYING * sum(map(len, self.carries.groups.values()))
         self.coordinates = [  # the nodes that read `outer`
             node
             for node in ir.walk(program.body)
@@ -88,6 +93,15 @@ class LineCells(VectorCells):
             return self._fn.cast("trunc", llvm(self._line.outer[node.axis]), I32)
         assert isinstance(node, ir.Op)
         return self._line.interior.settle(node, scalar_of)
+
+    def shared(
+        self,
+        block: ir.Block,
+        start: LlvmValue,
+        define: Callable[[ir.Value], None],
+        values: dict[ir.Value, LlvmValue],
+    ) -> Container[ir.Node]:
+        return self._line.carries.emit(block, start, define, values) if self._inside else ()
 
     def _index(self, value: ir.Value) -> LineIndex | None:
         if isinstance(value, ir.Const) and value.type in TRACKED:

@@ -20,7 +20,7 @@ def by_lines(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: WriteBo
     fn.fall_into(new_line)
     position = hoister.given(runs.current().begin, Level.LINE)
     hoister.spots[Level.LINE] = fn.spot()
-    line = GridLine(hoister, program, position)
+    line = GridLine(lanes, hoister, program, position)
     first, beyond = llvm(line.first), llvm(line.first + line.pitch)
 
     fn.fall_into(same_line)

@@ -3,19 +3,13 @@
 import numpy as np
 import pytest
 from support.devices import WIDTHS, cpu_store
+from support.grid_reads import shifted
 from support.seeds import seeds
 
 import relalg
 from relalg import Field, Global, Grid2, Grid3, Int32, Row, index, kernel
 
 SHAPES = [(70, 1), (33, 3), (9, 17), (7, 64), (5, 127), (4, 128), (6, 150), (3, 333), (1, 5000)]
-
-
-def shifted(array, offset, periodic):
-    for axis, (step, wraps) in enumerate(zip(offset, periodic, strict=True)):
-        cells = np.arange(array.shape[axis]) + step
-        array = array.take(cells, axis, mode="wrap" if wraps else "clip")
-    return array
 
 
 @pytest.mark.parametrize("seed", seeds(6))

@@ -39,6 +39,13 @@ FITS = ["wrap", "wrap", "seven", "mask", "clamp", "least"]
 TURNS = [lambda n: (-8, 9), lambda n: (-(n & 3), 2), lambda n: (2 + (n & 3), -3, -2)]  # ranges
 
 
+def shifted(array, offset, periodic):
+    for axis, (step, wraps) in enumerate(zip(offset, periodic, strict=True)):
+        cells = np.arange(array.shape[axis]) + step
+        array = array.take(cells, axis, mode="wrap" if wraps else "clip")
+    return array
+
+
 class Step(NamedTuple):
     """To the cell `(scales * index[order] + offsets + moved * number) // divisors` of a grid."""
 

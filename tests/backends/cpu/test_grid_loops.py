@@ -20,6 +20,7 @@ from relalg import (
     index,
     kernel,
     locate,
+    sqrt,
 )
 from relalg.backends.cpu import device
 
@@ -119,6 +120,15 @@ def test_a_border_test_compares_no_vectors_in_the_tight_loop():
 
     # Only the body for the ends of lines compares the last coordinate, with its two bounds.
     assert len(re.findall(r"icmp sl[te] <", code(inner, (9, 200), 1))) == 2
+
+
+def test_the_tight_loop_takes_one_root_for_three_neighbours():
+    @kernel
+    def roots(c: Row[Fine]) -> None:
+        c.v = sqrt(c(0, -1).u) + sqrt(c.u) + sqrt(c(0, 1).u)
+
+    # Three at the ends of a line, one on the first turn of the tight loop, and one on each.
+    assert code(roots, (4, 200)).count("call <16 x float> @llvm.sqrt") == 5
 
 
 @pytest.mark.parametrize("shape", [(2**17, 1, 1), (4, 4, 2**13), (1, 2, 2**16), (2, 2**14, 3)])
