@@ -18,7 +18,7 @@ from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Scalar
 
 
-class Spilled:
+class _Spilled:
     """A vector on the stack, where any lane is one load away."""
 
     def __init__(self, lanes: Lanes, vector: LlvmValue) -> None:
@@ -57,8 +57,8 @@ def spread(
     bounds = fn.variable(ranges[0].type, len(ranges))
     for i, vector in enumerate(ranges):
         fn.store(vector, fn.offset(bounds, 4 * width * i))
-    spilled = [Spilled(lanes, vector) for vector in given]
-    kept = [Spilled(lanes, fn.load(element(kind).times(width), place)) for place, kind, _ in sums]
+    spilled = [_Spilled(lanes, vector) for vector in given]
+    kept = [_Spilled(lanes, fn.load(element(kind).times(width), place)) for place, kind, _ in sums]
     head, turn, after = fn.label(), fn.label(), fn.label()
 
     fn.fall_into(head)

@@ -1,17 +1,40 @@
-"""Keeps a vector of partial results for each lane of a `Spread`, and reduces them all at once."""
+"""What the lanes of a `Spread` keep on the stack between their turns: values and partial results.
+
+Each class has one array, so that a turn needs one address register however many values there are.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I64, LlvmValue, constant
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.staging import ir
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import stored_as
 
 _Values = dict[ir.Variable, LlvmValue]
+
+
+class Spills:
+    """Some vectors, of which any lane is one load away."""
+
+    def __init__(self, lanes: Lanes, vectors: Iterable[LlvmValue]) -> None:
+        self._lanes, self._vectors, fn = lanes, list(dict.fromkeys(vectors)), lanes.fn
+        self._array = fn.variable(I64.times(lanes.width), len(self._vectors) or 1)
+        for i, vector in enumerate(self._vectors):
+            fn.store(to_memory(fn, vector), fn.offset(self._array, 8 * lanes.width * i))
+
+    def splats(self, lane: LlvmValue) -> dict[LlvmValue, LlvmValue]:
+        """For each vector, one of its lanes in every lane."""
+        lanes, fn, found = self._lanes, self._lanes.fn, {}
+        for i, vector in enumerate(self._vectors):
+            kind = in_memory(vector.type.times(0))
+            address = fn.offset(fn.offset(self._array, lane, kind.bits // 8), 8 * lanes.width * i)
+            found[vector] = lanes.splat(from_memory(fn, fn.load(kind, address), vector.type))
+        return found
 
 
 class LaneSums:
@@ -24,7 +47,10 @@ class LaneSums:
         self._fn, self._width, self._spread, self._places = fn, width, spread, places
         self._types = {x: element(x.type).times(width) for x in places}
         # A lane's partials come first, and then the nodes of the tree that reduces them.
-        self._trees = {x: fn.variable(in_memory(t), 2 * width) for x, t in self._types.items()}
+        sizes = [max(in_memory(kind).bits // 8, 4) * width for kind in self._types.values()]
+        self._offsets = dict(zip(places, itertools.accumulate([0, *sizes]), strict=False))
+        self._size = sum(sizes)
+        self._tree = fn.variable(I32.times(width), max(self._size // 2, 1))
         self._earlier = self._held()
         reductions = dict(spread.sums)
         neutral = {
@@ -73,8 +99,8 @@ class LaneSums:
             self._fn.store(value, self._places[x])
 
     def _address(self, variable: ir.Variable, node: LlvmValue) -> LlvmValue:
-        size = in_memory(self._types[variable]).bits // 8 * self._width
-        return self._fn.offset(self._trees[variable], node, size)
+        record = self._fn.offset(self._tree, node, self._size)
+        return self._fn.offset(record, self._offsets[variable])
 
     def _get(self, node: LlvmValue) -> _Values:
         fn = self._fn
@@ -85,4 +111,6 @@ class LaneSums:
 
     def _put(self, node: LlvmValue, values: _Values) -> None:
         for x, value in values.items():
-            self._fn.store(to_memory(self._fn, value), self._address(x, node))
+            # Unless it is volatile, LLVM makes a masked store of it, which is very slow with AVX2.
+            stored, address = to_memory(self._fn, value), self._address(x, node)
+            self._fn.do(f"store volatile {stored}, {address}, align 4")

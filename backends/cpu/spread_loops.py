@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import from_memory, in_memory
@@ -19,16 +19,17 @@ from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.compaction import Queue
 from relalg.backends.cpu.flow import cost
-from relalg.backends.cpu.inner_vectorise import Spilled
-from relalg.backends.cpu.lane_sums import LaneSums
+from relalg.backends.cpu.lane_sums import LaneSums, Spills
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.cpu.spread_parts import SplitSpread, guards
 from relalg.backends.cpu.spread_ranges import groups, vectors_of
 from relalg.backends.cpu.uniform import UniformCode
+from relalg.backends.memory import BLOCK
 from relalg.staging import ir
 
 # In operations. Among the neighbours that an index finds, no branch can be predicted.
 _WORTH_SKIPPING, _AMONG_NEIGHBOURS = 24, 96
+_MOST_COPIED = 128
 
 
 class SpreadLoops(UniformCode):
@@ -76,7 +77,7 @@ class SpreadLoops(UniformCode):
                 value = fn.load(in_memory(slot.type), fn.offset(address, slot.packing.offset))
                 self._values[load] = lanes.splat(from_memory(fn, value, slot.type))
             self._block(node.start)
-            self._spread_body(node, queue)
+            self._spread_body(node, node.body, queue)
         poll(lanes, self._services.budget, fn.binary("sub", stop, first))
 
     def _group_by_group(
@@ -86,7 +87,7 @@ class SpreadLoops(UniformCode):
         inside = set(ir.walk(node.blocks[0]))
         used = {arg: None for each in ir.walk(node.body) for arg in each.args if arg not in inside}
         given = {x: self._values[x] for x in used if x in self._values and x not in self._invariant}
-        spilled = {vector: Spilled(lanes, vector) for vector in dict.fromkeys(given.values())}
+        spilled = Spills(lanes, given.values())
         reduced = [*dict(node.sums), *(x for pair in node.argmins for x in pair)]
         sums = LaneSums(lanes, node, {x: self._place(x) for x in reduced})
         self._runs, self._cells = {}, VectorCells(lanes)
@@ -95,14 +96,18 @@ class SpreadLoops(UniformCode):
             vectors_of(lanes, bounds, len(ranges) // 2, self._slots(node)) as (numbers, on, loaded),
         ):
             self._values |= {node.number: numbers, **loaded}
-            self._mask = on = fn.let(on.type, f"freeze {on}")  # or each turn would compute it again
+            # A mask that has a register is kept across the turns. Others are cheaper to compute.
+            self._mask = on = fn.let(on.type, f"freeze {on}") if lanes.width == BLOCK else on
             self._block(node.start)
-            with fn.count(low, high) as lane, lanes.memory.scope():
-                splats = {vector: lanes.splat(x.at(lane)) for vector, x in spilled.items()}
-                self._values |= {x: splats[vector] for x, vector in given.items()}
-                sums.begin_turn(lane)
-                self._spread_body(node, queue)
-                sums.end_turn(lane)
+            for mask, body in self._versions(node, numbers, on):
+                self._mask = mask
+                with fn.count(low, high) as lane, lanes.memory.scope():
+                    splats, outer = spilled.splats(lane), self._values
+                    self._values = outer | {x: splats[vector] for x, vector in given.items()}
+                    sums.begin_turn(lane)
+                    self._spread_body(node, body, queue)
+                    sums.end_turn(lane)
+                    self._values = outer
             self._mask = on
             self._block(node.end[:-1])
             for guard in guards(node.end):
@@ -112,12 +117,41 @@ class SpreadLoops(UniformCode):
         length = fn.cast("sext", fn.extract(fn.binary("sub", ranges[1], ranges[0]), 0), I64)
         poll(lanes, self._services.budget, fn.intrinsic("smax", length, constant(I64, 1)))
 
-    def _spread_body(self, node: SplitSpread, queue: Queue | None) -> None:
+    def _versions(
+        self, node: SplitSpread, numbers: LlvmValue, on: LlvmValue
+    ) -> Iterator[tuple[LlvmValue, ir.Block]]:
+        """Yield the mask and the body, once for each branch that is to run them.
+
+        In a long range nearly every vector is full, and past any bound that the body sets on its
+        number. If nothing else would need a mask, those get a version with none.
+        """
+        fn, lanes, body, bound = self._fn, self._lanes, node.body, None
+        match body:
+            case (ir.Op(name="le", args=(x, y)) as test, ir.If(blocks=(then, ())) as guard) if (
+                y is node.number and guard.args == (test,) and x is self._program.row
+            ):
+                body, bound = then, self._get(x)
+        if len(node.args) > 2 or any(x.blocks for x in body) or cost(body) > _MOST_COPIED:
+            yield on, node.body
+            return
+        fails = fn.binary("xor", on, 1)
+        if bound is not None:
+            is_early = fn.compare("sgt", bound, lanes.splat(fn.extract(numbers, 0)))
+            fails = fn.binary("or", fails, is_early)
+        masked, after = fn.label(), fn.label()
+        fn.jump_unless(fn.binary("xor", fn.any(fails), 1), masked)
+        yield constant(lanes.bit, 1), body
+        fn.jump(after)
+        fn.begin(masked)
+        yield on, node.body
+        fn.fall_into(after)
+
+    def _spread_body(self, node: SplitSpread, body: ir.Block, queue: Queue | None) -> None:
         """Lower the body. The guards that it ends in narrow the mask, and mostly need no branch."""
-        fn, block, entering = self._fn, node.body, self._mask
+        fn, block, entering = self._fn, body, self._mask
         least = _WORTH_SKIPPING if len(node.args) == 2 else _AMONG_NEIGHBOURS
         with contextlib.ExitStack() as stack:
-            for guard in guards(node.body):
+            for guard in guards(body):
                 self._block(block[:-1])
                 (test,), block = guard.args, guard.blocks[0]
                 self._mask = fn.binary("and", self._mask, self._get(test))

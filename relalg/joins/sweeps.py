@@ -147,7 +147,8 @@ class Sweep:
                     theirs |= dict.fromkeys(body.rows, its_key.node)
                     values = once.values | _in_order(roles, its_id < own, mine, theirs, sums)
                     ids = [own.min(its_id), own.max(its_id)]
-                is_new = c.item <= entry if self.is_half else ids[0] <= ids[1]
+                is_sorted = self.is_half or self.walk is later_entries
+                is_new = c.item <= entry if is_sorted else ids[0] <= ids[1]
                 is_tested = self.is_self and not self.is_mutual
                 asker = own if self.is_mutual else None
                 with c.when(is_new) if is_tested else contextlib.nullcontext():
