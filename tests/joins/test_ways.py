@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pytest
 from support.devices import EACH_WIDTH, eager_store
@@ -37,6 +39,7 @@ from relalg import (
     floor,
     join,
     row_id,
+    sqrt,
 )
 
 
@@ -121,6 +124,22 @@ def test_a_self_joins_argmins_take_one_search(indexes):
         indexes == "huge"
     )
     assert not any(name.endswith("mingle: sort") for name in store.profile())
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("width", EACH_WIDTH)
+def test_a_scan_of_a_set_with_itself_has_a_version_with_no_mask(width):
+    @join
+    def pull(a, b):
+        a.total += sqrt(b.weight * b.weight + 0 * a.weight)
+        b.total += 100 * a.weight
+
+    store, motes, _ = world(width, 101)
+    pull(motes, motes)
+    weights = store[Motes.weight]
+    wanted = np.cumsum(weights[::-1])[::-1] + 100 * np.cumsum(weights)
+    np.testing.assert_array_equal(store[Motes.total], wanted)
+    assert len(re.findall(r"= call .*@llvm\.sqrt", pull.explain(motes, motes, code="llvm"))) == 2
 
 
 @pytest.mark.parametrize("role", [0, 1])
