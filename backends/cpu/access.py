@@ -66,9 +66,12 @@ class VectorAccess:
         self._known: dict[Hashable, Any] = {}
 
     @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        """Forget, afterwards, what was loaded in code that may not have run."""
-        outer, self._known = self._known, dict(self._known)
+    def scope(self, *, afresh: bool = False) -> Iterator[None]:
+        """Forget, afterwards, what was loaded in code that may not have run.
+
+        Code whose lanes stand for other rows starts `afresh`, since keys may be nodes of the IR.
+        """
+        outer, self._known = self._known, {} if afresh else dict(self._known)
         yield
         self._known = outer
 

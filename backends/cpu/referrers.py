@@ -133,7 +133,8 @@ class Referrers(SpreadLoops):
         streams = node.args[0] is self._program.row and form is not SliceForm.GROUPED
         self._values, self._runs = {**self._values, **given}, {}
         self._cells, self._is_along, self._copies = VectorCells(self._lanes), True, {}
-        self._visit(node, ranges.entries, dataclasses.replace(index, streams=streams), mask)
+        with self._lanes.memory.scope(afresh=True):
+            self._visit(node, ranges.entries, dataclasses.replace(index, streams=streams), mask)
         self._values, self._runs, self._cells, self._is_along, self._copies = outer
         poll(self._lanes, self._services.budget)
 

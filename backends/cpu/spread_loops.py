@@ -48,7 +48,7 @@ class SpreadLoops(UniformCode):
         lanes, outer = self._lanes, (self._values, self._runs, self._cells)
         ranges, is_common = list(map(self._get, node.args)), self._is_common(node)
         self._values, self._runs = dict(self._values), dict(self._runs)
-        with lanes.memory.scope(), self._fn.when(self._fn.any(self._mask)):
+        with lanes.memory.scope(afresh=True), self._fn.when(self._fn.any(self._mask)):
             queue = Queue(lanes, [x.type for x in node.queued]) if node.queued else None
             if is_common and not node.end:
                 self._number_by_number(node, ranges, queue)
@@ -173,7 +173,7 @@ class SpreadLoops(UniformCode):
     ) -> None:
         assert node.compacted is not None
         lanes, outer = self._lanes, (self._values, self._runs, self._scalars, self._cells)
-        with loop as (values, self._mask), lanes.memory.scope():
+        with loop as (values, self._mask), lanes.memory.scope(afresh=True):
             self._values = self._values | dict(zip(node.queued, values, strict=True))
             self._scalars = {x: y for x, y in self._scalars.items() if x not in node.queued}
             self._runs, self._cells = {}, VectorCells(lanes)
