@@ -33,11 +33,9 @@ class Layout:
     renumbered: frozenset[Table]
     pitches: range = ANY_PITCH  # how long the stored lines of the program's own grid may be
     outgrows_caches: bool = False  # so what it writes will have left them before it is read
-    # The inverses whose slices are an index, each with the keys that it has copies of.
-    indexed: frozenset[tuple[Inverse, tuple[tuple[Column, int], ...]]] = frozenset()
-
-    def copies_in(self, inverse: Inverse) -> tuple[tuple[Column, int], ...] | None:
-        return dict(self.indexed).get(inverse)
+    indexed: frozenset[Inverse] = frozenset()  # their slices are a `SlicedIndex`
+    # The slots that are copied into the order of an inverse's CSR, or else of its index.
+    copies: frozenset[tuple[tuple[Inverse, bool], tuple[tuple[Column, int], ...]]] = frozenset()
 
     def form_of(self, inverse: Inverse) -> SliceForm | None:
         return dict(self.sliced).get(inverse)
@@ -60,7 +58,8 @@ class Layout:
             )
             for column in columns
         )
-        loops = (node for node in nodes if isinstance(node, ir.ForEach))
+        loops = [node for node in nodes if isinstance(node, ir.ForEach)]
+        orders = {(loop.inverse, in_csr) for loop in loops for in_csr in (False, True)}
         inverses = {loop.inverse for loop in loops if loop.args[0] is program.row}
         indices = {x: index for x in inverses if (index := data.sliced_index(x))}
         found = {x: indices[x].slices if x in indices else data.slices(x) for x in inverses}
@@ -71,5 +70,6 @@ class Layout:
             slots,
             frozenset((x, slices.form) for x, slices in found.items() if slices),
             frozenset(table for table in tables if data.rows(table).row_ids is not None),
-            indexed=frozenset((x, tuple(index.copies)) for x, index in indices.items()),
+            indexed=frozenset(indices),
+            copies=frozenset((x, tuple(data.copies(x[0], in_csr=x[1]))) for x in orders),
         )

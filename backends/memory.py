@@ -29,7 +29,7 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 BLOCK = 16
 SHORT_ROW = 32  # referrers: a query loop sums the floats of no more than these in order
 TAILED_WORDS = BLOCK + 2
-MOST_COPIED_KEYS = 4  # in a `SlicedIndex`
+MOST_COPIES = 8  # of slots, in one order of an inverse
 LEAD = 2560  # readable bytes before a buffer, for row -1, and for lanes that lie outside a grid
 TRAIL = LEAD  # and after it, for the other lanes of a vector that starts at its last item
 ALIGNMENT = 64
@@ -318,18 +318,16 @@ class SlicedIndex(NamedTuple):
     slices: Slices
     masks: Buffer  # as a table's
     entries: Buffer  # each referrer's position, or `NO_ROW`
-    copies: dict[tuple[Column, int], Buffer]  # of some of the referrers' keys
 
     def arrays(self) -> list[Buffer]:
         """By `IndexArray`."""
-        return [self.slices.words, self.masks, self.entries, *self.copies.values()]
+        return [self.slices.words, self.masks, self.entries]
 
 
 class IndexArray(IntEnum):
     WORDS = 0
     MASKS = 1
     ENTRIES = 2
-    COPIES = 3  # the first of them
 
 
 class Reach(NamedTuple):
@@ -366,6 +364,9 @@ class Data(Protocol):
 
     def csr(self, inverse: Inverse) -> Csr: ...
     def sliced_index(self, inverse: Inverse) -> SlicedIndex | None: ...
+    def copies(self, inverse: Inverse, *, in_csr: bool) -> dict[tuple[Column, int], Buffer]:
+        """Some slots of the referrers, for each of the entries of the CSR or the sliced index."""
+
     def slices(self, inverse: Inverse) -> Slices | None:
         """Where an inverse's referrers are, if their table is in sliced ELL order by it."""
 

@@ -18,6 +18,7 @@ class Word(Enum):
     MASKS = auto()
     SLICES = auto()
     INDEX = auto()  # an array of a sliced index
+    COPY = auto()  # of a slot, in an inverse's order
     STARTS = auto()
     ENTRIES = auto()
     EXTENT = auto()
@@ -65,6 +66,8 @@ def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
             return slices.words if (slices := data.slices(*about)) else 0
         case Word.INDEX:
             return index.arrays()[int(about[1])] if (index := data.sliced_index(about[0])) else 0
+        case Word.COPY:
+            return list(data.copies(about[0], in_csr=about[1]).values())[int(about[2])]
         case Word.STARTS:
             return data.csr(*about).starts
         case Word.ENTRIES:

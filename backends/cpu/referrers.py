@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.cpu.spread_loops import SpreadLoops
-from relalg.backends.memory import BLOCK, TAILED_WORDS, IndexArray, SliceForm
+from relalg.backends.memory import BLOCK, TAILED_WORDS, IndexArray, Packing, SliceForm
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
-from relalg.staging.ir.types import Column
+from relalg.staging.ir.types import Column, stored_as
 
 _Copies = dict[tuple[ir.Value, Column, int], tuple[Need, Positions]]
 
@@ -39,17 +40,20 @@ class Referrers(SpreadLoops):
 
     def _in_index(self, node: ir.ForEach, array: int) -> Need | None:
         """One of the arrays of a query's sliced index, if its slices are one."""
-        is_index = self._lanes.layout.copies_in(node.inverse) is not None
+        is_index = node.inverse in self._lanes.layout.indexed
         return (Word.INDEX, node.inverse, int(array)) if is_index else None
 
     @functools.cached_property
     def _copies(self) -> _Copies:
-        """Where the loops that are being lowered can read their rows' keys side by side."""
+        """Where the loops that are being lowered can read copies of their rows' slots."""
         return {}
 
     def _copy_of(self, load: ir.LoadField) -> tuple[Slot, Positions] | None:
         found = self._copies.get((load.args[0], load.column, load.slot))
-        return found and (self._lanes.arguments.array(*found[0]), found[1])
+        if found is None:
+            return None
+        packing = Packing(0, stored_as(load.type).dtype.itemsize, 1)
+        return Slot(self._lanes.arguments.buffer(*found[0]), packing, element(load.type)), found[1]
 
     def _word(self, record: LlvmValue, i: int) -> LlvmValue:
         return self._fn.cast("zext", self._fn.load(I32, self._fn.offset(record, 4 * i)), I64)
@@ -86,9 +90,9 @@ class Referrers(SpreadLoops):
         """Lower a loop's body for the referrers at these positions, or items of `entries`."""
         lanes, rows, copies = self._lanes, index, _Copies()
         if entries is not None:
-            if entries[0] is Word.INDEX:
-                for i, key in enumerate(lanes.layout.copies_in(node.inverse) or ()):
-                    copies[node.row, *key] = (*entries[:2], int(IndexArray.COPIES) + i), index
+            order = node.inverse, entries[0] is Word.ENTRIES
+            for i, key in enumerate(dict(lanes.layout.copies).get(order, ())):
+                copies[node.row, *key] = (Word.COPY, *order, i), index
             array, at = lanes.arguments.array(*entries), index
             if not _reads_more(node, copies):  # the load is then dead, but a prefetch would stay
                 at = dataclasses.replace(index, streams=False)
@@ -140,7 +144,7 @@ class Referrers(SpreadLoops):
 
 
 def _reads_more(loop: ir.ForEach, copies: _Copies) -> bool:
-    """Whether a loop needs its rows for more than these copies of their keys."""
+    """Whether a loop needs its rows for more than these copies of their slots."""
     return any(
         not isinstance(node, ir.LoadField) or (loop.row, node.column, node.slot) not in copies
         for node in ir.walk(loop.blocks[0])

@@ -68,6 +68,7 @@ class RankState:
 
     def __init__(self, channel: Channel, context: Context) -> None:
         inner, rank_state = Context(context.device), weakref.proxy(self)
+        inner.storage.counts_changes = False  # halo exchanges write to its fields directly
         self.channel, self.whole = channel, GlobalTables(rank_state, inner.storage)
         self.tables = LocalTables(channel, self.whole, inner)
         self.builder = GhostBuilder(self.tables)

@@ -149,9 +149,13 @@ class Description:
         return named(source=source, target=target, keys=self._keys(keys), **more)
 
     def _inverse(self, inverse: Inverse) -> str:
-        if (index := self._c.storage.sliced_index(inverse)) is None:
-            return self._link(inverse.keys)
-        return self._link(inverse.keys, has_index=True, copies=self._keys(index.copies))
+        storage = self._c.storage
+        return self._link(
+            inverse.keys,
+            has_index=storage.sliced_index(inverse) is not None,
+            index_copies=self._keys(storage.copies(inverse, in_csr=False)),
+            csr_copies=self._keys(storage.copies(inverse, in_csr=True)),
+        )
 
     def _entry(self, entry: Entry, found: Commands) -> str:
         rows = [

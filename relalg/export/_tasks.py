@@ -16,7 +16,7 @@ from relalg.backends.cpu.accumulators import Accumulator
 from relalg.backends.cpu.arguments import Need, Word
 from relalg.backends.cpu.lowering import LoweredModule
 from relalg.backends.cpu.strips import window_of
-from relalg.backends.memory import Buffer, Data, Packing, Place
+from relalg.backends.memory import MOST_COPIES, Buffer, Data, Packing, Place
 from relalg.export._contents import Enumerator, ExportedTask, LibraryContents, needed_keys
 from relalg.export._initialisers import NONE, as_word, indices, listed, named
 from relalg.export._spelling import literal
@@ -232,6 +232,8 @@ class Tasks:
                 index = c.tables[about[0].table]
             case Word.INDEX:
                 index, axis = c.inverses[about[0]], about[1]
+            case Word.COPY:
+                index, axis = c.inverses[about[0]], about[1] * MOST_COPIES + about[2]
             case Word.STARTS | Word.ENTRIES:
                 index = c.inverses[about[0]]
             case Word.WINDOWS | Word.FOLDS:

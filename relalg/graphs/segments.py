@@ -73,6 +73,8 @@ class Segment:
         launches = self._launches
         # No order or schedule can follow a key that changes in the middle of a native call.
         storage.expect_changes(x for step in launches for x in step.stage().effects.changed)
+        swapped = (x for step in leaves if isinstance(step, Swap) for x in (step.a, step.b))
+        storage.stop_copying(map(storage.column, swapped))
         epoch = None
         while epoch != storage.epoch:
             epoch, self._by_value, self._fused = storage.epoch, {}, {}

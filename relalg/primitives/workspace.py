@@ -137,6 +137,9 @@ class Workspace:
     def sliced_index(self, inverse: Inverse) -> None:
         return None
 
+    def copies(self, inverse: Inverse, *, in_csr: bool) -> dict[tuple[Column, int], Buffer]:
+        return {}
+
     def csr(self, inverse: Inverse) -> Csr:
         return self._storage.csr(inverse)
 

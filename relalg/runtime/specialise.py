@@ -23,8 +23,9 @@ from relalg.staging.passes.elide_key_checks import trust_keys
 from relalg.staging.passes.gather import gather, gatherable, other_end
 from relalg.staging.stage import Staged
 from relalg.storage import layouts, locality, resizing
+from relalg.storage.copies import make_copies
 from relalg.storage.sliced_ell import try_slicing
-from relalg.storage.sliced_index import try_indexing
+from relalg.storage.sliced_index import is_worth_indexing, try_indexing
 from relalg.storage.storage import Storage
 from relalg.typed import kinds
 
@@ -34,7 +35,7 @@ _GATHER_PADDING = 1.15
 _FEWEST_TO_GATHER, _FEWEST_FOR_HEAVY = 1 << 12, 1 << 17
 _HEAVY = 150  # nodes
 _LIGHT = 40  # operations
-_MOST_FOLLOWED = 2
+_MOST_COPIED = 6  # values for each referrer
 
 _Variant = tuple[ir.Program, Effects]
 _variants = weakref.WeakKeyDictionary[ir.Program, dict[Hashable, _Variant]]()
@@ -89,9 +90,8 @@ def specialise(
             other = _other_end(context, program, key) if ids is None else None
             program, effects = _variant(program, (key, other), partial(gather, program, key, other))
         locality.order_sources(storage, links)
-        for inverse in effects.own_inverses if context.device.reads_indices and not is_once else ():
-            if storage.slices(inverse) is None:
-                try_indexing(storage, inverse, _followed(program, inverse))
+        if context.device.reads_indices and not is_once:
+            _index(storage, program, effects)
         layouts.pack_gathered(storage, effects, _visits(storage, program, ids))
     table = storage.rows(program.table)
     is_elastic = ids is None and table.is_output and context.device.optimises
@@ -179,17 +179,24 @@ def _other_end(context: Context, program: ir.Program, key: Inverse) -> Inverse |
     return other if try_indexing(context.storage, other) else None
 
 
-def _followed(program: ir.Program, inverse: Inverse) -> list[tuple[Column, int]]:
-    """The keys that a query's loops read from their rows, unless a gather of them all is as good
-    as copies."""
+def _index(storage: Storage, program: ir.Program, effects: Effects) -> None:
+    """Serve the queries that their table's own order does not."""
+    for inverse in effects.own_inverses:
+        if storage.slices(inverse) is None and try_indexing(storage, inverse):
+            make_copies(storage, inverse, _slots_read(program, inverse), in_csr=False)
+    # The rows of such a query are mostly particles, whose numbers change at every step.
+    for inverse in filter(partial(is_worth_indexing, storage), effects.far_inverses):
+        keys = [(c, i) for c, i in _slots_read(program, inverse) if isinstance(c.slots[i], Table)]
+        make_copies(storage, inverse, keys, in_csr=True)
+
+
+def _slots_read(program: ir.Program, inverse: Inverse) -> list[tuple[Column, int]]:
+    """What a query's loops read from their rows, unless a gather of it all is as good as copies."""
     nodes = list(ir.walk(program.body))
     rows = {node.row for node in nodes if isinstance(node, ir.ForEach) and node.inverse == inverse}
-    found = {
-        (node.column, node.slot): None
-        for node in nodes
-        if isinstance(node, ir.LoadField) and isinstance(node.type, Table) and node.args[0] in rows
-    }
-    return list(found) if len(found) <= _MOST_FOLLOWED else []
+    loads = (node for node in nodes if isinstance(node, ir.LoadField) and node.args[0] in rows)
+    found = list({(node.column, node.slot): None for node in loads})
+    return found if len(found) * len(inverse.keys) <= _MOST_COPIED else []
 
 
 def _gathered_part(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from relalg.backends.cpu import routines
 from relalg.backends.memory import Buffer, Csr, SlicedIndex, zeros
 from relalg.staging import messages
 from relalg.staging.errors import DataError
+from relalg.staging.ir.types import Column
 from relalg.storage.tables import MAX_POSITIONS, ColumnData, TableData
 
 Slots = Sequence[tuple[ColumnData, int]]
@@ -42,6 +44,18 @@ def referrers(keys: routines.Keys, size: int) -> tuple[NDArray[np.int32], NDArra
     return starts, rows
 
 
+@dataclass
+class Copy:
+    """One slot of the referrers, in an inverse's order: see `copies`."""
+
+    column: ColumnData
+    slot: int
+    target: TableData | None  # of a key
+    buffer: Buffer
+    version: int = 0  # the field's, when it was copied
+    uses: int = 0  # launches since then
+
+
 class InverseIndex:
     """The CSR of one inverse. It is built when first needed, and again after its keys change."""
 
@@ -50,14 +64,18 @@ class InverseIndex:
         self.is_stale = True
         self._csr = Csr(Buffer(), Buffer())
         self.sliced: SlicedIndex | None = None  # see `sliced_index`
-        self.copied: list[tuple[ColumnData, TableData | None]] = []  # its keys, with their targets
+        # In the order of the sliced index, and in that of the CSR.
+        self.copies: tuple[dict[tuple[Column, int], Copy], ...] = {}, {}
 
     def note_change(self, changed: ColumnData | TableData) -> None:
         """Drop what follows a field's keys, or a table's order."""
         is_own = changed in (self.target, self.keys[0][0].rows, *(key for key, _ in self.keys))
         self.is_stale |= is_own
-        if is_own or any(changed in pair for pair in self.copied):
-            self.sliced, self.copied = None, []
+        if is_own:
+            self.sliced = None
+        for copies in self.copies:
+            if is_own or any(changed in (x.column, x.target) for x in copies.values()):
+                copies.clear()
 
     def csr(self) -> Csr:
         if self.is_stale:

@@ -105,12 +105,11 @@ def _chunks(size: int) -> int:
 
 
 def _is_copied(storage: Storage, access: Access) -> bool:
-    """Whether a field's keys are read from the copies in sliced indices, and only there."""
+    """Whether a field is read from copies in the order of sliced indices, and only there."""
     return bool(access.stencil) and all(
         len(path) == 1
         and isinstance(path[0], Inverse)
-        and (index := storage.sliced_index(path[0])) is not None
-        and any(column is access.target for column, _ in index.copies)
+        and any(column is access.target for column, _ in storage.copies(path[0], in_csr=False))
         for path in access.stencil or ()
     )
 

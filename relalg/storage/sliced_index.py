@@ -1,20 +1,19 @@
 """Sliced ELL for an inverse whose referrers cannot be put in that order themselves.
 
 That is so for a second query over one table, one on several keys, and one whose table must keep its
-order. The slices then hold the referrers' positions, and copies of a few of their other keys, so
-that the step from an edge to its far end is still a plain vector load.
+order. The slices then hold the referrers' positions, and `copies` adds some of their fields.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from relalg.backends.cpu import routines
-from relalg.backends.memory import MOST_COPIED_KEYS, Buffer, SlicedIndex
+from relalg.backends.memory import Buffer, SlicedIndex
 from relalg.staging.analysis.effects import Effects
-from relalg.staging.ir.types import NO_ROW, Column, Inverse
+from relalg.staging.ir.types import Inverse
 from relalg.staging.source import Position
 from relalg.storage.indices import by_position
 from relalg.storage.sliced_ell import lay_out, unsorted_form
@@ -25,15 +24,18 @@ _FEWEST = 1 << 12  # referrers
 _PADDING = 4.0  # slices are never slower than CSR, so this only bounds their memory
 
 
-def try_indexing(
-    storage: Storage, inverse: Inverse, followed: Sequence[tuple[Column, int]] = ()
-) -> bool:
-    """Give an inverse a sliced index, if its keys are steady, with copies of the keys that are
-    `followed` from its referrers. Say whether it has one. No row moves."""
+def is_worth_indexing(storage: Storage, inverse: Inverse) -> bool:
+    index = storage.index(inverse)
+    is_steady = all(column.is_steady for column, _ in index.keys)
+    return is_steady and not (_is_small(storage, inverse) or index.keys[0][0].rows.is_output)
+
+
+def try_indexing(storage: Storage, inverse: Inverse) -> bool:
+    """Give an inverse a sliced index, if its keys are steady, and say whether it has one. No row
+    moves."""
     index = storage.index(inverse)
     source = index.keys[0][0].rows
-    is_steady = all(column.is_steady for column, _ in index.keys)
-    if _is_small(storage, inverse) or source.is_output or not is_steady:
+    if not is_worth_indexing(storage, inverse):
         return False
     if index.sliced is None:
         for column, _ in index.keys:
@@ -47,14 +49,7 @@ def try_indexing(
         for slab in slabs(len(order), 64):
             order[slab] = source.positions_of(order[slab])
         masks = Buffer().fill(np.packbits(order >= 0, bitorder="little"))
-        index.sliced = SlicedIndex(slices, masks, entries, {})
-    for key in followed:
-        column, copies = storage.column(key[0]), index.sliced.copies
-        if key not in copies and column.is_steady and len(copies) < MOST_COPIED_KEYS:
-            keys = np.append(column.places[key[1]].values(), np.int32(NO_ROW))
-            copies[key] = Buffer().fill(keys[index.sliced.entries.read().view(np.int32)])
-            column.is_relied_on = True
-            index.copied.append((column, storage.target(column, key[1])))
+        index.sliced = SlicedIndex(slices, masks, entries)
     return True
 
 

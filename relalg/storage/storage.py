@@ -45,6 +45,7 @@ class Storage:
 
     def __init__(self, *, optimises: bool, tuning: Tuning = USUAL) -> None:
         self.optimises, self.tuning = optimises, tuning
+        self.counts_changes = True  # nothing writes to a field without its `version` showing it
         self.tables: dict[Table, TableData] = {}
         self.epoch = 0  # only `invalidate` changes it
         self.slicings: dict[TableData, Slicing] = {}
@@ -203,6 +204,19 @@ class Storage:
         index = self._indices.get(inverse)
         return index.sliced if index else None
 
+    def copies(self, inverse: Inverse, *, in_csr: bool) -> dict[tuple[Column, int], Buffer]:
+        index = self._indices.get(inverse)
+        return {key: copy.buffer for key, copy in index.copies[in_csr].items()} if index else {}
+
+    def stop_copying(self, columns: Iterable[ColumnData]) -> None:
+        """Have no inverse keep a copy of these fields' numbers."""
+        for column in columns:
+            column.is_volatile = True
+            for index in self._indices.values():
+                if any(copy.column is column for copy in index.copies[False].values()):
+                    index.copies[False].clear()
+                    self.invalidate()
+
     def referrers(self, inverse: Inverse) -> NDArray[np.int32] | None:
         apart = self.sliced_index(inverse)
         if slices := apart.slices if apart else self.slices(inverse):
@@ -248,8 +262,9 @@ class Storage:
         self.invalidate_order(column)
 
     def expect_changes(self, columns: Iterable[Column]) -> None:
-        """Have no layout follow the keys among these."""
+        """Have no layout follow the keys among these, and no copy their numbers."""
         for column in map(self.column, columns):
+            self.stop_copying([column])
             if column.key_slots and column.is_steady:
                 column.expect_changes()
                 self.keys_changed(column)

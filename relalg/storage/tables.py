@@ -361,6 +361,7 @@ class ColumnData:
         self.uses = Use(0)
         self.version = 0  # counts its changes, those by launches only if it `is_watched`
         self.is_watched = False
+        self.is_volatile, self.wasted_copies = False, 0  # see `copies`
         self.feeds_view = False
         self.places: list[Place] = []
         self.style = style

@@ -8,8 +8,22 @@ from support import degrees
 from support.degrees import RESULTS, SHAPES, Arcs, Sites, graph, load, results, seen
 from support.devices import cpu_store
 
-from relalg import Float32, Graph, Int32, Int64, Store, export, kernel, maximum
+from relalg import (
+    Field,
+    Float32,
+    Graph,
+    Int32,
+    Int64,
+    Row,
+    Store,
+    export,
+    kernel,
+    maximum,
+    operation,
+)
 from relalg.typed.fields import column_of
+
+spare, other_end = Field(Arcs, Float32), Field(Arcs, Row[Sites])
 
 
 @kernel
@@ -39,9 +53,9 @@ def turn_on(arc):
     arc.tail = arc.head.best or arc.tail
 
 
-def indices_of(store):
+def copied(store, *, in_csr=False):
     found = store._context.storage._indices.values()
-    return [index.sliced for index in found if index.sliced]
+    return sorted(str(column) for index in found for column, _ in index.copies[in_csr])
 
 
 @pytest.mark.sampled
@@ -63,7 +77,11 @@ def test_copies_of_a_key_follow_its_changes():
     degrees.tallies(sites)
     store[Sites.best] = rng.permutation(70)
     (steps := Graph(store)).call(turn_on, store.all(Arcs))
+    (swaps := Graph(store)).swap(Arcs.tail, other_end)
+    swaps.call(look_back, sites)
+    store[other_end] = rng.permutation(values[Arcs.tail])
     changes = (
+        swaps.run,
         lambda: store.__setitem__(Arcs.tail, rng.permutation(values[Arcs.tail])),
         lambda: degrees.sums(sites),
         lambda: store.append(Sites, 40),
@@ -72,14 +90,93 @@ def test_copies_of_a_key_follow_its_changes():
         lambda: store.swap(Arcs.tail, Arcs.head),
     )
     look_back(sites)
-    assert [len(index.copies) for index in indices_of(store)] == [1]
+    assert copied(store) == ["Arcs.tail"]
     for change in changes:
         change()
-        look_back(store.all(Sites))
+        if change != swaps.run:
+            look_back(store.all(Sites))
         marks = store[Sites.mark]
         expected = np.bincount(store[Arcs.head], marks[store[Arcs.tail]], len(marks))
         assert np.array_equal(store[Sites.count], expected)
     assert "Arcs.tail keeps changing" in degrees.tallies.explain(store.all(Sites))
+
+
+@kernel
+def add_sizes(v):
+    v.total.x = sum(arc.size for arc in v.into)
+
+
+@kernel
+def grow(arc):
+    arc.size += 1
+
+
+@operation
+def grow_one(arc: Row[Arcs]) -> None:
+    arc.size += 1
+
+
+def borrow_and_grow(store):
+    with store.borrow(Arcs.size) as sizes:
+        sizes += 1
+        add_sizes(store.all(Sites))
+        sizes += 1
+
+
+def grow_in_a_graph(store):
+    steps = Graph(store)
+    with steps.repeat(2):
+        steps.call(grow, store.all(Arcs))
+        steps.call(add_sizes, store.all(Sites))
+    steps.run()
+    assert_sizes_are_added(store)
+
+
+def swap_in_a_graph(store):
+    (steps := Graph(store)).swap(Arcs.size, spare)
+    steps.call(add_sizes, store.all(Sites))
+    steps.run()
+    assert_sizes_are_added(store)
+
+
+def assert_sizes_are_added(store):
+    expected = np.bincount(store[Arcs.head], store[Arcs.size], 70)
+    assert np.array_equal(store[Sites.total][:, 0], expected)
+
+
+CHANGES = {
+    "a kernel": lambda store: grow(store.all(Arcs)),
+    "a load": lambda store: store.__setitem__(Arcs.size, store[Arcs.size] + 1),
+    "a fill": lambda store: store.__setitem__(Arcs.size, store[Arcs.size][0] + 1),
+    "a swap": lambda store: store.swap(Arcs.size, spare),
+    "a loan": borrow_and_grow,
+    "an edit": lambda store: grow_one(store.all(Arcs)[5]),
+    "a graph": grow_in_a_graph,
+    "a graph's swap": swap_in_a_graph,
+}
+
+
+@pytest.mark.parametrize("how", CHANGES)
+def test_copies_of_numbers_follow_their_changes_or_are_given_up(how):
+    degrees.tallies(sites := load(store := cpu_store(), graph("power")))
+    add_sizes(sites)
+    assert copied(store) == ["Arcs.size"]
+    for _ in range(3):
+        CHANGES[how](store)
+        add_sizes(sites)
+        assert_sizes_are_added(store)
+    assert how == "an edit" or not copied(store)
+
+
+@pytest.mark.slow
+def test_another_rows_query_has_copies_of_its_keys():
+    store, oracle = cpu_store(), Store("python")
+    for each in store, oracle:
+        degrees.two_steps(sites := load(each, graph("power")))
+        each[Arcs.head] = each[Arcs.head][::-1]
+        degrees.two_steps(sites)
+    assert copied(store, in_csr=True) == ["Arcs.head"]
+    assert results(store) == results(oracle)
 
 
 @pytest.mark.slow

@@ -163,6 +163,7 @@ static uint64_t word_of(store *s, binding *b, const word_info *word) {
     case W_MASKS: return (uintptr_t)&s->tables[i].masks.data;
     case W_SLICES: return (uintptr_t)&s->tables[i].slices.data;
     case W_INDEX: return (uintptr_t)&s->csrs[i].index[word->axis].data;
+    case W_COPY: return (uintptr_t)&s->csrs[i].copies[word->axis].data;
     case W_STARTS: return (uintptr_t)&s->csrs[i].starts.data;
     case W_ENTRIES: return (uintptr_t)&s->csrs[i].entries.data;
     case W_EXTENT: return s->tables[i].shape[word->axis];

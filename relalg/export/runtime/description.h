@@ -56,8 +56,8 @@ typedef struct {
     int source, target;
     LIST(key_info) keys;
     int form;       /* of a slicing */
-    bool has_index; /* an inverse has a sliced index too, with copies of these keys */
-    LIST(key_info) copies;
+    bool has_index; /* an inverse has a sliced index too */
+    LIST(key_info) index_copies, csr_copies; /* the slots that it keeps in each order */
 } link_info;
 typedef struct {
     LIST(int) tables, fields, globals, sets;

@@ -280,23 +280,34 @@ static int64_t end_of(const routine_words *words) {
     return ((const int32_t *)words->starts)[words->count * TAILED_WORDS] + BLOCK;
 }
 
-static int make_index(const store *s, const link_info *link, memory *index, int32_t *degrees) {
+static int copy_slot(const store *s, key_info which, memory entries, int64_t count, memory *copy) {
+    const slot_info *slot = &s->module->fields.at[which.field].slots.at[which.slot];
+    TRY(allocate(copy, count * slot->size));
+    for (int64_t i = 0; i < count; i++) {
+        char *place = copy->data + i * slot->size;
+        if (ints(entries)[i] != NO_ROW)
+            memcpy(place, slot_at(s, slot, s->buffers[slot->buffer].data, ints(entries)[i]),
+                   slot->size);
+        else if (slot->is_key) *(int32_t *)place = NO_ROW;
+    }
+    return OK;
+}
+
+static int make_index(const store *s, const link_info *link, csr *found, int32_t *degrees) {
+    memory *index = found->index;
     routine_words words;
     int64_t held, cost = count_degrees(s, link, &words, degrees, &held);
     TRY(lay_out(s, link, &words, cost, &index[INDEX_WORDS]));
     int64_t size = end_of(&words);
     TRY(allocate(&index[INDEX_MASKS], size / 8));
-    for (int i = INDEX_ENTRIES; i < INDEX_COPIES + link->copies.count; i++)
-        TRY(new_order(&index[i], size));
+    TRY(new_order(&index[INDEX_ENTRIES], size));
     words.step = BLOCK, words.out = index[INDEX_ENTRIES].data;
     distribute_by_id(s, link, words);
-    for (int64_t p = 0; p < size; p++) {
-        int32_t row = ints(index[INDEX_ENTRIES])[p];
-        if (row == NO_ROW) continue;
-        ((uint16_t *)index[INDEX_MASKS].data)[p / BLOCK] |= 1 << p % BLOCK;
-        for (int i = 0; i < link->copies.count; i++)
-            ints(index[INDEX_COPIES + i])[p] = *key_at(s, link->copies.at[i], row);
-    }
+    for (int64_t p = 0; p < size; p++)
+        if (ints(index[INDEX_ENTRIES])[p] != NO_ROW)
+            ((uint16_t *)index[INDEX_MASKS].data)[p / BLOCK] |= 1 << p % BLOCK;
+    for (int i = 0; i < link->index_copies.count; i++)
+        TRY(copy_slot(s, link->index_copies.at[i], index[INDEX_ENTRIES], size, &found->copies[i]));
     return OK;
 }
 
@@ -305,10 +316,14 @@ int make_csr(store *s, int inverse) {
     csr *found = &s->csrs[inverse];
     if (found->is_current) return OK;
     TRY(invert(s, link, found));
+    int64_t count = ints(found->starts)[s->tables[link->target].capacity];
+    for (int i = 0; i < link->csr_copies.count; i++)
+        TRY(copy_slot(s, link->csr_copies.at[i], found->entries, count,
+                      &found->copies[MOST_COPIES + i]));
     if (link->has_index) {
         memory degrees = {0};
         TRY(allocate(&degrees, 4 * s->tables[link->target].capacity));
-        int status = make_index(s, link, found->index, ints(degrees));
+        int status = make_index(s, link, found, ints(degrees));
         release(&degrees);
         TRY(status);
     }

@@ -42,7 +42,8 @@ typedef struct {
 } subset;
 typedef struct {
     memory starts, entries;
-    memory index[INDEX_COPIES + MOST_COPIED_KEYS];
+    memory index[INDEX_ENTRIES + 1];
+    memory copies[2 * MOST_COPIES]; /* for the index, and then for the CSR */
     bool is_current;
 } csr;
 typedef struct {

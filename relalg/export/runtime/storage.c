@@ -133,7 +133,8 @@ void ra_destroy(store *s) {
     for (int i = 0; s->sets && i < m->sets.count; i++) release(&s->sets[i].ids);
     for (int i = 0; s->csrs && i < m->inverses.count; i++) {
         release(&s->csrs[i].starts), release(&s->csrs[i].entries);
-        for (int k = 0; k < INDEX_COPIES + MOST_COPIED_KEYS; k++) release(&s->csrs[i].index[k]);
+        for (int k = 0; k <= INDEX_ENTRIES; k++) release(&s->csrs[i].index[k]);
+        for (int k = 0; k < 2 * MOST_COPIES; k++) release(&s->csrs[i].copies[k]);
     }
     free(s->tables), free(s->buffers), free(s->globals), free(s->sets);
     free(s->is_complete), free(s->csrs), free(s->bindings), free(s->joins), free(s->indexes);

@@ -1,0 +1,69 @@
+"""Copies of the referrers' fields in the order of an inverse, so that its loops read them side by
+side, and not all over their table.
+
+They never change a result. A copy of a key lasts while that key is steady. A copy of a number is
+made again after the field has changed, unless that keeps happening.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from relalg.backends.memory import MOST_COPIES, Buffer, zeros
+from relalg.staging.ir.types import NO_ROW, Column, Inverse
+from relalg.storage.indices import Copy, InverseIndex
+from relalg.storage.storage import Storage
+from relalg.storage.tables import slabs
+
+_LEAST_USES = 4  # launches that pay for making a copy
+_MOST_WASTED = 2  # copies of a field that did not pay
+
+
+def make_copies(
+    storage: Storage, inverse: Inverse, slots: Sequence[tuple[Column, int]], *, in_csr: bool
+) -> None:
+    """Copy the slots that can be, into the order of an inverse's CSR or of its sliced index."""
+    index = storage.index(inverse)
+    copies = index.copies[in_csr]
+    for declared, slot in slots:
+        column, is_key = storage.column(declared), slot in storage.column(declared).key_slots
+        lasts = column.is_steady if is_key else storage.counts_changes and not column.is_volatile
+        if lasts and (declared, slot) not in copies and len(copies) < MOST_COPIES:
+            for key, _ in [*index.keys, (column, slot)]:
+                key.is_relied_on |= bool(key.key_slots)
+            if not is_key:
+                storage.watch(column)
+            copy = Copy(column, slot, storage.target(column, slot) if is_key else None, Buffer())
+            _fill(index, copy, in_csr=in_csr)
+            copies[declared, slot] = copy
+
+
+def _fill(index: InverseIndex, copy: Copy, *, in_csr: bool) -> None:
+    entries = index.csr().entries if in_csr or index.sliced is None else index.sliced.entries
+    rows, values = entries.read().view(np.int32), copy.column.places[copy.slot].values().reshape(-1)
+    found = zeros(len(rows), values.dtype)
+    for slab in slabs(len(rows), 64):
+        found[slab] = values.take(rows[slab])
+        if copy.slot in copy.column.key_slots:
+            found[slab][rows[slab] < 0] = NO_ROW
+    copy.buffer.fill(found)
+    copy.version, copy.uses = copy.column.version, 0
+
+
+def numbers_in(index: InverseIndex) -> list[Copy]:
+    return [x for x in index.copies[False].values() if x.slot not in x.column.key_slots]
+
+
+def refresh(storage: Storage, indices: Iterable[InverseIndex]) -> None:
+    """Bring the copies of numbers up to date for one launch, which may be their last."""
+    stale = []
+    for index in indices:
+        for copy in numbers_in(index):
+            if copy.version != copy.column.version:
+                copy.column.wasted_copies += copy.uses < _LEAST_USES
+                _fill(index, copy, in_csr=False)
+                stale.append(copy.column)
+            copy.uses += 1
+    storage.stop_copying(column for column in stale if column.wasted_copies >= _MOST_WASTED)
