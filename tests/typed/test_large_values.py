@@ -222,6 +222,22 @@ def test_a_value_that_was_read_stays_as_it_was(store):
     assert np.array_equal(store[Elements.x], changed + was["a"][:, 0, 1])
 
 
+@not_on_lavapipe
+@pytest.mark.slow("python")
+def test_a_value_is_not_overwritten_while_its_other_entries_are_read(store):
+    def mirrors(e):
+        m = e.a
+        for _ in range(e.i % 3):
+            m = m.T * 2 - m
+        e.b = m
+
+    was = launched(store, mirrors)
+    for turn in range(2):
+        goes_on = (was["i"] % 3 > turn)[:, None, None]
+        was["a"] = np.where(goes_on, was["a"].mT * 2 - was["a"], was["a"])
+    assert np.array_equal(store[Elements.b], was["a"])
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     ("n", "k", "m"), [(7, 7, 7), (2, 70, 2), (13, 5, 9), (1, 17, 17), (9, 33, 1)]
