@@ -91,7 +91,7 @@ class Mat(Tensor, Generic[_N, _M, _S]):
     def from_columns(cls, *columns: Vec[_N, _S]) -> Self:
         if any(map(is_scalar, columns)) or len({len(column) for column in columns}) > 1:
             raise StagingError("a matrix's columns must be vectors of one size")
-        rows = object.__new__(Mat)
+        rows: Any = object.__new__(Mat)
         if became_rows(rows, columns):
             return cls(rows.T)
         return cls(*zip(*columns, strict=True))

@@ -229,7 +229,7 @@ def became_rows(matrix: Tensor, rows: Sequence[Any]) -> bool:
     """Fill a new matrix by loops, if it is large and its rows are vectors in arrays."""
     if not isinstance(rows, tuple | list) or not rows:
         return False
-    first = getattr(rows[0], "__arguments__", ())
+    first: tuple[Any, ...] = getattr(rows[0], "__arguments__", ())
     arguments = len(rows), *first
     are_alike = all(isinstance(row, Tensor) and row.__arguments__ == first for row in rows)
     if not are_alike or len(first) != 2 or matrix.__arguments__ not in ((), arguments):
