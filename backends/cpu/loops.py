@@ -21,6 +21,7 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fold import fold
 from relalg.staging.passes.hoist import hoist_invariants
 from relalg.staging.passes.jam import jam
+from relalg.staging.passes.narrow import narrow_choices
 from relalg.staging.passes.promote import store_early
 from relalg.staging.passes.unroll import unroll
 
@@ -37,6 +38,7 @@ def prepare(program: ir.Program, layout: Layout, width: int) -> ir.Program:
         program = _optimised(program, layout, width, in_blocks)
     elif any(getattr(node, "axes", ()) for node in ir.walk(program.body)):
         program = eliminate_dead_code(fold(program))  # a clamped index into a global needs no check
+    program = narrow_choices(program) if program.kind == "rows" else program
     stores = Counter(x.column for x in program.body if isinstance(x, ir.StoreField))
     long = {column for column, count in stores.items() if count > _MOST_PROMOTED} & in_blocks
     return store_early(program, long) if long and program.kind == "rows" else program

@@ -119,6 +119,8 @@ class Indices:
             return None
         (a, b), (c, d) = map(self.bounds, op.args[-2:])
         match op.name:
+            case "select" if (length := self._from_end(op)) is not None and c < 0 <= d:
+                return min(c + length, 0), max(length - 1, d)
             case "select":
                 return min(a, c), max(b, d)
             case "min" | "minimum":
@@ -136,6 +138,16 @@ class Indices:
                 return 0, d
             case "shr" if c == d >= 0:
                 return a >> min(c, 64), b >> min(c, 64)
+        return None
+
+    def _from_end(self, select: ir.Op) -> int | None:
+        """The length, if this is `index + length if index < 0 else index`."""
+        match select.args:
+            case ir.Op(name="lt", args=(tested, ir.Const(value=0))), moved, index if (
+                tested is index
+            ):
+                terms, length = self.form(moved).plus(self.form(index), -1)
+                return None if terms else length
         return None
 
     def decide(self, test: ir.Op) -> bool | None:

@@ -328,3 +328,29 @@ def test_what_looks_like_a_faster_form_but_is_not(step):
         step(filled(store).where(np.arange(ROWS) < 3))
     for field in Elements.y, Elements.v, Elements.c:
         np.testing.assert_array_equal(*(store[field] for store in stores))
+
+
+@kernel
+def scored(e):
+    for k in range(70):
+        step = 2 if e.v[k - 1] > 0 else -1
+        far = 2**40 if e.v[k] > 3 else step
+        e.k += step + far % 7
+
+
+def test_small_choices_take_32_bits_and_an_index_from_the_end_needs_no_check(monkeypatch):
+    nodes = prepared(monkeypatch, scored)
+    kinds = {
+        x.args[0].value: str(x.variable.type)
+        for x in nodes
+        if isinstance(x, ir.Assign) and isinstance(x.args[0], ir.Const)
+    }
+    assert (kinds[-1], kinds[2**40]) == ("Int32", "Int64")
+    assert not any(isinstance(x, ir.Fail) for x in nodes)
+    rows = filled(store := cpu_store())
+    v, k = store[Elements.v], store[Elements.k].copy()
+    step = np.where(np.roll(v, 1, axis=1) > 0, 2, -1)
+    scored(rows)
+    np.testing.assert_array_equal(
+        store[Elements.k], k + (step + np.where(v > 3, 2**40, step) % 7).sum(1)
+    )
