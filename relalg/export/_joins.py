@@ -21,7 +21,7 @@ from relalg.joins.outputs import OutputTable
 from relalg.joins.payload import Payload
 from relalg.joins.sweeps import Sweep
 from relalg.primitives import scan
-from relalg.primitives.arrays import Form, twin
+from relalg.primitives.arrays import twin
 from relalg.primitives.workspace import Workspace
 from relalg.spatial import cells, trees, walks
 from relalg.spatial.cells import BinningPlan, CellCover
@@ -106,11 +106,9 @@ class _Join:
         self._space.share(twin(column, role), state.space.places(column))
         return twin(column, role)
 
-    def _sweep(
-        self, name: str, role: int, *rest: Any, form: Form = "planes", filters: bool = False
-    ) -> str:
+    def _sweep(self, name: str, role: int, *rest: Any, filters: bool = False) -> str:
         body, sides = self._body, self._sides
-        sweep = Sweep(name, sides[role], sides[1 - role], self._is_self, form, *rest)
+        sweep = Sweep(name, sides[role], sides[1 - role], self._is_self, "planes", *rest)
         program = (programs.find if self._is_listed else programs.act_at_once)(body, sweep)
         task = self._tasks.routine(self._space, program)
         payload, query_payload = map(
@@ -159,10 +157,11 @@ class _Join:
         query.is_ordered |= is_ordered
         target.is_ordered = True
         self._space.share(tree.nodes, target.space.places(tree.nodes))
-        walk = tree.walk(ours, self._role, is_half=is_half)
+        walk = tree.walk(ours, self._role, is_half=is_half, spreads=True)
         order = self._share(query, trees.LEAVES, _OURS) if is_ordered else None
         rest = walk, self._share(target, trees.LEAVES, _THEIRS), ours, order, is_half
-        sweep = self._sweep("an index", self._role, *rest, form="records")
+        held = self._share(target, tree.described, _THEIRS)
+        sweep = self._sweep("an index", self._role, *rest, False, held)
         return named(sweep=sweep, order="IN_QUERY_ORDER" if is_ordered else "AS_MEMBERS")
 
     def _through_grid(

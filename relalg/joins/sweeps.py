@@ -64,6 +64,7 @@ class Sweep:
     order: Column | None = None  # of the queries, or else as members
     is_half: bool = False  # each pair is met once, with either of its rows as the query
     is_mutual: bool = False  # each pair is met twice, so that each row can settle its own argmins
+    held: Column | None = None  # see `SearchableIndex`
 
     @property
     def _is_two_way(self) -> bool:
@@ -89,7 +90,7 @@ class Sweep:
         name, roles = f"the payload of {self.name}", self._roles
         return body.once(
             (self, name),
-            lambda: Payload(name, body, self.other, roles, self.entries, None, self.form),
+            lambda: Payload(name, body, self.other, roles, self.entries, self.held, self.form),
         )
 
     def query_payload(self, body: JoinBody) -> Payload | None:

@@ -125,7 +125,9 @@ class Traversal:
         entries = self._alias(target, search.entries, "the index's")
         rest = search.walk, entries, query.staged if search.is_described else None, order, is_half
         make = functools.partial(self._sweep, by_position=target.by_position)
-        sweep = make("an index", role, *rest, is_mirrored and not is_half, spreads=search.spreads)
+        held = search.held and self._alias(target, search.held, "the index's")
+        is_mutual = is_mirrored and not is_half
+        sweep = make("an index", role, *rest, is_mutual, held, spreads=search.spreads)
         launches = self._launch(sweep, queries, search.numbers, search.count, states)
         if count := target.escaped:
             escaped = self._alias(target, ESCAPED, "the index's")

@@ -56,6 +56,7 @@ class SearchableIndex(NamedTuple):
     arrays: Mapping[Column, Column]  # the walk's name for each of the index's arrays
     spreads: bool  # the walk meets entries in runs
     is_described: bool = True  # it needs the query's description
+    held: Column | None = None  # by handle: what must follow each entry in the walk's array
 
 
 class StagedIndex(Memo, ABC):

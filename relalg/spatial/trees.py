@@ -1,17 +1,17 @@
 """The bounding volume hierarchy: a 4-ary tree over rows that are sorted along a Hilbert curve.
 
 Nodes lie in the order of a depth-first walk. Each has its volume, the node that follows all of its
-own, and what it is: the number of a leaf, `_INNER`, or `_UNBOUNDED` if its volume overflowed. So a
-walk needs no stack. When rows move, the order is kept and the volumes are refitted, until the
-order's wear, which measures how far neighbours on the curve have drifted apart, is too great.
+own, and what it is: the number of a leaf, `INNER`, or `UNBOUNDED` if its volume overflowed. So a
+walk needs no stack (`tree_walks`).
+
+When rows move, the order is kept and the volumes are refitted, until the order's wear, which
+measures how far neighbours on the curve have drifted apart, is too great.
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -24,6 +24,7 @@ from relalg.spatial import hilbert, history
 from relalg.spatial.functions import PureFunction
 from relalg.spatial.index_state import IndexState, SearchableIndex, StagedIndex, entries
 from relalg.spatial.sides import Side
+from relalg.spatial.tree_walks import INNER, UNBOUNDED, TreeWalk, node_at
 from relalg.staging import ir
 from relalg.staging.capture import runtime
 from relalg.staging.errors import StagingError
@@ -34,7 +35,6 @@ from relalg.typed import kinds
 from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
 
 LEAVES = entries(1)
-_INNER, _UNBOUNDED = -1, -2
 SAMPLES = 512
 MOST_BIN_BITS = 24  # of a code, by which the sort groups the rows
 WEAR_FACTOR, WEAR_SLACK = 2, 4  # the rows are sorted again once their wear has grown by more
@@ -109,9 +109,9 @@ class Volumes(StagedIndex):
             self.parts.append(test.staged)
             self.overlaps[right.kind] = test
 
-    def walk(self, query: Volumes, query_role: int, *, is_half: bool) -> _Walk:
+    def walk(self, query: Volumes, query_role: int, *, is_half: bool, spreads: bool) -> TreeWalk:
         left, right = (self, query) if query_role else (query, self)
-        return _Walk(self, left.overlaps[right.kind], query_role, is_half)
+        return TreeWalk(self.nodes, left.overlaps[right.kind], query_role, is_half, spreads)
 
     def describe(self, c: Builder, side: Side, row_id: Expr) -> list[Expr]:
         volume = self._volume(c, side.key(row_id), who=["on ", *side.name(row_id), ": "])
@@ -182,8 +182,8 @@ class Volumes(StagedIndex):
         c = Builder()
         level, depth, count = c.named_parameters("level", "depth", "count")
         first = c.item << (2 * level)
-        own = _node_at(c, first, level, depth)
-        after = _node_at(c, first + (count - first).min(1 << (2 * level)), depth, depth)
+        own = node_at(c, first, level, depth)
+        after = node_at(c, first + (count - first).min(1 << (2 * level)), depth, depth)
         if is_lowest:
             leaf = c.loads(self.described, c.load(LEAVES, c.item))
             c.store(self.nodes, own, *leaf, after, c.item)
@@ -198,45 +198,9 @@ class Volumes(StagedIndex):
             ):
                 variable.set(x)
         joined = [x.get() for x in volume]
-        is_bounded = _is_finite(c, joined) & what.get().ne(_UNBOUNDED)
-        c.store(self.nodes, own, *joined, after, is_bounded.pick(_INNER, _UNBOUNDED))
+        is_bounded = _is_finite(c, joined) & what.get().ne(UNBOUNDED)
+        c.store(self.nodes, own, *joined, after, is_bounded.pick(INNER, UNBOUNDED))
         return c.program("refit")
-
-
-def _node_at(c: Builder, first: Expr, level: Expr, depth: Expr) -> Expr:
-    """The depth-first index of the node at `level` whose leaves start at `first`."""
-    before = c.var(0)
-    with c.range(0, depth + 1) as other:
-        whole, is_inside = first >> (2 * other), (first & ((1 << (2 * other)) - 1)).ne(0)
-        before.set(before.get() + whole + (is_inside | (other > level)).pick(1, 0))
-    return before.get()
-
-
-@dataclass(frozen=True)
-class _Walk:
-    """The stackless traversal of a tree by one query."""
-
-    tree: Volumes
-    overlap: PureFunction
-    query_role: int
-    is_half: bool
-
-    @contextlib.contextmanager
-    def __call__(self, c: Builder, item: Sequence[Expr], _: Column) -> Iterator[Expr]:
-        (end, depth), leaf = c.named_parameters("end", "depth"), c.var(0)
-        node = c.var(_node_at(c, c.item, c.value(0), depth) if self.is_half else 0)
-        with c.loop() as done:
-            # Rows that run side by side each find a leaf, and then do the costly part together.
-            with c.loop() as found:
-                at = node.get()
-                c.leave_if(at >= end, done)
-                *volume, after, what = c.loads(self.tree.nodes, at)
-                pair = (*volume, *item) if self.query_role else (*item, *volume)
-                meets = self.overlap(c, *pair)[0] | what.eq(_UNBOUNDED)
-                node.set(meets.pick(at + 1, after))
-                leaf.set(what)
-                c.leave_if(meets & (what >= 0), found)
-            yield leaf.get()
 
 
 class Tree(IndexState):
@@ -309,7 +273,8 @@ class Tree(IndexState):
 
     def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
         assert isinstance(query, Tree)
-        walk = self.staged.walk(query.staged, query_role, is_half=is_half)
+        spreads = self.space.context.device.spreads
+        walk = self.staged.walk(query.staged, query_role, is_half=is_half, spreads=spreads)
         self.order()
         depth = (max(self._leaves - 1, 0).bit_length() + 1) // 2
         counts = [-(-self._leaves // 4**level) for level in range(depth + 1)]
@@ -318,7 +283,8 @@ class Tree(IndexState):
             for level, count in enumerate(counts):
                 self.run("fit", count, level, depth, self._leaves, about=(not level,))
             self._fitted = self.version
-        nodes = self.staged.nodes
+        arrays, held = {self.staged.nodes: self.staged.nodes}, self.staged.described
+        numbers = [sum(counts), depth]
         return SearchableIndex(
-            walk, [sum(counts), depth], LEAVES, self._leaves, {nodes: nodes}, spreads=False
+            walk, numbers, LEAVES, self._leaves, arrays, spreads, held=held if spreads else None
         )

@@ -8,10 +8,11 @@ from support.devices import eager_store
 
 from relalg import BVH, Box2, Field, Int32, Relation, Scan, SpatialHash, Vec2f, floor
 from relalg.algebra.sets import data_of
-from relalg.primitives.arrays import integers, twin
+from relalg.primitives.arrays import array, integers, twin
 from relalg.primitives.workspace import Workspace
 from relalg.spatial.indexes import index_specialiser
 from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.types import Scalar
 
 MEETINGS = integers("meetings")
 
@@ -37,14 +38,23 @@ def meetings(index, queries, rows):
     target.refresh(), query.refresh()
     search = target.search(query, 0, is_half=False)
 
-    c, described = Builder(), twin(query.staged.described, "the query's")
-    with search.walk(c, c.loads(described, c.item), search.entries) as entry:
-        c.claim(MEETINGS, c.item * count + c.load(search.entries, entry))  # adds one
-
     space = Workspace(data.context, "meetings")
-    space.share(described, query.space.places(query.staged.described))
     for ours, theirs in {**search.arrays, search.entries: search.entries}.items():
         space.share(ours, target.space.places(theirs))
+    items = search.entries
+    if search.held:
+        c, items = Builder(), array("items", Scalar.I32, *search.held.slots)
+        handle = c.load(search.entries, c.item)
+        c.store(items, c.item, handle, *c.loads(search.held, handle))
+        space.share(search.held, target.space.places(search.held))
+        space.reserve(items, search.count)
+        space.run(c.program("gather"), search.count)
+
+    c, described = Builder(), twin(query.staged.described, "the query's")
+    with search.walk(c, c.loads(described, c.item), items) as entry:
+        c.claim(MEETINGS, c.item * count + c.load(search.entries, entry))  # adds one
+
+    space.share(described, query.space.places(query.staged.described))
     space.write(MEETINGS, np.zeros(count * count, np.int32))
     space.run(c.program("meet"), count, *search.numbers)
     return space.read(MEETINGS, count * count)[0].reshape(count, count)
