@@ -6,7 +6,8 @@ from support.grid_reads import LENGTHS, GridReads
 from support.seeds import seeds
 
 
-@pytest.mark.parametrize("seed", seeds(9))
+@pytest.mark.sampled
+@pytest.mark.parametrize("seed", seeds(12))
 def test_each_length_of_line_reads_the_right_cells(seed):
     reads = GridReads(seed)
     for length in LENGTHS:

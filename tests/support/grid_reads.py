@@ -188,7 +188,7 @@ class GridReads:
 
     def __init__(self, seed):
         self.rng = rng = np.random.default_rng(seed)
-        self.style = ["shifts", "strides", "numbers", "strides"][seed % 4]
+        self.style = ["strides", "shifts", "numbers", "strides"][seed % 4]
         self.axes = axes = int(rng.choice([2, 3]))
         self.periodic = [tuple(bool(x) for x in rng.random(axes) < 0.4) for _ in range(2)]
         self.grids = grids = tuple(map(self._grid, self.periodic))
