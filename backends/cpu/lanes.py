@@ -9,6 +9,7 @@ from relalg.backends.cpu.arguments import Arguments
 from relalg.backends.cpu.footprints import Footprints
 from relalg.backends.cpu.llvm import (
     I1,
+    I8,
     I32,
     I64,
     PTR,
@@ -37,6 +38,7 @@ class Lanes:
         self.width, self.layout = width, layout
         self.arguments = Arguments(fn, layout, needs)
         self.memory = VectorAccess(fn, width)
+        self.is_widened = False  # it has more lanes than a register has for 32 bits
         self.bit = I1.times(width)
         self.no_lanes = constant(self.bit, 0)
         self.invariants = fn.spot()  # the insertion point for loop-invariant code
@@ -64,12 +66,13 @@ class Lanes:
     def mask(self, bits: LlvmValue, start: LlvmValue) -> LlvmValue:
         """The lane mask of the vector at position `start`, taken from its block's 16-bit mask."""
         fn = self.fn
-        if self.width >= BLOCK:  # a vector of several blocks lies in one run, or is cut short
-            wide = fn.cast("zext", bits, Type(f"i{self.width}"))
-            copies = sum(1 << first for first in range(0, self.width, BLOCK))
-            return fn.cast(
-                "bitcast", fn.binary("mul", wide, copies) if copies > 1 else wide, self.bit
-            )
+        if self.is_widened and self.width >= BLOCK:  # it lies in one run, or is cut short
+            pair, lanes = fn.cast("bitcast", bits, I8.times(2)), range(self.width)
+            each = constants(I8, [1 << lane % 8 for lane in lanes])
+            halves = fn.shuffle(pair, pair, [lane // 8 % 2 for lane in lanes])
+            return fn.compare("eq", fn.binary("and", halves, each), each)
+        if self.width == BLOCK:
+            return fn.cast("bitcast", bits, self.bit)
         # With no registers for masks, a cast would be done a bit at a time.
         first = fn.cast("trunc", fn.binary("and", start, BLOCK - 1), I32)
         ours = self.splat(fn.binary("lshr", fn.cast("zext", bits, I32), first))

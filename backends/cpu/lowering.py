@@ -73,6 +73,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
 
     lanes = Lanes(module, "rows", width * factor, layout, needs)
     lanes.footprints = footprints(program)
+    lanes.is_widened = factor > 1
     budget = lanes.variable(constant(I64, 1024))
     services = Services(
         diagnostics, reductions, Scatter(lanes, sums, program.row), Logs(lanes), budget

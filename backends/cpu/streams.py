@@ -102,7 +102,7 @@ class Streams:
         def emit() -> None:
             self._ahead(self._moved(base, stride, node.column.table, lines), stride)
 
-        if blocked == 1 and not self._bypasses(node.column, node.slot):
+        if blocked == 1 and not (lanes.is_widened or self._bypasses(node.column, node.slot)):
             lanes.memory.once(("prefetched", base, lines), emit)
 
     def prefetch_plane(self, node: ir.LoadFieldAt | ir.StoreFieldAt, slot: Slot) -> None:
