@@ -83,8 +83,14 @@ class LineArithmetic:
 
     def _span(self, op: ir.Op, args: list[LineIndex]) -> Span | None:
         a, b = args[0].extremes, args[-1].extremes
-        if a is None or b is None or op.name not in ("add", "sub"):
+        if a is None or b is None:
             return None
+        if op.name.startswith(("min", "max")):  # of a counting index, this is not plain
+            fit = self._hoister.least if op.name.startswith("min") else self._hoister.most
+            return Span(fit(a.low, b.low), fit(a.high, b.high), a.tests | b.tests)
+        if op.name not in ("add", "sub", "neg"):
+            return None
+        a = Span(0, 0) if op.name == "neg" else a
         low, high = (b.low, b.high) if op.name == "add" else (-b.high, -b.low)
         ends = a.low + low, a.high + high
         tests = self._are_near(*ends, a.low, a.high, b.low, b.high)

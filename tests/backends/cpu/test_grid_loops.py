@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from support.devices import WIDTHS, cpu_store
+from support.grid_reads import shifted
 
 from relalg import (
     Field,
@@ -82,6 +83,41 @@ def test_a_regular_read_is_no_gather(name):
         c.v = REGULAR[name](c).u
 
     assert not gathers(code(read, (4, 40)))
+
+
+def run_on_lines(function, *args, width):
+    store, values = cpu_store(width), np.arange(600, dtype=np.float32).reshape(3, 200)
+    cells = store.add(Fine, values.shape)
+    store[Fine.u] = values
+    function(cells, *args)
+    return values, store[Fine.v]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_offsets_from_a_loop_are_clamped_at_both_ends(width):
+    @kernel
+    def blur(c: Row[Fine], before: Int32, after: Int32) -> None:
+        for step in range(-before, after + 1):
+            c.v += c(0, step).u - 2 * c(0, 1 - step).u
+
+    for before, after in (2, 40), (40, 2), (0, 0), (300, 300):
+        u, v = run_on_lines(blur, before, after, width=width)
+        reads = (
+            shifted(u, (0, k), (False, False)) - 2 * shifted(u, (0, 1 - k), (False, False))
+            for k in range(-before, after + 1)
+        )
+        np.testing.assert_array_equal(v, sum(reads))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_remainder_is_a_wrap_only_by_the_length_of_the_line(width):
+    @kernel
+    def wrap(c: Row[Fine], size: Int32) -> None:
+        c.v = locate(Fine, Vec2i(index(c).x, (index(c).y - 3) % size)).u
+
+    for size in 200, 199, 64, 250, -7:
+        u, v = run_on_lines(wrap, size, width=width)
+        np.testing.assert_array_equal(v, u.take((np.arange(200) - 3) % size, 1, mode="clip"))
 
 
 def test_a_transposed_read_is_a_gather_and_explain_says_so():
