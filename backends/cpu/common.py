@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from relalg.backends.cpu import arithmetic, unchecked_stores
@@ -13,6 +14,7 @@ from relalg.backends.cpu.global_reductions import GlobalReductions
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
 from relalg.backends.cpu.scatter import Scatter
+from relalg.backends.cpu.spread_parts import SpreadParts
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.ir.types import stored_as
@@ -29,6 +31,7 @@ class Services:
     scatter: Scatter
     logs: unchecked_stores.Logs
     budget: LlvmValue  # turns until the next poll
+    spreads: Mapping[ir.Spread, SpreadParts]
 
 
 def poll(lanes: Lanes, budget: LlvmValue, turns: LlvmValue | int = 1) -> None:

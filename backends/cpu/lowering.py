@@ -62,7 +62,8 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
         if uses_coordinates(program):
             program = flatten_short_circuits(program, shifts(program))
             factor = widening(program, layout, shifts(program))
-        program = split_spreads(hoist_reads(program))
+        program = hoist_reads(program)
+    program, spreads = split_spreads(program)
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
     diagnostics, reductions, sums = (
@@ -76,7 +77,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     lanes.is_widened = factor > 1
     budget = lanes.variable(constant(I64, 1024))
     services = Services(
-        diagnostics, reductions, Scatter(lanes, sums, program.row), Logs(lanes), budget
+        diagnostics, reductions, Scatter(lanes, sums, program.row), Logs(lanes), budget, spreads
     )
     reductions.start(lanes)
     _runs(lanes, services, program)

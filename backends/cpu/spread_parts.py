@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from relalg.backends.cpu import vmath
 from relalg.backends.cpu.flow import cost
@@ -18,20 +18,20 @@ _WORTH_QUEUEING, _PER_VALUE, _MOST_QUEUED = 16, 8, 6  # the first two are in ope
 _IN_ORDER = ir.Claim, ir.Print, ir.Append, ir.LoadElement, ir.StoreElement
 
 
-@dataclass(frozen=True, eq=False)
-class SplitSpread(ir.Spread):
+class SpreadParts(NamedTuple):
     """A `Spread` whose block is `loads`, `start`, `body` and `end`, one after another.
 
     Rows with the same ranges may share all but the body. Of the guards that the body ends in, the
     `compacted` one has a block that needs only the `queued` values, and so may run later.
     """
 
-    loads: tuple[ir.LoadField, ...] = ()  # at the number
-    start: ir.Block = ()
-    body: ir.Block = ()
-    end: ir.Block = ()  # reduces into the number's rows what the body has summed for them
-    compacted: ir.If | None = None
-    queued: tuple[ir.Value, ...] = ()
+    spread: ir.Spread
+    loads: tuple[ir.LoadField, ...]  # at the number
+    start: ir.Block
+    body: ir.Block
+    end: ir.Block  # reduces into the number's rows what the body has summed for them
+    compacted: ir.If | None
+    queued: tuple[ir.Value, ...]
 
 
 def guards(block: ir.Block) -> Iterator[ir.If]:
@@ -41,17 +41,20 @@ def guards(block: ir.Block) -> Iterator[ir.If]:
         block = last.blocks[0]
 
 
-def split_spreads(program: ir.Program) -> ir.Program:
-    """Make a `SplitSpread` of each `Spread`. No pass may follow, since none knows its fields."""
-    invariant = set[ir.Node](program.parameters)
+def split_spreads(program: ir.Program) -> tuple[ir.Program, dict[ir.Spread, SpreadParts]]:
+    """Rearrange each `Spread`, and give its parts. A later pass would leave those out of date."""
+    invariant, found = set[ir.Node](program.parameters), dict[ir.Spread, SpreadParts]()
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         if _is_computed(node) and all(isinstance(x, ir.Const) or x in invariant for x in node.args):
             invariant.add(node)
-        return [_Splitter(node, invariant).split() if isinstance(node, ir.Spread) else node]
+        if isinstance(node, ir.Spread):
+            parts = _Splitter(node, invariant).split()
+            found[node := parts.spread] = parts
+        return [node]
 
     has_any = any(isinstance(node, ir.Spread) for node in ir.walk(program.body))
-    return rebuild(program, replace) if has_any else program
+    return rebuild(program, replace) if has_any else program, found
 
 
 def _is_computed(node: ir.Node) -> bool:
@@ -69,13 +72,12 @@ class _Splitter:
         self._compacted: ir.If | None = None
         self._queued: tuple[ir.Value, ...] = ()
 
-    def split(self) -> SplitSpread:
+    def split(self) -> SpreadParts:
         old = self._spread
         body = self._rest(old.blocks[0], is_certain=True, is_last=True)
         parts = tuple(self._loads), tuple(self._start), body, self._end()
         block = tuple(node for part in parts for node in part)
-        own = old.number, old.sums, old.argmins, *parts, self._compacted, self._queued
-        return SplitSpread(*own, args=old.args, blocks=(block,), position=old.position)
+        return SpreadParts(changed(old, old.args, (block,)), *parts, self._compacted, self._queued)
 
     def _is_shared(self, node: ir.Node, is_certain: bool) -> bool:
         known = self._shared, self._invariant
