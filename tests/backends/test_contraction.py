@@ -56,9 +56,9 @@ def compiled(monkeypatch):
     """Each program that the CPU device is given, with its layout."""
     found, compile_ = {}, CpuDevice.compile
 
-    def record(self, program, data):
+    def record(self, program, data, *rest):
         found[program] = Layout.of(program, data)
-        return compile_(self, program, data)
+        return compile_(self, program, data, *rest)
 
     monkeypatch.setattr(CpuDevice, "compile", record)
     return found
