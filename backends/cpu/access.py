@@ -32,6 +32,7 @@ class Positions:
     streams: bool = False  # and later vectors go on from there, through a table that is no grid
     home: LlvmValue | None = None  # the address of the keys, if they were loaded side by side
     has_neighbours: bool = False  # the next few rows are wanted too
+    leader: LlvmValue | None = None  # like `start`, but only the lanes that are on follow it
     # Loads a slot without a gather. It is given a function that gathers, for where it cannot.
     load: Callable[[Slot, Callable[[], LlvmValue]], LlvmValue] | None = None
 

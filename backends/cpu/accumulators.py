@@ -10,11 +10,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from relalg.backends.cpu.access import CHUNK, Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I1, I8, I64, PTR, LlvmValue, constant
+from relalg.backends.cpu.llvm import I1, I8, I32, I64, PTR, LlvmValue, constant
 from relalg.backends.memory import Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
@@ -48,6 +49,7 @@ class Accumulator:
     reduction: ir.Reduction
     slots: tuple[tuple[Column, int], ...]
     deposits: int  # the records that one row updates, a loop's counting once
+    in_lines: bool = False  # it has one slot, and its cells keep in step with the kernel's own
 
     @property
     def group(self) -> int:
@@ -79,7 +81,31 @@ class Accumulator:
         fn.store(to_memory(fn, operate(fn, self.reduction, self.kind, old, value)), pointer)
 
 
-def window(lanes: Lanes, table: LlvmValue, number: LlvmValue) -> list[LlvmValue]:
+class Window(NamedTuple):
+    """The records that a part may update, as its code sees them."""
+
+    base: LlvmValue
+    bounds: tuple[LlvmValue, LlvmValue]  # the first position, and how many there are
+    splats: tuple[LlvmValue, LlvmValue]  # of those
+    idle: LlvmValue  # a spare position each, so that idle lanes do not wait for each other
+    dirty: LlvmValue
+
+    @classmethod
+    def of(cls, lanes: Lanes, sums: Accumulator) -> Window:
+        fn, table = lanes.fn, lanes.arguments.buffer(Word.WINDOWS, sums)
+        with fn.inserting(lanes.invariants):
+            base, first, stop, idle, dirty = _words(lanes, table, lanes.part)
+            first, size = (fn.cast("trunc", x, I32) for x in (first, fn.binary("sub", stop, first)))
+            splats = lanes.splat(first), lanes.splat(size)
+            return cls(base, (first, size), splats, lanes.counting(idle), dirty)
+
+    def has(self, lanes: Lanes, rows: LlvmValue) -> LlvmValue:
+        """Whether it covers a position, or each of a vector."""
+        fn, (first, size) = lanes.fn, self.splats if rows.type.lanes else self.bounds
+        return fn.compare("ult", fn.binary("sub", rows, first), size)
+
+
+def _words(lanes: Lanes, table: LlvmValue, number: LlvmValue) -> list[LlvmValue]:
     fn, addresses = lanes.fn, (ScatterWindow.BASE, ScatterWindow.DIRTY)
     record = fn.offset(table, number, 8 * len(ScatterWindow))
     return [
@@ -94,7 +120,7 @@ def merge(lanes: Lanes, sums: Accumulator) -> None:
     The first window is a head: in place of a base it has the number of copies, and it spans them.
     """
     fn, table = lanes.fn, lanes.arguments.buffer(Word.FOLDS, sums)
-    _, lowest, highest, _, _ = window(lanes, table, constant(I64, 0))
+    _, lowest, highest, _, _ = _words(lanes, table, constant(I64, 0))
     lowest = fn.binary("and", lowest, -DIRTY_ROWS)  # no two parts share a flag
     length = fn.binary("add", fn.binary("sub", highest, lowest), DIRTY_ROWS - 1)
 
@@ -104,7 +130,7 @@ def merge(lanes: Lanes, sums: Accumulator) -> None:
 
     begin, end = border(lanes.part), border(fn.binary("add", lanes.part, 1))
     with fn.count(constant(I64, 1), fn.binary("add", fn.load(I64, table), 1)) as number:
-        copy, first, stop, _, dirty = window(lanes, table, number)
+        copy, first, stop, _, dirty = _words(lanes, table, number)
         first, stop = fn.intrinsic("smax", begin, first), fn.intrinsic("smin", end, stop)
         low, high = fn.variable(I64), fn.variable(I64)
         fn.store(first, high)

@@ -289,7 +289,7 @@ class VectorBody(QueryLoops, Elements):
             case ir.StoreField(reduction=None):
                 self._stores[node.column, node.slot] = args[1]
             case ir.StoreField():
-                services.scatter.add(node, args[0], args[1], mask)
+                services.scatter.add(node, self._rows(node.args[0]), args[1], mask)
             case ir.StoreGlobal(reduction=None):  # in a scalar step, whose row is in lane 0
                 with fn.when(fn.any(mask)):
                     stored = arithmetic.to_memory(fn, fn.extract(args[-1], 0))

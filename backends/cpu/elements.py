@@ -227,8 +227,8 @@ class Elements(UniformCode):
 
     def _reduce_slot(self, node: ir.StoreFieldAt) -> None:
         """The slots that an index chooses from are neighbours in the accumulator."""
-        rows, _, value = map(self._get, node.args)
+        rows, value = self._rows(node.args[0]), self._get(node.args[2])
         scatter, size = self._services.scatter, stored_as(node.args[2].type).dtype.itemsize
         base, step = scatter.spacing(node)
         base, more = self._moved_by(base, node.args[1], len(node.slots), constant(I64, step * size))
-        scatter.add_at(node, base, more * step, rows, value, self._mask)
+        scatter.add(node, rows, value, self._mask, (base, more * step))

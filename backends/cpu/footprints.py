@@ -1,15 +1,17 @@
-"""Guesses how a kernel's computed cells lie, for `sampling.py`, which checks that at run time."""
+"""Guesses how a kernel's computed cells and indices lie. Code checks each guess at run time."""
 
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, TypeAlias
 
 from relalg.staging import ir
-from relalg.staging.ir.types import Scalar
 
 FARTHEST = 7  # cells, from the first of a line to those that share its gather
-_DEPTH = 6  # of the expression for a coordinate
+_DEPTH = 32  # of the expression for a coordinate
+
+Offsets: TypeAlias = tuple[int, ...]
 
 
 class Footprints(NamedTuple):
@@ -29,13 +31,19 @@ def footprints(program: ir.Program) -> Footprints:
 
 
 def displaced(value: ir.Value) -> tuple[ir.Value, int] | None:
-    """`value` as another one plus a constant, which may overflow."""
+    """`value` as another one plus a whole number, which may overflow."""
     match value:
-        case ir.Op(name="add", args=(x, ir.Const(value=k)) | (ir.Const(value=k), x)):
+        case ir.Op(name="add", args=(x, ir.Const(value=k)) | (ir.Const(value=k), x)) if _is_whole(
+            k
+        ):
             return x, int(k)
-        case ir.Op(name="sub", args=(x, ir.Const(value=k))):
+        case ir.Op(name="sub", args=(x, ir.Const(value=k))) if _is_whole(k):
             return x, -int(k)
     return None
+
+
+def _is_whole(number: float) -> bool:
+    return float(number).is_integer()
 
 
 def guess(value: ir.Value, depth: int = _DEPTH) -> tuple[ir.Value, int]:
@@ -44,9 +52,7 @@ def guess(value: ir.Value, depth: int = _DEPTH) -> tuple[ir.Value, int]:
     match value:
         case ir.Coordinate(args=(ir.Cell(args=coordinates),)):
             inner = coordinates[value.axis]
-        case ir.Op(name="cast", args=(x,)) if x.type in (Scalar.I32, Scalar.I64):
-            inner = x
-        case ir.Op(name="mod", args=(x, _)):
+        case ir.Op(name="cast" | "floor" | "mod", args=(x, *_)):
             inner = x
         case ir.Op(name="min" | "max" | "minimum" | "maximum" | "and", args=choices):
             inner = next((x for x in choices if not _is_bound(x)), None)
@@ -56,6 +62,21 @@ def guess(value: ir.Value, depth: int = _DEPTH) -> tuple[ir.Value, int]:
         return value, 0
     root, offset = guess(inner, depth - 1)
     return root, offset + step
+
+
+def neighbourhood(key: ir.Value) -> tuple[tuple[Hashable, ...], Offsets]:
+    """What each of a cell's coordinates is computed from, and the constants that are added."""
+    if not isinstance(key, ir.Cell):
+        axes = range(ir.table_of(key).axes)
+        return tuple((key, axis) for axis in axes), (0,) * len(axes)
+    roots, offsets = zip(*map(guess, key.args), strict=True)
+    return tuple((x.args[0], x.axis) if isinstance(x, ir.Coordinate) else x for x in roots), offsets
+
+
+def follows_line(key: ir.Value, row: ir.Input) -> bool:
+    """Whether a cell seems to keep in step with a kernel's own along the last axis."""
+    roots, offsets = neighbourhood(key)
+    return roots[-1:] == ((row, ir.table_of(row).axes - 1),) and abs(offsets[-1]) < 1 << 20
 
 
 def _is_bound(value: ir.Value, depth: int = 2) -> bool:

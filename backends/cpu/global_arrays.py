@@ -6,12 +6,12 @@ import math
 
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
+from relalg.backends.cpu.footprints import guess
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, LlvmValue, constant
 from relalg.backends.memory import Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.ir.types import Scalar
 
 _NEAREST = 8  # slots
 
@@ -42,7 +42,7 @@ def gather(lanes: Lanes, node: ir.LoadGlobal, args: list[LlvmValue], mask: LlvmV
         place = Slot(base, Packing(8 * slot, 8 * unit, 1), element(node.type))
         return memory.load(place, Positions(rows), mask)
 
-    origin, offset = _split(node.args[-1])
+    origin, offset = guess(node.args[-1])
     key = node.register, node.axes, node.args[:-1], origin
     first, rows = memory.once(key, lambda: (offset, own))
     step = (offset - first) * node.axes[-1][1] // unit
@@ -54,14 +54,3 @@ def gather(lanes: Lanes, node: ir.LoadGlobal, args: list[LlvmValue], mask: LlvmV
     with fn.when(fn.any(fn.binary("and", mask, astray)), rarely=True), memory.scope():
         fn.store(load(node.slot, own), result)
     return fn.load(element(node.type).times(lanes.width), result)
-
-
-def _split(index: ir.Value) -> tuple[ir.Value, int]:
-    """What an index is computed from, and the constant that is added to that."""
-    match index:
-        case ir.Op(name="select", args=(_, _, plain)) | ir.Op(name="cast", args=(plain,)):
-            return _split(plain)  # the select is for a negative index, which counts from the end
-        case ir.Op(name="add", args=(x, ir.Const(value=step))) if index.type is Scalar.I32:
-            origin, offset = _split(x)
-            return origin, offset + int(step)
-    return index, 0

@@ -44,13 +44,6 @@ def grid_loops(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: Write
     """Write the form that suits the layout, or both if it leaves the length of lines open."""
     fn, pitches, shifted = lanes.fn, lanes.layout.pitches, shifts(program)
     others = [cell for cell in _regular_cells(program) if cell not in shifted]
-    for node in ir.walk(program.body):
-        if isinstance(node, ir.StoreField) and any(shifted.get(node.args[0], ())):
-            lanes.slow(
-                node,
-                f"{node.column} is reduced on a neighbouring cell, through a copy of it. It is "
-                "several times as fast for each cell to compute what it receives",
-            )
     limit = TINY_LINE if others else SHORT_LINE
     if pitches.start >= limit:
         by_lines(lanes, budget, program, body)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 from relalg.backends.cpu.access import Positions, VectorAccess
 from relalg.backends.cpu.arguments import Arguments
@@ -81,6 +82,19 @@ class Lanes:
 
     def bits(self, mask: LlvmValue) -> LlvmValue:
         return self.fn.cast("zext", self.fn.cast("bitcast", mask, Type(f"i{self.width}")), I64)
+
+    @contextlib.contextmanager
+    def each(self, bits: LlvmValue) -> Iterator[LlvmValue]:
+        """Loop over the lanes whose bits are set."""
+        fn, left = self.fn, self.fn.variable(I64)
+        fn.store(bits, left)
+        fn.fall_into(head := fn.label())
+        bits = fn.load(I64, left)
+        fn.jump_unless(fn.compare("ne", bits, 0), after := fn.label())
+        fn.store(fn.binary("and", bits, fn.binary("sub", bits, 1)), left)
+        yield fn.intrinsic("cttz", bits, constant(I1, 1))
+        fn.jump(head)
+        fn.begin(after)
 
     def variable(self, initial: LlvmValue) -> LlvmValue:
         place = self.fn.variable(initial.type)

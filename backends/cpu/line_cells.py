@@ -16,6 +16,7 @@ from relalg.backends.cpu import sampling
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.carries import WORTH_CARRYING, Carries
 from relalg.backends.cpu.cells import VectorCells, axis_steps, coordinates_at, wrapped
+from relalg.backends.cpu.footprints import follows_line
 from relalg.backends.cpu.hoisting import Hoisted, Hoister, Level, Number, level_of, llvm
 from relalg.backends.cpu.interior import Interior
 from relalg.backends.cpu.lanes import Lanes
@@ -59,6 +60,9 @@ class GridLine:
         self.outer = coordinates_at(hoister, table, position)[:-1]
         self.first = sum(map(operator.mul, self.outer, axis_steps(hoister, table)))
         self.interior = Interior(hoister, program, [table.axes - 1])
+        stores = (node for node in ir.walk(program.body) if isinstance(node, ir.StoreField))
+        scattered = {x.args[0] for x in stores if follows_line(x.args[0], self.row)} - {self.row}
+        self.interior.saving += BLOCK * len(scattered)  # their lanes need no test there
         self.carries = Carries(lanes, program)
         self.interior.saving += WORTH_CARRYING * sum(map(len, self.carries.groups.values()))
         self.coordinates = [  # the nodes that read `outer`
@@ -156,15 +160,16 @@ class LineCells(VectorCells):
         self.regular.add(node)
         lines = [self._in_axis(table, axis, x.fixed) for axis, x in enumerate(outer)]
         first = sum(map(operator.mul, lines, axis_steps(self._hoister, table)))
+        is_exact = False  # it is neither clamped nor wrapped in a lane that is on
         if not last.scale:
             last = LineIndex(self._in_axis(table, len(outer), last.fixed))
             load = functools.partial(self._single, first + last.fixed)
         elif table is self._line.table and last == LineIndex(0, scale=1):
-            load = functools.partial(self._plain, first, last)
+            load, is_exact = functools.partial(self._plain, first, last), True
         elif self._inside and (extremes := _extremes(last)):
             for index in extremes:
                 self._keep_inside(table, index)
-            load = functools.partial(self._plain, first, last)
+            load, is_exact = functools.partial(self._plain, first, last), True
         else:
             load = functools.partial(self._with_ends, table, first, last)
             last = self._fitted_index(table, last)
@@ -172,7 +177,11 @@ class LineCells(VectorCells):
             self._axes[node] = [*map(LineIndex, lines), last]
         along = self._fitted(table, len(outer), coordinates[-1])
         self._known[node] = [*map(self._hoister.splat, lines), along]
-        return Positions(self._fn.binary("add", self._hoister.splat(first), along), load=load)
+        is_exact = is_exact and last.scale == last.divisor == 1
+        leader = llvm(first + last.fixed + self._along) if is_exact else None
+        vector = self._fn.binary("add", self._hoister.splat(first), along)
+        vector = self._lanes.counting(leader) if leader and self._inside else vector
+        return Positions(vector, leader=leader, load=load)
 
     def _computed(self, node: ir.Cell, coordinates: list[LlvmValue]) -> Positions:
         """Any cell. If all lanes have one line, that is found in scalars."""

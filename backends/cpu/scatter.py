@@ -12,19 +12,21 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from relalg.backends.cpu import shuffles, unchecked_stores
-from relalg.backends.cpu.access import CHUNK, Slot
-from relalg.backends.cpu.accumulators import DIRTY_ROWS, NULL, Accumulator, window
+from relalg.backends.cpu.access import CHUNK, Positions, Slot
+from relalg.backends.cpu.accumulators import DIRTY_ROWS, NULL, Accumulator, Window
 from relalg.backends.cpu.arithmetic import operate
 from relalg.backends.cpu.deferred import DeferredUpdates
+from relalg.backends.cpu.footprints import Offsets, follows_line, neighbourhood
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I8, I32, I64, LlvmValue, constant
-from relalg.backends.cpu.scatter_patches import Deposit, Offsets, Patch, follows_line, neighbourhood
+from relalg.backends.cpu.scatter_lines import Shift, update_line
+from relalg.backends.cpu.scatter_patches import Deposit, Patch
 from relalg.backends.memory import Packing
-from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 
 _SMALLEST_PATCH = 4  # cells
+_MOST_IN_LINES = 32  # slots, each with an accumulator of its own
 _MOST_DEFERRED = 32  # bytes for each row: more keep the processor busy as it is
 
 
@@ -36,9 +38,18 @@ def accumulators(program: ir.Program) -> list[Accumulator]:
             key = node.column.table, stored_as(node.args[-1].type), node.reduction
             slots = [node.slot] if isinstance(node, ir.StoreField) else _alike(node)
             groups.setdefault(key, {}).update({(node.column, slot): None for slot in slots})
-    keys = {node.args[0] for node in nodes if node.reduction}
-    deposits = Counter(key.type for key in keys)
-    return [Accumulator(*key, tuple(slots), deposits[key[0]]) for key, slots in groups.items()]
+    deposits = Counter(key.type for key in {node.args[0] for node in nodes if node.reduction})
+    irregular = {
+        node.column
+        for node in nodes
+        if isinstance(node, ir.StoreFieldAt) or not follows_line(node.args[0], program.row)
+    }
+    found: list[Accumulator] = []
+    for key, places in groups.items():
+        in_lines = len(places) <= _MOST_IN_LINES and irregular.isdisjoint(x for x, _ in places)
+        records = [(place,) for place in places] if in_lines else [tuple(places)]
+        found += (Accumulator(*key, record, deposits[key[0]], in_lines) for record in records)
+    return found
 
 
 def _alike(node: ir.StoreFieldAt) -> list[int]:
@@ -70,80 +81,84 @@ class Scatter:
     """Collects the reductions of straight-line code, to update each row's record once."""
 
     def __init__(self, lanes: Lanes, every: list[Accumulator], row: ir.Input) -> None:
-        self._lanes, fn = lanes, lanes.fn
+        self._lanes = lanes
         self._homes = {slot: (sums, i) for sums in every for i, slot in enumerate(sums.slots)}
         self._pending: dict[_Target, Deposit] = {}
         self._deferred = DeferredUpdates(lanes)
-        self._dirty: dict[Accumulator, LlvmValue] = {}
         # Neighbouring cells' patches overlap in part, and such a load waits long for a store.
         self._row, self._finds_patches = row, not ir.table_of(row).is_grid
-        self._windows: dict[Accumulator, list[LlvmValue]] = {}
-        for sums in every:
-            with fn.inserting(lanes.invariants):
-                table = lanes.arguments.buffer(Word.WINDOWS, sums)
-                base, first, stop, idle, self._dirty[sums] = window(lanes, table, lanes.part)
-                bounds = first, fn.binary("sub", stop, first)
-                self._windows[sums] = [
-                    base,
-                    *(lanes.splat(fn.cast("trunc", x, I32)) for x in bounds),
-                    lanes.counting(idle),  # one each, so that idle lanes do not wait for each other
-                ]
-
-    def add(self, node: ir.StoreField, rows: LlvmValue, value: LlvmValue, mask: LlvmValue) -> None:
-        sums, i = self._homes[node.column, node.slot]
-        if node.args[0] is not self._row and follows_line(node.args[0], self._row):
-            advice = "It is several times faster for each cell to read what its neighbours give it"
-            self._lanes.slow(node, f"{node.column} is scattered into a copy, and merged. {advice}")
-        self._collect(_Target(sums, self._windows[sums][0], rows, mask), node, i, value)
+        self._windows = {sums: Window.of(lanes, sums) for sums in every}
 
     def spacing(self, node: ir.StoreFieldAt) -> tuple[LlvmValue, int]:
         """The base for an index to move, and the elements by which one step moves it."""
         step = step_of(node)
         assert step is not None
-        return self._windows[self._homes[node.column, node.slots[0]][0]][0], step
+        return self._windows[self._homes[node.column, node.slots[0]][0]].base, step
 
-    def add_at(self, node: ir.StoreFieldAt, base: LlvmValue, more: int, *args: LlvmValue) -> None:
-        """Reduce at a moved base, and `more` elements on. `args` are as for `add`."""
-        (sums, i), (rows, value, mask) = self._homes[node.column, node.slots[0]], args
-        self._collect(_Target(sums, base, rows, mask), node, i + more, value)
-
-    def _collect(self, target: _Target, node: ir.Node, i: int, value: LlvmValue) -> None:
+    def add(
+        self,
+        node: ir.StoreField | ir.StoreFieldAt,
+        rows: Positions,
+        value: LlvmValue,
+        mask: LlvmValue,
+        moved: tuple[LlvmValue, int] | None = None,
+    ) -> None:
+        """A computed slot lies at a `moved` base, and so many more elements on."""
+        key, slot = node.args[0], node.slot if isinstance(node, ir.StoreField) else node.slots[0]
+        if key is not self._row and follows_line(key, self._row):
+            advice = "It is faster for each cell to read what its neighbours give it"
+            self._lanes.slow(node, f"{node.column} is scattered into a copy, and merged. {advice}")
+        sums, i = self._homes[node.column, slot]
+        base, more = moved or (self._windows[sums].base, 0)
+        target, i = _Target(sums, base, rows.vector, mask), i + more
         earlier = self._pending.pop(target, None)  # they stay in the order of their last values
-        sums, values = target.sums, earlier.values if earlier else {}
+        values = earlier.values if earlier else {}
         if i in values:
             value = operate(self._lanes.fn, sums.reduction, sums.kind, values[i], value)
         values[i] = value
-        self._pending[target] = Deposit(node.args[0], target.rows, self._lanes.fn.spot(), values)
+        self._pending[target] = Deposit(key, rows, self._lanes.fn.spot(), values)
 
     def add_one(self, node: ir.StoreField, row: LlvmValue, value: LlvmValue) -> None:
         """Reduce a vector of one lane into one row, at once."""
         fn, (sums, i) = self._lanes.fn, self._homes[node.column, node.slot]
-        base, *bounds = self._windows[sums]
-        first, size, idle = (fn.extract(bound, 0) for bound in bounds)
-        row = fn.select(fn.compare("ult", fn.binary("sub", row, first), size), row, idle)
-        record = fn.offset(base, fn.cast("zext", row, I64), sums.stride)
+        window = self._windows[sums]
+        row = fn.select(window.has(self._lanes, row), row, fn.extract(window.idle, 0))
+        record = fn.offset(window.base, fn.cast("zext", row, I64), sums.stride)
         sums.reduce(self._lanes, fn.offset(record, i * sums.kind.dtype.itemsize), value)
         if sums.keeps_flags:
-            with fn.when(fn.compare("ne", self._dirty[sums], NULL), rarely=True):
+            with fn.when(fn.compare("ne", self._windows[sums].dirty, NULL), rarely=True):
                 self._flag(sums, row)
 
     def flush(self) -> None:
         patches = self._patches()
         taken = {id(deposit) for *_, cells in patches for deposit in cells.values()}
         for target, deposit in self._pending.items():
-            if id(deposit) not in taken:
-                self._update_any(target, deposit)
+            if id(deposit) not in taken and not target.sums.in_lines:
+                self._update(target, deposit.values)
+        for (mask, *_), shifts in self._lines().items():
+            update_line(self._lanes, list(shifts.values()), mask, self._windows)
         for sums, mask, cells in patches:
-            drain = Patch(self._lanes, sums, cells).emit(mask, *self._windows[sums][:3])
+            drain = Patch(self._lanes, sums, cells).emit(mask, self._windows[sums])
             self._deferred.drains.append(drain)
         for sums in {sums: None for sums, *_ in self._pending if sums.keeps_flags}:
             self._flag_pending(sums)
         self._pending.clear()
 
+    def _lines(self) -> dict[tuple[LlvmValue, Hashable], dict[LlvmValue, Shift]]:
+        found: dict[tuple[LlvmValue, Hashable], dict[LlvmValue, Shift]] = {}
+        for (sums, _, rows, mask), deposit in self._pending.items():
+            if sums.in_lines:
+                origin, (*outer, offset) = neighbourhood(deposit.key)
+                line = sums.table, origin, *outer, (2 * offset // self._lanes.width + 1) // 2
+                shifts = found.setdefault((mask, line), {})
+                shift = shifts.setdefault(rows, Shift(offset, deposit.rows, {}))
+                shift.values[sums] = deposit.values[0]
+        return found
+
     def _patches(self) -> list[tuple[Accumulator, LlvmValue, dict[Offsets, Deposit]]]:
         found: dict[tuple[Accumulator, LlvmValue, Hashable], dict[Offsets, Deposit]] = {}
         for (sums, base, _, mask), deposit in self._pending.items():
-            is_plain = sums.kind.bits >= 32 and base == self._windows[sums][0]
+            is_plain = sums.kind.bits >= 32 and base == self._windows[sums].base
             if self._finds_patches and sums.table.is_grid and is_plain and not _is_light(sums):
                 origin, offsets = neighbourhood(deposit.key)
                 found.setdefault((sums, mask, origin), {}).setdefault(offsets, deposit)
@@ -155,30 +170,12 @@ class Scatter:
 
     def _ours(self, sums: Accumulator, rows: LlvmValue, mask: LlvmValue) -> LlvmValue:
         """The rows, with spare ones for the lanes that are off or outside the window."""
-        fn, (_, first, size, idle) = self._lanes.fn, self._windows[sums]
-        ours = fn.binary("and", mask, fn.compare("ult", fn.binary("sub", rows, first), size))
-        return fn.select(ours, rows, idle)
-
-    def _update_any(self, target: _Target, deposit: Deposit) -> None:
-        """A stencil's cells are mostly consecutive, and then whole vectors are updated."""
-        lanes, fn, (sums, base, rows, mask) = self._lanes, self._lanes.fn, target
-        is_short = sums.length in (1, 2, 4, 8) and base == self._windows[sums][0]
-        if not is_short or not follows_line(deposit.key, self._row):
-            self._update(target, deposit.values)
-            return
-        start = fn.cast("zext", fn.extract(rows, 0), I64)
-        astray = fn.compare("ne", self._ours(sums, rows, mask), lanes.counting(start))
-        with fn.when(is_broken := fn.any(astray)), lanes.memory.scope():
-            self._update(target, deposit.values)
-        with fn.when(fn.binary("xor", is_broken, 1)):
-            vectors = [deposit.values.get(i, sums.neutral(lanes.width)) for i in range(sums.length)]
-            first, step = fn.offset(base, start, sums.stride), lanes.width * sums.kind.bits // 8
-            for i, vector in enumerate(shuffles.interleave(fn, vectors)):
-                sums.reduce(lanes, fn.offset(first, i * step), vector)
+        fn, window = self._lanes.fn, self._windows[sums]
+        return fn.select(fn.binary("and", mask, window.has(self._lanes, rows)), rows, window.idle)
 
     def _update(self, target: _Target, values: dict[int, LlvmValue]) -> None:
         lanes, fn, (sums, base, rows, mask) = self._lanes, self._lanes.fn, target
-        rows, may_pad = self._ours(sums, rows, mask), base == self._windows[sums][0]
+        rows, may_pad = self._ours(sums, rows, mask), base == self._windows[sums].base
         if may_pad and _is_light(sums):
             self._defer(sums, rows, values)
             return
@@ -190,7 +187,7 @@ class Scatter:
                 sums.reduce(lanes, fn.offset(record(lane), start * sums.kind.dtype.itemsize), chunk)
 
     def _defer(self, sums: Accumulator, rows: LlvmValue, values: dict[int, LlvmValue]) -> None:
-        lanes, fn, (base, *_, idle) = self._lanes, self._lanes.fn, self._windows[sums]
+        lanes, fn, (base, _, _, idle, _) = self._lanes, self._lanes.fn, self._windows[sums]
         vectors = [values.get(i, sums.neutral(lanes.width)) for i in range(sums.length)]
 
         def update(_lane: int, row: LlvmValue, record: LlvmValue | None) -> None:
@@ -206,7 +203,7 @@ class Scatter:
     def _flag_pending(self, sums: Accumulator) -> None:
         fn, width = self._lanes.fn, self._lanes.width
         pending = [(rows, mask) for each, _, rows, mask in self._pending if each is sums]
-        with fn.when(fn.compare("ne", self._dirty[sums], NULL), rarely=True):
+        with fn.when(fn.compare("ne", self._windows[sums].dirty, NULL), rarely=True):
             place = fn.variable(I32.times(width), len(pending))
             for i, (rows, mask) in enumerate(pending):
                 fn.store(self._ours(sums, rows, mask), fn.offset(place, 4 * width * i))
@@ -216,7 +213,7 @@ class Scatter:
     def _flag(self, sums: Accumulator, row: LlvmValue) -> None:
         fn = self._lanes.fn
         at = fn.binary("udiv", fn.cast("zext", row, I64), DIRTY_ROWS)
-        fn.store(constant(I8, 1), fn.offset(self._dirty[sums], at))
+        fn.store(constant(I8, 1), fn.offset(self._windows[sums].dirty, at))
 
     def _records(self, base: LlvmValue, rows: LlvmValue, stride: int) -> Callable[[int], LlvmValue]:
         if not base.type.lanes:

@@ -8,23 +8,20 @@ make a good guess.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from relalg.backends.cpu import shuffles
-from relalg.backends.cpu.access import CHUNK
-from relalg.backends.cpu.accumulators import Accumulator
+from relalg.backends.cpu.access import CHUNK, Positions
+from relalg.backends.cpu.accumulators import Accumulator, Window
 from relalg.backends.cpu.arithmetic import element
+from relalg.backends.cpu.footprints import Offsets
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, Spot, constant
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, Spot, constant
 from relalg.backends.needs import Word
 from relalg.staging import ir
-
-Offsets: TypeAlias = tuple[int, ...]
-_FARTHEST = 64
 
 
 @dataclass
@@ -32,51 +29,9 @@ class Deposit:
     """What a vector of rows adds to one record each, by the number of the element."""
 
     key: ir.Value
-    rows: LlvmValue
+    rows: Positions
     ready: Spot  # where all the values are known
     values: dict[int, LlvmValue] = field(default_factory=dict)
-
-
-def neighbourhood(key: ir.Value) -> tuple[Hashable, Offsets]:
-    """What a cell's coordinates are computed from, and the constants that are added to that."""
-    found = [_along(key, axis) for axis in range(ir.table_of(key).axes)]
-    return tuple(origin for origin, _ in found), tuple(offset for _, offset in found)
-
-
-def follows_line(key: ir.Value, row: ir.Input) -> bool:
-    """Whether a cell seems to keep in step with a kernel's own along the last axis."""
-    ours, theirs = ir.table_of(row), ir.table_of(key)
-    if not ours.is_grid or not theirs.is_grid:
-        return False
-    return _along(key, theirs.axes - 1)[0] == (row, ours.axes - 1)
-
-
-def _along(key: ir.Value, axis: int) -> tuple[Hashable, int]:
-    return _split(key.args[axis]) if isinstance(key, ir.Cell) else ((key, axis), 0)
-
-
-def _split(value: ir.Value) -> tuple[Hashable, int]:
-    offset = 0
-    while True:
-        match value:
-            case ir.Coordinate():
-                origin, more = _along(value.args[0], value.axis)
-                return origin, offset + more
-            case ir.Op(name="add" | "sub" as name, args=(x, ir.Const(value=step))) if _is_step(
-                step
-            ):
-                value, offset = x, offset + int(step) * (1 if name == "add" else -1)
-            case ir.Op(name="add", args=(ir.Const(value=step), x)) if _is_step(step):
-                value, offset = x, offset + int(step)
-            case ir.Op(name="cast" | "floor" | "mod" | "min" | "max" | "minimum" | "maximum"):
-                # Away from the edges, a program's own wrapping and clamping change nothing.
-                value = value.args[-1 if isinstance(value.args[0], ir.Const) else 0]
-            case _:
-                return value, offset
-
-
-def _is_step(number: float) -> bool:
-    return bool(abs(float(number)) <= _FARTHEST and number == int(number))
 
 
 class _Piece(NamedTuple):
@@ -153,19 +108,6 @@ class Patch:
         pointer = fn.offset(share, piece.place + (first - piece.first) * self._size)
         return fn.load(element(self._sums.kind).times(count if count > 1 else 0), pointer)
 
-    @contextlib.contextmanager
-    def _each(self, lanes: LlvmValue) -> Iterator[LlvmValue]:
-        """Loop over the lanes whose bits are set."""
-        fn, left = self._fn, self._fn.variable(I64)
-        fn.store(lanes, left)
-        fn.fall_into(head := fn.label())
-        bits = fn.load(I64, left)
-        fn.jump_unless(fn.compare("ne", bits, 0), after := fn.label())
-        fn.store(fn.binary("and", bits, fn.binary("sub", bits, 1)), left)
-        yield fn.intrinsic("cttz", bits, constant(I1, 1))
-        fn.jump(head)
-        fn.begin(after)
-
     def _distances(self) -> dict[Offsets, LlvmValue]:
         """How many positions each cell is after the first, if the patch is inside the grid."""
         fn, size, table = self._fn, self._lanes.arguments.size, self._sums.table
@@ -179,12 +121,9 @@ class Patch:
             found[at] = fn.cast("sext", fn.cast("trunc", total, I32), I64)  # as it is compared
         return found
 
-    def emit(
-        self, mask: LlvmValue, base: LlvmValue, first: LlvmValue, size: LlvmValue
-    ) -> Callable[[], None]:
-        """Update the records at `base`, of the `size` rows from `first`. Return what writes the
-        code of the last vector's updates."""
-        fn, lanes = self._fn, self._lanes
+    def emit(self, mask: LlvmValue, window: Window) -> Callable[[], None]:
+        """Update the records. Return what writes the code of the last vector's updates."""
+        fn, lanes, base = self._fn, self._lanes, window.base
         with fn.inserting(lanes.invariants):
             distances = self._distances()
             ends = (
@@ -195,16 +134,15 @@ class Patch:
                 [lanes.splat(fn.cast("trunc", x, I32)) for x in numbers]
                 for numbers in (distances.values(), ends)
             )
-        origin, *others = (deposit.rows for deposit in self._cells.values())
+        origin, *others = (deposit.rows.vector for deposit in self._cells.values())
         whole = mask
         for rows, step in zip(others, steps[1:], strict=True):
             whole = fn.binary("and", whole, fn.compare("eq", fn.binary("sub", rows, origin), step))
         for step in reach:
-            within = fn.binary("sub", fn.binary("add", origin, step), first)
-            whole = fn.binary("and", whole, fn.compare("ult", within, size))
+            whole = fn.binary("and", whole, window.has(lanes, fn.binary("add", origin, step)))
         broken = fn.binary("xor", mask, whole)
         with fn.when(fn.any(broken), rarely=True):
-            self._by_cell(broken, base, fn.extract(first, 0), fn.extract(size, 0))
+            self._by_cell(broken, window)
         fn.store(origin, self._start(is_filling=True))
         self._by_line(base, distances)
         fn.store(lanes.bits(whole), self._waiting)
@@ -220,7 +158,7 @@ class Patch:
         fn, sums, area = self._fn, self._sums, self._start(is_filling=False)
         with fn.inserting(self._lanes.invariants):
             starts = [fn.offset(base, distances[line[0]], sums.stride) for line, _ in self._lines]
-        with self._each(fn.load(I64, self._waiting)) as lane:
+        with self._lanes.each(fn.load(I64, self._waiting)) as lane:
             row = fn.cast("zext", fn.load(I32, fn.offset(area, lane, 4)), I64)
             shares, far = self._shares(area, lane), fn.binary("mul", row, sums.stride)
             for start, (_, pieces) in zip(starts, self._lines, strict=True):
@@ -241,15 +179,15 @@ class Patch:
                 runs.append([piece])
         return runs
 
-    def _by_cell(self, mask: LlvmValue, base: LlvmValue, first: LlvmValue, size: LlvmValue) -> None:
-        fn, sums = self._fn, self._sums
-        places = {at: self._spilled(deposit.rows) for at, deposit in self._cells.items()}
-        with self._each(self._lanes.bits(mask)) as lane:
+    def _by_cell(self, mask: LlvmValue, window: Window) -> None:
+        fn, sums, base = self._fn, self._sums, window.base
+        places = {at: self._spilled(deposit.rows.vector) for at, deposit in self._cells.items()}
+        with self._lanes.each(self._lanes.bits(mask)) as lane:
             shares = self._shares(self._start(is_filling=True), lane)
             for line, pieces in self._lines:
                 for cell, at in enumerate(line):
                     row = fn.load(I32, fn.offset(places[at], lane, 4))
-                    with fn.when(fn.compare("ult", fn.binary("sub", row, first), size)):
+                    with fn.when(window.has(self._lanes, row)):
                         record = fn.offset(base, fn.cast("zext", row, I64), sums.stride)
                         for piece in pieces:
                             low = max(piece.first, cell * sums.length)

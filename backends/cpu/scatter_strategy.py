@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.cpu.accumulators import Accumulator
+from relalg.backends.cpu.scatter_lines import OVERREACH
 from relalg.backends.cpu.schedule import Division
 from relalg.backends.memory import BLOCK, Data, Reach, Selection
 from relalg.staging.analysis.stencils import Path
@@ -86,6 +87,8 @@ def choose(
         repeated = len(owners.division.rows.blocks) / len(task.rows.blocks) if owners else np.inf
         if owners and (wanted or repeated <= 1.15):
             return owners
+        for table in {s.table for s in sums if s.in_lines}:
+            reaches[table] = [_widened(reach, blocks[table]) for reach in reaches[table]]
         colours = _colours(task.rows, threads, reaches, blocks)
         slowdown = _slowdown(colours, threads) if colours else np.inf
         if colours and (wanted or slowdown <= min(repeated, threads / 2)):
@@ -119,6 +122,11 @@ def _reaches(task: Task, table: Table, data: Data) -> list[Reach] | None:
     found = [data.reach(task.program.table, path, task.rows) for path in paths]
     known = [reach for reach in found if reach is not None]
     return known if known and len(known) == len(found) else None
+
+
+def _widened(reach: Reach, blocks: int) -> Reach:
+    margin = OVERREACH * (reach.first < reach.stop)
+    return Reach(np.maximum(reach.first - margin, 0), np.minimum(reach.stop + margin, blocks))
 
 
 def _copies(

@@ -145,7 +145,7 @@ def test_explain_names_a_reduction_on_a_neighbour():
     def send(c: Row[Fine]) -> None:
         c(0, 1).v += c.u
 
-    assert "Fine.v is reduced on a neighbouring cell" in send.explain(Store().add(Fine, (9, 9)))
+    assert "Fine.v is scattered into a copy" in send.explain(Store().add(Fine, (9, 9)))
 
 
 def test_a_border_test_compares_no_vectors_in_the_tight_loop():

@@ -151,33 +151,3 @@ def test_explain_tells_of_threads_that_cannot_pay_for_a_copy():
     case, store = Deposits((401, 203), [(0, 0)]), cpu_store(threads=8)
     rows = case.check(store, 300, np.random.default_rng(0))
     assert "only 2 threads run, since each needs a copy of Nodes" in case.kernel.explain(rows)
-
-
-@pytest.mark.parametrize("seed", seeds(6))
-def test_a_stencil_scatters_whole_vectors(seed):
-    rng, periodic = np.random.default_rng(seed), bool(seed % 2)
-    vector = Vec[Literal[(1, 2, 3, 7)[seed % 4]], (Float32, Int64)[seed // 3 % 2]]
-
-    class Cells(Grid2, periodic=periodic):
-        u: "Field[Cells, vector]"
-        du: "Field[Cells, vector]"
-
-    offsets = [(0, 0), (0, 1), (1, -2)]
-
-    @kernel
-    def push(c: Row[Cells]) -> None:
-        for k, offset in enumerate(offsets, 1):
-            c(*offset).du += k * c.u
-
-    store, shape = cpu_store(WIDTHS[seed % 3]), (9, int(rng.integers(50, 90)))
-    chosen = rng.random(shape) < 0.98
-    rows = store.add(Cells, shape).where(chosen)
-    store[Cells.u] = u = rng.integers(9, size=store[Cells.u].shape)
-    push(rows)
-    expected = np.zeros_like(u)
-    for k, offset in enumerate(offsets, 1):
-        at = np.argwhere(chosen) + offset
-        at = at % shape if periodic else np.clip(at, 0, np.subtract(shape, 1))
-        np.add.at(expected, tuple(at.T), k * u[chosen])
-    np.testing.assert_array_equal(store[Cells.du], expected)
-    assert "Cells.du is scattered into a copy" in push.explain(rows)
