@@ -23,6 +23,7 @@ from relalg.staging import ir
 from relalg.staging.source import NOWHERE
 
 GRAIN = 8000  # vector instructions: less work than this is not worth another thread
+LARGE = 16 << 20  # bytes: a launch that moves more finds only some of them in the caches
 UNCACHED = 48 << 20  # bytes: a launch that moves more leaves little of them in the caches
 
 _compiled = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Target], Compiled]]()
@@ -55,12 +56,17 @@ class CpuDevice(Device):
     def target(self) -> Target:
         return self._target or host()
 
-    def compile(self, program: ir.Program, data: Data, traffic: int = 0) -> Compiled:
-        """`traffic` is that of a launch over the whole table, unless it is part of a tile."""
+    def compile(self, program: ir.Program, data: Data, launch: Task | None = None) -> Compiled:
+        """The code suits the size of a `launch`, which is not given for part of a tile."""
         layout = Layout.of(program, data)
         if program.table.is_grid and (grid := data.rows(program.table).grid):
-            outgrows = traffic > UNCACHED and grid.pitch % BLOCK == 0
-            layout = dataclasses.replace(layout, pitches=grid.pitch_class, outgrows_caches=outgrows)
+            traffic, is_whole = (launch.traffic, launch.is_whole) if launch else (0, False)
+            layout = dataclasses.replace(
+                layout,
+                pitches=grid.pitch_class,
+                is_large=traffic > LARGE,
+                outgrows_caches=is_whole and traffic > UNCACHED and grid.pitch % BLOCK == 0,
+            )
         known, key = _compiled.setdefault(program, {}), (layout, self.target)
         if key not in known:
             lowered = cached(lower, program, key[0], self.target.width)
@@ -68,7 +74,7 @@ class CpuDevice(Device):
         return known[key]
 
     def _for_launch(self, task: Task, data: Data) -> Compiled:
-        return self.compile(task.program, data, task.traffic if task.is_whole else 0)
+        return self.compile(task.program, data, task)
 
     def _bound(
         self, data: Data, task: Task, plan: scatter_strategy.ScatterPlan | None = None

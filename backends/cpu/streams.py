@@ -21,6 +21,7 @@ from relalg.staging.analysis.stencils import as_affine
 from relalg.staging.ir.types import Column, Table, stored_as
 
 _AHEAD = 1536  # bytes
+_FAR_AHEAD, _LONGEST_LINE = 8192, 1 << 16  # bytes, in a launch that is large
 _FEW = 4  # lines of slots: the processor follows so many by itself
 _FARTHEST = 1 << 10  # cells: a longer offset is probably clamped or wrapped
 
@@ -42,7 +43,7 @@ def _offset(cell: ir.Value, row: ir.Value) -> tuple[int, ...] | None:
     return offset if max(map(abs, offset)) <= _FARTHEST else None
 
 
-def leading_accesses(program: ir.Program) -> dict[ir.Node, Lines]:
+def leading_accesses(program: ir.Program, few: int = _FEW) -> dict[ir.Node, Lines]:
     """For each slot of the program's grid, the access that lies furthest on, and its offset."""
     if not program.table.is_grid:
         return {}
@@ -51,7 +52,7 @@ def leading_accesses(program: ir.Program) -> dict[ir.Node, Lines]:
     for node in ir.walk(program.body):
         if isinstance(node, ir.LoadField | ir.StoreField) and (at := offset_of(node.args[0])):
             found.setdefault((node.column, node.slot), {}).setdefault(at[:-1], node)
-    if sum(map(len, found.values())) <= _FEW:
+    if sum(map(len, found.values())) <= few:
         return {}
     return {accesses[max(accesses)]: max(accesses) for accesses in found.values()}
 
@@ -72,7 +73,8 @@ class Streams:
     """The streams of one vector of rows, which starts at position `start`."""
 
     def __init__(self, lanes: Lanes, program: ir.Program, start: LlvmValue) -> None:
-        self._lanes, self._start, self._leads = lanes, start, leading_accesses(program)
+        self._lanes, self._start = lanes, start
+        self._leads = leading_accesses(program, 0 if lanes.layout.is_large else _FEW)
         self._unread = written_only(program) if lanes.layout.outgrows_caches else set()
 
     def _bypasses(self, column: Column, slot: int) -> bool:
@@ -100,9 +102,14 @@ class Streams:
         base, (_, stride, blocked), _ = lanes.arguments.slot(node.column, node.slot)
 
         def emit() -> None:
-            self._ahead(self._moved(base, stride, node.column.table, lines), stride)
+            table = node.column.table
+            first = self._moved(base, stride, table, lines)
+            if lanes.layout.is_large:
+                self._ahead(self._lines_on(first, stride, table), stride, 0)
+            elif not lanes.is_widened:
+                self._ahead(first, stride)
 
-        if blocked == 1 and not (lanes.is_widened or self._bypasses(node.column, node.slot)):
+        if blocked == 1 and not self._bypasses(node.column, node.slot):
             lanes.memory.once(("prefetched", base, lines), emit)
 
     def prefetch_plane(self, node: ir.LoadFieldAt | ir.StoreFieldAt, slot: Slot) -> None:
@@ -111,11 +118,20 @@ class Streams:
         if packing.lanes == PLANAR and not slot.base.type.lanes:
             self._ahead(slot.base, slot.packing.stride)
 
-    def _ahead(self, base: LlvmValue, stride: int) -> None:
+    def _ahead(self, base: LlvmValue, stride: int, distance: int = _AHEAD) -> None:
         fn = self._lanes.fn
         here = fn.offset(base, self._start, stride)
         for byte in range(0, self._lanes.width * stride, ALIGNMENT):
-            fn.prefetch(fn.offset(here, _AHEAD + byte), locality=2)
+            fn.prefetch(fn.offset(here, distance + byte), locality=2)
+
+    def _lines_on(self, base: LlvmValue, stride: int, table: Table) -> LlvmValue:
+        """Far ahead, by whole lines of the grid: a subset mostly has the same cells of the next."""
+        fn, pitch = self._lanes.fn, self._lanes.arguments.size(Word.PITCH, table)
+        with fn.inserting(self._lanes.invariants):
+            line = fn.binary("mul", pitch, stride)
+            count = fn.binary("udiv", fn.binary("add", line, _FAR_AHEAD - 1), line)
+            is_short = fn.compare("ule", line, _LONGEST_LINE)
+            return fn.offset(base, fn.select(is_short, fn.binary("mul", count, line), _FAR_AHEAD))
 
     def _moved(self, base: LlvmValue, stride: int, table: Table, lines: Lines) -> LlvmValue:
         if not any(lines):

@@ -179,6 +179,18 @@ def test_a_short_line_takes_no_more_memory_than_its_cells():
         assert array.flags.c_contiguous
 
 
+def test_a_large_launch_prefetches_even_its_few_streams(monkeypatch):
+    @kernel
+    def shift(c: Row[Fine]) -> None:
+        c.v = c(0, 1).u
+
+    assert "llvm.prefetch" not in code(shift, (4, 200))
+    monkeypatch.setattr(device, "LARGE", 0)
+    assert "llvm.prefetch" in code(shift, (4, 200))
+    u, v = run_on_lines(shift, width=16)
+    np.testing.assert_array_equal(v, shifted(u, (0, 1), (False, False)))
+
+
 def test_all_sizes_share_a_few_compilations(monkeypatch):
     @kernel
     def shift(c: Row[Fine]) -> None:
