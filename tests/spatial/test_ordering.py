@@ -93,3 +93,17 @@ def test_a_graph_that_is_saved_and_reopened_has_the_same_bits(tmp_path):
         other = cpu_store()
         other.load(tmp_path / "run", Motes, Teams, spent)
         assert steps(other, 8 - first) == wanted == steps(store, 8 - first)
+
+
+@pytest.mark.slow
+def test_rows_that_come_and_go_leave_holes_that_a_hash_skips():
+    (store, motes, rows), rng = world(), np.random.default_rng(2)
+    way, had_holes = PULL.using(*INDEXES["huge"]()), False
+    for _ in range(5):
+        for over in motes, motes.where(rng.random(len(motes)) < 0.6):
+            check(store, way, EFFECTS, (over, over), [Motes] * 2)
+        store.delete(motes.where(rng.random(len(motes)) < 0.03))
+        had_holes |= rows.order is not None and bool((rows.order[: rows.count] < 0).any())
+        check(store, way, EFFECTS, (motes, motes), [Motes] * 2)
+        store.append(Motes, 9)
+    assert had_holes
