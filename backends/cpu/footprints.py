@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
 from relalg.staging import ir
+from relalg.staging.ir.types import Table
 
 FARTHEST = 7  # cells, from the first of a line to those that share its gather
 _DEPTH = 32  # of the expression for a coordinate
@@ -75,6 +76,8 @@ def neighbourhood(key: ir.Value) -> tuple[tuple[Hashable, ...], Offsets]:
 
 def follows_line(key: ir.Value, row: ir.Input) -> bool:
     """Whether a cell seems to keep in step with a kernel's own along the last axis."""
+    if not isinstance(key.type, Table):  # an item of a scratch array
+        return False
     roots, offsets = neighbourhood(key)
     return roots[-1:] == ((row, ir.table_of(row).axes - 1),) and abs(offsets[-1]) < 1 << 20
 
