@@ -1,7 +1,8 @@
 """Software pipelining for updates that lanes make one at a time, at addresses just computed.
 
-A vector's updates wait on the stack until the next vector has been computed. Made at once, they
-would fill the processor's queues while they wait for their addresses, and nothing would overlap.
+A vector's updates wait on the stack, and are made a few at a time among the next vector's
+arithmetic, which needs other units of the processor. Made at once, they would fill its queues while
+they wait for their addresses, and nothing would overlap.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import TypeAlias
 from relalg.backends.cpu.arithmetic import from_memory, in_memory, to_memory
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
+
+_STAGGER = 0.618  # the golden ratio, whose multiples spread evenly however many there are
 
 Update: TypeAlias = Callable[[int, LlvmValue, LlvmValue | None], None]
 """Given a lane, its index in 64 bits and any value, writes the code of one update."""
@@ -50,10 +53,12 @@ class DeferredUpdates:
             pointer = fn.offset(held, lane, count * in_memory(kind).bits // 8)
             return from_memory(fn, fn.load(in_memory(kind), pointer, volatile=True), kind)
 
-        for lane in range(0, lanes.width, 2):  # loads are what limits the speed, so each brings two
-            pair = fn.load(I64, fn.offset(kept, 4 * lane), volatile=True)
-            update(lane, fn.binary("and", pair, 2**32 - 1), value(lane))
-            update(lane + 1, fn.binary("lshr", pair, 32), value(lane + 1))
+        phase = len(self.drains) * _STAGGER % 1
+        for i, spot in enumerate(fn.spots_among_products(lanes.width // 2, phase)):
+            with fn.inserting(spot):  # loads are what limits the speed, so each brings two indices
+                pair = fn.load(I64, fn.offset(kept, 8 * i), volatile=True)
+                update(2 * i, fn.binary("and", pair, 2**32 - 1), value(2 * i))
+                update(2 * i + 1, fn.binary("lshr", pair, 32), value(2 * i + 1))
         fn.do(f"store volatile {indices}, {kept}, align 64")
         if values:
             fn.do(f"store volatile {to_memory(fn, values)}, {held}, align 64")

@@ -176,6 +176,23 @@ class Function:
         self._lines.append(spot)
         return spot
 
+    def spots_among_products(self, count: int, phase: float) -> list[Spot]:
+        """Spots in order, evenly spaced among the present block's recent products of floats.
+
+        `phase`, from 0 to 1, moves them all by that much of a space.
+        """
+        lines, places = self._lines, []
+        for i in reversed(range(max(len(lines) - _LONGEST_BLOCK, 0), len(lines))):
+            if isinstance(line := lines[i], str) and line[-1] == ":":
+                break
+            if isinstance(line, str) and (" fmul " in line or "@llvm.fmuladd" in line):
+                places.append(i)
+        places = places or [len(lines)]
+        spots: list[Spot] = [[] for _ in range(count)]
+        for k, spot in enumerate(spots):  # from the last, so that the others' places hold
+            lines.insert(places[int((k + phase) * len(places) / count)], spot)
+        return spots[::-1]
+
     def at_entry(self) -> AbstractContextManager[None]:
         """Write straight-line code at the function's start, where every block can use it."""
         return self.inserting(self._entry)

@@ -27,7 +27,8 @@ from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 
 _SMALLEST_PATCH = 4  # cells
 _MOST_IN_LINES = 32  # slots, each with an accumulator of its own
-_MOST_DEFERRED = 32  # bytes for each row: more keep the processor busy as it is
+_LIGHT = 32  # bytes for each row: so few gain nothing from a patch
+_MOST_DEFERRED = 32  # records for each row: more keep the processor busy as it is
 
 
 def accumulators(program: ir.Program) -> list[Accumulator]:
@@ -66,8 +67,14 @@ def step_of(node: ir.StoreFieldAt) -> int | None:
 
 
 def _is_light(sums: Accumulator) -> bool:
-    """Whether a row makes so few updates that they are best deferred, one record at a time."""
-    return sums.deposits * sums.stride <= _MOST_DEFERRED and sums.length == sums.group
+    """Whether a row makes so few updates that they are best made one record at a time."""
+    return sums.deposits * sums.stride <= _LIGHT and sums.length == sums.group
+
+
+def _is_deferred(sums: Accumulator) -> bool:
+    """Whether the updates are deferred, for which a record must make one small vector."""
+    is_small = sums.length == sums.group or (sums.group > 1 and sums.stride == 2 * CHUNK)
+    return is_small and sums.deposits <= _MOST_DEFERRED
 
 
 class _Target(NamedTuple):
@@ -176,7 +183,7 @@ class Scatter:
     def _update(self, target: _Target, values: dict[int, LlvmValue]) -> None:
         lanes, fn, (sums, base, rows, mask) = self._lanes, self._lanes.fn, target
         rows, may_pad = self._ours(sums, rows, mask), base == self._windows[sums].base
-        if may_pad and _is_light(sums):
+        if may_pad and _is_deferred(sums):
             self._defer(sums, rows, values)
             return
         record = self._records(base, rows, sums.stride)
@@ -194,8 +201,12 @@ class Scatter:
             assert record is not None
             sums.reduce(lanes, fn.offset(base, row, sums.stride), record)
 
-        records = shuffles.concatenate(fn, shuffles.interleave(fn, vectors))
-        self._deferred.add(update, rows, idle, records)
+        if sums.stride == CHUNK:  # a transpose is cheaper, and leaves the lanes in another order
+            order = sorted(range(lanes.width), key=lambda lane: lane % sums.length)
+            rows, records = fn.shuffle(rows, rows, order), shuffles.transpose(fn, vectors)
+        else:
+            records = shuffles.interleave(fn, vectors)
+        self._deferred.add(update, rows, idle, shuffles.concatenate(fn, records))
 
     def finish(self) -> None:
         self._deferred.finish()

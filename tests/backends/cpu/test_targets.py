@@ -59,10 +59,10 @@ def texts(monkeypatch):
     """The LLVM modules of the kernels that are launched."""
     found, load = {}, jit.load
 
-    def record(text, machine, names):
-        if "pool" not in names:
+    def record(text, machine, names, *level):
+        if "rows" in names:
             found[text] = None
-        return load(text, machine, names)
+        return load(text, machine, names, *level)
 
     monkeypatch.setattr(jit, "load", record)
     return found
