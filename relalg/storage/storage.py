@@ -213,7 +213,8 @@ class Storage:
         for column in columns:
             column.is_volatile = True
             for index in self._indices.values():
-                if any(copy.column is column for copy in index.copies[False].values()):
+                copies = (copy for copy in index.copies[False].values() if copy.column is column)
+                if any(copy.slot not in column.key_slots for copy in copies):
                     index.copies[False].clear()
                     self.invalidate()
 
