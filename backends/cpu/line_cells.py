@@ -169,7 +169,9 @@ class LineCells(VectorCells):
         elif self._inside and (extremes := _extremes(last)):
             for index in extremes:
                 self._keep_inside(table, index)
-            load, is_exact = functools.partial(self._plain, first, last), True
+            is_stream = self._lanes.layout.is_large and not self._is_shift(table, last)
+            read = self._streamed if is_stream else self._plain
+            load, is_exact = functools.partial(read, first, last), True
         else:
             load = functools.partial(self._with_ends, table, first, last)
             last = self._fitted_index(table, last)
@@ -262,6 +264,15 @@ class LineCells(VectorCells):
         if is_exact or self._may_overrun(slot, index):
             return self._window(first, index, slot)
         return gather()
+
+    def _streamed(
+        self, first: Number, index: LineIndex, slot: Slot, gather: Callable[[], LlvmValue]
+    ) -> LlvmValue:
+        """`streams.py` prefetches only the cells at fixed offsets."""
+        if index.scale > 0 and slot.packing.lanes == 1:
+            along = self._along * index.scale // index.divisor
+            self._windows.prefetch(slot, first, along, index.scale)
+        return self._plain(first, index, slot, gather)
 
     def _window(
         self, first: Number, index: LineIndex, slot: Slot, length: Number | None = None

@@ -21,7 +21,7 @@ from relalg.staging.analysis.stencils import as_affine
 from relalg.staging.ir.types import Column, Table, stored_as
 
 _AHEAD = 1536  # bytes
-_FAR_AHEAD, _LONGEST_LINE = 8192, 1 << 16  # bytes, in a launch that is large
+FAR_AHEAD, _LONGEST_LINE = 8192, 1 << 16  # bytes, in a launch that is large
 _FEW = 4  # lines of slots: the processor follows so many by itself
 _FARTHEST = 1 << 10  # cells: a longer offset is probably clamped or wrapped
 
@@ -129,9 +129,9 @@ class Streams:
         fn, pitch = self._lanes.fn, self._lanes.arguments.size(Word.PITCH, table)
         with fn.inserting(self._lanes.invariants):
             line = fn.binary("mul", pitch, stride)
-            count = fn.binary("udiv", fn.binary("add", line, _FAR_AHEAD - 1), line)
+            count = fn.binary("udiv", fn.binary("add", line, FAR_AHEAD - 1), line)
             is_short = fn.compare("ule", line, _LONGEST_LINE)
-            return fn.offset(base, fn.select(is_short, fn.binary("mul", count, line), _FAR_AHEAD))
+            return fn.offset(base, fn.select(is_short, fn.binary("mul", count, line), FAR_AHEAD))
 
     def _moved(self, base: LlvmValue, stride: int, table: Table, lines: Lines) -> LlvmValue:
         if not any(lines):

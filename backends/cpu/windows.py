@@ -10,7 +10,8 @@ from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.hoisting import Hoister, Level, Number, llvm
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, LlvmValue, constant, constants
-from relalg.backends.memory import LEAD
+from relalg.backends.cpu.streams import FAR_AHEAD
+from relalg.backends.memory import ALIGNMENT, LEAD
 
 
 def may_overrun(slot: Slot, positions: int) -> bool:
@@ -65,6 +66,17 @@ class Windows:
         )
         room = constants(I32, [times - lane % times for lane in lanes])
         return fn.select(fn.compare("slt", self._hoister.splat(phase), room), early, late)
+
+    def prefetch(self, slot: Slot, first: Number, along: Number, vectors: int) -> None:
+        """Prefetch far ahead in a line, of which each turn reads so many vectors."""
+        fn, stride, line = self._fn, slot.packing.stride, self._from(slot, first).base
+
+        def emit() -> None:
+            here = fn.offset(line, llvm(along), stride)
+            for byte in range(0, vectors * self._lanes.width * stride, ALIGNMENT):
+                fn.prefetch(fn.offset(here, FAR_AHEAD + byte), locality=2)
+
+        self._lanes.memory.once(("prefetched", line), emit)
 
     def single(self, slot: Slot, position: Number) -> LlvmValue:
         """One cell, in every lane."""

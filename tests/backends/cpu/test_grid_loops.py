@@ -191,6 +191,18 @@ def test_a_large_launch_prefetches_even_its_few_streams(monkeypatch):
     np.testing.assert_array_equal(v, shifted(u, (0, 1), (False, False)))
 
 
+def test_a_large_launch_prefetches_the_lines_that_it_reads_at_a_stride(monkeypatch):
+    @kernel
+    def restrict(c: Row[Fine]) -> None:
+        c.v = affine(Fine, [[1, 0], [0, 2]], (0, 1), c).u
+
+    monkeypatch.setattr(device, "LARGE", 0)
+    # Each body prefetches `v`, and the tight loop two vectors of `u`.
+    assert code(restrict, (4, 200)).count("call void @llvm.prefetch") == 4
+    u, v = run_on_lines(restrict, width=16)
+    np.testing.assert_array_equal(v, u.take(2 * np.arange(200) + 1, 1, mode="clip"))
+
+
 def test_all_sizes_share_a_few_compilations(monkeypatch):
     @kernel
     def shift(c: Row[Fine]) -> None:
