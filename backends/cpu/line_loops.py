@@ -5,7 +5,8 @@ from __future__ import annotations
 from relalg.backends.cpu.cells import axis_steps
 from relalg.backends.cpu.hoisting import Hoister, Level, Number, llvm
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.line_cells import GridLine, LineCells
+from relalg.backends.cpu.line_cells import LineCells
+from relalg.backends.cpu.line_reads import GridLine
 from relalg.backends.cpu.llvm import I64, LlvmValue
 from relalg.backends.cpu.runs import RunCursor, WriteBody
 from relalg.backends.memory import BLOCK
