@@ -66,6 +66,7 @@ def stage(
     """Stage a function for the rows of a table. By default, the `rules` are a kernel's."""
     hints, tables = Hints(), dict[Table, Table]()
     first_error: Exception | None = None
+    race: Exception | None = None
     while True:
         trace = Trace(lambda declared: tables.setdefault(declared, resolve(declared)), hints)
         trace.indexes_fields = rules is None
@@ -97,7 +98,10 @@ def stage(
             elif not hints.plain and (trace.has_arrays or trace.has_guessed):
                 # Scalars keep track of more: which parts are constants, and which keys are tested.
                 first_error = first_error or explained(name, trace, error)
-                hints = Hints(plain=True)
+                hints, race = Hints(plain=True), error if isinstance(error, EffectError) else None
+            elif race and isinstance(error, EffectError):
+                # In scalars, an update at a computed index reads and writes every entry.
+                raise race from None
             else:
                 # A range too long to unroll hides the fault that kept it from being a loop.
                 hidden = first_error if isinstance(error, TooLargeError) else None

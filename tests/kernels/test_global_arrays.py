@@ -88,6 +88,16 @@ def test_reading_one_bin_and_reducing_another_is_a_race():
         shift(filled(Store("python"))[0])
 
 
+def test_a_race_of_two_operators_names_both():
+    @kernel
+    def mix(s: Row[Samples]) -> None:
+        counts.value[s.bin] += 1
+        counts.value[s.bin] = max(counts.value[s.bin], 3)
+
+    with pytest.raises(EffectError, match=r"(?s)reduces it with \+.*reduces it with maximum"):
+        mix(filled(Store("python"))[0])
+
+
 def test_a_scalar_step_reads_back_what_it_wrote(device):
     def scan() -> None:
         starts.value[0] = turn.value

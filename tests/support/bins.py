@@ -44,11 +44,9 @@ _OTHERS = {"Array[Literal[{n}], Bin]": ("[i].flag", "UInt8"), "Summary": (".coun
 
 def bins_source(rng):
     """A module with `Samples`, `table`, `bins` and `tally`. Small whole numbers do not round."""
-    sign, n = rng.choice(["+", "+", *REDUCTIONS]), rng.choice([16, 17, 31, 33, 250])
+    sign, n = rng.choice(["+", "+", *REDUCTIONS]), rng.choice([5, 16, 17, 31, 33, 250])
     scalar = rng.choice(REDUCTIONS[sign])
     kind, places = rng.choice(_SHAPES[:1] if scalar == "Bool" else _SHAPES)
-    if sign.isalpha():  # only an augmented assignment reduces into a short vector at an index
-        places = [place for place in places if not place.endswith(("][j]", "more[j]"))]
     term = rng.choice(_READS) if sign != "*" else "{scalar}(1) - {scalar}(2 * (j & 1))"
     names = {"n": n, "scalar": scalar}
     lines = []
