@@ -197,10 +197,9 @@ def _combine(lanes: Lanes, sums: Accumulator, copy: LlvmValue, position: LlvmVal
     def folded(i: int, moved: LlvmValue, slot: Slot) -> LlvmValue:
         part = Slot(moved, Packing(i * size, sums.stride, 1), element(sums.kind))
         share, old = (lanes.memory.load(x, rows, None) for x in (part, slot))
-        new = operate(fn, sums.reduction, sums.kind, old, share)
         if sums.reduction == "add" and sums.kind.is_float:  # an untouched -0.0 keeps its sign
-            return fn.select(fn.compare("oeq", share, 0.0), old, new)
-        return new
+            return fn.binary("fsub", old, fn.binary("fsub", constant(share.type, 0), share))
+        return operate(fn, sums.reduction, sums.kind, old, share)
 
     rest: dict[int, tuple[Column, int]] = {}
     for column, group in itertools.groupby(enumerate(sums.slots), lambda item: item[1][0]):

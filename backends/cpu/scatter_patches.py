@@ -1,7 +1,7 @@
 """Scatters into a patch of neighbouring cells, as a particle deposits on a grid.
 
 The values wait on the stack, and each lane in turn then updates its whole patch: one address leads
-to all its cells, and those in one line of the grid are updated together. A lane whose patch is
+to all its cells, and small records in one line are updated together. A lane whose patch is
 clamped or wrapped goes cell by cell. That is found out at run time, so `neighbourhood` only has to
 make a good guess.
 """
@@ -163,21 +163,10 @@ class Patch:
             shares, far = self._shares(area, lane), fn.binary("mul", row, sums.stride)
             for start, (_, pieces) in zip(starts, self._lines, strict=True):
                 record = fn.offset(start, far)
-                for run in self._paired(pieces):
-                    parts = [self._load(x, shares[x.length], x.first, x.length) for x in run]
-                    pointer = fn.offset(record, run[0].first * self._size)
-                    sums.reduce(self._lanes, pointer, shuffles.concatenate(fn, parts))
-
-    def _paired(self, pieces: Sequence[_Piece]) -> list[list[_Piece]]:
-        """Put adjacent chunks in twos where a register holds two. More would cross cache lines."""
-        runs: list[list[_Piece]] = []
-        for piece in pieces:
-            last = runs[-1][0] if runs and len(runs[-1]) == 1 and self._lanes.width >= 8 else None
-            if last and (last.length, last.first + last.length) == (piece.length, piece.first):
-                runs[-1].append(piece)
-            else:
-                runs.append([piece])
-        return runs
+                # Wider updates would overlap those of a near particle in part, and wait for them.
+                for piece in pieces:
+                    value = self._load(piece, shares[piece.length], piece.first, piece.length)
+                    sums.reduce(self._lanes, fn.offset(record, piece.first * self._size), value)
 
     def _by_cell(self, mask: LlvmValue, window: Window) -> None:
         fn, sums, base = self._fn, self._sums, window.base

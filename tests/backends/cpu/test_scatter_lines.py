@@ -117,3 +117,11 @@ def test_an_exported_library_scatters_alike(tmp_path):
     theirs["Cells.u"], store[case.cells.du] = store[case.cells.u], 0
     theirs.run("push"), case.kernel(rows)
     np.testing.assert_array_equal(theirs["Cells.du"], store[case.cells.du])
+
+
+def test_an_untouched_zero_keeps_its_sign():
+    case, store = Pushes([(0, 1)]), cpu_store()
+    rows = store.add(case.cells, (1, 9))
+    store[case.cells.u], store[case.cells.du] = 1, -0.0
+    case.kernel(rows)
+    assert np.signbit(store[case.cells.du]).ravel().tolist() == [True] + [False] * 8
