@@ -7,6 +7,7 @@ short lines.
 from __future__ import annotations
 
 from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.line_indices import LARGEST_STRIDE
 from relalg.backends.cpu.line_loops import by_lines
 from relalg.backends.cpu.llvm import LlvmValue
 from relalg.backends.cpu.runs import WriteBody
@@ -46,7 +47,13 @@ def grid_loops(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: Write
     others = [cell for cell in _regular_cells(program) if cell not in shifted]
     limit = TINY_LINE if others else SHORT_LINE
     if pitches.start >= limit:
-        by_lines(lanes, budget, program, body)
+        gathered = by_lines(lanes, budget, program, body).gathered
+        for cell in filter(gathered.__contains__, others):
+            lanes.slow(
+                cell,
+                f"cells of {cell.type} are gathered. A plain load needs an offset, a stride of up "
+                f"to {LARGEST_STRIDE}, or a quotient by a constant, along the last axis",
+            )
     elif pitches.stop <= limit:
         ThinLoops(lanes, program, shifted, body).write(budget)
         for cell in others:

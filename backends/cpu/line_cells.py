@@ -84,6 +84,7 @@ class LineCells(LineReads):
         self._axes.pop(node, None)
         self.regular.discard(node)
         if len(indices) < len(node.args):
+            self._line.gathered.add(node)
             return self._computed(node, coordinates)
         *outer, last = indices
         if any(x.scale for x in outer):

@@ -14,7 +14,7 @@ from relalg.backends.needs import Word
 from relalg.staging import ir
 
 
-def by_lines(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: WriteBody) -> None:
+def by_lines(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: WriteBody) -> GridLine:
     fn, table, hoister = lanes.fn, program.table, Hoister(lanes)
     capacity = hoister.size(Word.EXTENT, table, 0) * axis_steps(hoister, table)[0]
     runs, new_line, same_line = RunCursor(lanes, budget), fn.label(), fn.label()
@@ -35,6 +35,7 @@ def by_lines(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: WriteBo
     distance = fn.binary("sub", runs.advance().begin, first)
     fn.branch(fn.compare("ult", distance, llvm(line.pitch)), same_line, new_line)
     fn.begin(runs.done)
+    return line
 
 
 def _along_line(

@@ -130,6 +130,16 @@ def test_a_transposed_read_is_a_gather_and_explain_says_so():
     assert "cells of Fine are gathered, since they lie across its lines" in said
 
 
+@pytest.mark.parametrize("stride", [8, 9])
+def test_explain_names_a_stride_that_is_gathered(stride):
+    @kernel
+    def sparse(c: Row[Fine]) -> None:
+        c.v = affine(Fine, [[1, 0], [0, stride]], (0, 0), c).u
+
+    said = " ".join(sparse.explain(Store().add(Fine, (4, 400))).split())
+    assert ("a stride of up to 8" in said) == (stride > 8)
+
+
 def test_explain_names_a_line_that_is_too_short_for_strides():
     @kernel
     def restrict(c: Row[Fine]) -> None:
