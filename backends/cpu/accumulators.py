@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from relalg.backends.cpu.access import CHUNK, Slot
-from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.arithmetic import element, operate, reduce_at, to_memory
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I1, I8, I32, I64, PTR, LlvmValue, constant
 from relalg.backends.memory import Packing
@@ -75,10 +75,7 @@ class Accumulator:
         return constant(element(self.kind).times(lanes), identity(self.reduction, self.kind))
 
     def reduce(self, lanes: Lanes, pointer: LlvmValue, value: LlvmValue) -> None:
-        """Reduce a scalar or a vector into the elements at an address."""
-        fn = lanes.fn
-        old = from_memory(fn, fn.load(in_memory(value.type), pointer), value.type)
-        fn.store(to_memory(fn, operate(fn, self.reduction, self.kind, old, value)), pointer)
+        reduce_at(lanes.fn, self.reduction, self.kind, pointer, value)
 
 
 class Window(NamedTuple):

@@ -147,3 +147,9 @@ def _saturated(fn: Function, value: LlvmValue, source: Scalar, target: Scalar) -
     whole = fn.cast("fptosi" if target.is_signed else "fptoui", inside, kind)  # poison if too large
     whole = fn.select(fn.compare("ord", value, value), whole, 0)
     return fn.select(fn.compare("oge", value, limit), constant(kind, target.highest), whole)
+
+
+def reduce_at(fn: Function, how: str, kind: Scalar, pointer: LlvmValue, value: LlvmValue) -> None:
+    """Reduce a scalar or a vector into the elements at an address."""
+    old = from_memory(fn, fn.load(in_memory(value.type), pointer), value.type)
+    fn.store(to_memory(fn, operate(fn, how, kind, old, value)), pointer)

@@ -100,9 +100,7 @@ class Bins:
             fn.store(neutral, fn.offset(partials, at))
 
     def update(self, lanes: Lanes, pointer: LlvmValue, value: LlvmValue) -> None:
-        fn = lanes.fn
-        old = from_memory(fn, fn.load(in_memory(value.type), pointer), value.type)
-        fn.store(to_memory(fn, operate(fn, self.reduction, self.kind, old, value)), pointer)
+        arithmetic.reduce_at(lanes.fn, self.reduction, self.kind, pointer, value)
 
     def merge(self, lanes: Lanes, part_size: int) -> None:
         """Combine all the parts' bins with this part's share of the global.

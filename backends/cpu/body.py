@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from relalg.backends.cpu import (
     arithmetic,
     global_arrays,
-    global_reductions,
     streams,
     unchecked_stores,
 )
@@ -59,7 +58,7 @@ class VectorBody(QueryLoops, Elements):
         self._scalars, self._counters, self._arrays, self._moved = {}, {}, {}, {}
         self._in_place, self._waiting = written_in_place(program), {}
         self._ends: dict[ir.Label, str] = {}
-        self._written = global_reductions.kept_in_memory(program)
+        self._written = global_arrays.kept_in_memory(program)
         self._streams = streams.Streams(lanes, program, start)
         self._stores: dict[tuple[Column, int], LlvmValue] = {}
 
@@ -210,8 +209,8 @@ class VectorBody(QueryLoops, Elements):
             case ir.LoadGlobal() if node.axes and node.register not in self._written:
                 return global_arrays.gather(lanes, node, args, self._mask)
             case ir.LoadGlobal():
-                pointer = global_reductions.first_address(lanes, node, args, self._mask)
-                return lanes.splat(fn.extract(global_reductions.load(lanes, pointer, kind), 0))
+                pointer = global_arrays.first_address(lanes, node, args, self._mask)
+                return lanes.splat(fn.extract(global_arrays.load(lanes, pointer, kind), 0))
             case ir.Lookup():
                 spare = (0,) * 16  # a lane loads 16 bytes
                 base = fn.module.table(arithmetic.in_memory(element(kind)), node.numbers + spare)
@@ -293,7 +292,7 @@ class VectorBody(QueryLoops, Elements):
             case ir.StoreGlobal(reduction=None):  # in a scalar step, whose row is in lane 0
                 with fn.when(fn.any(mask)):
                     stored = arithmetic.to_memory(fn, fn.extract(args[-1], 0))
-                    fn.store(stored, global_reductions.first_address(lanes, node, args, mask))
+                    fn.store(stored, global_arrays.first_address(lanes, node, args, mask))
             case ir.StoreGlobal(axes=(_, *_)) if all(
                 map(self._uniformity.is_uniform, node.args[:-1])
             ):

@@ -1,17 +1,18 @@
-"""Finds and reads a global's slots at computed indices."""
+"""Finds and reads a global's slots, which may be at computed indices."""
 
 from __future__ import annotations
 
 import math
 
 from relalg.backends.cpu.access import Positions, Slot
-from relalg.backends.cpu.arithmetic import element
+from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
 from relalg.backends.cpu.footprints import guess
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, LlvmValue, constant
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.memory import Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
+from relalg.staging.ir.types import Register, Scalar
 
 _NEAREST = 8  # slots
 
@@ -25,6 +26,34 @@ def distance(
         term = index if stride == unit else fn.binary("mul", index, stride // unit)
         total = fn.binary("add", total, term) if i else term
     return total
+
+
+def load(lanes: Lanes, pointer: LlvmValue, kind: Scalar) -> LlvmValue:
+    """One scalar, in a vector of one lane."""
+    stored = lanes.fn.load(in_memory(element(kind)).times(1), pointer)
+    return from_memory(lanes.fn, stored, element(kind))
+
+
+def address(lanes: Lanes, register: Register, slot: int) -> LlvmValue:
+    return lanes.fn.offset(lanes.arguments.buffer(Word.REGISTER, register), 8 * slot)
+
+
+def first_address(
+    lanes: Lanes, node: ir.LoadGlobal | ir.StoreGlobal, args: list[LlvmValue], mask: LlvmValue
+) -> LlvmValue:
+    """The address of the slot that the first lane touches."""
+    fn, pointer = lanes.fn, address(lanes, node.register, node.slot)
+    if not node.axes:
+        return pointer
+    slots = fn.extract(fn.select(mask, distance(lanes, node, args), 0), 0)
+    return fn.offset(pointer, fn.cast("zext", slots, I64), 8)
+
+
+def kept_in_memory(program: ir.Program) -> set[Register]:
+    """The globals that a scalar step reads back from memory, having written them there."""
+    nodes = [n for n in ir.walk(program.body) if isinstance(n, ir.LoadGlobal | ir.StoreGlobal)]
+    written = {n.register for n in nodes if isinstance(n, ir.StoreGlobal) and not n.reduction}
+    return written & {node.register for node in nodes if node.axes}
 
 
 def gather(lanes: Lanes, node: ir.LoadGlobal, args: list[LlvmValue], mask: LlvmValue) -> LlvmValue:

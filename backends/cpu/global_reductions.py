@@ -3,43 +3,15 @@
 from __future__ import annotations
 
 from relalg.backends.cpu import arithmetic
-from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.arithmetic import element, operate, to_memory
 from relalg.backends.cpu.bins import PartBins, across, carried_as
-from relalg.backends.cpu.global_arrays import distance
+from relalg.backends.cpu.global_arrays import address, load
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Register, Scalar
-
-
-def load(lanes: Lanes, pointer: LlvmValue, kind: Scalar) -> LlvmValue:
-    """One scalar, in a vector of one lane."""
-    stored = lanes.fn.load(in_memory(element(kind)).times(1), pointer)
-    return from_memory(lanes.fn, stored, element(kind))
-
-
-def address(lanes: Lanes, register: Register, slot: int) -> LlvmValue:
-    return lanes.fn.offset(lanes.arguments.buffer(Word.REGISTER, register), 8 * slot)
-
-
-def first_address(
-    lanes: Lanes, node: ir.LoadGlobal | ir.StoreGlobal, args: list[LlvmValue], mask: LlvmValue
-) -> LlvmValue:
-    """The address of the slot that the first lane touches."""
-    fn, pointer = lanes.fn, address(lanes, node.register, node.slot)
-    if not node.axes:
-        return pointer
-    slots = fn.extract(fn.select(mask, distance(lanes, node, args), 0), 0)
-    return fn.offset(pointer, fn.cast("zext", slots, I64), 8)
-
-
-def kept_in_memory(program: ir.Program) -> set[Register]:
-    """The globals that a scalar step reads back from memory, having written them there."""
-    nodes = [n for n in ir.walk(program.body) if isinstance(n, ir.LoadGlobal | ir.StoreGlobal)]
-    written = {n.register for n in nodes if isinstance(n, ir.StoreGlobal) and not n.reduction}
-    return written & {node.register for node in nodes if node.axes}
 
 
 class GlobalReductions:

@@ -19,7 +19,7 @@ from relalg.backends.cpu import shuffles
 from relalg.backends.cpu.access import CHUNK, Positions, Slot, gathered_bytes
 from relalg.backends.cpu.footprints import FARTHEST, guess
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant, constants
 from relalg.staging import ir
 
 _MOST_SELECTS = 3
@@ -151,21 +151,11 @@ def _mended(
 ) -> LlvmValue:
     """`value`, with the lanes that were `missed` loaded one by one."""
     fn, (offset, stride, _) = lanes.fn, slot.packing
-    result, left, again = fn.variable(value.type), fn.variable(I64), fn.label()
-    fn.store(value, result)
-    with fn.when(fn.any(missed), rarely=True):
-        positions = fn.variable(rows.vector.type)
-        fn.store(rows.vector, positions)
-        fn.store(lanes.bits(missed), left)
-        fn.fall_into(again)
-        bits = fn.load(I64, left)
-        lane = fn.intrinsic("cttz", bits, constant(I1, 1))
-        row = fn.load(rows.vector.type.times(0), fn.offset(positions, lane, 4))
-        record = fn.offset(slot.base, fn.cast("zext", row, I64), stride)
+    fn.store(value, result := fn.variable(value.type))
+    with fn.when(fn.any(missed), rarely=True), lanes.each(lanes.bits(missed)) as lane:
+        record = fn.offset(slot.base, fn.cast("zext", fn.extract(rows.vector, lane), I64), stride)
         element = lanes.splat(fn.load(slot.type, fn.offset(record, offset)))
-        numbers = constants(row.type, range(lanes.width))
-        is_lane = fn.compare("eq", lanes.splat(fn.cast("trunc", lane, row.type)), numbers)
+        number = lanes.splat(fn.cast("trunc", lane, I32))
+        is_lane = fn.compare("eq", number, constants(I32, range(lanes.width)))
         fn.store(fn.select(is_lane, element, fn.load(value.type, result)), result)
-        fn.store(bits := fn.binary("and", bits, fn.binary("sub", bits, 1)), left)
-        fn.jump_unless(fn.compare("eq", bits, 0), again)
     return fn.load(value.type, result)

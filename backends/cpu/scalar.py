@@ -5,7 +5,7 @@ Values are vectors of one lane, so that the arithmetic of kernels serves here to
 
 from __future__ import annotations
 
-from relalg.backends.cpu import global_reductions
+from relalg.backends.cpu import global_arrays
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import BodyLowering, Services, poll
@@ -55,8 +55,8 @@ class ScalarBody(BodyLowering):
         fn, lanes, kind = self._fn, self._lanes, element(node.type).times(1)
         match node:
             case ir.LoadGlobal():
-                place = global_reductions.first_address(lanes, node, args, self._mask)
-                return global_reductions.load(lanes, place, stored_as(node.type))
+                place = global_arrays.first_address(lanes, node, args, self._mask)
+                return global_arrays.load(lanes, place, stored_as(node.type))
             case ir.Lookup():
                 table, index = fn.module.table(in_memory(kind).times(0), node.numbers), args[0]
                 index = fn.cast("zext", fn.extract(index, 0), I64)
@@ -92,7 +92,7 @@ class ScalarBody(BodyLowering):
             case ir.StoreGlobal(reduction=None):
                 fn.store(
                     to_memory(fn, args[-1]),
-                    global_reductions.first_address(lanes, node, args, self._mask),
+                    global_arrays.first_address(lanes, node, args, self._mask),
                 )
             case ir.Pause():
                 poll(lanes, services.budget)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
-from relalg.backends.cpu import arithmetic, global_reductions
+from relalg.backends.cpu import arithmetic, global_arrays
 from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
 from relalg.backends.cpu.common import BodyLowering, poll
@@ -82,7 +82,7 @@ class UniformCode(BodyLowering):
                 index = self._index(node.args[0], len(node.numbers))
                 return self._fetch(node, fn.offset(table, index, kind.dtype.itemsize))
             case ir.LoadGlobal():
-                pointer = global_reductions.address(lanes, node.register, node.slot)
+                pointer = global_arrays.address(lanes, node.register, node.slot)
                 for (length, stride), value in zip(node.axes, node.args, strict=True):
                     pointer = fn.offset(pointer, self._index(value, length), 8 * stride)
                 return self._fetch(node, pointer)
