@@ -73,7 +73,7 @@ def _byte_writer() -> Shader:
 
 
 class _Step(NamedTuple):
-    """One dispatch as wgpu sees it. A shader with global reductions may take several."""
+    """One dispatch as wgpu sees it. A shader with global reductions or spills may take several."""
 
     shader: Shader
     buffers: tuple[GPUBuffer, ...]
@@ -81,6 +81,12 @@ class _Step(NamedTuple):
     uniforms: bytes
     threads: int
     block: int
+    spills: GPUBuffer | None = None
+    batch: slice = slice(None)  # of the workgroups
+
+    @property
+    def groups(self) -> range:
+        return range(-(-self.threads // self.block))
 
 
 class WgpuDriver(Driver):
@@ -127,10 +133,10 @@ class WgpuDriver(Driver):
         queue = self.queue
         with queue.guard():
             steps = [(step, self._cached(step, dispatch)) for step in self._steps(dispatch)]
-            room = sum(self._room(step) for step, _ in steps)
-            if len(queue.parameters) + room > queue.parameter_buffer.size:
-                queue.submit()
-            queue.add(self._commands(steps, queue.parameters))
+            for step, bound in steps:
+                if len(queue.parameters) + self._room(step) > queue.parameter_buffer.size:
+                    queue.submit()
+                queue.add(self._commands([(step, bound)], queue.parameters))
 
     def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
         queue, parameters = self.queue, bytearray()
@@ -171,17 +177,27 @@ class WgpuDriver(Driver):
         assert len(buffers) == shader.bindings
         block, program = self._block(block_size), self._program(shader)
         if program.next_stage is None:
-            yield _Step(shader, buffers, None, uniforms, threads, block)
+            yield from self._batches(_Step(shader, buffers, None, uniforms, threads, block))
             return
         inputs, role = buffers, "odd"
         while True:
             groups = -(-threads // block)
             partials = self._borrow(role, 1 << (groups * program.row_bytes - 1).bit_length())
-            yield _Step(shader, inputs, partials, uniforms, threads, block)
+            yield from self._batches(_Step(shader, inputs, partials, uniforms, threads, block))
             if groups == 1:
                 return
             shader, inputs, uniforms = program.next_stage, (*buffers, partials), b""
             threads, block, role = groups, self._block(None), "even" if role == "odd" else "odd"
+
+    def _batches(self, whole: _Step) -> Iterator[_Step]:
+        spills, groups = self._program(whole.shader).spills, whole.groups
+        if not spills.offsets:
+            yield whole
+            return
+        most = min(spills.groups(whole.block), len(groups), self.target.groups)
+        buffer = self._borrow("spills", 1 << (most * whole.block * spills.stride - 1).bit_length())
+        for first in groups[::most]:
+            yield whole._replace(batch=slice(first, first + most), spills=buffer)
 
     def _borrow(self, role: str, size: int) -> GPUBuffer:
         """A buffer whose content matters only within one launch, so that all may share it."""
@@ -192,7 +208,7 @@ class WgpuDriver(Driver):
 
     def _cached(self, step: _Step, dispatch: Dispatch) -> BoundPipeline:
         """A step's bound pipeline, cached until the shader or any of the memory is freed."""
-        key = (step.block, id(step.shader), id(step.partials), *map(id, step.buffers))
+        key = (step.block, id(step.shader), *map(id, (step.spills, step.partials, *step.buffers)))
         entry = self._bound.get(key)
         if entry is None:
             known = self._bound
@@ -207,7 +223,7 @@ class WgpuDriver(Driver):
 
     def _bind(self, step: _Step, parameters: GPUBuffer) -> BoundPipeline:
         program = self._program(step.shader)
-        buffers = [*step.buffers, program.tables, step.partials, None]
+        buffers = [*step.buffers, step.spills, program.tables, step.partials, None]
         sizes = [buffer.size if buffer else 0 for buffer in buffers]
         layout = self._compiler.layout(step.shader, program, sizes)
         if layout.packed:
@@ -225,14 +241,14 @@ class WgpuDriver(Driver):
         """The commands for some steps. Their parameters are appended to `parameters`."""
         commands: list[Command] = []
         for step, bound in steps:
-            groups = -(-step.threads // step.block)
-            rows = -(-groups // self.target.groups)
+            groups, batch = len(step.groups), step.groups[step.batch]
+            rows = -(-len(batch) // self.target.groups)
             parameters += bytes(-len(parameters) % self.target.alignment)
-            commands += bound.commands(len(parameters), (-(-groups // rows), rows))
-            parameters += bound.parameters(step.threads, groups, step.uniforms)
+            commands += bound.commands(len(parameters), (-(-len(batch) // rows), rows))
+            parameters += bound.parameters(step.threads, groups, batch.start, step.uniforms)
         return commands
 
 
 def _small(shader: Shader) -> list[int]:
     """Sizes to assume while the memory is unknown."""
-    return [16] * (shader.bindings + 3)
+    return [16] * (shader.bindings + 4)

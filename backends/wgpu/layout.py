@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from relalg.backends.wgpu.scalars import HEADER_WORDS
+from relalg.backends.wgpu.spills import Spills, entry_type
 from relalg.backends.wgpu.target import FLOAT_ATOMICS, LONG_ATOMICS, AdapterLimits
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
@@ -20,7 +21,7 @@ from relalg.staging.ir.shaders import STATUS, Fetch, FetchAdd, Put, Shader
 from relalg.staging.ir.types import Scalar, stored_as
 
 # Bindings of our own. They index from the end of a dispatch's memories, to which they are added.
-TABLES, PARTIALS, ARENA = -3, -2, -1
+SPILLS, TABLES, PARTIALS, ARENA = -4, -3, -2, -1
 
 Role: TypeAlias = Literal["words", "floats", "longs"]
 
@@ -43,7 +44,7 @@ class BufferView:
 
     @property
     def name(self) -> str:
-        ours = {TABLES: "_tables", PARTIALS: "_partials", ARENA: "_arena"}
+        ours = {SPILLS: "_spills", TABLES: "_tables", PARTIALS: "_partials", ARENA: "_arena"}
         return f"{self.role}{ours.get(self.binding, self.binding)}"
 
 
@@ -81,6 +82,7 @@ def _parameter_bytes(uniforms: int, packed: int) -> int:
 
 def uses_of(shader: Shader, target: AdapterLimits) -> frozenset[BindingUse]:
     found = {BindingUse(STATUS, Scalar.U32, True)} if target.cuts_loops else set()
+    found |= {BindingUse(SPILLS, entry_type(x), True) for x in Spills(shader, target).offsets}
     for node in ir.walk(shader.body):
         if isinstance(node, Fetch):
             found.add(BindingUse(node.address.binding, stored_as(node.type)))

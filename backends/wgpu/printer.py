@@ -11,8 +11,9 @@ from relalg.backends.wgpu.access import WgslAccess
 from relalg.backends.wgpu.bins import WorkgroupBins
 from relalg.backends.wgpu.bundles import bundles
 from relalg.backends.wgpu.global_reductions import WorkgroupReductions
-from relalg.backends.wgpu.layout import TABLES, BindingLayout
+from relalg.backends.wgpu.layout import SPILLS, TABLES, BindingLayout
 from relalg.backends.wgpu.scalars import (
+    FIRST_GROUP,
     HEADER_WORDS,
     THREADS,
     ZERO,
@@ -24,6 +25,7 @@ from relalg.backends.wgpu.scalars import (
     opaque,
     word,
 )
+from relalg.backends.wgpu.spills import Spills, entry_type
 from relalg.backends.wgpu.target import EXACT_DIVISION, AdapterLimits
 from relalg.staging import ir
 from relalg.staging.ir.shaders import (
@@ -104,6 +106,9 @@ class _Printer:
         self._uniforms = {value: index for index, value in enumerate(shader.uniforms)}
         self._constants: dict[str, str] = {}
         self._preamble = ["var skip = 0u;"]
+        self._spills = Spills(shader, target)
+        if self._spills.offsets:
+            self._preamble.append(f"let in_batch = thread % {self._spills.groups(block) * block};")
 
     def text(self) -> str:
         shader, leaves = self._shader, control.Leaves(self._statement, self._name)
@@ -113,7 +118,7 @@ class _Printer:
             body = control.Nested(leaves).lines(shader.body)
         self._module.function("body", "thread: i32", None, *self._preamble, *body)
         lines = [
-            "let group = place.x + place.y * extent.x;",
+            f"let group = {FIRST_GROUP} + place.x + place.y * extent.x;",
             f"let thread = group * {self._block}u + lane;",
             *self._reductions.start(),
             *self._bins.start(),
@@ -175,6 +180,10 @@ class _Printer:
                 return f"{'' if self._flat else 'let '}{self._name(node)} = {value};"
             case ir.Assign():
                 return f"{self._name(node.variable)} = {args[0]};"
+            case ir.StoreElement(array=array) if array in self._spills.offsets:
+                kind, place = entry_type(array), ("in_batch", args[0])
+                value = f"{held(kind)}({args[1]})"
+                return self._access.store(kind, self._spilled(array), place, value) + ";"
             case ir.StoreElement():
                 return f"{self._name(node.array)}[{args[0]}] = {args[1]};"
             case Contribute():
@@ -184,6 +193,10 @@ class _Printer:
             case Put():
                 return self._put(node, args) + ";"
         raise AssertionError(f"a shader cannot hold {type(node).__name__}")
+
+    def _spilled(self, array: ir.LocalArray) -> Address:
+        strides = self._spills.stride, entry_type(array).dtype.itemsize
+        return Address(SPILLS, self._spills.offsets[array], strides)
 
     def _put(self, node: Put | FetchAdd, args: list[str]) -> str:
         kind = stored_as(node.args[-1].type)
@@ -219,6 +232,10 @@ class _Printer:
                 return opaque(kind, result) if kind.is_float and node in self._rounded else result
             case ir.Read():
                 return self._name(node.variable)
+            case ir.LoadElement(array=array) if array in self._spills.offsets:
+                place = "in_batch", args[0]
+                entry = self._access.load(entry_type(array), self._spilled(array), place)
+                return f"{held(kind)}({entry})"
             case ir.LoadElement():
                 return f"{self._name(node.array)}[{args[0]}]"
             case ir.Lookup():

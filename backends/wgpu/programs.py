@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from relalg.backends.wgpu import global_reductions
-from relalg.backends.wgpu.layout import ARENA, BindingLayout, arrange, uses_of
+from relalg.backends.wgpu.layout import ARENA, SPILLS, BindingLayout, arrange, uses_of
 from relalg.backends.wgpu.printer import tables_of, wgsl
 from relalg.backends.wgpu.queue import Command, Copy, QueuedDispatch, WgpuQueue
+from relalg.backends.wgpu.spills import Spills
 from relalg.backends.wgpu.target import AdapterLimits
 from relalg.staging.errors import DeviceError
 from relalg.staging.ir.shaders import Shader
@@ -36,6 +37,7 @@ class CompiledShader:
     def __init__(self, shader: Shader, queue: WgpuQueue, target: AdapterLimits) -> None:
         self.uses = uses_of(shader, target)
         self.written = {use.binding for use in self.uses if use.writes}
+        self.spills = Spills(shader, target)
         self.row_bytes = global_reductions.row_bytes(shader.global_reductions)
         self.next_stage = global_reductions.next_stage(shader) if self.row_bytes else None
         self.pipelines: dict[tuple[BindingLayout, int], Pipeline] = {}
@@ -57,8 +59,8 @@ class BoundPipeline:
     bases: bytes
     scratch: tuple[GPUBuffer | None, ...]  # kept, so that others can find and share it
 
-    def parameters(self, threads: int, groups: int, uniforms: bytes) -> bytes:
-        given = struct.pack("<4I", 0, threads, groups, 0) + uniforms + self.bases
+    def parameters(self, threads: int, groups: int, first: int, uniforms: bytes) -> bytes:
+        given = struct.pack("<5I", 0, threads, groups, 0, first) + uniforms + self.bases
         return given.ljust(self.layout.parameter_bytes, b"\0")
 
     def commands(self, offset: int, extent: tuple[int, int]) -> list[Command]:
@@ -151,5 +153,5 @@ class PipelineCompiler:
                 after.append(Copy(buffer(ARENA), start, own, 0, own.size))
         bases = struct.pack(f"<{len(starts)}I", *(start // 4 for start in starts))
         return BoundPipeline(
-            pipeline, layout, group, (*before,), (*after,), bases, (*buffers[-2:],)
+            pipeline, layout, group, (*before,), (*after,), bases, (*buffers[SPILLS:],)
         )

@@ -21,8 +21,8 @@ def word(index: int) -> str:
     return f"given[{index // 4}].{'xyzw'[index % 4]}"
 
 
-ZERO, THREADS, GROUPS, OTHER_ZERO = map(word, range(4))
-HEADER_WORDS = 4  # the shader's uniforms follow, and then where each packed binding starts
+ZERO, THREADS, GROUPS, OTHER_ZERO, FIRST_GROUP = map(word, range(5))
+HEADER_WORDS = 5  # the shader's uniforms follow, and then where each packed binding starts
 
 
 class WgslModule:

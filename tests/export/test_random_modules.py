@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support import plans
 from support.devices import cpu_store
+from support.large_values import Case
 from support.layouts import STRATEGIES, pin
 from support.scatters import Mesh
 from support.seeds import seeds
@@ -147,3 +148,20 @@ def test_chains_tiled_in_time_and_in_strips(seed, tmp_path):
         store.choose(name, np.flatnonzero(mask))
     store.run("go"), store.run("go")
     np.testing.assert_array_equal([store[x] for x in names], chains.expected(arrays, 2 * times))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", seeds(3))
+def test_large_values(seed, tmp_path):
+    case, example = Case(seed, tmp_path), cpu_store()
+    rows, m = case.fill(example), case.module
+    names = "seed", "out", "given", "m", "v", "items", "sums", "links"
+    things = [*(getattr(m.Things, name) for name in names), m.bins, m.totals, m.table]
+    module = export.Module("large", example)
+    module.name(bins=m.bins, totals=m.totals, table=m.table)
+    module.kernel("body", case.kernel, rows)
+    store = opened(module.write(tmp_path), example, m, things, 1 + seed % 3)
+    store.run("body")
+    for thing in things:
+        example[thing] = store[name_of(m, thing)]
+    case.check(example)

@@ -202,9 +202,9 @@ def _items(counts, ws):
 
 
 class Case:
-    def __init__(self, seed, folder, sizes):
+    def __init__(self, seed, folder):
         rng = random.Random(seed)
-        self.n, self.w = n, w = rng.choice(sizes), rng.choice([2, 5, 17])
+        self.n, self.w = n, w = rng.choice([3, 5, 7, 9, 11, 18]), rng.choice([2, 5, 17])
         statements = "\n".join(_Writer(rng, n, w).block(1, 6))
         self.text = BODY.format(n=n, w=w, statements=statements)
         source = SCHEMA.format(n=n, w=w, bins=BINS, links=LINKS) + re.sub("<<|>>", "", self.text)
@@ -215,7 +215,7 @@ class Case:
         self.data = {name: draw(-99, 99, (ROWS, *s), np.int32) for name, s in shapes.items()}
         self.links, self.table = draw(ROWS, size=(ROWS, LINKS)), draw(-9, 9, (n, n), np.int32)
 
-    def run(self, store: Store):
+    def fill(self, store: Store):
         module, data = self.module, self.data
         things, rows = module.Things, store.add(module.Things, ROWS)
         for name in ("seed", "given", "m", "v"):
@@ -227,11 +227,16 @@ class Case:
             self.links,
             self.table,
         )
-        self.kernel(rows)
+        return rows
+
+    def check(self, store: Store):
+        module, things = self.module, self.module.Things
         found = {name: store[getattr(things, name)] for name in ("out", "m", "v", "sums")}
         items, totals = store[things.items], store[module.totals]["w"]
         found |= {"count": items["count"], "w": items["w"]}
-        return found | {"bins": store[module.bins], "totals": totals}
+        found |= {"bins": store[module.bins], "totals": totals}
+        for name, expected in self.expected().items():
+            assert np.array_equal(found[name], expected), f"{name} differs in\n{self.text}"
 
     def expected(self):
         n, w, data = self.n, self.w, self.data
