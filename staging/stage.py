@@ -10,8 +10,7 @@ from typing import Any
 from relalg.staging import ir
 from relalg.staging.advice import explained
 from relalg.staging.analysis.effects import Effects, check_races, effects_of
-from relalg.staging.capture import runtime
-from relalg.staging.capture.builders import Restage
+from relalg.staging.capture import rolling, runtime
 from relalg.staging.capture.state import explain
 from relalg.staging.errors import EffectError, RelalgError, StagingError
 from relalg.staging.ir.types import RowBase, Table, Type
@@ -24,11 +23,18 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fuse_arrays import fuse_arrays
 from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
-from relalg.staging.source import Position, defined_at
+from relalg.staging.source import Position, defined_at, positions
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards
 from relalg.staging.tracing.symbols import Composite, Key, describe, is_symbolic
-from relalg.staging.tracing.trace import Hints, MustUnrollError, TooLargeError, Trace, tracing
+from relalg.staging.tracing.trace import (
+    Hints,
+    MustUnrollError,
+    Restage,
+    TooLargeError,
+    Trace,
+    tracing,
+)
 
 Arguments = Callable[[Callable[[Type], ir.Input]], tuple[list[Any], dict[str, Any]]]
 """Given a way to declare run-time parameters, builds the arguments that follow the row."""
@@ -98,7 +104,10 @@ def stage(
             elif not hints.plain and (trace.has_arrays or trace.has_guessed):
                 # Scalars keep track of more: which parts are constants, and which keys are tested.
                 first_error = first_error or explained(name, trace, error)
-                hints, race = Hints(plain=True), error if isinstance(error, EffectError) else None
+                where = (defined_at(function), *positions(error.__traceback__))[-1]
+                why = where, f"it fails with arrays: {_summary(error)}"
+                hints = Hints(plain=why, printed=hints.printed)
+                race = error if isinstance(error, EffectError) else None
             elif race and isinstance(error, EffectError):
                 # In scalars, an update at a computed index reads and writes every entry.
                 raise race from None
@@ -108,7 +117,7 @@ def stage(
                 raise hidden or explained(name, trace, error) from _cause(error)
         else:
             trace.reads.seal(trace.objects.published(), (RowBase, Composite))
-            return Staged(program, effects, trace.reads.guards, tables, tuple(trace.slow))
+            return Staged(program, effects, trace.reads.guards, tables, _slow_ways(trace))
 
 
 def _is_misspelling(trace: Trace, error: Exception) -> bool:
@@ -130,9 +139,20 @@ def _blame_a_range(trace: Trace, error: Exception) -> None:
             hints.unrolled.pop(inner, None)
             outer.remove(culprit)
     hints.suspects.setdefault(culprit, set(trace.rolling))
-    reason = str(error).partition("\n")[0].partition(". ")[0]
-    is_plain = isinstance(error, MustUnrollError)
+    reason, is_plain = _summary(error), isinstance(error, MustUnrollError)
     hints.unrolled[culprit] = reason if is_plain else f"as a real loop it fails: {reason}"
+
+
+def _summary(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0]
+
+
+def _slow_ways(trace: Trace) -> tuple[tuple[Position, str], ...]:
+    if trace.hints.plain is None or trace.work <= rolling.MOST_UNLESS_SHORT:
+        return tuple(trace.slow)
+    position, reason = trace.hints.plain
+    text = f"values are held in scalars and short ranges unrolled, to {trace.work:,} operations"
+    return (position, f"{text}, since {reason}"), *trace.slow
 
 
 def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:

@@ -17,11 +17,7 @@ from relalg.staging.tracing.arithmetic import negate, truth
 from relalg.staging.tracing.merge_points import Carrier
 from relalg.staging.tracing.rows import QueryRows, visiting
 from relalg.staging.tracing.symbols import Truth, describe, goes_through, key_of, node_of
-from relalg.staging.tracing.trace import Draft, Facts, Trace, const, current
-
-
-class Restage(BaseException):
-    """The hints have grown: stage the function again. No `except Exception` may stop this."""
+from relalg.staging.tracing.trace import Draft, Facts, Restage, Trace, const, current
 
 
 class Block(AbstractContextManager[Any, Any]):

@@ -6,13 +6,13 @@ import contextlib
 import functools
 import inspect
 import operator
-import random
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 
+from relalg.staging.capture import effects
 from relalg.staging.capture.convert import convert
 from relalg.staging.errors import StagingError
 from relalg.staging.source import derives_from_library, home, is_library, is_users
@@ -155,9 +155,8 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function in (list, tuple, set, iter, zip) and any(isinstance(x, QueryRows) for x in given):
         raise unknown_length()
     trace.reads.call(function, args, kwargs)
-    for thing in given:
-        if isinstance(thing, Iterator | random.Random) or _is_numpy_generator(thing):
-            objects.change(thing)
+    for thing in filter(effects.has_progress, given):
+        effects.advance(thing)
     snapshots, is_on_trial = [], any(turn.is_on_trial for turn in trace.turns.values())
     for thing in _at_risk(function, given):
         if is_on_trial or not objects.may_change(thing):
@@ -228,7 +227,3 @@ _CALLING = (map, functools.reduce, operator.call)
 
 def _callback(value: Any) -> Any:
     return callee(value) if callable(value) and key_of(value) is None else value
-
-
-def _is_numpy_generator(thing: object) -> bool:
-    return type(thing).__module__.startswith("numpy.random")

@@ -14,7 +14,7 @@ from types import GeneratorType
 from typing import Any, TypeAlias
 
 from relalg.staging import ir
-from relalg.staging.capture import rolling
+from relalg.staging.capture import effects, rolling
 from relalg.staging.capture.assigning_tests import opposite
 from relalg.staging.capture.calls import special
 from relalg.staging.capture.frame import Consumer, Frame, Names, revive
@@ -146,7 +146,7 @@ class LoopStatement:
             yield from self.over(iterator)
             return
         if iterator is items or method:
-            trace.objects.change(iterator)
+            effects.advance(iterator)
         frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
         consumer = Consumer(frame, self._state.cells)
         del frame  # from Python 3.12 on it comes to refer to this one, which would make a cycle

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import GeneratorType, ModuleType
 from typing import Any, TypeVar
 
+from relalg.staging.capture import effects
 from relalg.staging.capture.calls import OVERRIDES, special
 from relalg.staging.capture.frame import Frame, Names, Thunk, tested
 from relalg.staging.capture.ranges import Range
@@ -204,7 +205,7 @@ def unpacked(items: Any) -> Any:
     items = method() if method else items
     current().reads.iterated(items)
     if isinstance(items, Iterator):
-        current().objects.change(items)
+        effects.advance(items)
     return items
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from relalg.staging import ir
 from relalg.staging.capture.calls import overriding, special
+from relalg.staging.capture.effects import print_once
 from relalg.staging.errors import StagingError
 from relalg.staging.source import here
 from relalg.staging.tracing.symbols import is_symbolic
@@ -24,8 +25,7 @@ def _is_unknown(value: object) -> bool:
 def _print(*values: Any, sep: str | None = " ", end: str | None = "\n", **options: Any) -> None:
     trace, shown = current(), [_str(value) for value in values]
     if not trace.barrier() and not any(map(_is_unknown, shown)):
-        trace.objects.note_change()
-        print(*shown, sep=sep, end=end, **options)
+        print_once(*shown, sep=sep, end=end, **options)
         return
     if options.get("file") is not None:
         raise StagingError("a kernel can print only to standard output")

@@ -32,6 +32,10 @@ Facts: TypeAlias = frozenset[Hashable]
 """The access paths of the nullable keys that are known not to be None."""
 
 
+class Restage(BaseException):
+    """The hints have grown: stage the function again. No `except Exception` may stop this."""
+
+
 class TooLargeError(StagingError):
     """A kernel passes a limit on its size."""
 
@@ -95,7 +99,9 @@ class Hints:
     forgetful: set[Position] = field(default_factory=set)  # builders' loops that undo a key's test
     variables: dict[tuple[int, Position], Any] = field(default_factory=dict)  # each Var's form
     never_selects: bool = False  # a computed index is one access, even into a small value
-    plain: bool = False  # values stay in scalars, and no range is rolled for its cost
+    # Where it turned out, and why, that values must stay in scalars and short ranges unrolled.
+    plain: tuple[Position, str] | None = None
+    printed: list[object] = field(default_factory=list)  # the lines that staging has printed
 
 
 @dataclass
@@ -132,7 +138,7 @@ class Trace:
         self.settled: list[tuple[Hashable, Any]] = []
         self.earlier: dict[Hashable, list[Any]] = {}
         self.has_guessed = False  # whether a loop began from such forms
-        self.variables = 0
+        self.variables = self.prints = 0
         self.untested: tuple[Hashable, Position] | None = None  # a key that is_none must see next
         self.exposed: list[tuple[str, CellType]] = []  # the live names that closures assign
         self.hazards: dict[type[Exception], int] = {}  # when Python might last have raised each

@@ -42,13 +42,12 @@ from relalg import (
     trace,
 )
 from relalg.staging import ir, stage
+from relalg.staging.source import NOWHERE
 
 N, ROWS = 30, 5
 Square, Line = Mat[Literal[N], Literal[N], Float32], Vec[Literal[N], Float32]
 Long = Vec[Literal[300], Float32]
 TABLE = np.random.default_rng(0).integers(-3, 4, (N, N, 3)).astype(float)
-# It takes minutes to compile local arrays of this size. The property test gives wgpu smaller ones.
-not_on_lavapipe = pytest.mark.devices("python", "cpu", "cuda")
 
 
 class Hit(Struct):
@@ -201,7 +200,6 @@ def launched(store, function):
 
 
 @pytest.mark.slow("python")
-@not_on_lavapipe
 def test_a_value_that_was_read_stays_as_it_was(store):
     def transposes(e):
         old, line = e.a, e.a.row(e.i)
@@ -222,7 +220,6 @@ def test_a_value_that_was_read_stays_as_it_was(store):
     assert np.array_equal(store[Elements.x], changed + was["a"][:, 0, 1])
 
 
-@not_on_lavapipe
 @pytest.mark.slow("python")
 def test_a_value_is_not_overwritten_while_its_other_entries_are_read(store):
     def mirrors(e):
@@ -276,7 +273,7 @@ def test_loops_add_in_the_order_of_the_unrolled_code(monkeypatch):
         return store[Cases.found].tobytes()
 
     data = rng.standard_normal((2, 7, 7))
-    assert results() == results(plain=True)
+    assert results() == results(plain=(NOWHERE, "the test asks"))
 
 
 @pytest.mark.sampled
@@ -300,7 +297,6 @@ def test_keys_at_computed_indices(store):
 
 
 @pytest.mark.slow("python")
-@not_on_lavapipe
 def test_a_var_holds_a_large_value(store):
     def powers(e):
         m, k = Var(Square(0)), Var(Int32(0))
@@ -370,6 +366,18 @@ def test_a_constant_part_can_still_be_used_in_python():
     assert np.array_equal(launched(store, picks)["x"] + 1, store[Elements.x])
 
 
+def test_explain_says_why_values_are_in_scalars():
+    @kernel
+    def picks(e: Row[Elements]) -> None:
+        v = Long(2)
+        v[1] = e.x
+        e.long *= float((v + v)[0])
+
+    report = " ".join(picks.explain(filled(Store("python"))).split())
+    assert "values are held in scalars" in report
+    assert "cannot become a Python value" in report
+
+
 def test_a_single_precision_loop_has_no_64_bit_arithmetic():
     def integrates(e):
         for q in range(N):
@@ -389,7 +397,6 @@ def test_a_single_precision_loop_has_no_64_bit_arithmetic():
 
 
 @pytest.mark.slow("python")
-@not_on_lavapipe
 def test_a_graph_with_large_values_in_its_kernels_and_scalar_steps(store):
     @kernel
     def gather(e: Row[Elements]) -> None:
@@ -423,17 +430,18 @@ def test_a_graph_with_large_values_in_its_kernels_and_scalar_steps(store):
 
 
 @pytest.mark.slow
-@not_on_lavapipe
-def test_a_join_with_large_values(store):
+def test_a_join_with_large_values(store, device):
+    name = "v" if device == "wgpu" else "long"  # a join has code for each slot that it loads
+
     @join
     def compare(p: Row[Elements], q: Row[Elements]) -> None:
-        apart = p.long - q.long
+        apart = getattr(p, name) - getattr(q, name)
         apart[q.i] = 0
         counts.value[Int32(dot(apart, apart)) % 4096] += 1
         p.x += apart[p.i] + q.v[p.i]
 
     rows = filled(store)
-    long, v, i, x = (np.array(store[getattr(Elements, name)]) for name in ("long", "v", "i", "x"))
+    long, v, i, x = (np.array(store[getattr(Elements, x)]) for x in (name, "v", "i", "x"))
     compare(rows, rows)
     apart, every = long[:, None] - long, np.arange(ROWS)
     apart[:, every, i] = 0

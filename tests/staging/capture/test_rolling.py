@@ -1,5 +1,8 @@
 """Which plain ranges become real loops, and what that costs to find out."""
 
+import itertools
+import random
+
 import numpy as np
 import pytest
 
@@ -86,6 +89,48 @@ def test_a_turn_with_an_effect_in_python_is_never_forgotten(capsys):
 
     assert loops_of(effects) == []
     assert capsys.readouterr().out == "0123"
+
+
+def gives_up_rolling(p):
+    for i in range(2):
+        p.x = heavy(p.x, 800) * {0: 1, 1: 2}[i]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: random.Random(1).random,
+        lambda: np.random.default_rng(1).random,
+        lambda: np.random.RandomState(1).standard_normal,
+    ],
+)
+def test_starting_over_draws_the_same_numbers_and_prints_once(source, capsys):
+    draw, twin = source(), source()
+
+    def draws(p):
+        print(draw())
+        gives_up_rolling(p)
+        print(draw())
+
+    assert loops_of(draws) == []
+    assert capsys.readouterr().out == f"{twin()}\n{twin()}\n"
+    assert draw() == twin()
+
+
+def test_an_iterator_from_outside_is_drawn_on_once():
+    numbers, items = itertools.count(), iter([10, 20])
+
+    @kernel
+    def draws(p: Row[Points]) -> None:
+        p.y = next(numbers)
+        for item in items:
+            p.y += item
+        gives_up_rolling(p)
+
+    store = Store("python")
+    draws(rows := store.add(Points, 1))
+    assert (store[Points.y][0], next(numbers)) == (30, 1)
+    assert "since it draws on an iterator from outside" in draws.explain(rows)
 
 
 def test_only_the_range_that_needs_python_is_unrolled():
