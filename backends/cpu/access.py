@@ -14,10 +14,21 @@ from typing import Any, NamedTuple, TypeVar
 
 from relalg.backends.cpu import shuffles
 from relalg.backends.cpu.arithmetic import from_memory, in_memory, to_memory
-from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I32, I64, Function, LlvmValue, Type, constant
+from relalg.backends.cpu.llvm import (
+    DOUBLE,
+    FLOAT,
+    I32,
+    I64,
+    Function,
+    LlvmValue,
+    Spot,
+    Type,
+    constant,
+)
 from relalg.backends.memory import BLOCK, LEAD, Packing
 
 CHUNK = 16  # bytes: what one lane loads at a time
+_PAIR = 2 * CHUNK
 _AHEAD, _LINE = 12288, 64  # bytes
 _T = TypeVar("_T")
 
@@ -196,6 +207,8 @@ class VectorAccess:
                     self.prefetch(slot, rows, stream)
                 vectors = [fn.load(word.times(self.width), stream) for stream in streams]
                 return shuffles.deinterleave(fn, vectors)
+            if rows.start is None and stride % _PAIR == 0 and self.width >= 8:
+                return self._from_pair(slot, rows, mask, start)
             record = self._records(slot, rows, mask, in_turn=True)
             if span < CHUNK:
                 return [self._by_lane(word, lambda lane: fn.offset(record(lane), start))]
@@ -210,6 +223,31 @@ class VectorAccess:
             return fn.cast("bitcast", words[index], stored)
         whole = fn.binary("lshr", fn.cast("bitcast", words[index], stored.of("i32")), 8 * byte)
         return from_memory(fn, fn.cast("trunc", whole, stored), slot.type)
+
+    def _from_pair(
+        self, slot: Slot, rows: Positions, mask: LlvmValue | None, start: int
+    ) -> list[LlvmValue]:
+        """Gather the words of a chunk. Loads are what limits a gather, so if the other chunk of
+        its pair has been gathered, that code is replaced by one load a lane for both."""
+        fn, word, first = self.fn, _word(slot.type), start // _PAIR * _PAIR
+        count, vector = CHUNK // _size(word), word.times(self.width)
+
+        def begin() -> tuple[list[Callable[[int], LlvmValue]], Spot, list[LlvmValue]]:
+            records = [self._records(slot, rows, mask, in_turn=True) for _ in range(2)]
+            return records, fn.spot(), [fn.variable(vector) for _ in range(2 * count)]
+
+        unused, spot, places = self.once(("pair", slot.base, rows, word, first), begin)
+        ours = places[:count] if start == first else places[count:]
+        if unused:  # one for each version of the code, since they keep what they have emitted
+            record, is_both = unused.pop(), bool(spot)
+            at, filled = (first, places) if is_both else (start, ours)
+            spot.clear()
+            with fn.inserting(spot):  # LLVM would split wide loads, were they not volatile
+                load = functools.partial(fn.load, word.times(len(filled)), volatile=is_both)
+                chunks = [load(fn.offset(record(lane), at)) for lane in range(self.width)]
+                for value, place in zip(shuffles.from_chunks(fn, chunks), filled, strict=True):
+                    fn.store(value, place)
+        return [fn.load(vector, place) for place in ours]
 
     def _by_lane(self, kind: Type, address: Callable[[int], LlvmValue]) -> LlvmValue:
         result = constant(kind.times(self.width), 0)

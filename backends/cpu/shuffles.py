@@ -33,9 +33,14 @@ def transpose(fn: Function, vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
 
 
 def from_chunks(fn: Function, chunks: Sequence[LlvmValue]) -> list[LlvmValue]:
-    """Given 16 bytes for each lane, return a vector for each of their words."""
-    k = chunks[0].type.lanes
-    return transpose(fn, [concatenate(fn, chunks[j::k]) for j in range(k)])
+    """Given 16 or 32 bytes for each lane, return a vector for each of their words."""
+    k, length = 128 // chunks[0].type.bits, chunks[0].type.lanes
+    rows = [concatenate(fn, chunks[j::k]) for j in range(k)]
+    if length == k:
+        return transpose(fn, rows)
+    picks = [first + i for first in range(0, rows[0].type.lanes, length) for i in range(k)]
+    halves = ([fn.shuffle(x, x, [pick + half for pick in picks]) for x in rows] for half in (0, k))
+    return [word for half in halves for word in transpose(fn, half)]
 
 
 def to_chunks(fn: Function, vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
