@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from relalg.backends.cpu.interior import invariants
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I64, LlvmValue, constant
+from relalg.backends.cpu.llvm import I64, LlvmValue, Spot, constant
 from relalg.backends.cpu.thin_cells import shifts
 from relalg.backends.memory import BLOCK
 from relalg.staging import ir
@@ -72,8 +72,8 @@ def _blocks(block: ir.Block) -> Iterator[ir.Block]:
 
 
 class Carries:
-    def __init__(self, lanes: Lanes, program: ir.Program) -> None:
-        self._lanes, shapes = lanes, _shapes(lanes, program)
+    def __init__(self, lanes: Lanes, program: ir.Program, new_line: Spot) -> None:
+        self._lanes, self._new_line, shapes = lanes, new_line, _shapes(lanes, program)
         self.groups: dict[ir.Node, list[Group]] = {}  # by the first node of their block
         for block in _blocks(program.body):
             forms: dict[int, Group] = {}
@@ -91,16 +91,14 @@ class Carries:
         define: Callable[[ir.Value], None],
         values: dict[ir.Value, LlvmValue],
     ) -> set[ir.Node]:
-        """Lower the shared expressions at the start of their block. Return the nodes that it has.
-
-        In the interior, a vector that follows another lies in the same line, since one of the two
-        has a neighbour between them.
-        """
+        """Lower the shared expressions at the start of their block, and return their nodes."""
         groups = self.groups.get(block[0]) if block else None
         if not groups:
             return set()
         fn, width = self._lanes.fn, self._lanes.width
-        expected, places = self._lanes.variable(constant(I64, -1)), list[LlvmValue]()
+        expected, places = fn.variable(I64), list[LlvmValue]()
+        with fn.inserting(self._new_line):
+            fn.store(constant(I64, -1), expected)
         is_first = fn.compare("ne", fn.load(I64, expected), start)
         fn.store(fn.binary("add", start, width), expected)
         with fn.when(is_first, rarely=True), self._lanes.memory.scope():

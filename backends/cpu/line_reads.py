@@ -61,7 +61,7 @@ class GridLine:
         scattered = {x.args[0] for x in stores if follows_line(x.args[0], self.row)} - {self.row}
         self.interior.saving += BLOCK * len(scattered)  # their lanes need no test there
         self.gathered: set[ir.Node] = set()  # the cells that no `LineIndex` describes
-        self.carries = Carries(lanes, program)
+        self.carries = Carries(lanes, program, hoister.spots[Level.LINE])
         self.interior.saving += WORTH_CARRYING * sum(map(len, self.carries.groups.values()))
         self.coordinates = [  # the nodes that read `outer`
             node

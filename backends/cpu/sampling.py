@@ -59,7 +59,7 @@ def in_line(lanes: Lanes, node: ir.Cell, line: LlvmValue, along: LlvmValue) -> P
     rows = Positions(fn.binary("add", line, along), has_neighbours=node in lanes.footprints.shared)
     may_cluster = node in lanes.footprints.clustered and lanes.width in _PERMUTED
     first = _Anchor(rows, along, offset, may_cluster)
-    anchor = lanes.memory.once(("anchor", line, root), lambda: first)
+    anchor = lanes.memory.once(("anchor", node.type, line, root), lambda: first)
     step, wraps = offset - anchor.offset, ir.table_of(node).periodic[-1]
     load = functools.partial(_load, lanes, rows, anchor, along, step, wraps)
     return Positions(rows.vector, load=load)

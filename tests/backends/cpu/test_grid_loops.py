@@ -13,6 +13,7 @@ from relalg import (
     Grid2,
     Grid3,
     Int32,
+    Int64,
     Row,
     Store,
     Vec2i,
@@ -175,6 +176,20 @@ def test_the_tight_loop_takes_one_root_for_three_neighbours():
 
     # Three at the ends of a line, one on the first turn of the tight loop, and one on each.
     assert code(roots, (4, 200)).count("call <16 x float> @llvm.sqrt") == 5
+
+
+def test_nothing_is_shared_between_the_end_of_a_line_and_the_next():
+    @kernel
+    def roots(c: Row[Fine]) -> None:
+        after = Int32(Int64(index(c).y) + 1)  # a gather, so the tight loop reaches both ends
+        c.v = sqrt(locate(Fine, Vec2i(index(c).x, after)).u) - sqrt(c.u)
+
+    store, u = cpu_store(threads=1), np.arange(384, dtype=np.float32).reshape(3, 128)
+    cells = store.add(Fine, u.shape)
+    store[Fine.u] = u
+    roots(cells)
+    wanted = np.sqrt(shifted(u, (0, 1), (False, False))) - np.sqrt(u)
+    np.testing.assert_array_equal(store[Fine.v], wanted)
 
 
 @pytest.mark.parametrize("shape", [(2**17, 1, 1), (4, 4, 2**13), (1, 2, 2**16), (2, 2**14, 3)])

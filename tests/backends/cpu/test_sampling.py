@@ -128,3 +128,21 @@ def test_cells_that_cluster_in_one_line_are_permuted(width):
     for shears in "", "shears":
         text = stretch.explain(cells, 1, shears, code="llvm")
         assert bool(re.search(r"extractelement .*, i32 %", text)) == (width > 4 and not shears)
+
+
+@kernel
+def look_up(c: Row[Image], far: Int32) -> None:
+    at = Vec3i(0, 0, Int32(c.value) * far)
+    c.value = locate(Box, at).value + locate(Torus, at).value + index(c).x
+
+
+def test_the_first_lines_of_two_grids_share_no_gather():
+    store = cpu_store()
+    cells, *_ = (
+        store.add(Image, (1, 1, 130)),
+        store.add(Box, (1, 1, 2**28)),
+        store.add(Torus, (1, 1, 3)),
+    )
+    store[Image.value], store[Torus.value] = np.arange(130)[None, None], [[[0, 1, 2]]]
+    look_up(cells, 2**20)
+    assert (store[Image.value] == np.arange(130) % 3).all()
