@@ -12,6 +12,7 @@ _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 _INTRINSICS = {"abs": "fabs", "rint": "roundeven", "fma": "fmuladd"} | {
     name: name for name in ("sqrt", "floor", "ceil", "trunc", "copysign")
 }
+_BIAS, _BIAS_BITS = 1.5 * 2**52, 0x4338 << 48  # a double whose last bit stands for 1, and its bits
 
 
 def element(kind: Scalar | Table) -> Type:
@@ -96,7 +97,7 @@ def floor_divide(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> Llvm
     fn.store(_by_doubles(fn, kind, a, safe), result)
     # No processor divides vectors of 64 bits, so that is kept for the numbers that need it.
     sizes = fn.binary("or", *(_on_integers(fn, "abs", kind, x) for x in (a, safe)))
-    large = fn.compare("ugt", sizes, 2**52)
+    large = fn.compare("ugt", sizes, 2**50)
     with fn.when(fn.any(large) if a.type.lanes else large, rarely=True):
         fn.store(_floored(fn, kind, a, safe), result)
     return fn.select(negates, _on_integers(fn, "neg", kind, a), fn.load(a.type, result))
@@ -105,13 +106,19 @@ def floor_divide(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> Llvm
 def _by_doubles(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     """Floor division through doubles.
 
-    It is exact below 2**52, where a quotient cannot round to the next integer.
+    It is exact up to 2**50, where a quotient cannot round to the next integer. Only AVX-512
+    converts vectors of 64 bits, so they pass through the low bits of a large double instead.
     """
-    convert = "sitofp" if kind.is_signed else "uitofp"
-    x, y = (fn.cast(convert, value, value.type.of("double")) for value in (a, b))
-    quotient = fn.intrinsic("floor", fn.binary("fdiv", x, y))
-    wide = fn.cast("fptosi", quotient, a.type.of("i64" if kind.bits >= 32 else "i32"))
-    return fn.cast("trunc", fn.let(wide.type, f"freeze {wide}"), a.type)
+    real, wide = a.type.of("double"), a.type.of("i64")
+
+    def converted(x: LlvmValue) -> LlvmValue:
+        if kind.bits < 64:
+            return fn.cast("sitofp" if kind.is_signed else "uitofp", x, real)
+        return fn.binary("fsub", fn.cast("bitcast", fn.binary("add", x, _BIAS_BITS), real), _BIAS)
+
+    quotient = fn.intrinsic("floor", fn.binary("fdiv", converted(a), converted(b)))
+    bits = fn.cast("bitcast", fn.binary("fadd", quotient, _BIAS), wide)
+    return fn.binary("sub", bits, _BIAS_BITS) if kind.bits == 64 else fn.cast("trunc", bits, a.type)
 
 
 def _floored(fn: Function, kind: Scalar, a: LlvmValue, b: LlvmValue) -> LlvmValue:
