@@ -29,6 +29,11 @@ _FEW = 8  # places: to select among them costs less than one access for each lan
 _MOST_TURNS, _MOST_UNROLLED = 12, 128  # the second is in operations
 _MOST_PROMOTED = 48  # slots of one field
 _CHUNK = 4  # turns
+_MOST_ITERATED = 16  # variables
+_ARITHMETIC = (
+    *(ir.Op, ir.Read, ir.Assign, ir.If, ir.Scope, ir.Leave, ir.Loop),
+    *(ir.Extent, ir.Coordinate, ir.RowId, ir.LoadGlobal, ir.StoreGlobal),
+)
 _INDEXED = ir.For, ir.LoadElement, ir.StoreElement, ir.LoadFieldAt, ir.StoreFieldAt
 
 
@@ -71,6 +76,23 @@ def depends_on_rows(program: ir.Program) -> bool:
     return (
         bool(found) and program.kind == "rows" and any(map(Uniformity(program).loses_rows, found))
     )
+
+
+def is_latency_bound(program: ir.Program) -> bool:
+    """Whether a kernel only iterates on a few numbers of its own row, for as long as each needs.
+
+    A turn then waits for the last, and two registers of lanes take hardly longer than one.
+    """
+    nodes = list(ir.walk(program.body))
+    repeated = (x for loop in nodes if isinstance(loop, ir.Loop) for x in ir.walk(loop.blocks[0]))
+    assigned = {node.variable for node in repeated if isinstance(node, ir.Assign)}
+    is_own = (
+        node.args[0] is program.row
+        if isinstance(node, ir.LoadField | ir.StoreField)
+        else isinstance(node, _ARITHMETIC) and not getattr(node, "axes", ())
+        for node in nodes
+    )
+    return len(assigned) <= _MOST_ITERATED and all(is_own) and depends_on_rows(program)
 
 
 def _factor(_: ir.For, loop: ir.For) -> int:

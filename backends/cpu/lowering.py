@@ -59,6 +59,8 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
         program, width = expand(program), 1
     else:
         program = promote_own_fields(promote_globals(loops.prepare(program, layout, width)))
+        if width < BLOCK and loops.is_latency_bound(program):
+            width *= 2
         if uses_coordinates(program):
             program = flatten_short_circuits(program, shifts(program))
             factor = widening(program, layout, shifts(program))

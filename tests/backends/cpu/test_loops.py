@@ -354,3 +354,28 @@ def test_small_choices_take_32_bits_and_an_index_from_the_end_needs_no_check(mon
     np.testing.assert_array_equal(
         store[Elements.k], k + (step + np.where(v > 3, 2**40, step) % 7).sum(1)
     )
+
+
+class Starts(Relation):
+    n: Field[Starts, Int32]
+
+
+@kernel
+def collatz(s: Row[Starts]) -> None:
+    n, s.n = s.n, 0
+    while n > 1:
+        n = 3 * n + 1 if n & 1 else n >> 1
+        s.n += 1
+    total.value += Float32(s.n)
+
+
+@pytest.mark.parametrize(("width", "lanes"), [(4, 8), (8, 16), (16, 16)])
+def test_an_iteration_on_a_few_numbers_takes_two_registers_of_lanes(width, lanes):
+    results = []
+    for store in eager_store("python"), cpu_store(width):
+        rows = store.add(Starts, ROWS)
+        store[Starts.n] = np.arange(ROWS)
+        collatz(rows)
+        results.append((store[Starts.n].tolist(), store[total]))
+    assert results[0] == results[1]
+    assert f"{lanes} lanes" in collatz.explain(rows)
