@@ -215,8 +215,8 @@ class Storage:
             for index in self._indices.values():
                 copies = (copy for copy in index.copies[False].values() if copy.column is column)
                 if any(copy.slot not in column.key_slots for copy in copies):
+                    self.invalidate()  # first, in case of Ctrl-C
                     index.copies[False].clear()
-                    self.invalidate()
 
     def referrers(self, inverse: Inverse) -> NDArray[np.int32] | None:
         apart = self.sliced_index(inverse)
@@ -258,8 +258,6 @@ class Storage:
     def keys_changed(self, column: ColumnData) -> None:
         if column.feeds_view:
             self.invalidate()
-        for index in self._indices.values():
-            index.note_change(column)
         self.invalidate_order(column)
 
     def expect_changes(self, columns: Iterable[Column]) -> None:
@@ -271,7 +269,10 @@ class Storage:
                 self.keys_changed(column)
 
     def invalidate_order(self, column: ColumnData) -> None:
-        """Drop any order that follows a key, and restart the count until the key is steady."""
+        """Drop any order, index or copy that follows a key, and restart the count until the key is
+        steady. None may be left, since the key's next change will begin no epoch."""
+        for index in self._indices.values():
+            index.note_change(column)
         column.steady_after = self.reorder_cost(column.rows, self.tuning.key_sweeps)
         if column.is_relied_on:
             column.is_relied_on, column.invalidations = False, column.invalidations + 1

@@ -14,6 +14,8 @@ from relalg import (
     Graph,
     Int32,
     Int64,
+    Query,
+    Relation,
     Row,
     Store,
     export,
@@ -99,6 +101,38 @@ def test_copies_of_a_key_follow_its_changes():
         expected = np.bincount(store[Arcs.head], marks[store[Arcs.tail]], len(marks))
         assert np.array_equal(store[Sites.count], expected)
     assert "Arcs.tail keeps changing" in degrees.tallies.explain(store.all(Sites))
+
+
+class Readers(Relation):
+    count: Field[Readers, Int32]
+    loans: Query[Readers, Loans] = Query(lambda loan: loan.ends[0])
+
+
+class Books(Relation):
+    count: Field[Books, Int32]
+    loans: Query[Books, Loans] = Query(lambda loan: loan.ends[1])
+
+
+class Loans(Relation):
+    ends: Field[Loans, tuple[Row[Readers], Row[Books]]]
+
+
+@kernel
+def count_loans(row):
+    row.count = Int32(len(row.loans))
+
+
+def test_an_index_on_one_slot_outlasts_no_change_once_another_slots_target_has_grown():
+    store, rng = cpu_store(), np.random.default_rng(0)
+    _, books, _ = store.add(Readers, 20), store.add(Books, 20), store.add(Loans, 400)
+    store[Loans.ends] = rng.integers(0, 20, (400, 2))
+    for _ in range(2):
+        count_loans(store.all(Readers)), count_loans(books)
+        store.append(Readers, 3)
+    count_loans(books)
+    store[Loans.ends] = ends = rng.integers(0, 20, (400, 2))
+    count_loans(books)
+    assert np.array_equal(store[Books.count], np.bincount(ends[:, 1]))
 
 
 @kernel
