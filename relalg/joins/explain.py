@@ -16,7 +16,8 @@ from relalg.joins.sweeps import later_entries
 from relalg.joins.traversal import SweepLaunch
 from relalg.kernels.explain import check_code, laid_out, order_of, slow_lines
 from relalg.runtime.launch import positions
-from relalg.spatial import history
+from relalg.spatial import history, ordering
+from relalg.spatial.grids import HashGrid
 from relalg.spatial.index_state import IndexState
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Access
@@ -145,6 +146,8 @@ def _slow_paths(
         yield SlowPath(NOWHERE, f"with no index, all {pairs:,} pairs are tried. {advice}")
     for state in dict.fromkeys(states if launches else ()):
         yield from (SlowPath(NOWHERE, reason) for reason in state.slow_paths())
+        if isinstance(state, HashGrid) and not body.is_listed:
+            yield from (SlowPath(NOWHERE, reason) for reason in ordering.slow_paths(state))
     for site in body.sites[:1]:
         yield SlowPath(site.position, f"{site.verb} gives its rows in order, {_LISTED}")
     for node in [x for x in body.nodes if isinstance(x, ir.Print) and not body.sites][:1]:

@@ -8,25 +8,46 @@ rows at the same call.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from relalg.spatial import history
 from relalg.spatial.grids import HashGrid
+from relalg.storage.locality import review_referrers
 from relalg.storage.renumber import reorder
 
 _TOLERABLE, _SHUFFLED = 0.2, 0.6  # shares of the rows that lie far from the one before them
+
+
+def _obstacle(grid: HashGrid) -> str | None:
+    """What keeps a grid's table in the order that it has."""
+    rows = grid.members.rows
+    if rows.pinned:
+        return "it is a grid or a join's output, or has been borrowed in storage order"
+    if rows.is_order_checked or not grid.space.context.storage.is_free(rows):
+        return "its keys, or those into it, have chosen its order"
+    return None if grid.members.subset is None else "only a subset of it is searched"
+
+
+def slow_paths(grid: HashGrid) -> Iterator[str]:
+    if grid.disorder > _SHUFFLED and (obstacle := _obstacle(grid)):
+        yield (
+            f"rows that are near in {grid.staged.name} lie far apart in {grid.members.rows.table}, "
+            f"which cannot be renumbered since {obstacle}"
+        )
 
 
 def follow(grid: HashGrid) -> bool:
     """Count one search of a grid, renumber its table if that is due, and say whether it was."""
     context, rows, build = grid.space.context, grid.members.rows, grid.last_build()
     storage, tuning, disorder = context.storage, context.device.tuning, grid.disorder
-    is_claimed = rows.is_order_checked or not storage.is_free(rows)  # by its keys, or by a loan
-    if disorder <= _TOLERABLE or is_claimed or grid.members.subset is not None:
+    if disorder <= _TOLERABLE or _obstacle(grid):
         return False
     wear = disorder + (build.wear if build else 0)
     is_due = wear >= tuning.hash_searches or (rows.row_ids is None and disorder > _SHUFFLED)
     grid.record(history.Build(wear=0.0 if is_due else wear))
     if is_due:
         reorder(storage, rows, np.concatenate(grid.positions()))
+        review_referrers(storage, rows)  # they may be sorted by the positions that it had
     return is_due

@@ -6,7 +6,6 @@ and its elements in the order of their first vertices. Tables that are well numb
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -91,18 +90,17 @@ def order_targets(storage: Storage, found: Links) -> None:
             orders = target.orders
             _reorder(storage, target, _target_order(storage, keys, target))
             if target.orders != orders and _is_edited(target):
-                for rows in _referrers_of(storage, target):
-                    rows.is_order_checked = False
+                review_referrers(storage, target)
 
 
-def _referrers_of(storage: Storage, target: TableData) -> Iterator[TableData]:
-    """The other tables that have a key into this one."""
+def review_referrers(storage: Storage, target: TableData) -> None:
+    """Have the orders of the other tables that have a key into this one checked again."""
     for rows in storage.tables.values():
         ends = (
             storage.target(c, slot) for c in list(rows.columns.values()) for slot in c.key_slots
         )
         if rows is not target and target in ends:
-            yield rows
+            rows.is_order_checked = False
 
 
 def order_sources(storage: Storage, found: Links) -> None:

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pytest
 from support.devices import cpu_store
 from support.pair_bodies import INDEXES, REACH, Effect, Motes, Teams, check, join_of, scatter
 
-from relalg import Global, Graph, Row, Vec3f, dot, join, kernel, row_id, sin
+from relalg import (
+    Field,
+    Float32,
+    Global,
+    Graph,
+    Relation,
+    Row,
+    Vec3f,
+    dot,
+    join,
+    kernel,
+    row_id,
+    sin,
+)
 from relalg.algebra.sets import data_of
 
 EFFECTS = [Effect(role, "total", lambda a, b: a.x - b.x, lambda a, b: True) for role in (0, 1)]
@@ -41,11 +56,11 @@ def test_shuffled_rows_follow_at_once_and_then_with_hysteresis(indexes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cause", ["subset", "loan", "in order"])
+@pytest.mark.parametrize("cause", ["subset", "borrowed", "in order"])
 def test_some_tables_stay_as_they_are(cause):
     store, motes, rows = world()
     over = motes.where(motes.ids() > 0) if cause == "subset" else motes
-    if cause == "loan":
+    if cause == "borrowed":
         with store.borrow(Motes.pos, order="storage"):
             pass
     elif cause == "in order":
@@ -54,6 +69,30 @@ def test_some_tables_stay_as_they_are(cause):
     for _ in range(4):
         check(store, way, EFFECTS, (over, over), [Motes] * 2)
     assert rows.order is None
+    reasons = re.findall("cannot be renumbered since (.*)", way.explain(over, over))
+    assert [cause in reason for reason in reasons] == [True] * (cause != "in order")
+
+
+class Tags(Relation):
+    mote: Field[Tags, Row[Motes]]
+    weight: Field[Tags, Float32]
+
+
+@kernel
+def weigh(tag):
+    tag.weight = tag.mote.weight
+
+
+@pytest.mark.slow
+def test_a_table_that_is_sorted_by_a_key_follows_the_keys_target():
+    store, motes, rows = world()
+    tags, keys = store.add(Tags, 600), np.random.default_rng(3).permutation(600)
+    store[Tags.mote] = keys
+    weigh(tags)
+    PULL.using(*INDEXES["cells3"]())(motes, motes)
+    weigh(tags)
+    np.testing.assert_array_equal(store[Tags.weight], store[Motes.weight][keys])
+    np.testing.assert_array_equal(keys[data_of(tags).rows.order[:600]], rows.order[:600])
 
 
 spent = Global(Vec3f)
