@@ -94,6 +94,8 @@ class _Form:
         rough = [(arg.rough, arg.sign) for arg in args]
         if op.name in _COMPARING:
             return self._plain(details, *ordered(rough))
+        if op.name in ("minimum", "maximum"):  # their order decides only between two zeros
+            return _Term(exact, self._number(details, "size", *sorted(rough)), 1)
         if op.name == "neg":
             return _Term(exact, args[0].rough, -args[0].sign)
         if op.name == "mul":
