@@ -9,32 +9,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from relalg.backends.cpu.access import Positions
-from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
+from relalg.backends.cpu.arithmetic import element, operate, to_memory
 from relalg.backends.cpu.bins import across
+from relalg.backends.cpu.lane_sums import Spills
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
 from relalg.staging import ir
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import Scalar
-
-
-class _Spilled:
-    """A vector on the stack, where any lane is one load away."""
-
-    def __init__(self, lanes: Lanes, vector: LlvmValue) -> None:
-        self._fn, self._type, stored = lanes.fn, vector.type, to_memory(lanes.fn, vector)
-        self._place = lanes.fn.variable(stored.type)
-        lanes.fn.store(stored, self._place)
-
-    def address(self, lane: LlvmValue) -> LlvmValue:
-        return self._fn.offset(self._place, lane, in_memory(self._type).bits // 8)
-
-    def at(self, lane: LlvmValue) -> LlvmValue:
-        kind = self._type.times(0)
-        return from_memory(self._fn, self._fn.load(in_memory(kind), self.address(lane)), kind)
-
-    def whole(self) -> LlvmValue:
-        return from_memory(self._fn, self._fn.load(in_memory(self._type), self._place), self._type)
 
 
 @contextlib.contextmanager
@@ -57,8 +39,8 @@ def spread(
     bounds = fn.variable(ranges[0].type, len(ranges))
     for i, vector in enumerate(ranges):
         fn.store(vector, fn.offset(bounds, 4 * width * i))
-    spilled = [_Spilled(lanes, vector) for vector in given]
-    kept = [_Spilled(lanes, fn.load(element(kind).times(width), place)) for place, kind, _ in sums]
+    spilled = Spills(lanes, given)
+    kept = Spills(lanes, earlier := [fn.load(element(x).times(width), at) for at, x, _ in sums])
     head, turn, after = fn.label(), fn.label(), fn.label()
 
     fn.fall_into(head)
@@ -68,7 +50,7 @@ def spread(
     lane = fn.intrinsic("cttz", bits, constant(I1, 1))
     for place, kind, reduction in sums:
         fn.store(constant(element(kind).times(width), identity(reduction, kind)), place)
-    splats, own = [lanes.splat(x.at(lane)) for x in spilled], fn.offset(bounds, lane, 4)
+    splats, own = spilled.splats(lane), fn.offset(bounds, lane, 4)
 
     first, end = (fn.cast("zext", fn.load(I32, fn.offset(own, k)), I64) for k in (0, 4 * width))
     fn.store(first, cursor)
@@ -77,16 +59,16 @@ def spread(
     left = lanes.splat(fn.cast("trunc", fn.binary("sub", end, at), I32))
     inside = fn.compare("sgt", left, constants(I32, range(width)))
     with lanes.memory.scope():
-        yield lanes.consecutive(at, aligned=False), inside, splats
+        yield lanes.consecutive(at, aligned=False), inside, [splats[x] for x in given]
     fn.store(at := fn.binary("add", at, width), cursor)
     fn.jump_unless(fn.compare("sge", at, end), turn)
 
-    for (place, kind, reduction), total in zip(sums, kept, strict=True):
+    for (place, kind, reduction), total in zip(sums, earlier, strict=True):
         share = across(lanes, reduction, kind, fn.load(element(kind).times(width), place))
-        joined = operate(fn, reduction, kind, fn.splat(total.at(lane), 1), share)
-        fn.store(to_memory(fn, joined), total.address(lane))
+        joined = operate(fn, reduction, kind, fn.splat(kept.at(total, lane), 1), share)
+        fn.store(to_memory(fn, joined), kept.address(total, lane))
     fn.jump(head)
 
     fn.begin(after)
-    for (place, _, _), total in zip(sums, kept, strict=True):
-        fn.store(total.whole(), place)
+    for (place, _, _), total in zip(sums, earlier, strict=True):
+        fn.store(kept.whole(total), place)

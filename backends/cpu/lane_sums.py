@@ -1,4 +1,4 @@
-"""What the lanes of a `Spread` keep on the stack between their turns: values and partial results.
+"""What the lanes of an inner loop keep on the stack between their turns: values and partials.
 
 Each class has one array, so that a turn needs one address register however many values there are.
 """
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, operate, to_memory
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, Type, constant
 from relalg.staging import ir
 from relalg.staging.ir.operations import identity
 from relalg.staging.ir.types import stored_as
@@ -22,19 +22,29 @@ class Spills:
     """Some vectors, of which any lane is one load away."""
 
     def __init__(self, lanes: Lanes, vectors: Iterable[LlvmValue]) -> None:
-        self._lanes, self._vectors, fn = lanes, list(dict.fromkeys(vectors)), lanes.fn
-        self._array = fn.variable(I64.times(lanes.width), len(self._vectors) or 1)
-        for i, vector in enumerate(self._vectors):
-            fn.store(to_memory(fn, vector), fn.offset(self._array, 8 * lanes.width * i))
+        self._lanes, self._fn, fn = lanes, lanes.fn, lanes.fn
+        self._offsets = {x: 8 * lanes.width * i for i, x in enumerate(dict.fromkeys(vectors))}
+        self._array = fn.variable(I64.times(lanes.width), len(self._offsets) or 1)
+        for vector, offset in self._offsets.items():
+            fn.store(to_memory(fn, vector), fn.offset(self._array, offset))
+
+    def address(self, vector: LlvmValue, lane: LlvmValue) -> LlvmValue:
+        element = self._fn.offset(self._array, lane, in_memory(vector.type).bits // 8)
+        return self._fn.offset(element, self._offsets[vector])
+
+    def at(self, vector: LlvmValue, lane: LlvmValue) -> LlvmValue:
+        return self._load(vector.type.times(0), self.address(vector, lane))
+
+    def whole(self, vector: LlvmValue) -> LlvmValue:
+        """A vector, with whatever has since been stored in its lanes."""
+        return self._load(vector.type, self._fn.offset(self._array, self._offsets[vector]))
 
     def splats(self, lane: LlvmValue) -> dict[LlvmValue, LlvmValue]:
         """For each vector, one of its lanes in every lane."""
-        lanes, fn, found = self._lanes, self._lanes.fn, {}
-        for i, vector in enumerate(self._vectors):
-            kind = in_memory(vector.type.times(0))
-            address = fn.offset(fn.offset(self._array, lane, kind.bits // 8), 8 * lanes.width * i)
-            found[vector] = lanes.splat(from_memory(fn, fn.load(kind, address), vector.type))
-        return found
+        return {x: self._lanes.splat(self.at(x, lane)) for x in self._offsets}
+
+    def _load(self, kind: Type, address: LlvmValue) -> LlvmValue:
+        return from_memory(self._fn, self._fn.load(in_memory(kind), address), kind)
 
 
 class LaneSums:

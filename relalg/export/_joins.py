@@ -59,21 +59,11 @@ class _Join:
         self._states = [known[state] for state in search.states]
         self._is_self = search.session.is_self
         self._is_listed, counts = bool(self._body.outputs), [x.count for x in self._members]
-        self._scan_role, self._scan = traversal.scan_of(self._body, counts, is_self=self._is_self)
-        self._role = self._query_role()
-
-    def _query_role(self) -> int:
-        left, right = (members.count for members in self._members)
-        if not self._states:
-            return self._scan_role
-        if not all(self._search.may_build):
-            return self._search.may_build.index(False)
-        if self._body.argmin_role is not None and not self._is_self:
-            return self._body.argmin_role
-        first, second = (state.staged for state in self._states)
-        if isinstance(first, CellCover) and isinstance(second, CellCover):
-            return int(second.is_range and not first.is_range)  # points make the better index
-        return int(left > 2 * right)
+        self._role, self._scan = traversal.scan_of(self._body, counts, is_self=self._is_self)
+        if search.states:
+            self._role = traversal.query_role(
+                self._body, search.states, search.may_build, is_self=self._is_self
+            )
 
     def record(self) -> str:
         c, tasks, body = self._c, self._tasks, self._body

@@ -55,6 +55,26 @@ def scan_of(body: JoinBody, counts: Sequence[int], *, is_self: bool) -> tuple[in
     return 1 - small if len(body.changed_roles) > 1 else small, sweeps.every_entry
 
 
+def query_role(
+    body: JoinBody,
+    states: Sequence[IndexState],
+    may_build: Sequence[bool],
+    *,
+    is_self: bool,
+    is_right_cheap: bool = False,
+) -> int:
+    """Choose the side that searches the other's index: 0 for the left, and 1 for the right."""
+    left, right = states
+    if not all(may_build):
+        return may_build.index(False)
+    if body.argmin_role is not None and not is_self:
+        return body.argmin_role
+    if isinstance(left, HashGrid) and isinstance(right, HashGrid):
+        # Pairs sort faster if the left side queries, but an index of points is searched faster.
+        return int(right.staged.is_range and not left.staged.is_range and not is_right_cheap)
+    return int(left.members.count > 2 * right.members.count)
+
+
 class Traversal:
     """Plans the sweeps of one join on two sets, and keeps their payloads up to date.
 
@@ -106,7 +126,12 @@ class Traversal:
             return []
         for state in states:
             state.refresh()
-        role = self._query_role(states, may_build)
+        left, right = states
+        is_cheap = isinstance(right, HashGrid) and right.plan.is_corner
+        is_cheap &= left.members.count <= right.members.count
+        role = query_role(
+            self._body, states, may_build, is_self=self._is_self, is_right_cheap=is_cheap
+        )
         query, target = states[role], states[1 - role]
         is_mirrored = self._is_self and target.mirrors(query)
         is_half = is_mirrored and not self._wants_both_ends
@@ -148,19 +173,6 @@ class Traversal:
         grids = {states[role].members.rows: states[role] for role in reversed(roles)}
         moved = [ordering.follow(grid) for grid in grids.values() if isinstance(grid, HashGrid)]
         return any(moved)
-
-    def _query_role(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> int:
-        """Choose the side that queries: 0 for the left, and 1 for the right."""
-        left, right = states
-        if not all(may_build):
-            return may_build.index(False)
-        if self._body.argmin_role is not None and not self._is_self:
-            return self._body.argmin_role
-        if isinstance(left, HashGrid) and isinstance(right, HashGrid):
-            # Pairs sort faster if the left side queries, but an index of points is searched faster.
-            is_costly = left.members.count > right.members.count or not right.plan.is_corner
-            return int(right.staged.is_range and not left.staged.is_range and is_costly)
-        return int(left.members.count > 2 * right.members.count)
 
     def _share(self, state: IndexState, names: Mapping[Column, Column]) -> None:
         for ours, theirs in names.items():
