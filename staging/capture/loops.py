@@ -122,12 +122,13 @@ class LoopStatement:
             yield from self._rolled(span, pick)
             return
         trial, before = rolling.Trial(trace, span, may_roll=may_roll), self._state.read()
-        turn = trace.turns[self] = Turn(position)
-        for turn.number, number in enumerate(span):
+        turn = trace.turns[self] = trial.turn
+        for number in span:
             turn.is_on_trial = trial.is_open
             turn.copies = 1 if trial.is_open else rolling.length(span)
             yield from self._turn(pick(number))
-            if trial.is_too_costly(turn.number + 1):
+            turn.number += 1
+            if trial.is_too_costly():
                 del trace.turns[self]
                 trial.forget(before, self._state.read())
                 self._state.write(before)
@@ -150,7 +151,7 @@ class LoopStatement:
         frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
         consumer = Consumer(frame, self._state.cells)
         del frame  # from Python 3.12 on it comes to refer to this one, which would make a cycle
-        turn = trace.turns[self] = Turn(here())
+        turn = trace.turns[self] = Turn(here(), trace.work)
         while trace.alive or consumer.entangled:
             trace.consumer = consumer
             item = next(iterator, forms.NOTHING)
@@ -162,13 +163,15 @@ class LoopStatement:
             yield from self._turn(item)
             turn.number += 1
         consumer.cells = []
+        if not isinstance(iterator, GeneratorType):
+            rolling.report(trace, turn, f"it is over a {type(items).__name__}, and not a range")
         if not all(point.is_trivial for point in trace.jumps_since(self._exit.born)):
             trace.objects.freeze(iterator)  # the rows that jumped have left items in it
 
     def until(self, test: Callable[[], Truth | bool]) -> Iterator[None]:
         """Run turns in Python, until the test or a jump depends on the row."""
         trace = self._trace
-        turn = trace.turns[self] = Turn(here())
+        turn = trace.turns[self] = Turn(here(), trace.work)
         while trace.alive and not trace.jumps_since(self._exit.born):
             rewind, before = trace.checkpoint(), self._state.read()
             known = test()
@@ -177,6 +180,7 @@ class LoopStatement:
                 self._state.write(before)
                 break
             if not known:
+                rolling.report(trace, turn, "its test is plain Python. Use a range")
                 return
             yield from self._turn(None)
             turn.number += 1

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import FunctionType, GeneratorType
 from typing import Any
 
-from relalg.staging.capture import prelude
+from relalg.staging.capture import prelude, rolling
 from relalg.staging.capture.access import AssignmentTarget, attribute, item
 from relalg.staging.capture.calls import (
     OVERRIDES,
@@ -33,7 +33,7 @@ from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.promotion import operand
 from relalg.staging.tracing.rows import QueryRows
 from relalg.staging.tracing.symbols import Symbol, Truth, Weak, is_symbolic, key_of, python_type
-from relalg.staging.tracing.trace import MustUnrollError, current
+from relalg.staging.tracing.trace import MustUnrollError, current, uses_arrays
 
 
 @dataclass
@@ -153,6 +153,37 @@ def _enumerate(iterable: Iterable[Any], start: Any = 0) -> Any:
     return _staged(counts)(iterable, start)
 
 
+def _is_countable(items: object) -> bool:
+    """Whether a loop over the items may as well index them."""
+    return is_long_vector(items) and not special(items, "__getitem__")
+
+
+@overriding(reversed)
+def _reversed(items: Any, /) -> Any:
+    if isinstance(items, range) and uses_arrays():
+        return _staged(prelude.each_of)(items[::-1])
+    if _is_countable(items) and not special(items, "__reversed__"):
+        return _staged(prelude.picked)(items, range(len(items))[::-1])
+    return current().objects.made(watched(reversed, items))
+
+
+@overriding(zip)
+def _zip(*sequences: Any, **options: Any) -> Any:
+    lengths = set(map(len, sequences)) if all(map(_is_countable, sequences)) else set()
+    if len(lengths) == 1 and options.keys() <= {"strict"}:
+        return _staged(prelude.zipped)(sequences, *lengths)
+    return current().objects.made(watched(zip, *sequences, **options))
+
+
+@overriding(itertools.product)
+def _product(*iterables: Any, repeat: int = 1) -> Any:
+    if all(isinstance(x, range) for x in iterables) and uses_arrays():
+        spans = iterables * operator.index(repeat)
+        if math.prod(map(rolling.length, spans)) > rolling.LONG_RANGE:
+            return functools.reduce(_staged(prelude.extended), spans, ((),))
+    return current().objects.made(watched(itertools.product, *iterables, repeat=repeat))
+
+
 @overriding(map)
 def _map(function: Any, /, *iterables: Any) -> Any:
     if len(iterables) == 1:
@@ -220,3 +251,4 @@ REPORTS_READS.update(
     map(id, (sum, math.prod, sorted, any, all, min, max, bool, len, enumerate, map, filter, next))
 )
 REPORTS_READS.update(map(id, (getattr, hasattr, setattr, isinstance, type, operator.getitem)))
+REPORTS_READS.update(map(id, (reversed, zip, itertools.product)))

@@ -95,6 +95,28 @@ def numbered_range(span: range, start: Any) -> Iterator[Any]:
         yield start + (item - span.start) // span.step, item
 
 
+def each_of(span: range) -> Iterator[Any]:
+    for number in span:  # noqa: UP028, since only a loop can be rolled
+        yield number
+
+
+def picked(items: Any, span: range) -> Iterator[Any]:
+    for k in span:
+        yield items[k]
+
+
+def zipped(sequences: tuple[Any, ...], count: int) -> Iterator[Any]:
+    for k in range(count):
+        yield tuple([items[k] for items in sequences])
+
+
+def extended(starts: Iterable[tuple[Any, ...]], span: range) -> Iterator[tuple[Any, ...]]:
+    """`itertools.product` with one more range."""
+    for start in starts:
+        for last in span:
+            yield *start, last
+
+
 def mapped(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         yield function(item)

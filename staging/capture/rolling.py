@@ -17,7 +17,7 @@ from relalg.staging import ir
 from relalg.staging.source import here
 from relalg.staging.tracing import forms
 from relalg.staging.tracing.forms import Form
-from relalg.staging.tracing.trace import Trace
+from relalg.staging.tracing.trace import Trace, Turn
 
 LONG_RANGE = 64  # more turns than this are a real loop, whatever they cost
 SHORT_RANGE = 16
@@ -72,20 +72,20 @@ class Trial:
     """Measures the turns of a range while they are unrolled."""
 
     def __init__(self, trace: Trace, span: range, *, may_roll: bool) -> None:
-        self._trace, self._count, self._position = trace, length(span), here()
+        self._trace, self._count, self.turn = trace, length(span), Turn(here(), trace.work)
         self._began, self._changes = ir.tick(), len(trace.objects.changes)
-        self._work, self._cells, self._copies = trace.work, trace.cells, trace.copies
+        self._cells, self._copies = trace.cells, trace.copies
         self.is_open = may_roll and trace.uses_arrays  # the turns can still be forgotten
         self._rewind = trace.checkpoint()
 
-    def is_too_costly(self, turns: int) -> bool:
-        """Whether to roll the range, after so many turns."""
-        trace, changes = self._trace, self._trace.objects.changes
+    def is_too_costly(self) -> bool:
+        """Whether to roll the range, after the turns so far."""
+        trace, changes, turns = self._trace, self._trace.objects.changes, self.turn.number
         self.is_open &= min(changes[self._changes :], default=self._began) >= self._began
         self._changes = len(changes)
         if not self.is_open or not trace.alive or turns == self._count:
             return False
-        total = (trace.work - self._work) * self._count // turns
+        total = (trace.work - self.turn.work) * self._count // turns
         is_short = self._count <= SHORT_RANGE
         if cells := (trace.cells - self._cells) * self._count // turns:
             return total > MOST_WITH_CELLS and not (is_short and cells <= _MANY_COPIES)
@@ -107,14 +107,19 @@ class Trial:
         ]
 
     def report(self, *, is_collected: bool) -> None:
-        """Tell `explain` of a range that had to be unrolled to a great size."""
-        trace, position = self._trace, self._position
-        total = trace.work - self._work
-        if total > _HUGE and self._count > 1 and not self.is_open and trace.uses_arrays:
+        if not self.is_open:
             reason = "Python collects its items" if is_collected else "it has an effect in Python"
-            reason = trace.hints.unrolled.get(position, reason)
-            text = f"this loop is unrolled to {total:,} operations, since {reason}"
-            trace.slow.append((position, text))
+            report(
+                self._trace, self.turn, self._trace.hints.unrolled.get(self.turn.position, reason)
+            )
+
+
+def report(trace: Trace, turn: Turn, reason: str) -> None:
+    """Tell `explain` of a loop that has just ended, if it was unrolled to a great size."""
+    total = trace.work - turn.work
+    if total > _HUGE and turn.number > 1 and trace.uses_arrays:
+        text = f"this loop is unrolled to {total:,} operations, since {reason}"
+        trace.slow.append((turn.position, text))
 
 
 def outline(form: Form) -> Form:

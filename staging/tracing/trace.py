@@ -109,7 +109,8 @@ class Turn:
     """How far an open unrolled loop has got."""
 
     position: Position
-    number: int = 0
+    work: int  # the trace's, when the loop began
+    number: int = 0  # of turns that have ended
     is_on_trial: bool = False  # its turns may yet be forgotten, so changes to Python must be seen
     copies: int = 1  # of its body, if it is a range that is sure to stay unrolled
 

@@ -2,17 +2,21 @@
 
 import itertools
 import random
+from types import SimpleNamespace
+from typing import Literal
 
 import numpy as np
 import pytest
 
-from relalg import Field, Float32, Float64, Grid2, Relation, Row, Store, kernel, sin
+from relalg import Field, Float32, Float64, Grid2, Relation, Row, Store, Vec, kernel, sin
 from relalg.staging import ir, stage
 
 
 class Points(Relation):
     x: "Field[Points, Float32]"
     y: "Field[Points, Float64]"
+    line: "Field[Points, Vec[Literal[80], Float64]]"
+    other: "Field[Points, Vec[Literal[80], Float64]]"
 
 
 class Sheet(Grid2):
@@ -54,6 +58,57 @@ def test_a_range_is_rolled_by_its_cost(outer, inner, size, rolled):
                 p.x = heavy(p.x, size)
 
     assert loops_of(nest) == rolled
+
+
+def walks_back(p):
+    for i in reversed(range(3, 90, 2)):
+        p.y = p.y / 2 + heavy(p.y, 4) * i
+
+
+def walks_a_box(p):
+    for i, j, k in itertools.product(range(70), range(1, 3), range(20, 0, -1)):
+        if p.y > i * 30 + j:
+            continue
+        p.y += heavy(p.y, 4) / 9 + i * j - k / 4
+        if p.y > 1000:
+            break
+
+
+def walks_vectors(p):
+    for a, b in zip(p.line, p.other, strict=True):
+        p.y = p.y / 2 + a * b
+    for a in reversed(p.line):
+        p.y = p.y / 2 + a
+
+
+def resumes_iterators(p):
+    pairs = zip(p.line, p.other, strict=True)
+    for items in reversed(range(99)), pairs, itertools.product(range(9), repeat=2):
+        next(items)
+        for k, item in enumerate(items):
+            p.y = p.y / 2 + (item if isinstance(item, int) else item[0] - item[1])
+            if k == 70:
+                break
+        p.y += len(list(items))
+
+
+@pytest.mark.parametrize(
+    ("function", "rolled"),
+    [
+        (walks_back, [44]),
+        (walks_a_box, [70, 20, 20]),
+        (walks_vectors, [80, 80]),
+        (resumes_iterators, None),
+    ],
+)
+def test_reversed_zip_and_product_are_rolled_too(function, rolled):
+    store, lines = Store("python"), np.random.default_rng(0).random((2, 80))
+    rows, twin = store.add(Points, 1), SimpleNamespace(y=0.5, line=lines[0], other=lines[1])
+    store[Points.y], store[Points.line], store[Points.other] = 0.5, lines[:1], lines[1:]
+    kernel(function)(rows)
+    function(twin)
+    assert store[Points.y][0] == pytest.approx(twin.y, 1e-9)
+    assert rolled is None or loops_of(function) == rolled
 
 
 def test_turns_that_grow_are_noticed():
@@ -193,6 +248,10 @@ def test_explain_names_what_had_to_be_unrolled_or_selected():
             found.insert(0, heavy(p.x, 90))
         for i in range(4):
             p.x += heavy(p.x, 1600) * {0: 1, 1: 2, 2: 3, 3: 4}[i]
+        for count in 3000, 3100:
+            p.x = heavy(p.x, count)
+        while count < 9300:
+            p.x, count = heavy(p.x, 3100), count + 3100
         found[int(p.x)] = 0
         p.x = sum(found) + sum(tuple([heavy(p.x, 90) for _ in range(70)]))
 
@@ -200,4 +259,6 @@ def test_explain_names_what_had_to_be_unrolled_or_selected():
     assert "unrolled to 6,300 operations, since as a real loop it fails: a Python list is" in report
     assert "cannot become a Python value" in report
     assert "a computed index selects among 70 items" in report
+    assert "6,102 operations, since it is over a tuple" in report
+    assert "6,202 operations, since its test is plain Python" in report
     assert "since Python collects its items" in report
