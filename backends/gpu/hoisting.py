@@ -31,7 +31,7 @@ class Hoisted:
     """
 
     def __init__(self, original: ir.Program, *, is_needed: bool) -> None:
-        ops = _movable(original)
+        ops = movable(original)
         self._ops = ops if is_needed or len(ops) <= _MOST else {}
         used = {arg for n in ir.walk(original.body) if n not in self._ops for arg in n.args}
         self._sent = [x for x in (*original.parameters, *self._ops) if x in used]
@@ -77,7 +77,7 @@ def _hoist(
     return dataclasses.replace(moved, parameters=parameters)
 
 
-def _movable(program: ir.Program) -> dict[ir.Op, None]:
+def movable(program: ir.Program) -> dict[ir.Op, None]:
     """The 64-bit operations on parameters alone, and those that they need, in order."""
     known: set[ir.Value] = set(program.parameters)
     ops = []

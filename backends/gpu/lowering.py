@@ -15,7 +15,7 @@ from relalg.backends.gpu.diagnostics import Site, Sites
 from relalg.backends.gpu.driver import Capabilities
 from relalg.backends.gpu.frame import ShaderBuilder
 from relalg.backends.gpu.hoisting import Hoisted
-from relalg.backends.gpu.unrolling import save_turns
+from relalg.backends.gpu.unrolling import avoid_types, save_turns
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, PLANAR, TAILED_WORDS, SliceForm
 from relalg.backends.needs import Need, Word
@@ -54,7 +54,8 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     check_runnable(program)
     lacking = {Scalar.F64} if not capabilities.float64 else set()
     lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
-    plain = save_turns(contract(program)) if capabilities.cuts_loops else contract(program)
+    plain = avoid_types(contract(program), lacking) if lacking else contract(program)
+    plain = save_turns(plain) if capabilities.cuts_loops else plain
     plain = expand(plain, lambda node: isinstance(node, ir.For) or _spans_buffers(node, layout))
     if not capabilities.long_atomics:  # a reduction into a fixed slot needs none
         long = {x.register for x in binned_slots(plain).values() if x.type.bits == 64}

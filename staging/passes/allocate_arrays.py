@@ -63,9 +63,7 @@ class _Interference:
     """Liveness analysis, backwards over the program until what is live at each loop is settled."""
 
     def __init__(self, body: ir.Block) -> None:
-        self._names: dict[
-            _Name, None
-        ] = {}  # in order, since the code must be the same on every run
+        self._names: dict[_Name, None] = {}  # in order, so that every run gives the same code
         self._others = defaultdict[_Name, set[_Name]](set)
         self._copies: dict[tuple[_Name, _Name], tuple[bool, int]] = {}  # with their urgency
         self._heads: dict[ir.Node, _Live] = {}

@@ -25,6 +25,7 @@ from relalg import (
     sqrt,
 )
 from relalg.backends.gpu.device import GpuDevice
+from relalg.staging.capture import rolling
 
 pytestmark = pytest.mark.devices(*GPUS)
 
@@ -114,3 +115,22 @@ def test_doubles_may_still_be_kept_copied_and_swapped(device):
     store.swap(Points.wide, Points.spare)
     assert store[Points.wide].tolist() == values.tolist()
     assert store[Points.spare].tolist() == [0.1] * 21
+
+
+def test_plain_numbers_that_a_rolled_range_carries_need_no_64_bits(device, monkeypatch):
+    monkeypatch.setattr(rolling, "MOST_OPERATIONS", 0)
+
+    @kernel
+    def octaves(p):
+        weight, count = 1.0, 0
+        for i in range(4):
+            for _ in range(i + 1):
+                count += 2
+                p.x += weight * sqrt(p.x + count)
+            weight *= 0.5
+
+    found = []
+    for store, points in lacking(device, "float64", "int64"), filled(Store("python")):
+        octaves(points)
+        found.append(store[Points.x])
+    np.testing.assert_allclose(*found, 1e-6)
