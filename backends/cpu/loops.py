@@ -22,6 +22,7 @@ from relalg.staging.passes.fold import fold
 from relalg.staging.passes.hoist import hoist_invariants
 from relalg.staging.passes.jam import jam
 from relalg.staging.passes.narrow import narrow_choices
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.promote import store_early
 from relalg.staging.passes.unroll import unroll
 
@@ -37,6 +38,7 @@ _ARITHMETIC = (
 _INDEXED = ir.For, ir.LoadElement, ir.StoreElement, ir.LoadFieldAt, ir.StoreFieldAt
 
 
+@ir_pass
 def prepare(program: ir.Program, layout: Layout, width: int) -> ir.Program:
     in_blocks = {column for column, places in layout.slots if places[0][1].lanes == BLOCK}
     if any(isinstance(node, _INDEXED) for node in ir.walk(program.body)):
@@ -49,6 +51,7 @@ def prepare(program: ir.Program, layout: Layout, width: int) -> ir.Program:
     return store_early(program, long) if long and program.kind == "rows" else program
 
 
+@ir_pass
 def _optimised(
     program: ir.Program, layout: Layout, width: int, in_blocks: set[Column]
 ) -> ir.Program:
@@ -110,6 +113,7 @@ def _factor(_: ir.For, loop: ir.For) -> int:
     return _CHUNK if _CHUNK * weight <= _MOST_UNROLLED else 0
 
 
+@ir_pass
 def _expanded(program: ir.Program) -> ir.Program:
     """Expand what varies from lane to lane, where that is the better way or the only one."""
     is_uniform = Uniformity(program).is_uniform

@@ -84,6 +84,7 @@ def gather(program: ir.Program, inverse: Inverse, other: Inverse | None = None) 
     return eliminate_common_values(dataclasses.replace(first, body=body))
 
 
+@ir_pass
 def _gathered(program: ir.Program, inverse: Inverse) -> ir.Program:
     is_key = functools.partial(_is_key, program, inverse)
 

@@ -37,6 +37,7 @@ def jam(program: ir.Program, most_sums: int) -> ir.Program:
     return program
 
 
+@ir_pass
 def _jam_innermost(program: ir.Program, most_sums: int) -> ir.Program:
     """Jam each loop that it pays to, unless one inside it is jammed."""
     if not any(isinstance(x, ir.For) and _sums(x) for x in ir.walk(program.body)):
