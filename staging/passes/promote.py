@@ -1,7 +1,7 @@
 """Scalar promotion: keeps the fields that a kernel writes on its own row in variables.
 
-Each is loaded at the start, unless it is overwritten first, and stored once at the end. The race
-check has made sure that no other row can tell.
+Each is loaded at the start, unless every path overwrites it first, and stored once at the end.
+The race check has made sure that no other row can tell.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Container
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 _BARRIERS = ir.Require, ir.Fail, ir.LoadFieldAt, ir.StoreFieldAt
+_Assigned: TypeAlias = set[ir.Variable] | None  # None where no path leads
 
 
 @ir_pass
@@ -39,17 +41,16 @@ def promote_own_fields(program: ir.Program) -> ir.Program:
             return [ir.Assign(variable, args=node.args[1:], position=node.position)]
         return [node]
 
-    body = rebuild(program, replace).body
-    overwritten = _overwritten(body)
-    start: list[ir.Node] = []
-    end: list[ir.Node] = []
+    body = list(rebuild(program, replace).body)
     for (column, slot), variable in variables.items():
-        if variable not in overwritten:
-            start += _load(program, column, slot, variable)
         value, position = ir.Read(variable.type, variable), positions[column, slot]
-        end += [value, ir.StoreField(column, slot, args=(program.row, value), position=position)]
+        body += [value, ir.StoreField(column, slot, args=(program.row, value), position=position)]
+    loaded, start = _read_unassigned(tuple(body)), list[ir.Node]()
+    for (column, slot), variable in variables.items():
+        if variable in loaded:
+            start += _load(program, column, slot, variable)
     return eliminate_dead_code(
-        eliminate_common_values(dataclasses.replace(program, body=(*start, *body, *end)))
+        eliminate_common_values(dataclasses.replace(program, body=(*start, *body)))
     )
 
 
@@ -87,12 +88,35 @@ def _load(program: ir.Program, column: Column, slot: int, variable: ir.Variable)
     return [value, ir.Assign(variable, args=(value,))]
 
 
-def _overwritten(body: ir.Block) -> set[ir.Variable]:
-    """The variables that every row assigns before anything else touches them."""
-    touched: set[ir.Variable] = set()
+def _read_unassigned(body: ir.Block) -> set[ir.Variable]:
+    """The variables that some path may read before it assigns them (definite assignment)."""
     found: set[ir.Variable] = set()
-    for top in body:
-        if isinstance(top, ir.Assign) and top.variable not in touched:
-            found.add(top.variable)
-        touched.update(n.variable for n in ir.walk((top,)) if isinstance(n, ir.Read | ir.Assign))
+    leaving = defaultdict[ir.Label, list[_Assigned]](list)
+
+    def after(block: ir.Block, assigned: _Assigned) -> _Assigned:
+        assigned = None if assigned is None else set(assigned)
+        for node in block:
+            if assigned is None:
+                break
+            ends = [after(inner, assigned) for inner in node.blocks]
+            match node:  # a loop may make no turn, so it assigns nothing
+                case ir.Read() if node.variable not in assigned:
+                    found.add(node.variable)
+                case ir.Assign():
+                    assigned.add(node.variable)
+                case ir.If():
+                    assigned = _on_every(ends)
+                case ir.Scope():
+                    assigned = _on_every(ends + leaving.pop(node.label, []))
+                case ir.Leave():
+                    leaving[node.label].append(assigned)
+                    return None
+        return assigned
+
+    after(body, set())
     return found
+
+
+def _on_every(paths: list[_Assigned]) -> _Assigned:
+    reached = [assigned for assigned in paths if assigned is not None]
+    return set.intersection(*reached) if reached else None

@@ -92,3 +92,30 @@ def test_fields_that_are_only_written_skip_the_caches(width, length, monkeypatch
     kinds = {line.split()[3] for line in stores if "nontemporal" in line}
     whole_lines = {4: set(), 8: {"double>"}, 16: {"double>", "float>"}}
     assert kinds == (set() if length == 50 else whole_lines[width])
+
+
+@pytest.mark.parametrize("ending", ["otherwise", "nothing", "a read", "a loop"])
+def test_a_field_that_every_path_writes_is_not_loaded(ending, monkeypatch):
+    @kernel
+    def choose(c: Row[Cells]) -> None:
+        if c.count == 0:
+            c.v = 1
+            return
+        if c.count == 1:
+            c.v = 2
+        elif ending == "otherwise":
+            c.v = 3
+        elif ending == "a read":
+            c.v += 3
+        elif ending == "a loop":
+            for _ in range(Int32(c.count) - 2):
+                c.v = 3
+
+    monkeypatch.setattr(device, "UNCACHED", 0)
+    store, counts = cpu_store(16), np.arange(48).reshape(1, 1, 48) % 4
+    cells = store.add(Cells, counts.shape)
+    store[Cells.count], store[Cells.v] = counts, 7
+    choose(cells)
+    rest = {"otherwise": [3, 3], "nothing": [7, 7], "a read": [10, 10], "a loop": [7, 3]}[ending]
+    assert (store[Cells.v] == np.array([1, 2, *rest])[counts]).all()
+    assert ("nontemporal" in choose.explain(cells, code="llvm")) == (ending == "otherwise")
