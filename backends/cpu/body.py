@@ -34,10 +34,6 @@ _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to 
 _MOST_SKIPS = 24  # of one block's rest. LLVM's time to allocate registers grows with their cube
 
 
-def _is_worth_skipping(block: ir.Block) -> bool:
-    return cost(block, _WORTH_SKIPPING + 1) > _WORTH_SKIPPING
-
-
 class VectorBody(QueryLoops, Elements):
     def __init__(
         self,
@@ -132,11 +128,15 @@ class VectorBody(QueryLoops, Elements):
                     self._flush()
                     self._compound(node)
                     may_skip = i >= next_skip and self._uniformity.loses_rows(node)
-                    if may_skip and _is_worth_skipping(block[i + 1 : i + 65]):
+                    if may_skip and self._is_worth_skipping(block[i + 1 : i + 65]):
                         next_skip = i + len(block) // _MOST_SKIPS
                         stack.enter_context(self._unless_idle())
             self._flush()
         self._moved = outer
+
+    def _is_worth_skipping(self, block: ir.Block) -> bool:
+        least = _WORTH_SKIPPING * (4 if self._lanes.is_widened else 1)  # it is more seldom idle
+        return cost(block, least + 1) > least
 
     @contextlib.contextmanager
     def _unless_idle(self) -> Iterator[None]:
@@ -320,7 +320,7 @@ class VectorBody(QueryLoops, Elements):
                 test, ends = self._get(node.args[0]), []
                 for block, side in zip(node.blocks, (test, fn.binary("xor", test, 1)), strict=True):
                     self._mask = fn.binary("and", entering, side)
-                    costly = _is_worth_skipping(block)
+                    costly = self._is_worth_skipping(block)
                     with self._unless_idle() if costly else self._lanes.memory.scope():
                         self._block(block)
                     ends.append(self._mask)

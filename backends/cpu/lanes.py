@@ -80,6 +80,13 @@ class Lanes:
         each = constants(I32, [1 << lane for lane in range(self.width)])
         return fn.compare("eq", fn.binary("and", ours, each), each)
 
+    def first(self, count: LlvmValue) -> LlvmValue:
+        """The mask of the first `count` lanes, for any count. Bytes compare the most at a time."""
+        fn, (low, high) = self.fn, (constant(I64, end) for end in (0, self.width))
+        count = fn.intrinsic("smin", fn.intrinsic("smax", count, low), high)
+        numbers = constants(I8, range(self.width))
+        return fn.compare("slt", numbers, self.splat(fn.cast("trunc", count, I8)))
+
     def bits(self, mask: LlvmValue) -> LlvmValue:
         return self.fn.cast("zext", self.fn.cast("bitcast", mask, Type(f"i{self.width}")), I64)
 

@@ -57,7 +57,7 @@ def _along_line(
             length: Number = line.length
             if width > BLOCK:  # then the run may end inside a vector
                 length = hoister.least(length, hoister.given(stop, Level.VECTOR))
-            mask = fn.binary("and", mask, fn.compare("ult", cells.last, hoister.splat(length)))
+            mask = fn.binary("and", mask, cells.within(length))
             starts = hoister.most(length - (width - 1), 0)
             full = fn.binary("and", full, fn.compare("ult", along, llvm(starts)))
         body(cells, start, mask, full)

@@ -237,12 +237,21 @@ class LineReads(VectorCells):
     def _is_shift(self, table: Table, index: LineIndex) -> bool:
         return table is self._line.table and index.scale == index.divisor == 1
 
-    def _beyond(self, predicate: str, place: Number) -> LlvmValue:
-        """The lanes that are before a place in the kernel's own line, or from there on."""
-        bound = self._hoister.splat(self._hoister.clamped(place, 0, _LONGEST))
-        return self._lanes.memory.once(
-            (predicate, self.last, bound), lambda: self._fn.compare(predicate, self.last, bound)
+    def _before(self, place: Number) -> LlvmValue:
+        """The lanes that are before a place in the kernel's own line."""
+        hoister, lanes = self._hoister, self._lanes
+        if lanes.is_widened:
+            return hoister.emit("first", lanes.first, place - self._along).value
+        bound = hoister.splat(hoister.clamped(place, 0, _LONGEST))
+        return lanes.memory.once(
+            ("before", self.last, bound), lambda: self._fn.compare("slt", self.last, bound)
         )
+
+    def within(self, stop: Number) -> LlvmValue:
+        """The lanes that lie in the kernel's own line, before `stop`."""
+        if self._lanes.is_widened:
+            return self._fn.binary("xor", self._before(stop), self._before(0))
+        return self._fn.compare("ult", self.last, self._hoister.splat(stop))
 
     def _load_clamped(self, table: Table, first: Number, index: LineIndex, slot: Slot) -> LlvmValue:
         fn, single, fixed = self._fn, self._windows.single, index.fixed
@@ -253,9 +262,9 @@ class LineReads(VectorCells):
         begin, stop = self._range(table, index)
         early, late = self._bounds(table, index)[:: 1 if index.scale > 0 else -1]
         if not isinstance(begin, int) or begin > 0:
-            value = fn.select(self._beyond("slt", begin), single(slot, first + early), value)
+            value = fn.select(self._before(begin), single(slot, first + early), value)
         if step > 0 or index.bounds:
-            value = fn.select(self._beyond("sge", stop), single(slot, first + late), value)
+            value = fn.select(self._before(stop), value, single(slot, first + late))
         return value
 
     def _periods(self, table: Table, index: LineIndex) -> tuple[LineIndex, LineIndex]:
@@ -274,4 +283,4 @@ class LineReads(VectorCells):
     def _load_wrapped(self, table: Table, first: Number, index: LineIndex, slot: Slot) -> LlvmValue:
         periods = self._periods(table, index)
         early, late = (self._window(first, x, slot, self._extent(table)) for x in periods)
-        return self._fn.select(self._beyond("sge", self._range(table, periods[0])[1]), late, early)
+        return self._fn.select(self._before(self._range(table, periods[0])[1]), early, late)

@@ -12,7 +12,7 @@ from relalg.backends.cpu.cells import axis_steps, coordinates_at, stored_extent
 from relalg.backends.cpu.hoisting import Hoister, Level, Number, llvm
 from relalg.backends.cpu.interior import Interior
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I8, I32, I64, LlvmValue, constant, constants
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant, constants
 from relalg.backends.cpu.runs import Run, RunCursor, WriteBody
 from relalg.backends.cpu.thin_cells import Offsets, ThinCells, ThinGrid
 from relalg.backends.memory import BLOCK
@@ -77,14 +77,9 @@ class ThinLoops:
         cells = ThinCells(lanes, self._grid, start, own, inside=inside)
         mask, is_full = lanes.mask(run.bits, start), fn.compare("eq", run.bits, -1)
         if lanes.width > BLOCK and not inside:  # the run may end inside the vector
-            left = fn.intrinsic(
-                "umin", fn.binary("sub", run.end, start), constant(I64, lanes.width)
-            )
-            count = lanes.splat(fn.cast("trunc", left, I8))
-            mask = fn.binary(
-                "and", mask, fn.compare("sgt", count, constants(I8, range(lanes.width)))
-            )
-            is_full = fn.binary("and", is_full, fn.compare("eq", left, lanes.width))
+            left = fn.binary("sub", run.end, start)
+            mask = fn.binary("and", mask, lanes.first(left))
+            is_full = fn.binary("and", is_full, fn.compare("sge", left, lanes.width))
         self._body(cells, start, mask, is_full)
         self._move(own, self._of_width)
         return fn.binary("add", start, lanes.width)
