@@ -74,7 +74,9 @@ class Streams:
 
     def __init__(self, lanes: Lanes, program: ir.Program, start: LlvmValue) -> None:
         self._lanes, self._start = lanes, start
-        self._leads = leading_accesses(program, 0 if lanes.layout.is_large else _FEW)
+        # A widened kernel does so little for each byte that it waits even for the last level.
+        self._is_far = lanes.layout.is_large or lanes.is_widened
+        self._leads = leading_accesses(program, 0 if self._is_far else _FEW)
         self._unread = written_only(program) if lanes.layout.outgrows_caches else set()
 
     def _bypasses(self, column: Column, slot: int) -> bool:
@@ -104,9 +106,9 @@ class Streams:
         def emit() -> None:
             table = node.column.table
             first = self._moved(base, stride, table, lines)
-            if lanes.layout.is_large:
+            if self._is_far:
                 self._ahead(self._lines_on(first, stride, table), stride, 0)
-            elif not lanes.is_widened:
+            else:
                 self._ahead(first, stride)
 
         if blocked == 1 and not self._bypasses(node.column, node.slot):
