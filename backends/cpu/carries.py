@@ -13,7 +13,7 @@ from typing import NamedTuple
 from relalg.backends.cpu.interior import invariants
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, Spot, constant
-from relalg.backends.cpu.thin_cells import shifts
+from relalg.backends.cpu.shifts import shifts
 from relalg.backends.memory import BLOCK
 from relalg.staging import ir
 from relalg.staging.ir.operations import ELEMENTARY

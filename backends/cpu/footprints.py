@@ -34,17 +34,11 @@ def footprints(program: ir.Program) -> Footprints:
 def displaced(value: ir.Value) -> tuple[ir.Value, int] | None:
     """`value` as another one plus a whole number, which may overflow."""
     match value:
-        case ir.Op(name="add", args=(x, ir.Const(value=k)) | (ir.Const(value=k), x)) if _is_whole(
-            k
-        ):
-            return x, int(k)
-        case ir.Op(name="sub", args=(x, ir.Const(value=k))) if _is_whole(k):
+        case ir.Op(name="add", args=(x, ir.Const(value=k)) | (ir.Const(value=k), x)):
+            return (x, int(k)) if float(k).is_integer() else None
+        case ir.Op(name="sub", args=(x, ir.Const(value=k))) if float(k).is_integer():
             return x, -int(k)
     return None
-
-
-def _is_whole(number: float) -> bool:
-    return float(number).is_integer()
 
 
 def guess(value: ir.Value, depth: int = _DEPTH) -> tuple[ir.Value, int]:

@@ -11,7 +11,7 @@ from relalg.backends.cpu.line_indices import LARGEST_STRIDE
 from relalg.backends.cpu.line_loops import by_lines
 from relalg.backends.cpu.llvm import LlvmValue
 from relalg.backends.cpu.runs import WriteBody
-from relalg.backends.cpu.thin_cells import shifts
+from relalg.backends.cpu.shifts import shifts
 from relalg.backends.cpu.thin_loops import ThinLoops
 from relalg.backends.grid import SHORT_LINE, TINY_LINE
 from relalg.backends.needs import Word

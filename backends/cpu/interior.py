@@ -12,36 +12,14 @@ from typing import NamedTuple
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.hoisting import Hoister, Level, Number
 from relalg.backends.cpu.llvm import I1, I64, LlvmValue, constant
+from relalg.backends.cpu.shifts import coordinate_plus
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.ir.operations import COMPARISONS
-from relalg.staging.ir.types import Scalar
 
-_FARTHEST = 1 << 20
 _BEYOND = 1 << 40  # any coordinate
 _WORTH = 32  # a tight loop is written if it saves one operation in this many
 _BY_LOOP, _BY_TEST = 6, 4  # the operations that are saved
-
-
-def coordinate_plus(x: ir.Value) -> tuple[ir.Coordinate, int] | None:
-    """Take a value apart as a coordinate and a constant, which is too small to overflow."""
-    step, moved = 0, 0
-    while x.type in (Scalar.I32, Scalar.I64) and moved < _FARTHEST:
-        match x:
-            case ir.Coordinate():
-                return x, step
-            case (
-                ir.Op(name="add", args=(other, ir.Const(value=k)))
-                | ir.Op(name="add", args=(ir.Const(value=k), other))
-            ):
-                x, step, moved = other, step + int(k), moved + abs(int(k))
-            case ir.Op(name="sub", args=(other, ir.Const(value=k))):
-                x, step, moved = other, step - int(k), moved + abs(int(k))
-            case ir.Op(name="cast", args=(other,)):
-                x = other
-            case _:
-                break
-    return None
 
 
 class _Test(NamedTuple):

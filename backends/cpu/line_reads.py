@@ -208,10 +208,8 @@ class LineReads(VectorCells):
         slot: Slot,
         gather: Callable[[], LlvmValue],
     ) -> LlvmValue:
-        is_hoisted, may_overrun = (
-            level_of(index.fixed) < Level.VECTOR,
-            self._may_overrun(slot, index),
-        )
+        is_hoisted = level_of(index.fixed) < Level.VECTOR
+        may_overrun = self._may_overrun(slot, index)
         if extremes_of(index):
             saving = (2 if may_overrun else BLOCK) if is_hoisted else _SAVED_IN_A_LOOP
             self._line.interior.saving += saving

@@ -21,8 +21,8 @@ from relalg.backends.cpu.narrow import widening
 from relalg.backends.cpu.runs import each_run
 from relalg.backends.cpu.scalar import ScalarBody
 from relalg.backends.cpu.scatter import Scatter
+from relalg.backends.cpu.shifts import shifts
 from relalg.backends.cpu.spread_parts import split_spreads
-from relalg.backends.cpu.thin_cells import shifts
 from relalg.backends.cpu.unchecked_stores import Logs
 from relalg.backends.device import SlowPath
 from relalg.backends.layout import Layout

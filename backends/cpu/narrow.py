@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 
 from relalg.backends.cpu.arithmetic import to_memory
-from relalg.backends.cpu.interior import coordinate_plus
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import LlvmValue
+from relalg.backends.cpu.shifts import coordinate_plus
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK, PLANAR
 from relalg.staging import ir

@@ -9,15 +9,13 @@ An ordinary store first reads its line from memory. A non-temporal one does not.
 
 from __future__ import annotations
 
-import functools
-
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
+from relalg.backends.cpu.shifts import shifts
 from relalg.backends.memory import ALIGNMENT, BLOCK, PLANAR
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.analysis.stencils import as_affine
 from relalg.staging.ir.types import Column, Table, stored_as
 
 _AHEAD = 1536  # bytes
@@ -28,29 +26,14 @@ _FARTHEST = 1 << 10  # cells: a longer offset is probably clamped or wrapped
 Lines = tuple[int, ...]  # an offset along each axis but the last
 
 
-def _offset(cell: ir.Value, row: ir.Value) -> tuple[int, ...] | None:
-    """Where a cell lies from the kernel's own, if that is fixed."""
-    axes = range(ir.table_of(row).axes)
-    if cell is row:
-        return tuple(0 for _ in axes)
-    if not isinstance(cell, ir.Cell) or cell.type is not row.type or not (found := as_affine(cell)):
-        return None
-    source, step = found
-    is_shift = step.matrix == tuple(tuple(int(i == j) for j in axes) for i in axes)
-    if not is_shift or (start := _offset(source, row)) is None:
-        return None
-    offset = tuple(map(sum, zip(start, step.offset, strict=True)))
-    return offset if max(map(abs, offset)) <= _FARTHEST else None
-
-
 def leading_accesses(program: ir.Program, few: int = _FEW) -> dict[ir.Node, Lines]:
     """For each slot of the program's grid, the access that lies furthest on, and its offset."""
     if not program.table.is_grid:
         return {}
-    offset_of = functools.cache(functools.partial(_offset, row=program.row))
+    offsets = shifts(program, _FARTHEST)
     found: dict[tuple[Column, int], dict[Lines, ir.Node]] = {}
     for node in ir.walk(program.body):
-        if isinstance(node, ir.LoadField | ir.StoreField) and (at := offset_of(node.args[0])):
+        if isinstance(node, ir.LoadField | ir.StoreField) and (at := offsets.get(node.args[0])):
             found.setdefault((node.column, node.slot), {}).setdefault(at[:-1], node)
     if sum(map(len, found.values())) <= few:
         return {}

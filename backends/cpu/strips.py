@@ -13,7 +13,7 @@ import numpy as np
 
 from relalg.backends.commands import Task
 from relalg.backends.cpu.schedule import Division
-from relalg.backends.cpu.sweeps import shifts
+from relalg.backends.cpu.sweeps import moves_along
 from relalg.backends.cpu.tiling import FAR_CACHE, NEAR_CACHE
 from relalg.backends.memory import BLOCK, Data, Selection
 from relalg.staging.ir.types import Column, stored_as
@@ -40,8 +40,8 @@ def window_of(task: Task) -> Window:
     for access in task.effects.accesses:
         if isinstance(access.target, Column) and access.target.table.is_grid:
             for path in access.stencil or ():
-                planes.setdefault(access.target, set()).add(sum(shifts(path, 0) or ()))
-                lines = max(lines, abs(sum(shifts(path, 1) or ())))
+                planes.setdefault(access.target, set()).add(sum(moves_along(path, 0) or ()))
+                lines = max(lines, abs(sum(moves_along(path, 1) or ())))
     if all(len(each) == 1 for each in planes.values()):
         return Window(0, 0)
     sizes = (

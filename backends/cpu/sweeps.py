@@ -30,7 +30,7 @@ class Reach(NamedTuple):
     second: int | None  # None if they may read anywhere along it
 
 
-def shifts(path: Path, axis: int) -> list[int] | None:
+def moves_along(path: Path, axis: int) -> list[int] | None:
     """How far each step of a path moves along an axis; None unless each moves a fixed way."""
     steps = [step for step in path if isinstance(step, Affine) and axis < len(step.offset)]
     rows = (step.matrix[axis] for step in steps)
@@ -46,7 +46,7 @@ def _reach(task: Task, axis: int) -> int | None:
             if access.stencil is None:
                 return None
             for path in access.stencil:
-                moves = shifts(path, axis)
+                moves = moves_along(path, axis)
                 if moves is None or any(getattr(step, "table", None) is not table for step in path):
                     return None
                 reach = max(reach, sum(map(abs, moves)))

@@ -8,48 +8,20 @@ written again for the inside of the grid, where only the last axis needs that.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.cells import VectorCells, axis_steps, wrapped
+from relalg.backends.cpu.footprints import Offsets
 from relalg.backends.cpu.hoisting import Hoister, Level, Number
-from relalg.backends.cpu.interior import Interior, coordinate_plus
+from relalg.backends.cpu.interior import Interior
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import LlvmValue
 from relalg.backends.cpu.windows import Windows, may_overrun
 from relalg.backends.grid import SHORT_LINE
 from relalg.backends.needs import Word
 from relalg.staging import ir
-from relalg.staging.ir.types import Table
-
-_MOST_LOADS = 32  # for one cell, which needs one for each distance that clamping may leave
-
-Offsets: TypeAlias = tuple[int, ...]
-
-
-def shifts(program: ir.Program) -> dict[ir.Value, Offsets]:
-    """The cells of a kernel's own grid that are at small constant offsets from its row."""
-    table = program.table
-    found: dict[ir.Value, Offsets] = {program.row: (0,) * table.axes}
-    for node in ir.walk(program.body):
-        if isinstance(node, ir.Cell) and node.type is table:
-            steps = [_offset(x, axis, table, found) for axis, x in enumerate(node.args)]
-            offsets = tuple(step for step in steps if step is not None)
-            loads = (2 if wraps else abs(x) + 1 for x, wraps in zip(offsets, table.periodic) if x)  # noqa: B905
-            if len(offsets) == table.axes and math.prod(loads) <= _MOST_LOADS:
-                found[node] = offsets
-    return found
-
-
-def _offset(x: ir.Value, axis: int, table: Table, known: Mapping[ir.Value, Offsets]) -> int | None:
-    source, step = coordinate_plus(x) or (None, 0)
-    if source is None or source.axis != axis or source.args[0] not in known:
-        return None
-    before = known[source.args[0]][axis]
-    # A step back from a clamped cell does not undo the step to it.
-    return before + step if table.periodic[axis] or before * step >= 0 else None
 
 
 class ThinGrid(NamedTuple):

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from relalg.backends.cpu.cells import axis_steps, coordinates_at, stored_extent
+from relalg.backends.cpu.footprints import Offsets
 from relalg.backends.cpu.hoisting import Hoister, Level, Number, llvm
 from relalg.backends.cpu.interior import Interior
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant, constants
 from relalg.backends.cpu.runs import Run, RunCursor, WriteBody
-from relalg.backends.cpu.thin_cells import Offsets, ThinCells, ThinGrid
+from relalg.backends.cpu.thin_cells import ThinCells, ThinGrid
 from relalg.backends.memory import BLOCK
 from relalg.staging import ir
 
