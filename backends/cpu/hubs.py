@@ -48,7 +48,7 @@ class Split(NamedTuple):
 def split_of(program: ir.Program, layout: Layout) -> Split | None:
     """Loops can be split if they only reduce, none needs another's sums, and the code around them
     has no effect that would be repeated."""
-    ends = [i + 1 for i, top in enumerate(program.body) if _has_query(top)]
+    ends = [i + 1 for i, top in enumerate(program.body) if has_query(top)]
     if not ends or program.kind != "rows" or program.table.is_grid:
         return None
     nodes, uses = list(_outside_loops(program.body[: ends[-1]])), uses_in(program.body)
@@ -72,7 +72,7 @@ def split_of(program: ir.Program, layout: Layout) -> Split | None:
     return Split(loops, ends[-1])
 
 
-def _has_query(top: ir.Node) -> bool:
+def has_query(top: ir.Node) -> bool:
     return any(isinstance(node, ir.ForEach) for node in ir.walk((top,)))
 
 

@@ -19,7 +19,7 @@ from relalg.backends.cpu.access import Positions
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.flow import cost, leaves
-from relalg.backends.cpu.hubs import Pieces, split_of
+from relalg.backends.cpu.hubs import Pieces, has_query, split_of
 from relalg.backends.cpu.inner_vectorise import spread
 from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, constants
 from relalg.backends.cpu.referrers import Ranges, Referrers
@@ -59,11 +59,13 @@ class QueryLoops(Referrers):
         body, split = self._program.body, split_of(self._program, self._lanes.layout)
         if split is None:
             yield body
-            return
-        self._pieces = Pieces(self._lanes, split)
-        self._block(body[: split.length])
-        with self._fn.when(self._fn.binary("xor", self._pieces.is_piece, 1)):
-            yield body[split.length :]
+        else:
+            self._pieces = Pieces(self._lanes, split)
+            self._block(body[: split.length])
+            with self._fn.when(self._fn.binary("xor", self._pieces.is_piece, 1)):
+                yield body[split.length :]
+        if any(map(has_query, body)):
+            poll(self._lanes, self._services.budget, 0)  # for the turns that were only counted
 
     def _pieces_of(self, node: ir.ForEach) -> Pieces | None:
         return self._pieces if self._pieces and node in self._pieces.split.loops else None
@@ -176,8 +178,8 @@ class QueryLoops(Referrers):
                 fn.jump_unless(fn.any(present), after)
             start = fn.binary("add", fn.binary("mul", block, BLOCK), lane)
             self._turn(node, going, entries, lanes.consecutive(start, streams=True), present)
+            self._count_turn(node)
         fn.fall_into(after)
-        poll(lanes, self._services.budget, fn.binary("sub", stop, first))
 
     def _across(
         self, node: ir.ForEach, going: LlvmValue, ranges: Ranges, few: int = 0
@@ -194,7 +196,7 @@ class QueryLoops(Referrers):
         with lanes.memory.scope():
             self._turn(node, going, ranges.entries, Positions(index), present)
         fn.store(fn.select(present, fn.binary("add", index, 1), index), cursor)
-        poll(lanes, self._services.budget)
+        self._count_turn(node)
         fn.jump(head)
         fn.begin(after)
         return index

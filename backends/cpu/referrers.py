@@ -11,6 +11,7 @@ from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import poll
+from relalg.backends.cpu.hubs import has_query
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.cpu.spread_loops import SpreadLoops
 from relalg.backends.memory import BLOCK, TAILED_WORDS, IndexArray, Packing, SliceForm
@@ -140,7 +141,16 @@ class Referrers(SpreadLoops):
         with self._lanes.memory.scope(afresh=True):
             self._visit(node, ranges.entries, dataclasses.replace(index, streams=streams), mask)
         self._values, self._runs, self._cells, self._is_along, self._copies = outer
-        poll(self._lanes, self._services.budget)
+        self._count_turn(node)
+
+    def _count_turn(self, loop: ir.ForEach) -> None:
+        """An innermost loop leaves the poll to the code round it. It has at most a table's turns,
+        and sums that outlive a call are kept in memory."""
+        fn, budget = self._fn, self._services.budget
+        if any(map(has_query, loop.blocks[0])):
+            poll(self._lanes, budget)
+        else:
+            fn.store(fn.binary("sub", fn.load(I64, budget), 1), budget)
 
 
 def _reads_more(loop: ir.ForEach, copies: _Copies) -> bool:

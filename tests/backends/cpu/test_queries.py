@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support import degrees
 from support.degrees import KERNELS, SHAPES, Arcs, Sites, graph, load, results
 from support.devices import EACH_WIDTH, GPUS, cpu_store, eager_store
 
-from relalg import Float32, Graph, KernelError, Store, kernel, row_id
+from relalg import Float32, Graph, Int32, KernelError, Store, kernel, row_id
 from relalg.backends.memory import SHORT_ROW, SliceForm
 from relalg.typed.fields import column_of
 
@@ -154,3 +155,18 @@ def test_a_kernel_with_many_loops_has_one_way_through_each():
     assert "cttz" not in many_loops.explain(sites, code="llvm")
     many_loops(load(oracle := Store("python"), graph("hubs", arcs=200)))
     assert results(store) == results(oracle)
+
+
+@kernel
+def two_loops(v):
+    v.count = Int32(sum(arc.head.mark for arc in v.out))
+    v.other = Int32(sum(arc.head.mark for arc in (v.best or v).out))
+
+
+def test_innermost_loops_leave_the_poll_to_the_code_round_them():
+    sites = load(cpu_store(), graph("hubs"))
+    polls = [
+        len(re.findall(r"call i32 %", step.explain(sites, code="llvm")))
+        for step in (add_up, two_loops)
+    ]
+    assert polls == [2, 2]  # after a vector of rows, and after a run of them
