@@ -23,7 +23,7 @@ from relalg.joins.sweeps import Sweep
 from relalg.primitives import scan
 from relalg.primitives.arrays import twin
 from relalg.primitives.workspace import Workspace
-from relalg.spatial import cells, trees, walks
+from relalg.spatial import cells, grids, trees, walks
 from relalg.spatial.cells import BinningPlan, CellCover
 from relalg.spatial.index_state import ESCAPED, IndexState, Walk
 from relalg.spatial.trees import Volumes
@@ -157,30 +157,39 @@ class _Join:
     def _through_grid(
         self, query: ExportedIndex, target: ExportedIndex, ours: CellCover, grid: CellCover
     ) -> Iterator[str]:
-        def strategy(plan: BinningPlan, walk: Walk, *, is_half: bool, compare: int = NONE) -> str:
-            entries, staged = grid.entries(plan), ours if compare == NONE else None
+        def strategy(plan: BinningPlan, *, is_packed: bool = False, compare: int = NONE) -> str:
+            is_half = compare != NONE or (query is target and plan.is_corner)
+            counts = [2 if is_half and plan.is_dense else 3, 3, 3][: grid.axes]
+            lines = tuple(counts[:-1]) if is_packed else None
+            walk: Walk = walks.GridWalk(grid, ours, plan, is_half, lines)
+            entries, staged = grid.entries(plan), None
+            if compare != NONE and plan.is_dense:
+                walk = walks.LaterLines(_LINES[grid.axes])
+            else:
+                staged = ours
             is_ordered = is_half or (self._is_self and plan.is_corner and not target.can_escape)
             order = self._share(target, entries, _OURS) if is_ordered else None
             rest = walk, self._share(target, entries, _THEIRS), staged, order, is_half
             return named(
-                sweep=self._sweep("an index", self._role, *rest, filters=compare != NONE),
+                sweep=self._sweep("an index", self._role, *rest, filters=is_packed),
                 order="IN_TARGET_ORDER" if is_ordered else "AS_MEMBERS",
                 plan=target.plans[plan],
+                is_packed=is_packed,
+                least_bins=grids.least_bins(counts) if is_packed and not plan.is_dense else 0,
                 compare=compare,
                 differs=self._tasks.counter(target.space, cells.DIFFERS),
             )
 
-        can_be_dense = not (grid.hash or grid.bins)
+        can_be_dense, compare = not (grid.hash or grid.bins), NONE
         if self._is_self and can_be_dense and ours.is_range and not grid.is_range:
             target.space.share(twin(ours.described, "another"), query.space.places(ours.described))
             compare = self._tasks.routine(target.space, grid.compare(target.side, ours.described))
-            lines = walks.LaterLines(_LINES[grid.axes])
-            yield strategy(BinningPlan(True, True, True), lines, is_half=True, compare=compare)
         for is_corner in (True, False)[: 1 + grid.is_range]:
             for is_dense in (True, False)[not can_be_dense :]:
-                plan, is_half = BinningPlan(is_dense, is_corner, not grid.is_range), query is target
-                is_half &= is_corner
-                yield strategy(plan, walks.GridWalk(grid, ours, plan, is_half), is_half=is_half)
+                plan = BinningPlan(is_dense, is_corner, not grid.is_range)
+                if is_corner and can_be_dense and (ours.is_range or grid.is_range):
+                    yield strategy(plan, is_packed=True, compare=compare)
+                yield strategy(plan)
 
     def _escapes(self, role: int) -> str:
         """Write the sweep in which the other side's rows visit those that this side's index cannot

@@ -52,7 +52,7 @@ def probe(body: JoinBody, sweep: Sweep) -> ir.Program:
     Its arguments are the join's, then the `sample_shift`, then the walk's.
     """
     c, sides = Builder(), (sweep.query, sweep.other)
-    given, shift = body.declare(c), c.parameter(name="shift")
+    given, shift = body.declare(c), c.parameter(name="sample")
     per_query, per_candidate, per_hit = _gains(body, sweep)
     with c.when((c.item & (((1 << shift) - 1) * BLOCK)).eq(0)):
         c.total(GAIN, 0, "add", per_query)

@@ -47,6 +47,12 @@ def _least_gap(counts: tuple[int, ...]) -> float:
     return min(b - a for a, b in itertools.pairwise([*starts, 2**32])) / 2**32
 
 
+def least_bins(counts: Sequence[int]) -> int:
+    """The hashed bins that keep apart the lines of a window with so many cells on each axis."""
+    *outer, length = counts
+    return int((length + 4) / _least_gap(tuple(outer))) + 1
+
+
 class HashGrid(IndexState):
     """The data of a `SpatialHash` for one set."""
 
@@ -190,13 +196,12 @@ class HashGrid(IndexState):
         counts = [a + b + 1 for a, b in zip(self._spans, query._spans, strict=True)]
         if is_half and self.plan.is_dense:
             counts[0] = query._spans[0] - self._offsets(query)[0] + 1
-        *outer, length = counts
+        outer = tuple(counts[:-1])
         is_few = math.prod(outer) <= MOST_LINES and self.space.context.device.spreads
         is_ours = not (self.staged.hash or self.staged.bins)
         if not (is_few and self.plan.is_corner and is_ours):
             return None
-        is_apart = self.plan.is_dense or _least_gap(tuple(outer)) * self._bins > length + 4
-        return tuple(outer) if is_apart else None
+        return outer if self.plan.is_dense or self._bins >= least_bins(counts) else None
 
     def _measure_disorder(self) -> None:
         device = self.space.context.device

@@ -127,6 +127,8 @@ def test_sums_and_argmins_with_filters_and_tiles(tmp_path):
         ("pull", ["total", "team"], "cells3", bodies.Motes),
         ("nearest", ["best"], "ranges", bodies.Motes),
         ("gather", ["best", "wide"], "scan", bodies.Specks),
+        ("press", ["total"], "ranges", bodies.Motes),
+        ("probe", ["wide"], "cells2", bodies.Specks),
     ):
         effects = [
             bodies.Effect(role, place, lambda a, b: a.x - b.x + b.weight, lambda a, b: a.id != b.id)

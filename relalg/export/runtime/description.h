@@ -99,6 +99,7 @@ typedef struct {
     const uint64_t *own; /* the user's numbers, for the parameters that have no name */
     const int64_t *stable_ids;
     int64_t count, room, limit, phase, pairs, made, entries;       /* edits and joins */
+    int64_t sample;                                                /* their filters */
     int64_t size, length, shift, chunks, ends, bins, run;          /* sorting */
     int64_t step, level, depth, end;                               /* trees */
     uint64_t centre[MOST_AXES], scale;                             /* the bits of floats */

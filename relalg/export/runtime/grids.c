@@ -87,7 +87,7 @@ static int build(store *s, const index_info *info, const plan_info *plan, index_
 /* Whether each row's range is just the cells around its point. */
 static int is_centred(store *s, const strategy_info *strategy, const index_state *target,
                       const index_state *query, int axes, bool *found) {
-    *found = !target->escaped && !query->escaped && query->grid.is_even && target->grid.has_margin;
+    *found = !target->escaped && !query->escaped && query->grid.is_even;
     for (int axis = 0; axis < axes; axis++) *found &= query->grid.spans[axis] == 2;
     if (!*found) return OK;
     reset(s, strategy->differs);
@@ -107,13 +107,18 @@ static arguments later_lines(const index_state *v, int axes) {
 int grid_pass(store *s, const join_info *j, pass *found, const strategy_info **taken) {
     const index_info *info = &s->module->indexes.at[j->indexes[!j->role]];
     index_state *v = &s->indexes[j->indexes[!j->role]];
+    const index_state *query = &s->indexes[j->indexes[j->role]];
     int axes = info->grid->axes;
     EACH(strategy, j->strategies) {
         const plan_info *plan = &info->grid->plans.at[strategy->plan];
         index_state trial = *v;
-        bool suits = measure(s, info, plan, &trial);
+        bool is_shell = strategy->compare != NONE && plan->is_dense;
+        bool suits = measure(s, info, plan, &trial) && trial.grid.bins >= strategy->least_bins &&
+                     (!is_shell || trial.grid.has_margin);
+        for (int axis = 0; axis < axes && strategy->is_packed; axis++)
+            suits &= trial.grid.spans[axis] + query->grid.spans[axis] <= 2;
         if (suits && strategy->compare != NONE)
-            TRY(is_centred(s, strategy, &trial, &s->indexes[j->indexes[j->role]], axes, &suits));
+            TRY(is_centred(s, strategy, &trial, query, axes, &suits));
         if (!suits) continue;
         if (!v->built || v->grid.plan != strategy->plan) {
             *v = trial, v->built = 0;
@@ -121,7 +126,7 @@ int grid_pass(store *s, const join_info *j, pass *found, const strategy_info **t
             v->built = now(s), v->grid.plan = strategy->plan;
         }
         *taken = strategy;
-        found->walk = strategy->compare == NONE ? box_of(v) : later_lines(v, axes);
+        found->walk = is_shell ? later_lines(v, axes) : box_of(v);
         break; /* the last one suits any rows */
     }
     return OK;

@@ -83,7 +83,7 @@ static int choose_task(store *s, const pass *p, arguments given, int *task) {
     float gain;
     *task = p->sweep->task;
     if (!filter || p->queries < filter->least_queries) return OK;
-    given.shift = most(bit_length(p->queries) - FILTER_SAMPLE_BITS - 1, 0);
+    given.sample = most(bit_length(p->queries) - FILTER_SAMPLE_BITS - 1, 0);
     reset(s, filter->gain);
     TRY(run_items(s, filter->probe, p->queries, &given));
     memcpy(&gain, s->globals[filter->gain].data, sizeof gain);

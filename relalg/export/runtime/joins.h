@@ -66,8 +66,9 @@ typedef struct {
     sweep_info sweep;
     query_order order;
     bool is_tiled; /* a scan, in which a query has an item for each tile of the entries */
-    int plan;
-    int compare, differs; /* for a sweep of the later lines of cells */
+    bool is_packed; /* one loop takes all the lines of a window, of at most three cells a side */
+    int plan, least_bins;
+    int compare, differs; /* for a sweep that meets a point and its range from one end */
 } strategy_info;
 
 typedef struct {
