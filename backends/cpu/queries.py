@@ -184,22 +184,28 @@ class QueryLoops(Referrers):
     def _across(
         self, node: ir.ForEach, going: LlvmValue, ranges: Ranges, few: int = 0
     ) -> LlvmValue:
-        """Go across while more than a `few` lanes have referrers left. Return how far each got."""
+        """Go across while more than a `few` lanes have referrers left. Return how far each got.
+
+        The turn is a scalar. To add 1 to a vector, LLVM may make all ones with `vpternlog`, which
+        waits for the register's old value, and so for the whole of the turn before.
+        """
         fn, lanes = self._fn, self._lanes
-        cursor, head, after = fn.variable(ranges.first.type), fn.label(), fn.label()
-        fn.store(ranges.first, cursor)
+        counter, head, after = fn.variable(I32), fn.label(), fn.label()
+        degrees = fn.binary("sub", ranges.stop, ranges.first)
+        fn.store(constant(I32, 0), counter)
         fn.fall_into(head)
-        index = fn.load(ranges.first.type, cursor)
-        present = fn.binary("and", fn.load(lanes.bit, going), fn.compare("slt", index, ranges.stop))
+        turns = lanes.splat(turn := fn.load(I32, counter))
+        present = fn.binary("and", fn.load(lanes.bit, going), fn.compare("slt", turns, degrees))
         many = fn.compare("sgt", fn.intrinsic("ctpop", lanes.bits(present)), few) if few else None
         fn.jump_unless(many or fn.any(present), after)
+        index = fn.select(present, fn.binary("add", ranges.first, turns), 0)
         with lanes.memory.scope():
             self._turn(node, going, ranges.entries, Positions(index), present)
-        fn.store(fn.select(present, fn.binary("add", index, 1), index), cursor)
+        fn.store(fn.binary("add", turn, 1), counter)
         self._count_turn(node)
         fn.jump(head)
         fn.begin(after)
-        return index
+        return fn.binary("add", ranges.first, fn.intrinsic("smin", turns, degrees))
 
     def _along(self, node: ir.ForEach, ranges: Ranges, sums: Sums) -> None:
         fn, lanes = self._fn, self._lanes
