@@ -131,6 +131,15 @@ def test_a_scatter_uses_every_thread_and_little_memory(kind, shuffled, monkeypat
     ), text
 
 
+@pytest.mark.slow
+def test_a_light_scatter_through_both_ends_becomes_two_gathers():
+    points, edges = lattice(48, Edges, shuffled=True)
+    store = loaded(Edges, points, edges)
+    conduct(store.all(Edges))
+    np.testing.assert_array_equal(store[Verts.flow], outflow(store, edges))
+    assert "inverse of Edges.tail and inverse of Edges.head" in conduct.explain(store.all(Edges))
+
+
 @pytest.mark.devices(*GPUS)
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_scatter_by_atomics_loses_no_term(shuffled, device):

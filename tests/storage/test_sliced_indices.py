@@ -231,3 +231,6 @@ def test_a_library_has_its_own_indices(tmp_path):
         exchange(oracle.all(Arcs), 3), degrees.both_ways(sites)
         found = [store[column_of(field).name].tolist() for field in RESULTS[:3]]
         assert [*found, store["seen"]] == [*results(oracle)[:3], oracle[seen]], shape
+        store["Arcs.size"] = oracle[Arcs.size] = oracle[Arcs.size] + 1  # and no key changes
+        store.run("both_ways"), degrees.both_ways(sites)
+        assert np.array_equal(store["Sites.total"], oracle[Sites.total])

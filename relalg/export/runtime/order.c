@@ -280,7 +280,10 @@ static int64_t end_of(const routine_words *words) {
     return ((const int32_t *)words->starts)[words->count * TAILED_WORDS] + BLOCK;
 }
 
-static int copy_slot(const store *s, key_info which, memory entries, int64_t count, memory *copy) {
+/* Copy a slot into the order of some entries, unless it is as it was when last `copied`. */
+static int copy_slot(const store *s, key_info which, moment copied, memory entries, int64_t count,
+                     memory *copy) {
+    if (copied && s->field_times[which.field] < copied) return OK;
     const slot_info *slot = &s->module->fields.at[which.field].slots.at[which.slot];
     TRY(allocate(copy, count * slot->size));
     for (int64_t i = 0; i < count; i++) {
@@ -306,28 +309,31 @@ static int make_index(const store *s, const link_info *link, csr *found, int32_t
     for (int64_t p = 0; p < size; p++)
         if (ints(index[INDEX_ENTRIES])[p] != NO_ROW)
             ((uint16_t *)index[INDEX_MASKS].data)[p / BLOCK] |= 1 << p % BLOCK;
-    for (int i = 0; i < link->index_copies.count; i++)
-        TRY(copy_slot(s, link->index_copies.at[i], index[INDEX_ENTRIES], size, &found->copies[i]));
     return OK;
 }
 
 int make_csr(store *s, int inverse) {
     const link_info *link = &s->module->inverses.at[inverse];
     csr *found = &s->csrs[inverse];
-    if (found->is_current) return OK;
-    TRY(invert(s, link, found));
-    int64_t count = ints(found->starts)[s->tables[link->target].capacity];
-    for (int i = 0; i < link->csr_copies.count; i++)
-        TRY(copy_slot(s, link->csr_copies.at[i], found->entries, count,
-                      &found->copies[MOST_COPIES + i]));
-    if (link->has_index) {
-        memory degrees = {0};
-        TRY(allocate(&degrees, 4 * s->tables[link->target].capacity));
-        int status = make_index(s, link, found, ints(degrees));
-        release(&degrees);
-        TRY(status);
+    if (!found->is_current) {
+        TRY(invert(s, link, found));
+        if (link->has_index) {
+            memory degrees = {0};
+            TRY(allocate(&degrees, 4 * s->tables[link->target].capacity));
+            int status = make_index(s, link, found, ints(degrees));
+            release(&degrees);
+            TRY(status);
+        }
+        found->is_current = true, found->copied = 0;
     }
-    found->is_current = true;
+    memory *copy = found->copies, sliced = found->index[INDEX_ENTRIES];
+    EACH(key, link->index_copies)
+        TRY(copy_slot(s, *key, found->copied, sliced, sliced.size / 4, copy++));
+    int64_t count = ints(found->starts)[s->tables[link->target].capacity];
+    copy = found->copies + MOST_COPIES;
+    EACH(key, link->csr_copies)
+        TRY(copy_slot(s, *key, found->copied, found->entries, count, copy++));
+    found->copied = now(s);
     return OK;
 }
 

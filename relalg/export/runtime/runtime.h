@@ -44,6 +44,7 @@ typedef struct {
     memory starts, entries;
     memory index[INDEX_ENTRIES + 1];
     memory copies[2 * MOST_COPIES]; /* for the index, and then for the CSR */
+    moment copied;
     bool is_current;
 } csr;
 typedef struct {

@@ -43,11 +43,8 @@ void note_changes(store *s, const use_info *use) {
 void field_changed(store *s, int field) {
     const module_info *m = s->module;
     s->field_times[field] = now(s);
-    for (int i = 0; i < m->inverses.count; i++) {
+    for (int i = 0; i < m->inverses.count; i++)
         EACH(key, m->inverses.at[i].keys) s->csrs[i].is_current &= key->field != field;
-        EACH(key, m->inverses.at[i].index_copies) s->csrs[i].is_current &= key->field != field;
-        EACH(key, m->inverses.at[i].csr_copies) s->csrs[i].is_current &= key->field != field;
-    }
     EACH(slicing, m->slicings) s->needs_slices |= slicing->keys.at[0].field == field;
 }
 
