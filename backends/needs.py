@@ -31,7 +31,7 @@ class Word(Enum):
     PARTIALS = auto()  # each part's share of the reductions into globals
     WINDOWS = auto()  # each part's rows of an accumulator
     FOLDS = auto()  # each copy's
-    HUBS = auto()  # see `cpu/hubs.py`
+    HUBS = auto()  # see `cpu/inner_loops/hubs.py`
     LOG = auto()
     # A GPU's own.
     STATUS = auto()

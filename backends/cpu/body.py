@@ -5,24 +5,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from relalg.backends.cpu import (
-    arithmetic,
-    global_arrays,
-    streams,
-    unchecked_stores,
-)
+from relalg.backends.cpu import arithmetic, global_arrays, unchecked_stores
 from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.arithmetic import element
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import Services, poll
 from relalg.backends.cpu.elements import Elements, written_in_place
 from relalg.backends.cpu.flow import cost
+from relalg.backends.cpu.grids import streams
+from relalg.backends.cpu.grids.narrow import store_by_blocks
 from relalg.backends.cpu.hoisting import Level
+from relalg.backends.cpu.inner_loops.queries import QueryLoops
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.large_fields import Prefetcher
 from relalg.backends.cpu.llvm import LlvmValue, constant
-from relalg.backends.cpu.narrow import store_by_blocks
-from relalg.backends.cpu.queries import QueryLoops
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir

@@ -10,10 +10,10 @@ from relalg.backends.cpu import arithmetic, unchecked_stores
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.diagnostics import Diagnostics
-from relalg.backends.cpu.global_reductions import GlobalReductions
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
-from relalg.backends.cpu.scatter import Scatter
+from relalg.backends.cpu.reductions.global_reductions import GlobalReductions
+from relalg.backends.cpu.reductions.scatter import Scatter
 from relalg.backends.cpu.spread_parts import SpreadParts
 from relalg.backends.needs import Word
 from relalg.staging import ir

@@ -7,13 +7,13 @@ import functools
 import weakref
 
 from relalg.backends.commands import Commands, Task
-from relalg.backends.cpu import balance, jit, scatter_strategy, strips, tiling
-from relalg.backends.cpu.assembler import Assembler
-from relalg.backends.cpu.cores import default_threads
-from relalg.backends.cpu.launch import BoundTask, Compiled, following
 from relalg.backends.cpu.lowering import lower
-from relalg.backends.cpu.recorder import CpuRecorder
-from relalg.backends.cpu.target import Target, host
+from relalg.backends.cpu.runtime import balance, jit, scatter_strategy, strips, tiling
+from relalg.backends.cpu.runtime.assembler import Assembler
+from relalg.backends.cpu.runtime.cores import default_threads
+from relalg.backends.cpu.runtime.launch import BoundTask, Compiled, following
+from relalg.backends.cpu.runtime.recorder import CpuRecorder
+from relalg.backends.cpu.runtime.target import Target, host
 from relalg.backends.device import Device, Launch, Recording, SlowPath, parameter_struct
 from relalg.backends.layout import Layout
 from relalg.backends.lowering_cache import LOWERING_CODE, cached

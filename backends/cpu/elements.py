@@ -13,8 +13,8 @@ from collections.abc import Hashable
 from relalg.backends.cpu import shuffles, unchecked_stores
 from relalg.backends.cpu.access import CHUNK, Positions, Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_memory
+from relalg.backends.cpu.grids.streams import Streams
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
-from relalg.backends.cpu.streams import Streams
 from relalg.backends.cpu.uniform import UniformCode
 from relalg.backends.memory import BLOCK, Packing
 from relalg.staging import ir

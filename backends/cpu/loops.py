@@ -6,8 +6,8 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 
-from relalg.backends.cpu import scatter
 from relalg.backends.cpu.flow import cost
+from relalg.backends.cpu.reductions import scatter
 from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.staging import ir

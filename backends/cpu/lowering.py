@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from relalg.backends.cpu import accumulators, loops, scatter, stacks
-from relalg.backends.cpu.accumulators import Accumulator
+from relalg.backends.cpu import loops, stacks
 from relalg.backends.cpu.body import VectorBody
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import Services
 from relalg.backends.cpu.diagnostics import Diagnostics
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.footprints import footprints
-from relalg.backends.cpu.global_reductions import GlobalReductions
-from relalg.backends.cpu.grid_loops import grid_loops, uses_coordinates
-from relalg.backends.cpu.hubs import split_of
+from relalg.backends.cpu.grids.grid_loops import grid_loops, uses_coordinates
+from relalg.backends.cpu.grids.narrow import widening
+from relalg.backends.cpu.grids.shifts import shifts
+from relalg.backends.cpu.inner_loops.hubs import split_of
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmModule, LlvmValue, constant
-from relalg.backends.cpu.narrow import widening
+from relalg.backends.cpu.reductions import accumulators, scatter
+from relalg.backends.cpu.reductions.accumulators import Accumulator
+from relalg.backends.cpu.reductions.global_reductions import GlobalReductions
+from relalg.backends.cpu.reductions.scatter import Scatter
 from relalg.backends.cpu.runs import each_run
 from relalg.backends.cpu.scalar import ScalarBody
-from relalg.backends.cpu.scatter import Scatter
-from relalg.backends.cpu.shifts import shifts
 from relalg.backends.cpu.spread_parts import split_spreads
 from relalg.backends.cpu.unchecked_stores import Logs
 from relalg.backends.device import SlowPath

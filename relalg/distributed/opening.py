@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Callable
 
-from relalg.backends.cpu.cores import default_threads
+from relalg.backends.cpu.runtime.cores import default_threads
 from relalg.backends.device import Device
 from relalg.distributed.channel import channel_of
 from relalg.distributed.executor import DistributedExecutor

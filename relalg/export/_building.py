@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from relalg.backends.cpu import jit, routines, wavefront
-from relalg.backends.cpu.target import Target, host
+from relalg.backends.cpu.runtime import jit, routines, wavefront
+from relalg.backends.cpu.runtime.target import Target, host
 from relalg.export import _generated
 from relalg.export._contents import LibraryContents
 from relalg.export._description import Description

@@ -11,7 +11,7 @@ from relalg.algebra.sets import Set, data_of
 from relalg.backends import commands
 from relalg.backends.commands import Commands, Task
 from relalg.backends.cpu.lowering import LoweredModule, lower
-from relalg.backends.cpu.target import Target
+from relalg.backends.cpu.runtime.target import Target
 from relalg.backends.layout import Layout
 from relalg.backends.memory import Buffer, Data, Packing, SliceForm
 from relalg.export._edits import Edits

@@ -9,7 +9,7 @@ import numpy as np
 
 from relalg.backends import commands
 from relalg.backends.commands import Commands
-from relalg.backends.cpu import sweeps
+from relalg.backends.cpu.runtime import sweeps
 from relalg.backends.device import word_struct
 from relalg.backends.memory import Buffer
 from relalg.export import _joins

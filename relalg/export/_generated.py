@@ -1,7 +1,7 @@
 """Writes generated.h, from which the C runtime takes all that it shares with Python.
 
 That is thresholds, enumerations, the layouts of records, error messages, and the routines of
-backends/cpu/routines.py. The header is the same for every module, and users never see it.
+backends/cpu/runtime/routines.py. The header is the same for every module, and users never see it.
 """
 
 from __future__ import annotations
@@ -11,17 +11,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 
 from relalg.backends import grid, memory
-from relalg.backends.cpu import (
-    accumulators,
+from relalg.backends.cpu import diagnostics, schedule
+from relalg.backends.cpu.inner_loops import hubs
+from relalg.backends.cpu.reductions import accumulators
+from relalg.backends.cpu.runtime import (
     balance,
-    diagnostics,
-    hubs,
     launch,
     pool_ir,
     pool_records,
     routines,
     scatter_strategy,
-    schedule,
     strips,
     tiling,
     wavefront,

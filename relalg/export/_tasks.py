@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from relalg.backends.commands import Task
-from relalg.backends.cpu.accumulators import Accumulator
 from relalg.backends.cpu.arguments import Need, Word
 from relalg.backends.cpu.lowering import LoweredModule
-from relalg.backends.cpu.strips import window_of
+from relalg.backends.cpu.reductions.accumulators import Accumulator
+from relalg.backends.cpu.runtime.strips import window_of
 from relalg.backends.memory import MOST_COPIES, Buffer, Data, Packing, Place
 from relalg.export._contents import Enumerator, ExportedTask, LibraryContents, needed_keys
 from relalg.export._initialisers import NONE, as_word, indices, listed, named

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.cpu import routines
+from relalg.backends.cpu.runtime import routines
 from relalg.backends.memory import Buffer, Csr, SlicedIndex, zeros
 from relalg.staging import messages
 from relalg.staging.errors import DataError

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.cpu import routines
+from relalg.backends.cpu.runtime import routines
 from relalg.backends.memory import BLOCK
 from relalg.staging.analysis.effects import Effects
 from relalg.staging.analysis.stencils import Follow

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from relalg.backends.cpu import routines
+from relalg.backends.cpu.runtime import routines
 from relalg.backends.memory import BLOCK, Buffer, SliceForm, Slices, zeros
 from relalg.staging.ir.types import Inverse
 from relalg.storage.indices import InverseIndex, by_id, by_position

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from relalg.backends.cpu import routines
+from relalg.backends.cpu.runtime import routines
 from relalg.backends.memory import Buffer, SlicedIndex
 from relalg.staging.analysis.effects import Effects
 from relalg.staging.ir.types import Inverse

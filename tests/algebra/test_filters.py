@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from relalg import DataError, Field, Float32, Relation, RestagingWarning, Store
-from relalg.backends.cpu import jit
+from relalg.backends.cpu.runtime import jit
 
 
 class Points(Relation):

@@ -25,10 +25,10 @@ from relalg import (
     kernel,
     operation,
 )
-from relalg.backends.cpu import jit
 from relalg.backends.cpu.device import CpuDevice
 from relalg.backends.cpu.lowering import lower
-from relalg.backends.cpu.target import Target
+from relalg.backends.cpu.runtime import jit
+from relalg.backends.cpu.runtime.target import Target
 from relalg.backends.cuda import nvrtc
 from relalg.backends.layout import Layout
 

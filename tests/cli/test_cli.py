@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from relalg.backends.cpu.target import host
+from relalg.backends.cpu.runtime.target import host
 from relalg.cli.commands import main
 from relalg.demos import DEMOS
 

@@ -6,7 +6,7 @@ import pytest
 from support.cuda import standin_driver
 
 from relalg import Store
-from relalg.backends.cpu.target import host
+from relalg.backends.cpu.runtime.target import host
 from relalg.backends.cuda import driver
 from relalg.cli import info
 from relalg.cli.commands import main

@@ -10,7 +10,7 @@ from support.devices import COMPILED, eager_store
 from support.items import SIZE, Items, Ties, add, count, double, lift, push, tally, tick, total
 
 from relalg import Field, Graph, Grid2, Int32, Store, index, kernel, locate
-from relalg.backends.cpu.assembler import Assembler
+from relalg.backends.cpu.runtime.assembler import Assembler
 from relalg.backends.memory import Buffer
 
 pytestmark = pytest.mark.devices(*COMPILED)

@@ -35,7 +35,7 @@ from relalg import (
 )
 from relalg.algebra.sets import data_of
 from relalg.backends import memory
-from relalg.backends.cpu import launch
+from relalg.backends.cpu.runtime import launch
 from relalg.domains import trimesh
 from relalg.solvers import conjugate_gradients, jacobi
 

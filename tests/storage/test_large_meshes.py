@@ -11,7 +11,7 @@ import pytest
 from support.devices import COMPILED, GPUS
 
 from relalg import Field, Float32, Graph, Int32, Query, Relation, Row, Store, Vec3f, kernel, row_id
-from relalg.backends.cpu.launch import BoundTask
+from relalg.backends.cpu.runtime.launch import BoundTask
 from relalg.storage.storage import Storage
 
 THREADS = 64

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from relalg import Store
 from relalg.backends.cpu.device import CpuDevice
-from relalg.backends.cpu.target import Target, host
+from relalg.backends.cpu.runtime.target import Target, host
 from relalg.backends.gpu.device import GpuDevice
 
 GPUS = ("wgpu", "cuda")

@@ -1,4 +1,4 @@
-/* Divides a task whose rows differ in cost. See backends/cpu/balance.py and hubs.py. */
+/* Divides a task whose rows differ in cost. See backends/cpu/runtime/balance.py and hubs.py. */
 #include "runtime.h"
 
 int64_t turns_in(const store *s, const task_info *task, int64_t block) {

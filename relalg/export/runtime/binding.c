@@ -1,5 +1,5 @@
 /* Divides a task's rows among threads, and makes its scratch memory and its argument words.
- * Every scatter goes by copies. See backends/cpu/launch.py and schedule.py. */
+ * Every scatter goes by copies. See backends/cpu/runtime/launch.py and schedule.py. */
 #include "runtime.h"
 
 #include <stdlib.h>

@@ -120,7 +120,7 @@ typedef struct {
     bool is_uneven;
     bool is_elastic; /* it runs for the first so many positions, a different number each time */
     bool is_serial;
-    int window, window_lines; /* see backends/cpu/strips.py */
+    int window, window_lines; /* see backends/cpu/runtime/strips.py */
     use_info use;
 } task_info;
 

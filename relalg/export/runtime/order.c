@@ -1,5 +1,5 @@
 /* The hidden order of rows, and inverses. relalg/storage/ makes the same choices, and gives the
- * reasons. Both run the loops over keys that backends/cpu/routines.py writes. */
+ * reasons. Both run the loops over keys that backends/cpu/runtime/routines.py writes. */
 #include "runtime.h"
 
 #include <math.h>

@@ -185,7 +185,7 @@ int run_tiles(store *s, const command_info *repeat, uint64_t *done);
 int64_t positions_in_plane(const store *s, int table);
 int order_in_strips(const store *s, const task_info *task, binding *b);
 int cut_for_tiles(store *s, int task, int64_t chunks, int64_t columns);
-function ra_wavefront; /* from backends/cpu/wavefront.py */
+function ra_wavefront; /* from backends/cpu/runtime/wavefront.py */
 
 /* joins.c */
 int create_joins(store *s);

@@ -1,4 +1,4 @@
-/* Orders a grid's blocks for the caches. See backends/cpu/strips.py, and `Cuts` in tiling.py. */
+/* Orders a grid's blocks for the caches. See backends/cpu/runtime/strips.py, and `Cuts` in tiling.py. */
 #include "runtime.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* Tiles repeated stencil sweeps in time. backends/cpu/tiling.py does the same, and says how. */
+/* Tiles repeated stencil sweeps in time. backends/cpu/runtime/tiling.py does the same, and says how. */
 #include "runtime.h"
 
 #include <math.h>

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from relalg.backends.cpu import cores
-from relalg.backends.cpu.pool import default_threads
-from relalg.backends.cpu.pool_records import MAX_THREADS
+from relalg.backends.cpu.runtime import cores
+from relalg.backends.cpu.runtime.pool import default_threads
+from relalg.backends.cpu.runtime.pool_records import MAX_THREADS
 from relalg.staging.errors import DeviceError
 
 

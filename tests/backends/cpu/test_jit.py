@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import relalg
-from relalg.backends.cpu import jit
-from relalg.backends.cpu.target import Target, host
+from relalg.backends.cpu.runtime import jit
+from relalg.backends.cpu.runtime.target import Target, host
 from relalg.staging.errors import DeviceError
 
 ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4)
@@ -20,8 +20,8 @@ HASWELL = Target("x86_64-unknown-linux-gnu", "haswell", "", 8)
 RETURNS = "define i32 @f() { ret i32 %d }"
 PRELUDE = f"""
 import ctypes, os, sys, threading
-from relalg.backends.cpu import jit
-from relalg.backends.cpu.target import host
+from relalg.backends.cpu.runtime import jit
+from relalg.backends.cpu.runtime.target import host
 
 def compute(number):
     library = jit.load({RETURNS!r} % number, host(), ["f"])
@@ -232,7 +232,7 @@ def test_an_exit_handler_compiles_beside_a_daemon_thread():
 
 def test_llvmlite_is_not_needed_until_first_use():
     output = run_script("""
-        import relalg.backends.cpu.pool
+        import relalg.backends.cpu.runtime.pool
         from relalg.staging.errors import DeviceError
         assert "llvmlite" not in sys.modules
         sys.modules["llvmlite"] = None

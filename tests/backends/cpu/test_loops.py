@@ -248,7 +248,7 @@ def halve(s):
 
 
 def test_rows_of_uneven_cost_are_dealt_to_threads_in_turn(monkeypatch):
-    from relalg.backends.cpu import balance
+    from relalg.backends.cpu.runtime import balance
 
     found, deal = [], balance._round_robin
     monkeypatch.setattr(balance, "_round_robin", lambda *x: found.append(deal(*x)) or found[-1])

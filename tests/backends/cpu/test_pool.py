@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import relalg
-from relalg.backends.cpu import jit, pool_ir
-from relalg.backends.cpu.pool import Job, Step
-from relalg.backends.cpu.target import Target, host
+from relalg.backends.cpu.runtime import jit, pool_ir
+from relalg.backends.cpu.runtime.pool import Job, Step
+from relalg.backends.cpu.runtime.target import Target, host
 from relalg.staging.errors import DeviceError
 
 TIMEOUT = 30  # seconds, after which something counts as hung

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from relalg.backends.cpu import routines
+from relalg.backends.cpu.runtime import routines
 from relalg.backends.memory import BLOCK, SliceForm
 
 

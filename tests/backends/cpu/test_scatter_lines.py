@@ -22,7 +22,8 @@ from relalg import (
     kernel,
     maximum,
 )
-from relalg.backends.cpu import scatter_lines, scatter_strategy
+from relalg.backends.cpu.reductions import scatter_lines
+from relalg.backends.cpu.runtime import scatter_strategy
 from relalg.backends.memory import BLOCK
 
 

@@ -29,10 +29,11 @@ from relalg import (
     kernel,
     operation,
 )
-from relalg.backends.cpu import jit, stacks
+from relalg.backends.cpu import stacks
 from relalg.backends.cpu.device import CpuDevice
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmModule
-from relalg.backends.cpu.target import Target
+from relalg.backends.cpu.runtime import jit
+from relalg.backends.cpu.runtime.target import Target
 
 SMALL = 64 << 10
 NEEDS_CC = pytest.mark.skipif(

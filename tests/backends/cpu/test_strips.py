@@ -8,8 +8,8 @@ from support.devices import WIDTHS, cpu_store
 
 from relalg import Field, Float32, Float64, Global, Grid3, Int32, Row, Store, Vec2d, index, kernel
 from relalg.backends.cpu import device
-from relalg.backends.cpu.launch import BoundTask
-from relalg.backends.cpu.streams import leading_accesses
+from relalg.backends.cpu.grids.streams import leading_accesses
+from relalg.backends.cpu.runtime.launch import BoundTask
 from relalg.backends.memory import BLOCK
 
 visits = Global(Int32)

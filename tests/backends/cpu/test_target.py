@@ -1,7 +1,7 @@
 import pytest
 from llvmlite import binding
 
-from relalg.backends.cpu.target import host
+from relalg.backends.cpu.runtime.target import host
 
 
 @pytest.mark.parametrize(

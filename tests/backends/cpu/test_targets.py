@@ -9,9 +9,9 @@ from support.devices import X86_TARGETS, target
 from support.worlds import World
 
 from relalg import Field, Float32, Global, Query, Relation, Row, Store, Vec3f, kernel, length, sin
-from relalg.backends.cpu import jit
 from relalg.backends.cpu.device import CpuDevice
-from relalg.backends.cpu.target import Target
+from relalg.backends.cpu.runtime import jit
+from relalg.backends.cpu.runtime.target import Target
 
 LINUX_ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4)
 APPLE_ARM = Target("arm64-apple-darwin", "apple-m1", "", 4)

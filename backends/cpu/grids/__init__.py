@@ -1,0 +1,1 @@
+"""Lowers the loops over a grid, and the reads of its cells."""

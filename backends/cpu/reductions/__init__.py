@@ -1,0 +1,1 @@
+"""Lowers reductions into other rows and into globals, with no atomics."""

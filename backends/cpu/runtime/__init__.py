@@ -1,0 +1,1 @@
+"""Runs compiled code: loading it, dividing launches into parts, and the thread pool."""
