@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import weakref
+from collections.abc import Iterator
 
 from relalg.backends.commands import Commands, Task
 from relalg.backends.cpu.lowering import lower
@@ -17,16 +19,19 @@ from relalg.backends.cpu.runtime.target import Target, host
 from relalg.backends.device import Device, Launch, Recording, SlowPath, parameter_struct
 from relalg.backends.layout import Layout
 from relalg.backends.lowering_cache import LOWERING_CODE, cached
-from relalg.backends.memory import BLOCK, Data
+from relalg.backends.memory import BLOCK, Data, TableMemory
 from relalg.backends.tuning import EAGER, USUAL
 from relalg.staging import ir
+from relalg.staging.passes.elide_key_checks import can_stop
 from relalg.staging.source import NOWHERE
 
 GRAIN = 8000  # vector instructions: less work than this is not worth another thread
 LARGE = 16 << 20  # bytes: a launch that moves more finds only some of them in the caches
+ALTERNATING = 1 << 20  # bytes: a part that moves more outgrows its core's own cache
 UNCACHED = 48 << 20  # bytes: a launch that moves more leaves little of them in the caches
 
 _compiled = weakref.WeakKeyDictionary[ir.Program, dict[tuple[Layout, Target], Compiled]]()
+_directions = weakref.WeakKeyDictionary[TableMemory, Iterator[int]]()
 LOWERING_CODE.watch()
 
 
@@ -101,7 +106,26 @@ class CpuDevice(Device):
         return strips.count(task, data, self.threads, always=self.tuning.always_tiles)
 
     def bind(self, task: Task, data: Data) -> Launch:
-        return self._launch(self._bound(data, task), data)
+        bound = self._bound(data, task)
+        forwards = self._launch(bound, data)
+        if not self._alternates(bound, data):
+            return forwards
+        plan = dataclasses.replace(bound.plan, division=bound.plan.division.backwards())
+        reverse = BoundTask(task, self._for_launch(task, data), data, plan)
+        launches = forwards, self._launch(reverse, data)
+        directions = _directions.setdefault(data.rows(task.program.table), itertools.cycle((0, 1)))
+        return lambda *numbers: launches[next(directions)](*numbers)
+
+    def _alternates(self, bound: BoundTask, data: Data) -> bool:
+        """Whether launches go up and down the table in turn, so that each begins with the rows
+        that the last has left in the caches. Their order must not show in the result."""
+        task, lowered = bound.task, self._for_launch(bound.task, data).lowered
+        is_large = (
+            task.traffic > ALTERNATING * bound.plan.division.parts or self.tuning.always_tiles
+        )
+        is_ordered = lowered.accumulators or lowered.partials_size or lowered.diagnostics.prints
+        is_plain = not (task.is_elastic or task.effects.scratch or bound.plan.hubs)
+        return is_large and is_plain and not (is_ordered or can_stop(task.program))
 
     def bind_range(self, program: ir.Program, data: Data) -> Launch:
         task, lowered = Task.bare(program), self.compile(program, data).lowered

@@ -15,6 +15,7 @@ from relalg.backends.memory import BLOCK, Selection
 
 LONGEST_RUN = 256  # blocks; a kernel looks for Ctrl-C between runs
 RUNS_PER_PART = 16  # the least number of runs that each part gets in a round-robin schedule
+BACKWARD_PIECES = 16  # of a part. Each still runs forwards, as the prefetches expect
 
 
 class RunWord(IntEnum):
@@ -41,6 +42,16 @@ class Division(NamedTuple):
     @property
     def parts(self) -> int:
         return len(self.shares) - 1
+
+    def backwards(self) -> Division:
+        """The same parts, each in pieces that are taken from last to first."""
+        pieces = (
+            piece
+            for first, stop in zip(self.shares, self.shares[1:], strict=False)
+            for piece in reversed(np.array_split(np.arange(first, stop), BACKWARD_PIECES))
+        )
+        order = np.concatenate(list(pieces))
+        return Division(Selection(self.rows.blocks[order], self.rows.masks[order]), self.shares)
 
     def runs(self) -> NDArray[np.uint32]:
         """Rows of three words: each part's first and last run, then each run's blocks and mask."""

@@ -2,7 +2,7 @@
 
 A stencil reads each field at many lines, and the processor's own prefetcher loses track of so many.
 Only the foremost of them comes from memory; the others have been that one not long before.
-They go to the second level, since many streams would evict each other from the first.
+They go to the first level, which on Zen 5 is a tenth to a third faster than to the second.
 
 An ordinary store first reads its line from memory. A non-temporal one does not.
 """
@@ -19,7 +19,7 @@ from relalg.staging import ir
 from relalg.staging.ir.types import Column, Table, stored_as
 
 _AHEAD = 1536  # bytes
-FAR_AHEAD, _LONGEST_LINE = 8192, 1 << 16  # bytes, in a launch that is large
+FAR_AHEAD, _LONGEST_LINE = 4096, 1 << 16  # bytes, in a launch that is large
 _FEW = 4  # lines of slots: the processor follows so many by itself
 _FARTHEST = 1 << 10  # cells: a longer offset is probably clamped or wrapped
 
@@ -107,7 +107,7 @@ class Streams:
         fn = self._lanes.fn
         here = fn.offset(base, self._start, stride)
         for byte in range(0, self._lanes.width * stride, ALIGNMENT):
-            fn.prefetch(fn.offset(here, distance + byte), locality=2)
+            fn.prefetch(fn.offset(here, distance + byte))
 
     def _lines_on(self, base: LlvmValue, stride: int, table: Table) -> LlvmValue:
         """Far ahead, by whole lines of the grid: a subset mostly has the same cells of the next."""
