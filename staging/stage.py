@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from types import ModuleType
 from typing import Any
 
 from relalg.staging import ir
 from relalg.staging.advice import explained
-from relalg.staging.analysis.effects import Effects, check_races, effects_of
+from relalg.staging.analysis.effects import Effects, check_races, effects_of, with_accesses
 from relalg.staging.capture import rolling, runtime
 from relalg.staging.capture.state import explain
 from relalg.staging.errors import EffectError, RelalgError, StagingError
@@ -28,6 +29,7 @@ from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards
 from relalg.staging.tracing.symbols import Composite, Key, describe, is_symbolic
 from relalg.staging.tracing.trace import (
+    Auxiliary,
     Hints,
     MustUnrollError,
     Restage,
@@ -56,6 +58,7 @@ class Staged:
     guards: Guards
     tables: dict[Table, Table]  # what each declared table was taken to mean
     slow: tuple[tuple[Position, str], ...] = ()  # where staging had to take a slow way, and why
+    auxiliaries: tuple[Auxiliary, ...] = ()
 
 
 def stage(
@@ -68,6 +71,7 @@ def stage(
     *,
     kind: ir.ProgramKind = "rows",
     forwards_keys: bool = True,
+    takes_auxiliaries: bool = False,
 ) -> Staged:
     """Stage a function for the rows of a table. By default, the `rules` are a kernel's."""
     hints, tables = Hints(), dict[Table, Table]()
@@ -76,6 +80,7 @@ def stage(
     while True:
         trace = Trace(lambda declared: tables.setdefault(declared, resolve(declared)), hints)
         trace.indexes_fields = rules is None
+        trace.auxiliaries = {} if takes_auxiliaries else None
         try:
             with tracing(trace):
                 program = _record(trace, name, function, table, arguments, kind)
@@ -87,6 +92,9 @@ def stage(
             program = eliminate_common_values(program, forwards_keys=forwards_keys)
             program = eliminate_dead_code(program)
             program, effects = (rules or _kernel_rules)(program)
+            if trace.auxiliaries:
+                effects = with_accesses(effects, chain(*trace.auxiliaries.values()))
+                check_races(name, effects)
         except Restage:
             trace.objects.undo()
         except PipelineError:
@@ -117,7 +125,8 @@ def stage(
                 raise hidden or explained(name, trace, error) from _cause(error)
         else:
             trace.reads.seal(trace.objects.published(), (RowBase, Composite))
-            return Staged(program, effects, trace.reads.guards, tables, _slow_ways(trace))
+            used = tuple(trace.auxiliaries or ())
+            return Staged(program, effects, trace.reads.guards, tables, _slow_ways(trace), used)
 
 
 def _is_misspelling(trace: Trace, error: Exception) -> bool:

@@ -136,10 +136,15 @@ class DistributedExecutor(HostAccess):
     def plan(self, staged: Staged, ids: Ids | None, *, is_once: bool = False) -> Runnable:
         if staged.program.kind == "scalar":
             return ScalarPlan(self._rank_state, staged)
-        return DistributedPlan(self._rank_state, staged, ids)
+        return self._plan(staged, ids)
 
     def explain(self, staged: Staged, ids: Ids | None, code: str | None) -> str:
-        return DistributedPlan(self._rank_state, staged, ids).explain(code)
+        return self._plan(staged, ids).explain(code)
+
+    def _plan(self, staged: Staged, ids: Ids | None) -> DistributedPlan:
+        for auxiliary in staged.auxiliaries:
+            self.check_alone(auxiliary.name)
+        return DistributedPlan(self._rank_state, staged, ids)
 
     def keeps_plan(self, *, is_cached: bool, is_reachable: bool) -> bool:
         """All ranks must keep the same plans, but what each still caches depends on when it

@@ -16,8 +16,9 @@ from relalg.backends.memory import BLOCK
 from relalg.edits import batches
 from relalg.edits.view_maintenance import maintainer_of
 from relalg.kernels.explain import explain
+from relalg.runtime.auxiliaries import AuxiliaryPlan
 from relalg.runtime.context import Context
-from relalg.runtime.executor import Ids, RowAddress, Slots
+from relalg.runtime.executor import Ids, RowAddress, Runnable, Slots
 from relalg.runtime.launch import Plan
 from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.stage import Staged
@@ -151,7 +152,9 @@ class LocalExecutor:
     ) -> Callable[[], None]:
         return back_up(self._storage, changed, outputs)
 
-    def plan(self, staged: Staged, ids: Ids | None, *, is_once: bool = False) -> Plan:
+    def plan(self, staged: Staged, ids: Ids | None, *, is_once: bool = False) -> Runnable:
+        if staged.auxiliaries:
+            return AuxiliaryPlan(self._context, staged, ids)
         return Plan(self._context, staged, ids, is_once=is_once)
 
     def explain(self, staged: Staged, ids: Ids | None, code: str | None) -> str:

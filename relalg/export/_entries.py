@@ -111,6 +111,10 @@ def check_steps(entry: Entry) -> None:
             )
         for part in parts_of(step):
             check_silent(part)
+            for auxiliary in part.auxiliaries:
+                raise DeviceError(
+                    f"{part.program.name} uses {auxiliary.name}, so it cannot be exported"
+                )
 
 
 def check_silent(part: Staged) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from relalg.graphs.preflight import Preflight
 from relalg.graphs.segments import Segment
 from relalg.runtime import steps
+from relalg.runtime.auxiliaries import auxiliaries_of
 from relalg.runtime.context import Context
 from relalg.runtime.executor import Runnable
 from relalg.runtime.specialise import tables_of
@@ -67,6 +68,8 @@ class Runner:
             if isinstance(leaf, Launch):
                 staged = self._staged[leaf]
                 prints = any(isinstance(node, ir.Print) for node in ir.walk(staged.program.body))
+                if any(x.needs_host for x in auxiliaries_of(self._context, staged)):
+                    return True
                 if prints or not self._inverted.isdisjoint(staged.effects.changed):
                     return True
                 slots = (kind for column in staged.effects.changed for kind in column.slots)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from relalg.backends.commands import Task
 from relalg.backends.device import Device, SlowPath
 from relalg.backends.memory import SliceForm
+from relalg.runtime.auxiliaries import prepare_auxiliaries
 from relalg.runtime.context import Context
 from relalg.runtime.specialise import specialise
 from relalg.staging.analysis.effects import Access
@@ -36,6 +37,7 @@ def explain(
 ) -> str:
     storage, device = context.storage, context.device
     check_code(device, code)
+    auxiliaries = prepare_auxiliaries(context, staged)
     task, program = specialise(context, staged, ids), staged.program
     if code is not None:
         return show(task.program) if code == "ir" else device.code(task, storage, code)
@@ -45,6 +47,7 @@ def explain(
         "stencil": sorted({line for access in accesses for line in _stencil(access)}),
         "layout": [f"{c}: {_layout(storage.column(c))}" for c in staged.effects.columns],
         "order": [f"{t}: {order_of(context, t)}" for t in staged.effects.tables],
+        "structures": [f"{x.name}: {x.summary()}" for x in auxiliaries],
     }
     details = device.explain(task, storage)
     if task.program.table is not program.table:
@@ -53,7 +56,8 @@ def explain(
         rest = f"; the rest by {details['scatter']}" if "scatter" in details else ""
         details["scatter"] = gathered + rest
     topics |= {topic: [text] for topic, text in ({"scatter": "none"} | details).items()}
-    topics["slow"] = slow_lines([*staged.slow, *_slow_paths(context, task)])
+    slow = [(NOWHERE, why) for x in auxiliaries for why in x.slow_paths()]
+    topics["slow"] = slow_lines([*staged.slow, *slow, *_slow_paths(context, task)])
     count = rows.count if ids is None else len(ids)
     heading = f"{program.name} over {count:,} rows of {program.table}, on {device.name}"
     return laid_out(heading, topics)

@@ -38,7 +38,7 @@ class KernelSpecialiser(Specialiser[ArgumentKey, Staged]):
 
     def stage(self, tables: Tables, key: ArgumentKey, resolve: Resolve) -> Staged:
         build = functools.partial(self.signature.build, key)
-        staged = stage(self.name, self.function, tables[0], build, resolve)
+        staged = stage(self.name, self.function, tables[0], build, resolve, takes_auxiliaries=True)
         check_primary_keys(staged)
         return staged
 
@@ -74,7 +74,9 @@ class DerivedSpecialiser(KernelSpecialiser):
         program = self._transform(source.program, lambda x: meanings.setdefault(x, resolve(x)))
         program = dataclasses.replace(program, name=self.name)
         verify(program)
-        staged = Staged(program, effects_of(program), source.guards, meanings)
+        staged = Staged(
+            program, effects_of(program), source.guards, meanings, (), source.auxiliaries
+        )
         check_races(self.name, staged.effects)
         check_primary_keys(staged)
         return staged

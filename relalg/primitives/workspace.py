@@ -18,9 +18,8 @@ from relalg.staging.analysis.stencils import Path
 from relalg.staging.ir.types import Column, Inverse, Register, Table, stored_as
 from relalg.staging.ir.unit import ITEMS
 from relalg.storage.atomic import complete
-from relalg.storage.tables import TableData, whole_blocks
+from relalg.storage.tables import whole_blocks
 
-_ITEMS = TableData(ITEMS, (0,))
 _MOST_LAUNCHES = 64
 
 
@@ -49,6 +48,7 @@ class Workspace:
         self.context, self._storage, self._label = context, context.storage, label
         self.epoch = -1
         self._places: dict[Column, list[Place]] = {}
+        self._published: dict[Column, Column] = {}
         self._counters: dict[Register, Buffer] = {}
         self._launches: dict[ir.Program, Launch] = {}
 
@@ -76,6 +76,13 @@ class Workspace:
             if column in self._places:
                 self._launches.clear()
             self._places[column] = places
+
+    def published(self, column: Column) -> Column:
+        """The name of an array for kernels, which may use those of several workspaces."""
+        if column not in self._published:
+            name = self._published[column] = Column(column.name, ITEMS, column.slots, column.kind)
+            self._storage.scratch[name] = self.places(column)
+        return self._published[column]
 
     def exchange(self, a: Column, b: Column) -> None:
         pairs = zip(self.places(a), self.places(b), strict=True)
@@ -105,7 +112,7 @@ class Workspace:
 
     def rows(self, table: Table) -> TableMemory:
         if table is ITEMS:
-            return _ITEMS
+            return self._storage.rows(ITEMS)
         # Only a launch that asks this depends on a table's size: its buffers stay the same.
         self._storage.rows(table).dependents.add(self)
         return self._storage.rows(table)

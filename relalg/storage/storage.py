@@ -24,7 +24,7 @@ from relalg.backends.tuning import USUAL, Tuning
 from relalg.staging.analysis.stencils import Path
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Inverse, Register, Table
-from relalg.staging.ir.unit import UNIT
+from relalg.staging.ir.unit import ITEMS, UNIT
 from relalg.storage.indices import InverseIndex
 from relalg.storage.reach import reach
 from relalg.storage.tables import ColumnData, PendingUpdates, Style, TableData, Use, grid_style
@@ -53,6 +53,9 @@ class Storage:
         self.pins: dict[TableData, Style] = {}  # for the fields of a table that are not yet in use
         self.maintainer: PendingUpdates | None = None
         self._unit = TableData(UNIT, (1,))
+        self._items = TableData(ITEMS, (0,))
+        # The scratch arrays that kernels name. Their owners are workspaces.
+        self.scratch = weakref.WeakKeyDictionary[Column, list[Place]]()
         self.meanings: dict[Table, Table] = {}  # the subclass that `resolve` chose for a base
         self._indices: dict[Inverse, InverseIndex] = {}
         self._registers = weakref.WeakKeyDictionary[Register, Buffer]()
@@ -104,6 +107,7 @@ class Storage:
         self.tables, self.slicings, self.pins, self._indices = {}, {}, {}, {}
         self.maintainer = None
         self._registers.clear()
+        self.scratch.clear()
 
     def tables_replaced(self) -> None:
         """Drop all that was derived from the former tables."""
@@ -127,7 +131,9 @@ class Storage:
         return self.meanings[declared]
 
     def rows(self, table: Table) -> TableData:
-        found = self._unit if table is UNIT else self.tables.get(self.resolve(table))
+        if table is UNIT or table is ITEMS:
+            return self._unit if table is UNIT else self._items
+        found = self.tables.get(self.resolve(table))
         if found is None:
             raise SchemaError(f"the store has no {table}. Add it first: store.add({table}, size)")
         return found
@@ -149,7 +155,7 @@ class Storage:
         return Style.BLOCKS if streams else Style.RECORDS
 
     def places(self, column: Column) -> list[Place]:
-        return self.column(column).places
+        return self.scratch[column] if column.table is ITEMS else self.column(column).places
 
     def register(self, register: Register) -> Buffer:
         if register not in self._registers:

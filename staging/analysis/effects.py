@@ -12,6 +12,7 @@ from relalg.staging.analysis.stencils import Stencil, Stencils
 from relalg.staging.errors import EffectError
 from relalg.staging.ir import dialects, shaders
 from relalg.staging.ir.types import Column, Inverse, Register, Table
+from relalg.staging.ir.unit import ITEMS
 from relalg.staging.source import Position
 
 Mode: TypeAlias = Literal["read", "write", "invert"] | ir.Reduction
@@ -57,6 +58,7 @@ class Effects:
     tables: tuple[Table, ...]  # every table whose rows or size it needs
     required: tuple[Column, ...]  # the keys that it uses, which must have been set
     resized: tuple[Table, ...] = ()  # those whose rows it makes or deletes
+    scratch: tuple[Access, ...] = ()  # a kernel's, to the arrays of its auxiliary structures
 
     @property
     def inverses(self) -> tuple[Inverse, ...]:
@@ -154,6 +156,8 @@ def effects_of(program: ir.Program) -> Effects:
     for node in ir.walk(program.body):
         RULES[type(node)](found, node)
     accesses, loops = [*found.accesses, *_argmin_writes(found.argmin_stores)], found.loops
+    scratch = [a for a in accesses if program.kind == "rows" and _is_scratch(a.target)]
+    accesses = [a for a in accesses if not _is_scratch(a.target)] if scratch else accesses
     tables = (access.target.table for access in accesses if isinstance(access.target, Column))
     nested = {node for loop in loops for node in ir.walk(loop.blocks[0])}
     return Effects(
@@ -163,7 +167,19 @@ def effects_of(program: ir.Program) -> Effects:
         _distinct((*found.tables, *tables)),
         _distinct(found.required),
         _distinct(found.resized),
+        _distinct(scratch),
     )
+
+
+def _is_scratch(target: Column | Register) -> bool:
+    return isinstance(target, Column) and target.table is ITEMS
+
+
+def with_accesses(effects: Effects, more: Iterable[Access]) -> Effects:
+    """The effects of a program that counts as making these accesses too."""
+    accesses = _distinct((*effects.accesses, *more))
+    tables = (access.target.table for access in accesses if isinstance(access.target, Column))
+    return replace(effects, accesses=accesses, tables=_distinct((*effects.tables, *tables)))
 
 
 def _argmin_writes(nodes: list[dialects.ArgminStore]) -> list[Access]:

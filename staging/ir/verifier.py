@@ -7,6 +7,7 @@ library's, and raises `AssertionError`.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from typing import Any, NamedTuple, TypeAlias
 
 from relalg.staging import ir
@@ -38,13 +39,17 @@ def verify(program: ir.Program) -> None:
     table = {"items": ITEMS, "task": ITEMS, "scalar": UNIT}.get(program.kind)
     if (program.table is not table) if table else (program.table in (ITEMS, UNIT)):
         raise AssertionError(f"a program of the kind {program.kind!r} is over {program.table}")
-    _Verifier(program.kind, (program.row, *program.parameters)).block(program.body, frozenset())
+    kinds = {program.kind}
+    columns = (getattr(node, "column", None) for node in ir.walk(program.body))
+    if program.kind == "rows" and any(column and column.table is ITEMS for column in columns):
+        kinds.add("items")  # it has the library's code for an auxiliary structure
+    _Verifier(kinds, (program.row, *program.parameters)).block(program.body, frozenset())
 
 
 def verify_runnable(program: ir.Program | Shader) -> None:
     """Also refuse the nodes of joins and edits, which no device knows."""
     if isinstance(program, Shader):
-        _Verifier("shader", (program.thread, *program.uniforms)).block(program.body, frozenset())
+        _Verifier({"shader"}, (program.thread, *program.uniforms)).block(program.body, frozenset())
         return
     verify(program)
     for node in ir.walk(program.body):
@@ -65,9 +70,9 @@ def _as_stored(types: Sequence[Type], *expected: Type) -> bool:
 
 
 class _Verifier:
-    def __init__(self, kind: str, inputs: Sequence[ir.Input]) -> None:
-        self._kind, self._visible = kind, set[ir.Node](inputs)
-        self._match = _as_stored if kind in _LIBRARY else _exactly
+    def __init__(self, kinds: AbstractSet[str], inputs: Sequence[ir.Input]) -> None:
+        self._kinds, self._visible = kinds, set[ir.Node](inputs)
+        self._match = _exactly if kinds.isdisjoint(_LIBRARY) else _as_stored
         if len(self._visible) < len(inputs):
             raise AssertionError("an input is bound twice")
 
@@ -95,8 +100,8 @@ class _Verifier:
         if type(node) not in RULES:
             raise _fault(node, "has no rule in the verifier")
         kinds, fits, blocks = RULES[type(node)]
-        if self._kind not in kinds:
-            raise _fault(node, f"may not stand in a program of the kind {self._kind!r}")
+        if self._kinds.isdisjoint(kinds):
+            raise _fault(node, f"may not stand in a program of the kind {max(self._kinds)!r}")
         if len(node.blocks) != blocks:
             raise _fault(node, f"has {len(node.blocks)} blocks, not {blocks}")
         types = [value.type for value in node.args]

@@ -33,6 +33,8 @@ def fuse(first: ir.Program, second: ir.Program) -> ir.Program | None:
 
 def _keeps_order(fused: ir.Program) -> bool:
     effects = effects_of(fused)
+    if effects.scratch:  # no race check covers those
+        return False
     try:
         check_races(fused.name, effects)
     except EffectError:

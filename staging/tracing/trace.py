@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CellType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from relalg.staging import ir
+from relalg.staging.analysis.effects import Access
 from relalg.staging.errors import StagingError
 from relalg.staging.ir import operations
 from relalg.staging.ir.array_values import Entry, LoadSlot, StoreSlot, Tabulate
@@ -42,6 +43,13 @@ class TooLargeError(StagingError):
 
 class MustUnrollError(StagingError):
     """A `range` was tried as a real loop, which would not compute what Python does."""
+
+
+class Auxiliary(Protocol):
+    """A structure that the library keeps beside a store's fields, and that kernels use."""
+
+    @property
+    def name(self) -> str: ...
 
 
 @dataclass(eq=False)
@@ -158,6 +166,8 @@ class Trace:
         self.listings: dict[tuple[int, ...], Any] = {}  # by the ids of their items
         self.slow: list[tuple[Position, str]] = []  # what `explain` is to say
         self.pair: tuple[ir.Value, ...] = ()  # the two rows, in a join
+        # With the accesses that their uses count as. None where the code may use none.
+        self.auxiliaries: dict[Auxiliary, list[Access]] | None = None
 
     @property
     def draft(self) -> Draft:
@@ -194,6 +204,15 @@ class Trace:
                 self.oldest_used = value.born
         self.draft.items.append((node, drafts) if drafts else node)
         return node
+
+    def use(self, auxiliary: Auxiliary, counts_as: Iterable[Access] = ()) -> None:
+        """Have a structure kept current for each launch. The race check sees `counts_as`."""
+        if self.auxiliaries is None:
+            raise StagingError(
+                f"{auxiliary.name} works only in a kernel, and not in a join, an operation, a "
+                f"filter, a scalar step or the function of an index\n{here().quote()}"
+            )
+        self.auxiliaries.setdefault(auxiliary, []).extend(counts_as)
 
     def called(self) -> None:
         """Count a call towards the size limit, since it costs as much to stage as an operation."""

@@ -80,7 +80,8 @@ class CpuRecorder:
     def _buffers(self, task: Task) -> tuple[set[Buffer], set[Buffer]]:
         changed: set[Buffer] = set()
         touched: set[Buffer] = set()
-        for target, changes in {(a.target, a.changes) for a in task.effects.accesses}:
+        accesses = task.effects.accesses + task.effects.scratch
+        for target, changes in {(a.target, a.changes) for a in accesses}:
             if isinstance(target, Column):
                 buffers = {place.buffer for place in self._data.places(target)}
             else:

@@ -1,0 +1,81 @@
+"""Launches that use auxiliary structures, such as a search's index, which must be kept current."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from relalg.runtime.context import Context
+from relalg.runtime.executor import Ids
+from relalg.runtime.launch import Plan
+from relalg.staging.errors import DataError
+from relalg.staging.stage import Staged
+
+
+class Auxiliary(ABC):
+    """A structure that the library keeps beside one store's fields.
+
+    Staged code declares it with `Trace.use`, and reaches its arrays by `Workspace.published`.
+    """
+
+    needs_host = True  # else a graph may launch its kernels with no `prepare` or `finish`
+
+    def __init__(self, context: Context, name: str) -> None:
+        self.context, self.name = context, name
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Bring it up to date before a launch. This may move rows, and so begin an epoch."""
+
+    def finish(self) -> None:
+        """Take in what a launch has left in it."""
+        return
+
+    @abstractmethod
+    def summary(self) -> str:
+        """What has been built, in a few words."""
+
+    def slow_paths(self) -> Iterator[str]:
+        return iter(())
+
+
+def auxiliaries_of(context: Context, staged: Staged) -> list[Auxiliary]:
+    found = [x for x in staged.auxiliaries if isinstance(x, Auxiliary) and x.context is context]
+    for other in (x for x in staged.auxiliaries if x not in found):
+        raise DataError(f"{staged.program.name} uses {other.name}, which is of another store")
+    return found
+
+
+def prepare_auxiliaries(context: Context, staged: Staged) -> list[Auxiliary]:
+    """Bring them all up to date. One may move the rows that another has just indexed."""
+    found, epoch = auxiliaries_of(context, staged), None
+    while epoch != context.storage.epoch:
+        epoch = context.storage.epoch
+        for auxiliary in found:
+            auxiliary.prepare()
+    return found
+
+
+class AuxiliaryPlan:
+    """A `Runnable` that binds its kernel only once the structures are current."""
+
+    epoch = -1
+
+    def __init__(self, context: Context, staged: Staged, ids: Ids | None) -> None:
+        self._context, self._staged, self._ids, self.guards = context, staged, ids, staged.guards
+        self._plan: Plan | None = None
+
+    def renew(self, ids: Ids | None) -> bool:
+        self._ids = ids
+        return True
+
+    def run(self, *numbers: Any) -> None:
+        while True:  # binding may move rows too
+            auxiliaries = prepare_auxiliaries(self._context, self._staged)
+            if self._plan is not None and self._plan.renew(self._ids):
+                break
+            self._plan = Plan(self._context, self._staged, self._ids)
+        self._plan.run(*numbers)
+        for auxiliary in auxiliaries:
+            auxiliary.finish()
