@@ -15,7 +15,7 @@ from relalg.staging.source import here
 from relalg.staging.tracing import forms
 from relalg.staging.tracing.arithmetic import negate, truth
 from relalg.staging.tracing.merge_points import Carrier
-from relalg.staging.tracing.rows import QueryRows, visiting
+from relalg.staging.tracing.rows import RowLoop
 from relalg.staging.tracing.symbols import Truth, describe, goes_through, key_of, node_of
 from relalg.staging.tracing.trace import Draft, Facts, Restage, Trace, const, current
 
@@ -155,10 +155,10 @@ def loop_while(test: Callable[[], object]) -> Iterator[None]:
 
 @contextmanager
 def for_each(rows: object) -> Iterator[Any]:
-    if not isinstance(rows, QueryRows):
+    if not isinstance(rows, RowLoop):
         raise StagingError(f"for_each() needs a query's rows, not {describe(rows)}")
     trace = current()
     facts = trace.facts
-    with visiting(trace, rows) as row, _repeating(trace), keeping_names(repeats=True):
+    with rows.__visit__(trace) as row, _repeating(trace), keeping_names(repeats=True):
         yield row
     trace.facts &= facts

@@ -20,7 +20,7 @@ from relalg.staging.tracing import symbolic_arrays
 from relalg.staging.tracing.bytecode import global_names
 from relalg.staging.tracing.guards import contents
 from relalg.staging.tracing.objects import CONTAINERS, ObjectSnapshot, reachable
-from relalg.staging.tracing.rows import QueryRows, unknown_length
+from relalg.staging.tracing.rows import RowLoop, unknown_length
 from relalg.staging.tracing.symbols import is_symbolic, key_of
 from relalg.staging.tracing.trace import MustUnrollError, current
 
@@ -152,7 +152,7 @@ def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise MustUnrollError("a call may give another result at each turn")
         objects.note_change()
     given = (owner, *args, *kwargs.values())
-    if function in (list, tuple, set, iter, zip) and any(isinstance(x, QueryRows) for x in given):
+    if function in (list, tuple, set, iter, zip) and any(isinstance(x, RowLoop) for x in given):
         raise unknown_length()
     trace.reads.call(function, args, kwargs)
     for thing in filter(effects.has_progress, given):

@@ -27,7 +27,7 @@ from relalg.staging.tracing.arrays import Variable
 from relalg.staging.tracing.bounds import is_exact
 from relalg.staging.tracing.indexing import part
 from relalg.staging.tracing.merge_points import Carrier, MergePoint
-from relalg.staging.tracing.rows import QueryRows, visiting
+from relalg.staging.tracing.rows import RowLoop
 from relalg.staging.tracing.stored import LARGE
 from relalg.staging.tracing.symbols import Composite, InArrays, Truth, Weak, node_of
 from relalg.staging.tracing.trace import MustUnrollError, Trace, Turn, const, op
@@ -101,9 +101,9 @@ class LoopStatement:
         yield item
         self._merge(self._next)
 
-    def over(self, items: Iterable[Any] | QueryRows) -> Iterator[Any]:
-        if isinstance(items, QueryRows):
-            return self._query(items)
+    def over(self, items: Iterable[Any] | RowLoop) -> Iterator[Any]:
+        if isinstance(items, RowLoop):
+            return self._rows(items)
         if isinstance(items, Range):
             return self._counted(items)
         if isinstance(items, range):
@@ -143,7 +143,7 @@ class LoopStatement:
         trace, method = self._trace, special(items, "__iter__")
         iterator = method() if method else iter(items)
         trace.reads.iterated(iterator if method else items)
-        if isinstance(iterator, QueryRows | Range):
+        if isinstance(iterator, RowLoop | Range):
             yield from self.over(iterator)
             return
         if iterator is items or method:
@@ -199,8 +199,8 @@ class LoopStatement:
         yield from self._carried(lambda: _forever(self._trace), lambda _: begin(done), exact=exact)
         self._merge(done)
 
-    def _query(self, rows: QueryRows) -> Iterator[Any]:
-        return self._perhaps_never(lambda: visiting(self._trace, rows), lambda row: row)
+    def _rows(self, rows: RowLoop) -> Iterator[Any]:
+        return self._perhaps_never(lambda: rows.__visit__(self._trace), lambda row: row)
 
     def _perhaps_never(
         self, looping: _Looping, begin: Callable[[Any], Any], *, exact: bool = False

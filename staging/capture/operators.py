@@ -18,7 +18,7 @@ from relalg.staging.tracing.arithmetic import negate
 from relalg.staging.tracing.forms import parts_of
 from relalg.staging.tracing.indexing import choose
 from relalg.staging.tracing.objects import CONTAINERS
-from relalg.staging.tracing.rows import QueryRows
+from relalg.staging.tracing.rows import RowLoop
 from relalg.staging.tracing.symbols import (
     Composite,
     Symbol,
@@ -60,13 +60,13 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 
 def truth(value: Any) -> Truth | bool:
-    if isinstance(value, QueryRows | Range):
+    if isinstance(value, RowLoop | Range):
         return truth(OVERRIDES[id(any)](_each_true(value)))
     method = special(value, "__bool__") or special(value, "__len__")
     return tested(method() if method else value)
 
 
-def _each_true(rows: QueryRows | Range) -> Any:
+def _each_true(rows: RowLoop | Range) -> Any:
     return OVERRIDES[id(map)](lambda _: True, rows)
 
 
@@ -187,7 +187,7 @@ def _contains(container: Any, wanted: Any) -> Any:
         number: Any = wanted
         step = abs(container.step)
         return (number >= low) & (number <= high) & (number % step == low % step)
-    lazy = isinstance(container, QueryRows | Range | GeneratorType)
+    lazy = isinstance(container, RowLoop | Range | GeneratorType)
     if not (lazy or is_symbolic(wanted) or is_symbolic(container)):
         reads = current().reads
         if type(container) is dict:

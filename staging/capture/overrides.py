@@ -31,7 +31,7 @@ from relalg.staging.errors import StagingError
 from relalg.staging.tracing import arithmetic
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.promotion import operand
-from relalg.staging.tracing.rows import QueryRows
+from relalg.staging.tracing.rows import RowLoop
 from relalg.staging.tracing.symbols import Symbol, Truth, Weak, is_symbolic, key_of, python_type
 from relalg.staging.tracing.trace import MustUnrollError, current, uses_arrays
 
@@ -64,7 +64,7 @@ def _staged(function: Any) -> Callable[..., Any]:
 
 def _is_lazy(items: object) -> bool:
     """Whether the items should be taken by a loop, since their number is large or not known."""
-    lazy = isinstance(items, QueryRows | Range | GeneratorType | Listed)
+    lazy = isinstance(items, RowLoop | Range | GeneratorType | Listed)
     return lazy or is_long_vector(items) or special(items, "__iter__") is not None
 
 
@@ -134,7 +134,7 @@ OVERRIDES[id(operator.getitem)] = item
 def _len(items: Any, /) -> Any:
     if isinstance(items, Range):
         return items.length()
-    if isinstance(items, QueryRows | Listed):
+    if isinstance(items, RowLoop | Listed):
         return _staged(prelude.count)(_opened(items))
     if method := special(items, "__len__"):
         return method()

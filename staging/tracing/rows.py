@@ -1,9 +1,9 @@
-"""The rows that a query visits, as staged code sees them."""
+"""Loops over rows that are known only when a kernel runs, as staged code sees them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from relalg.staging import ir
@@ -14,11 +14,24 @@ from relalg.staging.tracing.symbols import Key
 from relalg.staging.tracing.trace import Draft, Trace, op
 
 
-class QueryRows:
+class RowLoop:
+    """What `for`, `sum`, `any` and the like stage as one real loop, which may make no turn."""
+
+    __slots__ = ()
+
+    def __visit__(self, trace: Trace) -> AbstractContextManager[Any]:
+        """Emit the loop, and give a turn's item. Its body is what the `with` block emits."""
+        raise NotImplementedError
+
+
+class QueryRows(RowLoop):
     """The rows that are in every one of some inverses, each taken at a row."""
 
     __slots__ = ("__terms__",)
     __terms__: tuple[tuple[Any, RowBase], ...]
+
+    def __visit__(self, trace: Trace) -> AbstractContextManager[Any]:
+        return _referrers(trace, self)
 
 
 def unknown_length() -> StagingError:
@@ -29,8 +42,7 @@ def unknown_length() -> StagingError:
 
 
 @contextmanager
-def visiting(trace: Trace, rows: QueryRows) -> Iterator[Any]:
-    """Emit a loop over a selection, whose body is what the `with` block emits."""
+def _referrers(trace: Trace, rows: QueryRows) -> Iterator[Any]:
     terms = [(inverse, row.__row__.followed()) for inverse, row in rows.__terms__]
     position = here()
     (inverse, target), *others = terms

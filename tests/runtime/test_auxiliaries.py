@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,8 @@ from relalg.staging import ir
 from relalg.staging.analysis.effects import Access
 from relalg.staging.ir.types import Scalar
 from relalg.staging.source import here
+from relalg.staging.tracing.library_code import TraceBuilder
+from relalg.staging.tracing.rows import RowLoop
 from relalg.staging.tracing.symbols import node_of, typed
 from relalg.staging.tracing.trace import cast, current, emit
 from relalg.typed.fields import column_of
@@ -40,7 +44,7 @@ class Items(Relation):
     found: Field[Items, Int32]
 
 
-class Sorted(Auxiliary):
+class Sorted(Auxiliary, RowLoop):
     """A field's values in ascending order."""
 
     def __init__(self, store, field):
@@ -57,6 +61,13 @@ class Sorted(Auxiliary):
         current().use(self, [Access(self.column, "read", False, None, here())])
         index = cast(node_of(rank), Scalar.I32)
         return typed(emit(ir.LoadField(Scalar.I32, self.space.published(SORTED), 0, args=(index,))))
+
+    @contextlib.contextmanager
+    def __visit__(self, trace):
+        trace.use(self, [Access(self.column, "read", False, None, here())])
+        code = TraceBuilder(trace)
+        with code.range(0, 50) as rank:
+            yield typed(code.load(self.space.published(SORTED), rank).node)
 
 
 def filled(device="cpu"):
@@ -86,6 +97,24 @@ def test_two_structures_of_one_kind_stay_apart_and_follow_their_fields(device):
         want = np.sort(store[Items.value]) - np.sort(store[Items.other])
         assert (store[Items.found] == want).all()
     assert "Sorted: a sorted copy" in look.explain(items)
+
+
+def test_a_loop_that_the_library_writes_takes_breaks_and_sums(device):
+    store, items = filled(device)
+    values = Sorted(store, Items.value)
+
+    @kernel
+    def look(i: Row[Items]) -> None:
+        below = 0
+        for value in values:
+            if value >= i.other:
+                break
+            below += value
+        i.found = below + sum(value % 2 for value in values)
+
+    look(items)
+    value, other = store[Items.value], store[Items.other]
+    assert (store[Items.found] == (value < other[:, None]) @ value + (value % 2).sum()).all()
 
 
 def test_what_a_structure_reads_takes_part_in_the_race_check():
