@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from relalg.backends.memory import Buffer, Selection
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Effects
-from relalg.staging.ir.types import Register
+from relalg.staging.ir.types import Register, Table
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,5 +72,18 @@ class While:
     message: str
 
 
-Command: TypeAlias = Run | Exchange | Repeat | When | While
+@dataclass(frozen=True, eq=False)
+class Reserve:
+    """If `is_short` is set, call `grow` on the host, which clears it.
+
+    All the elastic tasks over these tables, before it and after, take their size from the first
+    slot of a register. Only a device that `follows_sizes` is given one.
+    """
+
+    is_short: Register
+    grow: Callable[[], None]
+    sizes: Mapping[Table, Register]
+
+
+Command: TypeAlias = Run | Exchange | Reserve | Repeat | When | While
 Commands: TypeAlias = Sequence[Command]

@@ -43,6 +43,7 @@ class Device(ABC):
     has_own_memory = False
     reads_indices = False  # whether its query loops can go through a `SlicedIndex`
     spreads = False  # whether the iterations of an `ir.Spread` run as one thread's SIMD lanes
+    follows_sizes = False  # whether its commands may include a `Reserve`
     tuning = USUAL
     scatter: str | None = None  # for tests: the scatter strategy to prefer
 

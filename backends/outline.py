@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from relalg.backends.commands import Command, Commands, Exchange, Repeat, Run, When, While
+from relalg.backends.commands import Command, Commands, Exchange, Repeat, Reserve, Run, When, While
 
 
 def heading(command: Command) -> str:
@@ -14,6 +14,8 @@ def heading(command: Command) -> str:
             return command.task.program.name
         case Exchange():
             return "swap"
+        case Reserve():
+            return "room for new rows"
         case Repeat():
             return f"repeat {command.times}"
         case When():
@@ -42,7 +44,7 @@ class Outline:
     def add_all(self, commands: Commands) -> None:
         """For commands that run just as they are listed."""
         for command in commands:
-            if isinstance(command, Run | Exchange):
+            if isinstance(command, Run | Exchange | Reserve):
                 self.add(heading(command))
                 continue
             with self.under(command):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from itertools import chain
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from relalg.staging import ir
 from relalg.staging.advice import explained
@@ -14,12 +14,14 @@ from relalg.staging.analysis.effects import Effects, check_races, effects_of, wi
 from relalg.staging.capture import rolling, runtime
 from relalg.staging.capture.state import explain
 from relalg.staging.errors import EffectError, RelalgError, StagingError
+from relalg.staging.ir.dialects import Emit
 from relalg.staging.ir.types import RowBase, Table, Type
 from relalg.staging.ir.verifier import verify
 from relalg.staging.passes.allocate_arrays import allocate_arrays
 from relalg.staging.passes.counters import narrow_counters, tabulate_constants
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.emits import name_new_rows
 from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fuse_arrays import fuse_arrays
 from relalg.staging.passes.pipeline import PipelineError
@@ -43,6 +45,7 @@ Arguments = Callable[[Callable[[Type], ir.Input]], tuple[list[Any], dict[str, An
 Rules = Callable[[ir.Program], tuple[ir.Program, Effects]]
 """Finds a program's reductions and effects, and refuses it if it races."""
 
+_T = TypeVar("_T")
 _NO_RESULT = {
     "kernel": ("a kernel", "Write the result to a field, or reduce it into a Global"),
     "operation": ("an operation", "Call abort() to give up, or write the result to a Global"),
@@ -59,6 +62,15 @@ class Staged:
     tables: dict[Table, Table]  # what each declared table was taken to mean
     slow: tuple[tuple[Position, str], ...] = ()  # where staging had to take a slow way, and why
     auxiliaries: tuple[Auxiliary, ...] = ()
+    items: int = 1  # how many it runs for, if it is the library's program over `ITEMS`
+    _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def derive(self, make: Callable[..., _T], *args: Hashable) -> _T:
+        """`make(self, *args)`, which is kept so that its code is compiled only once."""
+        if (make, args) not in self._derived:
+            self._derived[make, args] = make(self, *args)
+        found: _T = self._derived[make, args]
+        return found
 
 
 def stage(
@@ -80,6 +92,7 @@ def stage(
     while True:
         trace = Trace(lambda declared: tables.setdefault(declared, resolve(declared)), hints)
         trace.indexes_fields = rules is None
+        trace.may_emit = takes_auxiliaries and rules is None
         trace.auxiliaries = {} if takes_auxiliaries else None
         try:
             with tracing(trace):
@@ -167,6 +180,8 @@ def _slow_ways(trace: Trace) -> tuple[tuple[Position, str], ...]:
 def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
     if program.kind == "scalar":  # one row cannot race
         return program, effects_of(program)
+    if any(isinstance(node, Emit) for node in ir.walk(program.body)):
+        program = name_new_rows(program)
     program = eliminate_dead_code(find_reductions(program))
     effects = effects_of(program)
     check_races(program.name, effects)

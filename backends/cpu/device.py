@@ -43,7 +43,7 @@ class CpuDevice(Device):
     """
 
     name = "cpu"
-    optimises = reads_indices = spreads = True
+    optimises = reads_indices = spreads = follows_sizes = True
     forms = ("llvm", "assembly")
 
     def __init__(

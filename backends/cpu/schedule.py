@@ -68,6 +68,11 @@ class Division(NamedTuple):
         return np.concatenate([head, body]).astype(np.uint32)
 
 
+def most_runs(parts: int) -> int:
+    """A bound on the length of a `round_robin` schedule."""
+    return 2**31 // (BLOCK * LONGEST_RUN) + parts * (2 * RUNS_PER_PART + 2) + 1
+
+
 def round_robin(count: int, parts: int) -> NDArray[np.uint32]:
     """The runs of the positions below `count`, round-robin, since some ranges cost far more."""
     full, rest = divmod(count, BLOCK)

@@ -12,6 +12,7 @@ from relalg.backends.gpu.driver import Capabilities
 from relalg.backends.gpu.lowering import lower
 from relalg.backends.layout import Layout
 from relalg.joins.body import JoinBody
+from relalg.joins.emitting_kernels import EmitPlan
 from relalg.joins.session import Session
 from relalg.primitives.workspace import Workspace
 from relalg.runtime.context import Context
@@ -71,9 +72,12 @@ class DeviceCompiler(ABC):
 
     def _lowered(self, staged: Staged) -> Shader:
         """Lower a kernel as for a new store, in which every key is set and no row has moved."""
-        storage, effects = Storage(optimises=True), staged.effects
-        for table in effects.tables:
+        context, effects = Context(open_device("python")), staged.effects
+        storage = context.storage = Storage(optimises=True)
+        for table in effects.tables + effects.resized:
             storage.add(table, (0,) * max(table.axes, 1))
+        if effects.resized:
+            staged = EmitPlan(context, staged, None).prepare()
         layouts.pack_gathered(storage, effects)
         program = trust_keys(staged.program, frozenset(effects.required))
         layout = Layout.of(program, storage, names_rows=True)

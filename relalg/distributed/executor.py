@@ -142,6 +142,8 @@ class DistributedExecutor(HostAccess):
         return self._plan(staged, ids).explain(code)
 
     def _plan(self, staged: Staged, ids: Ids | None) -> DistributedPlan:
+        if staged.effects.resized:
+            self.check_alone(f"the emit in {staged.program.name}")
         for auxiliary in staged.auxiliaries:
             self.check_alone(auxiliary.name)
         return DistributedPlan(self._rank_state, staged, ids)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from relalg.backends.memory import BLOCK
 from relalg.edits import batches
 from relalg.edits.view_maintenance import maintainer_of
+from relalg.joins.emitting_kernels import EmitPlan
 from relalg.kernels.explain import explain
 from relalg.runtime.auxiliaries import AuxiliaryPlan
 from relalg.runtime.context import Context
@@ -153,11 +155,16 @@ class LocalExecutor:
         return back_up(self._storage, changed, outputs)
 
     def plan(self, staged: Staged, ids: Ids | None, *, is_once: bool = False) -> Runnable:
+        if staged.effects.resized:
+            return EmitPlan(self._context, staged, ids)
         if staged.auxiliaries:
             return AuxiliaryPlan(self._context, staged, ids)
         return Plan(self._context, staged, ids, is_once=is_once)
 
     def explain(self, staged: Staged, ids: Ids | None, code: str | None) -> str:
+        if staged.effects.resized:
+            program = EmitPlan(self._context, staged, ids).prepare().program
+            staged = dataclasses.replace(staged, program=program)
         return explain(self._context, staged, ids, code)
 
     def keeps_plan(self, *, is_cached: bool, is_reachable: bool) -> bool:

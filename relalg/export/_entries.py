@@ -109,6 +109,10 @@ def check_steps(entry: Entry) -> None:
                 f"{entry.name} has a row or an array frozen in '{parts_of(step)[0].program.name}', "
                 "but an exported store has its own rows. Keep it in a field, and load that from C"
             )
+        if isinstance(step, steps.Launch) and step.stage().effects.resized:
+            raise DeviceError(
+                f"the kernel {step.stage().program.name} emits, so it cannot be exported"
+            )
         for part in parts_of(step):
             check_silent(part)
             for auxiliary in part.auxiliaries:

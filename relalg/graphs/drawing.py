@@ -26,7 +26,7 @@ def _lines(step: Step) -> list[str]:
             program, effects = step.stage().program, step.stage().effects
             rows = f"{step.subset.count} rows of {program.table}" if step.subset else program.table
             heading = program.name if program.kind == "scalar" else f"{program.name} over {rows}"
-            return [heading, *_touches(effects.accesses)]
+            return [heading, *_touches(effects.accesses), *(f"emits {t}" for t in effects.resized)]
         case JoinStep():
             search = step.stage()
             accesses = (access for part in search.parts for access in part.effects.accesses)

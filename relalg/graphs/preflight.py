@@ -43,7 +43,7 @@ class Preflight:
         """Raise any error that a run is certain to. If it may raise one, return a rollback."""
         if self._lost is not None:
             raise DataError(
-                f"{steps.FROZEN} needs rows of {self._lost} that a join before it replaces. "
+                f"{steps.FROZEN} needs rows of {self._lost} that a step before it replaces. "
                 f"Record the graph again with store.all({self._lost}), which follows its table"
             )
         is_at_risk = self._may_lose_rows
@@ -135,6 +135,8 @@ def _parts(step: _Leaf) -> Sequence[Staged]:
 
 
 def _outputs(step: _Leaf) -> list[Table]:
+    if isinstance(step, Launch):
+        return list(step.stage().effects.resized)
     return [table for _, table in step.stage().outputs] if isinstance(step, JoinStep) else []
 
 

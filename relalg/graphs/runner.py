@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable
 
+from relalg.graphs.native_emits import can_emit_natively
 from relalg.graphs.preflight import Preflight
 from relalg.graphs.segments import Segment
 from relalg.runtime import steps
@@ -27,7 +28,7 @@ class Runner:
     rebound."""
 
     def __init__(self, context: Context, body: list[Step]) -> None:
-        self._context = context
+        self._context, self._body = context, body
         self._staged = {s: s.stage() for s in steps.leaves(body) if isinstance(s, Launch)}
         self._inverted = {
             column
@@ -69,6 +70,10 @@ class Runner:
                 staged = self._staged[leaf]
                 prints = any(isinstance(node, ir.Print) for node in ir.walk(staged.program.body))
                 if any(x.needs_host for x in auxiliaries_of(self._context, staged)):
+                    return True
+                if staged.effects.resized and (
+                    self._has_views or not can_emit_natively(self._context, staged, self._body)
+                ):
                     return True
                 if prints or not self._inverted.isdisjoint(staged.effects.changed):
                     return True

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from relalg.backends import commands
 from relalg.backends.commands import Run, Task
+from relalg.graphs.native_emits import NativeEmits
 from relalg.runtime import moves, steps
+from relalg.runtime.auxiliaries import Auxiliary, auxiliaries_of, prepare_all, run_with
 from relalg.runtime.context import Context
 from relalg.runtime.launch import LaunchHooks, positions, use_of
 from relalg.runtime.size_classes import SizeClassCache
@@ -26,6 +29,18 @@ class Segment:
     """Such a sequence: it specialises and fuses the launches, and has the device record them."""
 
     def __init__(self, context: Context, body: list[Step]) -> None:
+        self._auxiliaries: list[Auxiliary] = []
+        emits = None
+        if any(isinstance(x, Launch) and x.stage().effects.resized for x in steps.leaves(body)):
+            self._auxiliaries.append(emits := NativeEmits(context, body))
+        used = (
+            x
+            for step in steps.leaves(body)
+            if isinstance(step, Launch)
+            for x in auxiliaries_of(context, step.stage())
+        )
+        self._auxiliaries += dict.fromkeys(used)
+        body = emits.steps if emits else body
         self._context, self._storage, self._body = context, context.storage, body
         self.epoch = -1
         self._run: Callable[[], None] | None = None
@@ -45,6 +60,8 @@ class Segment:
     def ready(self) -> Callable[[], None] | None:
         """A function that runs the segment; None while it uses a key that is not yet set."""
         steps.check(self._versions)
+        if self._auxiliaries:
+            prepare_all(self._context, self._auxiliaries)
         if self.epoch != self._storage.epoch or self._run is None:
             found = self._sizes.find()
             self._run, self.outline = found if found and found[0] else self._bind()
@@ -61,6 +78,8 @@ class Segment:
         if not hooks.unsure:
             recording = self._context.device.record(self._commands(self._body), self._storage)
             run, outline = self._amortiser().around(hooks.around(recording.run)), recording.outline
+            if self._auxiliaries:
+                run = functools.partial(run_with, self._auxiliaries, run)
         return self._sizes.keep((run, outline), {step.stage(): None for step in self._tasks})
 
     def _amortiser(self) -> Amortiser:
@@ -92,6 +111,7 @@ class Segment:
                 if key not in shared:
                     shared[key] = self._specialised(step, passed)
                 self._tasks[step] = shared[key]
+            prepare_all(self._context, self._auxiliaries)
 
     def _specialised(self, step: Launch, passed: frozenset[ir.Node]) -> Task:
         return specialise(self._context, step.stage(), step.ids, passed)
@@ -112,6 +132,7 @@ class Segment:
         for step in body:
             match step:
                 case Launch():
+                    result += filter(None, [step.reserve])
                     add(self._run_of(step))
                 case Swap() if step in self._by_value:
                     add(self._run_of(self._by_value[step]))

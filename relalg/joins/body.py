@@ -62,7 +62,6 @@ class JoinBody(Memo):
         self.sites = [node.site for node in self.nodes if isinstance(node, Emit)]
         loops = (node for node in self.nodes if isinstance(node, ir.Loop | ir.ForEach))
         self.repeated = set(ir.walk(tuple(loops)))
-        self.looped = {node.site for node in self.repeated if isinstance(node, Emit)}
         self.scratch: dict[Column, tuple[Column, Column]] = {}  # see `argmin.scratch`
         self.outputs = [self._output(t, resolve) for t in {s.table: None for s in self.sites}]
         self.merged = self._merged()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from relalg.joins.body import Output
 from relalg.joins.pairs import PairCode, Phase
 from relalg.primitives import scan
 from relalg.primitives.arrays import Counter
-from relalg.staging.ir.builder import Expr, Local
+from relalg.staging.ir.builder import Builder, Expr, Local
 from relalg.staging.ir.dialects import Site
 from relalg.staging.ir.types import NO_ROW, Column, Scalar, Table
 from relalg.typed import kinds
@@ -32,27 +32,26 @@ class NextRows(NamedTuple):
     made: Counter  # how many there are, and how many of their keys were left unset
 
 
-def _start(pair: PairCode, draft: NextRows, column: Column, slot: int) -> Expr:
-    """The initial value of one slot of a new row."""
+def _blank(c: Builder, column: Column, slot: int) -> Expr:
     kind = column.slots[slot]
-    if column in draft.output.primary:
-        return Expr(pair.code, pair.values[pair.body.rows[draft.output.primary.index(column)]])
-    return pair.code.value(NO_ROW if isinstance(kind, Table) else 0, kind)
+    return c.value(NO_ROW if isinstance(kind, Table) else 0, kind)
 
 
-def _variables(pair: PairCode, draft: NextRows) -> _Slots:
+def _variables(c: Builder, draft: NextRows, pair: Sequence[Expr] = ()) -> _Slots:
+    """The slots of a new row, with the `pair` in its primary key."""
+    primary = dict(zip(draft.output.primary, pair, strict=False))
     return {
-        (column, slot): pair.code.var(_start(pair, draft, column, slot))
+        (column, slot): c.var(primary[column] if column in primary else _blank(c, column, slot))
         for column in draft.columns
         for slot in range(len(column.slots))
     }
 
 
-def _count_unset(pair: PairCode, draft: NextRows, slots: _Slots) -> None:
+def _count_unset(c: Builder, draft: NextRows, slots: _Slots) -> None:
     """Flag the output if a row leaves a key unset that may not be None."""
     for (column, slot), value in slots.items():
         if not getattr(kinds.leaves(column.kind)[slot], "nullable", True):
-            pair.code.total(draft.made, MadeSlot.HAS_UNSET_KEYS, "or", (value.get() < 0).pick(1, 0))
+            c.total(draft.made, MadeSlot.HAS_UNSET_KEYS, "or", (value.get() < 0).pick(1, 0))
 
 
 class OneRow:
@@ -64,7 +63,8 @@ class OneRow:
     def __init__(self, pair: PairCode, draft: NextRows, old: Expr | None) -> None:
         """`old` is the row that a merge finds, or `NO_ROW`."""
         c, self._pair, self._draft, self._old = pair.code, pair, draft, old
-        self._slots, self.is_made = _variables(pair, draft), c.var(False, Scalar.BOOL)
+        rows = [Expr(c, pair.values[row]) for row in pair.body.rows]
+        self._slots, self.is_made = _variables(c, draft, rows), c.var(False, Scalar.BOOL)
         if old is not None:
             with c.when(old >= 0):
                 for (column, slot), variable in self._slots.items():
@@ -88,24 +88,28 @@ class OneRow:
         c.store(draft.counts, c.item, count)
         c.total(draft.made, MadeSlot.COUNT, "add", count)
         with c.when(self.is_made.get()):
-            _count_unset(self._pair, draft, self._slots)
+            _count_unset(c, draft, self._slots)
 
 
 class ManyRows:
-    """The output of a pair that may make several rows. One phase counts, and the last writes."""
+    """The output of a pair, or of a kernel's row, that may make several rows. One phase counts,
+    and the last writes."""
 
-    def __init__(self, pair: PairCode, draft: NextRows, phase: Expr) -> None:
-        c, self._pair, self._draft, self._phase = pair.code, pair, draft, phase
-        sites = [site for site in pair.body.sites if site.table is draft.output.table]
-        self._slots = {site: _variables(pair, draft) for site in sites}
-        self._numbers = {site: c.var(-1) for site in sites}  # of the row that each has open
+    def __init__(
+        self, c: Builder, draft: NextRows, sites: Mapping[Site, bool], phase: Expr, index: Expr
+    ) -> None:
+        """`sites` are as from `sites_of`. The counts start at zero, and its own is at `index`."""
+        self._code, self._draft, self._phase, self._index = c, draft, phase, index
+        self._is_looped = sites
+        self._slots = {x: _variables(c, draft) for x in sites if x.table is draft.output.table}
+        self._numbers = {site: c.var(-1) for site in self._slots}  # of the row that each has open
         self._count = c.var(0)
 
     def begin(self, site: Site) -> None:
-        if site in self._pair.body.looped:
+        if self._is_looped[site]:
             self._close(site)
             for place, variable in self._slots[site].items():
-                variable.set(_start(self._pair, self._draft, *place))
+                variable.set(_blank(self._code, *place))
         self._numbers[site].set(self._count.get())
         self._count.set(self._count.get().min(scan.MOST - 1) + 1)
 
@@ -113,21 +117,21 @@ class ManyRows:
         return self._slots[site][column, slot]
 
     def is_new(self) -> Expr:
-        return self._pair.code.value(True, Scalar.BOOL)
+        return self._code.value(True, Scalar.BOOL)
 
     def _close(self, site: Site) -> None:
-        c, draft, number = self._pair.code, self._draft, self._numbers[site].get()
+        c, draft, number = self._code, self._draft, self._numbers[site].get()
         with c.when(self._phase.eq(Phase.FINAL) & (number >= 0)):
-            start, stop = c.load(draft.counts, c.item), c.load(draft.counts, c.item + 1)
+            start, stop = c.load(draft.counts, self._index), c.load(draft.counts, self._index + 1)
             with c.when(number < stop - start):
                 for (column, slot), variable in self._slots[site].items():
                     c.store(draft.columns[column], start + number, variable.get(), first=slot)
-            _count_unset(self._pair, draft, self._slots[site])
+            _count_unset(c, draft, self._slots[site])
 
     def finish(self) -> None:
-        c = self._pair.code
+        c = self._code
         for site in self._slots:
             self._close(site)
-        with c.when(self._phase.eq(Phase.COUNT)):
+        with c.when(self._phase.eq(Phase.COUNT) & (self._count.get() > 0)):
             # Not as the item's own, which would be loaded and stored in every phase.
-            c.store(self._draft.counts, c.item + 0, self._count.get())
+            c.store(self._draft.counts, self._index + 0, self._count.get())

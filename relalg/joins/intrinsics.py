@@ -27,26 +27,33 @@ _S = TypeVar("_S", bound=Number)
 
 def _in_join(verb: str) -> Trace:
     if active.trace is None or not active.trace.pair:
-        places = "a @join or a @viewdef" if verb == "emit" else "a @join"
+        places = "a @join, a @kernel or a @viewdef" if verb == "emit" else "a @join"
         raise StagingError(f"{verb} works only in the body of {places}\n{here().quote()}")
     return active.trace
 
 
 def _site(relation: object, *, is_merge: bool) -> tuple[Trace, Site]:
     in_viewdef = active.trace is not None and active.trace.role == "viewdef" and not is_merge
-    trace = current() if in_viewdef else _in_join("merge" if is_merge else "emit")
+    in_kernel = active.trace is not None and active.trace.may_emit and not is_merge
+    trace = current() if in_viewdef or in_kernel else _in_join("merge" if is_merge else "emit")
     site = Site(trace.resolve(table_of(relation)), is_merge, here())
+    maker = "kernel" if in_kernel else "join"
     if in_viewdef != issubclass(site.table.relation, View):
         kind = "no View" if in_viewdef else "a View"
         raise SchemaError(
-            f"a viewdef fills views and a join other tables, but {site.table} is {kind}"
+            f"a viewdef fills views and a {maker} other tables, but {site.table} is {kind}"
         )
     if site.table.is_grid:
-        raise SchemaError(f"{site.table} is a grid, so a join cannot {site.verb} its rows")
+        raise SchemaError(f"{site.table} is a grid, so a {maker} cannot {site.verb} its rows")
     if is_merge and not site.table.relation.__primary_key__:
         raise SchemaError(
             f"merge finds a row by its pair, so {site.table} needs a primary key, as in: "
             f'class {site.table}(Relation, primary_key=("a", "b"))'
+        )
+    if in_kernel and site.table.relation.__primary_key__:
+        raise SchemaError(
+            f"the primary key of {site.table} holds a join's pair, so a kernel cannot emit its "
+            f"rows\n{site.position.quote()}"
         )
     trace.emit(Emit(site, position=site.position))
     return trace, site
@@ -57,7 +64,8 @@ def row_of(trace: Trace, site: Site) -> Any:
 
 
 def emit(relation: type[_R]) -> _R:
-    """A new row of the join's output. Its fields start at zero, and a primary key at the pair."""
+    """A new row of a join's or a kernel's output. Its fields start at zero, and a primary key at
+    the join's pair."""
     row: _R = row_of(*_site(relation, is_merge=False))
     return row
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 from relalg.backends.memory import BLOCK, Buffer
-from relalg.joins.body import JoinBody, Output
+from relalg.joins.body import Output
 from relalg.joins.emit import NextRows
 from relalg.primitives import scan
 from relalg.primitives.arrays import integers, new_counter
@@ -15,10 +16,11 @@ from relalg.primitives.workspace import Workspace
 from relalg.spatial import log
 from relalg.staging import ir, messages
 from relalg.staging.errors import DataError, SchemaError
-from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.dialects import ReadBack, Write
 from relalg.staging.ir.types import NO_ROW, Column, Scalar, Table, stored_as
 from relalg.staging.ir.unit import ITEMS
+from relalg.staging.stage import Staged
 from relalg.storage.atomic import complete
 from relalg.storage.renumber import restore
 from relalg.storage.storage import Storage
@@ -26,6 +28,19 @@ from relalg.storage.tables import TableData, whole_blocks
 from relalg.typed.fields import column_of, fields_of
 
 _Names = Mapping[Column, Column]
+_T = TypeVar("_T")
+
+
+class Emitter(Protocol):
+    """The staged body of a join or of a kernel."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def parts(self) -> Sequence[Staged]: ...
+    @property
+    def outputs(self) -> Sequence[Output]: ...
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T: ...
 
 
 def aliases(columns: tuple[Column, ...]) -> _Names:
@@ -66,7 +81,7 @@ class Shadow:
 class OutputTable:
     """The host's side of one output: it checks the table, sizes its buffers, and swaps them."""
 
-    def __init__(self, space: Workspace, body: JoinBody, output: Output) -> None:
+    def __init__(self, space: Workspace, body: Emitter, output: Output) -> None:
         self._space, self._body, self.output = space, body, output
         self._storage = space.context.storage
         self._sums = Workspace(space.context, body.name)
@@ -142,14 +157,14 @@ class OutputTable:
         self._space.reset(self.draft.made)
         if not self.output.is_single:
             scan.accumulate(self._sums, self._pairs + 1)
-            self._count, most = scan.accumulated(self._sums)[0], log.most_items(self.bytes_per_pair)
-            if self._count > most:
-                raise DataError(
-                    messages.TOO_MANY_EMITS.format(
-                        join=self._body.name, most=most, table=self.output.table
-                    )
-                )
+            self._count = scan.accumulated(self._sums)[0]
+            self.check_count(self._count)
             self._new.reserve(self._count)
+
+    def check_count(self, count: int) -> None:
+        if count > (most := log.most_items(self.bytes_per_pair)):
+            name, table = self._body.name, self.output.table
+            raise DataError(messages.TOO_MANY_EMITS.format(join=name, most=most, table=table))
 
     def finish(self) -> list[Callable[[], None]]:
         """Compact the new rows, and return the steps that swap them in, which cannot fail."""
@@ -164,10 +179,14 @@ class OutputTable:
         names, count = self._new.names, self._count
         seal = body.once(("seal", *names.values()), lambda: _seal(names))
         space.run(seal, -count % BLOCK if count else BLOCK, count)
-        return [*self._new.exchange(), functools.partial(self._replaced, is_complete=not unset)]
+        return [
+            *self._new.exchange(),
+            functools.partial(self.replaced, count, is_complete=not unset),
+        ]
 
-    def _replaced(self, *, is_complete: bool) -> None:
-        self.rows.replace(self._count)
+    def replaced(self, count: int, *, is_complete: bool) -> None:
+        """Note that the table's buffers hold this many new rows."""
+        self.rows.replace(count)
         for column in self.rows.columns.values():
             column.version += 1
             if column.key_slots:
@@ -206,9 +225,12 @@ def pack(draft: NextRows, names: _Names) -> ir.Program:
 def _seal(names: _Names) -> ir.Program:
     """Build the program that clears the keys in the holes after the last row."""
     c = Builder()
-    hole = c.parameter() + c.item
+    clear_keys(c, names, c.parameter() + c.item)
+    return c.program("output")
+
+
+def clear_keys(c: Builder, names: _Names, hole: Expr) -> None:
     for column, alias in names.items():
         for slot, kind in enumerate(column.slots):
             if isinstance(kind, Table):
                 c.store(alias, hole, NO_ROW, first=slot)
-    return c.program("output")

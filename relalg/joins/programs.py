@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from relalg.joins import argmin
+from relalg.joins import argmin, rules
 from relalg.joins.body import JoinBody, Output
 from relalg.joins.emit import ManyRows, NextRows, OneRow
 from relalg.joins.pairs import (
@@ -145,7 +145,7 @@ def act(body: JoinBody, sides: Sequence[Side], drafts: Sequence[NextRows]) -> ir
     outputs = {
         draft.output.table: OneRow(pair, draft, old if draft.output.is_merge else None)
         if draft.output.is_single
-        else ManyRows(pair, draft, phase)
+        else ManyRows(c, draft, rules.sites_of(body.staged.program), phase, c.item)
         for draft in drafts
     }
     doer = Act(pair, phase if has_phases(body) else None, outputs)

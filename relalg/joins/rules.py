@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Access, Effects, Mode, effects_of
 from relalg.staging.errors import EffectError, StagingError
-from relalg.staging.ir.dialects import ArgminStore, Emit, Fresh, Opened, ReadBack, Site, Wins, Write
+from relalg.staging.ir.dialects import ArgminStore, Emit, Opened, Site, Wins
 from relalg.staging.ir.types import Column, Register
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.emits import name_new_rows
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.passes.reductions import find_reductions
@@ -19,24 +20,22 @@ from relalg.staging.passes.reductions import find_reductions
 
 def apply_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
     """Run a join's passes and checks, and return the program with its effects."""
-    program = eliminate_dead_code(find_reductions(eliminate_dead_code(_to_join_dialect(program))))
-    nodes = list(ir.walk(program.body))
-    for node in nodes:
-        for arg in node.args:
-            if isinstance(arg, Fresh):
-                raise StagingError(
-                    f"in {program.name}: the row from this {arg.site.verb} has no place in its "
-                    "table until the join ends, so only its fields can be used, under one name\n"
-                    f"{arg.position.quote()}"
-                )
+    program = eliminate_dead_code(find_reductions(name_new_rows(_name_argmin_stores(program))))
     effects = effects_of(program)
-    check_races(program.name, effects.accesses, [n.site for n in nodes if isinstance(n, Emit)])
+    check_races(program.name, effects.accesses, list(sites_of(program)))
     return program, effects
 
 
+def sites_of(program: ir.Program) -> dict[Site, bool]:
+    """Where a program makes rows, and whether each of those places is in a loop."""
+    loops = (x for x in ir.walk(program.body) if isinstance(x, ir.Loop | ir.ForEach | ir.Spread))
+    looped = set(ir.walk(tuple(loops)))
+    return {node.site: node in looped for node in ir.walk(program.body) if isinstance(node, Emit)}
+
+
 @ir_pass
-def _to_join_dialect(program: ir.Program) -> ir.Program:
-    """Turn accesses to emitted rows, and stores in argmin blocks, into their dialect nodes."""
+def _name_argmin_stores(program: ir.Program) -> ir.Program:
+    """Turn the stores in argmin blocks into their dialect nodes."""
     tests = {node.args[0] for node in ir.walk(program.body) if isinstance(node, ir.If)}
     for node in ir.walk(program.body):
         if isinstance(node, Opened) and node.args[0] not in tests:
@@ -54,13 +53,6 @@ def _to_join_dialect(program: ir.Program) -> ir.Program:
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
         if isinstance(node, Opened):
             return []
-        if isinstance(node, ir.LoadField | ir.StoreField) and isinstance(
-            row := node.args[0], Fresh
-        ):
-            place = row.site, node.column, node.slot
-            if isinstance(node, ir.LoadField):
-                return [ReadBack(node.type, *place, position=node.position)]
-            return [Write(*place, args=node.args[1:], position=node.position)]
         if isinstance(node, ir.StoreField) and isinstance(wins := argmins.get(original), Wins):
             slot = wins.column, node.column, node.slot
             return [ArgminStore(*slot, args=node.args, position=node.position)]

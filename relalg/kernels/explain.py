@@ -43,7 +43,11 @@ def explain(
         return show(task.program) if code == "ir" else device.code(task, storage, code)
     accesses, rows = staged.effects.accesses, storage.rows(program.table)
     topics = {
-        "effects": list({f"{access.target}: {access}": None for access in accesses}),
+        "effects": list({f"{access.target}: {access}": None for access in accesses})
+        + [
+            f"{table}: emits its rows, after a run that counts them"
+            for table in staged.effects.resized
+        ],
         "stencil": sorted({line for access in accesses for line in _stencil(access)}),
         "layout": [f"{c}: {_layout(storage.column(c))}" for c in staged.effects.columns],
         "order": [f"{t}: {order_of(context, t)}" for t in staged.effects.tables],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
@@ -14,6 +15,7 @@ from relalg.frontend.static_arguments import ArgumentKey, is_gone
 from relalg.staging import ir
 from relalg.staging.analysis.effects import check_races, effects_of
 from relalg.staging.errors import EffectError
+from relalg.staging.ir.dialects import Emit
 from relalg.staging.ir.types import Column
 from relalg.staging.ir.verifier import verify
 from relalg.staging.stage import Staged, stage
@@ -40,6 +42,7 @@ class KernelSpecialiser(Specialiser[ArgumentKey, Staged]):
         build = functools.partial(self.signature.build, key)
         staged = stage(self.name, self.function, tables[0], build, resolve, takes_auxiliaries=True)
         check_primary_keys(staged)
+        _check_outputs(staged)
         return staged
 
     def forget_dropped(self) -> None:
@@ -95,6 +98,24 @@ def check_primary_keys(staged: Staged) -> None:
                     f"{access.position.quote()}\nMerge finds a row by that key, so only the join "
                     "that makes the row, or a load, may set it. Write to another field"
                 )
+
+
+def _check_outputs(staged: Staged) -> None:
+    """Refuse a kernel that uses the rows which its emits replace."""
+    program, effects = staged.program, staged.effects
+    for emit in (node for node in ir.walk(program.body) if isinstance(node, Emit)):
+        table, quote = emit.site.table, emit.position.quote()
+        if table is program.table:
+            raise EffectError(
+                f"{program.name} runs over {table}, so it cannot also replace its rows\n{quote}"
+            )
+        if table in effects.tables:
+            uses = (a for a in effects.accesses if getattr(a.target, "table", None) is table)
+            use = "".join(f"{a.position.quote()}      {a}\n" for a in itertools.islice(uses, 1))
+            raise EffectError(
+                f"{program.name} races on {table}\n{quote}      emits its rows\n{use}"
+                "A kernel may touch only the row that emit gives it. Split it in two."
+            )
 
 
 def _forget_plans(sets: Iterable[SetData], token: object) -> None:

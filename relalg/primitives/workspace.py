@@ -84,6 +84,14 @@ class Workspace:
             self._storage.scratch[name] = self.places(column)
         return self._published[column]
 
+    def expose(self, *names: Column | Counter) -> None:
+        """Have the kernels that are bound next find these under the same names as programs here."""
+        for name in names:
+            if isinstance(name, Column):
+                self._storage.scratch[name] = self.places(name)
+            else:
+                self._counters[name] = self._storage.register(name)
+
     def exchange(self, a: Column, b: Column) -> None:
         pairs = zip(self.places(a), self.places(b), strict=True)
         buffers = {(ours.buffer, theirs.buffer) for ours, theirs in pairs}

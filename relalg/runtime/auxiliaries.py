@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from relalg.runtime.context import Context
@@ -19,7 +19,7 @@ class Auxiliary(ABC):
     Staged code declares it with `Trace.use`, and reaches its arrays by `Workspace.published`.
     """
 
-    needs_host = True  # else a graph may launch its kernels with no `prepare` or `finish`
+    needs_host = True  # else one `prepare` and one `finish` serve all the launches of a native call
 
     def __init__(self, context: Context, name: str) -> None:
         self.context, self.name = context, name
@@ -30,6 +30,10 @@ class Auxiliary(ABC):
 
     def finish(self) -> None:
         """Take in what a launch has left in it."""
+        return
+
+    def abandon(self) -> None:
+        """Called in place of `finish`, if a launch has failed or was interrupted."""
         return
 
     @abstractmethod
@@ -48,13 +52,28 @@ def auxiliaries_of(context: Context, staged: Staged) -> list[Auxiliary]:
 
 
 def prepare_auxiliaries(context: Context, staged: Staged) -> list[Auxiliary]:
+    return prepare_all(context, auxiliaries_of(context, staged))
+
+
+def prepare_all(context: Context, found: list[Auxiliary]) -> list[Auxiliary]:
     """Bring them all up to date. One may move the rows that another has just indexed."""
-    found, epoch = auxiliaries_of(context, staged), None
+    epoch = None
     while epoch != context.storage.epoch:
         epoch = context.storage.epoch
         for auxiliary in found:
             auxiliary.prepare()
     return found
+
+
+def run_with(auxiliaries: list[Auxiliary], run: Callable[..., None], *numbers: Any) -> None:
+    try:
+        run(*numbers)
+    except BaseException:
+        for auxiliary in auxiliaries:
+            auxiliary.abandon()
+        raise
+    for auxiliary in auxiliaries:
+        auxiliary.finish()
 
 
 class AuxiliaryPlan:
@@ -76,6 +95,4 @@ class AuxiliaryPlan:
             if self._plan is not None and self._plan.renew(self._ids):
                 break
             self._plan = Plan(self._context, self._staged, self._ids)
-        self._plan.run(*numbers)
-        for auxiliary in auxiliaries:
-            auxiliary.finish()
+        run_with(auxiliaries, self._plan.run, *numbers)

@@ -19,14 +19,21 @@ from relalg.staging.ir.unit import UNIT
 from relalg.staging.source import here
 from relalg.staging.stage import Staged
 from relalg.staging.tracing.guards import Guards
+from relalg.staging.tracing.trace import Auxiliary
 from relalg.typed.kinds import Kind
 from relalg.typed.words import Words, as_type, groups
 
 _MOST_PARAMETERS = 16
 
 
+def library_code(program: ir.Program, *auxiliaries: Auxiliary, items: int = 1) -> Staged:
+    """One of the library's programs, to launch as a kernel is."""
+    effects = effects_of(program, as_kernel=True)
+    return Staged(program, effects, Guards(), {}, (), auxiliaries, items)
+
+
 def _launch(program: ir.Program, numbers: tuple[Any, ...] = ()) -> Launch:
-    staged = Staged(program, effects_of(program), Guards(), {})
+    staged = library_code(program)
     return Launch(lambda: staged, numbers=numbers)
 
 

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.cpu.flow import cost, leaves
-from relalg.backends.memory import Selection
+from relalg.backends.memory import BLOCK, Selection
 from relalg.runtime.context import Context
 from relalg.runtime.size_classes import nominal
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Effects, effects_of
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.arguments import drop_checks
 from relalg.staging.passes.elide_key_checks import trust_keys
 from relalg.staging.passes.gather import gather, gatherable, other_end
@@ -46,7 +47,7 @@ def _variant(program: ir.Program, key: Hashable, make: Callable[[], ir.Program])
     known = _variants.setdefault(program, {})
     if key not in known:
         derived = make()
-        known[key] = derived, effects_of(derived)
+        known[key] = derived, effects_of(derived, as_kernel=True)
     return known[key]
 
 
@@ -68,6 +69,8 @@ def specialise(
     """
     storage, program, effects = context.storage, staged.program, staged.effects
     _check(storage, staged, ids)
+    if program.table is ITEMS:
+        return _library_task(context, staged)
     if context.device.optimises:
         resizing.close_holes(storage, storage.rows(program.table))
         links = {} if is_once else locality.links(storage, effects)
@@ -97,6 +100,17 @@ def specialise(
     is_elastic = ids is None and table.is_output and context.device.optimises
     rows = Selection.first(nominal(table.count)) if is_elastic else table.selection(ids)
     return task_of(storage, program, effects, rows, ids is None, is_elastic=is_elastic)
+
+
+def _library_task(context: Context, staged: Staged) -> Task:
+    """A program over items has no say in any order or layout."""
+    storage, program, required = context.storage, staged.program, staged.effects.required
+    complete = frozenset(c for c in required if storage.column(c).check_complete())
+    program, effects = _variant(program, complete, partial(trust_keys, program, complete))
+    if context.device.reads_indices:
+        _index(storage, program, effects)
+    positions = staged.items * (BLOCK if program.kind == "task" else 1)
+    return Task(program, effects, Selection.first(positions), False, 0)
 
 
 def _visits(storage: Storage, program: ir.Program, ids: NDArray[np.int64] | None) -> float:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.backends.commands import Reserve
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
 from relalg.storage import versions as versioning
@@ -33,6 +34,7 @@ class Launch:
     numbers: tuple[Any, ...] = ()
     versions: tuple[Versioned, ...] = ()  # of the rows that are frozen in it
     notice: Notice | None = None
+    reserve: Reserve | None = None  # comes first, in a native call
 
     @property
     def ids(self) -> NDArray[np.int64] | None:

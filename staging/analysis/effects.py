@@ -151,12 +151,14 @@ RULES: dict[type[ir.Node], Callable[[_Collector, Any], None]] = {
 }
 
 
-def effects_of(program: ir.Program) -> Effects:
+def effects_of(program: ir.Program, *, as_kernel: bool = False) -> Effects:
+    """`as_kernel` is for a library's program that is launched as one, beside its scratch arrays."""
+    as_kernel |= program.kind == "rows"
     found = _Collector(program)
     for node in ir.walk(program.body):
         RULES[type(node)](found, node)
     accesses, loops = [*found.accesses, *_argmin_writes(found.argmin_stores)], found.loops
-    scratch = [a for a in accesses if program.kind == "rows" and _is_scratch(a.target)]
+    scratch = [a for a in accesses if as_kernel and _is_scratch(a.target)]
     accesses = [a for a in accesses if not _is_scratch(a.target)] if scratch else accesses
     tables = (access.target.table for access in accesses if isinstance(access.target, Column))
     nested = {node for loop in loops for node in ir.walk(loop.blocks[0])}

@@ -258,6 +258,13 @@ class Builder:
         self.emit(ir.Claim(column, 0, variable, args=(at.node,)))
         return Local(self, variable).get()
 
+    def load_global(self, register: Register, slot: int = 0) -> Expr:
+        return self.compute(ir.LoadGlobal(register.slots[slot], register, int(slot)))
+
+    def store_global(self, register: Register, slot: int, value: Operand) -> None:
+        node = self.value(value, register.slots[slot]).node
+        self.emit(ir.StoreGlobal(register, int(slot), args=(node,)))
+
     def total(self, register: Register, slot: int, reduction: ir.Reduction, value: Operand) -> None:
         node = self.value(value, register.slots[slot]).node
         self.emit(ir.StoreGlobal(register, slot, reduction, args=(node,)))

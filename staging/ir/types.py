@@ -97,6 +97,10 @@ class Register:
     slots: tuple[Scalar, ...]
     initial: tuple[Any, ...]
 
+    @classmethod
+    def zeros(cls, name: str, kind: Scalar, slots: int = 1) -> Register:
+        return cls(name, (kind,) * slots, (kind.dtype.type(0),) * slots)
+
     @functools.cached_property
     def blank(self) -> bytes:
         """The initial value as devices hold it, with 8 bytes for each slot."""

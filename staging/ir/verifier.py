@@ -210,11 +210,15 @@ _JOIN, _EDIT, _SHADER = ("items",), ("rows",), ("shader",)
 
 # Each lambda takes a node `n`, the types `t` of its operands, and the match `m`: see `Rule`.
 _LOWERED_FIRST: Mapping[type[ir.Node], Rule] = {
-    dialects.Emit: Rule(_JOIN + _EDIT, _is_bare),  # a viewdef emits too
+    dialects.Emit: Rule(_JOIN + _EDIT, _is_bare),  # kernels and viewdefs emit too
     dialects.Fresh: Rule(_JOIN + _EDIT, lambda n, t, m: not t and n.type is n.site.table),
     dialects.IsNew: Rule(_JOIN, lambda n, t, m: not t and n.type is _BOOL),
-    dialects.ReadBack: Rule(_JOIN, lambda n, t, m: not t and _is_slot(n.type, n.column, n.slot)),
-    dialects.Write: Rule(_JOIN, lambda n, t, m: len(t) == 1 and _is_slot(t[0], n.column, n.slot)),
+    dialects.ReadBack: Rule(
+        _JOIN + _EDIT, lambda n, t, m: not t and _is_slot(n.type, n.column, n.slot)
+    ),
+    dialects.Write: Rule(
+        _JOIN + _EDIT, lambda n, t, m: len(t) == 1 and _is_slot(t[0], n.column, n.slot)
+    ),
     dialects.Wins: Rule(
         _JOIN, lambda n, t, m: m([n.type, *t], _BOOL, n.column.table, n.column.slots[0])
     ),

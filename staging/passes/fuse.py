@@ -5,6 +5,7 @@ from __future__ import annotations
 from relalg.staging import ir
 from relalg.staging.analysis.effects import check_races, effects_of
 from relalg.staging.errors import EffectError
+from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.elide_key_checks import can_stop
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.substitute import substitute
@@ -14,6 +15,8 @@ from relalg.staging.passes.substitute import substitute
 def fuse(first: ir.Program, second: ir.Program) -> ir.Program | None:
     """The fused program, whose parameters are those of both; None if it would differ from them."""
     if first.table is not second.table or can_stop(first) or can_stop(second):
+        return None
+    if first.table is ITEMS:  # no race check covers the library's programs
         return None
     if not set(ir.walk(first.body)).isdisjoint(ir.walk(second.body)):  # a node stands only once
         return None

@@ -165,6 +165,7 @@ class Trace:
         self.has_arrays = False  # whether the passes over arrays are needed
         self.listings: dict[tuple[int, ...], Any] = {}  # by the ids of their items
         self.slow: list[tuple[Position, str]] = []  # what `explain` is to say
+        self.may_emit = False  # it is a kernel's
         self.pair: tuple[ir.Value, ...] = ()  # the two rows, in a join
         # With the accesses that their uses count as. None where the code may use none.
         self.auxiliaries: dict[Auxiliary, list[Access]] | None = None

@@ -459,4 +459,7 @@ def test_the_verbs_work_only_in_a_join(verb):
     with pytest.raises(StagingError, match="only in the body of a @join"):
         verb(Contacts)
     with pytest.raises(StagingError, match="only in the body of a @join"):
-        kernel(lambda ball: verb(Contacts) and None)(balls)
+        balls.where(lambda ball: verb(Contacts) and None)
+    if verb is not emit:
+        with pytest.raises(StagingError, match="only in the body of a @join"):
+            kernel(lambda ball: verb(Contacts) and None)(balls)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,7 @@ class Assembler:
         self._kept: list[object] = []
         self._exchanged: dict[Buffer, None] = {}
         self._refusals: dict[int, str] = {}
+        self._raised: list[BaseException] = []  # by a call to Python
 
     @property
     def here(self) -> int:
@@ -66,14 +68,36 @@ class Assembler:
         self._steps.append(jump(function, arguments, at))
         return lambda target: self._steps.__setitem__(at, jump(function, arguments, target))
 
+    def call_if(self, flag: Buffer, function: Callable[[], None]) -> None:
+        """If a Bool is set, call Python to clear it. The job stops with any error of that."""
+        raised = self._raised
+
+        def call() -> int:
+            try:
+                function()
+            except BaseException as error:
+                raised.append(error)
+            return len(raised)
+
+        self._kept.append(callback := ctypes.CFUNCTYPE(ctypes.c_int32)(call))
+        operands = self.words(flag.address)
+        skips = [self.jump("unless", operands)]
+        self._steps.append(Step(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, 1))
+        skips.append(self.jump("unless", operands))
+        self.refuse("always", 0, "the launch was stopped")  # ctypes drops a Ctrl-C outside `try`
+        for skip in skips:
+            skip(self.here)
+
     def job(self) -> Callable[[], int]:
         return Job(self._steps, max((step.parts for step in self._steps), default=1)).run
 
-    def recover(self, status: int = 0) -> Exception | None:
+    def recover(self, status: int = 0) -> BaseException | None:
         """Tidy up after a job that stopped, and return the reason if it was one of its steps."""
         errors = [bound.failure() for bound in self.bounds]
         for bound in self.bounds:
             bound.reset()
+        if self._raised:
+            return self._raised.pop()
         if status - 1 in self._refusals:
             return KernelError(self._refusals[status - 1])
         return next(filter(None, errors), None)

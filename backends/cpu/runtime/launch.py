@@ -23,7 +23,7 @@ from relalg.backends.cpu.reductions.accumulators import (
 )
 from relalg.backends.cpu.runtime import jit
 from relalg.backends.cpu.runtime.scatter_strategy import ScatterPlan
-from relalg.backends.cpu.schedule import round_robin
+from relalg.backends.cpu.schedule import RUN_BYTES, most_runs, round_robin
 from relalg.backends.device import failure, parameter_struct
 from relalg.backends.memory import BLOCK, Buffer, Data
 from relalg.backends.needs import Word, in_store
@@ -92,6 +92,13 @@ class BoundTask:
             self._count = -1
             self._scratch[Word.RUNS].adopt(_runs(count, self.plan.division.parts))
             self._count = count
+
+    def own_runs(self) -> Buffer:
+        """Make room for a schedule of any number of rows, which native code will write."""
+        runs, size = self._scratch[Word.RUNS], most_runs(self.plan.division.parts) * RUN_BYTES
+        if runs.size != size:
+            runs.allocate(size)
+        return runs
 
     def follow(self) -> None:
         """Have an elastic task run the rows that its table has now."""

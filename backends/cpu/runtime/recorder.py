@@ -6,7 +6,17 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 
-from relalg.backends.commands import Command, Commands, Exchange, Repeat, Run, Task, When, While
+from relalg.backends.commands import (
+    Command,
+    Commands,
+    Exchange,
+    Repeat,
+    Reserve,
+    Run,
+    Task,
+    When,
+    While,
+)
 from relalg.backends.cpu.runtime import scatter_strategy, wavefront
 from relalg.backends.cpu.runtime.assembler import Assembler
 from relalg.backends.cpu.runtime.launch import BoundTask, Call, Phase, following
@@ -15,7 +25,7 @@ from relalg.backends.cpu.runtime.tiling import Cuts, Tiling
 from relalg.backends.device import Recording
 from relalg.backends.memory import Buffer, Data
 from relalg.backends.outline import Outline, heading
-from relalg.staging.ir.types import Column
+from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.passes.elide_key_checks import can_stop
 
 
@@ -31,10 +41,17 @@ class CpuRecorder:
         # Launches of one task share its scratch.
         self._bounds: dict[tuple[Task, Cuts | None], BoundTask] = {}
         self._outline = Outline()
+        self._sizes: dict[Table, Register] = {}
 
     def record(self, commands: Commands) -> Recording:
+        self._sizes = dict(_sizes_in(commands))
         self._block(chained(commands))
-        return Recording(following(self._job.bounds, self._job.runner()), self._outline.lines)
+        others = (bound for bound in self._job.bounds if not self._is_resized(bound.task))
+        return Recording(following(others, self._job.runner()), self._outline.lines)
+
+    def _is_resized(self, task: Task) -> bool:
+        """Whether the job itself decides how many rows a task has."""
+        return task.program.table in self._sizes
 
     def _bound(self, task: Task, cuts: Cuts | None = None) -> BoundTask:
         if (task, cuts) not in self._bounds:
@@ -62,6 +79,9 @@ class CpuRecorder:
                 case Exchange():
                     self._outline.add(heading(command))
                     self._job.exchange(command.pairs)
+                case Reserve():
+                    self._outline.add(heading(command))
+                    self._job.call_if(self._data.register(command.is_short), command.grow)
                 case Repeat():
                     self._repeat(command)
                 case When():
@@ -73,6 +93,8 @@ class CpuRecorder:
     def _apart(self, a: Run, b: Run) -> bool:
         """Whether two launches may overlap. Fields that share records count as one."""
         if a.task is b.task or can_stop(a.task.program) or can_stop(b.task.program):
+            return False
+        if self._is_resized(a.task) or self._is_resized(b.task):
             return False
         (changed, touched), (changes, touches) = self._buffers(a.task), self._buffers(b.task)
         return changed.isdisjoint(touches) and changes.isdisjoint(touched)
@@ -94,6 +116,10 @@ class CpuRecorder:
         if not runs:
             return
         bounds = [self._bound(run.task) for run in runs]
+        for bound in (bound for bound in bounds if self._is_resized(bound.task)):
+            size = self._data.register(self._sizes[bound.task.program.table])
+            words = size.address, bound.own_runs().address, bound.plan.division.parts
+            self._job.control("round_robin", self._job.words(*words))
         each = [b.phases(b.arguments(run.numbers)) for b, run in zip(bounds, runs, strict=True)]
         phases: list[Phase] = [
             [list(itertools.chain(*calls)) for calls in itertools.zip_longest(*parts, fillvalue=[])]
@@ -197,6 +223,13 @@ class CpuRecorder:
             self._block(command.body)
         job.jump("always")(head)
         finish(job.here)
+
+
+def _sizes_in(commands: Commands) -> Iterator[tuple[Table, Register]]:
+    for command in commands:
+        if isinstance(command, Reserve):
+            yield from command.sizes.items()
+        yield from _sizes_in([*getattr(command, "body", ()), *getattr(command, "otherwise", ())])
 
 
 def _period(names: list[str]) -> tuple[list[str], int]:
