@@ -123,6 +123,7 @@ class CpuDevice(Device):
         is_large = (
             task.traffic > ALTERNATING * bound.plan.division.parts or self.tuning.always_tiles
         )
+        is_large &= task.traffic <= UNCACHED  # the last level then keeps a share either way
         is_ordered = lowered.accumulators or lowered.partials_size or lowered.diagnostics.prints
         is_plain = not (task.is_elastic or task.effects.scratch or bound.plan.hubs)
         return is_large and is_plain and not (is_ordered or can_stop(task.program))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from relalg.backends.memory import MOST_COPIES, Buffer, zeros
+from relalg.backends.memory import BLOCK, MOST_COPIES, Buffer
 from relalg.staging.ir.types import NO_ROW, Column, Inverse
 from relalg.storage.indices import Copy, InverseIndex
 from relalg.storage.storage import Storage
@@ -42,13 +42,16 @@ def make_copies(
 
 def _fill(index: InverseIndex, copy: Copy, *, in_csr: bool) -> None:
     entries = index.csr().entries if in_csr or index.sliced is None else index.sliced.entries
-    rows, values = entries.read().view(np.int32), copy.column.places[copy.slot].values().reshape(-1)
-    found = zeros(len(rows), values.dtype)
+    rows, values = entries.read().view(np.int32), copy.column.places[copy.slot].values()
+    if copy.buffer.size != len(rows) * values.itemsize:
+        copy.buffer.allocate(len(rows) * values.itemsize)
+    copy.buffer.discard()
+    found = copy.buffer.data.view(values.dtype)
     for slab in slabs(len(rows), 64):
-        found[slab] = values.take(rows[slab])
+        at = rows[slab]  # `take` would copy all of a strided array
+        found[slab] = values.take(at) if values.flags.contiguous else values[divmod(at, BLOCK)]
         if copy.slot in copy.column.key_slots:
-            found[slab][rows[slab] < 0] = NO_ROW
-    copy.buffer.fill(found)
+            found[slab][at < 0] = NO_ROW
     copy.version, copy.uses = copy.column.version, 0
 
 

@@ -48,6 +48,7 @@ def try_indexing(storage: Storage, inverse: Inverse) -> bool:
         order = entries.data.view(np.int32)
         for slab in slabs(len(order), 64):
             order[slab] = source.positions_of(order[slab])
+        source.forget_positions()
         masks = Buffer().fill(np.packbits(order >= 0, bitorder="little"))
         index.sliced = SlicedIndex(slices, masks, entries)
     return True

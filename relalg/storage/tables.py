@@ -242,6 +242,10 @@ class TableData:
             found[slab] = self._positions[ids[slab]]
         return found
 
+    def forget_positions(self) -> None:
+        """Free the table that `positions_of` keeps, which is as large as a field."""
+        self._positions = None
+
     def in_host_order(self, stored: NDArray[Any]) -> NDArray[Any]:
         """An array by position, shaped (..., blocks, BLOCK), as the host sees it. It may be a
         view."""
