@@ -11,6 +11,7 @@ from relalg.joins.join import Join, join
 from relalg.kernels.kernel import Kernel, kernel
 from relalg.runtime.timings import Profile, Timing
 from relalg.spatial.indexes import BVH, Index, Scan, SpatialHash, Volume
+from relalg.spatial.neighbours import Neighbours
 from relalg.staging.errors import (
     DataError,
     DeviceError,
@@ -166,6 +167,7 @@ __all__ = [
     "Mat4f",
     "Mat4i",
     "Number",
+    "Neighbours",
     "Operation",
     "Pair",
     "Profile",

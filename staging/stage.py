@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from types import ModuleType
 from typing import Any, TypeVar
@@ -108,6 +108,9 @@ def stage(
             if trace.auxiliaries:
                 effects = with_accesses(effects, chain(*trace.auxiliaries.values()))
                 check_races(name, effects)
+                for auxiliary in trace.auxiliaries:
+                    program = auxiliary.adapt(program)
+                effects = replace(effects, scratch=effects_of(program).scratch)
         except Restage:
             trace.objects.undo()
         except PipelineError:

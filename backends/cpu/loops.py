@@ -75,10 +75,11 @@ def _gathering(program: ir.Program, layout: Layout) -> Callable[[ir.LoadFieldAt]
 
 def depends_on_rows(program: ir.Program) -> bool:
     """Whether some loop of a kernel makes more turns for one row than for another."""
-    found = [node for node in ir.walk(program.body) if isinstance(node, ir.Loop)]
-    return (
-        bool(found) and program.kind == "rows" and any(map(Uniformity(program).loses_rows, found))
-    )
+    found = [node for node in ir.walk(program.body) if isinstance(node, ir.Loop | ir.Spread)]
+    if not found or program.kind != "rows":
+        return False
+    loses_rows = Uniformity(program).loses_rows
+    return any(isinstance(node, ir.Spread) or loses_rows(node) for node in found)
 
 
 def is_latency_bound(program: ir.Program) -> bool:

@@ -15,6 +15,7 @@ DEMOS = {
     "rain": ("rain", "drops that bounce off a surface"),
     "intersections": ("intersections", "where a surface passes through itself, found exactly"),
     "granular": ("granular", "spheres that slump and settle in a box"),
+    "dam-break": ("dam_break", "a column of water that collapses, by SPH"),
     "tower": ("tower", "a tower of bricks that is knocked down"),
     "cloth": ("cloth", "a sheet that folds, on a mesh that adapts"),
     "enright": ("enright", "a sphere that a flow stretches and restores, remeshed at every step"),

@@ -171,8 +171,11 @@ class Traversal:
             return False
         roles = [sweep.other.role, *[sweep.query.role] * (sweep.order is not None)]
         grids = {states[role].members.rows: states[role] for role in reversed(roles)}
-        moved = [ordering.follow(grid) for grid in grids.values() if isinstance(grid, HashGrid)]
-        return any(moved)
+        moved = False
+        for grid in (grid for grid in grids.values() if isinstance(grid, HashGrid)):
+            ordering.count_search(grid)
+            moved |= ordering.follow(grid)
+        return moved
 
     def _share(self, state: IndexState, names: Mapping[Column, Column]) -> None:
         for ours, theirs in names.items():

@@ -28,6 +28,12 @@ def in_order(width: int) -> Column:
 def sort(space: Workspace, width: int, length: int, bins: int) -> int:
     """Sort `length` of the `ungrouped` items, whose first integers are below `bins`; count them."""
     count, longest = group(space, width, length, bins)
+    sort_segments(space, width, count, longest)
+    return count
+
+
+def sort_segments(space: Workspace, width: int, count: int, longest: int) -> None:
+    """Finish the sort of items that are `grouped`."""
     space.reserve(in_order(width), count)
     space.run(rank(width), count)
     run = TILE
@@ -35,7 +41,6 @@ def sort(space: Workspace, width: int, length: int, bins: int) -> int:
         space.exchange(in_order(width), grouped(width))
         space.run(merge(width), count, run)
         run *= 2
-    return count
 
 
 def _precedes(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:

@@ -9,6 +9,7 @@ from typing import Any
 from relalg.runtime.context import Context
 from relalg.runtime.executor import Ids
 from relalg.runtime.launch import Plan
+from relalg.staging import ir
 from relalg.staging.errors import DataError
 from relalg.staging.stage import Staged
 
@@ -23,6 +24,10 @@ class Auxiliary(ABC):
 
     def __init__(self, context: Context, name: str) -> None:
         self.context, self.name = context, name
+
+    def adapt(self, program: ir.Program) -> ir.Program:
+        """The program to run, given the one that was traced and has passed the race check."""
+        return program
 
     @abstractmethod
     def prepare(self) -> None:

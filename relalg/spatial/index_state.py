@@ -59,7 +59,7 @@ class SearchableIndex(NamedTuple):
     held: Column | None = None  # by handle: what must follow each entry in the walk's array
 
 
-class StagedIndex(Memo, ABC):
+class StagedRows(Memo, ABC):
     """An index's functions, staged for one table."""
 
     described: Column  # by handle
@@ -71,16 +71,8 @@ class StagedIndex(Memo, ABC):
         self.fingerprint = fingerprint(*(part.program for part in self.parts))
 
     @abstractmethod
-    def meet(self, right: StagedIndex, resolve: Resolve) -> None:
-        """Check that this index can be joined with `right`, and stage the overlap test if
-        needed."""
-
-    @abstractmethod
     def describe(self, c: Builder, side: Side, handle: Expr) -> list[Expr]:
         """Emit a row's description, which is its item of `described`."""
-
-    @abstractmethod
-    def is_escaped(self, item: Sequence[Expr]) -> Expr: ...
 
     def describe_rows(self, side: Side) -> ir.Program:
         """Build the program that stores the description of every row."""
@@ -88,6 +80,18 @@ class StagedIndex(Memo, ABC):
         handle = side.member(c.item)
         c.store(self.described, handle, *self.describe(c, side, handle))
         return c.program(self.name)
+
+
+class StagedIndex(StagedRows):
+    """Those of an index that joins search."""
+
+    @abstractmethod
+    def meet(self, right: StagedIndex, resolve: Resolve) -> None:
+        """Check that this index can be joined with `right`, and stage the overlap test if
+        needed."""
+
+    @abstractmethod
+    def is_escaped(self, item: Sequence[Expr]) -> Expr: ...
 
     def list_escaped(self, side: Side) -> ir.Program:
         c = Builder()
@@ -97,14 +101,14 @@ class StagedIndex(Memo, ABC):
         return c.program("escapes")
 
 
-class IndexState(ABC):
+class RowIndex(ABC):
     """An index's data for one set. `version` advances whenever that is recomputed."""
 
     by_position = False  # see `Side`
     _why_escaped: str
 
     def __init__(
-        self, context: Context, staged: StagedIndex, rows: TableData, subset: Snapshot | None
+        self, context: Context, staged: StagedRows, rows: TableData, subset: Snapshot | None
     ) -> None:
         self.staged, self.space = staged, Workspace(context, staged.name)
         self.members = Members(self.space, 0, rows, subset)
@@ -175,6 +179,12 @@ class IndexState(ABC):
     @abstractmethod
     def _describe_rows(self, side: Side) -> int:
         """Describe every row, and count those that escape."""
+
+
+class IndexState(RowIndex):
+    """The data of an index that joins search."""
+
+    staged: StagedIndex
 
     @abstractmethod
     def mirrors(self, query: IndexState) -> bool:

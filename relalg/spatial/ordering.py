@@ -13,14 +13,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from relalg.spatial import history
+from relalg.spatial.cell_lists import CellList
 from relalg.spatial.grids import HashGrid
 from relalg.storage.locality import review_referrers
 from relalg.storage.renumber import reorder
 
+_Grid = HashGrid | CellList
 _TOLERABLE, _SHUFFLED = 0.2, 0.6  # shares of the rows that lie far from the one before them
 
 
-def _obstacle(grid: HashGrid) -> str | None:
+def _obstacle(grid: _Grid) -> str | None:
     """What keeps a grid's table in the order that it has."""
     rows = grid.members.rows
     if rows.pinned:
@@ -30,7 +32,7 @@ def _obstacle(grid: HashGrid) -> str | None:
     return None if grid.members.subset is None else "only a subset of it is searched"
 
 
-def slow_paths(grid: HashGrid) -> Iterator[str]:
+def slow_paths(grid: _Grid) -> Iterator[str]:
     if grid.disorder > _SHUFFLED and (obstacle := _obstacle(grid)):
         yield (
             f"rows that are near in {grid.staged.name} lie far apart in {grid.members.rows.table}, "
@@ -38,16 +40,29 @@ def slow_paths(grid: HashGrid) -> Iterator[str]:
         )
 
 
-def follow(grid: HashGrid) -> bool:
-    """Count one search of a grid, renumber its table if that is due, and say whether it was."""
-    context, rows, build = grid.space.context, grid.members.rows, grid.last_build()
-    storage, tuning, disorder = context.storage, context.device.tuning, grid.disorder
-    if disorder <= _TOLERABLE or _obstacle(grid):
-        return False
-    wear = disorder + (build.wear if build else 0)
-    is_due = wear >= tuning.hash_searches or (rows.row_ids is None and disorder > _SHUFFLED)
-    grid.record(history.Build(wear=0.0 if is_due else wear))
+def _wear(grid: _Grid) -> float:
+    build = grid.last_build()
+    return build.wear if build else 0.0
+
+
+def _suffers(grid: _Grid) -> bool:
+    return grid.disorder > _TOLERABLE and not _obstacle(grid)
+
+
+def count_search(grid: _Grid) -> None:
+    if _suffers(grid):
+        grid.record(history.Build(wear=_wear(grid) + grid.disorder))
+
+
+def follow(grid: _Grid) -> bool:
+    """Renumber a grid's table if that is due, and say whether it was."""
+    context, rows = grid.space.context, grid.members.rows
+    is_due = _suffers(grid) and (
+        _wear(grid) >= context.device.tuning.hash_searches
+        or (rows.row_ids is None and grid.disorder > _SHUFFLED)
+    )
     if is_due:
-        reorder(storage, rows, np.concatenate(grid.positions()))
-        review_referrers(storage, rows)  # they may be sorted by the positions that it had
+        grid.record(history.Build())
+        reorder(context.storage, rows, np.concatenate(grid.positions()))
+        review_referrers(context.storage, rows)  # they may be sorted by the positions that it had
     return is_due

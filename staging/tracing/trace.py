@@ -51,6 +51,9 @@ class Auxiliary(Protocol):
     @property
     def name(self) -> str: ...
 
+    def adapt(self, program: ir.Program) -> ir.Program:
+        """The program to run, given the one that was traced and has passed the race check."""
+
 
 @dataclass(eq=False)
 class Draft:

@@ -4,6 +4,8 @@ As a rule the lanes hold numbers. Neighbouring rows with the same ranges form a 
 each vector of numbers once, packed from the ranges so that it is full. Its rows then take turns on
 that vector, and what they reduce into the numbers' rows is scattered once, after the last turn.
 
+In a kernel each row has ranges of its own, so it takes all their vectors in one turn.
+
 Where every row has the same range and nothing is to scatter, the lanes stay with their rows.
 """
 
@@ -20,7 +22,7 @@ from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.inner_loops.compaction import Queue
 from relalg.backends.cpu.inner_loops.lane_sums import LaneSums, Spills
-from relalg.backends.cpu.inner_loops.spread_ranges import groups, vectors_of
+from relalg.backends.cpu.inner_loops.spread_ranges import groups, rows_in_turn, vectors_of
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.cpu.spread_parts import SpreadParts, guards
 from relalg.backends.cpu.uniform import UniformCode
@@ -52,6 +54,8 @@ class SpreadLoops(UniformCode):
             queue = Queue(lanes, [x.type for x in parts.queued]) if parts.queued else None
             if is_common and not parts.end:
                 self._number_by_number(parts, ranges, queue)
+            elif self._program.kind == "rows":
+                self._row_by_row(parts, ranges, queue)
             else:
                 self._group_by_group(parts, ranges, queue)
             if queue:
@@ -80,10 +84,9 @@ class SpreadLoops(UniformCode):
             self._spread_body(parts, parts.body, queue)
         poll(lanes, self._services.budget, fn.binary("sub", stop, first))
 
-    def _group_by_group(
-        self, parts: SpreadParts, ranges: Sequence[LlvmValue], queue: Queue | None
-    ) -> None:
-        fn, lanes = self._fn, self._lanes
+    def _hand_over(self, parts: SpreadParts) -> tuple[dict[ir.Value, LlvmValue], Spills, LaneSums]:
+        """Put on the stack what the rows bring to their turns, so the lanes can hold numbers."""
+        lanes = self._lanes
         inside = set(ir.walk(parts.spread.blocks[0]))
         used = {arg: None for each in ir.walk(parts.body) for arg in each.args if arg not in inside}
         given = {x: self._values[x] for x in used if x in self._values and x not in self._invariant}
@@ -91,6 +94,39 @@ class SpreadLoops(UniformCode):
         reduced = [*dict(parts.spread.sums), *(x for pair in parts.spread.argmins for x in pair)]
         sums = LaneSums(lanes, parts.spread, {x: self._place(x) for x in reduced})
         self._runs, self._cells = {}, VectorCells(lanes)
+        return given, spilled, sums
+
+    def _scatter_sums(self, parts: SpreadParts) -> None:
+        self._block(parts.end[:-1])
+        for guard in guards(parts.end):
+            with self._fn.when(self._fn.any(self._get(guard.args[0]))), self._lanes.memory.scope():
+                self._block(guard.blocks[0])
+
+    def _row_by_row(
+        self, parts: SpreadParts, ranges: Sequence[LlvmValue], queue: Queue | None
+    ) -> None:
+        fn, lanes, (given, spilled, sums) = self._fn, self._lanes, self._hand_over(parts)
+        with rows_in_turn(lanes, ranges, self._mask) as (lane, vectors):
+            splats, self._owner = spilled.splats(lane), lane
+            self._values |= {x: splats[vector] for x, vector in given.items()}
+            sums.begin_turn(lane)
+            with vectors as (at, on), lanes.memory.scope():
+                rows, self._mask = lanes.consecutive(at, aligned=False), on
+                self._values[parts.spread.number] = rows.vector
+                for load, slot in self._slots(parts).items():
+                    self._values[load] = lanes.memory.load(slot, rows, None)
+                self._block(parts.start)
+                self._spread_body(parts, parts.body, queue)
+                self._scatter_sums(parts)
+            sums.end_turn(lane)
+            poll(lanes, self._services.budget)
+        self._owner = None
+        sums.finish()
+
+    def _group_by_group(
+        self, parts: SpreadParts, ranges: Sequence[LlvmValue], queue: Queue | None
+    ) -> None:
+        fn, lanes, (given, spilled, sums) = self._fn, self._lanes, self._hand_over(parts)
         with (
             groups(lanes, ranges, self._mask) as (low, high, bounds),
             vectors_of(lanes, bounds, len(ranges) // 2, self._slots(parts)) as (
@@ -113,10 +149,7 @@ class SpreadLoops(UniformCode):
                     sums.end_turn(lane)
                     self._values = outer
             self._mask = on
-            self._block(parts.end[:-1])
-            for guard in guards(parts.end):
-                with fn.when(fn.any(self._get(guard.args[0]))), lanes.memory.scope():
-                    self._block(guard.blocks[0])
+            self._scatter_sums(parts)
         sums.finish()
         length = fn.cast("sext", fn.extract(fn.binary("sub", ranges[1], ranges[0]), 0), I64)
         poll(lanes, self._services.budget, fn.intrinsic("smax", length, constant(I64, 1)))

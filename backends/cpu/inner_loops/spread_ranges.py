@@ -1,4 +1,4 @@
-"""Emits the loops over the ranges of a `Spread`, for groups of lanes that have the same ones."""
+"""Emits the loops over the ranges of a `Spread`, for each row or each group with the same ones."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
+from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, constants
+from relalg.backends.memory import BLOCK
 from relalg.staging import ir
+
+_VECTORS = 4  # of each range, in one turn of a row
+_Vectors = contextlib.AbstractContextManager[tuple[LlvmValue, LlvmValue]]
 
 
 @contextlib.contextmanager
@@ -102,3 +106,60 @@ def vectors_of(
     with lanes.memory.scope():
         yield vectors[0], below(filled), dict(zip(slots, vectors[1:], strict=True))
     fn.jump_unless(is_last, head)
+
+
+@contextlib.contextmanager
+def rows_in_turn(
+    lanes: Lanes, ranges: Sequence[LlvmValue], mask: LlvmValue
+) -> Iterator[tuple[LlvmValue, _Vectors]]:
+    """Loop over the lanes that have numbers left, until none has. It yields a lane, and a loop
+    that yields the first number and the mask of some of that lane's vectors.
+
+    A word has a bit for each of those vectors, so that short and empty ranges cost no branch.
+    """
+    fn, width, kind = lanes.fn, lanes.width, ranges[0].type
+    count, words = len(ranges) // 2, I64.times(width)
+    assert count * _VECTORS <= I64.bits
+    bounds, wanted = fn.variable(kind, len(ranges)), fn.variable(words)
+    places = [fn.offset(bounds, 4 * width * i) for i in range(len(ranges))]
+    for place, first, stop in zip(places[::2], ranges[::2], ranges[1::2], strict=True):
+        fn.store(fn.select(mask, first, stop), place)
+        fn.store(stop, fn.offset(place, 4 * width))
+
+    @contextlib.contextmanager
+    def vectors(lane: LlvmValue) -> Iterator[tuple[LlvmValue, LlvmValue]]:
+        with lanes.each(fn.load(I64, fn.offset(wanted, lane, 8))) as bit:
+            own = fn.offset(fn.offset(bounds, lane, 4), fn.binary("udiv", bit, _VECTORS), 8 * width)
+            first, stop = (
+                fn.cast("zext", fn.load(I32, fn.offset(own, x)), I64) for x in (0, 4 * width)
+            )
+            at = fn.binary("add", first, fn.binary("mul", fn.binary("urem", bit, _VECTORS), width))
+            left = fn.intrinsic("umin", fn.binary("sub", stop, at), constant(I64, width))
+            if width == BLOCK:  # masks have registers, which a shift fills with no vector work
+                on = fn.binary("sub", fn.binary("shl", constant(I64, 1), left), 1)
+                yield at, fn.cast("bitcast", fn.cast("trunc", on, I16), lanes.bit)
+            else:
+                limit = lanes.splat(fn.cast("trunc", left, I32))
+                yield at, fn.compare("slt", constants(I32, range(width)), limit)
+
+    fn.fall_into(head := fn.label())
+    halves, rest, reached = [constant(kind, 0)] * 2, lanes.no_lanes, []
+    for k in range(count):
+        first, stop = (fn.load(kind, place) for place in places[2 * k : 2 * k + 2])
+        length = fn.intrinsic("smax", fn.binary("sub", stop, first), constant(kind, 0))
+        taken = fn.intrinsic("umin", length, constant(kind, _VECTORS * width))
+        turns = fn.binary("udiv", fn.binary("add", taken, width - 1), width)
+        half, shift = divmod(k * _VECTORS, I32.bits)
+        bits = fn.binary("sub", fn.binary("shl", constant(kind, 1 << shift), turns), 1 << shift)
+        halves[half] = fn.binary("or", halves[half], bits)
+        rest = fn.binary("or", rest, fn.compare("ne", taken, length))
+        reached.append(fn.binary("add", first, taken))
+    low, high = (fn.cast("zext", half, words) for half in halves)
+    fn.store(fn.binary("or", low, fn.binary("shl", high, I32.bits)), wanted)
+    with lanes.each(lanes.bits(fn.compare("ne", fn.binary("or", *halves), 0))) as lane:
+        yield lane, vectors(lane)
+    with fn.when(fn.any(rest), rarely=True):
+        for place, first in zip(places[::2], reached, strict=True):
+            fn.store(first, place)
+        fn.jump(head)
+        fn.begin(fn.label())

@@ -74,6 +74,7 @@ RUNS = {
     "rain": ["--drops 9 --steps 1"],
     "intersections": [""],
     "granular": ["--grains 9 --steps 1"],
+    "dam-break": ["--across 2 --time 0.01"],
     "enright": ["--edge 0.1 --steps 2"],
     "tower": ["--courses 2 --steps 2 --sweeps 2"],
     "cloth": ["--frames 1"],
