@@ -31,11 +31,15 @@ class Inliner:
         """Copy a node, and say whether the rest of its block is wanted."""
         own: dict[str, Any] = {}
         if isinstance(node, ir.Read | ir.Assign | ir.Claim):
-            own["variable"] = self._own.setdefault(node.variable, ir.Variable(node.variable.type))
+            own["variable"] = self._variable(node.variable)
         elif isinstance(node, ir.LoadElement | ir.StoreElement):
             own["array"] = self._own.setdefault(node.array, dataclasses.replace(node.array))
         elif isinstance(node, ir.For):
             own["number"] = self.values[node.number] = ir.Input(node.number.type)
+        elif isinstance(node, ir.Spread):
+            own["number"] = self.values[node.number] = ir.Input(node.number.type)
+            own["sums"] = tuple((self._variable(x), how) for x, how in node.sums)
+            own["argmins"] = tuple(tuple(map(self._variable, pair)) for pair in node.argmins)
         elif isinstance(node, ir.Scope | ir.Leave):
             own["label"] = self._own.setdefault(node.label, ir.Label())
         elif isinstance(node, ir.ForEach):
@@ -46,6 +50,9 @@ class Inliner:
         if isinstance(node, ir.Value) and isinstance(copy, ir.Value):
             self.values[node] = copy
         return True
+
+    def _variable(self, variable: ir.Variable) -> Any:
+        return self._own.setdefault(variable, ir.Variable(variable.type))
 
     def nested(self, block: ir.Block) -> ir.Block:
         with self.code.block() as nodes:

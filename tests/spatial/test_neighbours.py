@@ -8,6 +8,7 @@ from support.clouds import Cloud, brute_force, cloud_of
 from support.devices import COMPILED, eager_store
 
 from relalg import (
+    Array,
     Bool,
     DataError,
     EffectError,
@@ -27,6 +28,7 @@ from relalg import (
     Vec2f,
     Vec3f,
     dot,
+    emit,
     index,
     kernel,
     length,
@@ -54,6 +56,11 @@ class Dots(Relation):
     gap: Field[Dots, Float32]
     flag: Field[Dots, Bool]
     closest: Field[Dots, Row[Dots] | None]
+
+
+class Bonds(Relation):
+    ends: Field[Bonds, tuple[Row[Dots], Row[Dots]]]
+    total: Field[Bonds, Int32]
 
 
 class Cells(Grid2):
@@ -182,6 +189,41 @@ def test_a_grid_searches_and_is_searched(device, shape):
     assert (store[Cells.mass] == mass).all()
     both = mass + np.concatenate([mass[:, 1:], mass[:, -1:]], axis=1)
     assert (store[Dots.count] == both.ravel() @ pairs).all()
+
+
+def test_a_kernel_emits_from_a_loop_and_after_one(device):
+    s = Scene(device)
+    near, store = s.near, s.store
+    store.add(Bonds)
+
+    @kernel
+    def bond(a: Row[Dots]) -> None:
+        total = sum(b.mass for b, _ in near.around(a.pos))
+        for b, _ in near.around(a.pos):
+            if b != a:
+                new = emit(Bonds)
+                new.ends, new.total = (a, b), total
+
+    bond(s.dots)
+    ends = store[Bonds.ends]
+    assert sorted(ends.tolist()) == np.argwhere(s.pairs & ~np.eye(40, dtype=bool)).tolist()
+    assert (store[Bonds.total] == (s.pairs @ s.mass)[ends[:, 0]]).all()
+
+
+def test_a_loop_that_follows_keys_and_indexes_a_global_is_still_a_vector_loop(device):
+    s, table = Scene(device), Global(Array[Int32, 6], np.arange(6) ** 2)
+    near, store = s.near, s.store
+
+    @kernel
+    def mix(a: Row[Dots]) -> None:
+        for b, _ in near.around(a.pos):
+            if a.kind != b.kind:
+                a.count += a.kind.weight * table.value[b.kind.weight] + a.mass // b.mass
+
+    mix(s.dots)
+    terms = np.outer(s.kind + 1, (s.kind + 1) ** 2) + s.mass[:, None] // s.mass
+    assert (store[Dots.count] == (terms * s.pairs * (s.kind[:, None] != s.kind)).sum(axis=1)).all()
+    assert IN_ORDER not in mix.explain(s.dots)
 
 
 def counting(near):
