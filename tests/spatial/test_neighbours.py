@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 import pytest
 from support.clouds import Cloud, brute_force, cloud_of
@@ -211,7 +213,7 @@ def test_a_kernel_emits_from_a_loop_and_after_one(device):
 
 
 def test_a_loop_that_follows_keys_and_indexes_a_global_is_still_a_vector_loop(device):
-    s, table = Scene(device), Global(Array[Int32, 6], np.arange(6) ** 2)
+    s, table = Scene(device), Global(Array[Literal[6], Int32], np.arange(6) ** 2)
     near, store = s.near, s.store
 
     @kernel

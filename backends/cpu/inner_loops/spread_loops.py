@@ -105,7 +105,7 @@ class SpreadLoops(UniformCode):
     def _row_by_row(
         self, parts: SpreadParts, ranges: Sequence[LlvmValue], queue: Queue | None
     ) -> None:
-        fn, lanes, (given, spilled, sums) = self._fn, self._lanes, self._hand_over(parts)
+        lanes, (given, spilled, sums) = self._lanes, self._hand_over(parts)
         with rows_in_turn(lanes, ranges, self._mask) as (lane, vectors):
             splats, self._owner = spilled.splats(lane), lane
             self._values |= {x: splats[vector] for x, vector in given.items()}
