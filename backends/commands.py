@@ -23,6 +23,8 @@ class Task:
     traffic: int  # the bytes that it has to read and write
     # Each launch is for all the rows that the table then has, and `rows` is only about as many.
     is_elastic: bool = False
+    colours: tuple[Task, ...] = ()  # a sweep's: the tasks that are run in its place, in this order
+    in_turn: bool = False  # one thread runs the blocks of `rows` as listed, and they may repeat
 
     @classmethod
     def bare(cls, program: ir.Program, count: int = 0) -> Task:

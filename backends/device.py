@@ -44,6 +44,8 @@ class Device(ABC):
     reads_indices = False  # whether its query loops can go through a `SlicedIndex`
     spreads = False  # whether the iterations of an `ir.Spread` run as one thread's SIMD lanes
     follows_sizes = False  # whether its commands may include a `Reserve`
+    # In rows: the least of a sweep's colour that is worth a launch, and the most to run in turn.
+    least_colour, most_in_turn = 1 << 10, 1 << 30
     tuning = USUAL
     scatter: str | None = None  # for tests: the scatter strategy to prefer
 

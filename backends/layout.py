@@ -34,6 +34,7 @@ class Layout:
     pitches: range = ANY_PITCH  # how long the stored lines of the program's own grid may be
     is_large: bool = False  # the launch is over so much of a grid that some comes from memory
     outgrows_caches: bool = False  # so what it writes will have left them before it is read
+    in_turn: bool = False  # as the task's
     indexed: frozenset[Inverse] = frozenset()  # their slices are a `SlicedIndex`
     # The slots that are copied into the order of an inverse's CSR, or else of its index.
     copies: frozenset[tuple[tuple[Inverse, bool], tuple[tuple[Column, int], ...]]] = frozenset()

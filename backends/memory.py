@@ -384,6 +384,16 @@ class Selection(NamedTuple):
         masks[-1:] >>= -count % BLOCK
         return cls(np.arange(len(masks), dtype=np.int32), masks)
 
+    @classmethod
+    def where(cls, chosen: NDArray[np.bool_]) -> Selection:
+        """The positions at which an array of whole blocks is true."""
+        return cls.of_masks(np.packbits(chosen, bitorder="little").view(np.uint16))
+
+    @classmethod
+    def of_masks(cls, masks: NDArray[np.uint16]) -> Selection:
+        blocks = np.flatnonzero(masks).astype(np.int32)
+        return cls(blocks, masks[blocks])
+
     def equals(self, other: Selection) -> bool:
         return np.array_equal(self.blocks, other.blocks) and np.array_equal(self.masks, other.masks)
 

@@ -43,6 +43,7 @@ class Word(Enum):
     SHIFT = auto()
     IS_SPARSE = auto()  # whether there are BLOCKS; otherwise each thread has its own position
     FIRST_SITE = auto()
+    TURNS = auto()  # how many rows one thread runs in turn. BLOCKS then has their positions
 
 
 Need: TypeAlias = tuple[Any, ...]  # a word, and what it is about

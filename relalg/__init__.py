@@ -9,6 +9,7 @@ from relalg.graphs.graph import Graph
 from relalg.joins.intrinsics import argmin, emit, merge
 from relalg.joins.join import Join, join
 from relalg.kernels.kernel import Kernel, kernel
+from relalg.kernels.sweep import Sweep, sweep
 from relalg.runtime.timings import Profile, Timing
 from relalg.spatial.indexes import BVH, Index, Scan, SpatialHash, Volume
 from relalg.spatial.neighbours import Neighbours
@@ -187,6 +188,7 @@ __all__ = [
     "StaleValueWarning",
     "Store",
     "Struct",
+    "Sweep",
     "Timing",
     "UInt8",
     "UInt16",
@@ -274,6 +276,7 @@ __all__ = [
     "sqrt",
     "stored",
     "svd",
+    "sweep",
     "tan",
     "tanh",
     "trace",

@@ -10,7 +10,13 @@ from typing import Any, TypeVar
 
 from relalg.staging import ir
 from relalg.staging.advice import explained
-from relalg.staging.analysis.effects import Effects, check_races, effects_of, with_accesses
+from relalg.staging.analysis.effects import (
+    Effects,
+    check_races,
+    check_sweep,
+    effects_of,
+    with_accesses,
+)
 from relalg.staging.capture import rolling, runtime
 from relalg.staging.capture.state import explain
 from relalg.staging.errors import EffectError, RelalgError, StagingError
@@ -84,6 +90,7 @@ def stage(
     kind: ir.ProgramKind = "rows",
     forwards_keys: bool = True,
     takes_auxiliaries: bool = False,
+    is_sweep: bool = False,
 ) -> Staged:
     """Stage a function for the rows of a table. By default, the `rules` are a kernel's."""
     hints, tables = Hints(), dict[Table, Table]()
@@ -97,6 +104,7 @@ def stage(
         try:
             with tracing(trace):
                 program = _record(trace, name, function, table, arguments, kind)
+            program = replace(program, is_sweep=is_sweep)
             verify(program)
             if trace.role != "kernel":  # the prover and edits know only plain loops
                 program = eliminate_dead_code(expand(program))
@@ -104,7 +112,8 @@ def stage(
                 program = narrow_counters(tabulate_constants(eliminate_dead_code(program)))
             program = eliminate_common_values(program, forwards_keys=forwards_keys)
             program = eliminate_dead_code(program)
-            program, effects = (rules or _kernel_rules)(program)
+            may_sweep = takes_auxiliaries and not trace.auxiliaries
+            program, effects = rules(program) if rules else _kernel_rules(program, may_sweep)
             if trace.auxiliaries:
                 effects = with_accesses(effects, chain(*trace.auxiliaries.values()))
                 check_races(name, effects)
@@ -180,14 +189,17 @@ def _slow_ways(trace: Trace) -> tuple[tuple[Position, str], ...]:
     return (position, f"{text}, since {reason}"), *trace.slow
 
 
-def _kernel_rules(program: ir.Program) -> tuple[ir.Program, Effects]:
+def _kernel_rules(program: ir.Program, may_sweep: bool) -> tuple[ir.Program, Effects]:
     if program.kind == "scalar":  # one row cannot race
         return program, effects_of(program)
     if any(isinstance(node, Emit) for node in ir.walk(program.body)):
         program = name_new_rows(program)
     program = eliminate_dead_code(find_reductions(program))
     effects = effects_of(program)
-    check_races(program.name, effects)
+    if program.is_sweep:
+        check_sweep(program.name, effects)
+    else:
+        check_races(program.name, effects, may_sweep=may_sweep)
     return program, effects
 
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 
 from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.arithmetic import element
-from relalg.backends.cpu.llvm import I32, I64, PTR, Function, LlvmValue, Type
+from relalg.backends.cpu.llvm import I32, I64, PTR, Function, LlvmValue, Type, constant
 from relalg.backends.layout import Layout
 from relalg.backends.memory import PLANAR, Packing
 from relalg.backends.needs import Need, Word
@@ -61,6 +61,13 @@ class Arguments:
             base = self._plane(base, column, packing.offset)
             packing = Packing(0, stored_as(column.slots[slot]).dtype.itemsize, 1)
         return Slot(base, packing, element(column.slots[slot]))
+
+    def renew(self, column: Column) -> None:
+        """Give a field's buffers new names, so that nothing that was loaded from them is reused."""
+        for buffer in dict.fromkeys(buffer for buffer, _, _ in self._slots[column]):
+            base = self.buffer(*(need := (Word.COLUMN, *self._owners[buffer])))
+            with self._fn.at_entry():
+                self._loaded[need] = self._fn.offset(base, constant(I64, 0))
 
     def _plane(self, base: LlvmValue, column: Column, offset: int) -> LlvmValue:
         if (base, offset) not in self._loaded:

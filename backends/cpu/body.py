@@ -19,6 +19,7 @@ from relalg.backends.cpu.inner_loops.queries import QueryLoops
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.large_fields import Prefetcher
 from relalg.backends.cpu.llvm import LlvmValue, constant
+from relalg.backends.cpu.sweep_stores import SweepStores
 from relalg.backends.memory import BLOCK, Packing
 from relalg.backends.needs import Word
 from relalg.staging import ir
@@ -48,7 +49,8 @@ class VectorBody(QueryLoops, Elements):
         self._places: dict[ir.Variable | ir.Label, LlvmValue] = {}
         self._uniformity, self._indices = Uniformity(program, cells.uniform), Indices(program.body)
         self._scalars, self._counters, self._arrays, self._moved = {}, {}, {}, {}
-        self._in_place, self._waiting = written_in_place(program), {}
+        self._swept = SweepStores(lanes, program)
+        self._in_place, self._waiting = written_in_place(program) - self._swept.columns, {}
         self._ends: dict[ir.Label, str] = {}
         self._written = global_arrays.kept_in_memory(program)
         self._streams = streams.Streams(lanes, program, start)
@@ -185,6 +187,8 @@ class VectorBody(QueryLoops, Elements):
         fn, lanes, args = self._fn, self._lanes, list(map(self._get, node.args))
         kind = stored_as(node.type)
         self._scalars.pop(node, None)  # a query loop's body may be lowered twice
+        if isinstance(node, ir.LoadField | ir.LoadFieldAt):
+            self._swept.before_load(node.column)
         if self._uniformity.is_uniform(node) and (scalar := self._as_scalar(node)):
             self._scalars[node] = scalar
             return lanes.splat(scalar)
@@ -258,6 +262,11 @@ class VectorBody(QueryLoops, Elements):
                 fn.store(value, place)
             case ir.StoreElement():
                 self._store_element(node)
+            case ir.StoreField() | ir.StoreFieldAt() if node.column in self._swept.columns:
+                store = (
+                    self._swept.add if isinstance(node, ir.StoreField) else self._swept.store_now
+                )
+                store(node.column, self._slot_of(node), self._rows(node.args[0]), args[-1], mask)
             case ir.StoreField() | ir.StoreFieldAt() if node.column in self._in_place:
                 self._store_slot(node)
             case ir.StoreFieldAt():
@@ -307,8 +316,14 @@ class VectorBody(QueryLoops, Elements):
             case _:
                 self._common_statement(node, args)
 
+    def _flush(self) -> None:
+        super()._flush()
+        self._swept.flush()
+
     def _compound(self, node: ir.Node) -> None:
         fn, entering = self._fn, self._mask
+        if isinstance(node, ir.Loop | ir.ForEach):
+            self._swept.before_loop(node)
         match node:
             case ir.If() if self._uniformity.is_uniform(node):
                 self._branch(node)

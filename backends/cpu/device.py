@@ -16,6 +16,7 @@ from relalg.backends.cpu.runtime.cores import default_threads
 from relalg.backends.cpu.runtime.launch import BoundTask, Compiled, following
 from relalg.backends.cpu.runtime.recorder import CpuRecorder
 from relalg.backends.cpu.runtime.target import Target, host
+from relalg.backends.cpu.schedule import Division
 from relalg.backends.device import Device, Launch, Recording, SlowPath, parameter_struct
 from relalg.backends.layout import Layout
 from relalg.backends.lowering_cache import LOWERING_CODE, cached
@@ -85,7 +86,9 @@ class CpuDevice(Device):
         self, data: Data, task: Task, plan: scatter_strategy.ScatterPlan | None = None
     ) -> BoundTask:
         compiled = self.compile(task.program, data) if plan else self._for_launch(task, data)
-        if plan is None:
+        if task.in_turn:
+            plan = scatter_strategy.plain(Division.even(task.rows, 1))
+        elif plan is None:
             blocks = balance.usual_blocks(task, turns := balance.turns_of(task, data))
             worth = min(blocks, blocks * compiled.lowered.cost // self.grain, self.threads)
             threads = 1 if compiled.lowered.diagnostics.prints else max(worth, 1)
@@ -125,7 +128,7 @@ class CpuDevice(Device):
         )
         is_large &= task.traffic <= UNCACHED  # the last level then keeps a share either way
         is_ordered = lowered.accumulators or lowered.partials_size or lowered.diagnostics.prints
-        is_plain = not (task.is_elastic or task.effects.scratch or bound.plan.hubs)
+        is_plain = not (task.is_elastic or task.in_turn or task.effects.scratch or bound.plan.hubs)
         return is_large and is_plain and not (is_ordered or can_stop(task.program))
 
     def bind_range(self, program: ir.Program, data: Data) -> Launch:

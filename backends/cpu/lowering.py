@@ -64,7 +64,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
             width *= 2
         if uses_coordinates(program):
             program = flatten_short_circuits(program, shifts(program))
-            factor = widening(program, layout, shifts(program))
+            factor = 1 if program.is_sweep else widening(program, layout, shifts(program))
         program = hoist_reads(program)
     program, spreads = split_spreads(program)
     module = LlvmModule()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from typing import Any
@@ -29,6 +30,7 @@ class GpuDevice(Device):
     """A GPU, for one store. Tests make it `eager`, to reorder even the smallest tables."""
 
     optimises = has_own_memory = True
+    least_colour, most_in_turn = 32, 256  # one thread is slow, and a driver may cut a long loop
 
     def __init__(
         self,
@@ -43,15 +45,16 @@ class GpuDevice(Device):
         self.tuning, self.scatter = EAGER if eager else USUAL, scatter
         self._queue = Queue(driver, block_size, synchronous=synchronous)
 
-    def lower(self, program: ir.Program, data: Data) -> LoweredShader:
+    def lower(self, program: ir.Program, data: Data, *, in_turn: bool = False) -> LoweredShader:
         known = _lowered.setdefault(program, {})
-        key = Layout.of(program, data, names_rows=True), self.driver.capabilities
+        layout = dataclasses.replace(Layout.of(program, data, names_rows=True), in_turn=in_turn)
+        key = layout, self.driver.capabilities
         if key not in known:
             known[key] = lower(program, *key)
         return known[key]
 
     def _bound(self, data: Data, task: Task) -> BoundShader:
-        lowered = self.lower(task.program, data)
+        lowered = self.lower(task.program, data, in_turn=task.in_turn)
         self.driver.compile(lowered.shader, self._queue.block_size)
         return BoundShader(self._queue, task, lowered, data)
 

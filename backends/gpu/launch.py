@@ -24,7 +24,10 @@ class BoundShader:
         self.threads = int(np.bitwise_count(masks).sum())
         end = int(blocks[-1]) * BLOCK + int(masks[-1]).bit_length() if len(blocks) else 0
         self._blocks = Buffer()
-        if end != self.threads:
+        if task.in_turn:
+            self._blocks.fill(task.rows.positions().astype(np.int32))
+            self.threads = 1
+        elif end != self.threads:
             self._blocks.fill(np.stack([blocks, masks.astype(np.int32)], axis=1))
             self.threads = len(blocks) * BLOCK
         self._followed = data.rows(task.program.table) if task.is_elastic else None
@@ -58,6 +61,8 @@ class BoundShader:
         match word:
             case Word.IS_SPARSE:
                 return self._blocks.size > 0
+            case Word.TURNS:
+                return self._blocks.size // 4
             case Word.FIRST_SITE:
                 return self._first_site
             case Word.EXTENT:

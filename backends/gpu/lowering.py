@@ -121,9 +121,12 @@ class _Body:
         self._slots = dict(layout.slots)
         self._binned = binned_slots(program)
         self._owners: dict[int, tuple[Column, int]] = {}
-        with f.scope() as self._end:
+        with f.scope() as self._end, contextlib.ExitStack() as loops:
             f.test_predicate(self._end)
-            self._values[program.row] = row = self._own_row()
+            if layout.in_turn:
+                turn, _ = loops.enter_context(f.count(f.const(0), f.number(Word.TURNS)))
+            row = f.integer(turn, Word.BLOCKS) if layout.in_turn else self._own_row()
+            self._values[program.row] = row
             if program.table.is_grid:
                 self._cells.remember(program.table, row)
             self._block(program.body)

@@ -36,7 +36,7 @@ class PythonDevice(Device):
         def run(*numbers: Any) -> None:
             start, parameters = time.perf_counter_ns(), form.unpack(form.pack(*numbers))
             with held_back() if pauses else contextlib.nullcontext(lambda: None) as pause:
-                _Run(task.program, data, parameters, pause).over(task.rows)
+                _Run(task.program, data, parameters, pause).over(task)
             meter.words[0] += time.perf_counter_ns() - start, 1
 
         return run
@@ -78,9 +78,10 @@ class _Run:
         self._referrers: dict[Inverse, dict[int, list[int]]] = {}
         self._reduced: dict[tuple[Register, int], Any] = {}
 
-    def over(self, rows: Selection) -> None:
+    def over(self, task: Task) -> None:
+        rows = task.rows.positions()
         with np.errstate(all="ignore"):
-            for position in self._in_order(self._program.table, rows.positions()):
+            for position in rows if task.in_turn else self._in_order(self._program.table, rows):
                 self._values[self._program.row] = np.int32(position)
                 self._block(self._program.body)
             for place, total in self._reduced.items():

@@ -8,9 +8,10 @@ from typing import Literal, TypeAlias
 from relalg.algebra import cells, keys, pairs
 from relalg.algebra.pairs import Ids, Pairs
 from relalg.staging.analysis.stencils import Affine, Follow, Path
-from relalg.staging.errors import DataError, StagingError
+from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Column, Inverse
 from relalg.staging.stage import Staged
+from relalg.storage.reach import target_of
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 
@@ -33,21 +34,6 @@ def paths_of(staged: Staged, column: Column, verb: Verb) -> set[Path]:
             )
         paths |= access.stencil
     return paths
-
-
-def target_of(storage: Storage, source: TableData, step: Affine) -> TableData:
-    """The grid that a step leads to, if the step is sure to be what the kernel computes."""
-    target = storage.rows(step.table)
-    for factors, offset in zip(step.matrix, step.offset, strict=True):
-        span = sum(abs(k) * size for k, size in zip(factors, source.shape, strict=True))
-        if span + abs(offset) >= 2**31:
-            raise StagingError(
-                f"an index into {step.table} may overflow 32 bits, so its cell is known only when "
-                "the kernel runs"
-            )
-    if source.count and not target.count:
-        raise DataError(f"the kernel needs a cell of {step.table}, which has none")
-    return target
 
 
 def reached(storage: Storage, start: TableData, ids: Ids, paths: Iterable[Path]) -> Pairs:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relalg.algebra.accesses import target_of
 from relalg.algebra.pairs import Ids
 from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError, SchemaError
+from relalg.storage.reach import target_of
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 

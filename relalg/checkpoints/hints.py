@@ -35,6 +35,7 @@ def describe(storage: Storage, fields: list[Fields], writer: ContainerWriter) ->
             "pinned": rows.pinned,
             "surveyed": rows.is_order_checked,
             **({"edits": rows.edits} if rows.edits else {}),
+            **({"colour_sorts": rows.colour_sorts} if rows.colour_sorts else {}),
             **({} if rows.compact_after is None else {"patience": rows.compact_after}),
             "style": storage.pins[rows].value if rows in storage.pins else None,
             "fields": [
@@ -113,6 +114,7 @@ def follow_order(storage: Storage, rows: TableData, hint: Record, reader: Reader
     if not is_permutation(order[order != NO_ROW], rows.count):
         raise damaged(f"{what} loses a row")
     rows.set_order(Buffer().fill(order))
+    rows.colour_sorts = max(hint.get("colour_sorts", int), 0) if hint.has("colour_sorts") else 0
     rows.compact_after = hint.get("patience", int) if hint.has("patience") else None
 
 

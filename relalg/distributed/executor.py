@@ -144,6 +144,8 @@ class DistributedExecutor(HostAccess):
     def _plan(self, staged: Staged, ids: Ids | None) -> DistributedPlan:
         if staged.effects.resized:
             self.check_alone(f"the emit in {staged.program.name}")
+        if staged.program.is_sweep:
+            self.check_alone(f"the sweep {staged.program.name}")
         for auxiliary in staged.auxiliaries:
             self.check_alone(auxiliary.name)
         return DistributedPlan(self._rank_state, staged, ids)

@@ -115,6 +115,8 @@ def check_steps(entry: Entry) -> None:
             )
         for part in parts_of(step):
             check_silent(part)
+            if part.program.is_sweep:
+                raise DeviceError(f"{part.program.name} is a sweep, so it cannot be exported")
             for auxiliary in part.auxiliaries:
                 raise DeviceError(
                     f"{part.program.name} uses {auxiliary.name}, so it cannot be exported"

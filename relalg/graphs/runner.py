@@ -16,6 +16,7 @@ from relalg.runtime.executor import Runnable
 from relalg.runtime.specialise import tables_of
 from relalg.runtime.steps import JoinStep, Launch, OnHost, Repeat, Step, Swap, When, While
 from relalg.staging import ir
+from relalg.staging.analysis.conflicts import conflicts_of, keys_of
 from relalg.staging.errors import DataError, KernelError, SchemaError
 from relalg.staging.ir.types import Register, Table
 from relalg.typed.schemas import is_view
@@ -36,6 +37,8 @@ class Runner:
             for inverse in staged.effects.inverses
             for column, _ in inverse.keys
         }
+        sweeps = (x.effects for x in self._staged.values() if x.program.is_sweep)
+        self._inverted |= {column for x in sweeps for column, _ in keys_of(conflicts_of(x))}
         self._has_views = any(
             is_view(table) for staged in self._staged.values() for table in tables_of(staged)
         )
@@ -63,7 +66,7 @@ class Runner:
     def _needs_host(self, step: Step) -> bool:
         """Whether a step prints, is not a launch or a swap, or changes keys that the host must see.
 
-        The host rebuilds an inverse or a view between a key's change and its next use.
+        The host rebuilds an inverse, a view or a colouring between a key's change and its next use.
         """
         for leaf in steps.leaves([step]):
             if isinstance(leaf, Launch):

@@ -131,6 +131,8 @@ class Segment:
 
         for step in body:
             match step:
+                case Launch() if colours := self._tasks[step].colours:
+                    result += (Run(task, positions(step.numbers)) for task in colours)
                 case Launch():
                     result += filter(None, [step.reserve])
                     add(self._run_of(step))

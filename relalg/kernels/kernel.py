@@ -46,10 +46,12 @@ _R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
 class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
     """Call it with a set, and the function's other arguments, to run it for every row."""
 
+    _decorator, _new_specialiser = "kernel", KernelSpecialiser
+
     def __init__(self, body: Callable[..., None]) -> None:
         if not callable(body) or isinstance(body, Kernel):
-            raise StagingError(f"@kernel goes on a function, not on a {describe(body)}")
-        self._adopt(KernelSpecialiser(body))
+            raise StagingError(f"@{self._decorator} goes on a function, not on a {describe(body)}")
+        self._adopt(self._new_specialiser(body))
 
     def _adopt(self, specialiser: KernelSpecialiser) -> None:
         super().__init__(specialiser)
@@ -61,7 +63,7 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
         self._numbers: list[int] = []
 
     def __repr__(self) -> str:
-        return f"<kernel {self._name}>"
+        return f"<{self._decorator} {self._name}>"
 
     def __call__(self, over: Set[_R_contra], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         # A launch like an earlier one takes a microsecond, so this path avoids even function calls.

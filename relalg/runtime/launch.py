@@ -100,6 +100,14 @@ class LaunchHooks:
             self._storage.invalidate()
 
 
+def _in_order(launches: Sequence[Launch]) -> Launch:
+    def run(*numbers: Any) -> None:
+        for launch in launches:
+            launch(*numbers)
+
+    return run if len(launches) > 1 else launches[0]
+
+
 def _checked(device: Device, launch: Launch) -> Launch:
     def run(*numbers: Any) -> None:
         launch(*numbers)
@@ -139,7 +147,8 @@ class Plan:
     def _bind(self, ids: NDArray[np.int64] | None) -> Callable[..., None]:
         context, staged = self._context, self._staged
         storage, task = context.storage, specialise(context, staged, ids, is_once=self._is_once)
-        hooks, bound = LaunchHooks(storage, [task.effects]), context.device.bind(task, storage)
+        hooks = LaunchHooks(storage, [task.effects])
+        bound = _in_order([context.device.bind(x, storage) for x in task.colours or [task]])
         launch = hooks.around(_checked(context.device, bound) if hooks.unsure else bound)
         launch = Amortiser(storage, [use_of(storage, staged, ids)]).around(launch)
         if any(isinstance(parameter.type, Table) for parameter in staged.program.parameters):

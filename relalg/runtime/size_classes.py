@@ -70,6 +70,8 @@ class SizeClassCache(Generic[_T]):
         # Whether an empty grid is an error depends on whether there are rows to run.
         if not self._is_elastic or any(rows.is_empty_grid for rows in self._tables):
             self._rigid = set(self._tables)
+        for staged in every:  # a colouring is of the present rows
+            self._rigid.update(map(storage.rows, staged.effects.tables * staged.program.is_sweep))
         used = [column for effects in each for column in effects.required]
         used += [key for effects in each for inverse in effects.inverses for key, _ in inverse.keys]
         self._keys = list(dict.fromkeys(map(storage.column, used)))

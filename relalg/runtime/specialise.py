@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from relalg.backends.commands import Task
 from relalg.backends.cpu.flow import cost, leaves
 from relalg.backends.memory import BLOCK, Selection
+from relalg.runtime.colour_tasks import coloured, store_by_colour
 from relalg.runtime.context import Context
 from relalg.runtime.size_classes import nominal
 from relalg.staging import ir
@@ -71,10 +72,16 @@ def specialise(
     _check(storage, staged, ids)
     if program.table is ITEMS:
         return _library_task(context, staged)
+    is_sweep = program.is_sweep
     if context.device.optimises:
         resizing.close_holes(storage, storage.rows(program.table))
         links = {} if is_once else locality.links(storage, effects)
         locality.order_targets(storage, links)
+        if is_sweep:
+            own = storage.rows(program.table)
+            locality.order_sources(storage, {x: keys for x, keys in links.items() if x[0] is own})
+            store_by_colour(storage, staged, ids)
+            storage.stop_copying(map(storage.column, effects.changed))
         for inverse in effects.own_inverses:
             is_sparse = _pushes_under_a_branch(program, inverse)
             try_slicing(storage, inverse, padding=_QUERY_PADDING, firm=True, is_sparse=is_sparse)
@@ -82,9 +89,10 @@ def specialise(
         if passed:
             program, effects = _variant(program, passed, partial(drop_checks, program, passed))
         program, effects = _variant(program, complete, partial(trust_keys, program, complete))
-        key = _gathering_key(context, program) if ids is None else None
+        key = _gathering_key(context, program) if ids is None and not is_sweep else None
         if (
             ids is not None
+            and not is_sweep
             and not for_any_rows
             and (found := _gathered_part(context, program, ids))
         ):
@@ -97,9 +105,10 @@ def specialise(
             _index(storage, program, effects)
         layouts.pack_gathered(storage, effects, _visits(storage, program, ids))
     table = storage.rows(program.table)
-    is_elastic = ids is None and table.is_output and context.device.optimises
+    is_elastic = ids is None and table.is_output and context.device.optimises and not is_sweep
     rows = Selection.first(nominal(table.count)) if is_elastic else table.selection(ids)
-    return task_of(storage, program, effects, rows, ids is None, is_elastic=is_elastic)
+    task = task_of(storage, program, effects, rows, ids is None, is_elastic=is_elastic)
+    return coloured(storage, context.device, staged, ids, task) if is_sweep else task
 
 
 def _library_task(context: Context, staged: Staged) -> Task:

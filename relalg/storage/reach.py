@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from relalg.backends.grid import stepped
 from relalg.backends.memory import BLOCK, Reach, Selection, Slices
 from relalg.staging.analysis.stencils import Affine, Follow, Path
+from relalg.staging.errors import DataError, StagingError
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
 from relalg.storage.tables import ColumnData, TableData, slabs
 
@@ -57,6 +58,19 @@ def reach(storage: Tables, start: TableData, path: Path, rows: Selection) -> Rea
         found.first[slab] = np.where(lowest > _NOWHERE, _NOWHERE, lowest // BLOCK)
         found.stop[slab] = positions.max(axis=1) // BLOCK + 1
     return found
+
+
+def target_of(storage: Tables, source: TableData, step: Affine) -> TableData:
+    """The grid that a step leads to, if the step is sure to be what the kernel computes."""
+    target = storage.rows(step.table)
+    if _may_overflow(source, step):
+        raise StagingError(
+            f"an index into {step.table} may overflow 32 bits, so its cell is known only when "
+            "the kernel runs"
+        )
+    if source.count and not target.count:
+        raise DataError(f"the kernel needs a cell of {step.table}, which has none")
+    return target
 
 
 def _may_overflow(source: TableData, step: Affine) -> bool:

@@ -56,6 +56,7 @@ def try_slicing(
         (len(index.keys) > 1 or source.pinned or source is target or not column.is_steady)
         or (current and (current.firm or not firm))
         or storage.is_target(source)
+        or source.colour_sorts
     ):
         return False
 

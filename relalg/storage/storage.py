@@ -248,7 +248,7 @@ class Storage:
     def is_free(self, rows: TableData, but: TableData | None = None) -> bool:
         """Whether nothing depends on a table's order, `but` perhaps the slices of one other."""
         is_target = any(s.target is rows for t, s in self.slicings.items() if t is not but)
-        return not (rows.pinned or rows in self.slicings or is_target)
+        return not (rows.pinned or rows.colour_sorts or rows in self.slicings or is_target)
 
     def watch(self, column: ColumnData) -> None:
         """Have every change to a field counted in its `version`."""
@@ -296,7 +296,7 @@ class Storage:
         """Have the next launches check the orders at both ends of a key again."""
         for rows in (column.rows, *(self.target(column, slot) for slot in column.key_slots)):
             if rows is not None:
-                rows.is_order_checked = False
+                rows.is_order_checked, rows.colour_sorts = False, 0
         self.invalidate()
 
     def order_changed(self, rows: TableData) -> None:

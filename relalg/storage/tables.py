@@ -97,6 +97,7 @@ class TableData:
         self.compact_after: int | None = None  # rows to visit before holes are closed
         self.pinned = self.grid is not None  # its order must stay the host's
         self.is_order_checked = False  # whether `locality` has checked its order
+        self.colour_sorts = 0  # how many sweeps have sorted it, and rely on its order
         self.is_output = False  # joins replace its rows
         self.generation = 0  # how often rows have come or gone
         self.edits = 0  # how many have, since its order was last checked
@@ -211,7 +212,7 @@ class TableData:
 
     def set_order(self, row_ids: Buffer | Deferred | None) -> None:
         self._row_ids, self._masks, self._positions = row_ids, None, None
-        self.orders, self.compact_after = self.orders + 1, None
+        self.orders, self.compact_after, self.colour_sorts = self.orders + 1, None, 0
         self._is_plain = row_ids is None or (
             isinstance(row_ids, Buffer) and _counts_up(row_ids, self.count)
         )
@@ -303,13 +304,11 @@ class TableData:
 
     def selection(self, ids: NDArray[Any] | None) -> Selection:
         """The blocks of the rows with these ids, or of all rows."""
-        masks = self.masks.read().view(np.uint16)
-        if ids is not None:
-            chosen = np.zeros(self.capacity, bool)
-            chosen[self.positions_of(ids)] = True
-            masks = np.packbits(chosen, bitorder="little").view(np.uint16)
-        blocks = np.flatnonzero(masks).astype(np.int32)
-        return Selection(blocks, masks[blocks])
+        if ids is None:
+            return Selection.of_masks(self.masks.read().view(np.uint16))
+        chosen = np.zeros(self.capacity, bool)
+        chosen[self.positions_of(ids)] = True
+        return Selection.where(chosen)
 
 
 def _counts_up(row_ids: Buffer, count: int) -> bool:

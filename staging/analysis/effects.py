@@ -197,10 +197,11 @@ def _distinct(items: Iterable[_T]) -> tuple[_T, ...]:
     return tuple(dict.fromkeys(items))
 
 
-def check_races(name: str, effects: Effects) -> None:
+def check_races(name: str, effects: Effects, *, may_sweep: bool = False) -> None:
     """Raise `EffectError` on a race.
 
     Each field must be touched only on the own row, or only read, or only reduced in one way.
+    With `may_sweep`, the error suggests a sweep if the code could be one.
     """
     by_target: dict[Column | Register, dict[tuple[Mode, bool], Access]] = {}
     for access in effects.accesses:
@@ -218,7 +219,42 @@ def check_races(name: str, effects: Effects) -> None:
         pairs.sort(key=lambda pair: pair[0].own and pair[1].own)
         alone = [(a,) for a in accesses if a.mode == "write"]
         for culprits in (*pairs, *alone):
-            raise EffectError(_report(name, target, culprits))
+            report = _report(name, target, culprits)
+            if may_sweep and isinstance(target, Column) and _could_sweep(effects):
+                report += "\nTo update it in place, one row after another, make this a @sweep."
+            raise EffectError(report)
+
+
+def check_sweep(name: str, effects: Effects) -> None:
+    """Raise `EffectError` unless the rows that a sweep conflicts on are known before it runs.
+
+    Globals follow a kernel's rules.
+    """
+    for column in effects.changed:
+        accesses = [access for access in effects.accesses if access.target is column]
+        write = next(access for access in accesses if access.changes)
+        if any(isinstance(slot, Table) for slot in column.slots):
+            raise EffectError(
+                f"the sweep {name} changes {column}, which holds keys\n{write.position.quote()}\n"
+                "Its order follows from the keys, so change them in a kernel"
+            )
+        for access in accesses:
+            if access.stencil is None:
+                raise EffectError(
+                    f"the sweep {name} writes {column}, and reaches it on a row that is known only "
+                    f"when it runs\n{access.position.quote()}      {access}\n"
+                    "Its order follows from the keys, so store that row in a key first, in a kernel"
+                )
+    of_globals = tuple(a for a in effects.accesses if isinstance(a.target, Register))
+    check_races(name, replace(effects, accesses=of_globals))
+
+
+def _could_sweep(effects: Effects) -> bool:
+    try:
+        check_sweep("", effects)
+    except EffectError:
+        return False
+    return not effects.resized
 
 
 def _report(name: str, target: Column | Register, culprits: tuple[Access, ...]) -> str:

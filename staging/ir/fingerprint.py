@@ -17,6 +17,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     Column: ("name", "table", "slots"),
     Register: ("name", "slots"),
 }
+_OPTIONAL = "axes", "is_sweep"  # checkpoints hold digests that were made without these
 
 
 def fingerprint(*things: object, about: Callable[[Table], object] = lambda _: None) -> str:
@@ -45,8 +46,7 @@ def fingerprint(*things: object, about: Callable[[Table], object] = lambda _: No
             numbers[thing] = len(numbers)
             cls: type = type(thing)
             fields = ((name, getattr(thing, name)) for name in _fields(cls))
-            # Checkpoints hold digests that were made before nodes had axes.
-            pending.append([value for name, value in fields if name != "axes" or value])
+            pending.append([value for name, value in fields if name not in _OPTIONAL or value])
             pending += about(thing) if isinstance(thing, Table) else None, cls
     return hashlib.sha256(ascii(words).encode()).hexdigest()
 

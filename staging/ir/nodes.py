@@ -360,6 +360,8 @@ class Program:
     body: Block
     kind: ProgramKind
     contracts: bool = True  # whether `passes/fma.py` may add a product without rounding it first
+    # It reads and writes any row as it goes. A launch's rows have one colour, or run in turn.
+    is_sweep: bool = False
 
     @property
     def table(self) -> Table:

@@ -16,7 +16,7 @@ def fuse(first: ir.Program, second: ir.Program) -> ir.Program | None:
     """The fused program, whose parameters are those of both; None if it would differ from them."""
     if first.table is not second.table or can_stop(first) or can_stop(second):
         return None
-    if first.table is ITEMS:  # no race check covers the library's programs
+    if first.table is ITEMS or first.is_sweep or second.is_sweep:  # no race check covers those
         return None
     if not set(ir.walk(first.body)).isdisjoint(ir.walk(second.body)):  # a node stands only once
         return None

@@ -1,7 +1,7 @@
 """Scalar promotion: keeps the fields that a kernel writes on its own row in variables.
 
 Each is loaded at the start, unless every path overwrites it first, and stored once at the end.
-The race check has made sure that no other row can tell.
+The race check, or a sweep's colouring, has made sure that no other row can tell.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from relalg.staging import ir
+from relalg.staging.analysis.conflicts import aliased
 from relalg.staging.ir.types import Column, Scalar
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
@@ -28,14 +29,16 @@ _Assigned: TypeAlias = set[ir.Variable] | None  # None where no path leads
 def promote_own_fields(program: ir.Program) -> ir.Program:
     stores = (n for n in ir.walk(program.body) if isinstance(n, ir.StoreField) and not n.reduction)
     chosen = (n for n in ir.walk(program.body) if isinstance(n, ir.LoadFieldAt | ir.StoreFieldAt))
-    indexed = {node.column for node in chosen}  # these stay in memory
-    writes = [n for n in stores if n.args[0] is program.row and n.column not in indexed]
+    in_memory = {node.column for node in chosen} | aliased(program)
+    writes = [n for n in stores if n.args[0] is program.row and n.column not in in_memory]
     positions = {(n.column, n.slot): n.position for n in writes}
     variables = {(n.column, n.slot): ir.Variable(n.args[1].type) for n in writes}
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         if isinstance(node, ir.LoadField | ir.StoreField) and (node.column, node.slot) in variables:
             variable = variables[node.column, node.slot]
+            if program.is_sweep and node.args[0] is not program.row:
+                return [node]
             if isinstance(node, ir.LoadField):
                 return [ir.Read(node.type, variable, position=node.position)]
             return [ir.Assign(variable, args=node.args[1:], position=node.position)]

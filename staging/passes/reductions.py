@@ -1,6 +1,7 @@
 """Recognises `x.f = x.f OP y` as a reduction.
 
-A field that is touched only on the kernel's own row is left alone: it needs no reordering.
+A field that is touched only on the kernel's own row is left alone: it needs no reordering. So are
+all the fields of a sweep.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ def find_reductions(program: ir.Program) -> ir.Program:
         node.column
         for node in nodes
         if isinstance(node, ir.LoadField | ir.LoadFieldAt | ir.StoreField | ir.StoreFieldAt)
-        if node.args[0] is not program.row
+        if node.args[0] is not program.row and not program.is_sweep
     }
     indexed = {
         place[0] for node in nodes if isinstance(node, _Access) and (place := _place(node))[2]

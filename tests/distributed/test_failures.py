@@ -28,6 +28,7 @@ from relalg import (
     kernel,
     operation,
     row_id,
+    sweep,
 )
 from relalg.solvers import PrecisionWarning, conjugate_gradients
 
@@ -230,17 +231,26 @@ def test_what_runs_on_one_rank_says_so(comm):
             at = above
         n.y = at.x
 
+    @sweep
+    def tally(n: Row[Nodes]) -> None:
+        n.count += 1
+
     class Pairs(View):
         node: Field[Pairs, Row[Nodes]]
 
     store = Store("python", comm=comm)
     nodes, _ = sheet(store)
+    graph = Graph(store)
+    graph.call(tally, nodes)
     for attempt in (
         lambda: meet(nodes, nodes),
         lambda: Graph(store).call(meet, nodes, nodes),
         lambda: orphan(nodes[0]),
         lambda: orphan.each(nodes),
         lambda: climb(nodes),
+        lambda: tally(nodes),
+        lambda: tally.order(nodes),
+        graph.run,
         lambda: store.add(Pairs),
     ):
         with pytest.raises(DeviceError, match="on one rank for now"):

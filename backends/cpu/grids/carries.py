@@ -37,6 +37,9 @@ def _shapes(lanes: Lanes, program: ir.Program) -> dict[ir.Node, _Shape]:
     forms, found = dict[Hashable, int](), dict[ir.Node, _Shape]()
     # A load from lane blocks is a gather, which leaves out the lanes that are off.
     gathered = {column for column, places in lanes.layout.slots if places[0][1].lanes == BLOCK}
+    # What a sweep writes may have changed since the turn before, or since the block began.
+    stores = (x for x in ir.walk(program.body) if isinstance(x, ir.StoreField | ir.StoreFieldAt))
+    excluded = gathered | {store.column for store in stores if program.is_sweep}
 
     def number(*form: Hashable) -> int:
         return forms.setdefault(form, len(forms))
@@ -49,7 +52,7 @@ def _shapes(lanes: Lanes, program: ir.Program) -> dict[ir.Node, _Shape]:
     for node in ir.walk(program.body):
         if not isinstance(node, ir.Value) or isinstance(node.type, Table) or node in steady:
             continue
-        if isinstance(node, ir.LoadField) and node.args[0] in near and node.column not in gathered:
+        if isinstance(node, ir.LoadField) and node.args[0] in near and node.column not in excluded:
             *outer, shift = near[node.args[0]]
             found[node] = _Shape(number(node.column, node.slot, *outer), shift, 1)
         elif isinstance(node, ir.Op):

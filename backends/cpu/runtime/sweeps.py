@@ -60,7 +60,7 @@ def _reach_of_task(task: Task) -> Reach | None:
     if task not in _reaches:
         table, effects = task.program.table, task.effects
         writes = all(a.own and a.mode == "write" for a in effects.accesses if a.changes)
-        is_local = not (effects.inverses or effects.scratch)
+        is_local = not (effects.inverses or effects.scratch or task.in_turn)
         is_plain = table.is_grid and writes and is_local and not can_stop(task.program)
         first = _reach(task, 0) if is_plain else None
         _reaches[task] = None if first is None else Reach(table, first, _reach(task, 1))

@@ -104,6 +104,7 @@ def test_the_message_quotes_both_lines(device):
         ),
         f"test_effects.py:{line + 2} v.weight += mean writes it",
         "Split the kernel in two, or write to a second field and swap.",
+        "To update it in place, one row after another, make this a @sweep.",
     ]
 
 

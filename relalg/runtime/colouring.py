@@ -1,0 +1,186 @@
+"""Colours the rows of a sweep, so that no two of one colour conflict (Liszt's colouring).
+
+It works on row ids, so neither the device nor storage's order can show in the result.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.cpu.runtime import greedy
+from relalg.backends.grid import GridAddressing, stepped
+from relalg.runtime.executor import Ids
+from relalg.staging import ir, messages
+from relalg.staging.analysis.conflicts import Conflict, conflicts_of, keys_of
+from relalg.staging.analysis.stencils import Affine, Follow, Path
+from relalg.staging.errors import DataError
+from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.stage import Staged
+from relalg.storage.indices import referrers
+from relalg.storage.reach import target_of
+from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData
+from relalg.typed import kinds
+
+Colours: TypeAlias = NDArray[np.signedinteger[Any]]
+_Reached: TypeAlias = tuple[NDArray[Any], NDArray[Any]]  # rows, and a place that each reaches
+_Keys: TypeAlias = dict[tuple[Column, int], NDArray[Any]]
+_ByProgram: TypeAlias = weakref.WeakKeyDictionary[ir.Program, dict[bytes, Colours]]
+
+_MOST_KEPT = 4  # colourings of one program on one table
+_known = weakref.WeakKeyDictionary[TableData, _ByProgram]()
+
+
+def colours_of(storage: Storage, staged: Staged, ids: Ids | None) -> Colours:
+    """The colour of each of these rows. They are found again only if the keys or rows differ."""
+    rows, conflicts = storage.rows(staged.program.table), conflicts_of(staged.effects)
+    keys = {key: _loaded(storage, *key) for key in keys_of(conflicts)}
+    shapes = [storage.rows(table).shape for table in staged.effects.tables]
+    digest = hashlib.sha256(repr((shapes, ids is None)).encode())
+    for array in (*keys.values(), *(() if ids is None else (ids,))):
+        digest.update(np.ascontiguousarray(array).data)
+    known = _known.setdefault(rows, weakref.WeakKeyDictionary()).setdefault(staged.program, {})
+    if digest.digest() not in known:
+        if rows.grid and rows.count and _are_offsets(conflicts, rows.table):
+            colours = _of_tiles(storage, rows, conflicts)
+            colours = colours if ids is None else colours[ids]
+        else:
+            members = np.arange(rows.count) if ids is None else ids
+            colours = _greedy(len(members), conflicts, _walker(storage, rows, members, keys))
+        for old in list(known)[: 1 - _MOST_KEPT]:
+            del known[old]
+        known[digest.digest()] = colours
+    return known[digest.digest()]
+
+
+def _loaded(storage: Storage, column: Column, slot: int) -> NDArray[Any]:
+    """A key's ids. From now on, a change to it begins an epoch."""
+    found = storage.keys(column, slot)
+    if not getattr(kinds.leaves(column.kind)[slot], "nullable", True) and found.min(initial=0) < 0:
+        raise DataError(messages.UNSET_KEY.format(field=column, row=found.argmin()))
+    storage.column(column).is_relied_on = True
+    return np.ascontiguousarray(found, np.int32)
+
+
+def _greedy(count: int, conflicts: list[Conflict], walk: Callable[[Path], _Reached]) -> Colours:
+    """Colour the rows in turn, each with the lowest colour that it can have."""
+    owners, accesses, places = [np.zeros(0, np.int32)], [np.zeros(0, np.int64)], 0
+    for conflict in conflicts:
+        first = places
+        for path in conflict.writes | conflict.reads:
+            own, at = walk(path)
+            owners.append(own.astype(np.int32, copy=False))
+            accesses.append(2 * (at.astype(np.int64) + first) + (path in conflict.writes))
+            places = max(places, first + int(at.max(initial=0)) + 1)
+    starts, entries = referrers([np.concatenate(owners)], count)
+    colours = greedy.colour(starts, np.concatenate(accesses)[entries])
+    return colours.astype(np.int8) if colours.max(initial=0) < 127 else colours
+
+
+def _walker(storage: Storage, rows: TableData, ids: Ids, keys: _Keys) -> Callable[[Path], _Reached]:
+    """A function that pairs each index into `ids` with the ids at the end of a path."""
+    known: dict[Path, tuple[TableData, _Reached]] = {(): (rows, (np.arange(len(ids)), ids))}
+
+    @functools.cache
+    def inverted(inverse: Inverse, count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        return referrers([keys[key] for key in inverse.keys], count)
+
+    def take(
+        source: TableData, own: NDArray[Any], at: NDArray[Any], step: Follow | Inverse | Affine
+    ) -> tuple[TableData, _Reached]:
+        if isinstance(step, Follow):
+            at, target = keys[step.column, step.slot][at], step.column.slots[step.slot]
+            assert isinstance(target, Table)
+            return storage.rows(target), (own[at >= 0], at[at >= 0])
+        if isinstance(step, Inverse):
+            starts, entries = inverted(step, source.count)
+            counts = starts[at + 1] - starts[at]
+            ends = np.cumsum(counts)
+            each = np.repeat(starts[at] + counts - ends, counts) + np.arange(counts.sum())
+            return storage.rows(step.table), (np.repeat(own, counts), entries[each])
+        cells = target_of(storage, source, step)
+        assert source.grid is not None
+        assert cells.grid is not None
+        if len(at):  # a constant step gives only one id
+            at = np.full(
+                len(at), cells.grid.id_of_cell(stepped(step, source.grid.cell_with_id(at)))
+            )
+        return cells, (own, at)
+
+    def walk(path: Path) -> _Reached:
+        for length in range(len(path)):
+            if path[: length + 1] not in known:
+                source, reached = known[path[:length]]
+                known[path[: length + 1]] = take(source, *reached, path[length])
+        return known[path][1]
+
+    return walk
+
+
+def _steps(paths: frozenset[Path]) -> Iterator[Follow | Inverse | Affine]:
+    return (step for path in paths for step in path)
+
+
+def _are_offsets(conflicts: list[Conflict], grid: Table) -> bool:
+    identity = tuple(tuple(int(i == j) for j in range(grid.axes)) for i in range(grid.axes))
+    return all(
+        isinstance(step, Affine) and step.table is grid and step.matrix == identity
+        for conflict in conflicts
+        for step in _steps(conflict.writes | conflict.reads)
+    )
+
+
+def _of_tiles(storage: Storage, rows: TableData, conflicts: list[Conflict]) -> Colours:
+    """Colour one tile, which is too long for a cell to conflict with its own place in the next,
+    and repeat it. The cells after the last whole tile of a periodic axis are coloured apart.
+
+    A grid of a few tiles shows all the ways in which they meet, and are clamped or wrapped.
+    """
+    assert rows.grid is not None
+    periodic, axes = rows.grid.periodic, range(len(rows.shape))
+    lengths = [min(_span(conflicts, axis) + 1, rows.shape[axis]) for axis in axes]
+
+    def classes(axis: int, size: int) -> NDArray[Any]:
+        x, length = np.arange(size), lengths[axis]
+        return x % length + length * (periodic[axis] & (x >= size - size % length))
+
+    shape = tuple(min(n, 3 * k + n % k) for n, k in zip(rows.shape, lengths, strict=True))
+    model, along = GridAddressing(shape, periodic, 1), [classes(i, shape[i]) for i in axes]
+    tile = [int(x.max()) + 1 for x in along]
+    numbers = np.ravel_multi_index(np.ix_(*along), tile).ravel()
+
+    def walk(path: Path) -> _Reached:
+        cells = model.cell_with_id(np.arange(len(numbers)))
+        for step in path:
+            assert isinstance(step, Affine)
+            target_of(storage, rows, step)  # which refuses an index that may overflow
+            cells = model.inside(stepped(step, cells))
+        return numbers, numbers[model.id_of_cell(cells)]
+
+    colours = _greedy(math.prod(tile), conflicts, walk).reshape(tile)
+    for axis in reversed(axes):
+        colours = colours.take(classes(axis, rows.shape[axis]), axis)
+    return colours.ravel()
+
+
+def _span(conflicts: list[Conflict], axis: int) -> int:
+    """How far apart two cells that conflict can be along an axis. Clamping shortens any step."""
+
+    def farthest(paths: frozenset[Path], sign: int) -> int:
+        moves = ([x.offset[axis] for x in path if isinstance(x, Affine)] for path in paths)
+        return max(sum(max(sign * move, 0) for move in each) for each in moves)
+
+    spans = (
+        farthest(x.writes, sign) + farthest(x.writes | x.reads, -sign)
+        for x in conflicts
+        for sign in (1, -1)
+    )
+    return max(spans, default=0)
