@@ -75,7 +75,7 @@ def _keeps_to_own_rows(step: Launch, table: Table) -> bool:
     touched = (a for a in effects.accesses if getattr(a.target, "table", None) is table)
     return (
         program.table is table
-        and not (step.versions or staged.auxiliaries or effects.resized)
+        and not (step.versions or staged.auxiliaries or effects.resized or program.is_sweep)
         and all(access.own for access in touched)
         and not any(isinstance(x, ir.Extent) and x.table is table for x in ir.walk(program.body))
     )

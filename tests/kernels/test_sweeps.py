@@ -113,9 +113,9 @@ def test_a_repeated_sweep_is_tiled_in_time_on_an_odd_periodic_grid(shape):
 
     stores, step = (cpu_store(), Store("python")), sweep(five_point)
     for store in stores:
-        graph = Graph(store)
+        graph, cells = Graph(store), store.add(Torus, shape)
         with graph.repeat(3):
-            graph.call(step, store.add(Torus, shape))
+            graph.call(step, cells)
         graph.run()
         assert store is stores[1] or "tiled in time" in graph.explain()
     assert (stores[0][Torus.u] == stores[1][Torus.u]).all()
@@ -154,7 +154,7 @@ def test_it_colours_again_when_keys_or_rows_change(device):
         lambda: rewire(links, knots[1]),
         lambda: store.swap(Links.tail, Links.head),
         lambda: store.delete(links.where(links.ids() % 5 == 0)),
-        lambda: store.append(Links, {Links.tail: [2] * 40, Links.head: np.arange(40)}),
+        lambda: store.append(Links, 40, {Links.tail: [2] * 40, Links.head: np.arange(40)}),
     ):
         change()
         check(store, links)
@@ -180,17 +180,20 @@ def test_a_graph_colours_again_between_its_own_steps(device):
     assert (ours[Knots.x] == theirs[Knots.x]).all()
 
 
-def test_it_follows_the_rows_that_a_join_makes(device):
+@pytest.mark.parametrize("by_join", [True, False])
+def test_it_follows_the_rows_that_are_emitted(device, by_join):
     class Pairs(Relation):
         tail: Field[Pairs, Row[Knots]]
         head: Field[Pairs, Row[Knots]]
         turns: Field[Pairs, Int32]
 
-    @join
     def pair(a: Row[Knots], b: Row[Knots]) -> None:
         if (a.x + 2 * b.x) % 7 == 0:
             made = emit(Pairs)
             made.tail, made.head = a, b
+
+    def along(link: Row[Links]) -> None:
+        pair(link.tail, link.head)
 
     @sweep
     def count(p: Row[Pairs]) -> None:
@@ -201,8 +204,8 @@ def test_it_follows_the_rows_that_a_join_makes(device):
         p.head.x = (3 * p.head.x + p.tail.x) % 1009
 
     store = eager_store(device)
-    (knots, _), pairs, graph = web(store, 20), store.add(Pairs), Graph(store)
-    graph.call(pair, knots, knots)
+    (knots, links), pairs, graph = web(store, 20), store.add(Pairs), Graph(store)
+    graph.call(*((join(pair), knots, knots) if by_join else (kernel(along), links)))
     graph.call(count, pairs)
     graph.call(push, pairs)
     for _ in range(3):
@@ -399,7 +402,7 @@ def test_what_a_sweep_refuses_is_not_suggested_to_a_kernel(body, message):
     assert "@sweep" not in str(caught.value)
 
 
-def test_the_wrong_set_a_second_decorator_and_export_are_refused(tmp_path):
+def test_the_wrong_set_a_second_decorator_and_export_are_refused():
     store = Store()
     knots, links = web(store)
     with pytest.raises(StagingError, match="mix runs over rows of Links, not of Knots"):
@@ -407,6 +410,4 @@ def test_the_wrong_set_a_second_decorator_and_export_are_refused(tmp_path):
     with pytest.raises(StagingError, match="@sweep goes on a function"):
         sweep(mix)
     with pytest.raises(DeviceError, match="mix is a sweep, so it cannot be exported"):
-        module = export.Module("m", store)
-        module.kernel("mix", mix, links)
-        module.write(tmp_path)
+        export.Module("m", store).kernel("mix", mix, links)
