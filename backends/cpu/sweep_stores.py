@@ -109,7 +109,10 @@ class SweepStores:
 
     def _store_chunk(self, chunk: list[Slot], rows: Positions, mask: LlvmValue) -> None:
         fn, lanes = self._lanes.fn, self._lanes
-        values = [self._waiting.pop(x, None) or lanes.memory.load(x, rows, mask) for x in chunk]
+        values = [
+            self._waiting.pop(x) if x in self._waiting else lanes.memory.load(x, rows, mask)
+            for x in chunk
+        ]
         words = [fn.cast("bitcast", value, values[0].type) for value in values]
         pointers = list(unchecked_stores.addresses(lanes, chunk[0], rows.vector, mask))
         for piece, pointer in zip(shuffles.to_chunks(fn, words), pointers, strict=True):
