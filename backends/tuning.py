@@ -22,6 +22,7 @@ class Tuning:
     crowded_queries: int = 2048  # a join with fewer does not sort them, or try a filter
     overlap_rows: int = 2048  # with fewer, a second launch costs more than the halo's wait
     border_unit: int = BLOCK  # rows that join a rank's border together
+    list_share: int = 16  # a worklist is a list up to one row in this many, times the threads
     checks_proved: bool = False  # operations check even what the prover has proved
 
 
@@ -38,5 +39,6 @@ EAGER = Tuning(
     crowded_queries=32,
     overlap_rows=1,
     border_unit=1,
+    list_share=1,
 )
 """For tests: it optimises the smallest tables too."""

@@ -126,6 +126,7 @@ from relalg.typed.vectors import (
     Vec4i,
 )
 from relalg.typed.volumes import Box2, Box3, Dop, Sphere
+from relalg.worklists.worklist import Worklist
 
 __all__ = [
     "BVH",
@@ -211,6 +212,7 @@ __all__ = [
     "VerificationError",
     "View",
     "Volume",
+    "Worklist",
     "abort",
     "acos",
     "affine",

@@ -12,8 +12,9 @@ from relalg.backends.cpu.common import BodyLowering, Services, poll
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Need, Word
 from relalg.staging import ir
-from relalg.staging.ir.types import stored_as
+from relalg.staging.ir.types import Column, stored_as
 
 
 class ScalarBody(BodyLowering):
@@ -25,6 +26,7 @@ class ScalarBody(BodyLowering):
         self._values = {program.row: lanes.counting(row)}
         self._places: dict[ir.Variable, LlvmValue] = {}
         self._ends: dict[ir.Label, str] = {}
+        self._copies: dict[tuple[ir.Value, Column, int], tuple[Need, LlvmValue]] = {}
         for i, node in enumerate(program.parameters):
             self._values[node] = self._parameter(i, node)
 
@@ -51,6 +53,27 @@ class ScalarBody(BodyLowering):
                 else:
                     self._statement(node, args)
 
+    def _item(self, array: Need, index: LlvmValue) -> LlvmValue:
+        fn = self._fn
+        place = fn.offset(self._lanes.arguments.buffer(*array), fn.cast("zext", index, I64), 4)
+        return fn.load(I32, place)
+
+    def loop(
+        self, node: ir.ForEach, first: LlvmValue, stop: LlvmValue, entries: Need | None
+    ) -> None:
+        """Loop over a range of positions, or of the items of `entries`."""
+        fn = self._fn
+        first, stop = (fn.cast("zext", bound, I64) for bound in (first, stop))
+        in_csr = entries is not None and entries[0] is Word.ENTRIES
+        copies = dict(self._lanes.layout.copies).get((node.inverse, True), ()) if in_csr else ()
+        poll(self._lanes, self._services.budget, fn.binary("sub", stop, first))
+        with fn.count(first, stop) as index:
+            row = self._item(entries, index) if entries else fn.cast("trunc", index, I32)
+            self._values[node.row] = self._lanes.splat(row)
+            for i, key in enumerate(copies):
+                self._copies[node.row, *key] = (Word.COPY, node.inverse, True, i), index
+            self.block(node.blocks[0])
+
     def _compute(self, node: ir.Value, args: list[LlvmValue]) -> LlvmValue:
         fn, lanes, kind = self._fn, self._lanes, element(node.type).times(1)
         match node:
@@ -67,10 +90,16 @@ class ScalarBody(BodyLowering):
                     lanes, node, fn.compare("slt", args[0], 0), self._start, ()
                 )
                 return args[0]
-            case ir.RowId():  # of a grid's cell
+            case ir.RowId() if not (rows := ir.table_of(node.args[0])).is_grid:
+                if rows not in lanes.layout.renumbered:
+                    return args[0]
+                return lanes.splat(self._item((Word.ROW_IDS, rows), fn.extract(args[0], 0)))
+            case ir.RowId():
                 return self._cells.row_id(node.args[0], args[0])
             case ir.Cell():
                 return self._cells.cell(node, args).vector
+            case ir.LoadField() if copy := self._copies.get((node.args[0], node.column, node.slot)):
+                return lanes.splat(self._item(*copy))  # of a key
             case ir.LoadField():
                 return from_memory(fn, fn.load(in_memory(kind), self._address(node)), kind)
         return self._common_value(node, args)
@@ -122,6 +151,11 @@ class ScalarBody(BodyLowering):
                 self.block(node.blocks[0])
                 fn.jump(head)
                 fn.begin(after)
+            case ir.ForEach():
+                target = fn.extract(args[0], 0)
+                bounds = (target, fn.binary("add", target, 1))
+                first, stop = (self._item((Word.STARTS, node.inverse), x) for x in bounds)
+                self.loop(node, first, stop, (Word.ENTRIES, node.inverse))
             case ir.Loop():
                 fn.fall_into(head := fn.label())
                 self.block(node.blocks[0])

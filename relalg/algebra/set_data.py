@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from relalg.algebra.pairs import Ids
 from relalg.algebra.spaces import PairSpace, Space, snapshot
 from relalg.runtime.context import Context, on_host
 from relalg.runtime.executor import Runnable
+from relalg.runtime.steps import Launch, Step
 from relalg.staging.errors import DataError, SchemaError
+from relalg.staging.stage import Staged
 from relalg.storage.tables import TableData
 from relalg.storage.versions import Snapshot
 
@@ -54,6 +57,24 @@ class SetData:
         if isinstance(self.space, TableData):
             self.space.refresh()
         return self.space.count if self.ids is None else len(self.ids)
+
+    def frozen(self) -> SetData:
+        """The set, for all but kernels. Only those follow a worklist from round to round."""
+        return self
+
+    def plan(self, staged: Staged) -> Runnable:
+        return self.context.executor.plan(staged, self.ids)
+
+    def renews(self, plan: Runnable) -> bool:
+        """Whether one of its plans can still serve."""
+        return plan.renew(self.ids)
+
+    def launch(self, step: Launch) -> Step:
+        """A graph's step for a launch over these rows, given that for the whole table."""
+        return dataclasses.replace(step, subset=self.subset, versions=self.versions + step.versions)
+
+    def explain(self, staged: Staged, code: str | None) -> str:
+        return self.context.executor.explain(staged, self.ids, code)
 
     @property
     def size(self) -> str:

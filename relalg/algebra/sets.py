@@ -69,10 +69,8 @@ class Set(Generic[_R_co]):
     def _ids(self) -> Ids | None:
         return self.__data__.ids
 
-    def _like(self, ids: Ids) -> Self:
-        new = object.__new__(type(self))
-        new.__data__ = SetData(self._context, self._space, ids)
-        return new
+    def _like(self, ids: Ids) -> Set[_R_co]:
+        return set_of(self._context, self._space, ids)
 
     def __repr__(self) -> str:
         if any(subset.lost is not None for subset in self.__data__.versions):
@@ -122,7 +120,7 @@ class Set(Generic[_R_co]):
         on_host("a set's ids")
         return self.__data__.listed()
 
-    def _combined(self, other: object, combine: Callable[[Any, Any], Any]) -> Self:
+    def _combined(self, other: object, combine: Callable[[Any, Any], Any]) -> Set[_R_co]:
         if not isinstance(other, Set) or other._space != self._space:
             theirs = f"rows of {other._space.table}" if isinstance(other, Set) else describe(other)
             where = (
@@ -139,22 +137,22 @@ class Set(Generic[_R_co]):
         masks[0, self.ids()] = masks[1, other.ids()] = True
         return self._like(np.flatnonzero(combine(*masks)))
 
-    def __or__(self, other: Self) -> Self:
+    def __or__(self, other: Set[_R_co]) -> Set[_R_co]:
         return self._combined(other, operator.or_)
 
-    def __and__(self, other: Self) -> Self:
+    def __and__(self, other: Set[_R_co]) -> Set[_R_co]:
         return self._combined(other, operator.and_)
 
-    def __sub__(self, other: Self) -> Self:
+    def __sub__(self, other: Set[_R_co]) -> Set[_R_co]:
         return self._combined(other, operator.gt)
 
     @overload
-    def where(self, keep: Callable[[_R_co], Bool] | NDArray[np.bool_]) -> Self: ...
+    def where(self, keep: Callable[[_R_co], Bool] | NDArray[np.bool_]) -> Set[_R_co]: ...
     @overload
     def where(
         self, keep: Callable[Concatenate[_R_co, ...], Bool], first: Any, /, *more: Any
-    ) -> Self: ...
-    def where(self, keep: Any, *args: Any) -> Self:
+    ) -> Set[_R_co]: ...
+    def where(self, keep: Any, *args: Any) -> Set[_R_co]:
         """The rows for which a staged function, or a mask over the table or this set, is true.
 
         Further arguments go to the function, as they would to a kernel.
@@ -194,7 +192,9 @@ class Set(Generic[_R_co]):
         held = cells.shifted(self._space, offsets, self.ids())
         return Map._of(self._context, self._space, self._space, held)
 
-    def grow(self, stencil: Map[_R_co, _R_co] | Sequence[Sequence[int]], steps: int = 1) -> Self:
+    def grow(
+        self, stencil: Map[_R_co, _R_co] | Sequence[Sequence[int]], steps: int = 1
+    ) -> Set[_R_co]:
         """These rows, and those within `steps` of them by a map or by a grid's offsets."""
         count: object = steps
         if not isinstance(count, int | np.integer) or count < 0:
@@ -456,7 +456,7 @@ class Map(Generic[_R_co, _B_co]):
 
 
 def data_of(rows: Set[Any]) -> SetData:
-    return rows.__data__
+    return rows.__data__.frozen()
 
 
 def set_of(context: Context, space: Space, ids: Ids | None) -> Set[Any]:

@@ -31,6 +31,7 @@ from relalg.store import Store
 from relalg.typed.fields import Field
 from relalg.typed.globals import Global
 from relalg.typed.relations import Relation
+from relalg.worklists.worklist import Worklist
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R", bound=Relation)
@@ -149,6 +150,8 @@ class Module:
             _check_name(name, self._named)
             if not isinstance(thing, Global | Field | Set):
                 raise SchemaError(f"{name} is a global, a field or a subset, not {describe(thing)}")
+            if isinstance(thing, Worklist):
+                raise DeviceError(f"{name} is a Worklist, so it cannot be exported")
             if isinstance(thing, Set) and data_of(thing).context is not context_of(self._store):
                 raise SchemaError(f"{name} has rows of another store")
             if isinstance(thing, Set) and data_of(thing).subset is None:

@@ -123,8 +123,8 @@ class EmitPlan:
 
     def prepare(self) -> Staged:
         """Make room for the counts, and give the kernel that fills them and the new rows."""
-        rows = self._context.storage.rows(self._table)
-        rows.refresh()
+        self._context.storage.flush()
+        (rows := self._context.storage.rows(self._table)).refresh()
         for output in self._outputs:
             output.prepare()
             output.begin(rows.count)

@@ -15,7 +15,7 @@ from typing_extensions import ParamSpec, TypeVar
 
 from relalg.algebra import accesses, keys
 from relalg.algebra.set_data import SetData
-from relalg.algebra.sets import Map, Set, data_of, map_of
+from relalg.algebra.sets import Map, Set, map_of
 from relalg.algebra.symbolic import isl_map
 from relalg.frontend.specialiser import Decorated, specialiser_of
 from relalg.frontend.static_arguments import ArgumentKey, object_in, weakly_held
@@ -23,7 +23,7 @@ from relalg.kernels.variants import DerivedSpecialiser, KernelPass, KernelSpecia
 from relalg.runtime.context import recording
 from relalg.runtime.executor import Runnable
 from relalg.runtime.launch import versions_among
-from relalg.runtime.steps import Launch
+from relalg.runtime.steps import Launch, Step
 from relalg.staging.errors import StagingError
 from relalg.staging.stage import Staged
 from relalg.staging.tracing.symbols import describe
@@ -74,14 +74,14 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
                 key = tuple([id(args[i]) for i in self._handles])
                 plain = [args[i] for i in self._numbers]
             try:
-                rows = over.__data__  # `data_of`, without the call
+                rows = over.__data__
                 plan, context = rows.plans[self._token][key], rows.context
             except (AttributeError, KeyError):
                 pass
             else:
                 with context.lock:
                     if not (context.loans or plan.guards.broken()) and (
-                        plan.epoch == context.storage.epoch or plan.renew(rows.ids)
+                        plan.epoch == context.storage.epoch or rows.renews(plan)
                     ):
                         try:
                             return plan.run(*plain)
@@ -111,9 +111,9 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
                 else describe(over)
             )
             raise StagingError(f"{self._name} runs over a set of rows, not over {given}")
-        return data_of(over)
+        return over.__data__
 
-    def _step(self, over: SetData, shape: ArgumentKey, numbers: Sequence[Any]) -> Launch:
+    def _step(self, over: SetData, shape: ArgumentKey, numbers: Sequence[Any]) -> Step:
         """Make the step that a graph records for this launch."""
 
         def staged(_kept: object = weakly_held(shape)) -> Staged:
@@ -121,7 +121,7 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
 
         staged()  # a mistake should show now, and not at the first run
         check(over.versions, "this set")
-        return Launch(staged, over.subset, tuple(numbers), over.versions + versions_among(numbers))
+        return over.launch(Launch(staged, None, tuple(numbers), versions_among(numbers)))
 
     def explain(
         self,
@@ -137,7 +137,7 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
         """
         rows = self._data_of(over)
         with self._inspected(rows, args, kwargs) as staged:
-            return rows.context.executor.explain(staged, rows.ids, code)
+            return rows.explain(staged, code)
 
     def reads(
         self: Kernel[_A, ...], over: Set[_A], field: Field[_B, Any], /, *args: Any, **kwargs: Any
@@ -213,11 +213,8 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
     def _plan(self, over: SetData, shape: ArgumentKey) -> Runnable:
         """Find or make the plan for these arguments, and register it for the fast path if
         possible."""
-        context, plan = (
-            over.context,
-            over.plans.get(self._token, {}).get(shape),
-        )
-        if plan is None or plan.guards.broken() or not plan.renew(over.ids):
+        plan = over.plans.get(self._token, {}).get(shape)
+        if plan is None or plan.guards.broken() or not over.renews(plan):
             staged = self._staged(over, shape)
             self._specialiser.sets.add(over)
             self._specialiser.drop_orphans(over)
@@ -225,7 +222,7 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
                 shapes = [key for key in over.plans[self._token] if isinstance(key, ArgumentKey)]
                 count = sum(object_in(x) is kind for x in shapes) + 1
                 self._specialiser.restagings.note_objects(kind, count)
-            plan = over.plans[self._token][shape] = context.executor.plan(staged, over.ids)
+            plan = over.plans[self._token][shape] = over.plan(staged)
         handles = self._signature.handles(shape)
         if handles is not None and self._handles in (None, handles):
             numbers = [i for i in range(len(shape.shapes)) if i not in handles]

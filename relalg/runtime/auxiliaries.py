@@ -63,6 +63,7 @@ def prepare_auxiliaries(context: Context, staged: Staged) -> list[Auxiliary]:
 def prepare_all(context: Context, found: list[Auxiliary]) -> list[Auxiliary]:
     """Bring them all up to date. One may move the rows that another has just indexed."""
     epoch = None
+    context.storage.flush()  # a kernel's fast path leaves that to a plan whose epoch has passed
     while epoch != context.storage.epoch:
         epoch = context.storage.epoch
         for auxiliary in found:

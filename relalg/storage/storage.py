@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,12 @@ class Slicing(NamedTuple):
     firm: bool  # a query loop needs it, so no other key may take its place
 
 
+class Follower(Protocol):
+    """Something that keeps a global which depends on a table's rows."""
+
+    def follow(self) -> None: ...
+
+
 class Storage:
     """A store's tables, globals and inverse indices. Its `epoch` advances whenever something
     changes that a bound plan may depend on."""
@@ -52,6 +58,7 @@ class Storage:
         self.meters: dict[tuple[str, int, int], Meter] = {}
         self.pins: dict[TableData, Style] = {}  # for the fields of a table that are not yet in use
         self.maintainer: PendingUpdates | None = None
+        self.followers = weakref.WeakSet[Follower]()
         self._unit = TableData(UNIT, (1,))
         self._items = TableData(ITEMS, (0,))
         # The scratch arrays that kernels name. Their owners are workspaces.
@@ -257,9 +264,11 @@ class Storage:
         column.is_watched = True
 
     def flush(self) -> None:
-        """End the edit phase, if one is open."""
+        """End the edit phase, if one is open, and bring what follows the tables up to date."""
         if self.maintainer is not None:
             self.maintainer.flush()
+        for follower in self.followers or ():
+            follower.follow()
 
     def keys_changed(self, column: ColumnData) -> None:
         if column.feeds_view:

@@ -54,6 +54,8 @@ class Stencils:
                 self._loops[node.row] = node
             elif isinstance(node, ir.Assign):
                 self._assigned.setdefault(node.variable, []).append(node.args[0])
+            elif isinstance(node, ir.Claim):  # it may give any number
+                self._assigned.setdefault(node.variable, []).append(ir.Input(node.variable.type))
             elif isinstance(node, ir.StoreElement):
                 self._assigned.setdefault(node.array, []).append(node.args[1])
             elif isinstance(node, ir.For) and node.numbers is not None:

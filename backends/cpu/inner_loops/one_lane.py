@@ -6,11 +6,10 @@ import copy
 from collections.abc import Callable
 
 from relalg.backends.cpu.access import VectorAccess
-from relalg.backends.cpu.common import Services, poll
+from relalg.backends.cpu.common import Services
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant
+from relalg.backends.cpu.llvm import I1, LlvmValue, constant
 from relalg.backends.cpu.scalar import ScalarBody
-from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.analysis.accumulation import CONTROL, PURE
 from relalg.staging.ir.nodes import changed
@@ -65,23 +64,6 @@ class OneLane(ScalarBody):
     def _widened(self, value: LlvmValue) -> LlvmValue:
         return self._wide.splat(self._fn.extract(value, 0))
 
-    def _item(self, array: Need, index: LlvmValue) -> LlvmValue:
-        fn = self._fn
-        place = fn.offset(self._lanes.arguments.buffer(*array), fn.cast("zext", index, I64), 4)
-        return fn.load(I32, place)
-
-    def loop(
-        self, node: ir.ForEach, first: LlvmValue, stop: LlvmValue, entries: Need | None
-    ) -> None:
-        """Loop over a range of positions, or of the items of `entries`."""
-        fn = self._fn
-        first, stop = (fn.cast("zext", bound, I64) for bound in (first, stop))
-        poll(self._lanes, self._services.budget, fn.binary("sub", stop, first))
-        with fn.count(first, stop) as index:
-            row = self._item(entries, index) if entries else fn.cast("trunc", index, I32)
-            self._values[node.row] = self._lanes.splat(row)
-            self.block(node.blocks[0])
-
     def _compute(self, node: ir.Value, args: list[LlvmValue]) -> LlvmValue:
         fn = self._fn
         match node:
@@ -89,20 +71,11 @@ class OneLane(ScalarBody):
                 with fn.when(fn.compare("slt", fn.extract(args[0], 0), 0), rarely=True):
                     self._in_vector(node, [])
                 return args[0]
-            case ir.RowId() if not (table := ir.table_of(node.args[0])).is_grid:
-                if table not in self._lanes.layout.renumbered:
-                    return args[0]
-                return self._lanes.splat(self._item((Word.ROW_IDS, table), fn.extract(args[0], 0)))
         return super()._compute(node, args)
 
     def _statement(self, node: ir.Node, args: list[LlvmValue]) -> None:
         fn = self._fn
         match node:
-            case ir.ForEach():
-                target = fn.extract(args[0], 0)
-                bounds = (target, fn.binary("add", target, 1))
-                first, stop = (self._item((Word.STARTS, node.inverse), x) for x in bounds)
-                self.loop(node, first, stop, (Word.ENTRIES, node.inverse))
             case ir.StoreField():
                 self._services.scatter.add_one(node, fn.extract(args[0], 0), args[1])
             case ir.StoreGlobal() | ir.Print() | ir.Fail():

@@ -38,6 +38,10 @@ class DeferredUpdates:
         share of `values`.
         """
         lanes, fn = self._lanes, self._lanes.fn
+        if lanes.width == 1:  # scalar code has nothing to overlap them with
+            own = fn.extract(values, 0) if values and values.type.lanes == 1 else values
+            update(0, fn.cast("zext", fn.extract(indices, 0), I64), own)
+            return
         kept = fn.variable(indices.type)
         held = fn.variable(in_memory(values.type)) if values else kept
         with fn.inserting(lanes.invariants):

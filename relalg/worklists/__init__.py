@@ -1,0 +1,1 @@
+"""Worklists: sets that kernels fill, round by round."""

@@ -1,0 +1,214 @@
+"""Builds the programs that run a kernel over a worklist's round, and those that advance it.
+
+A kernel has two forms. The masked one is the usual vector code over the whole table, under a test
+of each row's mark. The listed one goes through the round's list, and reduces straight into fields.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from relalg.runtime.moves import library_code
+from relalg.staging import ir
+from relalg.staging.analysis.effects import effects_of, with_accesses
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.inlining import Inliner
+from relalg.staging.ir.types import Register, Scalar
+from relalg.staging.ir.unit import UNIT
+from relalg.staging.passes.expand import expand
+from relalg.staging.source import NOWHERE
+from relalg.staging.stage import Staged
+from relalg.typed.globals import register_of
+from relalg.worklists.rounds import UNLISTED, Rounds
+
+_MOST_ENTRIES = 1000  # at computed indices, since scalar code selects among them all
+
+
+def why_masked(staged: Staged, rounds: Rounds) -> str | None:
+    """What keeps a kernel from running from a list, if anything does."""
+    nodes = list(ir.walk(staged.program.body))
+    for other in (x for x in staged.auxiliaries if not isinstance(x, Rounds)):
+        return f"uses {other.name}"
+    if staged.effects.resized:
+        return "emits"
+    if any(isinstance(node, ir.Print) for node in nodes):
+        return "prints"
+    entries = sum(x.array.length for x in nodes if isinstance(x, ir.LoadElement | ir.StoreElement))
+    entries += sum(len(x.slots) for x in nodes if isinstance(x, ir.LoadFieldAt | ir.StoreFieldAt))
+    return "indexes large values" if rounds.is_sequential and entries > _MOST_ENTRIES else None
+
+
+def masked(staged: Staged, rounds: Rounds) -> Staged:
+    c, program = Builder(), staged.program
+    with c.when(c.load(rounds.marks, Expr(c, program.row)).ne(0)):
+        for node in program.body:
+            c.emit(node)
+    why = why_masked(staged, rounds)
+    slow = [(NOWHERE, f"it {why}, so each round looks at every row's mark")] * bool(why)
+    staged = _derived(staged, rounds, dataclasses.replace(program, body=c.body))
+    return dataclasses.replace(staged, slow=(*staged.slow, *slow))
+
+
+def listed(staged: Staged, rounds: Rounds) -> Staged:
+    c, program = _builder(rounds), staged.program
+    program = expand(program) if rounds.is_sequential else program
+    values = {x: c.parameter(x.type).node for x in program.parameters}
+    with _each(c, rounds, c.load_global(rounds.count)) as i:
+        row = c.load(rounds.list, i).to(program.table)
+        inliner = _Listed(c, {**values, program.row: row.node}, staged, rounds)
+        inliner.pause()
+        inliner.block(program.body)
+    built = dataclasses.replace(c.program(program.name), contracts=program.contracts)
+    return dataclasses.replace(_derived(staged, rounds, built), items=rounds.threads)
+
+
+def _derived(staged: Staged, rounds: Rounds, program: ir.Program) -> Staged:
+    effects = effects_of(program, as_kernel=True)
+    if program.table is staged.program.table:  # what its searches count as reading
+        effects = with_accesses(effects, staged.effects.accesses)
+    auxiliaries = tuple(dict.fromkeys((*staged.auxiliaries, rounds)))
+    return dataclasses.replace(staged, program=program, effects=effects, auxiliaries=auxiliaries)
+
+
+class _Listed(Inliner):
+    def __init__(
+        self, code: Builder, values: dict[ir.Value, ir.Value], staged: Staged, rounds: Rounds
+    ) -> None:
+        super().__init__(code, values)
+        self._row, self._is_sequential = values[staged.program.row], rounds.is_sequential
+        every = [x for x in staged.auxiliaries if isinstance(x, Rounds)]
+        self._added = {x.next_marks: x for x in every}
+        self._flags = {x.has_unlisted for x in every}
+
+    def pause(self) -> None:
+        if self._is_sequential:
+            self.code.emit(ir.Pause())
+
+    def node(self, node: ir.Node) -> bool:
+        c = self.code
+        match node:
+            case ir.StoreField() if node.column in self._added:
+                _add(c, self._added[node.column], self.get(node.args[0]))
+            case ir.StoreGlobal() if node.register in self._flags:
+                pass
+            case ir.StoreField(reduction=how) if how and self._is_sequential:
+                row, value = map(self.get, node.args)
+                total = c.apply(how, c.load(node.column, row, node.slot), value)
+                c.store(node.column, row, total, first=node.slot)
+            case ir.Loop() if self._is_sequential:  # the user's loop may never end
+                body = self.nested(node.blocks[0])
+                c.emit(ir.Loop(blocks=((ir.Pause(), *body),)))
+            case ir.Fail():
+                row_id = c.emit(ir.RowId(Scalar.I32, args=(self._row,)))
+                template = "on row ", ("", None), f" of {self._row.type}: ", *node.template
+                args = row_id, *(self.get(arg).node for arg in node.args)
+                c.emit(ir.Fail(template, args=args, position=node.position))
+            case _:
+                return super().node(node)
+        return True
+
+
+def _builder(rounds: Rounds) -> Builder:
+    return Builder("task" if rounds.is_sequential else "items")
+
+
+@contextlib.contextmanager
+def _each(c: Builder, rounds: Rounds, count: Expr) -> Iterator[Expr]:
+    """This thread's share of the numbers below a count."""
+    with c.counted((c.item + 0).node, count.node, rounds.threads) as number:
+        yield Expr(c, number)
+
+
+def _append(c: Builder, rounds: Rounds, row: Expr) -> None:
+    at = c.claim(rounds.next_count, c.value(0))
+    c.store(rounds.next_list, at, row.to(Scalar.I32))
+    c.store(rounds.next_marks, row, at + 1)
+
+
+def _add(c: Builder, rounds: Rounds, row: Expr) -> None:
+    with contextlib.ExitStack() as tests:
+        tests.enter_context(c.when(c.load(rounds.next_marks, row).eq(0)))
+        if not rounds.is_sequential:
+            tests.enter_context(c.when(c.claim(rounds.next_marks, row).eq(0)))
+        _append(c, rounds, row)
+
+
+def _unmark(c: Builder, rounds: Rounds) -> None:
+    with _each(c, rounds, c.load_global(rounds.count)) as i:
+        c.store(rounds.marks, c.load(rounds.list, i), 0)
+
+
+def _list_the_rest(c: Builder, rounds: Rounds) -> None:
+    with (
+        c.when(c.load_global(rounds.has_unlisted)),
+        _each(c, rounds, c.load_global(rounds.capacity)) as row,
+        c.when(c.load(rounds.next_marks, row).eq(UNLISTED)),
+    ):
+        _append(c, rounds, row)
+
+
+def _enter(c: Builder, rounds: Rounds, place: Expr, row: Expr) -> None:
+    c.store(rounds.list, place, row)
+    c.store(rounds.marks, row, place + 1)
+
+
+def _move(c: Builder, rounds: Rounds) -> None:
+    with _each(c, rounds, c.load(rounds.next_count, 0)) as i:
+        _enter(c, rounds, i, row := c.load(rounds.next_list, i))
+        c.store(rounds.next_marks, row, 0)
+
+
+def _begin(c: Builder, rounds: Rounds, count: Expr | None = None) -> None:
+    """Start a round of so many rows, or of all that were listed."""
+    count = c.load(rounds.next_count, 0) if count is None else count
+    c.store_global(rounds.count, 0, count)
+    c.store_global(register_of(rounds.size), 0, count.to(Scalar.I64))
+    c.store_global(rounds.has_unlisted, 0, False)
+    c.store(rounds.next_count, 0, 0)
+
+
+def advance_lists(rounds: Rounds) -> list[Staged]:
+    """Advance by the lists. On the CPU both must be whole."""
+    stages = [[_unmark, _list_the_rest], [_move], [_begin]]
+    found = []
+    for parts in [[_unmark, _move, _begin]] if rounds.is_sequential else stages:
+        c = _builder(rounds)
+        for part in parts:
+            part(c, rounds)
+        items = 1 if _begin in parts else rounds.threads
+        found.append(library_code(c.program("advance"), rounds, items=items))
+    return found
+
+
+def advance_marks(rounds: Rounds) -> list[Staged]:
+    """Advance by a pass over the table, and then list the new round if it is short."""
+    c, row = Builder(), ir.Input(rounds.rows.table)
+    mark = c.load(rounds.next_marks, Expr(c, row)).ne(0).pick(1, 0)
+    c.store(rounds.marks, Expr(c, row), mark)
+    c.store(rounds.next_marks, Expr(c, row), 0)
+    c.total(rounds.found, 0, "add", mark)
+    moving = ir.Program("advance", row, (), c.body, "rows")
+    c = Builder("task")
+    count, place = c.load_global(rounds.found), c.var(0)
+    with (
+        c.when((count > 0) & (count <= c.load_global(rounds.longest))),
+        _each(c, rounds, c.load_global(rounds.capacity)) as position,
+        c.when(c.load(rounds.marks, position).ne(0)),
+    ):
+        _enter(c, rounds, place.get(), position)
+        place.set(place.get() + 1)
+    c.store_global(rounds.found, 0, 0)
+    _begin(c, rounds, count)
+    return [library_code(moving, rounds), library_code(c.program("advance"), rounds)]
+
+
+def needs_marks(rounds: Rounds, flag: Register, *, to_advance: bool) -> Staged:
+    """A scalar step that sets a flag unless the lists will serve."""
+    c = Builder()
+    is_long = c.load_global(rounds.count) > c.load_global(rounds.longest)
+    c.store_global(flag, 0, is_long | c.load_global(rounds.has_unlisted) if to_advance else is_long)
+    return library_code(
+        ir.Program("the round is long", ir.Input(UNIT), (), c.body, "scalar"), rounds
+    )

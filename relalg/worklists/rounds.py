@@ -1,0 +1,141 @@
+"""A worklist's present round and its next one, as marks on the rows and as lists of positions.
+
+The marks are fields, so they follow renumbering, edits and checkpoints as any field does. A row's
+mark is zero, or one more than its place in the list. So the lists can be made again from the marks,
+in the order that they had, and with it the same rounding.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relalg.backends.cpu.device import CpuDevice
+from relalg.backends.memory import Selection
+from relalg.primitives.workspace import Workspace
+from relalg.runtime.auxiliaries import Auxiliary
+from relalg.runtime.context import Context
+from relalg.runtime.executor import Ids
+from relalg.staging.ir.types import Column, Register, Scalar
+from relalg.staging.ir.unit import ITEMS
+from relalg.storage.tables import TableData
+from relalg.typed.fields import column_of, named_field
+from relalg.typed.globals import Global, register_of
+from relalg.typed.scalars import Int32, Int64
+
+UNLISTED = Scalar.I32.lowest  # the bit of a mark that vector code sets, since it appends nothing
+_GPU_THREADS = range(64, 1 << 15)
+
+
+class Rounds(Auxiliary):
+    """On the CPU, a round of more than `longest` rows has marks but need have no list."""
+
+    needs_host = False
+
+    def __init__(self, context: Context, name: str, rows: TableData) -> None:
+        super().__init__(context, f"the worklist {name}")
+        self.rows, self._storage, device = rows, context.storage, context.device
+        self.size = Global(Int64)
+        register_of(self.size).name = f"{name}.size"
+        relation = rows.table.relation
+        self._fields = [named_field(relation, Int32, f"{name}.{x}") for x in ("round", "next")]
+        self.marks, self.next_marks = map(column_of, self._fields)
+        self.list, self.next_list, self.next_count = (
+            Column(f"{name}: {x}", ITEMS, (Scalar.I32,), "records")
+            for x in ("the list", "the next list", "its length")
+        )
+        self.count, self.longest, self.capacity, self.found = (
+            Register.zeros(f"{name}: {x}", Scalar.I32)
+            for x in ("its rows", "the longest list", "its table's positions", "the rows found")
+        )
+        self.has_unlisted = Register.zeros(f"{name}: some rows are not listed", Scalar.BOOL)
+        # The CPU goes through a list on one thread, and a GPU with a fixed number of them.
+        self.is_sequential = isinstance(device, CpuDevice)
+        self._share = (
+            device.threads * device.tuning.list_share if isinstance(device, CpuDevice) else 1
+        )
+        on_gpu = min(max(rows.count, _GPU_THREADS.start), _GPU_THREADS.stop)
+        self.threads = on_gpu if device.has_own_memory else 1
+        self._space = Workspace(context, self.name)
+        self._listed: tuple[Any, ...] = ()  # what the lists were made from
+
+    def start(self, ids: Ids) -> None:
+        marks = self._storage.column(self.marks).places[0].view().reshape(-1)
+        marks[np.sort(self.rows.positions_of(ids))] = np.arange(1, len(ids) + 1)
+        self.prepare()
+        self._storage.followers.add(self)
+
+    def summary(self) -> str:
+        if not self.is_sequential:
+            return "a list of rows, and a mark on each"
+        return (
+            f"a round of up to {self._read(self.longest):,} rows runs from a list, on one thread, "
+            "and a longer one as a mask over the table"
+        )
+
+    def follow(self) -> None:
+        """Keep `size` true while rows come and go."""
+        if self._listed[:1] != (self.rows.generation,):
+            self.prepare()
+
+    def abandon(self) -> None:
+        self._listed = ()
+
+    def prepare(self) -> None:
+        rows, storage = self.rows, self._storage
+        now, later = storage.column(self.marks), storage.column(self.next_marks)
+        state = rows.generation, rows.orders, now, now.version, later.version
+        if state == self._listed:
+            return
+        self._listed, now.is_pinned, later.is_pinned = (), True, True
+        is_row = np.zeros(rows.capacity, bool)
+        masks = rows.masks.read().view(np.uint16)
+        is_row[Selection(np.arange(len(masks), dtype=np.int32), masks).positions()] = True
+        marks, next_marks = (x.places[0].view().reshape(-1) for x in (now, later))
+        count, next_count = (
+            self._relist(*each, is_row)
+            for each in ((marks, self.list), (next_marks, self.next_list))
+        )
+        self._space.write(self.next_count, np.array([next_count]))
+        self._space.expose(self.list, self.next_list, self.next_count)
+        for register, value in (
+            (self.count, count),
+            (register_of(self.size), count),
+            (self.longest, rows.count // self._share),
+            (self.capacity, rows.capacity),
+            (self.found, 0),
+            (self.has_unlisted, (next_marks < 0).any()),
+        ):
+            storage.register(register).data.view(np.int64)[0] = value
+        self._listed = state
+
+    def _relist(self, marks: NDArray[np.int32], array: Column, is_row: NDArray[np.bool_]) -> int:
+        """Make a list from its marks. Edits may have left gaps and repeats among those."""
+        marks[~is_row] = 0
+        positions = np.flatnonzero(places := marks & ~UNLISTED)
+        positions = positions[np.argsort(places[positions], kind="stable")]
+        marks[positions] = marks[positions] & UNLISTED | np.arange(1, len(positions) + 1)
+        self._space.reserve(array, len(marks))
+        (place,) = self._space.places(array)
+        place.buffer.discard()
+        place.view().reshape(-1)[: len(positions)] = positions
+        return len(positions)
+
+    def _read(self, register: Register) -> int:
+        return int(self._storage.register(register).read().view(np.int32)[0])
+
+    def length(self) -> int:
+        self.prepare()
+        return self._read(self.count)
+
+    def is_listed(self) -> bool:
+        return self.length() <= self._read(self.longest)
+
+    def ids(self) -> Ids:
+        if self.is_listed():
+            (positions,) = self._space.read(self.list, self.length())
+        else:
+            positions = np.flatnonzero(self._storage.places(self.marks)[0].values())
+        return np.sort(self.rows.ids_at(positions)).astype(np.int64)
