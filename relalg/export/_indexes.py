@@ -13,6 +13,7 @@ from relalg.spatial.cells import BinningPlan, CellCover
 from relalg.spatial.index_state import ESCAPED, IndexState
 from relalg.spatial.sides import Members, Side
 from relalg.spatial.trees import Volumes
+from relalg.staging.errors import DeviceError
 
 
 def side_of(
@@ -64,6 +65,8 @@ class ExportedIndex:
     def __init__(
         self, contents: LibraryContents, tasks: Tasks, state: IndexState, number: int
     ) -> None:
+        if isinstance(state.staged, CellCover) and any(state.staged.period):
+            raise DeviceError(f"{state.staged.name} has a period, so it cannot be exported")
         self._c, self._tasks, self._members = contents, tasks, state.members
         self.staged, self.number = state.staged, number
         self.space = Workspace(state.space.context, self.staged.name)

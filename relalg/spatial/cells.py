@@ -17,7 +17,7 @@ from relalg.spatial.sides import Side
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.builder import Builder, Expr
-from relalg.staging.ir.types import Column, Scalar, Table
+from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 from relalg.typed import kinds
 from relalg.typed.kinds import KeyKind, Kind, Product, ScalarKind
 from relalg.typed.vectors import Vec
@@ -92,7 +92,9 @@ class CellCover(StagedIndex):
         hash: Callable[..., Any] | None = None,
         bins: int | None = None,
         huge: Callable[..., Any] | None = None,
+        period: int | tuple[int, ...] | None = None,
     ) -> None:
+        """`period` is 0 on an axis that does not wrap, and None for a `Scan`."""
         self._cells, self.bins = PureFunction(name, cells, [KeyKind(table)], resolve), bins
         kind = self._cells.kind
         self.is_range = isinstance(kind, Product) and kind.cls is tuple
@@ -102,6 +104,13 @@ class CellCover(StagedIndex):
             raise StagingError(
                 f"{name} needs a cell, or a tuple of the lowest and the highest, and not {kind}. A "
                 "cell is an integer or a vector of 2 or 3, as in floor(pos / width).astype(Int32)"
+            )
+        self._is_scan = period is None
+        self.period = period if isinstance(period, tuple) else (period or 0,) * self.axes
+        if len(self.period) != self.axes:
+            raise StagingError(
+                f"the cells of {name} have {self.axes} coordinates, but its period has "
+                f"{len(self.period)}"
             )
         self.hash = hash and PureFunction(name, hash, [self._cell], resolve)
         if self.hash and _axes(self.hash.kind) != 1:
@@ -120,6 +129,14 @@ class CellCover(StagedIndex):
                 f"the cells of {self.name} have {self.axes} coordinates, but those of {right.name} "
                 f"have {right.axes}"
             )
+        if self.period != right.period and not (self._is_scan or right._is_scan):
+            raise StagingError(f"{self.name} and {right.name} must have the same period")
+        for side in (self, right) if any(self.period + right.period) else ():
+            types = (stored_as(leaf.type) for leaf in kinds.leaves(side._cells.kind))
+            for wide in (x for x in types if x.highest > _I32.highest):  # they would be clamped
+                raise StagingError(
+                    f"cells with a period must fit Int32, but those of {side.name} are of {wide}"
+                )
 
     def describe(self, c: Builder, side: Side, handle: Expr) -> list[Expr]:
         key, row_id = side.key(handle), side.row_id(handle)
@@ -157,14 +174,23 @@ class CellCover(StagedIndex):
             a + (n - 1) for a, n in zip(low, counts, strict=True)
         ] if self.is_range else low
 
+    def wrapped(self, cell: Sequence[Expr]) -> list[Expr]:
+        return [x % n if n else x for x, n in zip(cell, self.period, strict=True)]
+
+    def _entered(self, item: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+        """A row's `ends`, moved by whole periods until the lowest is in the first."""
+        return self.ends([*self.wrapped(item[: self.axes]), *item[self.axes :]])
+
     def entries(self, plan: BinningPlan) -> Column:
         """The entries: a row's handle, the data of an overlap test, and the cell if hashed.
 
         A corner's test uses its range's highest cell. Any other entry's uses a bit for each axis on
         which it is its range's lowest. In a dense grid, one that needs no test holds its bin
-        instead.
+        instead. With a period, the highest cell follows the bits.
         """
-        test = 1 if not plan.is_corner else int(plan.is_dense) if plan.is_even else self.axes
+        test = int(plan.is_dense) if plan.is_even else self.axes
+        if not plan.is_corner:
+            test = 1 + self.axes * any(self.period)
         return entries(1 + test + (0 if plan.is_dense else self.axes))
 
     def hashed(self, c: Builder, cell: Sequence[Expr], box: Sequence[Expr]) -> Expr:
@@ -208,7 +234,7 @@ class CellCover(StagedIndex):
         box, handle = self.box_parameters(c, plan), side.member(c.item)
         item, number = c.loads(self.described, handle), c.var(-1)
         with c.when(~self.is_escaped(item)):
-            number.set(self._bin(c, plan, box, item[: self.axes]))
+            number.set(self._bin(c, plan, box, self._entered(item)[0]))
         c.store(grouping.ungrouped(2), c.item, number.get(), handle)
         return c.program("build")
 
@@ -216,7 +242,7 @@ class CellCover(StagedIndex):
         """Build the program that makes the entries from that grouped list."""
         c = Builder()
         number, handle = c.loads(grouping.grouped(2), c.item + grouping.MARGIN)
-        low, high = self.ends(c.loads(self.described, handle))
+        low, high = self._entered(c.loads(self.described, handle))
         test = [number] * plan.is_dense if plan.is_even else high
         entry = handle, *test, *([] if plan.is_dense else low)
         c.store(self.entries(plan), c.item, *entry)
@@ -231,13 +257,16 @@ class CellCover(StagedIndex):
         c = Builder()
         box, handle = self.box_parameters(c, plan), side.member(c.item)
         item = c.loads(self.described, handle)
-        low, high = self.ends(item)
-        with c.when(~self.is_escaped(item)), each_cell(c, low, high) as cell:
+        low, high = self._entered(item)
+        last = [b.min(a + (n - 1)) if n else b for a, b, n in zip(low, high, self.period, strict=True)]
+        with c.when(~self.is_escaped(item)), each_cell(c, low, last) as unwrapped:
+            cell = self.wrapped(unwrapped)
             place, firsts = c.claim(scan.COUNTS, self._bin(c, plan, box, cell) + 1), c.value(0)
             for axis, x in enumerate(cell):
                 firsts |= x.eq(low[axis]).pick(1 << axis, 0)
             if places:
-                c.store(self.entries(plan), place, handle, firsts, *([] if plan.is_dense else cell))
+                test = [firsts, *high] if any(self.period) else [firsts]
+                c.store(self.entries(plan), place, handle, *test, *([] if plan.is_dense else cell))
         return c.program("build")
 
     def count_jumps(self, plan: BinningPlan) -> ir.Program:

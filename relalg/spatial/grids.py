@@ -86,7 +86,9 @@ class HashGrid(IndexState):
             high = [
                 min(x + span, Scalar.I32.highest) for x, span in zip(high, self._spans, strict=True)
             ]
-        self._has_margin = (
+        for axis in (axis for axis, length in enumerate(staged.period) if length):
+            low[axis], high[axis] = 0, staged.period[axis] - 1
+        self._has_margin = not any(staged.period) and (
             min(low) - MARGIN >= Scalar.I32.lowest and max(high) + MARGIN <= Scalar.I32.highest
         )
         low = [x - MARGIN * self._has_margin for x in low]
@@ -194,7 +196,7 @@ class HashGrid(IndexState):
         """The most cells that a query covers on each axis but the last, if one loop can take all
         those lines."""
         counts = [a + b + 1 for a, b in zip(self._spans, query._spans, strict=True)]
-        if is_half and self.plan.is_dense:
+        if is_half and self.plan.is_dense and not self.staged.period[0]:
             counts[0] = query._spans[0] - self._offsets(query)[0] + 1
         outer = tuple(counts[:-1])
         is_few = math.prod(outer) <= MOST_LINES and self.space.context.device.spreads

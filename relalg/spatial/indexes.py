@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 from relalg.algebra.set_data import SetData
@@ -41,6 +41,14 @@ def _function(what: str, function: Any) -> Callable[..., Any]:
         raise StagingError(f"{what} needs a function, not {describe(function)}")
     keep_source(function)
     return function  # type: ignore[no-any-return]
+
+
+def _count(what: str, given: Any) -> int:
+    """A number of bins or cells, with 0 for None."""
+    is_whole = isinstance(given, numbers.Integral) and not isinstance(given, bool)
+    if given is not None and not (is_whole and 1 <= given <= _MOST_BINS):
+        raise DataError(f"{what} is a whole number from 1 to {_MOST_BINS:,}, not {given!r}")
+    return int(given or 0)
 
 
 class IndexSpecialiser(Specialiser[type[IndexState], StagedIndex]):
@@ -111,6 +119,7 @@ class SpatialHash(Index[_R_contra]):
 
     A pair is met, once, if it shares a cell. A row for which `huge` holds meets every row. `hash`
     maps a cell to an integer, which is taken modulo `bins`; both are chosen well if left out.
+    Cells wrap round after `period`: one number of cells, or for each axis a number or None.
     """
 
     _builds = HashGrid
@@ -122,14 +131,18 @@ class SpatialHash(Index[_R_contra]):
         hash: Callable[[Any], Integer] | None = None,
         bins: int | None = None,
         huge: Callable[[_R_contra], Bool] | None = None,
+        period: int | Sequence[int | None] | None = None,
     ) -> None:
         super().__init__(cells)
-        is_count = isinstance(bins, numbers.Integral) and not isinstance(bins, bool)
-        if bins is not None and not (is_count and 1 <= bins <= _MOST_BINS):
-            raise DataError(f"bins is a whole number from 1 to {_MOST_BINS:,}, not {bins!r}")
         given = {"hash": hash, "huge": huge}
         options = {name: _function(name, f) for name, f in given.items() if f is not None}
-        self._specialiser.options = {**options, "bins": bins and int(bins)}
+        what = "a period, in cells,"
+        self._specialiser.options = options | {
+            "bins": _count("bins", bins) or None,
+            "period": tuple(_count(what, x) for x in period)
+            if isinstance(period, Sequence) or getattr(period, "ndim", 0)
+            else _count(what, period),
+        }
 
 
 class Scan(Index[_R_contra]):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from relalg.backends.memory import BLOCK
 from relalg.primitives import scan
@@ -19,6 +19,15 @@ from relalg.staging.ir.types import Column, Scalar
 STARTS = twin(scan.COUNTS, "the grid's")
 _Found: TypeAlias = tuple[Expr, list[Expr], list[Expr]]
 """An entry, the cell being looked for, and for each axis whether that is the query's lowest."""
+
+
+class _Piece(NamedTuple):
+    """A part of a query's cells that does not wrap, with the query moved by periods to cover it."""
+
+    start: list[Expr]  # where the walk would begin, were it not cut
+    low: list[Expr]  # the query's lowest cell
+    first: list[Expr]
+    last: list[Expr]
 
 
 def near_own(c: Builder) -> Expr:
@@ -47,28 +56,56 @@ class GridWalk:
 
     @contextlib.contextmanager
     def __call__(self, c: Builder, item: Sequence[Expr], payload: Column) -> Iterator[Expr]:
-        axes, plan, (low, high) = self.grid.axes, self.plan, self.query.ends(item)
+        axes, plan, period = self.grid.axes, self.plan, self.grid.period
+        low, high = self._ends(item)
         start, offset, spans = low, c.parameter(name="offset"), c.parameters(axes, name="spans")
         if plan.is_corner and self.grid.is_range:
             start = [x.max(s + Scalar.I32.lowest) - s for x, s in zip(low, spans, strict=True)]
-        if self.is_half and plan.is_dense:  # lower planes hold only earlier entries
+        if self.is_half and plan.is_dense and not period[0]:  # lower planes hold earlier entries
             start = [low[0] + offset, *start[1:]]
         walk = (
             self._lines if plan.is_dense else self._cells if self.lines is None else self._wrapped
         )
-        with walk(c, start, high) as found:
+        with self._pieces(c, start, low, high) as piece, walk(c, piece.first, piece.last) as found:
             entry, cell, are_lowest = found
             held = c.loads(payload, entry)[1 : len(self.grid.entries(plan).slots)]
             tests = list(map(Expr.eq, cell, held[-axes:]))
             if walk == self._wrapped:
-                ends = zip(start, high, held[-axes:], strict=True)
+                ends = zip(piece.first, piece.last, held[-axes:], strict=True)
                 tests = [(x - a).to(Scalar.U32) <= (b - a).to(Scalar.U32) for a, b, x in ends]
             if plan.is_corner and not plan.is_even:
-                tests += [a <= b for a, b in zip(low, held, strict=False)]
+                tests += [a <= b for a, b in zip(piece.low, held, strict=False)]
             elif not plan.is_corner and self.query.is_range:
-                tests += [x | (held[0] & (1 << axis)).ne(0) for axis, x in enumerate(are_lowest)]
+                for i, is_ours in enumerate(are_lowest):
+                    is_theirs = (held[0] & (1 << i)).ne(0)
+                    if period[i]:  # two ranges may each have the other's lowest cell
+                        is_theirs &= held[1 + i] < piece.start[i] + period[i]
+                    tests.append(is_theirs | (is_ours & (piece.start[i] >= 0) if period[i] else is_ours))
             with c.when(c.every(tests)) if tests else contextlib.nullcontext():
                 yield entry
+
+    def _ends(self, item: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+        """The query's, moved by whole periods until the highest is in the first."""
+        low, high = self.query.ends(item)
+        top = self.grid.wrapped(high)
+        ends = zip(low, high, top, strict=True)
+        return [x if a is b else a if x is b else x - (b - a) for a, b, x in ends], top
+
+    @contextlib.contextmanager
+    def _pieces(
+        self, c: Builder, start: list[Expr], low: list[Expr], high: list[Expr]
+    ) -> Iterator[_Piece]:
+        """Cut the cells from `start` to `high` where they wrap. Of over a period, the last suffice."""
+        piece = _Piece(list(start), list(low), list(start), list(high))
+        with contextlib.ExitStack() as loops:
+            for i, length in enumerate(self.grid.period):
+                if length and start[i] is not high[i]:
+                    first = start[i].max(high[i] - (length - 1))
+                    shift = loops.enter_context(c.range(0, (first < 0).pick(2, 1))) * length
+                    piece.start[i], piece.low[i] = first + shift, low[i] + shift
+                    piece.first[i] = piece.start[i].max(0)
+                    piece.last[i] = (high[i] + shift).min(length - 1)
+            yield piece
 
     @contextlib.contextmanager
     def _lines(self, c: Builder, start: list[Expr], high: list[Expr]) -> Iterator[_Found]:
