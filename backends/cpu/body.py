@@ -292,6 +292,8 @@ class VectorBody(QueryLoops, Elements):
                 services.logs.append(node, args, mask)
             case ir.StoreField(reduction=None):
                 self._stores[node.column, node.slot] = args[1]
+            case ir.StoreField() if self._uniformity.is_uniform(node.args[0]):
+                services.scatter.add_all(node, self._scalar(node.args[0]), args[1], mask)
             case ir.StoreField():
                 services.scatter.add(node, self._rows(node.args[0]), args[1], mask)
             case ir.StoreGlobal(reduction=None):  # in a scalar step, whose row is in lane 0

@@ -14,7 +14,7 @@ def cost(block: ir.Block, most: int = _MOST) -> int:
     for node in block:
         turns = {ir.Loop: 64, ir.ForEach: 8, ir.Spread: 64}.get(type(node), 1)
         if isinstance(node, ir.For):
-            turns = 64 if node.numbers is None else len(node.numbers[:_MOST])
+            turns = node.usual_turns if node.numbers is None else len(node.numbers[:_MOST])
         is_heavy = isinstance(node, ir.StoreField | ir.Claim | ir.Print) or (
             isinstance(node, ir.Op) and node.name in vmath.NAMES
         )

@@ -16,6 +16,7 @@ from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.large_fields import Prefetcher
 from relalg.backends.cpu.llvm import I64, LlvmValue, constant
 from relalg.backends.memory import BLOCK
+from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.analysis.indices import Indices
 from relalg.staging.analysis.uniformity import Uniformity
@@ -88,6 +89,8 @@ class UniformCode(BodyLowering):
                 return self._fetch(node, pointer)
             case ir.LoadField():
                 return self._from_one_row(node, lanes.arguments.slot(node.column, node.slot))
+            case ir.RowId() if (table := ir.table_of(node.args[0])) in lanes.layout.renumbered:
+                return self._from_one_row(node, lanes.arguments.array(Word.ROW_IDS, table))
         return None
 
     def _fetch(self, node: ir.Value, pointer: LlvmValue) -> LlvmValue:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from relalg.algebra.pairs import Ids
+from relalg.algebra.set_loops import SetRows
 from relalg.algebra.spaces import PairSpace, Space, snapshot
 from relalg.runtime.context import Context, on_host
 from relalg.runtime.executor import Runnable
@@ -21,12 +22,13 @@ from relalg.storage.versions import Snapshot
 class SetData:
     """Some members of a space. With no `ids` it is all of them, and follows its table."""
 
-    __slots__ = ("__weakref__", "context", "plans", "space", "subset")
+    __slots__ = ("__weakref__", "_in_kernels", "context", "plans", "space", "subset")
 
     def __init__(self, context: Context, space: Space, ids: Ids | None = None) -> None:
         self.context, self.space = context, space
         self.subset = None if ids is None else snapshot(space, ids)
         self.plans: dict[object, dict[Any, Runnable]] = {}  # by kernel, then by arguments
+        self._in_kernels: SetRows | None = None
 
     @property
     def ids(self) -> Ids | None:
@@ -50,6 +52,12 @@ class SetData:
             )
         self.space.refresh()
         return self.space
+
+    @property
+    def in_kernels(self) -> SetRows:
+        if self._in_kernels is None:
+            self._in_kernels = SetRows(self.context, self.rows, self.subset)
+        return self._in_kernels
 
     @property
     def count(self) -> int:

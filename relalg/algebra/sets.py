@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -26,7 +27,9 @@ from relalg.algebra.set_data import SetData
 from relalg.algebra.spaces import Pair, PairSpace, Space, check_space, check_store, factors
 from relalg.runtime.context import Context, on_host
 from relalg.staging.errors import DataError, SchemaError
+from relalg.staging.tracing.rows import RowLoop
 from relalg.staging.tracing.symbols import describe
+from relalg.staging.tracing.trace import Trace
 from relalg.storage.tables import TableData
 from relalg.storage.versions import Snapshot
 from relalg.typed.grids import Grid2, Grid3
@@ -43,7 +46,7 @@ _B_co = TypeVar("_B_co", bound=Relation, covariant=True)
 _R_co = TypeVar("_R_co", bound=Relation, covariant=True)
 
 
-class Set(Generic[_R_co]):
+class Set(RowLoop, Generic[_R_co]):
     """Rows of one table in one store, in the order of their ids.
 
     The set from `Store.add` and `Store.all` follows its table. Any other is a snapshot, which
@@ -91,7 +94,7 @@ class Set(Generic[_R_co]):
         return self.__data__.count
 
     def __iter__(self) -> Iterator[_R_co]:
-        on_host("going through a set's rows", ". To reach other rows, use a query or a @join")
+        on_host("going through a set's rows", ". In a kernel, a `for` loop takes the set itself")
         ids = range(len(self)) if self._ids is None else self._ids
         return map(operator.itemgetter(0), spaces.members(self._context, [self._space], [ids]))
 
@@ -114,6 +117,15 @@ class Set(Generic[_R_co]):
         on_host("a test for being in a set")
         ids, row_id = self._ids, spaces.id_in(self._space, row)
         return row_id is not None and (ids is None or row_id in ids)
+
+    def __visit__(self, trace: Trace) -> AbstractContextManager[Any]:
+        return self.__data__.in_kernels.each(trace)
+
+    def __count__(self, trace: Trace) -> Any:
+        return self.__data__.in_kernels.count(trace)
+
+    def __has__(self, trace: Trace, item: object) -> Any:
+        return self.__data__.in_kernels.has(trace, item)
 
     def ids(self) -> NDArray[np.int64]:
         """The rows' ids, ascending. For a grid, they index its flattened arrays."""

@@ -20,6 +20,7 @@ from relalg.runtime.devices import open_device
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
 from relalg.staging.ir.shaders import Shader
+from relalg.staging.ir.types import Column
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.elide_key_checks import trust_keys
 from relalg.staging.stage import Staged
@@ -78,6 +79,9 @@ class DeviceCompiler(ABC):
             storage.add(table, (0,) * max(table.axes, 1))
         if effects.resized:
             staged = EmitPlan(context, staged, None).prepare()
+        space = Workspace(context, staged.program.name)
+        for array in (a.target for a in effects.scratch if isinstance(a.target, Column)):
+            storage.scratch[array] = space.places(array)
         layouts.pack_gathered(storage, effects)
         program = trust_keys(staged.program, frozenset(effects.required))
         layout = Layout.of(program, storage, names_rows=True)

@@ -33,8 +33,8 @@ class Constant:
     """An argument that the code is specialised for."""
 
     def __init__(self, value: Any) -> None:
-        # A dropped field or simulation should free its memory, so the cache must not hold it.
-        self.is_weak = isinstance(value, Field | Global) or _holds_data(value)
+        # A dropped field, set or simulation should free its memory, so the cache must not hold it.
+        self.is_weak = isinstance(value, Field | Global) or _is_set(value) or _holds_data(value)
         self.get: Callable[[], Any] = weakref.ref(value) if self.is_weak else lambda: value
         is_plain = isinstance(value, _PLAIN)
         self._hash = hash(value) if is_plain or inspect.ismethod(value) else id(value)
@@ -64,12 +64,16 @@ Shape: TypeAlias = "type[float | int] | Kind | Constant | ArgumentKey"
 """`float` and `int` stand for weakly typed numbers, which take the type of what they meet."""
 
 
+def _is_set(thing: object) -> bool:
+    return hasattr(type(thing), "__data__")
+
+
 def _holds_data(thing: object) -> bool:
     """Whether an object of the user's has a store or a set, as a simulation does."""
     if not (is_users(type(thing).__module__) and type(thing).__weakrefoffset__):
         return False
     held = getattr(thing, "__dict__", {}).values()
-    return any(isinstance(x, BaseStore) or hasattr(type(x), "__data__") for x in held)
+    return any(isinstance(x, BaseStore) or _is_set(x) for x in held)
 
 
 def symbolic(shape: Shape, declare: Callable[[Type], ir.Input]) -> Any:

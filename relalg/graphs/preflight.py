@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from relalg.runtime import steps
+from relalg.runtime.auxiliaries import Auxiliary
 from relalg.runtime.context import Context
 from relalg.runtime.executor import KeyStatus
 from relalg.runtime.specialise import tables_of
@@ -141,7 +142,8 @@ def _outputs(step: _Leaf) -> list[Table]:
 
 
 def _versions(step: _Leaf) -> Sequence[Versioned]:
-    return () if isinstance(step, Swap) else step.versions
+    used = (x for part in _parts(step) for x in part.auxiliaries if isinstance(x, Auxiliary))
+    return [*(() if isinstance(step, Swap) else step.versions), *(v for x in used for v in x.versions)]
 
 
 def _replaced_before_use(in_order: Sequence[_Leaf]) -> Iterator[Table]:

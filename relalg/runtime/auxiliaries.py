@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from relalg.runtime.context import Context
@@ -12,6 +12,7 @@ from relalg.runtime.launch import Plan
 from relalg.staging import ir
 from relalg.staging.errors import DataError
 from relalg.staging.stage import Staged
+from relalg.storage.versions import Versioned
 
 
 class Auxiliary(ABC):
@@ -21,6 +22,7 @@ class Auxiliary(ABC):
     """
 
     needs_host = True  # else one `prepare` and one `finish` serve all the launches of a native call
+    versions: Sequence[Versioned] = ()  # the subsets that it needs
 
     def __init__(self, context: Context, name: str) -> None:
         self.context, self.name = context, name

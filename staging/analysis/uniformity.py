@@ -16,7 +16,7 @@ from relalg.staging import ir
 _Path: TypeAlias = tuple[tuple[ir.Node, int], ...]  # the nodes round a place, and which block
 _State: TypeAlias = ir.Variable | ir.LocalArray
 _FROM_OPERANDS = (
-    *(ir.Op, ir.Lookup, ir.Read, ir.Extent, ir.Cell, ir.Coordinate, ir.Require),
+    *(ir.Op, ir.Lookup, ir.Read, ir.Extent, ir.Cell, ir.Coordinate, ir.RowId, ir.Require),
     *(ir.LoadField, ir.LoadFieldAt, ir.LoadGlobal),
 )
 _FOLLOWED = {*_FROM_OPERANDS, ir.If, ir.For, ir.Loop, ir.Scope, ir.Leave, ir.Assign}

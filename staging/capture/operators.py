@@ -187,6 +187,8 @@ def _contains(container: Any, wanted: Any) -> Any:
         number: Any = wanted
         step = abs(container.step)
         return (number >= low) & (number <= high) & (number % step == low % step)
+    if isinstance(container, RowLoop) and (has := container.__has__(current(), wanted)) is not None:
+        return has
     lazy = isinstance(container, RowLoop | Range | GeneratorType)
     if not (lazy or is_symbolic(wanted) or is_symbolic(container)):
         reads = current().reads

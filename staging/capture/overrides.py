@@ -134,6 +134,8 @@ OVERRIDES[id(operator.getitem)] = item
 def _len(items: Any, /) -> Any:
     if isinstance(items, Range):
         return items.length()
+    if isinstance(items, RowLoop) and (count := items.__count__(current())) is not None:
+        return count
     if isinstance(items, RowLoop | Listed):
         return _staged(prelude.count)(_opened(items))
     if method := special(items, "__len__"):

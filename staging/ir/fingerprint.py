@@ -18,6 +18,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     Register: ("name", "slots"),
 }
 _OPTIONAL = "axes", "is_sweep"  # checkpoints hold digests that were made without these
+_IGNORED = "position", "born", "usual_turns"
 
 
 def fingerprint(*things: object, about: Callable[[Table], object] = lambda _: None) -> str:
@@ -54,4 +55,4 @@ def fingerprint(*things: object, about: Callable[[Table], object] = lambda _: No
 @functools.cache
 def _fields(cls: type) -> tuple[str, ...]:
     names = (field.name for field in dataclasses.fields(cls))
-    return _FIELDS.get(cls) or tuple(name for name in names if name not in ("position", "born"))
+    return _FIELDS.get(cls) or tuple(name for name in names if name not in _IGNORED)

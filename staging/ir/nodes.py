@@ -299,6 +299,7 @@ class For(Loop):
 
     number: Input
     step: int = 1
+    usual_turns: int = 64  # for estimates of cost, where the bounds are not constants
 
     @property
     def numbers(self) -> range | None:

@@ -89,7 +89,7 @@ def cast(value: Any, kind: Scalar) -> Any:
     if kind.is_integer and isinstance(value, np.floating):
         number = 0.0 if math.isnan(value) else float(value)
         return kind.dtype.type(int(min(max(number, kind.lowest), kind.highest)))
-    return value.astype(kind.dtype)
+    return (np.int32(value) if type(value) is int else value).astype(kind.dtype)  # `NO_ROW`
 
 
 def evaluate(op: Op, args: Sequence[Any]) -> Any:

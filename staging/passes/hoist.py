@@ -5,6 +5,7 @@ from __future__ import annotations
 from relalg.staging import ir
 from relalg.staging.analysis.indices import Indices
 from relalg.staging.ir.nodes import changed
+from relalg.staging.ir.types import Table
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
@@ -16,14 +17,14 @@ _GUARDS = ir.Leave, ir.Fail
 
 @ir_pass
 def hoist_reads(program: ir.Program) -> ir.Program:
-    """From query loops: reads of the own row, and of the variables that they do not assign."""
+    """From loops over rows: reads of the own row, and of the variables that they do not assign."""
     nodes = list(ir.walk(program.body))
-    if not any(isinstance(node, ir.ForEach) for node in nodes):
+    if not any(map(_is_over_rows, nodes)):
         return program
     written = {n.column for n in nodes if isinstance(n, ir.StoreField | ir.StoreFieldAt | ir.Claim)}
 
     def replace(_: ir.Node, loop: ir.Node) -> list[ir.Node]:
-        if not isinstance(loop, ir.ForEach):
+        if not _is_over_rows(loop):
             return [loop]
         inside = list(ir.walk(loop.blocks[0]))
         assigned = {node.variable for node in inside if isinstance(node, ir.Assign | ir.Claim)}
@@ -40,6 +41,17 @@ def hoist_reads(program: ir.Program) -> ir.Program:
         return [*fixed, _without(loop, set(fixed))]
 
     return eliminate_common_values(rebuild(program, replace))
+
+
+def _is_over_rows(node: ir.Node) -> bool:
+    """Whether this is a query's loop, or a counted one that turns positions into keys."""
+    return isinstance(node, ir.ForEach) or (
+        isinstance(node, ir.For)
+        and any(
+            isinstance(x, ir.Op) and x.name == "cast" and isinstance(x.type, Table)
+            for x in node.blocks[0]
+        )
+    )
 
 
 def _without(node: ir.Node, gone: set[ir.Node]) -> ir.Node:

@@ -23,6 +23,12 @@ class RowLoop:
         """Emit the loop, and give a turn's item. Its body is what the `with` block emits."""
         raise NotImplementedError
 
+    def __count__(self, trace: Trace) -> Any:
+        """How many items there are, or None if only the loop can tell."""
+
+    def __has__(self, trace: Trace, item: object) -> Any:
+        """Whether this is among the items, or None if only the loop can tell."""
+
 
 class QueryRows(RowLoop):
     """The rows that are in every one of some inverses, each taken at a row."""

@@ -208,7 +208,7 @@ def test_rows_of_two_stores_differ(items):
 def test_sets_are_not_made_by_hand_or_read_in_kernels(items):
     @kernel
     def count(item: Row[Items]):
-        item.n = len(items)
+        item.n = len(items.ids())
 
     with pytest.raises(SchemaError, match=r"store\.add"):
         Set()
@@ -225,5 +225,5 @@ def test_indexing_by_anything_but_a_number_says_what_to_use(items, key):
 def test_a_kernel_that_uses_a_sets_rows_is_told_so(items):
     with pytest.raises(StagingError, match="taking a row from a set belongs on the host"):
         items.where(lambda item: item == items[0])
-    with pytest.raises(StagingError, match="going through a set's rows belongs on the host"):
+    with pytest.raises(StagingError, match="a set of Items works only in a kernel"):
         items.where(lambda item: any(other.n > item.n for other in items))

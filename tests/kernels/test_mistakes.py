@@ -265,10 +265,12 @@ def test_a_flag_is_set_as_the_error_advises(store):
     assert (store[changed], store[total]) == (True, 4)
 
 
-def test_a_loop_over_a_set_is_sent_to_joins(store):
+def test_a_set_cannot_be_collected_in_a_kernel(store):
     people = store.all(People)
-    with pytest.raises(StagingError, match="use a query or a @join"):
-        kernel(lambda p: sum(q.age for q in people))(people)
+    with pytest.raises(StagingError, match="Use them in a `for` loop"):
+        kernel(lambda p: list(people))(people)
+    with pytest.raises(StagingError, match="a `for` loop takes the set itself"):
+        kernel(lambda p: [*people])(people)
 
 
 def test_a_method_is_made_a_kernel_as_the_error_advises(store):

@@ -18,6 +18,7 @@ from relalg.backends.cpu.footprints import Offsets, follows_line, neighbourhood
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I8, I32, I64, LlvmValue, constant
 from relalg.backends.cpu.reductions.accumulators import DIRTY_ROWS, NULL, Accumulator, Window
+from relalg.backends.cpu.reductions.bins import across
 from relalg.backends.cpu.reductions.deferred import DeferredUpdates
 from relalg.backends.cpu.reductions.scatter_lines import Shift, update_line
 from relalg.backends.cpu.reductions.scatter_patches import Deposit, Patch
@@ -124,6 +125,14 @@ class Scatter:
             value = operate(self._lanes.fn, sums.reduction, sums.kind, values[i], value)
         values[i] = value
         self._pending[target] = Deposit(key, rows, self._lanes.fn.spot(), values)
+
+    def add_all(
+        self, node: ir.StoreField, row: LlvmValue, values: LlvmValue, mask: LlvmValue
+    ) -> None:
+        """Reduce the lanes that are on into one row. One by one, each would wait for the last."""
+        lanes, (sums, _) = self._lanes, self._homes[node.column, node.slot]
+        values = lanes.fn.select(mask, values, sums.neutral(lanes.width))
+        self.add_one(node, row, across(lanes, sums.reduction, sums.kind, values))
 
     def add_one(self, node: ir.StoreField, row: LlvmValue, value: LlvmValue) -> None:
         """Reduce a vector of one lane into one row, at once."""

@@ -1,0 +1,93 @@
+"""A set as a kernel sees it: a loop over its rows, their number, and a test for being among them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+from typing_extensions import override
+
+from relalg.primitives.arrays import array, integers
+from relalg.primitives.workspace import Workspace
+from relalg.runtime.auxiliaries import Auxiliary
+from relalg.runtime.context import Context
+from relalg.staging import ir
+from relalg.staging.ir.types import Column, Scalar, stored_as
+from relalg.staging.source import here
+from relalg.staging.tracing.symbols import Key, Truth, Weak, key_of
+from relalg.staging.tracing.trace import Trace, cast, const, op
+from relalg.storage.tables import TableData
+from relalg.storage.versions import Snapshot
+
+_COUNT = integers("the size of a set")
+_POSITIONS = integers("the rows of a set")  # in ascending id
+_IS_MEMBER = array("whether a row is in a set", Scalar.BOOL)  # by position plus one, for None
+_USUAL_TURNS = 512
+
+
+class SetRows(Auxiliary):
+    """Keeps those of the three arrays that kernels have asked for. Sizes and orders are data, so
+    neither compiles anything."""
+
+    needs_host = False
+
+    def __init__(self, context: Context, rows: TableData, subset: Snapshot | None) -> None:
+        super().__init__(context, f"a set of {rows.table}")
+        self.rows, self.subset, self._space = rows, subset, Workspace(context, self.name)
+        self.versions = () if subset is None else (subset,)
+        self._filled_for: dict[Column, Hashable] = {}
+
+    @override
+    def prepare(self) -> None:
+        rows = self.rows
+        rows.refresh()
+        version = self.context.storage.epoch, rows.generation, rows.orders
+        for column, filled_for in self._filled_for.items():
+            if filled_for != version:
+                self._space.write(column, self._values(column))
+                self._filled_for[column] = version
+
+    def _values(self, column: Column) -> np.ndarray[Any, Any]:
+        rows, ids = self.rows, None if self.subset is None else self.subset.ids()
+        if column is _COUNT:
+            return np.array([rows.count if ids is None else len(ids)])
+        positions = rows.positions_of(np.arange(rows.count) if ids is None else ids)
+        if column is _POSITIONS:
+            return positions
+        flags = np.zeros(rows.capacity + 1, bool)
+        flags[positions + 1] = True
+        return flags
+
+    @override
+    def summary(self) -> str:
+        return f"{self._values(_COUNT)[0]:,} rows"
+
+    def _load(self, trace: Trace, column: Column, at: ir.Value) -> ir.Value:
+        trace.use(self)
+        self._filled_for.setdefault(column, None)
+        kind, name = stored_as(column.slots[0]), self._space.published(column)
+        return trace.emit(ir.LoadField(kind, name, 0, args=(at,), position=here()))
+
+    def count(self, trace: Trace) -> Weak:
+        return Weak(cast(self._load(trace, _COUNT, const(Scalar.I32, 0)), Scalar.I64))
+
+    def has(self, trace: Trace, row: object) -> Truth | bool:
+        key = key_of(row)
+        if key is None or key.table is not self.rows.table:
+            return False
+        at = op("add", cast(key.node, Scalar.I32), const(Scalar.I32, 1))
+        return Truth(self._load(trace, _IS_MEMBER, at))
+
+    @contextlib.contextmanager
+    def each(self, trace: Trace) -> Iterator[Any]:
+        """A loop whose bounds and rows are the same for all the kernel's rows."""
+        position, first = here(), const(Scalar.I32, 0)
+        number, ends = ir.Input(Scalar.I32), (first, self._load(trace, _COUNT, first))
+        trace.open(repeats=True)
+        at = self._load(trace, _POSITIONS, number)
+        yield Key(trace.emit(ir.Op(self.rows.table, "cast", args=(at,), position=position))).row()
+        loop = ir.For(number, usual_turns=_USUAL_TURNS, args=ends, position=position)
+        trace.emit(loop, trace.close())
+        trace.alive = True
