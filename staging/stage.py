@@ -115,7 +115,8 @@ def stage(
             may_sweep = takes_auxiliaries and not trace.auxiliaries
             program, effects = rules(program) if rules else _kernel_rules(program, may_sweep)
             if trace.auxiliaries:
-                effects = with_accesses(effects, chain(*trace.auxiliaries.values()))
+                listed = (table for x in trace.auxiliaries for table in x.tables)
+                effects = with_accesses(effects, chain(*trace.auxiliaries.values()), listed)
                 check_races(name, effects)
                 for auxiliary in trace.auxiliaries:
                     program = auxiliary.adapt(program)

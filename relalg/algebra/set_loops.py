@@ -36,7 +36,7 @@ class SetRows(Auxiliary):
     def __init__(self, context: Context, rows: TableData, subset: Snapshot | None) -> None:
         super().__init__(context, f"a set of {rows.table}")
         self.rows, self.subset, self._space = rows, subset, Workspace(context, self.name)
-        self.versions = () if subset is None else (subset,)
+        self.tables, self.versions = (rows.table,), () if subset is None else (subset,)
         self._filled_for: dict[Column, Hashable] = {}
 
     @override

@@ -11,6 +11,7 @@ from relalg.runtime.executor import Ids
 from relalg.runtime.launch import Plan
 from relalg.staging import ir
 from relalg.staging.errors import DataError
+from relalg.staging.ir.types import Table
 from relalg.staging.stage import Staged
 from relalg.storage.versions import Versioned
 
@@ -22,6 +23,7 @@ class Auxiliary(ABC):
     """
 
     needs_host = True  # else one `prepare` and one `finish` serve all the launches of a native call
+    tables: Sequence[Table] = ()  # whose rows it lists, though a kernel may touch no field of them
     versions: Sequence[Versioned] = ()  # the subsets that it needs
 
     def __init__(self, context: Context, name: str) -> None:

@@ -50,6 +50,8 @@ class Auxiliary(Protocol):
 
     @property
     def name(self) -> str: ...
+    @property
+    def tables(self) -> Sequence[Table]: ...
 
     def adapt(self, program: ir.Program) -> ir.Program:
         """The program to run, given the one that was traced and has passed the race check."""

@@ -230,6 +230,21 @@ def test_a_graph_follows_a_joins_output_and_a_checkpoint(device, tmp_path):
     check_digest(store, bodies, Bodies.n)
 
 
+def test_a_graph_counts_the_rows_that_a_kernel_before_it_has_emitted():
+    store, bodies, probes = filled()
+    pairs, graph = store.add(Pairs), Graph(store)
+
+    @kernel
+    def pick(b: Row[Bodies]) -> None:
+        if b.n < 10:
+            emit(Pairs).n = b.n
+
+    graph.call(pick, bodies)
+    graph.call(kernel(lambda p: setattr(p, "count", Int32(len(pairs)))), probes)
+    graph.run()
+    assert (store[Probes.count] == np.count_nonzero(store[Bodies.n] < 10)).all()
+
+
 def test_a_graph_follows_rows_that_are_added_and_refuses_a_lost_subset_before_it_starts():
     store, bodies, probes = filled()
     first, graph = bodies.where(np.arange(37) < 5), Graph(store)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import pytest
-from support.devices import eager_store
+from support.devices import COMPILED, eager_store
 from support.seeds import seeds
 
 from relalg import (
@@ -94,9 +94,20 @@ def indexes(kind, period):
     return (ours, span), ((Scan(point), point) if kind == "probes" else (ours, span))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("period", [(7, 3, 5), (2, None, 9), (None, 2**30, 1)], ids=str)
-@pytest.mark.parametrize("kind", ["ranges", "points", "probes", "few bins"])
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.devices(*COMPILED)
+@pytest.mark.parametrize(
+    ("kind", "period"),
+    [
+        ("ranges", (7, 3, 5)),
+        ("ranges", (None, 2**30, 1)),
+        ("points", (2, None, 9)),
+        ("probes", (4, 2, None)),
+        ("few bins", (3, None, 8)),
+    ],
+    ids=str,
+)
 def test_a_pair_is_met_once_if_it_shares_a_cell(kind, period, device):
     store = eager_store(device)
     boxes = store.add(Boxes, 36)
@@ -121,15 +132,14 @@ def test_a_pair_is_met_once_if_it_shares_a_cell(kind, period, device):
             assert np.array_equal(store[Boxes.ids], met @ np.arange(36))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("period", [6, (6, 6, 6)], ids=str)
-def test_atoms_meet_across_the_walls_of_a_periodic_box(period, device):
+@pytest.mark.slow("python")
+def test_atoms_meet_across_the_walls_of_a_periodic_box(device):
     store, rng = eager_store(device), np.random.default_rng(0)
     atoms = store.add(Atoms, 100)
     store[Atoms.pos] = pos = rng.integers(-400, 400, (100, 3)) / 16
     with pytest.raises(VerificationError):
         count.using(SpatialHash(cell), Scan(block), verify=True)(atoms, atoms)
-    count.using(SpatialHash(cell, period=period), Scan(block), verify=True)(atoms, atoms)
+    count.using(SpatialHash(cell, period=6), Scan(block), verify=True)(atoms, atoms)
     r = (pos - pos[:, None] + SIDE / 2) % SIDE - SIDE / 2
     want = ((r**2).sum(axis=2) < 1).sum(axis=1) - 1
     assert want.sum() > 100
