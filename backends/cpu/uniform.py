@@ -89,8 +89,8 @@ class UniformCode(BodyLowering):
                 return self._fetch(node, pointer)
             case ir.LoadField():
                 return self._from_one_row(node, lanes.arguments.slot(node.column, node.slot))
-            case ir.RowId() if (table := ir.table_of(node.args[0])) in lanes.layout.renumbered:
-                return self._from_one_row(node, lanes.arguments.array(Word.ROW_IDS, table))
+            case ir.RowId() if (owner := ir.table_of(node.args[0])) in lanes.layout.renumbered:
+                return self._from_one_row(node, lanes.arguments.array(Word.ROW_IDS, owner))
         return None
 
     def _fetch(self, node: ir.Value, pointer: LlvmValue) -> LlvmValue:

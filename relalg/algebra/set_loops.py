@@ -1,4 +1,4 @@
-"""A set as a kernel sees it: a loop over its rows, their number, and a test for being among them."""
+"""A set as a kernel sees it: a loop over its rows, their number, and a test of membership."""
 
 from __future__ import annotations
 

@@ -143,7 +143,10 @@ def _outputs(step: _Leaf) -> list[Table]:
 
 def _versions(step: _Leaf) -> Sequence[Versioned]:
     used = (x for part in _parts(step) for x in part.auxiliaries if isinstance(x, Auxiliary))
-    return [*(() if isinstance(step, Swap) else step.versions), *(v for x in used for v in x.versions)]
+    return [
+        *(() if isinstance(step, Swap) else step.versions),
+        *(v for x in used for v in x.versions),
+    ]
 
 
 def _replaced_before_use(in_order: Sequence[_Leaf]) -> Iterator[Table]:

@@ -258,7 +258,9 @@ class CellCover(StagedIndex):
         box, handle = self.box_parameters(c, plan), side.member(c.item)
         item = c.loads(self.described, handle)
         low, high = self._entered(item)
-        last = [b.min(a + (n - 1)) if n else b for a, b, n in zip(low, high, self.period, strict=True)]
+        last = [
+            b.min(a + (n - 1)) if n else b for a, b, n in zip(low, high, self.period, strict=True)
+        ]
         with c.when(~self.is_escaped(item)), each_cell(c, low, last) as unwrapped:
             cell = self.wrapped(unwrapped)
             place, firsts = c.claim(scan.COUNTS, self._bin(c, plan, box, cell) + 1), c.value(0)

@@ -51,6 +51,12 @@ def _count(what: str, given: Any) -> int:
     return int(given or 0)
 
 
+def _period(given: Any) -> int | tuple[int, ...]:
+    what = "a period, in cells,"
+    is_each = hasattr(given, "__len__") and getattr(given, "ndim", 1) == 1
+    return tuple(_count(what, x) for x in given) if is_each else _count(what, given)
+
+
 class IndexSpecialiser(Specialiser[type[IndexState], StagedIndex]):
     """Stages an index's functions for a table and a kind of structure, and keeps its data
     by set."""
@@ -136,13 +142,8 @@ class SpatialHash(Index[_R_contra]):
         super().__init__(cells)
         given = {"hash": hash, "huge": huge}
         options = {name: _function(name, f) for name, f in given.items() if f is not None}
-        what = "a period, in cells,"
-        self._specialiser.options = options | {
-            "bins": _count("bins", bins) or None,
-            "period": tuple(_count(what, x) for x in period)
-            if isinstance(period, Sequence) or getattr(period, "ndim", 0)
-            else _count(what, period),
-        }
+        counts = {"bins": _count("bins", bins) or None, "period": _period(period)}
+        self._specialiser.options = options | counts
 
 
 class Scan(Index[_R_contra]):

@@ -80,7 +80,9 @@ class GridWalk:
                     is_theirs = (held[0] & (1 << i)).ne(0)
                     if period[i]:  # two ranges may each have the other's lowest cell
                         is_theirs &= held[1 + i] < piece.start[i] + period[i]
-                    tests.append(is_theirs | (is_ours & (piece.start[i] >= 0) if period[i] else is_ours))
+                    tests.append(
+                        is_theirs | (is_ours & (piece.start[i] >= 0) if period[i] else is_ours)
+                    )
             with c.when(c.every(tests)) if tests else contextlib.nullcontext():
                 yield entry
 
@@ -95,7 +97,7 @@ class GridWalk:
     def _pieces(
         self, c: Builder, start: list[Expr], low: list[Expr], high: list[Expr]
     ) -> Iterator[_Piece]:
-        """Cut the cells from `start` to `high` where they wrap. Of over a period, the last suffice."""
+        """Cut the cells from `start` to `high` where they wrap. One period of them suffices."""
         piece = _Piece(list(start), list(low), list(start), list(high))
         with contextlib.ExitStack() as loops:
             for i, length in enumerate(self.grid.period):

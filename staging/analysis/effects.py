@@ -177,11 +177,15 @@ def _is_scratch(target: Column | Register) -> bool:
     return isinstance(target, Column) and target.table is ITEMS
 
 
-def with_accesses(effects: Effects, more: Iterable[Access], listed: Iterable[Table] = ()) -> Effects:
+def with_accesses(
+    effects: Effects, more: Iterable[Access], listed: Iterable[Table] = ()
+) -> Effects:
     """The effects of a program that counts as making these accesses too, and using these tables."""
     accesses = _distinct((*effects.accesses, *more))
     tables = (access.target.table for access in accesses if isinstance(access.target, Column))
-    return replace(effects, accesses=accesses, tables=_distinct((*effects.tables, *tables, *listed)))
+    return replace(
+        effects, accesses=accesses, tables=_distinct((*effects.tables, *tables, *listed))
+    )
 
 
 def _argmin_writes(nodes: list[dialects.ArgminStore]) -> list[Access]:

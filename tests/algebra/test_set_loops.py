@@ -26,7 +26,6 @@ from relalg import (
     SchemaError,
     Set,
     StagingError,
-    Store,
     Vec3f,
     dot,
     emit,
