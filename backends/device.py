@@ -49,6 +49,11 @@ class Device(ABC):
     tuning = USUAL
     scatter: str | None = None  # for tests: the scatter strategy to prefer
 
+    @property
+    def arity(self) -> int:
+        """The children of a node, in the tree that its `ir.Descent` goes through fastest."""
+        return 4
+
     @abstractmethod
     def bind(self, task: Task, data: Data) -> Launch: ...
 

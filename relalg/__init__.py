@@ -13,6 +13,7 @@ from relalg.kernels.sweep import Sweep, sweep
 from relalg.runtime.timings import Profile, Timing
 from relalg.spatial.indexes import BVH, Index, Scan, SpatialHash, Volume
 from relalg.spatial.neighbours import Neighbours
+from relalg.spatial.tree import Tree
 from relalg.staging.errors import (
     DataError,
     DeviceError,
@@ -191,6 +192,7 @@ __all__ = [
     "Struct",
     "Sweep",
     "Timing",
+    "Tree",
     "UInt8",
     "UInt16",
     "UInt32",

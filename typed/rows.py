@@ -43,6 +43,8 @@ class Rows(QueryRows, Generic[_R_co]):
     def __and__(self, other: Self) -> Self:
         if not isinstance(other, Rows):
             raise StagingError(f"a query's rows cannot be intersected with {describe(other)}")
+        if not (self.__terms__ and other.__terms__):
+            raise StagingError("a search's rows cannot be intersected. Test them in the loop")
         ours, theirs = (rows.__terms__[0][0].table for rows in (self, other))
         if ours is not theirs:
             raise StagingError(f"rows of {ours} cannot be intersected with rows of {theirs}")

@@ -15,6 +15,7 @@ from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.grids import streams
 from relalg.backends.cpu.grids.narrow import store_by_blocks
 from relalg.backends.cpu.hoisting import Level
+from relalg.backends.cpu.inner_loops.descents import Descents
 from relalg.backends.cpu.inner_loops.queries import QueryLoops
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.large_fields import Prefetcher
@@ -31,7 +32,7 @@ _WORTH_SKIPPING = 24  # in operations: less than this is cheaper to run than to 
 _MOST_SKIPS = 24  # of one block's rest. LLVM's time to allocate registers grows with their cube
 
 
-class VectorBody(QueryLoops, Elements):
+class VectorBody(QueryLoops, Elements, Descents):
     def __init__(
         self,
         lanes: Lanes,
@@ -349,6 +350,8 @@ class VectorBody(QueryLoops, Elements):
                 self._mask = fn.load(entering.type, place)
             case ir.For():
                 self._counted(node)
+            case ir.Descent():
+                self._descent(node)
             case ir.Loop():
                 self._loop(node)
             case ir.ForEach():

@@ -12,7 +12,7 @@ def cost(block: ir.Block, most: int = _MOST) -> int:
     """Roughly, the vector instructions that a block takes. Counting stops at `most`."""
     total = 0
     for node in block:
-        turns = {ir.Loop: 64, ir.ForEach: 8, ir.Spread: 64}.get(type(node), 1)
+        turns = {ir.Loop: 64, ir.ForEach: 8, ir.Spread: 64, ir.Descent: 64}.get(type(node), 1)
         if isinstance(node, ir.For):
             turns = node.usual_turns if node.numbers is None else len(node.numbers[:_MOST])
         is_heavy = isinstance(node, ir.StoreField | ir.Claim | ir.Print) or (

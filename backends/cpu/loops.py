@@ -79,7 +79,7 @@ def depends_on_rows(program: ir.Program) -> bool:
     if not found or program.kind != "rows":
         return False
     loses_rows = Uniformity(program).loses_rows
-    return any(isinstance(node, ir.Spread) or loses_rows(node) for node in found)
+    return any(isinstance(node, ir.Spread | ir.Descent) or loses_rows(node) for node in found)
 
 
 def is_latency_bound(program: ir.Program) -> bool:

@@ -14,6 +14,7 @@ from relalg.backends.cpu.footprints import footprints
 from relalg.backends.cpu.grids.grid_loops import grid_loops, uses_coordinates
 from relalg.backends.cpu.grids.narrow import widening
 from relalg.backends.cpu.grids.shifts import shifts
+from relalg.backends.cpu.inner_loops.descents import prepare_descents
 from relalg.backends.cpu.inner_loops.hubs import split_of
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I64, LlvmModule, LlvmValue, constant
@@ -66,6 +67,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
             program = flatten_short_circuits(program, shifts(program))
             factor = 1 if program.is_sweep else widening(program, layout, shifts(program))
         program = hoist_reads(program)
+    program, slow_searches = prepare_descents(program, width * factor)
     program, spreads = split_spreads(program)
     module = LlvmModule()
     needs: dict[Need, int] = {(i,): i for i in range(len(program.parameters))}
@@ -90,7 +92,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     if layout.outgrows_caches:  # non-temporal stores are not otherwise ordered
         lanes.fn.do("fence seq_cst")
     lanes.fn.do("ret i32 0")
-    slow_paths = lanes.slow_paths
+    slow_paths = lanes.slow_paths + slow_searches
 
     lanes = Lanes(module, "merge", width, layout, needs)
     for accumulator in sums:

@@ -33,6 +33,7 @@ from relalg.staging.ir.shaders import (
 )
 from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
+from relalg.staging.passes.descents import expand_descents
 from relalg.staging.passes.expand import expand, expand_globals
 from relalg.staging.passes.fma import contract
 from relalg.staging.passes.pipeline import check_runnable, ir_pass
@@ -54,7 +55,8 @@ def lower(program: ir.Program, layout: Layout, capabilities: Capabilities) -> Lo
     check_runnable(program)
     lacking = {Scalar.F64} if not capabilities.float64 else set()
     lacking |= {Scalar.I64, Scalar.U64} if not capabilities.int64 else set()
-    plain = avoid_types(contract(program), lacking) if lacking else contract(program)
+    plain = expand_descents(contract(program))
+    plain = avoid_types(plain, lacking) if lacking else plain
     plain = save_turns(plain) if capabilities.cuts_loops else plain
     plain = expand(plain, lambda node: isinstance(node, ir.For) or _spans_buffers(node, layout))
     if not capabilities.long_atomics:  # a reduction into a fixed slot needs none

@@ -143,6 +143,8 @@ class _Run:
                     self._values[node.number] = stored_as(node.number.type).dtype.type(number)
                     if (leaving := self._block(node.blocks[0])) is not None:
                         break
+            case ir.Descent():
+                self._descend(node, -1, *map(int, args))
             case ir.Loop():
                 while leaving is None:
                     leaving = self._block(node.blocks[0])
@@ -156,6 +158,20 @@ class _Run:
                     for self._values[node.number] in np.arange(first, stop, dtype=np.int32):
                         self._block(node.blocks[0])
         return leaving
+
+    def _descend(self, node: ir.Descent, at: int, first_leaf: int, entries: int) -> None:
+        values, arity, children = self._values, node.arity, []
+        values[node.is_entry] = at >= first_leaf
+        first = arity * (at - first_leaf if at >= first_leaf else at + 1)
+        stop = entries if at >= first_leaf else first_leaf - (-entries // arity)
+        for number in range(first, min(first + arity, stop)):
+            values[node.child] = values[node.entry] = np.int32(number)
+            self._block(node.blocks[0])
+            if at < first_leaf:
+                children.append((values[node.bound], number))
+        for bound, child in sorted(children):
+            if bound <= values[node.limit]:
+                self._descend(node, child, first_leaf, entries)
 
     def _compute(self, node: ir.Value, args: list[Any]) -> Any:
         match node:

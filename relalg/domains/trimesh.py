@@ -11,9 +11,10 @@ from relalg import Float32, Query, Real, Relation, Row, Set, Store, Vec3, field,
 from relalg.domains import _boundaries
 from relalg.domains._boundaries import Group
 from relalg.domains._files import Groups, Source, opened
+from relalg.domains._tri_tree import Hit, TriTree
 from relalg.domains._uniform import Cells, Edges, Schema, UniformMesh
 
-__all__ = ["Edges", "Faces", "Group", "TriMesh", "Tris", "Vertices", "load"]
+__all__ = ["Edges", "Faces", "Group", "Hit", "TriMesh", "TriTree", "Tris", "Vertices", "load"]
 
 _T = TypeVar("_T")
 _Three: TypeAlias = tuple[_T, _T, _T]

@@ -10,13 +10,13 @@ from relalg.backends.device import word_struct
 from relalg.staging.ir.types import Column, Register, Scalar, Table
 from relalg.staging.ir.unit import ITEMS
 
-Form: TypeAlias = Literal["records", "planes"]
+Form: TypeAlias = Literal["records", "planes", "blocks"]
 
 
 @functools.cache
 def array(name: str, *slots: Scalar, form: Form = "records") -> Column:
-    """Declare a scratch array, as an array of structs ("records") or a struct of arrays
-    ("planes")."""
+    """Declare a scratch array, as an array of structs ("records"), a struct of arrays ("planes"),
+    or a struct of arrays for each block of items ("blocks")."""
     return Column(name, ITEMS, slots, form)
 
 

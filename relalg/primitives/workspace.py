@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.device import Device, Launch
-from relalg.backends.memory import Buffer, Csr, Meter, Packing, Place, Selection, TableMemory
+from relalg.backends.memory import BLOCK, Buffer, Csr, Meter, Packing, Place, Selection, TableMemory
 from relalg.primitives.arrays import Counter
 from relalg.runtime.context import Context
 from relalg.staging import ir
@@ -28,11 +28,12 @@ def _allocated(column: Column) -> list[Place]:
     if column.kind == "planes":
         return [Place(Buffer(), Packing(0, dtype.itemsize, 1), dtype, 1) for dtype in dtypes]
     record = np.dtype([(str(i), dtype) for i, dtype in enumerate(dtypes)], align=True)
-    unit = min(1 << (record.itemsize - 1).bit_length(), 16)
+    lanes = BLOCK if column.kind == "blocks" else 1
+    unit = min(1 << (record.itemsize - 1).bit_length(), 16 // lanes)
     buffer, stride = Buffer(), -(-record.itemsize // unit) * unit
     offsets = [field[1] for field in (record.fields or {}).values()]
     return [
-        Place(buffer, Packing(offset, stride, 1), dtype, len(dtypes))
+        Place(buffer, Packing(offset, stride, lanes), dtype, len(dtypes))
         for offset, dtype in zip(offsets, dtypes, strict=True)
     ]
 

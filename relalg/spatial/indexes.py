@@ -12,7 +12,7 @@ from relalg.frontend.specialiser import Resolve, Specialiser, Tables
 from relalg.spatial.cells import CellCover
 from relalg.spatial.grids import HashGrid
 from relalg.spatial.index_state import IndexState, StagedIndex
-from relalg.spatial.trees import Tree, Volumes
+from relalg.spatial.trees import TreeState, Volumes
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import DataError, SchemaError, StagingError
 from relalg.staging.tracing.symbols import describe
@@ -114,7 +114,7 @@ class BVH(Index[_R_contra]):
     A pair is met if its volumes overlap. A row whose volume is not finite meets every row.
     """
 
-    _builds = Tree
+    _builds = TreeState
 
     def __init__(self, volume: Callable[[_R_contra], Volume]) -> None:
         super().__init__(volume)

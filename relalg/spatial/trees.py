@@ -68,9 +68,9 @@ class Volumes(StagedIndex):
     def __init__(
         self, name: str, table: Table, resolve: Resolve, volume: Callable[..., Any]
     ) -> None:
-        self._volume = PureFunction(name, volume, [KeyKind(table)], resolve)
+        self.volume = PureFunction(name, volume, [KeyKind(table)], resolve)
         self.overlaps: dict[Kind, PureFunction] = {}  # by the kind of volume on the right
-        self.kind = kind = self._volume.kind
+        self.kind = kind = self.volume.kind
         cls = kind.cls if isinstance(kind, Product) else object
         if not all(hasattr(cls, member) for member in ("union", "overlaps", "centre")):
             raise StagingError(
@@ -82,7 +82,7 @@ class Volumes(StagedIndex):
         if self._union.kind != kind:
             raise StagingError(f"{kind}.union must give a {kind}, not {self._union.kind}")
         self._centre = self._member("centre", [kind], resolve)
-        super().__init__(name, [self._volume, self._union, self._centre])
+        super().__init__(name, [self.volume, self._union, self._centre])
         slots = [stored_as(leaf.type) for leaf in kinds.leaves(kind)]
         self.described = array("volumes", *slots)
         self.nodes = array("nodes", *slots, Scalar.I32, Scalar.I32)
@@ -114,7 +114,7 @@ class Volumes(StagedIndex):
         return TreeWalk(self.nodes, left.overlaps[right.kind], query_role, is_half, spreads)
 
     def describe(self, c: Builder, side: Side, row_id: Expr) -> list[Expr]:
-        volume = self._volume(c, side.key(row_id), who=["on ", *side.name(row_id), ": "])
+        volume = self.volume(c, side.key(row_id), who=["on ", *side.name(row_id), ": "])
         c.total(ESCAPES, 0, "add", self.is_escaped(volume).pick(1, 0))
         return volume
 
@@ -203,7 +203,7 @@ class Volumes(StagedIndex):
         return c.program("refit")
 
 
-class Tree(IndexState):
+class TreeState(IndexState):
     """The data of a `BVH` for one set."""
 
     staged: Volumes
@@ -272,19 +272,23 @@ class Tree(IndexState):
         return query is self
 
     def search(self, query: IndexState, query_role: int, *, is_half: bool) -> SearchableIndex:
-        assert isinstance(query, Tree)
+        assert isinstance(query, TreeState)
         spreads = self.space.context.device.spreads
         walk = self.staged.walk(query.staged, query_role, is_half=is_half, spreads=spreads)
+        numbers = self.fit()
+        arrays, held = {self.staged.nodes: self.staged.nodes}, self.staged.described
+        return SearchableIndex(
+            walk, numbers, LEAVES, self._leaves, arrays, spreads, held=held if spreads else None
+        )
+
+    def fit(self, spare: int = 0) -> tuple[int, int]:
+        """Bring the nodes up to date, with room for `spare` more. Give their count and depth."""
         self.order()
         depth = (max(self._leaves - 1, 0).bit_length() + 1) // 2
         counts = [-(-self._leaves // 4**level) for level in range(depth + 1)]
         if self._fitted != self.version:
-            self.space.reserve(self.staged.nodes, sum(counts))
+            self.space.reserve(self.staged.nodes, sum(counts) + spare)
             for level, count in enumerate(counts):
                 self.run("fit", count, level, depth, self._leaves, about=(not level,))
             self._fitted = self.version
-        arrays, held = {self.staged.nodes: self.staged.nodes}, self.staged.described
-        numbers = [sum(counts), depth]
-        return SearchableIndex(
-            walk, numbers, LEAVES, self._leaves, arrays, spreads, held=held if spreads else None
-        )
+        return sum(counts), depth

@@ -29,7 +29,7 @@ PURE = (
     *(ir.Op, ir.Lookup, ir.Read, ir.LoadField, ir.LoadGlobal),
     *(ir.RowId, ir.Extent, ir.Coordinate, ir.Cell),
 )
-CONTROL = ir.Assign, ir.If, ir.Scope, ir.Leave, ir.Loop, ir.ForEach
+CONTROL = ir.Assign, ir.If, ir.Scope, ir.Leave, ir.Loop, ir.For, ir.ForEach
 
 
 def uses_in(block: ir.Block) -> Uses:
@@ -98,7 +98,7 @@ def sums_of(loop: ir.ForEach | ir.For, uses: Uses, *, may_fail: bool = False) ->
             isinstance(node, ir.StoreField | ir.StoreFieldAt | ir.StoreGlobal) and node.reduction
         )
         escapes = isinstance(node, ir.Leave) and node.label not in labels
-        if escapes or not (reduces or isinstance(node, (*PURE, *CONTROL, ir.LoadFieldAt))):
+        if escapes or not (reduces or type(node) in (*PURE, *CONTROL, ir.LoadFieldAt)):
             return None
     variables = carried(loop.blocks[0], uses)
     owners, found = _running_results(nodes, variables), Sums()

@@ -120,7 +120,7 @@ class _Collector:
 
 _PURE = ir.Const, ir.Input, ir.Op, ir.Lookup, ir.RowId, ir.Coordinate, ir.Prefetch
 _LOCAL = ir.Read, ir.Assign, ir.LoadElement, ir.StoreElement
-_CONTROL = ir.If, ir.Scope, ir.Leave, ir.Loop, ir.For, ir.Spread, ir.Pause
+_CONTROL = ir.If, ir.Scope, ir.Leave, ir.Loop, ir.For, ir.Spread, ir.Descent, ir.Pause
 _REPORTS = ir.Print, ir.Fail, dialects.Abort, dialects.Result
 # No one else sees a new row until the launch ends. An argmin's key has a `StoreField` of its own.
 _NEW_ROWS = dialects.Fresh, dialects.IsNew, dialects.ReadBack, dialects.Write, dialects.Created

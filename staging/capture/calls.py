@@ -27,7 +27,8 @@ from relalg.staging.tracing.trace import MustUnrollError, current
 OVERRIDES: dict[int, Callable[..., Any]] = {}
 """What replaces a built-in in staged code, by the built-in's id."""
 REPORTS_READS: set[int] = set()
-"""The built-ins whose replacements report what they read. The arguments of the others escape."""
+"""The library's functions, and the built-ins whose replacements, report what they read. The
+arguments of the others escape."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DEPTH = 3  # how far into its arguments a call that is not rewritten is watched
@@ -43,6 +44,12 @@ def overriding(*originals: object) -> Callable[[_F], _F]:
         return function
 
     return register
+
+
+def reports_reads(function: _F) -> _F:
+    """Mark a function that reaches the user's Python state only by calling through `callee`."""
+    REPORTS_READS.add(id(function))
+    return function
 
 
 def special(thing: object, name: str) -> Callable[..., Any] | None:
@@ -62,6 +69,8 @@ def callee(function: Any) -> Any:
     if isinstance(function, FunctionType):
         if is_users(home(function)):
             return _rewritten(function)
+        if id(function) in REPORTS_READS:
+            return function
         if function.__code__ is _MANAGER_CODE and is_users(function.__module__):
             return contextlib.contextmanager(callee(vars(function)["__wrapped__"]))
         return functools.partial(_ours if is_library(home(function)) else watched, function)

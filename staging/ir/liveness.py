@@ -41,6 +41,8 @@ def _live(body: ir.Block) -> set[ir.Node]:
                 pending += assignments.pop(node.variable, ())
             elif isinstance(node, ir.LoadElement):
                 pending += assignments.pop(node.array, ())
+            elif isinstance(node, ir.Descent):
+                pending += assignments.pop(node.bound, []) + assignments.pop(node.limit, [])
     return live
 
 

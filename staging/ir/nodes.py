@@ -311,6 +311,39 @@ class For(Loop):
 
 
 @dataclass(frozen=True, eq=False)
+class Descent(Loop):
+    """A branch-and-bound search of an implicit tree. `args = (first_leaf, entries)`.
+
+    The children of node `k` start at `(k + 1) * arity`, and the root is -1. The nodes from
+    `first_leaf` on hold `arity` entries each. A turn for a `child` assigns its `bound`, which is
+    not below zero, and the child is entered unless that is above `limit`. A turn that `is_entry`
+    may replace `least` and `rank` by a lesser pair, and if so lower `limit`. Turns may run side by
+    side, have no other effect, and leave by no outer label.
+    """
+
+    arity: int
+    is_entry: Input
+    child: Input
+    entry: Input
+    bound: Variable
+    limit: Variable
+    least: Variable
+    rank: Variable
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.is_entry, self.child, self.entry
+
+    def turn(self, *, is_entry: bool) -> Block:
+        """The block for one kind of turn. Only branches at its top level test which it is."""
+        parts = (
+            node.blocks[not is_entry] if node.args == (self.is_entry,) else (node,)
+            for node in self.blocks[0]
+        )
+        return tuple(itertools.chain(*parts))
+
+
+@dataclass(frozen=True, eq=False)
 class ForEach(Node):
     """Runs its block for each `row` that points at `args[0]`, in ascending row id."""
 

@@ -118,6 +118,8 @@ class _Verifier:
             bound = {node.number}
         elif isinstance(node, ir.Spread):
             bound, labels = {node.number}, frozenset()
+        elif isinstance(node, ir.Descent):
+            bound, labels = {*node.inputs}, frozenset()
         self._visible |= bound
         for inner in node.blocks:
             self.block(inner, labels)
@@ -277,6 +279,7 @@ RULES: Mapping[type[ir.Node], Rule] = {
     ir.Spread: Rule(
         ("items",), lambda n, t, m: bool(t) and m(t, *[_I32, _I32] * (len(t) // 2)), blocks=1
     ),
+    ir.Descent: Rule(("rows",), lambda n, t, m: m(t, _I32, _I32), blocks=1),
     ir.Pause: Rule(("task",), _is_bare),
     **_LOWERED_FIRST,
     shaders.Fetch: Rule(_SHADER, lambda n, t, m: t == _indices(n)),

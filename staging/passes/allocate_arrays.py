@@ -116,7 +116,7 @@ class _Interference:
         if isinstance(node, ir.Leave | ir.Fail):
             return self._exits[node.label] if isinstance(node, ir.Leave) else frozenset()
         if isinstance(node, ir.Loop | ir.ForEach):
-            ends = live if isinstance(node, ir.For | ir.ForEach) else frozenset()
+            ends = live if isinstance(node, ir.For | ir.ForEach | ir.Descent) else frozenset()
             after = self._heads.get(node, frozenset()) | ends
             head = self._heads[node] = self._block(node.blocks[0], after, depth + 1)
             return head if isinstance(node, ir.For) and node.numbers else head | ends

@@ -64,6 +64,8 @@ def _repeats(node: ir.Node) -> bool:
 def _bound_by(node: ir.Node) -> Sequence[ir.Input]:
     if isinstance(node, ir.For | ir.ForEach):
         return [node.number if isinstance(node, ir.For) else node.row]
+    if isinstance(node, ir.Descent):
+        return node.inputs
     return node.numbers if isinstance(node, Tabulate) else ()
 
 

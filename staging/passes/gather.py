@@ -30,7 +30,7 @@ def gatherable(program: ir.Program) -> list[Inverse]:
     stores = [node for node in nodes if isinstance(node, ir.StoreField)]
     if can_stop(program) or not all(store.reduction for store in stores):
         return []
-    if any(isinstance(node, ir.ForEach | ir.StoreFieldAt) for node in nodes):
+    if any(isinstance(node, ir.ForEach | ir.Descent | ir.StoreFieldAt) for node in nodes):
         return []
     keys = (store.args[0] for store in stores)
     found = {

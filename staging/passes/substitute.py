@@ -16,10 +16,10 @@ def substitute(
 ) -> ir.Program:
     """Drop each node for which `instead(original, copy)` names a value, and use that value."""
     values: dict[ir.Node, ir.Value] = dict((inputs or {}).items())
-    return dataclasses.replace(program, body=_substituted(program.body, instead, values))
+    return dataclasses.replace(program, body=substituted(program.body, instead, values))
 
 
-def _substituted(
+def substituted(
     nodes: ir.Block,
     instead: Callable[[ir.Node, ir.Node], ir.Value | None],
     values: dict[ir.Node, ir.Value],
@@ -33,7 +33,7 @@ def _substituted(
     for original in nodes:
         args = tuple(map(values.get, original.args, original.args))
         blocks = original.blocks and tuple(
-            [_substituted(x, instead, values) for x in original.blocks]
+            [substituted(x, instead, values) for x in original.blocks]
         )
         node = changed(original, args, blocks)
         other = instead(original, node)

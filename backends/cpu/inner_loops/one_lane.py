@@ -19,7 +19,7 @@ _REPORTS = ir.Require, ir.Print, ir.Fail
 
 def can_run(body: ir.Block) -> bool:
     return all(
-        isinstance(node, PURE + CONTROL + _REPORTS)
+        type(node) in PURE + CONTROL + _REPORTS
         or (isinstance(node, ir.StoreField | ir.StoreGlobal) and node.reduction)
         for node in ir.walk(body)
     )

@@ -55,6 +55,9 @@ BY_KIND = {
         ir.LoadFieldAt(I32, NUMBER, range(1), args=(CELL, INT)),
         ir.StoreFieldAt(NUMBER, range(1), "add", args=(CELL, INT, INT)),
         ir.ForEach(Inverse(((KEY, 0),)), ir.Input(GRID), args=(CELL,), blocks=((),)),
+        ir.Descent(
+            4, *map(ir.Input, (BOOL, I32, I32)), *[VARIABLE] * 4, args=(INT, INT), blocks=((),)
+        ),
         dialects.Create(GRID, LABEL),
         dialects.Created(GRID, LABEL),
         dialects.Delete(args=(CELL,)),

@@ -1,0 +1,170 @@
+"""Closest points, signed distances and ray casts on triangles, for kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from relalg import (
+    Box3,
+    Real,
+    Relation,
+    Set,
+    Tree,
+    Vec,
+    Vec3,
+    atan2,
+    clamp,
+    cross,
+    dot,
+    length,
+    select,
+    sqrt,
+)
+
+_C = TypeVar("_C", bound=Relation)
+_F = TypeVar("_F", bound=Real)
+
+
+class Hit(NamedTuple, Generic[_C, _F]):
+    """A place on a triangle. If `tri` is None, `distance` is `within` and the rest is zero."""
+
+    tri: _C | None
+    distance: _F
+    point: Vec3[_F]
+    weights: Vec3[_F]
+    """Barycentric: `weights[i]` is the share of `tri.v[i]`."""
+
+
+class TriTree(Tree[_C]):
+    """A `Tree` of rows that have three vertices `v`, each with a `pos`."""
+
+    def __init__(self, tris: Set[_C]) -> None:
+        super().__init__(tris, triangle_box)
+
+    def closest_point(self, point: Vec3[_F], within: _F | float = math.inf) -> Hit[_C, _F]:
+        """The nearest place on any triangle."""
+        tri, distance = self.nearest(point, lambda t: _closest(t, point)[0], within)
+        return _hit(tri, distance, type(point)(0) if tri is None else _closest(tri, point)[1])
+
+    def signed_distance(self, point: Vec3[_F], within: _F | float = math.inf) -> _F:
+        """The distance to a closed surface, which is negative inside. Seen from outside, corners
+        go anticlockwise. A point that is not `within` reach of it, on either side, gets `within`.
+        """
+        tri, distance, _, weights = self.closest_point(point, within)
+        if tri is None:
+            return distance
+        outward = _mixed(weights, [point - p for p in _corners(tri)])
+        return select(dot(outward, self._pseudonormal(tri, weights)) < 0, -distance, distance)
+
+    def ray_cast(
+        self, origin: Vec3[_F], direction: Vec3[_F], within: _F | float = math.inf
+    ) -> Hit[_C, _F]:
+        """The first place that a ray hits, from either side. `distance` is a multiple of
+        `direction`. No ray passes between triangles that share an edge or a vertex.
+        """
+        axes = _ray_axes(direction)
+        tri, reach = self.first_hit(origin, direction, lambda t: _cut(t, origin, axes)[0], within)
+        return _hit(tri, reach, type(origin)(0) if tri is None else _cut(tri, origin, axes)[1])
+
+    def _pseudonormal(self, tri: _C, weights: Any) -> Any:
+        """The sum of the normals round a place, each weighted by its triangle's angle there.
+
+        Corners are compared by position, so the triangles need not share their vertices.
+        """
+        corners = _corners(tri)
+        if min(weights) > 0:
+            return cross(corners[1] - corners[0], corners[2] - corners[0])
+        first = select(weights[0] > 0, corners[0], select(weights[1] > 0, corners[1], corners[2]))
+        last = select(weights[2] > 0, corners[2], select(weights[1] > 0, corners[1], corners[0]))
+        total = type(first)(0)
+        for other in self.overlapping(Box3.around(first)):
+            a, b, c = _corners(other)
+            if _is_same(b, first):
+                a, b, c = b, c, a
+            elif _is_same(c, first):
+                a, b, c = c, a, b
+            normal = cross(b - a, c - a)
+            if _is_same(a, first) and length(normal) > 0:
+                if _is_same(a, last):
+                    total += normal / length(normal) * atan2(length(normal), dot(b - a, c - a))
+                elif _is_same(b, last) or _is_same(c, last):
+                    total += normal / length(normal)
+        return total
+
+
+def triangle_box(tri: Any) -> Box3[Any]:
+    return Box3.around(*_corners(tri))
+
+
+def _corners(tri: Any) -> list[Any]:
+    a, b, c = tri.v
+    return [a.pos, b.pos, c.pos]
+
+
+def _is_same(a: Any, b: Any) -> Any:
+    return (a[0] == b[0]) & (a[1] == b[1]) & (a[2] == b[2])
+
+
+def _mixed(weights: Any, values: Sequence[Any]) -> Any:
+    return weights[0] * values[0] + weights[1] * values[1] + weights[2] * values[2]
+
+
+def _hit(tri: _C | None, distance: _F, weights: Any) -> Hit[_C, _F]:
+    return Hit(tri, distance, weights if tri is None else _mixed(weights, _corners(tri)), weights)
+
+
+def _closest(tri: Any, point: Any) -> tuple[Any, Any]:
+    """The distance to a triangle, and the weights of its nearest place.
+
+    Each candidate is a mean of the corners, so a sliver is never taken to be nearer than it is.
+    """
+    corners = _corners(tri)
+    ways = [p - point for p in corners]
+    sides = [corners[(i + 1) % 3] - corners[i] for i in range(3)]
+    normal = cross(sides[0], sides[1])
+    areas = Vec(*(dot(cross(ways[i], sides[i]), normal) for i in (1, 2, 0)))
+    weights = areas * (1 / sum(areas))
+    offset = _mixed(weights, ways)
+    is_inside = all(w > 0 for w in weights)
+    least = select(is_inside, dot(offset, offset), math.inf)
+    for i, (way, side) in enumerate(zip(ways, sides, strict=True)):
+        span = dot(side, side)
+        share = select(span > 0, clamp(-dot(way, side) / span, 0, 1), 0)
+        offset = way + share * side
+        if dot(offset, offset) < least:
+            least, shares = dot(offset, offset), (1 - share, share, 0)
+            weights = type(weights)(*(shares[(k - i) % 3] for k in range(3)))
+    return sqrt(least), weights
+
+
+def _ray_axes(direction: Any) -> list[Any]:
+    """The rows of a shear that takes `direction` to (0, 0, 1)."""
+    size = abs(direction)
+    x, y, z = (type(direction)(*(int(i == k) for i in range(3))) for k in range(3))
+    if size[0] >= max(size[1], size[2]):
+        x, y, z = y, z, x
+    elif size[1] >= size[2]:
+        x, y, z = z, x, y
+    z /= dot(z, direction)
+    return [x - dot(x, direction) * z, y - dot(y, direction) * z, z]
+
+
+def _cut(tri: Any, origin: Any, axes: Sequence[Any]) -> tuple[Any, Any]:
+    """The reach at which a ray hits a triangle, and the weights there (Woop, Benthin and Wald).
+
+    Two triangles compare the same two rounded products for the edge between them, so at least one
+    of them takes the ray. A difference of the products would not do, since one might be fused.
+    """
+    xs, ys, zs = (Vec(*(dot(axis, p - origin) for p in _corners(tri))) for axis in axes)
+    lefts, rights = (
+        Vec(*(a[(i + 1) % 3] * b[(i + 2) % 3] for i in range(3))) for a, b in ((xs, ys), (ys, xs))
+    )
+    pairs = list(zip(lefts, rights, strict=True))
+    is_inside = all(a >= b for a, b in pairs) or all(a <= b for a, b in pairs)
+    # Seen edge on, a triangle has products that round alike however far away it is.
+    is_near = max(min(xs), min(ys)) <= 0 <= min(max(xs), max(ys))
+    areas = abs(lefts - rights)
+    weights = areas / sum(areas)
+    return select(is_inside and is_near, dot(weights, zs), math.inf), weights
