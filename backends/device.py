@@ -54,6 +54,11 @@ class Device(ABC):
         """The children of a node, in the tree that its `ir.Descent` goes through fastest."""
         return 4
 
+    @property
+    def lanes(self) -> int:
+        """How many consecutive rows one thread runs side by side."""
+        return 1
+
     @abstractmethod
     def bind(self, task: Task, data: Data) -> Launch: ...
 

@@ -32,7 +32,7 @@ from relalg.typed.editors import Row, field
 from relalg.typed.factors import eigh, polar, svd
 from relalg.typed.fields import Field, stored
 from relalg.typed.globals import Global
-from relalg.typed.grids import Grid2, Grid3, affine, grid_size, index, locate
+from relalg.typed.grids import Grid2, Grid3, activate, affine, grid_size, index, is_active, locate
 from relalg.typed.linalg import det, inv
 from relalg.typed.maths import (
     acos,
@@ -217,6 +217,7 @@ __all__ = [
     "Worklist",
     "abort",
     "acos",
+    "activate",
     "affine",
     "argmin",
     "asin",
@@ -247,6 +248,7 @@ __all__ = [
     "index",
     "inv",
     "invariant",
+    "is_active",
     "is_none",
     "isfinite",
     "isinf",

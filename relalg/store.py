@@ -18,6 +18,7 @@ from relalg.algebra.spaces import check_space
 from relalg.backends.device import Device
 from relalg.executors.opening import open_context
 from relalg.runtime import moves, parts, transfers
+from relalg.runtime.activation import activate_cells, sparse_rows
 from relalg.runtime.context import BaseStore
 from relalg.runtime.devices import open_device
 from relalg.runtime.parts import count_of
@@ -27,12 +28,13 @@ from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.tracing.symbols import describe
 from relalg.storage import transfer
+from relalg.storage.sparse import check_keys_of
 from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.fields import Field, Keys, Reads, column_of, field_name, fields_of
 from relalg.typed.generic import CompositeValue
 from relalg.typed.globals import Global, global_kind, register_of
-from relalg.typed.grids import MAX_EXTENT
+from relalg.typed.grids import MAX_EXTENT, Grid2, Grid3
 from relalg.typed.kinds import KeyKind, ScalarKind
 from relalg.typed.queries import Query, inverse_of, queries_of
 from relalg.typed.relations import Relation, redefinition, table_of
@@ -140,11 +142,29 @@ class Store(BaseStore):
             return set_of(context, rows, context.executor.append(rows, count, columns))
 
     def delete(self, rows: Set[Relation]) -> None:
-        """Delete rows, and close up the ids of the rest. No row that stays may lead to one."""
+        """Delete rows, and close up the ids of the rest. No row that stays may lead to one.
+
+        Cells of a sparse grid become inactive, and its empty blocks are given back.
+        """
         if data_of(as_set("delete", rows)).context is not self._context:
             raise SchemaError("these rows belong to another store")
         with self._context.access("deleting rows"):
             self._context.executor.delete(data_of(rows).rows, rows.ids)
+
+    def activate(self, grid: type[Grid2 | Grid3], coordinates: ArrayLike) -> None:
+        """Make cells of a sparse grid active. `coordinates` has a row for each, in any order."""
+        with self._context.access("activating cells"):
+            activate_cells(sparse_rows(self._context, table_of(grid), "activate"), coordinates)
+
+    def coordinates(self, cells: Set[Grid2 | Grid3]) -> NDArray[np.int32]:
+        """The coordinates of some cells of any grid, a row for each. They ascend, as ids do."""
+        data = data_of(as_set("coordinates", cells))
+        if data.context is not self._context:
+            raise SchemaError("these rows belong to another store")
+        with self._context.access("asking for coordinates"):
+            if not data.rows.table.axes:
+                raise SchemaError(f"coordinates needs a grid, and {data.rows.table} is none")
+            return np.ascontiguousarray(data.rows.coordinates(cells.ids()).T)
 
     def __contains__(self, relation: object) -> bool:
         """Whether the store has this relation's table, or a subclass's."""
@@ -407,6 +427,7 @@ def _check_schema(table: Table) -> None:
     """Resolve every annotation, so that a bad one shows when its table is added."""
     for field in fields_of(table.relation):
         _ = field.kind
+        check_keys_of(column_of(field))
     for query in queries_of(table.relation):
         inverse_of(
             query, lambda other: table if issubclass(table.relation, other.relation) else other
@@ -423,10 +444,10 @@ def _shape(table: Table, size: Any) -> tuple[int, ...]:
     if shape == (0,):
         return shape * axes
     if len(shape) != axes or min(shape) < 0 or isinstance(size, bool):
-        wanted = f"a tuple of {axes} sizes" if table.is_grid else "a number of rows"
+        wanted = f"a tuple of {axes} sizes" if table.axes else "a number of rows"
         raise DataError(f"{table} needs {wanted}, not {size!r}")
     if is_view(table):
         raise DataError(f"the rows of the view {table} come from its viewdef. Give no size")
-    if table.is_grid and max(shape) > MAX_EXTENT:
+    if table.axes and max(shape) > MAX_EXTENT:
         raise DataError(f"a grid is limited to {MAX_EXTENT:,} cells along an axis")
     return shape

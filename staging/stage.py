@@ -32,6 +32,7 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fuse_arrays import fuse_arrays
 from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
+from relalg.staging.passes.sparse_cells import sparse_grids
 from relalg.staging.source import Position, defined_at, positions
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards
@@ -106,6 +107,8 @@ def stage(
                 program = _record(trace, name, function, table, arguments, kind)
             program = replace(program, is_sweep=is_sweep)
             verify(program)
+            if rules is not None or kind != "rows":
+                _refuse_sparse_grids(program)
             if trace.role != "kernel":  # the prover and edits know only plain loops
                 program = eliminate_dead_code(expand(program))
             else:
@@ -153,6 +156,15 @@ def stage(
             trace.reads.seal(trace.objects.published(), (RowBase, Composite))
             used = tuple(trace.auxiliaries or ())
             return Staged(program, effects, trace.reads.guards, tables, _slow_ways(trace), used)
+
+
+def _refuse_sparse_grids(program: ir.Program) -> None:
+    for table, node in sparse_grids(program).items():
+        raise StagingError(
+            f"{program.name} uses the sparse grid {table}, which works only in a kernel or a "
+            "filter, and not in a join, a sweep, an operation, an invariant, a scalar step or the "
+            f"function of an index\n{node.position.quote()}"
+        )
 
 
 def _is_misspelling(trace: Trace, error: Exception) -> bool:

@@ -8,14 +8,15 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 
 from relalg.staging import ir
 from relalg.staging.errors import SchemaError, StagingError
+from relalg.staging.ir.sparse import ACTIVATE, IS_ACTIVE
 from relalg.staging.ir.types import Scalar, Table
 from relalg.staging.source import here
 from relalg.staging.tracing.promotion import operand, scalar_of
 from relalg.staging.tracing.symbols import Key, describe, is_symbolic, node_of, typed
-from relalg.staging.tracing.trace import current, emit, op
+from relalg.staging.tracing.trace import const, current, emit, op
 from relalg.typed.maths import maximum, minimum
 from relalg.typed.relations import Relation, handle_of, table_of
-from relalg.typed.scalars import Int32, Int64, Integer, UInt64
+from relalg.typed.scalars import Bool, Int32, Int64, Integer, UInt64
 from relalg.typed.tensors import scalar_type
 from relalg.typed.vectors import Vec, Vec2i, Vec3i
 
@@ -23,7 +24,11 @@ MAX_EXTENT = 2**30  # so that a coordinate and an offset below it add up within 
 _FARTHEST = 2**62  # likewise within 64, for the sums in `affine`
 
 
-def _set_axes(cls: type[Any], periodic: object, count: int) -> None:
+def _set_axes(cls: type[Any], periodic: object, sparse: object, count: int) -> None:
+    if sparse is not None:
+        if not isinstance(sparse, bool):
+            raise SchemaError(f"{cls.__name__}: sparse is True or False, not {sparse!r}")
+        cls.__sparse__ = sparse
     if periodic is None:  # a subclass keeps its base's axes
         return
     axes = (periodic,) * count if isinstance(periodic, bool) else periodic
@@ -33,13 +38,19 @@ def _set_axes(cls: type[Any], periodic: object, count: int) -> None:
 
 
 class Grid2(Relation):
-    """A table of cells. `c(dx, dy)` is a neighbour: clamped, or wrapped on a periodic axis."""
+    """A table of cells. `c(dx, dy)` is a neighbour: clamped, or wrapped on a periodic axis.
+
+    A `sparse` one has only its active cells as rows, and reads as zero elsewhere.
+    """
 
     __slots__ = ()
+    __sparse__: ClassVar[bool] = False
     __periodic__: ClassVar[tuple[bool, ...]] = (False, False)
 
-    def __init_subclass__(cls, *, periodic: bool | tuple[bool, bool] | None = None) -> None:
-        _set_axes(cls, periodic, 2)
+    def __init_subclass__(
+        cls, *, periodic: bool | tuple[bool, bool] | None = None, sparse: bool | None = None
+    ) -> None:
+        _set_axes(cls, periodic, sparse, 2)
         super().__init_subclass__()
 
     def __call__(self, dx: Integer | int, dy: Integer | int) -> Self:
@@ -50,10 +61,13 @@ class Grid3(Relation):
     """Like `Grid2`, in three dimensions."""
 
     __slots__ = ()
+    __sparse__: ClassVar[bool] = False
     __periodic__: ClassVar[tuple[bool, ...]] = (False, False, False)
 
-    def __init_subclass__(cls, *, periodic: bool | tuple[bool, bool, bool] | None = None) -> None:
-        _set_axes(cls, periodic, 3)
+    def __init_subclass__(
+        cls, *, periodic: bool | tuple[bool, bool, bool] | None = None, sparse: bool | None = None
+    ) -> None:
+        _set_axes(cls, periodic, sparse, 3)
         super().__init_subclass__()
 
     def __call__(self, dx: Integer | int, dy: Integer | int, dz: Integer | int) -> Self:
@@ -67,7 +81,7 @@ _G3 = TypeVar("_G3", bound=Grid3)
 
 def _grid(relation: object, user: str) -> Table:
     table = table_of(relation)
-    if not table.is_grid:
+    if not table.axes:
         raise StagingError(f"{user} needs a grid, and {table} is none")
     return table
 
@@ -161,6 +175,27 @@ def locate(grid: type[Any], at: Any) -> Any:
             "floor(x).astype(Int32)"
         )
     return _cell(table, list(at))
+
+
+def activate(cell: Grid2 | Grid3) -> None:
+    """In a kernel, make a cell active from the end of the launch. A dense grid's always are."""
+    handle = handle_of(cell, "activate")
+    if not isinstance(handle, Key):
+        raise StagingError("activate works in a kernel. On the host, use store.activate")
+    if _grid(type(cell), "activate").is_sparse:
+        args = handle.followed(), const(Scalar.BOOL, True)
+        emit(ir.StoreField(ACTIVATE, 0, "or", args=args, position=here()))
+
+
+def is_active(cell: Grid2 | Grid3) -> Bool:
+    """Whether a cell is active. In a kernel, that is as the launch began."""
+    handle, table = handle_of(cell, "is_active"), _grid(type(cell), "is_active")
+    node: ir.Value = const(Scalar.BOOL, isinstance(handle, Key) or not handle.is_gone)
+    if isinstance(handle, Key) and table.is_sparse:
+        args = (handle.followed(),)
+        node = emit(ir.LoadField(Scalar.BOOL, IS_ACTIVE, 0, args=args, position=here()))
+    found: Bool = typed(node)
+    return found
 
 
 def affine(grid: type[_G], a: Sequence[Sequence[int]], b: Sequence[int], cell: Grid2 | Grid3) -> _G:

@@ -24,6 +24,8 @@ class HostRow(Protocol):
 
     @property
     def row_id(self) -> int: ...
+    @property
+    def is_gone(self) -> bool: ...
     def resolve(self, table: Table) -> Table: ...
     def read(self, column: Column) -> Any: ...
     def referrers(self, inverse: Inverse) -> list[Any]: ...
@@ -63,7 +65,12 @@ class Relation(RowBase):
         """`primary_key` names the two keys in which a join puts its pair, one row for each."""
         super().__init_subclass__()
         if cls.__module__ != "relalg.typed.grids":
-            cls.__table__ = Table(cls.__name__, cls, getattr(cls, "__periodic__", ()))
+            cls.__table__ = Table(
+                cls.__name__,
+                cls,
+                getattr(cls, "__periodic__", ()),
+                getattr(cls, "__sparse__", False),
+            )
             _install_members(cls)
         if primary_key is not None:
             cls.__primary_key__ = _checked_key(cls, primary_key)
@@ -100,7 +107,7 @@ class Relation(RowBase):
             return key_of(self) is None or bool(truth(self))
 
         def __advice__(self):
-            ways = "c(dx, dy) for a neighbour, index(c)" if self.__table__.is_grid else "row_id"
+            ways = "c(dx, dy) for a neighbour, index(c)" if self.__table__.axes else "row_id"
             return f"A row is no number and no array. Use a field, a key or {ways}"
 
         def __copy__(self):

@@ -180,6 +180,10 @@ class VectorBody(QueryLoops, Elements, Descents):
                         self._get(test), self._rows(a), self._rows(b)
                     )
                     regular.add(op)
+            case ir.Op(name="cast") if rows := self._cells.shuffled(
+                op, self._values[op], self._scalars
+            ):
+                self._runs[op] = rows
             case ir.Op(name="add", args=(row, ir.Const(value=step))) if row is self._program.row:
                 start = self._fn.binary("add", self._start, int(step))
                 self._runs[op] = Positions(self._values[op], start)

@@ -95,6 +95,12 @@ class VectorCells:
         """Follow a coordinate through integer arithmetic. Return whether this value is one."""
         return False
 
+    def shuffled(
+        self, key: ir.Op, vector: LlvmValue, scalars: dict[ir.Value, LlvmValue]
+    ) -> Positions | None:
+        """The rows of a position that is cast to a key, if they can be read without a gather."""
+        return None
+
     def coordinates(self, table: Table, key: LlvmValue) -> list[LlvmValue]:
         fn, found = self._fn, []
         for axis in reversed(range(1, table.axes)):

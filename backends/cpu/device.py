@@ -66,6 +66,10 @@ class CpuDevice(Device):
     def arity(self) -> int:
         return self.target.width
 
+    @property
+    def lanes(self) -> int:
+        return self.target.width
+
     def compile(self, program: ir.Program, data: Data, launch: Task | None = None) -> Compiled:
         """The code suits the size of a `launch`, which is not given for part of a tile."""
         layout = Layout.of(program, data)

@@ -14,6 +14,7 @@ from relalg.backends.cpu.footprints import footprints
 from relalg.backends.cpu.grids.grid_loops import grid_loops, uses_coordinates
 from relalg.backends.cpu.grids.narrow import widening
 from relalg.backends.cpu.grids.shifts import shifts
+from relalg.backends.cpu.grids.tiles import TileCells
 from relalg.backends.cpu.inner_loops.descents import prepare_descents
 from relalg.backends.cpu.inner_loops.hubs import split_of
 from relalg.backends.cpu.lanes import Lanes
@@ -134,4 +135,6 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
                 ScalarBody(lanes, services, program, task).block(program.body)
         else:
             with fn.count(begin, end, lanes.width) as start:
-                body(VectorCells(lanes), start, lanes.mask(bits, start), fn.compare("eq", bits, -1))
+                is_sparse = program.table.is_sparse
+                cells = TileCells(lanes, program, start) if is_sparse else VectorCells(lanes)
+                body(cells, start, lanes.mask(bits, start), fn.compare("eq", bits, -1))

@@ -1,9 +1,9 @@
 """Checks that the implementations of each case agree, then times them in turns.
 
 A case is a module whose make() gives {name: (step, result)}. "relalg" is the one measured, and the
-others are its peers, of which "numba" gives the expected result. All take the same number of steps,
-so all are timed on the same states. The ratio is the fastest peer's time over relalg's: above 1,
-relalg is faster.
+others are its peers, of which "numba", or else the first, gives the expected result. All take the
+same number of steps, so all are timed on the same states. The ratio is the fastest peer's time over
+relalg's: above 1, relalg is faster.
 
 A case may set CHECK_STEPS (steps before results are compared), TOL (relative to the largest value),
 OUTLIERS (the share of entries that may exceed TOL) and STEPS (timed steps in each round).
@@ -35,14 +35,15 @@ def timed(step, clock):
 
 
 def compare(case, results):
-    """Raises ValueError unless every result agrees with Numba's."""
-    want = results["numba"]
+    """Raises ValueError unless every result agrees with Numba's, or else the first peer's."""
+    peer = "numba" if "numba" in results else next(name for name in results if name != "relalg")
+    want = results[peer]
     scale = np.abs(want).max()
     if not 0 < scale < math.inf:
-        raise ValueError(f"the largest value from numba is {scale}")
+        raise ValueError(f"the largest value from {peer} is {scale}")
     for name, got in results.items():
         if got.shape != want.shape:
-            raise ValueError(f"mismatch: {name} has shape {got.shape}, and numba {want.shape}")
+            raise ValueError(f"mismatch: {name} has shape {got.shape}, and {peer} {want.shape}")
         error = np.abs(got - want) / scale
         share = np.mean(~(error <= getattr(case, "TOL", 1e-4)))
         if share > getattr(case, "OUTLIERS", 0):

@@ -25,6 +25,7 @@ VERSION = 1
 _MAGIC = b"\x89relalg\r\n\x1a\n\0"  # a transfer as text spoils it, as it does PNG's
 _HEADER = struct.Struct("<12sI")
 _TRAILER = struct.Struct("<Q32s")
+SPARSE_GRIDS = "sparse grids"  # what a manifest may require
 _LARGEST_MANIFEST = 1 << 26
 _PIECE = 1 << 20
 
@@ -112,7 +113,8 @@ class Reader:
         self._file = file
         self.manifest, self.length = self._read_manifest()
         for feature in self.manifest.items("requires", str):
-            raise DataError(f"it needs {feature!r:.80}, which a later release of relalg has")
+            if feature != SPARSE_GRIDS:
+                raise DataError(f"it needs {feature!r:.80}, which a later release of relalg has")
         blocks = self.manifest.records("blocks")
         self._sizes = [block.get("size", int) for block in blocks]
         self._digests = [block.get("sha256", str) for block in blocks]

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from relalg.checkpoints import external_fields, fitting
+from relalg.checkpoints import external_fields, fitting, sparse_grids
 from relalg.checkpoints.container import Reader
 from relalg.checkpoints.manifest import Record, damaged, pick
 from relalg.checkpoints.parts import TableParts
@@ -21,6 +21,7 @@ from relalg.staging.errors import DataError
 from relalg.staging.ir.types import NO_ROW, Column, Register, Table
 from relalg.staging.source import user_depth
 from relalg.storage.atomic import complete
+from relalg.storage.sparse import SparseRows
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 from relalg.typed.fields import Field, column_of
@@ -34,8 +35,10 @@ def check_request(context: Context, relations: Sequence[Any]) -> None:
     for thing in relations:
         if not isinstance(thing, Field | Global):
             table = context.storage.resolve(table_of(thing))
-            if is_view(table):
-                context.executor.check_alone(f"the view {table}")
+            if is_view(table) or table.is_sparse:
+                context.executor.check_alone(
+                    f"the {'sparse grid' if table.is_sparse else 'view'} {table}"
+                )
     context.check_not_lent(*(loan.column for loan in context.loans))
 
 
@@ -82,27 +85,33 @@ class CheckpointContents:
     def _add(self, entry: Record, table: Table) -> TableData:
         shape, present = fitting.shape_of(entry, table), self._old.tables.get(table)
         is_output = entry.has("output") and entry.get("output", bool)
-        if is_output and table.is_grid:
+        if is_output and table.axes:
             raise damaged(f"{table} is a grid, and so no join's output")
         is_edited = is_view(table) or (entry.has("edited") and entry.get("edited", bool))
-        if is_edited and table.is_grid:
+        if is_edited and table.axes:
             raise damaged(f"{table} is a grid, and so was never edited")
         if present is not None and (
-            is_output or is_edited or present.is_output or present.generation
+            is_output or is_edited or present.is_output or present.generation or table.is_sparse
         ):
             self.replaced.add(present)
-        elif present is not None and present.shape != shape:
+        if (
+            present is not None
+            and present.extent != shape
+            and (table.axes or present not in self.replaced)
+        ):
             raise DataError(
-                f"{table} has the shape {present.shape} in the store, but {shape} in the "
+                f"{table} has the shape {present.extent} in the store, but {shape} in the "
                 "checkpoint. Load into a store that lacks the table"
             )
         rows = self.new.add(table, shape)
+        if isinstance(rows, SparseRows):
+            sparse_grids.restore(rows, entry.record("sparse"), self._reader)
         rows.is_output = is_output
         rows.pinned |= is_output
         rows.generation = int(is_edited)
         if present is not None and present in self.replaced:
             rows.generation, rows.first_stable_id = present.generation + 1, present.next_stable_id
-            rows.next_stable_id = present.next_stable_id + rows.count
+            rows.next_stable_id = 0 if table.is_sparse else present.next_stable_id + rows.count
         return rows
 
     def _read_global(self, entry: Record, register: Register) -> None:

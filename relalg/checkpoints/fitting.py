@@ -39,6 +39,9 @@ def shape_of(entry: Record, table: Table) -> tuple[int, ...]:
             f"{table} is {_form(table.periodic)} in the schema, but {_form(periodic)} in the "
             "checkpoint"
         )
+    if entry.has("sparse") != table.is_sparse:
+        there = "schema, but not in the checkpoint" if table.is_sparse else "checkpoint only"
+        raise DataError(f"{table} is a sparse grid in the {there}")
     if len(shape) != (len(periodic) or 1) or (periodic and max(shape) > MAX_EXTENT):
         raise damaged(f"{table} has an impossible shape")
     return shape

@@ -30,8 +30,9 @@ def describe(storage: Storage, fields: list[Fields], writer: ContainerWriter) ->
     tables = []
     for rows, listed in zip(storage.tables.values(), fields, strict=True):
         buffers: dict[Buffer, int] = {}
+        order = None if rows.table.is_sparse else rows.order
         hint: dict[str, Any] = {
-            "order": None if rows.order is None else writer.block([rows.order]),
+            "order": None if order is None else writer.block([order]),
             "pinned": rows.pinned,
             "surveyed": rows.is_order_checked,
             **({"edits": rows.edits} if rows.edits else {}),

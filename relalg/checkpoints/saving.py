@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from relalg.checkpoints import container, external_fields, hints
+from relalg.checkpoints import container, external_fields, hints, sparse_grids
 from relalg.checkpoints.container import ContainerWriter
 from relalg.checkpoints.external_fields import External
 from relalg.checkpoints.spelling import declared, spelled
@@ -17,6 +17,7 @@ from relalg.runtime.context import Context
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.storage import transfer
+from relalg.storage.sparse import SparseRows
 from relalg.storage.storage import Storage
 from relalg.storage.tables import ColumnData, TableData
 from relalg.typed.fields import column_of
@@ -56,6 +57,7 @@ class Saving:
                 for external in used
                 if isinstance(external.target, Column) and external.table is table
             ]
+            is_edited = rows.generation and not (rows.is_output or table.is_sparse)
             tables.append(
                 {
                     "name": table.name,
@@ -63,7 +65,12 @@ class Saving:
                     "shape": rows.shape,
                     "periodic": table.periodic,
                     **({"output": True} if rows.is_output else {}),
-                    **({"edited": True} if rows.generation and not rows.is_output else {}),
+                    **({"edited": True} if is_edited else {}),
+                    **(
+                        sparse_grids.describe(rows, self._writer)
+                        if isinstance(rows, SparseRows)
+                        else {}
+                    ),
                     "parts": self._parts(rows),
                     "fields": [naming | self._field(column) for column, naming in fields],
                 }
@@ -74,7 +81,8 @@ class Saving:
             for external in used
             if isinstance(register := external.target, Register)
         ]
-        manifest: dict[str, Any] = {"requires": [], "tables": tables, "globals": globals_}
+        requires = [container.SPARSE_GRIDS] if storage.sparse_grids else []
+        manifest: dict[str, Any] = {"requires": requires, "tables": tables, "globals": globals_}
         if storage.optimises:
             manifest["hints"] = hints.describe(storage, listed, self._writer)
         return manifest

@@ -17,11 +17,13 @@ from relalg.joins.session import Session
 from relalg.primitives.workspace import Workspace
 from relalg.runtime.context import Context
 from relalg.runtime.devices import open_device
+from relalg.runtime.sparse_cells import lowering_for
 from relalg.staging import ir
 from relalg.staging.errors import DeviceError
 from relalg.staging.ir.shaders import Shader
 from relalg.staging.ir.types import Column
 from relalg.staging.ir.unit import ITEMS
+from relalg.staging.passes.activation import activated_grids, executor
 from relalg.staging.passes.elide_key_checks import trust_keys
 from relalg.staging.stage import Staged
 from relalg.storage import layouts
@@ -84,6 +86,10 @@ class DeviceCompiler(ABC):
             storage.scratch[array] = space.places(array)
         layouts.pack_gathered(storage, effects)
         program = trust_keys(staged.program, frozenset(effects.required))
+        if activated_grids(program):
+            program = executor(program, marks=True)
+        if lowering := lowering_for(storage, program, 1, is_whole=True):
+            program = lowering.apply(program)
         layout = Layout.of(program, storage, names_rows=True)
         return lower(program, layout, self.capabilities).shader
 

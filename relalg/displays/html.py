@@ -50,9 +50,9 @@ def set_html(context: Context, table: TableData, chosen: NDArray[np.int64] | Non
         columns = [_texts(context, column, shown) for column in used]
     prefix = f"{table.table}."
     heads = ["id", *(column.name.removeprefix(prefix) for column in used)]
-    if table.grid:
+    if table.table.axes:
         heads.insert(1, "index")
-        cells = np.transpose(table.grid.cell_with_id(shown)) if len(shown) else shown
+        cells = table.coordinates(shown).T
         columns.insert(0, [str(tuple(cell)) for cell in cells.tolist()])
     lines: list[Sequence[str]] = list(zip(map(str, shown), *columns, strict=True))
     if cut:

@@ -43,6 +43,8 @@ class DistributedExecutor(HostAccess):
     def add(self, table: Table, shape: Callable[[], tuple[int, ...]]) -> TableData:
         if is_view(table):
             raise one_rank_only(f"the view {table}")
+        if table.is_sparse:
+            raise one_rank_only(f"the sparse grid {table}")
         rank_state = self._rank_state
 
         def check() -> tuple[int, ...]:

@@ -156,6 +156,8 @@ def _count(count: Any) -> int:
 
 
 def check_resizable(context: Context, rows: TableData) -> None:
+    if rows.table.is_sparse:
+        raise SchemaError(f"{rows.table} is a sparse grid. Give it cells with store.activate")
     if rows.grid:
         raise SchemaError(f"{rows.table} is a grid, so its cells cannot be added or deleted")
     if is_view(rows.table):

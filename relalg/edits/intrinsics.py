@@ -23,7 +23,7 @@ def _in_operation(verb: str) -> Trace:
 
 
 def check_editable(verb: str, table: Table) -> None:
-    if table.is_grid:
+    if table.axes:
         raise StagingError(f"{verb} cannot change the cells of the grid {table}")
     if issubclass(table.relation, View):
         raise StagingError(

@@ -18,15 +18,19 @@ from relalg.edits import batches
 from relalg.edits.view_maintenance import maintainer_of
 from relalg.joins.emitting_kernels import EmitPlan
 from relalg.kernels.explain import explain
+from relalg.runtime.activation import ActivatingPlan
 from relalg.runtime.auxiliaries import AuxiliaryPlan
 from relalg.runtime.context import Context
 from relalg.runtime.executor import Ids, RowAddress, Runnable, Slots
 from relalg.runtime.launch import Plan
+from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Inverse, Register, Table
+from relalg.staging.passes.activation import activated_grids
 from relalg.staging.stage import Staged
 from relalg.storage import layouts, transfer
 from relalg.storage.backup import back_up
 from relalg.storage.loans import Loan
+from relalg.storage.sparse import SparseRows
 from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.schemas import is_view
 from relalg.typed.words import Words
@@ -81,7 +85,10 @@ class LocalExecutor:
         return batches.append(self._context, rows, count, data())
 
     def delete(self, rows: TableData, ids: Callable[[], Ids]) -> None:
-        batches.delete(self._context, rows, ids())
+        if isinstance(rows, SparseRows):
+            rows.deactivate(ids())
+        else:
+            batches.delete(self._context, rows, ids())
 
     def owned(self, rows: TableData) -> Ids:
         return np.arange(rows.count, dtype=np.int64)
@@ -137,6 +144,11 @@ class LocalExecutor:
         self._storage.rows(column.table).columns.pop(column, None)
 
     def lend(self, column: Column, *, in_place: bool) -> Loan:
+        if column.table.is_sparse:
+            raise DataError(
+                f"{column} cannot be borrowed, since the cells of a sparse grid lie in blocks. "
+                "Read and load it with store[field]"
+            )
         self._context.check_not_lent(data := self._storage.column(column))
         return Loan(self._storage, self._context.device, data, in_place=in_place)
 
@@ -157,6 +169,8 @@ class LocalExecutor:
     def plan(self, staged: Staged, ids: Ids | None, *, is_once: bool = False) -> Runnable:
         if staged.effects.resized:
             return EmitPlan(self._context, staged, ids)
+        if self._storage.sparse_grids and activated_grids(staged.program):
+            return ActivatingPlan(self._context, staged, ids)
         if staged.auxiliaries:
             return AuxiliaryPlan(self._context, staged, ids)
         return Plan(self._context, staged, ids, is_once=is_once)

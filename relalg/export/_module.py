@@ -170,6 +170,8 @@ class Module:
         """
         context, target = context_of(self._store), _building.target_for(cpu)
         with context.access("exporting") as storage:
+            for rows in storage.sparse_grids:
+                raise SchemaError(f"a store with the sparse grid {rows.table} cannot be exported")
             entries, named = list(self._entries.values()), self._named
             for field in (thing for thing in named.values() if isinstance(thing, Field)):
                 storage.column(keys.declared(storage, field))

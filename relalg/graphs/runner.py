@@ -19,6 +19,7 @@ from relalg.staging import ir
 from relalg.staging.analysis.conflicts import conflicts_of, keys_of
 from relalg.staging.errors import DataError, KernelError, SchemaError
 from relalg.staging.ir.types import Register, Table
+from relalg.staging.passes.activation import activated_grids
 from relalg.typed.schemas import is_view
 
 Action = Callable[[], None]
@@ -73,6 +74,8 @@ class Runner:
                 staged = self._staged[leaf]
                 prints = any(isinstance(node, ir.Print) for node in ir.walk(staged.program.body))
                 if any(x.needs_host for x in auxiliaries_of(self._context, staged)):
+                    return True
+                if activated_grids(staged.program):  # the host allocates their blocks
                     return True
                 if staged.effects.resized and (
                     self._has_views or not can_emit_natively(self._context, staged, self._body)

@@ -43,7 +43,7 @@ def _site(relation: object, *, is_merge: bool) -> tuple[Trace, Site]:
         raise SchemaError(
             f"a viewdef fills views and a {maker} other tables, but {site.table} is {kind}"
         )
-    if site.table.is_grid:
+    if site.table.axes:
         raise SchemaError(f"{site.table} is a grid, so a {maker} cannot {site.verb} its rows")
     if is_merge and not site.table.relation.__primary_key__:
         raise SchemaError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from relalg.backends.grid import GridAddressing
 from relalg.runtime.context import Context
 from relalg.staging import messages
 from relalg.staging.errors import DataError
@@ -39,6 +40,8 @@ class Handle:
         return f"{self.rows.table}[{'gone' if found is None else found}]"
 
     def _found(self, number: int | None) -> int:
+        if number is None and self.rows.table.is_sparse:
+            raise DataError(f"the cell {self.coordinates()} of {self.rows.table} is not active")
         if number is None:
             raise DataError(
                 f"this row of {self.rows.table} has been deleted or replaced. Take another from "
@@ -98,7 +101,9 @@ class Handle:
 
     def read(self, column: Column) -> Any:
         with self.context.access("reading a row", flushes=False) as storage:
-            parts, values = [], self.context.executor.read_row(column, self)
+            parts, values = [], [0] * len(column.slots)
+            if not (self.rows.table.is_sparse and self.is_gone):
+                values = self.context.executor.read_row(column, self)
             for leaf, value in zip(kinds.leaves(column.kind), values, strict=True):
                 if not isinstance(leaf, KeyKind):
                     parts.append(typed(const(leaf.type, value)))
@@ -116,10 +121,11 @@ class Handle:
             return self._rows_at(storage.rows(inverse.table), found)
 
     def coordinates(self) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(self.row_id, self.rows.shape)))
+        return tuple(map(int, np.unravel_index(self.stable_id, self.rows.extent)))
 
     def cell(self, table: Table, coordinates: Sequence[int]) -> Any:
         rows = self.context.storage.rows(table)
-        if rows.grid is None or not rows.count:
+        if not rows.table.axes or rows.is_empty_grid:
             raise DataError(f"{rows.table} has no cells. Add it with a shape")
-        return Handle.of(self.context, rows, int(rows.grid.id_of_cell(coordinates))).row()
+        grid = GridAddressing(rows.extent, rows.table.periodic, 1)
+        return Handle(self.context, rows, int(grid.id_of_cell(coordinates))).row()

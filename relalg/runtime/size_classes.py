@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable
 from typing import Generic, TypeVar
 
 from relalg.runtime.context import Context
+from relalg.runtime.sparse_cells import Premises
 from relalg.staging.ir.types import Column
 from relalg.staging.stage import Staged
 from relalg.storage.tables import ColumnData, Dependent, TableData
@@ -35,6 +36,7 @@ class SizeClassCache(Generic[_T]):
         self._rigid: set[TableData] = set()  # a binding is for their present rows alone
         self._swept: set[TableData] = set()
         self._keys: list[ColumnData] = []  # whose checks are dropped while they are all set
+        self._sparse = Premises(self._storage, [])
 
     @property
     def is_current(self) -> bool:
@@ -48,18 +50,21 @@ class SizeClassCache(Generic[_T]):
             self._kept = {}
             self._analyse(every)
             self._epoch = self._storage.epoch
+        if self._sparse.grids:  # their earlier states seldom come back
+            self._kept = {}
         self._kept = dict(list(self._kept.items())[1 - _MOST_KEPT :]) | {self._premises(): bound}
         return bound
 
     def depend(self, dependent: Dependent) -> None:
         """Mark something as valid, until the epoch or the rows of one of the tables change."""
-        for rows in self._tables:
+        for rows in (*self._tables, *self._sparse.grids):
             rows.dependents.add(dependent)
         dependent.epoch = self._epoch
 
     def _analyse(self, every: Collection[Staged]) -> None:
         storage, each = self._storage, [staged.effects for staged in every]
         self._tables = list({storage.rows(t): None for effects in each for t in effects.tables})
+        self._sparse = Premises(storage, [staged.program for staged in every])
         self._swept = {storage.rows(staged.program.table) for staged in every}
         accesses = [a for effects in each for a in effects.accesses]
         self._rigid = {  # an accumulator has its table's size
@@ -83,4 +88,5 @@ class SizeClassCache(Generic[_T]):
             if rows.is_output
         ]
         outputs = [rows.is_output for rows in self._tables]
-        return *outputs, *sizes, *[key.check_complete() for key in self._keys if key.rows.is_output]
+        complete = [key.check_complete() for key in self._keys if key.rows.is_output]
+        return *outputs, *sizes, *complete, self._sparse.now()

@@ -15,6 +15,7 @@ from relalg.backends.memory import BLOCK, Selection
 from relalg.runtime.colour_tasks import coloured, store_by_colour
 from relalg.runtime.context import Context
 from relalg.runtime.size_classes import nominal
+from relalg.runtime.sparse_cells import lowering_for
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Effects, effects_of
 from relalg.staging.errors import DataError
@@ -28,6 +29,7 @@ from relalg.storage import layouts, locality, resizing
 from relalg.storage.copies import make_copies
 from relalg.storage.sliced_ell import try_slicing
 from relalg.storage.sliced_index import is_worth_indexing, try_indexing
+from relalg.storage.sparse import SparseRows
 from relalg.storage.storage import Storage
 from relalg.typed import kinds
 
@@ -104,9 +106,14 @@ def specialise(
         if context.device.reads_indices and not is_once:
             _index(storage, program, effects)
         layouts.pack_gathered(storage, effects, _visits(storage, program, ids))
+    if lowering := lowering_for(storage, program, context.device.lanes, is_whole=ids is None):
+        program, effects = _variant(program, lowering, partial(lowering.apply, program))
     table = storage.rows(program.table)
     is_elastic = ids is None and table.is_output and context.device.optimises and not is_sweep
-    rows = Selection.first(nominal(table.count)) if is_elastic else table.selection(ids)
+    if lowering and lowering.by_blocks and isinstance(table, SparseRows):
+        rows = table.whole_blocks()
+    else:
+        rows = Selection.first(nominal(table.count)) if is_elastic else table.selection(ids)
     task = task_of(storage, program, effects, rows, ids is None, is_elastic=is_elastic)
     return coloured(storage, context.device, staged, ids, task) if is_sweep else task
 

@@ -27,6 +27,7 @@ from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.ir.unit import ITEMS, UNIT
 from relalg.storage.indices import InverseIndex
 from relalg.storage.reach import reach
+from relalg.storage.sparse import SparseRows, check_keys_of
 from relalg.storage.tables import ColumnData, PendingUpdates, Style, TableData, Use, grid_style
 
 
@@ -87,7 +88,10 @@ class Storage:
 
     def add(self, table: Table, shape: tuple[int, ...]) -> TableData:
         self.check_new(table)
-        self.tables[table] = TableData(table, shape)
+        for rows in self.tables.values() if table.is_sparse else ():
+            for column in rows.columns:
+                check_keys_of(column, [table])
+        self.tables[table] = (SparseRows if table.is_sparse else TableData)(table, shape)
         self.tables[table].maintainer = self.maintainer
         self.invalidate()
         return self.tables[table]
@@ -140,15 +144,22 @@ class Storage:
     def rows(self, table: Table) -> TableData:
         if table is UNIT or table is ITEMS:
             return self._unit if table is UNIT else self._items
+        if table.is_internal:
+            return next(x.entries for x in self.sparse_grids if x.entries.table is table)
         found = self.tables.get(self.resolve(table))
         if found is None:
             raise SchemaError(f"the store has no {table}. Add it first: store.add({table}, size)")
         return found
 
+    @property
+    def sparse_grids(self) -> list[SparseRows]:
+        return [rows for rows in self.tables.values() if isinstance(rows, SparseRows)]
+
     def column(self, column: Column) -> ColumnData:
         rows = self.rows(column.table)
         rows.refresh()
         if column not in rows.columns:
+            check_keys_of(column, self.tables)
             style = self.pins.get(rows) or self._first_style(rows, column)
             data = rows.columns[column] = ColumnData(column, rows, style)
             data.is_pinned = rows in self.pins
@@ -158,11 +169,14 @@ class Storage:
         """A field is taken to be streamed, until a kernel shows otherwise."""
         if self.optimises and rows.grid:
             return grid_style(column, Use(0))
-        streams = self.optimises and (rows.is_output or not rows.pinned)
+        streams = self.optimises and (rows.is_output or rows.table.is_sparse or not rows.pinned)
         return Style.BLOCKS if streams else Style.RECORDS
 
     def places(self, column: Column) -> list[Place]:
-        return self.scratch[column] if column.table is ITEMS else self.column(column).places
+        if not column.table.is_internal:
+            return self.column(column).places
+        of_grids = (rows.array(column) for rows in self.sparse_grids)
+        return self.scratch.get(column) or next(filter(None, of_grids))
 
     def register(self, register: Register) -> Buffer:
         if register not in self._registers:

@@ -112,6 +112,11 @@ class TableData:
         self._positions: NDArray[np.int32] | None = None
 
     @property
+    def extent(self) -> tuple[int, ...]:
+        """The size that it was added with. A sparse grid's `shape` counts its active cells."""
+        return self.shape
+
+    @property
     def is_empty_grid(self) -> bool:
         """No coordinates can be clamped or wrapped into such a grid."""
         return self.grid is not None and not self.count
@@ -151,6 +156,9 @@ class TableData:
         self._stable_ids, self._by_stable_id, self.next_stable_id = stable_ids, None, next_stable_id
         self.generation += has_changed
         self.set_order(row_ids)
+        self.unbind()
+
+    def unbind(self) -> None:
         for dependent in self.dependents:
             dependent.epoch = -1
         self.dependents.clear()
@@ -246,6 +254,12 @@ class TableData:
     def forget_positions(self) -> None:
         """Free the table that `positions_of` keeps, which is as large as a field."""
         self._positions = None
+
+    def coordinates(self, ids: NDArray[Any]) -> NDArray[np.int32]:
+        """Those of a grid's cells, with a row for each axis."""
+        if not len(ids):
+            return np.zeros((self.table.axes, 0), np.int32)
+        return np.array(np.unravel_index(self.stable_ids_of(ids), self.extent), np.int32)
 
     def in_host_order(self, stored: NDArray[Any]) -> NDArray[Any]:
         """An array by position, shaped (..., blocks, BLOCK), as the host sees it. It may be a

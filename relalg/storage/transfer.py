@@ -57,7 +57,8 @@ def prepare_slots(
     def load() -> None:
         column.version += 1
         is_uniform = column.rows.count and not any(any(slot.strides) for slot in slots)
-        if column.mirror and is_uniform and not column.key_slots:
+        has_zeros = column.rows.table.is_sparse  # in its holes
+        if column.mirror and is_uniform and not (column.key_slots or has_zeros):
             column.mirror.fill(column.places, [slot.flat[0] for slot in slots])
             return
         if column.places[0].neighbours <= len(column.places):

@@ -12,7 +12,6 @@ from relalg.staging.analysis.stencils import Stencil, Stencils
 from relalg.staging.errors import EffectError
 from relalg.staging.ir import dialects, shaders
 from relalg.staging.ir.types import Column, Inverse, Register, Table
-from relalg.staging.ir.unit import ITEMS
 from relalg.staging.source import Position
 
 Mode: TypeAlias = Literal["read", "write", "invert"] | ir.Reduction
@@ -174,7 +173,7 @@ def effects_of(program: ir.Program, *, as_kernel: bool = False) -> Effects:
 
 
 def _is_scratch(target: Column | Register) -> bool:
-    return isinstance(target, Column) and target.table is ITEMS
+    return isinstance(target, Column) and target.table.is_internal
 
 
 def with_accesses(

@@ -53,14 +53,21 @@ class Table:
     name: str
     relation: type[Any]
     periodic: tuple[bool, ...] = ()  # an entry for each axis of a grid
+    is_sparse: bool = False
 
     @property
     def is_grid(self) -> bool:
-        return bool(self.periodic)
+        """Whether it is a dense one. To a device, a sparse grid is a plain table with holes."""
+        return bool(self.periodic) and not self.is_sparse
+
+    @property
+    def is_internal(self) -> bool:
+        """Whether it is the library's own, and in no schema."""
+        return self.relation is RowBase
 
     @property
     def axes(self) -> int:
-        """How many a grid has. Any other table has none."""
+        """How many a grid has, dense or sparse. Any other table has none."""
         return len(self.periodic)
 
     def __str__(self) -> str:

@@ -41,7 +41,7 @@ def verify(program: ir.Program) -> None:
         raise AssertionError(f"a program of the kind {program.kind!r} is over {program.table}")
     kinds = {program.kind}
     columns = (getattr(node, "column", None) for node in ir.walk(program.body))
-    if program.kind == "rows" and any(column and column.table is ITEMS for column in columns):
+    if program.kind == "rows" and any(column and column.table.is_internal for column in columns):
         kinds.add("items")  # it has the library's code for an auxiliary structure
     _Verifier(kinds, (program.row, *program.parameters)).block(program.body, frozenset())
 

@@ -69,7 +69,7 @@ class Accumulator:
     @property
     def keeps_flags(self) -> bool:
         """Whether the code can flag the rows that it touches, so that only those are folded."""
-        return self.table.is_grid
+        return bool(self.table.axes)
 
     def neutral(self, lanes: int) -> LlvmValue:
         return constant(element(self.kind).times(lanes), identity(self.reduction, self.kind))

@@ -1,0 +1,90 @@
+"""Reads the neighbours of a sparse grid's cells with plain loads and shuffles.
+
+`staging/passes/sparse_cells.py` writes such a position as `tile * width + lane`. The lane is a
+constant for each of our lanes, and so is its choice among a few tiles, which are scalars.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from relalg.backends.cpu.access import Positions, Slot
+from relalg.backends.cpu.cells import VectorCells
+from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.llvm import I32, I64, LlvmValue
+from relalg.staging import ir
+from relalg.staging.ir import operations
+
+
+class TileCells(VectorCells):
+    """For the vector of a sparse grid's rows that begins at `start`."""
+
+    def __init__(self, lanes: Lanes, program: ir.Program, start: LlvmValue) -> None:
+        super().__init__(lanes)
+        self._start, self._low = start, lanes.width.bit_length() - 1
+        self._numbers: dict[ir.Node, list[Any]] = {}  # the values that depend on the lane alone
+        self._shifts: dict[ir.Node, int] = {}
+        for node in ir.walk(program.body):
+            match node:
+                case ir.Op(args=(ir.Op(name="cast", args=(program.row,)), ir.Const(value=k))):
+                    if node.name == "shr" and k >= self._low:
+                        self._shifts[node] = int(k)
+                    elif node.name == "and" and k == lanes.width - 1:
+                        self._numbers[node] = list(np.arange(lanes.width, dtype=np.int32))
+                case ir.Op() if any(x in self._numbers for x in node.args):
+                    self._evaluate(node)
+        self.uniform |= set(self._shifts)
+
+    def _evaluate(self, node: ir.Op) -> None:
+        width = self._lanes.width
+        args = [
+            [x.value] * width if isinstance(x, ir.Const) else self._numbers.get(x, [])
+            for x in node.args
+        ]
+        if all(args):
+            self._numbers[node] = [operations.evaluate(node, x) for x in zip(*args, strict=True)]
+
+    def scalar(self, node: ir.Value, scalar_of: Callable[[ir.Value], LlvmValue]) -> LlvmValue:
+        return self._fn.cast("trunc", self._fn.binary("lshr", self._start, self._shifts[node]), I32)
+
+    def shuffled(
+        self, key: ir.Op, vector: LlvmValue, scalars: dict[ir.Value, LlvmValue]
+    ) -> Positions | None:
+        match key.args:
+            case (
+                ir.Op(name="or", args=(ir.Op(name="shl", args=(tile, ir.Const(value=k))), lane)),
+            ):
+                places = [int(x) for x in self._numbers.get(lane, ())]
+                tiles = [self._tile(tile, i) for i in range(len(places))]
+                is_inside = places and min(places) >= 0 and max(places) < self._lanes.width
+                if is_inside and k == self._low and all(x in scalars for x in tiles):
+                    sources = [scalars[x] for x in tiles]
+                    return Positions(vector, load=functools.partial(self._load, sources, places))
+        return None
+
+    def _tile(self, tile: ir.Value, lane: int) -> ir.Value:
+        while isinstance(tile, ir.Op) and tile.name == "select" and tile.args[0] in self._numbers:
+            tile = tile.args[1 if self._numbers[tile.args[0]][lane] else 2]
+        return tile
+
+    def _load(
+        self, tiles: list[LlvmValue], places: list[int], slot: Slot, _: Callable[[], LlvmValue]
+    ) -> LlvmValue:
+        fn, lanes, width = self._fn, self._lanes, self._lanes.width
+
+        def rows(tile: LlvmValue) -> Positions:
+            start = fn.binary("shl", fn.cast("zext", tile, I64), self._low)
+            return lanes.consecutive(start, streams=True)  # blocks are mostly in C order
+
+        result, picks = None, places
+        for tile in dict.fromkeys(tiles):
+            found = lanes.memory.once(("tile", tile), functools.partial(rows, tile))
+            values = lanes.memory.load(slot, found, None)
+            picks = [width + places[i] if x == tile else picks[i] for i, x in enumerate(tiles)]
+            result, picks = fn.shuffle(result or values, values, picks), list(range(width))
+        assert result is not None
+        return result

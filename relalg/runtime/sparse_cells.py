@@ -1,0 +1,71 @@
+"""Fits a program's cells of sparse grids to the blocks that a store has."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from relalg.staging import ir
+from relalg.staging.ir.sparse import Geometry
+from relalg.staging.ir.types import Table
+from relalg.staging.passes.sparse_cells import (
+    interior,
+    lower_sparse_cells,
+    skip_inactive,
+    sparse_grids,
+)
+from relalg.storage.sparse import SparseRows
+from relalg.storage.storage import Storage
+
+
+class Lowering(NamedTuple):
+    """All that the lowered code depends on."""
+
+    shapes: tuple[tuple[Table, Geometry], ...]
+    lanes: int
+    at_walls: bool
+    by_blocks: bool  # it runs over whole blocks, since ragged runs cost a wrong branch each
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        program = skip_inactive(program) if self.by_blocks else program
+        return lower_sparse_cells(program, dict(self.shapes), self.lanes, at_walls=self.at_walls)
+
+
+def _grids(storage: Storage, program: ir.Program) -> Iterator[SparseRows]:
+    for table in sparse_grids(program) if storage.sparse_grids else ():
+        rows = storage.rows(table)
+        assert isinstance(rows, SparseRows)
+        yield rows
+
+
+def lowering_for(
+    storage: Storage, program: ir.Program, lanes: int, *, is_whole: bool
+) -> Lowering | None:
+    """None for a program that uses no sparse grid."""
+    grids, at_walls = list(_grids(storage, program)), False
+    for rows in grids:
+        if rows.table is program.table and len(rows.active) > 1:
+            for axis, (low, high) in interior(program, rows.geometry).items():
+                origins = rows.origins[axis, 1:]
+                at_walls |= bool(origins.min() < low or origins.max() > high)
+    shapes = tuple((rows.table, rows.geometry) for rows in grids)
+    by_blocks = is_whole and lanes > 1 and program.table.is_sparse
+    return Lowering(shapes, lanes, at_walls, by_blocks) if grids else None
+
+
+class Premises:
+    """What a binding of some programs assumes of the sparse grids that they use."""
+
+    def __init__(self, storage: Storage, programs: list[ir.Program]) -> None:
+        self.grids = list({rows: None for x in programs for rows in _grids(storage, x)})
+        nodes = [node for x in programs if self.grids for node in ir.walk(x.body)]
+        named = [node.args[0] for node in nodes if isinstance(node, ir.RowId)]
+        named += [value for x in programs for value in (x.row, *x.parameters)]
+        self._listed = {value.type for value in named}
+
+    def now(self) -> Hashable:
+        """Code that only finds cells by their coordinates stays bound while those come and go."""
+        return tuple(
+            (rows.capacity, rows.entries.capacity, rows.table in self._listed and rows.orders)
+            for rows in self.grids
+        )

@@ -1,0 +1,85 @@
+"""Splits a kernel that activates cells of sparse grids into an inspector and an executor.
+
+The inspector is the slice of the kernel that finds those cells. It changes nothing, so their blocks
+can be allocated, or refused, before the executor reduces into them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from relalg.staging import ir
+from relalg.staging.ir.sparse import ACTIVATE
+from relalg.staging.ir.types import Scalar, Table
+from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.expand import expand
+from relalg.staging.passes.fma import contract
+from relalg.staging.passes.pipeline import ir_pass
+from relalg.staging.passes.promote import promote_own_fields
+from relalg.staging.passes.rebuild import rebuild
+
+_STORES = ir.StoreField, ir.StoreFieldAt
+_TRUE = ir.Const(Scalar.BOOL, np.True_)
+
+
+def activation(cell: ir.Value) -> ir.StoreField:
+    return ir.StoreField(ACTIVATE, 0, "or", args=(cell, _TRUE))
+
+
+def _activates(node: ir.Node, row: ir.Value) -> bool:
+    if not isinstance(node, _STORES) or node.args[0] is row:
+        return False
+    return node.column is ACTIVATE or node.column.table.is_sparse
+
+
+def activated_grids(program: ir.Program) -> list[Table]:
+    nodes = (node for node in ir.walk(program.body) if _activates(node, program.row))
+    return list({ir.table_of(node.args[0]): None for node in nodes})
+
+
+def _rounded(program: ir.Program) -> ir.Program:
+    """Choose the multiply-adds before slicing, so that both parts find the same cells."""
+    return dataclasses.replace(contract(program), contracts=False)
+
+
+@ir_pass
+def inspector(program: ir.Program) -> ir.Program:
+    program, end, row = _rounded(program), ir.Label(), program.row
+    wanted = [any(_activates(x, row) for x in ir.walk((node,))) for node in program.body]
+    body = program.body[: len(wanted) - wanted[::-1].index(True)]
+    loaded = {x.column for x in ir.walk(body) if isinstance(x, ir.LoadField | ir.LoadFieldAt)}
+    spreads = tuple(x for x in ir.walk(body) if isinstance(x, ir.Spread))
+    confined = set(ir.walk(spreads))  # no jump leaves a Spread
+
+    def sliced(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if _activates(node, row):
+            return [activation(node.args[0])]
+        if isinstance(node, _STORES):  # what a row reads back of its own goes into variables below
+            return [node] if node.args[0] is row and node.column in loaded else []
+        if isinstance(node, ir.Fail) and original not in confined:  # the executor reports it
+            return [ir.Leave(end)]
+        return [] if isinstance(node, ir.StoreGlobal | ir.Print | ir.Append) else [node]
+
+    program = rebuild(dataclasses.replace(program, body=body), sliced)
+    written = {x.column for x in ir.walk(program.body) if isinstance(x, _STORES)}
+    scoped = dataclasses.replace(program, body=(ir.Scope(end, blocks=(program.body,)),))
+    program = promote_own_fields(expand(scoped, lambda x: getattr(x, "column", None) in written))
+    body = tuple(x for x in program.body if not isinstance(x, _STORES) or _activates(x, row))
+    name = f"{program.name}: finding cells"
+    return eliminate_dead_code(dataclasses.replace(program, name=name, body=body))
+
+
+@ir_pass
+def executor(program: ir.Program, *, marks: bool) -> ir.Program:
+    """With `marks` it activates the cells that it reduces into, in case it rounds otherwise than
+    the inspector did."""
+
+    def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if isinstance(node, _STORES) and node.column is ACTIVATE:
+            return []
+        is_marked = marks and _activates(node, program.row)
+        return [activation(node.args[0]), node] if is_marked else [node]
+
+    return eliminate_dead_code(rebuild(_rounded(program), replace))
