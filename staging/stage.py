@@ -32,7 +32,7 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fuse_arrays import fuse_arrays
 from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
-from relalg.staging.passes.sparse_cells import sparse_grids
+from relalg.staging.analysis.sparse import sparse_grids
 from relalg.staging.source import Position, defined_at, positions
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards
@@ -107,7 +107,7 @@ def stage(
                 program = _record(trace, name, function, table, arguments, kind)
             program = replace(program, is_sweep=is_sweep)
             verify(program)
-            if rules is not None or kind != "rows":
+            if rules is not None or kind != "rows" or is_sweep:
                 _refuse_sparse_grids(program)
             if trace.role != "kernel":  # the prover and edits know only plain loops
                 program = eliminate_dead_code(expand(program))
@@ -115,7 +115,7 @@ def stage(
                 program = narrow_counters(tabulate_constants(eliminate_dead_code(program)))
             program = eliminate_common_values(program, forwards_keys=forwards_keys)
             program = eliminate_dead_code(program)
-            may_sweep = takes_auxiliaries and not trace.auxiliaries
+            may_sweep = takes_auxiliaries and not (trace.auxiliaries or sparse_grids(program))
             program, effects = rules(program) if rules else _kernel_rules(program, may_sweep)
             if trace.auxiliaries:
                 listed = (table for x in trace.auxiliaries for table in x.tables)

@@ -13,15 +13,8 @@ from relalg.algebra.spaces import Space
 from relalg.backends.grid import stepped
 from relalg.staging.analysis.stencils import Affine
 from relalg.staging.errors import DataError, SchemaError
+from relalg.storage.reach import check_dense
 from relalg.storage.tables import TableData
-
-
-def check_dense(grid: Space) -> None:
-    if isinstance(grid, TableData) and grid.table.is_sparse:
-        raise SchemaError(
-            f"a map cannot follow offsets in the sparse grid {grid.table}, since they may lead to "
-            "cells that are no rows. Use activate or is_active in a kernel"
-        )
 
 
 def moved(source: TableData, step: Affine, target: TableData, ids: Ids) -> Ids:
@@ -49,7 +42,8 @@ def _step(grid: TableData, offset: Any) -> Affine:
 
 def shifted(grid: Space, offsets: Any, ids: Ids) -> Pairs:
     """Pair each of these cells with the cell at each offset."""
-    check_dense(grid)
+    if isinstance(grid, TableData):
+        check_dense(grid.table)
     if not isinstance(grid, TableData) or not grid.grid:
         raise SchemaError(f"offsets need a grid, and {grid.table} is none. Use a map of its keys")
     if not np.iterable(offsets):

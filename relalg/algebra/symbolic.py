@@ -10,7 +10,7 @@ import numpy as np
 from relalg.algebra.pairs import Ids
 from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError, SchemaError
-from relalg.storage.reach import target_of
+from relalg.storage.reach import check_dense, target_of
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 
@@ -28,6 +28,7 @@ def isl_map(
     except ImportError:
         raise ImportError("symbolic maps need islpy: pip install 'relalg-sim[isl]'") from None
     for rows in (start, end):
+        check_dense(rows.table)
         if not rows.table.is_grid:
             raise SchemaError(
                 f"symbolic maps need grids, and {rows.table} is none. Use reads() or writes()"

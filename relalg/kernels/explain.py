@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from relalg.backends.commands import Task
 from relalg.backends.device import Device, SlowPath
 from relalg.backends.memory import BLOCK, SliceForm
+from relalg.runtime import sparse_cells
 from relalg.runtime.auxiliaries import prepare_auxiliaries
 from relalg.runtime.colour_tasks import why_unsorted
 from relalg.runtime.colouring import colours_of
@@ -20,10 +21,12 @@ from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError, DeviceError
 from relalg.staging.ir.printer import show
 from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.passes.activation import activated_grids
 from relalg.staging.source import NOWHERE, Position
 from relalg.staging.stage import Staged
 from relalg.storage.layouts import sharers, slow_accesses
 from relalg.storage.sliced_index import slow_queries
+from relalg.storage.sparse import SparseRows
 from relalg.storage.tables import ColumnData, Style
 
 _FORMS = {
@@ -69,6 +72,9 @@ def explain(
         details["scatter"] = gathered + rest
     topics |= {topic: [text] for topic, text in ({"scatter": "none"} | details).items()}
     slow = [(NOWHERE, why) for x in auxiliaries for why in x.slow_paths()]
+    slow += sparse_cells.slow_paths(storage, program)
+    if grids := activated_grids(program):
+        topics["activation"] = [f"an inspector first finds the cells of {x}" for x in grids]
     slow += [(NOWHERE, why) for why in _slow_colours(context, staged, whole)]
     topics["slow"] = slow_lines([*staged.slow, *slow, *_slow_paths(context, task)])
     count = rows.count if ids is None else len(ids)
@@ -165,6 +171,8 @@ def _layout(column: ColumnData) -> str:
 def order_of(context: Context, table: Table) -> str:
     rows = context.storage.rows(table)
     slicing = context.storage.slicings.get(rows)
+    if isinstance(rows, SparseRows):
+        return rows.summary()
     if slicing is not None:
         how = _FORMS[slicing.slices.form].format(_step(slicing.inverse))
         return f"{how}, {1 - rows.count / rows.capacity:.0%} holes"

@@ -145,6 +145,8 @@ def _particles(rows: Set[Any], values: Any, at: Any) -> Mesh:
 
 def _grid(rows: Set[Any], values: Any) -> GridValues:
     table = data_of(rows).rows
+    if table.table.is_sparse:
+        raise DataError(f"{table.table} is a sparse grid. Give store.coordinates(cells) as at=")
     if not table.table.is_grid:
         raise DataError(f"{table.table} is no grid. Give its positions as at=, or pass its mesh")
     if not table.count:

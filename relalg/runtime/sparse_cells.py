@@ -8,12 +8,9 @@ from typing import NamedTuple
 from relalg.staging import ir
 from relalg.staging.ir.sparse import Geometry
 from relalg.staging.ir.types import Table
-from relalg.staging.passes.sparse_cells import (
-    interior,
-    lower_sparse_cells,
-    skip_inactive,
-    sparse_grids,
-)
+from relalg.staging.analysis.sparse import fixed_offsets, interior, sparse_grids
+from relalg.staging.passes.sparse_cells import lower_sparse_cells, skip_inactive
+from relalg.staging.source import NOWHERE, Position
 from relalg.storage.sparse import SparseRows
 from relalg.storage.storage import Storage
 
@@ -51,6 +48,19 @@ def lowering_for(
     shapes = tuple((rows.table, rows.geometry) for rows in grids)
     by_blocks = is_whole and lanes > 1 and program.table.is_sparse
     return Lowering(shapes, lanes, at_walls, by_blocks) if grids else None
+
+
+def slow_paths(storage: Storage, program: ir.Program) -> Iterator[tuple[Position, str]]:
+    """The cells that a kernel over a sparse grid finds lane by lane."""
+    if not program.table.is_sparse:
+        return
+    linked = fixed_offsets(program)
+    for node in ir.walk(program.body):
+        if isinstance(node, ir.Cell) and node.type is program.table and node not in linked:
+            why = "are looked up in its page table. Only a constant offset is a plain load"
+            yield node.position, f"cells of {node.type} {why}"
+    if (lowering := lowering_for(storage, program, 1, is_whole=False)) and lowering.at_walls:
+        yield NOWHERE, f"blocks at the walls of {program.table} look up each neighbour"
 
 
 class Premises:

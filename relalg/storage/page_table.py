@@ -40,7 +40,7 @@ class PageTable(NamedTuple):
         return np.asarray(found)
 
     def blocks_of(self, cells: Coordinates) -> NDArray[np.int32]:
-        return self.entries[self.entries_of(cells)]
+        return self.entries.take(self.entries_of(cells))
 
     def corners_of(self, entries: NDArray[Any]) -> Coordinates:
         """The first cell of the page or block to which each entry leads."""

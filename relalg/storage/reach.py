@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from relalg.backends.grid import stepped
 from relalg.backends.memory import BLOCK, Reach, Selection, Slices
 from relalg.staging.analysis.stencils import Affine, Follow, Path
-from relalg.staging.errors import DataError, StagingError
+from relalg.staging.errors import DataError, SchemaError, StagingError
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Table
 from relalg.storage.tables import ColumnData, TableData, slabs
 
@@ -60,9 +60,19 @@ def reach(storage: Tables, start: TableData, path: Path, rows: Selection) -> Rea
     return found
 
 
+def check_dense(table: Table) -> None:
+    if table.is_sparse:
+        raise SchemaError(
+            f"a map cannot follow offsets in the sparse grid {table}, since they may lead to cells "
+            "that are no rows. Use activate or is_active in a kernel"
+        )
+
+
 def target_of(storage: Tables, source: TableData, step: Affine) -> TableData:
     """The grid that a step leads to, if the step is sure to be what the kernel computes."""
     target = storage.rows(step.table)
+    for rows in source, target:
+        check_dense(rows.table)
     if _may_overflow(source, step):
         raise StagingError(
             f"an index into {step.table} may overflow 32 bits, so its cell is known only when "

@@ -69,21 +69,21 @@ def _load(places: Sequence[Place], values: Any) -> None:
     places[0].buffer.fill(records)
 
 
-def _positions(masks: NDArray[np.uint64]) -> NDArray[np.intp]:
-    return np.flatnonzero(np.unpackbits(masks.view(np.uint8), bitorder="little").view(bool))
+def _bits(masks: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    return np.unpackbits(masks.view(np.uint8), bitorder="little").view(bool)
 
 
 def _labels(geometry: Geometry, capacity: int, origins: Coordinates, masks: Any) -> Labels:
-    positions, shape = _positions(masks), geometry.shape
+    positions, shape = np.flatnonzero(_bits(masks)), geometry.shape
     steps = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
     within = steps @ geometry.digits(np.arange(SIZE))
     keys = (steps @ origins)[positions >> BITS] + within[positions & SIZE - 1]
     ranked = np.argsort(keys)
-    positions, row_ids = positions[ranked].astype(np.int32), Buffer(4 * capacity)
+    by_id, row_ids = positions[ranked].astype(np.int32), Buffer(4 * capacity)
     order = row_ids.data.view(np.int32)
     order[:] = NO_ROW
-    order[positions] = np.arange(len(positions), dtype=np.int32)
-    return Labels(positions, keys[ranked], row_ids)
+    order[by_id] = np.arange(len(positions), dtype=np.int32)
+    return Labels(by_id, keys[ranked], row_ids)
 
 
 class SparseRows(TableData):
@@ -121,10 +121,26 @@ class SparseRows(TableData):
         assert isinstance(self._row_ids, Deferred)
         return np.asarray(self._row_ids.labels.positions[ids])
 
+    def put(self, stored: NDArray[Any], values: NDArray[Any]) -> None:
+        if self.count and not values.strides[-1]:  # a fill needs no ids
+            is_active = _bits(self.active).reshape(-1, BLOCK)
+            np.copyto(stored[..., : len(is_active), :], values[..., :1, None], "unsafe", is_active)
+        else:
+            super().put(stored, values)
+
+    def summary(self) -> str:
+        blocks = len(self.active) - 1
+        return f"{self._blocks(blocks)}, {self.count / max(SIZE * blocks, 1):.0%} active"
+
+    def _blocks(self, count: int) -> str:
+        return (
+            f"{count:,} blocks of {' x '.join([str(self.geometry.side)] * self.table.axes)} cells"
+        )
+
     def whole_blocks(self) -> Selection:
         """All the cells of the blocks that exist, active or not."""
-        every = Selection.first(SIZE * len(self.active))
-        return Selection(*(part[SIZE // BLOCK :] for part in every))
+        blocks, masks = Selection.first(SIZE * len(self.active))
+        return Selection(blocks[SIZE // BLOCK :], masks[SIZE // BLOCK :])
 
     def array(self, column: Column) -> list[Place] | None:
         """The memory of one of `names`. Links are kept from their first use on."""
@@ -138,7 +154,7 @@ class SparseRows(TableData):
     def _linked(self, step: Sequence[int]) -> NDArray[np.int32]:
         """A link is never followed across a wall, so every axis may wrap."""
         moved, sizes = self.origins.copy(), np.maximum(self.extent, 1).tolist()
-        for axis in np.flatnonzero(step):
+        for axis in np.flatnonzero(step).tolist():
             moved[axis] = (moved[axis] + step[axis] * self.geometry.side) % sizes[axis]
         return self.pages.blocks_of(moved)
 
@@ -182,10 +198,9 @@ class SparseRows(TableData):
         more = size - SIZE * held  # the fields move, so the old ones do not count
 
         def refusal(why: str) -> DataError:
-            block = " x ".join([str(self.geometry.side)] * self.table.axes)
             return DataError(
-                f"the sparse grid {self.table} would grow to {blocks - 1:,} blocks of {block} "
-                f"cells or more, and need about {size / 2**30:.1f} GiB, but {why}. Nothing has "
+                f"the sparse grid {self.table} would grow to {self._blocks(blocks - 1)} or "
+                f"more, and need about {size / 2**30:.1f} GiB, but {why}. Nothing has "
                 "changed. Delete the cells that are no longer needed, or look for stray positions"
             )
 

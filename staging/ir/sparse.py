@@ -53,9 +53,9 @@ class Geometry(NamedTuple):
         return level
 
     def top_page(self, coordinates: Any) -> Any:
-        shift, number = self.bits * (self.top + 1), None
-        for x, count in zip(coordinates, self.pages_across(self.top), strict=True):
-            number = x >> shift if number is None else number * count + (x >> shift)
+        number, *others = (x >> self.bits * (self.top + 1) for x in coordinates)
+        for x, count in zip(others, self.pages_across(self.top)[1:], strict=True):
+            number = number * count + x
         return number + 1
 
     def place(self, coordinates: Any, level: int) -> Any:

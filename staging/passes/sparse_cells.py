@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from relalg.staging import ir
+from relalg.staging.analysis.sparse import FARTHEST, Offset, displaced, fixed_offsets, interior, is_sparse
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.inlining import Inliner
 from relalg.staging.ir.sparse import ACTIVATE, BITS, IS_ACTIVE, Geometry, arrays_of
@@ -24,70 +25,10 @@ from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
 
 _T = TypeVar("_T")
-Offset: TypeAlias = tuple[int, ...]
 Choice: TypeAlias = tuple[Expr | None, _T, _T]
 """A test, with what holds where it passes and where it fails. With no test, the first holds."""
 
-_FARTHEST = 1 << 20  # offsets that follow links
 _LITTLE = 200  # nodes
-
-
-def is_sparse(kind: object) -> bool:
-    return isinstance(kind, Table) and kind.is_sparse
-
-
-def sparse_grids(program: ir.Program) -> dict[Table, ir.Node]:
-    """The sparse grids that a program uses, each with a node that does."""
-    nodes = (*ir.walk(program.body), program.row, *program.parameters)
-    found: dict[Table, ir.Node] = {}
-    for node in nodes:
-        kinds = (x.type for x in (node, *node.args) if isinstance(x, ir.Value))
-        for kind in (*kinds, getattr(node, "table", None)):
-            if isinstance(kind, Table) and kind.is_sparse:
-                found.setdefault(kind, node)
-    return found
-
-
-def _displaced(value: ir.Value) -> tuple[ir.Value, int]:
-    """A coordinate as another one plus a constant, in 32-bit arithmetic."""
-    total = 0
-    while value.type is Scalar.I32:
-        match value:
-            case ir.Op(name="add", args=(x, ir.Const(value=k)) | (ir.Const(value=k), x)):
-                value, total = x, total + int(k)
-            case ir.Op(name="sub", args=(x, ir.Const(value=k))):
-                value, total = x, total - int(k)
-            case _:
-                break
-    return value, total
-
-
-def fixed_offsets(program: ir.Program) -> dict[ir.Value, Offset]:
-    """The cells that are at a fixed offset from the kernel's own, unless a wall is in the way."""
-    found: dict[ir.Value, Offset] = {program.row: (0,) * program.table.axes}
-    for node in ir.walk(program.body):
-        if isinstance(node, ir.Cell) and node.type is program.table:
-            offset = [
-                found[root.args[0]][axis] + step
-                for axis, (root, step) in enumerate(map(_displaced, node.args))
-                if isinstance(root, ir.Coordinate) and root.axis == axis and root.args[0] in found
-            ]
-            if len(offset) == len(node.args) and max(map(abs, offset)) < _FARTHEST:
-                found[node] = tuple(offset)
-    return found
-
-
-def interior(program: ir.Program, geometry: Geometry) -> dict[int, tuple[int, int]]:
-    """For some axes, the least and the greatest origin of a block from which links are right.
-
-    Beyond those a cell may be clamped, or wrapped into another place of a block.
-    """
-    found, offsets = {}, fixed_offsets(program).values()
-    for axis, size in enumerate(geometry.shape):
-        low, high = (end(offset[axis] for offset in offsets) for end in (min, max))
-        if low < high and not (program.table.periodic[axis] and size % geometry.side == 0):
-            found[axis] = -low, size - high - geometry.side if high else size
-    return found
 
 
 @ir_pass
@@ -116,7 +57,7 @@ def lower_sparse_cells(
         return tuple(nodes)
 
     if at_walls:
-        block, tests = Expr(c, program.row).to(Scalar.I32) >> BITS, []
+        block, tests = Expr(c, program.row).to(Scalar.I32) >> BITS, list[Expr]()
         for axis, (low, high) in interior(program, shapes[table]).items():
             origin = c.load(arrays_of(table).origins, block, axis)
             tests += origin >= low, origin <= high
@@ -170,9 +111,10 @@ class _Lowering(Inliner):
         self._steps = defaultdict[Hashable, set[int]](set)
         for node in ir.walk(program.body):
             if isinstance(node, ir.Cell) and node not in offsets:
-                for axis, (root, step) in enumerate(map(_displaced, node.args)):
+                for axis, (root, step) in enumerate(map(displaced, node.args)):
                     self._steps[node.type, axis, root].add(step)
-        self._cells = {x: self._at_position(x) for x in inputs if is_sparse(x.type)}
+        self._cells: dict[ir.Value, _Cell] = {}
+        self._cells |= {x: self._at_position(x) for x in inputs if is_sparse(x.type)}
 
     def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._known:
@@ -271,10 +213,10 @@ class _Lowering(Inliner):
 
     def _corner(self, table: Table, axis: int, given: ir.Value, x: Expr) -> Choice[ir.Value]:
         """A short run of coordinates lies in the blocks of its two ends."""
-        geometry, (root, step) = self._shapes[table], _displaced(given)
+        geometry, (root, step) = self._shapes[table], displaced(given)
         low, high = (end(self._steps[table, axis, root]) for end in (min, max))
         is_ragged = table.periodic[axis] and geometry.shape[axis] % geometry.side
-        if high - low > geometry.side or is_ragged or max(-low, high) >= _FARTHEST or low == high:
+        if high - low > geometry.side or is_ragged or max(-low, high) >= FARTHEST or low == high:
             return None, x.node, x.node
         start = self.get(root)
         first, last = (self._fit(table, axis, start + k if k else start) for k in (low, high))
@@ -365,9 +307,9 @@ class _Lowering(Inliner):
             for corner, part in _parts(cell.corners, mask):
                 shared[cell.table, *corner].append(part)
         if len(shared) < len(cells):
-            for (table, *corner), parts in shared.items():
+            for (table, *at), parts in shared.items():
                 words = (functools.reduce(operator.or_, each) for each in zip(*parts, strict=True))
-                self._reduce(table, self._find(table, *corner).entry, words)
+                self._reduce(table, self._find(table, *at).entry, words)
             return
         for cell, mask in masks.items():
             entry = _chosen(cell.corners, lambda t, *at: self._find(t, *at).entry, cell.table)
