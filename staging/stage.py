@@ -17,6 +17,7 @@ from relalg.staging.analysis.effects import (
     effects_of,
     with_accesses,
 )
+from relalg.staging.analysis.sparse import sparse_grids
 from relalg.staging.capture import rolling, runtime
 from relalg.staging.capture.state import explain
 from relalg.staging.errors import EffectError, RelalgError, StagingError
@@ -32,7 +33,6 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fuse_arrays import fuse_arrays
 from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
-from relalg.staging.analysis.sparse import sparse_grids
 from relalg.staging.source import Position, defined_at, positions
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from relalg.runtime.moves import library_code
 from relalg.staging import ir
 from relalg.staging.analysis.effects import effects_of, with_accesses
+from relalg.staging.analysis.sparse import sparse_grids
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.inlining import Inliner
 from relalg.staging.ir.types import Register, Scalar
@@ -31,6 +32,8 @@ def why_masked(staged: Staged, rounds: Rounds) -> str | None:
     nodes = list(ir.walk(staged.program.body))
     for other in (x for x in staged.auxiliaries if not isinstance(x, Rounds)):
         return f"uses {other.name}"
+    for table in sparse_grids(staged.program):
+        return f"uses the sparse grid {table}"
     if staged.effects.resized:
         return "emits"
     if any(isinstance(node, ir.Print) for node in nodes):

@@ -45,6 +45,8 @@ class Worklist(Set[_R]):
         context.executor.check_alone("a Worklist")
         if is_view(rows.table):
             raise SchemaError(f"{rows.table} is a view, so it cannot have a Worklist")
+        if rows.table.is_sparse:
+            raise SchemaError(f"the sparse grid {rows.table} cannot have a Worklist. Use activate")
         with context.access("making a Worklist"):
             rounds = Rounds(context, name, rows)
             rounds.start(data.listed())

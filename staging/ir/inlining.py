@@ -40,6 +40,12 @@ class Inliner:
             own["number"] = self.values[node.number] = ir.Input(node.number.type)
             own["sums"] = tuple((self._variable(x), how) for x, how in node.sums)
             own["argmins"] = tuple(tuple(map(self._variable, pair)) for pair in node.argmins)
+        elif isinstance(node, ir.Descent):
+            for name, part in vars(node).items():
+                if isinstance(part, ir.Variable):
+                    own[name] = self._variable(part)
+                elif isinstance(part, ir.Input):
+                    own[name] = self.values[part] = ir.Input(part.type)
         elif isinstance(node, ir.Scope | ir.Leave):
             own["label"] = self._own.setdefault(node.label, ir.Label())
         elif isinstance(node, ir.ForEach):

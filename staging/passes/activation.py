@@ -50,8 +50,8 @@ def inspector(program: ir.Program) -> ir.Program:
     wanted = [any(_activates(x, row) for x in ir.walk((node,))) for node in program.body]
     body = program.body[: len(wanted) - wanted[::-1].index(True)]
     loaded = {x.column for x in ir.walk(body) if isinstance(x, ir.LoadField | ir.LoadFieldAt)}
-    spreads = tuple(x for x in ir.walk(body) if isinstance(x, ir.Spread))
-    confined = set(ir.walk(spreads))  # no jump leaves a Spread
+    searches = tuple(x for x in ir.walk(body) if isinstance(x, ir.Spread | ir.Descent))
+    confined = set(ir.walk(searches))  # no jump leaves these
 
     def sliced(original: ir.Node, node: ir.Node) -> list[ir.Node]:
         if _activates(node, row):

@@ -15,7 +15,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from relalg.staging import ir
-from relalg.staging.analysis.sparse import FARTHEST, Offset, displaced, fixed_offsets, interior, is_sparse
+from relalg.staging.analysis.sparse import (
+    FARTHEST,
+    Offset,
+    displaced,
+    fixed_offsets,
+    interior,
+    is_sparse,
+)
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.inlining import Inliner
 from relalg.staging.ir.sparse import ACTIVATE, BITS, IS_ACTIVE, Geometry, arrays_of
@@ -155,6 +162,9 @@ class _Lowering(Inliner):
                 return self._coordinates(cell)[node.axis]
             case ir.LoadField(args=(cell,)) if node.column is IS_ACTIVE:
                 return self._cell_of(cell).is_active
+            case ir.Op(name="cast", args=(cell,)) if is_sparse(cell.type):
+                position = self._cell_of(cell).position.to(Scalar.I32)
+                return (self._coordinates(cell)[0] < 0).pick(NO_ROW, position).to(node.type)
             case ir.Op(name="eq" | "ne", args=(a, b)) if is_sparse(a.type):
                 same = c.every(list(map(Expr.eq, self._coordinates(a), self._coordinates(b))))
                 return same if node.name == "eq" else ~same

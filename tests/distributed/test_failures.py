@@ -18,6 +18,7 @@ from relalg import (
     Float32,
     Global,
     Graph,
+    Grid3,
     Int32,
     KernelError,
     Row,
@@ -252,6 +253,7 @@ def test_what_runs_on_one_rank_says_so(comm):
         lambda: tally.order(nodes),
         graph.run,
         lambda: store.add(Pairs),
+        lambda: store.add(type("Cells", (Grid3,), {}, sparse=True), (8, 8, 8)),
     ):
         with pytest.raises(DeviceError, match="on one rank for now"):
             attempt()

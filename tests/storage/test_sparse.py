@@ -10,6 +10,7 @@ import pytest
 from support.devices import eager_store, waiting_store
 
 from relalg import (
+    Box3,
     DataError,
     DeviceError,
     EffectError,
@@ -28,8 +29,10 @@ from relalg import (
     SchemaError,
     StagingError,
     Store,
+    Tree,
     Vec3f,
     Vec3i,
+    Worklist,
     activate,
     emit,
     floor,
@@ -37,6 +40,7 @@ from relalg import (
     is_active,
     join,
     kernel,
+    length,
     locate,
     operation,
     row_id,
@@ -198,6 +202,34 @@ def test_a_kernel_over_cells_emits_and_searches(device):
         np.testing.assert_array_equal(store[Cells.next], want)
         beyond = [x for x in (at[want > 0] + [1, 0, 0]).tolist() if x not in at.tolist()]
         assert store[Found.at].tolist() == beyond
+
+
+def test_a_worklists_kernel_loops_over_cells_and_deposits_at_the_nearest_point(device):
+    store, cells, points = with_points(Store(device), [[9, 0, 0], [0, 80, 0], [0, 0, 700]])
+    store.activate(Cells, [[0, 0, 600], [0, 70, 0]])
+    front, tree = (
+        Worklist(points.where(points.ids() < 2)),
+        Tree(points, lambda p: Box3.around(p.pos)),
+    )
+
+    @kernel
+    def pull(p: Row[Points]) -> None:
+        last = None
+        for c in cells:
+            at = index(c).astype(Float32)
+            found, _ = tree.nearest(at, lambda q, at=at: length(q.pos - at))
+            if found is not None:
+                locate(Cells, found.pos.astype(Int32)).mass += p.pos.x + 1
+                last = c(0, 0, 1) if p.pos.x > 0 else c
+        if last is not None and last in cells:
+            p.seen = Float32(len(cells))
+            front.add(p)
+
+    pull(front)
+    front.advance()
+    assert store.coordinates(cells).tolist() == [[0, 0, 600], [0, 0, 700], [0, 70, 0], [0, 80, 0]]
+    assert store[Cells.mass].tolist() == [0, 11, 0, 11]
+    assert (store[Points.seen].tolist(), front.ids().tolist()) == ([0, 2, 0], [1])
 
 
 def test_a_cell_that_is_found_from_a_querys_sum_is_activated(device):
@@ -384,6 +416,7 @@ def test_what_a_sparse_grid_cannot_do_is_refused_by_name(tmp_path):
         kernel(in_place)(cells)
     for use, message in [
         (lambda: store.borrow(Cells.mass).__enter__(), "cannot be borrowed"),
+        (lambda: Worklist(cells), "sparse grid Cells cannot have a Worklist"),
         (lambda: store.append(Cells, 1), "store.activate"),
         (lambda: cells.grow([(0, 0, 1)]), "cannot follow offsets"),
         (lambda: smooth.reads(cells, Cells.mass), "cannot follow offsets"),
