@@ -61,7 +61,7 @@ def test_each_thread_takes_its_rows_strip_by_strip(bound):
 def test_a_field_is_prefetched_at_its_foremost_line_unless_streams_are_few(bound):
     cells = cpu_store().add(Cells, (4, 6, 50))
     smooth(cells), slide(cells)
-    many, few = (leading_accesses(each.task.program) for each in bound)
+    many, few = map(leading_accesses, {each.task.program: None for each in bound})
     assert {str(node.column): lines for node, lines in many.items()} == {
         "Cells.u": (1, 0),
         "Cells.v": (0, 0),
