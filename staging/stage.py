@@ -70,6 +70,7 @@ class Staged:
     slow: tuple[tuple[Position, str], ...] = ()  # where staging had to take a slow way, and why
     auxiliaries: tuple[Auxiliary, ...] = ()
     items: int = 1  # how many it runs for, if it is the library's program over `ITEMS`
+    is_frontier: bool = False  # most launches over its table reach only a few rows, one by one
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def derive(self, make: Callable[..., _T], *args: Hashable) -> _T:

@@ -1,4 +1,4 @@
-"""The breadth-first search of ../wide, with its frontier in a Worklist and its levels in a graph."""
+"""The breadth-first search of ../wide, with its frontier in a Worklist."""
 
 from _wide import case
 

@@ -471,6 +471,12 @@ def data_of(rows: Set[Any]) -> SetData:
     return rows.__data__.frozen()
 
 
+def lasting_data_of(rows: Set[Any]) -> SetData:
+    """For what keeps a set. A worklist is refused, since it would be left with one round."""
+    _ = rows.__data__.subset
+    return rows.__data__
+
+
 def set_of(context: Context, space: Space, ids: Ids | None) -> Set[Any]:
     """Make a set. With no `ids`, it is the set of all rows, which follows its table."""
     if ids is not None:

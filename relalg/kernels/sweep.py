@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import ParamSpec, TypeVar
 
+from relalg.algebra.set_data import SetData
 from relalg.algebra.sets import Set
 from relalg.frontend.specialiser import Resolve, Tables
 from relalg.frontend.static_arguments import ArgumentKey
@@ -38,6 +39,9 @@ class Sweep(Kernel[_R_contra, _P]):
     """Like a kernel, but it may read and write any row that it can reach."""
 
     _decorator, _new_specialiser = "sweep", _SweepSpecialiser
+
+    def _data_of(self, over: object) -> SetData:
+        return super()._data_of(over).frozen()  # the host colours a worklist's present round
 
     def order(self, over: Set[_R_contra], /, *args: Any, **kwargs: Any) -> NDArray[np.int64]:
         """Row ids. A call computes what running the rows one by one, in this order, would.

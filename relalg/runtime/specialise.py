@@ -86,7 +86,14 @@ def specialise(
             storage.stop_copying(map(storage.column, effects.changed))
         for inverse in effects.own_inverses:
             is_sparse = _pushes_under_a_branch(program, inverse)
-            try_slicing(storage, inverse, padding=_QUERY_PADDING, firm=True, is_sparse=is_sparse)
+            try_slicing(
+                storage,
+                inverse,
+                padding=_QUERY_PADDING,
+                firm=True,
+                is_sparse=is_sparse,
+                is_frontier=staged.is_frontier,
+            )
         complete = frozenset(c for c in effects.required if storage.column(c).check_complete())
         if passed:
             program, effects = _variant(program, passed, partial(drop_checks, program, passed))

@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, cast
 
-from relalg.algebra.sets import Set, data_of
+from relalg.algebra.sets import Set, lasting_data_of
 from relalg.frontend.specialiser import Resolve, Specialiser, Tables
 from relalg.runtime.context import on_host
 from relalg.spatial.cell_lists import CellList, Points, Reach, check_radius
@@ -59,7 +59,7 @@ class Neighbours(Generic[_R, _N, _F]):
             raise StagingError(f"Neighbours needs a set of rows, not {describe(rows)}")
         if not callable(position):
             raise StagingError(f"Neighbours needs a function of a row, not {describe(position)}")
-        self._over = data_of(rows)
+        self._over = lasting_data_of(rows)
         name, reach = f"Neighbours({self._over.rows.table})", _reach(radius, period)
         if not isinstance(reach.radius, Register):
             check_radius(name, reach, reach.radius, Scalar.F64)

@@ -37,12 +37,19 @@ class _Candidate(NamedTuple):
 
 
 def try_slicing(
-    storage: Storage, inverse: Inverse, *, padding: float, firm: bool, is_sparse: bool = False
+    storage: Storage,
+    inverse: Inverse,
+    *,
+    padding: float,
+    firm: bool,
+    is_sparse: bool = False,
+    is_frontier: bool = False,
 ) -> bool:
     """Put a key's table in sliced ELL order, unless that would cost over `padding` times its rows.
     Say whether it is in that order. A `firm` slicing is never replaced by another key's.
 
     A loop that `is_sparse` may run for few of a block's rows, and is best served by tails alone.
+    So is one that `is_frontier`, however short: sorting by degree would part neighbouring rows.
     """
     index = storage.index(inverse)
     (column, _), target = index.keys[0], index.target
@@ -50,7 +57,7 @@ def try_slicing(
     is_sliced = current is not None and current.inverse == inverse
     if current and is_sliced:
         storage.slicings[source] = current._replace(firm=firm or current.firm)
-        if current.slices.form is not SliceForm.GROUPED or is_sparse or not firm:
+        if current.slices.form is not SliceForm.GROUPED or is_sparse or is_frontier or not firm:
             return True
     elif (
         (len(index.keys) > 1 or source.pinned or source is target or not column.is_steady)
@@ -62,7 +69,7 @@ def try_slicing(
 
     degrees = routines.count(by_position(index.keys), target.capacity)
     held = int(degrees.sum())
-    if is_sparse and held >= _FEWEST_TO_GROUP * target.count:
+    if is_frontier or (is_sparse and held >= _FEWEST_TO_GROUP * target.count):
         best = _Candidate(held + target.capacity, SliceForm.GROUPED, degrees, None)
     else:
         best = _cheapest(target, degrees, held, may_sort=storage.is_free(target, but=source))

@@ -14,17 +14,23 @@ from relalg.runtime.moves import library_code
 from relalg.staging import ir
 from relalg.staging.analysis.effects import effects_of, with_accesses
 from relalg.staging.analysis.sparse import sparse_grids
-from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.builder import Builder, Expr, Local
 from relalg.staging.ir.inlining import Inliner
+from relalg.staging.ir.operations import ELEMENTARY
 from relalg.staging.ir.types import Register, Scalar
 from relalg.staging.ir.unit import UNIT
 from relalg.staging.passes.expand import expand
 from relalg.staging.source import NOWHERE
 from relalg.staging.stage import Staged
 from relalg.typed.globals import register_of
-from relalg.worklists.rounds import UNLISTED, Rounds
+from relalg.worklists.rounds import MOST_WAITING, UNLISTED, Rounds
 
 _MOST_ENTRIES = 1000  # at computed indices, since scalar code selects among them all
+_SHORT = 32  # nodes
+_SPECULATED = (
+    *(ir.Read, ir.Assign, ir.If, ir.LoadField, ir.LoadGlobal),
+    *(ir.RowId, ir.Extent, ir.Coordinate, ir.Cell),
+)
 
 
 def why_masked(staged: Staged, rounds: Rounds) -> str | None:
@@ -51,18 +57,18 @@ def masked(staged: Staged, rounds: Rounds) -> Staged:
     why = why_masked(staged, rounds)
     slow = [(NOWHERE, f"it {why}, so each round looks at every row's mark")] * bool(why)
     staged = _derived(staged, rounds, dataclasses.replace(program, body=c.body))
-    return dataclasses.replace(staged, slow=(*staged.slow, *slow))
+    return dataclasses.replace(staged, slow=(*staged.slow, *slow), is_frontier=True)
 
 
 def listed(staged: Staged, rounds: Rounds) -> Staged:
     c, program = _builder(rounds), staged.program
-    program = expand(program) if rounds.is_sequential else program
-    values = {x: c.parameter(x.type).node for x in program.parameters}
+    if rounds.is_sequential:
+        inliner: _Listed = _Sequential(c, dataclasses.replace(staged, program=expand(program)))
+    else:
+        inliner = _Listed(c, staged)
     with _each(c, rounds, c.load_global(rounds.count)) as i:
-        row = c.load(rounds.list, i).to(program.table)
-        inliner = _Listed(c, {**values, program.row: row.node}, staged, rounds)
-        inliner.pause()
-        inliner.block(program.body)
+        inliner.row(c.load(rounds.list, i).to(program.table))
+    inliner.finish()
     built = dataclasses.replace(c.program(program.name), contracts=program.contracts)
     return dataclasses.replace(_derived(staged, rounds, built), items=rounds.threads)
 
@@ -76,38 +82,109 @@ def _derived(staged: Staged, rounds: Rounds, program: ir.Program) -> Staged:
 
 
 class _Listed(Inliner):
-    def __init__(
-        self, code: Builder, values: dict[ir.Value, ir.Value], staged: Staged, rounds: Rounds
-    ) -> None:
-        super().__init__(code, values)
-        self._row, self._is_sequential = values[staged.program.row], rounds.is_sequential
+    """Inlines a kernel for one row of a list, among other threads."""
+
+    def __init__(self, code: Builder, staged: Staged) -> None:
+        self._program = program = staged.program
+        super().__init__(code, {x: code.parameter(x.type).node for x in program.parameters})
         every = [x for x in staged.auxiliaries if isinstance(x, Rounds)]
         self._added = {x.next_marks: x for x in every}
         self._flags = {x.has_unlisted for x in every}
 
-    def pause(self) -> None:
-        if self._is_sequential:
-            self.code.emit(ir.Pause())
+    def row(self, row: Expr) -> None:
+        self.values[self._program.row] = row.node
+        self.block(self._program.body)
+
+    def finish(self) -> None:
+        """Emit what follows the last row."""
+
+    def _add(self, rounds: Rounds, row: Expr) -> None:
+        c = self.code
+        is_unmarked = c.load(rounds.next_marks, row).eq(0)  # which spares most atomics
+        with c.when(is_unmarked), c.when(c.claim(rounds.next_marks, row).eq(0)):
+            _append(c, rounds, row)
 
     def node(self, node: ir.Node) -> bool:
-        c = self.code
         match node:
             case ir.StoreField() if node.column in self._added:
-                _add(c, self._added[node.column], self.get(node.args[0]))
+                self._add(self._added[node.column], self.get(node.args[0]))
             case ir.StoreGlobal() if node.register in self._flags:
                 pass
-            case ir.StoreField(reduction=how) if how and self._is_sequential:
+            case ir.Fail():
+                row = self.values[self._program.row]
+                row_id = self.code.emit(ir.RowId(Scalar.I32, args=(row,)))
+                template = "on row ", ("", None), f" of {row.type}: ", *node.template
+                args = row_id, *(self.get(arg).node for arg in node.args)
+                self.code.emit(ir.Fail(template, args=args, position=node.position))
+            case _:
+                return super().node(node)
+        return True
+
+
+class _Sequential(_Listed):
+    """Inlines it for the only thread.
+
+    A frontier's tests are hard to predict. So added rows wait in a buffer, from which a loop takes
+    the new ones with no branch, and a short branch that only adds is always run (if-conversion).
+    """
+
+    def __init__(self, code: Builder, staged: Staged) -> None:
+        super().__init__(code, staged)
+        self._waiting = {rounds: code.var(0) for rounds in self._added.values()}
+        self._test: Expr | None = None  # of the branches that are being converted
+
+    def _add(self, rounds: Rounds, row: Expr) -> None:
+        c, count = self.code, self._waiting[rounds]
+        c.store(rounds.waiting, count.get(), row.to(Scalar.I32))
+        count.set(count.get() + (1 if self._test is None else self._test.to(Scalar.I32)))
+        with c.when(count.get().eq(MOST_WAITING)):
+            self._flush(rounds)
+
+    def _flush(self, rounds: Rounds) -> None:
+        c = self.code
+        at = c.var(c.load(rounds.next_count, 0))
+        with c.range(0, self._waiting[rounds].get()) as i:
+            mark = c.load(rounds.next_marks, row := c.load(rounds.waiting, i))
+            c.store(rounds.next_list, at.get(), row)
+            at.set(at.get() + mark.eq(0).to(Scalar.I32))
+            c.store(rounds.next_marks, row, mark.eq(0).pick(at.get(), mark))
+        c.store(rounds.next_count, 0, at.get())
+        self._waiting[rounds].set(0)
+
+    def finish(self) -> None:
+        for rounds in self._waiting:
+            self._flush(rounds)
+
+    def row(self, row: Expr) -> None:
+        super().row(row)
+        self.code.emit(ir.Pause())
+
+    def _can_always_run(self, node: ir.Node) -> bool:
+        match node:
+            case ir.StoreField(column=target) | ir.StoreGlobal(register=target):
+                return target in self._added or target in self._flags
+            case ir.Op():
+                return node.name not in ELEMENTARY
+        return isinstance(node, _SPECULATED) and not getattr(node, "axes", ())
+
+    def node(self, node: ir.Node) -> bool:
+        c, outer, inside = self.code, self._test, list(ir.walk((node,)))
+        match node:
+            case ir.If() if len(inside) <= _SHORT and all(map(self._can_always_run, inside)):
+                test = self.get(node.args[0])
+                for taken, block in zip((test, ~test), node.blocks, strict=True):
+                    self._test = taken if outer is None else taken & outer
+                    self.block(block)
+                self._test = outer
+            case ir.Assign() if outer is not None:
+                own = Local(c, self._own.setdefault(node.variable, ir.Variable(node.variable.type)))
+                own.set(outer.pick(self.get(node.args[0]), own.get()))
+            case ir.StoreField(reduction=how) if how and node.column not in self._added:
                 row, value = map(self.get, node.args)
                 total = c.apply(how, c.load(node.column, row, node.slot), value)
                 c.store(node.column, row, total, first=node.slot)
-            case ir.Loop() if self._is_sequential:  # the user's loop may never end
-                body = self.nested(node.blocks[0])
-                c.emit(ir.Loop(blocks=((ir.Pause(), *body),)))
-            case ir.Fail():
-                row_id = c.emit(ir.RowId(Scalar.I32, args=(self._row,)))
-                template = "on row ", ("", None), f" of {self._row.type}: ", *node.template
-                args = row_id, *(self.get(arg).node for arg in node.args)
-                c.emit(ir.Fail(template, args=args, position=node.position))
+            case ir.Loop():  # the user's loop may never end
+                c.emit(ir.Loop(blocks=((ir.Pause(), *self.nested(node.blocks[0])),)))
             case _:
                 return super().node(node)
         return True
@@ -128,14 +205,6 @@ def _append(c: Builder, rounds: Rounds, row: Expr) -> None:
     at = c.claim(rounds.next_count, c.value(0))
     c.store(rounds.next_list, at, row.to(Scalar.I32))
     c.store(rounds.next_marks, row, at + 1)
-
-
-def _add(c: Builder, rounds: Rounds, row: Expr) -> None:
-    with contextlib.ExitStack() as tests:
-        tests.enter_context(c.when(c.load(rounds.next_marks, row).eq(0)))
-        if not rounds.is_sequential:
-            tests.enter_context(c.when(c.claim(rounds.next_marks, row).eq(0)))
-        _append(c, rounds, row)
 
 
 def _unmark(c: Builder, rounds: Rounds) -> None:

@@ -26,6 +26,8 @@ from relalg.typed.globals import Global, register_of
 from relalg.typed.scalars import Int32, Int64
 
 UNLISTED = Scalar.I32.lowest  # the bit of a mark that vector code sets, since it appends nothing
+MOST_WAITING = 1024  # rows that a sequential launch has added, and not yet marked
+_MOST_THREADS = 8  # with more, a pass over the marks is bound by memory
 _GPU_THREADS = range(64, 1 << 15)
 
 
@@ -42,9 +44,9 @@ class Rounds(Auxiliary):
         relation = rows.table.relation
         self._fields = [named_field(relation, Int32, f"{name}.{x}") for x in ("round", "next")]
         self.marks, self.next_marks = map(column_of, self._fields)
-        self.list, self.next_list, self.next_count = (
+        self.list, self.next_list, self.next_count, self.waiting = (
             Column(f"{name}: {x}", ITEMS, (Scalar.I32,), "records")
-            for x in ("the list", "the next list", "its length")
+            for x in ("the list", "the next list", "its length", "the rows added")
         )
         self.count, self.longest, self.capacity, self.found = (
             Register.zeros(f"{name}: {x}", Scalar.I32)
@@ -53,9 +55,8 @@ class Rounds(Auxiliary):
         self.has_unlisted = Register.zeros(f"{name}: some rows are not listed", Scalar.BOOL)
         # The CPU goes through a list on one thread, and a GPU with a fixed number of them.
         self.is_sequential = isinstance(device, CpuDevice)
-        self._share = (
-            device.threads * device.tuning.list_share if isinstance(device, CpuDevice) else 1
-        )
+        cores = min(device.threads, _MOST_THREADS) if isinstance(device, CpuDevice) else 0
+        self._share = max(cores * device.tuning.list_share, 1)
         on_gpu = min(max(rows.count, _GPU_THREADS.start), _GPU_THREADS.stop)
         self.threads = on_gpu if device.has_own_memory else 1
         self._space = Workspace(context, self.name)
@@ -99,7 +100,8 @@ class Rounds(Auxiliary):
             for each in ((marks, self.list), (next_marks, self.next_list))
         )
         self._space.write(self.next_count, np.array([next_count]))
-        self._space.expose(self.list, self.next_list, self.next_count)
+        self._space.reserve(self.waiting, MOST_WAITING)
+        self._space.expose(self.list, self.next_list, self.next_count, self.waiting)
         for register, value in (
             (self.count, count),
             (register_of(self.size), count),
@@ -117,7 +119,7 @@ class Rounds(Auxiliary):
         positions = np.flatnonzero(places := marks & ~UNLISTED)
         positions = positions[np.argsort(places[positions], kind="stable")]
         marks[positions] = marks[positions] & UNLISTED | np.arange(1, len(positions) + 1)
-        self._space.reserve(array, len(marks))
+        self._space.reserve(array, len(marks) + 1)  # an add writes before it knows if it is new
         (place,) = self._space.places(array)
         place.buffer.discard()
         place.view().reshape(-1)[: len(positions)] = positions
