@@ -142,9 +142,10 @@ class Runner:
 
     def _test(self, test: Launch, flag: Register) -> Callable[[], bool]:
         launch, buffer = self._launch(test), self._context.storage.register(flag)
-        device = self._context.device
+        device, storage = self._context.device, self._context.storage
 
         def holds() -> bool:
+            storage.flush()  # an emit may have emptied a worklist, whose size is a global
             launch()
             device.check()
             return bool(buffer.read()[0])

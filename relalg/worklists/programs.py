@@ -10,6 +10,8 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
+from relalg.algebra.set_loops import SetRows
+from relalg.backends.cpu.flow import cost
 from relalg.runtime.moves import library_code
 from relalg.staging import ir
 from relalg.staging.analysis.effects import effects_of, with_accesses
@@ -26,6 +28,7 @@ from relalg.typed.globals import register_of
 from relalg.worklists.rounds import MOST_WAITING, UNLISTED, Rounds
 
 _MOST_ENTRIES = 1000  # at computed indices, since scalar code selects among them all
+_LOOK = 3  # operations: about what each row of the table adds to a masked round
 _SHORT = 32  # nodes
 _SPECULATED = (
     *(ir.Read, ir.Assign, ir.If, ir.LoadField, ir.LoadGlobal),
@@ -36,7 +39,7 @@ _SPECULATED = (
 def why_masked(staged: Staged, rounds: Rounds) -> str | None:
     """What keeps a kernel from running from a list, if anything does."""
     nodes = list(ir.walk(staged.program.body))
-    for other in (x for x in staged.auxiliaries if not isinstance(x, Rounds)):
+    for other in (x for x in staged.auxiliaries if not isinstance(x, Rounds | SetRows)):
         return f"uses {other.name}"
     for table in sparse_grids(staged.program):
         return f"uses the sparse grid {table}"
@@ -47,6 +50,14 @@ def why_masked(staged: Staged, rounds: Rounds) -> str | None:
     entries = sum(x.array.length for x in nodes if isinstance(x, ir.LoadElement | ir.StoreElement))
     entries += sum(len(x.slots) for x in nodes if isinstance(x, ir.LoadFieldAt | ir.StoreFieldAt))
     return "indexes large values" if rounds.is_sequential and entries > _MOST_ENTRIES else None
+
+
+def weight(staged: Staged, rounds: Rounds) -> int:
+    """How many rows each of a kernel's counts as. Arithmetic gains most from lanes and threads, so
+    a heavy kernel takes the masked form as soon as that has more to do than to look at marks."""
+    nodes = ir.walk(staged.program.body)
+    arithmetic = cost(tuple(node for node in nodes if isinstance(node, ir.Op | ir.Loop)))
+    return max(arithmetic // (_LOOK * rounds.share), 1)
 
 
 def masked(staged: Staged, rounds: Rounds) -> Staged:
@@ -276,10 +287,14 @@ def advance_marks(rounds: Rounds) -> list[Staged]:
     return [library_code(moving, rounds), library_code(c.program("advance"), rounds)]
 
 
-def needs_marks(rounds: Rounds, flag: Register, *, to_advance: bool) -> Staged:
+def needs_marks(
+    rounds: Rounds, flag: Register, weight: int = 1, *, to_advance: bool = False
+) -> Staged:
     """A scalar step that sets a flag unless the lists will serve."""
     c = Builder()
-    is_long = c.load_global(rounds.count) > c.load_global(rounds.longest)
+    is_long = c.load_global(rounds.count) > c.apply(
+        "floordiv", c.load_global(rounds.longest), weight
+    )
     c.store_global(flag, 0, is_long | c.load_global(rounds.has_unlisted) if to_advance else is_long)
     return library_code(
         ir.Program("the round is long", ir.Input(UNIT), (), c.body, "scalar"), rounds

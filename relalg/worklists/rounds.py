@@ -56,7 +56,7 @@ class Rounds(Auxiliary):
         # The CPU goes through a list on one thread, and a GPU with a fixed number of them.
         self.is_sequential = isinstance(device, CpuDevice)
         cores = min(device.threads, _MOST_THREADS) if isinstance(device, CpuDevice) else 0
-        self._share = max(cores * device.tuning.list_share, 1)
+        self.share = max(cores * device.tuning.list_share, 1)
         on_gpu = min(max(rows.count, _GPU_THREADS.start), _GPU_THREADS.stop)
         self.threads = on_gpu if device.has_own_memory else 1
         self._space = Workspace(context, self.name)
@@ -71,10 +71,7 @@ class Rounds(Auxiliary):
     def summary(self) -> str:
         if not self.is_sequential:
             return "a list of rows, and a mark on each"
-        return (
-            f"a round of up to {self._read(self.longest):,} rows runs from a list, on one thread, "
-            "and a longer one as a mask over the table"
-        )
+        return f"{self.length():,} rows, listed while at most {self._read(self.longest):,}"
 
     def follow(self) -> None:
         """Keep `size` true while rows come and go."""
@@ -105,7 +102,7 @@ class Rounds(Auxiliary):
         for register, value in (
             (self.count, count),
             (register_of(self.size), count),
-            (self.longest, rows.count // self._share),
+            (self.longest, rows.count // self.share),
             (self.capacity, rows.capacity),
             (self.found, 0),
             (self.has_unlisted, (next_marks < 0).any()),
@@ -132,8 +129,8 @@ class Rounds(Auxiliary):
         self.prepare()
         return self._read(self.count)
 
-    def is_listed(self) -> bool:
-        return self.length() <= self._read(self.longest)
+    def is_listed(self, weight: int = 1) -> bool:
+        return self.length() <= self._read(self.longest) // weight
 
     def ids(self) -> Ids:
         if self.is_listed():

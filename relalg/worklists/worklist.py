@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from typing_extensions import override
@@ -17,13 +18,15 @@ from relalg.runtime.executor import Ids, Runnable
 from relalg.runtime.steps import Launch, Step, When
 from relalg.staging import ir
 from relalg.staging.errors import SchemaError, StagingError
-from relalg.staging.ir.types import Register, Scalar
-from relalg.staging.source import here
+from relalg.staging.ir.builder import Expr
+from relalg.staging.ir.types import NO_ROW, Register, Scalar
+from relalg.staging.source import NOWHERE, here
 from relalg.staging.stage import Staged
-from relalg.staging.tracing.symbols import describe, key_of
-from relalg.staging.tracing.trace import active, const
+from relalg.staging.tracing.library_code import TraceBuilder
+from relalg.staging.tracing.symbols import Truth, Weak, describe, key_of
+from relalg.staging.tracing.trace import Trace, active, const
 from relalg.typed import slots
-from relalg.typed.globals import Global
+from relalg.typed.globals import Global, register_of
 from relalg.typed.relations import Relation, handle_of
 from relalg.typed.scalars import Int64
 from relalg.typed.schemas import is_view
@@ -74,6 +77,31 @@ class Worklist(Set[_R]):
         true = const(Scalar.BOOL, True)
         trace.emit(ir.StoreGlobal(rounds.has_unlisted, 0, "or", args=(true,), position=at))
 
+    @override
+    def __visit__(self, trace: Trace) -> AbstractContextManager[Any]:
+        raise StagingError(
+            f"a kernel cannot loop over {self.__data__.rounds.name}, whose rows are kept in no "
+            f"order\n{here().quote()}\nLoop over its table, and test each row with `in`"
+        )
+
+    @override
+    def __count__(self, trace: Trace) -> Weak:
+        trace.use(rounds := self.__data__.rounds)
+        size = ir.LoadGlobal(Scalar.I64, register_of(rounds.size), 0, position=here())
+        return Weak(trace.emit(size))
+
+    @override
+    def __has__(self, trace: Trace, item: object) -> Truth | bool:
+        rounds, key = self.__data__.rounds, key_of(item)
+        if key is None or key.table is not rounds.rows.table:
+            return False
+        trace.use(rounds)
+        c = TraceBuilder(trace)
+        is_member = c.var(False, Scalar.BOOL)
+        with c.when(c.op("ne", key.node, const(key.table, NO_ROW))):
+            is_member.set(c.load(rounds.marks, Expr(c, key.node)).ne(0))
+        return Truth(is_member.get().node)
+
     def advance(self) -> None:
         """Make the rows that were added the set, and start an empty next round."""
         data = self.__data__
@@ -85,6 +113,8 @@ class _Forms(NamedTuple):
 
     long: Staged
     short: Staged
+    test: Staged  # the step that chooses, on the CPU
+    weight: int
 
 
 class _WorklistData(SetData):
@@ -95,14 +125,11 @@ class _WorklistData(SetData):
         self._flag = Register.zeros("the round is long", Scalar.BOOL)
         self._forms = weakref.WeakKeyDictionary[Staged, _Forms]()
         self._runner: Runner | None = None
-        self.steps = _launches(programs.advance_lists(rounds))  # of `advance`
+        self.steps: list[Step] = [*map(_launch, programs.advance_lists(rounds))]  # of `advance`
         if rounds.is_sequential:
-            long = _launches(programs.advance_marks(rounds))
-            self.steps = [self._either(long, self.steps, to_advance=True)]
-
-    def _either(self, long: list[Step], short: list[Step], *, to_advance: bool = False) -> When:
-        test = programs.needs_marks(self.rounds, self._flag, to_advance=to_advance)
-        return When(Launch(lambda: test), self._flag, long, short)
+            long: list[Step] = [*map(_launch, programs.advance_marks(rounds))]
+            test = _launch(programs.needs_marks(rounds, self._flag, to_advance=True))
+            self.steps = [When(test, self._flag, long, self.steps)]
 
     def advance(self) -> None:
         self._runner = self._runner or Runner(self.context, self.steps)
@@ -144,7 +171,11 @@ class _WorklistData(SetData):
             long = short = programs.masked(staged, rounds)
             if self.context.device.optimises and not programs.why_masked(staged, rounds):
                 short = programs.listed(staged, rounds)
-            self._forms[staged] = _Forms(long if rounds.is_sequential else short, short)
+            weight = programs.weight(staged, rounds)
+            test = programs.needs_marks(rounds, self._flag, weight)
+            self._forms[staged] = _Forms(
+                long if rounds.is_sequential else short, short, test, weight
+            )
         return self._forms[staged]
 
     @override
@@ -157,21 +188,28 @@ class _WorklistData(SetData):
 
     @override
     def launch(self, step: Launch) -> Step:
-        long, short = (
-            Launch(self._form(step.stage, i), None, step.numbers, step.versions) for i in (0, 1)
-        )
-        return self._either([long], [short]) if self.rounds.is_sequential else short
-
-    def _form(self, stage: Callable[[], Staged], number: int) -> Callable[[], Staged]:
-        return lambda: self.forms(stage())[number]
+        long = dataclasses.replace(step, stage=lambda: self.forms(step.stage()).long)
+        short = dataclasses.replace(step, stage=lambda: self.forms(step.stage()).short)
+        test = Launch(lambda: self.forms(step.stage()).test)
+        return When(test, self._flag, [long], [short]) if self.rounds.is_sequential else short
 
     @override
     def explain(self, staged: Staged, code: str | None) -> str:
-        return self.context.executor.explain(programs.masked(staged, self.rounds), None, code)
+        rounds, (long, short, _, weight) = self.rounds, self.forms(staged)
+        if long is not short:
+            few = f"one row in {rounds.share * weight:,}"
+            why = (
+                NOWHERE,
+                f"a round of up to {few} runs from its list, in scalar code on one thread",
+            )
+            long = dataclasses.replace(long, slow=(*long.slow, why))
+        if long.program.table is not rounds.rows.table:
+            long = programs.masked(staged, rounds)
+        return self.context.executor.explain(long, None, code)
 
 
-def _launches(code: Sequence[Staged]) -> list[Step]:
-    return [Launch(lambda staged=staged: staged) for staged in code]  # type: ignore[misc]
+def _launch(staged: Staged) -> Launch:
+    return Launch(lambda: staged)
 
 
 class _RoundPlan:
@@ -181,12 +219,14 @@ class _RoundPlan:
 
     def __init__(self, rounds: Rounds, forms: _Forms) -> None:
         self._rounds, self._forms, self.guards = rounds, forms, forms.long.guards
-        self._plans = {form: rounds.context.executor.plan(form, None) for form in forms}
+        self._plans = {form: rounds.context.executor.plan(form, None) for form in forms[:2]}
 
     def renew(self, ids: Ids | None) -> bool:
         return True
 
     def run(self, *numbers: Any) -> None:
-        long, short = self._forms
+        long, short, _, weight = self._forms
         self._rounds.context.storage.flush()
-        self._plans[short if long is short or self._rounds.is_listed() else long].run(*numbers)
+        self._plans[short if long is short or self._rounds.is_listed(weight) else long].run(
+            *numbers
+        )

@@ -371,6 +371,28 @@ def test_joins_are_staged_and_race_checked_and_none_runs(check):
 
 
 @pytest.mark.slow
+def test_a_kernel_that_emits_or_adds_to_a_worklist_is_compiled(run, tmp_path):
+    need_nvrtc()
+    source = """
+        class Notes(Relation):
+            number: Field[Notes, Float64]
+
+        front = Worklist(Store().add(Nodes, 3))
+
+        @kernel
+        def note(n: Row[Nodes]):
+            emit(Notes).number = 1
+
+        @kernel
+        def stay(n: Row[Nodes]):
+            front.add(n)
+    """
+    (tmp_path / "rounds.py").write_text(HEADER + textwrap.dedent(source))
+    status, _, text = run(tmp_path / "rounds.py", "--device", "cuda")
+    assert (status, len(re.findall(r": ok\n    sm_75: [1-9]\d* registers", text))) == (0, 2), text
+
+
+@pytest.mark.slow
 def test_joins_are_compiled_for_cuda(run, tmp_path):
     need_nvrtc()
     status, _, text = run(PROGRAMS / "contacts.py", "--device", "cuda")

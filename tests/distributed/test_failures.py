@@ -24,6 +24,8 @@ from relalg import (
     Row,
     Store,
     View,
+    Worklist,
+    emit,
     export,
     join,
     kernel,
@@ -239,8 +241,15 @@ def test_what_runs_on_one_rank_says_so(comm):
     class Pairs(View):
         node: Field[Pairs, Row[Nodes]]
 
+    class Notes(Relation): ...
+
+    @kernel
+    def note(n: Row[Nodes]) -> None:
+        emit(Notes)
+
     store = Store("python", comm=comm)
     nodes, _ = sheet(store)
+    store.add(Notes)
     graph = Graph(store)
     graph.call(tally, nodes)
     for attempt in (
@@ -251,6 +260,8 @@ def test_what_runs_on_one_rank_says_so(comm):
         lambda: climb(nodes),
         lambda: tally(nodes),
         lambda: tally.order(nodes),
+        lambda: note(nodes),
+        lambda: Worklist(nodes),
         graph.run,
         lambda: store.add(Pairs),
         lambda: store.add(type("Cells", (Grid3,), {}, sparse=True), (8, 8, 8)),

@@ -11,6 +11,7 @@ from support.devices import cpu_store, eager_store
 from relalg import (
     Array,
     DataError,
+    DeviceError,
     EffectError,
     Field,
     Float32,
@@ -26,6 +27,7 @@ from relalg import (
     StagingError,
     Store,
     emit,
+    export,
     kernel,
     merge,
     row_id,
@@ -331,6 +333,13 @@ def test_what_a_join_may_not_do_is_refused(body, error, message):
     nodes, _ = world(store)
     with pytest.raises(error, match=message):
         kernel(body)(store.all(Links) if body is emits_a_target else nodes)
+
+
+def test_it_cannot_be_exported():
+    store = Store()
+    nodes, _ = world(store)
+    with pytest.raises(DeviceError, match="several emits, so it cannot be exported"):
+        export.Module("m", store).kernel("several", several, nodes)
 
 
 def test_a_filter_may_not_emit_and_explain_names_the_output():

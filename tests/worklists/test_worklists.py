@@ -11,6 +11,7 @@ from support.devices import cpu_store, eager_store
 from relalg import (
     Array,
     DataError,
+    DeviceError,
     Field,
     Float32,
     Global,
@@ -18,6 +19,7 @@ from relalg import (
     Grid2,
     Int32,
     KernelError,
+    Neighbours,
     Query,
     Relation,
     Row,
@@ -25,13 +27,16 @@ from relalg import (
     Set,
     StagingError,
     Store,
+    Vec2f,
     Worklist,
     emit,
+    export,
     join,
     kernel,
     minimum,
     operation,
     row_id,
+    sweep,
 )
 from relalg.runtime.context import context_of
 from relalg.storage.renumber import reorder
@@ -339,6 +344,87 @@ def test_computed_indices_bins_emits_and_prints_keep_to_the_round(device, rows, 
     assert "it emits, so each round looks at every row's mark" in note.explain(work)
 
 
+def test_a_kernel_tests_for_rows_in_the_round_and_counts_them(device):
+    store, other = eager_store(device), Field(Items, Row[Items] | None)
+    items = store.add(Items, 40)
+    store[other] = others = np.arange(40) * 3 % 7 - 1
+    work, odd = Worklist(items.where(items.ids() < 4)), items.where(items.ids() % 2 == 1)
+
+    @kernel
+    def look(i: Row[Items]) -> None:
+        i.value += len(work) * (other[i] in work) + 100 * (i in odd)
+
+    look(items)
+    look(work)
+    want = 4 * ((others >= 0) & (others < 4)) + 100 * (items.ids() % 2)
+    assert (store[Items.value] == want * (1 + (items.ids() < 4))).all()
+
+
+def test_a_sweep_or_a_join_on_the_host_takes_the_present_round():
+    store = Store()
+    items = store.add(Items, 6)
+    work = Worklist(items.where(items.ids() < 3))
+
+    @sweep
+    def double(i: Row[Items]) -> None:
+        i.value = 2 * i.value + 1
+
+    @join
+    def pairs(a: Row[Items], b: Row[Items]) -> None:
+        a.value += 10
+
+    for _ in range(2):
+        double(work), pairs(work, items)
+        work.advance()
+    assert store[Items.value].tolist() == [61, 61, 61, 0, 0, 0]
+    with pytest.raises(StagingError, match="changes from round to round"):
+        Graph(store).call(double, work)
+
+
+def test_emitted_rows_may_be_added_and_replacing_the_rest_empties_it(device):
+    store = eager_store(device)
+    items, notes = store.add(Items, 9), store.add(Notes, 4)
+    work = Worklist(notes)
+
+    @kernel
+    def note(i: Row[Items]) -> None:
+        made = emit(Notes)
+        if row_id(i) % 4 == 0:
+            work.add(made)
+
+    note(items)
+    assert store[work.size] == 0
+    work.advance()
+    assert work.ids().tolist() == [0, 4, 8]
+
+
+def test_many_adds_from_one_short_round():
+    store = Store()
+    nodes, _ = store.add(Nodes, 3000), store.add(Links, 5000)
+    store[Links.tail], store[Links.head] = 0, np.arange(5000) % 2500
+    front = Worklist(nodes.where(nodes.ids() == 0))
+
+    @kernel
+    def spread(n: Row[Nodes]) -> None:
+        for e in n.out:
+            if row_id(e) % 3:
+                front.add(e.head)
+
+    spread(front)
+    front.advance()
+    assert front.ids().tolist() == sorted({e % 2500 for e in range(5000) if e % 3})
+
+
+def test_it_cannot_be_exported():
+    store = Store()
+    items = store.add(Items, 3)
+    work, module = Worklist(items), export.Module("m", store)
+    with pytest.raises(DeviceError, match="the worklist work, so it cannot be exported"):
+        module.kernel("count", count, work, 1)
+    with pytest.raises(DeviceError, match="is a Worklist"):
+        module.name(work=work)
+
+
 def test_a_short_round_touches_nothing_of_the_size_of_its_table():
     store = Store()
     paths = Paths(store, 0, 4000)
@@ -346,7 +432,7 @@ def test_a_short_round_touches_nothing_of_the_size_of_its_table():
     work = paths.front.__data__
     for plan in (plan for plans in work.plans.values() for plan in plans.values()):
         assert [each._plan is None for each in plan._plans.values()] == [True, False]
-    assert "runs from a list, on one thread" in paths.reach.explain(paths.front)
+    assert "runs from its list" in paths.reach.explain(paths.front)
 
 
 def test_a_failure_names_its_row_and_leaves_the_worklist_usable(device):
@@ -408,5 +494,9 @@ def test_misuse_is_refused():
         join(lambda a, b: work.add(a))(items, items)
     with pytest.raises(StagingError, match="changes from round to round"):
         graph.call(pairs, work, items)
+    with pytest.raises(StagingError, match="changes from round to round"):
+        Neighbours(work, lambda i: Vec2f(0), 1.0)
+    with pytest.raises(StagingError, match="cannot loop over"):
+        kernel(lambda item: print(sum(i.value for i in work)))(items)
     with pytest.raises(StagingError, match="cannot be part of a graph"):
         graph.call(lambda: count(work | items, 1))
