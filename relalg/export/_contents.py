@@ -217,6 +217,7 @@ def _leaves(
         if isinstance(command, commands.Run | commands.Exchange | Joining):
             yield command
         else:
+            assert not isinstance(command, commands.Reserve)  # no kernel that emits is exported
             for body in bodies(command):
                 yield from _leaves(body)
 

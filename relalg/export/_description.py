@@ -193,6 +193,7 @@ class Description:
                     ours, theirs = (self._c.fields[column] for column in columns)
                     yield named(kind="SWAPPED_FIELDS", a=ours, b=theirs)
             else:
+                assert not isinstance(command, commands.Reserve)
                 first, second = (list(self._commands(body)) for body in bodies(command))
                 yield self._block(command, first=len(first), second=len(second))
                 yield from first + second

@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
-from relalg.algebra.sets import Set, data_of
+from relalg.algebra.sets import Set, lasting_data_of
 from relalg.runtime.context import on_host
 from relalg.spatial.box_trees import POSITIONS, Bound, BoxTree, entry_time, paths_from, squared_gap
 from relalg.spatial.indexes import IndexSpecialiser, Volume
@@ -60,7 +60,7 @@ class Tree(Generic[_R]):
         on_host("making a Tree")
         if not isinstance(rows, Set):
             raise SchemaError(f"a Tree needs a set of rows, not {describe(rows)}")
-        self._rows, self._index = data_of(rows), IndexSpecialiser("Tree", volume, TreeState)
+        self._rows, self._index = lasting_data_of(rows), IndexSpecialiser("Tree", volume, TreeState)
         self._rows.context.executor.check_alone(self._index.name)
         self._table = self._rows.rows.table
         self._overlaps: OverlapTree | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from relalg.algebra.set_loops import SetRows
 from relalg.backends.cpu.flow import cost
@@ -178,6 +178,11 @@ class _Sequential(_Listed):
                 return node.name not in ELEMENTARY
         return isinstance(node, _SPECULATED) and not getattr(node, "axes", ())
 
+    def _is_row(self, key: ir.Value) -> bool:
+        """Whether it is sure to lead to a row, even in a branch that is not taken."""
+        is_given = key in self._program.parameters or isinstance(key.type, Scalar)
+        return isinstance(key, ir.Input | ir.Cell | ir.Require) and not is_given
+
     def node(self, node: ir.Node) -> bool:
         c, outer, inside = self.code, self._test, list(ir.walk((node,)))
         match node:
@@ -187,6 +192,10 @@ class _Sequential(_Listed):
                     self._test = taken if outer is None else taken & outer
                     self.block(block)
                 self._test = outer
+            case ir.LoadField() | ir.RowId() if outer is not None and not self._is_row(node.args[0]):
+                key = self.get(node.args[0])
+                safe = outer.pick(key.to(Scalar.I32), 0).to(key.node.type)
+                self.values[node] = c.emit(dataclasses.replace(node, args=(safe.node,)))
             case ir.Assign() if outer is not None:
                 own = Local(c, self._own.setdefault(node.variable, ir.Variable(node.variable.type)))
                 own.set(outer.pick(self.get(node.args[0]), own.get()))
@@ -254,9 +263,13 @@ def _begin(c: Builder, rounds: Rounds, count: Expr | None = None) -> None:
 
 def advance_lists(rounds: Rounds) -> list[Staged]:
     """Advance by the lists. On the CPU both must be whole."""
-    stages = [[_unmark, _list_the_rest], [_move], [_begin]]
+    launches: list[list[Callable[[Builder, Rounds], None]]] = (
+        [[_unmark, _move, _begin]]
+        if rounds.is_sequential
+        else [[_unmark, _list_the_rest], [_move], [_begin]]
+    )
     found = []
-    for parts in [[_unmark, _move, _begin]] if rounds.is_sequential else stages:
+    for parts in launches:
         c = _builder(rounds)
         for part in parts:
             part(c, rounds)
@@ -297,5 +310,5 @@ def needs_marks(
     )
     c.store_global(flag, 0, is_long | c.load_global(rounds.has_unlisted) if to_advance else is_long)
     return library_code(
-        ir.Program("the round is long", ir.Input(UNIT), (), c.body, "scalar"), rounds
+        ir.Program("the test for a long round", ir.Input(UNIT), (), c.body, "scalar"), rounds
     )

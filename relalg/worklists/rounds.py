@@ -37,7 +37,7 @@ class Rounds(Auxiliary):
     needs_host = False
 
     def __init__(self, context: Context, name: str, rows: TableData) -> None:
-        super().__init__(context, f"the worklist {name}")
+        super().__init__(context, name if name.startswith("the ") else f"the worklist {name}")
         self.rows, self._storage, device = rows, context.storage, context.device
         self.size = Global(Int64)
         register_of(self.size).name = f"{name}.size"

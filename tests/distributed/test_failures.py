@@ -21,6 +21,7 @@ from relalg import (
     Grid3,
     Int32,
     KernelError,
+    Relation,
     Row,
     Store,
     View,

@@ -10,6 +10,7 @@ from support.devices import cpu_store, eager_store
 
 from relalg import (
     Array,
+    Box2,
     DataError,
     DeviceError,
     Field,
@@ -27,6 +28,7 @@ from relalg import (
     Set,
     StagingError,
     Store,
+    Tree,
     Vec2f,
     Worklist,
     emit,
@@ -418,7 +420,8 @@ def test_many_adds_from_one_short_round():
 def test_it_cannot_be_exported():
     store = Store()
     items = store.add(Items, 3)
-    work, module = Worklist(items), export.Module("m", store)
+    work = Worklist(items)
+    module = export.Module("m", store)
     with pytest.raises(DeviceError, match="the worklist work, so it cannot be exported"):
         module.kernel("count", count, work, 1)
     with pytest.raises(DeviceError, match="is a Worklist"):
@@ -496,6 +499,8 @@ def test_misuse_is_refused():
         graph.call(pairs, work, items)
     with pytest.raises(StagingError, match="changes from round to round"):
         Neighbours(work, lambda i: Vec2f(0), 1.0)
+    with pytest.raises(StagingError, match="changes from round to round"):
+        Tree(work, lambda i: Box2.around(Vec2f(0)))
     with pytest.raises(StagingError, match="cannot loop over"):
         kernel(lambda item: print(sum(i.value for i in work)))(items)
     with pytest.raises(StagingError, match="cannot be part of a graph"):
