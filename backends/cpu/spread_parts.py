@@ -11,7 +11,8 @@ from relalg.staging import ir
 from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.operations import identity
-from relalg.staging.ir.types import stored_as
+from relalg.staging.ir.types import Column, stored_as
+from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.rebuild import rebuild
 
 _WORTH_QUEUEING, _PER_VALUE, _MOST_QUEUED = 16, 8, 6  # the first two are in operations
@@ -32,6 +33,7 @@ class SpreadParts(NamedTuple):
     end: ir.Block  # reduces into the number's rows what the body has summed for them
     compacted: ir.If | None
     queued: tuple[ir.Value, ...]
+    offsets: Column | None = None  # the array that the bounds are still to be looked up in
 
 
 def guards(block: ir.Block) -> Iterator[ir.If]:
@@ -52,11 +54,24 @@ def split_spreads(program: ir.Program) -> tuple[ir.Program, dict[ir.Spread, Spre
             invariant.add(node)
         if isinstance(node, ir.Spread):
             parts = _Splitter(node, invariant, fixed).split()
+            if node.number in offsets:
+                parts = parts._replace(offsets=offsets[node.number])
             found[node := parts.spread] = parts
         return [node]
 
-    has_any = any(isinstance(node, ir.Spread) for node in ir.walk(program.body))
-    return rebuild(program, replace) if has_any else program, found
+    def before_lookup(_: ir.Node, node: ir.Node) -> list[ir.Node]:
+        columns = {x.column if isinstance(x, ir.LoadField) else None for x in node.args}
+        if isinstance(node, ir.Spread) and len(columns) == 1 and (column := columns.pop()):
+            offsets[node.number] = column
+            return [changed(node, tuple(x.args[0] for x in node.args), node.blocks)]
+        return [node]
+
+    if not any(isinstance(node, ir.Spread) for node in ir.walk(program.body)):
+        return program, found
+    offsets: dict[ir.Input, Column] = {}
+    if program.kind == "rows":
+        program = eliminate_dead_code(rebuild(program, before_lookup))
+    return rebuild(program, replace), found
 
 
 def _is_computed(node: ir.Node) -> bool:

@@ -93,9 +93,9 @@ class Cells:
             low, high = (c.apply("floor", x).to(_I32) for x in (along - half, along + half))
             first = (line + low) & mask
             stop = first + (rest > 0).pick(high - low + 1, 0)
-            ends += c.load(starts, first.min(bins)), c.load(starts, stop.min(bins))
+            ends += first.min(bins), stop.min(bins)
             over = over.max(stop - mask - 1)
-        return [*ends, c.value(0), c.load(starts, over)]
+        return [c.load(starts, end) for end in (*ends, 0, over)]
 
     @contextlib.contextmanager
     def images(self, point: Sequence[Expr], periods: Periods) -> Iterator[list[Expr]]:

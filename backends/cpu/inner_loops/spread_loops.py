@@ -52,10 +52,10 @@ class SpreadLoops(UniformCode):
         self._values, self._runs = dict(self._values), dict(self._runs)
         with lanes.memory.scope(afresh=True), self._fn.when(self._fn.any(self._mask)):
             queue = Queue(lanes, [x.type for x in parts.queued]) if parts.queued else None
-            if is_common and not parts.end:
-                self._number_by_number(parts, ranges, queue)
-            elif self._program.kind == "rows":
+            if self._program.kind == "rows":
                 self._row_by_row(parts, ranges, queue)
+            elif is_common and not parts.end:
+                self._number_by_number(parts, ranges, queue)
             else:
                 self._group_by_group(parts, ranges, queue)
             if queue:
@@ -106,7 +106,8 @@ class SpreadLoops(UniformCode):
         self, parts: SpreadParts, ranges: Sequence[LlvmValue], queue: Queue | None
     ) -> None:
         lanes, (given, spilled, sums) = self._lanes, self._hand_over(parts)
-        with rows_in_turn(lanes, ranges, self._mask) as (lane, vectors):
+        offsets = parts.offsets and lanes.arguments.slot(parts.offsets, 0)
+        with rows_in_turn(lanes, ranges, offsets, self._mask) as (lane, vectors):
             splats, self._owner = spilled.splats(lane), lane
             self._values |= {x: splats[vector] for x, vector in given.items()}
             sums.begin_turn(lane)

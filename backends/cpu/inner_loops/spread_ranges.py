@@ -11,7 +11,7 @@ from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, con
 from relalg.backends.memory import BLOCK
 from relalg.staging import ir
 
-_VECTORS = 4  # of each range, in one turn of a row
+_MOST_VECTORS = 4  # of each range, in one turn of a row
 _Vectors = contextlib.AbstractContextManager[tuple[LlvmValue, LlvmValue]]
 
 
@@ -110,56 +110,56 @@ def vectors_of(
 
 @contextlib.contextmanager
 def rows_in_turn(
-    lanes: Lanes, ranges: Sequence[LlvmValue], mask: LlvmValue
+    lanes: Lanes, ranges: Sequence[LlvmValue], offsets: Slot | None, mask: LlvmValue
 ) -> Iterator[tuple[LlvmValue, _Vectors]]:
     """Loop over the lanes that have numbers left, until none has. It yields a lane, and a loop
     that yields the first number and the mask of some of that lane's vectors.
 
-    A word has a bit for each of those vectors, so that short and empty ranges cost no branch.
+    Each lane has a table of those vectors, and a word with a bit for each that is not empty. So
+    short and empty ranges cost no branch. The `ranges` may be indices into some `offsets`.
     """
-    fn, width, kind = lanes.fn, lanes.width, ranges[0].type
-    count, words = len(ranges) // 2, I64.times(width)
-    assert count * _VECTORS <= I64.bits
-    bounds, wanted = fn.variable(kind, len(ranges)), fn.variable(words)
-    places = [fn.offset(bounds, 4 * width * i) for i in range(len(ranges))]
-    for place, first, stop in zip(places[::2], ranges[::2], ranges[1::2], strict=True):
-        fn.store(fn.select(mask, first, stop), place)
-        fn.store(stop, fn.offset(place, 4 * width))
+    fn, width, kind, size = lanes.fn, lanes.width, ranges[0].type, 4 * lanes.width
+    count = len(ranges) // 2
+    each = min(I32.bits // count, _MOST_VECTORS)
+    bounds, table = fn.variable(kind, len(ranges)), fn.variable(kind, 2 * count * each + 1)
+    places, words = [fn.offset(bounds, size * i) for i in range(len(ranges))], 2 * count * each * size
+    for place, bound in zip(places, ranges, strict=True):
+        fn.store(fn.select(mask, bound, 0), place)
+    if offsets is not None:  # scalar moves take half the time of gathers
+        with lanes.each(lanes.bits(mask)) as lane:
+            for place in (fn.offset(place, lane, 4) for place in places):
+                index = fn.cast("zext", fn.load(I32, place), I64)
+                value = fn.load(I32, fn.offset(offsets.base, index, offsets.packing.stride))
+                fn.store(value, place)
 
     @contextlib.contextmanager
-    def vectors(lane: LlvmValue) -> Iterator[tuple[LlvmValue, LlvmValue]]:
-        with lanes.each(fn.load(I64, fn.offset(wanted, lane, 8))) as bit:
-            own = fn.offset(fn.offset(bounds, lane, 4), fn.binary("udiv", bit, _VECTORS), 8 * width)
-            first, stop = (
-                fn.cast("zext", fn.load(I32, fn.offset(own, x)), I64) for x in (0, 4 * width)
-            )
-            at = fn.binary("add", first, fn.binary("mul", fn.binary("urem", bit, _VECTORS), width))
-            left = fn.intrinsic("umin", fn.binary("sub", stop, at), constant(I64, width))
-            if width == BLOCK:  # masks have registers, which a shift fills with no vector work
-                on = fn.binary("sub", fn.binary("shl", constant(I64, 1), left), 1)
-                yield at, fn.cast("bitcast", fn.cast("trunc", on, I16), lanes.bit)
+    def vectors(own: LlvmValue) -> Iterator[tuple[LlvmValue, LlvmValue]]:
+        with lanes.each(fn.cast("zext", fn.load(I32, fn.offset(own, words)), I64)) as bit:
+            item = fn.offset(own, bit, 2 * size)
+            at, on = fn.cast("zext", fn.load(I32, item), I64), fn.offset(item, size)
+            if width == BLOCK:
+                yield at, fn.cast("bitcast", fn.load(I16, on), lanes.bit)
             else:
-                limit = lanes.splat(fn.cast("trunc", left, I32))
+                limit = lanes.splat(fn.load(I32, on))
                 yield at, fn.compare("slt", constants(I32, range(width)), limit)
 
     fn.fall_into(head := fn.label())
-    halves, rest, reached = [constant(kind, 0)] * 2, lanes.no_lanes, []
+    wanted, rest = constant(kind, 0), lanes.no_lanes
     for k in range(count):
-        first, stop = (fn.load(kind, place) for place in places[2 * k : 2 * k + 2])
-        length = fn.intrinsic("smax", fn.binary("sub", stop, first), constant(kind, 0))
-        taken = fn.intrinsic("umin", length, constant(kind, _VECTORS * width))
-        turns = fn.binary("udiv", fn.binary("add", taken, width - 1), width)
-        half, shift = divmod(k * _VECTORS, I32.bits)
-        bits = fn.binary("sub", fn.binary("shl", constant(kind, 1 << shift), turns), 1 << shift)
-        halves[half] = fn.binary("or", halves[half], bits)
-        rest = fn.binary("or", rest, fn.compare("ne", taken, length))
-        reached.append(fn.binary("add", first, taken))
-    low, high = (fn.cast("zext", half, words) for half in halves)
-    fn.store(fn.binary("or", low, fn.binary("shl", high, I32.bits)), wanted)
-    with lanes.each(lanes.bits(fn.compare("ne", fn.binary("or", *halves), 0))) as lane:
-        yield lane, vectors(lane)
-    with fn.when(fn.any(rest), rarely=True):
-        for place, first in zip(places[::2], reached, strict=True):
-            fn.store(first, place)
-        fn.jump(head)
-        fn.begin(fn.label())
+        at, stop = (fn.load(kind, place) for place in places[2 * k : 2 * k + 2])
+        for bit in range(k * each, (k + 1) * each):
+            left = fn.intrinsic("smin", fn.binary("sub", stop, at), constant(kind, width))
+            is_there = fn.compare("sgt", left, 0)
+            if width == BLOCK:  # masks have registers, which load as bits
+                ones = fn.binary("shl", constant(kind, 1), fn.binary("and", left, I32.bits - 1))
+                left = fn.binary("sub", ones, 1)
+            fn.store(at, fn.offset(table, 2 * bit * size))
+            fn.store(left, fn.offset(table, (2 * bit + 1) * size))
+            wanted = fn.select(is_there, fn.binary("or", wanted, 1 << bit), wanted)
+            at = fn.binary("add", at, width)
+        fn.store(at, places[2 * k])
+        rest = fn.binary("or", rest, fn.compare("slt", at, stop))
+    fn.store(wanted, fn.offset(table, words))
+    with lanes.each(lanes.bits(fn.compare("ne", wanted, 0))) as lane:
+        yield lane, vectors(fn.offset(table, lane, 4))
+    fn.jump_unless(fn.binary("xor", fn.any(rest), 1), head)
