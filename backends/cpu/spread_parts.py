@@ -46,14 +46,12 @@ def guards(block: ir.Block) -> Iterator[ir.If]:
 def split_spreads(program: ir.Program) -> tuple[ir.Program, dict[ir.Spread, SpreadParts]]:
     """Rearrange each `Spread`, and give its parts. A later pass would leave those out of date."""
     invariant, found = set[ir.Node](program.parameters), dict[ir.Spread, SpreadParts]()
-    # A kernel's failure names its row, which a queue would forget.
-    fixed = (*_IN_ORDER, ir.Fail, ir.Require) if program.kind == "rows" else _IN_ORDER
 
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         if _is_computed(node) and all(isinstance(x, ir.Const) or x in invariant for x in node.args):
             invariant.add(node)
         if isinstance(node, ir.Spread):
-            parts = _Splitter(node, invariant, fixed).split()
+            parts = _filtered(node) if node.is_ordered else _Splitter(node, invariant).split()
             if node.number in offsets:
                 parts = parts._replace(offsets=offsets[node.number])
             found[node := parts.spread] = parts
@@ -74,6 +72,15 @@ def split_spreads(program: ir.Program) -> tuple[ir.Program, dict[ir.Spread, Spre
     return rebuild(program, replace), found
 
 
+def _filtered(spread: ir.Spread) -> SpreadParts:
+    """The parts of an ordered loop. `start` computes the test of the guard that is its body."""
+    *head, guard = spread.blocks[0]
+    assert [guard] == [*guards(spread.blocks[0])][:1]
+    loads = tuple(node for node in head if isinstance(node, ir.LoadField))
+    start = tuple(node for node in head if node not in loads)
+    return SpreadParts(spread, loads, start, (guard,), (), None, ())
+
+
 def _is_computed(node: ir.Node) -> bool:
     return isinstance(node, ir.Op | ir.Extent) or (
         isinstance(node, ir.LoadGlobal) and not node.args
@@ -81,10 +88,8 @@ def _is_computed(node: ir.Node) -> bool:
 
 
 class _Splitter:
-    def __init__(
-        self, spread: ir.Spread, invariant: set[ir.Node], never_queued: tuple[type, ...]
-    ) -> None:
-        self._spread, self._invariant, self._never_queued = spread, invariant, never_queued
+    def __init__(self, spread: ir.Spread, invariant: set[ir.Node]) -> None:
+        self._spread, self._invariant = spread, invariant
         self._shared: set[ir.Node] = {spread.number}
         self._loads, self._start = list[ir.LoadField](), list[ir.Node]()
         self._totals: dict[tuple[object, ...], tuple[ir.Variable, ir.StoreField]] = {}
@@ -147,7 +152,7 @@ class _Splitter:
             or any(isinstance(x, ir.LoadField) and x.args[0] is self._spread.number for x in nodes)
             or (rows and self._shared.issuperset(rows))  # summing those costs less
             or any(isinstance(x, ir.Read | ir.Assign) and x.variable in outer for x in nodes)
-            or any(isinstance(x, self._never_queued) for x in nodes)
+            or any(isinstance(x, _IN_ORDER) for x in nodes)
             or not self._can_wait(nodes)
             or len(taken) > _MOST_QUEUED
             or cost(guard.blocks[0]) < _WORTH_QUEUEING + _PER_VALUE * len(taken)

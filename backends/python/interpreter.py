@@ -156,7 +156,8 @@ class _Run:
             case ir.Spread():
                 for first, stop in zip(args[::2], args[1::2], strict=True):
                     for self._values[node.number] in np.arange(first, stop, dtype=np.int32):
-                        self._block(node.blocks[0])
+                        if (leaving := self._block(node.blocks[0])) is not None:
+                            return leaving
         return leaving
 
     def _descend(self, node: ir.Descent, at: int, first_leaf: int, entries: int) -> None:

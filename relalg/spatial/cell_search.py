@@ -5,16 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from relalg.backends.cpu.flow import cost
 from relalg.primitives import scan
 from relalg.runtime.auxiliaries import Auxiliary
 from relalg.spatial import ordering, reads
 from relalg.spatial.cell_lists import CellList, Copy
 from relalg.spatial.cell_walks import Cells
-from relalg.spatial.functions import is_checked_by_host
 from relalg.staging import ir
 from relalg.staging.analysis.accumulation import Uses, uses_in
 from relalg.staging.analysis.effects import Access
-from relalg.staging.errors import DataError
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import Column, Register
@@ -22,10 +21,12 @@ from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.promote import promote_own_fields
-from relalg.staging.passes.rebuild import rebuild
+from relalg.staging.passes.rebuild import rebuild, rebuild_block
 from relalg.staging.passes.spread import spread
-from relalg.staging.passes.substitute import substitute
 from relalg.staging.source import Position
+
+_Values = tuple[ir.Value, ...]
+_LIGHT = 64  # operations. Under a third of the candidates are near: more work is for those alone
 
 
 class Search(Auxiliary):
@@ -33,10 +34,9 @@ class Search(Auxiliary):
 
     def __init__(self, cells: CellList) -> None:
         super().__init__(cells.space.context, cells.staged.name)
-        self.cells, self._copies = cells, dict[Copy, None]()
+        self.cells, self._copies = cells, dict.fromkeys([Copy(None)])
         self.entries = self._published(Copy(None))
         self._in_order: list[Position] = []
-        self._keys: list[Column] = []  # that the loops take to be set
 
     def accesses(self, position: Position) -> list[Access]:
         staged = self.cells.staged
@@ -48,9 +48,6 @@ class Search(Auxiliary):
         cells = self.cells
         cells.members.rows.refresh()
         reads.prepare(self.context.storage, cells.staged.parts, packs=False)
-        for column in self._keys:
-            if not self.context.storage.column(column).check_complete():
-                raise DataError(f"{self.name} uses {column}, which was never loaded or written")
         cells.refresh()
         if ordering.follow(cells):
             cells.refresh()
@@ -69,29 +66,26 @@ class Search(Auxiliary):
         yield from ordering.slow_paths(self.cells)
         for position in self._in_order:
             yield (
-                f"{position}: this loop takes one neighbour a turn for each row, since it does "
-                "more than reduce: it may stop early, prints, keeps a running value, or holds a "
-                "query or a search"
+                f"{position}: this loop lists a row's neighbours and then gathers them one by one, "
+                "since it does more than reduce into local names, its own row and globals"
             )
 
     def _published(self, copy: Copy) -> Column:
         return self.cells.space.published(self.cells.staged.array(copy))
 
     def adapt(self, program: ir.Program) -> ir.Program:
-        if self.context.device.spreads:
-            program = promote_own_fields(program)
+        spreads = self.context.device.spreads
+        program = promote_own_fields(program) if spreads else program
         uses = uses_in(program.body)
 
         def replace(_: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
-            point = self._point_of(node) if isinstance(node, ir.For) else None
-            if not (isinstance(node, ir.For) and point):
+            if not (isinstance(node, ir.For) and (point := self._point_of(node))):
                 return [node]
             c, starts = Builder(), self.cells.space.published(scan.COUNTS)
             runs = Cells(c, self.cells.staged.settings).runs(starts, [Expr(c, x) for x in point])
-            found = self._spread(program, node, runs, uses) if self.context.device.spreads else None
-            if found is None:
-                self._one_by_one(c, program, node, runs)
-            return [*c.body, *(found or ())]
+            ends = tuple(x.node for x in runs)
+            found = self._side_by_side(node, ends, uses) if spreads else None
+            return [*c.body, *(found or [self._ordered(node, ends)])]
 
         return eliminate_dead_code(eliminate_common_values(rebuild(program, replace)))
 
@@ -107,53 +101,36 @@ class Search(Auxiliary):
         is_load = isinstance(node, ir.LoadField) and node.column is self.entries
         return is_load and node.args[0] is loop.number
 
-    def _spread(
-        self, program: ir.Program, loop: ir.For, runs: list[Expr], uses: Uses
-    ) -> list[ir.Node] | None:
-        """The lanes share one row's candidates, whose fields they read from copies."""
+    def _side_by_side(self, loop: ir.For, ends: _Values, uses: Uses) -> list[ir.Node] | None:
+        """The whole body runs on each vector of candidates, and reads their fields from copies."""
         nodes, slots = list(ir.walk(loop.blocks[0])), dict[Column, set[int]]()
+        keys = {x for x in nodes if isinstance(x, ir.Op) and x.name == "cast"}
+        keys = {key for key in keys if self._is_entry(key.args[0], loop)}
         for node in nodes:
-            is_scratch = hasattr(node, "column") and node.column.table is ITEMS
-            if is_scratch and not self._is_entry(node, loop):
-                return self._refuse(loop)
-
-        def is_copied(node: ir.Node) -> bool:
-            key = node.args[0] if isinstance(node, ir.LoadField) else None
-            return (
-                isinstance(key, ir.Op) and key.name == "cast" and self._is_entry(key.args[0], loop)
-            )
-
-        for node in nodes:
-            if isinstance(node, ir.LoadField) and is_copied(node):
+            if isinstance(node, ir.LoadField) and node.args[0] in keys:
                 slots.setdefault(node.column, set()).add(node.slot)
         copies = {column: Copy(column, tuple(sorted(each))) for column, each in slots.items()}
 
-        def instead(original: ir.Node, node: ir.Node) -> ir.Value | None:
-            return node.args[0] if original in checks else None
-
         def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
-            if not (isinstance(node, ir.LoadField) and is_copied(node)):
+            if not (isinstance(node, ir.LoadField) and node.args[0] in keys):
                 return [node]
             copy = copies[node.column]
             column, slot = self._published(copy), copy.slots.index(node.slot)
             return [dataclasses.replace(node, column=column, slot=slot, args=(loop.number,))]
 
-        checks = [x for x in nodes if isinstance(x, ir.Require) and is_checked_by_host(x)]
-        body = substitute(dataclasses.replace(program, body=loop.blocks[0]), instead)
-        new = dataclasses.replace(loop, blocks=(rebuild(body, replace).body,))
-        found = spread(new, [x.node for x in runs], program.row, uses)
+        body = rebuild_block(loop.blocks[0], replace)
+        scratch = (x for x in nodes if hasattr(x, "column") and x.column.table is ITEMS)
+        is_alone = all(self._is_entry(node, loop) for node in scratch)
+        found = spread(dataclasses.replace(loop, blocks=(body,)), ends, uses) if is_alone else None
         if found is None:
-            return self._refuse(loop)
-        self._copies |= dict.fromkeys((Copy(None), *copies.values()))
-        self._keys += (x.args[0].column for x in checks if isinstance(x.args[0], ir.LoadField))
-        return found
-
-    def _refuse(self, loop: ir.For) -> list[ir.Node] | None:
-        self._in_order.append(loop.position)
+            self._in_order.append(loop.position)
+        elif _work(found[-1].blocks[0]) <= _LIGHT:
+            self._copies |= dict.fromkeys(copies.values())
+            return found
         return None
 
-    def _one_by_one(self, c: Builder, program: ir.Program, loop: ir.For, runs: list[Expr]) -> None:
-        """Each row walks its own runs. It gathers, so it takes the entries as records."""
+    def _ordered(self, loop: ir.For, ends: _Values) -> ir.Spread:
+        """The test reads the entries as planes, and the body gathers them again as records."""
         self._copies[records := Copy(None, form="records")] = None
 
         def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
@@ -161,9 +138,13 @@ class Search(Auxiliary):
                 return [dataclasses.replace(node, column=self._published(records))]
             return [node]
 
-        with c.counted(c.const(0), c.const(len(runs) // 2)) as turn:
-            ends = runs[:2]
-            for k in range(1, len(runs) // 2):
-                ends = [*map(Expr(c, turn).eq(k).pick, runs[2 * k : 2 * k + 2], ends)]
-            body = rebuild(dataclasses.replace(program, body=loop.blocks[0]), replace).body
-            c.emit(changed(loop, tuple(x.node for x in ends), (body,)))
+        (*test, guard), (*again, inner) = loop.blocks[0], rebuild_block(loop.blocks[0], replace)
+        block = *test, changed(guard, guard.args, ((*again, *inner.blocks[0]), ()))
+        return ir.Spread(
+            loop.number, (), (), True, args=ends, blocks=(block,), position=loop.position
+        )
+
+
+def _work(block: ir.Block) -> int:
+    """The cost of a block's arithmetic."""
+    return cost(block) - cost(tuple(x for x in ir.walk(block) if isinstance(x, ir.LoadField)))

@@ -126,12 +126,13 @@ def _opposite(x: Expr, period: float) -> Expr:
 
 def wrapped(c: Builder, point: Sequence[Expr], periods: Periods) -> list[Expr]:
     """The image in the box round zero. Every step is exact."""
-    found = list(point)
-    for axis, period in enumerate(periods):
-        if period:
-            held = c.var(point[axis])
-            with c.when(c.apply("abs", point[axis]) > period):
-                held.set(c.apply("fmod", point[axis], period))
-            x = held.get()
+    found, lengths = list(point), {axis: x for axis, x in enumerate(periods) if x}
+    if lengths:
+        held = {axis: c.var(point[axis]) for axis in lengths}
+        with c.when(~c.every([c.apply("abs", point[axis]) <= x for axis, x in lengths.items()])):
+            for axis, period in lengths.items():
+                held[axis].set(c.apply("fmod", point[axis], period))
+        for axis, period in lengths.items():
+            x = held[axis].get()
             found[axis] = (c.apply("abs", x) > period / 2).pick(_opposite(x, period), x)
     return found

@@ -7,7 +7,6 @@ The loop is traced as a test of every entry. Once the kernel has passed the race
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import numbers
 import operator
@@ -129,12 +128,14 @@ class _Around(RowLoop):
         cells, number = Cells(c, staged.settings), ir.Input(Scalar.I32)
         start = wrapped(c, [Expr(c, x) for x in self._point], staged.periods)
         with cells.images(start, staged.periods) as point:
-            ends = c.const(0), cells[Setting.COUNT].node
+            ends, limit = (c.const(0), cells[Setting.COUNT].node), cells[Setting.LIMIT]
             with c.block() as body:
                 *other, key = c.loads(search.entries, Expr(c, number))
                 way = [*map(operator.sub, other, point)]
-                square = functools.reduce(operator.add, (x * x for x in way))
-                with c.when(square < cells[Setting.LIMIT]):
+                square = way[1] * way[1]
+                for x in way[::2]:  # fused here, so that every loop finds the same rows
+                    square = c.apply("fma", x, x, square)
+                with c.when(square < limit):
                     row = Key(key.to(self._cells.members.rows.table).node).row()
                     yield row, kinds.assemble(staged.kind, (typed(x.node) for x in way))
             c.emit(ir.For(number, args=ends, blocks=(tuple(body),), position=position))

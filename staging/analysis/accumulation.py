@@ -82,7 +82,7 @@ def _assigned_after(
     return sure
 
 
-def sums_of(loop: ir.ForEach | ir.For, uses: Uses, *, may_fail: bool = False) -> Sums | None:
+def sums_of(loop: ir.ForEach | ir.For, uses: Uses) -> Sums | None:
     """How a loop reduces each variable that it carries, or None if the order of its turns matters
     to more than rounding."""
     nodes, inside = list(ir.walk(loop.blocks[0])), uses_in(loop.blocks[0])
@@ -91,8 +91,6 @@ def sums_of(loop: ir.ForEach | ir.For, uses: Uses, *, may_fail: bool = False) ->
         if isinstance(node, ir.LoadElement | ir.StoreElement):
             if inside[node.array] < uses[node.array]:
                 return None
-            continue
-        if may_fail and isinstance(node, ir.Fail | ir.Require):
             continue
         reduces = (
             isinstance(node, ir.StoreField | ir.StoreFieldAt | ir.StoreGlobal) and node.reduction

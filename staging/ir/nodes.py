@@ -358,11 +358,16 @@ class Spread(Node):
     `args` has each first number and the one to stop at. The block leaves by no
     outer label, and touches no outer variable, except to reduce into `sums`, or to keep in each of
     `argmins` the least pair of a value, which is no NaN, and a rank that breaks its ties.
+
+    One that `is_ordered` is a plain loop, with no such limits, but its order is the device's. Its
+    block is a test and an `If`. The test reads nothing that the loop changes, and the `If` uses
+    none of the values that lead to it.
     """
 
     number: Input
     sums: tuple[tuple[Variable, Reduction], ...]
     argmins: tuple[tuple[Variable, Variable], ...] = ()
+    is_ordered: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -117,7 +117,7 @@ class _Verifier:
         elif isinstance(node, ir.For):
             bound = {node.number}
         elif isinstance(node, ir.Spread):
-            bound, labels = {node.number}, frozenset()
+            bound, labels = {node.number}, labels if node.is_ordered else frozenset()
         elif isinstance(node, ir.Descent):
             bound, labels = {*node.inputs}, frozenset()
         self._visible |= bound

@@ -16,7 +16,13 @@ def rebuild(
 
     The copy already has the new operands and blocks.
     """
-    return dataclasses.replace(program, body=_rebuilt(program.body, replace, {}))
+    return dataclasses.replace(program, body=rebuild_block(program.body, replace))
+
+
+def rebuild_block(
+    block: ir.Block, replace: Callable[[ir.Node, ir.Node], Iterable[ir.Node]]
+) -> ir.Block:
+    return _rebuilt(block, replace, {})
 
 
 def _rebuilt(

@@ -37,7 +37,6 @@ def cloud_of(axes, dtype):
         pos: Field["Probes", vector]
         way: Field["Probes", vector]
         marks: Field["Probes", Int32]
-        last: Field["Probes", Int32]
         ids: Field["Probes", Int32]
 
     return SimpleNamespace(Points=Points, Probes=Probes, real=Float32 if is_single else Float64)
@@ -73,10 +72,9 @@ class Cloud:
             for b, r in near.around(p.pos):
                 p.way += r
                 p.marks += b.mark
-                b.seen += 1
             for b, _ in near.around(p.pos):
                 p.ids += row_id(b) * row_id(b) + 1
-                p.last = row_id(b)
+                b.seen += 1
 
         self.look = look
 

@@ -4,7 +4,9 @@ As a rule the lanes hold numbers. Neighbouring rows with the same ranges form a 
 each vector of numbers once, packed from the ranges so that it is full. Its rows then take turns on
 that vector, and what they reduce into the numbers' rows is scattered once, after the last turn.
 
-In a kernel each row has ranges of its own, so it takes all their vectors in one turn.
+In a kernel each row has ranges of its own, so it takes all their vectors in one turn. If the loop
+is ordered, that turn only lists the numbers that pass its test. The lanes then go back to their
+rows, and each takes one of those at a time.
 
 Where every row has the same range and nothing is to scatter, the lanes stay with their rows.
 """
@@ -22,7 +24,8 @@ from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.inner_loops.compaction import Queue
 from relalg.backends.cpu.inner_loops.lane_sums import LaneSums, Spills
-from relalg.backends.cpu.inner_loops.spread_ranges import groups, rows_in_turn, vectors_of
+from relalg.backends.cpu.inner_loops.spread_ranges import groups, vectors_of
+from relalg.backends.cpu.inner_loops.spread_rows import Hits, RowVectors
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
 from relalg.backends.cpu.spread_parts import SpreadParts, guards
 from relalg.backends.cpu.uniform import UniformCode
@@ -47,13 +50,16 @@ class SpreadLoops(UniformCode):
 
     def _spread(self, node: ir.Spread) -> None:
         parts = self._services.spreads[node]
+        if node.is_ordered:
+            self._hit_by_hit(parts)
+            return
         lanes, outer = self._lanes, (self._values, self._runs, self._cells)
         ranges, is_common = list(map(self._get, node.args)), self._is_common(node)
         self._values, self._runs = dict(self._values), dict(self._runs)
         with lanes.memory.scope(afresh=True), self._fn.when(self._fn.any(self._mask)):
             queue = Queue(lanes, [x.type for x in parts.queued]) if parts.queued else None
             if self._program.kind == "rows":
-                self._row_by_row(parts, ranges, queue)
+                self._row_by_row(parts, queue)
             elif is_common and not parts.end:
                 self._number_by_number(parts, ranges, queue)
             else:
@@ -84,11 +90,13 @@ class SpreadLoops(UniformCode):
             self._spread_body(parts, parts.body, queue)
         poll(lanes, self._services.budget, fn.binary("sub", stop, first))
 
-    def _hand_over(self, parts: SpreadParts) -> tuple[dict[ir.Value, LlvmValue], Spills, LaneSums]:
+    def _hand_over(
+        self, parts: SpreadParts, block: ir.Block
+    ) -> tuple[dict[ir.Value, LlvmValue], Spills, LaneSums]:
         """Put on the stack what the rows bring to their turns, so the lanes can hold numbers."""
         lanes = self._lanes
         inside = set(ir.walk(parts.spread.blocks[0]))
-        used = {arg: None for each in ir.walk(parts.body) for arg in each.args if arg not in inside}
+        used = {arg: None for each in ir.walk(block) for arg in each.args if arg not in inside}
         given = {x: self._values[x] for x in used if x in self._values and x not in self._invariant}
         spilled = Spills(lanes, given.values())
         reduced = [*dict(parts.spread.sums), *(x for pair in parts.spread.argmins for x in pair)]
@@ -102,32 +110,63 @@ class SpreadLoops(UniformCode):
             with self._fn.when(self._fn.any(self._get(guard.args[0]))), self._lanes.memory.scope():
                 self._block(guard.blocks[0])
 
-    def _row_by_row(
-        self, parts: SpreadParts, ranges: Sequence[LlvmValue], queue: Queue | None
-    ) -> None:
-        lanes, (given, spilled, sums) = self._lanes, self._hand_over(parts)
-        offsets = parts.offsets and lanes.arguments.slot(parts.offsets, 0)
-        with rows_in_turn(lanes, ranges, offsets, self._mask) as (lane, vectors):
-            splats, self._owner = spilled.splats(lane), lane
+    def _row_vectors(self, parts: SpreadParts) -> RowVectors:
+        offsets = self._lanes.arguments.slot(parts.offsets, 0) if parts.offsets else None
+        return RowVectors(self._lanes, [*map(self._get, parts.spread.args)], offsets, self._mask)
+
+    def _begin_vector(self, parts: SpreadParts, at: LlvmValue, on: LlvmValue) -> None:
+        rows, self._mask = self._lanes.consecutive(at, aligned=False), on
+        self._values[parts.spread.number] = rows.vector
+        for load, slot in self._slots(parts).items():
+            self._values[load] = self._lanes.memory.load(slot, rows, None)
+        self._block(parts.start)
+
+    def _row_by_row(self, parts: SpreadParts, queue: Queue | None) -> None:
+        lanes, vectors = self._lanes, self._row_vectors(parts)
+        given, spilled, sums = self._hand_over(parts, parts.body)
+        with vectors.rounds(), vectors.rows() as lane:
+            splats = spilled.splats(lane)
             self._values |= {x: splats[vector] for x, vector in given.items()}
             sums.begin_turn(lane)
-            with vectors as (at, on), lanes.memory.scope():
-                rows, self._mask = lanes.consecutive(at, aligned=False), on
-                self._values[parts.spread.number] = rows.vector
-                for load, slot in self._slots(parts).items():
-                    self._values[load] = lanes.memory.load(slot, rows, None)
-                self._block(parts.start)
+            with vectors.of(lane) as (at, on), lanes.memory.scope():
+                self._begin_vector(parts, at, on)
                 self._spread_body(parts, parts.body, queue)
                 self._scatter_sums(parts)
             sums.end_turn(lane)
             poll(lanes, self._services.budget)
-        self._owner = None
         sums.finish()
+
+    def _hit_by_hit(self, parts: SpreadParts) -> None:
+        fn, lanes, (guard,) = self._fn, self._lanes, parts.body
+        going, outer = fn.variable(lanes.bit), (self._values, self._runs, self._cells)
+        fn.store(self._mask, going)
+        with fn.when(fn.any(self._mask)), (vectors := self._row_vectors(parts)).rounds(going):
+            hits, self._values = Hits(lanes), dict(self._values)
+            given, spilled, _ = self._hand_over(parts, parts.start)
+            with vectors.rows() as lane, hits.listing(lane), lanes.memory.scope(afresh=True):
+                splats = spilled.splats(lane)
+                self._values |= {x: splats[vector] for x, vector in given.items()}
+                with vectors.of(lane) as (at, on):
+                    self._begin_vector(parts, at, on)
+                    passed = fn.binary("and", on, self._get(guard.args[0]))
+                    hits.add(lane, self._values[parts.spread.number], passed)
+            self._values, self._runs, self._cells = outer
+            with hits.turns(going) as (numbers, on), lanes.memory.scope():
+                self._values[parts.spread.number], self._mask = numbers, on
+                self._block(guard.blocks[0])
+                left = fn.binary("xor", on, self._mask)
+                fn.store(fn.binary("xor", fn.load(lanes.bit, going), left), going)
+            poll(lanes, self._services.budget, lanes.width)
+        self._mask = fn.load(lanes.bit, going)
 
     def _group_by_group(
         self, parts: SpreadParts, ranges: Sequence[LlvmValue], queue: Queue | None
     ) -> None:
-        fn, lanes, (given, spilled, sums) = self._fn, self._lanes, self._hand_over(parts)
+        fn, lanes, (given, spilled, sums) = (
+            self._fn,
+            self._lanes,
+            self._hand_over(parts, parts.body),
+        )
         with (
             groups(lanes, ranges, self._mask) as (low, high, bounds),
             vectors_of(lanes, bounds, len(ranges) // 2, self._slots(parts)) as (

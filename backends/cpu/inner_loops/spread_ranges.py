@@ -1,4 +1,4 @@
-"""Emits the loops over the ranges of a `Spread`, for each row or each group with the same ones."""
+"""Emits the loops over the ranges of a `Spread`, for groups of lanes that have the same ones."""
 
 from __future__ import annotations
 
@@ -7,12 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I1, I16, I32, I64, LlvmValue, constant, constants
-from relalg.backends.memory import BLOCK
+from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
 from relalg.staging import ir
-
-_MOST_VECTORS = 4  # of each range, in one turn of a row
-_Vectors = contextlib.AbstractContextManager[tuple[LlvmValue, LlvmValue]]
 
 
 @contextlib.contextmanager
@@ -106,60 +102,3 @@ def vectors_of(
     with lanes.memory.scope():
         yield vectors[0], below(filled), dict(zip(slots, vectors[1:], strict=True))
     fn.jump_unless(is_last, head)
-
-
-@contextlib.contextmanager
-def rows_in_turn(
-    lanes: Lanes, ranges: Sequence[LlvmValue], offsets: Slot | None, mask: LlvmValue
-) -> Iterator[tuple[LlvmValue, _Vectors]]:
-    """Loop over the lanes that have numbers left, until none has. It yields a lane, and a loop
-    that yields the first number and the mask of some of that lane's vectors.
-
-    Each lane has a table of those vectors, and a word with a bit for each that is not empty. So
-    short and empty ranges cost no branch. The `ranges` may be indices into some `offsets`.
-    """
-    fn, width, kind, size = lanes.fn, lanes.width, ranges[0].type, 4 * lanes.width
-    count = len(ranges) // 2
-    each = min(I32.bits // count, _MOST_VECTORS)
-    bounds, table = fn.variable(kind, len(ranges)), fn.variable(kind, 2 * count * each + 1)
-    places, words = [fn.offset(bounds, size * i) for i in range(len(ranges))], 2 * count * each * size
-    for place, bound in zip(places, ranges, strict=True):
-        fn.store(fn.select(mask, bound, 0), place)
-    if offsets is not None:  # scalar moves take half the time of gathers
-        with lanes.each(lanes.bits(mask)) as lane:
-            for place in (fn.offset(place, lane, 4) for place in places):
-                index = fn.cast("zext", fn.load(I32, place), I64)
-                value = fn.load(I32, fn.offset(offsets.base, index, offsets.packing.stride))
-                fn.store(value, place)
-
-    @contextlib.contextmanager
-    def vectors(own: LlvmValue) -> Iterator[tuple[LlvmValue, LlvmValue]]:
-        with lanes.each(fn.cast("zext", fn.load(I32, fn.offset(own, words)), I64)) as bit:
-            item = fn.offset(own, bit, 2 * size)
-            at, on = fn.cast("zext", fn.load(I32, item), I64), fn.offset(item, size)
-            if width == BLOCK:
-                yield at, fn.cast("bitcast", fn.load(I16, on), lanes.bit)
-            else:
-                limit = lanes.splat(fn.load(I32, on))
-                yield at, fn.compare("slt", constants(I32, range(width)), limit)
-
-    fn.fall_into(head := fn.label())
-    wanted, rest = constant(kind, 0), lanes.no_lanes
-    for k in range(count):
-        at, stop = (fn.load(kind, place) for place in places[2 * k : 2 * k + 2])
-        for bit in range(k * each, (k + 1) * each):
-            left = fn.intrinsic("smin", fn.binary("sub", stop, at), constant(kind, width))
-            is_there = fn.compare("sgt", left, 0)
-            if width == BLOCK:  # masks have registers, which load as bits
-                ones = fn.binary("shl", constant(kind, 1), fn.binary("and", left, I32.bits - 1))
-                left = fn.binary("sub", ones, 1)
-            fn.store(at, fn.offset(table, 2 * bit * size))
-            fn.store(left, fn.offset(table, (2 * bit + 1) * size))
-            wanted = fn.select(is_there, fn.binary("or", wanted, 1 << bit), wanted)
-            at = fn.binary("add", at, width)
-        fn.store(at, places[2 * k])
-        rest = fn.binary("or", rest, fn.compare("slt", at, stop))
-    fn.store(wanted, fn.offset(table, words))
-    with lanes.each(lanes.bits(fn.compare("ne", wanted, 0))) as lane:
-        yield lane, vectors(fn.offset(table, lane, 4))
-    fn.jump_unless(fn.binary("xor", fn.any(rest), 1), head)
