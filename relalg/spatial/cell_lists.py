@@ -59,20 +59,22 @@ class Copy(NamedTuple):
 
 
 def check_radius(name: str, reach: Reach, radius: float, real: Scalar) -> None:
-    numbers, where = np.finfo(real.dtype), reach.position.quote()
-    named = f", {reach.radius}," if isinstance(reach.radius, Register) else ""
-    if not math.sqrt(numbers.tiny) < radius < math.sqrt(numbers.max) / 2:
-        wanted = f"such that a {real} can hold its square" if 0 < radius < math.inf else ""
-        raise DataError(
-            f"the radius of {name}{named} is {radius:g}, and must be "
-            f"{wanted or 'finite and above 0'}\n{where}"
+    numbers = np.finfo(real.dtype)
+    periods = reach.period if isinstance(reach.period, tuple) else (reach.period,)
+    shortest = min(filter(None, periods), default=math.inf)
+    if not 0 < radius < math.inf:
+        fault = "and must be finite and above 0"
+    elif not math.sqrt(numbers.tiny) < radius < math.sqrt(numbers.max) / 2:
+        fault = f"and must be such that a {real} can hold its square"
+    elif radius > shortest / 2 * (1 + float(numbers.eps)):
+        fault = (
+            f"which is above half the period of {shortest:g}. Use a smaller radius, or repeat the "
+            "rows in a larger box"
         )
-    for period in reach.period if isinstance(reach.period, tuple) else [reach.period]:
-        if period and radius > period / 2 * (1 + float(numbers.eps)):
-            raise DataError(
-                f"the radius of {name}{named} is {radius:g}, which is above half the period of "
-                f"{period:g}. Use a smaller radius, or repeat the rows in a larger box\n{where}"
-            )
+    else:
+        return
+    named = f", {reach.radius}," if isinstance(reach.radius, Register) else ""
+    raise DataError(f"the radius of {name}{named} is {radius:g}, {fault}\n{reach.position.quote()}")
 
 
 class Points(StagedRows):
@@ -164,6 +166,7 @@ class CellList(RowIndex):
             self._read[staged.reach.radius] = None
         self._count = self._longest = self._bins = self._margin = 0
         self._sizes: list[int] | None = None  # of the box, if the grid is dense
+        self._form = word_struct(staged.settings.slots)
         self._copied: dict[Copy, list[Hashable]] = {}
 
     def _radius(self) -> float:
@@ -234,11 +237,9 @@ class CellList(RowIndex):
         return found | {Setting.BINS: self._bins} | dict(enumerate(strides, Setting.STRIDE))
 
     def _write(self, values: dict[int, float]) -> None:
-        register = self.staged.settings
-        buffer = self.space.register(register)
+        buffer, numbers = self.space.register(self.staged.settings), range(Setting.COUNT + 1)
         buffer.discard()
-        numbers = (values.get(slot, 0) for slot in range(len(register.slots)))
-        word_struct(register.slots).pack_into(buffer.data.data, 0, *numbers)
+        self._form.pack_into(buffer.data.data, 0, *[values.get(slot, 0) for slot in numbers])
 
     def refresh_copy(self, copy: Copy) -> None:
         """Gather a copy again, if its field or the order of the entries has changed."""

@@ -37,6 +37,8 @@ class Search(Auxiliary):
         self.cells, self._copies = cells, dict.fromkeys([Copy(None)])
         self.entries = self._published(Copy(None))
         self._in_order: list[Position] = []
+        self.tables = [cells.members.rows.table]
+        self.versions = [] if cells.members.subset is None else [cells.members.subset]
 
     def accesses(self, position: Position) -> list[Access]:
         staged = self.cells.staged

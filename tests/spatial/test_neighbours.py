@@ -12,7 +12,9 @@ from support.devices import COMPILED, eager_store
 from relalg import (
     Array,
     Bool,
+    Box2,
     DataError,
+    DeviceError,
     EffectError,
     Field,
     Float32,
@@ -27,8 +29,10 @@ from relalg import (
     Row,
     StagingError,
     Store,
+    Tree,
     Vec2f,
     Vec3f,
+    Worklist,
     dot,
     emit,
     index,
@@ -36,6 +40,7 @@ from relalg import (
     length,
     row_id,
 )
+from relalg.export import Module
 from relalg.runtime.context import context_of
 from relalg.spatial.cell_lists import CellList
 
@@ -226,6 +231,36 @@ def test_a_loop_follows_keys_and_indexes_a_global(device):
     assert (store[Dots.count] == (terms * s.pairs * (s.kind[:, None] != s.kind)).sum(axis=1)).all()
 
 
+def test_it_mixes_with_trees_set_loops_and_worklists(device):
+    s = Scene(device)
+    near, store, kinds = s.near, s.store, s.kinds
+    tree = Tree(s.dots, lambda d: Box2.around(d.pos))
+    front = Worklist(s.dots.where(lambda d: d.mass > 70))
+
+    def crowd(b):
+        return sum(c.mass for c, _ in near.around(b.pos))
+
+    @kernel
+    def reach(a: Row[Dots]) -> None:
+        a.gap = tree.nearest(a.pos, lambda b: length(b.pos - a.pos) + Float32(crowd(b)))[1]
+        for b, _ in near.around(a.pos):
+            front.add(b)
+            a.count += sum(k.weight * b.mass for k in kinds)
+            a.other += sum(c.mass for c in tree.overlapping(Box2.around(b.pos)))
+        for k in kinds:
+            k.total += k.weight * crowd(a)
+
+    reach(front)
+    front.advance()
+    ran, masses = s.mass > 70, s.pairs @ s.mass
+    gaps = np.linalg.norm(s.pos[:, None] - s.pos, axis=2) + masses
+    assert store[Dots.gap] == pytest.approx(gaps.min(axis=1) * ran)
+    assert (store[Dots.count] == 15 * masses * ran).all()
+    assert (store[Dots.other] == masses * ran).all()
+    assert (store[Kinds.total] == np.arange(1, 6) * (masses @ ran)).all()
+    assert store[front.size] == s.pairs[ran].any(axis=0).sum()
+
+
 def counting(near):
     @kernel
     def weigh(a: Row[Dots]) -> None:
@@ -253,7 +288,7 @@ def test_kernels_share_a_build_until_what_it_reads_changes(monkeypatch):
     assert len(builds) == 2
 
 
-def test_it_follows_fields_python_state_and_rows_in_a_graph_too(device):
+def test_it_follows_fields_python_state_and_rows_in_a_graph_too(device, tmp_path):
     s, scale = Scene(device), [1.0]
     store, weigh = s.store, counting(Neighbours(s.dots, lambda d: scale[0] * d.pos, 1.0))
     graph = Graph(store)
@@ -273,7 +308,15 @@ def test_it_follows_fields_python_state_and_rows_in_a_graph_too(device):
     store.swap(Dots.mass, Dots.other)
     scale[0] = 0.5
     check(lambda: weigh(s.dots))
+    store.save(tmp_path / "state")
     store.delete(s.dots.where(lambda d: d.mass < 30))
+    check(lambda: weigh(s.dots))
+    store.append(Dots, 40, {Dots.pos: s.pos, Dots.mass: s.mass, Dots.kind: s.kind})
+    check(lambda: weigh(s.dots))
+    store.load(tmp_path / "state")
+    check(lambda: weigh(s.dots))
+    with store.borrow(Dots.pos) as pos:
+        pos *= 0.5
     check(lambda: weigh(s.dots))
 
 
@@ -416,3 +459,10 @@ def test_mistakes_in_a_kernel_are_refused():
         counting(Neighbours(s.dots, lambda d: d.pos, 1, period=[4, 4, 4]))(s.dots)
     with pytest.raises(StagingError, match="only inside a kernel"):
         near.around(Vec2f(0))
+
+
+def test_export_refuses_it_by_name(tmp_path):
+    s = Scene()
+    module = Module("dots", s.store)
+    with pytest.raises(DeviceError, match=r"uses Neighbours\(Dots\), so it cannot be exported"):
+        module.kernel("weigh", counting(s.near), s.dots), module.write(tmp_path)
