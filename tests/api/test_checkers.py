@@ -13,6 +13,7 @@ from marks import marked_lines
 
 HERE = Path(__file__).parent
 PROGRAMS = sorted(path.stem for path in HERE.glob("programs/[a-z]*.py"))
+MARKED = ["accepted.py", "two_meshes.py", *sorted(path.name for path in HERE.glob("misuse*.py"))]
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def project(site, tmp_path_factory):
     (folder / "programs").mkdir()
     for name in ["__init__", *PROGRAMS]:
         shutil.copy(HERE / "programs" / f"{name}.py", folder / "programs")
-    for name in ("accepted.py", "misuse.py", "two_meshes.py"):
+    for name in MARKED:
         shutil.copy(HERE / name, folder)
     settings = {"typeCheckingMode": "standard", "extraPaths": [str(site)]}
     (folder / "pyrightconfig.json").write_text(json.dumps(settings))
@@ -42,7 +43,7 @@ def covered(found):
 def expected(project):
     return {
         (name, line)
-        for name in ("misuse.py", "accepted.py", "two_meshes.py")
+        for name in MARKED
         for line in marked_lines((project / name).read_text())
     }
 
@@ -65,6 +66,8 @@ def test_pyright_rejects_exactly_the_marked_lines(project, site):
 @pytest.mark.parametrize("name", ["misuse.py", *(f"programs/{name}.py" for name in PROGRAMS)])
 def test_the_copies_are_unchanged(name):
     original = ROOT.parent / "shared" / "api" / name
+    if not original.exists():
+        original = original.parents[1] / "planned" / original.name
     if not original.exists():
         pytest.skip("the originals are not beside the checkout")
     assert (HERE / name).read_text() == original.read_text()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from programs import contacts, remesh, solver, springs, tracers
+from programs import contacts, liquid, remesh, solver, springs, tracers
 from references import ONE_TET, springs_in_numpy, springs_on_one_tet
 from support.devices import COMPILED
 
@@ -47,3 +47,9 @@ def test_contacts_finds_every_pair_in_four_ways(device, monkeypatch):
 def test_remesh_keeps_the_euler_number(device, monkeypatch):
     monkeypatch.setattr(remesh, "Store", lambda: Store(device))
     assert remesh.main() == (2, 5)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_liquid_finds_the_forces_and_the_nearest_atoms(device):
+    assert max(liquid.main(device)) < 1e-10

@@ -441,6 +441,7 @@ def test_mistakes_in_a_kernel_are_refused():
             a.pos += r
 
     mistakes = [
+        (lambda a: sum(b.weight for b, _ in near.around(a.pos)), StagingError, "weight"),
         (moves, EffectError, r"races on Dots\.pos"),
         (
             lambda a: near.around(Vec3f(0)),
