@@ -223,7 +223,7 @@ class VectorBody(QueryLoops, Elements, Descents):
                 return lanes.memory.load(table, Positions(args[0]), self._mask)
             case ir.Require():
                 missing = fn.binary("and", self._mask, fn.compare("slt", args[0], 0))
-                self._services.diagnostics.fail(lanes, node, missing, self._start, ())
+                self._services.diagnostics.fail(lanes, node, missing, self._start, (), self._owner)
                 self._runs[node] = self._rows(node.args[0])
                 return args[0]
             case ir.RowId():

@@ -52,6 +52,7 @@ class BodyLowering(ABC):
 
     _values: dict[ir.Value, LlvmValue]
     _mask: LlvmValue  # the lanes that are on
+    _owner: LlvmValue | None = None  # the lane for whose row they all work, in a `Descent`
 
     def __init__(
         self, lanes: Lanes, services: Services, cells: VectorCells, start: LlvmValue
@@ -96,4 +97,4 @@ class BodyLowering(ABC):
                 services.diagnostics.print(lanes, node, self._mask, self._start, args)
             case _:
                 assert isinstance(node, ir.Fail), node
-                services.diagnostics.fail(lanes, node, self._mask, self._start, args)
+                services.diagnostics.fail(lanes, node, self._mask, self._start, args, self._owner)

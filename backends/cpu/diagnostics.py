@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from relalg.backends.cpu.arithmetic import to_memory
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I64, LlvmValue, constant
+from relalg.backends.cpu.llvm import I1, I64, LlvmValue, constant
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.ir.nodes import changed
@@ -79,10 +79,15 @@ class Diagnostics:
         mask: LlvmValue,
         start: LlvmValue,
         shown: Sequence[LlvmValue],
+        owner: LlvmValue | None = None,
     ) -> None:
-        """Stop the part, if any lane is on."""
+        """Stop the part, if any lane is on. All lanes may be working for the row of one `owner`."""
         fn = lanes.fn
         with fn.when(fn.any(mask), rarely=True):
+            if owner is not None:
+                first = fn.intrinsic("cttz", lanes.bits(mask), constant(I1, 1))
+                mask = fn.binary("and", mask, lanes.first(fn.binary("add", first, 1)))
+                start = fn.binary("add", start, fn.binary("sub", owner, first))
             record = fn.offset(lanes.arguments.buffer(Word.FAILURES), lanes.part, self.size)
             self._write(lanes, record, site, mask, start, shown)
             fn.do("ret i32 1")

@@ -80,7 +80,7 @@ class Cells:
     def runs(self, starts: Column, point: Sequence[Expr]) -> list[Expr]:
         """The first entry and the one to stop at, for the part of each column that the sphere
         meets. No two parts share a bin, so at most one wraps round, to make the last run."""
-        c, (own, (*across, along)), ends = self._c, self._locate(point), []
+        c, (own, (*across, along)), ends = self._c, self._locate(point), list[Expr]()
         mask, bins, layers = self[Setting.MASK], self[Setting.BINS], self[Setting.LAYERS].to(_F32)
         over = c.value(0)
         for steps in itertools.product((-1, 0, 1), repeat=len(across)):

@@ -76,7 +76,7 @@ class Neighbours(Generic[_R, _N, _F]):
             self._cells = CellList(over.context, staged, over.rows, over.subset)
         trace.reads.guards.adopt(staged.parts[0].guards)
         parts = kinds.split(staged.kind, point, f"a point of {staged.name}")
-        return cast("Any", _Around(self._cells, [*map(node_of, parts)]))
+        return cast("Iterator[Any]", _Around(self._cells, [*map(node_of, parts)]))
 
 
 def _is_number(value: object) -> bool:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from typing_extensions import override
 
@@ -14,13 +13,6 @@ from relalg.staging.ir.builder import Builder
 from relalg.staging.tracing.trace import Draft, Trace
 
 _N = TypeVar("_N", bound=ir.Node)
-
-
-@dataclass(frozen=True, eq=False)
-class _Drafted(ir.Node):
-    """Stands for a block's nodes, to which a merge point may still add."""
-
-    draft: Draft
 
 
 class TraceBuilder(Builder):
@@ -35,8 +27,8 @@ class TraceBuilder(Builder):
 
     @override
     def emit(self, node: _N) -> _N:
-        heads = (next(iter(block), None) for block in node.blocks)
-        drafts = (head.draft if isinstance(head, _Drafted) else Draft() for head in heads)
+        heads: Iterator[object] = (next(iter(block), None) for block in node.blocks)
+        drafts = (head if isinstance(head, Draft) else Draft() for head in heads)
         return self._trace.emit(node, *drafts)
 
     @override
@@ -45,5 +37,6 @@ class TraceBuilder(Builder):
         self._trace.open(repeats=True)
         with super().block() as nodes:
             yield nodes
-        nodes.append(_Drafted(self._trace.close()))
+        # The draft stands for the block's nodes, to which a merge point may still add.
+        nodes.append(cast("ir.Node", self._trace.close()))
         self._trace.alive = True  # the user's code may have jumped, but the block may not run

@@ -50,6 +50,6 @@ def test_remesh_keeps_the_euler_number(device, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.long
+@pytest.mark.devices(*COMPILED)
 def test_liquid_finds_the_forces_and_the_nearest_atoms(device):
     assert max(liquid.main(device)) < 1e-10

@@ -61,6 +61,7 @@ class Dots(Relation):
     count: Field[Dots, Int32]
     other: Field[Dots, Int32]
     gap: Field[Dots, Float32]
+    listed: Field[Dots, Array[Literal[12], Int32]]
     flag: Field[Dots, Bool]
     closest: Field[Dots, Row[Dots] | None]
 
@@ -75,8 +76,8 @@ class Cells(Grid2):
 
 
 class Scene:
-    def __init__(self, device="cpu", count=40, side=6, period=None):
-        self.store, rng = eager_store(device), np.random.default_rng(0)
+    def __init__(self, device="cpu", count=40, side=6, period=None, scatter=None):
+        self.store, rng = eager_store(device, scatter=scatter), np.random.default_rng(0)
         self.kinds, self.dots = self.store.add(Kinds, 5), self.store.add(Dots, count)
         self.pos = rng.integers(0, 256 * side, (count, 2)) / 256
         self.mass, self.kind = rng.integers(1, 100, count), rng.integers(0, 5, count)
@@ -229,6 +230,39 @@ def test_a_loop_follows_keys_and_indexes_a_global(device):
     mix(s.dots)
     terms = np.outer(s.kind + 1, (s.kind + 1) ** 2) + s.mass[:, None] // s.mass
     assert (store[Dots.count] == (terms * s.pairs * (s.kind[:, None] != s.kind)).sum(axis=1)).all()
+
+
+def test_a_loop_fills_arrays_at_computed_indices(device):
+    s = Scene(device, period=6.0)
+    near, store = s.near, s.store
+
+    @kernel
+    def note(a: Row[Dots]) -> None:
+        a.count, bins = 0, Array[Literal[20], Int32](*[0] * 20)
+        for b, _ in near.around(a.pos):
+            a.listed[a.count] = b.mass
+            a.count += 1
+            bins[b.mass // 5] += 1
+        for k in range(20):
+            a.other += bins[k] * sum(k + 1 for _ in near.around(a.pos))
+
+    note(s.dots)
+    masses = [sorted(s.mass[row]) for row in s.pairs]
+    assert [sorted(row[row > 0]) for row in store[Dots.listed]] == masses
+    assert (store[Dots.other] == (s.pairs @ (s.mass // 5) + s.pairs.sum(1)) * s.pairs.sum(1)).all()
+
+
+def test_a_kernel_that_searches_may_become_a_gather():
+    s = Scene(count=200, scatter="gather")
+    near = s.near
+
+    @kernel
+    def total(a: Row[Dots]) -> None:
+        a.kind.total += sum(b.mass for b, _ in near.around(a.pos))
+
+    total(s.dots)
+    assert (s.store[Kinds.total] == np.bincount(s.kind, s.pairs @ s.mass)).all()
+    assert "a gather over Kinds" in total.explain(s.dots)
 
 
 def test_it_mixes_with_trees_set_loops_and_worklists(device):
