@@ -67,7 +67,7 @@ class VectorBody(QueryLoops, Elements, Descents):
                 self._hoisted(node, self._parameter(i, node))
         with lanes.memory.scope(), self._after_hubs() as rest:
             self._block(rest)
-            if self._stores:
+            if self._stores and not self._services.late.take(self._stores, self._start, mask):
                 self._store_own(mask, is_full)
 
     def _store_own(self, mask: LlvmValue, is_full: LlvmValue) -> None:

@@ -10,6 +10,7 @@ from relalg.backends.cpu import arithmetic, unchecked_stores
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.diagnostics import Diagnostics
+from relalg.backends.cpu.grids.late_stores import LateStores
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
 from relalg.backends.cpu.reductions.global_reductions import GlobalReductions
@@ -30,6 +31,7 @@ class Services:
     reductions: GlobalReductions
     scatter: Scatter
     logs: unchecked_stores.Logs
+    late: LateStores
     budget: LlvmValue  # turns until the next poll
     spreads: Mapping[ir.Spread, SpreadParts]
 

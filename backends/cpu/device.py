@@ -78,6 +78,7 @@ class CpuDevice(Device):
             layout = dataclasses.replace(
                 layout,
                 pitches=grid.pitch_class,
+                in_turn=bool(launch and launch.in_turn),
                 is_large=traffic > LARGE,
                 outgrows_caches=is_whole and traffic > UNCACHED and grid.pitch % BLOCK == 0,
             )

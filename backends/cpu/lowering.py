@@ -12,6 +12,7 @@ from relalg.backends.cpu.diagnostics import Diagnostics
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.footprints import footprints
 from relalg.backends.cpu.grids.grid_loops import grid_loops, uses_coordinates
+from relalg.backends.cpu.grids.late_stores import LateStores
 from relalg.backends.cpu.grids.narrow import widening
 from relalg.backends.cpu.grids.shifts import shifts
 from relalg.backends.cpu.grids.tiles import TileCells
@@ -83,13 +84,20 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     lanes.is_widened = factor > 1
     budget = lanes.variable(constant(I64, 1024))
     services = Services(
-        diagnostics, reductions, Scatter(lanes, sums, program.row), Logs(lanes), budget, spreads
+        diagnostics,
+        reductions,
+        Scatter(lanes, sums, program.row),
+        Logs(lanes),
+        LateStores(lanes, program),
+        budget,
+        spreads,
     )
     reductions.start(lanes)
     _runs(lanes, services, program)
     reductions.finish(lanes)
     services.scatter.finish()
     services.logs.finish()
+    services.late.flush()
     if layout.outgrows_caches:  # non-temporal stores are not otherwise ordered
         lanes.fn.do("fence seq_cst")
     lanes.fn.do("ret i32 0")
