@@ -10,8 +10,8 @@ from relalg.backends.cpu import arithmetic, unchecked_stores
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.diagnostics import Diagnostics
-from relalg.backends.cpu.grids.late_stores import LateStores
 from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.late_stores import LateStores
 from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
 from relalg.backends.cpu.reductions.global_reductions import GlobalReductions
 from relalg.backends.cpu.reductions.scatter import Scatter

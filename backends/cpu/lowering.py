@@ -12,13 +12,13 @@ from relalg.backends.cpu.diagnostics import Diagnostics
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.footprints import footprints
 from relalg.backends.cpu.grids.grid_loops import grid_loops, uses_coordinates
-from relalg.backends.cpu.grids.late_stores import LateStores
 from relalg.backends.cpu.grids.narrow import widening
 from relalg.backends.cpu.grids.shifts import shifts
 from relalg.backends.cpu.grids.tiles import TileCells
 from relalg.backends.cpu.inner_loops.descents import prepare_descents
 from relalg.backends.cpu.inner_loops.hubs import split_of
 from relalg.backends.cpu.lanes import Lanes
+from relalg.backends.cpu.late_stores import LateStores
 from relalg.backends.cpu.llvm import I64, LlvmModule, LlvmValue, constant
 from relalg.backends.cpu.reductions import accumulators, scatter
 from relalg.backends.cpu.reductions.accumulators import Accumulator

@@ -17,6 +17,7 @@ DEMOS = {
     "granular": ("granular", "spheres that slump and settle in a box"),
     "dam-break": ("dam_break", "a column of water that collapses, by SPH"),
     "tower": ("tower", "a tower of bricks that is knocked down"),
+    "drape": ("drape", "a cloth that falls on a ball, by XPBD"),
     "cloth": ("cloth", "a sheet that folds, on a mesh that adapts"),
     "enright": ("enright", "a sphere that a flow stretches and restores, remeshed at every step"),
 }

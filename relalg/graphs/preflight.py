@@ -141,6 +141,11 @@ def _outputs(step: _Leaf) -> list[Table]:
     return [table for _, table in step.stage().outputs] if isinstance(step, JoinStep) else []
 
 
+def outputs_of(body: list[Step]) -> set[Table]:
+    """The tables whose rows some steps replace."""
+    return {table for step in steps.leaves(body) for table in _outputs(step)}
+
+
 def _versions(step: _Leaf) -> Sequence[Versioned]:
     used = (x for part in _parts(step) for x in part.auxiliaries if isinstance(x, Auxiliary))
     return [

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable
 
 from relalg.graphs.native_emits import can_emit_natively
-from relalg.graphs.preflight import Preflight
+from relalg.graphs.preflight import Preflight, outputs_of
 from relalg.graphs.segments import Segment
 from relalg.runtime import steps
 from relalg.runtime.auxiliaries import auxiliaries_of
@@ -38,8 +38,16 @@ class Runner:
             for inverse in staged.effects.inverses
             for column, _ in inverse.keys
         }
-        sweeps = (x.effects for x in self._staged.values() if x.program.is_sweep)
-        self._inverted |= {column for x in sweeps for column, _ in keys_of(conflicts_of(x))}
+        sweeps = {
+            staged: {column for column, _ in keys_of(conflicts_of(staged.effects))}
+            for staged in self._staged.values()
+            if staged.program.is_sweep
+        }
+        self._inverted.update(*sweeps.values())
+        # These are bound again in each run, which the other steps of a segment need not be.
+        changed = {column for staged in self._staged.values() for column in staged.effects.changed}
+        self._recoloured = {staged for staged, keys in sweeps.items() if keys & changed}
+        self._recoloured.update(x for x in sweeps if outputs_of(body) & {*x.effects.tables})
         self._has_views = any(
             is_view(table) for staged in self._staged.values() for table in tables_of(staged)
         )
@@ -80,6 +88,8 @@ class Runner:
                 if staged.effects.resized and (
                     self._has_views or not can_emit_natively(self._context, staged, self._body)
                 ):
+                    return True
+                if staged in self._recoloured:
                     return True
                 if prints or not self._inverted.isdisjoint(staged.effects.changed):
                     return True

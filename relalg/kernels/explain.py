@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.device import Device, SlowPath
-from relalg.backends.memory import BLOCK, SliceForm
 from relalg.runtime import sparse_cells
+from relalg.backends.memory import SliceForm
 from relalg.runtime.auxiliaries import prepare_auxiliaries
-from relalg.runtime.colour_tasks import why_unsorted
-from relalg.runtime.colouring import colours_of
+from relalg.runtime.colour_tasks import summary
 from relalg.runtime.context import Context
 from relalg.runtime.specialise import specialise
 from relalg.staging.analysis.effects import Access
@@ -34,7 +33,6 @@ _FORMS = {
     SliceForm.TAILED: "sliced by the {}, with tails for long rows",
     SliceForm.GROUPED: "grouped by the {}",
 }
-_MOST_LANES = 2.5  # for each row of a sweep, before that is slow. Red and black take 2
 _STYLES = {Style.BLOCKS: "lane blocks", Style.RECORDS: "records", Style.PLANES: "an array a slot"}
 
 
@@ -45,10 +43,8 @@ def explain(
     check_code(device, code)
     auxiliaries = prepare_auxiliaries(context, staged)
     task, program = specialise(context, staged, ids), staged.program
-    whole, task = (
-        task,
-        max(task.colours or [task], key=lambda x: len(x.rows.blocks) * (not x.in_turn)),
-    )
+    colours, slow_colours = summary(storage, staged, ids, task) if program.is_sweep else ("", [])
+    task = max(task.colours or [task], key=lambda x: len(x.rows.blocks) * (not x.in_turn))
     if code is not None:
         return show(task.program) if code == "ir" else device.code(task, storage, code)
     accesses, rows = staged.effects.accesses, storage.rows(program.table)
@@ -61,7 +57,7 @@ def explain(
         "stencil": sorted({line for access in accesses for line in _stencil(access)}),
         "layout": [f"{c}: {_layout(storage.column(c))}" for c in staged.effects.columns],
         "order": [f"{t}: {order_of(context, t)}" for t in staged.effects.tables],
-        "colours": [_colours(context, staged, ids, whole)] if program.is_sweep else [],
+        "colours": [colours] if colours else [],
         "structures": [f"{x.name}: {x.summary()}" for x in auxiliaries],
     }
     details = device.explain(task, storage)
@@ -75,7 +71,7 @@ def explain(
     slow += sparse_cells.slow_paths(storage, program)
     if grids := activated_grids(program):
         topics["activation"] = [f"an inspector first finds the cells of {x}" for x in grids]
-    slow += [(NOWHERE, why) for why in _slow_colours(context, staged, whole)]
+    slow += [(NOWHERE, why) for why in slow_colours]
     topics["slow"] = slow_lines([*staged.slow, *slow, *_slow_paths(context, task)])
     count = rows.count if ids is None else len(ids)
     heading = f"{program.name} over {count:,} rows of {program.table}, on {device.name}"
@@ -108,33 +104,6 @@ def _slow_paths(context: Context, task: Task) -> Iterator[SlowPath]:
     yield from context.device.slow_paths(task, context.storage)
     yield from (SlowPath(*found) for found in slow_accesses(context.storage, task.effects))
     yield from (SlowPath(*found) for found in slow_queries(context.storage, task.effects))
-
-
-def _colours(context: Context, staged: Staged, ids: NDArray[np.int64] | None, task: Task) -> str:
-    sizes = np.bincount(colours_of(context.storage, staged, ids))
-    if not len(sizes := sizes[sizes > 0]):
-        return "none"
-    launches = f", in {len(task.colours):,} launches" if len(task.colours) < len(sizes) else ""
-    return f"{len(sizes):,}, of {sizes.min():,} to {sizes.max():,} rows{launches}"
-
-
-def _slow_colours(context: Context, staged: Staged, task: Task) -> Iterator[str]:
-    def count(tasks: Iterable[Task]) -> int:
-        return sum(int(np.bitwise_count(x.rows.masks).sum()) for x in tasks)
-
-    if in_turn := count(x for x in task.colours if x.in_turn):
-        yield (
-            f"{in_turn:,} rows run in turn on one thread, since their colours are small. A hub "
-            "that is written needs as many colours as there are rows that reach it"
-        )
-    wide = [x for x in task.colours if not x.in_turn]
-    lanes = BLOCK * sum(len(x.rows.blocks) - 1 for x in wide)
-    is_thin = context.device.optimises and lanes > _MOST_LANES * count(wide)
-    if is_thin and (why := why_unsorted(context.storage, staged)):
-        yield (
-            f"a colour fills {count(wide) / lanes:.0%} of its vectors. {staged.program.table} "
-            f"cannot be stored by colour, since {why}"
-        )
 
 
 def _slot(column: Column, slot: int) -> str:

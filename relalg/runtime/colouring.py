@@ -27,7 +27,7 @@ from relalg.staging.stage import Staged
 from relalg.storage.indices import referrers
 from relalg.storage.reach import target_of
 from relalg.storage.storage import Storage
-from relalg.storage.tables import TableData
+from relalg.storage.tables import ColumnData, TableData
 from relalg.typed import kinds
 
 Colours: TypeAlias = NDArray[np.signedinteger[Any]]
@@ -37,6 +37,12 @@ _ByProgram: TypeAlias = weakref.WeakKeyDictionary[ir.Program, dict[bytes, Colour
 
 _MOST_KEPT = 4  # colourings of one program on one table
 _known = weakref.WeakKeyDictionary[TableData, _ByProgram]()
+
+
+def keys_followed(storage: Storage, staged: Staged) -> list[ColumnData]:
+    """The keys that a sweep's colours depend on. A kernel has none."""
+    conflicts = conflicts_of(staged.effects) if staged.program.is_sweep else []
+    return [storage.column(column) for column, _ in keys_of(conflicts)]
 
 
 def colours_of(storage: Storage, staged: Staged, ids: Ids | None) -> Colours:
@@ -62,11 +68,11 @@ def colours_of(storage: Storage, staged: Staged, ids: Ids | None) -> Colours:
 
 
 def _loaded(storage: Storage, column: Column, slot: int) -> NDArray[Any]:
-    """A key's ids. From now on, a change to it begins an epoch."""
+    """A key's ids. From now on, a change to it unbinds the plans that use its table."""
     found = storage.keys(column, slot)
     if not getattr(kinds.leaves(column.kind)[slot], "nullable", True) and found.min(initial=0) < 0:
         raise DataError(messages.UNSET_KEY.format(field=column, row=found.argmin()))
-    storage.column(column).is_relied_on = True
+    storage.column(column).is_coloured_by = True
     return np.ascontiguousarray(found, np.int32)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 from typing import Generic, TypeVar
 
+from relalg.runtime.colouring import keys_followed
 from relalg.runtime.context import Context
 from relalg.runtime.sparse_cells import Premises
 from relalg.staging.ir.types import Column
@@ -37,6 +38,7 @@ class SizeClassCache(Generic[_T]):
         self._swept: set[TableData] = set()
         self._keys: list[ColumnData] = []  # whose checks are dropped while they are all set
         self._sparse = Premises(self._storage, [])
+        self._coloured_by: list[ColumnData] = []
 
     @property
     def is_current(self) -> bool:
@@ -77,6 +79,7 @@ class SizeClassCache(Generic[_T]):
             self._rigid = set(self._tables)
         for staged in every:  # a colouring is of the present rows
             self._rigid.update(map(storage.rows, staged.effects.tables * staged.program.is_sweep))
+        self._coloured_by = [key for staged in every for key in keys_followed(storage, staged)]
         used = [column for effects in each for column in effects.required]
         used += [key for effects in each for inverse in effects.inverses for key, _ in inverse.keys]
         self._keys = list(dict.fromkeys(map(storage.column, used)))
@@ -87,6 +90,7 @@ class SizeClassCache(Generic[_T]):
             for rows in self._tables
             if rows.is_output
         ]
+        sizes += [key.key_changes for key in self._coloured_by]
         outputs = [rows.is_output for rows in self._tables]
         complete = [key.check_complete() for key in self._keys if key.rows.is_output]
         return *outputs, *sizes, *complete, self._sparse.now()

@@ -285,6 +285,9 @@ class Storage:
             follower.follow()
 
     def keys_changed(self, column: ColumnData) -> None:
+        if column.is_coloured_by:
+            column.key_changes += 1
+            column.rows.unbind()
         if column.feeds_view:
             self.invalidate()
         self.invalidate_order(column)

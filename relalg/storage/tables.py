@@ -371,6 +371,7 @@ class ColumnData:
         # Whether every key that may not be None has been set. No kernel can unset one again.
         self.is_complete = not any(self._is_required(slot) for slot in self.key_slots)
         self.is_relied_on = False  # an order or a schedule holds only while its keys stay
+        self.is_coloured_by, self.key_changes = False, 0  # counted once a sweep follows its keys
         self.invalidations = 0  # how often they have changed even so
         self.steady_after = 1  # in rows: what launches must lose before they count as steady again
         self.is_pinned = False  # its packing is the user's choice

@@ -218,6 +218,19 @@ def test_it_follows_the_rows_that_are_emitted(device, by_join):
         assert (store[Pairs.turns] == 1).all()
 
 
+@pytest.mark.devices(*COMPILED)
+def test_changing_keys_make_it_go_through_a_list_and_leave_other_plans_bound(device):
+    store = Store(device)
+    (_, links), rng = web(store, 300, 1000), np.random.default_rng(1)
+    epochs = []
+    for _ in range(5):
+        store[Links.head] = rng.integers(0, 300, 1000)
+        check(store, links)
+        epochs.append(store._context.storage.epoch)
+    assert epochs[-2] == epochs[-1]
+    assert "a list. Links cannot be stored by colour, since Links.head" in mix.explain(links)
+
+
 @pytest.mark.smoke
 @pytest.mark.parametrize("hubs", [1, 3])
 def test_a_hub_has_a_colour_for_each_row_and_they_share_launches(device, hubs):

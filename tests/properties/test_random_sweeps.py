@@ -13,6 +13,7 @@ from support.seeds import seeds
 from support.sources import import_source
 
 from relalg import Graph, Store, sweep
+from relalg.typed.fields import column_of
 
 
 def some_of(rng, rows):
@@ -50,6 +51,10 @@ def test_on_a_mesh(seed, tmp_path, device):
     layouts.pin(rng, store, in_place.fields(*relations), rng.choice([0, 0, seed]))
     model = in_place.Model(store, relations, seed)
     model.link(module, in_place.random_keys(rng, *sizes))
+    if seed % 4 == 3:  # so the rows are not stored by colour
+        store._context.storage.expect_changes(
+            map(column_of, (module.Links.tail, module.Faces.corners))
+        )
     check(rng, store, model, module, text, some_of(rng, store.all(vars(module)[table])), table)
 
 
