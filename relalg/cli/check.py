@@ -22,6 +22,7 @@ from relalg.frontend.specialiser import Specialiser, specialiser_of
 from relalg.frontend.static_arguments import ArgumentKey
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
+from relalg.kernels.sweep import Sweep
 from relalg.staging.errors import (
     DataError,
     DeviceError,
@@ -105,6 +106,8 @@ def _about(made: Made) -> tuple[str, Specialiser[Any, Any]]:
     """The name of its decorator, and its specialiser."""
     if isinstance(made, Definition):
         return made.role, made
+    if isinstance(made, Sweep):
+        return "sweep", specialiser_of(made)
     kind = (
         "join" if isinstance(made, Join) else "kernel" if isinstance(made, Kernel) else "operation"
     )

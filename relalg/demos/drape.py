@@ -111,7 +111,9 @@ def run(store: Store, options: argparse.Namespace) -> None:
         frame.run()
     pos = store[Knots.pos]
     corners = np.arange(n * n).reshape(n, n)[:-1, :-1].reshape(-1, 1)
-    cloth = io.MeshData(points=pos.astype(np.float64), cells={"quad": corners + np.array([0, n, n + 1, 1])})
+    cloth = io.MeshData(
+        points=pos.astype(np.float64), cells={"quad": corners + np.array([0, n, n + 1, 1])}
+    )
     output.write(options.out, cloth, {"height": pos[:, 2]}, on="points", view=(25, -60))
     print(
         f"after {options.frames / 60:.3g} s, the cloth hangs down to {pos[:, 2].min():.3f} m, and "

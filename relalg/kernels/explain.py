@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from relalg.backends.commands import Task
 from relalg.backends.device import Device, SlowPath
-from relalg.runtime import sparse_cells
 from relalg.backends.memory import SliceForm
+from relalg.runtime import sparse_cells
 from relalg.runtime.auxiliaries import prepare_auxiliaries
 from relalg.runtime.colour_tasks import summary
 from relalg.runtime.context import Context

@@ -19,11 +19,13 @@ from relalg import (
     Int32,
     KernelError,
     Query,
+    RelalgError,
     Relation,
     Row,
     StagingError,
     Store,
     Vec2i,
+    Worklist,
     affine,
     emit,
     export,
@@ -424,3 +426,35 @@ def test_the_wrong_set_a_second_decorator_and_export_are_refused():
         sweep(mix)
     with pytest.raises(DeviceError, match="mix is a sweep, so it cannot be exported"):
         export.Module("m", store).kernel("mix", mix, links)
+
+
+def test_it_runs_over_the_present_round_of_a_worklist(device):
+    store = eager_store(device)
+    _, links = web(store)
+    front = Worklist(links.where(links.ids() % 2 == 0))
+
+    @kernel
+    def choose(link: Row[Links]) -> None:
+        if link.tail.x % 3 == 0:
+            front.add(link)
+
+    for _ in range(3):
+        assert sorted(mix.order(front)) == list(front.ids())
+        check(store, front)
+        choose(links)
+        front.advance()
+
+
+def test_what_only_kernels_may_use_is_refused_by_name():
+    store = Store()
+    knots, links = web(store)
+    front = Worklist(links)
+
+    def loops(link):
+        link.tail.x = sum(knot.x for knot in knots)
+
+    for body in loops, lambda link: front.add(link), lambda _: emit(Links):
+        with pytest.raises(StagingError, match=r"sweep|join or a kernel"):
+            sweep(body)(links)
+    with pytest.raises(RelalgError, match=r"(?i)worklist"):
+        Graph(store).call(mix, front)

@@ -77,6 +77,7 @@ RUNS = {
     "dam-break": ["--across 2 --time 0.01"],
     "enright": ["--edge 0.1 --steps 2"],
     "tower": ["--courses 2 --steps 2 --sweeps 2"],
+    "drape": ["--size 3 --frames 1"],
     "cloth": ["--frames 1"],
 }
 BENCHMARKS = ("springs", "heat", "jacobi", "fem", "mpm", "skinning", "cg", "launch", "snow")
