@@ -33,7 +33,7 @@ from relalg.staging.errors import (
 )
 from relalg.staging.source import Position
 
-_KINDS = ("kernel", "join", "operation", "viewdef", "invariant")
+_KINDS = ("kernel", "sweep", "join", "operation", "viewdef", "invariant")
 
 
 class CheckStatus(Enum):

@@ -1,7 +1,7 @@
 """A cloth falls on a ball. It is XPBD: a sweep projects each link, and moves its knots in place.
 
-Units are SI, and gravity is along -z. Each step has one sweep, since many short steps make a stiffer
-cloth than many sweeps do.
+Units are SI, and gravity is along -z. Each step has one sweep, since many short steps make a
+stiffer cloth than many sweeps do.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from typing import Any, Concatenate
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import ParamSpec, TypeVar
+from typing_extensions import ParamSpec, TypeVar, override
 
 from relalg.algebra.set_data import SetData
 from relalg.algebra.sets import Set
@@ -42,6 +42,11 @@ class Sweep(Kernel[_R_contra, _P]):
 
     def _data_of(self, over: object) -> SetData:
         return super()._data_of(over).frozen()  # the host colours a worklist's present round
+
+    @override
+    def _data_of(self, over: object) -> SetData:
+        """The host has to know the rows to colour them, so a worklist gives its present round."""
+        return super()._data_of(over).frozen()
 
     def order(self, over: Set[_R_contra], /, *args: Any, **kwargs: Any) -> NDArray[np.int64]:
         """Row ids. A call computes what running the rows one by one, in this order, would.

@@ -192,7 +192,9 @@ class _Sequential(_Listed):
                     self._test = taken if outer is None else taken & outer
                     self.block(block)
                 self._test = outer
-            case ir.LoadField() | ir.RowId() if outer is not None and not self._is_row(node.args[0]):
+            case ir.LoadField() | ir.RowId() if outer is not None and not self._is_row(
+                node.args[0]
+            ):
                 key = self.get(node.args[0])
                 safe = outer.pick(key.to(Scalar.I32), 0).to(key.node.type)
                 self.values[node] = c.emit(dataclasses.replace(node, args=(safe.node,)))

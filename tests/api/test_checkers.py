@@ -41,11 +41,7 @@ def covered(found):
 
 
 def expected(project):
-    return {
-        (name, line)
-        for name in MARKED
-        for line in marked_lines((project / name).read_text())
-    }
+    return {(name, line) for name in MARKED for line in marked_lines((project / name).read_text())}
 
 
 @pytest.mark.slow

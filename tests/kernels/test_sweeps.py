@@ -19,7 +19,6 @@ from relalg import (
     Int32,
     KernelError,
     Query,
-    RelalgError,
     Relation,
     Row,
     StagingError,
@@ -456,5 +455,5 @@ def test_what_only_kernels_may_use_is_refused_by_name():
     for body in loops, lambda link: front.add(link), lambda _: emit(Links):
         with pytest.raises(StagingError, match=r"sweep|join or a kernel"):
             sweep(body)(links)
-    with pytest.raises(RelalgError, match=r"(?i)worklist"):
+    with pytest.raises(StagingError, match="front changes from round to round"):
         Graph(store).call(mix, front)
