@@ -19,5 +19,6 @@ DEMOS = {
     "tower": ("tower", "a tower of bricks that is knocked down"),
     "drape": ("drape", "a cloth that falls on a ball, by XPBD"),
     "cloth": ("cloth", "a sheet that folds, on a mesh that adapts"),
+    "level-set": ("level_set", "a dumbbell that pinches off, on a sparse grid"),
     "enright": ("enright", "a sphere that a flow stretches and restores, remeshed at every step"),
 }
