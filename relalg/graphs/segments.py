@@ -50,7 +50,9 @@ class Segment:
         self._versions = list(
             {version: None for step in self._launches for version in step.versions}
         )
-        self._sizes = SizeClassCache[tuple[Callable[[], None] | None, list[str]]](context)
+        self._sizes = SizeClassCache[tuple[Callable[[], None] | None, list[str]]](
+            context, has_subsets=any(step.subset for step in self._launches)
+        )
         # These outlast a binding, so that the next one finds their code compiled.
         self._moves: dict[Swap, Launch] = {}
         self._programs: dict[tuple[ir.Program, ir.Program], tuple[ir.Program, Effects] | None] = {}

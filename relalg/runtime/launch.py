@@ -131,7 +131,8 @@ class Plan:
     ) -> None:
         self._is_once = is_once
         self._context, self._staged, self.guards = context, staged, staged.guards
-        self._sizes, self.epoch = SizeClassCache[Callable[..., None]](context), -1
+        self._sizes = SizeClassCache[Callable[..., None]](context, has_subsets=ids is not None)
+        self.epoch = -1
         self.run = self._bind(ids)
         self._sizes.depend(self)
 

@@ -29,7 +29,7 @@ def nominal(count: int) -> int:
 class SizeClassCache(Generic[_T]):
     """A cache of what was bound for some staged code in this epoch, by nominal size."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, has_subsets: bool) -> None:
         self._storage, self._is_elastic = context.storage, context.device.optimises
         self._epoch = -1
         self._kept: dict[Hashable, _T] = {}
@@ -37,7 +37,8 @@ class SizeClassCache(Generic[_T]):
         self._rigid: set[TableData] = set()  # a binding is for their present rows alone
         self._swept: set[TableData] = set()
         self._keys: list[ColumnData] = []  # whose checks are dropped while they are all set
-        self._sparse = Premises(self._storage, [])
+        self._by_blocks = context.device.lanes > 1 and not has_subsets
+        self._sparse = Premises(self._storage, [], by_blocks=False)
         self._coloured_by: list[ColumnData] = []
 
     @property
@@ -66,7 +67,7 @@ class SizeClassCache(Generic[_T]):
     def _analyse(self, every: Collection[Staged]) -> None:
         storage, each = self._storage, [staged.effects for staged in every]
         self._tables = list({storage.rows(t): None for effects in each for t in effects.tables})
-        self._sparse = Premises(storage, [staged.program for staged in every])
+        self._sparse = Premises(storage, [x.program for x in every], by_blocks=self._by_blocks)
         self._swept = {storage.rows(staged.program.table) for staged in every}
         accesses = [a for effects in each for a in effects.accesses]
         self._rigid = {  # an accumulator has its table's size

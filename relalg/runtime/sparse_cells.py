@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -39,12 +40,9 @@ def lowering_for(
     storage: Storage, program: ir.Program, lanes: int, *, is_whole: bool
 ) -> Lowering | None:
     """None for a program that uses no sparse grid."""
-    grids, at_walls = list(_grids(storage, program)), False
-    for rows in grids:
-        if rows.table is program.table and len(rows.active) > 1:
-            for axis, (low, high) in interior(program, rows.geometry).items():
-                origins = rows.origins[axis, 1:]
-                at_walls |= bool(origins.min() < low or origins.max() > high)
+    grids = list(_grids(storage, program))
+    own = (rows for rows in grids if rows.table is program.table)
+    at_walls = not all(rows.is_within(interior(program, rows.geometry)) for rows in own)
     shapes = tuple((rows.table, rows.geometry) for rows in grids)
     by_blocks = is_whole and lanes > 1 and program.table.is_sparse
     return Lowering(shapes, lanes, at_walls, by_blocks) if grids else None
@@ -64,18 +62,22 @@ def slow_paths(storage: Storage, program: ir.Program) -> Iterator[tuple[Position
 
 
 class Premises:
-    """What a binding of some programs assumes of the sparse grids that they use."""
+    """What a binding of some programs assumes of the sparse grids that they use.
 
-    def __init__(self, storage: Storage, programs: list[ir.Program]) -> None:
+    It outlasts cells that come and go, unless it has their ids or a list of them.
+    """
+
+    def __init__(self, storage: Storage, programs: list[ir.Program], *, by_blocks: bool) -> None:
         self.grids = list({rows: None for x in programs for rows in _grids(storage, x)})
         nodes = [node for x in programs if self.grids for node in ir.walk(x.body)]
         named = [node.args[0] for node in nodes if isinstance(node, ir.RowId)]
-        named += [value for x in programs for value in (x.row, *x.parameters)]
+        named += [value for x in programs for value in x.parameters]
+        named += [] if by_blocks else [x.row for x in programs]
         self._listed = {value.type for value in named}
+        pairs = itertools.product(self.grids, programs)
+        self._interiors = [(x, interior(p, x.geometry)) for x, p in pairs if p.table is x.table]
 
     def now(self) -> Hashable:
-        """Code that only finds cells by their coordinates stays bound while those come and go."""
-        return tuple(
-            (rows.capacity, rows.entries.capacity, rows.table in self._listed and rows.orders)
-            for rows in self.grids
-        )
+        sizes = [(rows.capacity, rows.entries.capacity) for rows in self.grids]
+        orders = [rows.orders for rows in self.grids if rows.table in self._listed]
+        return *sizes, *orders, *[rows.is_within(bounds) for rows, bounds in self._interiors]

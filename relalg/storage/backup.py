@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from relalg.backends.memory import Buffer
 from relalg.staging.errors import DataError, SchemaError
@@ -23,6 +24,7 @@ def back_up(
     joins replace."""
     targets, steps = dict.fromkeys(changed), list[_Restore]()
     replaced = list(filter(None, map(storage.tables.get, outputs)))
+    steps += (partial(rows.keep_only, rows.active) for rows in storage.sparse_grids)
     for rows in replaced:
         steps.append(_rows(storage, rows))
         targets |= dict.fromkeys(rows.columns)
@@ -49,7 +51,9 @@ def _field(storage: Storage, column: Column, replaced: list[TableData]) -> _Rest
     data = storage.column(column)
     put_back = transfer.saved(storage, data)
     ends = [data.rows, *filter(None, (storage.target(data, slot) for slot in data.key_slots))]
-    generations = {rows: rows.generation for rows in ends if rows not in replaced}
+    generations = {
+        rows: rows.generation for rows in ends if rows not in replaced and not rows.table.is_sparse
+    }
 
     def restore() -> None:
         if all(rows.generation == x for rows, x in generations.items()):  # a view's may differ

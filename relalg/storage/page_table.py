@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,6 +42,26 @@ class PageTable(NamedTuple):
 
     def blocks_of(self, cells: Coordinates) -> NDArray[np.int32]:
         return self.entries.take(self.entries_of(cells))
+
+    def neighbours(
+        self, origins: Coordinates, steps: Iterable[Sequence[int]]
+    ) -> Iterator[NDArray[np.int32]]:
+        """For each step, the blocks that are so many blocks away, as if every axis wrapped."""
+        geometry = self.geometry
+
+        @functools.cache
+        def share(axis: int, step: int) -> list[Any]:
+            """What one coordinate adds to the entry on each level."""
+            moved: list[Any] = [0] * len(origins)
+            moved[axis] = (origins[axis] + step * geometry.side) % max(geometry.shape[axis], 1)
+            top, *others = (geometry.place(moved, level) for level in range(geometry.top, 0, -1))
+            return [(geometry.top_page(moved) - 1 << BITS) + top, *others]
+
+        for step in steps:
+            found: Any = 1
+            for shares in zip(*map(share, range(len(step)), step), strict=True):
+                found = self.entries.take(sum(shares, found << BITS))
+            yield found
 
     def corners_of(self, entries: NDArray[Any]) -> Coordinates:
         """The first cell of the page or block to which each entry leads."""

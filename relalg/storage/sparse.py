@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from relalg.staging.ir.types import NO_ROW, Column, Table
 from relalg.storage.atomic import complete
 from relalg.storage.deferred import Deferred, Labels
 from relalg.storage.page_table import Coordinates, PageTable
-from relalg.storage.tables import MAX_POSITIONS, TableData
+from relalg.storage.tables import MAX_POSITIONS, TableData, whole_blocks
 from relalg.support.free_memory import free_memory
 from relalg.typed import arrays
 from relalg.typed.fields import column_of, fields_of
@@ -51,8 +51,8 @@ def check_keys_of(column: Column, tables: Iterable[Table] = ()) -> None:
 
 
 def _rounded_up(count: int) -> int:
-    """The next of four sizes to each doubling, so that launches are seldom bound again."""
-    step = 1 << max(count.bit_length() - 3, 2)
+    """The next of eight sizes to each doubling, so that launches are seldom bound again."""
+    step = 1 << max(count.bit_length() - 4, 2)
     return -(-count // step) * step
 
 
@@ -61,11 +61,11 @@ def _places(count: int) -> list[Place]:
     return [Place(buffer, Packing(4 * i, stride, 1), _INT, count) for i in range(count)]
 
 
-def _load(places: Sequence[Place], values: Any) -> None:
+def _load(places: Sequence[Place], values: Any, capacity: int, spare: Any = 0) -> None:
     """Give an array of the device's a row of `values` for each slot."""
-    stride, count = places[0].packing.stride, len(values[0])
-    records = np.zeros((_rounded_up(-(-count // BLOCK)) * BLOCK, stride // 4), np.int32)
-    records[:count, : len(places)] = np.transpose(values)
+    records = np.zeros((whole_blocks(capacity), places[0].packing.stride // 4), np.int32)
+    used, rest = np.split(records[:, : len(places)], [len(values[0])])
+    used[:], rest[:] = np.transpose(values), spare
     places[0].buffer.fill(records)
 
 
@@ -74,16 +74,26 @@ def _bits(masks: NDArray[np.uint64]) -> NDArray[np.bool_]:
 
 
 def _labels(geometry: Geometry, capacity: int, origins: Coordinates, masks: Any) -> Labels:
-    positions, shape = np.flatnonzero(_bits(masks)), geometry.shape
+    """Only the blocks' lines along the last axis are sorted."""
+    shape, side, bits = geometry.shape, geometry.side, geometry.bits
     steps = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
-    within = steps @ geometry.digits(np.arange(SIZE))
-    keys = (steps @ origins)[positions >> BITS] + within[positions & SIZE - 1]
-    ranked = np.argsort(keys)
-    by_id, row_ids = positions[ranked].astype(np.int32), Buffer(4 * capacity)
+    by_line = _bits(masks).view(f"u{side}")
+    lines = np.flatnonzero(by_line != 0)
+    within = steps @ geometry.digits(np.arange(0, SIZE, side))
+    firsts = np.add.outer(steps @ origins, within).take(lines)
+    ranked = np.argsort(firsts)
+    lines = lines[ranked].astype(np.int32)
+    cells = by_line.take(lines)
+    counts, along = np.bitwise_count(cells), np.flatnonzero(cells.view(bool)).astype(np.uint8)
+    along &= side - 1
+    positions, stable_ids = (np.repeat(x, counts) for x in (lines << bits, firsts[ranked]))
+    positions |= along
+    stable_ids += along
+    row_ids = Buffer(4 * capacity)
     order = row_ids.data.view(np.int32)
     order[:] = NO_ROW
-    order[by_id] = np.arange(len(positions), dtype=np.int32)
-    return Labels(by_id, keys[ranked], row_ids)
+    order[positions] = np.arange(len(positions), dtype=np.int32)
+    return Labels(positions, stable_ids, row_ids)
 
 
 class SparseRows(TableData):
@@ -98,6 +108,7 @@ class SparseRows(TableData):
         self._marks = _places(2)
         self._arrays = {self.names.pages: _places(1), self.names.masks: _places(1)}
         self._arrays[self.names.origins] = _places(table.axes)
+        self._links: dict[tuple[int, ...], list[Place]] = {}
         self.pages = PageTable.empty(self.geometry)
         self.origins: Coordinates = np.zeros((table.axes, 1), np.int32)  # by block
         self.active = np.zeros(1, np.uint64)  # a mask for each block
@@ -138,50 +149,51 @@ class SparseRows(TableData):
         )
 
     def whole_blocks(self) -> Selection:
-        """All the cells of the blocks that exist, active or not."""
-        blocks, masks = Selection.first(SIZE * len(self.active))
+        """All its positions, active or not, so that a launch serves until the capacity changes."""
+        blocks, masks = Selection.first(self.capacity)
         return Selection(blocks[SIZE // BLOCK :], masks[SIZE // BLOCK :])
+
+    def is_within(self, bounds: Mapping[int, tuple[int, int]]) -> bool:
+        """Whether the blocks' origins lie between a least and a greatest one, on some axes."""
+        least, most = self._bounds
+        return all(
+            low <= least[axis] and most[axis] <= high for axis, (low, high) in bounds.items()
+        )
 
     def array(self, column: Column) -> list[Place] | None:
         """The memory of one of `names`. Links are kept from their first use on."""
         if column is self.names.marks:
             return self._marks
         if column not in self._arrays and (step := self.names.step_of(column)) is not None:
-            _load(places := _places(1), [self._linked(step)])
-            self._arrays[column] = places
+            self._link({step: (places := _places(1))})
+            self._arrays[column], self._links[step] = places, places
         return self._arrays.get(column)
 
-    def _linked(self, step: Sequence[int]) -> NDArray[np.int32]:
-        """A link is never followed across a wall, so every axis may wrap."""
-        moved, sizes = self.origins.copy(), np.maximum(self.extent, 1).tolist()
-        for axis in np.flatnonzero(step).tolist():
-            moved[axis] = (moved[axis] + step[axis] * self.geometry.side) % sizes[axis]
-        return self.pages.blocks_of(moved)
+    def _link(self, links: Mapping[tuple[int, ...], list[Place]]) -> None:
+        for places, blocks in zip(
+            links.values(), self.pages.neighbours(self.origins, links), strict=True
+        ):
+            _load(places, [blocks], self.capacity // SIZE)
 
     def _set_pages(self, pages: PageTable) -> None:
         self.pages, capacity = pages, _rounded_up(len(pages.levels)) * SIZE
-        _load(self._arrays[self.names.pages], [pages.entries])
+        _load(self._arrays[self.names.pages], [pages.entries], capacity)
         if capacity != self.entries.capacity:
-            marks = self._marks[0].buffer
-            kept = marks.read()[: 8 * capacity]
-            marks.allocate(8 * capacity)
-            marks.data[: len(kept)] = kept
+            self._marks[0].buffer.allocate(8 * capacity)
             self.entries.capacity = capacity
             self.unbind()
 
     def _set_blocks(self, origins: Coordinates, active: NDArray[np.uint64]) -> None:
-        self.origins = origins
-        _load(self._arrays[self.names.origins], origins)
-        for column, places in self._arrays.items():
-            if (step := self.names.step_of(column)) is not None:
-                _load(places, [self._linked(step)])
+        self.origins, used = origins, origins[:, 1:]
+        self._bounds = used.min(axis=1, initial=2**31 - 1), used.max(axis=1, initial=-(2**31))
+        # A spare block takes the way of some real one, since that at a wall is slow.
+        _load(self._arrays[self.names.origins], origins, self.capacity // SIZE, origins[:, -1])
+        self._link(self._links)
         self._set_active(active)
 
     def _set_active(self, active: NDArray[np.uint64]) -> None:
         self.active, capacity = active, self.capacity
-        masks = np.zeros(capacity // SIZE, np.uint64)
-        masks[: len(active)] = active
-        _load(self._arrays[self.names.masks], [masks.view(np.int32)])
+        _load(self._arrays[self.names.masks], [active.view(np.int32)], capacity // 32)
         labels = Deferred(functools.partial(_labels, self.geometry, capacity), self.origins, active)
         count = int(np.bitwise_count(active).sum())
         for column in self.columns.values():
@@ -230,17 +242,17 @@ class SparseRows(TableData):
             pages = pages.leading(entries[order], first + np.arange(len(entries)))
             origins = np.concatenate([self.origins, corners.take(order, 1)], axis=1)
             active = np.concatenate([self.active, np.zeros(len(entries), np.uint64)])
-            moved = self._moved(capacity, slice(first)) if capacity > self.capacity else {}
+            moved = self._moved(capacity, np.arange(first)) if capacity > self.capacity else {}
         self._take(moved, capacity, pages, origins, active)
 
-    def _moved(self, capacity: int, blocks: slice | NDArray[Any]) -> dict[Buffer, Buffer]:
+    def _moved(self, capacity: int, blocks: NDArray[Any]) -> dict[Buffer, Buffer]:
         """New buffers for the fields, which begin with these blocks."""
         moved, places = {}, (place for column in self.columns.values() for place in column.places)
         for buffer, stride in {place.buffer: place.packing.stride for place in places}.items():
             moved[buffer] = new = Buffer(capacity * stride)
-            if np.arange(len(self.active))[blocks].any():  # or else a device need send nothing
-                kept = buffer.read().reshape(-1, SIZE * stride)[blocks]
-                new.data[: kept.size] = kept.reshape(-1)
+            if len(blocks) > 1:  # or else a device need send nothing
+                old, kept = (x.reshape(-1, SIZE * stride) for x in (buffer.read(), new.data))
+                old.take(blocks, axis=0, out=kept[: len(blocks)], mode="clip")
         return moved
 
     def _take(
@@ -281,12 +293,18 @@ class SparseRows(TableData):
             complete(functools.partial(self._set_active, active))
 
     def deactivate(self, ids: NDArray[Any]) -> None:
-        active = np.zeros_like(self.active)
         if len(ids) < self.count:
-            positions = self.positions_of(ids)
-            active = self.active & ~self._as_masks(positions)
+            self.keep_only(self.active & ~self._as_masks(self.positions_of(ids)))
+        elif len(self.active) > 1:
+            self._drop_empty_blocks(np.zeros_like(self.active))
+
+    def keep_only(self, masks: NDArray[np.uint64]) -> None:
+        """Deactivate all cells but these, which are in the first blocks."""
+        active = np.pad(masks, (0, len(self.active) - len(masks)))
+        positions = np.flatnonzero(_bits(self.active & ~active))
+        if len(positions):
             complete(lambda: self._clear(positions), lambda: self._set_active(active))
-        if np.count_nonzero(active) < len(active) - 1:
+        if not active[1:].all():
             self._drop_empty_blocks(active)
 
     def _drop_empty_blocks(self, active: NDArray[np.uint64]) -> None:

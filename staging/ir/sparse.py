@@ -10,9 +10,11 @@ that of a block. Page 0 stands for every absent one, and the pages of the top le
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from relalg.staging.ir.types import Column, RowBase, Scalar, Table
 from relalg.staging.ir.unit import ITEMS
@@ -26,7 +28,8 @@ ACTIVATE = Column("activate", ITEMS, (Scalar.BOOL,), "records")
 IS_ACTIVE = Column("is_active", ITEMS, (Scalar.BOOL,), "records")
 
 
-class Geometry(NamedTuple):
+@dataclass(frozen=True)
+class Geometry:
     """The arithmetic of a page table, on NumPy's integers or on the builder's."""
 
     shape: tuple[int, ...]
@@ -44,7 +47,7 @@ class Geometry(NamedTuple):
         """How many pages of a level span each axis. Blocks are level 0."""
         return [((max(size, 1) - 1) >> self.bits * (level + 1)) + 1 for size in self.shape]
 
-    @property
+    @functools.cached_property
     def top(self) -> int:
         """The highest level, all of whose pages exist."""
         level = 1

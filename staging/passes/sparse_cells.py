@@ -143,7 +143,7 @@ class _Lowering(Inliner):
         elif isinstance(node, ir.Value) and (value := self._value(node)) is not None:
             self.values[node] = value.node
         elif isinstance(node, ir.StoreField) and node.column is ACTIVATE:
-            self._waiting[self._cell_of(node.args[0])] = None
+            self._activate(node.args[0])
         elif isinstance(node, ir.Assign | ir.StoreElement) and is_sparse(node.args[-1].type):
             index = [self.get(x).node for x in node.args[:-1]]
             states = self._state(node.variable if isinstance(node, ir.Assign) else node.array)
@@ -307,6 +307,16 @@ class _Lowering(Inliner):
         masks = _chosen(tiles, lambda *steps: self._bits_from(table, tile(*steps) << low))
         corners: list[Choice[ir.Value]] = [(None, x.node, x.node) for x in at]
         return _Cell(table, at, corners, position.to(table), ((masks >> lane) & 1).ne(0))
+
+    def _activate(self, key: ir.Value) -> None:
+        cell = self._cell_of(key)
+        if key not in self._offsets:
+            self._waiting[cell] = None
+            return
+        self._mark()
+        with self.code.when(~cell.is_active):  # a link shows that much, with no lookup
+            self._waiting[cell] = None
+            self.block(())
 
     def _mark(self) -> None:
         """Mark the waiting cells, with one update for each corner where that makes fewer."""

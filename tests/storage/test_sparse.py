@@ -267,6 +267,36 @@ def test_a_launch_that_fails_leaves_inactive_cells_at_zero(device):
     assert store.coordinates(cells).tolist() == [[1, 1, 1], [2, 1, 1]]
 
 
+def test_a_graph_that_meets_an_unset_key_takes_back_its_cells():
+    store, cells, points = with_points(Store(), [[1, 1, 1]])
+    other = Field(Points, Row[Points])
+    deposit(points)
+    before = store.coordinates(cells), store[Cells.mass]
+    store[Points.pos] = [1, 1, 3]
+
+    @kernel
+    def follow(p: Row[Points]) -> None:
+        p.seen = other[p].pos.x
+
+    graph = Graph(store)
+    graph.call(deposit, points)
+    graph.call(follow, points)
+    with pytest.raises(DataError, match="never loaded"):
+        graph.run()
+    np.testing.assert_array_equal(store.coordinates(cells), before[0])
+    np.testing.assert_array_equal(store[Cells.mass], before[1])
+
+
+def test_a_bound_stencil_follows_new_blocks_and_finds_the_walls(device):
+    store, cells = with_cells(Store(device), [[4, 4, 4]])
+    for new, want in ([4, 4, 3], [1, 2]), ([4, 4, 0], [2, 1, 2]), ([3, 4, 3], [2, 2, 1, 2]):
+        smooth(cells)
+        store.activate(Cells, new)
+        store[Cells.mass] = 1
+        smooth(cells)
+        assert store[Cells.next].tolist() == want
+
+
 def test_positions_that_are_not_finite_go_where_a_dense_grid_has_them(device):
     store, cells, points = with_points(Store(device), [[0, np.nan, np.inf], [0, -np.inf, 1e30]])
     deposit(points)
