@@ -28,7 +28,7 @@ from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.tracing.symbols import describe
 from relalg.storage import transfer
-from relalg.storage.sparse import check_keys_of
+from relalg.storage.sparse import SparseRows, check_keys_of
 from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.fields import Field, Keys, Reads, column_of, field_name, fields_of
@@ -149,7 +149,10 @@ class Store(BaseStore):
         if data_of(as_set("delete", rows)).context is not self._context:
             raise SchemaError("these rows belong to another store")
         with self._context.access("deleting rows"):
-            self._context.executor.delete(data_of(rows).rows, rows.ids)
+            if isinstance(table := data_of(rows).rows, SparseRows):
+                table.deactivate(data_of(rows).ids)
+            else:
+                self._context.executor.delete(table, rows.ids)
 
     def activate(self, grid: type[Grid2 | Grid3], coordinates: ArrayLike) -> None:
         """Make cells of a sparse grid active. `coordinates` has a row for each, in any order."""

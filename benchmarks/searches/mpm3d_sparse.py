@@ -98,16 +98,15 @@ def with_relalg(pos, vel):
     return step, lambda: store[Points.vel]
 
 
-def with_taichi(pos, vel, leaf=8, middle=8):
+def with_taichi(pos, vel):
     import taichi as ti
 
     ti.init(arch=ti.cpu, offline_cache=False, log_level=ti.ERROR)
     x, v = ti.Vector.field(3, ti.f32, len(pos)), ti.Vector.field(3, ti.f32, len(pos))
     C, J = ti.Matrix.field(3, 3, ti.f32, len(pos)), ti.field(ti.f32, len(pos))
     gv, gm = ti.Vector.field(3, ti.f32), ti.field(ti.f32)
-    top = ti.root.pointer(ti.ijk, G // (middle * leaf))
-    blocks = top.pointer(ti.ijk, middle) if middle > 1 else top
-    blocks.dense(ti.ijk, leaf).place(gv, gm)
+    blocks = ti.root.pointer(ti.ijk, G // 64).pointer(ti.ijk, 8)
+    blocks.dense(ti.ijk, 8).place(gv, gm)  # leaves of 4^3 or 16^3 are slower
     x.from_numpy(pos)
     v.from_numpy(vel)
     J.fill(1)

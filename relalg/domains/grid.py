@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -49,13 +49,29 @@ _S = TypeVar("_S", bound=Real, default=Float32)
 _VTK_CORNERS = ((0, 0), (1, 0), (1, 1), (0, 1))
 
 
-class Cells2(Grid2, Generic[_S]):
+class _Placed:
+    """A sparse grid's rows come and go, so nothing would fill in their stored positions."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if options.get("sparse"):
+            name = "center" if issubclass(cls, Cells2 | Cells3) else "pos"
+            setattr(cls, name, property(lambda _: _refuse(cls, f"has no {name}. Use index()")))
+        super().__init_subclass__(**options)
+
+
+def _refuse(relation: type[Any], what: str) -> NoReturn:
+    raise SchemaError(f"{relation.__name__} is a sparse grid, so it {what}")
+
+
+class Cells2(_Placed, Grid2, Generic[_S]):
     @field
     def center(self) -> Vec2[_S]:
         return stored()
 
 
-class Vertices2(Grid2, Generic[_S]):
+class Vertices2(_Placed, Grid2, Generic[_S]):
     @field
     def pos(self) -> Vec2[_S]:
         return stored()
@@ -65,13 +81,13 @@ class Duals2(Grid2):
     """`Grid.vertex_of` gives a dual's centre."""
 
 
-class Cells3(Grid3, Generic[_S]):
+class Cells3(_Placed, Grid3, Generic[_S]):
     @field
     def center(self) -> Vec3[_S]:
         return stored()
 
 
-class Vertices3(Grid3, Generic[_S]):
+class Vertices3(_Placed, Grid3, Generic[_S]):
     @field
     def pos(self) -> Vec3[_S]:
         return stored()
@@ -95,10 +111,6 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
     cells: Set[_Cs]
     vertices: Set[_Vs]
     duals: Set[_Ds]
-    boundary: Set[_Cs]
-    """The cells within `boundary_depth` of a wall. A periodic axis has no walls."""
-    boundary_vertices: Set[_Vs]
-    """Those on a wall."""
     shape: tuple[int, ...]
     periodic: tuple[bool, ...]
     origin: tuple[float, ...]
@@ -123,7 +135,10 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         self.periodic = cell.__periodic__
         if not self.periodic == vertex.__periodic__ == dual.__periodic__:
             raise SchemaError("give a grid's cells, vertices and duals the same `periodic=`")
-        if cell.center.kind is not vertex.pos.kind:
+        is_dense = [not relation.__sparse__ for relation in schema]
+        if any(is_dense) and np.prod(np.array(self.shape, float) + 1) >= 2**31:
+            raise DataError(f"a grid of shape {shape} is too large: a table has under 2**31 rows")
+        if all(is_dense[:2]) and cell.center.kind is not vertex.pos.kind:
             raise SchemaError("give a grid's cells and vertices one precision")
         self.origin = _per_axis("origin", origin, axes)
         self.spacing = _per_axis("spacing", spacing, axes)
@@ -132,17 +147,30 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         if not isinstance(boundary_depth, int | np.integer) or boundary_depth < 0:
             raise DataError(f"boundary_depth is a number of cells, not {boundary_depth!r}")
         nodes = tuple(n + (not wraps) for n, wraps in zip(self.shape, self.periodic, strict=True))
-        positions: dict[Any, ArrayLike] = {
-            cell.center: self._lattice(self.shape, 0.5),
-            vertex.pos: self._lattice(nodes, 0.0),
-        }
+        positions: dict[Any, ArrayLike] = {}
+        if is_dense[0]:
+            positions[cell.center] = self._lattice(self.shape, 0.5)
+        if is_dense[1]:
+            positions[vertex.pos] = self._lattice(nodes, 0.0)
         add_tables(store, {cell: self.shape, vertex: nodes, dual: nodes}, positions)
 
         self._schema: tuple[type[_Cs], type[_Vs], type[_Ds]] = schema
         self._store, self._nodes = store, nodes
         self.cells, self.vertices, self.duals = store.all(cell), store.all(vertex), store.all(dual)
-        self.boundary = self.cells.where(self._near_walls(self.shape, boundary_depth))
-        self.boundary_vertices = self.vertices.where(self._near_walls(nodes, 1))
+        if is_dense[0]:
+            self.boundary = self.cells.where(self._near_walls(self.shape, boundary_depth))
+        if is_dense[1]:
+            self.boundary_vertices = self.vertices.where(self._near_walls(nodes, 1))
+
+    @functools.cached_property
+    def boundary(self) -> Set[_Cs]:
+        """The cells within `boundary_depth` of a wall. A periodic axis has no walls."""
+        _refuse(self._schema[0], "has no boundary set. Test index()")
+
+    @functools.cached_property
+    def boundary_vertices(self) -> Set[_Vs]:
+        """Those on a wall."""
+        _refuse(self._schema[1], "has no boundary set. Test index()")
 
     @functools.cached_property
     def interior(self) -> Set[_Cs]:
@@ -221,8 +249,11 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
             fields = numeric_fields(store, relation, omit=omit).items()
             return {name: array.reshape(-1, *array.shape[axes:])[ids] for name, array in fields}
 
-        cells, count = self.cells.ids(), np.prod(np.add(self.shape, 1))
-        return self._mesh(cells, np.arange(count), self._corner_points(cells), read)
+        corners, count = (
+            self._corner_points(cells := self.cells.ids()),
+            np.prod(np.add(self.shape, 1)),
+        )
+        return self._mesh(cells, np.arange(count), corners, read)
 
     def piece(self) -> io.MeshData:
         cells = self._store.owned(self._schema[0]).ids()
@@ -233,6 +264,8 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
 
     def _corner_points(self, cells: Ids) -> Ids:
         """Points are numbered through a lattice with one more along every axis than the cells."""
+        for relation in (x for x in self._schema if x.__sparse__):
+            _refuse(relation, "makes no mesh. Use store.coordinates")
         lattice, is_flat = [n + 1 for n in self.shape], len(self.shape) == 2
         order = _VTK_CORNERS if is_flat else [(*xy, z) for z in (0, 1) for xy in _VTK_CORNERS]
         lowest = np.ravel_multi_index(np.unravel_index(cells, self.shape), lattice)
@@ -287,8 +320,6 @@ def _shape(shape: Any) -> tuple[int, ...]:
         and all(isinstance(n, int | np.integer) and n > 0 for n in shape)
     ):
         raise DataError(f"a grid's shape is 2 or 3 positive numbers of cells, not {shape!r}")
-    if np.prod(np.array(shape, float) + 1) >= 2**31:
-        raise DataError(f"a grid of shape {shape} is too large: a table has under 2**31 rows")
     return tuple(map(int, shape))
 
 

@@ -30,7 +30,6 @@ from relalg.staging.stage import Staged
 from relalg.storage import layouts, transfer
 from relalg.storage.backup import back_up
 from relalg.storage.loans import Loan
-from relalg.storage.sparse import SparseRows
 from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.schemas import is_view
 from relalg.typed.words import Words
@@ -85,10 +84,7 @@ class LocalExecutor:
         return batches.append(self._context, rows, count, data())
 
     def delete(self, rows: TableData, ids: Callable[[], Ids]) -> None:
-        if isinstance(rows, SparseRows):
-            rows.deactivate(ids())
-        else:
-            batches.delete(self._context, rows, ids())
+        batches.delete(self._context, rows, ids())
 
     def owned(self, rows: TableData) -> Ids:
         return np.arange(rows.count, dtype=np.int64)

@@ -292,8 +292,8 @@ class SparseRows(TableData):
         if not np.array_equal(active, self.active):
             complete(functools.partial(self._set_active, active))
 
-    def deactivate(self, ids: NDArray[Any]) -> None:
-        if len(ids) < self.count:
+    def deactivate(self, ids: NDArray[Any] | None) -> None:
+        if ids is not None and len(ids) < self.count:
             self.keep_only(self.active & ~self._as_masks(self.positions_of(ids)))
         elif len(self.active) > 1:
             self._drop_empty_blocks(np.zeros_like(self.active))

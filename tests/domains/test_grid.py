@@ -199,3 +199,32 @@ def test_a_domain_shows_its_sets():
 
     shown = repr(grid.Grid(Store("python"), (Cells, Vertices, Duals), (2, 3)))
     assert shown.startswith("<Grid: cells <6 rows of Cells>, vertices <12 rows of Vertices>")
+
+
+@pytest.mark.devices(*DEVICES)
+def test_a_sparse_grid_is_scattered_into_and_sampled(device):
+    bases = grid.Cells3, grid.Vertices3, grid.Duals3
+    schema = [type(base.__name__[:-1], (base,), {}, sparse=True) for base in bases]
+    store, mass = Store(device), Field(schema[1], Float32)
+    box = grid.Grid(store, tuple(schema), (4096,) * 3, spacing=0.5)
+    store.activate(schema[0], [[3000, 7, 8]])
+    seen = Field(schema[0], Float32)
+
+    @kernel
+    def deposit(c) -> None:
+        box.scatter(mass, (index(c).astype(Float32) + 0.5) / 2, 8.0)
+
+    @kernel
+    def look(c) -> None:
+        seen[c] = box.sample(mass, (index(c).astype(Float32) - 0.5) / 2)
+
+    deposit(box.cells)
+    look(box.cells)
+    assert (
+        store.coordinates(box.vertices).tolist()
+        == np.add(np.argwhere(np.ones((2, 2, 2))), [3000, 7, 8]).tolist()
+    )
+    assert (store[mass].tolist(), store[seen].tolist()) == ([1] * 8, [0.125])
+    for use in lambda: box.boundary, box.data, lambda: box.cells.where(lambda c: c.center.x > 0):
+        with pytest.raises(SchemaError, match="Cells is a sparse grid"):
+            use()

@@ -80,19 +80,16 @@ def stencil(radius, width):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["scaling", "stencil"])
+    parser.add_argument("what", nargs="?", choices=["scaling", "stencil"], help="default: both")
     parser.add_argument("--particles", type=int, help="only this many")
     args = parser.parse_args()
-    if args.what == "stencil":
-        for radius, width in (100, 6), (300, 6), (300, 12):
-            stencil(radius, width)
-    elif args.particles:
+    if args.particles:
         mpm(args.particles)
-    else:
-        for count in 100_000, 1_000_000, 10_000_000:
-            subprocess.run(
-                [sys.executable, __file__, "scaling", f"--particles={count}"], check=True
-            )
+        return
+    for count in (100_000, 1_000_000, 10_000_000) if args.what != "stencil" else ():
+        subprocess.run([sys.executable, __file__, f"--particles={count}"], check=True)
+    for radius, width in ((100, 6), (300, 6), (300, 12)) if args.what != "scaling" else ():
+        stencil(radius, width)
 
 
 if __name__ == "__main__":
