@@ -23,6 +23,7 @@ class Tuning:
     overlap_rows: int = 2048  # with fewer, a second launch costs more than the halo's wait
     border_unit: int = BLOCK  # rows that join a rank's border together
     list_share: int = 16  # a worklist is a list up to one row in this many, times the threads
+    mask_cost: int = 3  # operations: what each row of its table adds to a round with no list
     checks_proved: bool = False  # operations check even what the prover has proved
 
 
@@ -40,5 +41,6 @@ EAGER = Tuning(
     overlap_rows=1,
     border_unit=1,
     list_share=1,
+    mask_cost=1 << 20,
 )
 """For tests: it optimises the smallest tables too."""

@@ -28,7 +28,6 @@ from relalg.typed.globals import register_of
 from relalg.worklists.rounds import MOST_WAITING, UNLISTED, Rounds
 
 _MOST_ENTRIES = 1000  # at computed indices, since scalar code selects among them all
-_LOOK = 3  # operations: about what each row of the table adds to a masked round
 _SHORT = 32  # nodes
 _SPECULATED = (
     *(ir.Read, ir.Assign, ir.If, ir.LoadField, ir.LoadGlobal),
@@ -57,7 +56,7 @@ def weight(staged: Staged, rounds: Rounds) -> int:
     a heavy kernel takes the masked form as soon as that has more to do than to look at marks."""
     nodes = ir.walk(staged.program.body)
     arithmetic = cost(tuple(node for node in nodes if isinstance(node, ir.Op | ir.Loop)))
-    return max(arithmetic // (_LOOK * rounds.share), 1)
+    return max(arithmetic // (rounds.context.device.tuning.mask_cost * rounds.share), 1)
 
 
 def masked(staged: Staged, rounds: Rounds) -> Staged:
@@ -178,10 +177,10 @@ class _Sequential(_Listed):
                 return node.name not in ELEMENTARY
         return isinstance(node, _SPECULATED) and not getattr(node, "axes", ())
 
-    def _is_row(self, key: ir.Value) -> bool:
-        """Whether it is sure to lead to a row, even in a branch that is not taken."""
+    def _is_unsure(self, key: ir.Value) -> bool:
+        """Whether it may lead nowhere in a branch that is not taken."""
         is_given = key in self._program.parameters or isinstance(key.type, Scalar)
-        return isinstance(key, ir.Input | ir.Cell | ir.Require) and not is_given
+        return is_given or not isinstance(key, ir.Input | ir.Cell | ir.Require)
 
     def node(self, node: ir.Node) -> bool:
         c, outer, inside = self.code, self._test, list(ir.walk((node,)))
@@ -192,9 +191,7 @@ class _Sequential(_Listed):
                     self._test = taken if outer is None else taken & outer
                     self.block(block)
                 self._test = outer
-            case ir.LoadField() | ir.RowId() if outer is not None and not self._is_row(
-                node.args[0]
-            ):
+            case ir.LoadField() | ir.RowId() if outer is not None and self._is_unsure(node.args[0]):
                 key = self.get(node.args[0])
                 safe = outer.pick(key.to(Scalar.I32), 0).to(key.node.type)
                 self.values[node] = c.emit(dataclasses.replace(node, args=(safe.node,)))

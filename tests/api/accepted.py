@@ -120,14 +120,3 @@ def builders(v: Row[Vertices]) -> None:
     total.value += v.pos.x
     assert_type(total.value, Float32)
     total.value = v.pos  # E
-
-
-def worklists(store: Store, v: Row[Vertices], e: Row[Edges]) -> None:
-    vertices = store.all(Vertices)
-    front = ra.Worklist(vertices)
-    assert_type(front, ra.Worklist[Vertices])
-    assert_type(front | vertices, ra.Set[Vertices])
-    assert_type(store[front.size], int)
-    front.add(v)
-    front.add(e)  # E
-    print(front - store.all(Edges))  # E

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from programs import contacts, liquid, remesh, solver, springs, tracers
+from programs import contacts, liquid, relax, remesh, solver, springs, tracers
 from references import ONE_TET, springs_in_numpy, springs_on_one_tet
 from support.devices import COMPILED
 
@@ -31,6 +31,11 @@ def test_tracers_keeps_its_mass(device, monkeypatch):
     total, wall = tracers.main()
     assert total == pytest.approx(10_000, 1e-5)
     assert wall == 4 * tracers.N
+
+
+@pytest.mark.slow
+def test_relax_gives_its_stated_answers(device):
+    assert relax.main(device) == (18, 20, 10)
 
 
 def test_solver_finds_the_solution(device):

@@ -10,6 +10,7 @@ from support.devices import cpu_store, eager_store
 
 from relalg import (
     Array,
+    Box2,
     DataError,
     DeviceError,
     EffectError,
@@ -26,6 +27,8 @@ from relalg import (
     SchemaError,
     StagingError,
     Store,
+    Tree,
+    Vec2f,
     emit,
     export,
     kernel,
@@ -220,6 +223,41 @@ def test_on_the_cpu_a_graph_needs_the_host_only_for_more_room(threads, monkeypat
     store[extra], store[total], before = 0, 0, len(store.all(Notes))
     graph.run()
     assert (checks, store[total]) == ([], before + 210 * store[Nodes.wanted].sum())
+
+
+def test_loops_over_sets_and_trees_emit_in_their_order(device):
+    store = eager_store(device)
+    nodes, _ = world(store, count=20)
+    few, wanted = nodes.where(nodes.ids() % 3 == 0), store[Nodes.wanted]
+    tree = Tree(nodes, lambda n: Box2.around(Vec2f(n.wanted)))
+
+    @kernel
+    def alike(n: Row[Nodes]) -> None:
+        for other in few:
+            if other.wanted == n.wanted:
+                note = emit(Notes)
+                note.node, note.number = n, row_id(other)
+        for other in tree.overlapping(Box2.around(Vec2f(n.wanted), margin=0.5)):
+            emit(Marks).number = 20 * row_id(n) + row_id(other)
+
+    graph, same = Graph(store), wanted[:, None] == wanted
+    graph.call(alike, nodes)
+    graph.run()
+    assert notes(store) == [(a, b) for a, b in np.argwhere(same) if b % 3 == 0]
+    assert sorted(store[Marks.number]) == np.flatnonzero(same).tolist()
+    assert (np.diff(store[Marks.number] // 20) >= 0).all()
+
+
+@pytest.mark.parametrize("layout", ["aos", "soa"])
+def test_a_graph_writes_an_output_whose_layout_has_changed(layout):
+    store = cpu_store()
+    nodes, _ = world(store)
+    graph = rounds(store, nodes, 2)
+    graph.run()
+    store.pin_layout([Notes.number, Notes.node], layout)
+    graph.run()
+    wanted = store[Nodes.wanted]
+    assert notes(store) == [(n, i) for n in range(50) for i in range(4 * wanted[n])]
 
 
 def test_a_graph_writes_a_field_that_comes_into_use_later():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import signal
 from typing import Literal
 
 import numpy as np
@@ -436,6 +438,47 @@ def test_a_short_round_touches_nothing_of_the_size_of_its_table():
     for plan in (plan for plans in work.plans.values() for plan in plans.values()):
         assert [each._plan is None for each in plan._plans.values()] == [True, False]
     assert "runs from its list" in paths.reach.explain(paths.front)
+
+
+def test_a_heavy_kernel_leaves_the_list_sooner():
+    store = Store(threads=2)
+    items = store.add(Items, 640)
+    work = Worklist(items.where(items.ids() < 10))
+
+    @kernel
+    def heavy(i: Row[Items], turns: Int32) -> None:
+        for _ in range(turns):
+            i.value = (i.value * i.value + 1) % 1009
+
+    heavy(work, 3)
+    assert store[Items.value].tolist() == [5] * 10 + [0] * 630
+    shares = [int(re.findall(r"one row in (\d+)", k.explain(work, 1))[0]) for k in (count, heavy)]
+    assert shares[0] == 32 < shares[1]
+
+
+def test_ctrl_c_stops_an_endless_loop_and_leaves_each_row_once():
+    store = Store()
+    items = store.add(Items, 640)
+    work = Worklist(items.where(items.ids() == 5))
+
+    @kernel
+    def spin(i: Row[Items], stop: Int32) -> None:
+        work.add(i)
+        while i.value != stop:
+            i.value = (i.value + 2) % 10
+
+    spin(work, 0)
+    usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+        with pytest.raises(KeyboardInterrupt):
+            spin(work, 1)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, usual)
+    spin(work, 0)
+    work.advance()
+    assert work.ids().tolist() == [5]
 
 
 def test_a_failure_names_its_row_and_leaves_the_worklist_usable(device):
