@@ -15,6 +15,7 @@ from relalg.staging import ir
 from relalg.staging.analysis.accumulation import Uses, uses_in
 from relalg.staging.analysis.effects import Access
 from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.dialects import Emit
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import Column, Register
 from relalg.staging.ir.unit import ITEMS
@@ -37,6 +38,7 @@ class Search(Auxiliary):
         self.cells, self._copies = cells, dict.fromkeys([Copy(None)])
         self.entries = self._published(Copy(None))
         self._in_order: list[Position] = []
+        self._emits = False
         self.tables = [cells.members.rows.table]
         self.versions = [] if cells.members.subset is None else [cells.members.subset]
 
@@ -57,7 +59,8 @@ class Search(Auxiliary):
             cells.refresh_copy(copy)
 
     def finish(self) -> None:
-        ordering.count_search(self.cells)
+        if not self._emits:  # no row may move between the two launches of such a kernel
+            ordering.count_search(self.cells)
 
     def summary(self) -> str:
         copied = [str(copy.column) for copy in self._copies if copy.column]
@@ -79,6 +82,7 @@ class Search(Auxiliary):
         spreads = self.context.device.spreads
         program = promote_own_fields(program) if spreads else program
         uses = uses_in(program.body)
+        self._emits = any(isinstance(node, Emit) for node in ir.walk(program.body))
 
         def replace(_: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
             if not (isinstance(node, ir.For) and (point := self._point_of(node))):

@@ -217,6 +217,45 @@ def test_a_kernel_emits_from_a_loop_and_after_one(device):
     assert (store[Bonds.total] == (s.pairs @ s.mass)[ends[:, 0]]).all()
 
 
+def test_no_row_moves_between_the_counting_and_the_writing_of_emits():
+    s, rng = Scene(count=300), np.random.default_rng(0)
+    near, store = s.near, s.store
+    store.add(Bonds)
+
+    @kernel
+    def bond(a: Row[Dots]) -> None:
+        a.count = 0
+        for b, _ in near.around(a.pos):
+            if b.mass < 20:
+                break
+            emit(Bonds).ends = a, b
+            a.count += 1
+
+    weigh = counting(near)
+    for _ in range(12):
+        store[Dots.pos] = rng.integers(0, 8, (300, 2)) / 2
+        weigh(s.dots)  # which brings a renumbering nearer
+        bond(s.dots)
+        assert (np.bincount(store[Bonds.ends][:, 0], minlength=300) == store[Dots.count]).all()
+
+
+def test_rounding_loses_no_row_at_the_edge_of_a_cell():
+    store, rng = Store(), np.random.default_rng(0)
+    dots, radius = store.add(Dots, 256), Global(Float32)
+    weigh = counting(Neighbours(dots, lambda d: d.pos, radius))
+    store[Dots.mass] = 1
+    for origin in 0, -37.3, 4321.9, 3e5:
+        for reach in rng.uniform(0.3, 3, 5).astype(np.float32).tolist():
+            lattice = np.indices((16, 16)).reshape(2, -1).T * rng.uniform(0.999, 1.001, 2)
+            store[Dots.pos], store[radius] = origin + reach * lattice, reach
+            weigh(dots)
+            least, most = (
+                brute_force(store[Dots.pos], store[Dots.pos], reach * x)[0].sum(axis=1)
+                for x in (1 - 3e-7, 1 + 3e-7)
+            )
+            assert ((least <= store[Dots.count]) & (store[Dots.count] <= most)).all()
+
+
 def test_a_loop_follows_keys_and_indexes_a_global(device):
     s, table = Scene(device), Global(Array[Literal[6], Int32], np.arange(6) ** 2)
     near, store = s.near, s.store
