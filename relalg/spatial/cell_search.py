@@ -17,7 +17,7 @@ from relalg.staging.analysis.effects import Access
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.dialects import Emit
 from relalg.staging.ir.nodes import changed
-from relalg.staging.ir.types import Column, Register
+from relalg.staging.ir.types import Column, Register, Scalar
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
@@ -112,13 +112,15 @@ class Search(Auxiliary):
         nodes, slots = list(ir.walk(loop.blocks[0])), dict[Column, set[int]]()
         keys = {x for x in nodes if isinstance(x, ir.Op) and x.name == "cast"}
         keys = {key for key in keys if self._is_entry(key.args[0], loop)}
-        for node in nodes:
-            if isinstance(node, ir.LoadField) and node.args[0] in keys:
-                slots.setdefault(node.column, set()).add(node.slot)
+        # No key is copied, since it would change unseen when the table that it leads to moves.
+        loads = [x for x in nodes if isinstance(x, ir.LoadField) and isinstance(x.type, Scalar)]
+        loads = [load for load in loads if load.args[0] in keys]
+        for load in loads:
+            slots.setdefault(load.column, set()).add(load.slot)
         copies = {column: Copy(column, tuple(sorted(each))) for column, each in slots.items()}
 
-        def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
-            if not (isinstance(node, ir.LoadField) and node.args[0] in keys):
+        def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+            if not (isinstance(node, ir.LoadField) and original in loads):
                 return [node]
             copy = copies[node.column]
             column, slot = self._published(copy), copy.slots.index(node.slot)
@@ -147,7 +149,7 @@ class Search(Auxiliary):
         (*test, guard), (*again, inner) = loop.blocks[0], rebuild_block(loop.blocks[0], replace)
         block = *test, changed(guard, guard.args, ((*again, *inner.blocks[0]), ()))
         return ir.Spread(
-            loop.number, (), (), True, args=ends, blocks=(block,), position=loop.position
+            loop.number, (), is_ordered=True, args=ends, blocks=(block,), position=loop.position
         )
 
 

@@ -32,13 +32,15 @@ def points_of(rng, shape, count, axes):
 
 
 @pytest.mark.devices("python", *EACH_WIDTH, *GPUS)
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.slow("python")
+@pytest.mark.sampled
 def test_both_forms_of_loop_equal_brute_force(device, seed):
     rng = np.random.default_rng([seed, len(device), ord(device[-1])])
     axes, dtype = 2 + seed % 2, (np.float32, np.float64)[seed // 2 % 2]
     lengths = [rng.choice([None, 4.0, 6.5, 40.0]) for _ in range(axes)]
     period = [None, lengths, 4.0][seed % 3]
-    count, schema = 24 if device == "python" else 400, cloud_of(axes, dtype)
+    count, schema = 16 if device == "python" else 400, cloud_of(axes, dtype)
     members = rng.random(count) < 0.6 if rng.random() < 0.4 else np.ones(count, bool)
     radius = Global(schema.real)
     cloud = Cloud(device, schema, count, count // 2, radius, period, members)

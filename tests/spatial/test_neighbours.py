@@ -43,6 +43,7 @@ from relalg import (
 from relalg.export import Module
 from relalg.runtime.context import context_of
 from relalg.spatial.cell_lists import CellList
+from relalg.storage.renumber import reorder
 
 IN_ORDER = "gathers them one by one"
 
@@ -57,6 +58,7 @@ class Dots(Relation):
     pos: Field[Dots, Vec2f]
     vel: Field[Dots, Vec2f]
     kind: Field[Dots, Row[Kinds]]
+    maybe: Field[Dots, Row[Kinds] | None]
     mass: Field[Dots, Int32]
     count: Field[Dots, Int32]
     other: Field[Dots, Int32]
@@ -124,6 +126,7 @@ def test_a_loop_takes_break_continue_return_and_the_built_ins(device, period):
     assert (store[Dots.count] == np.minimum(s.pairs.sum(axis=1), 3)).all()
 
 
+@pytest.mark.slow
 def test_searches_nest_and_stand_in_other_loops(device):
     s = Scene(device)
     near, store = s.near, s.store
@@ -175,6 +178,7 @@ def test_a_loop_scatters_to_both_rows_and_into_globals(device):
 
 @pytest.mark.parametrize("shape", [(7, 6), (2, 130)])
 @pytest.mark.sampled
+@pytest.mark.long
 def test_a_grid_searches_and_is_searched(device, shape):
     s = Scene(device)
     near, store, cells = s.near, s.store, s.store.add(Cells, shape)
@@ -198,6 +202,8 @@ def test_a_grid_searches_and_is_searched(device, shape):
     assert (store[Dots.count] == both.ravel() @ pairs).all()
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_a_kernel_emits_from_a_loop_and_after_one(device):
     s = Scene(device)
     near, store = s.near, s.store
@@ -217,6 +223,7 @@ def test_a_kernel_emits_from_a_loop_and_after_one(device):
     assert (store[Bonds.total] == (s.pairs @ s.mass)[ends[:, 0]]).all()
 
 
+@pytest.mark.slow
 def test_no_row_moves_between_the_counting_and_the_writing_of_emits():
     s, rng = Scene(count=300), np.random.default_rng(0)
     near, store = s.near, s.store
@@ -239,6 +246,24 @@ def test_no_row_moves_between_the_counting_and_the_writing_of_emits():
         assert (np.bincount(store[Bonds.ends][:, 0], minlength=300) == store[Dots.count]).all()
 
 
+def test_the_keys_of_found_rows_follow_the_rows_that_they_lead_to():
+    s = Scene()
+    near, store, storage = s.near, s.store, context_of(s.store).storage
+    store[Dots.maybe] = s.kind
+
+    @kernel
+    def alike(a: Row[Dots]) -> None:
+        a.count = sum(Int32(b.maybe == a.maybe) for b, _ in near.around(a.pos))
+
+    for _ in range(3):
+        alike(s.dots)
+        assert (store[Dots.count] == (s.pairs & (s.kind[:, None] == s.kind)).sum(axis=1)).all()
+        store[Dots.pos] = s.pos
+        alike(s.dots)
+        reorder(storage, storage.rows(Kinds.__table__), np.roll(np.arange(5), 1))
+
+
+@pytest.mark.slow
 def test_rounding_loses_no_row_at_the_edge_of_a_cell():
     store, rng = Store(), np.random.default_rng(0)
     dots, radius = store.add(Dots, 256), Global(Float32)
@@ -256,6 +281,8 @@ def test_rounding_loses_no_row_at_the_edge_of_a_cell():
             assert ((least <= store[Dots.count]) & (store[Dots.count] <= most)).all()
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_a_loop_follows_keys_and_indexes_a_global(device):
     s, table = Scene(device), Global(Array[Literal[6], Int32], np.arange(6) ** 2)
     near, store = s.near, s.store
@@ -271,6 +298,8 @@ def test_a_loop_follows_keys_and_indexes_a_global(device):
     assert (store[Dots.count] == (terms * s.pairs * (s.kind[:, None] != s.kind)).sum(axis=1)).all()
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_a_loop_fills_arrays_at_computed_indices(device):
     s = Scene(device, period=6.0)
     near, store = s.near, s.store
@@ -304,6 +333,8 @@ def test_a_kernel_that_searches_may_become_a_gather():
     assert "a gather over Kinds" in total.explain(s.dots)
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_it_mixes_with_trees_set_loops_and_worklists(device):
     s = Scene(device)
     near, store, kinds = s.near, s.store, s.kinds
@@ -394,6 +425,7 @@ def test_it_follows_fields_python_state_and_rows_in_a_graph_too(device, tmp_path
 
 
 @pytest.mark.devices(*COMPILED)
+@pytest.mark.slow
 def test_a_resumed_run_gives_the_same_bits(device, tmp_path):
     def stepper(store):
         near = Neighbours(store.all(Dots), lambda d: d.pos, 1.0, period=9.0)
@@ -430,6 +462,7 @@ def test_empty_sets_find_nothing(device):
         )
 
 
+@pytest.mark.slow
 def test_no_row_is_found_twice_at_half_the_period():
     store = Store()
     dots = store.add(Dots, 400)
