@@ -93,6 +93,10 @@ class VectorAccess:
             self._known[key] = make()
         return self._known[key]  # type: ignore[no-any-return]
 
+    def note(self, key: Hashable, value: object) -> None:
+        """Have `once` give this for the rest of the scope."""
+        self._known[key] = value
+
     def addresses(
         self, base: LlvmValue, rows: LlvmValue, stride: int, *, in_turn: bool = False
     ) -> Callable[[int], LlvmValue]:

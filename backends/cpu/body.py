@@ -144,6 +144,7 @@ class VectorBody(QueryLoops, Elements, Descents):
         after = fn.variable(self._mask.type)
         fn.store(self._mask, after)
         with fn.when(fn.any(self._mask)), self._lanes.memory.scope():
+            self._assume_on()
             yield
             fn.store(self._mask, after)
         self._mask = fn.load(self._mask.type, after)

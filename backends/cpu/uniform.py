@@ -14,7 +14,7 @@ from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
 from relalg.backends.cpu.common import BodyLowering, poll
 from relalg.backends.cpu.flow import cost
 from relalg.backends.cpu.large_fields import Prefetcher
-from relalg.backends.cpu.llvm import I64, LlvmValue, constant
+from relalg.backends.cpu.llvm import I1, I64, LlvmValue, constant
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Word
 from relalg.staging import ir
@@ -97,9 +97,14 @@ class UniformCode(BodyLowering):
         kind = element(node.type)
         return from_memory(self._fn, self._fn.load(in_memory(kind), pointer), kind)
 
+    def _assume_on(self) -> None:
+        """Note that some lane is on, until the end of the open scope."""
+        self._lanes.memory.note(("any", self._mask), constant(I1, 1))
+
     def _from_one_row(self, node: ir.Value, slot: Slot) -> LlvmValue:
         fn, (offset, stride, lanes), key = self._fn, slot.packing, node.args[0]
-        row = fn.select(fn.any(self._mask), self._scalar(key), 0)
+        is_on = self._lanes.memory.once(("any", self._mask), lambda: fn.any(self._mask))
+        row = fn.select(is_on, self._scalar(key), 0)
         row, start = fn.cast("zext", row, I64), fn.offset(slot.base, offset * lanes)
         if lanes == 1:
             return self._fetch(node, fn.offset(start, row, stride))
@@ -142,6 +147,8 @@ class UniformCode(BodyLowering):
         if self._uniformity.loses_rows(node):
             self._mask = fn.load(entering.type, going)
         with lanes.memory.scope():
+            if not (is_brief and node.numbers):
+                self._assume_on()
             self._block(node.blocks[0])
         fn.store(self._mask, going)
         fn.store(following := fn.binary("add nsw", number, node.step), counter)
