@@ -71,6 +71,7 @@ class Staged:
     auxiliaries: tuple[Auxiliary, ...] = ()
     items: int = 1  # how many it runs for, if it is the library's program over `ITEMS`
     is_frontier: bool = False  # most launches over its table reach only a few rows, one by one
+    unadapted: ir.Program | None = None  # before its auxiliaries rewrote their loops
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def derive(self, make: Callable[..., _T], *args: Hashable) -> _T:
@@ -118,6 +119,7 @@ def stage(
             program = eliminate_dead_code(program)
             may_sweep = takes_auxiliaries and not (trace.auxiliaries or sparse_grids(program))
             program, effects = rules(program) if rules else _kernel_rules(program, may_sweep)
+            unadapted = program
             if trace.auxiliaries:
                 listed = (table for x in trace.auxiliaries for table in x.tables)
                 effects = with_accesses(effects, chain(*trace.auxiliaries.values()), listed)
@@ -156,7 +158,15 @@ def stage(
         else:
             trace.reads.seal(trace.objects.published(), (RowBase, Composite))
             used = tuple(trace.auxiliaries or ())
-            return Staged(program, effects, trace.reads.guards, tables, _slow_ways(trace), used)
+            return Staged(
+                program,
+                effects,
+                trace.reads.guards,
+                tables,
+                _slow_ways(trace),
+                used,
+                unadapted=unadapted,
+            )
 
 
 def _refuse_sparse_grids(program: ir.Program) -> None:

@@ -39,6 +39,11 @@ class SetRows(Auxiliary):
         self.tables, self.versions = (rows.table,), () if subset is None else (subset,)
         self._filled_for: dict[Column, Hashable] = {}
 
+    def stand_in_for(self, other: SetRows) -> None:
+        """Serve the kernels that were staged for another, as on an MPI rank's own tables."""
+        self._space.stand_in_for(other._space)
+        self._filled_for = dict.fromkeys(other._filled_for)
+
     @override
     def prepare(self) -> None:
         rows = self.rows
@@ -57,7 +62,7 @@ class SetRows(Auxiliary):
         if column is _POSITIONS:
             return positions
         flags = np.zeros(rows.capacity + 1, bool)
-        flags[positions + 1] = True
+        flags[positions[positions >= 0] + 1] = True  # a rank may not hold them all
         return flags
 
     @override

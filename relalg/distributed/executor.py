@@ -148,8 +148,6 @@ class DistributedExecutor(HostAccess):
             self.check_alone(f"the emit in {staged.program.name}")
         if staged.program.is_sweep:
             self.check_alone(f"the sweep {staged.program.name}")
-        for auxiliary in staged.auxiliaries:
-            self.check_alone(auxiliary.name)
         return DistributedPlan(self._rank_state, staged, ids)
 
     def keeps_plan(self, *, is_cached: bool, is_reachable: bool) -> bool:

@@ -2,7 +2,7 @@
 
 The inspector is the kernel with its effects taken out. It records the bounds of the cells that it
 locates. A row stops at the first cell outside the window of fetched cells, since the values there
-are not yet known.
+are not yet known. The points that a kernel searches round are found alike: see `search_bounds`.
 
 A compiler may fuse other multiply-adds in the inspector than in the kernel. So a window has a spare
 cell on each side, and a kernel whose cells depend on rounding checks that it has kept within those.
@@ -21,8 +21,9 @@ from relalg.distributed.ids import Ids, flattened
 from relalg.distributed.localising import Lines, number
 from relalg.distributed.needs import HaloNeeds
 from relalg.distributed.ownership import Ownership
+from relalg.distributed.search_bounds import is_bounding
 from relalg.staging import ir
-from relalg.staging.ir.types import NO_ROW, Register, Scalar, Table, stored_as
+from relalg.staging.ir.types import NO_ROW, Column, Register, Scalar, Table, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
@@ -95,8 +96,8 @@ class Inspector:
     """Derives the inspector, and the guarded kernel, from a program. Its programs take each
     window's `numbers` after the kernel's own."""
 
-    def __init__(self, program: ir.Program, needs: HaloNeeds) -> None:
-        self._program, self._located = program, dict.fromkeys(needs.located)
+    def __init__(self, program: ir.Program, needs: HaloNeeds, points: Column | None) -> None:
+        self._program, self._located, self._points = program, dict.fromkeys(needs.located), points
         axes = [(grid, axis) for grid in needs.windows for axis in range(grid.axes)]
         self._axes = {x: tuple(ir.Input(Scalar.I32) for _ in range(3)) for x in axes}
         slots = (Scalar.I32,) * len(axes)
@@ -105,7 +106,7 @@ class Inspector:
         self.cell_ids = integers("the cell of each row", program.table)  # its id, plus one
         self.first_varying = next(filter(_varies, needs.located), None)
         self.stops = False
-        nodes = list(ir.walk(self.program(records_cells=False).body))
+        nodes = list(ir.walk(self.program(records=False).body))
         self.stops = any(isinstance(node, ir.Cell) for node in nodes)
         self.rounds = any(isinstance(n, ir.Op) and stored_as(n.type).is_float for n in nodes)
 
@@ -130,20 +131,19 @@ class Inspector:
         return *self._program.parameters, *(x for inputs in self._axes.values() for x in inputs)
 
     @ir_pass
-    def program(self, *, records_cells: bool) -> ir.Program:
-        """The inspector. With `records_cells`, it also stores in `cell_ids` the cell that each row
-        gets for `first_varying`."""
+    def program(self, *, records: bool) -> ir.Program:
+        """The inspector. With `records`, it also stores in `cell_ids` the cell that each row
+        gets for `first_varying`, and keeps the stores into `points`."""
         end, body = ir.Label(), self._program.body
-        last = max(
-            i for i, top in enumerate(body) if any(n in self._located for n in ir.walk((top,)))
-        )
+        sites = (i for i, top in enumerate(body) if any(map(self._is_site, ir.walk((top,)))))
+        last = max(sites)
 
         def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
             lines, leave = Lines(), ((ir.Fail(()),), ())
             match node:
                 case ir.Cell() if original in self._located:
                     outside = self._record_bounds(
-                        lines, node, records_cells=records_cells and original is self.first_varying
+                        lines, node, records=records and original is self.first_varying
                     )
                     lines += [ir.If(args=(outside,), blocks=leave)] if self.stops else []
                 case ir.Require(args=(key,)):
@@ -153,10 +153,10 @@ class Inspector:
                     return lines
                 case ir.Fail():
                     return [ir.Fail(())]
-                case ir.Print() | ir.StoreGlobal():
+                case ir.Print() | ir.StoreGlobal() if not is_bounding(node):
                     return []
                 case ir.StoreField() if node.reduction:
-                    return []
+                    return [node] if records and node.column is self._points else []
             return [*lines, node]
 
         def finish(_: ir.Node, node: ir.Node) -> list[ir.Node]:
@@ -174,10 +174,13 @@ class Inspector:
         program = ir.Program(name, program.row, self._parameters(), (scope,), program.kind)
         return eliminate_dead_code(eliminate_common_values(eliminate_dead_code(program)))
 
-    def _is_a_write(self, node: ir.Node) -> bool:
-        return isinstance(node, ir.StoreField) and node.column is not self.cell_ids
+    def _is_site(self, node: ir.Node) -> bool:
+        return node in self._located or is_bounding(node)
 
-    def _record_bounds(self, lines: Lines, cell: ir.Cell, *, records_cells: bool) -> ir.Value:
+    def _is_a_write(self, node: ir.Node) -> bool:
+        return isinstance(node, ir.StoreField) and node.column not in (self.cell_ids, self._points)
+
+    def _record_bounds(self, lines: Lines, cell: ir.Cell, *, records: bool) -> ir.Value:
         """Emit the reductions into `lows` and `highs`, and give whether the cell is outside its
         window."""
         grid, coordinates = ir.table_of(cell), self._in_window(lines, cell)
@@ -189,7 +192,7 @@ class Inspector:
             size = lines.value(ir.Extent(Scalar.I32, grid, axis))
             inside = lines.wrapped(x, number(0), size) if grid.periodic[axis] else moved
             flat = lines.op("add", lines.op("mul", flat, size), inside)
-        if records_cells:
+        if records:
             cell_ids = self._program.row, lines.op("add", flat, number(1))
             lines.append(ir.StoreField(self.cell_ids, 0, "maximum", args=cell_ids))
         return self._is_outside(lines, cell, coordinates)

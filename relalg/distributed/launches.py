@@ -3,6 +3,7 @@ the globals."""
 
 from __future__ import annotations
 
+import functools
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -67,25 +68,26 @@ class DistributedPlan:
     ) -> None:
         self._rank_state, self._staged, self.guards = rank_state, staged, staged.guards
         self._tables, self._channel = tables, _ = rank_state.tables, rank_state.channel
-        program, effects = staged.program, staged.effects
+        program, effects = staged.unadapted or staged.program, staged.effects
         self._versions = [TableVersion(tables.whole.rows(table)) for table in tables_of(staged)]
         check_cells(tables.whole, staged, ids)
-        self._plain = rank_state.analysis(program)
+        self._plain = rank_state.analysis(staged)
         self._changing = self._changing_keys()
         self._analysis = analysis = self._plain.given_changing(self._changing)
         self._what, self._pack = f"launching {program.name}", parameter_struct(program).pack
         self._digest = zlib.crc32(b"" if ids is None else ids.tobytes() + b"some", analysis.digest)
-        self._digest = zlib.crc32(bytes(repr(self._names()), "ascii"), self._digest)
+        names = [*self._names(), *(rows.digest() for rows in analysis.found)]
+        self._digest = zlib.crc32(bytes(repr(names), "ascii"), self._digest)
         self._windows = {
             grid: rank_state.window(program.table, grid) for grid in analysis.needs.windows
         }
-        self.schedule = Schedule(tables, analysis.needs, ids, self._windows)
+        self.schedule = Schedule(tables, analysis.needs, ids, self._windows, analysis.found)
         self._reductions = RankReductions(tables, program)
         self._changed = {column: tables.state(column) for column in effects.changed}
         self._keys = [column for column, state in self._changed.items() if state.key_slots]
         trusting = trust_keys(program, set(effects.required))
         checks = (isinstance(node, ir.Fail | ir.Require) for node in ir.walk(trusting.body))
-        self._may_fail = bool(analysis.guarded) or any(checks)
+        self._may_fail = bool(analysis.guarded or analysis.searches) or any(checks)
         self._seen, self._overlaps, self._is_new = -1, False, True
         self._unsure: list[Column] = []
 
@@ -107,6 +109,7 @@ class DistributedPlan:
             numbers = tuple(x.row_id if isinstance(x, Handle) else x for x in numbers)
         digest = zlib.crc32(self._pack(*numbers), self._digest)
         try:
+            self._update()
             if (
                 self._analysis.needs.given and schedule.note_arguments(numbers)
             ) or self._seen != self._tables.epoch:
@@ -118,6 +121,10 @@ class DistributedPlan:
             self._launch(numbers, digest)
         except BaseException as error:
             self._channel.raise_or_abort(error)
+
+    def _update(self) -> None:
+        for rows in self._analysis.found:
+            rows.update(functools.partial(DistributedPlan, self._rank_state))
 
     def prepare(self, digest: int = 0) -> None:
         """Partition the tables, find the ghosts and rebuild the local tables, if any is out of
@@ -131,6 +138,8 @@ class DistributedPlan:
             schedule.find_halos(rank_state.patterns)
             rank_state.builder.arrange(fields)
             schedule.refresh_ghost_keys()
+            for rows in self._analysis.found:
+                rows.bind()
             self._overlaps, self._is_new, schedule.is_bound = schedule.overlaps, True, False
             tables.check_inverted(self._analysis.needs.inverted)
             schedule.is_bound = True
@@ -140,6 +149,7 @@ class DistributedPlan:
 
     def explain(self, code: str | None) -> str:
         with self._channel.lockstep():
+            self._update()
             self.prepare(self._digest)
         tables, schedule = self._tables, self.schedule
         text = explain(
@@ -174,6 +184,7 @@ class DistributedPlan:
             exchange.receive()
         for halo in halos:
             self._tables.state(halo.column).fresh.add(halo.pattern)
+            self._tables.storage.column(halo.column).version += 1
 
     def _launch(self, numbers: Sequence[Any], digest: int) -> None:
         tables, schedule, code = self._tables, self.schedule, self._analysis.code
@@ -261,12 +272,11 @@ class DistributedPlan:
 
     def _inspect(self, inspector: Inspector, numbers: Sequence[Any], digest: int) -> None:
         """Run the inspector, and move rows or widen windows, until every cell that the launch will
-        locate is in a window."""
+        locate, and every point that it will search round, is in a window."""
         rank_state, analysis, table = self._rank_state, self._analysis, self._staged.program.table
-        may_move, margin = (
-            inspector.first_varying is not None and rank_state.may_move(table, analysis.digest),
-            _MARGIN,
-        )
+        search = None if rank_state.locates(table) else analysis.bounds.first
+        follows = inspector.first_varying or (search and search.leads(table))
+        may_move, growth = follows and rank_state.may_move(table, analysis.digest), 1
         while True:
             if stale := self._stale(
                 [x for x in self.schedule.read_halos if x.column in analysis.inspected]
@@ -279,6 +289,7 @@ class DistributedPlan:
             except Exception as caught:
                 error = caught
             has_missed = not all(self._windows[grid].has(lows[grid], highs[grid]) for grid in lows)
+            has_missed |= any(x.window.has_missed for x in analysis.searches)
             if not rank_state.agree(
                 f"scouting for {self._what}", digest, flag=has_missed or bool(error)
             ):
@@ -286,23 +297,42 @@ class DistributedPlan:
             if self._channel.any([error is not None])[0]:
                 self._channel.raise_on_all(error)
             if may_move:
-                assert inspector.first_varying is not None
-                self.schedule.run(analysis.cell_recording, "all", given)
-                rank_state.move_to_cells(
-                    inspector.cell_ids, ir.table_of(inspector.first_varying), analysis.digest
-                )
+                self._migrate(inspector, given)
             else:
                 for grid, window in self._windows.items():
-                    window.widen(lows[grid], highs[grid], margin)
-                margin *= 2
+                    window.widen(lows[grid], highs[grid], growth * _MARGIN)
+                for rows in analysis.searches:
+                    rows.widen(growth)
+                growth *= 2
             may_move = False
             self._tables.invalidate()
             self.prepare(digest)
+
+    def _migrate(self, inspector: Inspector, numbers: Sequence[Any]) -> None:
+        """Send each row to the first cell that it locates, or else to the first point that it
+        searches round."""
+        analysis, tables = self._analysis, self._tables
+        search, column = analysis.bounds.first, analysis.bounds.points
+        if column:
+            nowhere = np.full(len(tables.of(column.table).ownership.owned), -np.inf)
+            tables.put(column, None, [nowhere] * len(column.slots))
+        self.schedule.run(analysis.recording, "all", numbers)
+        points = np.array(tables.take(column) if column else (), np.float64)
+        if column:
+            tables.forget(column)
+        if inspector.first_varying is not None:
+            grid = ir.table_of(inspector.first_varying)
+            self._rank_state.move_to_cells(inspector.cell_ids, grid, analysis.digest)
+        elif search:
+            search.move(self._staged.program.table, points)
+            self._rank_state.note_move(self._staged.program.table, analysis.digest)
 
     def _bounds(self, inspector: Inspector, numbers: Sequence[Any]) -> list[dict[Table, list[int]]]:
         buffers = {x: self._tables.storage.register(x) for x in (inspector.lows, inspector.highs)}
         for register, buffer in buffers.items():
             buffer.discard()
             buffer.data.view(np.int32)[::2] = register.initial
+        for rows in self._analysis.searches:
+            rows.window.start_inspection()
         self.schedule.run(self._analysis.inspecting, "all", numbers)
         return [inspector.spans(buffer.read().view(np.int32)[::2]) for buffer in buffers.values()]

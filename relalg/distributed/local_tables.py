@@ -9,7 +9,7 @@ key is right if its target is held, and otherwise `NO_ROW`, which no stencil get
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from relalg.backends.memory import BLOCK
 from relalg.distributed.alltoall import AllToAll
 from relalg.distributed.channel import Channel, on_all_ranks
-from relalg.distributed.halo_pattern import HaloPattern
 from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import NONE, Ids, find
 from relalg.distributed.ownership import Ownership
@@ -45,10 +44,10 @@ class FieldState:
         self.is_complete = not self.required  # on every rank
         self.version = 0  # of its keys
         self.owned_values: Slots | None = None  # while its table is owned-only
-        self.fresh: set[HaloPattern] = set()  # the halos that have its present values
+        self.fresh: set[Hashable] = set()  # the halos, and the searches, that have its values
         self.has_old_keys = False  # on its ghosts
 
-    def contents(self) -> tuple[Slots | None, set[HaloPattern], bool, bool]:
+    def contents(self) -> tuple[Slots | None, set[Hashable], bool, bool]:
         """What goes with its values, in a swap or a copy."""
         return self.owned_values, set(self.fresh), self.is_complete, self.has_old_keys
 
@@ -183,6 +182,7 @@ class LocalTables:
                     data.rows.put(place.view(), stored)
                 else:
                     place.view()[where] = stored
+            data.version += 1
             if state.key_slots:
                 self.storage.keys_changed(data)
                 self.note_completeness(column)

@@ -7,7 +7,7 @@ of the whole grid. Both are further parameters, so that a box may change without
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from relalg.distributed.held_rows import LocalTable
 from relalg.distributed.ids import Box
 from relalg.distributed.local_tables import LocalTables
+from relalg.distributed.searches import FoundRows
 from relalg.staging import ir
 from relalg.staging.analysis.effects import effects_of
 from relalg.staging.analysis.stencils import affine_steps, as_affine
@@ -57,8 +58,8 @@ def number(value: int, kind: Type = Scalar.I32) -> ir.Const:
 class Localiser:
     """Makes and caches one program's variants for the local tables."""
 
-    def __init__(self, program: ir.Program) -> None:
-        self._program, nodes = program, list(ir.walk(program.body))
+    def __init__(self, program: ir.Program, found: Sequence[FoundRows] = ()) -> None:
+        self._program, self._found, nodes = program, found, list(ir.walk(program.body))
         self._numbered = {ir.table_of(n.args[0]): None for n in nodes if isinstance(n, ir.RowId)}
         self._grids = {grid: None for grid in map(_grid_of, nodes) if grid is not None}
         self._shifts = {
@@ -84,7 +85,12 @@ class Localiser:
             program = self._program
             if boxes or numbered:
                 program = _Rewrite(boxes, numbered, shifts).of(program)
-            self._variants[key] = Staged(program, effects_of(program), Guards(), {})
+            effects = effects_of(program)
+            twins = tuple(rows.twin() for rows in self._found if effects.scratch)
+            for twin in twins:
+                program = twin.adapt(program)
+            effects = dataclasses.replace(effects, scratch=effects_of(program).scratch)
+            self._variants[key] = Staged(program, effects, Guards(), {}, (), twins)
         numbers = [
             number
             for box in boxes.values()

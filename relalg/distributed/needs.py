@@ -1,7 +1,7 @@
 """Finds which other rows a program needs: its stencils, as a tree of steps from a few roots.
 
 It goes further than `staging.analysis.stencils` can. A cell that is found by `locate` is a root of
-its own, and so is a row that is given as an argument.
+its own, and so is a row that is given as an argument, or that a search or a loop over a set finds.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from relalg.staging import ir
 from relalg.staging.analysis.stencils import Affine, Follow, affine_steps
 from relalg.staging.errors import DeviceError
 from relalg.staging.ir.types import Column, Inverse, Table
+from relalg.staging.ir.unit import ITEMS
 
 Step: TypeAlias = Follow | Inverse | Affine
 _MOST_PATHS = 1 << 16
@@ -37,8 +38,8 @@ class PathEnd:
 
 
 class HaloNeeds:
-    """A program's trees. Their roots are its `own` row, the rows that it is `given`, and one of the
-    `windows` for each grid in which it locates cells."""
+    """A program's trees. Their roots are its `own` row, the rows that it is `given`, one of the
+    `windows` for each grid in which it locates cells, and the rows `found` in each table."""
 
     def __init__(self, program: ir.Program, shape_of: Callable[[Table], tuple[int, ...]]) -> None:
         self._program, self._shape_of = program, shape_of
@@ -49,6 +50,7 @@ class HaloNeeds:
             if isinstance(p.type, Table)
         }
         self.windows: dict[Table, PathEnd] = {}  # by grid
+        self.found: dict[Table, PathEnd] = {}
         self.located: list[ir.Cell] = []
         self.inverted: dict[Column, None] = {}
         self.reductions: dict[Column, tuple[ir.Reduction, dict[int, None]]] = {}
@@ -68,7 +70,10 @@ class HaloNeeds:
 
     @property
     def roots(self) -> list[PathEnd]:
-        return [self.own, *self.given.values(), *self.windows.values()]
+        return [self.own, *self.given.values(), *self.windows.values(), *self.found.values()]
+
+    def found_in(self, table: Table) -> PathEnd:
+        return self.found.setdefault(table, PathEnd(table))
 
     def _find_copies(self, block: ir.Block, loop: list[ir.Node] | None) -> None:
         """Note whose value each variable, and each key that the kernel writes, may have."""
@@ -151,6 +156,8 @@ class HaloNeeds:
         table = ir.table_of(key)
         if isinstance(key, ir.Cell) and not self._affine[key]:
             yield self.windows.setdefault(table, PathEnd(table))
+        if isinstance(key, ir.Op) and key.name == "cast":
+            yield self.found_in(table)
         if self._is_carried(key):
             raise self._refusal(key, "carries a key round a loop, so it may walk any distance")
         for source, step in self._moves(key):
@@ -176,7 +183,7 @@ class HaloNeeds:
         if isinstance(node, ir.ForEach):
             self.ends(node.row)
             self.inverted |= {column: None for column, _ in node.inverse.keys}
-        elif isinstance(node, ir.LoadField):
+        elif isinstance(node, ir.LoadField) and node.column.table is not ITEMS:
             for end in self.ends(node.args[0]):
                 end.reads[node.column] = None
         elif isinstance(node, ir.StoreField) and node.reduction:

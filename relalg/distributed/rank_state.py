@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from relalg.algebra.set_loops import SetRows
 from relalg.backends.memory import Buffer
 from relalg.distributed.analysis import ProgramAnalysis
 from relalg.distributed.channel import Channel
@@ -22,10 +23,15 @@ from relalg.distributed.inspector import CellWindow
 from relalg.distributed.local_tables import LocalTables, Slots
 from relalg.distributed.ownership import Basis
 from relalg.distributed.partition import Partitioner
+from relalg.distributed.regions import Regions
+from relalg.distributed.searches import FoundRows, NearRows, WholeSet
+from relalg.runtime.auxiliaries import Auxiliary, auxiliaries_of
 from relalg.runtime.context import Context
-from relalg.staging import ir
+from relalg.spatial.cell_lists import CellList
+from relalg.spatial.cell_search import Search
 from relalg.staging.errors import DeviceError
 from relalg.staging.ir.types import Column, Register, Table
+from relalg.staging.stage import Staged
 from relalg.storage.storage import Storage
 from relalg.storage.tables import ColumnData
 
@@ -81,6 +87,9 @@ class RankState:
         self._analyses = weakref.WeakValueDictionary[int, ProgramAnalysis]()
         self._windows: dict[tuple[Table, Table], CellWindow] = {}
         self._moves: dict[Table, tuple[int, int]] = {}  # by what kernel, and the launches since
+        self.regions: dict[int, tuple[Table, Regions]] = {}  # by axes, with the table that chose
+        self.searched: set[Table] = set()  # whose rows have gone to those regions
+        self._found = weakref.WeakKeyDictionary[object, FoundRows]()
 
     @property
     def history(self) -> int:
@@ -126,13 +135,26 @@ class RankState:
         with self.call(what, lambda: None, lambda _: digest_of([wanted], name)):
             return self.tables.fetch(column, wanted, slots)
 
-    def analysis(self, program: ir.Program) -> ProgramAnalysis:
+    def analysis(self, staged: Staged) -> ProgramAnalysis:
+        program = staged.unadapted or staged.program
         found = self._analyses.get(id(program))
         if found is None:
+            rows = [*map(self._found_by, auxiliaries_of(self.context, staged))]
             found = self._analyses[id(program)] = ProgramAnalysis(
-                program, lambda t: self.whole.rows(t).shape
+                program, lambda t: self.whole.rows(t).shape, rows
             )
         return found
+
+    def _found_by(self, auxiliary: Auxiliary) -> FoundRows:
+        source = auxiliary.cells if isinstance(auxiliary, Search) else auxiliary
+        if source not in self._found:
+            if isinstance(source, CellList):
+                self._found[source] = NearRows(weakref.proxy(self), source)
+            elif isinstance(source, SetRows):
+                self._found[source] = WholeSet(self.tables, source)
+            else:
+                raise one_rank_only(auxiliary.name)
+        return self._found[source]
 
     def window(self, table: Table, grid: Table) -> CellWindow:
         if (table, grid) not in self._windows:
@@ -144,12 +166,19 @@ class RankState:
         kernels that disagree must not move rows to and fro."""
         mover, launches = self._moves.get(table, (kernel, 0))
         self._moves[table] = mover, launches + 1
-        is_free = self.tables.of(table).ownership.basis in (
-            Basis.NONE,
-            Basis.ARBITRARY,
-            Basis.MIGRATING,
-        )
-        return is_free and self.channel.size > 1 and (mover == kernel or launches >= _LEAST_STAY)
+        return self.is_free(table) and (mover == kernel or launches >= _LEAST_STAY)
+
+    def is_free(self, table: Table) -> bool:
+        """Whether a table's rows have somewhere to go, and neither keys nor the user hold them."""
+        basis = self.tables.of(table).ownership.basis
+        return self.channel.size > 1 and basis in (Basis.NONE, Basis.ARBITRARY, Basis.MIGRATING)
+
+    def locates(self, table: Table) -> bool:
+        """Whether some kernel over a table has located cells, which its rows then follow."""
+        return any(rows is table for rows, _ in self._windows)
+
+    def note_move(self, table: Table, kernel: int) -> None:
+        self._moves[table] = kernel, 0
 
     def note_load(self, table: Table) -> None:
         """Let any kernel migrate a table's rows, since a load may have put them anywhere."""
@@ -163,7 +192,8 @@ class RankState:
         ranks = np.full(len(cells), self.channel.rank)
         ranks[cells > 0] = tables.of(grid).ownership.owners(cells[cells > 0] - 1)
         self.builder.move(local, ranks, tables.fields())
-        local.ownership.basis, self._moves[local.table] = Basis.MIGRATING, (kernel, 0)
+        local.ownership.basis = Basis.MIGRATING
+        self.note_move(local.table, kernel)
         for (table, _), window in self._windows.items():
             if table is local.table:
                 window.close()

@@ -18,7 +18,10 @@ from relalg.distributed.inspector import CellWindow
 from relalg.distributed.local_tables import LocalTables
 from relalg.distributed.localising import Localiser
 from relalg.distributed.needs import HaloNeeds
+from relalg.distributed.searches import FoundRows
 from relalg.distributed.shortcuts import near_boundary
+from relalg.runtime.auxiliaries import AuxiliaryPlan
+from relalg.runtime.executor import Runnable
 from relalg.runtime.host import Handle
 from relalg.runtime.launch import Plan
 from relalg.runtime.specialise import specialise
@@ -41,7 +44,9 @@ class Schedule:
         needs: HaloNeeds,
         ids: NDArray[np.int64] | None,
         windows: dict[Table, CellWindow],
+        found: Sequence[FoundRows],
     ) -> None:
+        self._found = found
         self._tables, self._needs, self._ids, self._windows = tables, needs, ids, windows
         self._local = tables.of(needs.own.table)
         ends = [end for root in needs.roots for end in root.every()]
@@ -56,7 +61,7 @@ class Schedule:
         self.reduced_halos: list[FieldHalo] = []
         self._far_keys: list[Column] = []  # those that it uses on ghosts
         self._exchanges: dict[tuple[FieldHalo, ...], HaloExchange] = {}
-        self._plans: dict[tuple[Localiser, Part], tuple[Plan, Ids | None, list[int]]] = {}
+        self._plans: dict[tuple[Localiser, Part], tuple[Runnable, Ids | None, list[int]]] = {}
         self._split: dict[Part, Ids] = {}
         self.is_bound = False
 
@@ -65,6 +70,7 @@ class Schedule:
             *(local.ownership.version for local in self._reached),
             *(self._tables.state(column).version for column in self._keys),
             *(window.version for window in self._windows.values()),
+            *(rows.version for rows in self._found),
         )
 
     def note_arguments(self, numbers: Sequence[Any]) -> bool:
@@ -100,6 +106,8 @@ class Schedule:
         tables, needs = self._tables, self._needs
         starts = {needs.own: self.rows()} | {needs.given[i]: x for i, x in self._given.items()}
         starts |= {needs.windows[grid]: window.ids() for grid, window in self._windows.items()}
+        for table, root in needs.found.items():
+            starts[root] = merged([rows.ids() for rows in self._found if rows.table is table])
         self.unbind()
         for root in needs.roots[1:] or needs.roots:  # with other roots, all rows are the border
             starts[root] = near_boundary(tables, root, starts[root])
@@ -195,7 +203,8 @@ class Schedule:
             if part != "all" and not self._split:
                 self._split = self._interior_and_border(staged)
             ids = self.local_ids() if part == "all" else self._split[part]
-            bound = self._plans[key] = Plan(tables.context, staged, ids), ids, further
+            plan = (AuxiliaryPlan if staged.auxiliaries else Plan)(tables.context, staged, ids)
+            bound = self._plans[key] = plan, ids, further
         if self._given:
             numbers = [self._row(i, x) if i in self._given else x for i, x in enumerate(numbers)]
         bound[0].run(*numbers, *bound[2])

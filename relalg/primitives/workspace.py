@@ -85,6 +85,11 @@ class Workspace:
             self._storage.scratch[name] = self.places(column)
         return self._published[column]
 
+    def stand_in_for(self, other: Workspace) -> None:
+        """Answer, in this store, to the names that another workspace has published so far."""
+        for column, name in other._published.items():
+            self._published[column], self._storage.scratch[name] = name, self.places(column)
+
     def expose(self, *names: Column | Counter) -> None:
         """Have the kernels that are bound next find these under the same names as programs here."""
         for name in names:

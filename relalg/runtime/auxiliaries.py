@@ -54,7 +54,11 @@ class Auxiliary(ABC):
 
 
 def auxiliaries_of(context: Context, staged: Staged) -> list[Auxiliary]:
-    found = [x for x in staged.auxiliaries if isinstance(x, Auxiliary) and x.context is context]
+    found = [
+        x
+        for x in staged.auxiliaries
+        if isinstance(x, Auxiliary) and x.context.storage is context.storage
+    ]
     for other in (x for x in staged.auxiliaries if x not in found):
         raise DataError(f"{staged.program.name} uses {other.name}, which is of another store")
     return found

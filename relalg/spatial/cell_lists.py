@@ -169,7 +169,7 @@ class CellList(RowIndex):
         self._form = word_struct(staged.settings.slots)
         self._copied: dict[Copy, list[Hashable]] = {}
 
-    def _radius(self) -> float:
+    def radius(self) -> float:
         staged, radius = self.staged, self.staged.reach.radius
         if isinstance(radius, Register):
             held = self.space.register(radius).read().view(radius.slots[0].dtype)
@@ -178,7 +178,7 @@ class CellList(RowIndex):
         return radius
 
     def _describe_rows(self, side: Side) -> int:
-        space, staged, count, radius = self.space, self.staged, self.members.count, self._radius()
+        space, staged, count, radius = self.space, self.staged, self.members.count, self.radius()
         space.reset(staged.bounds)
         self.run("describe_rows", count, about=(side,))
         settings = self._choose_cells(radius, space.read_counter(staged.bounds))

@@ -85,7 +85,7 @@ class Search(Auxiliary):
         self._emits = any(isinstance(node, Emit) for node in ir.walk(program.body))
 
         def replace(_: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
-            if not (isinstance(node, ir.For) and (point := self._point_of(node))):
+            if not (isinstance(node, ir.For) and (point := self.point_of(node))):
                 return [node]
             c, starts = Builder(), self.cells.space.published(scan.COUNTS)
             runs = Cells(c, self.cells.staged.settings).runs(starts, [Expr(c, x) for x in point])
@@ -95,7 +95,7 @@ class Search(Auxiliary):
 
         return eliminate_dead_code(eliminate_common_values(rebuild(program, replace)))
 
-    def _point_of(self, loop: ir.For) -> list[ir.Value]:
+    def point_of(self, loop: ir.For) -> list[ir.Value]:
         """What a loop subtracts from its entry's point, if it is one of ours."""
         return [
             node.args[1]
