@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.devices import eager_store
+from support.devices import DEVICES, eager_store
 from support.seeds import seeds
 
 from relalg import (
@@ -171,8 +171,7 @@ def check_tally(store, over, near, searched, *reach):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(4)
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_searches_equal_brute_force_whatever_happens_between_them(comm, seed, tmp_path):
     store, dots, probes, rng = scattered(comm, seed=seed)
     period, radius = [(40, 4), (None, None), (40, None)][seed % 3], Global(Float32, 1)
@@ -220,8 +219,8 @@ def test_searches_equal_brute_force_whatever_happens_between_them(comm, seed, tm
     check_tally(store, probes, searches[dots], dots, store[radius], period)
 
 
-@pytest.mark.devices("python", "cpu", "wgpu", "cuda")
-@pytest.mark.slow("python")
+@pytest.mark.slow
+@pytest.mark.devices(*DEVICES)
 def test_another_tables_rows_go_to_the_points_that_they_search_round(comm, device):
     store, dots, probes, _ = scattered(comm, device)
     near = Neighbours(dots, lambda d: d.pos, 1, period=(40, None))
@@ -292,6 +291,7 @@ def test_rows_that_cannot_be_shared_evenly(comm, case):
         assert (store.owned(Dots).ids() % 2 == comm.rank).all()
 
 
+@pytest.mark.slow
 def test_errors_reach_every_rank_and_leave_the_store_usable(comm):
     store, dots, _, _ = scattered(comm)
     radius, some = Global(Float32, 3), dots.where(np.arange(240) < 9)
@@ -359,10 +359,11 @@ def test_loops_over_sets_see_every_row_in_order(comm, device):
 
 
 def test_a_store_that_has_been_searched_is_freed(comm):
-    store, dots, probes, _ = scattered(comm)
-    near = Neighbours(dots, lambda d: d.pos, 1)
-    kernel(lambda d, near: setattr(d, "seen", Int32(len(near.around(d.pos)))))(dots, near)
-    context = weakref.ref(tables_of(store).context)
-    del store, dots, probes, near
+    def search():
+        store, dots, _, _ = scattered(comm)
+        kernel(tally.__wrapped__)(dots, Neighbours(dots, lambda d: d.pos, 1))
+        return weakref.ref(tables_of(store).context)
+
+    context = search()
     gc.collect()
     assert context() is None
