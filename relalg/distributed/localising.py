@@ -63,11 +63,11 @@ class Localiser:
         self._numbered = {ir.table_of(n.args[0]): None for n in nodes if isinstance(n, ir.RowId)}
         self._grids = {grid: None for grid in map(_grid_of, nodes) if grid is not None}
         self._shifts = {
-            cell: (found[0], found[1].offset)
+            cell: (step[0], step[1].offset)
             for cell in nodes
-            if isinstance(cell, ir.Cell) and (found := as_affine(cell))
-            if found[0].type is cell.type and _is_identity(found[1].matrix)
-            if max(map(abs, found[1].offset)) < 2**30
+            if isinstance(cell, ir.Cell) and (step := as_affine(cell))
+            if step[0].type is cell.type and _is_identity(step[1].matrix)
+            if max(map(abs, step[1].offset)) < 2**30
         }
         self._variants: dict[Hashable, Staged] = {}
 

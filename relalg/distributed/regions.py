@@ -104,16 +104,16 @@ class PointWindow:
         with np.errstate(over="ignore"):
             self._values(self.limits)[:] = self._box + np.array([-spare, spare])
 
-    def numbers(self) -> list[list[float]]:
-        """The `limits`, as other ranks need them."""
-        return self._values(self.limits).tolist()  # type: ignore[no-any-return]
+    def numbers(self) -> list[list[float]] | None:
+        """The `limits`, as other ranks need them. None if it is empty."""
+        return None if self._box is self._empty else self._values(self.limits).tolist()
 
     def near(self, limits: list[list[float]], points: Points, reach: float) -> Ids:
         """The indices of the points that are within reach of some rank's window."""
-        found = np.arange(points.shape[1])
+        found = np.flatnonzero(np.isfinite(points).all(axis=0))
         for (axis, origin, period), (low, high) in zip(self.views, limits, strict=True):
             x = points[axis, found]
-            if not period or low > high:
+            if not period:
                 found = found[(x >= low - reach) & (x <= high + reach)]
             elif math.isfinite(low):
                 found = found[(x - (origin + low - reach)) % period <= high - low + 2 * reach]

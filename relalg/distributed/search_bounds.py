@@ -10,7 +10,6 @@ from relalg.distributed.regions import Bounds
 from relalg.distributed.searches import NearRows
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr
-from relalg.staging.ir.types import Column
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
@@ -28,7 +27,7 @@ class SearchBounds:
     def __init__(self, program: ir.Program, searches: Sequence[NearRows]) -> None:
         self._twins = {search: search.twin() for search in searches}
         self.first = next((x[0] for x in map(self._site, ir.walk(program.body)) if x), None)
-        self.points: Column | None = self.first and self.first.new_column(program.table)
+        self.points = self.first.new_column(program.table) if self.first else None
 
     def _site(self, node: ir.Node) -> tuple[NearRows, list[ir.Value]] | None:
         for search, twin in self._twins.items() if isinstance(node, ir.For) else ():
@@ -47,7 +46,7 @@ class SearchBounds:
         def replace(original: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
             if (site := self._site(node)) is None:
                 return [node]
-            c, window, outside = Builder(), site[0].window, []
+            c, window, outside = Builder(), site[0].window, list[Expr]()
             point = [Expr(c, x) for x in site[1]]
             with c.when(c.every([(x - x).eq(0) for x in point])):  # else it finds nothing
                 for axis, x in enumerate(point) if original is recorded else ():

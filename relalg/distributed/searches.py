@@ -265,7 +265,7 @@ class NearRows(FoundRows):
         """Send a table's rows to the owners of some points. A row with none stays."""
         tables, local = self._tables, self._tables.of(table)
         is_placed = np.isfinite(points).all(axis=0)
-        points, owners = points[:, is_placed], np.full(len(is_placed), tables.channel.rank)
+        points, owners = points[:, is_placed], np.full(points.shape[1], tables.channel.rank)
         for x, period in zip(points, self._points.periods, strict=True):
             x -= period * np.rint(x / period) if period else 0
         owners[is_placed] = self._ranks.regions[self._points.axes][1].owners(points)
@@ -281,15 +281,12 @@ class NearRows(FoundRows):
         version = self.version, self._local.ownership.version
         if self._halo[0] != version:
             channel, owned = self._tables.channel, self._owned()
-            points = np.array(self._tables.take(self._anchor, owned), np.float64)
-            is_placed, reach = np.isfinite(points).all(axis=0), (1 + _SKIN + _SPARE) * self._radius
-            points, placed = points[:, is_placed], owned[is_placed]
-            parts = [
-                placed[:0]
-                if rank == channel.rank
-                else placed[self.window.near(limits, points, reach)]
-                for rank, limits in enumerate(channel.gather(self.window.numbers()))
-            ]
+            windows = channel.gather(self.window.numbers())
+            windows[channel.rank] = None
+            ids = owned if any(windows) else NONE
+            points = np.array(self._tables.take(self._anchor, ids), np.float64)
+            reach = (1 + _SKIN + _SPARE) * self._radius
+            parts = [ids[self.window.near(x, points, reach)] if x else NONE for x in windows]
             exchange = AllToAll(channel, np.repeat(np.arange(channel.size), [*map(len, parts)]))
             self._halo = version, merged([owned, *exchange.send(np.concatenate(parts))])
         return self._halo[1]
