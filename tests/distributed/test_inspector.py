@@ -67,14 +67,14 @@ def test_a_coordinate_that_rounds_across_the_edge_of_a_window(comm, periodic):
 def test_a_kernel_that_diverges_from_its_inspector(comm, periodic):
     original = inspector.Inspector.program
 
-    def blind_to_speed(self, *, records_cells):
+    def blind_to_speed(self, *, records):
         def replace(_, node):
             if isinstance(node, ir.LoadField) and node.column is Dots.speed._column:
                 zero = ir.Const(node.type, np.float32(0))
                 return [ir.Op(node.type, "add", args=(zero, zero))]
             return [node]
 
-        return rebuild(original(self, records_cells=records_cells), replace)
+        return rebuild(original(self, records=records), replace)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inspector.Inspector, "program", blind_to_speed)

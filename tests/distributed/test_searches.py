@@ -12,7 +12,9 @@ from support.devices import DEVICES, eager_store
 from support.seeds import seeds
 
 from relalg import (
+    Box2,
     DataError,
+    DeviceError,
     Field,
     Float32,
     Float64,
@@ -25,6 +27,7 @@ from relalg import (
     Relation,
     Row,
     Store,
+    Tree,
     Vec2f,
     Vec2i,
     Vec3d,
@@ -35,6 +38,9 @@ from relalg import (
     row_id,
 )
 from relalg.runtime.context import context_of
+from relalg.staging import ir
+from relalg.staging.passes.rebuild import rebuild
+from relalg.typed.fields import column_of
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.devices("cpu")]
 CUTOFF, SPACING, DT = 2.5, 1.2, 0.005
@@ -315,7 +321,42 @@ def test_errors_reach_every_rank_and_leave_the_store_usable(comm):
     check_tally(store, dots, near, dots, 1, (4, 4))
 
 
-def test_kernels_share_one_build_and_one_exchange_until_the_positions_change(comm):
+@pytest.mark.ranks(2)
+def test_a_kernel_fails_rather_than_search_further_than_its_inspector_saw(comm):
+    from relalg.distributed.inspector import Inspector  # which starts MPI
+
+    store, dots, probes, _ = scattered(comm, "python", count=40)
+    original, near = Inspector.program, Neighbours(dots, lambda d: d.pos, 1)
+    store[Probes.pos] = 20
+
+    def blind(self, *, records):
+        def replace(_, node):
+            if isinstance(node, ir.LoadField) and node.column is column_of(Probes.pos):
+                return [ir.Op(node.type, "abs", args=(ir.Const(node.type, np.float32(9)),))]
+            return [node]
+
+        return rebuild(original(self, records=records), replace)
+
+    with (
+        mock.patch.object(Inspector, "program", blind),
+        pytest.raises(KernelError, match=r"row 0 of Probes: .* rounding .* Neighbours\(Dots\)"),
+    ):
+        tally(probes, near)
+
+
+@pytest.mark.ranks(2)
+def test_a_tree_is_refused_by_name(comm):
+    _, dots, _, _ = scattered(comm, "python")
+
+    def look():
+        tree = Tree(dots, lambda d: Box2.around(d.pos))
+        kernel(lambda d: setattr(d, "n", Int32(len(tree.overlapping(Box2.around(d.pos))))))(dots)
+
+    with pytest.raises(DeviceError, match=r"Tree.* runs on one rank"):
+        look()
+
+
+def test_kernels_share_one_build_until_the_positions_change(comm):
     _, dots, _, _ = scattered(comm)
     near = Neighbours(dots, lambda d: d.pos, 1)
     for _ in range(3):
