@@ -46,10 +46,9 @@ class SweepStores:
 
     def before_loop(self, loop: ir.Node) -> None:
         """A turn may load what the turn before has stored."""
-        stores = (
-            (x for x in ir.walk(loop.blocks[0]) if isinstance(x, _STORES)) if self.columns else ()
-        )
-        self._stale |= {x.column: None for x in stores if x.column in self.columns}
+        for node in ir.walk(loop.blocks[0]) if self.columns else ():
+            if isinstance(node, _STORES) and node.column in self.columns:
+                self._stale[node.column] = None
 
     def add(
         self, column: Column, slot: Slot, rows: Positions, value: LlvmValue, mask: LlvmValue

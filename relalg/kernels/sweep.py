@@ -40,9 +40,6 @@ class Sweep(Kernel[_R_contra, _P]):
 
     _decorator, _new_specialiser = "sweep", _SweepSpecialiser
 
-    def _data_of(self, over: object) -> SetData:
-        return super()._data_of(over).frozen()  # the host colours a worklist's present round
-
     @override
     def _data_of(self, over: object) -> SetData:
         """The host has to know the rows to colour them, so a worklist gives its present round."""
