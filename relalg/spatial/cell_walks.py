@@ -95,7 +95,7 @@ class Cells:
             stop = first + (rest > 0).pick(high - low + 1, 0)
             ends += first.min(bins), stop.min(bins)
             over = over.max(stop - mask - 1)
-        return [c.load(starts, end) for end in (*ends, 0, over)]
+        return [c.load(starts, end) for end in (*ends, c.value(0), over)]
 
     @contextlib.contextmanager
     def images(self, point: Sequence[Expr], periods: Periods) -> Iterator[list[Expr]]:
