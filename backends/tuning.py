@@ -15,6 +15,7 @@ class Tuning:
     always_reorders: bool = False  # even if a table's keys already lead to nearby rows
     key_sweeps: int = 64  # this many sweeps through an unordered key cost as much as a reordering
     hash_searches: int = 16  # and so do this many searches of a hash whose rows are in no order
+    tree_searches: int = 2  # for each row of a tree: they lose what median splits would cost
     hole_sweeps: int = 512  # this many sweeps over a table with holes cost as much as closing them
     rebind_rows: int = 1 << 15  # moving this many rows costs as much as binding the launches again
     always_tiles: bool = False  # even if the data fits the caches
@@ -33,6 +34,7 @@ EAGER = Tuning(
     always_reorders=True,
     key_sweeps=8,
     hash_searches=2,
+    tree_searches=0,
     hole_sweeps=8,
     rebind_rows=0,
     always_tiles=True,

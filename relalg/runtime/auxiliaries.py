@@ -41,6 +41,10 @@ class Auxiliary(ABC):
         """Take in what a launch has left in it."""
         return
 
+    def count_rows(self, count: int) -> None:
+        """Learn how many rows a launch has run for, to tell when a better structure would pay."""
+        return
+
     def abandon(self) -> None:
         """Called in place of `finish`, if a launch has failed or was interrupted."""
         return
@@ -110,3 +114,6 @@ class AuxiliaryPlan:
                 break
             self._plan = Plan(self._context, self._staged, self._ids)
         run_with(auxiliaries, self._plan.run, *numbers)
+        rows = self._context.storage.rows(self._staged.program.table)
+        for auxiliary in auxiliaries:
+            auxiliary.count_rows(rows.count if self._ids is None else len(self._ids))

@@ -1,8 +1,9 @@
-"""The tree that `nearest` and `first_hit` descend: boxes round the rows of a BVH, in its order.
+"""The tree that `nearest` and `first_hit` descend: boxes round the rows of a BVH.
 
 A node has as many children as the device tests at once, and is numbered as `ir.Descent` says. A
 leaf's entries have copies of the numbers that the volume's function loads, so that a search finds
-them side by side.
+them side by side. The rows are in the BVH's order, until searches have lost as much by
+that as median splits cost.
 
 No search may prune a row that the user's arithmetic, with its own rounding, would let win. So each
 box is widened in proportion to its coordinates, and each query in proportion to its own.
@@ -20,9 +21,10 @@ import numpy as np
 from relalg.frontend.specialiser import Resolve
 from relalg.primitives.arrays import Form, array, integers
 from relalg.spatial.functions import PureFunction, is_checked_by_host
+from relalg.spatial.median_splits import split_order
 from relalg.spatial.sides import Side
 from relalg.spatial.tree_data import SIZES, TreeData
-from relalg.spatial.trees import TreeState, Volumes
+from relalg.spatial.trees import LEAVES, TreeState, Volumes
 from relalg.staging import ir
 from relalg.staging.capture import runtime
 from relalg.staging.errors import StagingError
@@ -33,8 +35,9 @@ from relalg.typed import kinds
 from relalg.typed.vectors import Vec
 from relalg.typed.volumes import Box2, Box3, Dop, Sphere
 
-POSITIONS = integers("positions by id")
+POSITIONS, SPLIT = integers("positions by id"), integers("ids by median splits")
 _SLACK = 16  # units in the last place
+_GPU_LEAD = 32  # roughly, how much faster than the CPU a GPU searches
 _MOST_COPIED = 24  # numbers for each row
 
 Path: TypeAlias = tuple[tuple[Column, int], ...]
@@ -133,6 +136,31 @@ class BoxTree(TreeData):
         form: Form = "blocks" if self.context.device.spreads else "records"
         self.boxes = array("boxes", *slots, form=form)
         self.entries = array("entries", Scalar.I32, Scalar.I32, *self.copied.values(), form=form)
+        self._centres = array("centres", *slots[: self.axes], form="planes")
+        self._build, self._order, self._searches = state.last_build(), LEAVES, 0
+
+    def count_rows(self, count: int) -> None:
+        self._searches += count
+
+    def choose_order(self) -> Column:
+        """No result depends on the order, so a checkpoint need not hold this choice."""
+        state, device = self.state, self.context.device
+        if self._build is not (build := state.last_build()):
+            self._build, self._order, self._searches = build, LEAVES, 0
+        count = state.members.count - state.escaped
+        cost = device.tuning.tree_searches * count * (_GPU_LEAD if device.has_own_memory else 1)
+        if self._order is LEAVES and self._searches > cost and count > self.arity:
+            state.space.reserve(self._centres, count)
+            self.run(self._centre, count)
+            order = split_order(state.space.read(self._centres, count), self.arity)
+            state.space.write(SPLIT, state.space.read(LEAVES, count)[0][order])
+            state.space.reserve(self._centres, 0)
+            self._order = SPLIT
+        return self._order
+
+    def summary(self) -> str:
+        how = "along a Hilbert curve" if self._order is LEAVES else "by median splits"
+        return f"{self.state.members.count:,} rows, {self.arity} to a node, {how}"
 
     def update(self, side: Side) -> None:
         state, space, arity = self.state, self.state.space, self.arity
@@ -144,17 +172,24 @@ class BoxTree(TreeData):
         space.reserve(self.entries, count)
         space.reserve(POSITIONS, state.members.rows.count)
         space.reserve(self.boxes, firsts[0] + counts[0] + arity)
-        self.run(self._list, count, count - state.escaped, about=(side,))
+        self.run(self._list, count, count - state.escaped, about=(side, self._order))
         below = 0, count
         for level, (first, nodes) in enumerate(zip(firsts, counts, strict=True)):
             self.run(self._fit, -(-nodes // arity) * arity, first, *below, about=(not level,))
             below = first, nodes
         space.write(SIZES, np.array([firsts[0], count]))
 
-    def _list(self, side: Side) -> ir.Program:
+    def _centre(self) -> ir.Program:
+        c = Builder()
+        box = self.box(c, *c.loads(self.state.staged.described, c.load(LEAVES, c.item)))
+        ends = zip(box[: self.axes], box[self.axes :], strict=True)
+        c.store(self._centres, c.item, *(low / 2 + high / 2 for low, high in ends))
+        return c.program("build")
+
+    def _list(self, side: Side, order: Column) -> ir.Program:
         """Build the program that fills the entries."""
         c = Builder()
-        row_id = self.id_at(c, c.item, c.parameter(name="held"))
+        row_id = self.id_at(c, order, c.item, c.parameter(name="held"))
         key, resolve = side.key(row_id), self.context.storage.resolve
 
         @functools.cache

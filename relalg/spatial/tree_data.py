@@ -37,7 +37,7 @@ class TreeData(Auxiliary):
         self.state, self.parts = state, list(state.staged.parts)
         self._programs = Memo()
         self._checked = -1  # the epoch in which the fields that it gathers were last packed
-        self._updated: tuple[int, ...] = ()
+        self._updated: tuple[Hashable, ...] = ()
 
     def declare(self, trace: Trace) -> None:
         """Have a kernel count as reading, on every row, all that the volumes depend on."""
@@ -61,25 +61,34 @@ class TreeData(Auxiliary):
             self._checked = storage.epoch
         state.refresh()
         state.order()
-        if self._updated != (state.version, rows.orders):
+        if self._updated != (version := (state.version, rows.orders, self.choose_order())):
+            self._updated = ()
             self.update(state.side())
-            self._updated = state.version, rows.orders
+            self._updated = version
+
+    def choose_order(self) -> Column:
+        """The array with the ids of the rows that the BVH holds, in the order to use now."""
+        return LEAVES
 
     @abstractmethod
     def update(self, side: Side) -> None: ...
 
     def run(
-        self, make: Callable[..., ir.Program], count: int, *numbers: Any, about: tuple[Hashable]
+        self,
+        make: Callable[..., ir.Program],
+        count: int,
+        *numbers: Any,
+        about: tuple[Hashable, ...] = (),
     ) -> None:
         program = self._programs.once((make.__name__, *about), functools.partial(make, *about))
         self.state.space.run(program, count, *numbers)
 
     @staticmethod
-    def id_at(c: Builder, rank: Expr, held: Expr) -> Expr:
+    def id_at(c: Builder, order: Column, rank: Expr, held: Expr) -> Expr:
         """The id of a row, where the `held` rows of the BVH come before those that escape it."""
         row_id = c.var(0)
         with c.when(rank < held):
-            row_id.set(c.load(LEAVES, rank))
+            row_id.set(c.load(order, rank))
         with c.when(rank >= held):
             row_id.set(c.load(ESCAPED, rank - held))
         return row_id.get()
@@ -104,7 +113,7 @@ class OverlapTree(TreeData):
     def _list(self, side: Side) -> ir.Program:
         c, volumes = Builder(), self.state.staged
         held, nodes = c.named_parameters("held", "nodes")
-        row_id = self.id_at(c, c.item, held)
+        row_id = self.id_at(c, LEAVES, c.item, held)
         c.store(LEAF_POSITIONS, c.item, side.key(row_id).to(row_id.type))
         with c.when(c.item >= held):
             own = nodes + (c.item - held)

@@ -34,6 +34,7 @@ from relalg import (
     SchemaError,
     Sphere,
     StagingError,
+    Store,
     Struct,
     Tree,
     Vec2f,
@@ -50,6 +51,7 @@ from relalg import (
 )
 from relalg.frontend.specialiser import specialiser_of
 from relalg.runtime.context import context_of
+from relalg.spatial.median_splits import split_order
 from relalg.storage.renumber import reorder
 
 
@@ -192,11 +194,12 @@ def test_searches_equal_brute_force(device, seed):
     rng, store = np.random.default_rng(seed), eager_store(device)
     things, probes, step = scene(store, rng, 40 if device == "python" else 700)
     tree, run = Tree(things, lambda t: make(*ends(t))), kernel(search)
-    for within in (math.inf, step):
+    for within in (math.inf, 2 * step, step):  # along the curve, by median splits, and rebuilt
         store[far] = within
+        if within == step:
+            store[Things.at] = rng.permutation(store[Things.at])
         run(probes, tree)
         np.testing.assert_array_equal(store[Probes.found], store[Probes.tried])
-        store[Things.at] = rng.permutation(store[Things.at])
     assert (store[Probes.found][:, :, 0] >= 0).any()
 
 
@@ -260,6 +263,30 @@ def test_a_tree_is_refitted_only_when_what_it_reads_has_changed():
     assert launches() > first
     settings["scale"] = 2.0
     launches()
+
+
+def test_a_tree_is_split_at_medians_once_searches_have_paid_for_that():
+    store, rng = Store(), np.random.default_rng(0)
+    things, probes = store.add(Things, 1000), store.add(Probes, 1500)
+    store[Things.pos], store[Probes.pos] = rng.random((1000, 3)), rng.random((1500, 3))
+    tree = Tree(things, lambda t: Box3.around(t.pos))
+    for moved, order in [(1e-3, "Hilbert"), (1e-3, "median"), (1e-3, "median"), (9, "Hilbert")]:
+        store[Things.pos] = store[Things.pos] + rng.normal(0, moved, (1000, 3))
+        look(probes, tree)
+        assert (store[Probes.thing] == gaps(store).argmin(axis=1)).all()
+        assert order in look.explain(probes, tree)
+
+
+@pytest.mark.parametrize("count", [5, 16, 17, 100, 256])
+def test_median_splits_part_each_run_by_a_plane(count):
+    points = np.random.default_rng(count).random((count, 3))
+    order = split_order(list(points.T), 4)
+    assert sorted(order) == list(range(count))
+    for half in (4, 8, 16, 32, 64, 128):
+        for start in range(0, count - half, 2 * half):
+            run = points[order[start : start + 2 * half]]
+            along = run[:, np.ptp(run, axis=0).argmax()]
+            assert along[:half].max() <= along[half:].min()
 
 
 def test_a_distance_depends_on_the_python_that_it_reads_and_no_more():

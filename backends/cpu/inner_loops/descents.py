@@ -8,12 +8,11 @@ nearest child. The stack keeps a vector of keys for each open node.
 from __future__ import annotations
 
 from relalg.backends.cpu.access import Positions
-from relalg.backends.cpu.arithmetic import element
+from relalg.backends.cpu.arithmetic import element, operate
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import poll
 from relalg.backends.cpu.inner_loops.lane_sums import Spills
 from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, Type, constant, constants
-from relalg.backends.cpu.reductions.bins import across
 from relalg.backends.cpu.uniform import UniformCode
 from relalg.backends.device import SlowPath
 from relalg.staging import ir
@@ -27,6 +26,7 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.rebuild import rebuild
 
 _DEEPEST = 16  # of a tree with 4 children to a node
+_USUAL_TURNS = 256  # that one search counts as. A poll within it would cost registers
 _PURE = ir.Op, ir.Read, ir.LoadField, ir.RowId, ir.Extent, ir.Coordinate, ir.Cell
 
 
@@ -101,12 +101,21 @@ class Descents(UniformCode):
             self._search(node)
             for variable, vector in kept.items():
                 fn.store(fn.extract(self._held(variable), 0), spilled.address(vector, lane))
+            poll(lanes, self._services.budget, _USUAL_TURNS)
         for variable, vector in kept.items():
             fn.store(spilled.whole(vector), self._place(variable))
         self._values, self._runs, self._cells, self._owner = outer
 
     def _held(self, variable: ir.Variable) -> LlvmValue:
         return self._fn.load(element(variable.type).times(self._lanes.width), self._place(variable))
+
+    def _least(self, vector: LlvmValue, kind: Scalar) -> LlvmValue:
+        """The least of some numbers, none of which is NaN, in all lanes."""
+        fn, lanes = self._fn, range(self._lanes.width)
+        for bit in range(lanes[-1].bit_length()):
+            others = fn.shuffle(vector, vector, [lane ^ (1 << bit) for lane in lanes])
+            vector = operate(fn, "min", kind, vector, others)
+        return vector
 
     def _search(self, node: ir.Descent) -> None:
         """Go through the tree for one row, whose values are in all lanes."""
@@ -137,9 +146,9 @@ class Descents(UniformCode):
         chosen = fn.variable(I64)
         fn.store(fn.intrinsic("cttz", near, constant(I1, 1)), chosen)
         with fn.when(fn.compare("ne", fn.binary("and", near, fn.binary("sub", near, 1)), 0)):
-            least = fn.extract(across(lanes, "minimum", word, keys), 0)
-            fn.store(fn.cast("zext", fn.binary("and", least, last), I64), chosen)
-            is_taken = fn.compare("eq", keys, lanes.splat(least))
+            least = self._least(keys, word)
+            fn.store(fn.cast("zext", fn.binary("and", fn.extract(least, 0), last), I64), chosen)
+            is_taken = fn.compare("eq", keys, least)
             others = fn.select(is_taken, constant(kind, word.highest), keys)
             fn.store(others, fn.offset(stack, top, size))
             fn.store(first, fn.offset(starts, top, 8))
@@ -152,7 +161,6 @@ class Descents(UniformCode):
         first = fn.binary("mul", fn.binary("sub", child, first_leaf), node.arity)
         fn.jump_unless(fn.compare("slt", first, entries), pop)
         self._leaf(node, first, entries)
-        poll(lanes, self._services.budget)
 
         fn.fall_into(pop)
         top = fn.binary("sub", fn.load(I64, depth), 1)
@@ -176,8 +184,7 @@ class Descents(UniformCode):
         self._turn_of(node, node.entry, first, on)
 
         def keep_least(variable: ir.Variable, vector: LlvmValue) -> LlvmValue:
-            least = across(lanes, "minimum", stored_as(variable.type), vector)
-            fn.store(least := lanes.splat(fn.extract(least, 0)), self._place(variable))
+            fn.store(least := self._least(vector, stored_as(variable.type)), self._place(variable))
             return least
 
         with fn.when(fn.any(fn.compare("ne", ranks := self._held(node.rank), before))):
