@@ -12,7 +12,6 @@ from relalg import (
     Relation,
     Set,
     Tree,
-    Vec,
     Vec3,
     atan2,
     clamp,
@@ -115,34 +114,37 @@ def _hit(tri: _C | None, distance: _F, weights: Any) -> Hit[_C, _F]:
     return Hit(tri, distance, weights if tri is None else _mixed(weights, _corners(tri)), weights)
 
 
-def _closest(tri: Any, point: Any) -> tuple[Any, Any]:
+def _closest(tri: Any, point: Vec3[_F]) -> tuple[_F, Vec3[_F]]:
     """The distance to a triangle, and the weights of its nearest place.
 
     Each candidate is a mean of the corners, so a sliver is never taken to be nearer than it is.
     """
-    corners = _corners(tri)
-    ways = [p - point for p in corners]
+    corners: list[Vec3[_F]] = _corners(tri)
+    ways, vec = [p - point for p in corners], type(point)
     sides = [corners[(i + 1) % 3] - corners[i] for i in range(3)]
     normal = cross(sides[0], sides[1])
-    areas = Vec(*(dot(cross(ways[i], sides[i]), normal) for i in (1, 2, 0)))
+    areas = vec(*(dot(cross(ways[i], sides[i]), normal) for i in (1, 2, 0)))
     weights = areas * (1 / sum(areas))
-    offset = _mixed(weights, ways)
-    is_inside = all(w > 0 for w in weights)
-    least = select(is_inside, dot(offset, offset), math.inf)
+    offset: Vec3[_F] = _mixed(weights, ways)
+    least = select(all(w > 0 for w in weights), dot(offset, offset), math.inf)
     for i, (way, side) in enumerate(zip(ways, sides, strict=True)):
         span = dot(side, side)
         share = select(span > 0, clamp(-dot(way, side) / span, 0, 1), 0)
         offset = way + share * side
         if dot(offset, offset) < least:
-            least, shares = dot(offset, offset), (1 - share, share, 0)
-            weights = type(weights)(*(shares[(k - i) % 3] for k in range(3)))
+            least = dot(offset, offset)
+            weights = (1 - share) * _axis(vec, i) + share * _axis(vec, (i + 1) % 3)
     return sqrt(least), weights
 
 
-def _ray_axes(direction: Any) -> list[Any]:
+def _axis(vec: type[Vec3[_F]], axis: int) -> Vec3[_F]:
+    return vec(*(int(i == axis) for i in range(3)))
+
+
+def _ray_axes(direction: Vec3[_F]) -> list[Vec3[_F]]:
     """The rows of a shear that takes `direction` to (0, 0, 1)."""
     size = abs(direction)
-    x, y, z = (type(direction)(*(int(i == k) for i in range(3))) for k in range(3))
+    x, y, z = (_axis(type(direction), i) for i in range(3))
     if size[0] >= max(size[1], size[2]):
         x, y, z = y, z, x
     elif size[1] >= size[2]:
@@ -151,20 +153,19 @@ def _ray_axes(direction: Any) -> list[Any]:
     return [x - dot(x, direction) * z, y - dot(y, direction) * z, z]
 
 
-def _cut(tri: Any, origin: Any, axes: Sequence[Any]) -> tuple[Any, Any]:
+def _cut(tri: Any, origin: Vec3[_F], axes: Sequence[Vec3[_F]]) -> tuple[_F, Vec3[_F]]:
     """The reach at which a ray hits a triangle, and the weights there (Woop, Benthin and Wald).
 
     Two triangles compare the same two rounded products for the edge between them, so at least one
     of them takes the ray. A difference of the products would not do, since one might be fused.
     """
-    xs, ys, zs = (Vec(*(dot(axis, p - origin) for p in _corners(tri))) for axis in axes)
-    lefts, rights = (
-        Vec(*(a[(i + 1) % 3] * b[(i + 2) % 3] for i in range(3))) for a, b in ((xs, ys), (ys, xs))
-    )
-    pairs = list(zip(lefts, rights, strict=True))
-    is_inside = all(a >= b for a, b in pairs) or all(a <= b for a, b in pairs)
+    corners: list[Vec3[_F]] = _corners(tri)
+    vec = type(origin)
+    xs, ys, zs = (vec(*(dot(axis, p - origin) for p in corners)) for axis in axes)
+    products = [(xs[i] * ys[j], ys[i] * xs[j]) for i, j in ((1, 2), (2, 0), (0, 1))]
+    is_inside = all(a >= b for a, b in products) or all(a <= b for a, b in products)
     # Seen edge on, a triangle has products that round alike however far away it is.
     is_near = max(min(xs), min(ys)) <= 0 <= min(max(xs), max(ys))
-    areas = abs(lefts - rights)
+    areas = abs(vec(*(a - b for a, b in products)))
     weights = areas / sum(areas)
     return select(is_inside and is_near, dot(weights, zs), math.inf), weights

@@ -65,7 +65,8 @@ Shape: TypeAlias = "type[float | int] | Kind | Constant | ArgumentKey"
 
 
 def _is_set(thing: object) -> bool:
-    return hasattr(type(thing), "__data__")
+    """Whether it is a set, or a search that is bound to one."""
+    return hasattr(type(thing), "__data__") or hasattr(type(thing), "__searches__")
 
 
 def _holds_data(thing: object) -> bool:

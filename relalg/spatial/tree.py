@@ -56,6 +56,8 @@ _TOO_NEAR = (
 class Tree(Generic[_R]):
     """A BVH of one set, for kernels to search. It follows all that `volume` reads."""
 
+    __searches__ = True  # so that no kernel's cache keeps it, and its store, alive
+
     def __init__(self, rows: Set[_R], volume: Callable[[_R], Volume]) -> None:
         on_host("making a Tree")
         if not isinstance(rows, Set):
@@ -210,14 +212,13 @@ class _Search:
             raise StagingError(f"{self._name} needs a function for {role}, not {describe(measure)}")
         zero = c.value(0, tree.real)
         bound, limit = Local(c, ir.Variable(tree.real)), c.var(limit_of(zero.max(least.get())))
-        inputs = is_entry, child, entry = [ir.Input(x) for x in (Scalar.BOOL, *[Scalar.I32] * 2)]
+        is_entry, child, entry = (ir.Input(x) for x in (Scalar.BOOL, Scalar.I32, Scalar.I32))
         sizes = tuple(c.load(tree.published(SIZES), i).node for i in range(2))
         with c.when(c.every([c.apply("abs", x) < math.inf for x in query])):
             with c.block() as turn:
                 with c.block() as for_entry:
-                    position, row_id, *copies = c.loads(
-                        tree.published(tree.entries), Expr(c, entry)
-                    )
+                    held = c.loads(tree.published(tree.entries), Expr(c, entry))
+                    position, row_id, *copies = held
                     value = self._measured(measure, role, position.to(self._table), copies)
                     ties = value.eq(least.get()) & (row_id < rank.get())
                     with c.when(((value < least.get()) | ties) & (value >= lowest)):
@@ -227,13 +228,9 @@ class _Search:
                 with c.block() as for_child:
                     bound.set(bound_of(c.loads(tree.published(tree.boxes), Expr(c, child))))
                 c.emit(ir.If(args=(is_entry,), blocks=(tuple(for_entry), tuple(for_child))))
-            variables = (x.variable for x in (bound, limit, least, rank))
-            blocks = (tuple(turn),)
-            c.emit(
-                ir.Descent(
-                    tree.arity, *inputs, *variables, args=sizes, blocks=blocks, position=here()
-                )
-            )
+            state = bound.variable, limit.variable, least.variable, rank.variable
+            fields = tree.arity, is_entry, child, entry, *state
+            c.emit(ir.Descent(*fields, args=sizes, blocks=(tuple(turn),), position=here()))
 
     def _measured(
         self, measure: Callable[[Any], Any], role: str, key: Expr, copies: Sequence[Expr]

@@ -35,6 +35,8 @@ class TreeData(Auxiliary):
     def __init__(self, state: TreeState) -> None:
         super().__init__(state.space.context, state.staged.name)
         self.state, self.parts = state, list(state.staged.parts)
+        self.tables = (state.members.rows.table,)
+        self.versions = () if state.members.subset is None else (state.members.subset,)
         self._programs = Memo()
         self._checked = -1  # the epoch in which the fields that it gathers were last packed
         self._updated: tuple[Hashable, ...] = ()

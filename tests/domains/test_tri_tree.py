@@ -10,7 +10,8 @@ from support.devices import eager_store
 from support.seeds import seeds
 
 from relalg import Field, Float32, Float64, Relation, Row, Vec3d, kernel, row_id
-from relalg.domains import trimesh
+from relalg.demos.beam import beam
+from relalg.domains import tetmesh, trimesh
 
 
 class Vertices(trimesh.Vertices["Edges", "Tris"]): ...
@@ -147,3 +148,26 @@ def test_flat_triangles_and_rays_that_go_nowhere(device):
     shoot(*arguments)
     np.testing.assert_array_equal(store[Probes.distance], [*[np.inf] * 5, 1.5])
     assert not store[Probes.point].any()
+
+
+def test_the_skin_of_a_tet_mesh_as_it_moves():
+    class Nodes(tetmesh.Vertices["Links", "Tets"]): ...
+
+    class Links(tetmesh.Edges[Nodes]): ...
+
+    class Tets(tetmesh.Tets[Nodes, Links]): ...
+
+    class Faces(tetmesh.Faces[Nodes, Tets]): ...
+
+    store, (points, tets) = eager_store("cpu"), beam(3, 3, 3)
+    tree = trimesh.TriTree(
+        tetmesh.TetMesh(store, (Nodes, Links, Tets, Faces), points, tets).boundary_faces
+    )
+    probes = store.add(Probes, 400)
+    store[Probes.at] = at = np.random.default_rng(0).integers(-4, 16, (400, 3)) / 2
+    for scale in (1, 2):
+        store[Nodes.pos] = scale * points
+        measure(probes, tree, Float32, np.inf)
+        out = abs(at - 1.5 * scale) - 1.5 * scale
+        want = np.linalg.norm(np.maximum(out, 0), axis=1) + np.minimum(out.max(axis=1), 0)
+        np.testing.assert_allclose(store[Probes.signed], want, atol=1e-5)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 import types
+import weakref
 from typing import Literal
 
 import numpy as np
@@ -41,6 +43,7 @@ from relalg import (
     Vec3d,
     Vec3f,
     dot,
+    export,
     index,
     join,
     kernel,
@@ -135,6 +138,7 @@ def scene(store, rng, count):
     return things if chosen.all() else things.where(chosen), probes, step
 
 
+@pytest.mark.long
 @pytest.mark.sampled
 @pytest.mark.devices("python", *EACH_WIDTH, "wgpu", "cuda")
 @pytest.mark.parametrize("seed", seeds(6))
@@ -462,6 +466,40 @@ def test_a_resumed_run_sums_in_the_same_order(tmp_path):
     store.save(tmp_path / "run")
     (resumed := cloud()[0]).load(tmp_path / "run")
     assert (run(resumed, 2) == run(store, 2)).all()
+
+
+def test_a_tree_of_cells_that_is_dropped_frees_its_store():
+    def place(c):
+        return Vec2f(*map(Float32, index(c)))
+
+    @kernel
+    def pick(p: Row[Probes], tree: Tree[Pixels]) -> None:
+        at = Vec2f(p.pos.x, p.pos.y)
+        cell, _ = tree.nearest(at, lambda c: length(place(c) - at))
+        if cell is not None:
+            cell.depth += 1
+
+    def run():
+        store = Store()
+        pixels, probes = store.add(Pixels, (5, 130)), store.add(Probes, 2)
+        store[Probes.pos] = [[1.2, 128.7, 0], [9, 3, 0]]
+        pick(probes, Tree(pixels, lambda c: Box2.around(place(c))))
+        assert np.argwhere(store[Pixels.depth]).tolist() == [[1, 129], [4, 3]]
+        return weakref.ref(context_of(store))
+
+    gone = run()
+    gc.collect()
+    gc.collect()  # the first may only have made the kernel forget its code
+    assert gone() is None
+
+
+def test_a_search_is_not_exported(tmp_path):
+    store, _, probes, tree = cloud()
+    module, graph = export.Module("m", store), Graph(store)
+    graph.call(look, probes, tree)
+    with pytest.raises(DeviceError, match=r"uses Tree\(<lambda>\), so it cannot be exported"):  # noqa: PT012
+        module.graph("g", graph)
+        module.write(tmp_path)
 
 
 def _writes(t):
