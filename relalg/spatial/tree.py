@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
@@ -34,7 +34,7 @@ from relalg.staging.tracing.trace import Trace, current, fail_if
 from relalg.typed import kinds
 from relalg.typed.relations import Relation
 from relalg.typed.rows import Rows
-from relalg.typed.scalars import Real
+from relalg.typed.scalars import Bool, Real
 from relalg.typed.vectors import Vec
 from relalg.typed.volumes import Box2, Box3, Dop, Sphere
 
@@ -51,6 +51,13 @@ _TOO_NEAR = (
     ("g", float),
     " away. It must not be less, so give the distance itself, and not its square",
 )
+
+
+class _Shape(Protocol):
+    """A `Volume`, or any other struct that can be tested against one."""
+
+    @property
+    def overlaps(self) -> Callable[[Any], Bool]: ...
 
 
 class Tree(Generic[_R]):
@@ -71,7 +78,7 @@ class Tree(Generic[_R]):
     def __repr__(self) -> str:
         return f"<{self._index.name} of {self._table}>"
 
-    def overlapping(self, volume: Volume) -> Rows[_R]:
+    def overlapping(self, volume: _Shape) -> Rows[_R]:
         """The rows whose volumes overlap this one, in an order that is fixed but not promised."""
         trace, state = current(), self._state()
         if not hasattr(type(volume), "overlaps"):
@@ -145,7 +152,7 @@ class _Overlapping(Rows[Any]):
 
     __slots__ = ("_query", "_tree")
 
-    def __init__(self, tree: OverlapTree, query: Volume) -> None:
+    def __init__(self, tree: OverlapTree, query: _Shape) -> None:
         self._tree, self._query, self.__terms__ = tree, query, ()
 
     def _found(self) -> NoReturn:

@@ -19,8 +19,7 @@ from relalg.staging import ir
 from relalg.staging.analysis.accumulation import uses_in
 from relalg.staging.analysis.uniformity import Uniformity
 from relalg.staging.ir.nodes import changed
-from relalg.staging.ir.types import Scalar, stored_as
-from relalg.staging.ir.unit import ITEMS
+from relalg.staging.ir.types import Scalar, Table, stored_as
 from relalg.staging.passes.descents import expand_descents
 from relalg.staging.passes.expand import expand
 from relalg.staging.passes.rebuild import rebuild
@@ -54,27 +53,29 @@ def prepare_descents(program: ir.Program, width: int) -> tuple[ir.Program, list[
 
 
 def _hoisted(search: ir.Descent) -> list[ir.Node]:
-    """A load may leave its branch, since a key from outside leads to a row."""
+    """The nodes that are the same in all turns, and then the search without them."""
     nodes = list(ir.walk(search.blocks[0]))
-    inside = {*nodes, *(x for n in (search, *nodes) for x in vars(n).values() if _is_input(x))}
+    bound = (x for node in (search, *nodes) for x in vars(node).values() if isinstance(x, ir.Input))
+    varying, fixed = {*nodes, *bound}, dict[ir.Node, None]()
     assigned = {node.variable for node in nodes if isinstance(node, ir.Assign)}
-    fixed: list[ir.Node] = []
+
+    def is_guarded(node: ir.Node) -> bool:
+        """Whether it loads at a number, which may be in range only under its branch."""
+        key = node.args[0] if isinstance(node, ir.LoadField | ir.RowId) else None
+        return key is not None and (
+            not isinstance(key.type, Table) or (key in fixed and isinstance(key, ir.Op))
+        )
 
     def rest(node: ir.Node) -> ir.Node:
-        blocks = (tuple(rest(x) for x in block if x in inside) for block in node.blocks)
+        blocks = (tuple(rest(x) for x in block if x in varying) for block in node.blocks)
         return changed(node, node.args, tuple(blocks))
 
     for node in nodes:
-        is_guarded = isinstance(node, ir.LoadField) and node.column.table is ITEMS
-        varies = getattr(node, "variable", None) in assigned or not inside.isdisjoint(node.args)
-        if isinstance(node, _PURE) and not varies and not is_guarded:
-            inside.remove(node)
-            fixed.append(node)
+        varies = getattr(node, "variable", None) in assigned or not varying.isdisjoint(node.args)
+        if isinstance(node, _PURE) and not varies and not is_guarded(node):
+            varying.remove(node)
+            fixed[node] = None
     return [*fixed, rest(search)]
-
-
-def _is_input(thing: object) -> bool:
-    return isinstance(thing, ir.Input)
 
 
 class Descents(UniformCode):
