@@ -17,7 +17,7 @@ from relalg.staging.ir.unit import ITEMS, UNIT
 from relalg.staging.source import NOWHERE
 
 BOOL, I32, U32, F32 = Scalar.BOOL, Scalar.I32, Scalar.U32, Scalar.F32
-GRID = Table("Grid", RowBase, (False,))
+GRID = Table("Grid", type("Grid", (RowBase,), {}), (False,))
 NUMBER, KEY = Column("number", GRID, (I32,), None), Column("key", GRID, (GRID,), None)
 TOTAL, SITE = Register("total", (U32,), (0,)), dialects.Site(GRID, False, NOWHERE)
 VARIABLE, LABEL, WORD = ir.Variable(I32), ir.Label(), shaders.Address(0, 0, (4,))
