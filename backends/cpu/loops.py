@@ -29,7 +29,7 @@ from relalg.staging.passes.unroll import unroll
 _FEW = 8  # places: to select among them costs less than one access for each lane
 _MOST_TURNS, _MOST_UNROLLED = 12, 128  # the second is in operations
 _MOST_PROMOTED = 48  # slots of one field
-_CHUNK = 4  # turns
+_CHUNK, _LONG = 4, 256  # turns
 _MOST_ITERATED = 16  # variables
 _ARITHMETIC = (
     *(ir.Op, ir.Read, ir.Assign, ir.If, ir.Scope, ir.Leave, ir.Loop),
@@ -104,6 +104,9 @@ def _factor(_: ir.For, loop: ir.For) -> int:
     nodes, turns = list(ir.walk(loop.blocks[0])), len(loop.numbers or ())
     if any(isinstance(node, ir.Loop | ir.ForEach | ir.Spread) for node in nodes):
         return 0
+    if loop.numbers is None:  # its count and its poll are a good part of a light turn
+        is_light = cost(loop.blocks[0]) <= _MOST_UNROLLED // 2
+        return _CHUNK if is_light and loop.usual_turns >= _LONG else 0
     # Arithmetic on indices will be folded away.
     weight = cost(loop.blocks[0]) - sum(
         isinstance(node, ir.Op) and stored_as(node.type).is_integer for node in nodes

@@ -1,7 +1,8 @@
-"""Loop unrolling, for counted loops with constant bounds."""
+"""Loop unrolling, for counted loops with constant bounds, or that count up from zero."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable
 
@@ -22,7 +23,7 @@ def unroll(program: ir.Program, factor_of: Callable[[ir.For, ir.For], int]) -> i
     uses = variable_uses(program.body)
 
     def replace(original: ir.Node, node: ir.Node) -> ir.Block:
-        if not isinstance(node, ir.For) or (numbers := node.numbers) is None:
+        if not isinstance(node, ir.For) or not (node.numbers is not None or _is_from_zero(node)):
             return (node,)
         assert isinstance(original, ir.For)
         if not (factor := factor_of(original, node)):
@@ -30,17 +31,32 @@ def unroll(program: ir.Program, factor_of: Callable[[ir.For, ir.For], int]) -> i
         inside = variable_uses(original.blocks[0])
         shared = {variable for variable, count in inside.items() if count < uses[variable]}
         code, kind, step = Builder(), node.number.type, node.step
-        rolled = len(numbers) // factor * factor if len(numbers) >= 2 * factor else 0
-        if rolled:
-            ends = code.const(numbers[0], kind), code.const(numbers[rolled - 1] + step, kind)
-            with code.counted(*ends, factor * step) as first:
+
+        def turns(*ends: ir.Value) -> None:
+            first = ir.Input(kind)
+            with code.block() as body:
                 for k in range(factor):
                     Turn(code, node, code.op("add", first, k * step), shared).block(node.blocks[0])
+            usual = node.usual_turns // factor
+            code.emit(ir.For(first, factor * step, usual, args=ends, blocks=(tuple(body),)))
+
+        if (numbers := node.numbers) is None:
+            start, stop = node.args
+            middle = code.op("max", code.op("sub", stop, code.op("mod", stop, factor)), 0)
+            turns(start, middle)
+            return *code.body, dataclasses.replace(node, args=(middle, stop), usual_turns=1)
+        rolled = len(numbers) // factor * factor if len(numbers) >= 2 * factor else 0
+        if rolled:
+            turns(code.const(numbers[0], kind), code.const(numbers[rolled - 1] + step, kind))
         for number in numbers[rolled:]:
             Turn(code, node, code.const(number, kind), shared).block(node.blocks[0])
         return code.body
 
     return rebuild(program, replace)
+
+
+def _is_from_zero(loop: ir.For) -> bool:
+    return loop.step == 1 and isinstance(loop.args[0], ir.Const) and not loop.args[0].value
 
 
 def variable_uses(block: ir.Block) -> Counter[ir.Variable]:
