@@ -82,6 +82,8 @@ class CpuDevice(Device):
                 is_large=traffic > LARGE,
                 outgrows_caches=is_whole and traffic > UNCACHED and grid.pitch % BLOCK == 0,
             )
+        elif program.table.is_sparse and launch and launch.is_whole:
+            layout = dataclasses.replace(layout, outgrows_caches=launch.traffic > UNCACHED)
         known, key = _compiled.setdefault(program, {}), (layout, self.target)
         if key not in known:
             lowered = cached(lower, program, key[0], self.target.width)

@@ -97,9 +97,11 @@ class PageTable(NamedTuple):
                 table = grown(table, entries)
         return table
 
-    def lowest_in_use(self) -> Coordinates:
-        """The corners of the pages that lead to a block."""
-        return self.corners[:, self.entries.reshape(-1, SIZE).any(axis=1) & (self.levels == 1)]
+    def rebuilt(self, origins: Coordinates) -> PageTable:
+        """A table of some of these blocks, numbered anew, with only the pages that are in use."""
+        is_used = self.entries.reshape(-1, SIZE).any(axis=1) & (self.levels == 1)
+        table = PageTable.empty(self.geometry).reaching(self.corners[:, is_used])
+        return table.leading(table.entries_of(origins), 1 + np.arange(origins.shape[1]))
 
     def absent(self, cells: Coordinates, level: int) -> NDArray[np.intp]:
         """The distinct entries of a level that these cells need, and that lead nowhere."""

@@ -312,8 +312,7 @@ class SparseRows(TableData):
         blocks = np.concatenate([[0], kept[self._in_order(self.origins.take(kept, 1))]])
         capacity, origins = _rounded_up(len(blocks)) * SIZE, self.origins.take(blocks, 1)
         # The pages that were in use stay until the next time, since cells often come back.
-        pages = PageTable.empty(self.geometry).reaching(self.pages.lowest_in_use())
-        pages = pages.leading(pages.entries_of(origins[:, 1:]), np.arange(1, len(blocks)))
+        pages = self.pages.rebuilt(origins[:, 1:])
         self._take(self._moved(capacity, blocks), capacity, pages, origins, active[blocks])
 
     def _clear(self, positions: NDArray[Any]) -> None:
@@ -335,10 +334,14 @@ class SparseRows(TableData):
         """Make the marked blocks. If pages were absent, make only those, and return False."""
         entries, _ = self._marked()
         absent = entries[self.pages.entries[entries] == 0]
-        if len(upper := absent[self.pages.levels[absent >> BITS] > 1]):
-            complete(functools.partial(self._set_pages, self._with_pages(self.pages, upper)))
-        elif len(absent):
-            self._add_blocks(self.pages, absent)
+        try:
+            if len(upper := absent[self.pages.levels[absent >> BITS] > 1]):
+                complete(functools.partial(self._set_pages, self._with_pages(self.pages, upper)))
+            elif len(absent):
+                self._add_blocks(self.pages, absent)
+        except DataError:  # give back the pages of earlier rounds
+            complete(functools.partial(self._set_pages, self.pages.rebuilt(self.origins[:, 1:])))
+            raise
         return not len(upper)
 
     def activate_marked(self) -> None:

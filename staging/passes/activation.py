@@ -67,7 +67,7 @@ def inspector(program: ir.Program) -> ir.Program:
     scoped = dataclasses.replace(program, body=(ir.Scope(end, blocks=(program.body,)),))
     program = promote_own_fields(expand(scoped, lambda x: getattr(x, "column", None) in written))
     body = tuple(x for x in program.body if not isinstance(x, _STORES) or _activates(x, row))
-    name = f"{program.name}: finding cells"
+    name = f"{program.name} (inspector)"
     return eliminate_dead_code(dataclasses.replace(program, name=name, body=body))
 
 

@@ -35,20 +35,6 @@ _T = TypeVar("_T")
 Choice: TypeAlias = tuple[Expr | None, _T, _T]
 """A test, with what holds where it passes and where it fails. With no test, the first holds."""
 
-_LITTLE = 200  # nodes
-
-
-@ir_pass
-def skip_inactive(program: ir.Program) -> ir.Program:
-    """Let a kernel run over whole blocks. What it first computes is harmless in a hole, and if
-    that is little, it is cheaper than a branch."""
-    harmless = (isinstance(x, ir.Value) and not isinstance(x, ir.Require) for x in program.body)
-    first = next((i for i, is_harmless in enumerate(harmless) if not is_harmless), 0)
-    first = first if first <= _LITTLE else 0
-    test = ir.LoadField(Scalar.BOOL, IS_ACTIVE, 0, args=(program.row,))
-    rest = ir.If(args=(test,), blocks=(program.body[first:], ()))
-    return dataclasses.replace(program, body=(*program.body[:first], test, rest))
-
 
 @ir_pass
 def lower_sparse_cells(

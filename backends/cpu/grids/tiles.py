@@ -16,8 +16,12 @@ from relalg.backends.cpu.access import Positions, Slot
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I32, I64, LlvmValue
+from relalg.backends.memory import ALIGNMENT
 from relalg.staging import ir
 from relalg.staging.ir import operations
+
+# Bytes. Blocks are mostly in C order, and this is to reach past the next layer of them.
+_AHEAD = 512 << 10
 
 
 class TileCells(VectorCells):
@@ -77,9 +81,9 @@ class TileCells(VectorCells):
         fn, lanes, width = self._fn, self._lanes, self._lanes.width
 
         def rows(tile: LlvmValue) -> Positions:
-            start = fn.binary("shl", fn.cast("zext", tile, I64), self._low)
-            return lanes.consecutive(start, streams=True)  # blocks are mostly in C order
+            return lanes.consecutive(fn.binary("shl", fn.cast("zext", tile, I64), self._low))
 
+        self._prefetch(slot)
         result, picks = None, places
         for tile in dict.fromkeys(tiles):
             found = lanes.memory.once(("tile", tile), functools.partial(rows, tile))
@@ -88,3 +92,15 @@ class TileCells(VectorCells):
             result, picks = fn.shuffle(result or values, values, picks), list(range(width))
         assert result is not None
         return result
+
+    def _prefetch(self, slot: Slot) -> None:
+        """The neighbours ahead have gaps, at which the processor's own prefetcher gives up."""
+        fn, (offset, stride, lanes) = self._fn, slot.packing
+        first, size = (0, stride) if lanes == 1 else (offset * lanes, slot.type.bits // 8)
+
+        def emit() -> None:
+            here = fn.offset(slot.base, self._start, stride)
+            for line in range(0, self._lanes.width * size, ALIGNMENT):
+                fn.prefetch(fn.offset(here, _AHEAD + first + line), 2)
+
+        self._lanes.memory.once(("ahead", slot.base, first), emit)
