@@ -18,7 +18,6 @@ from relalg import (
     Float32,
     Graph,
     Grid3,
-    Int32,
     Mat3f,
     Relation,
     Row,
@@ -32,6 +31,8 @@ from relalg import (
     io,
     kernel,
     length,
+    maximum,
+    minimum,
     row_id,
     sqrt,
     trace,
@@ -100,11 +101,11 @@ def flow(c: Row[Cells]) -> None:
 def extract(c: Row[Cells]) -> None:
     if abs(c.phi) >= MOVING:
         return
-    total, cuts = Vec3f(0), Int32(0)
+    total, cuts = Vec3f(0), Float32(0)
     for corner, e in itertools.product(np.ndindex(2, 2, 2), AXES):
         if not e @ corner and ((a := c(*corner).phi) < 0) != ((b := c(*corner + e).phi) < 0):
             total, cuts = total + Vec3f(*corner) + Vec3f(*e) * a / (a - b), cuts + 1
-    c.point = (index(c) - SIZE // 2).astype(Float32) + total / Float32(max(cuts, 1))
+    c.point = (index(c) - SIZE // 2).astype(Float32) + total / maximum(cuts, 1)
     for e, u, v in (np.roll(AXES, k, axis=0) for k in range(3)):
         if (c.phi < 0) != (c(*e).phi < 0):
             ring = [row_id(c(*step)) for step in (0 * u, -u, -u - v, -v)]
@@ -155,8 +156,9 @@ def run(store: Store, options: argparse.Namespace) -> None:
     r = options.radius
 
     def dumbbell(p: Vec3f) -> Float32:
-        bar = length(Vec3f(max(abs(p.x) - 2 * r, 0), p.y, p.z)) - r / 3
-        return min(bar, length(Vec3f(abs(p.x) - 2 * r, p.y, p.z)) - r)
+        bar: Float32 = length(Vec3f(maximum(abs(p.x) - 2 * r, 0), p.y, p.z)) - r / 3
+        ball: Float32 = length(Vec3f(abs(p.x) - 2 * r, p.y, p.z)) - r
+        return minimum(bar, ball)
 
     level_set = LevelSet(store, dumbbell, 3 * r)
     print(f"{'time':>8} {'active cells':>13} {'quads':>9} {'volume':>12}")

@@ -10,8 +10,8 @@ from relalg.staging import ir
 from relalg.staging.analysis.sparse import fixed_offsets, interior, sparse_grids
 from relalg.staging.ir.sparse import Geometry
 from relalg.staging.ir.types import Table
-from relalg.staging.passes.sparse_cells import lower_sparse_cells
 from relalg.staging.passes.skip_inactive import skip_inactive
+from relalg.staging.passes.sparse_cells import lower_sparse_cells
 from relalg.staging.source import NOWHERE, Position
 from relalg.storage.sparse import SparseRows
 from relalg.storage.storage import Storage

@@ -67,7 +67,8 @@ class PageTable(NamedTuple):
         """The first cell of the page or block to which each entry leads."""
         pages = entries >> BITS
         steps = np.array(self.geometry.digits(entries), np.int32)
-        return self.corners.take(pages, 1) | steps << self.geometry.bits * self.levels[pages]
+        steps <<= self.geometry.bits * self.levels[pages]
+        return np.asarray(self.corners.take(pages, 1) | steps)
 
     def leading(self, entries: NDArray[Any], numbers: NDArray[Any] | int) -> PageTable:
         """A table in which these entries lead to those pages or blocks."""

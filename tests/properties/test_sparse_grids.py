@@ -7,7 +7,7 @@ import types
 
 import numpy as np
 import pytest
-from support.devices import DEVICES, eager_store
+from support.devices import WIDTHS, eager_store
 from support.seeds import seeds
 
 from relalg import (
@@ -37,7 +37,7 @@ from relalg import (
 class Twin:
     """One of the two grids, with some particles. The dense one keeps its activity in a field."""
 
-    def __init__(self, device, shape, periodic, points, *, sparse):
+    def __init__(self, device, shape, periodic, points, width, *, sparse):
         base, vector = (Grid2, Vec2i) if len(shape) == 2 else (Grid3, Vec3i)
         self.Cells = types.new_class("Cells", (base,), {"periodic": periodic, "sparse": sparse})
         self.Points = types.new_class("Points", (Relation,))
@@ -45,7 +45,7 @@ class Twin:
         self.v, self.small = Field(self.Cells, Vec3i), Field(self.Cells, UInt8)
         self.on, self.wanted = Field(self.Cells, Bool), Field(self.Cells, Bool)
         self.at, self.seen = Field(self.Points, vector), Field(self.Points, Int32)
-        self.store, self.is_sparse, self.total = eager_store(device), sparse, Global(Int64)
+        self.store, self.is_sparse, self.total = eager_store(device, width), sparse, Global(Int64)
         self.cells = self.store.add(self.Cells, shape)
         self.points = self.store.add(self.Points, len(points))
         self.store[self.at] = points
@@ -147,10 +147,11 @@ def kernels(rng, axes):
     return [stencil, walk, dilate], [deposit, gather]
 
 
-@pytest.mark.devices(*DEVICES, "cpu4", "cpu8")
 @pytest.mark.sampled
-@pytest.mark.parametrize("seed", seeds(4))
-def test_a_sparse_grid_equals_a_dense_one(device, seed):
+@pytest.mark.parametrize("seed", seeds(3))
+def test_a_sparse_grid_equals_a_dense_one(device, seed, monkeypatch):
+    if seed % 4 < 2:  # so that small grids have several levels of pages
+        monkeypatch.setattr("relalg.staging.ir.sparse._MOST_TOP_PAGES", 1)
     rng = np.random.default_rng(seed)
     axes = 3 - seed % 2
     sizes = [3, 8, 13, 20, 24] if axes == 3 else [1, 16, 21, 70, 72]
@@ -159,7 +160,8 @@ def test_a_sparse_grid_equals_a_dense_one(device, seed):
     points = rng.integers(-3, np.add(shape, 3), (7, axes))
     points[0] = 2**31 - 2
     twins = [
-        Twin(device if x else "python", shape, periodic, points, sparse=x) for x in (True, False)
+        Twin(device if x else "python", shape, periodic, points, WIDTHS[2 - seed % 3], sparse=x)
+        for x in (True, False)
     ]
     on_cells, on_points = kernels(rng, axes)
     start = rng.integers(0, shape, (3, 1, axes)) + rng.integers(0, 4, (12, axes))
