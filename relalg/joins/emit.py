@@ -130,8 +130,9 @@ class ManyRows:
 
     def finish(self) -> None:
         c = self._code
-        for site in self._slots:
-            self._close(site)
-        with c.when(self._phase.eq(Phase.COUNT) & (self._count.get() > 0)):
-            # Not as the item's own, which would be loaded and stored in every phase.
-            c.store(self._draft.counts, self._index + 0, self._count.get())
+        with c.when(self._count.get() > 0):
+            for site in self._slots:
+                self._close(site)
+            with c.when(self._phase.eq(Phase.COUNT)):
+                # Not as the item's own, which would be loaded and stored in every phase.
+                c.store(self._draft.counts, self._index + 0, self._count.get())

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from relalg.backends.cpu.flow import cost, leaves
 from relalg.joins import rules
 from relalg.joins.body import Output
 from relalg.joins.emit import ManyRows, NextRows
@@ -29,6 +30,7 @@ from relalg.staging.stage import Staged
 from relalg.support.memo import Memo
 
 _EFFECTS = ir.StoreField, ir.StoreFieldAt, ir.StoreGlobal, ir.Print
+_WORTH_SKIPPING = 100  # operations: a row's two counts take about as long to gather
 
 
 class KernelBody(Memo):
@@ -87,11 +89,25 @@ class _Phased(Inliner):
         return True
 
 
+def _least_cost(block: ir.Block) -> int:
+    """About what a row costs that takes no branch, and leaves as soon as it can."""
+    total = 0
+    for node in block:
+        if isinstance(node, ir.Scope):
+            total += _least_cost(node.blocks[0])
+        elif not isinstance(node, ir.If):
+            total += cost((node,))
+        if leaves((node,)):
+            break
+    return total
+
+
 def _phased(program: ir.Program, drafts: Sequence[NextRows]) -> ir.Program:
     c = Builder()
     phase, row_id = c.parameter(name="phase"), c.compute(ir.RowId(Scalar.I32, args=(program.row,)))
     with c.scope() as end:
-        if not any(isinstance(node, _EFFECTS) for node in ir.walk(program.body)):
+        only_emits = not any(isinstance(node, _EFFECTS) for node in ir.walk(program.body))
+        if only_emits and _least_cost(program.body) > _WORTH_SKIPPING:
             with c.when(phase.eq(Phase.FINAL)):
                 ends = ([c.load(x.counts, row_id + k) for k in (0, 1)] for x in drafts)
                 c.leave_if(c.every([start.eq(stop) for start, stop in ends]), end)
