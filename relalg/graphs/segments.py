@@ -9,7 +9,7 @@ from relalg.backends import commands
 from relalg.backends.commands import Run, Task
 from relalg.graphs.native_emits import NativeEmits
 from relalg.runtime import moves, steps
-from relalg.runtime.auxiliaries import Auxiliary, auxiliaries_of, prepare_all, run_with
+from relalg.runtime.auxiliaries import auxiliaries_of, prepare_all, run_with
 from relalg.runtime.context import Context
 from relalg.runtime.launch import LaunchHooks, positions, use_of
 from relalg.runtime.size_classes import SizeClassCache
@@ -29,18 +29,11 @@ class Segment:
     """Such a sequence: it specialises and fuses the launches, and has the device record them."""
 
     def __init__(self, context: Context, body: list[Step]) -> None:
-        self._auxiliaries: list[Auxiliary] = []
-        emits = None
-        if any(isinstance(x, Launch) and x.stage().effects.resized for x in steps.leaves(body)):
+        every = [step.stage() for step in steps.leaves(body) if isinstance(step, Launch)]
+        self._auxiliaries = list({x: None for each in every for x in auxiliaries_of(context, each)})
+        if any(staged.effects.resized for staged in every):
             self._auxiliaries.append(emits := NativeEmits(context, body))
-        used = (
-            x
-            for step in steps.leaves(body)
-            if isinstance(step, Launch)
-            for x in auxiliaries_of(context, step.stage())
-        )
-        self._auxiliaries += dict.fromkeys(used)
-        body = emits.steps if emits else body
+            body = emits.steps
         self._context, self._storage, self._body = context, context.storage, body
         self.epoch = -1
         self._run: Callable[[], None] | None = None

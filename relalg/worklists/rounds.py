@@ -2,7 +2,7 @@
 
 The marks are fields, so they follow renumbering, edits and checkpoints as any field does. A row's
 mark is zero, or one more than its place in the list. So the lists can be made again from the marks,
-in the order that they had, and with it the same rounding.
+in the order that they had, on which the rounding of a sum depends.
 """
 
 from __future__ import annotations

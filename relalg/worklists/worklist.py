@@ -197,13 +197,10 @@ class _WorklistData(SetData):
     def explain(self, staged: Staged, code: str | None) -> str:
         rounds, (long, short, _, weight) = self.rounds, self.forms(staged)
         if long is not short:
-            few = f"one row in {rounds.share * weight:,}"
-            why = (
-                NOWHERE,
-                f"a round of up to {few} runs from its list, in scalar code on one thread",
-            )
-            long = dataclasses.replace(long, slow=(*long.slow, why))
-        if long.program.table is not rounds.rows.table:
+            why = f"a round of up to one row in {rounds.share * weight:,} runs from its list, "
+            why += "in scalar code on one thread"
+            long = dataclasses.replace(long, slow=(*long.slow, (NOWHERE, why)))
+        if long.program.table is not rounds.rows.table:  # a report needs the kernel's own table
             long = programs.masked(staged, rounds)
         return self.context.executor.explain(long, None, code)
 
@@ -227,6 +224,5 @@ class _RoundPlan:
     def run(self, *numbers: Any) -> None:
         long, short, _, weight = self._forms
         self._rounds.context.storage.flush()
-        self._plans[short if long is short or self._rounds.is_listed(weight) else long].run(
-            *numbers
-        )
+        is_short = long is short or self._rounds.is_listed(weight)
+        self._plans[short if is_short else long].run(*numbers)

@@ -402,6 +402,23 @@ def test_emitted_rows_may_be_added_and_replacing_the_rest_empties_it(device):
     assert work.ids().tolist() == [0, 4, 8]
 
 
+def test_it_may_be_an_argument_while_a_field_is_borrowed():
+    store = Store()
+    items = store.add(Items, 100)
+    a, b = Worklist(items.where(items.ids() == 3)), Worklist(items - items)
+
+    @kernel
+    def hand(i: Row[Items], to: Worklist[Items]) -> None:
+        i.value += 1
+        to.add(i)
+
+    with store.borrow(Items.value) as value:
+        for source, target in (a, b), (b, a), (a, b):
+            hand(source, target)
+            a.advance(), b.advance()
+        assert (value[3], value.sum(), len(a), b.ids().tolist()) == (3, 3, 0, [3])
+
+
 def test_many_adds_from_one_short_round():
     store = Store()
     nodes, _ = store.add(Nodes, 3000), store.add(Links, 5000)
