@@ -131,6 +131,7 @@ def test_rows_are_ordered_by_their_emitter_and_each_effect_happens_once(device, 
         assert store[total] == twos
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(7, 5), (3, 130)])
 def test_a_grid_emits_in_the_order_of_its_cells(device, shape):
     store = eager_store(device)
@@ -210,6 +211,7 @@ def test_a_graph_follows_an_output_that_grows_and_shrinks(device):
         assert (store[total], store[Nodes.hits].tolist()) == (np.sum(counts), hits.tolist())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("threads", [1, 3])
 def test_on_the_cpu_a_graph_needs_the_host_only_for_more_room(threads, monkeypatch):
     store = cpu_store(threads=threads)
@@ -225,6 +227,7 @@ def test_on_the_cpu_a_graph_needs_the_host_only_for_more_room(threads, monkeypat
     assert (checks, store[total]) == ([], before + 210 * store[Nodes.wanted].sum())
 
 
+@pytest.mark.slow
 def test_loops_over_sets_and_trees_emit_in_their_order(device):
     store = eager_store(device)
     nodes, _ = world(store, count=20)
@@ -248,6 +251,7 @@ def test_loops_over_sets_and_trees_emit_in_their_order(device):
     assert (np.diff(store[Marks.number] // 20) >= 0).all()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("layout", ["aos", "soa"])
 def test_a_graph_writes_an_output_whose_layout_has_changed(layout):
     store = cpu_store()

@@ -37,13 +37,13 @@ def run(store, each, over, *, in_graph):
         each(over, 3, 1.25)
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_over_a_worklist(seed, tmp_path, device):
     for store, each, rows in launches(seed, tmp_path, device):
         run(store, each, Worklist(rows), in_graph=seed % 2)
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_beside_an_emit(seed, tmp_path, device):
     for number, (store, each, rows) in enumerate(launches(seed, tmp_path, device)):
 

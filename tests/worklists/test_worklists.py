@@ -254,6 +254,7 @@ def test_rows_may_move_in_the_middle_of_a_round(device):
     paths.check()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("turns", [1, 2, 4, 6])
 def test_a_run_resumes_from_a_checkpoint_with_the_same_bits(turns, tmp_path):
     def finish(paths):
