@@ -80,9 +80,8 @@ class GridWalk:
                     is_theirs = (held[0] & (1 << i)).ne(0)
                     if period[i]:  # two ranges may each have the other's lowest cell
                         is_theirs &= held[1 + i] < piece.start[i] + period[i]
-                    tests.append(
-                        is_theirs | (is_ours & (piece.start[i] >= 0) if period[i] else is_ours)
-                    )
+                        is_ours &= piece.start[i] >= 0
+                    tests.append(is_ours | is_theirs)
             with c.when(c.every(tests)) if tests else contextlib.nullcontext():
                 yield entry
 
@@ -90,8 +89,10 @@ class GridWalk:
         """The query's, moved by whole periods until the highest is in the first."""
         low, high = self.query.ends(item)
         top = self.grid.wrapped(high)
-        ends = zip(low, high, top, strict=True)
-        return [x if a is b else a if x is b else x - (b - a) for a, b, x in ends], top
+        if not self.query.is_range:
+            return top, top
+        ends = zip(low, high, top, self.grid.period, strict=True)
+        return [x - (b - a) if length else a for a, b, x, length in ends], top
 
     @contextlib.contextmanager
     def _pieces(

@@ -226,6 +226,7 @@ def test_searches_equal_brute_force_whatever_happens_between_them(comm, seed, tm
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.devices(*DEVICES)
 def test_another_tables_rows_go_to_the_points_that_they_search_round(comm, device):
     store, dots, probes, _ = scattered(comm, device)
