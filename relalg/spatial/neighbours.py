@@ -45,6 +45,8 @@ class Neighbours(Generic[_R, _N, _F]):
     `period` is the box's length: one for all axes, or one for each, with None where it is open.
     """
 
+    __searches__ = True  # so that no kernel's cache keeps it, and its store, alive
+
     def __init__(
         self,
         rows: Set[_R],

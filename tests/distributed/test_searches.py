@@ -403,7 +403,7 @@ def test_loops_over_sets_see_every_row_in_order(comm, device):
 def test_a_store_that_has_been_searched_is_freed(comm):
     def search():
         store, dots, _, _ = scattered(comm)
-        kernel(tally.__wrapped__)(dots, Neighbours(dots, lambda d: d.pos, 1))
+        tally(dots, Neighbours(dots, lambda d: d.pos, 1))
         return weakref.ref(tables_of(store).context)
 
     context = search()
