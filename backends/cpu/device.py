@@ -83,7 +83,8 @@ class CpuDevice(Device):
                 outgrows_caches=is_whole and traffic > UNCACHED and grid.pitch % BLOCK == 0,
             )
         elif program.table.is_sparse and launch and launch.is_whole:
-            layout = dataclasses.replace(layout, outgrows_caches=launch.traffic > UNCACHED)
+            is_large, is_uncached = launch.traffic > LARGE, launch.traffic > UNCACHED
+            layout = dataclasses.replace(layout, is_large=is_large, outgrows_caches=is_uncached)
         known, key = _compiled.setdefault(program, {}), (layout, self.target)
         if key not in known:
             lowered = cached(lower, program, key[0], self.target.width)

@@ -204,6 +204,38 @@ def test_a_kernel_over_cells_emits_and_searches(device):
         assert store[Found.at].tolist() == beyond
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("search", ["neighbours", "tree", "query", "set"])
+def test_a_loop_whose_lanes_are_other_rows_reads_a_cells_neighbours(device, search):
+    rng = np.random.default_rng(3)
+    store, cells, points = with_points(eager_store(device), rng.uniform(8, 12, (40, 3)))
+    store.activate(Cells, rng.integers(8, 13, (30, 3)))
+    store[Cells.mass] = rng.integers(1, 9, len(cells))
+    near = Neighbours(points, lambda p: p.pos, 50)
+    tree = Tree(points, lambda p: Box3.around(p.pos))
+    store[owner := Field(Points, Row[Points])] = 0
+
+    @kernel
+    def add_up(c: Row[Cells], first: Row[Points]) -> None:
+        def term(p: Row[Points]) -> Float32:
+            return (c(0, 1, -1).mass + Float32(is_active(c(1, 0, 0)))) * p.pos.x + 99
+
+        at = index(c).astype(Float32)
+        if search == "tree":
+            c.next = tree.nearest(at, term)[1]
+        elif search == "neighbours":
+            c.next = sum(term(p) for p, _ in near.around(at))
+        else:
+            c.next = sum(term(p) for p in (points if search == "set" else owner.inverse(first)))
+
+    add_up(cells, points[0])
+    mass = dict(zip(map(tuple, store.coordinates(cells).tolist()), store[Cells.mass], strict=True))
+    factors = [mass.get((x, y + 1, z - 1), 0) + ((x + 1, y, z) in mass) for x, y, z in mass]
+    terms = np.outer(factors, store[Points.pos][:, 0]) + 99
+    want = terms.min(axis=1) if search == "tree" else terms.sum(axis=1)
+    np.testing.assert_allclose(store[Cells.next], want, rtol=1e-5)
+
+
 def test_a_worklists_kernel_loops_over_cells_and_deposits_at_the_nearest_point(device):
     store, cells, points = with_points(Store(device), [[9, 0, 0], [0, 80, 0], [0, 0, 700]])
     store.activate(Cells, [[0, 0, 600], [0, 70, 0]])

@@ -83,7 +83,8 @@ class TileCells(VectorCells):
         def rows(tile: LlvmValue) -> Positions:
             return lanes.consecutive(fn.binary("shl", fn.cast("zext", tile, I64), self._low))
 
-        self._prefetch(slot)
+        if lanes.layout.is_large:
+            self._prefetch(slot)
         result, picks = None, places
         for tile in dict.fromkeys(tiles):
             found = lanes.memory.once(("tile", tile), functools.partial(rows, tile))
