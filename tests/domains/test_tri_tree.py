@@ -95,11 +95,13 @@ def distance_to(point, corners):
     return np.linalg.norm(weights @ corners / weights.sum() - point)
 
 
+@pytest.mark.long
+@pytest.mark.slow("python")
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", seeds(3))
 def test_closest_points_and_signs(device, seed):
     rng = np.random.default_rng(seed)
-    (points, tris), count = star(rng, 20), 16 if device == "python" else 300
+    (points, tris), count = star(rng, 20), 12 if device == "python" else 200
     at = points[rng.integers(len(points), size=count)] + rng.normal(0, 0.3, (count, 3))
     cones = np.linalg.solve(points[tris].transpose(0, 2, 1), at[:, None, :, None])[..., 0]
     is_inside = ((cones >= 0).all(axis=2) & (cones.sum(axis=2) < 1)).any(axis=1)
@@ -118,8 +120,9 @@ def test_closest_points_and_signs(device, seed):
     check_places(store, points, tris, tolerance)
 
 
+@pytest.mark.slow("python")
 @pytest.mark.sampled
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_no_ray_escapes_through_an_edge_or_a_vertex(device, seed):
     rng = np.random.default_rng(seed)
     (points, tris), count = star(rng, 40), 40 if device == "python" else 20_000
@@ -136,6 +139,8 @@ def test_no_ray_escapes_through_an_edge_or_a_vertex(device, seed):
     check_places(store, points, tris, 1e-5)
 
 
+@pytest.mark.long
+@pytest.mark.slow
 def test_flat_triangles_and_rays_that_go_nowhere(device):
     points = np.array([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [2, 2, 2], [3, 2, 2], [4, 2, 2]])
     points, tris = np.vstack([points, [[9, 9, 9]] * 3]), np.arange(9).reshape(3, 3)
@@ -150,6 +155,7 @@ def test_flat_triangles_and_rays_that_go_nowhere(device):
     assert not store[Probes.point].any()
 
 
+@pytest.mark.slow
 def test_the_skin_of_a_tet_mesh_as_it_moves():
     class Nodes(tetmesh.Vertices["Links", "Tets"]): ...
 

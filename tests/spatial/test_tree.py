@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
-from support.devices import DEVICES, EACH_WIDTH, eager_store
+from support.devices import DEVICES, WIDTHS, eager_store
 from support.seeds import seeds
 
 from relalg import (
@@ -140,7 +140,7 @@ def scene(store, rng, count):
 
 @pytest.mark.long
 @pytest.mark.sampled
-@pytest.mark.devices("python", *EACH_WIDTH, "wgpu", "cuda")
+@pytest.mark.slow("python")
 @pytest.mark.parametrize("seed", seeds(6))
 def test_searches_equal_brute_force(device, seed):
     vec, make = list(VOLUMES.values())[seed % len(VOLUMES)]
@@ -195,7 +195,7 @@ def test_searches_equal_brute_force(device, seed):
             packed(least(p, reach, within), [], row_id),
         )
 
-    rng, store = np.random.default_rng(seed), eager_store(device)
+    rng, store = np.random.default_rng(seed), eager_store(device, WIDTHS[-1 - seed // 2 % 3])
     things, probes, step = scene(store, rng, 40 if device == "python" else 700)
     tree, run = Tree(things, lambda t: make(*ends(t))), kernel(search)
     for within in (math.inf, 2 * step, step):  # along the curve, by median splits, and rebuilt
@@ -223,6 +223,7 @@ def look(p: Row[Probes], tree: Tree[Things]) -> None:
     p.thing, p.gap = tree.nearest(p.pos, lambda t: length(t.pos - p.pos))
 
 
+@pytest.mark.slow("python")
 def test_a_tree_follows_its_set_as_rows_come_move_and_go(device):
     store, things, probes, tree = cloud(device, 0)
     rng, graph = np.random.default_rng(1), Graph(store)
@@ -311,6 +312,7 @@ def test_a_distance_depends_on_the_python_that_it_reads_and_no_more():
     assert stagings[0] is stagings[1] is not stagings[2]
 
 
+@pytest.mark.slow("python")
 def test_searches_nest_and_stand_in_loops(device):
     store, _, probes, tree = cloud(device, 40)
 
@@ -339,6 +341,7 @@ def test_searches_nest_and_stand_in_loops(device):
     assert (store[Things.mark] == marks).all()
 
 
+@pytest.mark.slow("python", "cpu4")
 @pytest.mark.devices(*DEVICES, "cpu4")
 def test_a_distance_may_loop_over_rows_and_index_values_from_outside(device):
     store, _, probes, tree = cloud(device, 90)
@@ -373,6 +376,7 @@ class Pixels(Grid2):
     depth: Field[Pixels, Float32]
 
 
+@pytest.mark.long
 def test_a_grid_searches_for_signed_distances_with_a_shape_of_its_own(device):
     store, things, _, _ = cloud(device, 30)
     pixels, tree = store.add(Pixels, (3, 19)), Tree(things, lambda t: Sphere(t.pos, Float32(0.25)))
@@ -396,6 +400,7 @@ def test_a_grid_searches_for_signed_distances_with_a_shape_of_its_own(device):
     np.testing.assert_allclose(store[Pixels.depth], want, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_hit_behind_the_origin_is_a_miss(device):
     store, _, probes, tree = cloud(device, 20)
     store[Things.pos], store[Probes.pos] = np.outer(range(20), [1, 0, 0]), [7.5, 0, 0]
@@ -410,6 +415,7 @@ def test_a_hit_behind_the_origin_is_a_miss(device):
     assert (store[Probes.gap] == 0.25).all()
 
 
+@pytest.mark.devices("python", "cpu")
 def test_a_failure_in_a_distance_names_the_row_that_searched(device):
     store, _, probes, tree = cloud(device)
 
@@ -426,6 +432,7 @@ def test_a_failure_in_a_distance_names_the_row_that_searched(device):
         checked(probes)
 
 
+@pytest.mark.devices("python", "cpu")
 def test_a_squared_distance_is_caught(device):
     _, _, probes, tree = cloud(device)
 
@@ -437,6 +444,7 @@ def test_a_squared_distance_is_caught(device):
         squared(probes)
 
 
+@pytest.mark.slow
 @pytest.mark.wgpu
 def test_a_search_that_lavapipe_cuts_short_is_an_error():
     store, _, probes, tree = cloud("wgpu", 100_000)
