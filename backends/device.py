@@ -50,11 +50,6 @@ class Device(ABC):
     scatter: str | None = None  # for tests: the scatter strategy to prefer
 
     @property
-    def arity(self) -> int:
-        """The children of a node, in the tree that its `ir.Descent` goes through fastest."""
-        return 4
-
-    @property
     def lanes(self) -> int:
         """How many consecutive rows one thread runs side by side."""
         return 1

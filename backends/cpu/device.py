@@ -63,10 +63,6 @@ class CpuDevice(Device):
         return self._target or host()
 
     @property
-    def arity(self) -> int:
-        return self.target.width
-
-    @property
     def lanes(self) -> int:
         return self.target.width
 

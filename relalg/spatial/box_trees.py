@@ -37,7 +37,8 @@ from relalg.typed.volumes import Box2, Box3, Dop, Sphere
 
 POSITIONS, SPLIT = integers("positions by id"), integers("ids by median splits")
 _SLACK = 16  # units in the last place
-_GPU_LEAD = 32  # roughly, how much faster than the CPU a GPU searches
+_LEAST_ARITY = 4
+_GPU_LEAD = 32  # a guess at how much faster than the host a GPU searches
 _MOST_COPIED = 24  # numbers for each row
 
 Path: TypeAlias = tuple[tuple[Column, int], ...]
@@ -128,7 +129,8 @@ class BoxTree(TreeData):
         assert isinstance(self.box.kind, kinds.Product)
         self.point = self.box.kind.parts[0]
         slots = [stored_as(leaf.type) for leaf in kinds.leaves(self.box.kind)]
-        self.real, self.axes, self.arity = slots[0], len(slots) // 2, self.context.device.arity
+        self.real, self.axes = slots[0], len(slots) // 2
+        self.arity = max(self.context.device.lanes, _LEAST_ARITY)
         program = volumes.volume.staged.program
         paths = paths_from(program.parameters[0], program.body)
         loads = (x for x in paths if isinstance(x, ir.LoadField) and stored_as(x.type).is_float)

@@ -39,10 +39,12 @@ from relalg import (
     Store,
     Struct,
     Tree,
+    Vec,
     Vec2f,
     Vec3d,
     Vec3f,
     dot,
+    emit,
     export,
     index,
     join,
@@ -370,6 +372,51 @@ def test_a_distance_may_loop_over_rows_and_index_values_from_outside(device):
         text = weighted.explain(probes)
         assert "indexes a large value from outside it" in text
         assert "since its function loops over rows" in text
+
+
+class Touches(Relation):
+    thing: Field[Touches, Row[Things]]
+    spectrum: Field[Touches, Vec[Literal[40], Float32]]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_overlaps_may_stop_early_and_emit_rows_that_a_tree_then_follows(device):
+    store, things, probes, _ = cloud(device, 60)
+    touches, dop = store.add(Touches), Dop[Literal[26]]
+    tree = Tree(things, lambda t: dop.around(t.pos))
+    later = Tree(touches, lambda x: dop.around(x.thing.pos))
+
+    @kernel
+    def touch(p: Row[Probes]) -> None:
+        near = tree.overlapping(dop.around(p.pos, margin=0.15))
+        p.gap = Float32(0 if near else -1)
+        for t in near:
+            if t.pos.x < 0.5:
+                emit(Touches).thing = t
+                break
+
+    @kernel
+    def pick(p: Row[Probes]) -> None:
+        def distance(x):
+            scaled = x.spectrum * 2 + p.pos.x
+            return length(x.thing.pos - p.pos) + scaled[row_id(x)] + sum(scaled)
+
+        p.gap = later.nearest(p.pos, distance)[1]
+
+    for scale in (1, 0.5):
+        store[Probes.pos] = scale * store[Probes.pos]
+        touch(probes)
+        pos, found = store[Things.pos], store[Touches.thing]
+        sure, may = gaps(store) < 0.15, gaps(store) < 0.15 * 1.2
+        assert (sure.any(axis=1) <= (store[Probes.gap] == 0)).all()
+        assert (may.any(axis=1) >= (store[Probes.gap] == 0)).all()
+        counts = [(x & (pos[:, 0] < 0.5)).any(axis=1).sum() for x in (sure, may)]
+        assert 0 < counts[0] <= len(found) <= counts[1]
+        store[Touches.spectrum] = spectra = np.random.default_rng(0).random((len(found), 40)) / 99
+        pick(probes)
+        costs = 2 * (spectra.diagonal() + spectra.sum(axis=1)) + 41 * store[Probes.pos][:, :1]
+        np.testing.assert_allclose(store[Probes.gap], (gaps(store)[:, found] + costs).min(1), 1e-5)
 
 
 class Pixels(Grid2):
