@@ -21,6 +21,7 @@ from relalg.staging.analysis.effects import Effects, effects_of
 from relalg.staging.ir.types import Column, Scalar
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.elide_key_checks import can_stop
+from relalg.staging.passes.fma import contract
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.substitute import substitute
 from relalg.staging.stage import Staged
@@ -120,7 +121,8 @@ def _listed(_: Staged, program: ir.Program) -> tuple[ir.Program, Effects, Column
     if can_stop(program):
         return None
     listing = Column("the rows by colour", ITEMS, (Scalar.I32,), "records")
-    program = promote_own_fields(program)
+    # Promotion would show more products to fuse, and so change the rounding.
+    program = promote_own_fields(dataclasses.replace(contract(program), contracts=False))
     entry = ir.LoadField(Scalar.I32, listing, 0, args=(program.row,))
     row = ir.Op(program.table, "cast", args=(entry,))
     body = substitute(program, lambda *_: None, {program.row: row}).body

@@ -117,7 +117,7 @@ def promote_elements(program: ir.Program) -> ir.Program:
     variables: dict[ir.Node, ir.Variable] = {}
     moved: dict[ir.Node, list[ir.Node]] = {}  # for each loop, a store to each of its elements
     for loop in ir.walk(program.body):
-        for accesses in _promotable(loop, indices) if isinstance(loop, ir.For) else ():
+        for accesses in _promotable(loop, program.row, indices) if isinstance(loop, ir.For) else ():
             stores = [node for node in accesses if not isinstance(node, ir.Value)]
             if stores and accesses[0] not in variables:
                 variables |= dict.fromkeys(accesses, ir.Variable(stores[0].args[-1].type))
@@ -141,7 +141,7 @@ def promote_elements(program: ir.Program) -> ir.Program:
     return rebuild(program, replace) if moved else program
 
 
-def _promotable(loop: ir.For, indices: Indices) -> list[list[ir.Node]]:
+def _promotable(loop: ir.For, row: ir.Value, indices: Indices) -> list[list[ir.Node]]:
     """The accesses to each element, of the owners whose elements are the same on every turn."""
     nodes = list(ir.walk(loop.blocks[0]))
     labels = {node.label for node in nodes if isinstance(node, ir.Scope)}
@@ -157,17 +157,17 @@ def _promotable(loop: ir.For, indices: Indices) -> list[list[ir.Node]]:
         accesses
         for elements in found.values()
         if len(elements) <= _MOST_PROMOTED and len({x.group for x in elements}) == 1
-        if all(_is_fixed(node, inside, indices) for each in elements.values() for node in each)
+        if all(_is_fixed(x, row, inside, indices) for each in elements.values() for x in each)
         for accesses in elements.values()
     ]
 
 
-def _is_fixed(node: ir.Node, inside: set[ir.Node], indices: Indices) -> bool:
+def _is_fixed(node: ir.Node, row: ir.Value, inside: set[ir.Node], indices: Indices) -> bool:
     """Whether the element is known before the loop, and can be touched with no check."""
     match node:
         case ir.LoadElement() | ir.StoreElement():
             where, count = node.args[:1], node.array.length
-        case ir.LoadFieldAt() | ir.StoreFieldAt():
+        case ir.LoadFieldAt() | ir.StoreFieldAt() if node.args[0] is row:  # another may be None
             where, count = node.args[:2], len(node.slots)
         case _:
             return False

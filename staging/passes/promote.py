@@ -52,9 +52,10 @@ def promote_own_fields(program: ir.Program) -> ir.Program:
     for (column, slot), variable in variables.items():
         if variable in loaded:
             start += _load(program, column, slot, variable)
-    return eliminate_dead_code(
-        eliminate_common_values(dataclasses.replace(program, body=(*start, *body)))
-    )
+    result = dataclasses.replace(program, body=(*start, *body))
+    result = eliminate_dead_code(eliminate_common_values(result))
+    # The load that kept a sweep's field in memory may have turned out to be dead.
+    return promote_own_fields(result) if aliased(program) - aliased(result) else result
 
 
 @ir_pass
