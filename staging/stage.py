@@ -102,7 +102,7 @@ def stage(
     while True:
         trace = Trace(lambda declared: tables.setdefault(declared, resolve(declared)), hints)
         trace.indexes_fields = rules is None
-        trace.may_emit = takes_auxiliaries and rules is None
+        trace.may_emit = takes_auxiliaries and rules is None and not is_sweep
         trace.auxiliaries = {} if takes_auxiliaries else None
         try:
             with tracing(trace):
@@ -123,7 +123,7 @@ def stage(
             if trace.auxiliaries:
                 listed = (table for x in trace.auxiliaries for table in x.tables)
                 effects = with_accesses(effects, chain(*trace.auxiliaries.values()), listed)
-                check_races(name, effects)
+                (check_sweep if is_sweep else check_races)(name, effects)
                 for auxiliary in trace.auxiliaries:
                     program = auxiliary.adapt(program)
                 effects = replace(effects, scratch=effects_of(program).scratch)

@@ -330,8 +330,7 @@ class VectorBody(QueryLoops, Elements, Descents):
 
     def _compound(self, node: ir.Node) -> None:
         fn, entering = self._fn, self._mask
-        if isinstance(node, ir.Loop | ir.ForEach):
-            self._swept.before_loop(node)
+        self._swept.before_compound(node)
         match node:
             case ir.If() if self._uniformity.is_uniform(node):
                 self._branch(node)

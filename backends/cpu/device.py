@@ -119,7 +119,7 @@ class CpuDevice(Device):
     def bind(self, task: Task, data: Data) -> Launch:
         bound = self._bound(data, task)
         forwards = self._launch(bound, data)
-        if not self._alternates(bound, data):
+        if not self._alternates(bound):
             return forwards
         plan = dataclasses.replace(bound.plan, division=bound.plan.division.backwards())
         reverse = BoundTask(task, self._for_launch(task, data), data, plan)
@@ -127,10 +127,10 @@ class CpuDevice(Device):
         directions = _directions.setdefault(data.rows(task.program.table), itertools.cycle((0, 1)))
         return lambda *numbers: launches[next(directions)](*numbers)
 
-    def _alternates(self, bound: BoundTask, data: Data) -> bool:
+    def _alternates(self, bound: BoundTask) -> bool:
         """Whether launches go up and down the table in turn, so that each begins with the rows
         that the last has left in the caches. Their order must not show in the result."""
-        task, lowered = bound.task, self._for_launch(bound.task, data).lowered
+        task, lowered = bound.task, bound.lowered
         is_large = (
             task.traffic > ALTERNATING * bound.plan.division.parts or self.tuning.always_tiles
         )

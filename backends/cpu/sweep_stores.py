@@ -12,10 +12,8 @@ from relalg.backends.cpu.arithmetic import to_memory
 from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import DOUBLE, FLOAT, I32, VOID, LlvmValue, constant
 from relalg.staging import ir
-from relalg.staging.analysis.conflicts import aliased
+from relalg.staging.analysis.conflicts import LOOPS, STORES, aliased
 from relalg.staging.ir.types import Column
-
-_STORES = ir.StoreField, ir.StoreFieldAt
 
 
 class SweepStores:
@@ -23,10 +21,10 @@ class SweepStores:
 
     def __init__(self, lanes: Lanes, program: ir.Program) -> None:
         self._lanes, self.columns = lanes, aliased(program)
-        stores = [x for x in ir.walk(program.body) if program.is_sweep and isinstance(x, _STORES)]
+        stores = [x for x in ir.walk(program.body) if program.is_sweep and isinstance(x, STORES)]
         own = [store for store in stores if store.column.table is program.table]
         if any(store.args[0] is not program.row for store in own):
-            # Otherwise a block would write back what it does not change, in any field of a record.
+            # The usual store writes a whole block back, over what another thread puts in its rows.
             self.columns |= {store.column for store in own}
         self._stored = {
             (store.column, slot): None
@@ -44,10 +42,10 @@ class SweepStores:
                 self._lanes.arguments.renew(stale)
             self._stale = {}
 
-    def before_loop(self, loop: ir.Node) -> None:
-        """A turn may load what the turn before has stored."""
-        for node in ir.walk(loop.blocks[0]) if self.columns else ():
-            if isinstance(node, _STORES) and node.column in self.columns:
+    def before_compound(self, outer: ir.Node) -> None:
+        """A loop's turn may load what the turn before has stored."""
+        for node in ir.walk(outer.blocks[0]) if self.columns and isinstance(outer, LOOPS) else ():
+            if isinstance(node, STORES) and node.column in self.columns:
                 self._stale[node.column] = None
 
     def add(

@@ -32,22 +32,19 @@ class Runner:
     def __init__(self, context: Context, body: list[Step]) -> None:
         self._context, self._body = context, body
         self._staged = {s: s.stage() for s in steps.leaves(body) if isinstance(s, Launch)}
-        self._inverted = {
-            column
-            for staged in self._staged.values()
-            for inverse in staged.effects.inverses
-            for column, _ in inverse.keys
+        every = self._staged.values()
+        colour_keys = {
+            x: {key for key, _ in keys_of(conflicts_of(x.effects))}
+            for x in every
+            if x.program.is_sweep
         }
-        sweeps = {
-            staged: {column for column, _ in keys_of(conflicts_of(staged.effects))}
-            for staged in self._staged.values()
-            if staged.program.is_sweep
+        inverted = {key for x in every for inverse in x.effects.inverses for key, _ in inverse.keys}
+        self._indexed_keys = inverted.union(*colour_keys.values())
+        # These sweeps are bound again in each run. In a segment, all its other steps would be too.
+        changed, outputs = {column for x in every for column in x.effects.changed}, outputs_of(body)
+        self._recoloured = {
+            x for x, keys in colour_keys.items() if keys & changed or outputs & {*x.effects.tables}
         }
-        self._inverted.update(*sweeps.values())
-        # These are bound again in each run, which the other steps of a segment need not be.
-        changed = {column for staged in self._staged.values() for column in staged.effects.changed}
-        self._recoloured = {staged for staged, keys in sweeps.items() if keys & changed}
-        self._recoloured.update(x for x in sweeps if outputs_of(body) & {*x.effects.tables})
         self._has_views = any(
             is_view(table) for staged in self._staged.values() for table in tables_of(staged)
         )
@@ -91,7 +88,7 @@ class Runner:
                     return True
                 if staged in self._recoloured:
                     return True
-                if prints or not self._inverted.isdisjoint(staged.effects.changed):
+                if prints or not self._indexed_keys.isdisjoint(staged.effects.changed):
                     return True
                 slots = (kind for column in staged.effects.changed for kind in column.slots)
                 if self._has_views and any(isinstance(kind, Table) for kind in slots):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, Concatenate
 
@@ -12,13 +11,10 @@ from typing_extensions import ParamSpec, TypeVar, override
 
 from relalg.algebra.set_data import SetData
 from relalg.algebra.sets import Set
-from relalg.frontend.specialiser import Resolve, Tables
-from relalg.frontend.static_arguments import ArgumentKey
 from relalg.kernels.kernel import Kernel
-from relalg.kernels.variants import KernelSpecialiser, check_primary_keys
+from relalg.kernels.variants import KernelSpecialiser
 from relalg.runtime.colouring import colours_of
 from relalg.runtime.specialise import check_cells
-from relalg.staging.stage import Staged, stage
 from relalg.typed.relations import Relation
 
 _P = ParamSpec("_P")
@@ -28,11 +24,7 @@ _R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
 
 
 class _SweepSpecialiser(KernelSpecialiser):
-    def stage(self, tables: Tables, key: ArgumentKey, resolve: Resolve) -> Staged:
-        build = functools.partial(self.signature.build, key)
-        staged = stage(self.name, self.function, tables[0], build, resolve, is_sweep=True)
-        check_primary_keys(staged)
-        return staged
+    is_sweep = True
 
 
 class Sweep(Kernel[_R_contra, _P]):

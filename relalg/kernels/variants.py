@@ -32,6 +32,8 @@ class KernelSpecialiser(Specialiser[ArgumentKey, Staged]):
     Plans are kept by the sets that they run over, and are dropped with their variants.
     """
 
+    is_sweep = False
+
     def __init__(self, function: Callable[..., None], name: str | None = None) -> None:
         super().__init__(function, name)
         self.sets = weakref.WeakSet[SetData]()  # those that hold plans of this kernel
@@ -40,7 +42,15 @@ class KernelSpecialiser(Specialiser[ArgumentKey, Staged]):
 
     def stage(self, tables: Tables, key: ArgumentKey, resolve: Resolve) -> Staged:
         build = functools.partial(self.signature.build, key)
-        staged = stage(self.name, self.function, tables[0], build, resolve, takes_auxiliaries=True)
+        staged = stage(
+            self.name,
+            self.function,
+            tables[0],
+            build,
+            resolve,
+            takes_auxiliaries=True,
+            is_sweep=self.is_sweep,
+        )
         check_primary_keys(staged)
         _check_outputs(staged)
         return staged

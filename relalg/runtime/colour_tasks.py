@@ -29,10 +29,11 @@ from relalg.storage.renumber import reorder
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData
 
-_FEW = 32  # so many colours have a launch each, however small they are, if the keys are steady
+_FEW = 32  # the first so many colours have a launch each, however small, if the keys are steady
 _MOST_SORTS = 8  # of one table, so that sweeps which want different orders come to rest
 _SMALL_SHARE = 16  # no table is sorted to save under one in so many of its blocks
 _SORTS_ABOVE, _LISTS_ABOVE = 1.25, 2.5  # blocks, for each that the rows would fill
+_LIST = "the rows by colour"
 
 
 def store_by_colour(storage: Storage, staged: Staged, ids: Ids | None) -> None:
@@ -93,7 +94,7 @@ def coloured(storage: Storage, device: Device, staged: Staged, ids: Ids | None, 
         traffic = task.traffic * _count(chosen) // len(colours)
         return Task(task.program, task.effects, chosen, False, traffic, in_turn=in_turn)
 
-    # Each task has to be bound again whenever the keys change.
+    # Each task is bound again whenever the keys change, so changing keys get as few as possible.
     few = _FEW if all(key.is_steady for key in keys_followed(storage, staged)) else 0
     count = int(colours.max(initial=-1)) + 1
     first = (Selection.where(by_position == colour) for colour in range(min(count, few)))
@@ -120,7 +121,7 @@ def _listed(_: Staged, program: ir.Program) -> tuple[ir.Program, Effects, Column
     """
     if can_stop(program):
         return None
-    listing = Column("the rows by colour", ITEMS, (Scalar.I32,), "records")
+    listing = Column(_LIST, ITEMS, (Scalar.I32,), "records")
     # Promotion would show more products to fuse, and so change the rounding.
     program = promote_own_fields(dataclasses.replace(contract(program), contracts=False))
     entry = ir.LoadField(Scalar.I32, listing, 0, args=(program.row,))
@@ -178,7 +179,8 @@ def summary(storage: Storage, staged: Staged, ids: Ids | None, task: Task) -> tu
         and (why := _why_unsorted(storage, staged))
     ):
         share = f"a colour fills {len(colours) / (count * BLOCK):.0%} of its vectors"
-        how = "its own rows are gathered through a list" if task.effects.scratch else share
+        is_listed = any(access.target.name == _LIST for access in task.effects.scratch)
+        how = "its own rows are gathered through a list" if is_listed else share
         slow.append(f"{how}. {rows.table} cannot be stored by colour, since {why}")
     launches = f", in {len(task.colours):,} launches" if len(task.colours) < len(sizes) else ""
     return f"{len(sizes):,}, of {sizes.min():,} to {sizes.max():,} rows{launches}", slow

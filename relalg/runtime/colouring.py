@@ -27,7 +27,7 @@ from relalg.staging.stage import Staged
 from relalg.storage.indices import referrers
 from relalg.storage.reach import target_of
 from relalg.storage.storage import Storage
-from relalg.storage.tables import ColumnData, TableData
+from relalg.storage.tables import MAX_POSITIONS, ColumnData, TableData
 from relalg.typed import kinds
 
 Colours: TypeAlias = NDArray[np.signedinteger[Any]]
@@ -78,22 +78,40 @@ def _loaded(storage: Storage, column: Column, slot: int) -> NDArray[Any]:
 
 def _greedy(count: int, conflicts: list[Conflict], walk: Callable[[Path], _Reached]) -> Colours:
     """Colour the rows in turn, each with the lowest colour that it can have."""
-    owners, accesses, places = [np.zeros(0, np.int32)], [np.zeros(0, np.int64)], 0
+    owners, accesses, places = list[NDArray[Any]](), list[NDArray[np.int64]](), 0
     for conflict in conflicts:
         first = places
         for path in conflict.writes | conflict.reads:
             own, at = walk(path)
-            owners.append(own.astype(np.int32, copy=False))
-            accesses.append(2 * (at.astype(np.int64) + first) + (path in conflict.writes))
+            owners.append(own)
+            accesses.append(np.multiply(at, 2, dtype=np.int64))
+            accesses[-1] += 2 * first + (path in conflict.writes)
             places = max(places, first + int(at.max(initial=0)) + 1)
-    starts, entries = referrers([np.concatenate(owners)], count)
-    colours = greedy.colour(starts, np.concatenate(accesses)[entries])
+    if not owners:
+        return np.zeros(count, np.int8)
+    each = np.arange(count, dtype=np.int32)
+    if all(np.array_equal(own, each) for own in owners):  # as along keys, which need no sort
+        _check_size(count * len(owners))
+        starts = np.arange(count + 1, dtype=np.int32) * np.int32(len(owners))
+        colours = greedy.colour(starts, np.stack(accesses, axis=1).ravel())
+    else:
+        starts, entries = referrers([np.concatenate(owners, dtype=np.int32)], count)
+        colours = greedy.colour(starts, np.concatenate(accesses)[entries])
     return colours.astype(np.int8) if colours.max(initial=0) < 127 else colours
+
+
+def _check_size(accesses: int) -> None:
+    if accesses > MAX_POSITIONS:
+        raise DataError(
+            f"a sweep's rows make {accesses:,} accesses to what it writes, which are too many to "
+            "colour. Sum a hub's rows once, in a kernel before it"
+        )
 
 
 def _walker(storage: Storage, rows: TableData, ids: Ids, keys: _Keys) -> Callable[[Path], _Reached]:
     """A function that pairs each index into `ids` with the ids at the end of a path."""
-    known: dict[Path, tuple[TableData, _Reached]] = {(): (rows, (np.arange(len(ids)), ids))}
+    each = np.arange(len(ids), dtype=np.int32)
+    known: dict[Path, tuple[TableData, _Reached]] = {(): (rows, (each, ids))}
 
     @functools.cache
     def inverted(inverse: Inverse, count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -105,13 +123,16 @@ def _walker(storage: Storage, rows: TableData, ids: Ids, keys: _Keys) -> Callabl
         if isinstance(step, Follow):
             at, target = keys[step.column, step.slot][at], step.column.slots[step.slot]
             assert isinstance(target, Table)
-            return storage.rows(target), (own[at >= 0], at[at >= 0])
+            if at.min(initial=0) < 0:
+                own, at = own[at >= 0], at[at >= 0]
+            return storage.rows(target), (own, at)
         if isinstance(step, Inverse):
             starts, entries = inverted(step, source.count)
             counts = starts[at + 1] - starts[at]
+            _check_size(int(counts.sum()))
             ends = np.cumsum(counts)
-            each = np.repeat(starts[at] + counts - ends, counts) + np.arange(counts.sum())
-            return storage.rows(step.table), (np.repeat(own, counts), entries[each])
+            found = np.repeat(starts[at] + counts - ends, counts) + np.arange(counts.sum())
+            return storage.rows(step.table), (np.repeat(own, counts), entries[found])
         cells = target_of(storage, source, step)
         assert source.grid is not None
         assert cells.grid is not None

@@ -35,7 +35,7 @@ class SizeClassCache(Generic[_T]):
         self._kept: dict[Hashable, _T] = {}
         self._tables: list[TableData] = []
         self._rigid: set[TableData] = set()  # a binding is for their present rows alone
-        self._swept: set[TableData] = set()
+        self._launched: set[TableData] = set()
         self._keys: list[ColumnData] = []  # whose checks are dropped while they are all set
         self._by_blocks = context.device.lanes > 1 and not has_subsets
         self._sparse = Premises(self._storage, [], by_blocks=False)
@@ -68,7 +68,7 @@ class SizeClassCache(Generic[_T]):
         storage, each = self._storage, [staged.effects for staged in every]
         self._tables = list({storage.rows(t): None for effects in each for t in effects.tables})
         self._sparse = Premises(storage, [x.program for x in every], by_blocks=self._by_blocks)
-        self._swept = {storage.rows(staged.program.table) for staged in every}
+        self._launched = {storage.rows(staged.program.table) for staged in every}
         accesses = [a for effects in each for a in effects.accesses]
         self._rigid = {  # an accumulator has its table's size
             storage.rows(a.target.table)
@@ -78,8 +78,9 @@ class SizeClassCache(Generic[_T]):
         # Whether an empty grid is an error depends on whether there are rows to run.
         if not self._is_elastic or any(rows.is_empty_grid for rows in self._tables):
             self._rigid = set(self._tables)
-        for staged in every:  # a colouring is of the present rows
-            self._rigid.update(map(storage.rows, staged.effects.tables * staged.program.is_sweep))
+        for staged in every:
+            if staged.program.is_sweep:  # a colouring is of the present rows
+                self._rigid.update(map(storage.rows, staged.effects.tables))
         self._coloured_by = [key for staged in every for key in keys_followed(storage, staged)]
         used = [column for effects in each for column in effects.required]
         used += [key for effects in each for inverse in effects.inverses for key, _ in inverse.keys]
@@ -87,7 +88,9 @@ class SizeClassCache(Generic[_T]):
 
     def _premises(self) -> Hashable:
         sizes = [
-            rows.generation if rows in self._rigid else rows in self._swept and nominal(rows.count)
+            rows.generation
+            if rows in self._rigid
+            else rows in self._launched and nominal(rows.count)
             for rows in self._tables
             if rows.is_output
         ]

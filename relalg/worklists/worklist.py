@@ -72,6 +72,11 @@ class Worklist(Set[_R]):
                 + at.quote()
             )
         trace.use(rounds)
+        if not trace.may_emit:  # a sweep, whose colours leave no room for a reduction into rows
+            raise StagingError(
+                f"a sweep cannot add to {rounds.name}\n{at.quote()}\n"
+                "Mark the row in a field, and add it from a kernel"
+            )
         args = key.followed(), const(Scalar.I32, UNLISTED)
         trace.emit(ir.StoreField(rounds.next_marks, 0, "or", args=args, position=at))
         true = const(Scalar.BOOL, True)

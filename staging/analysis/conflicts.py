@@ -9,9 +9,10 @@ from relalg.staging.analysis.effects import Effects
 from relalg.staging.analysis.stencils import Follow, Path
 from relalg.staging.ir.types import Column, Inverse, Table
 
-_STORES = ir.StoreField, ir.StoreFieldAt
+LOOPS = ir.Loop, ir.ForEach, ir.Spread
+STORES = ir.StoreField, ir.StoreFieldAt
 _INDEXED = ir.LoadFieldAt, ir.StoreFieldAt
-_ACCESSES = ir.LoadField, ir.LoadFieldAt, *_STORES
+_ACCESSES = ir.LoadField, ir.LoadFieldAt, *STORES
 
 
 class Conflict(NamedTuple):
@@ -53,9 +54,9 @@ def aliased(program: ir.Program) -> set[Column]:
 
     def visit(block: ir.Block) -> None:
         for node in block:
-            if isinstance(node, ir.Loop | ir.ForEach):  # a later turn follows all its stores
-                stored.update(x.column for x in ir.walk(node.blocks[0]) if isinstance(x, _STORES))
-            if isinstance(node, _STORES):
+            if isinstance(node, LOOPS):  # a later turn follows all its stores
+                stored.update(x.column for x in ir.walk(node.blocks[0]) if isinstance(x, STORES))
+            if isinstance(node, STORES):
                 stored.add(node.column)
             if isinstance(node, _INDEXED):
                 indexed.add(node.column)

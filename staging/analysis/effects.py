@@ -246,7 +246,8 @@ def check_sweep(name: str, effects: Effects) -> None:
                 raise EffectError(
                     f"the sweep {name} writes {column}, and reaches it on a row that is known only "
                     f"when it runs\n{access.position.quote()}      {access}\n"
-                    "Its order follows from the keys, so store that row in a key first, in a kernel"
+                    "Its order follows from the keys. In a kernel before it, store that row in a "
+                    "key, or copy the field to read it there"
                 )
     of_globals = tuple(a for a in effects.accesses if isinstance(a.target, Register))
     check_races(name, replace(effects, accesses=of_globals))

@@ -215,7 +215,7 @@ class Trace:
         """Have a structure kept current for each launch. The race check sees `counts_as`."""
         if self.auxiliaries is None:
             raise StagingError(
-                f"{auxiliary.name} works only in a kernel, and not in a sweep, a join, an "
+                f"{auxiliary.name} works only in a kernel or a sweep, and not in a join, an "
                 f"operation, a filter, a scalar step or the function of an index\n{here().quote()}"
             )
         self.auxiliaries.setdefault(auxiliary, []).extend(counts_as)

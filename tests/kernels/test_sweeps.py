@@ -444,16 +444,23 @@ def test_it_runs_over_the_present_round_of_a_worklist(device):
         front.advance()
 
 
+def test_too_many_accesses_are_refused_before_they_fill_memory():
+    @sweep
+    def spread(link: Row[Links]) -> None:
+        link.y = sum(other.y for other in link.tail.out)
+
+    store = Store("python")
+    _, links = web(store, 1, 50_000)
+    with pytest.raises(DataError, match="2,500,000,000 accesses"):
+        spread(links)
+
+
 def test_what_only_kernels_may_use_is_refused_by_name():
     store = Store()
-    knots, links = web(store)
+    _, links = web(store)
     front = Worklist(links)
-
-    def loops(link):
-        link.tail.x = sum(knot.x for knot in knots)
-
-    for body in loops, lambda link: front.add(link), lambda _: emit(Links):
-        with pytest.raises(StagingError, match=r"sweep|join or a kernel"):
+    for body in lambda link: front.add(link), lambda _: emit(Links):
+        with pytest.raises(StagingError, match=r"a sweep cannot add to the worklist front|emit works only"):
             sweep(body)(links)
     with pytest.raises(StagingError, match="front changes from round to round"):
         Graph(store).call(mix, front)

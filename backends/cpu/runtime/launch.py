@@ -72,7 +72,7 @@ class BoundTask:
 
     def __init__(self, task: Task, compiled: Compiled, data: Data, plan: ScatterPlan) -> None:
         self.task, self.plan, self._data = task, plan, data
-        self._lowered, self._library = lowered, _ = compiled
+        self.lowered, self._library = lowered, _ = compiled
         self._rows, parts = data.rows(task.program.table), plan.division.parts
         self._kept: list[object] = []  # what the argument words hold only the address of
         self._scratch: dict[Any, Buffer] = {
@@ -155,8 +155,8 @@ class BoundTask:
         self, numbers: tuple[Any, ...] | None = None, swapped: Mapping[Buffer, Buffer] | None = None
     ) -> NDArray[np.uint64]:
         """New argument words. With `swapped`, each of its buffers is replaced by another."""
-        words = np.zeros(len(self.task.program.parameters) + len(self._lowered.needs), np.uint64)
-        for i, need in enumerate(self._lowered.needs, len(self.task.program.parameters)):
+        words = np.zeros(len(self.task.program.parameters) + len(self.lowered.needs), np.uint64)
+        for i, need in enumerate(self.lowered.needs, len(self.task.program.parameters)):
             word = self._word(*need)
             if isinstance(word, Buffer):
                 self._kept.append(word := (swapped or {}).get(word, word))
@@ -181,9 +181,9 @@ class BoundTask:
             [[self.call(words, part) for part in parts] for parts in phase]
             for phase in self.plan.phases
         ]
-        if self._records or self._lowered.partials_size:
+        if self._records or self.lowered.partials_size:
             blocks = sum(int(np.ptp(window)) for window in self.plan.windows.values())
-            blocks += self._lowered.partials_size // MERGED_BYTES
+            blocks += self.lowered.partials_size // MERGED_BYTES
             parts = max(1, min(max(map(len, phases)), blocks // MERGE_GRAIN))
             merge, address = self._library["merge"], words.ctypes.data
             phases.append([[Call(merge, address, part, parts)] for part in range(parts)])
@@ -200,7 +200,7 @@ class BoundTask:
         return [(int(ids[i]), found[i][1], found[i][2]) for i in np.argsort(ids, kind="stable")]
 
     def failure(self) -> Exception | None:
-        diagnostics, program = self._lowered.diagnostics, self.task.program
+        diagnostics, program = self.lowered.diagnostics, self.task.program
         each = self._scratch[Word.FAILURES].data.reshape(-1, diagnostics.size)
         found = self._by_row([lane for record in each for lane in diagnostics.read(record, most=1)])
         return failure(program.name, program.kind, program.table, *found[0]) if found else None
@@ -208,7 +208,7 @@ class BoundTask:
     def print(self) -> None:
         log = self._scratch[Word.LOG]
         wanted = int(log.data[:8].view(np.int64)[0])
-        lines = self._by_row(list(self._lowered.diagnostics.read(log.data[8 : 8 + wanted])))
+        lines = self._by_row(list(self.lowered.diagnostics.read(log.data[8 : 8 + wanted])))
         log.data[: 8 + wanted] = 0
         sys.stdout.write("".join(render(site.template, shown) for _, site, shown in lines))
         if wanted > LOG_SIZE:
