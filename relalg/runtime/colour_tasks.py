@@ -36,7 +36,7 @@ _SORTS_ABOVE, _LISTS_ABOVE = 1.25, 2.5  # blocks, for each that the rows would f
 _LIST = "the rows by colour"
 
 
-def store_by_colour(storage: Storage, staged: Staged, ids: Ids | None) -> None:
+def store_by_colour(storage: Storage, staged: Staged) -> None:
     """Sort a table by colour, if that pays. The sort is stable, so the rows of an earlier sweep's
     colours stay side by side within each of these."""
     rows = storage.rows(staged.program.table)
@@ -44,7 +44,7 @@ def store_by_colour(storage: Storage, staged: Staged, ids: Ids | None) -> None:
         return
     for key in keys_followed(storage, staged):
         key.is_relied_on = True
-    by_position = _by_position(rows, ids, colours_of(storage, staged, ids))
+    by_position = _by_position(rows, None, colours_of(storage, staged, None))
     count, fewest = _blocks(by_position)
     if count > _SORTS_ABOVE * fewest and (count - fewest) * _SMALL_SHARE * BLOCK > rows.capacity:
         sorts, present = rows.colour_sorts, rows.occupied()
@@ -84,7 +84,7 @@ def coloured(storage: Storage, device: Device, staged: Staged, ids: Ids | None, 
     """A sweep's task, with the tasks of its colours."""
     rows, colours = storage.rows(staged.program.table), colours_of(storage, staged, ids)
     by_position = _by_position(rows, ids, colours)
-    if device.optimises and ids is None and not (rows.grid or rows.colour_sorts):
+    if device.optimises and ids is None and not rows.grid:
         count, fewest = _blocks(by_position)
         if count > _LISTS_ABOVE * fewest and (listed := staged.derive(_listed, task.program)):
             task = dataclasses.replace(task, program=listed[0], effects=listed[1])

@@ -33,10 +33,9 @@ from relalg.typed import kinds
 Colours: TypeAlias = NDArray[np.signedinteger[Any]]
 _Reached: TypeAlias = tuple[NDArray[Any], NDArray[Any]]  # rows, and a place that each reaches
 _Keys: TypeAlias = dict[tuple[Column, int], NDArray[Any]]
-_ByProgram: TypeAlias = weakref.WeakKeyDictionary[ir.Program, dict[bytes, Colours]]
+_ByProgram: TypeAlias = weakref.WeakKeyDictionary[ir.Program, tuple[bytes, Colours]]
 
-_MOST_KEPT = 4  # colourings of one program on one table
-_known = weakref.WeakKeyDictionary[TableData, _ByProgram]()
+_known = weakref.WeakKeyDictionary[TableData, _ByProgram]()  # with the digest of their keys
 
 
 def keys_followed(storage: Storage, staged: Staged) -> list[ColumnData]:
@@ -46,25 +45,25 @@ def keys_followed(storage: Storage, staged: Staged) -> list[ColumnData]:
 
 
 def colours_of(storage: Storage, staged: Staged, ids: Ids | None) -> Colours:
-    """The colour of each of these rows. They are found again only if the keys or rows differ."""
+    """The colour of each of these rows. They are found again only if the keys or sizes differ.
+
+    A subset takes the colours of its table, so that one order in storage serves every subset.
+    """
     rows, conflicts = storage.rows(staged.program.table), conflicts_of(staged.effects)
     keys = {key: _loaded(storage, *key) for key in keys_of(conflicts)}
-    shapes = [storage.rows(table).shape for table in staged.effects.tables]
-    digest = hashlib.sha256(repr((shapes, ids is None)).encode())
-    for array in (*keys.values(), *(() if ids is None else (ids,))):
-        digest.update(np.ascontiguousarray(array).data)
-    known = _known.setdefault(rows, weakref.WeakKeyDictionary()).setdefault(staged.program, {})
-    if digest.digest() not in known:
+    hasher = hashlib.sha256(repr([storage.rows(x).shape for x in staged.effects.tables]).encode())
+    for array in keys.values():
+        hasher.update(array.data)
+    digest = hasher.digest()
+    known = _known.setdefault(rows, weakref.WeakKeyDictionary())
+    last, colours = known.get(staged.program, (None, None))
+    if colours is None or last != digest:
         if rows.grid and rows.count and _are_offsets(conflicts, rows.table):
             colours = _of_tiles(storage, rows, conflicts)
-            colours = colours if ids is None else colours[ids]
         else:
-            members = np.arange(rows.count) if ids is None else ids
-            colours = _greedy(len(members), conflicts, _walker(storage, rows, members, keys))
-        for old in list(known)[: 1 - _MOST_KEPT]:
-            del known[old]
-        known[digest.digest()] = colours
-    return known[digest.digest()]
+            colours = _greedy(rows.count, conflicts, _walker(storage, rows, keys))
+        known[staged.program] = digest, colours
+    return colours if ids is None else colours[ids]
 
 
 def _loaded(storage: Storage, column: Column, slot: int) -> NDArray[Any]:
@@ -108,10 +107,10 @@ def _check_size(accesses: int) -> None:
         )
 
 
-def _walker(storage: Storage, rows: TableData, ids: Ids, keys: _Keys) -> Callable[[Path], _Reached]:
-    """A function that pairs each index into `ids` with the ids at the end of a path."""
-    each = np.arange(len(ids), dtype=np.int32)
-    known: dict[Path, tuple[TableData, _Reached]] = {(): (rows, (each, ids))}
+def _walker(storage: Storage, rows: TableData, keys: _Keys) -> Callable[[Path], _Reached]:
+    """A function that pairs each row's id with the ids at the end of a path."""
+    ids = np.arange(rows.count)
+    known: dict[Path, tuple[TableData, _Reached]] = {(): (rows, (ids.astype(np.int32), ids))}
 
     @functools.cache
     def inverted(inverse: Inverse, count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:

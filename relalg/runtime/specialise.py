@@ -82,7 +82,7 @@ def specialise(
         if is_sweep:
             own = storage.rows(program.table)
             locality.order_sources(storage, {x: keys for x, keys in links.items() if x[0] is own})
-            store_by_colour(storage, staged, ids)
+            store_by_colour(storage, staged)
             storage.stop_copying(map(storage.column, effects.changed))
         for inverse in effects.own_inverses:
             is_sparse = _pushes_under_a_branch(program, inverse)

@@ -34,6 +34,8 @@ from relalg import (
     row_id,
     sweep,
 )
+from relalg.runtime import colour_tasks
+from relalg.typed.schemas import table_of
 
 
 class Knots(Relation):
@@ -283,17 +285,38 @@ def test_rows_are_stored_by_colour_and_a_checkpoint_keeps_that(device, tmp_path)
     assert "Links: by colour" in relax.explain(resumed.all(Links))
 
 
-def test_sweeps_that_want_different_orders_come_to_rest():
-    store = cpu_store()
+def test_subsets_share_the_order_of_their_table():
+    store, rng = cpu_store(), np.random.default_rng(0)
     _, links = web(store, 40, 600)
-    graph = Graph(store)
-    parts = [links.where(np.random.default_rng(seed).random(600) < 0.6) for seed in range(12)]
-    want = mixed(store, np.concatenate([mix.order(part) for part in parts]))
-    for part in parts:
-        graph.call(mix, part)
+    check(store, links)
+    rows = store._context.storage.rows(table_of(Links))
+    orders = rows.orders
+    for _ in range(12):
+        check(store, links.where(rng.random(600) < 0.6))
+    check(store, links)
+    assert rows.orders == orders
+
+
+@pytest.mark.slow
+def test_sweeps_that_want_different_orders_come_to_rest():
+    def along(key):
+        @sweep
+        def push(link: Row[Links]) -> None:
+            key[link].x = (3 * key[link].x + row_id(link)) % 1009
+
+        return push
+
+    store, rng = cpu_store(), np.random.default_rng(0)
+    (_, links), graph = web(store, 40, 600), Graph(store)
+    x = store[Knots.x].copy()
+    for key in [Field(Links, Row[Knots]) for _ in range(4)]:
+        store[key] = knots = rng.integers(0, 40, 600)
+        graph.call(push := along(key), links)
+        for i in push.order(links):
+            x[knots[i]] = (3 * x[knots[i]] + i) % 1009
     graph.run()
-    assert store[Knots.x].tolist() == want
-    assert "other sweeps have chosen its order" in mix.explain(parts[0])
+    assert (store[Knots.x] == x).all()
+    assert store._context.storage.rows(table_of(Links)).colour_sorts == colour_tasks._MOST_SORTS
 
 
 def test_a_query_sees_what_the_sweep_wrote_to_its_rows(device):
@@ -460,7 +483,9 @@ def test_what_only_kernels_may_use_is_refused_by_name():
     _, links = web(store)
     front = Worklist(links)
     for body in lambda link: front.add(link), lambda _: emit(Links):
-        with pytest.raises(StagingError, match=r"a sweep cannot add to the worklist front|emit works only"):
+        with pytest.raises(
+            StagingError, match=r"a sweep cannot add to the worklist front|emit works only"
+        ):
             sweep(body)(links)
     with pytest.raises(StagingError, match="front changes from round to round"):
         Graph(store).call(mix, front)
