@@ -1,6 +1,6 @@
 """Writes the C data for joins, as runtime/joins.h declares it.
 
-In Python a join compiles the sweep that suits its data at each call. A library has a few strategies
+In Python a join compiles the nest that suits its data at each call. A library has a few strategies
 to choose from, the last of which suits any data.
 """
 
@@ -15,11 +15,11 @@ from relalg.export._indexes import ExportedIndex, log_record, side_of, side_reco
 from relalg.export._initialisers import NONE, listed, named, pointer, record
 from relalg.export._spelling import literal
 from relalg.export._tasks import Tasks
-from relalg.joins import argmin, filtering, outputs, programs, sweeps, traversal
+from relalg.joins import argmin, filtering, loop_nests, outputs, programs, traversal
 from relalg.joins.join import StagedJoin
+from relalg.joins.loop_nests import LoopNest
 from relalg.joins.outputs import OutputTable
 from relalg.joins.payload import Payload
-from relalg.joins.sweeps import Sweep
 from relalg.primitives import scan
 from relalg.primitives.arrays import twin
 from relalg.primitives.workspace import Workspace
@@ -96,21 +96,19 @@ class _Join:
         self._space.share(twin(column, role), state.space.places(column))
         return twin(column, role)
 
-    def _sweep(self, name: str, role: int, *rest: Any, filters: bool = False) -> str:
+    def _nest(self, name: str, role: int, *rest: Any, filters: bool = False) -> str:
         body, sides = self._body, self._sides
-        sweep = Sweep(name, sides[role], sides[1 - role], self._is_self, "planes", *rest)
-        program = (programs.find if self._is_listed else programs.act_at_once)(body, sweep)
+        nest = LoopNest(name, sides[role], sides[1 - role], self._is_self, "planes", *rest)
+        program = (programs.find if self._is_listed else programs.act_at_once)(body, nest)
         task = self._tasks.routine(self._space, program)
-        payload, query_payload = map(
-            self._payload, (sweep.payload(body), sweep.query_payload(body))
-        )
+        payload, query_payload = map(self._payload, (nest.payload(body), nest.query_payload(body)))
         found = {"task": task, "payload": payload, "query_payload": query_payload}
-        if filters and filtering.may_pay(body, sweep):
+        if filters and filtering.may_pay(body, nest):
             routine = functools.partial(self._tasks.routine, self._space)
             found["filter"] = pointer(
                 "filter_info",
-                probe=routine(filtering.probe(body, sweep)),
-                task=routine(filtering.act_on_hits(body, sweep)),
+                probe=routine(filtering.probe(body, nest)),
+                task=routine(filtering.act_on_hits(body, nest)),
                 gain=self._tasks.counter(self._space, filtering.GAIN),
                 least_queries=self._space.context.device.tuning.crowded_queries,
             )
@@ -128,8 +126,8 @@ class _Join:
 
     def _strategies(self) -> Iterator[str]:
         if not self._states:
-            is_tiled = self._scan is sweeps.tile_of_entries
-            yield named(sweep=self._sweep("a scan", self._role, self._scan), is_tiled=is_tiled)
+            is_tiled = self._scan is loop_nests.tile_of_entries
+            yield named(nest=self._nest("a scan", self._role, self._scan), is_tiled=is_tiled)
             return
         query, target = self._states[self._role], self._states[1 - self._role]
         self._share(query, query.staged.described, _OURS)
@@ -151,8 +149,8 @@ class _Join:
         order = self._share(query, trees.LEAVES, _OURS) if is_ordered else None
         rest = walk, self._share(target, trees.LEAVES, _THEIRS), ours, order, is_half
         held = self._share(target, tree.described, _THEIRS)
-        sweep = self._sweep("an index", self._role, *rest, False, held)
-        return named(sweep=sweep, order="IN_QUERY_ORDER" if is_ordered else "AS_MEMBERS")
+        nest = self._nest("an index", self._role, *rest, False, held)
+        return named(nest=nest, order="IN_QUERY_ORDER" if is_ordered else "AS_MEMBERS")
 
     def _through_grid(
         self, query: ExportedIndex, target: ExportedIndex, ours: CellCover, grid: CellCover
@@ -171,7 +169,7 @@ class _Join:
             order = self._share(target, entries, _OURS) if is_ordered else None
             rest = walk, self._share(target, entries, _THEIRS), staged, order, is_half
             return named(
-                sweep=self._sweep("an index", self._role, *rest, filters=is_packed),
+                nest=self._nest("an index", self._role, *rest, filters=is_packed),
                 order="IN_TARGET_ORDER" if is_ordered else "AS_MEMBERS",
                 plan=target.plans[plan],
                 is_packed=is_packed,
@@ -192,15 +190,15 @@ class _Join:
                 yield strategy(plan)
 
     def _escapes(self, role: int) -> str:
-        """Write the sweep in which the other side's rows visit those that this side's index cannot
+        """Write the nest in which the other side's rows visit those that this side's index cannot
         hold."""
         if not self._states or not self._states[role].can_escape:
             return record(0)
         if role == self._role:
             escaped = self._share(self._states[role], ESCAPED, _OURS)
-            return self._sweep("the query's escapes", 1 - role, sweeps.every_entry, escaped)
+            return self._nest("the query's escapes", 1 - role, loop_nests.every_entry, escaped)
         escaped, query = self._share(self._states[role], ESCAPED, _THEIRS), self._states[1 - role]
-        return self._sweep("escapes", 1 - role, sweeps.every_entry, escaped, query.staged)
+        return self._nest("escapes", 1 - role, loop_nests.every_entry, escaped, query.staged)
 
     def _list(self) -> dict[str, object]:
         tasks, body, space = self._tasks, self._body, self._space

@@ -10,10 +10,10 @@ from relalg.backends.commands import Task
 from relalg.backends.device import SlowPath
 from relalg.joins import filtering
 from relalg.joins.body import JoinBody
+from relalg.joins.loop_nests import later_entries
 from relalg.joins.pairs import acts_either_way, reduces_either_way
 from relalg.joins.session import Session
-from relalg.joins.sweeps import later_entries
-from relalg.joins.traversal import SweepLaunch
+from relalg.joins.traversal import NestLaunch
 from relalg.kernels.explain import check_code, laid_out, order_of, slow_lines
 from relalg.runtime.launch import positions
 from relalg.spatial import history, ordering
@@ -90,54 +90,54 @@ def _as_shared(access: Access) -> str:
     return f"{access.target}: {dataclasses.replace(access, own=True)}"
 
 
-def _indexes(states: Sequence[IndexState], launches: Sequence[SweepLaunch]) -> Iterator[str]:
+def _indexes(states: Sequence[IndexState], launches: Sequence[NestLaunch]) -> Iterator[str]:
     if not states:
         yield "none"
     for role, state in enumerate(states):
-        is_built = any(x.sweep.name == "an index" and x.sweep.other.role == role for x in launches)
+        is_built = any(x.nest.name == "an index" and x.nest.other.role == role for x in launches)
         yield f"{_SIDES[role]}: {state.staged.name}, {state.summary() if is_built else 'not built'}"
 
 
-def _search(session: Session, launches: Sequence[SweepLaunch]) -> Iterator[str]:
+def _search(session: Session, launches: Sequence[NestLaunch]) -> Iterator[str]:
     if not launches:
         yield "none, since no pair can meet"
-    for sweep, _, _ in launches:
-        own, other = (_SIDES[side.role] for side in (sweep.query, sweep.other))
-        if sweep.name == "a scan":
+    for nest, _, _ in launches:
+        own, other = (_SIDES[side.role] for side in (nest.query, nest.other))
+        if nest.name == "a scan":
             rows = (
-                "the rows from its own on" if sweep.walk is later_entries else f"every {other} row"
+                "the rows from its own on" if nest.walk is later_entries else f"every {other} row"
             )
-            yield f"each {own} row meets {rows}" + ", a tile at a time" * sweep.is_tiled
-        elif sweep.name == "an index":
-            order = ", in an index's order" * (sweep.order is not None)
-            half = "; each pair is met from one end" * sweep.is_half
-            half += "; each pair is met from both ends" * sweep.is_mutual
+            yield f"each {own} row meets {rows}" + ", a tile at a time" * nest.is_tiled
+        elif nest.name == "an index":
+            order = ", in an index's order" * (nest.order is not None)
+            half = "; each pair is met from one end" * nest.is_half
+            half += "; each pair is met from both ends" * nest.is_mutual
             yield f"the {own} rows search the {other} index{order}{half}"
         else:
             yield f"the {own} rows meet each {other} row that its index cannot hold"
 
 
-def _pairs(body: JoinBody, launches: Sequence[SweepLaunch], is_filtered: bool) -> Iterator[str]:
+def _pairs(body: JoinBody, launches: Sequence[NestLaunch], is_filtered: bool) -> Iterator[str]:
     if body.is_listed:
         yield "listed and sorted, and then run"
         return
     if is_filtered:
         yield "filtered by the body's tests, which few pass, and run a full vector at a time"
         return
-    for sweep, _, _ in launches[:1]:
+    for nest, _, _ in launches[:1]:
         yield "run as they are found"
-        changed = {0, 1} if body.changed_roles and sweep.is_half else body.changed_roles
-        if sweep.query.role in changed:
+        changed = {0, 1} if body.changed_roles and nest.is_half else body.changed_roles
+        if nest.query.role in changed:
             yield "what a searching row gets is held in registers"
-        if sweep.other.role in changed and not sweep.is_mutual:
-            how = "summed over neighbouring searches" if sweep.form == "planes" else "scattered"
+        if nest.other.role in changed and not nest.is_mutual:
+            how = "summed over neighbouring searches" if nest.form == "planes" else "scattered"
             yield f"what a found row gets is {how}"
         if body.argmins:
-            yield f"argmins take {'one search' if sweep.holds_argmins(body) else 'two searches'}"
+            yield f"argmins take {'one search' if nest.holds_argmins(body) else 'two searches'}"
 
 
 def _slow_paths(
-    session: Session, states: Sequence[IndexState], launches: Sequence[SweepLaunch]
+    session: Session, states: Sequence[IndexState], launches: Sequence[NestLaunch]
 ) -> Iterator[SlowPath]:
     body, (left, right) = session.body, (members.count for members in session.members)
     pairs = left * (left + 1) // 2 if session.is_self else left * right
@@ -152,13 +152,13 @@ def _slow_paths(
         yield SlowPath(site.position, f"{site.verb} gives its rows in order, {_LISTED}")
     for node in [x for x in body.nodes if isinstance(x, ir.Print) and not body.sites][:1]:
         yield SlowPath(node.position, f"print gives its lines in order, {_LISTED}")
-    for sweep, _, _ in launches[:1]:
-        if sweep.is_half and not _is_symmetric(session):
+    for nest, _, _ in launches[:1]:
+        if nest.is_half and not _is_symmetric(session):
             yield SlowPath(NOWHERE, _ASYMMETRIC)
-        elif session.is_self and states and not (sweep.is_half or sweep.is_mutual):
+        elif session.is_self and states and not (nest.is_half or nest.is_mutual):
             yield SlowPath(NOWHERE, _NOT_MIRRORED)
-        if not body.is_listed and not sweep.holds_argmins(body):
-            cause = "meets several tiles" if sweep.is_tiled else "is found by other rows' searches"
+        if not body.is_listed and not nest.holds_argmins(body):
+            cause = "meets several tiles" if nest.is_tiled else "is found by other rows' searches"
             for wins in [x for x in body.nodes if isinstance(x, Wins)][:1]:
                 yield SlowPath(wins.position, f"an argmin's row {cause}, {_TWICE}")
 

@@ -1,6 +1,6 @@
 """Runs a join's body only on the pairs that pass its own tests, where that pays.
 
-A sweep computes the whole body for every candidate, in lanes that are mostly off. A filtered sweep
+A nest computes the whole body for every candidate, in lanes that are mostly off. A filtered nest
 computes just the tests, and the CPU then packs the hits into full vectors, for which it must gather
 and scatter. Which costs less depends on the data, so a sample of the queries is tried at each call.
 """
@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from relalg.backends.memory import BLOCK
 from relalg.joins.body import JoinBody
+from relalg.joins.loop_nests import LoopNest
 from relalg.joins.pairs import (
     Compete,
     PairCode,
@@ -20,7 +21,6 @@ from relalg.joins.pairs import (
     reduces_either_way,
 )
 from relalg.joins.sums import Rows
-from relalg.joins.sweeps import Sweep
 from relalg.primitives.arrays import new_counter
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder, Expr
@@ -31,44 +31,44 @@ SAMPLE_BITS = 9  # a sample has about two to this power of queries
 
 # In cycles for 16 pairs. Memory is gathered and scattered 16 bytes at a time.
 _QUEUE, _GATHER, _SCATTER, _CHUNK = 5, 45, 75, 16
-_SHARED = 15  # a sweep that does not filter scatters once for about this many vectors
+_SHARED = 15  # a loop nest that does not filter scatters once for about this many vectors
 _SLOW = dict.fromkeys(("sqrt", "div", "floordiv", "mod"), 8)
 _SLOW |= dict.fromkeys(("exp", "log", "pow", "sin", "cos", "tan", "atan2", "acos", "asin"), 20)
 
 
-def may_pay(body: JoinBody, sweep: Sweep) -> bool:
+def may_pay(body: JoinBody, nest: LoopNest) -> bool:
     is_plain = not (body.is_listed or body.argmins)
     has_tests = any(isinstance(node, ir.If) for node in body.nodes)
-    return is_plain and has_tests and sweep.name == "an index" and sweep.form == "planes"
+    return is_plain and has_tests and nest.name == "an index" and nest.form == "planes"
 
 
 def sample_shift(queries: int) -> int:
     return max(queries.bit_length() - SAMPLE_BITS - 1, 0)
 
 
-def probe(body: JoinBody, sweep: Sweep) -> ir.Program:
+def probe(body: JoinBody, nest: LoopNest) -> ir.Program:
     """Build the program that sums in `GAIN` what a filter would save on a sample of the queries.
 
     Its arguments are the join's, then the `sample_shift`, then the walk's.
     """
-    c, sides = Builder(), (sweep.query, sweep.other)
+    c, sides = Builder(), (nest.query, nest.other)
     given, shift = body.declare(c), c.parameter(name="sample")
-    per_query, per_candidate, per_hit = _gains(body, sweep)
+    per_query, per_candidate, per_hit = _gains(body, nest)
     with c.when((c.item & (((1 << shift) - 1) * BLOCK)).eq(0)):
         c.total(GAIN, 0, "add", per_query)
-        either_way = sweep.is_half and acts_either_way(body, sides)
-        with sweep.pairs(c, body, given, either_way=either_way) as pair:
+        either_way = nest.is_half and acts_either_way(body, sides)
+        with nest.pairs(c, body, given, either_way=either_way) as pair:
             gain = c.value(per_candidate, Scalar.F32)
             c.total(GAIN, 0, "add", acts(pair).pick(gain + per_hit, gain))
     return c.program(f"{body.name}: sample")
 
 
-def act_on_hits(body: JoinBody, sweep: Sweep) -> ir.Program:
-    """Build a filtered sweep. Its arguments are those of `programs.act_at_once`."""
-    c, sides = Builder(), (sweep.query, sweep.other)
+def act_on_hits(body: JoinBody, nest: LoopNest) -> ir.Program:
+    """Build a filtered loop nest. Its arguments are those of `programs.act_at_once`."""
+    c, sides = Builder(), (nest.query, nest.other)
     given, _ = body.declare(c), c.parameter(name="phase")
-    either_way = sweep.is_half and acts_either_way(body, sides)
-    with sweep.pairs(c, body, given, either_way=either_way) as pair:
+    either_way = nest.is_half and acts_either_way(body, sides)
+    with nest.pairs(c, body, given, either_way=either_way) as pair:
         ids = list(pair.ids)
         places = [
             Expr(c, pair.values[row]).to(Scalar.I32) if side.is_moved else row_id
@@ -88,14 +88,14 @@ def act_on_hits(body: JoinBody, sweep: Sweep) -> ir.Program:
     return c.program(body.name)
 
 
-def _gains(body: JoinBody, sweep: Sweep) -> tuple[float, float, float]:
+def _gains(body: JoinBody, nest: LoopNest) -> tuple[float, float, float]:
     """What a filter saves for each query, each candidate and each hit."""
-    whole, test = _work(body.staged.program.body), _work(guard_of(body, (sweep.query, sweep.other)))
+    whole, test = _work(body.staged.program.body), _work(guard_of(body, (nest.query, nest.other)))
     stores = [node for node in body.nodes if isinstance(node, ir.StoreField)]
     loads = [node for node in body.nodes if isinstance(node, ir.LoadField)]
-    found = body.rows[sweep.other.role]
-    shared = _chunks(x for x in stores if sweep.is_half or x.args[0] is found)
-    spared = _SCATTER * shared / (2 if sweep.is_half else 1)
+    found = body.rows[nest.other.role]
+    shared = _chunks(x for x in stores if nest.is_half or x.args[0] is found)
+    spared = _SCATTER * shared / (2 if nest.is_half else 1)
     rest = max(whole - test, 0) + len(stores)
     hit = whole + _GATHER * _chunks(loads) + _SCATTER * _chunks(stores)
     return (rest + spared) / 2, (rest + spared / _SHARED - _QUEUE) / BLOCK, -hit / BLOCK

@@ -30,7 +30,7 @@ class Phase(IntEnum):
 
     COUNT = 0  # the rows that each pair emits, and each argmin's least value
     TIE = 1  # which of the pairs with that least value wins
-    FINAL = 2  # after sweeps that act at once, this is a pass over the winners alone
+    FINAL = 2  # after loop nests that act at once, this is a pass over the winners alone
 
 
 class PairCode(NamedTuple):
@@ -201,9 +201,9 @@ def _opens_argmin(node: ir.Node) -> bool:
 
 
 class Compete(Act):
-    """Inlines the body into a sweep. Its argmins only find their winners, for `Win`.
+    """Inlines the body into a loop nest. Its argmins only find their winners, for `Win`.
 
-    With no `phase`, every argmin is on the query's row, and one sweep settles it in variables.
+    With no `phase`, every argmin is on the query's row, and one loop nest settles it in variables.
     """
 
     _last = Phase.TIE

@@ -1,6 +1,6 @@
 """Builds the IR programs that find a join's pairs and run its body on them.
 
-A join that only reduces, or takes argmins, does that during its sweeps. Any other first finds the
+A join that only reduces, or takes argmins, does that during its nests. Any other first finds the
 pairs on which its body does something, sorts them, and runs the body for each. For a merge, the
 table's old rows are sorted in among the pairs, each just before the pair that it belongs to.
 """
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from relalg.joins import argmin, rules
 from relalg.joins.body import JoinBody, Output
 from relalg.joins.emit import ManyRows, NextRows, OneRow
+from relalg.joins.loop_nests import LoopNest
 from relalg.joins.pairs import (
     Act,
     Compete,
@@ -25,7 +26,6 @@ from relalg.joins.pairs import (
 )
 from relalg.joins.payload import AHEAD, prefetch
 from relalg.joins.sums import Rows
-from relalg.joins.sweeps import Sweep
 from relalg.primitives import sorting
 from relalg.primitives.arrays import new_counter
 from relalg.spatial import log
@@ -48,39 +48,39 @@ def has_phases(body: JoinBody) -> bool:
     return bool(body.argmins) or not all(output.is_single for output in body.outputs)
 
 
-def find(body: JoinBody, sweep: Sweep) -> ir.Program:
+def find(body: JoinBody, nest: LoopNest) -> ir.Program:
     """Build the program that appends to the log each pair on which the body has an effect.
 
     Its arguments are the join's, then the log's, then the walk's.
     """
     c = Builder()
     given, append = body.declare(c), log.appender(c, width(body))
-    either_way = sweep.is_half and acts_either_way(body, (sweep.query, sweep.other))
-    with sweep.pairs(c, body, given, either_way=either_way) as pair, c.when(acts(pair)):
+    either_way = nest.is_half and acts_either_way(body, (nest.query, nest.other))
+    with nest.pairs(c, body, given, either_way=either_way) as pair, c.when(acts(pair)):
         a, b = pair.ids
         append(*((a.min(b), a.max(b)) if either_way else (a, b)), *[FOUND] * (width(body) - 2))
     return c.program(f"{body.name}: search")
 
 
-def act_at_once(body: JoinBody, sweep: Sweep) -> ir.Program:
-    """Build the program that runs the body during a sweep, with no list of pairs.
+def act_at_once(body: JoinBody, nest: LoopNest) -> ir.Program:
+    """Build the program that runs the body during a loop nest, with no list of pairs.
 
     Its arguments are the join's, then the phase, then the walk's.
     """
     c = Builder()
     given, phase = body.declare(c), c.parameter(name="phase")
-    either_way = sweep.is_half and reduces_either_way(body)
-    is_phased = bool(body.argmins) and not sweep.holds_argmins(body)
+    either_way = nest.is_half and reduces_either_way(body)
+    is_phased = bool(body.argmins) and not nest.holds_argmins(body)
     with (
         c.when(phase.eq(Phase.TIE)) if body.argmins and not is_phased else contextlib.nullcontext(),
-        sweep.pairs(c, body, given, either_way=either_way) as pair,
+        nest.pairs(c, body, given, either_way=either_way) as pair,
     ):
         Compete(pair, phase if is_phased else None).block(body.staged.program.body)
     return c.program(body.name)
 
 
 def act_on_winners(body: JoinBody, sides: Sequence[Side], column: Column) -> ir.Program:
-    """Build the program that runs an argmin's block wherever the sweeps left a winner.
+    """Build the program that runs an argmin's block wherever the loop nests left a winner.
 
     Its arguments are the join's.
     """

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from relalg.joins import argmin, filtering, programs, rules
 from relalg.joins.body import JoinBody
+from relalg.joins.loop_nests import LoopNest
 from relalg.joins.outputs import OutputTable, bytes_per_pair, commit
 from relalg.joins.pairs import Phase
-from relalg.joins.sweeps import Sweep
-from relalg.joins.traversal import SweepLaunch, Traversal
+from relalg.joins.traversal import NestLaunch, Traversal
 from relalg.primitives import sorting
 from relalg.primitives.workspace import Workspace
 from relalg.runtime.context import Context
@@ -69,8 +69,8 @@ class Session:
             self._checked = parts
         return parts
 
-    def plan(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[SweepLaunch]:
-        """Check and arrange the data, bring the indexes up to date, and choose the sweeps."""
+    def plan(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[NestLaunch]:
+        """Check and arrange the data, bring the indexes up to date, and choose the loop nests."""
         body, storage = self.body, self._storage
         parts = self.checked_parts(states)
         for table in (table for part in parts for table in tables_of(part) if is_view(table)):
@@ -104,11 +104,11 @@ class Session:
         else:
             hooks.around(self._act_at_once)(passes, numbers)
 
-    def _act_at_once(self, passes: Sequence[SweepLaunch], numbers: Sequence[Any]) -> None:
+    def _act_at_once(self, passes: Sequence[NestLaunch], numbers: Sequence[Any]) -> None:
         body, space = self.body, self.space
         argmin.reset(space, body)
         if body.argmins:
-            phased = [each for each in passes if not each.sweep.holds_argmins(body)]
+            phased = [each for each in passes if not each.nest.holds_argmins(body)]
             self._traversal.run(programs.act_at_once, phased, *numbers, Phase.COUNT)
         for each in passes:
             self._traversal.run(self.maker(each, numbers), [each], *numbers, Phase.TIE)
@@ -116,9 +116,9 @@ class Session:
             space.run(self.winners_program(column), space.rows(column.table).capacity, *numbers)
 
     def maker(
-        self, launch: SweepLaunch, numbers: Sequence[Any]
-    ) -> Callable[[JoinBody, Sweep], ir.Program]:
-        """Choose what builds the program of a sweep."""
+        self, launch: NestLaunch, numbers: Sequence[Any]
+    ) -> Callable[[JoinBody, LoopNest], ir.Program]:
+        """Choose what builds the program of a loop nest."""
         if self.body.is_listed:
             return programs.find
         is_filtered = self._traversal.is_filtered(launch, numbers)
@@ -157,7 +157,7 @@ class Session:
         return reads.versions(self._storage, primary)
 
     def _list(
-        self, passes: Sequence[SweepLaunch], numbers: Sequence[Any], *, old: bool = True
+        self, passes: Sequence[NestLaunch], numbers: Sequence[Any], *, old: bool = True
     ) -> int:
         """Sort the pairs on which the body acts, with a merge's `old` rows, and count them."""
         body, space, merged = self.body, self.space, self.body.merged if old else None
@@ -185,11 +185,11 @@ class Session:
                 raise DataError(messages.REPEATED_PRIMARY_KEY.format(row=row, table=merged.table))
         return count
 
-    def _verify(self, passes: Sequence[SweepLaunch], numbers: Sequence[Any], indexes: str) -> None:
+    def _verify(self, passes: Sequence[NestLaunch], numbers: Sequence[Any], indexes: str) -> None:
         """Compare the pairs that the indexes find with a full scan's, and raise if any is
         missed."""
 
-        def pairs(passes: Sequence[SweepLaunch]) -> NDArray[np.int64]:
+        def pairs(passes: Sequence[NestLaunch]) -> NDArray[np.int64]:
             count = self._list(passes, numbers, old=False)
             left, right, *_ = self.space.read(sorting.in_order(self._width), count)
             return np.asarray(left.astype(np.int64) << 32 | right)

@@ -1,4 +1,4 @@
-"""Emits a sweep's reductions. Those into a row that the query fixes are held in variables."""
+"""Emits a loop nest's reductions. Those into a row that the query fixes are held in variables."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Chooses and runs the sweeps that visit each candidate pair of a join exactly once.
+"""Chooses and runs the loop nests that visit each candidate pair of a join exactly once.
 
 The rows of one side are the queries, and search the other side's index. Rows that an index cannot
-hold (they "escape") get a brute-force sweep of their own.
+hold (they "escape") get a brute-force loop nest of their own.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from relalg.joins import filtering, sweeps
+from relalg.joins import filtering, loop_nests
 from relalg.joins.body import JoinBody
-from relalg.joins.sweeps import Sweep
+from relalg.joins.loop_nests import LoopNest
 from relalg.primitives.arrays import Form, twin
 from relalg.primitives.workspace import Workspace
 from relalg.spatial import ordering, reads
@@ -27,15 +27,17 @@ FEW_QUERIES = 256  # too few to fill the lanes of several threads
 TILE = 2048  # entries
 
 
-class SweepLaunch(NamedTuple):
-    """A sweep, with its number of queries and the run-time arguments of its walk."""
+class NestLaunch(NamedTuple):
+    """A loop nest, with its number of queries and the run-time arguments of its walk."""
 
-    sweep: Sweep
+    nest: LoopNest
     queries: int
     numbers: Sequence[int]
 
-    def program(self, make: Callable[[JoinBody, Sweep], ir.Program], body: JoinBody) -> ir.Program:
-        return body.once((make, self.sweep), functools.partial(make, body, self.sweep))
+    def program(
+        self, make: Callable[[JoinBody, LoopNest], ir.Program], body: JoinBody
+    ) -> ir.Program:
+        return body.once((make, self.nest), functools.partial(make, body, self.nest))
 
 
 def scan_of(body: JoinBody, counts: Sequence[int], *, is_self: bool) -> tuple[int, Walk]:
@@ -44,15 +46,15 @@ def scan_of(body: JoinBody, counts: Sequence[int], *, is_self: bool) -> tuple[in
     Sums into a query cost least, and the larger side has more queries to share among threads.
     """
     if is_self:
-        return 0, sweeps.later_entries
+        return 0, loop_nests.later_entries
     small = int(counts[1] <= counts[0])
     if body.is_listed or small not in body.changed_roles:
-        return 1 - small, sweeps.every_entry
+        return 1 - small, loop_nests.every_entry
     if counts[small] < FEW_QUERIES and counts[1 - small] > TILE:
-        return small, sweeps.tile_of_entries
+        return small, loop_nests.tile_of_entries
     if body.argmin_role is not None:
-        return body.argmin_role, sweeps.every_entry
-    return 1 - small if len(body.changed_roles) > 1 else small, sweeps.every_entry
+        return body.argmin_role, loop_nests.every_entry
+    return 1 - small if len(body.changed_roles) > 1 else small, loop_nests.every_entry
 
 
 def query_role(
@@ -76,7 +78,7 @@ def query_role(
 
 
 class Traversal:
-    """Plans the sweeps of one join on two sets, and keeps their payloads up to date.
+    """Plans the loop nests of one join on two sets, and keeps their payloads up to date.
 
     A payload is a copy, in the index's order, of the fields that the body loads.
     """
@@ -90,37 +92,37 @@ class Traversal:
 
     def run(
         self,
-        make: Callable[[JoinBody, Sweep], ir.Program],
-        launches: Sequence[SweepLaunch],
+        make: Callable[[JoinBody, LoopNest], ir.Program],
+        launches: Sequence[NestLaunch],
         *numbers: Any,
     ) -> None:
-        """Run, for each launch, the program that `make` builds from its sweep."""
+        """Run, for each launch, the program that `make` builds from its loop nest."""
         for each in launches:
             self._space.run(each.program(make, self._body), each.queries, *numbers, *each.numbers)
 
-    def is_filtered(self, launch: SweepLaunch, numbers: Sequence[Any]) -> bool:
+    def is_filtered(self, launch: NestLaunch, numbers: Sequence[Any]) -> bool:
         """Whether a filter would pay on this launch, to judge by a sample of its queries."""
-        body, space, (sweep, queries, _) = self._body, self._space, launch
+        body, space, (nest, queries, _) = self._body, self._space, launch
         if queries < space.context.device.tuning.crowded_queries or not body.once(
-            (filtering.may_pay, sweep), lambda: filtering.may_pay(body, sweep)
+            (filtering.may_pay, nest), lambda: filtering.may_pay(body, nest)
         ):
             return False
         space.reset(filtering.GAIN)
         self.run(filtering.probe, [launch], *numbers, filtering.sample_shift(queries))
         return bool(space.read_counter(filtering.GAIN)[0] > 0)
 
-    def scan(self) -> list[SweepLaunch]:
+    def scan(self) -> list[NestLaunch]:
         """Plan a nested loop over all pairs."""
         role, walk = scan_of(self._body, [x.count for x in self._members], is_self=self._is_self)
         queries, count = self._members[role].count, self._members[1 - role].count
-        sweep, numbers = self._sweep("a scan", role, walk), [count]
+        nest, numbers = self._nest("a scan", role, walk), [count]
         if self._wants_both_ends:
-            sweep = dataclasses.replace(sweep, walk=sweeps.every_entry, is_mutual=True)
-        if sweep.is_tiled:
+            nest = dataclasses.replace(nest, walk=loop_nests.every_entry, is_mutual=True)
+        if nest.is_tiled:
             queries, numbers = queries * -(-count // TILE), [queries, count, TILE]
-        return self._launch(sweep, queries, numbers, count)
+        return self._launch(nest, queries, numbers, count)
 
-    def indexed(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[SweepLaunch]:
+    def indexed(self, states: Sequence[IndexState], may_build: Sequence[bool]) -> list[NestLaunch]:
         """Bring both indexes up to date, and plan the launches that search one of them."""
         if not all(members.count for members in self._members):
             return []
@@ -149,27 +151,27 @@ class Traversal:
             order, queries = self._alias(target, order, "the query's"), search.count
         entries = self._alias(target, search.entries, "the index's")
         rest = search.walk, entries, query.staged if search.is_described else None, order, is_half
-        make = functools.partial(self._sweep, by_position=target.by_position)
+        make = functools.partial(self._nest, by_position=target.by_position)
         held = search.held and self._alias(target, search.held, "the index's")
         is_mutual = is_mirrored and not is_half
-        sweep = make("an index", role, *rest, is_mutual, held, spreads=search.spreads)
-        launches = self._launch(sweep, queries, search.numbers, search.count, states)
+        nest = make("an index", role, *rest, is_mutual, held, spreads=search.spreads)
+        launches = self._launch(nest, queries, search.numbers, search.count, states)
         if count := target.escaped:
             escaped = self._alias(target, ESCAPED, "the index's")
-            sweep = make("escapes", role, sweeps.every_entry, escaped, query.staged, order)
-            launches += self._launch(sweep, queries, [count], count, states)
+            nest = make("escapes", role, loop_nests.every_entry, escaped, query.staged, order)
+            launches += self._launch(nest, queries, [count], count, states)
         if count := query.escaped:
             escaped = self._alias(query, ESCAPED, "the query's")
-            sweep = make("the query's escapes", 1 - role, sweeps.every_entry, escaped)
-            launches += self._launch(sweep, target.members.count, [count], count, states)
+            nest = make("the query's escapes", 1 - role, loop_nests.every_entry, escaped)
+            launches += self._launch(nest, target.members.count, [count], count, states)
         return launches
 
-    def follow(self, states: Sequence[IndexState], launches: Sequence[SweepLaunch]) -> bool:
+    def follow(self, states: Sequence[IndexState], launches: Sequence[NestLaunch]) -> bool:
         """Renumber the tables that these launches read in a hash's order, if that is due."""
-        sweep = next((x.sweep for x in launches if x.sweep.name == "an index"), None)
-        if sweep is None or self._body.is_listed:  # a list goes through the rows by id
+        nest = next((x.nest for x in launches if x.nest.name == "an index"), None)
+        if nest is None or self._body.is_listed:  # a list goes through the rows by id
             return False
-        roles = [sweep.other.role, *[sweep.query.role] * (sweep.order is not None)]
+        roles = [nest.other.role, *[nest.query.role] * (nest.order is not None)]
         grids = {states[role].members.rows: states[role] for role in reversed(roles)}
         moved = False
         for grid in (grid for grid in grids.values() if isinstance(grid, HashGrid)):
@@ -186,30 +188,30 @@ class Traversal:
         self._share(state, {twin(column, role): column})
         return twin(column, role)
 
-    def _sweep(
+    def _nest(
         self, name: str, role: int, *rest: Any, spreads: bool = True, by_position: bool = False
-    ) -> Sweep:
+    ) -> LoopNest:
         query, other = (self._members[x].side(by_position=by_position) for x in (role, 1 - role))
         form: Form = "planes" if spreads and self._space.context.device.spreads else "records"
-        return Sweep(name, query, other, self._is_self, form, *rest)
+        return LoopNest(name, query, other, self._is_self, form, *rest)
 
     def _launch(
         self,
-        sweep: Sweep,
+        nest: LoopNest,
         queries: int,
         numbers: Sequence[int],
         entries: int,
         sources: Sequence[IndexState] = (),
-    ) -> list[SweepLaunch]:
-        """Gather a sweep's payloads if they are stale, and return its launch unless it is empty."""
+    ) -> list[NestLaunch]:
+        """Gather a nest's payloads if they are stale, and return its launch unless it is empty."""
         if not (queries and entries):
             return []
         storage = self._space.context.storage
-        since = [sweep, storage.epoch, *(members.rows.generation for members in self._members)]
+        since = [nest, storage.epoch, *(members.rows.generation for members in self._members)]
         since += [(state, state.version) for state in sources]
         for payload, count in (
-            (sweep.payload(self._body), entries),
-            (sweep.query_payload(self._body), queries),
+            (nest.payload(self._body), entries),
+            (nest.query_payload(self._body), queries),
         ):
             if payload is not None:
                 version = [*reads.versions(storage, payload.columns), *since]
@@ -217,4 +219,4 @@ class Traversal:
                     self._space.reserve(payload.array, count)
                     self._space.run(payload.program, count, count)
                 self._versions[payload.array] = version
-        return [SweepLaunch(sweep, queries, numbers)]
+        return [NestLaunch(nest, queries, numbers)]

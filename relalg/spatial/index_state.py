@@ -47,7 +47,7 @@ Walk: TypeAlias = Callable[[Builder, Sequence[Expr], Column], AbstractContextMan
 
 
 class SearchableIndex(NamedTuple):
-    """A built index, with all that a sweep needs to walk it."""
+    """A built index, with all that a loop nest needs to walk it."""
 
     walk: Walk
     numbers: Sequence[int]  # the walk's parameters

@@ -28,7 +28,7 @@ def cell(ball):
         lambda a, b: square[b].y + a.radius * a.radius,
     ],
 )
-def test_a_product_that_one_sweep_hoists_and_another_does_not(residue):
+def test_a_product_that_one_nest_hoists_and_another_does_not(residue):
     @join
     def find(a, b):
         if residue(a, b) != 0:

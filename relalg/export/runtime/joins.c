@@ -32,7 +32,7 @@ static int find_passes(store *s, const join_info *j, pass *passes) {
         while (queries * ((targets + size - 1) / size) > INT32_MAX) size *= 2;
         int64_t items = strategy->is_tiled ? queries * ((targets + size - 1) / size) : queries;
         arguments walk = {.count = queries, .entries = targets, .size = size};
-        passes[0] = (pass){&strategy->sweep, items, targets, walk};
+        passes[0] = (pass){&strategy->nest, items, targets, walk};
         return OK;
     }
     int asking = j->indexes[j->role], asked = j->indexes[!j->role];
@@ -42,7 +42,7 @@ static int find_passes(store *s, const join_info *j, pass *passes) {
     if (s->module->indexes.at[asked].grid) TRY(grid_pass(s, j, passes, &strategy));
     else TRY(tree_pass(s, asked, passes));
     if (strategy->order == IN_QUERY_ORDER) TRY(order_tree(s, asking));
-    passes[0].sweep = &strategy->sweep, passes[0].entries = target->count;
+    passes[0].nest = &strategy->nest, passes[0].entries = target->count;
     passes[0].queries = strategy->order == AS_MEMBERS
                             ? queries
                             : (strategy->order == IN_QUERY_ORDER ? query : target)->count;
@@ -70,18 +70,18 @@ static int gather_all(store *s, call *c, gathering *gathered) {
     for (pass *p = c->passes; p < c->passes + PASSES; p++, gathered++) {
         if (!p->entries) p->queries = 0;
         if (!p->queries) continue;
-        if (gathered->sweep != p->sweep) *gathered = (gathering){.sweep = p->sweep};
-        TRY(gather(s, c->info, &p->sweep->payload, p->entries, &gathered->payload));
-        TRY(gather(s, c->info, &p->sweep->query_payload, p->queries, &gathered->query_payload));
+        if (gathered->nest != p->nest) *gathered = (gathering){.nest = p->nest};
+        TRY(gather(s, c->info, &p->nest->payload, p->entries, &gathered->payload));
+        TRY(gather(s, c->info, &p->nest->query_payload, p->queries, &gathered->query_payload));
     }
     return OK;
 }
 
 /* See relalg/joins/filtering.py. */
 static int choose_task(store *s, const pass *p, arguments given, int *task) {
-    const filter_info *filter = p->sweep->filter;
+    const filter_info *filter = p->nest->filter;
     float gain;
-    *task = p->sweep->task;
+    *task = p->nest->task;
     if (!filter || p->queries < filter->least_queries) return OK;
     given.sample = most(bit_length(p->queries) - FILTER_SAMPLE_BITS - 1, 0);
     reset(s, filter->gain);
@@ -91,8 +91,8 @@ static int choose_task(store *s, const pass *p, arguments given, int *task) {
     return OK;
 }
 
-/* A sweep that searches takes the log's room and limit, and one that acts takes the phase. */
-static int sweep(store *s, const call *c, int64_t room, int64_t limit, int64_t phase) {
+/* A loop nest that searches takes the log's room and limit, and one that acts takes the phase. */
+static int run_nests(store *s, const call *c, int64_t room, int64_t limit, int64_t phase) {
     for (const pass *p = c->passes; p < c->passes + PASSES; p++) {
         if (!p->queries) continue;
         arguments given = p->walk;
@@ -110,7 +110,7 @@ static int64_t old_rows(const store *s, const join_info *j) {
 
 static int find(store *s, void *context, int64_t room, int64_t limit) {
     const call *c = context;
-    TRY(sweep(s, c, room, limit, NONE));
+    TRY(run_nests(s, c, room, limit, NONE));
     return c->info->merge ? RUN_ITEMS(s, c->info->merge->list_old, old_rows(s, c->info),
                                       .room = room, .limit = limit)
                           : OK;
@@ -147,8 +147,8 @@ static int reset_argmins(store *s, const join_info *j) {
 static int act_at_once(store *s, const call *c) {
     const join_info *j = c->info;
     TRY(reset_argmins(s, j));
-    if (j->argmins.count) TRY(sweep(s, c, 0, 0, PHASE_COUNT));
-    TRY(sweep(s, c, 0, 0, PHASE_TIE));
+    if (j->argmins.count) TRY(run_nests(s, c, 0, 0, PHASE_COUNT));
+    TRY(run_nests(s, c, 0, 0, PHASE_TIE));
     EACH(argmin, j->argmins)
         TRY(RUN_ITEMS(s, argmin->finish, s->tables[argmin->table].capacity, .own = c->numbers));
     return OK;

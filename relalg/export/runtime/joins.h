@@ -59,16 +59,16 @@ typedef struct {
     int task;
     payload_info payload, query_payload;
     const filter_info *filter; /* another way to run it, where a probe finds a gain */
-} sweep_info;
-/* A sweep through an index. Of a join's strategies, the first that suits the data is taken. */
+} nest_info;
+/* A loop nest through an index. Of a join's strategies, the first that suits the data is taken. */
 typedef enum { AS_MEMBERS, IN_QUERY_ORDER, IN_TARGET_ORDER } query_order;
 typedef struct {
-    sweep_info sweep;
+    nest_info nest;
     query_order order;
     bool is_tiled; /* a scan, in which a query has an item for each tile of the entries */
     bool is_packed; /* one loop takes all the lines of a window, of at most three cells a side */
     int plan, least_bins;
-    int compare, differs; /* for a sweep that meets a point and its range from one end */
+    int compare, differs; /* for a loop nest that meets a point and its range from one end */
 } strategy_info;
 
 typedef struct {
@@ -93,10 +93,10 @@ struct join_info {
     side_info sides[2];
     int parameters, role, indexes[2]; /* the role is that of the side which queries */
     LIST(strategy_info) strategies;
-    sweep_info escapes[2]; /* of the target's rows, and of the query's */
+    nest_info escapes[2]; /* of the target's rows, and of the query's */
     bool has_phases;
     LIST(argmin_info) argmins;
-    int act, bytes_per_pair; /* with no `act`, its sweeps act at once */
+    int act, bytes_per_pair; /* with no `act`, its loop nests act at once */
     log_info log;
     sorter_info sorter;
     LIST(output_info) outputs;
@@ -119,7 +119,7 @@ struct index_state {
     } tree;
 };
 typedef struct {
-    const sweep_info *sweep;
+    const nest_info *nest;
     moment payload, query_payload;
 } gathering;
 struct join {
@@ -128,9 +128,9 @@ struct join {
     gathering gathered[3];
 };
 
-/* A sweep, with its numbers. */
+/* A loop nest, with its numbers. */
 typedef struct {
-    const sweep_info *sweep;
+    const nest_info *nest;
     int64_t queries, entries;
     arguments walk;
 } pass;

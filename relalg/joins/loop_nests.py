@@ -1,4 +1,4 @@
-"""Generates a join's loop nest, which is called a sweep.
+"""Generates a join's loop nest.
 
 The outer loop is parallel, over the rows of one side: the queries. The inner loop is a walk over
 entries, each of which names a row of the other side. Whatever the join's body computes from the
@@ -50,8 +50,8 @@ def tile_of_entries(c: Builder, item: Sequence[Expr], payload: Column) -> Iterat
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """Everything that a sweep's code depends on. It is the key under which that code is cached."""
+class LoopNest:
+    """Everything that a nest's code depends on. It is the key under which that code is cached."""
 
     name: str
     query: Side
@@ -118,7 +118,7 @@ class Sweep:
     ) -> Iterator[PairCode]:
         """Emit the loops, and yield the pair for which the caller emits the innermost body.
 
-        With `either_way`, the left row of a half sweep's pair may have the higher id.
+        With `either_way`, the left row of a half loop nest's pair may have the higher id.
         """
         query, payload, known = self.query, self.payload(body), dict(given)
         is_fixed = either_way or not self._is_two_way  # the query is always on its own side
@@ -174,7 +174,7 @@ class Sweep:
 def _in_order(
     roles: Mapping[ir.Value, int], is_lower: Expr, mine: Values, theirs: Values, sums: QuerySums
 ) -> Values:
-    """Order a half sweep's loads: the entry is the left row if it `is_lower`, else the query is."""
+    """Order a half nest's loads: the entry is the left row if it `is_lower`, else the query is."""
     found: Values = {}
     for load, role in roles.items():
         a, b = (Expr(is_lower.code, each[load]) for each in (theirs, mine))
