@@ -33,7 +33,7 @@ from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.fields import Field, Keys, Reads, column_of, field_name, fields_of
 from relalg.typed.generic import CompositeValue
-from relalg.typed.globals import Global, global_kind, register_of
+from relalg.typed.globals import Global, global_kind, register_of, writable_register
 from relalg.typed.grids import MAX_EXTENT, Grid2, Grid3
 from relalg.typed.kinds import KeyKind, ScalarKind
 from relalg.typed.queries import Query, inverse_of, queries_of
@@ -262,6 +262,8 @@ class Store(BaseStore):
         context = self._context
         if isinstance(what, Field):
             check_settable(self._declared(what))
+        elif isinstance(what, Global):
+            writable_register(what)
 
         def load() -> None:
             if isinstance(what, Global):

@@ -61,12 +61,18 @@ class Global(Generic[_T]):
 
         @value.setter
         def value(self, value):
-            slots.store_global(_in_kernel(self._register), self._kind, value)
+            slots.store_global(_in_kernel(writable_register(self)), self._kind, value)
 
 
 def register_of(scalar: Global[Any]) -> Register:
     """The IR's name for a global."""
     return scalar._register
+
+
+def writable_register(scalar: Global[Any]) -> Register:
+    if (register := scalar._register).is_read_only:
+        raise SchemaError(f"{register} is kept by the library, and can only be read")
+    return register
 
 
 def global_kind(scalar: Global[Any]) -> Kind:

@@ -41,14 +41,14 @@ from relalg.storage.tables import whole_blocks
 class _Size(IntEnum):
     """The slots of an output's register."""
 
-    NOW = 0  # where a `Reserve` looks
-    WANTED = 1
-    ROOM = 2
+    NOW = 0  # the rows that it has. A `Reserve` expects them in this slot
+    WANTED = 1  # those that the last count found
+    ROOM = 2  # those that its buffers can hold
     STATE = 3
 
 
 class _State(IntEnum):
-    OLD = 0
+    OLD = 0  # no launch has replaced its rows in this call
     NEW = 1
     INCOMPLETE = 2  # some of its new rows' keys are unset
 
@@ -63,6 +63,7 @@ def can_emit_natively(context: Context, staged: Staged, graph: list[Step]) -> bo
         context.device.follows_sizes
         and _sets_keys(staged.program, used)
         and swapped.isdisjoint(outputs)
+        and not any(follower.rows.table in outputs for follower in context.storage.followers)
         and all(_keeps_to_own_rows(step, table) for step in launches for table in outputs)
     )
 
@@ -105,7 +106,8 @@ def _sets_keys(program: ir.Program, keys: set[Column]) -> bool:
 
 
 class NativeEmits(Auxiliary):
-    """The outputs of one segment's kernels. `steps` is the segment with their phases in it."""
+    """The outputs of one segment's kernels. `steps` is the segment, with each launch that emits
+    replaced by the steps that count its rows, make room for them and write them."""
 
     needs_host = False
 
@@ -115,25 +117,25 @@ class NativeEmits(Auxiliary):
         self._outputs: dict[Staged, list[OutputTable]] = {}
         self._sizes: dict[Table, Register] = {}
         self._emitters: dict[Table, Register] = {}  # how many rows each table that emits has
-        self._is_short = Register.zeros("an output is full", Scalar.BOOL)
-        self.steps = self._spelt_out(steps.copied(body))
+        self._is_full = Register.zeros("an output is full", Scalar.BOOL)
+        self.steps = self._with_phases(steps.copied(body))
 
     def summary(self) -> str:
         return "rows written in place"
 
-    def _spelt_out(self, body: list[Step]) -> list[Step]:
+    def _with_phases(self, body: list[Step]) -> list[Step]:
         result: list[Step] = []
         for step in body:
             if isinstance(step, steps.Repeat | steps.When | steps.While):
-                step.body = self._spelt_out(step.body)
+                step.body = self._with_phases(step.body)
             if isinstance(step, steps.When):
-                step.otherwise = self._spelt_out(step.otherwise)
+                step.otherwise = self._with_phases(step.otherwise)
             emits = isinstance(step, Launch) and step.stage().effects.resized
             result += self._phases(step) if isinstance(step, Launch) and emits else [step]
         return result
 
     def _phases(self, step: Launch) -> list[Step]:
-        staged, is_short = step.stage(), self._is_short
+        staged, is_full = step.stage(), self._is_full
         body, space = body_of(staged), self._spaces.setdefault(staged, Workspace(self.context, ""))
         outputs = self._outputs.setdefault(
             staged, [OutputTable(space, body, output) for output in body.outputs]
@@ -163,11 +165,11 @@ class NativeEmits(Auxiliary):
             return dataclasses.replace(step, stage=lowered, numbers=(*step.numbers, int(number)))
 
         emptying = task("empty", functools.partial(_seal, is_empty=True))
-        emptying.reserve = Reserve(is_short, functools.partial(self._grow, outputs), sizes)
+        emptying.reserve = Reserve(is_full, functools.partial(self._grow, outputs), sizes)
         return [
             task("clear", functools.partial(_clear, emitters=emitters)),
             phase(Phase.COUNT),
-            task("sum", functools.partial(_accumulate, emitters=emitters, is_short=is_short)),
+            task("sum", functools.partial(_accumulate, emitters=emitters, is_full=is_full)),
             emptying,  # so that Ctrl-C leaves no rows that are half written
             phase(Phase.FINAL),
             task("seal", _seal),
@@ -175,7 +177,7 @@ class NativeEmits(Auxiliary):
 
     def prepare(self) -> None:
         storage = self._storage
-        self._words(self._is_short)[0] = 0
+        self._words(self._is_full)[0] = 0
         for staged, outputs in self._outputs.items():
             space = self._spaces[staged]
             (rows := storage.rows(staged.program.table)).refresh()
@@ -206,7 +208,7 @@ class NativeEmits(Auxiliary):
         complete(*moves)
         for output in outputs:
             self._size(output)[_Size.ROOM] = _room(output)
-        self._words(self._is_short)[0] = 0
+        self._words(self._is_full)[0] = 0
 
     def finish(self) -> None:
         moves: list[Callable[[], None]] = []
@@ -237,14 +239,16 @@ def _resized(output: OutputTable, count: int) -> list[Callable[[], None]]:
 
 
 def _clear(c: Builder, draft: NextRows, size: Register, *, emitters: Register) -> None:
+    """Zero the counts, since a row that emits nothing stores none."""
     c.store_global(draft.made, MadeSlot.HAS_UNSET_KEYS, 0)
     with c.range(0, c.load_global(emitters)) as i:
         c.store(draft.counts, i, 0)
 
 
 def _accumulate(
-    c: Builder, draft: NextRows, size: Register, *, emitters: Register, is_short: Register
+    c: Builder, draft: NextRows, size: Register, *, emitters: Register, is_full: Register
 ) -> None:
+    """Turn the counts into where each row's emits start, and ask for room if they need more."""
     total, count = c.var(0, Scalar.I64), c.load_global(emitters)
     with c.range(0, count) as i:
         own = c.load(draft.counts, i)
@@ -254,7 +258,7 @@ def _accumulate(
     c.store(draft.counts, count, wanted)
     c.store_global(size, _Size.WANTED, wanted)
     with c.when(wanted > c.load_global(size, _Size.ROOM)):
-        c.store_global(is_short, 0, True)
+        c.store_global(is_full, 0, True)
 
 
 def _seal(c: Builder, draft: NextRows, size: Register, *, is_empty: bool = False) -> None:

@@ -38,7 +38,8 @@ class KernelBody(Memo):
 
     def __init__(self, staged: Staged) -> None:
         super().__init__()
-        self.name, self.parts = staged.program.name, [dataclasses.replace(staged)]  # with no cycle
+        self.name = staged.program.name
+        self.parts = [dataclasses.replace(staged)]  # a copy, since `staged` itself holds this
         self.outputs = [Output(table, False, False, ()) for table in staged.effects.resized]
 
     def lowered(self, drafts: Sequence[NextRows]) -> Staged:
@@ -65,6 +66,8 @@ def _holding_own_fields(program: ir.Program) -> ir.Program:
 
 
 class _Phased(Inliner):
+    """Copies a kernel, with its emits lowered and its other effects left to the final phase."""
+
     def __init__(
         self, code: Builder, program: ir.Program, phase: Expr, outputs: Mapping[Table, ManyRows]
     ) -> None:

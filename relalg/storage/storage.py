@@ -43,6 +43,8 @@ class Slicing(NamedTuple):
 class Follower(Protocol):
     """Something that keeps a global which depends on a table's rows."""
 
+    rows: TableData
+
     def follow(self) -> None: ...
 
 

@@ -27,8 +27,8 @@ from relalg.staging.stage import Staged
 from relalg.typed.globals import register_of
 from relalg.worklists.rounds import MOST_WAITING, UNLISTED, Rounds
 
-_MOST_ENTRIES = 1000  # at computed indices, since scalar code selects among them all
-_SHORT = 32  # nodes
+_MOST_ENTRIES = 1000  # of values with computed indices, since scalar code selects among them all
+_MOST_SPECULATED = 32  # nodes in a branch
 _SPECULATED = (
     *(ir.Read, ir.Assign, ir.If, ir.LoadField, ir.LoadGlobal),
     *(ir.RowId, ir.Extent, ir.Coordinate, ir.Cell),
@@ -52,8 +52,11 @@ def why_masked(staged: Staged, rounds: Rounds) -> str | None:
 
 
 def weight(staged: Staged, rounds: Rounds) -> int:
-    """How many rows each of a kernel's counts as. Arithmetic gains most from lanes and threads, so
-    a heavy kernel takes the masked form as soon as that has more to do than to look at marks."""
+    """By what factor a kernel's longest listed round is shorter than a light kernel's.
+
+    Arithmetic gains most from lanes and threads, so a heavy kernel takes the masked form as soon as
+    its arithmetic outweighs the pass over the marks.
+    """
     nodes = ir.walk(staged.program.body)
     arithmetic = cost(tuple(node for node in nodes if isinstance(node, ir.Op | ir.Loop)))
     return max(arithmetic // (rounds.context.device.tuning.mask_cost * rounds.share), 1)
@@ -169,6 +172,10 @@ class _Sequential(_Listed):
         super().row(row)
         self.code.emit(ir.Pause())
 
+    def _can_convert(self, branch: ir.If) -> bool:
+        inside = list(ir.walk((branch,)))
+        return len(inside) <= _MOST_SPECULATED and all(map(self._can_always_run, inside))
+
     def _can_always_run(self, node: ir.Node) -> bool:
         match node:
             case ir.StoreField(column=target) | ir.StoreGlobal(register=target):
@@ -177,22 +184,24 @@ class _Sequential(_Listed):
                 return node.name not in ELEMENTARY
         return isinstance(node, _SPECULATED) and not getattr(node, "axes", ())
 
-    def _is_unsure(self, key: ir.Value) -> bool:
-        """Whether it may lead nowhere in a branch that is not taken."""
+    def _may_be_no_row(self, key: ir.Value) -> bool:
+        """Whether a key may be invalid when its branch is run though its test has failed."""
         is_given = key in self._program.parameters or isinstance(key.type, Scalar)
         return is_given or not isinstance(key, ir.Input | ir.Cell | ir.Require)
 
     def node(self, node: ir.Node) -> bool:
-        c, outer, inside = self.code, self._test, list(ir.walk((node,)))
+        c, outer = self.code, self._test
         match node:
-            case ir.If() if len(inside) <= _SHORT and all(map(self._can_always_run, inside)):
+            case ir.If() if self._can_convert(node):
                 test = self.get(node.args[0])
                 for taken, block in zip((test, ~test), node.blocks, strict=True):
                     self._test = taken if outer is None else taken & outer
                     self.block(block)
                 self._test = outer
-            case ir.LoadField() | ir.RowId() if outer is not None and self._is_unsure(node.args[0]):
-                key = self.get(node.args[0])
+            case ir.LoadField(args=(given, *_)) | ir.RowId(args=(given, *_)) if (
+                outer is not None and self._may_be_no_row(given)
+            ):
+                key = self.get(given)
                 safe = outer.pick(key.to(Scalar.I32), 0).to(key.node.type)
                 self.values[node] = c.emit(dataclasses.replace(node, args=(safe.node,)))
             case ir.Assign() if outer is not None:
@@ -241,6 +250,7 @@ def _list_the_rest(c: Builder, rounds: Rounds) -> None:
 
 
 def _enter(c: Builder, rounds: Rounds, place: Expr, row: Expr) -> None:
+    """Put a row in the present round."""
     c.store(rounds.list, place, row)
     c.store(rounds.marks, row, place + 1)
 
@@ -261,7 +271,7 @@ def _begin(c: Builder, rounds: Rounds, count: Expr | None = None) -> None:
 
 
 def advance_lists(rounds: Rounds) -> list[Staged]:
-    """Advance by the lists. On the CPU both must be whole."""
+    """Advance by the lists. On the CPU they must hold every row of both rounds."""
     launches: list[list[Callable[[Builder, Rounds], None]]] = (
         [[_unmark, _move, _begin]]
         if rounds.is_sequential
@@ -302,7 +312,7 @@ def advance_marks(rounds: Rounds) -> list[Staged]:
 def needs_marks(
     rounds: Rounds, flag: Register, weight: int = 1, *, to_advance: bool = False
 ) -> Staged:
-    """A scalar step that sets a flag unless the lists will serve."""
+    """A scalar step that sets a flag if a kernel, or the advance, must pass over the marks."""
     c = Builder()
     is_long = c.load_global(rounds.count) > c.apply(
         "floordiv", c.load_global(rounds.longest), weight

@@ -2,7 +2,8 @@
 
 The marks are fields, so they follow renumbering, edits and checkpoints as any field does. A row's
 mark is zero, or one more than its place in the list. So the lists can be made again from the marks,
-in the order that they had, on which the rounding of a sum depends.
+in the order that they had, on which the rounding of a sum depends. Vector code keeps no list: it
+sets the bit `UNLISTED` in a mark, and the next advance looks for those rows.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from relalg.typed.fields import column_of, named_field
 from relalg.typed.globals import Global, register_of
 from relalg.typed.scalars import Int32, Int64
 
-UNLISTED = Scalar.I32.lowest  # the bit of a mark that vector code sets, since it appends nothing
+UNLISTED = Scalar.I32.lowest
 MOST_WAITING = 1024  # rows that a sequential launch has added, and not yet marked
 _MOST_THREADS = 8  # with more, a pass over the marks is bound by memory
 _GPU_THREADS = range(64, 1 << 15)
@@ -40,7 +41,7 @@ class Rounds(Auxiliary):
         super().__init__(context, name if name.startswith("the ") else f"the worklist {name}")
         self.rows, self._storage, device = rows, context.storage, context.device
         self.size = Global(Int64)
-        register_of(self.size).name = f"{name}.size"
+        register_of(self.size).name, register_of(self.size).is_read_only = f"{name}.size", True
         relation = rows.table.relation
         self._fields = [named_field(relation, Int32, f"{name}.{x}") for x in ("round", "next")]
         self.marks, self.next_marks = map(column_of, self._fields)
@@ -56,7 +57,7 @@ class Rounds(Auxiliary):
         # The CPU goes through a list on one thread, and a GPU with a fixed number of them.
         self.is_sequential = isinstance(device, CpuDevice)
         cores = min(device.threads, _MOST_THREADS) if isinstance(device, CpuDevice) else 0
-        self.share = max(cores * device.tuning.list_share, 1)
+        self.share = max(cores * device.tuning.list_share, 1)  # one row in so many may be listed
         on_gpu = min(max(rows.count, _GPU_THREADS.start), _GPU_THREADS.stop)
         self.threads = on_gpu if device.has_own_memory else 1
         self._space = Workspace(context, self.name)
@@ -82,6 +83,7 @@ class Rounds(Auxiliary):
         self._listed = ()
 
     def prepare(self) -> None:
+        """Make the lists and counts again, if anything but a launch has changed the marks."""
         rows, storage = self.rows, self._storage
         now, later = storage.column(self.marks), storage.column(self.next_marks)
         state = rows.generation, rows.orders, now, now.version, later.version

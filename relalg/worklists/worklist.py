@@ -57,7 +57,7 @@ class Worklist(Set[_R]):
 
     @property
     def size(self) -> Global[Int64]:
-        """The number of rows in this round, for a graph's tests."""
+        """The number of rows in this round, as a global that can only be read."""
         return self.__data__.rounds.size
 
     def add(self, row: _R) -> None:
@@ -91,7 +91,10 @@ class Worklist(Set[_R]):
 
     @override
     def __count__(self, trace: Trace) -> Weak:
-        trace.use(rounds := self.__data__.rounds)
+        rounds = self.__data__.rounds
+        # A graph's test may read `size` as any global. In an edit phase it is not kept up to date.
+        if trace.auxiliaries is not None or trace.role != "kernel":
+            trace.use(rounds)
         size = ir.LoadGlobal(Scalar.I64, register_of(rounds.size), 0, position=here())
         return Weak(trace.emit(size))
 
@@ -123,6 +126,8 @@ class _Forms(NamedTuple):
 
 
 class _WorklistData(SetData):
+    """Runs kernels over the present round. All else gets a snapshot of it, from `frozen`."""
+
     __slots__ = ("_flag", "_forms", "_runner", "rounds", "steps")
 
     def __init__(self, rounds: Rounds) -> None:
@@ -154,6 +159,9 @@ class _WorklistData(SetData):
 
     @property
     def subset(self) -> NoReturn:  # type: ignore[override]
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
         raise StagingError(
             f"{self.rounds.name} changes from round to round, so here it can only be the set that "
             f"a kernel runs over\n{here().quote()}"
@@ -167,7 +175,7 @@ class _WorklistData(SetData):
     @override
     def frozen(self) -> SetData:
         if active.trace is not None or recording.recorder is not None:
-            _ = self.subset
+            self._refuse()
         return SetData(self.context, self.space, self.ids)
 
     def forms(self, staged: Staged) -> _Forms:
@@ -221,7 +229,8 @@ class _RoundPlan:
 
     def __init__(self, rounds: Rounds, forms: _Forms) -> None:
         self._rounds, self._forms, self.guards = rounds, forms, forms.long.guards
-        self._plans = {form: rounds.context.executor.plan(form, None) for form in forms[:2]}
+        plan = rounds.context.executor.plan
+        self._plans = {form: plan(form, None) for form in (forms.long, forms.short)}
 
     def renew(self, ids: Ids | None) -> bool:
         return True

@@ -60,6 +60,8 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 
 def truth(value: Any) -> Truth | bool:
+    if isinstance(value, RowLoop) and (count := value.__count__(current())) is not None:
+        return tested(count)
     if isinstance(value, RowLoop | Range):
         return truth(OVERRIDES[id(any)](_each_true(value)))
     method = special(value, "__bool__") or special(value, "__len__")

@@ -103,6 +103,7 @@ class Register:
     name: str
     slots: tuple[Scalar, ...]
     initial: tuple[Any, ...]
+    is_read_only: bool = False  # for users
 
     @classmethod
     def zeros(cls, name: str, kind: Scalar, slots: int = 1) -> Register:

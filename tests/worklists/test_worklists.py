@@ -403,6 +403,60 @@ def test_emitted_rows_may_be_added_and_replacing_the_rest_empties_it(device):
     assert work.ids().tolist() == [0, 4, 8]
 
 
+def test_its_size_follows_an_emit_within_a_graph():
+    store, seen = Store(), Global(Int32, -1)
+    items, work = store.add(Items, 2), Worklist(store.add(Notes, 4))
+
+    @kernel
+    def note(i: Row[Items]) -> None:
+        emit(Notes).number = 1
+
+    def look():
+        seen.value = Int32(work.size.value)
+
+    graph = Graph(store)
+    graph.call(note, items)
+    graph.scalar(look)
+    graph.run()
+    assert store[seen] == 0
+
+
+@pytest.mark.parametrize("test", [lambda work: len(work) > 0, lambda work: work])
+def test_a_graph_and_a_kernel_may_ask_whether_it_is_empty(test):
+    store = Store()
+    items = store.add(Items, 4)
+    work, graph = Worklist(items.where(items.ids() < 3)), Graph(store)
+
+    @kernel
+    def fall(i: Row[Items]) -> None:
+        if test(work):
+            i.value += 1
+            if i.value <= row_id(i):
+                work.add(i)
+
+    with graph.loop_while(lambda: bool(test(work)), limit=9):
+        graph.call(fall, work)
+        graph.call(work.advance)
+    graph.run()
+    fall(items)
+    assert store[Items.value].tolist() == [1, 2, 3, 0]
+
+
+def test_its_size_cannot_be_written():
+    store = Store()
+    items = store.add(Items, 3)
+    work = Worklist(items)
+
+    def clear():
+        work.size.value = 0
+
+    with pytest.raises(SchemaError, match=r"work\.size is kept by the library"):
+        store[work.size] = 0
+    with pytest.raises(SchemaError, match=r"work\.size is kept by the library"):
+        Graph(store).scalar(clear)
+    assert store[work.size] == 3
+
+
 def test_it_may_be_an_argument_while_a_field_is_borrowed():
     store = Store()
     items = store.add(Items, 100)
