@@ -8,6 +8,7 @@ from support.worlds import World
 
 from relalg import Field, Graph, Int32, Relation, Store, Worklist, emit, kernel, row_id
 from relalg.frontend.specialiser import specialiser_of
+from relalg.worklists import programs
 
 pytestmark = [pytest.mark.devices(*COMPILED), pytest.mark.slow]
 
@@ -38,7 +39,8 @@ def run(store, each, over, *, in_graph):
 
 
 @pytest.mark.parametrize("seed", seeds(3))
-def test_over_a_worklist(seed, tmp_path, device):
+def test_over_a_worklist(seed, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(programs, "weight", lambda *_: 1)  # else no heavy kernel would be listed
     for store, each, rows in launches(seed, tmp_path, device):
         run(store, each, Worklist(rows), in_graph=seed % 2)
 
