@@ -1,7 +1,7 @@
 """Measures sparse grids: how MPM scales with its particles, and a stencil on a narrow band.
 
 `scaling` runs searches/mpm3d_sparse.py at one density of particles, each size in its own process.
-`stencil` compares a 7-point stencil on a shell with one on a dense cube of as many cells.
+`stencil` compares a 7-point stencil on full blocks and on shells with a dense cube of as many cells.
 """
 
 import argparse
@@ -65,15 +65,15 @@ def shell(radius, width):
         yield np.stack([np.full(near.sum(), x), y[near], z[near]], axis=1)
 
 
-def stencil(radius, width):
+def stencil(name, coordinates):
     store = Store()
     band = store.add(Band, (1024,) * 3)
-    store.activate(Band, np.concatenate(list(shell(radius, width))) + 512)
+    store.activate(Band, coordinates + 512)
     cube = store.add(Cube, (round(len(band) ** (1 / 3)),) * 3)
     store[Band.old] = store[Cube.old] = 1
     sparse, dense = (best(lambda x=x: smooth(x), 100) / len(x) for x in (band, cube))
     print(
-        f"{len(band):>10,} cells, {width:2} thick: {1e9 * sparse:.3f} ns a cell, dense "
+        f"{len(band):>10,} cells, {name:>14}: {1e9 * sparse:.3f} ns a cell, dense "
         f"{1e9 * dense:.3f}, ratio {sparse / dense:.2f}"
     )
 
@@ -88,8 +88,11 @@ def main():
         return
     for count in (100_000, 1_000_000, 10_000_000) if args.what != "stencil" else ():
         subprocess.run([sys.executable, __file__, f"--particles={count}"], check=True)
-    for radius, width in ((100, 6), (300, 6), (300, 12)) if args.what != "scaling" else ():
-        stencil(radius, width)
+    if args.what != "scaling":
+        for side in (96, 192):
+            stencil("full blocks", np.indices((side,) * 3).reshape(3, -1).T)
+        for radius, width in ((100, 6), (300, 6), (300, 12)):
+            stencil(f"{width} cells thick", np.concatenate(list(shell(radius, width))))
 
 
 if __name__ == "__main__":

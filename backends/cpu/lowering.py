@@ -14,7 +14,7 @@ from relalg.backends.cpu.footprints import footprints
 from relalg.backends.cpu.grids.grid_loops import grid_loops, uses_coordinates
 from relalg.backends.cpu.grids.narrow import widening
 from relalg.backends.cpu.grids.shifts import shifts
-from relalg.backends.cpu.grids.tiles import TileCells
+from relalg.backends.cpu.grids.tiles import tile_loops
 from relalg.backends.cpu.inner_loops.descents import prepare_descents
 from relalg.backends.cpu.inner_loops.hubs import split_of
 from relalg.backends.cpu.lanes import Lanes
@@ -141,8 +141,8 @@ def _runs(lanes: Lanes, services: Services, program: ir.Program) -> None:
         if program.kind == "task":  # each has a block to itself
             with fn.count(fn.binary("udiv", begin, BLOCK), fn.binary("udiv", end, BLOCK)) as task:
                 ScalarBody(lanes, services, program, task).block(program.body)
+        elif program.table.is_sparse:
+            tile_loops(lanes, program, (begin, end, bits), body)
         else:
             with fn.count(begin, end, lanes.width) as start:
-                is_sparse = program.table.is_sparse
-                cells = TileCells(lanes, program, start) if is_sparse else VectorCells(lanes)
-                body(cells, start, lanes.mask(bits, start), fn.compare("eq", bits, -1))
+                body(VectorCells(lanes), start, lanes.mask(bits, start), fn.compare("eq", bits, -1))
