@@ -1,7 +1,7 @@
 """Saves and restores which cells of a sparse grid are active.
 
 Its blocks are listed in the order of storage, on which a run's bits depend: the origin of each, and
-a mask of its active cells.
+a mask of its active cells. The format fixes the size of a block, whatever storage may come to use.
 """
 
 from __future__ import annotations

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from relalg.backends.memory import BLOCK
 from relalg.edits import batches
 from relalg.edits.view_maintenance import maintainer_of
+from relalg.executors.activating import ActivatingPlan
 from relalg.joins.emitting_kernels import EmitPlan
 from relalg.kernels.explain import explain
-from relalg.runtime.activation import ActivatingPlan
 from relalg.runtime.auxiliaries import AuxiliaryPlan
 from relalg.runtime.context import Context
 from relalg.runtime.executor import Ids, RowAddress, Runnable, Slots

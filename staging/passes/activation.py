@@ -12,7 +12,7 @@ import numpy as np
 
 from relalg.staging import ir
 from relalg.staging.ir.sparse import ACTIVATE
-from relalg.staging.ir.types import Scalar, Table
+from relalg.staging.ir.types import Column, Scalar, Table
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fma import contract
@@ -69,6 +69,35 @@ def inspector(program: ir.Program) -> ir.Program:
     body = tuple(x for x in program.body if not isinstance(x, _STORES) or _activates(x, row))
     name = f"{program.name} (inspector)"
     return eliminate_dead_code(dataclasses.replace(program, name=name, body=body))
+
+
+def first_activation(block: ir.Block) -> ir.StoreField | None:
+    """An inspector's first that is in no loop."""
+    for node in block:
+        if isinstance(node, ir.StoreField) and node.column is ACTIVATE:
+            return node
+        for inner in node.blocks if isinstance(node, ir.If | ir.Scope) else ():
+            if found := first_activation(inner):
+                return found
+    return None
+
+
+@ir_pass
+def noting_cells(program: ir.Program, cells: Column) -> ir.Program:
+    """An inspector whose rows each write the coordinates of their `first_activation`, or zeros."""
+    first, axes = first_activation(program.body), range(len(cells.slots))
+
+    def note(at: list[ir.Value]) -> list[ir.Node]:
+        return [ir.StoreField(cells, axis, args=(program.row, x)) for axis, x in enumerate(at)]
+
+    def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if original is not first:
+            return [node]
+        at: list[ir.Value] = [ir.Coordinate(Scalar.I32, axis, args=node.args[:1]) for axis in axes]
+        return [*at, *note(at), node]
+
+    zeros = note([ir.Const(Scalar.I32, np.int32(0)) for _ in axes])
+    return dataclasses.replace(program, body=(*zeros, *rebuild(program, replace).body))
 
 
 @ir_pass

@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from support import checkpoints
 from support.devices import eager_store, waiting_store
 
 from relalg import (
@@ -48,6 +49,7 @@ from relalg import (
 )
 from relalg.export import Module
 from relalg.storage import sparse
+from relalg.typed.relations import table_of
 
 HUGE = (4096, 4096, 4096)
 
@@ -419,19 +421,69 @@ def test_a_checkpoint_must_fit_the_grid(tmp_path):
         Store().load(tmp_path / "empty", type("Cells", (Grid3,), {}))
 
 
+def write_by_hand(path, relation, shape, origins, masks, values, **sparse):
+    """A checkpoint as docs/checkpoints.md describes it. Such a file must open for ever."""
+    names, kind = (["mass", "next"], "float32") if relation is Cells else (["count"], "int32")
+    fields = [{"name": name, "type": kind} for name in names]
+    fields[0] |= {"blocks": [1], "targets": []}
+    table = {
+        "name": relation.__name__,
+        "class": "elsewhere",
+        "shape": shape,
+        "periodic": [relation is Plane] * len(shape),
+        "sparse": {"blocks": len(masks), "block": 0} | sparse,
+        "parts": [{"rows": len(values)}],
+        "fields": fields,
+    }
+    listed = np.array(origins, "<i4").T.tobytes() + np.array(masks, "<u8").tobytes()
+    blocks = [listed, np.array(values, kind).tobytes()]
+    checkpoints.write(
+        path, {"requires": ["sparse grids"], "tables": [table], "globals": [], "blocks": blocks}
+    )
+    return blocks
+
+
 @pytest.mark.parametrize(
-    ("origin", "mask", "why"),
-    [(3, 1, "outside"), (8, 1, "outside"), (4, 1 << 32, "outside"), (0, 1, "a block twice")],
+    ("field", "relation", "origins", "cells"),
+    [
+        (Cells.mass, Cells, [[8, 0, 4], [0, 0, 0], [8, 0, 0]], [[8, 0, 3], [8, 0, 5], [10, 1, 4]]),
+        (Plane.count, Plane, [[8, 16], [0, 0], [8, 0]], [[8, 3], [8, 17], [12, 20]]),
+    ],
 )
-def test_a_damaged_list_of_blocks_is_refused(origin, mask, why, tmp_path):
-    store = Store()
-    store.add(Cells, (6, 6, 6))
-    store.activate(Cells, [[0, 0, 0], [4, 0, 0]])
-    (rows,) = store._context.storage.sparse_grids
-    rows.origins[0, 2], rows.active[2] = origin, mask
-    store.save(tmp_path / "bad")
-    with pytest.raises(DataError, match=f"damaged: the list of blocks of Cells has.* {why}"):
-        Store().load(tmp_path / "bad", Cells)
+def test_the_format_is_as_documented(field, relation, origins, cells, tmp_path):
+    path, store, shape = tmp_path / "file", Store(), [30] * len(cells[0])
+    blocks = write_by_hand(path, relation, shape, origins, [1 << 1 | 1 << 36, 0, 1 << 3], [5, 6, 7])
+    store.load(path, relation)
+    assert store.coordinates(store.all(relation)).tolist() == cells
+    assert store[field].tolist() == [5, 6, 7]
+    store.save(path)
+    saved = checkpoints.read(path)
+    assert (saved["requires"], saved["blocks"][:2]) == (["sparse grids"], blocks)
+
+
+@pytest.mark.parametrize(
+    ("x", "mask", "sparse", "why"),
+    [
+        (3, 1, {}, "outside"),
+        (-4, 1, {}, "outside"),
+        (8, 1, {}, "outside"),
+        (4, 1 << 32, {}, "outside"),
+        (0, 1, {}, "a block twice"),
+        (4, 3, {}, "do not add up"),
+        (4, 1, {"blocks": 2**40}, ""),
+        (4, 1, {"blocks": -1}, ""),
+        (4, 1, {"block": 2}, ""),
+        (4, 1, {"block": None}, ""),
+    ],
+)
+def test_a_damaged_list_of_blocks_is_refused(x, mask, sparse, why, tmp_path):
+    path, store = tmp_path / "bad", Store()
+    write_by_hand(path, Cells, [6, 6, 6], [[0, 0, 0], [x, 0, 0]], [1, mask], [5, 6], **sparse)
+    cells = store.add(Cells, (6, 6, 6))
+    store.activate(Cells, [5, 5, 5])
+    with pytest.raises(DataError, match=f"damaged: .*{why}"):
+        store.load(path)
+    assert store.coordinates(cells).tolist() == [[5, 5, 5]]
 
 
 @pytest.mark.parametrize(
@@ -501,3 +553,41 @@ def test_a_stencil_is_plain_loads_and_explain_says_when_it_is_not(device):
     assert "slow" not in smooth.explain(cells)
     store.activate(Cells, [[50, 50, 0]])
     assert "blocks at the walls of Cells" in smooth.explain(cells)
+
+
+@pytest.mark.devices("cpu")
+def test_rows_that_deposit_follow_the_blocks_and_resume_with_the_same_bits(device, tmp_path):
+    rng = np.random.default_rng(4)
+    store, cells, points = with_points(eager_store(device), rng.uniform(1, 60, (300, 3)))
+    store[partner := Field(Points, Row[Points] | None)] = keys = rng.permutation(300)
+
+    def is_sorted():
+        blocks = store[Points.pos][store._context.storage.rows(table_of(Points)).order[:300]] // 4
+        return blocks.tolist() == sorted(blocks.tolist())
+
+    def run(store, moves):
+        for positions in moves:
+            store.delete(store.all(Cells))
+            store[Points.pos] = positions
+            deposit(store.all(Points))
+        return store[Cells.mass], store._context.storage.rows(table_of(Points)).order
+
+    deposit(points)
+    assert is_sorted()
+    moved = rng.uniform(1, 60, (300, 3)).astype(np.float32)
+    run(store, [moved])
+    assert not is_sorted()  # that has not paid yet
+    store.save(tmp_path / "saved")
+    want = run(store, [moved] * 3)
+    assert is_sorted()
+    np.testing.assert_array_equal(store[partner], keys)
+    np.testing.assert_array_equal(store[Points.seen], 5)
+    dense = np.zeros((62, 62, 62))
+    for offset in itertools.product(range(2), repeat=3):
+        np.add.at(dense, tuple((moved.astype(int) + offset).T), moved[:, 0] / 7)
+    np.testing.assert_array_equal(store.coordinates(cells), np.argwhere(dense))
+    np.testing.assert_allclose(want[0], dense[dense > 0], rtol=1e-5)
+    resumed = eager_store(device)
+    resumed.load(tmp_path / "saved", Cells, Points, partner)
+    for ours, theirs in zip(run(resumed, [moved] * 3), want, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
