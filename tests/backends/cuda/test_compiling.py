@@ -79,6 +79,7 @@ RUNS = {
     "tower": ["--courses 2 --steps 2 --sweeps 2"],
     "drape": ["--size 3 --frames 1"],
     "cloth": ["--frames 1"],
+    "level-set": ["--radius 4 --steps 2"],
 }
 BENCHMARKS = ("springs", "heat", "jacobi", "fem", "mpm", "skinning", "cg", "launch", "snow")
 
