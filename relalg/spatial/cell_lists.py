@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +13,16 @@ from numpy.typing import NDArray
 from relalg.backends.device import word_struct
 from relalg.frontend.specialiser import Resolve
 from relalg.primitives import grouping, sorting
-from relalg.primitives.arrays import Counter, Form, array, new_counter
+from relalg.primitives.arrays import Counter, array, new_counter
+from relalg.primitives.workspace import Workspace
 from relalg.runtime.context import Context
 from relalg.spatial import reads
 from relalg.spatial.cell_walks import FARTHEST, Cells, Periods, Setting, new_settings, wrapped
-from relalg.spatial.cells import JUMPS, MIXERS
+from relalg.spatial.cells import MIXERS
 from relalg.spatial.functions import PureFunction
-from relalg.spatial.grids import BINS_PER_ENTRY, JUMP_POWER, MOST_BIN_BITS, SPARE_BINS
-from relalg.spatial.index_state import RowIndex, StagedRows
+from relalg.spatial.grids import BINS_PER_ENTRY, MOST_BIN_BITS, SPARE_BINS
+from relalg.spatial.index_state import StagedRows
+from relalg.spatial.ordering import BinnedRows
 from relalg.spatial.sides import Side
 from relalg.staging import ir
 from relalg.staging.errors import DataError, StagingError
@@ -39,6 +42,7 @@ _MOST_LAYERS, _HASHED_LAYERS = 8, 2
 _HASHED_BINS = 4  # for each row, at least
 _CROWDED = 1024  # rows in one bin
 _PAIRS = grouping.grouped(2)  # each entry's bin and handle, after the margin
+_Numbering = tuple[int, int, list[int]]  # of the bins: `Setting.LAYERS`, `OFFSET` and the strides
 
 
 class Reach(NamedTuple):
@@ -49,24 +53,17 @@ class Reach(NamedTuple):
     position: Position
 
 
-class Copy(NamedTuple):
-    """Some slots of a field in the order of the entries. With no field, it is the entries
-    themselves: each row's point, and then its key."""
-
-    column: Column | None
-    slots: tuple[int, ...] = ()
-    form: Form = "planes"
-
-
 def check_radius(name: str, reach: Reach, radius: float, real: Scalar) -> None:
     numbers = np.finfo(real.dtype)
+    given = reach.radius.slots[0] if isinstance(reach.radius, Register) else real
+    rounding = float(max(numbers.eps, np.finfo(stored_as(given).dtype).eps))
     periods = reach.period if isinstance(reach.period, tuple) else (reach.period,)
     shortest = min(filter(None, periods), default=math.inf)
     if not 0 < radius < math.inf:
         fault = "and must be finite and above 0"
     elif not math.sqrt(numbers.tiny) < radius < math.sqrt(numbers.max) / 2:
         fault = f"and must be such that a {real} can hold its square"
-    elif radius > shortest / 2 * (1 + float(numbers.eps)):
+    elif radius > shortest / 2 * (1 + rounding):
         fault = (
             f"which is above half the period of {shortest:g}. Use a smaller radius, or repeat the "
             "rows in a larger box"
@@ -100,10 +97,10 @@ class Points(StagedRows):
             raise DataError(f"the period of {name} is too large for a {self.real}\n{where}")
         self.periods: Periods = tuple(x and float(self.real.dtype.type(x)) for x in given)
         self.kind, self.described = kind, array("points", *[self.real] * self.axes)
+        self.entries = array("entries", *self.described.slots, Scalar.I32, form="planes")
         self.settings = new_settings(f"the cells of {name}", self.real)
         ends = [(self.real, math.inf), (self.real, -math.inf)] * self.axes
         self.bounds: Counter = new_counter("the box round the points", *ends)
-        self._arrays: dict[Copy, Column] = {}
 
     def _is_finite(self, c: Builder, point: Sequence[Expr]) -> Expr:
         return c.every([c.apply("abs", x) <= float(np.finfo(self.real.dtype).max) for x in point])
@@ -125,38 +122,52 @@ class Points(StagedRows):
         c.store(grouping.ungrouped(2), c.item, number, handle)
         return c.program("build")
 
-    def array(self, copy: Copy) -> Column:
-        if copy.column is None:
-            return array("entries", *self.described.slots, Scalar.I32, form=copy.form)
-        slots = tuple(stored_as(copy.column.slots[slot]) for slot in copy.slots)
-        new = Column(f"{copy.column} by cell", ITEMS, slots, copy.form)
-        return self._arrays.setdefault(copy, new)
-
-    def fill(self, side: Side, copy: Copy, margin: int) -> ir.Program:
+    def list_entries(self, side: Side, margin: int) -> ir.Program:
+        """Build the program that lists each row's point and position, in the order of the bins."""
         c = Builder()
         handle = c.load(_PAIRS, c.item + margin, 1)
-        key = side.key(handle)
-        if copy.column is None:
-            values = [*c.loads(self.described, handle), key.to(Scalar.I32)]
-        else:
-            values = [c.load(copy.column, key, slot) for slot in copy.slots]
-        c.store(self.array(copy), c.item, *values)
+        key = side.key(handle).to(Scalar.I32)
+        c.store(self.entries, c.item, *c.loads(self.described, handle), key)
         return c.program("gather")
 
-    def count_jumps(self) -> ir.Program:
-        c = Builder()
-        own, following = (c.load(_PAIRS, c.item + (grouping.MARGIN + i), 1) for i in (0, 1))
-        is_far = c.apply("abs", following - own) > c.parameter(name="step")
-        c.total(JUMPS, 0, "add", is_far.pick(1, 0))
-        return c.program("build")
+
+class Copy:
+    """Some slots of a field in the order of a cell list's entries, or else those as records.
+
+    It has a workspace of its own, so that it is freed with the last kernel that reads it.
+    """
+
+    def __init__(self, cells: CellList, field: Column | None, slots: tuple[int, ...]) -> None:
+        c, entries = Builder(), cells.staged.entries
+        if field is None:
+            self._array, values = array("entries", *entries.slots), c.loads(entries, c.item)
+        else:
+            types = tuple(stored_as(field.slots[slot]) for slot in slots)
+            key = c.load(entries, c.item, cells.staged.axes).to(field.table)
+            self._array = Column(f"{field} by cell", ITEMS, types, "planes")
+            values = [c.load(field, key, slot) for slot in slots]
+        c.store(self._array, c.item, *values)
+        self._cells, self._gather = cells, c.program("gather")
+        self._space = Workspace(cells.space.context, cells.staged.name)
+        self._space.share(entries, cells.space.places(entries))
+        self.field, self.slots, self.published = field, slots, self._space.published(self._array)
+        self._version: list[Hashable] = []
+
+    def refresh(self) -> None:
+        """Gather it again, if its field or the order of the entries has changed."""
+        cells, space, fields = self._cells, self._space, [self.field] if self.field else []
+        version = [cells.version, *reads.versions(space.context.storage, fields)]
+        if self._version != version:
+            self._version = []
+            space.reserve(self._array, max(cells.count, 1))
+            space.run(self._gather, cells.count)
+            self._version = version
 
 
-class CellList(RowIndex):
+class CellList(BinnedRows):
     """The data of one `Neighbours`, which all the kernels that use it share."""
 
-    by_position = True
     staged: Points
-    disorder = 0.0  # as a `HashGrid`'s
 
     def __init__(
         self, context: Context, staged: Points, rows: TableData, subset: Snapshot | None
@@ -164,10 +175,15 @@ class CellList(RowIndex):
         super().__init__(context, staged, rows, subset)
         if isinstance(staged.reach.radius, Register):
             self._read[staged.reach.radius] = None
-        self._count = self._longest = self._bins = self._margin = 0
+        self.count = self._longest = self._bins = 0
         self._sizes: list[int] | None = None  # of the box, if the grid is dense
         self._form = word_struct(staged.settings.slots)
-        self._copied: dict[Copy, list[Hashable]] = {}
+        self._copies = weakref.WeakValueDictionary[Hashable, Copy]()  # the kernels own them
+
+    def copy(self, field: Column | None, slots: tuple[int, ...] = ()) -> Copy:
+        if (found := self._copies.get((field, slots))) is None:
+            found = self._copies[field, slots] = Copy(self, field, slots)
+        return found
 
     def radius(self) -> float:
         staged, radius = self.staged, self.staged.reach.radius
@@ -185,87 +201,83 @@ class CellList(RowIndex):
         self._write(settings)
         space.reserve(grouping.ungrouped(2), count)
         self.run("list_bins", count, about=(side,))
-        self._count, self._longest = grouping.group(space, 2, count, self._bins)
-        self._margin, device = grouping.MARGIN, space.context.device
-        if not device.spreads:  # a GPU's threads take their places in a bin in no fixed order
-            sorting.sort_segments(space, 2, self._count, self._longest)
+        self.count, self._longest = grouping.group(space, 2, count, self._bins)
+        margin = grouping.MARGIN
+        if not space.context.device.spreads:  # a GPU's threads fill a bin in no fixed order
+            sorting.sort_segments(space, 2, self.count, self._longest)
             space.exchange(sorting.in_order(2), _PAIRS)
-            self._margin = 0
-        self._write(settings | {Setting.COUNT: self._count})
-        self.disorder = 0.0
-        if device.spreads and self._count >= device.tuning.large_table:
-            space.reset(JUMPS)
-            self.run("count_jumps", self._count - 1, int(self._count**JUMP_POWER))
-            self.disorder = space.read_counter(JUMPS)[0] / self._count
+            margin = 0
+        self._write(settings | {Setting.COUNT: self.count})
+        space.reserve(staged.entries, max(self.count, 1))
+        self.run("list_entries", self.count, about=(side, margin))
+        self._measure_disorder(staged.entries, staged.axes, self.count)
         return 0
 
     def _choose_cells(self, radius: float, bounds: Sequence[float]) -> dict[int, float]:
-        staged, count = self.staged, self.members.count
-        error, reach = 8 * float(np.finfo(staged.real.dtype).eps), radius * _SLACK
+        """The `Setting`s of a build. `bounds` has the least and greatest value on each axis."""
+        periods, reach = self.staged.periods, radius * _SLACK
+        error = 8 * float(np.finfo(self.staged.real.dtype).eps)
         scale = 2.0 ** -(math.floor(math.log2(reach)) + _TILE_BITS)
         columns = int(1 / (reach * scale))
         # At half the period, rounding must not let both images of a row in.
-        limit = min([radius, *(x / 2 * (1 - error) for x in staged.periods if x)])
-        found: dict[int, float] = {
+        limit = min([radius, *(x / 2 * (1 - error) for x in periods if x)])
+        edges = (x * (0.5 - error) - reach if x else 0 for x in periods)
+        is_bounded = all(abs(x * scale) < FARTHEST for x in bounds)
+        box = [math.floor(x * scale * columns) for x in bounds] if is_bounded else None
+        layers, offset, strides = (box and self._dense_bins(box)) or self._hashed_bins()
+        mask = (1 << (self._bins - 1).bit_length()) - 1
+        return {
             Setting.LIMIT: limit * limit,
             Setting.SCALE: scale,
+            **dict(enumerate(edges, Setting.EDGE)),
             Setting.REACH: min((reach * scale * columns) ** 2, 1),
             Setting.COLUMNS: columns,
+            Setting.LAYERS: layers,
+            Setting.OFFSET: offset & mask,
+            **dict(enumerate(strides, Setting.STRIDE)),
+            Setting.MASK: mask,
+            Setting.BINS: self._bins,
         }
-        for axis, period in enumerate(staged.periods):
-            found[Setting.EDGE + axis] = period * (0.5 - error) - reach if period else 0
-        self._sizes, layers, offset = None, _HASHED_LAYERS, 0
-        if all(abs(x * scale) < FARTHEST for x in bounds):
-            # Two spare columns allow for rounding, and keep an image's runs out of the next line.
-            cells = [math.floor(x * scale * columns) for x in bounds]
-            low, sizes = (
-                cells[::2],
-                [b - a + 3 for a, b in zip(cells[::2], cells[1::2], strict=True)],
-            )
-            sizes[-1] += 1
-            if math.prod(sizes) <= min(BINS_PER_ENTRY * count + SPARE_BINS, 1 << MOST_BIN_BITS - 1):
-                layers = min(max((count + SPARE_BINS) // math.prod(sizes), 1), _MOST_LAYERS)
-                self._sizes, sizes[-1] = sizes.copy(), sizes[-1] * layers
-                self._bins = math.prod(sizes)
-                strides = [math.prod(sizes[axis:]) for axis in range(1, staged.axes)]
-                offset = sum((1 - a) * x for a, x in zip(low, [*strides, layers], strict=True))
-        if self._sizes is None:
-            bits = min((_HASHED_BINS * count + SPARE_BINS).bit_length(), MOST_BIN_BITS)
-            self._bins, strides = 1 << bits, [x >> (32 - bits) | 1 for x in MIXERS]
-        mask = (1 << (self._bins - 1).bit_length()) - 1
-        found |= {Setting.LAYERS: layers, Setting.OFFSET: offset & mask, Setting.MASK: mask}
-        return found | {Setting.BINS: self._bins} | dict(enumerate(strides, Setting.STRIDE))
+
+    def _dense_bins(self, box: Sequence[int]) -> _Numbering | None:
+        """Give each cell of a box a bin of its own, unless that would take too many."""
+        count, low, high = self.members.count, box[::2], box[1::2]
+        # Two spare columns allow for rounding, and keep an image's runs out of the next line.
+        sizes = [b - a + 3 for a, b in zip(low, high, strict=True)]
+        sizes[-1] += 1
+        cells = math.prod(sizes)
+        if cells > min(BINS_PER_ENTRY * count + SPARE_BINS, 1 << MOST_BIN_BITS - 1):
+            return None
+        layers = min(max((count + SPARE_BINS) // cells, 1), _MOST_LAYERS)
+        self._sizes, self._bins = sizes, cells * layers
+        strides = [math.prod(sizes[axis:]) * layers for axis in range(1, len(sizes))]
+        offset = sum((1 - a) * x for a, x in zip(low, [*strides, layers], strict=True))
+        return layers, offset, strides
+
+    def _hashed_bins(self) -> _Numbering:
+        bits = min((_HASHED_BINS * self.members.count + SPARE_BINS).bit_length(), MOST_BIN_BITS)
+        self._sizes, self._bins = None, 1 << bits
+        return _HASHED_LAYERS, 0, [x >> (32 - bits) | 1 for x in MIXERS]
 
     def _write(self, values: dict[int, float]) -> None:
         buffer, numbers = self.space.register(self.staged.settings), range(Setting.COUNT + 1)
         buffer.discard()
         self._form.pack_into(buffer.data.data, 0, *[values.get(slot, 0) for slot in numbers])
 
-    def refresh_copy(self, copy: Copy) -> None:
-        """Gather a copy again, if its field or the order of the entries has changed."""
-        columns = [copy.column] if copy.column else []
-        version = [self.version, *reads.versions(self.space.context.storage, columns)]
-        if self._copied.get(copy) != version:
-            self._copied.pop(copy, None)
-            self.space.reserve(self.staged.array(copy), max(self._count, 1))
-            self.run("fill", self._count, about=(self.side(), copy, self._margin))
-            self._copied[copy] = version
-
     def positions(self) -> list[NDArray[Any]]:
-        """The positions of the entries' rows, and those of the rows that are nowhere."""
-        held = self.space.read(_PAIRS, self._margin + self._count)[1][self._margin :]
-        if self._count == self.members.count:
+        held = self.space.read(self.staged.entries, self.count)[-1]
+        if self.count == self.members.count:
             return [held]
         return [held, np.setdiff1d(self.members.rows.occupied(), held)]
 
     def summary(self) -> str:
         sizes = " x ".join(map(str, self._sizes or ()))
         bins = f"a box of {sizes} cells" if sizes else f"{self._bins:,} hashed bins"
-        return f"{self._count:,} rows in {bins}"
+        return f"{self.count:,} rows in {bins}"
 
     def slow_paths(self) -> Iterator[str]:
         name = self.staged.name
-        if self._count and self._sizes is None:
+        if self.count and self._sizes is None:
             yield f"the rows of {name} fill too little of the box round them, so cells are hashed"
         if self._longest >= _CROWDED:
             yield f"one cell of {name} holds {self._longest:,} rows, which a search tries all of"

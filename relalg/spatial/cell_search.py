@@ -27,7 +27,8 @@ from relalg.staging.passes.spread import spread
 from relalg.staging.source import Position
 
 _Values = tuple[ir.Value, ...]
-_LIGHT = 64  # operations. Under a third of the candidates are near: more work is for those alone
+# In operations. Under a third of the candidates are near, so a heavier body runs only on the hits.
+_LIGHT = 64
 
 
 class Search(Auxiliary):
@@ -35,8 +36,8 @@ class Search(Auxiliary):
 
     def __init__(self, cells: CellList) -> None:
         super().__init__(cells.space.context, cells.staged.name)
-        self.cells, self._copies = cells, dict.fromkeys([Copy(None)])
-        self.entries = self._published(Copy(None))
+        self.cells, self._copies = cells, dict[Copy, None]()
+        self.entries = cells.space.published(cells.staged.entries)
         self._in_order: list[Position] = []
         self._emits = False
         self.tables = [cells.members.rows.table]
@@ -56,14 +57,14 @@ class Search(Auxiliary):
         if ordering.follow(cells):
             cells.refresh()
         for copy in self._copies:
-            cells.refresh_copy(copy)
+            copy.refresh()
 
     def finish(self) -> None:
         if not self._emits:  # no row may move between the two launches of such a kernel
             ordering.count_search(self.cells)
 
     def summary(self) -> str:
-        copied = [str(copy.column) for copy in self._copies if copy.column]
+        copied = [str(copy.field) for copy in self._copies if copy.field]
         return self.cells.summary() + (f", with copies of {', '.join(copied)}" if copied else "")
 
     def slow_paths(self) -> Iterator[str]:
@@ -74,9 +75,6 @@ class Search(Auxiliary):
                 f"{position}: this loop lists a row's neighbours and then gathers them one by one, "
                 "since it does more than reduce into local names, its own row and globals"
             )
-
-    def _published(self, copy: Copy) -> Column:
-        return self.cells.space.published(self.cells.staged.array(copy))
 
     def adapt(self, program: ir.Program) -> ir.Program:
         spreads = self.context.device.spreads
@@ -96,7 +94,7 @@ class Search(Auxiliary):
         return eliminate_dead_code(eliminate_common_values(rebuild(program, replace)))
 
     def point_of(self, loop: ir.For) -> list[ir.Value]:
-        """What a loop subtracts from its entry's point, if it is one of ours."""
+        """The point that a traced loop searches round, or nothing if it is some other loop."""
         return [
             node.args[1]
             for node in loop.blocks[0]
@@ -108,7 +106,8 @@ class Search(Auxiliary):
         return is_load and node.args[0] is loop.number
 
     def _side_by_side(self, loop: ir.For, ends: _Values, uses: Uses) -> list[ir.Node] | None:
-        """The whole body runs on each vector of candidates, and reads their fields from copies."""
+        """The loop that runs the whole body on each vector of candidates, and reads their fields
+        from copies. It is None if the body is too heavy, or does more than reduce."""
         nodes, slots = list(ir.walk(loop.blocks[0])), dict[Column, set[int]]()
         keys = {x for x in nodes if isinstance(x, ir.Op) and x.name == "cast"}
         keys = {key for key in keys if self._is_entry(key.args[0], loop)}
@@ -117,13 +116,13 @@ class Search(Auxiliary):
         loads = [load for load in loads if load.args[0] in keys]
         for load in loads:
             slots.setdefault(load.column, set()).add(load.slot)
-        copies = {column: Copy(column, tuple(sorted(each))) for column, each in slots.items()}
+        copies = {x: self.cells.copy(x, tuple(sorted(each))) for x, each in slots.items()}
 
         def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
             if not (isinstance(node, ir.LoadField) and original in loads):
                 return [node]
             copy = copies[node.column]
-            column, slot = self._published(copy), copy.slots.index(node.slot)
+            column, slot = copy.published, copy.slots.index(node.slot)
             return [dataclasses.replace(node, column=column, slot=slot, args=(loop.number,))]
 
         body = rebuild_block(loop.blocks[0], replace)
@@ -138,12 +137,13 @@ class Search(Auxiliary):
         return None
 
     def _ordered(self, loop: ir.For, ends: _Values) -> ir.Spread:
-        """The test reads the entries as planes, and the body gathers them again as records."""
-        self._copies[records := Copy(None, form="records")] = None
+        """The loop that runs the body only on the hits. Its test reads the entries as planes, and
+        its body gathers them again as records, which takes one cache line."""
+        self._copies[records := self.cells.copy(None)] = None
 
         def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
             if isinstance(node, ir.LoadField) and self._is_entry(node, loop):
-                return [dataclasses.replace(node, column=self._published(records))]
+                return [dataclasses.replace(node, column=records.published)]
             return [node]
 
         (*test, guard), (*again, inner) = loop.blocks[0], rebuild_block(loop.blocks[0], replace)

@@ -5,6 +5,8 @@ Space is cut into columns a little wider than the radius, and those into thin la
 axis. A cell's bin is a linear function of its coordinates modulo a power of two, so a column's
 entries are contiguous. With the strides of a box that is a dense grid, and with others a hash.
 Cells that share a bin only add candidates, which fail the test of distance.
+
+A tile is a cube of 64 to 128 columns whose side is a power of two, so that dividing by it is exact.
 """
 
 from __future__ import annotations
@@ -79,7 +81,10 @@ class Cells:
 
     def runs(self, starts: Column, point: Sequence[Expr]) -> list[Expr]:
         """The first entry and the one to stop at, for the part of each column that the sphere
-        meets. No two parts share a bin, so at most one wraps round, to make the last run."""
+        meets.
+
+        No two parts share a bin, so at most one goes past the last bin. Its rest is the last run.
+        """
         c, (own, (*across, along)), ends = self._c, self._locate(point), list[Expr]()
         mask, bins, layers = self[Setting.MASK], self[Setting.BINS], self[Setting.LAYERS].to(_F32)
         over = c.value(0)

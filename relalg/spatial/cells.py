@@ -33,7 +33,6 @@ SEEN = new_counter(
     *[(_I32, _I32.highest), (_I32, _I32.lowest)] * 6,  # for each axis: the low cells, and the spans
 )
 DIFFERS = new_counter("whether two indexes' cells differ", (_I32, 0))
-JUMPS = new_counter("the entries whose rows lie far from the one before", (_I32, 0))
 MIXERS = 0xC13FA9A9, 0x91E10DA5  # the R2 sequence's steps, as fractions of 2**32
 
 
@@ -269,14 +268,6 @@ class CellCover(StagedIndex):
             if places:
                 test = [firsts, *high] if any(self.period) else [firsts]
                 c.store(self.entries(plan), place, handle, *test, *([] if plan.is_dense else cell))
-        return c.program("build")
-
-    def count_jumps(self, plan: BinningPlan) -> ir.Program:
-        """Build the program that counts the entries which are over a step from the next's row."""
-        c = Builder()
-        own, following = (c.load(self.entries(plan), at) for at in (c.item, c.item + 1))
-        is_far = c.apply("abs", following - own) > c.parameter(name="step")
-        c.total(JUMPS, 0, "add", is_far.pick(1, 0))
         return c.program("build")
 
     def compare(self, side: Side, described: Column) -> ir.Program:

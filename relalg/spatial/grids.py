@@ -21,8 +21,9 @@ from numpy.typing import NDArray
 from relalg.primitives import grouping, scan
 from relalg.primitives.arrays import twin
 from relalg.spatial import history, log
-from relalg.spatial.cells import DIFFERS, JUMPS, MIXERS, MOST_CELLS, SEEN, BinningPlan, CellCover
+from relalg.spatial.cells import DIFFERS, MIXERS, MOST_CELLS, SEEN, BinningPlan, CellCover
 from relalg.spatial.index_state import ESCAPED, IndexState, SearchableIndex
+from relalg.spatial.ordering import BinnedRows
 from relalg.spatial.sides import Side
 from relalg.spatial.walks import STARTS, GridWalk, LaterLines
 from relalg.staging import messages
@@ -34,7 +35,6 @@ MOST_FOR_CORNERS = 64  # cells in a range: a query looks up about as many more
 MOST_LINES = 25  # of cells, whose entries a query packs into one loop
 SPREAD = 4  # the largest range over the mean, in cells, up to which corners are entered
 BINS_PER_ENTRY, SPARE_BINS = 12, 4096  # a box with more cells than these allow is hashed
-JUMP_POWER = 2 / 3  # of the rows: about a layer of them, which stays in the caches
 MOST_BIN_BITS = 30
 ENTRY_BYTES = 64  # the memory that an entry is taken to need
 
@@ -53,14 +53,12 @@ def least_bins(counts: Sequence[int]) -> int:
     return int((length + 4) / _least_gap(tuple(outer))) + 1
 
 
-class HashGrid(IndexState):
+class HashGrid(IndexState, BinnedRows):
     """The data of a `SpatialHash` for one set."""
 
-    by_position = True
     staged: CellCover
     plan: BinningPlan
     _why_escaped = "are huge"
-    disorder = 0.0  # in a large grid on the CPU, the share of entries stored far from the last
     _compared: tuple[object, ...] = ()
 
     def _describe_rows(self, side: Side) -> int:
@@ -114,7 +112,7 @@ class HashGrid(IndexState):
             grouping.group(space, 2, count, self._bins)
             space.reserve(staged.entries(plan), self._count)
             self.run("enter_corners", self._count, about=(plan,))
-            self._measure_disorder()
+            self._measure_disorder(staged.entries(plan), 0, self._count)
         else:
             scan.clear(space, self._bins + 1)
             self.run("enter_cells", count, *self._box, about=(side, plan, False))
@@ -205,16 +203,7 @@ class HashGrid(IndexState):
             return None
         return outer if self.plan.is_dense or self._bins >= least_bins(counts) else None
 
-    def _measure_disorder(self) -> None:
-        device = self.space.context.device
-        if device.spreads and self._count >= device.tuning.large_table:
-            self.space.reset(JUMPS)
-            step = int(self._count**JUMP_POWER)
-            self.run("count_jumps", self._count - 1, step, about=(self.plan,))
-            self.disorder = self.space.read_counter(JUMPS)[0] / self._count
-
     def positions(self) -> list[NDArray[Any]]:
-        """The positions of the entries' rows, and those of the rows that escape."""
         held = self.space.read(self.staged.entries(self.plan), self._count)[0]
         return [held, *(self.space.read(ESCAPED, self.escaped) if self.escaped else ())]
 

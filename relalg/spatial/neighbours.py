@@ -121,6 +121,8 @@ class _Around(RowLoop):
     def __iter__(self) -> Iterator[Any]:
         raise unknown_length()
 
+    __next__ = __iter__
+
     @contextlib.contextmanager
     def __visit__(self, trace: Trace) -> Iterator[Any]:
         c, staged, position = TraceBuilder(trace), self._cells.staged, here()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from typing import Literal
 
 import numpy as np
@@ -44,6 +46,7 @@ from relalg.export import Module
 from relalg.runtime.context import context_of
 from relalg.spatial.cell_lists import CellList
 from relalg.storage.renumber import reorder
+from relalg.typed.fields import column_of
 
 IN_ORDER = "gathers them one by one"
 
@@ -264,19 +267,20 @@ def test_the_keys_of_found_rows_follow_the_rows_that_they_lead_to():
 
 
 @pytest.mark.slow
-def test_rounding_loses_no_row_at_the_edge_of_a_cell():
+@pytest.mark.parametrize("period", [None, float(np.float32(0.7))])
+def test_rounding_loses_no_row_at_the_edge_of_a_cell_or_of_the_box(period):
     store, rng = Store(), np.random.default_rng(0)
     dots, radius = store.add(Dots, 256), Global(Float32)
-    weigh = counting(Neighbours(dots, lambda d: d.pos, radius))
+    weigh = counting(Neighbours(dots, lambda d: d.pos, radius, period=period))
     store[Dots.mass] = 1
     for origin in 0, -37.3, 4321.9, 3e5:
-        for reach in rng.uniform(0.3, 3, 5).astype(np.float32).tolist():
+        for reach in np.float32(0.7 / np.array([2, 2.001, 3, 3.001, 7.3])).tolist():
             lattice = np.indices((16, 16)).reshape(2, -1).T * rng.uniform(0.999, 1.001, 2)
             store[Dots.pos], store[radius] = origin + reach * lattice, reach
             weigh(dots)
+            pos, error = store[Dots.pos], 3e-7 * reach + 1e-6 * (period or 0)
             least, most = (
-                brute_force(store[Dots.pos], store[Dots.pos], reach * x)[0].sum(axis=1)
-                for x in (1 - 3e-7, 1 + 3e-7)
+                brute_force(pos, pos, reach + x, period)[0].sum(axis=1) for x in (-error, error)
             )
             assert ((least <= store[Dots.count]) & (store[Dots.count] <= most)).all()
 
@@ -390,6 +394,33 @@ def test_kernels_share_a_build_until_what_it_reads_changes(monkeypatch):
     first(s.dots)
     second(s.dots)
     assert len(builds) == 2
+
+
+def test_a_dropped_field_is_freed_with_its_copy():
+    s = Scene()
+    near, scratch = s.near, context_of(s.store).storage.scratch
+
+    @kernel
+    def weigh(a: Row[Dots], weight: Field[Dots, Int32]) -> None:
+        a.count = sum(weight[b] for b, _ in near.around(a.pos))
+
+    def run(value):
+        s.store[weight := Field(Dots, Int32)] = value
+        weigh(s.dots, weight)
+        assert (s.store[Dots.count] == value * s.pairs.sum(axis=1)).all()
+        return weakref.ref(column_of(weight))
+
+    columns = [run(2), run(3)]
+    gc.collect()
+    gc.collect()  # the first may only have made the kernel forget its code
+    assert [column() for column in columns] == [None, None]
+    assert not any("by cell" in column.name for column in scratch)
+
+
+def test_a_single_precision_radius_may_be_half_a_double_precision_period():
+    points = np.array([[0, 0], [0.0625, 0], [0.1, 0.1]])
+    cloud = Cloud("python", cloud_of(2, np.float64), 3, 1, Global(Float32, 0.1), 0.2)
+    cloud.check(points, points[:1], *brute_force(points, points[:1], 0.1, 0.2))
 
 
 def test_it_follows_fields_python_state_and_rows_in_a_graph_too(device, tmp_path):
@@ -555,10 +586,11 @@ def test_mistakes_in_a_kernel_are_refused():
             r"Neighbours\(Dots\) holds Vec2f, not Vec3f",
         ),
         (lambda a: list(near.around(a.pos)), StagingError, "cannot collect"),
+        (lambda a: next(near.around(a.pos)), StagingError, "step through"),
         (lambda a: Neighbours(s.dots, lambda d: d.pos, 1), StagingError, "belongs on the host"),
     ]
     for body, error, message in mistakes:
-        with pytest.raises(error, match=message):
+        with pytest.raises(error, match=f"^.*{message}"):  # not in the line that it quotes
             kernel(body)(s.dots)
     with pytest.raises(StagingError, match="for a position, not Float32"):
         counting(Neighbours(s.dots, lambda d: d.gap, 1))(s.dots)
