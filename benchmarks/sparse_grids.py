@@ -1,7 +1,7 @@
 """Measures sparse grids: how MPM scales with its particles, and a stencil on a narrow band.
 
 `scaling` runs searches/mpm3d_sparse.py at one density of particles, each size in its own process.
-`stencil` compares a 7-point stencil on full blocks and on shells with a dense cube of as many cells.
+`stencil` compares a 7-point stencil on full blocks and shells with a dense cube of as many cells.
 """
 
 import argparse

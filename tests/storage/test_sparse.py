@@ -177,6 +177,22 @@ def test_a_graph_follows_the_cells_that_come_and_go(device):
     assert store[total] == 28
 
 
+def test_a_subset_in_a_graph_keeps_to_its_cells_as_earlier_ones_come():
+    store, cells = with_cells(Store(), [[50, 5, 5], [60, 5, 5]])
+
+    @kernel
+    def grow(c: Row[Cells]) -> None:
+        c.mass += 1
+        activate(c(-Int32(c.mass), 0, 0))
+
+    graph = Graph(store)
+    with graph.repeat(3):
+        graph.call(grow, cells.where(cells.ids() == 1))
+    graph.run()
+    assert store.coordinates(cells)[:, 0].tolist() == [50, 57, 58, 59, 60]
+    assert store[Cells.mass].tolist() == [0, 0, 0, 0, 3]
+
+
 def test_a_kernel_over_cells_emits_and_searches(device):
     positions = np.random.default_rng(1).uniform(10, 16, (9, 3)).astype(np.float32)
     store, cells, points = with_points(Store(device), positions)
