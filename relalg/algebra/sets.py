@@ -14,6 +14,7 @@ from typing import (
     Self,
     SupportsIndex,
     TypeVar,
+    cast,
     overload,
 )
 
@@ -72,8 +73,9 @@ class Set(RowLoop, Generic[_R_co]):
     def _ids(self) -> Ids | None:
         return self.__data__.ids
 
-    def _like(self, ids: Ids) -> Set[_R_co]:
-        return set_of(self._context, self._space, ids)
+    def _like(self, ids: Ids) -> Self:
+        """A plain set. The one subclass, `Worklist`, tells the checkers so."""
+        return cast("Self", set_of(self._context, self._space, ids))
 
     def __repr__(self) -> str:
         if any(subset.lost is not None for subset in self.__data__.versions):
@@ -132,7 +134,7 @@ class Set(RowLoop, Generic[_R_co]):
         on_host("a set's ids")
         return self.__data__.listed()
 
-    def _combined(self, other: object, combine: Callable[[Any, Any], Any]) -> Set[_R_co]:
+    def _combined(self, other: object, combine: Callable[[Any, Any], Any]) -> Self:
         if not isinstance(other, Set) or other._space != self._space:
             theirs = f"rows of {other._space.table}" if isinstance(other, Set) else describe(other)
             where = (
@@ -149,22 +151,22 @@ class Set(RowLoop, Generic[_R_co]):
         masks[0, self.ids()] = masks[1, other.ids()] = True
         return self._like(np.flatnonzero(combine(*masks)))
 
-    def __or__(self, other: Set[_R_co]) -> Set[_R_co]:
+    def __or__(self, other: Self) -> Self:
         return self._combined(other, operator.or_)
 
-    def __and__(self, other: Set[_R_co]) -> Set[_R_co]:
+    def __and__(self, other: Self) -> Self:
         return self._combined(other, operator.and_)
 
-    def __sub__(self, other: Set[_R_co]) -> Set[_R_co]:
+    def __sub__(self, other: Self) -> Self:
         return self._combined(other, operator.gt)
 
     @overload
-    def where(self, keep: Callable[[_R_co], Bool] | NDArray[np.bool_]) -> Set[_R_co]: ...
+    def where(self, keep: Callable[[_R_co], Bool] | NDArray[np.bool_]) -> Self: ...
     @overload
     def where(
         self, keep: Callable[Concatenate[_R_co, ...], Bool], first: Any, /, *more: Any
-    ) -> Set[_R_co]: ...
-    def where(self, keep: Any, *args: Any) -> Set[_R_co]:
+    ) -> Self: ...
+    def where(self, keep: Any, *args: Any) -> Self:
         """The rows for which a staged function, or a mask over the table or this set, is true.
 
         Further arguments go to the function, as they would to a kernel.
@@ -204,9 +206,7 @@ class Set(RowLoop, Generic[_R_co]):
         held = cells.shifted(self._space, offsets, self.ids())
         return Map._of(self._context, self._space, self._space, held)
 
-    def grow(
-        self, stencil: Map[_R_co, _R_co] | Sequence[Sequence[int]], steps: int = 1
-    ) -> Set[_R_co]:
+    def grow(self, stencil: Map[_R_co, _R_co] | Sequence[Sequence[int]], steps: int = 1) -> Self:
         """These rows, and those within `steps` of them by a map or by a grid's offsets."""
         count: object = steps
         if not isinstance(count, int | np.integer) or count < 0:

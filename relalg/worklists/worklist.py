@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, NoReturn, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import override
 
 from relalg.algebra.set_data import SetData
-from relalg.algebra.sets import Set, as_set, data_of
+from relalg.algebra.sets import Map, Set, as_set, data_of
 from relalg.graphs.runner import Runner
 from relalg.runtime import steps
 from relalg.runtime.context import recording
@@ -28,7 +31,7 @@ from relalg.staging.tracing.trace import Trace, active, const
 from relalg.typed import slots
 from relalg.typed.globals import Global, register_of
 from relalg.typed.relations import Relation, handle_of
-from relalg.typed.scalars import Int64
+from relalg.typed.scalars import Bool, Int64
 from relalg.typed.schemas import is_view
 from relalg.worklists import programs
 from relalg.worklists.rounds import UNLISTED, Rounds
@@ -114,6 +117,18 @@ class Worklist(Set[_R]):
         """Make the rows that were added the set, and start an empty next round."""
         data = self.__data__
         data.context.perform("advancing a worklist", data.advance, lambda: steps.copied(data.steps))
+
+    if TYPE_CHECKING:  # these give plain sets, of the present round
+
+        def __or__(self, other: Set[_R]) -> Set[_R]: ...  # type: ignore[override]
+        def __and__(self, other: Set[_R]) -> Set[_R]: ...  # type: ignore[override]
+        def __sub__(self, other: Set[_R]) -> Set[_R]: ...  # type: ignore[override]
+        def where(  # type: ignore[override]
+            self, keep: Callable[Concatenate[_R, ...], Bool] | NDArray[np.bool_], *args: Any
+        ) -> Set[_R]: ...
+        def grow(  # type: ignore[override]
+            self, stencil: Map[_R, _R] | Sequence[Sequence[int]], steps: int = 1
+        ) -> Set[_R]: ...
 
 
 class _Forms(NamedTuple):

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from typing import assert_type
+from typing import Any, TypeVar, assert_type
 
 from relalg import Field, Float32, Graph, Relation, Row, Set, Store, Worklist, kernel
+
+
+S = TypeVar("S", bound=Set[Any])
+
+
+def rest(rows: S, taken: S) -> S:
+    return rows - taken
 
 
 class V(Relation):
@@ -25,6 +32,7 @@ def mistakes(store: Store, graph: Graph, vs: Set[V], ts: Set[T]) -> None:
 
     assert_type(front, Worklist[V])
     assert_type(front | vs, Set[V])
+    assert_type(front.where(lambda v: v.heat > 0), Set[V])
     assert_type(store[front.size], int)
     graph.call(front.advance)
     graph.call(body, Worklist(ts))
