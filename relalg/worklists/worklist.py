@@ -6,7 +6,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,9 +123,13 @@ class Worklist(Set[_R]):
         def __or__(self, other: Set[_R]) -> Set[_R]: ...  # type: ignore[override]
         def __and__(self, other: Set[_R]) -> Set[_R]: ...  # type: ignore[override]
         def __sub__(self, other: Set[_R]) -> Set[_R]: ...  # type: ignore[override]
-        def where(  # type: ignore[override]
-            self, keep: Callable[Concatenate[_R, ...], Bool] | NDArray[np.bool_], *args: Any
+        @overload  # type: ignore[override]
+        def where(self, keep: Callable[[_R], Bool] | NDArray[np.bool_]) -> Set[_R]: ...
+        @overload
+        def where(
+            self, keep: Callable[Concatenate[_R, ...], Bool], first: Any, /, *more: Any
         ) -> Set[_R]: ...
+        def where(self, keep: Any, *args: Any) -> Any: ...
         def grow(  # type: ignore[override]
             self, stencil: Map[_R, _R] | Sequence[Sequence[int]], steps: int = 1
         ) -> Set[_R]: ...

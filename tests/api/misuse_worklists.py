@@ -6,7 +6,6 @@ from typing import Any, TypeVar, assert_type
 
 from relalg import Field, Float32, Graph, Relation, Row, Set, Store, Worklist, kernel
 
-
 S = TypeVar("S", bound=Set[Any])
 
 
