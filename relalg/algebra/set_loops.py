@@ -14,22 +14,29 @@ from relalg.primitives.workspace import Workspace
 from relalg.runtime.auxiliaries import Auxiliary
 from relalg.runtime.context import Context
 from relalg.staging import ir
-from relalg.staging.ir.types import Column, Scalar, stored_as
+from relalg.staging.ir.types import Column, Scalar, Table, stored_as
 from relalg.staging.source import here
-from relalg.staging.tracing.symbols import Key, Truth, Weak, key_of
+from relalg.staging.tracing.symbols import Key, Truth, Weak
 from relalg.staging.tracing.trace import Trace, cast, const, op
 from relalg.storage.tables import TableData
 from relalg.storage.versions import Snapshot
+from relalg.typed.relations import handle_of
 
 _COUNT = integers("the size of a set")
 _POSITIONS = integers("the rows of a set")  # in ascending id
 _IS_MEMBER = array("whether a row is in a set", Scalar.BOOL)  # by position plus one, for None
-_USUAL_TURNS = 512
+_USUAL_TURNS = 512  # enough for the CPU to share out few rows, and to unroll
+
+
+def key_in(table: Table, row: object) -> Key | None:
+    """The key of the row on the left of `in`, unless it is None or of another table."""
+    key = None if row is None else handle_of(row, "`in`")
+    return key if isinstance(key, Key) and key.table is table else None
 
 
 class SetRows(Auxiliary):
-    """Keeps those of the three arrays that kernels have asked for. Sizes and orders are data, so
-    neither compiles anything."""
+    """The arrays that describe one set to kernels. Each is filled only if some kernel reads it.
+    A new size or storage order fills them again, and compiles nothing."""
 
     needs_host = False
 
@@ -65,6 +72,10 @@ class SetRows(Auxiliary):
         flags[positions[positions >= 0] + 1] = True  # a rank may not hold them all
         return flags
 
+    def is_looped_over_in(self, program: ir.Program) -> bool:
+        loaded = (node.column for node in ir.walk(program.body) if isinstance(node, ir.LoadField))
+        return _POSITIONS in self._filled_for and self._space.published(_POSITIONS) in loaded
+
     @override
     def summary(self) -> str:
         return f"{self._values(_COUNT)[0]:,} rows"
@@ -79,8 +90,7 @@ class SetRows(Auxiliary):
         return Weak(cast(self._load(trace, _COUNT, const(Scalar.I32, 0)), Scalar.I64))
 
     def has(self, trace: Trace, row: object) -> Truth | bool:
-        key = key_of(row)
-        if key is None or key.table is not self.rows.table:
+        if (key := key_in(self.rows.table, row)) is None:
             return False
         at = op("add", cast(key.node, Scalar.I32), const(Scalar.I32, 1))
         return Truth(self._load(trace, _IS_MEMBER, at))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from typing_extensions import override
 
 from relalg.algebra.set_data import SetData
+from relalg.algebra.set_loops import key_in
 from relalg.algebra.sets import Map, Set, as_set, data_of
 from relalg.graphs.runner import Runner
 from relalg.runtime import steps
@@ -103,8 +104,8 @@ class Worklist(Set[_R]):
 
     @override
     def __has__(self, trace: Trace, item: object) -> Truth | bool:
-        rounds, key = self.__data__.rounds, key_of(item)
-        if key is None or key.table is not rounds.rows.table:
+        rounds = self.__data__.rounds
+        if (key := key_in(rounds.rows.table, item)) is None:
             return False
         trace.use(rounds)
         c = TraceBuilder(trace)

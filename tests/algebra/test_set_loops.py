@@ -27,6 +27,7 @@ from relalg import (
     Set,
     StagingError,
     Vec3f,
+    Worklist,
     dot,
     emit,
     index,
@@ -187,7 +188,9 @@ def test_a_loop_reduces_into_its_rows_and_into_globals_until_it_breaks(device):
     assert np.array_equal(store[Bodies.mass], (theirs * (reached & (n > theirs))).max(axis=0))
 
 
-@pytest.mark.parametrize("shape", [(3, 5), (2, 130), (0, 4)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 5), pytest.param((2, 130), marks=pytest.mark.slow("python")), (0, 4)], ids=str
+)
 def test_a_grid_is_gone_through_in_c_order(shape, device):
     store, _, _ = filled(device)
     cells = store.add(Cells, shape)
@@ -292,6 +295,16 @@ def test_a_set_must_be_of_the_kernels_store_and_of_rows():
         digest(probes, bodies.product(bodies))
     with pytest.raises(KernelError, match="of nothing"):
         kernel(lambda p, rows: setattr(p, "n", min(b.n for b in rows)))(probes, bodies - bodies)
+
+
+@pytest.mark.parametrize("make", [lambda rows: rows, Worklist], ids=["set", "worklist"])
+def test_a_hosts_row_or_a_number_is_refused_on_the_left_of_in(make):
+    _, bodies, probes = filled("python")
+    rows, first = make(bodies), bodies[0]
+    with pytest.raises(StagingError, match="is a row of the host"):
+        kernel(lambda p: setattr(p, "n", Int32(first in rows)))(probes)
+    with pytest.raises(StagingError, match="`in` needs a row, not"):
+        kernel(lambda p: setattr(p, "n", Int32(p.n in rows)))(probes)
 
 
 def test_a_set_in_a_kernel_is_refused_in_a_join_and_in_export(tmp_path):
