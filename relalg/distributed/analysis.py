@@ -35,6 +35,7 @@ class ProgramAnalysis:
         found: Sequence[FoundRows] = (),
     ) -> None:
         self.found, self.searches = found, [x for x in found if isinstance(x, NearRows)]
+        self.visited = [x for x in found if x.is_visited_by(program)]
         self.bounds = bounds = SearchBounds(program, self.searches)
         self.digest, plain = checksum(program), expand(program, lambda x: not bounds.is_search(x))
         self.cell_keys = shortcuts.cell_keys(plain)

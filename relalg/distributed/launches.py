@@ -81,7 +81,7 @@ class DistributedPlan:
         self._windows = {
             grid: rank_state.window(program.table, grid) for grid in analysis.needs.windows
         }
-        self.schedule = Schedule(tables, analysis.needs, ids, self._windows, analysis.found)
+        self.schedule = Schedule(tables, analysis.needs, ids, self._windows, analysis.visited)
         self._reductions = RankReductions(tables, program)
         self._changed = {column: tables.state(column) for column in effects.changed}
         self._keys = [column for column, state in self._changed.items() if state.key_slots]

@@ -30,9 +30,9 @@ class SearchBounds:
         self.points = self.first.new_column(program.table) if self.first else None
 
     def _site(self, node: ir.Node) -> tuple[NearRows, list[ir.Value]] | None:
-        for search, twin in self._twins.items() if isinstance(node, ir.For) else ():
-            assert isinstance(node, ir.For)
-            if point := twin.point_of(node):
+        """If a node is the loop of a search: that search, and the point that it goes round."""
+        for search, twin in self._twins.items():
+            if isinstance(node, ir.For) and (point := twin.point_of(node)):
                 return search, point
         return None
 
@@ -46,8 +46,8 @@ class SearchBounds:
         def replace(original: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
             if (site := self._site(node)) is None:
                 return [node]
-            c, window, outside = Builder(), site[0].window, list[Expr]()
-            point = [Expr(c, x) for x in site[1]]
+            c, (search, coordinates), outside = Builder(), site, list[Expr]()
+            window, point = search.window, [Expr(c, x) for x in coordinates]
             with c.when(c.every([(x - x).eq(0) for x in point])):  # else it finds nothing
                 for axis, x in enumerate(point) if original is recorded else ():
                     assert self.points is not None
@@ -61,7 +61,7 @@ class SearchBounds:
                     low, high = (ir.LoadGlobal(x.type, window.limits, 2 * i + k) for k in (0, 1))
                     outside += x < c.compute(low), x > c.compute(high)
                 with c.when(functools.reduce(operator.or_, outside)):
-                    c.emit(ir.Fail((_OUTSIDE_WINDOW.format(site[0].name),), position=node.position))
+                    c.emit(ir.Fail((_OUTSIDE_WINDOW.format(search.name),), position=node.position))
             return [*c.body, node]
 
         return program if recorded is None else rebuild(program, replace)
@@ -83,8 +83,9 @@ class SearchBounds:
         loops = (node for node in ir.walk(program.body) if isinstance(node, ir.Loop | ir.ForEach))
         depth = sum(last in ir.walk(loop.blocks[0]) for loop in loops)
         site = self._site(last)
-        has_images = site is not None and any(period for *_, period in site[0].window.views)
-        if depth > has_images:  # their loop is the library's, and brings no new point
+        if site and any(period for *_, period in site[0].window.views):
+            depth -= 1  # the loop over a point's images, which a window takes for one point
+        if depth > 0:
             return program
         return rebuild(program, lambda original, node: [ir.Fail(()) if original is last else node])
 

@@ -1,7 +1,7 @@
-"""The rows that a kernel finds with no key: all of a set that it loops over, or those that a
-`Neighbours` has near the points that this rank searches round.
+"""Ghosts for the rows that a kernel reaches without a key: by a loop over a set, or by a search.
 
-Each has a twin on the rank's local tables, which the local kernel uses.
+A kernel is staged for the whole store. On a rank, each set and each `Neighbours` that it uses is
+replaced by a twin: the same structure, built over the rank's own rows and ghosts.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class Ranks(Protocol):
 
 
 class FoundRows(ABC):
-    """Every method but `twin` is collective."""
+    """A set or a `Neighbours` on one rank. `update`, `ids` and `bind` are collective."""
 
     def __init__(self, tables: LocalTables, rows: TableData, subset: Snapshot | None) -> None:
         self._tables, self._rows, self._subset = tables, rows, subset
@@ -86,6 +86,10 @@ class FoundRows(ABC):
     def digest(self) -> int:
         ids = self._members()
         return 0 if ids is None else zlib.crc32(ids.tobytes())
+
+    def is_visited_by(self, program: ir.Program) -> bool:
+        """Whether a program comes to these rows, which must then be ghosts."""
+        return True
 
     def update(self, plan: Callable[[Staged, Ids | None], Runnable]) -> None:
         """Follow what has changed since the last launch."""
@@ -110,10 +114,16 @@ class FoundRows(ABC):
 
 
 class WholeSet(FoundRows):
+    """A set that a kernel loops over, counts or tests. Only a loop needs its rows as ghosts."""
+
     def __init__(self, tables: LocalTables, rows: SetRows) -> None:
         super().__init__(tables, rows.rows, rows.subset)
         self._theirs = weakref.proxy(rows)
         self._twin = SetRows(self._tables.context, rows.rows, None)
+
+    @override
+    def is_visited_by(self, program: ir.Program) -> bool:
+        return bool(self._theirs.is_looped_over_in(program))
 
     @override
     def ids(self) -> Ids:
@@ -132,11 +142,13 @@ class WholeSet(FoundRows):
 
 
 class NearRows(FoundRows):
-    """A launch first puts each row's position in the field `where`, whose halo is exchanged like
-    any other. It is NaN on every other local row, so that no search finds those.
+    """A `Neighbours`, whose ghosts are the rows near the points that this rank searches round.
 
-    The halo is chosen by the `anchor`, an earlier position, and has a skin. It lasts until some row
-    has drifted that far, and rows migrate only then.
+    A launch first puts each member's position in the field `where`, whose halo is exchanged like
+    any other. On a row outside the set or the halo it is NaN, so that no search finds that row.
+
+    The halo is chosen by each row's `_anchor`, which is its position when the halo was made, and is
+    wider than the radius by a skin. It lasts until some row has drifted through the skin.
     """
 
     def __init__(self, ranks: Ranks, cells: CellList) -> None:
@@ -167,8 +179,8 @@ class NearRows(FoundRows):
         )
 
     def _placing_kernel(self) -> Staged:
-        """The kernel that fills `where`, and tells if a row is further than its argument from its
-        anchor. One that is nowhere needs no place in a halo."""
+        """The kernel that fills `where`. It takes the skin, and sets `_has_drifted` if a row with a
+        finite position is further than that from its anchor."""
         points, source = self._points, self._points.parts[0].program
         row, skin = source.parameters[0], ir.Input(points.real)
 
@@ -215,7 +227,10 @@ class NearRows(FoundRows):
             self._tables.invalidate()
 
     def _place(self, plan: Callable[[Staged, Ids | None], Runnable], premises: Hashable) -> bool:
-        """Fill `where` unless it is current, and say whether some row has drifted too far."""
+        """Fill `where` unless it is current, and say whether some row has drifted too far.
+
+        A stamp is left on each field that the position reads. Any change to the field removes it.
+        """
         tables, ids = self._tables, self._members()
         registers = [tables.storage.register(x) for x in self._read if isinstance(x, Register)]
         states = [tables.state(x) for x in self._read if isinstance(x, Column)]
@@ -239,7 +254,7 @@ class NearRows(FoundRows):
         return ownership.owned if ids is None else ids[ownership.owns(ids)].astype(np.int32)
 
     def _migrate(self) -> None:
-        """Send the rows to their regions, which the largest searched table chooses."""
+        """Send the rows to their regions. The largest searched table first cuts those anew."""
         ranks, channel, axes = self._ranks, self._tables.channel, self._points.axes
         if not ranks.is_free(self.table) or ranks.locates(self.table):
             return
@@ -257,8 +272,8 @@ class NearRows(FoundRows):
         self.move(self.table, points)
 
     def leads(self, table: Table) -> bool:
-        """Whether a table's rows should go to the points that they search round. Those that are
-        searched go to their own."""
+        """Whether a table's rows should go to the points that they search round. A table that is
+        itself searched is placed by its positions instead."""
         return self._points.axes in self._ranks.regions and table not in self._ranks.searched
 
     def move(self, table: Table, points: Points) -> None:

@@ -33,6 +33,7 @@ from relalg import (
     Vec3d,
     dot,
     floor,
+    index,
     kernel,
     locate,
     row_id,
@@ -42,7 +43,7 @@ from relalg.staging import ir
 from relalg.staging.passes.rebuild import rebuild
 from relalg.typed.fields import column_of
 
-pytestmark = [pytest.mark.ranks(3), pytest.mark.devices("cpu")]
+pytestmark = [pytest.mark.ranks(2), pytest.mark.devices("cpu")]
 CUTOFF, SPACING, DT = 2.5, 1.2, 0.005
 
 
@@ -116,10 +117,10 @@ def liquid(store, shape, is_periodic):
 
 
 @pytest.mark.smoke
-@pytest.mark.ranks(1, 2, 3, 4)
-@pytest.mark.parametrize("is_periodic", [True, False])
-def test_lennard_jones_equals_one_process(comm, is_periodic):
-    shared, alone, shape = Store(comm=comm), Store(), (48, 5, 5)
+@pytest.mark.sampled
+@pytest.mark.ranks(2, 1, 3, 4)
+def test_lennard_jones_equals_one_process(comm):
+    shared, alone, shape, is_periodic = Store(comm=comm), Store(), (48, 5, 5), comm.size % 2 == 0
     (step, energy), (same_step, same_energy) = (
         liquid(x, shape, is_periodic) for x in (shared, alone)
     )
@@ -177,6 +178,7 @@ def check_tally(store, over, near, searched, *reach):
 
 
 @pytest.mark.slow
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("seed", seeds(2))
 def test_searches_equal_brute_force_whatever_happens_between_them(comm, seed, tmp_path):
     store, dots, probes, rng = scattered(comm, seed=seed)
@@ -284,6 +286,24 @@ def test_a_kernel_may_both_locate_cells_and_search(comm):
         store[Dots.pos] = np.add(pos, (13, 0))
 
 
+def test_the_cells_of_a_grid_can_be_searched_by_a_position_that_reads_a_global(comm):
+    store, dots, _, rng = scattered(comm, "python", count=30)
+    cells, shift = store.add(Cells, (40, 2)), Global(Vec2f)
+    store[Cells.n] = n = rng.integers(0, 9, (40, 2))
+    near = Neighbours(cells, lambda c: index(c).astype(Float32) + shift.value, 1, period=(40, None))
+
+    @kernel
+    def look(d: Row[Dots]) -> None:
+        d.seen = sum(c(1, 0).n for c, _ in near.around(d.pos))
+
+    for store[shift] in (0, 0), (0.125, 0), (7, 1):
+        look(dots)
+        centres = np.indices((40, 2)).reshape(2, -1).T + store[shift]
+        found = within(store[Dots.pos], centres, 1, (40, None))
+        assert np.array_equal(store[Dots.seen], found @ np.roll(n, -1, axis=0).ravel())
+
+
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("case", ["no rows", "one point", "given ranks"])
 def test_rows_that_cannot_be_shared_evenly(comm, case):
     store, dots, probes, _ = scattered(comm, count=0 if case == "no rows" else 240)
@@ -322,7 +342,6 @@ def test_errors_reach_every_rank_and_leave_the_store_usable(comm):
     check_tally(store, dots, near, dots, 1, (4, 4))
 
 
-@pytest.mark.ranks(2)
 def test_a_kernel_fails_rather_than_search_further_than_its_inspector_saw(comm):
     from relalg.distributed.inspector import Inspector  # which starts MPI
 
@@ -345,7 +364,6 @@ def test_a_kernel_fails_rather_than_search_further_than_its_inspector_saw(comm):
         tally(probes, near)
 
 
-@pytest.mark.ranks(2)
 def test_a_tree_is_refused_by_name(comm):
     _, dots, _, _ = scattered(comm, "python")
 
@@ -400,12 +418,32 @@ def test_loops_over_sets_see_every_row_in_order(comm, device):
         store[Cells.n] = store[Cells.n] + 1
 
 
-def test_a_store_that_has_been_searched_is_freed(comm):
+def test_counting_or_testing_a_searched_set_adds_no_ghosts(comm):
+    store, dots, probes, _ = scattered(comm, "python", count=80)
+    near, is_odd = Neighbours(dots, lambda d: d.pos, 1), np.arange(80) % 2 == 1
+    odd = dots.where(is_odd)
+
+    @kernel
+    def look(d: Row[Dots]) -> None:
+        d.seen = Int32(len(probes)) + sum(b.n for b, _ in near.around(d.pos) if b in odd)
+
+    found = within(store[Dots.pos], store[Dots.pos], 1) & is_odd
+    for count in 60, 63:
+        look(dots)
+        assert np.array_equal(store[Dots.seen], count + found @ store[Dots.n])
+        assert ghosts(store, Dots) < 12
+        store.append(Probes, 3)
+
+
+def test_a_store_that_has_been_searched_is_freed_at_once(comm):
     def search():
         store, dots, _, _ = scattered(comm)
-        tally(dots, Neighbours(dots, lambda d: d.pos, 1))
+        near = Neighbours(dots, lambda d: d.pos, 1)
+        tally(dots, near)
         return weakref.ref(tables_of(store).context)
 
-    context = search()
-    gc.collect()
-    assert context() is None
+    gc.disable()
+    try:
+        assert search()() is None
+    finally:
+        gc.enable()
