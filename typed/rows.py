@@ -16,7 +16,10 @@ _R_co = TypeVar("_R_co", bound=Relation, covariant=True)
 
 
 class Rows(QueryRows, Generic[_R_co]):
-    """The rows that hold a key to some row, in ascending `row_id`. `&` intersects two."""
+    """The rows that a query or `Tree.overlapping` finds, once each.
+
+    Only a query's are in ascending `row_id`, and can be intersected by `&`.
+    """
 
     __slots__ = ()
 

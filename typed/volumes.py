@@ -143,7 +143,10 @@ class Dop(Struct, Generic[_K, _F]):
         make: Any = cls
         faces = len(make.__describe__().parts[0].parts)
         spans = [_span(normal, points, margin) for normal in _NORMALS[faces]]
-        dop: Dop[_K, _G] = make(Vec(*(hi for _, hi in spans), *(-lo for lo, _ in spans)))
+        reach: Vec[_K, _G] = Vec(*(hi for _, hi in spans), *(-lo for lo, _ in spans))
+        if vars(cls).get("__generic__") is Dop:  # the points give the precision
+            make = Dop
+        dop: Dop[_K, _G] = make(reach)
         return dop
 
     def union(self, other: Self) -> Self:

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from relalg import (
     Box3,
+    Float32,
     Real,
     Relation,
     Set,
@@ -18,12 +19,14 @@ from relalg import (
     cross,
     dot,
     length,
+    maximum,
     select,
     sqrt,
 )
 
 _C = TypeVar("_C", bound=Relation)
 _F = TypeVar("_F", bound=Real)
+_SKEW = 0.5377, 0.6619, 0.7243  # a direction that no mesh or grid is likely to line up with
 
 
 class Hit(NamedTuple, Generic[_C, _F]):
@@ -55,7 +58,12 @@ class TriTree(Tree[_C]):
         if tri is None:
             return distance
         outward = _mixed(weights, [point - p for p in _corners(tri)])
-        return select(dot(outward, self._pseudonormal(tri, weights)) < 0, -distance, distance)
+        side: Any = dot(outward, self._pseudonormal(tri, weights, distance))
+        if side == 0 and distance > 0:  # a ray from inside first meets the back of a triangle
+            way = type(point)(*_SKEW)
+            if (first := self.ray_cast(point, way).tri) is not None:
+                side = -dot(way, _normal(*_corners(first)))
+        return select(side < 0, -distance, distance)
 
     def ray_cast(
         self, origin: Vec3[_F], direction: Vec3[_F], within: _F | float = math.inf
@@ -67,29 +75,33 @@ class TriTree(Tree[_C]):
         tri, reach = self.first_hit(origin, direction, lambda t: _cut(t, origin, axes)[0], within)
         return _hit(tri, reach, type(origin)(0) if tri is None else _cut(tri, origin, axes)[1])
 
-    def _pseudonormal(self, tri: _C, weights: Any) -> Any:
+    def _pseudonormal(self, tri: _C, weights: Any, distance: Any) -> Any:
         """The sum of the normals round a place, each weighted by its triangle's angle there.
 
-        Corners are compared by position, so the triangles need not share their vertices.
+        Corners are compared by position, so the triangles need not share their vertices. It is zero
+        beside a sliver, since rounding may then have chosen the place on the wrong side of that.
         """
         corners = _corners(tri)
+        zero = total = type(corners[0])(0)
         if min(weights) > 0:
-            return cross(corners[1] - corners[0], corners[2] - corners[0])
+            return select(_is_sliver(corners, distance), zero, _normal(*corners))
         first = select(weights[0] > 0, corners[0], select(weights[1] > 0, corners[1], corners[2]))
         last = select(weights[2] > 0, corners[2], select(weights[1] > 0, corners[1], corners[0]))
-        total = type(first)(0)
         for other in self.overlapping(Box3.around(first)):
             a, b, c = _corners(other)
             if _is_same(b, first):
                 a, b, c = b, c, a
             elif _is_same(c, first):
                 a, b, c = c, a, b
-            normal = cross(b - a, c - a)
-            if _is_same(a, first) and length(normal) > 0:
-                if _is_same(a, last):
-                    total += normal / length(normal) * atan2(length(normal), dot(b - a, c - a))
-                elif _is_same(b, last) or _is_same(c, last):
-                    total += normal / length(normal)
+            if not _is_same(a, first):
+                continue
+            if _is_sliver([a, b, c], distance):
+                return zero
+            normal = _normal(a, b, c)
+            if _is_same(a, last):
+                total += normal * atan2(dot(cross(b - a, c - a), normal), dot(b - a, c - a))
+            elif _is_same(b, last) or _is_same(c, last):
+                total += normal
         return total
 
 
@@ -104,6 +116,24 @@ def _corners(tri: Any) -> list[Any]:
 
 def _is_same(a: Any, b: Any) -> Any:
     return (a[0] == b[0]) & (a[1] == b[1]) & (a[2] == b[2])
+
+
+def _rescaled(way: Any) -> Any:
+    """A multiple of a vector whose products neither overflow nor underflow."""
+    return way * (1 / max(abs(way)))
+
+
+def _normal(a: Any, b: Any, c: Any) -> Any:
+    way = _rescaled(cross(b - a, c - a))
+    return way / length(way)
+
+
+def _is_sliver(corners: Sequence[Any], distance: Any) -> Any:
+    """Whether a triangle's width is within about 100 rounding errors, seen from this far away."""
+    a, b, c = corners
+    span = max(maximum(abs(b - a), abs(c - a)))
+    error = (1e-5 if isinstance(distance, Float32) else 2e-14) * (distance + span + max(abs(a)))
+    return max(abs(cross(b - a, c - a))) <= error * span
 
 
 def _mixed(weights: Any, values: Sequence[Any]) -> Any:
@@ -122,7 +152,7 @@ def _closest(tri: Any, point: Vec3[_F]) -> tuple[_F, Vec3[_F]]:
     corners: list[Vec3[_F]] = _corners(tri)
     ways, vec = [p - point for p in corners], type(point)
     sides = [corners[(i + 1) % 3] - corners[i] for i in range(3)]
-    normal = cross(sides[0], sides[1])
+    normal = _rescaled(cross(sides[0], sides[1]))
     areas = vec(*(dot(cross(ways[i], sides[i]), normal) for i in (1, 2, 0)))
     weights = areas * (1 / sum(areas))
     offset: Vec3[_F] = _mixed(weights, ways)

@@ -2,8 +2,8 @@
 
 A node has as many children as the device tests at once, and is numbered as `ir.Descent` says. A
 leaf's entries have copies of the numbers that the volume's function loads, so that a search finds
-them side by side. The rows are in the BVH's order, until searches have lost as much by
-that as median splits cost.
+them side by side. The rows start in the BVH's order. Median splits give a better one, and are
+made once there have been enough searches to repay them.
 
 No search may prune a row that the user's arithmetic, with its own rounding, would let win. So each
 box is widened in proportion to its coordinates, and each query in proportion to its own.

@@ -78,6 +78,7 @@ class Tree(Generic[_R]):
     def __repr__(self) -> str:
         return f"<{self._index.name} of {self._table}>"
 
+    @reports_reads
     def overlapping(self, volume: _Shape) -> Rows[_R]:
         """The rows whose volumes overlap this one, in an order that is fixed but not promised."""
         trace, state = current(), self._state()
@@ -246,7 +247,9 @@ class _Search:
         c, trace, real = self._code, self._trace, self._tree.real
         value = Local(c, ir.Variable(real))
         trace.open(repeats=True)
+        exposed, trace.exposed = trace.exposed, []  # so that it cannot assign a `nonlocal`
         result = _called(trace, measure, Key(key.node).row())
+        trace.exposed = exposed
         value.set(Expr(c, meet(result, real, f"the {role} that {self._name} compares")))
         block = trace.close().freeze()
         for node in ir.walk(block):

@@ -95,6 +95,11 @@ def distance_to(point, corners):
     return np.linalg.norm(weights @ corners / weights.sum() - point)
 
 
+def inside_star(points, tris, at):
+    cones = np.linalg.solve(points[tris].transpose(0, 2, 1), at[:, None, :, None])[..., 0]
+    return ((cones >= 0).all(axis=2) & (cones.sum(axis=2) < 1)).any(axis=1)
+
+
 @pytest.mark.long
 @pytest.mark.slow("python")
 @pytest.mark.sampled
@@ -103,8 +108,7 @@ def test_closest_points_and_signs(device, seed):
     rng = np.random.default_rng(seed)
     (points, tris), count = star(rng, 20), 12 if device == "python" else 200
     at = points[rng.integers(len(points), size=count)] + rng.normal(0, 0.3, (count, 3))
-    cones = np.linalg.solve(points[tris].transpose(0, 2, 1), at[:, None, :, None])[..., 0]
-    is_inside = ((cones >= 0).all(axis=2) & (cones.sum(axis=2) < 1)).any(axis=1)
+    is_inside = inside_star(points, tris, at)
     want = np.array([min(distance_to(p, c) for c in points[tris]) for p in at])
     if seed == 2:  # as from an STL file whose vertices were not merged
         points, tris = points[tris].reshape(-1, 3), np.arange(tris.size).reshape(-1, 3)
@@ -118,6 +122,27 @@ def test_closest_points_and_signs(device, seed):
     gaps = np.linalg.norm(store[Probes.point] - at, axis=1)
     np.testing.assert_allclose(gaps[want < 0.5], want[want < 0.5], atol=tolerance)
     check_places(store, points, tris, tolerance)
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_signs_beside_slivers_and_at_any_scale(device):
+    """Each triangle is split at a point on an edge, and a sliver closes the T-junction."""
+    rng, count = np.random.default_rng(0), 30 if device == "python" else 1000
+    points, tris = star(rng, 12)
+    at = points[rng.integers(len(points), size=count)] + rng.normal(0, 0.3, (count, 3))
+    is_inside, (a, b, c) = inside_star(points, tris, at), tris.T
+    cut = len(points) + np.arange(len(tris))
+    points = np.vstack([points, 0.7 * points[a] + 0.3 * points[b]])
+    tris = np.hstack([[a, cut, c], [cut, b, c], [a, b, cut]]).T
+    store, arguments = loaded(device, 0, points, tris, at)
+    measure(*arguments, np.inf)
+    np.testing.assert_array_equal(store[Probes.signed] < 0, is_inside)
+    want = store[Probes.signed]
+    for scale in (2.0**-40, 2.0**40):
+        store[Vertices.pos], store[Probes.at] = scale * points, scale * at
+        measure(*arguments, np.inf)
+        np.testing.assert_allclose(store[Probes.signed] / scale, want, atol=1e-5)
 
 
 @pytest.mark.slow("python")

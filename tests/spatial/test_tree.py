@@ -110,7 +110,7 @@ VOLUMES = {  # each holds the box from `lo` to `hi`
     "box3d": (Vec3d, Box3.around),
     "box2f": (Vec2f, Box2.around),
     "sphere": (Vec3f, Sphere.around),
-    "dop": (Vec3d, lambda lo, hi: Dop[Literal[18], Float64].around(lo, margin=length(hi - lo))),
+    "dop": (Vec3d, lambda lo, hi: Dop[Literal[18]].around(lo, margin=length(hi - lo))),
     "own": (Vec3f, lambda lo, hi: BoxedCube(lo, max(hi - lo))),
 }
 
@@ -312,6 +312,23 @@ def test_a_distance_depends_on_the_python_that_it_reads_and_no_more():
         stagings.append(*itertools.chain(*specialiser_of(scaled).variants.values()))
         np.testing.assert_allclose(store[Probes.gap], settings.scale * gaps(store).min(1), 1e-6)
     assert stagings[0] is stagings[1] is not stagings[2]
+
+
+def test_a_search_does_not_depend_on_the_rest_of_a_subclass():
+    class Counted(Tree):
+        step = 0
+
+    _, things, probes, _ = cloud()
+    tree, stagings = Counted(things, lambda t: Box3.around(t.pos)), []
+
+    @kernel
+    def count(p: Row[Probes]) -> None:
+        p.gap = Float32(len(tree.overlapping(Box3.around(p.pos))))
+
+    for tree.step in range(2):
+        count(probes)
+        stagings.append(*itertools.chain(*specialiser_of(count).variants.values()))
+    assert stagings[0] is stagings[1]
 
 
 @pytest.mark.slow("python")
@@ -562,6 +579,23 @@ def _writes(t):
     return Float32(9)
 
 
+def _remembers(p, tree):
+    tries = 0
+
+    def distance(t):
+        nonlocal tries
+        tries += 1
+        return length(t.pos - p.pos)
+
+    tree.nearest(p.pos, distance)
+    p.gap = tries
+
+
+def _collects(p, tree):
+    seen = []
+    tree.nearest(p.pos, lambda t: seen.append(t) or t.pos.x)
+
+
 def _cubes(t):
     return Cube(t.pos, Float32(1))
 
@@ -572,6 +606,8 @@ MISTAKES = {
     "compares holds Float32, not Vec3f": lambda p, tree: tree.nearest(p.pos, lambda t: t.pos),
     "needs a function for distance": lambda p, tree: tree.nearest(p.pos, 1.0),
     "may only read": lambda p, tree: tree.nearest(p.pos, _writes),
+    "tries, which belongs to another function": _remembers,
+    "list": _collects,
     "may be None": lambda p, tree: tree.nearest(p.pos, lambda t: t.pos.x)[0].mark,
     "needs a volume": lambda p, tree: tree.overlapping(p.pos),
     "do not mix": lambda p, tree: len(tree.overlapping(Sphere.around(p.pos))),

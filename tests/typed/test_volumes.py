@@ -60,6 +60,7 @@ def test_the_precision_follows_the_points(device):
     for shape, made in (Box3, Box3[Float64]), (Sphere, Sphere[Float64]):
         assert type(shape.around(point)) is made
     assert type(Dop.around(point)) is Dop[Literal[14], Float64]
+    assert type(Dop[Literal[18]].around(point)) is Dop[Literal[18], Float64]
     assert Dop[Literal[26], Float64].around(point).centre == point
 
 
