@@ -117,14 +117,13 @@ def _power(base: ir.Value, exponent: ir.Value) -> ir.Value:
     known = exponent.value.item() if isinstance(exponent, ir.Const) else None
     if not _is_float(base):
         return _looped_product(base, exponent) if known is None else _repeated_product(base, known)
-    if known is not None and 0 <= known <= _SMALL_POWER and known == int(known):
-        return _repeated_product(base, int(known))
-    if known == -1:
-        return op("div", _like(base, 1), base)
-    if known == 0.5:
+    if known is None or not abs(known) <= _SMALL_POWER or known % 0.5:
+        return op("pow", base, exponent)
+    result = _repeated_product(base, int(abs(known)))
+    if known % 1:
         infinite = op("eq", base, _like(base, -math.inf))
-        return op("abs", op("select", infinite, base, op("sqrt", base)))
-    return op("pow", base, exponent)
+        result = op("abs", _product(result, op("select", infinite, base, op("sqrt", base))))
+    return result if known >= 0 else op("div", _like(base, 1), result)
 
 
 def _product(a: ir.Value, b: ir.Value) -> ir.Value:
