@@ -34,9 +34,14 @@ _builds = weakref.WeakKeyDictionary[TableData, tuple[int, dict[str, Build]]]()
 
 
 def builds_of(rows: TableData) -> dict[str, Build]:
-    """Return the latest build for each key, oldest first. They last until rows come or go."""
-    if rows not in _builds or _builds[rows][0] != rows.generation:
-        restore(rows, {})
+    """Return the latest build for each key, oldest first.
+
+    A tree's order lasts until rows come or go. A grid's wear outlasts that, or else a table that
+    changes at every step would never be renumbered.
+    """
+    generation, builds = _builds.get(rows, (None, {}))
+    if generation != rows.generation:
+        restore(rows, {key: x for key, x in builds.items() if x.wear and not len(x.leaves)})
     return _builds[rows][1]
 
 

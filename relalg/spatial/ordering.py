@@ -62,7 +62,7 @@ def _obstacle(grid: BinnedRows) -> str | None:
     """What keeps a grid's table in the order that it has."""
     rows = grid.members.rows
     if rows.pinned:
-        return "it is a grid or a join's output, or has been borrowed in storage order"
+        return "it is a grid or an output of emit, or has been borrowed in storage order"
     if rows.is_order_checked or not grid.space.context.storage.is_free(rows):
         return "its keys, or those into it, have chosen its order"
     return None if grid.members.subset is None else "only a subset of it is searched"

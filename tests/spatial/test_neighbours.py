@@ -485,6 +485,28 @@ def test_a_resumed_run_gives_the_same_bits(device, tmp_path):
         assert context_of(store).storage.rows(Dots.__table__).orders > 2
 
 
+def test_a_table_is_put_in_cell_order_while_its_rows_come_and_go():
+    store, rng, schema = eager_store("cpu"), np.random.default_rng(0), cloud_of(2, np.float32)
+    table = schema.Points
+    points = store.add(table, 500)
+    near = Neighbours(points, lambda p: p.pos, 1.0)
+
+    @kernel
+    def count(p: Row[table]) -> None:
+        p.seen = sum(1 for _ in near.around(p.pos))
+
+    rows, moves = context_of(store).storage.rows(table.__table__), 0
+    for _ in range(8):
+        store.delete(points.where(points.ids() == 0))
+        store.append(table, 1)
+        store[table.pos] = pos = rng.integers(0, 9 * 64, (500, 2)) / 64
+        before = rows.orders
+        count(points)
+        moves += rows.orders > before
+        assert (store[table.seen] == brute_force(pos, pos, 1.0)[0].sum(axis=1)).all()
+    assert 2 <= moves <= 4
+
+
 def test_empty_sets_find_nothing(device):
     for points, probes in (0, 3), (3, 0):
         a, b = np.zeros((points, 3), np.float32), np.zeros((probes, 3), np.float32)
