@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any, Generic, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -89,6 +89,10 @@ class Sphere(Struct, Generic[_F]):
 
     centre: Vec3[_F]
     radius: _F
+
+    if TYPE_CHECKING:  # the signature that the members imply would refuse a plain number
+
+        def __init__(self, centre: Vec3[_F], radius: _F | float) -> None: ...
 
     @classmethod
     def around(cls, *points: Vec3[_G], margin: _G | float = 0) -> Sphere[_G]:

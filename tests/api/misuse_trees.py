@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from typing import assert_type
 
-from relalg import Box3, Field, Float32, Relation, Row, Rows, Set, Tree, Vec3d, Vec3f, length
+from relalg import (
+    Box3,
+    Field,
+    Float32,
+    Relation,
+    Row,
+    Rows,
+    Set,
+    Sphere,
+    Tree,
+    Vec3d,
+    Vec3f,
+    length,
+)
 from relalg.domains import trimesh
 
 
@@ -21,6 +34,8 @@ class T(Relation):
 def mistakes(t: Row[T], vs: Set[V], ts: Set[T]) -> None:
     tree, a = Tree(vs, lambda v: Box3.around(v.pos)), t.v[0]
     assert_type(tree.overlapping(Box3.around(a.pos)), Rows[V])
+    assert_type(Tree(vs, lambda v: Sphere(v.pos, 0.5)), Tree[V])
+    assert_type(Sphere(a.pos, 0.5), Sphere[Float32])
     found, gap = tree.nearest(a.pos, lambda v: length(v.pos - a.pos))
     assert_type(gap, Float32)
     t.area = found.heat  # E: there may be none
