@@ -9,7 +9,7 @@ import numpy as np
 
 from relalg.backends import commands
 from relalg.backends.commands import Commands
-from relalg.backends.cpu.runtime import sweeps
+from relalg.backends.cpu.runtime import stencil_chains
 from relalg.backends.device import word_struct
 from relalg.backends.memory import Buffer
 from relalg.export import _joins
@@ -167,7 +167,9 @@ class Description:
             for i, parameter in enumerate(entry.parameters or ())
             if isinstance(parameter.type, Table)
         ]
-        steps = list(self._commands(sweeps.chained(found), are_frozen=entry.parameters is None))
+        steps = list(
+            self._commands(stencil_chains.chained(found), are_frozen=entry.parameters is None)
+        )
         if entry.edit and self._c.edits:
             steps = [named(kind="OPERATE", a=list(self._c.edits.operations).index(entry.edit))]
         return named(
@@ -205,9 +207,9 @@ class Description:
     def _thinnest(self, body: Commands) -> dict[str, int]:
         """Give the least thickness of a chunk and of a column for time tiling, if the loop can be
         tiled. One that swaps keys cannot, since they must be checked again after each swap."""
-        if (reach := sweeps.reach_of(body)) is None:
+        if (reach := stencil_chains.reach_of(body)) is None:
             return {}
-        swaps = (x for x in sweeps.flattened(body) if isinstance(x, commands.Exchange))
+        swaps = (x for x in stencil_chains.flattened(body) if isinstance(x, commands.Exchange))
         swapped = (self._owner(buffer) for swap in swaps for buffer in swap.pairs[0])
         if any(isinstance(kind, Table) for column in swapped for kind in column.slots):
             return {}

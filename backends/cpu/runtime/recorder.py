@@ -20,7 +20,7 @@ from relalg.backends.commands import (
 from relalg.backends.cpu.runtime import scatter_strategy, wavefront
 from relalg.backends.cpu.runtime.assembler import Assembler
 from relalg.backends.cpu.runtime.launch import BoundTask, Call, Phase, following
-from relalg.backends.cpu.runtime.sweeps import Chain, chained, flattened
+from relalg.backends.cpu.runtime.stencil_chains import Chain, chained, flattened
 from relalg.backends.cpu.runtime.tiling import Cuts, Tiling
 from relalg.backends.device import Recording
 from relalg.backends.memory import Buffer, Data

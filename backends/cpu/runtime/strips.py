@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relalg.backends.commands import Task
-from relalg.backends.cpu.runtime.sweeps import moves_along
+from relalg.backends.cpu.runtime.stencil_chains import moves_along
 from relalg.backends.cpu.runtime.tiling import FAR_CACHE, NEAR_CACHE
 from relalg.backends.cpu.schedule import Division
 from relalg.backends.memory import BLOCK, Data, Selection

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relalg.backends.commands import Commands, Run, Task
-from relalg.backends.cpu.runtime.sweeps import Reach, flattened, reach_of
+from relalg.backends.cpu.runtime.stencil_chains import Reach, flattened, reach_of
 from relalg.backends.cpu.schedule import Division
 from relalg.backends.grid import GridAddressing
 from relalg.backends.memory import BLOCK, Buffer, Data, Selection
