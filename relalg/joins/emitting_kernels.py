@@ -25,6 +25,7 @@ from relalg.staging.ir.dialects import Emit, ReadBack, Write
 from relalg.staging.ir.inlining import Inliner
 from relalg.staging.ir.types import Scalar, Table
 from relalg.staging.passes.expand import expand
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.stage import Staged
 from relalg.support.memo import Memo
@@ -58,6 +59,7 @@ def body_of(staged: Staged) -> KernelBody:
     return staged.derive(KernelBody)
 
 
+@ir_pass
 def _holding_own_fields(program: ir.Program) -> ir.Program:
     """Keep the row's own fields in variables, so that it can read back what it has not stored."""
     stores = (x for x in ir.walk(program.body) if isinstance(x, ir.StoreField | ir.StoreFieldAt))
@@ -105,6 +107,7 @@ def _least_cost(block: ir.Block) -> int:
     return total
 
 
+@ir_pass
 def _phased(program: ir.Program, drafts: Sequence[NextRows]) -> ir.Program:
     c = Builder()
     phase, row_id = c.parameter(name="phase"), c.compute(ir.RowId(Scalar.I32, args=(program.row,)))

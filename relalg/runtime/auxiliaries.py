@@ -12,6 +12,7 @@ from relalg.runtime.launch import Plan
 from relalg.staging import ir
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Table
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.stage import Staged
 from relalg.storage.versions import Versioned
 
@@ -29,6 +30,7 @@ class Auxiliary(ABC):
     def __init__(self, context: Context, name: str) -> None:
         self.context, self.name = context, name
 
+    @ir_pass
     def adapt(self, program: ir.Program) -> ir.Program:
         """The program to run, given the one that was traced and has passed the race check."""
         return program

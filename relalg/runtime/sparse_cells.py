@@ -10,6 +10,7 @@ from relalg.staging import ir
 from relalg.staging.analysis.sparse import fixed_offsets, interior, sparse_grids
 from relalg.staging.ir.sparse import Geometry
 from relalg.staging.ir.types import Table
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.skip_inactive import skip_inactive
 from relalg.staging.passes.sparse_cells import lower_sparse_cells
 from relalg.staging.source import NOWHERE, Position
@@ -25,6 +26,7 @@ class Lowering(NamedTuple):
     at_walls: bool
     by_blocks: bool  # it runs over whole blocks, since ragged runs cost a wrong branch each
 
+    @ir_pass
     def apply(self, program: ir.Program) -> ir.Program:
         program = skip_inactive(program) if self.by_blocks else program
         return lower_sparse_cells(program, dict(self.shapes), self.lanes, at_walls=self.at_walls)

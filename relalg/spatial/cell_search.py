@@ -21,6 +21,7 @@ from relalg.staging.ir.types import Column, Register, Scalar
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.rebuild import rebuild, rebuild_block
 from relalg.staging.passes.spread import spread
@@ -76,6 +77,7 @@ class Search(Auxiliary):
                 "since it does more than reduce into local names, its own row and globals"
             )
 
+    @ir_pass
     def adapt(self, program: ir.Program) -> ir.Program:
         spreads = self.context.device.spreads
         program = promote_own_fields(program) if spreads else program

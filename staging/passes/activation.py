@@ -39,6 +39,7 @@ def activated_grids(program: ir.Program) -> list[Table]:
     return list({ir.table_of(node.args[0]): None for node in nodes})
 
 
+@ir_pass
 def _rounded(program: ir.Program) -> ir.Program:
     """Choose the multiply-adds before slicing, so that both parts find the same cells."""
     return dataclasses.replace(contract(program), contracts=False)

@@ -53,8 +53,9 @@ class Auxiliary(Protocol):
     @property
     def tables(self) -> Sequence[Table]: ...
 
-    def adapt(self, program: ir.Program) -> ir.Program:
-        """The program to run, given the one that was traced and has passed the race check."""
+    @property
+    def adapt(self) -> Callable[[ir.Program], ir.Program]:
+        """The pass to run on the traced program, once that has passed the race check."""
 
 
 @dataclass(eq=False)
