@@ -69,7 +69,8 @@ class Staged:
     tables: dict[Table, Table]  # what each declared table was taken to mean
     slow: tuple[tuple[Position, str], ...] = ()  # where staging had to take a slow way, and why
     auxiliaries: tuple[Auxiliary, ...] = ()
-    items: int = 1  # how many it runs for, if it is the library's program over `ITEMS`
+    # For a launch over a list: makes of the final program one over `ITEMS`, and says how many.
+    listing: Callable[[ir.Program], tuple[ir.Program, int]] | None = None
     is_frontier: bool = False  # most launches over its table reach only a few rows, one by one
     unadapted: ir.Program | None = None  # before its auxiliaries rewrote their loops
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)

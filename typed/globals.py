@@ -57,6 +57,11 @@ class Global(Generic[_T]):
 
         @property
         def value(self):
+            if self._register.is_read_only and active.trace and active.trace.role == "operation":
+                raise StagingError(
+                    f"an operation cannot read {self._register}, which is not kept up to date "
+                    "while rows come and go. Read it on the host, and pass it as an argument"
+                )
             return slots.load_global(_in_kernel(self._register), self._kind)
 
         @value.setter

@@ -91,6 +91,17 @@ class Arguments:
                 self._loaded[column.table, step] = self._fn.binary("mul", length, step)
         return self._loaded[column.table, step]
 
+    def addresses(self, column: Column, slots: Sequence[int]) -> LlvmValue:
+        """A table of where each of some slots starts, which is filled as the function does."""
+        if (column, slots) not in self._loaded:
+            fn = self._fn
+            table = self._loaded[column, slots] = fn.variable(PTR, len(slots))
+            for i, number in enumerate(slots):
+                base, (offset, _, lanes), _ = self.slot(column, number)
+                with fn.at_entry():
+                    fn.store(fn.offset(base, offset * lanes), fn.offset(table, i, 8))
+        return self._loaded[column, slots]
+
     def filled(self, slots: list[tuple[Column, int]]) -> set[LlvmValue]:
         """The buffers that hold no slots but these."""
         entries = [self._slots[column][slot] for column, slot in slots]

@@ -41,7 +41,7 @@ class Elements(UniformCode):
     _runs: dict[ir.Value, Positions]
     _in_place: set[Column]
     _streams: Streams
-    _arrays: dict[Hashable, LlvmValue]  # the addresses of local arrays, and of tables of slots
+    _arrays: dict[Hashable, LlvmValue]  # the addresses of local arrays
     _moved: dict[Hashable, LlvmValue]  # the pointers that the open blocks have computed
     _waiting: dict[Slot, LlvmValue]  # stores into the own row's record, from one base
 
@@ -138,15 +138,8 @@ class Elements(UniformCode):
         return first._replace(base=fn.offset(base, fn.binary("mul", unit, more)))
 
     def _from_table(self, node: ir.LoadFieldAt | ir.StoreFieldAt, first: Slot) -> Slot:
-        """Look a slot's address up in a table, which is filled as the function starts."""
-        fn, key, count = self._fn, (node.column, node.slots), len(node.slots)
-        if key not in self._arrays:
-            table = self._arrays[key] = fn.variable(PTR, count)
-            for i, number in enumerate(node.slots):
-                base, (offset, _, lanes), _ = self._lanes.arguments.slot(node.column, number)
-                with fn.at_entry():
-                    fn.store(fn.offset(base, offset * lanes), fn.offset(table, i, 8))
-        pointer, more = self._moved_by(self._arrays[key], node.args[1], count, constant(I64, 8))
+        fn, table = self._fn, self._lanes.arguments.addresses(node.column, node.slots)
+        pointer, more = self._moved_by(table, node.args[1], len(node.slots), constant(I64, 8))
         if pointer.type.lanes:
             entries = Slot(pointer, Packing(0, 8, 1), PTR)
             zeros = constant(I32.times(self._lanes.width), 0)

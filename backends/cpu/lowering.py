@@ -33,7 +33,6 @@ from relalg.backends.layout import Layout
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need
 from relalg.staging import ir
-from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fma import contract
 from relalg.staging.passes.hoist import hoist_reads
 from relalg.staging.passes.pipeline import check_runnable
@@ -60,7 +59,7 @@ def lower(program: ir.Program, layout: Layout, width: int) -> LoweredModule:
     check_runnable(program)
     program, factor = contract(program), 1
     if program.kind == "task":
-        program, width = expand(program), 1
+        width = 1
     else:
         program = promote_own_fields(promote_globals(loops.prepare(program, layout, width)))
         if width < BLOCK and loops.is_latency_bound(program):

@@ -10,11 +10,13 @@ from relalg.backends.cpu.arithmetic import element, from_memory, in_memory, to_m
 from relalg.backends.cpu.cells import VectorCells
 from relalg.backends.cpu.common import BodyLowering, Services, poll
 from relalg.backends.cpu.lanes import Lanes
-from relalg.backends.cpu.llvm import I32, I64, LlvmValue, constant
+from relalg.backends.cpu.llvm import I32, I64, PTR, LlvmValue, constant
 from relalg.backends.memory import BLOCK
 from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, stored_as
+
+_AT = ir.LoadFieldAt | ir.StoreFieldAt
 
 
 class ScalarBody(BodyLowering):
@@ -24,7 +26,7 @@ class ScalarBody(BodyLowering):
         super().__init__(lanes, services, VectorCells(lanes), row)
         self._mask = constant(lanes.bit, 1)
         self._values = {program.row: lanes.counting(row)}
-        self._places: dict[ir.Variable, LlvmValue] = {}
+        self._places: dict[ir.Variable | ir.LocalArray, LlvmValue] = {}
         self._ends: dict[ir.Label, str] = {}
         self._copies: dict[tuple[ir.Value, Column, int], tuple[Need, LlvmValue]] = {}
         for i, node in enumerate(program.parameters):
@@ -35,10 +37,30 @@ class ScalarBody(BodyLowering):
             self._places[owner] = self._fn.variable(element(owner.type).times(1))
         return self._places[owner]
 
-    def _address(self, node: ir.LoadField | ir.StoreField | ir.Claim | ir.Prefetch) -> LlvmValue:
-        fn, slot = self._fn, self._lanes.arguments.slot(node.column, node.slot)
-        row, (offset, stride, lanes) = fn.extract(self._get(node.args[0]), 0), slot.packing
-        row, start = fn.cast("zext", row, I64), fn.offset(slot.base, offset * lanes)
+    def _index(self, index: ir.Value) -> LlvmValue:
+        return self._fn.cast("zext", self._fn.extract(self._get(index), 0), I64)
+
+    def _element(self, node: ir.LoadElement | ir.StoreElement) -> LlvmValue:
+        array, kind = node.array, in_memory(element(node.array.type))
+        if array not in self._places:
+            self._places[array] = self._fn.variable(kind, array.length)
+        return self._fn.offset(self._places[array], self._index(node.args[0]), kind.bits // 8)
+
+    def _chosen(self, node: _AT, first: LlvmValue) -> LlvmValue:
+        """Where the slot that an index chooses starts, given where the first does."""
+        fn, arguments, index = self._fn, self._lanes.arguments, self._index(node.args[1])
+        if (gap := arguments.gap(node.column, node.slots)) is None:
+            return fn.load(PTR, fn.offset(arguments.addresses(node.column, node.slots), index, 8))
+        return fn.offset(first, fn.binary("mul", index, gap))
+
+    def _address(
+        self, node: ir.LoadField | ir.StoreField | ir.Claim | ir.Prefetch | _AT
+    ) -> LlvmValue:
+        fn, number = self._fn, node.slots[0] if isinstance(node, _AT) else node.slot
+        slot = self._lanes.arguments.slot(node.column, number)
+        row, (offset, stride, lanes) = self._index(node.args[0]), slot.packing
+        start = fn.offset(slot.base, offset * lanes)
+        start = self._chosen(node, start) if isinstance(node, _AT) else start
         if lanes == 1:
             return fn.offset(start, row, stride)
         block = fn.offset(start, fn.binary("and", row, -BLOCK), stride)
@@ -100,8 +122,10 @@ class ScalarBody(BodyLowering):
                 return self._cells.cell(node, args).vector
             case ir.LoadField() if copy := self._copies.get((node.args[0], node.column, node.slot)):
                 return lanes.splat(self._item(*copy))  # of a key
-            case ir.LoadField():
+            case ir.LoadField() | ir.LoadFieldAt():
                 return from_memory(fn, fn.load(in_memory(kind), self._address(node)), kind)
+            case ir.LoadElement():
+                return from_memory(fn, fn.load(in_memory(kind), self._element(node)), kind)
         return self._common_value(node, args)
 
     def _statement(self, node: ir.Node, args: list[LlvmValue]) -> None:
@@ -109,8 +133,10 @@ class ScalarBody(BodyLowering):
         match node:
             case ir.Assign():
                 fn.store(args[0], self._place(node.variable))
-            case ir.StoreField(reduction=None):
-                fn.store(to_memory(fn, args[1]), self._address(node))
+            case ir.StoreField(reduction=None) | ir.StoreFieldAt(reduction=None):
+                fn.store(to_memory(fn, args[-1]), self._address(node))
+            case ir.StoreElement():
+                fn.store(to_memory(fn, args[1]), self._element(node))
             case ir.Claim():
                 pointer = self._address(node)
                 old = fn.load(I32.times(1), pointer)

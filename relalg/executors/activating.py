@@ -81,7 +81,8 @@ class ActivatingPlan:
 
     def run(self, *numbers: Any) -> None:
         grids = [sparse_rows(self._context, table, "activate") for table in self._tables]
-        may_follow = self._ids is None and deposit_order.may_follow(self._context, self._executor)
+        is_whole = self._ids is None and not self._executor.is_frontier
+        may_follow = is_whole and deposit_order.may_follow(self._context, self._executor)
         noting = self._inspector.derive(_noting) if may_follow else None
         is_ready = False
         while not is_ready:  # once more for each level of pages that was absent

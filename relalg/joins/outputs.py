@@ -184,6 +184,10 @@ class OutputTable:
             functools.partial(self.replaced, count, is_complete=not unset),
         ]
 
+    def notify(self) -> None:
+        """Have a worklist of the old rows empty itself now, since any launch may read its size."""
+        self._storage.flush()
+
     def replaced(self, count: int, *, is_complete: bool) -> None:
         """Note that the table's buffers hold this many new rows."""
         self.rows.replace(count)
@@ -203,6 +207,8 @@ def bytes_per_pair(width: int, outputs: list[OutputTable]) -> int:
 def commit(outputs: list[OutputTable]) -> None:
     """Replace the rows of all the outputs, atomically."""
     complete(*(step for steps in [output.finish() for output in outputs] for step in steps))
+    for output in outputs:
+        output.notify()
 
 
 def _leads_to(storage: Storage, column: Column, table: Table) -> bool:

@@ -35,6 +35,10 @@ class Auxiliary(ABC):
         """The program to run, given the one that was traced and has passed the race check."""
         return program
 
+    def for_few_rows(self) -> Auxiliary:
+        """What to `adapt` a kernel with, if a launch cannot repay a pass over a table."""
+        return self
+
     @abstractmethod
     def prepare(self) -> None:
         """Bring it up to date before a launch. This may move rows, and so begin an epoch."""
@@ -117,5 +121,5 @@ class AuxiliaryPlan:
             self._plan = Plan(self._context, self._staged, self._ids)
         run_with(auxiliaries, self._plan.run, *numbers)
         rows = self._context.storage.rows(self._staged.program.table)
-        for auxiliary in auxiliaries:
+        for auxiliary in () if self._staged.listing else auxiliaries:
             auxiliary.count_rows(rows.count if self._ids is None else len(self._ids))

@@ -37,9 +37,8 @@ def use_of(
     storage: Storage, staged: Staged, ids: NDArray[np.int64] | None, times: int = 1
 ) -> TableUse:
     rows = storage.rows(staged.program.table)
-    return TableUse(
-        rows, staged.effects, times * (1 if ids is None else len(ids) / max(rows.count, 1))
-    )
+    share = 0 if staged.listing else 1 if ids is None else len(ids) / max(rows.count, 1)
+    return TableUse(rows, staged.effects, times * share)
 
 
 class LaunchHooks:

@@ -26,10 +26,10 @@ from relalg.typed.words import Words, as_type, groups
 _MOST_PARAMETERS = 16
 
 
-def library_code(program: ir.Program, *auxiliaries: Auxiliary, items: int = 1) -> Staged:
+def library_code(program: ir.Program, *auxiliaries: Auxiliary) -> Staged:
     """One of the library's programs, to launch as a kernel is."""
     effects = effects_of(program, as_kernel=True)
-    return Staged(program, effects, Guards(), {}, (), auxiliaries, items)
+    return Staged(program, effects, Guards(), {}, (), auxiliaries)
 
 
 def _launch(program: ir.Program, numbers: tuple[Any, ...] = ()) -> Launch:

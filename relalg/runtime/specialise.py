@@ -72,7 +72,7 @@ def specialise(
     """
     storage, program, effects = context.storage, staged.program, staged.effects
     _check(storage, staged, ids)
-    if program.table is ITEMS:
+    if staged.listing or program.table is ITEMS:
         return _library_task(context, staged)
     is_sweep = program.is_sweep
     if context.device.optimises:
@@ -128,11 +128,14 @@ def specialise(
 def _library_task(context: Context, staged: Staged) -> Task:
     """A program over items has no say in any order or layout."""
     storage, program, required = context.storage, staged.program, staged.effects.required
+    if lowering := lowering_for(storage, program, 1, is_whole=False):
+        program, _ = _variant(program, lowering, partial(lowering.apply, program))
+    program, items = staged.listing(program) if staged.listing else (program, 1)
     complete = frozenset(c for c in required if storage.column(c).check_complete())
     program, effects = _variant(program, complete, partial(trust_keys, program, complete))
     if context.device.reads_indices:
         _index(storage, program, effects)
-    positions = staged.items * (BLOCK if program.kind == "task" else 1)
+    positions = items * (BLOCK if program.kind == "task" else 1)
     return Task(program, effects, Selection.first(positions), False, 0)
 
 

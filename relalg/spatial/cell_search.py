@@ -35,12 +35,12 @@ _LIGHT = 64
 class Search(Auxiliary):
     """One kernel's use of a cell list, with the copies that its loops read."""
 
-    def __init__(self, cells: CellList) -> None:
+    def __init__(self, cells: CellList, *, copies_fields: bool = True) -> None:
         super().__init__(cells.space.context, cells.staged.name)
         self.cells, self._copies = cells, dict[Copy, None]()
         self.entries = cells.space.published(cells.staged.entries)
         self._in_order: list[Position] = []
-        self._emits = False
+        self._emits, self._copies_fields = False, copies_fields
         self.tables = [cells.members.rows.table]
         self.versions = [] if cells.members.subset is None else [cells.members.subset]
 
@@ -49,6 +49,10 @@ class Search(Auxiliary):
         targets = [access.target for access in staged.parts[0].effects.accesses]
         targets += [staged.reach.radius] if isinstance(staged.reach.radius, Register) else []
         return [Access(target, "read", False, None, position) for target in targets]
+
+    def for_few_rows(self) -> Search:
+        """A copy of a field would be gathered whole after each change to it."""
+        return Search(self.cells, copies_fields=False)
 
     def prepare(self) -> None:
         cells = self.cells
@@ -79,7 +83,7 @@ class Search(Auxiliary):
 
     @ir_pass
     def adapt(self, program: ir.Program) -> ir.Program:
-        spreads = self.context.device.spreads
+        spreads = self.context.device.spreads and self._copies_fields
         program = promote_own_fields(program) if spreads else program
         uses = uses_in(program.body)
         self._emits = any(isinstance(node, Emit) for node in ir.walk(program.body))

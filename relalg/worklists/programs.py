@@ -8,47 +8,33 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
-from relalg.algebra.set_loops import SetRows
 from relalg.backends.cpu.flow import cost
+from relalg.runtime.auxiliaries import auxiliaries_of
 from relalg.runtime.moves import library_code
 from relalg.staging import ir
 from relalg.staging.analysis.effects import effects_of, with_accesses
-from relalg.staging.analysis.sparse import sparse_grids
 from relalg.staging.ir.builder import Builder, Expr, Local
 from relalg.staging.ir.inlining import Inliner
 from relalg.staging.ir.operations import ELEMENTARY
 from relalg.staging.ir.types import Register, Scalar
 from relalg.staging.ir.unit import UNIT
+from relalg.staging.passes.descents import expand_descents
 from relalg.staging.passes.expand import expand
+from relalg.staging.passes.spread import expand_spreads
 from relalg.staging.source import NOWHERE
 from relalg.staging.stage import Staged
 from relalg.typed.globals import register_of
 from relalg.worklists.rounds import MOST_WAITING, UNLISTED, Rounds
 
-_MOST_ENTRIES = 1000  # of values with computed indices, since scalar code selects among them all
+_SPREAD_DISCOUNT = 4  # scattered rows share no candidates, so their searches gain less
 _MOST_SPECULATED = 32  # nodes in a branch
 _SPECULATED = (
     *(ir.Read, ir.Assign, ir.If, ir.LoadField, ir.LoadGlobal),
     *(ir.RowId, ir.Extent, ir.Coordinate, ir.Cell),
 )
-
-
-def why_masked(staged: Staged, rounds: Rounds) -> str | None:
-    """What keeps a kernel from running from a list, if anything does."""
-    nodes = list(ir.walk(staged.program.body))
-    for other in (x for x in staged.auxiliaries if not isinstance(x, Rounds | SetRows)):
-        return f"uses {other.name}"
-    for table in sparse_grids(staged.program):
-        return f"uses the sparse grid {table}"
-    if staged.effects.resized:
-        return "emits"
-    if any(isinstance(node, ir.Print) for node in nodes):
-        return "prints"
-    entries = sum(x.array.length for x in nodes if isinstance(x, ir.LoadElement | ir.StoreElement))
-    entries += sum(len(x.slots) for x in nodes if isinstance(x, ir.LoadFieldAt | ir.StoreFieldAt))
-    return "indexes large values" if rounds.is_sequential and entries > _MOST_ENTRIES else None
 
 
 def weight(staged: Staged, rounds: Rounds) -> int:
@@ -57,8 +43,10 @@ def weight(staged: Staged, rounds: Rounds) -> int:
     Arithmetic gains most from lanes and threads, so a heavy kernel takes the masked form as soon as
     its arithmetic outweighs the pass over the marks.
     """
-    nodes = ir.walk(staged.program.body)
+    nodes = list(ir.walk(staged.program.body))
     arithmetic = cost(tuple(node for node in nodes if isinstance(node, ir.Op | ir.Loop)))
+    spreads = tuple(node for node in nodes if isinstance(node, ir.Spread) and not node.is_ordered)
+    arithmetic += cost(spreads) // _SPREAD_DISCOUNT
     return max(arithmetic // (rounds.context.device.tuning.mask_cost * rounds.share), 1)
 
 
@@ -67,40 +55,52 @@ def masked(staged: Staged, rounds: Rounds) -> Staged:
     with c.when(c.load(rounds.marks, Expr(c, program.row)).ne(0)):
         for node in program.body:
             c.emit(node)
-    why = why_masked(staged, rounds)
-    slow = [(NOWHERE, f"it {why}, so each round looks at every row's mark")] * bool(why)
-    staged = _derived(staged, rounds, dataclasses.replace(program, body=c.body))
-    return dataclasses.replace(staged, slow=(*staged.slow, *slow), is_frontier=True)
+    program = dataclasses.replace(program, body=c.body)
+    why = NOWHERE, "it emits, so each round looks at every row's mark"
+    return dataclasses.replace(
+        staged,
+        program=program,
+        effects=with_accesses(effects_of(program), staged.effects.accesses),  # of its searches too
+        auxiliaries=tuple(dict.fromkeys((*staged.auxiliaries, rounds))),
+        slow=(*staged.slow, why) if staged.effects.resized else staged.slow,
+        is_frontier=True,
+    )
 
 
 def listed(staged: Staged, rounds: Rounds) -> Staged:
-    c, program = _builder(rounds), staged.program
-    if rounds.is_sequential:
-        inliner: _Listed = _Sequential(c, dataclasses.replace(staged, program=expand(program)))
-    else:
-        inliner = _Listed(c, staged)
-    with _each(c, rounds, c.load_global(rounds.count)) as i:
-        inliner.row(c.load(rounds.list, i).to(program.table))
-    inliner.finish()
-    built = dataclasses.replace(c.program(program.name), contracts=program.contracts)
-    return dataclasses.replace(_derived(staged, rounds, built), items=rounds.threads)
+    """It stays a kernel until it is bound, so that its sparse cells are handled as in any other."""
+    used = [x.for_few_rows() for x in auxiliaries_of(rounds.context, staged)]
+    every, program = [x for x in used if isinstance(x, Rounds)], staged.unadapted or staged.program
+    for auxiliary in used:
+        program = auxiliary.adapt(program)
+
+    def over_list(program: ir.Program) -> ir.Program:
+        c, program = _builder(rounds), expand_descents(program)
+        if rounds.is_sequential:  # only the user's loops need a `Pause`
+            program = expand_spreads(expand(program, lambda x: isinstance(x, ir.For)))
+        inliner = (_Sequential if rounds.is_sequential else _Listed)(c, program, every)
+        with _each(c, rounds, c.load_global(rounds.count)) as i:
+            inliner.row(c.load(rounds.list, i).to(program.table))
+        inliner.finish()
+        return dataclasses.replace(c.program(program.name), contracts=program.contracts)
+
+    auxiliaries = tuple(dict.fromkeys((*used, rounds)))
+    staged = dataclasses.replace(staged, program=program, auxiliaries=auxiliaries, is_frontier=True)
+    return _threaded(staged, rounds, over_list)
 
 
-def _derived(staged: Staged, rounds: Rounds, program: ir.Program) -> Staged:
-    effects = effects_of(program, as_kernel=True)
-    if program.table is staged.program.table:  # what its searches count as reading
-        effects = with_accesses(effects, staged.effects.accesses)
-    auxiliaries = tuple(dict.fromkeys((*staged.auxiliaries, rounds)))
-    return dataclasses.replace(staged, program=program, effects=effects, auxiliaries=auxiliaries)
+def _threaded(staged: Staged, rounds: Rounds, write: Callable[[ir.Program], ir.Program]) -> Staged:
+    """Have its program written for the number of threads that it is bound with."""
+    written = functools.cache(lambda program, threads: (write(program), threads))
+    return dataclasses.replace(staged, listing=lambda program: written(program, rounds.threads))
 
 
 class _Listed(Inliner):
     """Inlines a kernel for one row of a list, among other threads."""
 
-    def __init__(self, code: Builder, staged: Staged) -> None:
-        self._program = program = staged.program
+    def __init__(self, code: Builder, program: ir.Program, every: Sequence[Rounds]) -> None:
+        self._program = program
         super().__init__(code, {x: code.parameter(x.type).node for x in program.parameters})
-        every = [x for x in staged.auxiliaries if isinstance(x, Rounds)]
         self._added = {x.next_marks: x for x in every}
         self._flags = {x.has_unlisted for x in every}
 
@@ -141,8 +141,8 @@ class _Sequential(_Listed):
     the new ones with no branch, and a short branch that only adds is always run (if-conversion).
     """
 
-    def __init__(self, code: Builder, staged: Staged) -> None:
-        super().__init__(code, staged)
+    def __init__(self, code: Builder, program: ir.Program, every: Sequence[Rounds]) -> None:
+        super().__init__(code, program, every)
         self._waiting = {rounds: code.var(0) for rounds in self._added.values()}
         self._test: Expr | None = None  # of the branches that are being converted
 
@@ -182,6 +182,8 @@ class _Sequential(_Listed):
                 return target in self._added or target in self._flags
             case ir.Op():
                 return node.name not in ELEMENTARY
+            case ir.LoadField() if node.column.table.is_internal:  # it may have no first item
+                return False
         return isinstance(node, _SPECULATED) and not getattr(node, "axes", ())
 
     def _may_be_no_row(self, key: ir.Value) -> bool:
@@ -211,7 +213,11 @@ class _Sequential(_Listed):
                 row, value = map(self.get, node.args)
                 total = c.apply(how, c.load(node.column, row, node.slot), value)
                 c.store(node.column, row, total, first=node.slot)
-            case ir.Loop():  # the user's loop may never end
+            case ir.StoreFieldAt(column=column, slots=slots, reduction=how) if how:
+                *at, term = (self.get(arg).node for arg in node.args)
+                old = c.emit(ir.LoadFieldAt(term.type, column, slots, args=(*at,)))
+                c.emit(ir.StoreFieldAt(column, slots, args=(*at, c.op(how, old, term))))
+            case ir.Loop() if not isinstance(node, ir.For):  # the user's loop may never end
                 c.emit(ir.Loop(blocks=((ir.Pause(), *self.nested(node.blocks[0])),)))
             case _:
                 return super().node(node)
@@ -272,19 +278,20 @@ def _begin(c: Builder, rounds: Rounds, count: Expr | None = None) -> None:
 
 def advance_lists(rounds: Rounds) -> list[Staged]:
     """Advance by the lists. On the CPU they must hold every row of both rounds."""
-    launches: list[list[Callable[[Builder, Rounds], None]]] = (
-        [[_unmark, _move, _begin]]
-        if rounds.is_sequential
-        else [[_unmark, _list_the_rest], [_move], [_begin]]
-    )
-    found = []
-    for parts in launches:
-        c = _builder(rounds)
-        for part in parts:
-            part(c, rounds)
-        items = 1 if _begin in parts else rounds.threads
-        found.append(library_code(c.program("advance"), rounds, items=items))
-    return found
+
+    def launch(*parts: Callable[[Builder, Rounds], None]) -> Staged:
+        def write() -> ir.Program:
+            c = _builder(rounds)
+            for part in parts:
+                part(c, rounds)
+            return c.program("advance")
+
+        staged = library_code(write(), rounds)
+        return staged if _begin in parts else _threaded(staged, rounds, lambda _: write())
+
+    if rounds.is_sequential:
+        return [launch(_unmark, _move, _begin)]
+    return [launch(_unmark, _list_the_rest), launch(_move), launch(_begin)]
 
 
 def advance_marks(rounds: Rounds) -> list[Staged]:

@@ -29,7 +29,7 @@ from relalg.typed.scalars import Int32, Int64
 UNLISTED = Scalar.I32.lowest
 MOST_WAITING = 1024  # rows that a sequential launch has added, and not yet marked
 _MOST_THREADS = 8  # with more, a pass over the marks is bound by memory
-_GPU_THREADS = range(64, 1 << 15)
+_GPU_THREADS = 1 << 6, 1 << 9, 1 << 12, 1 << 15  # few sizes, since each is compiled
 
 
 class Rounds(Auxiliary):
@@ -54,12 +54,11 @@ class Rounds(Auxiliary):
             for x in ("its rows", "the longest list", "its table's positions", "the rows found")
         )
         self.has_unlisted = Register.zeros(f"{name}: some rows are not listed", Scalar.BOOL)
-        # The CPU goes through a list on one thread, and a GPU with a fixed number of them.
+        # The CPU goes through a list on one thread, and a GPU with as many as suit the table.
         self.is_sequential = isinstance(device, CpuDevice)
         cores = min(device.threads, _MOST_THREADS) if isinstance(device, CpuDevice) else 0
         self.share = max(cores * device.tuning.list_share, 1)  # one row in so many may be listed
-        on_gpu = min(max(rows.count, _GPU_THREADS.start), _GPU_THREADS.stop)
-        self.threads = on_gpu if device.has_own_memory else 1
+        self.threads = 1
         self._space = Workspace(context, self.name)
         self._listed: tuple[Any, ...] = ()  # what the lists were made from
 
@@ -90,6 +89,10 @@ class Rounds(Auxiliary):
         if state == self._listed:
             return
         self._listed, now.is_pinned, later.is_pinned = (), True, True
+        threads = next((x for x in _GPU_THREADS if x >= rows.count), _GPU_THREADS[-1])
+        if self.context.device.has_own_memory and threads > self.threads:
+            self.threads = threads
+            storage.invalidate()
         is_row = np.zeros(rows.capacity, bool)
         masks = rows.masks.read().view(np.uint16)
         is_row[Selection(np.arange(len(masks), dtype=np.int32), masks).positions()] = True

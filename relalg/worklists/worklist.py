@@ -202,7 +202,8 @@ class _WorklistData(SetData):
         if staged not in self._forms:
             rounds = self.rounds
             long = short = programs.masked(staged, rounds)
-            if self.context.device.optimises and not programs.why_masked(staged, rounds):
+            # Emits are counted and ordered by row id, which takes a pass over the table anyway.
+            if self.context.device.optimises and not staged.effects.resized:
                 short = programs.listed(staged, rounds)
             weight = programs.weight(staged, rounds)
             test = programs.needs_marks(rounds, self._flag, weight)
@@ -233,7 +234,7 @@ class _WorklistData(SetData):
             why = f"a round of up to one row in {rounds.share * weight:,} runs from its list, "
             why += "in scalar code on one thread"
             long = dataclasses.replace(long, slow=(*long.slow, (NOWHERE, why)))
-        if long.program.table is not rounds.rows.table:  # a report needs the kernel's own table
+        if long.listing:  # a report needs the kernel's own table
             long = programs.masked(staged, rounds)
         return self.context.executor.explain(long, None, code)
 

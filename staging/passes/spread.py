@@ -1,4 +1,4 @@
-"""Makes a `Spread` of a kernel's loop, if the loop only reduces."""
+"""Makes a `Spread` of a kernel's loop, if the loop only reduces; and plain loops of a `Spread`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ from collections.abc import Sequence
 
 from relalg.staging import ir
 from relalg.staging.analysis.accumulation import Uses, sums_of
+from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.nodes import changed
+from relalg.staging.ir.types import Scalar
+from relalg.staging.passes.pipeline import ir_pass
+from relalg.staging.passes.rebuild import rebuild
 
 _ARITHMETIC = ir.Op, ir.Extent, ir.Coordinate, ir.Cell
 # These take each lane to be one row of the launch, or else cost as much for a lane that is off.
@@ -41,3 +45,21 @@ def spread(loop: ir.For, ranges: Sequence[ir.Value], uses: Uses) -> list[ir.Node
     blocks, ends = (rest(loop.blocks[0]),), tuple(ranges)
     new = ir.Spread(loop.number, (*sums.items(),), args=ends, blocks=blocks, position=loop.position)
     return [*before, new]
+
+
+@ir_pass
+def expand_spreads(program: ir.Program) -> ir.Program:
+    """Go through each one's ranges in turn, for scalar code."""
+
+    def replace(_: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
+        if not isinstance(node, ir.Spread):
+            return [node]
+        c, ends = Builder(), ir.LocalArray(Scalar.I32, len(node.args))
+        for i, end in enumerate(node.args):
+            c.emit(ir.StoreElement(ends, args=(c.const(i), end)))
+        with c.counted(c.const(0), c.const(ends.length), 2) as at:
+            args = c.element(ends, at), c.element(ends, c.op("add", at, c.const(1)))
+            c.emit(ir.For(node.number, args=args, blocks=node.blocks, position=node.position))
+        return c.body
+
+    return rebuild(program, replace)

@@ -347,6 +347,7 @@ def test_computed_indices_bins_emits_and_prints_keep_to_the_round(device, rows, 
     assert np.flatnonzero(store[Items.tallies]).tolist() == (20 * ids + value[ids]).tolist()
     assert store[Notes.number].tolist() == list(map(int, capsys.readouterr().out.split())) == [*ids]
     assert "it emits, so each round looks at every row's mark" in note.explain(work)
+    assert "every row's mark" not in show.explain(work)
 
 
 def test_a_kernel_tests_for_rows_in_the_round_and_counts_them(device):
