@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from relalg.backends.grid import ANY_PITCH
 from relalg.backends.memory import Data, Packing, SliceForm
+from relalg.backends.needs import Need, Word
 from relalg.staging import ir
 from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.passes.elide_key_checks import can_stop
@@ -37,10 +38,15 @@ class Layout:
     in_turn: bool = False  # as the task's
     indexed: frozenset[Inverse] = frozenset()  # their slices are a `SlicedIndex`
     # The slots that are copied into the order of an inverse's CSR, or else of its index.
-    copies: frozenset[tuple[tuple[Inverse, bool], tuple[tuple[Column, int], ...]]] = frozenset()
+    copies: frozenset[tuple[Inverse, bool, Column, int]] = frozenset()
 
     def form_of(self, inverse: Inverse) -> SliceForm | None:
         return dict(self.sliced).get(inverse)
+
+    def copies_for(self, inverse: Inverse, entries: Need) -> dict[tuple[Column, int], Need]:
+        """The slots that are copied into the order of these entries of an inverse."""
+        order = inverse, entries[0] is Word.ENTRIES
+        return {x[2:]: (Word.COPY, *x) for x in self.copies if x[:2] == order}
 
     @classmethod
     def of(cls, program: ir.Program, data: Data, *, names_rows: bool = False) -> Layout:
@@ -61,7 +67,13 @@ class Layout:
             for column in columns
         )
         loops = [node for node in nodes if isinstance(node, ir.ForEach)]
-        orders = {(loop.inverse, in_csr) for loop in loops for in_csr in (False, True)}
+        copies = frozenset(
+            (inverse, in_csr, column, slot)
+            for inverse in {loop.inverse for loop in loops}
+            for in_csr in (False, True)
+            for column, slot in data.copies(inverse, in_csr=in_csr)
+            if column in columns
+        )
         inverses = {loop.inverse for loop in loops if loop.args[0] is program.row}
         indices = {x: index for x in inverses if (index := data.sliced_index(x))}
         found = {x: indices[x].slices if x in indices else data.slices(x) for x in inverses}
@@ -73,5 +85,5 @@ class Layout:
             frozenset((x, slices.form) for x, slices in found.items() if slices),
             frozenset(table for table in tables if data.rows(table).row_ids is not None),
             indexed=frozenset(indices),
-            copies=frozenset((x, tuple(data.copies(x[0], in_csr=x[1]))) for x in orders),
+            copies=copies,
         )

@@ -18,7 +18,7 @@ class Word(Enum):
     MASKS = auto()
     SLICES = auto()
     INDEX = auto()  # an array of a sliced index
-    COPY = auto()  # of a slot, in an inverse's order
+    COPY = auto()  # of a slot, in the order of an inverse's CSR or sliced index
     STARTS = auto()
     ENTRIES = auto()
     EXTENT = auto()
@@ -68,7 +68,7 @@ def in_store(data: Data, word: Word, *about: Any) -> Buffer | int | None:
         case Word.INDEX:
             return index.arrays()[int(about[1])] if (index := data.sliced_index(about[0])) else 0
         case Word.COPY:
-            return list(data.copies(about[0], in_csr=about[1]).values())[int(about[2])]
+            return data.copies(about[0], in_csr=about[1])[about[2:]]
         case Word.STARTS:
             return data.csr(*about).starts
         case Word.ENTRIES:

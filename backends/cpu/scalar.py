@@ -86,14 +86,15 @@ class ScalarBody(BodyLowering):
         """Loop over a range of positions, or of the items of `entries`."""
         fn = self._fn
         first, stop = (fn.cast("zext", bound, I64) for bound in (first, stop))
-        in_csr = entries is not None and entries[0] is Word.ENTRIES
-        copies = dict(self._lanes.layout.copies).get((node.inverse, True), ()) if in_csr else ()
+        copies = {}
+        if entries is not None and entries[0] is Word.ENTRIES:  # only these are all of keys
+            copies = self._lanes.layout.copies_for(node.inverse, entries)
         poll(self._lanes, self._services.budget, fn.binary("sub", stop, first))
         with fn.count(first, stop) as index:
             row = self._item(entries, index) if entries else fn.cast("trunc", index, I32)
             self._values[node.row] = self._lanes.splat(row)
-            for i, key in enumerate(copies):
-                self._copies[node.row, *key] = (Word.COPY, node.inverse, True, i), index
+            for slot, need in copies.items():
+                self._copies[node.row, *slot] = need, index
             self.block(node.blocks[0])
 
     def _compute(self, node: ir.Value, args: list[LlvmValue]) -> LlvmValue:

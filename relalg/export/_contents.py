@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -68,6 +69,8 @@ class LibraryContents:
         self.tables = {table: i for i, table in enumerate([*storage.tables, UNIT])}
         self.fields, self.globals = Enumerator[Column](), Enumerator[Register]()
         self.inverses = Enumerator[Inverse]()
+        # The slots that its code reads in the order of an inverse's CSR, or else of its index.
+        self.copies = defaultdict[tuple[Inverse, bool], Enumerator[tuple[Column, int]]](Enumerator)
         self.sets: dict[Snapshot, tuple[str, Table]] = {}
         self.field_names: dict[Column, str] = {}
         self.global_names: dict[str, Global[Any]] = {}

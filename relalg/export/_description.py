@@ -149,12 +149,11 @@ class Description:
         return named(source=source, target=target, keys=self._keys(keys), **more)
 
     def _inverse(self, inverse: Inverse) -> str:
-        storage = self._c.storage
         return self._link(
             inverse.keys,
-            has_index=storage.sliced_index(inverse) is not None,
-            index_copies=self._keys(storage.copies(inverse, in_csr=False)),
-            csr_copies=self._keys(storage.copies(inverse, in_csr=True)),
+            has_index=self._storage.sliced_index(inverse) is not None,
+            index_copies=self._keys(self._c.copies[inverse, False]),
+            csr_copies=self._keys(self._c.copies[inverse, True]),
         )
 
     def _entry(self, entry: Entry, found: Commands) -> str:

@@ -233,7 +233,9 @@ class Tasks:
             case Word.INDEX:
                 index, axis = c.inverses[about[0]], about[1]
             case Word.COPY:
-                index, axis = c.inverses[about[0]], about[1] * MOST_COPIES + about[2]
+                inverse, in_csr, column, slot = about
+                number = c.copies[inverse, in_csr][column, slot]
+                index, axis = c.inverses[inverse], in_csr * MOST_COPIES + number
             case Word.STARTS | Word.ENTRIES:
                 index = c.inverses[about[0]]
             case Word.WINDOWS | Word.FOLDS:

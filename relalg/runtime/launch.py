@@ -17,7 +17,7 @@ from relalg.staging.analysis.effects import Effects
 from relalg.staging.errors import DataError
 from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.stage import Staged
-from relalg.storage.copies import numbers_in, refresh
+from relalg.storage.copies import numbers_read, refresh
 from relalg.storage.hysteresis import Amortiser, TableUse
 from relalg.storage.storage import Storage
 from relalg.storage.versions import Snapshot, TableVersion
@@ -63,15 +63,14 @@ class LaunchHooks:
             if inverse in effects.far_inverses
             or not (storage.slices(inverse) or storage.sliced_index(inverse))
         }
-        inverses = (inverse for effects in every for inverse in effects.own_inverses)
-        self._copying = [x for x in dict.fromkeys(map(storage.index, inverses)) if numbers_in(x)]
+        self._copies = numbers_read(storage, every)
 
     def around(self, run: Callable[..., None]) -> Callable[..., None]:
         def with_hooks(*numbers: Any) -> None:
             for index in self._indices:
                 index.csr()
-            if self._copying:
-                refresh(self._storage, self._copying)
+            if self._copies:
+                refresh(self._storage, self._copies)
             for column in self._watched:
                 column.version += 1
             try:
@@ -80,7 +79,7 @@ class LaunchHooks:
                 for column in self._keys:
                     self._storage.keys_changed(column)
 
-        has_work = self._keys or self.unsure or self._indices or self._watched or self._copying
+        has_work = self._keys or self.unsure or self._indices or self._watched or self._copies
         return with_hooks if has_work else run
 
     def _with_backup(self, run: Callable[..., None], numbers: Sequence[Any]) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from relalg.backends.memory import BLOCK, MOST_COPIES, Buffer
+from relalg.staging.analysis.effects import Effects
 from relalg.staging.ir.types import NO_ROW, Column, Inverse
 from relalg.storage.indices import Copy, InverseIndex
 from relalg.storage.storage import Storage
@@ -26,8 +27,8 @@ def make_copies(
 ) -> None:
     """Copy the slots that can be, into the order of an inverse's CSR or of its sliced index."""
     index = storage.index(inverse)
-    copies = index.copies[in_csr]
     for declared, slot in slots:
+        copies = index.copied(in_csr=in_csr)
         column, is_key = storage.column(declared), slot in storage.column(declared).key_slots
         lasts = column.is_steady if is_key else storage.counts_changes and not column.is_volatile
         if lasts and (declared, slot) not in copies and len(copies) < MOST_COPIES:
@@ -37,7 +38,7 @@ def make_copies(
                 storage.watch(column)
             copy = Copy(column, slot, storage.target(column, slot) if is_key else None, Buffer())
             _fill(index, copy, in_csr=in_csr)
-            copies[declared, slot] = copy
+            index.copies[in_csr].setdefault(declared, []).append(copy)
 
 
 def _fill(index: InverseIndex, copy: Copy, *, in_csr: bool) -> None:
@@ -50,23 +51,30 @@ def _fill(index: InverseIndex, copy: Copy, *, in_csr: bool) -> None:
     for slab in slabs(len(rows), 64):
         at = rows[slab]  # `take` would copy all of a strided array
         found[slab] = values.take(at) if values.flags.contiguous else values[divmod(at, BLOCK)]
-        if copy.slot in copy.column.key_slots:
+        if copy.is_key:
             found[slab][at < 0] = NO_ROW
     copy.version, copy.uses = copy.column.version, 0
 
 
-def numbers_in(index: InverseIndex) -> list[Copy]:
-    return [x for x in index.copies[False].values() if x.slot not in x.column.key_slots]
+def numbers_read(storage: Storage, every: Iterable[Effects]) -> list[tuple[InverseIndex, Copy]]:
+    """The copies of numbers that tasks with these effects may read."""
+    found = {
+        (inverse, field, slot): (storage.index(inverse), copy)
+        for effects in every
+        for inverse in effects.own_inverses
+        for (field, slot), copy in storage.index(inverse).copied(in_csr=False).items()
+        if not copy.is_key and field in effects.columns
+    }
+    return list(found.values())
 
 
-def refresh(storage: Storage, indices: Iterable[InverseIndex]) -> None:
-    """Bring the copies of numbers up to date for one launch, which may be their last."""
+def refresh(storage: Storage, copies: Iterable[tuple[InverseIndex, Copy]]) -> None:
+    """Bring copies of numbers up to date for one launch, which may be their last."""
     stale = []
-    for index in indices:
-        for copy in numbers_in(index):
-            if copy.version != copy.column.version:
-                copy.column.wasted_copies += copy.uses < _LEAST_USES
-                _fill(index, copy, in_csr=False)
-                stale.append(copy.column)
-            copy.uses += 1
+    for index, copy in copies:
+        if copy.version != copy.column.version:
+            copy.column.wasted_copies += copy.uses < _LEAST_USES
+            _fill(index, copy, in_csr=False)
+            stale.append(copy.column)
+        copy.uses += 1
     storage.stop_copying(column for column in stale if column.wasted_copies >= _MOST_WASTED)

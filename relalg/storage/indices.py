@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,7 +54,14 @@ class Copy:
     target: TableData | None  # of a key
     buffer: Buffer
     version: int = 0  # the field's, when it was copied
-    uses: int = 0  # launches since then
+    uses: int = 0  # launches that have read it since then
+
+    @property
+    def is_key(self) -> bool:
+        return self.slot in self.column.key_slots
+
+
+_Copies = weakref.WeakKeyDictionary[Column, list[Copy]]
 
 
 class InverseIndex:
@@ -64,8 +72,11 @@ class InverseIndex:
         self.is_stale = True
         self._csr = Csr(Buffer(), Buffer())
         self.sliced: SlicedIndex | None = None  # see `sliced_index`
-        # In the order of the sliced index, and in that of the CSR.
-        self.copies: tuple[dict[tuple[Column, int], Copy], ...] = {}, {}
+        # In the order of the sliced index, and in that of the CSR. They go with a dropped field.
+        self.copies = _Copies(), _Copies()
+
+    def copied(self, *, in_csr: bool) -> dict[tuple[Column, int], Copy]:
+        return {(field, x.slot): x for field, each in self.copies[in_csr].items() for x in each}
 
     def note_change(self, changed: ColumnData | TableData) -> None:
         """Drop what follows a field's keys, or a table's order."""
@@ -73,9 +84,10 @@ class InverseIndex:
         self.is_stale |= is_own
         if is_own:
             self.sliced = None
-        for copies in self.copies:
-            if is_own or any(changed in (x.column, x.target) for x in copies.values()):
-                copies.clear()
+        for in_csr in False, True:
+            copies = self.copied(in_csr=in_csr).values()
+            if is_own or any(changed in (x.column, x.target) for x in copies):
+                self.copies[in_csr].clear()
 
     def csr(self) -> Csr:
         if self.is_stale:

@@ -235,15 +235,15 @@ class Storage:
 
     def copies(self, inverse: Inverse, *, in_csr: bool) -> dict[tuple[Column, int], Buffer]:
         index = self._indices.get(inverse)
-        return {key: copy.buffer for key, copy in index.copies[in_csr].items()} if index else {}
+        return {key: x.buffer for key, x in index.copied(in_csr=in_csr).items()} if index else {}
 
     def stop_copying(self, columns: Iterable[ColumnData]) -> None:
         """Have no inverse keep a copy of these fields' numbers."""
         for column in columns:
             column.is_volatile = True
             for index in self._indices.values():
-                copies = (copy for copy in index.copies[False].values() if copy.column is column)
-                if any(copy.slot not in column.key_slots for copy in copies):
+                copies = index.copied(in_csr=False).values()
+                if any(copy.column is column and not copy.is_key for copy in copies):
                     self.invalidate()  # first, in case of Ctrl-C
                     index.copies[False].clear()
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from support import degrees
@@ -56,8 +59,8 @@ def turn_on(arc):
 
 
 def copied(store, *, in_csr=False):
-    found = store._context.storage._indices.values()
-    return sorted(str(column) for index in found for column, _ in index.copies[in_csr])
+    storage = store._context.storage
+    return sorted(str(c) for x in storage._indices for c, _ in storage.copies(x, in_csr=in_csr))
 
 
 @pytest.mark.sampled
@@ -202,6 +205,37 @@ def test_copies_of_numbers_follow_their_changes_or_are_given_up(how):
     assert how == "an edit" or not copied(store)
 
 
+@kernel
+def add_up(v, field):
+    v.total.x = sum(field[arc] for arc in v.into)
+
+
+def test_a_dropped_field_is_freed_with_its_copy():
+    degrees.tallies(sites := load(store := cpu_store(), graph("power")))
+    store[field := Field(Arcs, Float32)] = 2
+    add_up(sites, field)
+    add_sizes(sites)
+    assert len(copied(store)) == 2
+    data = weakref.ref(store._context.storage.column(column_of(field)))
+    del field
+    gc.collect()
+    assert data() is None
+    assert copied(store) == ["Arcs.size"]
+    grow(store.all(Arcs)), add_sizes(sites)
+    assert_sizes_are_added(store)
+
+
+def test_a_kernel_has_no_part_in_the_copies_that_it_does_not_read():
+    degrees.tallies(sites := load(store := cpu_store(), graph("power")))
+    look_back(sites), look_back(sites)
+    code = look_back.explain(sites, code="llvm")
+    add_sizes(sites)
+    for _ in range(3):
+        grow(store.all(Arcs)), look_back(sites)
+    assert copied(store) == ["Arcs.size", "Arcs.tail"]  # so none was made again for nothing
+    assert look_back.explain(sites, code="llvm") == code
+
+
 @pytest.mark.slow
 def test_another_rows_query_has_copies_of_its_keys():
     store, oracle = cpu_store(), Store("python")
@@ -234,3 +268,17 @@ def test_a_library_has_its_own_indices(tmp_path):
         store["Arcs.size"] = oracle[Arcs.size] = oracle[Arcs.size] + 1  # and no key changes
         store.run("both_ways"), degrees.both_ways(sites)
         assert np.array_equal(store["Sites.total"], oracle[Sites.total])
+
+
+@pytest.mark.slow
+def test_a_library_has_no_copy_that_only_its_example_needed(tmp_path):
+    degrees.tallies(sites := load(example := cpu_store(), values := graph("power")))
+    add_up(sites, spare)
+    (module := export.Module("fewer", example)).kernel("look_back", look_back, sites)
+    store = export.load(module.write(tmp_path)).store({"Sites": 70, "Arcs": 900})
+    for field in Arcs.tail, Arcs.head, Sites.mark:
+        store[column_of(field).name] = values[field]
+    store.run("look_back")
+    expected = np.bincount(values[Arcs.head], values[Sites.mark][values[Arcs.tail]], 70)
+    assert np.array_equal(store["Sites.count"], expected)
+    assert not any("spare" in path.read_text() for path in tmp_path.rglob("*.[ch]"))

@@ -91,9 +91,8 @@ class Referrers(SpreadLoops):
         """Lower a loop's body for the referrers at these positions, or items of `entries`."""
         lanes, rows, copies = self._lanes, index, _Copies()
         if entries is not None:
-            order = node.inverse, entries[0] is Word.ENTRIES
-            for i, key in enumerate(dict(lanes.layout.copies).get(order, ())):
-                copies[node.row, *key] = (Word.COPY, *order, i), index
+            for slot, need in lanes.layout.copies_for(node.inverse, entries).items():
+                copies[node.row, *slot] = need, index
             array, at = lanes.arguments.array(*entries), index
             if not _reads_more(node, copies):  # the load is then dead, but a prefetch would stay
                 at = dataclasses.replace(index, streams=False)
