@@ -109,3 +109,9 @@ def identity(reduction: Reduction, kind: Scalar) -> Any:
     else:
         number = 1 if reduction == "mul" else 0
     return kind.dtype.type(number)
+
+
+def exact_identity(reduction: Reduction, kind: Scalar) -> Any:
+    """The same, but a sum of floats starts at -0.0, which keeps even the sign of a zero."""
+    number = identity(reduction, kind)
+    return -number if reduction == "add" and kind.is_float else number

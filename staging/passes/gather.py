@@ -14,7 +14,7 @@ import functools
 from relalg.staging import ir
 from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.inlining import Inliner
-from relalg.staging.ir.operations import identity
+from relalg.staging.ir.operations import exact_identity
 from relalg.staging.ir.types import Column, Inverse, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
@@ -122,8 +122,7 @@ def _gathered(program: ir.Program, inverse: Inverse) -> ir.Program:
 def _neutral(store: ir.StoreField) -> ir.Const:
     kind = stored_as(store.args[1].type)
     assert store.reduction is not None
-    number = identity(store.reduction, kind)
-    return ir.Const(kind, -number if store.reduction == "add" and kind.is_float else number)
+    return ir.Const(kind, exact_identity(store.reduction, kind))
 
 
 def _finish(variable: ir.Variable, store: ir.StoreField, *, shared: bool) -> list[ir.Node]:

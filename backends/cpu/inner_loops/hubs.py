@@ -20,7 +20,7 @@ from relalg.backends.memory import BLOCK, SliceForm
 from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.analysis.accumulation import PURE, Sums, sums_of, uses_in
-from relalg.staging.ir.operations import identity
+from relalg.staging.ir.operations import exact_identity
 from relalg.staging.ir.types import stored_as
 
 _REPEATABLE = *PURE, ir.Assign, ir.If, ir.Scope, ir.Leave
@@ -47,15 +47,19 @@ class Split(NamedTuple):
 
 def split_of(program: ir.Program, layout: Layout) -> Split | None:
     """Loops can be split if they only reduce, none needs another's sums, and the code around them
-    has no effect that would be repeated."""
+    has no effect that would be repeated.
+
+    `hoist_reads` must have run, so that a loop reads no other loop's variable itself.
+    """
     ends = [i + 1 for i, top in enumerate(program.body) if has_query(top)]
     if not ends or program.kind != "rows" or program.table.is_grid:
         return None
     nodes, uses = list(_outside_loops(program.body[: ends[-1]])), uses_in(program.body)
-    waiting = [node for node in nodes if isinstance(node, ir.ForEach)]
-    if all(layout.form_of(loop.inverse) is SliceForm.PLAIN for loop in waiting):
+    queries = [node for node in nodes if isinstance(node, ir.ForEach)]
+    if all(layout.form_of(loop.inverse) is SliceForm.PLAIN for loop in queries):
         return None
-    loops, partial = dict[ir.Node, Sums](), set[ir.Node | ir.Variable]()
+    loops = dict[ir.Node, Sums]()
+    partial = set[ir.Node | ir.Variable]()  # what a piece gets wrong, since its sums are partial
     for node in nodes:
         if isinstance(node, ir.ForEach):
             sums, used = sums_of(node, uses), (x for n in ir.walk(node.blocks[0]) for x in n.args)
@@ -66,7 +70,7 @@ def split_of(program: ir.Program, layout: Layout) -> Split | None:
         elif not isinstance(node, _REPEATABLE):
             return None
         elif not partial.isdisjoint([node.variable] if isinstance(node, ir.Read) else node.args):
-            if node.blocks and len(loops) < len(waiting):
+            if node.blocks and len(loops) < len(queries):  # it decides whether a later loop runs
                 return None
             partial.add(node.variable if isinstance(node, ir.Assign) else node)
     return Split(loops, ends[-1])
@@ -140,13 +144,12 @@ class Pieces:
         kinds = {variable: element(variable.type).times(width) for variable in sums}
         with fn.when(self.is_piece, rarely=True):
             for variable, reduction in sums.items():
-                number = identity(reduction, kind := stored_as(variable.type))
-                number = -number if reduction == "add" and kind.is_float else number
+                number = exact_identity(reduction, stored_as(variable.type))
                 fn.store(constant(kinds[variable], number), places[variable])
         yield
         with fn.when(self.is_piece, rarely=True):
-            for variable, kind_ in kinds.items():
-                value = to_memory(fn, fn.load(kind_, places[variable]))
+            for variable, vector in kinds.items():
+                value = to_memory(fn, fn.load(vector, places[variable]))
                 fn.store(value, self._address(loop, variable, self._lanes.part))
         is_finishing = fn.binary("and", self._is_hub, self._is_last)
         with fn.when(is_finishing, rarely=True), fn.count(constant(I64, 0), self._count) as piece:

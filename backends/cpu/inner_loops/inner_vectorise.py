@@ -15,7 +15,7 @@ from relalg.backends.cpu.lanes import Lanes
 from relalg.backends.cpu.llvm import I1, I32, I64, LlvmValue, constant, constants
 from relalg.backends.cpu.reductions.bins import across
 from relalg.staging import ir
-from relalg.staging.ir.operations import identity
+from relalg.staging.ir.operations import exact_identity
 from relalg.staging.ir.types import Scalar
 
 
@@ -49,7 +49,7 @@ def spread(
     fn.store(fn.binary("and", bits, fn.binary("sub", bits, 1)), waiting)
     lane = fn.intrinsic("cttz", bits, constant(I1, 1))
     for place, kind, reduction in sums:
-        fn.store(constant(element(kind).times(width), identity(reduction, kind)), place)
+        fn.store(constant(element(kind).times(width), exact_identity(reduction, kind)), place)
     splats, own = spilled.splats(lane), fn.offset(bounds, lane, 4)
 
     first, end = (fn.cast("zext", fn.load(I32, fn.offset(own, k)), I64) for k in (0, 4 * width))

@@ -65,13 +65,12 @@ class OneLane(ScalarBody):
         return self._wide.splat(self._fn.extract(value, 0))
 
     def _compute(self, node: ir.Value, args: list[LlvmValue]) -> LlvmValue:
+        if not isinstance(node, ir.Require):
+            return super()._compute(node, args)
         fn = self._fn
-        match node:
-            case ir.Require():
-                with fn.when(fn.compare("slt", fn.extract(args[0], 0), 0), rarely=True):
-                    self._in_vector(node, [])
-                return args[0]
-        return super()._compute(node, args)
+        with fn.when(fn.compare("slt", fn.extract(args[0], 0), 0), rarely=True):
+            self._in_vector(node, [])
+        return args[0]
 
     def _statement(self, node: ir.Node, args: list[LlvmValue]) -> None:
         fn = self._fn

@@ -105,6 +105,32 @@ def test_a_short_rows_floats_are_summed_in_order(is_steady):
     np.testing.assert_allclose(*totals, rtol=1e-5)
 
 
+@kernel
+def add_on(v):
+    for arc in v.out:
+        v.total.x += arc.size
+
+
+def test_a_long_sum_of_negative_zeros_keeps_its_sign():
+    sites = load(store := cpu_store(), graph("hubs"))
+    store[Sites.total], store[Arcs.size] = -0.0, -0.0
+    add_on(sites)
+    assert np.signbit(store[Sites.total]).all()
+
+
+@kernel
+def count_twice(v):
+    for _ in v.out:
+        v.count += 1
+    for _ in v.out:
+        v.other += v.count
+
+
+def test_a_hub_is_not_shared_if_a_loop_needs_anothers_sum():
+    count_twice(load(store := cpu_store(), values := graph("hubs")))
+    assert np.array_equal(store[Sites.other], np.bincount(values[Arcs.tail], minlength=70) ** 2)
+
+
 @pytest.mark.parametrize("first", [add_up, degrees.frontier])
 def test_a_checkpoint_keeps_the_tails(first, tmp_path):
     store, other = cpu_store(), cpu_store()
