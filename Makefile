@@ -40,6 +40,7 @@ bench: .venv-bench/.installed
 	$(BENCH) benchmarks/run.py --impl $(IMPLS) --only $(CASES) --json .venv-bench/results.json
 	$(BENCH) benchmarks/ratios.py .venv-bench/results.json
 	$(BENCH) benchmarks/wide/run.py
+	$(BENCH) benchmarks/wide/run.py --folder benchmarks/searches
 	$(BENCH) benchmarks/wide/run.py --folder benchmarks/further
 	$(BENCH) benchmarks/cliffs.py
 	$(BENCH) benchmarks/sparse_grids.py
