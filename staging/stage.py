@@ -120,7 +120,7 @@ def stage(
             program = eliminate_dead_code(program)
             may_sweep = takes_auxiliaries and not (trace.auxiliaries or sparse_grids(program))
             program, effects = rules(program) if rules else _kernel_rules(program, may_sweep)
-            unadapted = program
+            unadapted = program if trace.auxiliaries else None
             if trace.auxiliaries:
                 listed = (table for x in trace.auxiliaries for table in x.tables)
                 effects = with_accesses(effects, chain(*trace.auxiliaries.values()), listed)
