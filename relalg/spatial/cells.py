@@ -6,7 +6,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from relalg.frontend.specialiser import Resolve
 from relalg.primitives import grouping, scan
@@ -91,9 +91,9 @@ class CellCover(StagedIndex):
         hash: Callable[..., Any] | None = None,
         bins: int | None = None,
         huge: Callable[..., Any] | None = None,
-        period: int | tuple[int, ...] | None = None,
+        period: int | tuple[int | None, ...] | Literal["any"] | None = "any",
     ) -> None:
-        """`period` is 0 on an axis that does not wrap, and None for a `Scan`."""
+        """`period` is None on an axis that does not wrap. A `Scan` takes any period."""
         self._cells, self.bins = PureFunction(name, cells, [KeyKind(table)], resolve), bins
         kind = self._cells.kind
         self.is_range = isinstance(kind, Product) and kind.cls is tuple
@@ -104,8 +104,9 @@ class CellCover(StagedIndex):
                 f"{name} needs a cell, or a tuple of the lowest and the highest, and not {kind}. A "
                 "cell is an integer or a vector of 2 or 3, as in floor(pos / width).astype(Int32)"
             )
-        self._is_scan = period is None
-        self.period = period if isinstance(period, tuple) else (period or 0,) * self.axes
+        self._is_scan = period == "any"
+        each = period if isinstance(period, tuple) else (period,) * self.axes
+        self.period = tuple(x if isinstance(x, int) else 0 for x in each)
         if len(self.period) != self.axes:
             raise StagingError(
                 f"the cells of {name} have {self.axes} coordinates, but its period has "

@@ -43,15 +43,15 @@ def _function(what: str, function: Any) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def _count(what: str, given: Any) -> int:
-    """A number of bins or cells, with 0 for None."""
+def _count(what: str, given: Any) -> int | None:
+    """A number of bins or cells."""
     is_whole = isinstance(given, numbers.Integral) and not isinstance(given, bool)
     if given is not None and not (is_whole and 1 <= given <= _MOST_BINS):
         raise DataError(f"{what} is a whole number from 1 to {_MOST_BINS:,}, not {given!r}")
-    return int(given or 0)
+    return None if given is None else int(given)
 
 
-def _period(given: Any) -> int | tuple[int, ...]:
+def _period(given: Any) -> int | tuple[int | None, ...] | None:
     what = "a period, in cells,"
     is_each = hasattr(given, "__len__") and getattr(given, "ndim", 1) == 1
     return tuple(_count(what, x) for x in given) if is_each else _count(what, given)
@@ -70,7 +70,7 @@ class IndexSpecialiser(Specialiser[type[IndexState], StagedIndex]):
         name = f"{title}({getattr(function, '__name__', 'a function')})"
         super().__init__(_function(title, function), name)
         self.builds = builds  # None for a `Scan`, which only describes its rows
-        self.options: dict[str, Any] = {}
+        self.options: dict[str, Any] = {}  # as the index's constructor takes them
         self.memo = Memo()  # what its users keep for as long as it lives
         self._states = weakref.WeakKeyDictionary[SetData, dict[type[IndexState], IndexState]]()
 
@@ -142,7 +142,7 @@ class SpatialHash(Index[_R_contra]):
         super().__init__(cells)
         given = {"hash": hash, "huge": huge}
         options = {name: _function(name, f) for name, f in given.items() if f is not None}
-        counts = {"bins": _count("bins", bins) or None, "period": _period(period)}
+        counts = {"bins": _count("bins", bins), "period": _period(period)}
         self._specialiser.options = options | counts
 
 

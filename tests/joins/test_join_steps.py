@@ -125,6 +125,11 @@ def test_it_pickles_by_name_and_copies_as_itself():
     again = pickle.loads(pickle.dumps(indexed.using(grid, grid)))
     again(beads, beads, 9.0)
     assert store[Links.b].tolist() == pairs(3.5)[1].tolist()  # all that the index lets it meet
+    wrapped = SpatialHash(cells, period=3)
+    link.using(wrapped, wrapped)(beads, beads, 9.0)
+    want = store[Links.b].tolist()
+    pickle.loads(pickle.dumps(link.using(wrapped, wrapped)))(beads, beads, 9.0)
+    assert store[Links.b].tolist() == want != pairs(3.5)[1].tolist()
 
 
 @kernel
