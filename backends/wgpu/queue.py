@@ -156,7 +156,11 @@ class WgpuQueue:
         self.read(self.parameter_buffer, np.empty(4, np.uint8))
 
     def _drain(self) -> None:
-        self._map(self._mirror(self.parameter_buffer, 0, 4))
+        with held_back():
+            mirror = self._mirror(self.parameter_buffer, 0, 4)
+        self._map(mirror)
+        with held_back():
+            del mirror
 
     def _mirror(self, buffer: GPUBuffer, offset: int, size: int) -> GPUBuffer:
         """A copy that the host can map, made after all the work so far."""

@@ -23,6 +23,7 @@ from relalg.staging.ir.types import Register, Scalar
 from relalg.staging.ir.unit import UNIT
 from relalg.staging.passes.descents import expand_descents
 from relalg.staging.passes.expand import expand
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.spread import expand_spreads
 from relalg.staging.source import NOWHERE
 from relalg.staging.stage import Staged
@@ -74,6 +75,7 @@ def listed(staged: Staged, rounds: Rounds) -> Staged:
     for auxiliary in used:
         program = auxiliary.adapt(program)
 
+    @ir_pass
     def over_list(program: ir.Program) -> ir.Program:
         c, program = _builder(rounds), expand_descents(program)
         if rounds.is_sequential:  # only the user's loops need a `Pause`

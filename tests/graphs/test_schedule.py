@@ -169,7 +169,7 @@ def test_a_scatter_lands_where_an_index_that_wraps_leads(device):
 @contextlib.contextmanager
 def ctrl_c():
     """A timer of processor time, so that it rings while the block is at work."""
-    usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    usual = signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
     try:
         with pytest.raises(KeyboardInterrupt):

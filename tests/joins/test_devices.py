@@ -149,7 +149,7 @@ def test_ctrl_c_stops_a_scan_and_keeps_the_output(device):
     store[Balls.pos] = np.arange(len(balls))[:, None]
     few = balls.where(balls.ids() < 3)
     find(few, few)
-    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    handler = signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.7)
         with pytest.raises(KeyboardInterrupt):

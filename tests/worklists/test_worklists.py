@@ -541,7 +541,7 @@ def test_ctrl_c_stops_an_endless_loop_and_leaves_each_row_once():
             i.value = (i.value + 2) % 10
 
     spin(work, 0)
-    usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    usual = signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
         with pytest.raises(KeyboardInterrupt):
