@@ -35,6 +35,8 @@ class GridAddressing:
     @property
     def pitch_class(self) -> range:
         """The pitches for which the CPU compiles the same loops as for this one."""
+        if len(self.shape) == 1:
+            return ANY_PITCH
         return next(pitches for pitches in _PITCH_CLASSES if self.pitch in pitches)
 
     def inside(self, coordinates: Coordinates) -> list[Any]:

@@ -32,7 +32,19 @@ from relalg.typed.editors import Row, field
 from relalg.typed.factors import eigh, polar, svd
 from relalg.typed.fields import Field, stored
 from relalg.typed.globals import Global
-from relalg.typed.grids import Grid2, Grid3, activate, affine, grid_size, index, is_active, locate
+from relalg.typed.grids import (
+    AnyGrid,
+    Grid1,
+    Grid2,
+    Grid3,
+    GridN,
+    activate,
+    affine,
+    grid_size,
+    index,
+    is_active,
+    locate,
+)
 from relalg.typed.linalg import det, inv
 from relalg.typed.maths import (
     acos,
@@ -131,6 +143,7 @@ from relalg.worklists.worklist import Worklist
 
 __all__ = [
     "BVH",
+    "AnyGrid",
     "Array",
     "Bool",
     "Box2",
@@ -144,8 +157,10 @@ __all__ = [
     "Float64",
     "Global",
     "Graph",
+    "Grid1",
     "Grid2",
     "Grid3",
+    "GridN",
     "Index",
     "Int8",
     "Int16",

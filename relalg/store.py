@@ -34,7 +34,7 @@ from relalg.typed.arrays import Data, checked_slots
 from relalg.typed.fields import Field, Keys, Reads, column_of, field_name, fields_of
 from relalg.typed.generic import CompositeValue
 from relalg.typed.globals import Global, global_kind, register_of, writable_register
-from relalg.typed.grids import MAX_EXTENT, Grid2, Grid3
+from relalg.typed.grids import MAX_EXTENT, AnyGrid, check_axes
 from relalg.typed.kinds import KeyKind, ScalarKind
 from relalg.typed.queries import Query, inverse_of, queries_of
 from relalg.typed.relations import Relation, redefinition, table_of
@@ -154,12 +154,12 @@ class Store(BaseStore):
             else:
                 self._context.executor.delete(table, rows.ids)
 
-    def activate(self, grid: type[Grid2 | Grid3], coordinates: ArrayLike) -> None:
+    def activate(self, grid: type[AnyGrid], coordinates: ArrayLike) -> None:
         """Make cells of a sparse grid active. `coordinates` has a row for each, in any order."""
         with self._context.access("activating cells"):
             activate_cells(sparse_rows(self._context, table_of(grid), "activate"), coordinates)
 
-    def coordinates(self, cells: Set[Grid2 | Grid3]) -> NDArray[np.int32]:
+    def coordinates(self, cells: Set[AnyGrid]) -> NDArray[np.int32]:
         """The coordinates of some cells of any grid, a row for each. They ascend, as ids do."""
         data = data_of(as_set("coordinates", cells))
         if data.context is not self._context:
@@ -440,6 +440,7 @@ def _check_schema(table: Table) -> None:
 
 
 def _shape(table: Table, size: Any) -> tuple[int, ...]:
+    check_axes(table)
     axes = table.axes or 1
     try:
         sizes = size if isinstance(size, tuple | list) or np.ndim(size) else (size,)
@@ -449,7 +450,7 @@ def _shape(table: Table, size: Any) -> tuple[int, ...]:
     if shape == (0,):
         return shape * axes
     if len(shape) != axes or min(shape) < 0 or isinstance(size, bool):
-        wanted = f"a tuple of {axes} sizes" if table.axes else "a number of rows"
+        wanted = f"a tuple of {axes} sizes" if axes > 1 else "a number of rows"
         raise DataError(f"{table} needs {wanted}, not {size!r}")
     if is_view(table):
         raise DataError(f"the rows of the view {table} come from its viewdef. Give no size")

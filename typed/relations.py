@@ -107,7 +107,8 @@ class Relation(RowBase):
             return key_of(self) is None or bool(truth(self))
 
         def __advice__(self):
-            ways = "c(dx, dy) for a neighbour, index(c)" if self.__table__.axes else "row_id"
+            offsets = ", ".join(("dx", "dy", "dz")[: self.__table__.axes])
+            ways = f"c({offsets}) for a neighbour, index(c)" if offsets else "row_id"
             return f"A row is no number and no array. Use a field, a key or {ways}"
 
         def __copy__(self):

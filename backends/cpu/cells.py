@@ -140,6 +140,8 @@ class VectorCells:
 
     def _start_of(self, table: Table, outer: list[LlvmValue], *, padded: bool = True) -> LlvmValue:
         """The number of the first cell with these leading coordinates."""
+        if not outer:
+            return constant(I32.times(self._lanes.width), 0)
 
         def emit() -> LlvmValue:
             axis = len(outer)

@@ -34,7 +34,8 @@ def _step(grid: TableData, offset: Any) -> Affine:
     except TypeError:
         given = []
     if len(given) != len(axes):
-        raise DataError(f"an offset in {grid.table} is {len(axes)} whole numbers, not {offset!r}")
+        wanted = f"{len(axes)} whole numbers" if len(axes) > 1 else "a tuple such as (1,)"
+        raise DataError(f"an offset in {grid.table} is {wanted}, not {offset!r}")
     assert grid.grid is not None
     near = grid.grid.shortest(given)
     return Affine(grid.table, tuple(tuple(int(i == j) for j in axes) for i in axes), near)

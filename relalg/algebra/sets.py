@@ -33,7 +33,7 @@ from relalg.staging.tracing.symbols import describe
 from relalg.staging.tracing.trace import Trace
 from relalg.storage.tables import TableData
 from relalg.storage.versions import Snapshot
-from relalg.typed.grids import Grid2, Grid3
+from relalg.typed.grids import AnyGrid
 from relalg.typed.relations import Relation
 from relalg.typed.scalars import Bool
 
@@ -201,7 +201,7 @@ class Set(RowLoop, Generic[_R_co]):
         ids = self.ids()
         return Map._of(self._context, self._space, self._space, (ids, ids))
 
-    def shift(self: Set[Grid2 | Grid3], *offsets: Sequence[int]) -> Map[_R_co, _R_co]:
+    def shift(self: Set[AnyGrid], *offsets: Sequence[int]) -> Map[_R_co, _R_co]:
         """The map from each of these cells `c` to `c(*offset)`, for each offset."""
         held = cells.shifted(self._space, offsets, self.ids())
         return Map._of(self._context, self._space, self._space, held)

@@ -23,8 +23,10 @@ from relalg.staging.passes.activation import (
     noting_cells,
 )
 from relalg.staging.stage import Staged
+from relalg.typed.generic import specialised
 from relalg.typed.kinds import kind_of
-from relalg.typed.vectors import Vec2i, Vec3i
+from relalg.typed.scalars import Int32
+from relalg.typed.vectors import Vec
 
 
 def _with_program(staged: Staged, program: ir.Program) -> Staged:
@@ -52,7 +54,7 @@ def _noting(staged: Staged) -> _Noting | None:
     if (first := first_activation(staged.program.body)) is None:
         return None
     grid = ir.table_of(first.args[0])
-    kind = kind_of(Vec3i if grid.axes == 3 else Vec2i)
+    kind = kind_of(specialised(Vec, grid.axes, Int32))
     cells = Column(f"cells of {grid}", staged.program.table, (Scalar.I32,) * grid.axes, kind)
     return _Noting(_with_program(staged, noting_cells(staged.program, cells)), grid, cells)
 

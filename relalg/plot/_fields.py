@@ -48,12 +48,21 @@ def field(
     `where` is a domain, a MeshData, a grid's set, or a set of particles with `at` their positions.
     `values` is a field, an array or the name of a mesh's data; with none, the shape alone is drawn.
     `limits` are the ends of the colour scale, and `view` is an elevation and an azimuth in degrees.
+    A 1D grid is a line plot, with `limits` the ends of its vertical axis.
     The picture goes on `ax` or a new figure, and is saved if `out` names a file.
     """
     _canvas.require_matplotlib()
     from relalg.plot import _scene
 
     shown = subject(where, values, at, on)
+    name = field_name(values) if isinstance(values, Field) else values
+    if label is None:
+        label = _canvas.literal(name) if isinstance(name, str) else ""
+    if isinstance(shown, GridValues) and len(shown.origin) == 1:
+        span = None if limits is None else _limits(limits)
+        ax = _canvas.axes(ax, out, (7, 4))
+        _draw_lines(ax, shown.values, label, span)
+        return _finished(ax, title, out)
     if isinstance(shown, GridValues) and len(shown.origin) == 3:
         shown = _cubes(shown)
     sizes = None
@@ -79,14 +88,29 @@ def field(
     ax.set_aspect("equal")
     if solid:
         ax.set_axis_off()
+    if values is not None:
+        ax.figure.colorbar(scale, ax=ax, label=label, shrink=0.8)
+    return _finished(ax, title, out)
+
+
+def _finished(ax: Axes, title: str | None, out: str | PathLike[str] | None) -> Axes:
     if title is not None:
         ax.set_title(title)
-    if values is not None:
-        name = field_name(values) if isinstance(values, Field) else values
-        default = _canvas.literal(name) if isinstance(name, str) else ""
-        ax.figure.colorbar(scale, ax=ax, label=default if label is None else label, shrink=0.8)
     _canvas.save(ax, out)
     return ax
+
+
+def _draw_lines(ax: Axes, values: Floats, label: str, limits: tuple[float, float] | None) -> None:
+    """A line for each component of a 1D grid's values, through the centres of the cells."""
+    drawn = np.pad(~np.isnan(values.reshape(len(values), -1)).all(axis=1), 1)
+    alone = drawn[1:-1] & ~drawn[:-2] & ~drawn[2:]  # no line would show these
+    names = label if values.ndim == 1 else list("xyz"[: values.shape[1]])
+    ax.plot(np.arange(len(values)) + 0.5, values, label=names, marker=".", markevery=alone.tolist())
+    ax.set(xlim=(0, len(values)), ylabel=label)
+    if limits is not None:
+        ax.set_ylim(limits)
+    if values.ndim > 1:
+        ax.legend(loc="upper right")
 
 
 def _has_depth(points: Floats) -> bool:
@@ -103,6 +127,13 @@ def _pair(name: str, pair: Sequence[float]) -> tuple[float, float]:
     return first, second
 
 
+def _limits(limits: Sequence[float]) -> tuple[float, float]:
+    low, high = _pair("limits", limits)
+    if low >= high:
+        raise DataError(f"limits go from low to high, unlike {limits!r}")
+    return low, high
+
+
 def _scale(sizes: Floats | None, cmap: str, limits: Sequence[float] | None) -> ScalarMappable:
     from matplotlib import colormaps
     from matplotlib.cm import ScalarMappable
@@ -116,9 +147,7 @@ def _scale(sizes: Floats | None, cmap: str, limits: Sequence[float] | None) -> S
         if high - low <= 1e-12 * abs(high):  # a colour bar would widen this after the painting
             low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
     else:
-        low, high = _pair("limits", limits)
-        if low >= high:
-            raise DataError(f"limits go from low to high, unlike {limits!r}")
+        low, high = _limits(limits)
     return ScalarMappable(Normalize(low, high), cmap)
 
 

@@ -29,6 +29,8 @@ def activate_cells(rows: SparseRows, coordinates: ArrayLike) -> None:
         given = np.asarray(coordinates)
     except ValueError as error:
         raise DataError(f"the coordinates of cells of {table} are {wanted}: {error}") from None
+    if given.ndim == table.axes == 1:
+        given = given[:, None]
     if given.shape in ((0,), (0, table.axes)):
         return
     if given.dtype.kind not in "iu" or given.shape[-1:] != (table.axes,):

@@ -74,8 +74,9 @@ def _bits(masks: NDArray[np.uint64]) -> NDArray[np.bool_]:
 
 
 def _labels(geometry: Geometry, capacity: int, origins: Coordinates, masks: Any) -> Labels:
-    """Only the blocks' lines along the last axis are sorted."""
-    shape, side, bits = geometry.shape, geometry.side, geometry.bits
+    """Only the blocks' lines along the last axis are sorted, in pieces of up to 8 cells."""
+    shape, bits = geometry.shape, min(geometry.bits, 3)
+    side = 1 << bits
     steps = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
     by_line = _bits(masks).view(f"u{side}")
     lines = np.flatnonzero(by_line != 0)

@@ -1,7 +1,8 @@
 """How a sparse grid lies in memory, for the pass that lowers its cells and for its storage.
 
-Cells come in blocks of 64, which are 4 x 4 x 4 or 8 x 8. A cell's position is 64 times the number
-of its block, plus its place there in C order. Block 0 stands for every absent one, and holds zeros.
+Cells come in blocks of 64, which are 4 x 4 x 4, 8 x 8 or a line. A cell's position is 64 times the
+number of its block, plus its place there in C order. Block 0 stands for every absent one, and holds
+zeros.
 
 A multi-level page table leads from coordinates to blocks. A page has 64 entries, which are arranged
 as a block's cells are. An entry holds the number of a page one level down, or at the lowest level

@@ -6,7 +6,20 @@ import numpy as np
 import pytest
 from support.grid_reads import shifted
 
-from relalg import Field, Grid3, Int32, Row, Store, UInt8, Vec2, index, kernel
+from relalg import (
+    Field,
+    Grid1,
+    Grid3,
+    Int32,
+    Row,
+    Store,
+    UInt8,
+    Vec2,
+    affine,
+    index,
+    kernel,
+    locate,
+)
 
 PERIODIC = True, False, True
 
@@ -47,3 +60,31 @@ def test_stencils_and_scatters_equal_numpys(comm, shape):
     np.add.at(total, targets, values[..., 0])
     np.testing.assert_array_equal(store[Cells.old], values)
     np.testing.assert_array_equal(store[Cells.total], total)
+
+
+@pytest.mark.parametrize(("size", "wraps"), [(2, True), (29, False), (700, True)])
+def test_a_grid_of_one_axis(comm, size, wraps):
+    class Line(Grid1, periodic=wraps):
+        u: Field[Line, Int32]
+        v: Field[Line, Int32]
+
+    @kernel
+    def step(c: Row[Line]) -> None:
+        c.v = (c(-2).u + c(1).u + locate(Line, index(c).x + c.u % 5).u) % 99
+
+    @kernel
+    def project(c: Row[Cells]) -> None:
+        cell = affine(Line, [[0, 0, 1]], [0], c)
+        c.total = cell.u
+        cell.v += 1
+
+    store, x, mode = Store(comm=comm), np.arange(size), "wrap" if wraps else "clip"
+    line, cells = store.add(Line, size), store.add(Cells, (6, 2, size))
+    store[Line.u] = u = np.random.default_rng(0).integers(99, size=size)
+    for _ in range(3):
+        step(line)
+        store.swap(Line.u, Line.v)
+        u, v = sum(u.take(x + k, mode=mode) for k in (-2, 1, u % 5)) % 99, u
+    project(cells)
+    np.testing.assert_array_equal(store[Cells.total], np.broadcast_to(u, (6, 2, size)))
+    np.testing.assert_array_equal(store[Line.v], v + 12)

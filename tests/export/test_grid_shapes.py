@@ -4,7 +4,20 @@ import numpy as np
 import pytest
 from support.devices import cpu_store
 
-from relalg import Field, Float32, Grid2, Row, Store, UInt8, export, index, kernel, locate, sqrt
+from relalg import (
+    Field,
+    Float32,
+    Grid1,
+    Grid2,
+    Row,
+    Store,
+    UInt8,
+    export,
+    index,
+    kernel,
+    locate,
+    sqrt,
+)
 
 
 class Fine(Grid2, periodic=(False, True)):
@@ -57,3 +70,25 @@ def test_a_library_agrees_with_the_oracle_on_short_and_long_lines(tmp_path):
             each(cells)
         np.testing.assert_array_equal(store["Fine.v"], oracle[Fine.v])
         np.testing.assert_array_equal(store["Fine.new"], oracle[Fine.new])
+
+
+@pytest.mark.slow
+def test_a_library_serves_a_grid_of_one_axis_at_any_length(tmp_path):
+    class Ring(Grid1, periodic=True):
+        u: "Field[Ring, Float32]"
+        v: "Field[Ring, Float32]"
+
+    @kernel
+    def step(c: Row[Ring]) -> None:
+        c.v = c(-1).u + 2 * c(3).u + locate(Ring, index(c) // 2).u
+
+    example = cpu_store()
+    module = export.Module("ring", example)
+    module.kernel("step", step, example.add(Ring, 3))
+    library = export.load(module.write(tmp_path))
+    for size in 1, 7, 127, 128, 5001:
+        store, u = library.store({"Ring": size}, threads=3), np.arange(size) % 97
+        store["Ring.u"] = u
+        store.run("step")
+        expected = np.roll(u, 1) + 2 * np.roll(u, -3) + u[np.arange(size) // 2]
+        np.testing.assert_array_equal(store["Ring.v"], expected)

@@ -17,6 +17,7 @@ from relalg import (
     DataError,
     Field,
     Float32,
+    Grid1,
     Grid2,
     Grid3,
     RelalgError,
@@ -35,6 +36,10 @@ from relalg.plot._skins import skin
 class Cells(Grid2):
     heat: Field[Cells, Float32]
     vel: Field[Cells, Vec2f]
+
+
+class Rod(Grid1):
+    heat: Field[Rod, Float32]
 
 
 class Blocks(Grid3):
@@ -304,3 +309,18 @@ def test_a_missing_matplotlib_names_the_extra(monkeypatch):
 def test_importing_leaves_matplotlib_alone():
     code = "import sys, relalg.cli, relalg.displays; sys.exit('matplotlib' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_a_grid_of_one_axis_is_a_line_plot(ax, tmp_path):
+    store = Store("python")
+    cells = store.add(Rod, 5)
+    store[Rod.heat] = [3, 1, 4, 1, 5]
+    some = cells.where(cells.ids() != 3)
+    plot.field(some, Rod.heat, limits=(0, 9), title="A rod", ax=ax, out=tmp_path / "rod.png")
+    (line,) = ax.lines
+    np.testing.assert_array_equal(line.get_data(), [np.arange(5) + 0.5, [3, 1, 4, np.nan, 5]])
+    assert np.flatnonzero(line.get_markevery()).tolist() == [4]  # it has no neighbour to join
+    assert (ax.get_ylim(), ax.get_ylabel(), ax.get_title()) == ((0, 9), "Rod.heat", "A rod")
+    assert (tmp_path / "rod.png").stat().st_size
+    plot.field(cells, pairs := np.arange(10).reshape(5, 2), ax=ax)
+    np.testing.assert_array_equal([line.get_ydata() for line in ax.lines[1:]], pairs.T)

@@ -3,24 +3,25 @@
 import numpy as np
 import pytest
 from support.devices import WIDTHS, cpu_store
-from support.grid_reads import shifted
+from support.grid_reads import GRIDS, shifted
 from support.seeds import seeds
 
 import relalg
-from relalg import Field, Global, Grid2, Grid3, Int32, Row, index, kernel
+from relalg import Field, Global, Int32, Row, index, kernel
 
 SHAPES = [(70, 1), (33, 3), (9, 17), (7, 64), (5, 127), (4, 128), (6, 150), (3, 333), (1, 5000)]
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(9))
 def test_narrow_fields_take_more_lanes_and_keep_to_their_rows(seed):
     rng, width = np.random.default_rng(seed), WIDTHS[2 - seed % 3]
     axes, name = int(rng.choice([2, 3])), rng.choice(["UInt8", "UInt8", "Int8", "Int16"])
+    axes = 1 if seed % 9 >= 6 else axes
     periodic, kind = tuple(bool(x) for x in rng.random(axes) < 0.5), getattr(relalg, name)
     around = [tuple(offset) for offset in rng.integers(-2, 3, (6, axes)).tolist()]
     counts, burnt = seed % 4 == 3, Global(Int32, 0)
 
-    class Cells(Grid2 if axes == 2 else Grid3, periodic=periodic):
+    class Cells(GRIDS[axes], periodic=periodic):
         state: "Field[Cells, kind]"
         new: "Field[Cells, kind]"
 
@@ -34,7 +35,8 @@ def test_narrow_fields_take_more_lanes_and_keep_to_their_rows(seed):
                 burnt.value += 1
 
     for shape in SHAPES:
-        shape, store = (*rng.integers(1, 6, axes - 2).tolist(), *shape), cpu_store(width)
+        shape = shape[1:] if axes == 1 else (*rng.integers(1, 6, axes - 2).tolist(), *shape)
+        store = cpu_store(width)
         cells, at = store.add(Cells, shape), np.indices(shape)
         state, new = rng.integers(0, 9, (2, *shape)).astype(name.lower())
         near = [shifted(state, offset, periodic) for offset in around]

@@ -58,9 +58,9 @@ def test_on_a_mesh(seed, tmp_path, device):
     check(rng, store, model, module, text, some_of(rng, store.all(vars(module)[table])), table)
 
 
-@pytest.mark.parametrize("seed", seeds(9))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_on_a_grid(seed, tmp_path, device):
-    rng, axes = random.Random(seed), 2 + (seed % 3 == 2)
+    rng, axes = random.Random(seed), 2 + (seed % 3 == 2) if seed % 12 < 9 else 1
     periodic = tuple(rng.random() < 0.5 for _ in range(axes))
     shape = (*(rng.randint(1, 14 // axes) for _ in range(axes - 1)), rng.choice([2, 7, 11, 16, 37]))
     shape = (*[3] * (axes - 1), 131) if seed % 4 == 1 else shape

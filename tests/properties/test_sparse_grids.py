@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import types
+from typing import Literal
 
 import numpy as np
 import pytest
 from support.devices import WIDTHS, eager_store
+from support.grid_reads import GRIDS
 from support.seeds import seeds
 
 from relalg import (
@@ -15,13 +17,11 @@ from relalg import (
     Field,
     Global,
     Graph,
-    Grid2,
-    Grid3,
     Int32,
     Int64,
     Relation,
     UInt8,
-    Vec2i,
+    Vec,
     Vec3i,
     activate,
     affine,
@@ -38,7 +38,7 @@ class Twin:
     """One of the two grids, with some particles. The dense one keeps its activity in a field."""
 
     def __init__(self, device, shape, periodic, points, width, *, sparse):
-        base, vector = (Grid2, Vec2i) if len(shape) == 2 else (Grid3, Vec3i)
+        base, vector = GRIDS[len(shape)], Vec[Literal[len(shape)], Int32]
         self.Cells = types.new_class("Cells", (base,), {"periodic": periodic, "sparse": sparse})
         self.Points = types.new_class("Points", (Relation,))
         self.a, self.b, self.top = (Field(self.Cells, Int32) for _ in range(3))
@@ -102,8 +102,8 @@ def kernels(rng, axes):
     """Some that run over cells, and some over particles. Integers make the answers exact."""
     offsets = rng.integers(-2, 3, (4, axes)).tolist() + rng.integers(-9, 10, (1, axes)).tolist()
     first, width = int(rng.integers(-2, 1)), int(rng.integers(2, 6 - axes // 3))
-    patch = list(itertools.product(range(first, first + width), repeat=axes))[:: axes - 1]
-    vector = Vec2i if axes == 2 else Vec3i
+    patch = list(itertools.product(range(first, first + width), repeat=axes))[:: max(axes - 1, 1)]
+    vector = Vec[Literal[axes], Int32]
     matrix, shift = rng.integers(-2, 3, (axes, axes)).tolist(), offsets[0]
 
     @kernel
@@ -111,14 +111,14 @@ def kernels(rng, axes):
         near = [c(*offset) for offset in offsets] + [c(*offsets[0])(*offsets[1])]
         total = sum(k * t.a[n] + t.v[n].y + Int32(t.small[n]) for k, n in enumerate(near, 1))
         t.b[c] = total % 1000 + sum(2**k for k, n in enumerate(near) if t.is_active(n))
-        t.total.value += Int64(index(near[2]).x * grid_size(c).y + t.a[c])
+        t.total.value += Int64(index(near[2]).x * grid_size(c)[1 % axes] + t.a[c])
 
     @kernel
     def walk(c, t) -> None:
         at = affine(t.Cells, matrix, shift, c) if t.a[c] % 2 else c
         for _ in range(t.a[c] % 4):
             at = at(*offsets[1]) if t.a[at] % 3 else at(*[t.a[c] - 50] * axes)
-        t.b[c] = t.a[at] + index(at).y + (1000 if at == c(*offsets[1]) else 0)
+        t.b[c] = t.a[at] + index(at)[1 % axes] + (1000 if at == c(*offsets[1]) else 0)
 
     @kernel
     def dilate(c, t) -> None:
@@ -148,13 +148,13 @@ def kernels(rng, axes):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_a_sparse_grid_equals_a_dense_one(device, seed, monkeypatch):
     if seed % 4 < 2:  # so that small grids have several levels of pages
         monkeypatch.setattr("relalg.staging.ir.sparse._MOST_TOP_PAGES", 1)
     rng = np.random.default_rng(seed)
-    axes = 3 - seed % 2
-    sizes = [3, 8, 13, 20, 24] if axes == 3 else [1, 16, 21, 70, 72]
+    axes = 3 - seed % 2 if seed % 5 < 3 else 1
+    sizes = {1: [5, 64, 200, 4160, 9001], 2: [1, 16, 21, 70, 72], 3: [3, 8, 13, 20, 24]}[axes]
     shape = tuple(rng.choice(sizes, axes).tolist())
     periodic = tuple((rng.random(axes) < 0.5).tolist())
     points = rng.integers(-3, np.add(shape, 3), (7, axes))

@@ -4,19 +4,20 @@ import random
 
 import numpy as np
 import pytest
+from support.grid_reads import GRIDS
 from support.seeds import seeds
 
-from relalg import Field, Grid2, Grid3, Int32, Store, sweep
+from relalg import Field, Int32, Store, sweep
 from relalg.runtime import colouring
 
 
-@pytest.mark.parametrize("seed", seeds(45))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_a_repeated_tile_is_a_colouring_of_the_whole_grid(seed, monkeypatch):
-    rng, axes = random.Random(seed), 2 + (seed % 4 == 0)
+    rng, axes = random.Random(seed), 2 + (seed % 4 == 0) if seed % 60 < 45 else 1
     periodic = tuple(rng.random() < 0.6 for _ in range(axes))
-    shape = tuple(rng.randint(1, 23 if axes == 2 else 9) for _ in range(axes))
+    shape = tuple(rng.randint(1, 23 if axes < 3 else 9) for _ in range(axes))
 
-    class Cells(Grid2 if axes == 2 else Grid3, periodic=periodic): ...
+    class Cells(GRIDS[axes], periodic=periodic): ...
 
     def offset():
         return tuple(rng.choice([-3, -1, -1, 0, 0, 0, 1, 1, 2]) for _ in range(axes))

@@ -8,6 +8,7 @@ import numpy as np
 import relalg
 from relalg import (
     Field,
+    Grid1,
     Grid2,
     Grid3,
     Int32,
@@ -21,6 +22,7 @@ from relalg import (
     locate,
 )
 
+GRIDS = {1: Grid1, 2: Grid2, 3: Grid3}
 KINDS = [
     "Bool",
     "Int8",
@@ -186,10 +188,10 @@ def _total(c, grids, paths, number):
 class GridReads:
     """A kernel that adds up some reads, and that can run on grids of any shapes."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, axes=None):
         self.rng = rng = np.random.default_rng(seed)
         self.style = ["strides", "shifts", "numbers", "strides"][seed % 4]
-        self.axes = axes = int(rng.choice([2, 3]))
+        self.axes = axes = axes or int(rng.choice([2, 3]))
         self.periodic = [tuple(bool(x) for x in rng.random(axes) < 0.4) for _ in range(2)]
         self.grids = grids = tuple(map(self._grid, self.periodic))
         self.layout = rng.choice([None, None, "aos", "soa", "blocks"])
@@ -213,7 +215,7 @@ class GridReads:
     def _grid(self, periodic):
         kind = getattr(relalg, self.rng.choice(KINDS))
 
-        class Cells(Grid2 if self.axes == 2 else Grid3, periodic=periodic):
+        class Cells(GRIDS[self.axes], periodic=periodic):
             value: "Field[Cells, kind]"
             total: "Field[Cells, Int64]"
 
@@ -233,7 +235,7 @@ class GridReads:
             cells.sum(axis=0) % 2 == 0,
             rng.random(shape) < rng.choice([0.05, 0.5, 0.97]),
             cells[rng.integers(self.axes)] == 0,
-            cells[-1] > cells[0],
+            cells[-1] > (cells[0] if self.axes > 1 else shape[0] // 3),
         ][rng.choice([0, 0, 0, 1, 2, 3, 4])]
 
     def check(self, store, shapes):

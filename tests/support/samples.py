@@ -35,7 +35,7 @@ class Samples:
 
     def __init__(self, seed, rng, path):
         self._rng, self._numbers = rng, np.random.default_rng(seed)
-        self._axes = axes = rng.choice([2, 3])
+        self._axes = axes = rng.choice([1, 2, 2, 3, 3])
         self._shape = (*rng.choices([1, 2, 5], k=axes - 1), rng.choice([1, 2, 3, 16, 19, 40, 64]))
         self._is_level = seed % 4 in (2, 3)
         self._own_shape = (2, 131) if self._is_level else rng.choice([(70,), (2, 45)])
@@ -46,7 +46,10 @@ class Samples:
         lines += ["from relalg import *", f"class Cells(Grid{axes}, periodic={periodic}):"]
         lines += [f"    f{i}: Field[Cells, {kind}]" for i, kind in enumerate(self._kinds)]
         lines += [f"class Points({'Grid2' if len(self._own_shape) == 2 else 'Relation'}):"]
-        lines += [f"    at: Field[Points, Vec{axes}i]", "    total: Field[Points, Float64]"]
+        lines += [
+            f"    at: Field[Points, Vec[Literal[{axes}], Int32]]",
+            "    total: Field[Points, Float64]",
+        ]
         lines += ["@kernel", "def sample(p: Row[Points]) -> None:", *self._body()]
         self.module = import_source(path, "\n".join(lines) + "\n")
         self.fields = [self.module.Cells.f0, self.module.Cells.f1]
@@ -54,7 +57,7 @@ class Samples:
     def _body(self):
         rng, at = self._rng, "p.at"
         if self._is_level:  # all the lanes read one line
-            at = f"Vec{self._axes}i({'index(p).x, ' * (self._axes - 1)}p.at[{self._axes - 1}])"
+            at = f"Vec({'index(p).x, ' * (self._axes - 1)}p.at[{self._axes - 1}])"
         lines = [f"    x, n = {at}, grid_size(Cells)", "    c = locate(Cells, x)"]
         last = rng.choice([(0, 1), (0, 1, 2), (-1, 0, 1, 2), (0, -1, 1), (2, 0, -5, 9)])
         outer = [rng.choice([(0, 1), (-1, 7), (1,)]) for _ in range(self._axes - 1)]
@@ -77,7 +80,7 @@ class Samples:
         if (form := FORMS[self._form]) is None:
             return f"c{steps}"
         parts = (form.format(x=f"x[{i}]", n=f"n[{i}]", k=k) for i, k in enumerate(steps))
-        return f"locate(Cells, Vec{self._axes}i({', '.join(parts)}))"
+        return f"locate(Cells, Vec({', '.join(parts)}))"
 
     def data(self):
         """The values to load, by field."""

@@ -14,12 +14,12 @@ class Sweeps:
     """`turn` has some kernels and swaps. `expected` repeats it in NumPy: the oracle is slow."""
 
     def __init__(self, rng, path, threads, axes=None):
-        axes, radius = axes or rng.choice([2, 3]), rng.randint(1, 3)
+        axes, radius = axes or rng.choice([1, 2, 2, 3, 3]), rng.randint(1, 3)
         self.periodic = tuple(rng.random() < 0.5 for _ in range(axes))
         self._size = rng.choice([1, 1, 2])
         kernels = [self._stencil(rng, radius) for _ in range(rng.randint(1, 3))]
         lines = radius * rng.randint(14, 20 + 14 * threads) + rng.randrange(radius)
-        self.shape = (lines, *rng.choice([[(1,), (5,), (130,)], [(2, 3), (3, 18)]][axes - 2]))
+        self.shape = (lines, *rng.choice([[()], [(1,), (5,), (130,)], [(2, 3), (3, 18)]][axes - 1]))
         if np.prod(self.shape[1:]) % 16:  # then a chunk is thicker, by up to a block
             self.shape = (lines * (2 + 15 // int(np.prod(self.shape[1:]))), *self.shape[1:])
         self.module = import_source(path, self._source(kernels))

@@ -1,7 +1,7 @@
 """Chooses the loops over a grid, for a kernel that uses the coordinates of its cell.
 
 There are two forms, and either is right for any shape: `line_loops.py`, and `thin_loops.py` for
-short lines.
+short lines. A 1D grid is one line, whatever its length.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def grid_loops(lanes: Lanes, budget: LlvmValue, program: ir.Program, body: Write
     fn, pitches, shifted = lanes.fn, lanes.layout.pitches, shifts(program)
     others = [cell for cell in _regular_cells(program) if cell not in shifted]
     limit = TINY_LINE if others else SHORT_LINE
-    if pitches.start >= limit:
+    if pitches.start >= limit or program.table.axes == 1:
         gathered = by_lines(lanes, budget, program, body).gathered
         for cell in filter(gathered.__contains__, others):
             lanes.slow(

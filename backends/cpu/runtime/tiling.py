@@ -107,7 +107,7 @@ def plan(body: Commands, times: int, data: Data, threads: int, *, always: bool) 
     turns = _evenly(times, max(most // len(tasks), 1))
     sweeps = _evenly(turns * len(tasks), most)
     # A block may reach from the end of one plane into the start of the next.
-    wraps = grid.periodic[0], grid.periodic[1] or _plane(grid) % BLOCK != 0
+    wraps = grid.periodic[0], any(grid.periodic[1:2]) or _plane(grid) % BLOCK != 0
     return Tiling(Cuts(chunks, columns), strip, wraps, bands, turns, sweeps, streams)
 
 

@@ -8,7 +8,8 @@ typedef struct {
 
 int64_t positions_in_plane(const store *s, int which) {
     const table *t = &s->tables[which];
-    return t->pitch * (s->module->tables.at[which].axes == 3 ? t->shape[1] : 1);
+    int axes = s->module->tables.at[which].axes;
+    return axes == 1 ? 1 : t->pitch * (axes == 3 ? t->shape[1] : 1);
 }
 
 static int64_t piece(int64_t x, int64_t size, int64_t pieces) {

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 import pytest
 from support.devices import WIDTHS, cpu_store
+from support.grid_reads import GRIDS
 from support.seeds import seeds
 
 from relalg import (
@@ -12,8 +13,6 @@ from relalg import (
     Field,
     Float32,
     Float64,
-    Grid2,
-    Grid3,
     Int64,
     Row,
     UInt8,
@@ -31,7 +30,7 @@ class Pushes:
     def __init__(self, offsets, scalar=Float32, length=1, *, periodic=False):
         vector = Vec[Literal[length], scalar]
 
-        class Cells((Grid2, Grid3)[len(offsets[0]) - 2], periodic=periodic):
+        class Cells(GRIDS[len(offsets[0])], periodic=periodic):
             u: "Field[Cells, vector]"
             du: "Field[Cells, vector]"
             peak: "Field[Cells, scalar]"
@@ -70,10 +69,10 @@ class Pushes:
         return rows
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(18))
 def test_random_stencils(seed):
     rng = np.random.default_rng(seed)
-    outer = rng.choice([1, 2, 5, 9], rng.integers(1, 3))
+    outer = rng.choice([1, 2, 5, 9], rng.integers(1, 3) if seed % 18 < 12 else 0)
     shape = (*outer, rng.choice([1, 3, 8, 17, 32, 61, 150]))
     offsets = [
         (*rng.integers(-1, 2, len(outer)).tolist(), int(rng.choice([-1, 0, 1, 1, -2, 2, 7, -20])))

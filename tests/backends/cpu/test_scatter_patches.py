@@ -6,21 +6,18 @@ from typing import Literal
 import numpy as np
 import pytest
 from support.devices import WIDTHS, cpu_store
+from support.grid_reads import GRIDS
 from support.seeds import seeds
 
 from relalg import (
     Field,
     Float32,
     Float64,
-    Grid2,
-    Grid3,
     Int32,
     Int64,
     Relation,
     Row,
     Vec,
-    Vec2i,
-    Vec3i,
     clamp,
     export,
     kernel,
@@ -34,9 +31,9 @@ class Deposits:
 
     def __init__(self, shape, offsets, scalar=Float32, length=3, *, periodic=False, way="locate"):
         self.shape, self.offsets, self.periodic, self.way = shape, offsets, periodic, way
-        point, vector = (Vec2i, Vec3i)[len(shape) - 2], Vec[Literal[length], scalar]
+        point, vector = Vec[Literal[len(shape)], Int32], Vec[Literal[length], scalar]
 
-        class Nodes((Grid2, Grid3)[len(shape) - 2], periodic=periodic):
+        class Nodes(GRIDS[len(shape)], periodic=periodic):
             mass: "Field[Nodes, scalar]"
             flow: "Field[Nodes, vector]"
             peak: "Field[Nodes, scalar]"
@@ -96,10 +93,10 @@ def box(*sides):
     return list(itertools.product(*(range(-1, side - 1) for side in sides)))
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(18))
 def test_random_patches(seed):
     rng = np.random.default_rng(seed)
-    axes = rng.integers(2, 4)
+    axes = rng.integers(2, 4) if seed % 18 < 12 else 1
     shape = tuple(rng.choice([1, 2, 3, 7, 16, 21, 40], axes, p=[0.05] * 3 + [0.25, 0.2, 0.2, 0.2]))
     whole = box(*rng.integers(2, 4, axes - 1), rng.integers(2, 6))
     offsets = [whole[i] for i in rng.permutation(len(whole))[: rng.integers(5, 14)]]
