@@ -20,6 +20,9 @@ def explained(name: str, trace: Trace, error: Exception) -> Exception:
     message = _message(trace, error).removeprefix(f"in {name}: ")
     quotes = (position.quote() for position in positions(error.__traceback__)[-6:])
     lines = [quote for quote in quotes if quote not in message]
+    for (_, position), reason in trace.unbound.items():
+        is_quoted = position.quote() in (*lines, *message.splitlines())
+        lines += [x for x in (reason, *[position.quote()][is_quoted:]) if x not in lines]
     kind = SchemaError if isinstance(error, SchemaError) else StagingError
     return kind("\n".join([f"in {name}: {message}", *lines]))
 

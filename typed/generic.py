@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.tracing.symbols import Composite, describe
 from relalg.staging.tracing.trace import active
+from relalg.typed.scopes import QuotedArgument
 
 MAX_SLOTS = 4096  # scalars in one value
+_UNRESOLVED = TypeVar, str, typing.ForwardRef, QuotedArgument
 
 
 class _Partial(GenericAlias):
@@ -29,7 +31,7 @@ class _Partial(GenericAlias):
 
 
 def is_open(argument: object) -> bool:
-    if isinstance(argument, TypeVar | str | typing.ForwardRef) or argument in (Any, Self):
+    if isinstance(argument, _UNRESOLVED) or argument in (Any, Self):
         return True
     origin = typing.get_origin(argument)
     parts = typing.get_args(argument)[: 1 if origin is typing.Annotated else None]

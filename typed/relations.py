@@ -16,7 +16,7 @@ from relalg.staging.tracing.arithmetic import negate, truth
 from relalg.staging.tracing.symbols import Key, Truth, describe, key_of, typed
 from relalg.staging.tracing.trace import active, emit, op
 from relalg.typed.scalars import Bool, Int32
-from relalg.typed.scopes import is_class_variable, own_annotations, record_namespace
+from relalg.typed.scopes import QuotedArgument, is_class_variable, own_annotations, record_namespace
 
 
 class HostRow(Protocol):
@@ -86,6 +86,12 @@ class Relation(RowBase):
         def __init__(self, *args, **kwargs):
             name = type(self).__name__
             raise SchemaError(f"rows are not made by hand. Use store.add({name}, count)")
+
+        def __class_getitem__(cls, arguments):
+            if not hasattr(super(), "__class_getitem__"):
+                raise TypeError(f"type {cls.__name__!r} is not subscriptable")
+            given = arguments if isinstance(arguments, tuple) else (arguments,)
+            return super().__class_getitem__(tuple(map(QuotedArgument.of, given)))
 
         def __setattr__(self, name, value):
             if not hasattr(inspect.getattr_static(type(self), name, None), "__set__"):

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import builtins
+import contextlib
 import inspect
 import re
 import sys
 import typing
 import weakref
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from types import FrameType
+from dataclasses import dataclass, field, replace
+from types import FrameType, GenericAlias
 from typing import Any, Self, TypeVar
 
 from relalg.staging.errors import SchemaError
 from relalg.staging.source import is_library
 
 _NAME = re.compile(r"[^\W\d]\w*")
-_CLASS_MACHINERY = ("__init_subclass__", "__new__", "new_class")
+_CLASS_MACHINERY = ("__init_subclass__", "__new__", "new_class", "__class_getitem__")
 
 
 class _Site:
@@ -80,7 +83,9 @@ class Namespace:
         *,
         cls: type[Any] | None = None,
         module: dict[str, Any] | None = None,
+        parameters: Iterable[Any] = (),
     ) -> None:
+        """`parameters` are the type variables that `def f[T]` declares."""
         frame = _defining_frame()
         self._module = frame.f_globals if module is None else module
         self._wanted = _mentioned(annotations)
@@ -90,6 +95,7 @@ class Namespace:
             name: self._module[name] for name in (self._wanted - later) & self._module.keys()
         }
         self._names |= {name: visible[name] for name in self._wanted & visible.keys()}
+        self._names |= {parameter.__name__: parameter for parameter in parameters}
         at_top = frame.f_locals is frame.f_globals
         place = id(frame.f_globals) if at_top else (id(frame), frame.f_code)
         self._site = site = _sites.setdefault(place, _Site())
@@ -111,20 +117,76 @@ class Namespace:
         for name in self._wanted & visible.keys():
             self._names.setdefault(name, visible[name])
 
+    @property
+    def names(self) -> dict[str, Any]:
+        return self._names
+
     def evaluate(self, text: str) -> Any:
-        try:
-            return eval(text, self._module, self._names)
-        except (SchemaError, RecursionError):
-            raise
-        except Exception as error:
-            raise SchemaError(f"cannot resolve the annotation {text!r}: {error}") from error
+        return _evaluate(text, self._module, self._names)
+
+
+def _evaluate(text: str, module: dict[str, Any], names: Mapping[str, Any]) -> Any:
+    try:
+        return eval(text, module, names)
+    except (SchemaError, RecursionError):
+        raise
+    except Exception as error:
+        raise SchemaError(f"cannot resolve the annotation {text!r}: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class LenientNamespace:
+    """For annotations whose names were not recorded. One that is not found counts as `Any`."""
+
+    module: dict[str, Any]
+    local: dict[str, Any]
+    guesses: dict[str, Any] = field(default_factory=dict)
+
+    def evaluate(self, text: str) -> Any:
+        known = ChainMap(self.local, self.module, vars(builtins), self.guesses)
+        return _evaluate(text, self.module, {x: known.get(x, Any) for x in _mentioned([text])})
+
+
+@dataclass(frozen=True, eq=False)
+class QuotedArgument:
+    """A quoted type argument that names type variables, as in `Verts["Edge[D, T]", D, T]`.
+
+    `typing` does not look into strings. Through this it sees the variables, and substitutes them.
+    """
+
+    text: str
+    namespace: Namespace
+    variables: tuple[Any, ...]
+    meanings: tuple[Any, ...]
+
+    @staticmethod
+    def of(argument: object) -> object:
+        """Any other argument is left as it is."""
+        if not isinstance(argument, str):
+            return argument
+        namespace, found = Namespace([argument]), []
+        for name in re.findall(r"[^\W\d][\w.]*", argument):
+            with contextlib.suppress(SchemaError):
+                found.append(namespace.evaluate(name))
+        variables = tuple(dict.fromkeys(x for x in found if isinstance(x, TypeVar)))
+        return QuotedArgument(argument, namespace, variables, variables) if variables else argument
+
+    @property
+    def __parameters__(self) -> tuple[Any, ...]:
+        return GenericAlias(tuple, self.meanings).__parameters__
+
+    def __getitem__(self, arguments: Any) -> QuotedArgument:
+        return replace(self, meanings=GenericAlias(tuple, self.meanings)[arguments].__args__)
+
+    def __repr__(self) -> str:
+        return repr(self.text)
 
 
 @dataclass(frozen=True)
 class TypeScope:
     """A namespace, and what its type variables stand for."""
 
-    namespace: Namespace | None = None
+    namespace: Namespace | LenientNamespace | None = None
     bindings: Mapping[object, tuple[Any, TypeScope]] = field(default_factory=dict)
     defaults: bool = True  # whether a type variable that is not bound means its default
 
@@ -135,6 +197,10 @@ class TypeScope:
             if self.namespace is None:
                 raise SchemaError(f"{text!r} is a string here. Give the type itself")
             return self.unfold(self.namespace.evaluate(text))
+        if isinstance(annotation, QuotedArgument):
+            meanings = ((meaning, self) for meaning in (Self, *annotation.meanings))
+            inner = dict(zip((Self, *annotation.variables), meanings, strict=True))
+            return TypeScope(annotation.namespace, inner).unfold(annotation.text)
         if isinstance(annotation, TypeVar) or annotation is Self:
             if annotation in self.bindings:
                 meaning, scope = self.bindings[annotation]
@@ -177,10 +243,20 @@ def record_namespace(cls: type[Any], extra: Iterable[object] = ()) -> None:
     cls.__namespace__ = Namespace(annotations, cls=cls, module=ours)
 
 
-def scope_of(cls: type[Any], ancestor: type[Any]) -> TypeScope:
-    """The scope of an ancestor's annotations, with the type arguments that `cls` gives it."""
+def scope_of(
+    cls: type[Any],
+    ancestor: type[Any],
+    own: Iterable[tuple[Any, TypeScope]] = (),
+    *,
+    defaults: bool = True,
+) -> TypeScope:
+    """The scope of an ancestor's annotations, with the type arguments that `cls` gives it.
+
+    `own` are those that `cls` is given itself.
+    """
     itself: dict[object, tuple[Any, TypeScope]] = {Self: (cls, NO_SCOPE)}
-    scope = TypeScope(vars(cls).get("__namespace__"), itself)
+    bindings = dict(zip(getattr(cls, "__parameters__", ()), own, strict=False))
+    scope = TypeScope(vars(cls).get("__namespace__"), itself | bindings, defaults)
     while cls is not ancestor:
         arguments: Iterable[Any] = vars(cls).get("__arguments__", ())
         # Of several ways up, a direct one states the arguments, where a mixin may leave them open.
@@ -191,5 +267,6 @@ def scope_of(cls: type[Any], ancestor: type[Any]) -> TypeScope:
                 arguments = typing.get_args(base)
         given = ((argument, scope) for argument in arguments)
         bindings = dict(zip(getattr(parent, "__parameters__", ()), given, strict=False))
-        cls, scope = parent, TypeScope(vars(parent).get("__namespace__"), itself | bindings)
+        cls = parent
+        scope = TypeScope(vars(parent).get("__namespace__"), itself | bindings, defaults)
     return scope

@@ -73,6 +73,10 @@ class Set(RowLoop, Generic[_R_co]):
     def _ids(self) -> Ids | None:
         return self.__data__.ids
 
+    def __relation__(self) -> Any:
+        """For binding type variables. A set of pairs has none."""
+        return getattr(self._space.table, "relation", Any)
+
     def _like(self, ids: Ids) -> Self:
         """A plain set. The one subclass, `Worklist`, tells the checkers so."""
         return cast("Self", set_of(self._context, self._space, ids))

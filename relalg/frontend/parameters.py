@@ -15,6 +15,7 @@ from relalg.staging import ir
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Type
 from relalg.staging.tracing.guards import same
+from relalg.typed import binding
 from relalg.typed.relations import Relation
 from relalg.typed.scopes import Namespace, TypeScope
 
@@ -50,7 +51,10 @@ class Signature:
         self.given = every if self.row.kind in STARRED else self.others
         self.written = {p.name: p.annotation for p in every if p.annotation is not p.empty}
         module = getattr(inspect.unwrap(function), "__globals__", None)
-        self.scope = TypeScope(Namespace(self.written.values(), module=module), defaults=False)
+        parameters = getattr(function, "__type_params__", ())
+        namespace = Namespace(self.written.values(), module=module, parameters=parameters)
+        self.scope = TypeScope(namespace, defaults=False)
+        binding.record_names(function, namespace)
         self._expected: dict[str, Expected] = {}
 
     def expected(self, name: str) -> Expected:

@@ -70,6 +70,9 @@ class Neighbours(Generic[_R, _N, _F]):
     def __repr__(self) -> str:
         return self._specialiser.name
 
+    def __relation__(self) -> type[Any]:
+        return self._over.rows.table.relation
+
     def around(self, point: Vec[_N, _F]) -> Iterator[tuple[_R, Vec[_N, _F]]]:
         """Each row nearer than the radius, with the way from `point` to its nearest image."""
         trace, over = current(), self._over

@@ -78,6 +78,9 @@ class Tree(Generic[_R]):
     def __repr__(self) -> str:
         return f"<{self._index.name} of {self._table}>"
 
+    def __relation__(self) -> type[Any]:
+        return self._table.relation
+
     @reports_reads
     def overlapping(self, volume: _Shape) -> Rows[_R]:
         """The rows whose volumes overlap this one, in an order that is fixed but not promised."""

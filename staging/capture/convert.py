@@ -20,7 +20,7 @@ from typing import Any, TypeAlias, cast
 
 from relalg.staging import cache
 from relalg.staging.capture import bindings
-from relalg.staging.capture.expressions import at, definition, signature
+from relalg.staging.capture.expressions import FUNCTION, at, definition, signature
 from relalg.staging.capture.rewrite import rewrite
 from relalg.staging.code_version import CodeVersion
 from relalg.staging.notebooks import magic_texts
@@ -54,7 +54,7 @@ def convert(function: FunctionType) -> FunctionType | None:
     if code is None:
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    cells[RUNTIME] = RUNTIME_CELL
+    cells[RUNTIME], cells[FUNCTION] = RUNTIME_CELL, CellType(function)
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
@@ -155,7 +155,8 @@ def _compile(
 ) -> CodeType:
     """Compile a function inside another, which supplies the names of its closure."""
     inner = at(source, definition(_BODY, arguments, body))
-    outer = at(source, definition("__outer__", signature(RUNTIME, *like.co_freevars), [inner]))
+    names = signature(RUNTIME, FUNCTION, *like.co_freevars)
+    outer = at(source, definition("__outer__", names, [inner]))
     _locate(outer)
     module = ast.Module([outer], [])
     flags = like.co_flags & __future__.annotations.compiler_flag

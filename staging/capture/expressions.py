@@ -10,6 +10,8 @@ from relalg.staging.capture import bindings
 from relalg.staging.source import RUNTIME
 
 FRAME = "__frame__"
+TYPES = "__types__"  # the `TypeVariables` of the call
+FUNCTION = "__function__"  # the function as the user wrote it
 _N = TypeVar("_N", bound=ast.AST)
 _Comprehension = ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 # A list given straight to one of these may have any length.
@@ -164,11 +166,27 @@ class Expressions(ast.NodeTransformer):
             return node
         return invoke(FRAME, "bind", ast.Constant(node.target.id), self.passed(node.value))
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        return invoke(RUNTIME, "attribute", self.passed(node.value), ast.Constant(node.attr))
+    def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.expr:
+        """A name from outside the function, as `T` or `module.T`, may be a type variable's."""
+        root = node.value if isinstance(node, ast.Attribute) else node
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        is_outer = isinstance(root, ast.Name) and root.id not in self._tracked
+        return invoke(TYPES, "value", self._unbound(node)) if is_outer else self._unbound(node)
+
+    visit_Attribute = visit_Name  # noqa: N815
+
+    def _unbound(self, node: ast.expr) -> ast.expr:
+        """An expression in which a type variable, alone or in a tuple, stands for itself."""
+        if isinstance(node, ast.Attribute):
+            owner = self._unbound(node.value)
+            return at(node, invoke(RUNTIME, "attribute", owner, ast.Constant(node.attr)))
+        if isinstance(node, ast.Tuple):
+            return at(node, sequence(map(self._unbound, node.elts)))
+        return node if isinstance(node, ast.Name) else self.passed(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
-        return invoke(RUNTIME, "item", self.passed(node.value), self.passed(node.slice))
+        return invoke(TYPES, "item", self._unbound(node.value), self._unbound(node.slice))
 
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
         node.value = at(node, invoke(RUNTIME, "unpacked", self.passed(node.value)))
@@ -184,7 +202,11 @@ class Expressions(ast.NodeTransformer):
         name = node.func.id if isinstance(node.func, ast.Name) else None
         if name == "super" and not node.args and self._receiver:
             return ast.Call(node.func, [load("__class__"), load(self._receiver)], [])
-        function = at(node, invoke(RUNTIME, "callee", self.passed(node.func)))
+        if isinstance(node.func, ast.Subscript):
+            parts = self._unbound(node.func.value), self._unbound(node.func.slice)
+            function = at(node, invoke(TYPES, "subscripted", *parts))
+        else:
+            function = at(node, invoke(RUNTIME, "callee", self.passed(node.func)))
         args: list[ast.expr] = []
         for i, arg in enumerate(node.args):
             if not i and isinstance(arg, ast.ListComp) and name and name in _FOLDS:
@@ -204,7 +226,7 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         self.defaults(node.args)
-        return node  # like any function, it is converted when it is called
+        return invoke(TYPES, "encloses", node)  # like any function, it is converted when called
 
     def defaults(self, arguments: ast.arguments) -> None:
         arguments.defaults = [self.passed(value) for value in arguments.defaults]

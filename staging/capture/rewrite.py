@@ -22,6 +22,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from relalg.staging.capture import bindings, patterns
 from relalg.staging.capture.expressions import (
     FRAME,
+    FUNCTION,
+    TYPES,
     Expressions,
     at,
     definition,
@@ -59,11 +61,12 @@ def _mentions(nodes: Iterable[ast.AST]) -> Counter[str]:
     return Counter(x.id for node in nodes for x in ast.walk(node) if isinstance(x, ast.Name))
 
 
-def rewrite(
-    arguments: ast.arguments, body: list[ast.stmt], *, numbers: Iterator[int] | None = None
-) -> list[ast.stmt]:
+def rewrite(arguments: ast.arguments, body: list[ast.stmt]) -> list[ast.stmt]:
     """The new body of a function."""
-    return _Function(arguments, body, numbers or itertools.count()).body
+    names = [parameter.arg for parameter in bindings.parameters(arguments)]
+    given = ast.Dict([*map(ast.Constant, names)], [*map(load, names)])
+    types = _let(TYPES, invoke(RUNTIME, "TypeVariables", load(FUNCTION), given))
+    return [types, *_Function(arguments, body, itertools.count()).body]
 
 
 class _Function:
@@ -110,7 +113,7 @@ class _Function:
         if shared:
             body = [at(source, ast.Nonlocal(shared)), *body]
         name, arguments = self._temporary(), plain_signature("__items__")
-        function = definition(name, arguments, rewrite(arguments, body, numbers=self._numbers))
+        function = definition(name, arguments, _Function(arguments, body, self._numbers).body)
         self._hoisted.append(at(source, function))
         return name
 
@@ -188,7 +191,9 @@ class _Function:
                 return [_let(name, self._value(error)), raises]
             case ast.FunctionDef():
                 self._value.defaults(node.args)
-                return [*_unrewritten(node.decorator_list), node]
+                escaping = _unrewritten(node.decorator_list)
+                node.decorator_list.append(ast.Attribute(load(TYPES), "encloses", ast.Load()))
+                return [*escaping, node]
             case ast.Global() | ast.Nonlocal():
                 return []
             case ast.Expr(value=value):

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import TypeVar
 
 from relalg.staging.capture import numeric  # noqa: F401 - installs its overrides
-from relalg.staging.capture.access import AssignmentTarget, attribute, changing, item
+from relalg.staging.capture.access import AssignmentTarget, attribute, changing
 from relalg.staging.capture.assigning_tests import opposite
 from relalg.staging.capture.calls import callee
 from relalg.staging.capture.convert import RUNTIME_CELL
@@ -28,6 +28,7 @@ from relalg.staging.capture.operators import (
 from relalg.staging.capture.overrides import listed, once
 from relalg.staging.capture.printing import concatenate, formatted
 from relalg.staging.capture.regions import Region
+from relalg.staging.capture.type_variables import TypeVariables
 from relalg.staging.tracing.arithmetic import negate
 from relalg.staging.tracing.bytecode import global_names
 from relalg.staging.tracing.guards import contents
@@ -38,6 +39,7 @@ __all__ = [
     "Frame",
     "LoopStatement",
     "Region",
+    "TypeVariables",
     "attribute",
     "binary",
     "callee",
@@ -50,7 +52,6 @@ __all__ = [
     "escaped",
     "formatted",
     "inplace",
-    "item",
     "keywords",
     "list",
     "listed",

@@ -143,6 +143,8 @@ class Trace:
         self.objects = Objects(self.barrier)
         self.reads = PythonReads(self.objects.is_local)
         self.unset: dict[int, tuple[str, Any]] = {}  # by cell: a name, and why it has no value
+        self.enclosing: dict[object, Any] = {}  # by function: the type variables round it
+        self.unbound: dict[tuple[object, Position], str] = {}  # why a type variable meant nothing
         self.rolling: list[Position] = []  # the open ranges being tried as real loops
         self.last_rolled = 0  # when the latest of those began
         self.rolled: dict[Position, int] = {}  # all that were tried, with their lengths
