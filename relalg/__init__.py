@@ -1,15 +1,17 @@
 """Typed relations and compiled kernels for physical simulation."""
 
+from typing import Final as _Final
+
 from relalg.algebra.sets import Map, Set
 from relalg.algebra.spaces import Pair
 from relalg.constraints.definitions import invariant, viewdef
 from relalg.edits.intrinsics import abort, clone, delete, new
-from relalg.edits.operation import Operation, operation
+from relalg.edits.operation import Operation
 from relalg.graphs.graph import Graph
 from relalg.joins.intrinsics import argmin, emit, merge
-from relalg.joins.join import Join, join
-from relalg.kernels.kernel import Kernel, kernel
-from relalg.kernels.sweep import Sweep, sweep
+from relalg.joins.join import Join
+from relalg.kernels.kernel import Kernel
+from relalg.kernels.sweep import Sweep
 from relalg.runtime.timings import Profile, Timing
 from relalg.spatial.indexes import BVH, Index, Scan, SpatialHash, Volume
 from relalg.spatial.neighbours import Neighbours
@@ -30,7 +32,7 @@ from relalg.store import Store
 from relalg.typed.control import Var, for_each, is_none, loop_while, otherwise, select, when
 from relalg.typed.editors import Row, field
 from relalg.typed.factors import eigh, polar, svd
-from relalg.typed.fields import Field, stored
+from relalg.typed.fields import Field, FieldOf, stored
 from relalg.typed.globals import Global
 from relalg.typed.grids import (
     AnyGrid,
@@ -141,6 +143,15 @@ from relalg.typed.vectors import (
 from relalg.typed.volumes import Box2, Box3, Dop, Sphere
 from relalg.worklists.worklist import Worklist
 
+MYPY: _Final = False  # mypy alone takes this name to be true
+if MYPY:
+    from relalg.mypy_decorators import join, kernel, operation, sweep
+else:
+    from relalg.edits.operation import operation
+    from relalg.joins.join import join
+    from relalg.kernels.kernel import kernel
+    from relalg.kernels.sweep import sweep
+
 __all__ = [
     "BVH",
     "AnyGrid",
@@ -153,6 +164,7 @@ __all__ = [
     "Dop",
     "EffectError",
     "Field",
+    "FieldOf",
     "Float32",
     "Float64",
     "Global",

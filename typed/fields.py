@@ -42,6 +42,7 @@ _X = TypeVar("_X", bound="Number | Vec[Any, Any] | Mat[Any, Any, Any]")
 _R = TypeVar("_R", bound=Relation)
 _A = TypeVar("_A", bound=Relation)
 _B = TypeVar("_B", bound=Relation)
+_R_co = TypeVar("_R_co", bound=Relation, covariant=True)
 _R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
 Keys: TypeAlias = tuple[_B | None, ...]
 
@@ -52,7 +53,31 @@ class Reads(Protocol[_R_contra, _T_co]):
     def __getitem__(self, row: _R_contra, /) -> _T_co: ...
 
 
-class Field(Member, Generic[_R, _T]):
+class FieldOf(Generic[_R_co, _T]):
+    """For a parameter: a field of any subclass of a relation, indexed by rows of that relation.
+
+    A `Field[Rivers, T]` is no `Field[Links, T]`, but it is a `FieldOf[Links, T]`. That a row is of
+    the field's own table is checked when the kernel is staged.
+    """
+
+    if TYPE_CHECKING:
+
+        @property
+        def relation(self) -> type[_R_co]: ...
+        @property
+        def kind(self) -> type[_T]: ...
+        def __getitem__(self, row: _R_co) -> _T: ...  # type: ignore[misc]
+        @overload
+        def __setitem__(self, row: _R_co, value: _T) -> None: ...  # type: ignore[misc]
+        @overload
+        def __setitem__(self: FieldOf[_A, _F], row: _A, value: float) -> None: ...
+        @overload
+        def __setitem__(self: FieldOf[_A, _I], row: _A, value: int) -> None: ...
+        @overload
+        def __setitem__(self: FieldOf[_A, _X], row: _A, value: _X | Literal[0]) -> None: ...
+
+
+class Field(Member, FieldOf[_R, _T]):
     """Declare one as `pos: Field[Vertices, Vec3f]`, or add one from outside by a call."""
 
     def __init__(self, relation: type[_R], value: type[_T]) -> None:

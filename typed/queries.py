@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import typing
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, overload
 
 from relalg.staging import ir
 from relalg.staging.capture.calls import callee
@@ -21,7 +21,16 @@ from relalg.typed.rows import Rows, referrers
 from relalg.typed.scopes import own_annotations, scope_of
 
 _R = TypeVar("_R", bound=Relation)
+_R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
 _B = TypeVar("_B", bound=Relation)
+
+
+class _Base(Protocol[_R_contra]):
+    """A row of some base class of a relation, which is all that a type variable's bound can say."""
+
+    __table__: ClassVar[Table]
+
+    def __eq__(self, other: _R_contra, /) -> bool: ...  # type: ignore[override]
 
 
 class _Probe(Trace):
@@ -32,7 +41,9 @@ class _Probe(Trace):
 class Query(Member, Generic[_R, _B]):
     """`edges: Query[Vertices, Edges] = Query(lambda e: e.tail)`: the rows whose key is this row."""
 
-    def __init__(self, key: Callable[[_B], _R | Keys[_R] | None]) -> None:
+    def __init__(
+        self, key: Callable[[_B], _R | Keys[_R] | _Base[_R] | tuple[_Base[_R] | None, ...] | None]
+    ) -> None:
         if not callable(key):
             raise SchemaError(f"Query needs a function, as in Query(lambda e: e.tail), not {key!r}")
         self._key = key

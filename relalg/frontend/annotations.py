@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from relalg.staging.errors import SchemaError
 from relalg.typed import kinds
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, FieldOf
 from relalg.typed.globals import Global
 from relalg.typed.kinds import Kind
 from relalg.typed.relations import Relation
@@ -73,6 +73,7 @@ def expected_of(annotation: Any, scope: TypeScope) -> Expected:
         return kind
     if origin is Literal:
         return Choice(arguments)
+    origin = Field if origin is FieldOf else origin
     if origin is Field or origin is Global:
         relation = relation_of(arguments[0], scope) if origin is Field and arguments else None
         return FieldOrGlobal(origin, relation, _kind(arguments[-1], scope) if arguments else None)

@@ -6,7 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Generic, Literal, NamedTuple, Self
+from typing import Any, Concatenate, Generic, NamedTuple, Self
 
 from typing_extensions import ParamSpec, TypeVar
 
@@ -17,7 +17,7 @@ from relalg.frontend.static_arguments import ArgumentKey, weakly_held
 from relalg.joins.body import JoinBody
 from relalg.joins.explain import explain
 from relalg.joins.session import Session
-from relalg.kernels.kernel import Kernel
+from relalg.kernels.kernel import Code, Kernel
 from relalg.kernels.variants import check_primary_keys
 from relalg.runtime.launch import versions_among
 from relalg.runtime.steps import JoinStep, Step
@@ -212,7 +212,7 @@ class Join(Decorated[JoinSpecialiser], Generic[_R_contra, _B_contra, _P]):
         right: Set[_B_contra],
         /,
         *args: Any,
-        code: Literal["ir", "llvm", "assembly", "cuda", "wgsl"] | None = None,
+        code: Code | None = None,
         **kwargs: Any,
     ) -> str:
         """Its effects, its indexes, and how its pairs are found and run; or else its `code`.

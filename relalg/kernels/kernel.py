@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, TypeAlias
 
 from typing_extensions import ParamSpec, TypeVar
 
@@ -41,6 +41,7 @@ _P = ParamSpec("_P")
 _Rest = ParamSpec("_Rest", default=...)
 _Own = TypeVar("_Own", bound=Relation, default=Any)  # else mypy infers Never for a generic body
 _R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
+Code: TypeAlias = Literal["ir", "llvm", "assembly", "cuda", "wgsl"]
 
 
 class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
@@ -128,7 +129,7 @@ class Kernel(Decorated[KernelSpecialiser], Generic[_R_contra, _P]):
         over: Set[_R_contra],
         /,
         *args: Any,
-        code: Literal["ir", "llvm", "assembly", "cuda", "wgsl"] | None = None,
+        code: Code | None = None,
         **kwargs: Any,
     ) -> str:
         """Its effects, stencil, layouts, scatter strategy and vector width; or else its `code`.
