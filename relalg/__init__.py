@@ -30,7 +30,7 @@ from relalg.staging.errors import (
 )
 from relalg.store import Store
 from relalg.typed.control import Var, for_each, is_none, loop_while, otherwise, select, when
-from relalg.typed.editors import Row, field
+from relalg.typed.editors import Row, field, query
 from relalg.typed.factors import eigh, polar, svd
 from relalg.typed.fields import Field, FieldOf, stored
 from relalg.typed.globals import Global
@@ -298,6 +298,7 @@ __all__ = [
     "otherwise",
     "outer",
     "polar",
+    "query",
     "random_normal",
     "random_uniform",
     "rint",

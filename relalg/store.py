@@ -31,7 +31,8 @@ from relalg.storage import transfer
 from relalg.storage.sparse import SparseRows, check_keys_of
 from relalg.storage.tables import ColumnData, Style, TableData
 from relalg.typed.arrays import Data, checked_slots
-from relalg.typed.fields import Field, Keys, Reads, column_of, field_name, fields_of
+from relalg.typed.dtypes import FieldHolding, Holds, Numbers, RowIds, Unknown, Values
+from relalg.typed.fields import Field, FieldOf, Keys, Reads, column_of, field_name, fields_of
 from relalg.typed.generic import CompositeValue
 from relalg.typed.globals import Global, global_kind, register_of, writable_register
 from relalg.typed.grids import MAX_EXTENT, AnyGrid, check_axes
@@ -43,6 +44,7 @@ from relalg.typed.schemas import check_settable, is_view
 from relalg.typed.words import checked_words
 
 _T = TypeVar("_T")
+_D = TypeVar("_D", bound=np.generic)
 _V = TypeVar("_V", bound=CompositeValue | tuple[Any, ...])
 _F = TypeVar("_F", bound=Real)
 _I = TypeVar("_I", bound=Integer)
@@ -242,9 +244,20 @@ class Store(BaseStore):
     @overload
     def __getitem__(self, what: Global[Bool]) -> bool: ...
     @overload
-    def __getitem__(self, what: Global[_V]) -> NDArray[Any]: ...
+    def __getitem__(self, what: Holds[Unknown]) -> Values[Any]: ...
+    # mypy would take `_D` from where the array goes, and so miss a float of the wrong precision.
     @overload
-    def __getitem__(self, what: Field[_R, _T]) -> NDArray[Any]: ...
+    def __getitem__(self, what: Holds[Numbers[np.float32]]) -> Values[np.float32]: ...
+    @overload
+    def __getitem__(self, what: Holds[Numbers[np.float64]]) -> Values[np.float64]: ...
+    @overload
+    def __getitem__(self, what: Holds[Numbers[_D]]) -> Values[_D]: ...
+    @overload
+    def __getitem__(self, what: Holds[RowIds]) -> Values[np.int32]: ...
+    @overload
+    def __getitem__(self, what: Holds[Bool]) -> Values[np.bool_]: ...
+    @overload
+    def __getitem__(self, what: Global[_V] | FieldOf[Any, Any]) -> Values[Any]: ...
     def __getitem__(self, what: Any) -> Any:
         """A read-only copy, so that a write to it cannot be lost in silence."""
         with self._context.access("reading the store") as storage:
@@ -257,7 +270,7 @@ class Store(BaseStore):
         array.flags.writeable = False
         return array
 
-    def __setitem__(self, what: Field[_R, _T] | Global[_T], data: Data) -> None:
+    def __setitem__(self, what: FieldOf[Any, Any] | Global[Any], data: Data) -> None:
         """Load data, which is broadcast. If any of it is bad, nothing changes."""
         context = self._context
         if isinstance(what, Field):
@@ -292,14 +305,24 @@ class Store(BaseStore):
             rows.refresh()
             return set_of(self._context, rows, self._context.executor.owned(rows))
 
-    def read_part(self, field: Field[_R, _T], ids: ArrayLike) -> NDArray[Any]:
+    @overload
+    def read_part(self, field: FieldHolding[Unknown], ids: ArrayLike) -> Values[Any]: ...
+    @overload
+    def read_part(self, field: FieldHolding[Numbers[_D]], ids: ArrayLike) -> Values[_D]: ...
+    @overload
+    def read_part(self, field: FieldHolding[RowIds], ids: ArrayLike) -> Values[np.int32]: ...
+    @overload
+    def read_part(self, field: FieldHolding[Bool], ids: ArrayLike) -> Values[np.bool_]: ...
+    @overload
+    def read_part(self, field: FieldOf[Any, Any], ids: ArrayLike) -> Values[Any]: ...
+    def read_part(self, field: Any, ids: ArrayLike) -> NDArray[Any]:
         """A read-only copy of a field on the rows with these ids. Each rank may ask for others."""
         with self._context.access("reading the store"):
             array = parts.read(self._context, self._declared(field), ids)
         array.flags.writeable = False
         return array
 
-    def load_part(self, field: Field[_R, _T], ids: ArrayLike, data: Data) -> None:
+    def load_part(self, field: FieldOf[Any, Any], ids: ArrayLike, data: Data) -> None:
         """Load the rows with these ids. Each rank may give any, whoever owns them."""
         with self._context.access("loading a part"):
             check_settable(column := self._declared(field))
@@ -315,7 +338,7 @@ class Store(BaseStore):
         with self._context.access("partitioning") as storage:
             parts.partition(self._context, storage.rows(table_of(relation)), ranks, ids)
 
-    def _load_steps(self, what: Field[Any, Any] | Global[Any], data: Any) -> list[Step]:
+    def _load_steps(self, what: FieldOf[Any, Any] | Global[Any], data: Any) -> list[Step]:
         if isinstance(what, Global):
             register = register_of(what)
             words = checked_words(global_kind(what), data, register.name)
@@ -403,7 +426,7 @@ class Store(BaseStore):
         return found
 
     def borrow(
-        self, field: Field[_R, _T], *, order: Literal["host", "storage"] = "host"
+        self, field: FieldOf[Any, Any], *, order: Literal["host", "storage"] = "host"
     ) -> AbstractContextManager[Any]:
         """Lend a field as a writable array, for a `with` block. Keys are read-only.
 

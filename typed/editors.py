@@ -1,4 +1,4 @@
-"""Defines `Row` and `field` twice: for checkers and for Python, and for Jedi's completion.
+"""Defines `Row`, `field` and `query` twice: for checkers and for Python, and for Jedi's completion.
 
 Jedi, which most editors and notebooks complete with, follows neither a generic alias nor a type
 variable through a decorator. It does follow an object's subscript, and a property.
@@ -6,7 +6,7 @@ variable through a decorator. It does follow an object's subscript, and a proper
 
 from typing import Annotated, TypeAlias, TypeVar
 
-from relalg.typed import fields
+from relalg.typed import fields, queries
 from relalg.typed.relations import Relation
 
 TYPE_CHECKING = False  # checkers take this name to be true; Jedi believes the assignment
@@ -16,6 +16,7 @@ _R = TypeVar("_R", bound=Relation)
 if TYPE_CHECKING:
     Row: TypeAlias = Annotated[_R, "row"]
     field = fields.field
+    query = queries.query
 else:
 
     class _Row:
@@ -24,4 +25,8 @@ else:
 
     Row = _Row()
     field = property
-    globals().update(Row=Annotated[_R, "row"], field=fields.field)
+
+    def query(key):
+        return property
+
+    globals().update(Row=Annotated[_R, "row"], field=fields.field, query=queries.query)

@@ -28,9 +28,16 @@ from relalg.staging.tracing.symbols import Key, describe
 from relalg.typed import kinds, slots
 from relalg.typed.kinds import Kind, kind_of
 from relalg.typed.matrices import Mat
-from relalg.typed.relations import Member, Relation, declare_annotations_with, handle_of, table_of
+from relalg.typed.relations import (
+    Holder,
+    Member,
+    Relation,
+    declare_annotations_with,
+    handle_of,
+    table_of,
+)
 from relalg.typed.rows import Rows, referrers
-from relalg.typed.scalars import Integer, Number, Real
+from relalg.typed.scalars import AnyOf, Integer, Number, Real
 from relalg.typed.scopes import own_annotations, scope_of
 from relalg.typed.vectors import Vec
 
@@ -66,13 +73,15 @@ class FieldOf(Generic[_R_co, _T]):
         def relation(self) -> type[_R_co]: ...
         @property
         def kind(self) -> type[_T]: ...
+        @property
+        def __held__(self) -> _T: ...
         def __getitem__(self, row: _R_co) -> _T: ...  # type: ignore[misc]
         @overload
         def __setitem__(self, row: _R_co, value: _T) -> None: ...  # type: ignore[misc]
         @overload
-        def __setitem__(self: FieldOf[_A, _F], row: _A, value: float) -> None: ...
+        def __setitem__(self: FieldOf[_A, _F], row: _A, value: AnyOf[_F | float]) -> None: ...
         @overload
-        def __setitem__(self: FieldOf[_A, _I], row: _A, value: int) -> None: ...
+        def __setitem__(self: FieldOf[_A, _I], row: _A, value: AnyOf[_I | int]) -> None: ...
         @overload
         def __setitem__(self: FieldOf[_A, _X], row: _A, value: _X | Literal[0]) -> None: ...
 
@@ -166,9 +175,9 @@ class Field(Member, FieldOf[_R, _T]):
     @overload
     def __setitem__(self, row: _R, value: _T) -> None: ...
     @overload
-    def __setitem__(self: Field[_R, _F], row: _R, value: float) -> None: ...
+    def __setitem__(self: Field[_R, _F], row: _R, value: AnyOf[_F | float]) -> None: ...
     @overload
-    def __setitem__(self: Field[_R, _I], row: _R, value: int) -> None: ...
+    def __setitem__(self: Field[_R, _I], row: _R, value: AnyOf[_I | int]) -> None: ...
     @overload
     def __setitem__(self: Field[_R, _X], row: _R, value: _X | Literal[0]) -> None: ...
     def __setitem__(self, row: Any, value: Any) -> None:
@@ -184,22 +193,26 @@ class Field(Member, FieldOf[_R, _T]):
     def __get__(self, row: None, owner: type[_A]) -> Field[_A, _T]: ...
     @overload
     def __get__(self, row: _R, owner: object) -> _T: ...  # Jedi matches nothing against Any
+    @overload
+    def __get__(self, row: Holder, owner: object) -> Field[_R, _T]: ...
     def __get__(self, row: Any, owner: Any) -> Any:
-        return self if row is None else self[row]
+        return self[typing.cast(_R, row)] if isinstance(row, Relation) else self
 
     if TYPE_CHECKING:
 
         @overload
         def __set__(self, row: _R, value: _T) -> None: ...
         @overload
-        def __set__(self: Field[_R, _F], row: _R, value: float) -> None: ...
+        def __set__(self: Field[_R, _F], row: _R, value: AnyOf[_F | float]) -> None: ...
         @overload
-        def __set__(self: Field[_R, _I], row: _R, value: int) -> None: ...
+        def __set__(self: Field[_R, _I], row: _R, value: AnyOf[_I | int]) -> None: ...
         @overload
         def __set__(self: Field[_R, _X], row: _R, value: _X | Literal[0]) -> None: ...
+        @overload
+        def __set__(self, row: Holder, value: Field[_R, _T]) -> None: ...
 
     else:
-        __set__ = __setitem__
+        _assign = __setitem__
         __iter__ = None  # or Python would iterate by indexing with 0, 1, ...
 
     @overload
@@ -284,17 +297,39 @@ class _Declaration(Member):
         return self._field._for_class(relation, name)
 
 
-def field(declaration: Callable[[_R], _T]) -> Field[_R, _T]:
+class InheritedField(Generic[_T]):
+    """What `@field` is to a checker: on each subclass, a field of that subclass.
+
+    `__set__` is generic in its row, since ty then lets the class's type parameters be covariant.
+    """
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, row: None, owner: type[_A]) -> Field[_A, _T]: ...
+        @overload
+        def __get__(self, row: Relation, owner: object) -> _T: ...
+        @overload
+        def __set__(self, row: _A, value: _T) -> None: ...
+        @overload
+        def __set__(self: InheritedField[_F], row: _A, value: AnyOf[_F | float]) -> None: ...
+        @overload
+        def __set__(self: InheritedField[_I], row: _A, value: AnyOf[_I | int]) -> None: ...
+        @overload
+        def __set__(self: InheritedField[_X], row: _A, value: _X | Literal[0]) -> None: ...
+
+
+def field(declaration: Callable[[_R], _T]) -> InheritedField[_T]:
     """Declare a field whose type names a type parameter of its class; the body returns stored().
 
     mypy refuses `Edges.head` on a subclass where the generic base declared it by annotation.
     """
-    return typing.cast("Field[_R, _T]", _Declaration(declaration))
+    return typing.cast("InheritedField[_T]", _Declaration(declaration))
 
 
 def stored() -> Never:
-    """The body of a `@field`, which is never run."""
-    raise SchemaError("stored() stands only in a method that is marked with @field")
+    """The body of a `@field` or a `@query`, which is never run."""
+    raise SchemaError("stored() stands only in a method that is marked with @field or @query")
 
 
 # What the library asks of a field. These are no methods, so that users do not see them.

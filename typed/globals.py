@@ -44,6 +44,10 @@ class Global(Generic[_T]):
 
     if TYPE_CHECKING:
         value: NumberAttribute[_T]
+
+        @property
+        def __held__(self) -> _T: ...
+
     else:
         __hash__ = object.__hash__
 

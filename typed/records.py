@@ -105,6 +105,8 @@ class Array(CompositeValue, Generic[_N, _T]):
     if TYPE_CHECKING:
 
         def __setitem__(self, i: Integer | int, value: _T) -> None: ...
+        @property
+        def __item__(self) -> _T: ...
 
 
 def _member(i: int) -> property:

@@ -46,11 +46,21 @@ class Member:
     def _for_class(self, relation: type[Relation], name: str) -> Member:
         raise NotImplementedError
 
+    def _assign(self, row: Any, value: Any) -> None:
+        """Do `row.name = value`. A `__set__` would also catch a dataclass's attribute."""
+        raise NotImplementedError
+
     def _annotations(self) -> Sequence[object]:
         return ()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # like a class, it names data and holds none
+
+
+class Holder(Protocol):
+    """Any object but a row, whose `==` takes only its like. It may keep a field or a query."""
+
+    def __eq__(self, other: object, /) -> bool: ...
 
 
 class Relation(RowBase):
@@ -94,9 +104,13 @@ class Relation(RowBase):
             return super().__class_getitem__(tuple(map(QuotedArgument.of, given)))
 
         def __setattr__(self, name, value):
-            if not hasattr(inspect.getattr_static(type(self), name, None), "__set__"):
+            member = inspect.getattr_static(type(self), name, None)
+            if isinstance(member, Member):
+                member._assign(self, value)
+            elif hasattr(member, "__set__"):
+                object.__setattr__(self, name, value)
+            else:
                 raise StagingError(no_field(self, name))
-            object.__setattr__(self, name, value)
 
         def __eq__(self, other):
             return _equal(self, other)

@@ -5,7 +5,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, final, overload
+import collections
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeAlias, TypeVar, final, overload
+
+import numpy as np
 
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Scalar
@@ -43,6 +46,8 @@ class Number(Typed):
         def __eq__(self, other: Self | float) -> Bool: ...  # type: ignore[override]
         def __ne__(self, other: Self | float) -> Bool: ...  # type: ignore[override]
         def __hash__(self) -> int: ...
+        # Staging puts relalg's functions in place of NumPy's.
+        def __array_ufunc__(self, *args: Any, **kwargs: Any) -> Any: ...  # type: ignore[override]
 
 
 class Real(Number):
@@ -102,7 +107,7 @@ class Integer(Number):
         def __rmul__(self, other: float) -> float: ...
         def __truediv__(self, other: Self | float) -> float: ...
         def __rtruediv__(self, other: float) -> float: ...
-        def __pow__(self, other: int) -> Self: ...
+        def __pow__(self, other: Self | int) -> Self: ...
         def __invert__(self) -> Self: ...
         def __floordiv__(self, other: Self | int) -> Self: ...
         def __mod__(self, other: Self | int) -> Self: ...
@@ -120,53 +125,77 @@ class Integer(Number):
         def __rrshift__(self, other: int) -> Self: ...
 
 
+_T = TypeVar("_T")
+_T_co = TypeVar("_T_co", covariant=True)
+_P = TypeVar("_P", bound=float)
+_D = TypeVar("_D", bound=np.generic)
+_F = TypeVar("_F", bound=Real)
+_I = TypeVar("_I", bound=Integer)
+
+if TYPE_CHECKING:
+
+    class _Width(Generic[_T, _P, _D]):
+        """A base that only checkers see: the class, the Python numbers that it takes, its dtype.
+
+        A struct's member takes what its type's `__set__` takes.
+        """
+
+        __dtype__: _D
+
+        def __get__(self, owner: object, kind: object) -> _T: ...
+        def __set__(self, owner: object, value: _T | _P) -> None: ...
+
+else:
+    _Width = collections.defaultdict(lambda: object)
+
+
 @final
-class Float32(Real):
+class Float32(Real, _Width["Float32", float, np.float32]):
     __slots__ = ()
 
 
 @final
-class Float64(Real):
+class Float64(Real, _Width["Float64", float, np.float64]):
     __slots__ = ()
 
 
 @final
-class Int8(Integer):
+class Int8(Integer, _Width["Int8", int, np.int8]):
     __slots__ = ()
 
 
 @final
-class Int16(Integer):
+class Int16(Integer, _Width["Int16", int, np.int16]):
     __slots__ = ()
 
 
 @final
-class Int32(Integer):
+class Int32(Integer, _Width["Int32", int, np.int32]):
     __slots__ = ()
 
 
 @final
-class Int64(Integer):
+class Int64(Integer, _Width["Int64", int, np.int64]):
     __slots__ = ()
 
 
 @final
-class UInt8(Integer):
+class UInt8(Integer, _Width["UInt8", int, np.uint8]):
     __slots__ = ()
 
 
 @final
-class UInt16(Integer):
+class UInt16(Integer, _Width["UInt16", int, np.uint16]):
     __slots__ = ()
 
 
 @final
-class UInt32(Integer):
+class UInt32(Integer, _Width["UInt32", int, np.uint32]):
     __slots__ = ()
 
 
 @final
-class UInt64(Integer):
+class UInt64(Integer, _Width["UInt64", int, np.uint64]):
     __slots__ = ()
 
 
@@ -174,9 +203,12 @@ for _class in (*Real.__subclasses__(), *Integer.__subclasses__()):
     SCALARS[_class] = Scalar(_class.__name__.lower())
     CLASSES[SCALARS[_class]] = _class
 
-_T = TypeVar("_T")
-_F = TypeVar("_F", bound=Real)
-_I = TypeVar("_I", bound=Integer)
+
+class AnyOf(Protocol[_T_co]):
+    """The same numbers as the union `_T_co`. Only in this form does mypy pass it on to `max`."""
+
+    def __pos__(self) -> _T_co: ...
+    def __lt__(self, other: int, /) -> bool: ...
 
 
 class NumberAttribute(Generic[_T]):
@@ -188,6 +220,6 @@ class NumberAttribute(Generic[_T]):
         @overload
         def __set__(self, owner: object, value: _T) -> None: ...
         @overload
-        def __set__(self: NumberAttribute[_F], owner: object, value: float) -> None: ...
+        def __set__(self: NumberAttribute[_F], owner: object, value: AnyOf[_F | float]) -> None: ...
         @overload
-        def __set__(self: NumberAttribute[_I], owner: object, value: int) -> None: ...
+        def __set__(self: NumberAttribute[_I], owner: object, value: AnyOf[_I | int]) -> None: ...

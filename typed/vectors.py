@@ -99,6 +99,8 @@ class Vec(Tensor, Generic[_N, _S]):
         def __eq__(self, other: Self) -> Bool: ...  # type: ignore[override]
         def __ne__(self, other: Self) -> Bool: ...  # type: ignore[override]
         def __hash__(self) -> int: ...
+        @property
+        def __item__(self) -> _S: ...
         @overload
         def __add__(
             self: Vec[_N, _F], other: Vec[_N, _F] | _F | Integer | float

@@ -12,15 +12,16 @@ from typing_extensions import TypeVar
 from relalg import (
     DataError,
     Float32,
-    Query,
     Real,
     Relation,
     Row,
+    Rows,
     Set,
     Store,
     Vec3,
     field,
     io,
+    query,
     stored,
 )
 from relalg.domains._checks import blocks_of, corners_of, first, points_of
@@ -78,7 +79,9 @@ class HalfEdges(Relation, Generic[_V, _H, _F]):
 
 
 class Faces(Relation, Generic[_H]):
-    halfedges: Query[Faces[_H], _H] = Query(lambda h: h.face)
+    @query(lambda h: h.face)
+    def halfedges(self) -> Rows[_H]:
+        return stored()
 
     @field
     def halfedge(self) -> Row[_H]:
@@ -87,7 +90,9 @@ class Faces(Relation, Generic[_H]):
 
 
 class Vertices(Relation, Generic[_H, _S]):
-    halfedges: Query[Vertices[_H, _S], _H] = Query(lambda h: h.tail)
+    @query(lambda h: h.tail)
+    def halfedges(self) -> Rows[_H]:
+        return stored()
 
     @field
     def pos(self) -> Vec3[_S]:

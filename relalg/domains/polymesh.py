@@ -16,10 +16,10 @@ from typing_extensions import TypeVar
 from relalg import (
     DataError,
     Float32,
-    Query,
     Real,
     Relation,
     Row,
+    Rows,
     SchemaError,
     Set,
     Store,
@@ -27,6 +27,7 @@ from relalg import (
     domains,
     field,
     io,
+    query,
     stored,
 )
 from relalg.domains._checks import blocks_of, check_collapses, in_space, points_of
@@ -96,7 +97,9 @@ class Faces(Relation, Generic[_V, _E, _C, _S, _N]):
 class Edges(Relation, Generic[_V, _F]):
     """Each edge once, from its lower vertex to its higher."""
 
-    faces: Query[Edges[_V, _F], _F] = Query(lambda f: f.e)
+    @query(lambda f: f.e)
+    def faces(self) -> Rows[_F]:
+        return stored()
 
     @field
     def tail(self) -> Row[_V]:
@@ -108,7 +111,9 @@ class Edges(Relation, Generic[_V, _F]):
 
 
 class Cells(Relation, Generic[_V, _F, _S, _N]):
-    faces: Query[Cells[_V, _F, _S, _N], _F] = Query(lambda f: (f.inside, f.outside))
+    @query(lambda f: (f.inside, f.outside))
+    def faces(self) -> Rows[_F]:
+        return stored()
 
     @field
     def v(self) -> _ThreeToEight[Row[_V]]:
@@ -126,9 +131,17 @@ class Cells(Relation, Generic[_V, _F, _S, _N]):
 
 
 class Vertices(Relation, Generic[_E, _F, _C, _S, _N]):
-    edges: Query[Vertices[_E, _F, _C, _S, _N], _E] = Query(lambda e: (e.tail, e.head))
-    faces: Query[Vertices[_E, _F, _C, _S, _N], _F] = Query(lambda f: f.v)
-    cells: Query[Vertices[_E, _F, _C, _S, _N], _C] = Query(lambda c: c.v)
+    @query(lambda e: (e.tail, e.head))
+    def edges(self) -> Rows[_E]:
+        return stored()
+
+    @query(lambda f: f.v)
+    def faces(self) -> Rows[_F]:
+        return stored()
+
+    @query(lambda c: c.v)
+    def cells(self) -> Rows[_C]:
+        return stored()
 
     @field
     def pos(self) -> Vec[_N, _S]:

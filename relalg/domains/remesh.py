@@ -12,10 +12,10 @@ from typing_extensions import TypeVar
 from relalg import (
     DataError,
     Float32,
-    Query,
     Real,
     Relation,
     Row,
+    Rows,
     Set,
     Store,
     Vec3,
@@ -28,6 +28,7 @@ from relalg import (
     io,
     length,
     operation,
+    query,
     row_id,
     stored,
     viewdef,
@@ -85,8 +86,13 @@ class Tris(Relation, Generic[_V]):
 
 
 class Vertices(Relation, Generic[_E, _C, _S]):
-    edges: Query[Vertices[_E, _C, _S], _E] = Query(lambda e: e.tail)
-    tris: Query[Vertices[_E, _C, _S], _C] = Query(lambda t: t.v)
+    @query(lambda e: e.tail)
+    def edges(self) -> Rows[_E]:
+        return stored()
+
+    @query(lambda t: t.v)
+    def tris(self) -> Rows[_C]:
+        return stored()
 
     @field
     def pos(self) -> Vec3[_S]:

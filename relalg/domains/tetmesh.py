@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeAlias
 from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
 
-from relalg import Float32, Query, Real, Relation, Row, Set, Store, Vec3, field, stored
+from relalg import Float32, Real, Relation, Row, Rows, Set, Store, Vec3, field, query, stored
 from relalg.domains import _boundaries
 from relalg.domains._boundaries import Group
 from relalg.domains._files import Groups, Source, opened
@@ -35,8 +35,13 @@ class Tets(Relation, Generic[_V, _E]):
 
 
 class Vertices(Relation, Generic[_E, _C, _S]):
-    edges: Query[Vertices[_E, _C, _S], _E] = Query(lambda e: e.tail)
-    tets: Query[Vertices[_E, _C, _S], _C] = Query(lambda t: t.v)
+    @query(lambda e: e.tail)
+    def edges(self) -> Rows[_E]:
+        return stored()
+
+    @query(lambda t: t.v)
+    def tets(self) -> Rows[_C]:
+        return stored()
 
     @field
     def pos(self) -> Vec3[_S]:
