@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,10 @@ _NONE: Ids = np.zeros(0, np.int64)
 
 class SharedDomain(Domain):
     _store: Store
+
+    if TYPE_CHECKING:
+        # As for any object. Saying so has checkers compare a plotted field with the domain's sets.
+        def __format__(self, spec: Literal[""], /) -> str: ...  # type: ignore[override]
 
     def write(self, path: str | PathLike[str]) -> None:
         comm = self._store.comm

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,24 +12,59 @@ from numpy.typing import ArrayLike
 from relalg.algebra.sets import Set
 from relalg.io import MeshData
 from relalg.plot import _canvas
+from relalg.plot._domains import AnyMesh, Lattice, OtherDomain, Particles, ValuesOn
 from relalg.plot._subjects import Floats, GridValues, Mesh, subject
 from relalg.staging.errors import DataError
 from relalg.typed.fields import Field, field_name
+from relalg.typed.relations import Relation
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.cm import ScalarMappable
 
 _VIEW = (25.0, -60.0)
+_P = TypeVar("_P", bound=Relation)
+_C = TypeVar("_C", bound=Relation)
+_D = TypeVar("_D", bound=Relation)
 
 
-class _Domain(Protocol):
-    def data(self) -> MeshData: ...
+class _Options(TypedDict, total=False):
+    at: Field[Any, Any] | ArrayLike | None
+    on: Literal["points", "cells"] | None
+    title: str | None
+    label: str | None
+    cmap: str
+    limits: tuple[float, float] | None
+    view: tuple[float, float] | None
+    edges: bool | None
+    arrows: bool
+    ax: Axes | None
+    out: str | PathLike[str] | None
 
 
+@overload
 def field(
-    where: _Domain | MeshData | Set[Any],
-    values: Field[Any, Any] | ArrayLike | None = None,
+    where: OtherDomain | MeshData | Set[Any],
+    values: ValuesOn[Any] = None,
+    **options: Unpack[_Options],
+) -> Axes: ...
+@overload
+def field(
+    where: Lattice[_P, _C, _D],
+    values: ValuesOn[_P] | ValuesOn[_C] | ValuesOn[_D] = None,
+    **options: Unpack[_Options],
+) -> Axes: ...
+@overload
+def field(
+    where: AnyMesh[_P, _C], values: ValuesOn[_P] | ValuesOn[_C] = None, **options: Unpack[_Options]
+) -> Axes: ...
+@overload
+def field(
+    where: Particles[_P], values: ValuesOn[_P] = None, **options: Unpack[_Options]
+) -> Axes: ...
+def field(
+    where: Any,
+    values: Any = None,
     *,
     at: Field[Any, Any] | ArrayLike | None = None,
     on: Literal["points", "cells"] | None = None,
