@@ -48,6 +48,7 @@ from relalg.typed.grids import (
     locate,
 )
 from relalg.typed.linalg import det, inv
+from relalg.typed.linear import Linear, LinearStruct, scalar_type, scaled, zero
 from relalg.typed.maths import (
     acos,
     asin,
@@ -182,6 +183,8 @@ __all__ = [
     "Join",
     "Kernel",
     "KernelError",
+    "Linear",
+    "LinearStruct",
     "Map",
     "Mat",
     "Mat2",
@@ -303,6 +306,8 @@ __all__ = [
     "random_uniform",
     "rint",
     "row_id",
+    "scalar_type",
+    "scaled",
     "select",
     "sign",
     "sin",
@@ -317,4 +322,5 @@ __all__ = [
     "trunc",
     "viewdef",
     "when",
+    "zero",
 ]

@@ -27,6 +27,7 @@ from relalg.staging.ir.types import Column, Inverse, Table
 from relalg.staging.tracing.symbols import Key, describe
 from relalg.typed import kinds, slots
 from relalg.typed.kinds import Kind, kind_of
+from relalg.typed.linear import Linear
 from relalg.typed.matrices import Mat
 from relalg.typed.relations import (
     Holder,
@@ -45,7 +46,7 @@ _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
 _F = TypeVar("_F", bound=Real)
 _I = TypeVar("_I", bound=Integer)
-_X = TypeVar("_X", bound="Number | Vec[Any, Any] | Mat[Any, Any, Any]")
+_X = TypeVar("_X", bound="Number | Vec[Any, Any] | Mat[Any, Any, Any] | Linear")
 _R = TypeVar("_R", bound=Relation)
 _A = TypeVar("_A", bound=Relation)
 _B = TypeVar("_B", bound=Relation)

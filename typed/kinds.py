@@ -198,6 +198,8 @@ def _has_keys(kind: Product) -> bool:
 
 def parts_for(kind: Product, value: Any, place: str) -> Sequence[Any]:
     """The parts of a value that `place` is to hold."""
+    if kind.names and hasattr(kind.cls, "__radd__") and type(value) in (int, float) and value == 0:
+        return [zero(part) for part in kind.parts]
     if kind.cls is tuple:
         if isinstance(value, tuple | list) and len(value) == len(kind.parts):
             return value
@@ -215,6 +217,14 @@ def assemble(kind: Kind, items: Iterator[Any]) -> Any:
         return next(items)
     parts = [assemble(part, items) for part in kind.parts]
     return tuple(parts) if kind.cls is tuple else kind.cls.__assemble__(parts)
+
+
+def zero(kind: Kind) -> Any:
+    """The value in which each number is 0, each Bool false and each key None."""
+    if any(isinstance(leaf, KeyKind) and not leaf.nullable for leaf in leaves(kind)):
+        raise StagingError(f"{kind} has no zero, since it holds a key that cannot be None")
+    zeros = (None if isinstance(leaf, KeyKind) else leaf.python(0) for leaf in leaves(kind))
+    return assemble(kind, zeros)
 
 
 def coerce(kind: Kind, value: Any, place: str) -> Any:

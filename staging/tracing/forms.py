@@ -169,10 +169,8 @@ def unify(a: Form, b: Form) -> Form:
             return other
         if _is(one, None) and isinstance(opened, Leaf) and isinstance(opened.type, Table):
             return Leaf(opened.type, nullable=True)
-        if _is(one, 0, 0.0) and isinstance(opened, Parts) and hasattr(opened.kind, "__radd__"):
-            return _unify_parts(Parts(opened.kind, (one,) * len(opened.parts)), opened)
-        if _is(one, 0, 0.0) and isinstance(opened, Indexed) and hasattr(opened.kind, "__radd__"):
-            return opened
+        if _is(one, 0, 0.0) and hasattr(getattr(opened, "kind", None), "__radd__"):
+            return unify(_filled(opened, one), opened)
     p, q = _opened(a), _opened(b)
     if isinstance(p, Parts) and isinstance(q, Parts):
         if p.kind is q.kind and len(p.parts) == len(q.parts):
@@ -193,6 +191,14 @@ def unify(a: Form, b: Form) -> Form:
             "matrices, structs, and tuples or lists of them can depend on the row"
         )
     return Unset(f"is {first} on one path and {second} on another. Give it one type")
+
+
+def _filled(form: Form, zero: Form) -> Form:
+    """The zero that a sum starts from, in the structure of its terms."""
+    opened = _opened(form)
+    if isinstance(opened, Parts):
+        return Parts(opened.kind, tuple(_filled(part, zero) for part in opened.parts))
+    return opened if isinstance(opened, Indexed) else zero
 
 
 def _unify_parts(a: Parts, b: Parts) -> Form:
