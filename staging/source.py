@@ -14,7 +14,7 @@ from typing import NamedTuple
 from relalg.staging.notebooks import cell_name
 
 # These parts of the package use the public API alone, and are staged like anybody's code.
-_CLIENTS = ("relalg.domains.", "relalg.demos.", "relalg.solvers")
+_CLIENTS = ("relalg.domains.", "relalg.demos.", "relalg.solvers", "relalg.integrators")
 _STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
 _FOREIGN = ("numpy", "scipy", "typing_extensions")
 RUNTIME = "__relalg__"  # the name by which rewritten code calls the library
