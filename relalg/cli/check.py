@@ -1,197 +1,186 @@
-"""`relalg check`: stages, race-checks, proves and compiles a file's code, with no data."""
+"""`relalg check`: imports a project, and judges its relations, functions and calls."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
-import textwrap
-from collections import Counter
-from collections.abc import Callable, Iterator
-from enum import Enum
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from relalg import proofs
+from relalg.cli import schemas
 from relalg.cli.compilers import DeviceCompiler
-from relalg.cli.importing import Made, imported
-from relalg.constraints.definitions import Definition
-from relalg.constraints.schema import check_viewdef, schema_named_by
-from relalg.edits.operation import Operation
-from relalg.frontend.abstract_arguments import AbstractArguments, UnknowableError
-from relalg.frontend.specialiser import Specialiser, specialiser_of
-from relalg.frontend.static_arguments import ArgumentKey
+from relalg.cli.functions import Judge, about
+from relalg.cli.importing import Made, Module, Project
+from relalg.cli.reports import Diagnostic, Place, Status, Verdict, diagnose, raised_at
+from relalg.cli.sources import Source
+from relalg.cli.subjects import Class
+from relalg.cli.syntax import Call, Outline
+from relalg.frontend.abstract_arguments import is_generic
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
-from relalg.kernels.sweep import Sweep
-from relalg.staging.errors import (
-    DataError,
-    DeviceError,
-    EffectError,
-    RelalgError,
-    SchemaError,
-    VerificationError,
-)
 from relalg.staging.source import Position
+from relalg.typed.fields import Field
+from relalg.typed.globals import Global
 
-_KINDS = ("kernel", "sweep", "join", "operation", "viewdef", "invariant")
-
-
-class CheckStatus(Enum):
-    OK = "ok"
-    ERROR = "error"
-    UNCHECKED = "not checked"
+_NEEDS_LOCALS = "the function that makes this one is not run"
+_MOST_FRAMES = 6
 
 
-class CheckResult(NamedTuple):
-    line: int
-    name: str
-    status: CheckStatus
-    detail: str = ""
-    kind: str = "kernel"
+def check_files(sources: Sequence[Source], compiler: DeviceCompiler | None = None) -> list[Verdict]:
+    """The verdicts on these files and on what they import, by file and then by line."""
+    with contextlib.closing(Project(sources)) as project:
+        for source in sources:
+            project.load(source)
+        verdicts = _Check(project, compiler).verdicts()
+    ranks = {source.file: i for i, source in enumerate(sources)}
+    return sorted(verdicts, key=lambda x: (ranks.get(Path(x.place.file), len(ranks)), x.place))
 
 
-class _UndecidedError(Exception): ...
+class _Check:
+    def __init__(self, project: Project, compiler: DeviceCompiler | None) -> None:
+        self._project, self._verdicts = project, dict[tuple[Place, str], Verdict]()
+        self._imported = {*project.made, *project.relations}  # and not declared in a function
+        self._outlines = list({x.file: Outline(x) for x in project.modules}.values())
+        for outline in self._outlines:
+            self._declare_locals(outline)
+        tables = [x for x in project.relations if hasattr(x, "__table__") and not is_generic(x)]
+        self._faults = {cls: schemas.faults_of(cls) for cls in tables}
+        broken = [cls for cls in tables if self._faults[cls]]
+        sound = [cls for cls in tables if not self._faults[cls]]
+        self._positions = {
+            x: at for x, (at, _) in project.relations.items() if project.owns(at.file)
+        }
+        self._judge = Judge(sound, broken, self._positions, project.owns, compiler)
+        self._by_function: dict[Made, Verdict] = {}
+
+    def verdicts(self) -> list[Verdict]:
+        for source, error in self._project.failures:
+            self._raised(error, Place(str(source.file), 1, 1), "file")
+        nodes = [node for outline in self._outlines for node in ast.walk(outline.tree)]
+        mentioned = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
+        for made, (position, module) in list(self._project.made.items()):
+            with self._project.entered(module.source):
+                self._function(made, position, module, mentioned)
+        misplaced: set[Class] = set()
+        for outline in self._outlines:
+            self._missing(outline)
+            with self._project.entered(outline.module.source):
+                for call in outline.calls():
+                    self._launch(call, outline.module)
+                    misplaced.update(self._schema(call, outline.module))
+        self._relations(misplaced)
+        return list(self._verdicts.values())
+
+    def _verdict(self, place: Place, name: str, kind: str) -> Verdict:
+        """One serves all that a line makes, as in a function that is called twice."""
+        return self._verdicts.setdefault((place, name), Verdict(place, name, kind))
+
+    def _declare_locals(self, outline: Outline) -> None:
+        project, module = self._project, outline.module
+        made = [origin.position for origin in (*project.made.values(), *project.relations.values())]
+        lines = [position.line for position in made if Path(position.file) == module.file]
+        with project.entered(module.source), project.recording(module.source, module):
+            for error in outline.declare_locals(lines):
+                self._raised(error, Place(str(module.file), 1, 1), "relation")
+
+    def _raised(self, error: BaseException, default: Place, kind: str) -> None:
+        """Report an exception at the project's innermost line, once for all that reach it."""
+        error.__cause__ = error.__context__ = None
+        owns, message = self._project.owns, str(error)
+        places = [*dict.fromkeys(place for place in raised_at(error) if owns(place.file))]
+        if isinstance(error, SyntaxError) and owns(file := error.filename or ""):
+            message = error.msg
+            places.append(Place(file, error.lineno or 1, max(error.offset or 1, 1)))
+        *outer, place = places[-_MOST_FRAMES:] or [default]
+        first, *rest = message.splitlines() or [""]
+        code = type(error).__name__
+        if kind == "file":
+            first = f"importing {Path(place.file).name} raised {code}: {first}".rstrip(": ")
+        notes = *((place, line) for line in rest), *((at, "reached from here") for at in outer)
+        verdict = self._verdict(place, Path(place.file).name, kind)
+        if not verdict.diagnostics:
+            verdict.add(Status.ERROR, Diagnostic(place, "error", first, code, notes))
+
+    def _function(self, made: Made, at: Position, module: Module, mentioned: set[object]) -> None:
+        project, (kind, specialiser) = self._project, about(made)
+        code = getattr(inspect.unwrap(specialiser.function), "__code__", None)
+        if code is not None and project.owns(code.co_filename):
+            at = Position(code.co_filename, code.co_firstlineno)
+        subjects = self._judge.subjects(made)
+        if not project.owns(at.file):
+            # An installed package's kernel matters only where the project may launch it.
+            subjects = [x for x in subjects if self._positions.keys() & x.rows]
+            is_relalgs = str(module.names.get("__name__")).startswith("relalg.")
+            if not subjects or specialiser.name not in mentioned or is_relalgs:
+                return
+        unfinished = _stop(module) if made in self._imported else _NEEDS_LOCALS
+        verdict = self._by_function[made] = self._verdict(Place.of(at), specialiser.name, kind)
+        self._judge.judge(made, subjects, verdict, unfinished)
+
+    def _missing(self, outline: Outline) -> None:
+        """List the decorated functions that were not made."""
+        file = outline.module.file
+        judged = {place.line for place, _ in self._verdicts if Path(place.file).resolve() == file}
+        for line, name, kind, owner in outline.decorated():
+            if line not in judged:
+                why = _stop(outline.module) or "the import does not reach it"
+                inside = f"it is made inside {owner}(), which the import does not call"
+                verdict = self._verdict(Place.of(Position(str(file), line)), name, kind)
+                verdict.note(Status.UNCHECKED, inside if owner else why)
+
+    def _launch(self, call: Call, module: Module) -> None:
+        """Look for a race that comes of the fields and globals which a launch names."""
+        if not isinstance(made := call.callee, Kernel | Join) or made not in self._by_function:
+            return
+        signature = about(made)[1].signature
+        names = (p.name for p in signature.others if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        passed = dict(zip(names, call.args[len(signature.rows) :], strict=False)) | call.kwargs
+        given = {name: x for name, x in passed.items() if isinstance(x, Field | Global)}
+        is_sound = self._by_function[made].status is Status.OK
+        if given and is_sound and (error := self._judge.race(made, given)):
+            self._call(call, diagnose(error, _place(call, module), lambda _: False))
+
+    def _schema(self, call: Call, module: Module) -> Iterator[Class]:
+        """Report a schema that mixes two meshes, and yield the classes that are out of place."""
+        for cls, message in [*schemas.mixed_meshes(call)][:1]:
+            place, origin = _place(call, module), self._project.relations.get(cls)
+            notes = [(Place.of(origin[0]), x) for _, x in self._faults.get(cls, ()) if origin]
+            self._call(call, Diagnostic(place, "error", message, "SchemaError", (*notes,)))
+            yield cls
+
+    def _call(self, call: Call, found: Diagnostic) -> None:
+        self._verdict(found.place, ast.unparse(call.node.func), "call").add(Status.ERROR, found)
+
+    def _relations(self, misplaced: set[Class]) -> None:
+        positions = self._positions
+        for cls, faults in self._faults.items():
+            # A base may be completed by its subclasses, and need not be a table itself.
+            has_sound = any(issubclass(x, cls) for x, others in self._faults.items() if not others)
+            if cls not in positions or cls in misplaced or (faults and has_sound):
+                continue
+            found = schemas.judge_relation(cls, faults, positions)
+            verdict = self._verdict(found.place, found.name, found.kind)
+            said = {x.place for each in self._verdicts.values() for x in each.diagnostics}
+            if faults and self._is_unfinished(cls, faults):
+                verdict.note(
+                    Status.UNCHECKED, f"it names what the import does not reach\n{faults[0][1]}"
+                )
+            else:
+                verdict.add(found.status, *(x for x in found.diagnostics if x.place not in said))
+
+    def _is_unfinished(self, cls: Class, faults: Sequence[tuple[object, str]]) -> bool:
+        """Whether it may name a class that was never reached."""
+        is_cut = self._project.relations[cls].module.stopped or cls not in self._imported
+        return bool(is_cut) and any("cannot resolve" in message for _, message in faults)
 
 
-def check_file(file: Path, compiler: DeviceCompiler | None = None) -> list[CheckResult]:
-    """A verdict for each decorated function. Raises DataError if the file cannot be imported."""
-    tree, verdicts = _parsed(file), []
-    with imported(file) as module:
-        for made, line in module.made:
-            kind, specialiser = _about(made)
-            name, function = specialiser.name, specialiser.function
-            code = getattr(inspect.unwrap(function), "__code__", None)
-            if code is not None and Path(code.co_filename) == file.resolve():
-                line = code.co_firstlineno
-            verdicts.append(CheckResult(line, name, *_judge(made, module.stopped, compiler), kind))
-    judged = {verdict.line for verdict in verdicts}
-    for line, name, kind, owner in _decorated(tree):
-        if line not in judged:
-            why = _absence(owner, module.stopped)
-            verdicts.append(CheckResult(line, name, CheckStatus.UNCHECKED, why, kind))
-    return sorted(verdicts, key=lambda verdict: verdict.line)
+def _place(call: Call, module: Module) -> Place:
+    return Place.of(Position(str(module.file), call.node.lineno), call.node.col_offset)
 
 
-def report(file: Path, verdicts: list[CheckResult]) -> str:
-    if not verdicts:
-        return f"{file} makes no kernels when it is imported."
-    lines = []
-    for line, name, status, detail, _ in verdicts:
-        lines.append(f"{file}:{line}: {name}: {status.value}")
-        if detail:
-            lines.append(textwrap.indent(detail, "    "))
-    counts = Counter(verdict.status for verdict in verdicts)
-    kinds = Counter(verdict.kind for verdict in verdicts)
-    parts = [f"{kinds[kind]} {kind}{'s' * (kinds[kind] != 1)}" for kind in _KINDS if kinds[kind]]
-    total = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-    lines.append(
-        f"{total}: {counts[CheckStatus.OK]} ok, {counts[CheckStatus.ERROR]} with errors, "
-        f"{counts[CheckStatus.UNCHECKED]} not checked"
+def _stop(module: Module) -> str | None:
+    return module.stopped and (
+        f"the import was stopped at {module.stopped}, which launches a kernel. Put launches under "
+        '`if __name__ == "__main__":`'
     )
-    return "\n".join(lines)
-
-
-def _parsed(file: Path) -> ast.Module:
-    try:
-        return ast.parse(file.read_bytes(), file)
-    except OSError as error:
-        raise DataError(f"{file}: cannot be read ({error.strerror}). Check the path") from None
-    except SyntaxError as error:
-        raise DataError(f"{file}:{error.lineno or 1}: SyntaxError: {error.msg}") from None
-    except ValueError:  # null bytes
-        raise DataError(f"{file} is no Python source") from None
-
-
-def _about(made: Made) -> tuple[str, Specialiser[Any, Any]]:
-    """The name of its decorator, and its specialiser."""
-    if isinstance(made, Definition):
-        return made.role, made
-    if isinstance(made, Sweep):
-        return "sweep", specialiser_of(made)
-    kind = (
-        "join" if isinstance(made, Join) else "kernel" if isinstance(made, Kernel) else "operation"
-    )
-    return kind, specialiser_of(made)
-
-
-def _judge(
-    made: Made, stopped: Position | None, compiler: DeviceCompiler | None
-) -> tuple[CheckStatus, str]:
-    """Stage, prove and compile one function, and return its status with the details."""
-    try:
-        abstract = AbstractArguments(_about(made)[1].signature)
-        calls = abstract.calls()
-    except (UnknowableError, RelalgError) as error:
-        return CheckStatus.UNCHECKED, str(error)
-    assumed = f"assuming that {' and '.join(abstract.guesses)}" if abstract.guesses else ""
-    try:
-        compile_for = _staged(made, abstract, calls)
-    except _UndecidedError as error:
-        return CheckStatus.UNCHECKED, f"{assumed}\n{error}".strip()
-    except RelalgError as error:
-        fault = f"{type(error).__name__}: {error}"
-        is_unnamed = isinstance(error.__cause__, NameError)
-        if is_unnamed and stopped:
-            return CheckStatus.UNCHECKED, f"{_absence(None, stopped)}\n{fault}"
-        if isinstance(error, SchemaError) and abstract.generic:
-            return (
-                CheckStatus.UNCHECKED,
-                f"{abstract.generic} is generic, and has no subclass here",
-            )
-        if assumed and not (is_unnamed or isinstance(error, EffectError | VerificationError)):
-            return CheckStatus.UNCHECKED, f"it fails {assumed}. Annotate it more closely\n{fault}"
-        return CheckStatus.ERROR, fault
-    try:
-        needs = compile_for(compiler) if compiler else ""
-    except RelalgError as error:
-        # Any other error is the fault of the made-up store.
-        status = CheckStatus.ERROR if isinstance(error, DeviceError) else CheckStatus.UNCHECKED
-        return status, f"{assumed}\n{type(error).__name__}: {error}".strip()
-    return CheckStatus.OK, f"{assumed}\n{needs}".strip()
-
-
-def _staged(
-    made: Made, abstract: AbstractArguments, calls: list[ArgumentKey]
-) -> Callable[[DeviceCompiler], str]:
-    """Stage and prove each call, and return a function that compiles them for a GPU."""
-    variants = [
-        _about(made)[1].variant(tuple(abstract.tables), call, abstract.resolve) for call in calls
-    ]
-    if isinstance(made, Kernel):
-        return lambda compiler: compiler.compile(variants)
-    if isinstance(made, Join):
-        return lambda compiler: compiler.compile_joins(variants)
-    if isinstance(made, Operation):
-        reasons = [proofs.prove(variant, schema_named_by(variant.staged)) for variant in variants]
-        for reason in filter(None, reasons):
-            raise _UndecidedError(
-                f"it could be neither proved nor refuted ({reason}), so it will run with checks"
-            )
-    elif made.role == "viewdef":
-        check_viewdef(variants[0])
-    return lambda _: ""  # edits run on the host
-
-
-def _absence(owner: str | None, stopped: Position | None) -> str:
-    """Explain why the import did not make a function."""
-    if owner is not None:
-        return f"it is made inside {owner}(), which the import does not call"
-    if stopped is not None:
-        return (
-            f"the import was stopped at {stopped}, which launches a kernel. Put launches under "
-            '`if __name__ == "__main__":`'
-        )
-    return "the import does not reach it"
-
-
-def _decorated(
-    node: ast.AST, owner: str | None = None
-) -> Iterator[tuple[int, str, str, str | None]]:
-    """Each function under a decorator of ours: its line, name, kind and enclosing function."""
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        for kind in (ast.unparse(d).rpartition(".")[2] for d in node.decorator_list):
-            if kind in _KINDS:
-                yield node.decorator_list[0].lineno, node.name, kind, owner
-        owner = node.name
-    for child in ast.iter_child_nodes(node):
-        yield from _decorated(child, owner)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import importlib
 import os
@@ -61,8 +62,22 @@ def _parser(chosen_demo: str | None) -> argparse.ArgumentParser:
         if name == chosen_demo:  # importing a demo takes time, so the others stay a line of help
             _add_demo(demo, importlib.import_module(f"relalg.demos.{module}"))
 
-    check = command("check", "check a file's kernels and joins, prove its operations, and run none")
-    check.add_argument("file", type=Path, metavar="FILE", help="a Python file, which is imported")
+    check = command("check", "check schemas, kernels and joins, and prove operations, with no data")
+    check.add_argument(
+        "targets",
+        nargs="+",
+        metavar="PATH",
+        help="a Python file, a folder, or a module's dotted name. The files are imported",
+    )
+    check.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave out the files and folders that match, such as 'scripts' or 'test_*.py'",
+    )
+    check.add_argument("--format", choices=("text", "json"), default="text", help="default: text")
+    check.add_argument("--verbose", action="store_true", help="list what is ok too")
     check.add_argument(
         "--device",
         choices=("cuda", "wgpu"),
@@ -117,7 +132,7 @@ def _can_write(file: Path) -> bool:
 
 
 def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    from relalg.cli import check, compilers
+    from relalg.cli import check, compilers, reports, sources
 
     compiler: compilers.DeviceCompiler | None = None
     if options.device == "cuda":
@@ -126,9 +141,13 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         parser.error("--arch goes with --device cuda")
     elif options.device:
         compiler = compilers.OnAdapter(options.device)
-    verdicts = check.check_file(options.file, compiler)
-    print(check.report(options.file, verdicts))
-    return int(any(verdict.status is check.CheckStatus.ERROR for verdict in verdicts))
+    files = sources.find(options.targets, options.exclude)
+    report = reports.Report(files)
+    with contextlib.redirect_stdout(sys.stderr):  # what the files print is no part of the report
+        verdicts = check.check_files(files, compiler)
+    is_json = options.format == "json"
+    print(report.json(verdicts) if is_json else report.text(verdicts, verbose=options.verbose))
+    return int(any(verdict.status is reports.Status.ERROR for verdict in verdicts))
 
 
 def _info(options: argparse.Namespace) -> int:

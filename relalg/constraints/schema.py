@@ -112,12 +112,9 @@ def schema_of(tables: Iterable[Table], outside: Iterable[Column], resolve: Resol
     return Schema(tables, keys, tuple(viewdefs), invariants)
 
 
-def schema_named_by(staged: Staged) -> Schema:
+def schema_named_by(staged: Staged, resolve: Resolve = lambda table: table) -> Schema:
     """Give the schema to use without a store: the relations that a program names, and all
     that those lead to or define."""
-
-    def resolve(table: Table) -> Table:
-        return table
 
     def named(each: Staged) -> list[Table]:
         made = [node.table for node in ir.walk(each.program.body) if isinstance(node, Create)]
@@ -141,7 +138,7 @@ def schema_named_by(staged: Staged) -> Schema:
 
 def _makers(view: Table, resolve: Resolve) -> Iterator[Table]:
     """Yield the tables that have a viewdef which emits into this view."""
-    for table in map(table_of, defining_relations()):
+    for table in map(resolve, map(table_of, defining_relations())):
         for definition in (d for d in definitions_of(table) if d.role == "viewdef"):
             try:
                 if view in yielded(definition.staged(table, resolve)):

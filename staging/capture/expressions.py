@@ -54,9 +54,9 @@ def definition(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> ast
 
 
 def at(source: ast.AST, node: _N) -> _N:
-    """Put `node` on the first line of `source`, which is where errors should point."""
-    line = getattr(source, "lineno", 1)
-    vars(node).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+    """Put `node` at the start of `source`, which is where errors should point."""
+    line, column = getattr(source, "lineno", 1), getattr(source, "col_offset", 0)
+    vars(node).update(lineno=line, end_lineno=line, col_offset=column, end_col_offset=column)
     return node
 
 

@@ -7,7 +7,6 @@ import pytest
 from support.cuda import need_nvrtc
 
 from relalg import Store
-from relalg.cli.commands import main
 
 PROGRAMS = Path(__file__).parents[1] / "api" / "programs"
 HEADER = """\
@@ -26,27 +25,6 @@ R = TypeVar("R", bound=Relation)
 
 
 @pytest.fixture
-def run(capsys):
-    """Checks a file. Gives the exit status, each kernel's verdict, and all that was printed."""
-
-    def run(file, *flags):
-        before, path = set(sys.modules), list(sys.path)
-        status = main(["check", str(file), *flags])
-        for name in set(sys.modules) - before:
-            if str(file.parent.parent) in (getattr(sys.modules[name], "__file__", None) or ""):
-                del sys.modules[name]
-        assert sys.path == path
-        text = "".join(capsys.readouterr())
-        return (
-            status,
-            dict(re.findall(r":\d+: (\S+): (ok|error|not checked)$", text, re.MULTILINE)),
-            text,
-        )
-
-    return run
-
-
-@pytest.fixture
 def check(run, tmp_path):
     def check(source, name="model.py"):
         (tmp_path / name).write_text(HEADER + textwrap.dedent(source))
@@ -58,12 +36,12 @@ def check(run, tmp_path):
 def test_the_example_programs_pass(run):
     status, verdicts, text = run(PROGRAMS / "springs.py")
     assert (status, list(verdicts.values())) == (0, ["ok"] * 5)
-    assert text.endswith("5 kernels: 5 ok, 0 with errors, 0 not checked\n")
+    assert text == "3 relations and 5 kernels: 8 ok, 0 with errors, 0 not checked\n"
     assert run(PROGRAMS / "tracers.py")[:2] == (0, {"deposit": "ok", "smooth": "ok", "clear": "ok"})
     status, verdicts, text = run(PROGRAMS / "solver.py")
     inside = dict.fromkeys(["start", "descend", "turn"], "not checked")
     assert (status, verdicts) == (0, {"inner": "ok", **inside, "screened_laplacian": "ok"})
-    assert "made inside conjugate_gradients()" in text
+    assert "start is not checked: x is missing, as the function that makes" in text
 
 
 def test_every_kernel_is_reported_after_an_error(check):
@@ -86,9 +64,7 @@ def test_every_kernel_is_reported_after_an_error(check):
             raise SystemExit("ran")
     """)
     assert (status, verdicts) == (1, {"races": "error", "misspelt": "error", "fine": "ok"})
-    assert re.search(
-        r"EffectError: races .*model.py:15 +d = n.next.x.*model.py:16", text, re.DOTALL
-    )
+    assert re.search(r"model.py:16:5: error: races races .*\n.*model.py:15:5: note: reads", text)
     assert "ran" not in text
 
 
@@ -171,7 +147,7 @@ def test_a_kernel_for_a_generic_base_is_checked_on_a_subclass(check):
 def test_what_cannot_be_checked_is_said(check):
     status, verdicts, text = check("""
         @kernel
-        def callback(n: Row[Nodes], f: Callable[[Float32], Float32]):
+        def callback(n: Row[Nodes], f: Callable[..., Any]):
             n.x = f(n.x)
 
         @kernel
@@ -194,7 +170,7 @@ def test_what_cannot_be_checked_is_said(check):
     assert (status, verdicts) == (0, {**unchecked, "good_guess": "ok"})
     assert "no argument can be made up for f: Callable" in text
     assert "it fails assuming that n is a row with no fields" in text
-    assert "good_guess: ok\n    assuming that dt is a float" in text
+    assert "good_guess is ok: assuming that dt is a float" in text
     assert "the import does not reach it" in text
 
 
@@ -280,12 +256,13 @@ def test_a_failed_import_is_an_error_with_its_line(check, source, message):
     status, _, text = check(source)
     assert status == 1
     assert re.fullmatch(
-        rf"relalg: error: importing model.py .*{message}.*\n  model.py:12 .*\n", text
+        rf".*model.py:12:1: error: importing model.py .*{message}.*\n1 file: .*\n", text
     )
 
 
-def test_a_file_without_kernels_says_so(check):
-    status, _, text = check("")
+def test_a_file_without_kernels_says_so(run, tmp_path):
+    (tmp_path / "empty.py").write_text("")
+    status, _, text = run(tmp_path / "empty.py")
     assert status == 0
     assert "makes no kernels" in text
 
@@ -297,7 +274,7 @@ def test_cuda_kernels_are_compiled_with_no_gpu(run, monkeypatch, flags, target):
     monkeypatch.setitem(sys.modules, "cupy", None)
     for name, count in ("springs", 5), ("tracers", 3):
         status, _, text = run(PROGRAMS / f"{name}.py", "--device", "cuda", *flags)
-        reports = re.findall(rf": ok\n    {target}: [1-9]\d* registers, no spills\n", text)
+        reports = re.findall(rf" is ok: {target}: [1-9]\d* registers, no spills\n", text)
         assert (status, len(reports)) == (0, count)
 
 
@@ -322,8 +299,8 @@ def test_the_variant_that_spills_is_reported_and_so_is_a_limit_of_the_device(run
     (tmp_path / "limits.py").write_text(HEADER + textwrap.dedent(source))
     status, _, text = run(tmp_path / "limits.py", "--device", "cuda")
     assert status == 1
-    assert re.search(r"crowded: ok\n    sm_75: \d+ registers, [\d,]+ bytes spilled", text)
-    assert re.search(r"wide: error\n    DeviceError: wide uses 60\d arrays", text)
+    assert re.search(r"crowded is ok: sm_75: \d+ registers, [\d,]+ bytes spilled", text)
+    assert re.search(r"error: wide uses 60\d arrays.*\[DeviceError\]", text)
 
 
 def test_a_missing_nvrtc_or_an_unknown_architecture_is_an_error(run, monkeypatch):
@@ -341,7 +318,7 @@ def test_wgpu_kernels_are_compiled_on_the_adapter(run, monkeypatch):
     real = driver.compile
     monkeypatch.setattr(driver, "compile", lambda *args: compiled.append(real(*args)))
     status, _, text = run(PROGRAMS / "springs.py", "--device", "wgpu")
-    reports = text.count(f": ok\n    compiles on {driver.capabilities.adapter}\n")
+    reports = text.count(f" is ok: compiles on {driver.capabilities.adapter}\n")
     assert (status, reports, len(compiled)) == (0, 5, 5)
 
 
@@ -366,8 +343,8 @@ def test_joins_are_staged_and_race_checked_and_none_runs(check):
         def late(a: Row[Nodes], b: Row[Nodes]): ...
     """)
     assert verdicts == {"sums": "ok", "races": "error", "fine": "ok", "late": "not checked"}
-    assert (status, "EffectError: races races on Nodes.x" in text) == (1, True)
-    assert "1 kernel and 3 joins: 2 ok, 1 with errors, 1 not checked" in text
+    assert (status, "error: races races on Nodes.x [EffectError]" in text) == (1, True)
+    assert "1 relation, 1 kernel and 3 joins: 3 ok, 1 with errors, 1 not checked" in text
 
 
 @pytest.mark.slow
@@ -389,14 +366,14 @@ def test_a_kernel_that_emits_or_adds_to_a_worklist_is_compiled(run, tmp_path):
     """
     (tmp_path / "rounds.py").write_text(HEADER + textwrap.dedent(source))
     status, _, text = run(tmp_path / "rounds.py", "--device", "cuda")
-    assert (status, len(re.findall(r": ok\n    sm_75: [1-9]\d* registers", text))) == (0, 2), text
+    assert (status, len(re.findall(r" is ok: sm_75: [1-9]\d* registers", text))) == (0, 2), text
 
 
 @pytest.mark.slow
 def test_joins_are_compiled_for_cuda(run, tmp_path):
     need_nvrtc()
     status, _, text = run(PROGRAMS / "contacts.py", "--device", "cuda")
-    assert (status, len(re.findall(r": ok\n    sm_75: [1-9]\d* registers", text))) == (0, 3)
+    assert (status, len(re.findall(r" is ok: sm_75: [1-9]\d* registers", text))) == (0, 3)
     source = """
         class Pairs(Relation): ...
 
@@ -410,4 +387,4 @@ def test_joins_are_compiled_for_cuda(run, tmp_path):
     """
     (tmp_path / "limits.py").write_text(HEADER + textwrap.dedent(source))
     status, _, text = run(tmp_path / "limits.py", "--device", "cuda")
-    assert (status, "wide: error\n    DeviceError: wide uses" in text) == (1, True)
+    assert (status, "error: wide uses" in text) == (1, True)

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-from relalg.cli import check
-
 REMESH = Path(__file__).parents[1] / "api" / "programs" / "remesh.py"
 
 FAULTY = """
@@ -56,25 +54,23 @@ raise SystemExit("an operation ran")
 """
 
 
-def test_the_example_is_proved(tmp_path):
-    file = tmp_path / "remeshing.py"
-    file.write_text(REMESH.read_text())
-    assert check.report(file, check.check_file(file)).endswith(
-        "2 operations, 1 viewdef and 1 invariant: 4 ok, 0 with errors, 0 not checked"
-    )
+def test_the_example_is_proved(run):
+    status, _, text = run(REMESH)
+    assert status == 0
+    assert "2 operations, 1 viewdef and 1 invariant: 7 ok, 0 with errors, 0 not checked" in text
 
 
-def test_each_fault_is_reported_and_nothing_runs(tmp_path):
+def test_each_fault_is_reported_and_nothing_runs(run, tmp_path):
     file = tmp_path / "follows.py"
     file.write_text(FAULTY)
-    found = {verdict.name: verdict for verdict in check.check_file(file)}
-    assert {name: verdict.status.value for name, verdict in found.items()} == {
+    _, verdicts, text = run(file)
+    assert verdicts == {
         "close": "error",
         "unfollow": "ok",
         "popular": "error",
         "meddles": "error",
         "hidden": "not checked",
     }
-    assert re.match(r"VerificationError: .*Follows\.source", found["close"].detail, re.DOTALL)
-    assert "may read only keys" in found["popular"].detail
-    assert "may only read" in found["meddles"].detail
+    assert re.search(r"error: close .*Follows\.source.*\[VerificationError\]", text)
+    assert re.search("error: the viewdef popular may read only keys", text)
+    assert re.search("error: the invariant meddles may only read", text)

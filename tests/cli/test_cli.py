@@ -86,8 +86,8 @@ def test_the_mesh_may_follow_the_flags(capsys, meshes):
         ("demo springs --threads 0", "threads is a whole number"),
         ("demo springs --out nowhere/state.npz", "cannot be written"),
         ("check missing.py", "missing.py: cannot be read"),
-        ("check .", "cannot be read"),
-        ("check broken.mesh", "broken.mesh:1: SyntaxError"),
+        ("check no_such.module", "no_such.module: cannot be read"),
+        ("check .", "holds no Python files"),
     ],
 )
 def test_an_error_is_one_line(capsys, monkeypatch, tmp_path, arguments, message):
@@ -108,6 +108,7 @@ def test_an_error_is_one_line(capsys, monkeypatch, tmp_path, arguments, message)
         "check",
         "check model.py --device abacus",
         "check model.py --arch 90",
+        "check model.py --format xml",
         "demo",
         "demo weather",
         "demo springs --steps -1",

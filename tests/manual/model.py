@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import Any
 
 from relalg import Field, Float32, Relation, Row, kernel
 
@@ -23,5 +23,5 @@ def advance(n: Row[Nodes], dt: float) -> None:
 
 
 @kernel
-def apply(n: Row[Nodes], f: Callable[[Float32], Float32]) -> None:
+def apply(n: Row[Nodes], f: Any) -> None:
     n.x = f(n.x)

@@ -72,7 +72,8 @@ def test_no_block_is_missed(page):
         assert page in (ROOT / test).read_text(encoding="utf-8")
         assert languages <= taken
     else:
-        assert languages <= {"python", "sh", "console"}
+        settings = {"json", "yaml"} if page == "command-line.md" else set()  # tests/cli runs these
+        assert languages <= {"python", "sh", "console", *settings}
     if page in {*ELSEWHERE, QUOTING}:
         assert not any(block.outcome for block in pages.blocks(page))
     # An indented fence, or one of tildes, would pass for prose.
