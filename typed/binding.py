@@ -251,7 +251,8 @@ def _of_call(function: FunctionType, arguments: Mapping[str, Any]) -> Meanings:
     # A generic class that is given no arguments has its defaults, unless the others say otherwise.
     defaults = {}
     if isinstance(receiver, type) and _parameters(receiver):
-        defaults, matcher.found = matcher.found, {}
+        # In `MyStruct[T].method()` with a T that is at fault, they would be a wrong guess.
+        defaults, matcher.found = {} if current().unbound else matcher.found, {}
     for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
         if name in written and name in arguments:
             matcher.source, value = name, arguments[name]

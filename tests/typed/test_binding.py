@@ -16,6 +16,7 @@ from typing_extensions import TypeVar
 from relalg import (
     Array,
     Field,
+    FieldOf,  # noqa: F401 - a quoted annotation names it
     Float32,
     Float64,
     Global,
@@ -23,10 +24,12 @@ from relalg import (
     Int32,
     Mat,
     Mat3,
+    Neighbours,
     Query,
     Real,
     Relation,
     Row,
+    Rows,
     Set,
     StagingError,
     Store,
@@ -47,6 +50,7 @@ from relalg import (
     stored,
     sweep,
 )
+from relalg.domains import trimesh
 from relalg.typed.binding import bound_by_class
 from relalg.typed.scopes import NO_SCOPE
 
@@ -199,6 +203,7 @@ class Both(NamedTuple, Generic[R]):
     ("annotation", "argument"),
     [
         ("Field[Any, Vec[D, T]]", lambda _: Plain.double),
+        ("FieldOf[Verts[Edges[Relation, Real], int, T], Real]", lambda _: Flat.m),
         ("Field[Verts[Any, D, T], Any]", lambda _: Flat.m),
         ("Field[Any, Vec[D, T]]", lambda _: Verts.x),
         ("Sequence[Field[R, Vec[D, T]]]", lambda _: [Plain.double, Flat.x]),
@@ -300,6 +305,50 @@ def test_a_variable_that_is_bound_twice_is_refused_where_it_matters():
     assert "return Mat[D, D, T].identity()" in str(error.value)
     assert seen(inferred, Flat, Float32(1)) == Vec2f(1, 0)
     assert seen(constant, Flat, Int32(1)) == seen(constant, Flat, 1.0)
+
+
+def test_a_default_does_not_stand_in_for_a_variable_that_is_at_fault():
+    def make(v: Row[Verts[Any, D, T]], scale: T):
+        return Spin[T].tenth()
+
+    with pytest.raises(StagingError, match="T is Float64 in `v` and Float32 in `scale`"):
+        seen(make, Flat, Float32(1))
+
+
+def test_a_domain_binds_through_its_sets():
+    class Corners(trimesh.Vertices["Sides", "Tris", Float64]): ...
+
+    class Sides(trimesh.Edges[Corners]): ...
+
+    class Tris(trimesh.Tris[Corners, Sides]): ...
+
+    @kernel
+    def tenth(r: Row[Plain], mesh: trimesh.TriMesh[trimesh.Vertices[Any, Any, T], Any, Any]):
+        r.double = Vec2[T](0.1)
+
+    store = Store("python")
+    mesh = trimesh.TriMesh(store, (Corners, Sides, Tris), np.eye(3), [[0, 1, 2]])
+    tenth(store.add(Plain, 1), mesh)
+    assert store[Plain.double].tolist() == [[0.1, 0.1]]
+
+
+def test_the_functions_of_indexes_and_the_rows_of_queries():
+    def place(v: Row[Verts[Any, D, T]]):
+        return v.x + Vec[D, T](0.1)
+
+    def weight(edges: Rows[Edges[Relation, U]]):
+        return U(0.1)
+
+    @kernel
+    def nearest(v: Row[Verts[Any, D, T]], near: Neighbours[R, D, T]) -> None:
+        for _, way in near.around(v.x):
+            v.m[0, 0] = way[0] + weight(v.leaving)
+
+    store = Store("python")
+    rows = store.add(Flat, 1)
+    store.add(FlatEdges, 0)
+    nearest(rows, Neighbours(rows, place, 1.0))
+    assert store[Flat.m][0, 0, 0] == 0.2
 
 
 def test_parts_that_state_another_type_still_decide():
