@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.tracing.symbols import Composite, describe
 from relalg.staging.tracing.trace import active
+from relalg.typed.scalars import Integer, Number, Real
 from relalg.typed.scopes import QuotedArgument
 
 MAX_SLOTS = 4096  # scalars in one value
@@ -19,7 +20,7 @@ _UNRESOLVED = TypeVar, str, typing.ForwardRef, QuotedArgument
 
 
 class _Partial(GenericAlias):
-    """A subscript in which a type variable remains."""
+    """A subscript in which a type variable remains, or a bound such as `Real`."""
 
     def __getitem__(self, arguments: Any) -> Any:
         filled = super().__getitem__(arguments)
@@ -31,11 +32,17 @@ class _Partial(GenericAlias):
 
 
 def is_open(argument: object) -> bool:
-    if isinstance(argument, _UNRESOLVED) or argument in (Any, Self):
+    if isinstance(argument, _UNRESOLVED) or argument in (Any, Self, Number, Real, Integer):
         return True
     origin = typing.get_origin(argument)
     parts = typing.get_args(argument)[: 1 if origin is typing.Annotated else None]
     return origin is not Literal and any(map(is_open, parts))
+
+
+def _lacks_a_size(cls: type[Any], arguments: Sequence[object]) -> bool:
+    """Whether `int` stands for any size, as in `Vec[int, Float32]`."""
+    pairs = zip(getattr(cls, "__parameters__", ()), arguments, strict=False)
+    return any(parameter.__bound__ is int and argument is int for parameter, argument in pairs)
 
 
 def size_of(argument: object) -> int:
@@ -66,7 +73,7 @@ class CompositeValue(Composite):
 
         def __class_getitem__(cls, arguments):
             arguments = arguments if isinstance(arguments, tuple) else (arguments,)
-            if any(map(is_open, arguments)):
+            if any(map(is_open, arguments)) or _lacks_a_size(cls, arguments):
                 return _Partial(cls, arguments)
             return specialised(cls, *arguments)
 

@@ -204,6 +204,7 @@ class Both(NamedTuple, Generic[R]):
     [
         ("Field[Any, Vec[D, T]]", lambda _: Plain.double),
         ("FieldOf[Verts[Edges[Relation, Real], int, T], Real]", lambda _: Flat.m),
+        ("tuple[Vec[int, Real], Vec[int, Float32], T]", lambda _: (Vec2f(0), Vec2f(0), Float64(0))),
         ("Field[Verts[Any, D, T], Any]", lambda _: Flat.m),
         ("Field[Any, Vec[D, T]]", lambda _: Verts.x),
         ("Sequence[Field[R, Vec[D, T]]]", lambda _: [Plain.double, Flat.x]),
