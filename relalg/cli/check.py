@@ -96,7 +96,7 @@ class _Check:
         first, *rest = message.splitlines() or [""]
         code = type(error).__name__
         if kind == "file":
-            first = f"importing {Path(place.file).name} raised {code}: {first}".rstrip(": ")
+            first = f"importing {Path(place.file).name} failed: {first}".rstrip(": ")
         notes = *((place, line) for line in rest), *((at, "reached from here") for at in outer)
         verdict = self._verdict(place, Path(place.file).name, kind)
         if not verdict.diagnostics:

@@ -66,6 +66,7 @@ _GRID_CELLS = 8  # along each axis
 _ITEMS = 2  # in a sequence
 _DEPTH = 2  # of objects within objects
 _TOO_SHORT = r"out of range|parts|unpack|Vec\d|Mat\d|Array"  # what another size might mend
+_NOT_OF_ROWS = r"^(?!.*cannot be indexed by Row)"  # what another type of value might
 _PYTHONS_ERRORS = r": \w+Error\b"  # as opposed to the library's
 
 
@@ -197,7 +198,7 @@ class Trial(AbstractArguments):
         chosen = self._choose(self._by_likelihood(values or _ANY_VALUE))
         if not values or int in limits:
             text = f"{name} is {getattr(chosen, '__name__', chosen)}"
-            self.guesses.append(Guess(text, _TOO_SHORT if values else ""))
+            self.guesses.append(Guess(text, _TOO_SHORT if values else _NOT_OF_ROWS))
         return chosen
 
     @override
@@ -211,7 +212,7 @@ class Trial(AbstractArguments):
     def _field_or_global(self, name: str, wanted: FieldOrGlobal) -> object:
         if wanted.kind is None:
             kind = kinds.kind_of(self._choose(self._by_likelihood(_ANY_VALUE)))
-            self.guesses.append(Guess(f"{name} holds {kind}"))
+            self.guesses.append(Guess(f"{name} holds {kind}", _NOT_OF_ROWS))
             wanted = dataclasses.replace(wanted, kind=kind)
         return super()._field_or_global(name, wanted)
 
@@ -255,7 +256,7 @@ class Trial(AbstractArguments):
         if annotation is type(None):
             return [Constant(None)]
         if isinstance(expected_of(annotation, self._scope), Repeated):
-            self.guesses.append(Guess(f"{name} has {_ITEMS} items"))
+            self.guesses.append(Guess(f"{name} has {_ITEMS} items", f"{_TOO_SHORT}|{_PYTHONS_ERRORS}"))
             items = [self._annotated(f"{name}[{i}]", arguments[0])[0] for i in range(_ITEMS)]
             return [ArgumentKey(list if cls is list else tuple, tuple(items))]
         if not isinstance(cls, type) or cls is Any:

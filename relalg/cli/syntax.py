@@ -7,6 +7,7 @@ import __future__
 import ast
 import contextlib
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
@@ -56,8 +57,9 @@ class Outline:
         """Each function under a decorator of ours: its line, name, kind and enclosing function."""
         node = node or self.tree
         if isinstance(node, _Function):
-            for kind in (ast.unparse(d).rpartition(".")[2] for d in node.decorator_list):
-                if kind in KINDS:
+            for home, _, kind in (ast.unparse(d).rpartition(".") for d in node.decorator_list):
+                is_ours = home in ("", "relalg") or self._names.get(home) is sys.modules["relalg"]
+                if kind in KINDS and is_ours:  # and not, say, Taichi's `ti.kernel`
                     yield node.decorator_list[0].lineno, node.name, kind, owner
             owner = node.name
         for child in ast.iter_child_nodes(node):

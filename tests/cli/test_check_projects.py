@@ -99,9 +99,9 @@ def test_a_file_that_cannot_be_imported_hides_no_other(write, run):
     status, verdicts, text = run(".")
     assert (status, verdicts) == (1, {"races": "error"})
     assert [file for file, _ in errors(text)] == ["a.py", "b.py", "d.py", "f.py", "g.py"]
-    assert "a.py:2:12: error: importing a.py raised SyntaxError" in text
-    assert "b.py:10:1: error: importing b.py raised ZeroDivisionError" in text
-    assert "d.py:3:1: error: importing d.py raised SchemaError: Nodes.y is a field" in text
+    assert "a.py:2:12: error: importing a.py failed: invalid syntax [SyntaxError]" in text
+    assert "b.py:10:1: error: importing b.py failed: division by zero" in text
+    assert "d.py:3:1: error: importing d.py failed: Nodes.y is a field" in text
 
 
 def test_a_named_file_that_is_no_python_is_an_error(write, run):
