@@ -15,7 +15,7 @@ from relalg.cli.compilers import DeviceCompiler
 from relalg.cli.importing import Made
 from relalg.cli.reports import Diagnostic, Place, Status, Verdict, diagnose
 from relalg.cli.stand_ins import Trial, trials
-from relalg.cli.subjects import Class, Subject, subject_on, subjects_of
+from relalg.cli.subjects import Class, Subject, are_related, subject_on, subjects_of
 from relalg.constraints.definitions import Definition
 from relalg.constraints.schema import check_viewdef, schema_named_by
 from relalg.edits.operation import Operation
@@ -82,17 +82,18 @@ class Judge:
         variants, details = [], dict[str, None]()
         errors: dict[Place, tuple[Diagnostic, list[str]]] = {}
         names = Counter(subject.name() for subject in subjects)
-        for subject in subjects:
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            outcomes = [(subject, self._search(made, subject)) for subject in subjects]
+        verdict.add(Status.OK, *map(_warning, warned or ()))
+        passed = {row for x, each in outcomes if not isinstance(each, _Failure) for row in x.rows}
+        for subject, outcome in outcomes:
             name = subject.name(in_full=names[subject.name()] > 1)
-            with warnings.catch_warnings(record=True, action="always") as warned:
-                outcome = self._search(made, subject)
-            verdict.add(Status.OK, *map(_warning, warned or ()))
             if not isinstance(outcome, _Failure):
                 trial, staged = outcome
                 variants += staged
                 verdict.tables += [name] * bool(name)
                 details[_assumed(trial)] = None
-            elif _is_abstract(outcome.error, subject) and len(subjects) > 1:
+            elif passed and _is_never_launched(outcome, subject, passed):
                 continue
             elif (doubt := self._doubt(outcome, unfinished)) is not None:
                 verdict.note(Status.UNCHECKED, f"on {name}, {doubt}" if subjects[1:] else doubt)
@@ -224,10 +225,15 @@ def _assumed(trial: Trial) -> str:
     return f"assuming that {' and '.join(texts)}" if texts else ""
 
 
-def _is_abstract(error: Exception, subject: Subject) -> bool:
-    """Whether it calls a method that a base leaves to its subclasses."""
-    is_base = any(row.__subclasses__() for row in subject.rows if row)
-    return is_base and isinstance(error.__cause__, NotImplementedError)
+def _is_never_launched(failure: _Failure, subject: Subject, passed: set[Class | None]) -> bool:
+    """Whether a function that passes on other relations fails because it is not meant for these.
+
+    A base may leave a method to its subclasses, and a 2D mesh may have only 3D particles beside it.
+    """
+    if isinstance(failure.error.__cause__, NotImplementedError):
+        return any(row.__subclasses__() for row in subject.rows if row)
+    is_odd_pair = not are_related(*subject.rows) and passed.issuperset(subject.rows)
+    return (failure.trial.is_mixed or is_odd_pair) and not isinstance(failure.error, _CERTAIN)
 
 
 def _warning(warned: warnings.WarningMessage) -> Diagnostic:

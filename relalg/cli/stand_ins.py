@@ -42,6 +42,7 @@ from relalg.typed.fields import FieldOf, named_field
 from relalg.typed.generic import CompositeValue
 from relalg.typed.globals import Global
 from relalg.typed.grids import AnyGrid, GridN
+from relalg.typed.linear import Linear
 from relalg.typed.relations import Relation, table_of
 from relalg.typed.scalars import Float32, Float64, Int32, Int64, Integer, Number, Real
 from relalg.typed.scopes import Namespace, TypeScope, own_annotations
@@ -58,6 +59,7 @@ _OPTIONS: dict[Any, tuple[Any, ...]] = {
     Real: _REALS,
     Integer: (Int32, Int64),
     Number: (*_REALS, Int32),
+    Linear: _ANY_VALUE,
     int: (3, 2),
 }
 _VOLUMES: tuple[Any, ...] = Box3, Box2, Sphere
@@ -91,6 +93,7 @@ class Trial(AbstractArguments):
         """The relations that were guessed, and may lack a field that the true ones have."""
         self._subject, self._picks, self._given = subject, picks, given or {}
         self._counts: list[int] = []  # of the options at each choice
+        self._chosen: list[Class] = []  # in place of generic relations and type variables
         self._meanings: dict[Table, Table] = {}
         self._rows = [row for row in subject.rows if row]
         self._near = [cls for cls in reached_from(self._rows) if not is_generic(cls)]
@@ -163,9 +166,15 @@ class Trial(AbstractArguments):
             options = [row for row in self._rows if issubclass(row, cls)]
             options = options or (self._subclasses([cls]) if is_generic(cls) else [cls])
             self._meanings[declared] = table_of(self._choose(options)) if options else declared
+            self._chosen += [self._meanings[declared].relation] * is_generic(cls)
             if is_generic(self._meanings[declared].relation):
                 self.generic.append(str(declared))
         return self._meanings[declared]
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether a generic relation was taken to mean a subclass that the rows do not lead to."""
+        return any(cls not in self._near for cls in self._chosen)
 
     def nearby(self, declared: Table) -> Table:
         """Like `resolve`, but it chooses nothing: a relation that is not reached means itself."""
@@ -184,7 +193,8 @@ class Trial(AbstractArguments):
         if bases := bases_of(variable, scope):
             options = [*(x for x in bases if not is_generic(x)), *self._subclasses(bases)]
             free = [cls for cls in options if cls not in self._subject.bindings.values()]
-            return self._choose(free or options or bases)
+            self._chosen.append(self._choose(free or options or bases))
+            return self._chosen[-1]
         if plain := [cls for limit in limits if (cls := relation_of(limit, scope))]:
             made = [self._made_up(x, variable.__name__) for x in limits if relation_of(x, scope)]
             taken = self._subject.bindings.values()
@@ -256,7 +266,9 @@ class Trial(AbstractArguments):
         if annotation is type(None):
             return [Constant(None)]
         if isinstance(expected_of(annotation, self._scope), Repeated):
-            self.guesses.append(Guess(f"{name} has {_ITEMS} items", f"{_TOO_SHORT}|{_PYTHONS_ERRORS}"))
+            self.guesses.append(
+                Guess(f"{name} has {_ITEMS} items", f"{_TOO_SHORT}|{_PYTHONS_ERRORS}")
+            )
             items = [self._annotated(f"{name}[{i}]", arguments[0])[0] for i in range(_ITEMS)]
             return [ArgumentKey(list if cls is list else tuple, tuple(items))]
         if not isinstance(cls, type) or cls is Any:

@@ -44,7 +44,7 @@ def subjects_of(signature: Signature, relations: Sequence[Class]) -> list[Subjec
     found = found or [Subject((None,) * len(signature.rows), {})]
     # A store cannot hold a class beside its subclass, and one mesh's tables go together.
     found = [x for x in found if not _are_kin(*x.rows)] or found
-    return [x for x in found if _are_related(*x.rows)] or found
+    return [x for x in found if are_related(*x.rows)] or found
 
 
 def subject_on(signature: Signature, rows: Sequence[Class | None]) -> Subject | None:
@@ -138,5 +138,5 @@ def _are_kin(a: Class | None, b: Class | None = None) -> bool:
     return bool(a and b and a is not b and (issubclass(a, b) or issubclass(b, a)))
 
 
-def _are_related(a: Class | None, b: Class | None = None) -> bool:
+def are_related(a: Class | None, b: Class | None = None) -> bool:
     return not (a and b) or b in reached_from([a]) or a in reached_from([b])

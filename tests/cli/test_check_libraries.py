@@ -140,7 +140,7 @@ def test_a_bound_as_an_argument_leaves_it_open(exactly):
         APP
         + """
 G = TypeVar("G", bound=AnyGrid)
-X = TypeVar("X", bound=Real)
+X = TypeVar("X", bound=Linear)
 Tank = pipes.Tanks[Relation, int, Real]
 @kernel
 def fill(t: Row[Tank], u: FieldOf[Tank, Real], way: FieldOf[Tank, Vec[N, Real]], k: Real):
@@ -157,6 +157,31 @@ def ramp(c: Row[GridN[N]], u: FieldOf[GridN[N], Vec[N, Int32]]): u[c] = index(c)
 """
     )
     assert "fill is ok" in text
+
+
+def test_a_subclass_with_no_counterpart_is_no_error(exactly):
+    text = exactly(
+        APP
+        + """
+class Leaks(Relation, Generic[N, S]):
+    @field
+    def pos(self) -> Vec[N, S]: return stored()
+class DeepLeaks(Leaks[Literal[3], Float64]): ...
+class Fish(Relation, Generic[S]):
+    @field
+    def depth(self) -> S: return stored()
+class Cod(Fish[Float32]): ...
+class Eel(Fish[Float64]): ...
+@kernel
+def leak(t: Row[Tc]): emit(Leaks).pos = t.pos
+@kernel
+def drip(t: Row[Tc]): emit(Leaks).pos = t.level  # E
+@join
+def swim(f: Row[Fish[Any]], t: Row[Tc]): f.depth += t.level
+"""
+    )
+    assert "leak is ok on Deep\n" in text
+    assert "swim is ok on Cod and Flat; Eel and Deep\n" in text
 
 
 def test_a_base_may_leave_a_method_to_its_subclasses(exactly):
