@@ -11,10 +11,11 @@ from relalg.typed.relations import Relation
 
 TYPE_CHECKING = False  # checkers take this name to be true; Jedi believes the assignment
 
-_R = TypeVar("_R", bound=Relation)
+# In a nested function, pyright confuses this with any variable of the same name.
+_RowRelation = TypeVar("_RowRelation", bound=Relation)
 
 if TYPE_CHECKING:
-    Row: TypeAlias = Annotated[_R, "row"]
+    Row: TypeAlias = Annotated[_RowRelation, "row"]
     field = fields.field
     query = queries.query
 else:
@@ -29,4 +30,4 @@ else:
     def query(key):
         return property
 
-    globals().update(Row=Annotated[_R, "row"], field=fields.field, query=queries.query)
+    globals().update(Row=Annotated[_RowRelation, "row"], field=fields.field, query=queries.query)
