@@ -16,16 +16,18 @@ mypy infers the type variables of a `__get__` anew at each use.
 from collections.abc import Callable
 from typing import Any, Concatenate, Protocol, overload
 
+import islpy
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import ParamSpec, TypeVar
 
-from relalg.algebra.sets import Set
+from relalg.algebra.sets import Map, Set
 from relalg.edits import operation as operations
 from relalg.joins import join as joins
 from relalg.kernels import kernel as kernels
 from relalg.kernels import sweep as sweeps
 from relalg.spatial.indexes import Index
+from relalg.typed.fields import Field
 from relalg.typed.relations import Relation
 
 _Call = ParamSpec("_Call")
@@ -57,8 +59,27 @@ class _KernelExplain:
         self, k: Callable[Concatenate[Set[_A], ...], None], owner: object
     ) -> _Explain[_A]: ...
 
+class _Accesses(Protocol[_A]):
+    def __call__(
+        self, over: Set[_A], field: Field[_B, Any], /, *args: Any, **kwargs: Any
+    ) -> Map[_A, _B]: ...
+
+class _KernelAccesses:
+    def __get__(
+        self, k: Callable[Concatenate[Set[_A], ...], None], owner: object
+    ) -> _Accesses[_A]: ...
+
+class _IslAccesses:
+    def __get__(
+        self, k: Callable[Concatenate[Set[_A], ...], None], owner: object
+    ) -> Callable[Concatenate[Set[_A], Field[Any, Any], ...], islpy.Map]: ...
+
 class _KernelMethods(kernels.Kernel[_R_contra, _P]):
     explain: _KernelExplain
+    reads: _KernelAccesses
+    writes: _KernelAccesses
+    isl_reads: _IslAccesses
+    isl_writes: _IslAccesses
 
 class Kernel(_KernelMethods[_R_contra, _P], Protocol[_Call, _R_contra, _P]):
     _specialiser: Any
@@ -123,7 +144,24 @@ class _JoinUsing:
         self, j: Callable[Concatenate[Set[_A], Set[_B], _P], None], owner: object
     ) -> _Using[_A, _B, joins.Join[_A, _B, _P]]: ...
 
+class _ExplainPairs(Protocol[_R_contra, _B_contra]):
+    def __call__(
+        self,
+        left: Set[_R_contra],
+        right: Set[_B_contra],
+        /,
+        *args: Any,
+        code: kernels.Code | None = None,
+        **kwargs: Any,
+    ) -> str: ...
+
+class _JoinExplain:
+    def __get__(
+        self, j: Callable[Concatenate[Set[_A], Set[_B], ...], None], owner: object
+    ) -> _ExplainPairs[_A, _B]: ...
+
 class _JoinMethods(joins.Join[_R_contra, _B_contra, _P]):
+    explain: _JoinExplain
     using: _JoinUsing
 
 class Join(_JoinMethods[_R_contra, _B_contra, _P], Protocol[_Call, _R_contra, _B_contra, _P]):
