@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from os import PathLike
-from typing import Any, Generic
+from typing import Generic, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,74 +12,113 @@ from typing_extensions import TypeVar
 from relalg import (
     DataError,
     Field,
+    FieldOf,
     Float32,
+    Linear,
     Map,
-    Query,
     Real,
     Relation,
     Row,
+    Rows,
     Set,
     Store,
-    Vec3,
+    Vec,
     field,
     io,
     kernel,
+    length,
+    query,
     stored,
+    zero,
 )
 from relalg.domains import Domain, add_tables, check_schema, numeric_fields
 
-__all__ = ["Links", "Network", "Nodes", "load"]
+__all__ = ["Link", "Links", "Network", "Node", "Nodes", "load"]
 
-_N = TypeVar("_N", bound=Relation, covariant=True)
-_L = TypeVar("_L", bound="Links[Any]", covariant=True)
-_S = TypeVar("_S", bound=Real, default=Float32)
-_F = TypeVar("_F", bound=Real)
+_D = TypeVar("_D", bound=int)
+_T = TypeVar("_T", bound=Real)
+_X = TypeVar("_X", bound=Linear)
+_R_co = TypeVar("_R_co", bound=Relation, covariant=True)
 
 
-class Links(Relation, Generic[_N]):
+class Links(Relation, Generic[_R_co]):
     @field
-    def source(self) -> Row[_N]:
+    def source(self) -> Row[_R_co]:
         return stored()
 
     @field
-    def target(self) -> Row[_N]:
+    def target(self) -> Row[_R_co]:
         return stored()
 
 
-class Nodes(Relation, Generic[_L, _S]):
-    leaving: Query[Nodes[_L, _S], _L] = Query(lambda link: link.source)
-    arriving: Query[Nodes[_L, _S], _L] = Query(lambda link: link.target)
+Link: TypeAlias = Links[Relation]
+_L = TypeVar("_L", bound=Link)
+_L_co = TypeVar("_L_co", bound=Link, covariant=True)
+_D_co = TypeVar("_D_co", bound=int, covariant=True, default=Literal[3])
+_T_co = TypeVar("_T_co", bound=Real, covariant=True, default=Float32)
 
+
+class Nodes(Relation, Generic[_L_co, _D_co, _T_co]):
     @field
-    def pos(self) -> Vec3[_S]:
+    def pos(self) -> Vec[_D_co, _T_co]:
+        return stored()
+
+    @query(lambda link: link.source)
+    def leaving(self) -> Rows[_L_co]:
+        return stored()
+
+    @query(lambda link: link.target)
+    def arriving(self) -> Rows[_L_co]:
         return stored()
 
 
-_Ns = TypeVar("_Ns", bound=Nodes[Any, Any])
-_Ls = TypeVar("_Ls", bound=Links[Any])
+Node: TypeAlias = Nodes[Link, int, Real]
+_N = TypeVar("_N", bound=Node)
+_N_co = TypeVar("_N_co", bound=Node, covariant=True)
 
 
-class Network(Domain, Generic[_Ns, _Ls]):
+@kernel
+def _direct(link: Row[Links[Nodes[Link, _D, _T]]], out: FieldOf[Link, Vec[_D, _T]]) -> None:
+    span = link.target.pos - link.source.pos
+    out[link] = span / length(span) if length(span) > 0 else Vec[_D, _T](0)
+
+
+@kernel
+def _balance(node: Row[Nodes[_L, int, Real]], flow: Field[_L, _X], gain: FieldOf[Node, _X]) -> None:
+    total = zero(flow.kind)
+    for link in node.arriving:
+        total += flow[link]
+    for link in node.leaving:
+        total -= flow[link]
+    gain[node] = total
+
+
+class Network(Domain, Generic[_N_co, _L_co]):
     """Adds a network's two tables to a store. Each row of `ends` is a source and a target."""
 
-    nodes: Set[_Ns]
-    links: Set[_Ls]
-    feeds: Map[_Ns, _Ns]
+    nodes: Set[_N_co]
+    links: Set[_L_co]
+    feeds: Map[_N_co, _N_co]
     """From each node to those that its links lead to."""
-    outlets: Set[_Ns]
+    outlets: Set[_N_co]
     """The nodes that links reach, and none leaves."""
-    groups: dict[str, Set[_Ls]]
+    groups: dict[str, Set[_L_co]]
     """The links that a file names."""
 
     def __init__(
-        self, store: Store, schema: tuple[type[_Ns], type[_Ls]], points: ArrayLike, ends: ArrayLike
+        self,
+        store: Store,
+        schema: tuple[type[_N_co], type[_L_co]],
+        points: ArrayLike,
+        ends: ArrayLike,
     ) -> None:
         check_schema(store, schema, (Nodes, Links))
         node, link = schema
+        axes = len(zero(node.pos.kind))
         positions, pairs = np.asarray(points), np.asarray(ends)
         # Loads broadcast, so they would accept some wrong shapes.
-        if positions.shape[1:] != (3,) or pairs.shape[1:] != (2,):
-            raise DataError("a network needs points of shape (n, 3) and ends of shape (m, 2)")
+        if positions.shape[1:] != (axes,) or pairs.shape[1:] != (2,):
+            raise DataError(f"a network needs points of shape (n, {axes}) and ends of shape (m, 2)")
         add_tables(
             store,
             {node: len(positions), link: len(pairs)},
@@ -87,10 +126,10 @@ class Network(Domain, Generic[_Ns, _Ls]):
         )
         self._store, self._schema, self.groups = store, schema, {}
         self.nodes, self.links = store.all(node), store.all(link)
-        self.feeds = store.map(link.source).reverse().apply_range(store.map(link.target))
+        self.feeds = store.map(node.leaving).apply_range(store.map(node.arriving).reverse())
         self.outlets = self.feeds.range() - self.feeds.domain()
 
-    def downstream(self, start: Set[_Ns]) -> Set[_Ns]:
+    def downstream(self: Network[_N, Link], start: Set[_N]) -> Set[_N]:
         """These nodes, and all that can be reached from them."""
         reached = front = start
         while len(front):
@@ -98,7 +137,15 @@ class Network(Domain, Generic[_Ns, _Ls]):
             reached |= front
         return reached
 
-    def balance(self, flow: Field[_Ls, _F], gain: Field[_Ns, _F]) -> None:
+    def directions(
+        self: Network[Nodes[_L, _D, _T], Links[Nodes[Link, _D, _T]]], out: Field[_L, Vec[_D, _T]]
+    ) -> None:
+        """Set `out` to each link's unit vector, or to zero if its ends are at one place."""
+        _direct(self.links, out)
+
+    def balance(
+        self: Network[Nodes[_L, _D, _T], Links[_N]], flow: Field[_L, _X], gain: Field[_N, _X]
+    ) -> None:
         """Set each node's `gain` to the flow that arrives, less the flow that leaves."""
         _balance(self.nodes, flow, gain)
 
@@ -117,13 +164,17 @@ class Network(Domain, Generic[_Ns, _Ls]):
 
 
 def load(
-    store: Store, schema: tuple[type[_Ns], type[_Ls]], path: str | PathLike[str]
-) -> Network[_Ns, _Ls]:
+    store: Store, schema: tuple[type[_N], type[_L]], path: str | PathLike[str]
+) -> Network[_N, _L]:
     """Read the lines of any file that relalg reads."""
+    check_schema(store, schema, (Nodes, Links))
     data = io.read(path)
     if list(data.cells) != ["line"]:
         raise DataError(f"{path} is no network: its cells must be lines, and nothing else")
-    points = np.pad(data.points, [(0, 0), (0, 3 - data.points.shape[1])])
+    axes = len(zero(schema[0].pos.kind))
+    if data.points[:, axes:].any():
+        raise DataError(f"the points of {path} do not lie in {axes} dimensions")
+    points = np.pad(data.points, [(0, 0), (0, axes)])[:, :axes]
     network = Network(store, schema, points, data.cells["line"])
     for name, members in data.groups.items():
         if "line" in members:
@@ -131,10 +182,3 @@ def load(
                 np.isin(network.links.ids(), members["line"])
             )
     return network
-
-
-@kernel
-def _balance(node: Row[Nodes[Any, Any]], flow: Field[Any, Any], gain: Field[Any, Any]) -> None:
-    gain[node] = sum(flow[link] for link in node.arriving) - sum(
-        flow[link] for link in node.leaving
-    )
