@@ -18,7 +18,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,7 @@ _LARGE_ARRAY = 1 << 16  # bytes. A larger one is not compared at each launch, if
 _ATOMS = (types.NoneType, int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
 _UNSEEN = (types.CodeType, types.FrameType, types.TracebackType, io.IOBase)
 _QUIET = ("_abc", "logging")  # modules whose objects change often, and affect no result
+_STATELESS = (object, type(np.sum), type(Literal))  # `Literal` leads only to typing's cache
 CACHED = type(functools.cache(iter))
 _UNCHANGING = (
     tuple, frozenset, slice, FunctionType, types.MethodType, types.BuiltinFunctionType,
@@ -47,7 +48,7 @@ def is_inert(cls: type[Any]) -> bool:
     """Whether the objects of a class hold nothing of the user's that can change."""
     if issubclass(cls, _ATOMS) and not issubclass(cls, np.void):  # a record is a view of its array
         return not is_users(cls.__module__)
-    return cls in (object, type(np.sum)) or issubclass(cls, _UNSEEN) or cls.__module__ in _QUIET
+    return cls in _STATELESS or issubclass(cls, _UNSEEN) or cls.__module__ in _QUIET
 
 
 def is_ours(thing: object) -> bool:

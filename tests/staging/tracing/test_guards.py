@@ -6,13 +6,14 @@ import importlib
 import os
 import sys
 from types import SimpleNamespace
+from typing import Literal
 
 import numpy as np
 import pytest
 from support.scalars import XS, Samples, launched, samples
 from support.sources import import_source
 
-from relalg import RestagingWarning, StaleValueWarning, Var, kernel
+from relalg import Float64, RestagingWarning, StaleValueWarning, Var, Vec, kernel
 
 SCALE = 1
 STAGINGS = 0
@@ -32,6 +33,17 @@ def sees(change, read, device):
 
 def test_a_module_global(device, monkeypatch):
     assert sees(lambda: monkeypatch.setitem(globals(), "SCALE", 2), lambda: SCALE, device) == (1, 2)
+
+
+@pytest.mark.filterwarnings("error::relalg.RestagingWarning")
+def test_a_literal_that_is_made_elsewhere_restages_nothing():
+    @kernel
+    def fill(r):
+        r.out = Vec[Literal[2], Float64](3)[0]
+
+    for i in range(8):
+        assert launched(fill, "python")[0] == 3
+        Literal[f"not yet in the cache, {i}"]
 
 
 def test_a_closure_variable(device):
