@@ -21,6 +21,7 @@ from relalg import (
     Field,
     Float32,
     Global,
+    Grid1,
     Grid2,
     Grid3,
     Int32,
@@ -38,6 +39,8 @@ SIZES = range(2, 33)
 BINS = 16, 17, 32, 33, 64, 65, 128, 256, 257, 512, 1024, 2048, 4096
 LENGTHS = *range(1, 36), 40, 47, 48, 49, 63, 64, 65, 100, 128, 129, 255, 256, 257, 512, 513, 1024
 SKEWS = 0, 1, 1.5, 2, 3, 4, 6, 10, 20, 50, 200, math.inf
+SHORT_LINES = (1000,), (1, 1000), (4, 250)
+LONG_LINES = (10**7,), (1, 10**7), (2500, 4000)
 rng = np.random.default_rng(0)
 
 
@@ -152,6 +155,67 @@ def slab(length):
     return _stencil(Slab, seven_points, (side, side, length), "wrap")
 
 
+class Rod(Grid1):
+    u: "Field[Rod, Float32]"
+    v: "Field[Rod, Float32]"
+
+
+def diffused(u):
+    """A step of the heat equation. `u(k)` is the value `k` cells on."""
+    return u(0) + 0.25 * (u(-1) - 2 * u(0) + u(1))
+
+
+def advected(u):
+    """A step of advection, with fifth-order WENO values at the faces."""
+
+    def face(a, b, c, d, e):
+        roughness = (
+            13 / 12 * (a - 2 * b + c) ** 2 + (a - 4 * b + 3 * c) ** 2 / 4,
+            13 / 12 * (b - 2 * c + d) ** 2 + (b - d) ** 2 / 4,
+            13 / 12 * (c - 2 * d + e) ** 2 + (3 * c - 4 * d + e) ** 2 / 4,
+        )
+        p, q, r = (k / (1e-6 + x) ** 2 for k, x in zip((1, 6, 3), roughness, strict=True))
+        total = p * (2 * a - 7 * b + 11 * c) + q * (5 * c - b + 2 * d) + r * (2 * c + 5 * d - e)
+        return total / (6 * (p + q + r))
+
+    near = [u(k) for k in range(-3, 3)]
+    return near[3] - 0.25 * (face(*near[1:]) - face(*near[:-1]))
+
+
+def _along_lines(scheme, shape):
+    cells, before = (Rod, ()) if len(shape) == 1 else (Sheet, (0,))
+
+    @kernel
+    def advance(c: Row[cells]) -> None:
+        c.v = scheme(lambda k: c(*before, k).u)
+
+    store, u = Store(), 1 + rng.random(shape, F)
+    step = partial(advance, store.add(cells, shape))
+    store[cells.u] = u
+    expected = scheme(lambda k: u.take(np.arange(shape[-1]) + k, -1, mode="clip"))
+    return Point(step, u.size, lambda: store[cells.v], expected)
+
+
+def short_heat(shape):
+    """A 3-point stencil on 1,000 cells, in 1D and along the lines in 2D. The unit is a cell."""
+    return _along_lines(diffused, shape)
+
+
+def long_heat(shape):
+    """The 3-point stencil on 10 million cells. The unit is a cell."""
+    return _along_lines(diffused, shape)
+
+
+def short_weno(shape):
+    """A WENO step on 1,000 cells, in 1D and along the lines in 2D. The unit is a cell."""
+    return _along_lines(advected, shape)
+
+
+def long_weno(shape):
+    """The WENO step on 10 million cells. The unit is a cell."""
+    return _along_lines(advected, shape)
+
+
 class Vertices(Relation):
     x: "Field[Vertices, Float32]"
     total: "Field[Vertices, Float32]"
@@ -190,6 +254,10 @@ SWEEPS = {
     histogram: BINS,
     sheet: LENGTHS,
     slab: LENGTHS,
+    short_heat: SHORT_LINES,
+    long_heat: LONG_LINES,
+    short_weno: SHORT_LINES,
+    long_weno: LONG_LINES,
     degrees: SKEWS,
 }
 
