@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from support.schemas import INTEGERS, REALS, SCALARS, Kind, matrix, vector
+from support.schemas import GRID_NAMES, INTEGERS, REALS, SCALARS, Kind, matrix, vector
 
 PRELUDE = '''\
 def tame(x):
@@ -80,13 +80,13 @@ class Expressions:
         self._features.add("locate")
         axes = self._schema.tables[grid].shape
         parts = [self._small(scope, 3 * size) + f" - {size}" for size in axes]
-        return f"locate({grid}, Vec{len(axes)}i({', '.join(parts)}))"
+        return f"locate({grid}, Vec({', '.join(parts)}))"
 
     def _neighbour(self, scope, cell, table):
         rng, grid = self._rng, self._schema.tables[table]
         if rng.random() < 0.2:
             self._features.add("affine")
-            other = self._schema.tables[rng.choice(["Plane", "Space"])]
+            other = self._schema.tables[rng.choice(GRID_NAMES)]
             a = [[rng.choice([0, 0, 0, 0, 1, 2, -1]) for _ in grid.shape] for _ in other.shape]
             if rng.random() < 0.6:  # lines that map to lines take a path of their own
                 for line in a:

@@ -7,7 +7,7 @@ touched on the own row, only read, or only reduced with one operator.
 import itertools
 
 from support.expressions import Expressions, Scope
-from support.schemas import INTEGERS, REALS, SCALARS, query_name, scalar, vector
+from support.schemas import GRID_NAMES, INTEGERS, REALS, SCALARS, query_name, scalar, vector
 
 REDUCTIONS = {
     "+": (*INTEGERS, *REALS),
@@ -178,7 +178,7 @@ class _Writer:
         return f"({value} | 1)" if sign == "*" else value
 
     def _locate(self, scope):
-        name, grid = self._name("k"), self._rng.choice(["Plane", "Space"])
+        name, grid = self._name("k"), self._rng.choice(GRID_NAMES)
         line = f"{name} = {self._make.locate(scope, grid)}"
         scope.rows[name] = grid
         return [line]

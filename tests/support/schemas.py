@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 INTEGERS = tuple(f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
+GRID_NAMES = ("Line", "Plane", "Space")
 REALS = ("Float32", "Float64")
 SCALARS = (*INTEGERS, *REALS, "Bool")
 
@@ -95,7 +96,7 @@ def tuple_of(*parts):
 
 
 class Schema:
-    """Three relations and two grids. Only nullable keys lead to Items, so it may be empty alone."""
+    """Three relations and three grids. Only nullable keys lead to Items, so it may be empty."""
 
     def __init__(self, rng):
         self._rng = rng
@@ -105,12 +106,14 @@ class Schema:
         items = rng.choice([0, 1, 5, 18, 49, 81]) if nodes else 0
         plane = rng.choice([(1, 1), (1, 37), (7, 1), (2, 16), (3, 50), (5, 19), (2, 131), (4, 33)])
         space = rng.choice([(1, 1, 1), (2, 3, 5), (3, 2, 17), (1, 2, 129), (4, 3, 1), (2, 2, 36)])
+        line = rng.choice([(1,), (2,), (7,), (16,), (45,), (128,), (147,)])
         tables = [
             Table("Nodes", (nodes,)),
             Table("Links", (links,)),
             Table("Items", (items,)),
             Table("Plane", plane, tuple(rng.random() < 0.5 for _ in plane)),
             Table("Space", space, tuple(rng.random() < 0.5 for _ in space)),
+            Table("Line", line, (rng.random() < 0.5,)),
         ]
         self.tables = {table.name: table for table in tables}
         for table in tables:
@@ -160,13 +163,13 @@ class Schema:
     def _keys(self, table):
         rng, node, maybe_node = self._rng, key("Nodes"), key("Nodes", nullable=True)
         if table == "Nodes":
-            return [node, key("Items", nullable=True), key(rng.choice(["Plane", "Space"]))]
+            return [node, key("Items", nullable=True), key(rng.choice(GRID_NAMES))]
         if table == "Links":
             return [node, rng.choice([node, maybe_node]), key("Items", nullable=True)]
         if table == "Items":
             corners = tuple_of(*[rng.choice([node, node, maybe_node])] * rng.randint(2, 4))
             return [corners, self._struct(scalar(rng.choice(SCALARS)), node), key("Plane")]
-        return [rng.choice([maybe_node, key("Plane"), key("Space")])]
+        return [rng.choice([maybe_node, *map(key, GRID_NAMES)])]
 
     def source(self):
         blocks = list(self._structs)

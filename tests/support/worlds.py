@@ -45,7 +45,8 @@ class World:
         self._rng, self._numbers = random.Random(seed), np.random.default_rng(seed)
         self.features = set()
         self.schema = Schema(self._rng)
-        tables = self._rng.choices(list(self.schema.tables.values()), [4, 2, 1, 2, 1.5], k=kernels)
+        weights = [4, 2, 1, 2, 1.5, 1.5]
+        tables = self._rng.choices(list(self.schema.tables.values()), weights, k=kernels)
         sources = [
             kernel_source(self._rng, self.schema, table, f"kernel{i}", self.features)
             for i, table in enumerate(tables)

@@ -235,7 +235,7 @@ def test_a_sparse_line_may_be_very_long(device, tmp_path):
 @kernel
 def by_type_argument(c: Row[Medium[D]]) -> None:
     axes = range(len(index(c)))
-    steps = [Vec[D, Int32](*(Int32(k == axis) for k in axes)) for axis in axes]
+    steps = [Vec[D, Int32](*(int(k == axis) for k in axes)) for axis in axes]
     c.v = sum(c(step).u - 2 * c(-step).u for step in steps)
 
 
