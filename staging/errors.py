@@ -49,6 +49,10 @@ class StaleValueWarning(UserWarning):
     """Code goes on using the old value of something in Python that has changed, or may have."""
 
 
+class EntrywiseWarning(UserWarning):
+    """`log`, `exp` or `sqrt` works on each entry of a square matrix, and is no matrix function."""
+
+
 for _error in (RelalgError, *RelalgError.__subclasses__(), EffectError):
     _error.__module__ = "relalg"  # tracebacks show the name that users import
-RestagingWarning.__module__ = StaleValueWarning.__module__ = "relalg"
+RestagingWarning.__module__ = EntrywiseWarning.__module__ = StaleValueWarning.__module__ = "relalg"

@@ -1,19 +1,41 @@
-"""Determinants and inverses: by cofactors for small matrices, and by elimination for the rest."""
+"""Linear algebra on one matrix: its diagonal, norm, determinant and inverse, and solving by it."""
+
+# Every overload takes an empty sum.
+# mypy: disable-error-code="overload-overlap"
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, overload
 
+from relalg.staging import ir
+from relalg.staging.errors import StagingError
+from relalg.staging.tracing import arrays
 from relalg.staging.tracing.indexing import choose
-from relalg.typed.matrices import Mat, rows_of
+from relalg.staging.tracing.symbols import describe, node_of
+from relalg.staging.tracing.trace import op
+from relalg.typed.maths import sqrt
+from relalg.typed.matrices import Mat, rows_of, square
 from relalg.typed.scalars import Number, Real
-from relalg.typed.tensors import need_floats
+from relalg.typed.tensors import (
+    Tensor,
+    array_of,
+    build,
+    each,
+    folded,
+    from_array,
+    is_looped,
+    need_floats,
+    scalar_type,
+    shape_of,
+)
+from relalg.typed.vectors import EmptySum, Vec
 from relalg.typed.workspace import Matrix, Workspace
 
 _N = TypeVar("_N", bound=int)
+_M = TypeVar("_M", bound=int)
 _S = TypeVar("_S", bound=Number)
 _F = TypeVar("_F", bound=Real)
 _Indices: TypeAlias = tuple[int, ...]
@@ -21,6 +43,52 @@ _Rows: TypeAlias = list[list[Any]]
 
 _MOST_FOR_COFACTORS = 4  # their number doubles with each row
 _MOST_UNROLLED = 6
+
+
+@overload
+def diag(x: Vec[_N, _S] | EmptySum) -> Mat[_N, _N, _S]: ...
+@overload
+def diag(x: Mat[_N, _N, _S] | EmptySum) -> Vec[_N, _S]: ...
+def diag(x: Any) -> Any:
+    """The matrix with a vector on its diagonal, or the diagonal of a square matrix."""
+    if isinstance(x, Vec):
+        return _diagonal_matrix(x)
+    if not isinstance(x, Mat) or len(set(shape_of(x))) > 1:
+        raise StagingError(f"diag needs a vector or a square matrix, not {describe(x)}")
+    n = shape_of(x)[0]
+    if not is_looped(n * n, x):
+        return build(Vec, [n], (x[k, k] for k in range(n)))
+    array = array_of(x)
+    return from_array(Vec, arrays.tabulate((n,), lambda k: arrays.part_of(array, [*k, *k])))
+
+
+def _diagonal_matrix(v: Vec[Any, Any]) -> Mat[Any, Any, Any]:
+    n, zero = len(v), scalar_type(v)(0)
+    if not is_looped(n * n, v):
+        return build(Mat, (n, n), (v[i] if i == j else zero for i in range(n) for j in range(n)))
+    array = array_of(v)
+
+    def entry(ij: arrays.Indices) -> ir.Value:
+        return op("select", op("eq", *ij), arrays.part_of(array, ij[:1]), node_of(zero))
+
+    return from_array(Mat, arrays.tabulate((n, n), entry))
+
+
+def ddot(a: Mat[_N, _M, _S] | EmptySum, b: Mat[_N, _M, _S] | EmptySum) -> _S:
+    """The Frobenius product `a : b`, which is the sum of the products of the entries."""
+    if not isinstance(a, Mat) or not isinstance(b, Mat):
+        raise StagingError(f"ddot needs matrices, not {describe(a)} and {describe(b)}")
+    result: _S = folded(operator.add, lambda x: x, each(operator.mul, a, b))
+    return result
+
+
+def norm(x: Mat[_N, _M, _F] | Vec[_N, _F] | EmptySum) -> _F:
+    """The Frobenius norm of a matrix, or the length of a vector."""
+    if not isinstance(x, Tensor):
+        raise StagingError(f"norm needs a matrix or a vector, not {describe(x)}")
+    need_floats(x, "norm")
+    total: _F = folded(operator.add, lambda part: part * part, x)
+    return sqrt(total)
 
 
 def _minors(a: _Rows) -> Callable[[_Indices, _Indices], Any]:
@@ -80,8 +148,9 @@ def _integer_det(space: Workspace, m: Mat[Any, Any, Any]) -> Any:
     return x[0, 0] if n % 2 else -x[0, 0]
 
 
-def det(m: Mat[_N, _N, _S]) -> _S:
+def det(m: Mat[_N, _N, _S] | EmptySum) -> _S:
     """The determinant."""
+    m = square(m, "det")
     space = Workspace(m, "det", _MOST_UNROLLED)
     result: _S
     if space.n <= _MOST_FOR_COFACTORS:
@@ -97,13 +166,37 @@ def det(m: Mat[_N, _N, _S]) -> _S:
     return result
 
 
-def inv(m: Mat[_N, _N, _F]) -> Mat[_N, _N, _F]:
+def inv(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]:
     """The inverse. A zero determinant or pivot gives infinities or NaN."""
+    m = square(m, "inv")
     space = Workspace(m, "inv", _MOST_UNROLLED)
     need_floats(m, "inv")
     if space.n <= _MOST_FOR_COFACTORS:
         return m.__assemble__(_by_cofactors(rows_of(m)))
-    return m.__assemble__(_by_elimination(space, m).__parts__)
+    x = _solved(space, m, lambda i, j: space.scalar(i == j), space.n)
+    return m.__assemble__(space.result(Mat, x).__parts__)
+
+
+@overload
+def solve(m: Mat[_N, _N, _F] | EmptySum, b: Vec[_N, _F] | EmptySum) -> Vec[_N, _F]: ...
+@overload
+def solve(m: Mat[_N, _N, _F] | EmptySum, b: Mat[_N, _M, _F] | EmptySum) -> Mat[_N, _M, _F]: ...
+def solve(m: Any, b: Any) -> Any:
+    """The `x` with `m @ x = b`, by elimination. A zero pivot gives infinities or NaN."""
+    need_floats(square(m, "solve"), "solve")
+    if not isinstance(b, Vec | Mat) or shape_of(b)[0] != shape_of(m)[0]:
+        raise StagingError(
+            f"solve with a {describe(m)} needs a vector of {shape_of(m)[0]}, or a matrix with as "
+            f"many rows, not {describe(b)}"
+        )
+    if scalar_type(b) is not scalar_type(m):
+        raise StagingError(f"{describe(m)} and {describe(b)} do not mix. Use astype")
+    space = Workspace(m, "solve", _MOST_UNROLLED, b)
+    given = space.reader(b)
+    if isinstance(b, Mat):
+        return space.shaped(Mat, _solved(space, m, given, shape_of(b)[1]), shape_of(b))
+    x = _solved(space, m, lambda i, _: given(i), 1)
+    return space.result(Vec, lambda i: x(i, 0), axes=1)
 
 
 def _by_cofactors(a: _Rows) -> list[Any]:
@@ -114,19 +207,24 @@ def _by_cofactors(a: _Rows) -> list[Any]:
     return [minor(without[j], without[i]) * signed[(i + j) % 2] for i in every for j in every]
 
 
-def _by_elimination(space: Workspace, m: Mat[Any, Any, Any]) -> Mat[Any, Any, Any]:
-    n, given = space.n, space.reader(m)
-    a = space.matrix(lambda i, j: space.scalar(j == i + n), (n, 2 * n))
+def _solved(
+    space: Workspace, m: Mat[Any, Any, Any], right: Callable[..., Any], columns: int
+) -> Callable[..., Any]:
+    """The entries of the solution, for a right side with so many columns."""
+    n, given, width = space.n, space.reader(m), space.n + columns
+    a = space.matrix(lambda i, j: space.scalar(0), (n, width))
     for i in space.every():
         for j in space.every():
             a[i, j] = given(i, j)
-    _eliminate(space, a, 2 * n)
+        for j in space.range(0, columns):
+            a[i, j + n] = right(i, j)
+    _eliminate(space, a, width)
     for k in space.range(n - 1, -1, -1):
         pivot = a[k, k]
-        for j in space.range(n, 2 * n):
+        for j in space.range(n, width):
             a[k, j] /= pivot
         for i in space.range(0, k):
             factor = a[i, k]
-            for j in space.range(n, 2 * n):
+            for j in space.range(n, width):
                 a[i, j] -= factor * a[k, j]
-    return space.result(Mat, lambda i, j: a[i, j + n])
+    return lambda i, j: a[i, j + n]

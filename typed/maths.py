@@ -3,22 +3,28 @@
 All of them also work on the host. Of Python numbers and of integers they give weak floats.
 """
 
+# Overloads for Python numbers, and for an empty sum, come before others that would take them too.
+# mypy: disable-error-code="overload-overlap"
+
 from __future__ import annotations
 
 import functools
 import itertools
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar, overload
 
 from relalg.staging import ir
-from relalg.staging.errors import StagingError
+from relalg.staging.errors import EntrywiseWarning, StagingError
+from relalg.staging.source import user_depth
 from relalg.staging.tracing import arithmetic, arrays, indexing
 from relalg.staging.tracing.promotion import need_operand, scalar_of
 from relalg.staging.tracing.symbols import describe
 from relalg.staging.tracing.trace import op
-from relalg.typed.matrices import Mat, square_size
+from relalg.typed.masks import Mask, compared
+from relalg.typed.matrices import Mat, square
 from relalg.typed.scalars import Bool, Integer, Number, Real
 from relalg.typed.tensors import (
     Tensor,
@@ -30,13 +36,17 @@ from relalg.typed.tensors import (
     is_looped,
     need_floats,
     scalar_type,
+    shape_of,
 )
-from relalg.typed.vectors import Vec
+from relalg.typed.vectors import EmptySum, Vec, Vec3
 
 _N = TypeVar("_N", bound=int)
 _M = TypeVar("_M", bound=int)
 _S = TypeVar("_S", bound=Number)
 _F = TypeVar("_F", bound=Real)
+# As bounds, so that mypy does not find a size of Any ambiguous.
+_Two = TypeVar("_Two", bound=Literal[2])
+_Three = TypeVar("_Three", bound=Literal[3])
 _C = TypeVar("_C", bound=Callable[..., Any])
 _X = TypeVar("_X", bound="Number | Vec[Any, Any] | Mat[Any, Any, Any]")
 
@@ -46,6 +56,17 @@ class _Unary(Protocol):
     def __call__(self, x: _X) -> _X: ...
     @overload
     def __call__(self, x: float) -> float: ...
+    @overload
+    def __call__(self, x: _X | EmptySum) -> _X: ...
+
+
+class _Entrywise(Protocol):
+    @overload
+    def __call__(self, x: _X, *, by_entry: bool = False) -> _X: ...
+    @overload
+    def __call__(self, x: float, *, by_entry: bool = False) -> float: ...
+    @overload
+    def __call__(self, x: _X | EmptySum, *, by_entry: bool = False) -> _X: ...
 
 
 class _Binary(Protocol):
@@ -74,6 +95,22 @@ def _unary(name: str, doc: str) -> _Unary:
     return _named(function, name, doc)
 
 
+def _entrywise(name: str, doc: str) -> _Entrywise:
+    """A function whose name, for a square matrix, also means another."""
+    plain = _unary(name, doc)
+
+    def function(x: Any, *, by_entry: bool = False) -> Any:
+        if isinstance(x, Mat) and not by_entry and shape_of(x)[0] == shape_of(x)[1] > 1:
+            message = (
+                f"{name} of a square matrix works on each entry by itself. For the matrix "
+                f"function use {name}m(m). If you mean each entry, write {name}(m, by_entry=True)"
+            )
+            warnings.warn(message, EntrywiseWarning, stacklevel=user_depth())
+        return plain(x)
+
+    return _named(function, name, f"{doc} Of a square matrix, it warns unless `by_entry`.")
+
+
 def _rounding(name: str, doc: str) -> _Unary:
     def rounded(x: Any) -> Any:
         return arithmetic.apply(name, x) if scalar_of(need_operand(x, name)).is_float else x
@@ -88,12 +125,12 @@ def _binary(name: str, doc: str, *, real: bool = True) -> _Binary:
     return _named(function, name, doc)
 
 
-sqrt = _unary("sqrt", "The square root.")
+sqrt = _entrywise("sqrt", "The square root.")
 cbrt = _unary("cbrt", "The cube root.")
-exp = _unary("exp", "e to the power x.")
+exp = _entrywise("exp", "e to the power x.")
 exp2 = _unary("exp2", "2 to the power x.")
 expm1 = _unary("expm1", "exp(x) - 1, accurate near zero.")
-log = _unary("log", "The natural logarithm.")
+log = _entrywise("log", "The natural logarithm.")
 log2 = _unary("log2", "The logarithm to base 2.")
 log10 = _unary("log10", "The logarithm to base 10.")
 log1p = _unary("log1p", "log(1 + x), accurate near zero.")
@@ -144,6 +181,89 @@ def sign(x: Any) -> Any:
     return each(scalar, x)
 
 
+@overload
+def fract(x: _X) -> _X: ...
+@overload
+def fract(x: float) -> float: ...
+def fract(x: Any) -> Any:
+    """`x - floor(x)`."""
+
+    def scalar(part: Any) -> Any:
+        need_operand(part, "fract")
+        return part - floor(part)
+
+    return each(scalar, x)
+
+
+def _of_floats(user: str, function: Callable[..., Any], *values: Any) -> Any:
+    """Apply a function to each component. Integers count as weak floats, and so cannot wrap."""
+
+    def real(part: Any) -> Any:
+        return part if scalar_of(need_operand(part, user)).is_float else part * 1.0
+
+    return each(lambda *parts: function(*map(real, parts)), *values)
+
+
+@overload
+def mix(a: _F, b: _F | float, t: _F | float) -> _F: ...
+@overload
+def mix(a: float, b: _F, t: _F | float) -> _F: ...
+@overload
+def mix(a: float, b: float, t: _F) -> _F: ...
+@overload
+def mix(a: Integer | float, b: Integer | float, t: float) -> float: ...
+@overload
+def mix(
+    a: Vec[_N, _F] | _F | float, b: Vec[_N, _F] | _F | float, t: Vec[_N, _F] | _F | float
+) -> Vec[_N, _F]: ...
+@overload
+def mix(
+    a: Mat[_N, _M, _F], b: Mat[_N, _M, _F], t: Mat[_N, _M, _F] | _F | float
+) -> Mat[_N, _M, _F]: ...
+def mix(a: Any, b: Any, t: Any) -> Any:
+    """`a * (1 - t) + b * t`, which is exactly `a` at 0 and `b` at 1."""
+    return _of_floats("mix", lambda a, b, t: a * (1 - t) + b * t, a, b, t)
+
+
+@overload
+def smoothstep(low: _F | float, high: _F | float, x: _F) -> _F: ...
+@overload
+def smoothstep(low: float, high: float, x: Integer | float) -> float: ...
+@overload
+def smoothstep(low: _F | float, high: _F | float, x: float) -> _F: ...
+@overload
+def smoothstep(
+    low: Vec[_N, _F] | _F | float, high: Vec[_N, _F] | _F | float, x: Vec[_N, _F] | _F | float
+) -> Vec[_N, _F]: ...
+@overload
+def smoothstep(low: _F | float, high: _F | float, x: Mat[_N, _M, _F]) -> Mat[_N, _M, _F]: ...
+def smoothstep(low: Any, high: Any, x: Any) -> Any:
+    """0 up to `low` and 1 from `high`, with a cubic between them that has no slope at its ends."""
+
+    def scalar(low: Any, high: Any, x: Any) -> Any:
+        t = clamp(arithmetic.binary("div", x - low, high - low), 0, 1)
+        return t * t * (3 - 2 * t)
+
+    return _of_floats("smoothstep", scalar, low, high, x)
+
+
+@overload
+def equal(a: Vec[_N, _S], b: Vec[_N, _S] | _S | float) -> Mask[_N]: ...
+@overload
+def equal(a: _S | float, b: Vec[_N, _S]) -> Mask[_N]: ...
+@overload
+def equal(a: Mat[_N, _M, _S], b: Mat[_N, _M, _S] | _S | float) -> Mask[_N, _M]: ...
+@overload
+def equal(a: _S | float, b: Mat[_N, _M, _S]) -> Mask[_N, _M]: ...
+def equal(a: Any, b: Any) -> Any:
+    """The mask of the components that are equal. `a == b` tells whether all of them are."""
+    if not isinstance(a, Tensor) and not isinstance(b, Tensor):
+        raise StagingError(
+            f"equal needs a vector or a matrix, not {describe(a)} and {describe(b)}. Use =="
+        )
+    return compared(operator.eq, a, b)
+
+
 def _test(x: Any, user: str, test: Callable[[Any], Bool], join: Callable[..., Bool]) -> Bool:
     result: Bool = folded(join, test, x) if isinstance(x, Tensor) else test(need_operand(x, user))
     return result
@@ -164,34 +284,41 @@ def isfinite(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | float) -> Bool:
     return _test(x, "isfinite", lambda part: abs(part) < math.inf, operator.and_)
 
 
-def _vectors(user: str, *values: object) -> None:
-    if not all(isinstance(value, Vec) for value in values):
-        raise StagingError(f"{user} needs vectors, not {' and '.join(map(describe, values))}")
+def _vector(user: str, value: Vec[_N, _S] | _S | EmptySum, *operands: object) -> Vec[_N, _S]:
+    """One of some operands, which must be a vector."""
+    if not isinstance(value, Vec):
+        given = " and ".join(map(describe, operands or [value]))
+        raise StagingError(f"{user} needs vectors, not {given}")
+    return value
 
 
-def dot(a: Vec[_N, _S] | _S, b: Vec[_N, _S] | _S) -> _S:
+def dot(a: Vec[_N, _S] | _S | EmptySum, b: Vec[_N, _S] | _S | EmptySum) -> _S:
     """The inner product. Two scalars multiply."""
-    result: _S
     if isinstance(a, Tensor) or isinstance(b, Tensor):
-        _vectors("dot", a, b)
-        result = folded(operator.add, lambda x: x, each(operator.mul, a, b))
-    else:
-        result = operator.mul(need_operand(a, "dot"), need_operand(b, "dot"))
+        return Vec.__matmul__(_vector("dot", a, a, b), _vector("dot", b, a, b))
+    result: _S = operator.mul(need_operand(a, "dot"), need_operand(b, "dot"))
     return result
 
 
-def cross(a: Vec[Literal[3], _S], b: Vec[Literal[3], _S]) -> Vec[Literal[3], _S]:
-    _vectors("cross", a, b)
-    if len(a) != 3 or a.__arguments__ != b.__arguments__:
+@overload
+def cross(a: Vec[_Three, _S] | EmptySum, b: Vec[_Three, _S] | EmptySum) -> Vec3[_S]: ...
+@overload
+def cross(a: Vec[_Two, _S] | EmptySum, b: Vec[_Two, _S] | EmptySum) -> _S: ...
+def cross(a: Any, b: Any) -> Any:
+    """The cross product. Of two vectors in the plane it is a number: the z of theirs in space."""
+    a, b = _vector("cross", a, a, b), _vector("cross", b, a, b)
+    if len(a) not in (2, 3) or a.__arguments__ != b.__arguments__:
         raise StagingError(
-            f"cross needs two alike vectors of 3, not {describe(a)} and {describe(b)}"
+            f"cross needs two alike vectors of 3 or of 2, not {describe(a)} and {describe(b)}"
         )
     p, q = a.__parts__, b.__parts__
+    if len(a) == 2:
+        return p[0] * q[1] - p[1] * q[0]
     return a.__assemble__([p[i] * q[j] - p[j] * q[i] for i, j in ((1, 2), (2, 0), (0, 1))])
 
 
-def outer(a: Vec[_N, _S], b: Vec[_M, _S]) -> Mat[_N, _M, _S]:
-    _vectors("outer", a, b)
+def outer(a: Vec[_N, _S] | EmptySum, b: Vec[_M, _S] | EmptySum) -> Mat[_N, _M, _S]:
+    a, b = _vector("outer", a, a, b), _vector("outer", b, a, b)
     if scalar_type(a) is not scalar_type(b):
         raise StagingError(f"{describe(a)} and {describe(b)} do not mix. Use astype")
     shape = len(a), len(b)
@@ -205,19 +332,20 @@ def outer(a: Vec[_N, _S], b: Vec[_M, _S]) -> Mat[_N, _M, _S]:
     return from_array(Mat, arrays.tabulate(shape, entry))
 
 
-def length(a: Vec[_N, _F]) -> _F:
-    _vectors("length", a)
+def length(a: Vec[_N, _F] | EmptySum) -> _F:
+    a = _vector("length", a)
     need_floats(a, "length")
-    square: _F = folded(operator.add, lambda x: x * x, a)
-    return sqrt(square)
+    total: _F = folded(operator.add, lambda x: x * x, a)
+    return sqrt(total)
 
 
-def normalize(a: Vec[_N, _F]) -> Vec[_N, _F]:
+def normalize(a: Vec[_N, _F] | EmptySum) -> Vec[_N, _F]:
     """`a / length(a)`, which is NaN for a zero vector."""
-    return a / length(a)
+    return _vector("normalize", a) / length(a)
 
 
-def trace(m: Mat[_N, _N, _S]) -> _S:
+def trace(m: Mat[_N, _N, _S] | EmptySum) -> _S:
     """The sum of the diagonal."""
-    diagonal: list[_S] = [m[k, k] for k in range(square_size(m, "trace"))]
+    m = square(m, "trace")
+    diagonal: list[_S] = [m[k, k] for k in range(shape_of(m)[0])]
     return functools.reduce(operator.add, diagonal)

@@ -1,19 +1,26 @@
 """Matrices of a fixed size."""
 
+# The overloads without a body describe methods that are installed at run time.
+# mypy: disable-error-code="no-overload-impl, overload-overlap"
+
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Never, Self, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
 from relalg.staging.errors import StagingError
 from relalg.staging.tracing import arrays, indexing
 from relalg.staging.tracing.symbols import InArrays, describe, is_symbolic
+from relalg.typed import blocks
+from relalg.typed.masks import Mask, install_comparisons
 from relalg.typed.products import inner_product, is_long_product, looped_product
 from relalg.typed.scalars import Bool, Float32, Float64, Int32, Integer, Number
+from relalg.typed.swizzles import NoSuchComponent
 from relalg.typed.tensors import (
     Tensor,
     array_of,
@@ -28,13 +35,24 @@ from relalg.typed.tensors import (
     shape_of,
 )
 from relalg.typed.updates import updated
-from relalg.typed.vectors import Vec
+from relalg.typed.vectors import EmptySum, Vec
 
 _N = TypeVar("_N", bound=int)
 _M = TypeVar("_M", bound=int)
 _K = TypeVar("_K", bound=int)
 _S = TypeVar("_S", bound=Number)
 _S2 = TypeVar("_S2", bound=Number)
+_L = TypeVar("_L", bound=int)
+_Open = TypeVar("_Open", bound=Number, default=Any)  # so that mypy lets `Mat3(a, b, c)` pass
+_At: TypeAlias = Integer | int
+# Indices are bounds, for the reasons that `Vec.__getitem__` gives.
+_Unknown = TypeVar("_Unknown", bound=tuple[None, _At] | tuple[_At, None])
+_Entry = TypeVar("_Entry", bound=tuple[_At, _At])
+_Past2 = TypeVar("_Past2", bound=tuple[Literal[2, 3, 4], _At] | tuple[_At, Literal[2, 3, 4]])
+_Past3 = TypeVar("_Past3", bound=tuple[Literal[3, 4], _At] | tuple[_At, Literal[3, 4]])
+_Past4 = TypeVar("_Past4", bound=tuple[Literal[4], _At] | tuple[_At, Literal[4]])
+_Line = TypeVar("_Line", bound=tuple[_At, slice] | tuple[slice, _At])
+_Block = TypeVar("_Block", bound=tuple[slice, slice])
 
 
 def _is_nested(value: object) -> bool:
@@ -113,22 +131,16 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         return build(Mat, shape_of(self)[::-1], (x for column in self._columns() for x in column))
 
     def row(self, i: Integer | int) -> Vec[_M, _S]:
-        return self._line(0, i)
+        return blocks.line(Vec, self, 0, i)
 
     def column(self, j: Integer | int) -> Vec[_N, _S]:
-        return self._line(1, j)
+        return blocks.line(Vec, self, 1, j)
 
-    def _line(self, axis: int, index: object) -> Vec[Any, _S]:
-        length, size = shape_of(self)[axis], shape_of(self)[1 - axis]
-        if not indexing.is_one_access(self, (0, index) if axis else (index, 0)):
-            return build(
-                Vec, (size,), indexing.get(self._columns() if axis else self._rows(), index)
-            )
-        array, (k,) = array_of(self), indexing.positions([index], [length])
-        line = arrays.tabulate(
-            (size,), lambda at: arrays.part_of(array, [*at, k] if axis else [k, *at])
-        )
-        return from_array(Vec, line)
+    def block(
+        self, kind: type[Mat[_K, _L, _S]], i: Integer | int, j: Integer | int
+    ) -> Mat[_K, _L, _S]:
+        """The block from row `i` and column `j` that has the shape of `kind`."""
+        return blocks.block(Mat, self, blocks.spans_of_kind(self, kind, [i, j]))
 
     def astype(self, scalar: type[_S2]) -> Mat[_N, _M, _S2]:
         result: Mat[_N, _M, _S2] = converted(self, scalar)
@@ -139,22 +151,54 @@ class Mat(Tensor, Generic[_N, _M, _S]):
             raise StagingError(f"index a {describe(self)} as m[i, j], or use row() and column()")
         return ij[0], ij[1]
 
-    def __getitem__(self, ij: tuple[Integer | int, Integer | int]) -> _S:
-        entry: _S = indexing.part(self, *self._indices(ij))
-        return entry
+    @overload
+    def __getitem__(self, ij: _Unknown) -> _S: ...
+    @overload
+    def __getitem__(
+        self: Mat[Literal[0], Any, _S] | Mat[Any, Literal[0], _S], ij: _Entry
+    ) -> _S: ...
+    @overload
+    def __getitem__(self: Mat2[_S], ij: _Past2) -> NoSuchComponent: ...
+    @overload
+    def __getitem__(self: Mat3[_S], ij: _Past3) -> NoSuchComponent: ...
+    @overload
+    def __getitem__(self: Mat4[_S], ij: _Past4) -> NoSuchComponent: ...
+    @overload
+    def __getitem__(self, ij: _Entry) -> _S: ...
+    @overload
+    def __getitem__(self, ij: _Line) -> Vec[Any, _S]: ...
+    @overload
+    def __getitem__(self, ij: _Block) -> Mat[Any, Any, _S]: ...
+    @overload
+    def __getitem__(*_: Any, never: Never) -> _S: ...
+    def __getitem__(self, ij: Any) -> Any:  # type: ignore[misc]
+        indices = self._indices(ij)
+        if not blocks.is_block(indices):
+            return indexing.part(self, *indices)
+        generic = Mat if all(isinstance(index, slice) for index in indices) else Vec
+        return blocks.block(generic, self, blocks.spans(self, indices))
 
     def __with_item__(self, index: Any, value: Any) -> Self:
-        return indexing.with_part(self, self._indices(index), component(self, value))
+        indices = self._indices(index)
+        if blocks.is_block(indices):
+            return blocks.with_block(self, blocks.spans(self, indices), value)
+        return indexing.with_part(self, indices, component(self, value))
+
+    def __addressed_block__(self, index: Any) -> blocks.AddressedBlock | None:
+        return blocks.AddressedBlock.of(self, self._indices(index))
 
     def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, self._indices(index), name, operand)
+        indices = self._indices(index)
+        return None if blocks.is_block(indices) else updated(self, indices, name, operand)
 
     def __repr__(self) -> str:
         rows = (f"[{', '.join(map(str, row))}]" for row in self._rows())
         return f"{describe(self)}({', '.join(rows)})"
 
     def _matrix(self, other: object) -> object:
-        if not isinstance(other, Mat):
+        """The other term of a sum. It may be the zero from which `sum` starts."""
+        is_zero = is_scalar(other) and not is_symbolic(other) and other == 0
+        if not isinstance(other, Mat) and not is_zero:
             raise StagingError(f"{describe(other)} cannot be added to a {describe(self)}")
         return other
 
@@ -163,17 +207,20 @@ class Mat(Tensor, Generic[_N, _M, _S]):
             raise StagingError(f"* and / scale a {describe(self)} by a number. For a product use @")
         return other
 
-    def __add__(self, other: Self) -> Self:
+    def __add__(self, other: Self | EmptySum) -> Self:
         return self._map(operator.add, self._matrix(other))
 
-    def __radd__(self, other: Literal[0]) -> Self:
-        """Lets `sum` start from zero."""
-        if is_symbolic(other) or other != 0:
-            self._matrix(other)
+    def __radd__(self, other: int) -> Self:
+        """Lets `sum` start from zero. To a checker, that needs any int to be taken."""
+        self._matrix(other)
         return self
 
-    def __sub__(self, other: Self) -> Self:
+    def __sub__(self, other: Self | EmptySum) -> Self:
         return self._map(operator.sub, self._matrix(other))
+
+    def __rsub__(self, other: EmptySum) -> Self:
+        self._matrix(other)
+        return -self
 
     def __mul__(self, other: _S | float) -> Self:
         return self._map(operator.mul, self._scalar(other))
@@ -185,9 +232,9 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         return self._map(operator.truediv, self._scalar(other))
 
     @overload
-    def __matmul__(self, other: Vec[_M, _S]) -> Vec[_N, _S]: ...
+    def __matmul__(self, other: Vec[_M, _S] | EmptySum) -> Vec[_N, _S]: ...
     @overload
-    def __matmul__(self, other: Mat[_M, _K, _S]) -> Mat[_N, _K, _S]: ...
+    def __matmul__(self, other: Mat[_M, _K, _S] | EmptySum) -> Mat[_N, _K, _S]: ...
     def __matmul__(self, other: Any) -> Any:
         n, m, scalar = self.__arguments__
         if not isinstance(other, Tensor) or other.__arguments__[0] != m:
@@ -200,11 +247,29 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         parts = (inner_product(row, column) for row in self._rows() for column in columns)
         return build(other.__generic__, (n, *shape_of(other)[1:]), parts)
 
+    def __rmatmul__(self, other: Vec[_N, _S]) -> Vec[_M, _S]:
+        if not isinstance(other, Vec) or len(other) != shape_of(self)[0]:
+            raise StagingError(f"the sizes of {describe(other)} @ {describe(self)} do not match")
+        if other.__arguments__[-1] is not self.__arguments__[-1]:
+            raise StagingError(f"{describe(other)} and {describe(self)} do not mix. Use astype")
+        return self.T @ other
+
     if TYPE_CHECKING:
 
+        @overload
+        def __setitem__(self, ij: tuple[_At, _At], value: _S | float) -> None: ...
+        @overload
         def __setitem__(
-            self, ij: tuple[Integer | int, Integer | int], value: _S | float
+            self, ij: tuple[_At, slice] | tuple[slice, _At], value: Vec[Any, _S] | _S | float
         ) -> None: ...
+        @overload
+        def __setitem__(
+            self, ij: tuple[slice, slice], value: Mat[Any, Any, _S] | _S | float
+        ) -> None: ...
+        def __lt__(self, other: Mat[_N, _M, _S] | _S | float) -> Mask[_N, _M]: ...
+        def __le__(self, other: Mat[_N, _M, _S] | _S | float) -> Mask[_N, _M]: ...
+        def __gt__(self, other: Mat[_N, _M, _S] | _S | float) -> Mask[_N, _M]: ...
+        def __ge__(self, other: Mat[_N, _M, _S] | _S | float) -> Mask[_N, _M]: ...
         def __eq__(self, other: Self) -> Bool: ...  # type: ignore[override]
         def __ne__(self, other: Self) -> Bool: ...  # type: ignore[override]
         def __hash__(self) -> int: ...
@@ -215,19 +280,29 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         __iter__ = None  # or Python would iterate by indexing with 0, 1, ...
 
 
+install_comparisons(Mat)
+
+
 def square_size(m: object, user: str) -> int:
     if not isinstance(m, Mat) or len(set(shape_of(m))) != 1:
         raise StagingError(f"{user} needs a square matrix, not {describe(m)}")
     return shape_of(m)[0]
 
 
+def square(m: Mat[_N, _N, _S] | EmptySum, user: str) -> Mat[_N, _N, _S]:
+    """An argument that must be a square matrix."""
+    square_size(m, user)
+    assert isinstance(m, Mat)
+    return m
+
+
 def rows_of(m: Mat[Any, Any, Any]) -> list[list[Any]]:
     return [list(row) for row in m._rows()]
 
 
-Mat2: TypeAlias = Mat[Literal[2], Literal[2], _S]
-Mat3: TypeAlias = Mat[Literal[3], Literal[3], _S]
-Mat4: TypeAlias = Mat[Literal[4], Literal[4], _S]
+Mat2: TypeAlias = Mat[Literal[2], Literal[2], _Open]
+Mat3: TypeAlias = Mat[Literal[3], Literal[3], _Open]
+Mat4: TypeAlias = Mat[Literal[4], Literal[4], _Open]
 Mat2f: TypeAlias = Mat[Literal[2], Literal[2], Float32]
 Mat3f: TypeAlias = Mat[Literal[3], Literal[3], Float32]
 Mat4f: TypeAlias = Mat[Literal[4], Literal[4], Float32]

@@ -27,6 +27,7 @@ from relalg.staging.tracing.promotion import (
 from relalg.staging.tracing.symbols import (
     CLASSES,
     InArrays,
+    Truth,
     describe,
     is_symbolic,
     known_value,
@@ -95,15 +96,15 @@ class Tensor(CompositeValue):
         return self._map(abs)
 
     def _map(self, function: Callable[..., Any], *others: Any) -> Self:
-        mapped: Self = each(function, self, *others)
-        return mapped
+        result: Self = each(function, self, *others)
+        return result
 
 
-def shape_of(tensor: Tensor) -> tuple[int, ...]:
+def shape_of(tensor: CompositeValue) -> tuple[int, ...]:
     return tensor.__arguments__[:-1]
 
 
-def scalar_type(tensor: Tensor) -> Any:
+def scalar_type(tensor: CompositeValue) -> Any:
     return tensor.__arguments__[-1]
 
 
@@ -119,7 +120,7 @@ def is_looped(count: int, *operands: object) -> bool:
     return count > stored.LARGE and uses_arrays() and is_symbolic(operands)
 
 
-def array_of(tensor: Tensor) -> ir.Value:
+def array_of(tensor: CompositeValue) -> ir.Value:
     """A tensor as an array of the IR."""
     form = forms.Indexed(type(tensor), shape_of(tensor), forms.Leaf(SCALARS[scalar_type(tensor)]))
     return stored.to_nodes(form, tensor)[0]
@@ -135,18 +136,22 @@ def from_array(generic: type[_T], array: ir.Value) -> _T:
     return made.__assemble__(_parts_in(array))
 
 
-def _tabulated(function: Callable[..., Any], shape: tuple[int, ...], *values: Any) -> stored.Stored:
-    """A function of scalars at each component, as a loop."""
-    sources = [array_of(value) if isinstance(value, Tensor) else None for value in values]
+def mapped(function: Callable[..., Any], *values: Any) -> Sequence[Any]:
+    """The parts that a function of scalars gives at each component of some tensors or masks."""
+    first = next(value for value in values if isinstance(value, CompositeValue))
+    count = len(first.__parts__)
+    if not is_looped(count, *values):
+        return list(map(function, *(getattr(x, "__parts__", (x,) * count) for x in values)))
+    sources = [array_of(value) if isinstance(value, CompositeValue) else None for value in values]
 
     def entry(at: arrays.Indices) -> ir.Value:
         pairs = zip(sources, values, strict=True)
         result = function(*(typed(arrays.part_of(x, at)) if x else value for x, value in pairs))
-        if not isinstance(result, Number):
-            raise _needs_floats(next(value for value in values if isinstance(value, Tensor)))
-        return node_of(result)
+        if not isinstance(result, Number | Truth | bool):
+            raise _needs_floats(first)
+        return node_for(result)
 
-    return _parts_in(arrays.tabulate(shape, entry))
+    return _parts_in(arrays.tabulate(shape_of(first), entry))
 
 
 def node_for(scalar: Any) -> ir.Value:
@@ -154,7 +159,7 @@ def node_for(scalar: Any) -> ir.Value:
     return const(Scalar.BOOL, scalar) if isinstance(scalar, bool) else node_of(scalar)
 
 
-def folded(join: Callable[[Any, Any], Any], term: Callable[..., Any], *tensors: Tensor) -> Any:
+def folded(join: Callable[..., Any], term: Callable[..., Any], *tensors: CompositeValue) -> Any:
     """Joins a function of the tensors' components, from the first to the last."""
     shape = shape_of(tensors[0])
     if not is_looped(math.prod(shape), *tensors):
@@ -178,8 +183,10 @@ def _stated_scalar(given: Iterable[Any]) -> type[Number]:
     def stated(part: Any) -> Iterator[type[Number]]:
         if isinstance(part, Number):
             yield type(part)
-        elif isinstance(part, Tensor | list | tuple):
-            for inner in part.__parts__ if isinstance(part, Tensor) else part:
+        elif isinstance(part, Tensor):
+            yield scalar_type(part)
+        elif isinstance(part, list | tuple):
+            for inner in part:
                 yield from stated(inner)
 
     kinds = list(dict.fromkeys(stated(list(given))))
@@ -194,9 +201,7 @@ def _stated_scalar(given: Iterable[Any]) -> type[Number]:
 def converted(tensor: Tensor, scalar: Any) -> Any:
     """What `astype` gives."""
     made = specialised(tensor.__generic__, *shape_of(tensor), scalar)
-    if is_looped(len(tensor.__parts__), tensor):
-        return made.__assemble__(_tabulated(scalar, shape_of(tensor), tensor))
-    return made.__assemble__([scalar(part) for part in tensor.__parts__])
+    return made.__assemble__(mapped(scalar, tensor))
 
 
 def become(tensor: Tensor, shape: Sequence[int], given: Sequence[Any]) -> None:
@@ -252,28 +257,30 @@ def component(tensor: Tensor, value: object) -> Any:
 
 def each(function: Callable[..., Any], *values: Any) -> Any:
     """Apply a function of scalars to each component. A scalar stands for all of them."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    if not tensors:
+    if not any(isinstance(value, Tensor) for value in values):
         return function(*values)
-    first = tensors[0]
+    first = need_alike(*values)
+    parts, scalar = mapped(function, *values), scalar_type(first)
+    if isinstance(parts, InArrays):
+        keeps_type = parts.item.type is SCALARS[scalar]
+    else:
+        keeps_type = all(type(part) is scalar for part in parts)
+    if not keeps_type:
+        raise _needs_floats(first)
+    return first.__assemble__(parts)
+
+
+def need_alike(*values: Any) -> Tensor:
+    """The first tensor among some operands, which must be tensors of its type, or scalars."""
+    first = next(value for value in values if isinstance(value, Tensor))
     for value in values:
-        if isinstance(value, Tensor) and value.__arguments__ != first.__arguments__:
+        if not isinstance(value, Tensor):
+            _check_scalar(first, value)
+        elif value.__arguments__ != first.__arguments__:
             same_shape = shape_of(value) == shape_of(first)
             advice = ". Precision never changes silently: use astype" if same_shape else ""
             raise StagingError(f"{describe(first)} and {describe(value)} do not mix{advice}")
-        if not isinstance(value, Tensor):
-            _check_scalar(first, value)
-    count = len(first.__parts__)
-    if is_looped(count, *values):
-        whole = _tabulated(function, shape_of(first), *values)
-        if whole.item.type is not SCALARS[scalar_type(first)]:
-            raise _needs_floats(first)
-        return first.__assemble__(whole)
-    columns = (getattr(value, "__parts__", (value,) * count) for value in values)
-    parts = list(map(function, *columns))
-    if not all(type(part) is scalar_type(first) for part in parts):
-        raise _needs_floats(first)
-    return first.__assemble__(parts)
+    return first
 
 
 def _check_scalar(tensor: Tensor, value: object) -> None:
@@ -287,7 +294,7 @@ def _check_scalar(tensor: Tensor, value: object) -> None:
         raise _needs_floats(tensor)
 
 
-def _needs_floats(tensor: Tensor) -> StagingError:
+def _needs_floats(tensor: CompositeValue) -> StagingError:
     return StagingError(f"a {describe(tensor)} holds integers. Convert it first: astype(Float32)")
 
 

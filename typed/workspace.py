@@ -14,7 +14,8 @@ from typing import Any, TypeAlias, TypeVar
 from relalg.staging import ir
 from relalg.staging.capture import builders
 from relalg.staging.ir.array_values import index
-from relalg.staging.tracing import arrays
+from relalg.staging.tracing import arrays, indexing
+from relalg.staging.tracing.stored import LARGE
 from relalg.staging.tracing.symbols import is_symbolic, node_of, typed
 from relalg.staging.tracing.trace import uses_arrays
 from relalg.typed.matrices import Mat, square_size
@@ -59,10 +60,13 @@ class Matrix:
 class Workspace:
     """For work on one square matrix, which is unrolled up to some size."""
 
-    def __init__(self, m: Mat[Any, Any, Any], user: str, most_unrolled: int) -> None:
+    def __init__(
+        self, m: Mat[Any, Any, Any], user: str, most_unrolled: int, *others: Tensor
+    ) -> None:
         self.n, self.scalar = square_size(m, user), scalar_type(m)
-        self._is_symbolic = is_symbolic(m)
-        self._is_looped = self.n > most_unrolled and self._is_symbolic and uses_arrays()
+        self._is_symbolic = is_symbolic((m, others))
+        is_large = self.n > most_unrolled or any(len(x.__parts__) > LARGE for x in others)
+        self._is_looped = is_large and self._is_symbolic and uses_arrays()
 
     def range(self, first: Index, stop: Index, step: int = 1) -> Iterator[Index]:
         if not self._is_looped:
@@ -85,16 +89,18 @@ class Workspace:
             made[at] = entry(*at)
         return made
 
-    def reader(self, m: Mat[Any, Any, Any]) -> Callable[[Index, Index], Any]:
-        """A function that reads a matrix at indices which are sure to be in range."""
+    def reader(self, m: Tensor) -> Callable[..., Any]:
+        """A function that reads a vector or a matrix at indices which are sure to be in range."""
         if not self._is_looped:
-            return lambda i, j: m[i, j]
+            return lambda *at: indexing.part(m, *at)
         array = array_of(m)
-        return lambda i, j: typed(arrays.part_of(array, [_node(i), _node(j)]))
+        return lambda *at: typed(arrays.part_of(array, [*map(_node, at)]))
 
     def result(self, generic: type[_T], entry: Callable[..., Any], axes: int = 2) -> _T:
         """The vector or the square matrix of `entry` at each index."""
-        shape = (self.n,) * axes
+        return self.shaped(generic, entry, (self.n,) * axes)
+
+    def shaped(self, generic: type[_T], entry: Callable[..., Any], shape: Sequence[int]) -> _T:
         held = self.matrix(entry, shape).held
         if isinstance(held, dict):
             return build(generic, shape, held.values())

@@ -23,6 +23,7 @@ from relalg.staging.tracing.symbols import (
     advice_on,
     describe,
     is_symbolic,
+    key_of,
     python_type,
 )
 from relalg.staging.tracing.trace import current
@@ -118,6 +119,12 @@ class AssignmentTarget:
 
     def update(self, name: str, old: Any, operand: Any) -> Any:
         whole, (kind, index) = self._chain[-1], self._steps[-1]
+        if name != "MatMult" and (block := self._stored_block()):
+            block.check(inplace(name, old, operand))
+            for at, part in block.entries(operand):
+                target = self._entry(at)
+                target.update(name, target.read(), part)
+            return self._chain[0]
         if kind == "[" and is_symbolic(index) and hasattr(whole, "__update_item__"):
             updated = whole.__update_item__(index, name, operand)
             if updated is not None:
@@ -126,7 +133,34 @@ class AssignmentTarget:
 
     def assign(self, value: Any) -> Any:
         """Return the new value of the root."""
-        return self._write_back(value, len(self._steps))
+        if not (block := self._stored_block()):
+            return self._write_back(value, len(self._steps))
+        for at, part in block.entries(block.check(value)):
+            self._entry(at).assign(part)
+        return self._chain[0]
+
+    def _holder(self) -> int:
+        """The last link of the chain that is no value, and so stores the rest. -1 if none is."""
+        links = enumerate(self._chain)
+        return max((i for i, x in links if not isinstance(x, Composite | tuple)), default=-1)
+
+    def _stored_block(self) -> Any:
+        """The target, if it is a block of a field or a global that is written entry by entry.
+
+        It is then changed in place, and the update of each entry can be a reduction.
+        """
+        whole, (kind, index) = self._chain[-1], self._steps[-1]
+        if kind != "[" or not hasattr(type(whole), "__addressed_block__") or self._holder() < 0:
+            return None
+        holder, (kind, part) = self._chain[self._holder()], self._steps[self._holder()]
+        is_computed = kind == "." and _users_property(holder, part) is not None
+        if is_computed or not (key_of(holder) or is_ours(holder)):
+            return None
+        return whole.__addressed_block__(index)
+
+    def _entry(self, index: Any) -> AssignmentTarget:
+        i = self._holder()
+        return AssignmentTarget(self._chain[i], False, *self._steps[i:-1], ("[", index))
 
     def _write_back(self, value: Any, depth: int) -> Any:
         trace = current()

@@ -2,6 +2,10 @@
 
 import re
 
+# misuse.py is kept as it was written, when `cross` took only vectors of 3.
+NO_LONGER_A_MISTAKE = "    _ = cross(Vec2f(0), Vec2f(0))  # E"
+
 
 def marked_lines(text):
-    return [i for i, line in enumerate(text.splitlines(), 1) if re.search(r"  # E\b", line)]
+    lines = enumerate(text.splitlines(), 1)
+    return [i for i, line in lines if re.search(r"  # E\b", line) and line != NO_LONGER_A_MISTAKE]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from marks import marked_lines
+from marks import NO_LONGER_A_MISTAKE, marked_lines
 
 from relalg import EffectError, Graph, RelalgError, Store, kernel
 from relalg.domains import tetmesh
@@ -70,6 +70,10 @@ def run(text, name, folder, monkeypatch):
 def test_the_unmarked_lines_are_accepted(name, tmp_path, monkeypatch):
     with contextlib.suppress(EffectError):  # they race, which shows only once all are staged
         run(keeping(None)[0], name, tmp_path, monkeypatch)
+
+
+def test_cross_in_the_plane_is_among_the_accepted_lines():
+    assert NO_LONGER_A_MISTAKE in keeping(None)[0].splitlines()
 
 
 @pytest.mark.sampled

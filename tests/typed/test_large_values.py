@@ -25,7 +25,9 @@ from relalg import (
     Var,
     Vec,
     Vec3f,
+    ddot,
     det,
+    diag,
     dot,
     eigh,
     inv,
@@ -35,8 +37,12 @@ from relalg import (
     kernel,
     length,
     loop_while,
+    mix,
+    norm,
     outer,
     polar,
+    select,
+    solve,
     sqrt,
     svd,
     trace,
@@ -132,7 +138,45 @@ def lines(e):
 IN_PLACE = [reads_a_field, writes_a_field, reduces, reduces_it_all, by_component, fills, lines]
 
 
-@pytest.mark.parametrize("function", [*IN_PLACE, sums])
+def slices(e):
+    e.long = Long(e.long[100:], e.long[:99], e.x)
+    e.a[:10, 5:15] = e.b[e.i - 1, 0] * e.b[10:20, ::3]
+
+
+def masks(e):
+    v = e.long
+    e.long = select((v > 0) & ~(v > e.x), mix(v, 1, e.x), 0)
+    e.x = (e.a < e.b).any() + all(v < 1)
+
+
+def diagonals(e):
+    e.a = diag(diag(e.b))
+    e.x = ddot(e.a, e.b) + norm(e.b)
+
+
+def writes_blocks(e):
+    e.a[:10, 5:15] = e.x
+    e.next.b[e.i : e.i + 12, :12] += outer(e.v[:12], e.v[12:24])
+    e.long[e.i : e.i + 3] *= 2
+
+
+def test_blocks_are_written_in_place():
+    assert len(nodes_of(writes_blocks)) < 150
+    assert all(array.length <= N for array in arrays_of(writes_blocks))  # the operands of outer
+
+
+def test_a_loop_over_blocks_is_not_unrolled():
+    def fill(e):
+        k = Square(0)
+        for i in range(15):
+            for j in range(15):
+                k[2 * i : 2 * i + 2, 2 * j + 1] = e.x
+        e.a = k
+
+    assert len(nodes_of(fill)) < 2 * 15 * 15
+
+
+@pytest.mark.parametrize("function", [*IN_PLACE, sums, slices, masks, diagonals])
 def test_code_does_not_grow_with_the_value(function):
     assert len(nodes_of(function)) < (250 if function is lines else 120)
 
@@ -142,7 +186,9 @@ def test_fields_are_used_in_place(function):
     assert not arrays_of(function)
 
 
-@pytest.mark.parametrize("function", [det, inv, eigh, svd, polar, lambda m: m @ m])
+@pytest.mark.parametrize(
+    "function", [det, inv, eigh, svd, polar, lambda m: m @ m, lambda m: solve(m, m.T)]
+)
 def test_linear_algebra_is_loops(function):
     def apply(e):
         found = function(e.a)

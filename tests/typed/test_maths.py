@@ -1,13 +1,17 @@
+import warnings
+
 import numpy as np
 import pytest
 
 import relalg
 from relalg import (
     Bool,
+    EntrywiseWarning,
     Float32,
     Float64,
     Int32,
     Mat,
+    Mat2f,
     Mat3d,
     StagingError,
     UInt8,
@@ -20,14 +24,17 @@ from relalg import (
     cross,
     dot,
     floor,
+    fract,
     isfinite,
     isinf,
     isnan,
     length,
     maximum,
+    mix,
     normalize,
     outer,
     sign,
+    smoothstep,
     sqrt,
     trace,
 )
@@ -129,3 +136,62 @@ def test_products_match_numpy(compute):
 def test_wrong_arguments_are_refused(mistake):
     with pytest.raises(StagingError):
         mistake()
+
+
+def test_cross_in_the_plane(compute):
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 5, 3)) * [1, 1, 0]
+    found = compute(cross, Float32, (Vec2f, a[:, :2]), (Vec2f, b[:, :2]))
+    np.testing.assert_array_equal(found, np.cross(a, b)[:, 2])
+
+
+@pytest.mark.parametrize("n", [3, 70])
+def test_mix_smoothstep_and_fract(compute, n):
+    def results(a, b, t):
+        steps = smoothstep(-1, t + 1, a), smoothstep(a, a + 2, t)
+        return mix(a, b, t), mix(2, t, a), *steps, fract(a), mix(a[0], 3, t), fract(-t)
+
+    kind, t = relalg.Vec[n, Float32], np.array([0, 1, 0.25, 1.5, -0.5])
+    a, b = np.random.default_rng(n).uniform(-3, 3, (2, 5, n)).astype(np.float32)
+    found = compute(results, (*[kind] * 5, Float32, Float32), (kind, a), (kind, b), (Float32, t))
+    s = t[:, None]
+    ramps = np.clip([(a + 1) / (s + 2), (s - a) / 2], 0, 1)
+    expected = [a + (b - a) * s, 2 + (s - 2) * a, *np.polyval([-2, 3, 0, 0], ramps), a % 1]
+    for one, other in zip(found, [*expected, a[:, 0] + (3 - a[:, 0]) * t, -t % 1], strict=True):
+        np.testing.assert_allclose(one, other, 0, 2e-6)
+    np.testing.assert_array_equal(found[0][:2], [a[0], b[1]])
+
+
+def test_integers_mix_and_step_as_floats(compute):
+    def results(n):
+        return smoothstep(100, 200, n), mix(n, 250, 0.5), mix(n, n + 1, 2)
+
+    found = compute(results, (Float32,) * 3, (UInt8, [0, 150, 254]))
+    np.testing.assert_allclose(found, [[0, 0.5, 1], [125, 200, 252], [2, 152, 256]], 1e-6)
+    assert (mix(1, 3, 0.25), smoothstep(0, 4, 2), fract(-0.25)) == (1.5, 0.5, 0.75)
+    with pytest.raises(StagingError, match="holds integers"):
+        mix(Vec3i(0), Vec3i(1), 1)
+
+
+@pytest.mark.parametrize("name", ["log", "exp", "sqrt"])
+def test_a_square_matrix_warns_once_for_a_line(compute, name):
+    function, a = getattr(relalg, name), np.random.default_rng(0).uniform(1, 2, (3, 2, 2))
+
+    def twice(m):
+        return sum(function(m) for _ in range(2))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", EntrywiseWarning)
+        found = compute(twice, Mat2f, (Mat2f, a))
+    np.testing.assert_allclose(found, 2 * getattr(np, name)(a), 1e-5, 1e-6)
+    (warning,) = caught
+    assert (warning.filename, warning.lineno) == (__file__, twice.__code__.co_firstlineno + 1)
+    assert f"{name}m(m)" in str(warning.message)
+    assert f"{name}(m, by_entry=True)" in str(warning.message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_by_entry_and_other_shapes_do_not_warn(compute):
+    def roots(m):
+        return sqrt(m, by_entry=True)[1, 0] + sqrt(m[1:, :])[0, 0] + sqrt(m[1:, :1])[0, 0]
+
+    assert compute(roots, Float32, (Mat2f, [[[1, 4], [9, 16]]])).tolist() == [9]
