@@ -14,8 +14,9 @@ from relalg import proofs
 from relalg.cli.compilers import DeviceCompiler
 from relalg.cli.importing import Made
 from relalg.cli.reports import Diagnostic, Place, Status, Verdict, diagnose
-from relalg.cli.stand_ins import Trial, trials
+from relalg.cli.stand_ins import trials
 from relalg.cli.subjects import Class, Subject, are_related, subject_on, subjects_of
+from relalg.cli.trials import Trial
 from relalg.constraints.definitions import Definition
 from relalg.constraints.schema import check_viewdef, schema_named_by
 from relalg.edits.operation import Operation

@@ -8,7 +8,8 @@ HEADER = """\
 from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from enum import Enum
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from relalg import *
 from relalg.domains import grid, remesh, trimesh
 """
@@ -337,6 +338,10 @@ STAND_INS = {
         "state.u[v] = state.k * v.heat",
         "state.u[v] = state.k * sum(state.u[e.head] for e in v.edges)",
     ),
+    "rates: Rates, law: Law": (
+        "v.heat = rates.k * rates.u[v] * rates.turns if law is Law.LINEAR else 0",
+        "v.heat = rates.kk",
+    ),
     "f: Callable[[Vec3f], Float32]": ("v.heat = f(v.pos)", "v.pos = f(v.pos)"),
     "us: Sequence[Field[V, Float32]]": (
         "v.heat = sum(u[v] for u in us)",
@@ -344,9 +349,18 @@ STAND_INS = {
     ),
     "kind: type[V], u: Field[V, Any]": ("u[v] = kind.heat[v]", "u[v] = v.haet"),
 }
-STATE = (
-    "@dataclass(frozen=True)\nclass State(Generic[R]):\n    u: Field[R, Float32]\n    k: float\n"
-)
+STATE = """
+@dataclass(frozen=True)
+class State(Generic[R]):
+    u: Field[R, Float32]
+    k: float
+class Rates(NamedTuple):
+    u: Field[V, Float32]
+    k: float
+    turns: int = 1
+class Law(Enum):
+    LINEAR = 1
+"""
 
 
 @pytest.mark.parametrize("parameters", STAND_INS)
@@ -354,6 +368,11 @@ def test_a_kernel_is_staged_with_stand_ins(exactly, parameters):
     right, wrong = STAND_INS[parameters]
     head = "@kernel\ndef {}(v: Row[V], " + parameters + "):\n    "
     exactly(f"{MESHES}{STATE}{head.format('right')}{right}\n{head.format('wrong')}{wrong}  # E")
+
+
+def test_a_stand_in_has_its_parameters_name(exactly):
+    source = "@kernel\ndef k(v: Row[V], front: Worklist[E]): front.add(v)  # E"
+    assert "in k: front holds rows of E, not Row[V]" in exactly(MESHES + source)
 
 
 def test_what_a_stand_in_lacks_is_not_the_kernels_fault(exactly):
