@@ -153,7 +153,8 @@ class Judge:
                 return trial, _staged(made, trial)
             except (UnknowableError, RelalgError) as error:
                 failures.append(_Failure(trial, error))
-                if isinstance(error, _CERTAIN | _UndecidedError):
+                lacks = any(f" {x.__name__} has no field" in str(error) for x in subject.rows if x)
+                if lacks or isinstance(error, _CERTAIN | _UndecidedError):
                     return failures[-1]
         return max(failures, key=lambda x: (x.progress, not self._doubt(x, None)))
 

@@ -185,6 +185,17 @@ def swim(f: Row[Fish[Any]], t: Row[Tc]): f.depth += t.level
     assert "swim is ok on Cod and Flat; Eel and Deep\n" in text
 
 
+def test_many_open_types_hide_no_misspelling(exactly):
+    parameters = ", ".join(f"{name}: Field[Any, Any]" for name in "abcd")
+    source = f"""
+@kernel
+def typo(v: Row[V], {parameters}): v.haet = a[v]  # E
+@kernel
+def unclear(v: Row[V], {parameters}): v.heat = a[v][5]
+"""
+    assert "too many choices" in exactly(MESHES + source, unchecked=["unclear"])
+
+
 def test_a_base_may_leave_a_method_to_its_subclasses(exactly):
     text = exactly("""
 class Cars(Relation):
