@@ -110,6 +110,8 @@ from relalg.typed.matrices import (
     Mat4f,
     Mat4i,
 )
+from relalg.typed.matrix_functions import expm, logm, sqrtm
+from relalg.typed.quaternions import Quat, Quatd, Quatf
 from relalg.typed.queries import Query
 from relalg.typed.randomness import random_normal, random_uniform
 from relalg.typed.records import Array, Struct
@@ -132,6 +134,8 @@ from relalg.typed.scalars import (
     UInt64,
 )
 from relalg.typed.schemas import fields_of
+from relalg.typed.symmetric import SymMat, SymMat2, SymMat2d, SymMat2f, SymMat3, SymMat3d, SymMat3f
+from relalg.typed.transforms import Transform, Transformd, Transformf
 from relalg.typed.vectors import (
     Vec,
     Vec2,
@@ -212,6 +216,9 @@ __all__ = [
     "Operation",
     "Pair",
     "Profile",
+    "Quat",
+    "Quatd",
+    "Quatf",
     "Query",
     "Real",
     "RelalgError",
@@ -229,7 +236,17 @@ __all__ = [
     "Store",
     "Struct",
     "Sweep",
+    "SymMat",
+    "SymMat2",
+    "SymMat2d",
+    "SymMat2f",
+    "SymMat3",
+    "SymMat3d",
+    "SymMat3f",
     "Timing",
+    "Transform",
+    "Transformd",
+    "Transformf",
     "Tree",
     "UInt8",
     "UInt16",
@@ -279,6 +296,7 @@ __all__ = [
     "equal",
     "exp",
     "exp2",
+    "expm",
     "expm1",
     "field",
     "fields_of",
@@ -303,6 +321,7 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "logm",
     "loop_while",
     "maximum",
     "merge",
@@ -329,6 +348,7 @@ __all__ = [
     "smoothstep",
     "solve",
     "sqrt",
+    "sqrtm",
     "stored",
     "svd",
     "sweep",

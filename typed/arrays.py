@@ -18,6 +18,7 @@ from relalg.staging.tracing.symbols import Symbol, describe, known_value
 from relalg.typed import kinds
 from relalg.typed.generic import CompositeValue
 from relalg.typed.kinds import KeyKind, Kind, Leaf, Product
+from relalg.typed.packed import Packed
 from relalg.typed.relations import Relation, row_id
 from relalg.typed.scalars import Number
 from relalg.typed.tensors import Tensor
@@ -63,7 +64,7 @@ def checked_slots(kind: Kind, data: Any, rows: tuple[int, ...], place: str) -> l
         return [slot for part, column in pairs for slot in checked_slots(part, column, rows, place)]
     if isinstance(data, CompositeValue):
         return _from_objects(kind, _records(kind, data, 0, place), rows, place)
-    array, shape = _as_array(kind, data, place), rows + dtype_of(kind).shape
+    array, shape = _as_array(kind, data, len(rows), place), rows + dtype_of(kind).shape
     if array.size == 0 and 0 in rows:
         array = np.zeros(shape, np.int8)
     slots = list(slot_views(kind, _broadcast(array, shape, place), len(rows)))
@@ -78,7 +79,9 @@ def checked_numbers(
     kind: Kind, data: Any, rows: tuple[int, ...], place: str
 ) -> NDArray[Any] | None:
     """The data as one array, for a kind whose numbers have one type. None if it holds objects."""
-    if isinstance(data, CompositeValue) or (array := _as_array(kind, data, place)).dtype == object:
+    if isinstance(data, CompositeValue):
+        return None
+    if (array := _as_array(kind, data, len(rows), place)).dtype == object:
         return None
     whole = _broadcast(array, rows + dtype_of(kind).shape, place)
     _check_fit(kinds.leaves(kind)[0], array, place)
@@ -102,7 +105,8 @@ def _is_masked(data: object) -> bool:
     return isinstance(data, np.ma.MaskedArray) and bool(np.ma.is_masked(data))
 
 
-def _as_array(kind: Kind, data: Any, place: str) -> NDArray[Any]:
+def _as_array(kind: Kind, data: Any, axes: int, place: str) -> NDArray[Any]:
+    """Data for `axes` axes of rows."""
     if _is_masked(data):
         raise DataError(f"{place} cannot hold masked values. Fill them first")
     try:
@@ -115,6 +119,10 @@ def _as_array(kind: Kind, data: Any, place: str) -> NDArray[Any]:
         raise DataError(f"the data for {place} is no array of numbers: {error}") from None
     if array.dtype.kind not in "biufO":
         raise DataError(f"{place} holds numbers, but the data has dtype {array.dtype}")
+    while isinstance(kind, Product):
+        if issubclass(kind.cls, Packed):
+            return kind.cls.__packed__(array, axes, place)
+        axes, kind = axes + len(kind.shape), kind.parts[0]
     return array
 
 
@@ -155,8 +163,8 @@ def _flattened(kind: Kind, value: Any, place: str) -> Iterator[Any]:
     parts: Sequence[Any] = ()
     if isinstance(value, CompositeValue):
         parts = value.__parts__ if kinds.is_instance(kind, value) else ()
-    elif issubclass(kind.cls, Tensor):
-        parts = list(_broadcast(_as_array(kind, value, place), kind.shape, place).flat)
+    elif issubclass(kind.cls, Tensor | Packed):
+        parts = list(_broadcast(_as_array(kind, value, 0, place), kind.shape, place).flat)
     elif isinstance(value, int | float) and value == 0:
         parts = [None if getattr(part, "nullable", False) else 0 for part in kind.parts]
     elif isinstance(value, tuple | list) or np.ndim(value) > 0:

@@ -17,8 +17,9 @@ from relalg.staging.tracing.indexing import choose
 from relalg.typed.maths import copysign, maximum, minimum, sqrt
 from relalg.typed.matrices import Mat
 from relalg.typed.scalars import SCALARS, Real
+from relalg.typed.symmetric import SymMat, in_full
 from relalg.typed.tensors import need_floats
-from relalg.typed.vectors import Vec
+from relalg.typed.vectors import EmptySum, Vec
 from relalg.typed.workspace import Index, Matrix, Workspace
 
 _N = TypeVar("_N", bound=int)
@@ -184,14 +185,15 @@ def polar(m: Mat[_N, _N, _F]) -> tuple[Mat[_N, _N, _F], Mat[_N, _N, _F]]:
     return rotation, _like(space, m, lambda i, j: product(stretched, minimum(i, j), maximum(i, j)))
 
 
-def eigh(m: Mat[_N, _N, _F]) -> tuple[Vec[_N, _F], Mat[_N, _N, _F]]:
+def eigh(m: Mat[_N, _N, _F] | SymMat[_N, _F] | EmptySum) -> tuple[Vec[_N, _F], Mat[_N, _N, _F]]:
     """A symmetric matrix's eigenvalues, ascending, and its eigenvectors, as columns.
 
     As in NumPy, only the lower triangle is read.
     """
-    space = _workspace(m, "eigh")
-    entry = space.reader(m)
+    a = in_full(m)
+    space = _workspace(a, "eigh")
+    entry = space.reader(a)
     values, vh = _diagonalise(
         space, lambda i, j: entry(maximum(i, j), minimum(i, j)), _symmetric_step, 1, operator.lt
     )
-    return space.result(Vec, lambda k: values[k], axes=1), _like(space, m, lambda i, j: vh[j, i])
+    return space.result(Vec, lambda k: values[k], axes=1), _like(space, a, lambda i, j: vh[j, i])

@@ -14,9 +14,10 @@ import numpy as np
 
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.ir.types import RowBase, Scalar, Table, stored_as
-from relalg.staging.tracing.promotion import meet, operand
-from relalg.staging.tracing.symbols import InArrays, Truth, describe, is_symbolic, typed
+from relalg.staging.tracing.promotion import meet
+from relalg.staging.tracing.symbols import InArrays, Truth, describe, typed
 from relalg.typed.generic import MAX_SLOTS, CompositeValue, size_of, specialised
+from relalg.typed.packed import Packed, Summable, is_zero
 from relalg.typed.scalars import SCALARS
 from relalg.typed.scopes import NO_SCOPE, TypeScope
 from relalg.typed.tensors import Tensor
@@ -135,11 +136,13 @@ def type_argument(annotation: Any, scope: TypeScope = NO_SCOPE) -> Any:
 
 def _of_class(cls: type[Any]) -> Product:
     if "__kind__" not in vars(cls):
-        if issubclass(cls, Tensor):
-            if not cls.__arguments__:
-                raise SchemaError(f"{cls.__name__} needs a size and a scalar, as in Vec3f or Mat3d")
-            *shape, scalar = cls.__arguments__
-            kind = Product(cls, (ScalarKind(scalar),) * math.prod(shape), tuple(shape))
+        if issubclass(cls, Tensor) and not cls.__arguments__:
+            raise SchemaError(f"{cls.__name__} needs a size and a scalar, as in Vec3f or Mat3d")
+        if issubclass(cls, Packed) and not cls.__arguments__:
+            raise SchemaError(f"{cls.__name__} needs its type arguments, as in Quatf or SymMat3d")
+        if issubclass(cls, Tensor | Packed):
+            shape, scalar = cls.__shape__(), cls.__arguments__[-1]
+            kind = Product(cls, (ScalarKind(scalar),) * math.prod(shape), shape)
         else:
             kind = cls.__describe__()
         cls.__kind__ = _bounded(kind)
@@ -206,7 +209,7 @@ def parts_for(kind: Product, value: Any, place: str) -> Sequence[Any]:
     elif isinstance(value, CompositeValue):
         if is_instance(kind, value):
             return value.__parts__
-    elif issubclass(kind.cls, Tensor) and not is_symbolic(value) and operand(value) == 0:
+    elif issubclass(kind.cls, Tensor | Summable) and is_zero(value):
         return [0] * len(kind.parts)
     raise StagingError(f"{place} holds {kind}, not {describe(value)}")
 

@@ -19,6 +19,7 @@ from relalg.staging.tracing.trace import op
 from relalg.typed.maths import sqrt
 from relalg.typed.matrices import Mat, rows_of, square
 from relalg.typed.scalars import Number, Real
+from relalg.typed.symmetric import SymMat, in_full, upper_triangle
 from relalg.typed.tensors import (
     Tensor,
     array_of,
@@ -38,6 +39,7 @@ _N = TypeVar("_N", bound=int)
 _M = TypeVar("_M", bound=int)
 _S = TypeVar("_S", bound=Number)
 _F = TypeVar("_F", bound=Real)
+_Square: TypeAlias = Mat[_N, _N, _F] | SymMat[_N, _F] | EmptySum
 _Indices: TypeAlias = tuple[int, ...]
 _Rows: TypeAlias = list[list[Any]]
 
@@ -49,8 +51,11 @@ _MOST_UNROLLED = 6
 def diag(x: Vec[_N, _S] | EmptySum) -> Mat[_N, _N, _S]: ...
 @overload
 def diag(x: Mat[_N, _N, _S] | EmptySum) -> Vec[_N, _S]: ...
+@overload
+def diag(x: SymMat[_N, _F]) -> Vec[_N, _F]: ...
 def diag(x: Any) -> Any:
     """The matrix with a vector on its diagonal, or the diagonal of a square matrix."""
+    x = in_full(x)
     if isinstance(x, Vec):
         return _diagonal_matrix(x)
     if not isinstance(x, Mat) or len(set(shape_of(x))) > 1:
@@ -74,16 +79,21 @@ def _diagonal_matrix(v: Vec[Any, Any]) -> Mat[Any, Any, Any]:
     return from_array(Mat, arrays.tabulate((n, n), entry))
 
 
-def ddot(a: Mat[_N, _M, _S] | EmptySum, b: Mat[_N, _M, _S] | EmptySum) -> _S:
+@overload
+def ddot(a: Mat[_N, _M, _S] | EmptySum, b: Mat[_N, _M, _S] | EmptySum) -> _S: ...
+@overload
+def ddot(a: _Square[_N, _F], b: _Square[_N, _F]) -> _F: ...
+def ddot(a: Any, b: Any) -> Any:
     """The Frobenius product `a : b`, which is the sum of the products of the entries."""
+    a, b = in_full(a), in_full(b)
     if not isinstance(a, Mat) or not isinstance(b, Mat):
         raise StagingError(f"ddot needs matrices, not {describe(a)} and {describe(b)}")
-    result: _S = folded(operator.add, lambda x: x, each(operator.mul, a, b))
-    return result
+    return folded(operator.add, lambda x: x, each(operator.mul, a, b))
 
 
-def norm(x: Mat[_N, _M, _F] | Vec[_N, _F] | EmptySum) -> _F:
+def norm(x: Mat[_N, _M, _F] | SymMat[_N, _F] | Vec[_N, _F] | EmptySum) -> _F:
     """The Frobenius norm of a matrix, or the length of a vector."""
+    x = in_full(x)
     if not isinstance(x, Tensor):
         raise StagingError(f"norm needs a matrix or a vector, not {describe(x)}")
     need_floats(x, "norm")
@@ -148,11 +158,14 @@ def _integer_det(space: Workspace, m: Mat[Any, Any, Any]) -> Any:
     return x[0, 0] if n % 2 else -x[0, 0]
 
 
-def det(m: Mat[_N, _N, _S] | EmptySum) -> _S:
+@overload
+def det(m: Mat[_N, _N, _S] | EmptySum) -> _S: ...
+@overload
+def det(m: SymMat[_N, _F] | EmptySum) -> _F: ...
+def det(m: Any) -> Any:
     """The determinant."""
-    m = square(m, "det")
+    m = square(in_full(m), "det")
     space = Workspace(m, "det", _MOST_UNROLLED)
-    result: _S
     if space.n <= _MOST_FOR_COFACTORS:
         every = tuple(range(space.n))
         result = _minors(rows_of(m))(every, every)
@@ -166,8 +179,14 @@ def det(m: Mat[_N, _N, _S] | EmptySum) -> _S:
     return result
 
 
-def inv(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]:
+@overload
+def inv(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]: ...
+@overload
+def inv(m: SymMat[_N, _F] | EmptySum) -> SymMat[_N, _F]: ...
+def inv(m: Any) -> Any:
     """The inverse. A zero determinant or pivot gives infinities or NaN."""
+    if isinstance(m, SymMat):
+        return upper_triangle(inv(m.matrix()))
     m = square(m, "inv")
     space = Workspace(m, "inv", _MOST_UNROLLED)
     need_floats(m, "inv")
@@ -178,12 +197,13 @@ def inv(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]:
 
 
 @overload
-def solve(m: Mat[_N, _N, _F] | EmptySum, b: Vec[_N, _F] | EmptySum) -> Vec[_N, _F]: ...
+def solve(m: _Square[_N, _F], b: Vec[_N, _F] | EmptySum) -> Vec[_N, _F]: ...
 @overload
-def solve(m: Mat[_N, _N, _F] | EmptySum, b: Mat[_N, _M, _F] | EmptySum) -> Mat[_N, _M, _F]: ...
+def solve(m: _Square[_N, _F], b: Mat[_N, _M, _F] | EmptySum) -> Mat[_N, _M, _F]: ...
 def solve(m: Any, b: Any) -> Any:
     """The `x` with `m @ x = b`, by elimination. A zero pivot gives infinities or NaN."""
-    need_floats(square(m, "solve"), "solve")
+    m = square(in_full(m), "solve")
+    need_floats(m, "solve")
     if not isinstance(b, Vec | Mat) or shape_of(b)[0] != shape_of(m)[0]:
         raise StagingError(
             f"solve with a {describe(m)} needs a vector of {shape_of(m)[0]}, or a matrix with as "

@@ -15,8 +15,11 @@ from relalg.staging.tracing.trace import active
 from relalg.typed import kinds
 from relalg.typed.kinds import Kind, Product, ScalarKind
 from relalg.typed.matrices import Mat
+from relalg.typed.quaternions import Quat
 from relalg.typed.records import Array, Struct
 from relalg.typed.scalars import Integer, Number, Real
+from relalg.typed.symmetric import SymMat
+from relalg.typed.transforms import Transform
 from relalg.typed.vectors import Vec
 
 
@@ -38,6 +41,7 @@ _X = TypeVar("_X")
 _X_co = TypeVar("_X_co", covariant=True)
 _L = TypeVar("_L", bound=Linear)
 _S = TypeVar("_S", bound=Number)
+_F = TypeVar("_F", bound=Real)
 _N = TypeVar("_N", bound=int)
 _M = TypeVar("_M", bound=int)
 _HOST = {"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv}
@@ -164,6 +168,10 @@ def _kind(thing: Any, user: str) -> Kind:
 def scalar_type(of: _Of[Vec[_N, _S]], /) -> type[_S]: ...
 @overload
 def scalar_type(of: _Of[Mat[_N, _M, _S]], /) -> type[_S]: ...
+@overload
+def scalar_type(of: _Of[SymMat[_N, _F]], /) -> type[_F]: ...
+@overload
+def scalar_type(of: _Of[Quat[_F]] | _Of[Transform[_F]], /) -> type[_F]: ...
 @overload
 def scalar_type(of: _S, /) -> type[_S]: ...
 @overload

@@ -25,7 +25,9 @@ from relalg.staging.tracing.symbols import describe
 from relalg.staging.tracing.trace import op
 from relalg.typed.masks import Mask, compared
 from relalg.typed.matrices import Mat, square
+from relalg.typed.packed import Packed, vector_of
 from relalg.typed.scalars import Bool, Integer, Number, Real
+from relalg.typed.symmetric import SymMat, in_full
 from relalg.typed.tensors import (
     Tensor,
     array_of,
@@ -265,21 +267,22 @@ def equal(a: Any, b: Any) -> Any:
 
 
 def _test(x: Any, user: str, test: Callable[[Any], Bool], join: Callable[..., Bool]) -> Bool:
+    x = vector_of(x) if isinstance(x, Packed) else x
     result: Bool = folded(join, test, x) if isinstance(x, Tensor) else test(need_operand(x, user))
     return result
 
 
-def isnan(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | float) -> Bool:
+def isnan(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | Packed | float) -> Bool:
     """Whether any component is NaN."""
     return _test(x, "isnan", lambda part: part != part, operator.or_)
 
 
-def isinf(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | float) -> Bool:
+def isinf(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | Packed | float) -> Bool:
     """Whether any component is infinite."""
     return _test(x, "isinf", lambda part: abs(part) == math.inf, operator.or_)
 
 
-def isfinite(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | float) -> Bool:
+def isfinite(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | Packed | float) -> Bool:
     """Whether every component is finite."""
     return _test(x, "isfinite", lambda part: abs(part) < math.inf, operator.and_)
 
@@ -344,8 +347,12 @@ def normalize(a: Vec[_N, _F] | EmptySum) -> Vec[_N, _F]:
     return _vector("normalize", a) / length(a)
 
 
-def trace(m: Mat[_N, _N, _S] | EmptySum) -> _S:
+@overload
+def trace(m: Mat[_N, _N, _S] | EmptySum) -> _S: ...
+@overload
+def trace(m: SymMat[_N, _F] | EmptySum) -> _F: ...
+def trace(m: Any) -> Any:
     """The sum of the diagonal."""
-    m = square(m, "trace")
-    diagonal: list[_S] = [m[k, k] for k in range(shape_of(m)[0])]
+    m = square(in_full(m), "trace")
+    diagonal = [m[k, k] for k in range(shape_of(m)[0])]
     return functools.reduce(operator.add, diagonal)

@@ -18,6 +18,7 @@ from relalg.staging.tracing import arrays, indexing
 from relalg.staging.tracing.symbols import InArrays, describe, is_symbolic
 from relalg.typed import blocks
 from relalg.typed.masks import Mask, install_comparisons
+from relalg.typed.packed import Packed
 from relalg.typed.products import inner_product, is_long_product, looped_product
 from relalg.typed.scalars import Bool, Float32, Float64, Int32, Integer, Number
 from relalg.typed.swizzles import NoSuchComponent
@@ -237,6 +238,8 @@ class Mat(Tensor, Generic[_N, _M, _S]):
     def __matmul__(self, other: Mat[_M, _K, _S] | EmptySum) -> Mat[_N, _K, _S]: ...
     def __matmul__(self, other: Any) -> Any:
         n, m, scalar = self.__arguments__
+        if isinstance(other, Packed) and hasattr(other, "__rmatmul__"):
+            return NotImplemented
         if not isinstance(other, Tensor) or other.__arguments__[0] != m:
             raise StagingError(f"the sizes of {describe(self)} @ {describe(other)} do not match")
         if other.__arguments__[-1] is not scalar:

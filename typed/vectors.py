@@ -16,7 +16,7 @@ from typing_extensions import TypeVar
 
 from relalg.staging.errors import StagingError
 from relalg.staging.tracing import indexing
-from relalg.staging.tracing.symbols import InArrays, describe
+from relalg.staging.tracing.symbols import Composite, InArrays, describe
 from relalg.typed import blocks
 from relalg.typed.generic import specialised
 from relalg.typed.masks import Mask, install_comparisons
@@ -160,7 +160,7 @@ class Vec(
 
     def __matmul__(self, other: Vec[_N, _S] | EmptySum) -> _S:
         """The inner product."""
-        if isinstance(other, Tensor) and other.__shape__()[1:]:
+        if isinstance(other, Composite) and hasattr(other, "__rmatmul__"):
             return NotImplemented
         if not isinstance(other, Vec):
             raise StagingError(f"there is no {describe(self)} @ {describe(other)}. To scale, use *")

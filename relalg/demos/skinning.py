@@ -7,9 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial.transform import Rotation
 
-from relalg import Field, Float32, Mat3f, Query, Relation, Row, Store, Vec3f, kernel, plot
+from relalg import (
+    Field,
+    Float32,
+    Quatf,
+    Query,
+    Relation,
+    Row,
+    Store,
+    Transformf,
+    Vec3f,
+    kernel,
+    plot,
+)
 from relalg.demos import output, surfaces
 from relalg.demos.options import finite, size
 from relalg.domains import trimesh
@@ -21,9 +32,8 @@ if TYPE_CHECKING:
 class Bones(Relation):
     parent: Field[Bones, Row[Bones] | None]
     joint: Field[Bones, Vec3f]  # where it meets its parent, at rest
-    turn: Field[Bones, Mat3f]  # about the joint, relative to the parent
-    rotation: Field[Bones, Mat3f]  # with `shift`, the motion from rest to the pose
-    shift: Field[Bones, Vec3f]
+    turn: Field[Bones, Quatf]  # about the joint, relative to the parent
+    motion: Field[Bones, Transformf]  # from rest to the pose
 
 
 class Vertices(trimesh.Vertices["Edges", "Tris"]):
@@ -47,17 +57,17 @@ class Weights(Relation):
 
 @kernel
 def pose(b: Row[Bones]) -> None:
-    rotation, shift = Mat3f.identity(), Vec3f(0)
+    motion = Transformf.identity()
     link: Row[Bones] | None = b
     while link is not None:
-        rotation, shift = link.turn @ rotation, link.joint + link.turn @ (shift - link.joint)
+        motion = Transformf(link.turn, link.joint - link.turn.rotate(link.joint)) * motion
         link = link.parent
-    b.rotation, b.shift = rotation, shift
+    b.motion = motion
 
 
 @kernel
 def skin(v: Row[Vertices]) -> None:
-    v.pos = sum((w.share * (w.bone.rotation @ v.rest + w.bone.shift) for w in v.weights), Vec3f(0))
+    v.pos = sum((w.share * w.bone.motion.transform_point(v.rest) for w in v.weights), Vec3f(0))
 
 
 class Rig:
@@ -87,16 +97,17 @@ class Rig:
     def curl(self, bend: float, twist: float) -> None:
         """Share two angles, in degrees, among the joints. The first bone stays."""
         each = np.radians([-bend * self.across, twist * self.along]) / max(len(self.bones) - 1, 1)
-        bent, twisted = Rotation.from_rotvec(each).as_matrix()
-        self.store[Bones.turn] = [np.eye(3), *[bent @ twisted] * (len(self.bones) - 1)]
+        bent, twisted = (Quatf.from_rotation_vector(Vec3f(vector)) for vector in each)
+        self.store[Bones.turn] = [Quatf.identity(), *[bent * twisted] * (len(self.bones) - 1)]
         pose(self.bones)
         skin(self.mesh.vertices)
 
     def joints(self) -> NDArray[Any]:
         """Where each bone starts, and then where the last one ends."""
-        rotations, joints = self.store[Bones.rotation], self.store[Bones.joint]
-        starts = np.einsum("bij,bj->bi", rotations, joints) + self.store[Bones.shift]
-        return np.vstack([starts, starts[-1] + rotations[-1] @ self.bone])
+        bones = list(self.bones)
+        starts = [b.motion.transform_point(b.joint) for b in bones]
+        end = starts[-1] + bones[-1].motion.transform_direction(Vec3f(self.bone))
+        return np.array([*starts, end])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -60,8 +60,8 @@ def is_long_vector(items: object) -> bool:
     """Whether a loop over a vector or an array may as well count through its parts."""
     if not isinstance(items, Composite) or not isinstance(items.__parts__, InArrays):
         return False
-    is_ours = not special(items, "__iter__") and len(items.__shape__()) == 1
-    return is_ours and len(items.__parts__) > LARGE
+    is_ours = isinstance(items, Iterable) and not special(items, "__iter__")
+    return is_ours and len(items.__shape__()) == 1 and len(items.__parts__) > LARGE
 
 
 class LoopStatement:
