@@ -6,7 +6,19 @@
 from __future__ import annotations
 
 import collections
-from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeAlias, TypeVar, final, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Final,
+    Generic,
+    Never,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypeVar,
+    final,
+    overload,
+)
 
 import numpy as np
 
@@ -132,6 +144,13 @@ _D = TypeVar("_D", bound=np.generic)
 _F = TypeVar("_F", bound=Real)
 _I = TypeVar("_I", bound=Integer)
 
+# pyright asks `__set__` about an attribute of type `Float32 | None` too.
+MYPY: Final = False  # mypy alone takes this name to be true
+if not MYPY:
+    _Absent: TypeAlias = None
+else:
+    _Absent: TypeAlias = Never
+
 if TYPE_CHECKING:
 
     class _Width(Generic[_T, _P, _D]):
@@ -143,7 +162,7 @@ if TYPE_CHECKING:
         __dtype__: _D
 
         def __get__(self, owner: object, kind: object) -> _T: ...
-        def __set__(self, owner: object, value: _T | _P) -> None: ...
+        def __set__(self, owner: object, value: _T | _P | _Absent) -> None: ...
 
 else:
     _Width = collections.defaultdict(lambda: object)
@@ -208,7 +227,7 @@ class AnyOf(Protocol[_T_co]):
     """The same numbers as the union `_T_co`. Only in this form does mypy pass it on to `max`."""
 
     def __pos__(self) -> _T_co: ...
-    def __lt__(self, other: int, /) -> bool: ...
+    def __lt__(self, other: int, /) -> Any: ...
 
 
 class NumberAttribute(Generic[_T]):

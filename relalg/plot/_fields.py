@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,39 +28,74 @@ _C = TypeVar("_C", bound=Relation)
 _D = TypeVar("_D", bound=Relation)
 
 
-class _Options(TypedDict, total=False):
-    at: Field[Any, Any] | ArrayLike | None
-    on: Literal["points", "cells"] | None
-    title: str | None
-    label: str | None
-    cmap: str
-    limits: tuple[float, float] | None
-    view: tuple[float, float] | None
-    edges: bool | None
-    arrows: bool
-    ax: Axes | None
-    out: str | PathLike[str] | None
-
-
+# With `Unpack` for the options, pyright would reject a `**dict` of them.
 @overload
 def field(
     where: OtherDomain | MeshData | Set[Any],
     values: ValuesOn[Any] = None,
-    **options: Unpack[_Options],
+    *,
+    at: Field[Any, Any] | ArrayLike | None = None,
+    on: Literal["points", "cells"] | None = None,
+    title: str | None = None,
+    label: str | None = None,
+    cmap: str = "viridis",
+    limits: tuple[float, float] | None = None,
+    view: tuple[float, float] | None = None,
+    edges: bool | None = None,
+    arrows: bool = True,
+    ax: Axes | None = None,
+    out: str | PathLike[str] | None = None,
 ) -> Axes: ...
 @overload
 def field(
     where: Lattice[_P, _C, _D],
     values: ValuesOn[_P] | ValuesOn[_C] | ValuesOn[_D] = None,
-    **options: Unpack[_Options],
+    *,
+    at: Field[Any, Any] | ArrayLike | None = None,
+    on: Literal["points", "cells"] | None = None,
+    title: str | None = None,
+    label: str | None = None,
+    cmap: str = "viridis",
+    limits: tuple[float, float] | None = None,
+    view: tuple[float, float] | None = None,
+    edges: bool | None = None,
+    arrows: bool = True,
+    ax: Axes | None = None,
+    out: str | PathLike[str] | None = None,
 ) -> Axes: ...
 @overload
 def field(
-    where: AnyMesh[_P, _C], values: ValuesOn[_P] | ValuesOn[_C] = None, **options: Unpack[_Options]
+    where: AnyMesh[_P, _C],
+    values: ValuesOn[_P] | ValuesOn[_C] = None,
+    *,
+    at: Field[Any, Any] | ArrayLike | None = None,
+    on: Literal["points", "cells"] | None = None,
+    title: str | None = None,
+    label: str | None = None,
+    cmap: str = "viridis",
+    limits: tuple[float, float] | None = None,
+    view: tuple[float, float] | None = None,
+    edges: bool | None = None,
+    arrows: bool = True,
+    ax: Axes | None = None,
+    out: str | PathLike[str] | None = None,
 ) -> Axes: ...
 @overload
 def field(
-    where: Particles[_P], values: ValuesOn[_P] = None, **options: Unpack[_Options]
+    where: Particles[_P],
+    values: ValuesOn[_P] = None,
+    *,
+    at: Field[Any, Any] | ArrayLike | None = None,
+    on: Literal["points", "cells"] | None = None,
+    title: str | None = None,
+    label: str | None = None,
+    cmap: str = "viridis",
+    limits: tuple[float, float] | None = None,
+    view: tuple[float, float] | None = None,
+    edges: bool | None = None,
+    arrows: bool = True,
+    ax: Axes | None = None,
+    out: str | PathLike[str] | None = None,
 ) -> Axes: ...
 def field(
     where: Any,

@@ -108,6 +108,23 @@ def structs(v: Row[V]) -> None:
     stats.n = 0.5  # E
 
 
+def numpy_scalars(v: Row[V]) -> None:
+    v.heat = np.float64(1)
+
+
+@dataclass
+class Limits:
+    low: Float32 | None
+    high: Float32 | float
+
+
+def optional(limits: Limits) -> None:
+    limits.low = None
+    limits.low = Float32(1)
+    limits.high = 1.0
+    limits.low = Float64(1)  # E
+
+
 @dataclass
 class Settings:
     unknown: Field[V, Float32]

@@ -43,6 +43,7 @@ class Own:
 def meshes(store: Store, mesh: trimesh.TriMesh[V, E, T], style: dict[str, Any]) -> None:
     plot.field(mesh)
     plot.field(mesh, V.heat, at=V.pos, **style)
+    plot.field(mesh, V.heat, **{"label": "heat", **style})
     plot.field(mesh, T.area, out="area.png")
     plot.field(mesh, Field(V, Float32))
     plot.field(mesh, store[V.heat], on="points")
@@ -75,6 +76,8 @@ def unknown_tables(
     plot.field(polygons, field)
     plot.field(cells, field)
     plot.field(others[0], V.heat)
+    plot.field(others[1], [1.0, 2.0])
+    plot.field(others[2])
     for mesh in tets, hexes, polygons, cells:
         plot.field(mesh, field, title=f"{mesh}")
     plot.field(3, field)  # E

@@ -11,7 +11,9 @@ from world import V, World
 from relalg import (
     Field,
     Float32,
+    Float64,
     Int32,
+    Mat3,
     Real,
     Relation,
     Row,
@@ -26,6 +28,7 @@ from relalg import (
     stored,
 )
 
+S = TypeVar("S", bound=Real)
 S_co = TypeVar("S_co", bound=Real, covariant=True)
 
 
@@ -48,12 +51,33 @@ class Settings:
     unknown: Field[V, Float32] = V.heat
 
 
+class Limits:
+    low: Float32 | None
+    high: Float32 | Float64
+
+    def __init__(self) -> None:
+        self.least: Float32 | None = None
+        self.most: Float32 | Float64 = Float64(1)
+
+
+def reset(limits: Limits) -> None:
+    limits.low = None
+    limits.high = Float64(1)
+    limits.least = Float32(0)
+    limits.most = Float32(1)
+
+
 class Defaults(NamedTuple):
     source: Field[V, Float32] = V.load
 
 
 def stiffness(k: Float32 | float, x: Float32) -> Float32:
     return k * x
+
+
+def frame(like: S) -> Mat3[S]:
+    a = Vec3[S](like, like, like)
+    return Mat3[S].from_columns(a, a, a)
 
 
 @kernel
@@ -67,6 +91,7 @@ def body(v: Row[V]) -> None:
     v.heat = twice(select(v.mass > 0, v.heat, 0.0))
     v.heat = stiffness(v.load, v.heat) + stiffness(2.0, v.heat)
     v.heat = twice(sqrt(v.mass)) * Accepted().mass * Rejected().mass
+    v.vel = frame(v.heat) @ v.vel
     v.load = maximum(acc, 1.0) * v.mass
 
 
