@@ -16,7 +16,7 @@ from relalg.staging.ir.array_values import index as constant
 from relalg.staging.tracing import arrays, indexing
 from relalg.staging.tracing.promotion import operand, scalar_of
 from relalg.staging.tracing.symbols import InArrays, describe, is_symbolic, node_of, typed
-from relalg.staging.tracing.trace import fail_if, op
+from relalg.staging.tracing.trace import fail_if, op, uses_arrays
 from relalg.typed.tensors import (
     Tensor,
     array_of,
@@ -234,7 +234,7 @@ class AddressedBlock:
 
     @classmethod
     def of(cls, tensor: Tensor, indices: Sequence[object]) -> AddressedBlock | None:
-        if not is_block(indices):
+        if not is_block(indices) or not uses_arrays():  # an operation may write a field only once
             return None
         ends = [(x.start, x.stop) if isinstance(x, slice) else x for x in indices]
         is_addressed = isinstance(tensor.__parts__, InArrays) or is_symbolic(ends)

@@ -54,7 +54,10 @@ class Mask(CompositeValue, Generic[*_Shape]):
 
     @classmethod
     def __describe__(cls) -> NoReturn:
-        raise SchemaError("a Mask cannot be stored. Use an Array of Bool, or a vector of numbers")
+        raise SchemaError(
+            "a Mask cannot be stored, or be a parameter of a kernel. Use an Array of Bool, or a "
+            "vector of numbers that the kernel compares"
+        )
 
     def __equals__(self, other: Any) -> Any:
         return folded(operator.and_, operator.eq, self, other)

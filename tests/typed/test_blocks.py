@@ -19,6 +19,7 @@ from relalg import (
     Mat3f,
     Mat4f,
     Relation,
+    Row,
     StagingError,
     Store,
     Var,
@@ -28,7 +29,9 @@ from relalg import (
     Vec2i,
     Vec3f,
     Vec4f,
+    join,
     kernel,
+    operation,
 )
 
 in_kernels = pytest.mark.devices(*DEVICES)
@@ -242,6 +245,30 @@ def test_updates_of_blocks_are_reductions(store, n):
         blocks[k, 1:] -= x[3]
         whole[i : i + 2, 0] += x[:2]
     assert_all_equal([store[Nodes.v], store[block], store[total]], [vs, blocks, whole])
+
+
+class Frames(Relation):
+    i: "Field[Frames, Int32]"
+    m: "Field[Frames, Mat4f]"
+
+
+@pytest.mark.devices("python", "cpu")
+def test_blocks_in_an_operation_and_a_join(store):
+    @operation
+    def bump(f: Row[Frames]) -> None:
+        f.m[f.i : f.i + 2, 0] += Vec2f(1, 2)
+
+    @join
+    def meet(a: Row[Frames], b: Row[Frames]) -> None:
+        if a.i < b.i:
+            a.m[b.i : b.i + 2, 1] += Vec2f(3, 4)
+
+    frames, expected = store.add(Frames, 2), np.zeros((2, 4, 4))
+    store[Frames.i] = 0, 2
+    bump(frames[1])
+    meet(frames, frames)
+    expected[1, 2:, 0], expected[0, 2:, 1] = (1, 2), (3, 4)
+    np.testing.assert_array_equal(store[Frames.m], expected)
 
 
 @pytest.mark.parametrize(
