@@ -10,7 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
 
-from relalg import DataError, Float32, Real, Relation, Row, SchemaError, Set, Vec3, field, stored
+from relalg import (
+    DataError,
+    Float32,
+    Real,
+    Relation,
+    Row,
+    SchemaError,
+    Set,
+    Vec3,
+    field,
+    stored,
+)
 from relalg.domains import _domain, _volumes
 from relalg.domains._checks import first
 from relalg.domains._faces import matching, turned
@@ -21,7 +32,7 @@ from relalg.domains._volumes import Reals
 _V = TypeVar("_V", bound=Relation, covariant=True)
 _C = TypeVar("_C", bound=Relation, covariant=True)
 _F = TypeVar("_F", bound=Relation, covariant=True, default=Any)
-_S = TypeVar("_S", bound=Real, default=Float32)
+_S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
 
 
 class Faces(Relation, Generic[_C, _S]):

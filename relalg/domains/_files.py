@@ -34,12 +34,14 @@ def opened(source: Source) -> Iterator[io.MeshData]:
         raise DataError(f"{source}: {error}") from None
 
 
-def sole_kind(blocks: Blocks, kind: str, adjective: str) -> Ids:
+def sole_kind(
+    blocks: Blocks, kind: str, adjective: str, others: str = "Use polymesh for other cells"
+) -> Ids:
     # Lower cells only mark parts of the mesh, but leaving out others would leave holes.
     dimension = highest(blocks)
     if [name for name, rows in of_dimension(blocks, dimension).items() if len(rows)] != [kind]:
         found = f"its cells are {', '.join(blocks)}" if blocks else "it has no cells"
-        advice = ["Use polymesh for other cells"] if dimension > 1 else []
+        advice = [others] if dimension > 1 else []
         if dimension < shape_of(kind).dimension:
             part = "volume" if shape_of(kind).dimension == 3 else "surface"
             advice.append(

@@ -62,7 +62,8 @@ def mesh_piece(
     cell: type[Relation],
     cells: Ids,
     blocks: Blocks,
-    groups: Mapping[str, Group[Any, Any]],
+    groups: Mapping[str, Group[Relation, Relation]],
+    omit: tuple[str, ...] = (),
 ) -> io.MeshData:
     """This rank's piece of a mesh. `blocks` has the corners of the `cells`, whose ids ascend."""
     points = np.unique(np.concatenate([_NONE, *(rows.ravel() for rows in blocks.values())]))
@@ -77,7 +78,7 @@ def mesh_piece(
         cells=local,
         groups=_groups(store, members, local, points),
         point_data=numeric_part(store, vertex, points, ("pos",)),
-        cell_data=by_kind(numeric_part(store, cell, cells), blocks),
+        cell_data=by_kind(numeric_part(store, cell, cells, omit), blocks),
         comm=store.comm,
     )
 

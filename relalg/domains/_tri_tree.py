@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import (
+    Generic,
+    NamedTuple,
+    Protocol,
+    TypeVar,
+    cast,
+)
 
 from relalg import (
+    Bool,
     Box3,
     Float32,
     Real,
@@ -27,6 +34,16 @@ from relalg import (
 _C = TypeVar("_C", bound=Relation)
 _F = TypeVar("_F", bound=Real)
 _SKEW = 0.5377, 0.6619, 0.7243  # a direction that no mesh or grid is likely to line up with
+
+
+class _Corner(Protocol[_F]):
+    @property
+    def pos(self) -> Vec3[_F]: ...
+
+
+class _Triangle(Protocol[_F]):
+    @property
+    def v(self) -> tuple[_Corner[_F], _Corner[_F], _Corner[_F]]: ...
 
 
 class Hit(NamedTuple, Generic[_C, _F]):
@@ -57,12 +74,12 @@ class TriTree(Tree[_C]):
         tri, distance, _, weights = self.closest_point(point, within)
         if tri is None:
             return distance
-        outward = _mixed(weights, [point - p for p in _corners(tri)])
-        side: Any = dot(outward, self._pseudonormal(tri, weights, distance))
-        if side == 0 and distance > 0:  # a ray from inside first meets the back of a triangle
+        outward = _mixed(weights, [point - p for p in _corners(tri, type(point))])
+        side = dot(outward, self._pseudonormal(tri, weights, distance))
+        if abs(side) <= 0 and distance > 0:  # a ray from inside first meets the back of a triangle
             way = type(point)(*_SKEW)
             if (first := self.ray_cast(point, way).tri) is not None:
-                side = -dot(way, _normal(*_corners(first)))
+                side = -dot(way, _normal(*_corners(first, type(point))))
         return select(side < 0, -distance, distance)
 
     def ray_cast(
@@ -75,20 +92,20 @@ class TriTree(Tree[_C]):
         tri, reach = self.first_hit(origin, direction, lambda t: _cut(t, origin, axes)[0], within)
         return _hit(tri, reach, type(origin)(0) if tri is None else _cut(tri, origin, axes)[1])
 
-    def _pseudonormal(self, tri: _C, weights: Any, distance: Any) -> Any:
+    def _pseudonormal(self, tri: _C, weights: Vec3[_F], distance: _F) -> Vec3[_F]:
         """The sum of the normals round a place, each weighted by its triangle's angle there.
 
         Corners are compared by position, so the triangles need not share their vertices. It is zero
         beside a sliver, since rounding may then have chosen the place on the wrong side of that.
         """
-        corners = _corners(tri)
+        corners = _corners(tri, type(weights))
         zero = total = type(corners[0])(0)
         if min(weights) > 0:
             return select(_is_sliver(corners, distance), zero, _normal(*corners))
         first = select(weights[0] > 0, corners[0], select(weights[1] > 0, corners[1], corners[2]))
         last = select(weights[2] > 0, corners[2], select(weights[1] > 0, corners[1], corners[0]))
         for other in self.overlapping(Box3.around(first)):
-            a, b, c = _corners(other)
+            a, b, c = _corners(other, type(weights))
             if _is_same(b, first):
                 a, b, c = b, c, a
             elif _is_same(c, first):
@@ -105,57 +122,64 @@ class TriTree(Tree[_C]):
         return total
 
 
-def triangle_box(tri: Any) -> Box3[Any]:
+def triangle_box(tri: Relation) -> Box3[Real]:
     return Box3.around(*_corners(tri))
 
 
-def _corners(tri: Any) -> list[Any]:
-    a, b, c = tri.v
+def _corners(tri: Relation, _: type[Vec3[_F]] | None = None) -> list[Vec3[_F]]:
+    """Any rows with three vertices will do. Their positions are of the type that is given."""
+    a, b, c = cast("_Triangle[_F]", tri).v
     return [a.pos, b.pos, c.pos]
 
 
-def _is_same(a: Any, b: Any) -> Any:
+def _is_same(a: Vec3[_F], b: Vec3[_F]) -> Bool:
     return (a[0] == b[0]) & (a[1] == b[1]) & (a[2] == b[2])
 
 
-def _rescaled(way: Any) -> Any:
+def _rescaled(way: Vec3[_F]) -> Vec3[_F]:
     """A multiple of a vector whose products neither overflow nor underflow."""
     return way * (1 / max(abs(way)))
 
 
-def _normal(a: Any, b: Any, c: Any) -> Any:
+def _normal(a: Vec3[_F], b: Vec3[_F], c: Vec3[_F]) -> Vec3[_F]:
     way = _rescaled(cross(b - a, c - a))
     return way / length(way)
 
 
-def _is_sliver(corners: Sequence[Any], distance: Any) -> Any:
+def _is_sliver(corners: Sequence[Vec3[_F]], distance: _F) -> Bool:
     """Whether a triangle's width is within about 100 rounding errors, seen from this far away."""
     a, b, c = corners
     span = max(maximum(abs(b - a), abs(c - a)))
-    error = (1e-5 if isinstance(distance, Float32) else 2e-14) * (distance + span + max(abs(a)))
+    size = distance + span + max(abs(a))
+    error = size * (1e-5 if isinstance(distance, Float32) else 2e-14)
     return max(abs(cross(b - a, c - a))) <= error * span
 
 
-def _mixed(weights: Any, values: Sequence[Any]) -> Any:
+def _mixed(weights: Vec3[_F], values: Sequence[Vec3[_F]]) -> Vec3[_F]:
     return weights[0] * values[0] + weights[1] * values[1] + weights[2] * values[2]
 
 
-def _hit(tri: _C | None, distance: _F, weights: Any) -> Hit[_C, _F]:
-    return Hit(tri, distance, weights if tri is None else _mixed(weights, _corners(tri)), weights)
+def _hit(tri: _C | None, distance: _F, weights: Vec3[_F]) -> Hit[_C, _F]:
+    return Hit(
+        tri,
+        distance,
+        weights if tri is None else _mixed(weights, _corners(tri, type(weights))),
+        weights,
+    )
 
 
-def _closest(tri: Any, point: Vec3[_F]) -> tuple[_F, Vec3[_F]]:
+def _closest(tri: Relation, point: Vec3[_F]) -> tuple[_F, Vec3[_F]]:
     """The distance to a triangle, and the weights of its nearest place.
 
     Each candidate is a mean of the corners, so a sliver is never taken to be nearer than it is.
     """
-    corners: list[Vec3[_F]] = _corners(tri)
+    corners = _corners(tri, type(point))
     ways, vec = [p - point for p in corners], type(point)
     sides = [corners[(i + 1) % 3] - corners[i] for i in range(3)]
     normal = _rescaled(cross(sides[0], sides[1]))
     areas = vec(*(dot(cross(ways[i], sides[i]), normal) for i in (1, 2, 0)))
     weights = areas * (1 / sum(areas))
-    offset: Vec3[_F] = _mixed(weights, ways)
+    offset = _mixed(weights, ways)
     least = select(all(w > 0 for w in weights), dot(offset, offset), math.inf)
     for i, (way, side) in enumerate(zip(ways, sides, strict=True)):
         span = dot(side, side)
@@ -183,13 +207,13 @@ def _ray_axes(direction: Vec3[_F]) -> list[Vec3[_F]]:
     return [x - dot(x, direction) * z, y - dot(y, direction) * z, z]
 
 
-def _cut(tri: Any, origin: Vec3[_F], axes: Sequence[Vec3[_F]]) -> tuple[_F, Vec3[_F]]:
+def _cut(tri: Relation, origin: Vec3[_F], axes: Sequence[Vec3[_F]]) -> tuple[_F, Vec3[_F]]:
     """The reach at which a ray hits a triangle, and the weights there (Woop, Benthin and Wald).
 
     Two triangles compare the same two rounded products for the edge between them, so at least one
     of them takes the ray. A difference of the products would not do, since one might be fused.
     """
-    corners: list[Vec3[_F]] = _corners(tri)
+    corners = _corners(tri, type(origin))
     vec = type(origin)
     xs, ys, zs = (vec(*(dot(axis, p - origin) for p in corners)) for axis in axes)
     products = [(xs[i] * ys[j], ys[i] * xs[j]) for i, j in ((1, 2), (2, 0), (0, 1))]

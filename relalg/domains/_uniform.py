@@ -10,7 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
 
-from relalg import Field, Map, Relation, Row, SchemaError, Set, Store, field, io, stored
+from relalg import (
+    Field,
+    Map,
+    Relation,
+    Row,
+    SchemaError,
+    Set,
+    Store,
+    field,
+    io,
+    stored,
+)
 from relalg.domains._boundaries import Facets, Group, MayLackFaces, required
 from relalg.domains._checks import blocks_of, corners_of, points_of
 from relalg.domains._domain import numeric_fields
@@ -18,12 +29,14 @@ from relalg.domains._files import Groups, members_of, named, sole_kind
 from relalg.domains._pieces import SharedDomain, mesh_piece
 from relalg.domains._shapes import Ids, Shape, by_kind, mask_of, shape_of
 from relalg.domains._tables import add_tables, check_schema
+from relalg.domains._volumes import Reals
 
 _V = TypeVar("_V", bound=Relation, covariant=True)
-_Vs = TypeVar("_Vs", bound=Relation)
-_Es = TypeVar("_Es", bound=Relation)
-_Cs = TypeVar("_Cs", bound=Relation)
-_Fs = TypeVar("_Fs", bound=Relation, default=Any)
+_Vs = TypeVar("_Vs", bound=Relation, covariant=True)
+_Es = TypeVar("_Es", bound=Relation, covariant=True)
+_Cs = TypeVar("_Cs", bound=Relation, covariant=True)
+# `TriMesh[V, E, T]` also stands for a mesh that has faces, of whatever class.
+_Fs = TypeVar("_Fs", bound=Relation, covariant=True, default=Any)
 
 Schema: TypeAlias = (
     tuple[type[_Vs], type[_Es], type[_Cs]] | tuple[type[_Vs], type[_Es], type[_Cs], type[_Fs]]
@@ -67,7 +80,7 @@ class UniformMesh(MayLackFaces, SharedDomain, Generic[_Vs, _Es, _Cs, _Fs]):
         has_faces = isinstance(schema, tuple | list) and len(schema) > 3
         check_schema(store, schema, self._bases[: 3 + has_faces])
 
-    def _positions(self, points: ArrayLike) -> Any:
+    def _positions(self, points: ArrayLike) -> Reals:
         return points_of(points, 3, flat=shape_of(self._kind).dimension == 2)
 
     def _build(
@@ -95,6 +108,7 @@ class UniformMesh(MayLackFaces, SharedDomain, Generic[_Vs, _Es, _Cs, _Fs]):
             codes = tails * count + heads  # ascending, as the edges are sorted
             values[cell.e] = np.searchsorted(codes, corners[:, :, None] * count + corners[:, None])
         sizes, facets = {vertex: count, edge: len(tails), cell: len(corners)}, Facets(kind, corners)
+        marked: dict[str, Ids] = {}
         if face is not None:
             if face.center.kind is not vertex.pos.kind:
                 raise SchemaError("give vertices and faces one precision")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic
+from typing import Any, Generic, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,7 @@ from relalg import (
     DataError,
     Float32,
     Real,
+    Relation,
     Row,
     SchemaError,
     Set,
@@ -30,10 +31,16 @@ from relalg.domains.trimesh import Edges, Faces, Tris
 
 __all__ = ["Edges", "Surface", "Tris", "Vertices", "load"]
 
-_E = TypeVar("_E", bound=Edges[Any], covariant=True)
-_C = TypeVar("_C", bound=Tris[Any, Any], covariant=True)
-_T = TypeVar("_T", bound=tetmesh.Tets[Any, Any], covariant=True)
-_S = TypeVar("_S", bound=Real, default=Float32)
+_Edge: TypeAlias = Edges[Relation]
+_Tri: TypeAlias = Tris[Relation, _Edge]
+_Tet: TypeAlias = tetmesh.Tets[Relation, _Edge]
+_Node: TypeAlias = tetmesh.Vertices[_Edge, _Tet, Real]
+_Cage: TypeAlias = tetmesh.TetMesh[_Node, _Edge, _Tet, tetmesh.Faces[Relation, _Tet, Real]]
+_F = TypeVar("_F", bound=Real)
+_E = TypeVar("_E", bound=_Edge, covariant=True)
+_C = TypeVar("_C", bound=_Tri, covariant=True)
+_T = TypeVar("_T", bound=_Tet, covariant=True)
+_S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
 
 
 class Vertices(trimesh.Vertices[_E, _C, _S], Generic[_E, _C, _T, _S]):
@@ -47,10 +54,12 @@ class Vertices(trimesh.Vertices[_E, _C, _S], Generic[_E, _C, _T, _S]):
         return stored()
 
 
-_Vs = TypeVar("_Vs", bound=Vertices[Any, Any, Any, Any])
-_Es = TypeVar("_Es", bound=Edges[Any])
-_Cs = TypeVar("_Cs", bound=Tris[Any, Any])
-_Fs = TypeVar("_Fs", bound=Faces[Any, Any, Any], default=Any)
+_Face: TypeAlias = Faces[Relation, _Tri, Real]
+_Carried: TypeAlias = Vertices[_Edge, _Tri, tetmesh.Tets[_Node, _Edge], _F]
+_Vs = TypeVar("_Vs", bound=Vertices[_Edge, _Tri, _Tet, Real], covariant=True)
+_Es = TypeVar("_Es", bound=_Edge, covariant=True)
+_Cs = TypeVar("_Cs", bound=_Tri, covariant=True)
+_Fs = TypeVar("_Fs", bound=_Face, covariant=True, default=Any)
 
 
 class Surface(UniformMesh[_Vs, _Es, _Cs, _Fs]):
@@ -67,7 +76,7 @@ class Surface(UniformMesh[_Vs, _Es, _Cs, _Fs]):
         self,
         store: Store,
         schema: Schema[_Vs, _Es, _Cs, _Fs],
-        cage: tetmesh.TetMesh[Any, Any, Any],
+        cage: _Cage,
         points: ArrayLike,
         tris: Cells,
         *,
@@ -92,7 +101,7 @@ class Surface(UniformMesh[_Vs, _Es, _Cs, _Fs]):
             store, schema, positions, tris, groups, False, bound, {tet: len(corners)}
         )
 
-    def update(self) -> None:
+    def update(self: Surface[_Carried[Real], _Edge, _Tri, _Face]) -> None:
         """Move the vertices to where their tets now put them. This is one launch."""
         _follow(self.vertices)
 
@@ -100,7 +109,7 @@ class Surface(UniformMesh[_Vs, _Es, _Cs, _Fs]):
 def load(
     store: Store,
     schema: Schema[_Vs, _Es, _Cs, _Fs],
-    cage: tetmesh.TetMesh[Any, Any, Any],
+    cage: _Cage,
     path: Source,
     *,
     reach: float = 0.0,
@@ -112,7 +121,7 @@ def load(
 
 
 @kernel
-def _follow(v: Any) -> None:
+def _follow(v: Row[_Carried[_F]]) -> None:
     scalar = type(v.weights[0])
     a, b, c, d = (v.weights[i] * v.tet.v[i].pos.astype(scalar) for i in range(4))
     v.pos = a + b + c + d

@@ -9,26 +9,26 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, Generic, Literal, NoReturn
+from typing import Any, Generic, Literal, NoReturn, Protocol, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import TypeVar
 
 from relalg import (
+    AnyGrid,
     DataError,
-    Field,
+    FieldOf,
     Float32,
     Grid2,
     Grid3,
     Real,
+    Relation,
     SchemaError,
     Set,
     StagingError,
     Store,
     Vec,
-    Vec2,
-    Vec3,
     affine,
     field,
     io,
@@ -40,12 +40,27 @@ from relalg.domains._shapes import Ids
 from relalg.domains._splines import spline
 from relalg.domains._tables import add_tables, check_schema
 
-__all__ = ["Cells2", "Cells3", "Duals2", "Duals3", "Grid", "Vertices2", "Vertices3"]
+__all__ = [
+    "Cells2",
+    "Cells3",
+    "CellsN",
+    "Duals2",
+    "Duals3",
+    "Grid",
+    "GridIn",
+    "Vertices2",
+    "Vertices3",
+    "VerticesN",
+]
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Real)
-_G = TypeVar("_G", bound=Grid2 | Grid3)
-_S = TypeVar("_S", bound=Real, default=Float32)
+_D = TypeVar("_D", bound=int)
+_G = TypeVar("_G", bound=AnyGrid)
+_R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
+_T_co = TypeVar("_T_co", covariant=True)
+_N = TypeVar("_N", bound=int, covariant=True)
+_S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
 _VTK_CORNERS = ((0, 0), (1, 0), (1, 1), (0, 1))
 
 
@@ -56,50 +71,66 @@ class _Placed:
 
     def __init_subclass__(cls, **options: Any) -> None:
         if options.get("sparse"):
-            name = "center" if issubclass(cls, Cells2 | Cells3) else "pos"
+            name = "center" if issubclass(cls, CellsN) else "pos"
             setattr(cls, name, property(lambda _: _refuse(cls, f"has no {name}. Use index()")))
         super().__init_subclass__(**options)
 
 
-def _refuse(relation: type[Any], what: str) -> NoReturn:
+def _refuse(relation: type[object], what: str) -> NoReturn:
     raise SchemaError(f"{relation.__name__} is a sparse grid, so it {what}")
 
 
-class Cells2(_Placed, Grid2, Generic[_S]):
+class CellsN(_Placed, AnyGrid, Generic[_N, _S]):
+    """The base of `Cells2` and `Cells3`, for code that takes either."""
+
     @field
-    def center(self) -> Vec2[_S]:
+    def center(self) -> Vec[_N, _S]:
         return stored()
 
 
-class Vertices2(_Placed, Grid2, Generic[_S]):
+class VerticesN(_Placed, AnyGrid, Generic[_N, _S]):
+    """The base of `Vertices2` and `Vertices3`."""
+
     @field
-    def pos(self) -> Vec2[_S]:
+    def pos(self) -> Vec[_N, _S]:
         return stored()
+
+
+class Cells2(CellsN[Literal[2], _S], Grid2, Generic[_S]):
+    pass
+
+
+class Vertices2(VerticesN[Literal[2], _S], Grid2, Generic[_S]):
+    pass
 
 
 class Duals2(Grid2):
     """`Grid.vertex_of` gives a dual's centre."""
 
 
-class Cells3(_Placed, Grid3, Generic[_S]):
-    @field
-    def center(self) -> Vec3[_S]:
-        return stored()
+class Cells3(CellsN[Literal[3], _S], Grid3, Generic[_S]):
+    pass
 
 
-class Vertices3(_Placed, Grid3, Generic[_S]):
-    @field
-    def pos(self) -> Vec3[_S]:
-        return stored()
+class Vertices3(VerticesN[Literal[3], _S], Grid3, Generic[_S]):
+    pass
 
 
 class Duals3(Grid3):
     """`Grid.vertex_of` gives a dual's centre."""
 
 
-_Cs = TypeVar("_Cs", bound=Cells2[Any] | Cells3[Any])
-_Vs = TypeVar("_Vs", bound=Vertices2[Any] | Vertices3[Any])
-_Ds = TypeVar("_Ds", bound=Duals2 | Duals3)
+_Cs = TypeVar("_Cs", bound=CellsN[int, Real], covariant=True)
+_Vs = TypeVar("_Vs", bound=VerticesN[int, Real], covariant=True)
+_Ds = TypeVar("_Ds", bound=Duals2 | Duals3, covariant=True)
+
+
+class _Indexed(Protocol[_R_contra, _T_co]):
+    """A field of a relation, or of one of its bases."""
+
+    @property
+    def relation(self) -> type[Relation]: ...
+    def __getitem__(self, row: _R_contra, /) -> _T_co: ...
 
 
 class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
@@ -177,7 +208,7 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         """The other cells. It lists nearly all of them on every rank, so it is made on demand."""
         return self.cells - self.boundary
 
-    def corners(self, cell: _Cs) -> list[_Vs]:
+    def corners(self, cell: _Cs) -> list[_Vs]:  # type: ignore[misc]
         """A cell's 4 or 8 vertices. The last axis varies fastest."""
         return [self._step(cell, 0, self._schema[1], offset) for offset in self._offsets(0, 1)]
 
@@ -186,23 +217,23 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         start = 2 if isinstance(row, self._schema[2]) else 1
         return [self._step(row, start, self._schema[0], offset) for offset in self._offsets(-1, 0)]
 
-    def vertex_of(self, dual: _Ds) -> _Vs:
+    def vertex_of(self, dual: _Ds) -> _Vs:  # type: ignore[misc]
         return self._step(dual, 2, self._schema[1], (0,) * len(self.shape))
 
-    def dual_of(self, vertex: _Vs) -> _Ds:
+    def dual_of(self, vertex: _Vs) -> _Ds:  # type: ignore[misc]
         return self._step(vertex, 1, self._schema[2], (0,) * len(self.shape))
 
-    def cell_at(self, point: Vec[Any, Any]) -> _Cs:
+    def cell_at(self: GridIn[_D], point: Vec[_D, _F]) -> _Cs:
         """In a kernel, the cell that holds a point, or the nearest one."""
-        return self.weights(self._schema[0], point, degree=0)[0][0]
+        return cast("_Cs", self.weights(self._schema[0], point, degree=0)[0][0])
 
-    def dual_at(self, point: Vec[Any, Any]) -> _Ds:
+    def dual_at(self: GridIn[_D], point: Vec[_D, _F]) -> _Ds:
         """In a kernel, the dual that holds a point, or the nearest one."""
-        return self.weights(self._schema[2], point, degree=0)[0][0]
+        return cast("_Ds", self.weights(self._schema[2], point, degree=0)[0][0])
 
     def weights(
-        self, relation: type[_G], point: Vec[Any, _F], *, degree: Literal[0, 1, 2] = 1
-    ) -> list[tuple[_G, _F, Vec[Any, _F]]]:
+        self: GridIn[_D], relation: type[_G], point: Vec[_D, _F], *, degree: Literal[0, 1, 2] = 1
+    ) -> list[tuple[_G, _F, Vec[_D, _F]]]:
         """In a kernel, the rows near a point: each with its B-spline weight, and the way to it.
 
         The weights sum to one. Beyond a wall, the last row stands in for those that are missing.
@@ -210,36 +241,41 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         ours = [cls for cls in self._schema if issubclass(cls, relation)]
         if len(ours) != 1:
             raise StagingError(f"{relation.__name__} is not this grid's cells, vertices or duals")
-        vector: Any = type(point)
+        vector = type(point)
         if not isinstance(point, Vec) or len(point) != len(self.shape):
             raise StagingError(f"a point here is a Vec{len(self.shape)}, not a {vector.__name__}")
         if not isinstance(point[0], Real):
             raise StagingError(f"a point has real coordinates, and a {vector.__name__} has not")
-        half = 0.5 if ours[0] is self._schema[0] else 0.0
+        half = 0.5 if CellsN in ours[0].__mro__ else 0.0
         spacing = vector(*self.spacing)
         found = spline(ours[0], (point - vector(*self.origin)) / spacing - half, degree)
         return [(row, weight, way * spacing) for row, weight, way in found]
 
     def sample(
-        self, values: Field[Any, _T], point: Vec[Any, Any], *, degree: Literal[0, 1, 2] = 1
+        self: GridIn[_D],
+        values: _Indexed[_Cs, _T] | _Indexed[_Vs, _T] | _Indexed[_Ds, _T],
+        point: Vec[_D, _F],
+        *,
+        degree: Literal[0, 1, 2] = 1,
     ) -> _T:
         """In a kernel, a field of the cells, vertices or duals, interpolated at a point."""
-        near = self.weights(values.relation, point, degree=degree)
-        terms = [weight * values[row] for row, weight, _ in near]
-        total: _T = sum(terms[1:], terms[0])
-        return total
+        numbers = cast("FieldOf[AnyGrid, _F]", values)  # vectors and the like add up as these do
+        near = self.weights(numbers.relation, point, degree=degree)
+        terms = [weight * numbers[row] for row, weight, _ in near]
+        return cast("_T", sum(terms[1:], terms[0]))
 
     def scatter(
-        self,
-        values: Field[Any, _T],
-        point: Vec[Any, Any],
+        self: GridIn[_D],
+        values: _Indexed[_Cs, _T] | _Indexed[_Vs, _T] | _Indexed[_Ds, _T],
+        point: Vec[_D, _F],
         amount: _T | float,
         *,
         degree: Literal[0, 1, 2] = 1,
     ) -> None:
         """In a kernel, share an amount among the rows near a point: the transpose of `sample`."""
-        for row, weight, _ in self.weights(values.relation, point, degree=degree):
-            values[row] += weight * amount
+        numbers = cast("FieldOf[AnyGrid, _F]", values)
+        for row, weight, _ in self.weights(numbers.relation, point, degree=degree):
+            numbers[row] += weight * cast("_F", amount)
 
     def data(self) -> io.MeshData:
         """Quads or hexahedra. The far end of a periodic axis repeats its first vertices."""
@@ -286,7 +322,7 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         for name, array in read(dual, rows, ()).items():
             on_points[f"{dual.__name__}.{name}" if name in on_points else name] = array
         return io.MeshData(
-            points=np.stack(index, axis=1) * np.array(self.spacing) + self.origin,
+            points=np.stack(index, axis=1, dtype=np.float64) * self.spacing + self.origin,
             cells={kind: corners},
             point_data=on_points,
             cell_data={name: {kind: x} for name, x in read(cell, cells, ("center",)).items()},
@@ -295,7 +331,7 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
     def _offsets(self, low: int, high: int) -> list[tuple[int, ...]]:
         return list(itertools.product((low, high), repeat=len(self.shape)))
 
-    def _step(self, row: Any, start: int, target: type[_G], offset: tuple[int, ...]) -> _G:
+    def _step(self, row: AnyGrid, start: int, target: type[_G], offset: tuple[int, ...]) -> _G:
         if not isinstance(row, self._schema[start]):
             wanted = self._schema[start].__name__
             raise StagingError(f"this needs a row of {wanted}, not of {type(row).__name__}")
@@ -313,7 +349,11 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         return near
 
 
-def _shape(shape: Any) -> tuple[int, ...]:
+GridIn: TypeAlias = Grid[CellsN[_D, Real], VerticesN[int, Real], Duals2 | Duals3]
+"""Any grid with this many axes."""
+
+
+def _shape(shape: object) -> tuple[int, ...]:
     if not (
         isinstance(shape, tuple | list)
         and len(shape) in (2, 3)

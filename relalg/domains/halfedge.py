@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Generic
+from typing import Any, Generic, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,12 +44,13 @@ from relalg.domains._tables import add_tables, check_schema
 __all__ = ["Faces", "HalfEdgeMesh", "HalfEdges", "Vertices", "load"]
 
 _V = TypeVar("_V", bound=Relation, covariant=True)
-_H = TypeVar("_H", bound="HalfEdges[Any, Any, Any]", covariant=True)
+_N = TypeVar("_N", bound=Relation, covariant=True)  # a bound of `HalfEdges` would never end
+_H = TypeVar("_H", bound="HalfEdges[Relation, Relation, Relation]", covariant=True)
 _F = TypeVar("_F", bound=Relation, covariant=True)
-_S = TypeVar("_S", bound=Real, default=Float32)
+_S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
 
 
-class HalfEdges(Relation, Generic[_V, _H, _F]):
+class HalfEdges(Relation, Generic[_V, _N, _F]):
     """Each face's sides in turn, and then those that run round the holes."""
 
     @field
@@ -61,15 +62,15 @@ class HalfEdges(Relation, Generic[_V, _H, _F]):
         return stored()
 
     @field
-    def next(self) -> Row[_H]:
+    def next(self) -> Row[_N]:
         return stored()
 
     @field
-    def prev(self) -> Row[_H]:
+    def prev(self) -> Row[_N]:
         return stored()
 
     @field
-    def twin(self) -> Row[_H]:
+    def twin(self) -> Row[_N]:
         return stored()
 
     @field
@@ -104,9 +105,10 @@ class Vertices(Relation, Generic[_H, _S]):
         return stored()
 
 
-_Vs = TypeVar("_Vs", bound=Vertices[Any, Any])
-_Hs = TypeVar("_Hs", bound=HalfEdges[Any, Any, Any])
-_Fs = TypeVar("_Fs", bound=Faces[Any])
+_Half: TypeAlias = HalfEdges[Relation, Relation, Relation]
+_Vs = TypeVar("_Vs", bound=Vertices[_Half, Real], covariant=True)
+_Hs = TypeVar("_Hs", bound=HalfEdges[Relation, _Half, Relation], covariant=True)
+_Fs = TypeVar("_Fs", bound=Faces[_Half], covariant=True)
 
 
 class HalfEdgeMesh(SharedDomain, Generic[_Vs, _Hs, _Fs]):
@@ -154,7 +156,7 @@ class HalfEdgeMesh(SharedDomain, Generic[_Vs, _Hs, _Fs]):
         self.vertices, self.halfedges = store.all(vertex), store.all(half)
         self.faces = store.all(face)
         self.boundary_halfedges = self.halfedges - store.map(half.face).domain()
-        self.boundary = self.boundary_halfedges.apply(store.map(half.tail))
+        self.boundary = cast("Set[_Vs]", self.boundary_halfedges.apply(store.map(half.tail)))
         self.groups = {name: each.sets(self.vertices, self.faces) for name, each in members.items()}
 
     def data(self) -> io.MeshData:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic
+from typing import Any, Generic, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,8 +16,7 @@ from relalg import (
     SchemaError,
     Set,
     Store,
-    Vec2,
-    Vec3,
+    Vec,
     clamp,
     field,
     io,
@@ -28,38 +27,41 @@ from relalg.domains._checks import points_of
 from relalg.domains._domain import numeric_fields, schema_of, store_of
 from relalg.domains._pieces import SharedDomain, numeric_part
 from relalg.domains._tables import add_tables, check_schema
-from relalg.domains.grid import Cells2, Cells3, Grid
+from relalg.domains.grid import Cells2, Cells3, CellsN, Grid, GridIn
 
-__all__ = ["Cloud", "Particles2", "Particles3"]
+__all__ = ["Cloud", "Particles2", "Particles3", "ParticlesN"]
 
-_C2 = TypeVar("_C2", bound=Cells2[Any], covariant=True)
-_C3 = TypeVar("_C3", bound=Cells3[Any], covariant=True)
-_S = TypeVar("_S", bound=Real, default=Float32)
+_D = TypeVar("_D", bound=int)
+_F = TypeVar("_F", bound=Real)
+_C = TypeVar("_C", bound=CellsN[int, Real], covariant=True)
+_C2 = TypeVar("_C2", bound=Cells2[Real], covariant=True)
+_C3 = TypeVar("_C3", bound=Cells3[Real], covariant=True)
+_N = TypeVar("_N", bound=int, covariant=True)
+_S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
 
 
-class Particles2(Relation, Generic[_C2, _S]):
+class ParticlesN(Relation, Generic[_C, _N, _S]):
+    """The base of the two below, for code that takes either."""
+
     @field
-    def pos(self) -> Vec2[_S]:
+    def pos(self) -> Vec[_N, _S]:
         return stored()
 
     @field
-    def cell(self) -> Row[_C2]:
+    def cell(self) -> Row[_C]:
         """The cell that held the particle at the last `Cloud.update`."""
         return stored()
 
 
-class Particles3(Relation, Generic[_C3, _S]):
-    @field
-    def pos(self) -> Vec3[_S]:
-        return stored()
-
-    @field
-    def cell(self) -> Row[_C3]:
-        """The cell that held the particle at the last `Cloud.update`."""
-        return stored()
+class Particles2(ParticlesN[_C2, Literal[2], _S], Generic[_C2, _S]):
+    pass
 
 
-_Ps = TypeVar("_Ps", bound=Particles2[Any, Any] | Particles3[Any, Any])
+class Particles3(ParticlesN[_C3, Literal[3], _S], Generic[_C3, _S]):
+    pass
+
+
+_Ps = TypeVar("_Ps", bound=ParticlesN[CellsN[int, Real], int, Real], covariant=True)
 
 
 class Cloud(SharedDomain, Generic[_Ps]):
@@ -68,7 +70,7 @@ class Cloud(SharedDomain, Generic[_Ps]):
     particles: Set[_Ps]
 
     def __init__(
-        self, store: Store, relation: type[_Ps], grid: Grid[Any, Any, Any], points: ArrayLike
+        self, store: Store, relation: type[_Ps], grid: GridIn[int], points: ArrayLike
     ) -> None:
         if not isinstance(grid, Grid) or store_of(grid) is not store:
             raise SchemaError("particles need a Grid that is in the same store")
@@ -99,9 +101,8 @@ class Cloud(SharedDomain, Generic[_Ps]):
     def piece(self) -> io.MeshData:
         store, relation = self._store, self._relation
         ids = store.owned(relation).ids()
-        pos: Any = relation.pos
         return io.MeshData(
-            points=store.read_part(pos, ids).astype(np.float64),
+            points=store.read_part(relation.pos, ids).astype(np.float64),
             cells={},
             point_data=numeric_part(store, relation, ids, ("pos",)),
             comm=store.comm,
@@ -109,8 +110,8 @@ class Cloud(SharedDomain, Generic[_Ps]):
 
 
 @kernel
-def _settle(p: Any, grid: Any) -> None:
-    inside = []
+def _settle(p: Row[ParticlesN[CellsN[_D, Real], _D, _F]], grid: GridIn[_D]) -> None:
+    inside: list[_F] = []
     for axis, x in enumerate(p.pos):
         low, size = grid.origin[axis], grid.shape[axis] * grid.spacing[axis]
         if grid.periodic[axis]:

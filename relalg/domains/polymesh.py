@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,21 +52,24 @@ _OneToFour: TypeAlias = tuple[_T, _T | None, _T | None, _T | None]
 _TwoToFour: TypeAlias = tuple[_T, _T, _T | None, _T | None]
 _ThreeToEight: TypeAlias = tuple[_T, _T, _T, _T | None, _T | None, _T | None, _T | None, _T | None]
 _V = TypeVar("_V", bound=Relation, covariant=True)
-_E = TypeVar("_E", bound="Edges[Any, Any]", covariant=True)
-_F = TypeVar("_F", bound="Faces[Any, Any, Any, Any, Any]", covariant=True)
-_C = TypeVar("_C", bound="Cells[Any, Any, Any, Any]", covariant=True)
-_S = TypeVar("_S", bound=Real, default=Float32)
-_N = TypeVar("_N", bound=int, default=Literal[3])
+# Edges and cells are bound by faces, so the reverse would never end. `PolyMesh` asks for it.
+_Side = TypeVar("_Side", bound=Relation, covariant=True)
+_Owner = TypeVar("_Owner", bound=Relation, covariant=True)
+_E = TypeVar("_E", bound="_Edge", covariant=True)
+_F = TypeVar("_F", bound="_Face", covariant=True)
+_C = TypeVar("_C", bound="_Cell", covariant=True)
+_S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
+_N = TypeVar("_N", bound=int, covariant=True, default=Literal[3])
 
 
-class Faces(Relation, Generic[_V, _E, _C, _S, _N]):
+class Faces(Relation, Generic[_V, _Side, _Owner, _S, _N]):
     @field
-    def inside(self) -> Row[_C]:
+    def inside(self) -> Row[_Owner]:
         """Of the face's two cells, the one with the lower id."""
         return stored()
 
     @field
-    def outside(self) -> Row[_C] | None:
+    def outside(self) -> Row[_Owner] | None:
         """None on the boundary."""
         return stored()
 
@@ -76,7 +79,7 @@ class Faces(Relation, Generic[_V, _E, _C, _S, _N]):
         return stored()
 
     @field
-    def e(self) -> _OneToFour[Row[_E]]:
+    def e(self) -> _OneToFour[Row[_Side]]:
         """`e[i]` joins `v[i]` to the next corner."""
         return stored()
 
@@ -148,10 +151,13 @@ class Vertices(Relation, Generic[_E, _F, _C, _S, _N]):
         return stored()
 
 
-_Vs = TypeVar("_Vs", bound=Vertices[Any, Any, Any, Any, Any])
-_Es = TypeVar("_Es", bound=Edges[Any, Any])
-_Fs = TypeVar("_Fs", bound=Faces[Any, Any, Any, Any, Any])
-_Cs = TypeVar("_Cs", bound=Cells[Any, Any, Any, Any])
+_Face: TypeAlias = Faces[Relation, Relation, Relation, Real, int]
+_Edge: TypeAlias = Edges[Relation, _Face]
+_Cell: TypeAlias = Cells[Relation, _Face, Real, int]
+_Vs = TypeVar("_Vs", bound=Vertices[_Edge, _Face, _Cell, Real, int], covariant=True)
+_Es = TypeVar("_Es", bound=_Edge, covariant=True)
+_Fs = TypeVar("_Fs", bound=Faces[Relation, _Edge, _Cell, Real, int], covariant=True)
+_Cs = TypeVar("_Cs", bound=_Cell, covariant=True)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -239,7 +245,7 @@ class PolyMesh(SharedDomain, Generic[_Vs, _Es, _Fs, _Cs]):
         self.faces, self.cells = store.all(face), store.all(cell)
         self.interior_faces = store.map(face.outside).domain()
         self.boundary_faces = self.faces - self.interior_faces
-        self.boundary = self.boundary_faces.apply(store.map(face.v))
+        self.boundary = cast("Set[_Vs]", self.boundary_faces.apply(store.map(face.v)))
         self.groups = {
             name: Group(
                 self.vertices.where(members[name].vertices),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar, Generic, Self, TypeAlias
+from typing import Generic
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,166 +11,86 @@ from typing_extensions import TypeVar
 
 from relalg import (
     DataError,
-    Float32,
-    Real,
     Relation,
     Row,
-    Rows,
+    SchemaError,
     Set,
     Store,
-    Vec3,
-    View,
     abort,
-    emit,
-    field,
-    fields_of,
     invariant,
     io,
     length,
     operation,
-    query,
     row_id,
-    stored,
-    viewdef,
 )
-from relalg.domains import _surgery
+from relalg.domains import _surgery, oriented
 from relalg.domains._checks import blocks_of, corners_of, points_of
 from relalg.domains._domain import Domain, Group, numeric_fields
 from relalg.domains._files import Source, members_of, opened, sole_kind
 from relalg.domains._shapes import Ids, by_kind
+from relalg.domains._surgery import AnyVertex, Edges, Tris, Vertices
 from relalg.domains._tables import add_tables, check_schema
 
 __all__ = ["Edges", "EditableMesh", "Tris", "Vertices", "collapse", "flip", "load", "split"]
 
-_T = TypeVar("_T")
-_Three: TypeAlias = tuple[_T, _T, _T]
-_V = TypeVar("_V", bound=Relation, covariant=True)
-_E = TypeVar("_E", bound="Edges[Any]", covariant=True)
-_C = TypeVar("_C", bound="Tris[Any]", covariant=True)
-_S = TypeVar("_S", bound=Real, default=Float32)
-
-
-class Edges(View, Generic[_V]):
-    """One each way, sorted by tail and then by head. The methods are for your own operations."""
-
-    @field
-    def tail(self) -> Row[_V]:
-        return stored()
-
-    @field
-    def head(self) -> Row[_V]:
-        return stored()
-
-    def split(self, share: Real | float = 0.5) -> Row[_V]:
-        """Cut the edge and its triangles in two, and return the new vertex."""
-        _surgery.check_share(share)
-        middle: _V = _surgery.split(self.tail, self.head, share)
-        return middle
-
-    def collapse(self, share: Real | float = 0.5) -> None:
-        """Merge the tail into the head. Abort if that would change the surface's topology."""
-        _surgery.check_share(share)
-        _surgery.collapse(self.tail, self.head, share)
-
-    def flip(self) -> None:
-        """Join the two far corners instead. Abort on a border, or if they are joined already."""
-        _surgery.flip(self.tail, self.head)
-
-
-class Tris(Relation, Generic[_V]):
-    _edges: ClassVar[type[Edges[Any]]] = Edges  # a mesh names its own, as a store may hold several
-
-    @field
-    def v(self) -> _Three[Row[_V]]:
-        return stored()
-
-
-class Vertices(Relation, Generic[_E, _C, _S]):
-    @query(lambda e: e.tail)
-    def edges(self) -> Rows[_E]:
-        return stored()
-
-    @query(lambda t: t.v)
-    def tris(self) -> Rows[_C]:
-        return stored()
-
-    @field
-    def pos(self) -> Vec3[_S]:
-        return stored()
-
-    def interpolate(self, a: Self, b: Self, share: _S) -> None:
-        """Fill in a vertex `share` of the way from a to b. It starts as a copy of the nearer."""
-        if 0 < share < 1:
-            for each in fields_of(type(self)).values():
-                if _surgery.is_floating(each.kind):
-                    value = _surgery.blend(each[a], each[b], share)
-                    if value is not None:
-                        each[self] = value
-
-
-@viewdef
-def edges_of_sides(t: Row[Tris[Any]]) -> None:
-    for a, b in _surgery.sides(t):
-        for ends in ((a, b), (b, a)):
-            e = emit(type(t)._edges)
-            e.tail, e.head = ends
-
 
 @invariant
-def corners_differ(t: Row[Tris[Any]]) -> None:
+def corners_differ(t: Row[Tris[Relation]]) -> None:
     for a, b in _surgery.sides(t):
         assert a != b
 
 
 @invariant
-def no_shared_side(t: Row[Tris[Any]]) -> None:
+def no_shared_side(t: Row[Tris[AnyVertex]]) -> None:
     for a, b in _surgery.sides(t):
         for u in a.tris & b.tris:
             assert u == t or not _surgery.has_side(u, a, b)
 
 
 @operation
-def split(e: Row[Edges[Any]], share: float = 0.5) -> None:
+def split(e: Row[Edges[Relation]], share: float = 0.5) -> None:
     """Put a vertex `share` of the way from the tail to the head."""
     e.split(share)
 
 
 @operation
-def collapse(e: Row[Edges[Any]], share: float = 0.5) -> None:
+def collapse(e: Row[Edges[Relation]], share: float = 0.5) -> None:
     """Merge the tail into the head, which moves to `share` of the way from the tail."""
     e.collapse(share)
 
 
 @operation
-def flip(e: Row[Edges[Any]]) -> None:
+def flip(e: Row[Edges[Relation]]) -> None:
     """Replace the edge by the other diagonal of its two triangles."""
     e.flip()
 
 
 @operation
-def _split_long(e: Row[Edges[Any]], limit: float) -> None:
-    if not length(e.head.pos - e.tail.pos) > limit:
+def _split_long(e: Row[Edges[Relation]], limit: float) -> None:
+    a, b = _surgery.ends(e)
+    if not length(b.pos - a.pos) > limit:
         abort()
     e.split()
 
 
 @operation
-def _collapse_short(e: Row[Edges[Any]], limit: float, longest: float) -> None:
-    if not length(e.head.pos - e.tail.pos) < limit:
+def _collapse_short(e: Row[Edges[Relation]], limit: float, longest: float) -> None:
+    a, b = _surgery.ends(e)
+    if not length(b.pos - a.pos) < limit:
         abort()
-    _surgery.collapse_gently(e.tail, e.head, longest)
+    _surgery.collapse_gently(a, b, longest)
 
 
 @operation
-def _flip_to_delaunay(e: Row[Edges[Any]], cosine: float) -> None:
+def _flip_to_delaunay(e: Row[Edges[Relation]], cosine: float) -> None:
     if row_id(e.head) < row_id(e.tail):
         abort()
-    _surgery.flip_gently(e.tail, e.head, cosine)
+    _surgery.flip_gently(*_surgery.ends(e), cosine)
 
 
-_Vs = TypeVar("_Vs", bound=Vertices[Any, Any, Any])
-_Es = TypeVar("_Es", bound=Edges[Any])
-_Cs = TypeVar("_Cs", bound=Tris[Any])
+_Vs = TypeVar("_Vs", bound=AnyVertex, covariant=True)
+_Es = TypeVar("_Es", bound=Edges[Relation], covariant=True)
+_Cs = TypeVar("_Cs", bound=Tris[Relation], covariant=True)
 
 
 class EditableMesh(Domain, Generic[_Vs, _Es, _Cs]):
@@ -183,17 +103,14 @@ class EditableMesh(Domain, Generic[_Vs, _Es, _Cs]):
         points: ArrayLike,
         tris: ArrayLike,
     ) -> None:
+        _refuse_oriented(schema)
         check_schema(store, schema, (Vertices, Edges, Tris))
         positions, (vertex, edge, tri) = points_of(points, 3, flat=True), schema
         corners = corners_of("triangle", tris, len(positions))
         _check_winding(corners, len(positions))
         sizes: dict[type[Relation], int] = {vertex: len(positions), tri: len(corners), edge: 0}
         add_tables(store, sizes, {vertex.pos: positions, tri.v: corners})
-        # Other stores may hold these triangles with other edges. A common base means each of them.
-        known = vars(tri).get("_edges", edge)
-        tri._edges = next(
-            base for base in edge.__mro__ if issubclass(known, base) and issubclass(base, Edges)
-        )
+        _surgery.name_edges(tri, edge)
         self._store, self._schema = store, schema
         self.vertices, self.edges, self.tris = store.all(vertex), store.all(edge), store.all(tri)
         self.groups: dict[str, Group[_Vs, _Cs]] = {}
@@ -240,6 +157,15 @@ def load(
         mesh = EditableMesh(store, schema, data.points, tris)
     mesh.groups = {name: group.sets(mesh.vertices, mesh.tris) for name, group in members.items()}
     return mesh
+
+
+def _refuse_oriented(schema: object) -> None:
+    for relation in schema if isinstance(schema, tuple | list) else ():
+        if isinstance(relation, type) and issubclass(relation, oriented.Edges):
+            raise SchemaError(
+                f"{relation.__name__} has oriented edges, which remeshing does not maintain. Edit "
+                "a mesh of remesh's relations, and then give its data() to oriented.load"
+            )
 
 
 def _size(name: str, given: object) -> float:

@@ -7,7 +7,19 @@ from typing import Any, Generic, TypeAlias
 from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
 
-from relalg import Float32, Real, Relation, Row, Rows, Set, Store, Vec3, field, query, stored
+from relalg import (
+    Float32,
+    Real,
+    Relation,
+    Row,
+    Rows,
+    Set,
+    Store,
+    Vec3,
+    field,
+    query,
+    stored,
+)
 from relalg.domains import _boundaries
 from relalg.domains._boundaries import Group
 from relalg.domains._files import Groups, Source, opened
@@ -18,9 +30,9 @@ __all__ = ["Edges", "Faces", "Group", "TetMesh", "Tets", "Vertices", "load"]
 _T = TypeVar("_T")
 _Four: TypeAlias = tuple[_T, _T, _T, _T]
 _V = TypeVar("_V", bound=Relation, covariant=True)
-_E = TypeVar("_E", bound="Edges[Any]", covariant=True)
-_C = TypeVar("_C", bound="Tets[Any, Any]", covariant=True)
-_S = TypeVar("_S", bound=Real, default=Float32)
+_E = TypeVar("_E", bound=Edges[Relation], covariant=True)
+_C = TypeVar("_C", bound="Tets[Relation, Edges[Relation]]", covariant=True)
+_S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
 
 
 class Tets(Relation, Generic[_V, _E]):
@@ -57,10 +69,11 @@ class Faces(_boundaries.Faces[_C, _S], Generic[_V, _C, _S]):
         return stored()
 
 
-_Vs = TypeVar("_Vs", bound=Vertices[Any, Any, Any])
-_Es = TypeVar("_Es", bound=Edges[Any])
-_Cs = TypeVar("_Cs", bound=Tets[Any, Any])
-_Fs = TypeVar("_Fs", bound=Faces[Any, Any, Any], default=Any)
+_Cell: TypeAlias = Tets[Relation, Edges[Relation]]
+_Vs = TypeVar("_Vs", bound=Vertices[Edges[Relation], _Cell, Real], covariant=True)
+_Es = TypeVar("_Es", bound=Edges[Relation], covariant=True)
+_Cs = TypeVar("_Cs", bound=_Cell, covariant=True)
+_Fs = TypeVar("_Fs", bound=Faces[Relation, _Cell, Real], covariant=True, default=Any)
 
 
 class TetMesh(UniformMesh[_Vs, _Es, _Cs, _Fs]):

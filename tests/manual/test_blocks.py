@@ -42,7 +42,7 @@ FILES = [Path(__file__).with_name("model.py"), ROOT / "tests/api/programs/spring
 MISUSE = """
 from page_meshes_0 import mesh as tets, measure
 from page_meshes_3 import mesh as polygons, flow
-from page_meshes_4 import box
+from page_meshes_5 import box
 
 measure(polygons.vertices)  # type: ignore[arg-type]
 flow(polygons.groups["wall"].edges)  # type: ignore[arg-type]
