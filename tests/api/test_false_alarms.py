@@ -84,6 +84,11 @@ def test_only_the_manuals_own_mistakes_are_rejected(checker, site, tmp_path):
     for page in pages.ELSEWHERE:
         blocks = (block.text for block in pages.blocks(page) if block.language == "python")
         (tmp_path / f"page_{page[:-3]}.py").write_text("\n".join(blocks), encoding="utf-8")
+    library = ROOT / "examples" / "domain" / "src" / "relalg_networks"
+    shutil.copytree(library, tmp_path / library.name)
+    if checker == "ty":  # the one exception that the manual names
+        lines = (library / "__init__.py").read_text().splitlines()
+        mistakes |= {("__init__.py", (i,)) for i, x in enumerate(lines, 1) if "def pos(" in x}
     found, output = rejected(checker, tmp_path, site)
     blocks = {(name, line): (name, lines) for name, lines in mistakes for line in lines}
     assert {blocks.get(place, place) for place in found} == mistakes, output
