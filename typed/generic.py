@@ -42,7 +42,8 @@ def is_open(argument: object) -> bool:
 def _lacks_a_size(cls: type[Any], arguments: Sequence[object]) -> bool:
     """Whether `int` stands for any size, as in `Vec[int, Float32]`."""
     pairs = zip(getattr(cls, "__parameters__", ()), arguments, strict=False)
-    return any(parameter.__bound__ is int and argument is int for parameter, argument in pairs)
+    # A TypeVarTuple, which has no bound, stands for the sizes of a Mask.
+    return any(getattr(p, "__bound__", int) is int and argument is int for p, argument in pairs)
 
 
 def size_of(argument: object) -> int:

@@ -44,7 +44,6 @@ _K = TypeVar("_K", bound=int)
 _S = TypeVar("_S", bound=Number)
 _S2 = TypeVar("_S2", bound=Number)
 _L = TypeVar("_L", bound=int)
-_Open = TypeVar("_Open", bound=Number, default=Any)  # so that mypy lets `Mat3(a, b, c)` pass
 _At: TypeAlias = Integer | int
 # Indices are bounds, for the reasons that `Vec.__getitem__` gives.
 _Unknown = TypeVar("_Unknown", bound=tuple[None, _At] | tuple[_At, None])
@@ -302,6 +301,13 @@ def square(m: Mat[_N, _N, _S] | EmptySum, user: str) -> Mat[_N, _N, _S]:
 def rows_of(m: Mat[Any, Any, Any]) -> list[list[Any]]:
     return [list(row) for row in m._rows()]
 
+
+if (
+    TYPE_CHECKING
+):  # The default lets `Mat3(a, b, c)` pass mypy. In a field's type it would be wrong.
+    _Open = TypeVar("_Open", bound=Number, default=Any)
+else:
+    _Open = _S
 
 Mat2: TypeAlias = Mat[Literal[2], Literal[2], _Open]
 Mat3: TypeAlias = Mat[Literal[3], Literal[3], _Open]

@@ -40,7 +40,6 @@ _N = TypeVar("_N", bound=int)
 _K = TypeVar("_K", bound=int)
 _S = TypeVar("_S", bound=Number)
 _S2 = TypeVar("_S2", bound=Number)
-_Open = TypeVar("_Open", bound=Number, default=Any)  # so that mypy lets `Vec3(x, y, z)` pass
 _F = TypeVar("_F", bound=Real)
 _I = TypeVar("_I", bound=Integer)
 # Indices are bounds and not plain types, since mypy would find an index of Any ambiguous.
@@ -290,6 +289,13 @@ def _install() -> None:
 
 
 _install()
+
+if (
+    TYPE_CHECKING
+):  # The default lets `Vec3(x, y, z)` pass mypy. In a field's type it would be wrong.
+    _Open = TypeVar("_Open", bound=Number, default=Any)
+else:
+    _Open = _S
 
 Vec2: TypeAlias = Vec[Literal[2], _Open]
 Vec3: TypeAlias = Vec[Literal[3], _Open]

@@ -158,9 +158,9 @@ def member_of_a_chosen_constant(p):
     p.age = (1 if p.age > 0 else 2).value
 
 
-@REFUSED.saying("there is no Vec2f @ Vec2f. .* dot")
-def product_of_vectors(p):
-    p.age = p.pos @ p.pos
+@REFUSED.saying(r"there is no Vec2f @ int. To scale, use \*")
+def product_with_a_number(p):
+    p.pos = p.pos @ 2
 
 
 @REFUSED.saying(r"NumPy's norm\(\) fails .* length.*\n[^\n]*p\.pos\)$")
