@@ -15,12 +15,14 @@ from relalg import (
     LinearStruct,
     Mat,
     Mat3d,
+    Quatf,
     Real,
     Relation,
     Row,
     Set,
     Store,
     Struct,
+    SymMat3d,
     Vec,
     Vec2,
     Vec3f,
@@ -73,6 +75,8 @@ class Cells(Relation):
     stress: Field[Cells, Mat3d]
     flow: Field[Cells, Flow[Float64]]
     own: Field[Cells, Own]
+    spin: Field[Cells, Quatf]
+    strain: Field[Cells, SymMat3d]
     record: Field[Cells, Record]
     count: Field[Cells, Int32]
     at: Field[Cells, Vec3i]
@@ -123,6 +127,8 @@ def launches(cells: Set[Cells], dt: Global[Float64]) -> None:
     combine(cells, Cells.stress, Cells.stress, 0.5, dt)
     combine(cells, Cells.flow, Cells.flow, 0.5, dt)
     combine(cells, Cells.own, Cells.own, 0.5, dt)
+    combine(cells, Cells.spin, Cells.spin, 0.5, dt)
+    combine(cells, Cells.strain, Cells.strain, 0.5, dt)
     combine(cells, Cells.record, Cells.record, 0.5, dt)  # E
     combine(cells, Cells.count, Cells.count, 0.5, dt)  # E
     combine(cells, Cells.at, Cells.at, 0.5, dt)  # E

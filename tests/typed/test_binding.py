@@ -25,6 +25,7 @@ from relalg import (
     Mat,
     Mat3,
     Neighbours,
+    Quat,
     Query,
     Real,
     Relation,
@@ -34,6 +35,8 @@ from relalg import (
     StagingError,
     Store,
     Struct,
+    SymMat,
+    Transform,
     Vec,
     Vec2,
     Vec2d,
@@ -179,6 +182,14 @@ def test_every_way_to_make_a_value():
         Float64(0.1),
         2,
     )
+
+
+def test_rotations_and_symmetric_matrices():
+    def values(v: Row[Verts[Any, D, T]]):
+        return Quat[T].identity(), Transform[T].identity(), SymMat[D, T].identity()
+
+    kinds = Quat[Float64], Transform[Float64], SymMat[Literal[2], Float64]
+    assert seen(values) == tuple(kind.identity() for kind in kinds)
 
 
 @dataclass

@@ -19,6 +19,7 @@ from relalg import (
     Linear,
     LinearStruct,
     Mat2d,
+    Quatf,
     Query,
     Real,
     Relation,
@@ -27,6 +28,7 @@ from relalg import (
     StagingError,
     Store,
     Struct,
+    SymMat3d,
     Vec2,
     Vec2d,
     Vec2f,
@@ -119,7 +121,9 @@ def clear(v: Row[Nodes], out: Field[Nodes, X]) -> None:
     out[v] = 0
 
 
-@pytest.mark.parametrize("kind", [Mixed, Float32, Vec3f, Mat2d, Own[Float32], Flow[Float64]])
+@pytest.mark.parametrize(
+    "kind", [Mixed, Float32, Vec3f, Mat2d, Own[Float32], Flow[Float64], Quatf, SymMat3d]
+)
 def test_generic_kernels_agree_with_numpy(device, kind):
     store, rng = Store(device), np.random.default_rng(0)
     nodes, links = store.add(Nodes, 5), store.add(Links, 40)
