@@ -77,6 +77,8 @@ class Mat(Tensor, Generic[_N, _M, _S]):
         | float,
     ) -> None:
         given: Sequence[Any] = rows
+        if len(given) == 1 and isinstance(given[0], Packed):
+            raise StagingError(f"to convert a {describe(given[0])}, call its matrix()")
         if len(given) == 1 and isinstance(given[0], Mat) and became(self, given[0]):
             return
         if len(given) == 1 and _is_nested(given[0]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -148,6 +148,16 @@ def precision_of(cls: type[Packed], user: str, example: str) -> Any:
     if not cls.__arguments__:
         raise StagingError(f"{user} needs its type in full, as in {example}")
     return cls.__arguments__[-1]
+
+
+def spread(given: Iterable[Any]) -> list[Any]:
+    """A constructor's arguments, with the numbers of each vector, list or array in its place."""
+
+    def numbers(part: Any) -> Any:
+        is_many = isinstance(part, Vec | list | tuple | np.ndarray) and not is_scalar(part)
+        return part if is_many else [part]
+
+    return [x for part in given for x in numbers(part)]
 
 
 def fill(value: Packed, numbers: Sequence[Any], *sizes: int) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
+
+from numpy.typing import NDArray
 
 from relalg.staging.errors import StagingError
 from relalg.staging.tracing.indexing import choose
@@ -20,6 +23,7 @@ from relalg.typed.packed import (
     is_zero,
     like,
     precision_of,
+    spread,
     vector_of,
 )
 from relalg.typed.scalars import Float32, Float64, Integer, NumberAttribute, Real
@@ -48,9 +52,9 @@ class Quat(Summable, Generic[_F]):
     @overload
     def __init__(self, xyz: Vec3[_F], /, w: _F | float) -> None: ...
     @overload
-    def __init__(self, xyzw: Vec4[_F] | Literal[0], /) -> None: ...
+    def __init__(self, xyzw: Vec4[_F] | Sequence[float] | NDArray[Any] | Literal[0], /) -> None: ...
     def __init__(self, *given: Any, **named: Any) -> None:
-        parts = [x for part in given for x in (part if isinstance(part, Vec) else [part])]
+        parts = spread(given)
         if len(given) == 1 and is_zero(given[0]) and not named:
             parts *= 4
         parts += [named.pop(name) for name in _AXES[len(parts) :] if name in named]
@@ -100,10 +104,10 @@ class Quat(Summable, Generic[_F]):
         return cls(0, 0, 0, 1)
 
     @classmethod
-    def from_axis_angle(cls, axis: Vec3[_G], angle: _G | float) -> Quat[_G]:
+    def from_axis_angle(cls, axis: Vec3[_G], angle: _G | Integer | float) -> Quat[_G]:
         """The right-handed rotation by `angle` radians about an axis of any length but zero."""
         made: type[Quat[_G]] = class_for(cls, "from_axis_angle", axis, 3)
-        half: _G = component(axis, angle) / 2
+        half: _G = component(axis, angle * 0.5)
         return made(normalize(axis) * sin(half), cos(half))
 
     @classmethod

@@ -6,7 +6,7 @@ That is VTK's order for a symmetric tensor: xx, yy, zz, xy, yz, xz.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -26,6 +26,7 @@ from relalg.typed.packed import (
     fill,
     like,
     precision_of,
+    spread,
     vector_of,
 )
 from relalg.typed.scalars import Float32, Float64, Integer, Real
@@ -74,7 +75,8 @@ class SymMat(Summable, Generic[_N, _F]):
 
     __slots__ = ()
 
-    def __init__(self, *entries: _F | float) -> None:
+    def __init__(self, *given: _F | float | Sequence[float] | NDArray[Any]) -> None:
+        entries = spread(given)
         n = self.__arguments__[0] if self.__arguments__ else _size(len(entries))
         if n is None or len(entries) not in (1, _count(n)) or not all(map(is_scalar, entries)):
             raise StagingError(
@@ -181,6 +183,10 @@ class SymMat(Summable, Generic[_N, _F]):
             return arrays.part_of(array, [node_of(_position(n, *map(typed, ij)))])
 
         return from_array(Mat, arrays.tabulate((n, n), entry))
+
+    @property
+    def T(self) -> Self:  # noqa: N802
+        return self
 
     def congruence(self, m: Mat[_M, _N, _F]) -> SymMat[_M, _F]:
         """`m @ self @ m.T`, as for a change of basis."""

@@ -10,6 +10,7 @@ from relalg import (
     Float32,
     Float64,
     Global,
+    Int32,
     Mat,
     Mat4d,
     Quat,
@@ -169,6 +170,8 @@ def test_parts_are_assigned_and_sums_are_scattered(store):
 def test_values_on_the_host():
     q = Quatf(1, 2, 3, 4)
     assert q == Quatf(w=4, x=1, y=2, z=3) == Quat(Vec3f(1, 2, 3), w=4) == Quat(Vec4f(1, 2, 3, 4))
+    assert q == Quatf([1, 2, 3, 4]) == Quatf(np.asarray(q))
+    assert Quat.from_axis_angle(q.xyz, Int32(2)) == Quat.from_axis_angle(q.xyz, 2.0)
     assert (q.x, q.w, q.xyz) == (1, 4, Vec3f(1, 2, 3))
     assert sum([q, q]) == 2 * q == q - -q + Quatf(0)
     assert q != q.conjugate()

@@ -206,6 +206,7 @@ def test_values_on_the_host():
     s = SymMat3[Float32](*PACKED)
     assert (np.asarray(s) == FULL).all()
     assert s == SymMat.from_matrix(Mat3f(FULL)) == SymMat(*map(Float32, PACKED)) != -s
+    assert s == s.T == SymMat3f(np.array(PACKED))
     assert s[0, 2] == s[-1, 0] == 6
     assert repr(SymMat2f.identity().astype(Float64)) == "SymMat2d(1.0, 1.0, 0.0)"
 
@@ -218,6 +219,8 @@ def test_values_on_the_host():
         (lambda s: SymMat3f.from_matrix(Mat2f(1)), "needs a 3 x 3 matrix"),
         (lambda s: s + Mat3f(1), r"Its matrix\(\) is a Mat"),
         (lambda s: s + SymMat3d(1), "astype"),
+        (Mat3f, r"call its matrix\(\)"),
+        (lambda s: SymMat3f(FULL), "one number, or 6"),
         (lambda s: s * s, "For a product use @"),
         (lambda s: s @ Mat2f(1), "do not match"),
         (lambda s: s[0], r"as m\[i, j\]"),
