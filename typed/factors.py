@@ -15,7 +15,7 @@ import numpy as np
 
 from relalg.staging.tracing.indexing import choose
 from relalg.typed.maths import copysign, maximum, minimum, sqrt
-from relalg.typed.matrices import Mat
+from relalg.typed.matrices import Mat, square
 from relalg.typed.scalars import SCALARS, Real
 from relalg.typed.symmetric import SymMat, in_full
 from relalg.typed.tensors import need_floats
@@ -155,8 +155,9 @@ def _like(space: Workspace, m: Mat[_N, _N, _F], entry: Callable[..., Any]) -> Ma
     return m.__assemble__(space.result(Mat, entry).__parts__)
 
 
-def svd(m: Mat[_N, _N, _F]) -> tuple[Mat[_N, _N, _F], Vec[_N, _F], Mat[_N, _N, _F]]:
+def svd(m: Mat[_N, _N, _F] | EmptySum) -> tuple[Mat[_N, _N, _F], Vec[_N, _F], Mat[_N, _N, _F]]:
     """`U, s, Vh` with `m = U diag(s) Vh`. As in NumPy, `s` descends and is not negative."""
+    m = square(m, "svd")
     space = _workspace(m, "svd")
     values, uh, vh = _signed_svd(space, m)
     u = _like(space, m, lambda i, j: copysign(1.0, values[j]) * uh[j, i])
@@ -164,11 +165,12 @@ def svd(m: Mat[_N, _N, _F]) -> tuple[Mat[_N, _N, _F], Vec[_N, _F], Mat[_N, _N, _
     return u, s, _like(space, m, lambda i, j: vh[i, j])
 
 
-def polar(m: Mat[_N, _N, _F]) -> tuple[Mat[_N, _N, _F], Mat[_N, _N, _F]]:
+def polar(m: Mat[_N, _N, _F] | EmptySum) -> tuple[Mat[_N, _N, _F], Mat[_N, _N, _F]]:
     """`R, S` with `m = R @ S`, where `R` is the rotation nearest to `m` and `S` is symmetric.
 
     `R` never reflects. Where `det(m) < 0`, the eigenvalue of `S` that is least in size is negative.
     """
+    m = square(m, "polar")
     space = _workspace(m, "polar")
     (values, uh, vh), last = _signed_svd(space, m), space.n - 1
     signs = space.matrix(lambda k: copysign(1.0, values[k]), [space.n])

@@ -5,6 +5,9 @@ out, a symmetric matrix goes through its eigenvalues, and any other through Denm
 iteration for square roots. What has no real answer, or fails its check, is NaN in every entry.
 """
 
+# Every overload takes an empty sum.
+# mypy: disable-error-code="overload-overlap"
+
 from __future__ import annotations
 
 import functools
@@ -25,6 +28,7 @@ from relalg.typed.packed import epsilon
 from relalg.typed.scalars import Int32, Real
 from relalg.typed.symmetric import MOST_UNROLLED, SymMat, in_full, upper_triangle
 from relalg.typed.tensors import each, folded, need_floats, scalar_type
+from relalg.typed.vectors import EmptySum
 from relalg.typed.workspace import Index, Workspace
 
 _N = TypeVar("_N", bound=int)
@@ -232,27 +236,27 @@ def _apply(function: Callable[[_Mat, bool], _Mat], user: str, m: Any) -> Any:
 
 
 @overload
-def expm(m: Mat[_N, _N, _F]) -> Mat[_N, _N, _F]: ...
+def expm(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]: ...
 @overload
-def expm(m: SymMat[_N, _F]) -> SymMat[_N, _F]: ...
+def expm(m: SymMat[_N, _F] | EmptySum) -> SymMat[_N, _F]: ...
 def expm(m: Any) -> Any:
     """The matrix exponential."""
     return _apply(_exponential, "expm", m)
 
 
 @overload
-def logm(m: Mat[_N, _N, _F]) -> Mat[_N, _N, _F]: ...
+def logm(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]: ...
 @overload
-def logm(m: SymMat[_N, _F]) -> SymMat[_N, _F]: ...
+def logm(m: SymMat[_N, _F] | EmptySum) -> SymMat[_N, _F]: ...
 def logm(m: Any) -> Any:
     """The principal matrix logarithm. It is NaN if an eigenvalue is zero or negative."""
     return _apply(_logarithm, "logm", m)
 
 
 @overload
-def sqrtm(m: Mat[_N, _N, _F]) -> Mat[_N, _N, _F]: ...
+def sqrtm(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]: ...
 @overload
-def sqrtm(m: SymMat[_N, _F]) -> SymMat[_N, _F]: ...
+def sqrtm(m: SymMat[_N, _F] | EmptySum) -> SymMat[_N, _F]: ...
 def sqrtm(m: Any) -> Any:
     """The principal matrix square root. It is NaN if an eigenvalue is negative."""
     return _apply(_square_root, "sqrtm", m)

@@ -42,6 +42,7 @@ from relalg import (
     inv,
     isnan,
     logm,
+    polar,
     scalar_type,
     sqrtm,
     trace,
@@ -103,6 +104,9 @@ def matrices(b: Row[Bodies], v: Vec3f, m: Mat3f, wide: Wide) -> None:
     assert_type(strain(m), SymMat3f)
     assert_type(inv(s) + expm(s) - sqrtm(s) * det(s) + trace(s) * SymMat.outer(v), SymMat3f)
     assert_type(logm(m), Mat3f)
+    assert_type(logm(sum(x for x in [m, m])), Mat3f)
+    assert_type(sqrtm(sum(x for x in [s, s])), SymMat3f)
+    assert_type(polar(sum(x for x in [m, m]))[0], Mat3f)
     assert_type(s.congruence(wide), SymMat2f)
     assert_type(s.astype(Float64), SymMat3d)
     assert_type(eigh(s), tuple[Vec3f, Mat3f])
