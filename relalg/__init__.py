@@ -62,8 +62,6 @@ from relalg.typed.maths import (
     copysign,
     cos,
     cosh,
-    cross,
-    dot,
     equal,
     exp,
     exp2,
@@ -74,7 +72,6 @@ from relalg.typed.maths import (
     isfinite,
     isinf,
     isnan,
-    length,
     log,
     log1p,
     log2,
@@ -82,8 +79,6 @@ from relalg.typed.maths import (
     maximum,
     minimum,
     mix,
-    normalize,
-    outer,
     rint,
     sign,
     sin,
@@ -92,7 +87,6 @@ from relalg.typed.maths import (
     sqrt,
     tan,
     tanh,
-    trace,
     trunc,
 )
 from relalg.typed.matrices import (
@@ -136,6 +130,7 @@ from relalg.typed.scalars import (
 from relalg.typed.schemas import fields_of
 from relalg.typed.symmetric import SymMat, SymMat2, SymMat2d, SymMat2f, SymMat3, SymMat3d, SymMat3f
 from relalg.typed.transforms import Transform, Transformd, Transformf
+from relalg.typed.vector_algebra import cross, dot, length, normalize, outer, trace
 from relalg.typed.vectors import (
     Vec,
     Vec2,

@@ -1,4 +1,4 @@
-"""Elementary functions, of scalars or of each component, and the products of vectors.
+"""Elementary functions, of scalars or of each component.
 
 All of them also work on the host. Of Python numbers and of integers they give weak floats.
 """
@@ -9,46 +9,33 @@ All of them also work on the host. Of Python numbers and of integers they give w
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
-from relalg.staging import ir
 from relalg.staging.errors import EntrywiseWarning, StagingError
 from relalg.staging.source import user_depth
-from relalg.staging.tracing import arithmetic, arrays, indexing
+from relalg.staging.tracing import arithmetic, indexing
 from relalg.staging.tracing.promotion import need_operand, scalar_of
 from relalg.staging.tracing.symbols import describe
-from relalg.staging.tracing.trace import op
 from relalg.typed.masks import Mask, compared
-from relalg.typed.matrices import Mat, square
+from relalg.typed.matrices import Mat
 from relalg.typed.packed import Packed, vector_of
 from relalg.typed.scalars import Bool, Integer, Number, Real
-from relalg.typed.symmetric import SymMat, in_full
 from relalg.typed.tensors import (
     Tensor,
-    array_of,
-    build,
     each,
     folded,
-    from_array,
-    is_looped,
-    need_floats,
-    scalar_type,
     shape_of,
 )
-from relalg.typed.vectors import EmptySum, Vec, Vec3
+from relalg.typed.vectors import EmptySum, Vec
 
 _N = TypeVar("_N", bound=int)
 _M = TypeVar("_M", bound=int)
 _S = TypeVar("_S", bound=Number)
 _F = TypeVar("_F", bound=Real)
-# As bounds, so that mypy does not find a size of Any ambiguous.
-_Two = TypeVar("_Two", bound=Literal[2])
-_Three = TypeVar("_Three", bound=Literal[3])
 _C = TypeVar("_C", bound=Callable[..., Any])
 _X = TypeVar("_X", bound="Number | Vec[Any, Any] | Mat[Any, Any, Any]")
 
@@ -285,74 +272,3 @@ def isinf(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | Packed | float) -> Bo
 def isfinite(x: Number | Vec[Any, Any] | Mat[Any, Any, Any] | Packed | float) -> Bool:
     """Whether every component is finite."""
     return _test(x, "isfinite", lambda part: abs(part) < math.inf, operator.and_)
-
-
-def _vector(user: str, value: Vec[_N, _S] | _S | EmptySum, *operands: object) -> Vec[_N, _S]:
-    """One of some operands, which must be a vector."""
-    if not isinstance(value, Vec):
-        given = " and ".join(map(describe, operands or [value]))
-        raise StagingError(f"{user} needs vectors, not {given}")
-    return value
-
-
-def dot(a: Vec[_N, _S] | _S | EmptySum, b: Vec[_N, _S] | _S | EmptySum) -> _S:
-    """The inner product. Two scalars multiply."""
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return Vec.__matmul__(_vector("dot", a, a, b), _vector("dot", b, a, b))
-    result: _S = operator.mul(need_operand(a, "dot"), need_operand(b, "dot"))
-    return result
-
-
-@overload
-def cross(a: Vec[_Three, _S] | EmptySum, b: Vec[_Three, _S] | EmptySum) -> Vec3[_S]: ...
-@overload
-def cross(a: Vec[_Two, _S] | EmptySum, b: Vec[_Two, _S] | EmptySum) -> _S: ...
-def cross(a: Any, b: Any) -> Any:
-    """The cross product. Of two vectors in the plane it is a number: the z of theirs in space."""
-    a, b = _vector("cross", a, a, b), _vector("cross", b, a, b)
-    if len(a) not in (2, 3) or a.__arguments__ != b.__arguments__:
-        raise StagingError(
-            f"cross needs two alike vectors of 3 or of 2, not {describe(a)} and {describe(b)}"
-        )
-    p, q = a.__parts__, b.__parts__
-    if len(a) == 2:
-        return p[0] * q[1] - p[1] * q[0]
-    return a.__assemble__([p[i] * q[j] - p[j] * q[i] for i, j in ((1, 2), (2, 0), (0, 1))])
-
-
-def outer(a: Vec[_N, _S] | EmptySum, b: Vec[_M, _S] | EmptySum) -> Mat[_N, _M, _S]:
-    a, b = _vector("outer", a, a, b), _vector("outer", b, a, b)
-    if scalar_type(a) is not scalar_type(b):
-        raise StagingError(f"{describe(a)} and {describe(b)} do not mix. Use astype")
-    shape = len(a), len(b)
-    if not is_looped(math.prod(shape), a, b):
-        return build(Mat, shape, itertools.starmap(operator.mul, itertools.product(a, b)))
-    sides = array_of(a), array_of(b)
-
-    def entry(ij: arrays.Indices) -> ir.Value:
-        return op("mul", *(arrays.part_of(side, [k]) for side, k in zip(sides, ij, strict=True)))
-
-    return from_array(Mat, arrays.tabulate(shape, entry))
-
-
-def length(a: Vec[_N, _F] | EmptySum) -> _F:
-    a = _vector("length", a)
-    need_floats(a, "length")
-    total: _F = folded(operator.add, lambda x: x * x, a)
-    return sqrt(total)
-
-
-def normalize(a: Vec[_N, _F] | EmptySum) -> Vec[_N, _F]:
-    """`a / length(a)`, which is NaN for a zero vector."""
-    return _vector("normalize", a) / length(a)
-
-
-@overload
-def trace(m: Mat[_N, _N, _S] | EmptySum) -> _S: ...
-@overload
-def trace(m: SymMat[_N, _F] | EmptySum) -> _F: ...
-def trace(m: Any) -> Any:
-    """The sum of the diagonal."""
-    m = square(in_full(m), "trace")
-    diagonal = [m[k, k] for k in range(shape_of(m)[0])]
-    return functools.reduce(operator.add, diagonal)

@@ -22,12 +22,13 @@ from relalg.staging.tracing.indexing import choose
 from relalg.staging.tracing.symbols import is_symbolic
 from relalg.typed.factors import eigh
 from relalg.typed.linalg import ddot, inv, solve
-from relalg.typed.maths import ceil, exp2, isfinite, log, log2, maximum, minimum, sqrt, trace
+from relalg.typed.maths import ceil, exp2, isfinite, log, log2, maximum, minimum, sqrt
 from relalg.typed.matrices import Mat, square_size
 from relalg.typed.packed import epsilon
 from relalg.typed.scalars import Int32, Real
 from relalg.typed.symmetric import MOST_UNROLLED, SymMat, in_full, upper_triangle
 from relalg.typed.tensors import each, folded, need_floats, scalar_type
+from relalg.typed.vector_algebra import trace
 from relalg.typed.vectors import EmptySum
 from relalg.typed.workspace import Index, Workspace
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from relalg.staging.errors import StagingError
 from relalg.staging.tracing.indexing import choose
 from relalg.staging.tracing.symbols import describe
-from relalg.typed.maths import atan2, copysign, cos, cross, dot, normalize, sin, sqrt
+from relalg.typed.maths import atan2, copysign, cos, sin, sqrt
 from relalg.typed.matrices import Mat, Mat3
 from relalg.typed.packed import (
     Summable,
@@ -28,6 +28,7 @@ from relalg.typed.packed import (
 )
 from relalg.typed.scalars import Float32, Float64, Integer, NumberAttribute, Real
 from relalg.typed.tensors import build, component, is_scalar
+from relalg.typed.vector_algebra import cross, dot, normalize
 from relalg.typed.vectors import Vec, Vec3, Vec4
 
 _F = TypeVar("_F", bound=Real)

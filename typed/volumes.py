@@ -18,10 +18,11 @@ from typing_extensions import TypeVar
 from relalg.staging.errors import SchemaError, StagingError
 from relalg.staging.tracing.symbols import describe
 from relalg.typed.control import select
-from relalg.typed.maths import clamp, dot, length, maximum, minimum
+from relalg.typed.maths import clamp, maximum, minimum
 from relalg.typed.records import Struct
 from relalg.typed.scalars import SCALARS, Bool, Float32, Real
 from relalg.typed.tensors import need_floats
+from relalg.typed.vector_algebra import dot, length
 from relalg.typed.vectors import Vec, Vec2, Vec3
 
 _F = TypeVar("_F", bound=Real, default=Float32)

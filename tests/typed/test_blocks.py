@@ -164,6 +164,7 @@ def test_assigned_blocks_of_a_field(store, n):
 
 
 @in_kernels
+@pytest.mark.slow("cpu")
 def test_blocks_are_assembled_in_loops(compute):
     def assemble(k, a):
         for i in range(8):
