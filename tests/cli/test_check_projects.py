@@ -220,7 +220,7 @@ def test_the_manuals_hook_fails_on_a_mistake(project, write, run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "targets", ["relalg/demos relalg/domains relalg/solvers.py", "examples tests/api/programs"]
+    "targets", ["relalg/demos relalg/domains relalg/solvers", "examples tests/api/programs"]
 )
 def test_the_projects_own_code_has_no_errors(run, targets):
     status, verdicts, text = run(*(pages.ROOT / target for target in targets.split()))
