@@ -14,7 +14,7 @@ from typing import Any
 from typing_extensions import override
 
 from relalg.algebra.sets import Set
-from relalg.cli.subjects import Class, Subject
+from relalg.cli.subjects import Class, Subject, bases_of, matches
 from relalg.cli.trials import TOO_SHORT, Trial, arguments_of
 from relalg.domains.grid import Grid
 from relalg.domains.trimesh import TriTree
@@ -22,6 +22,7 @@ from relalg.frontend.abstract_arguments import (
     Guess,
     UnknowableError,
     alternatives,
+    is_generic,
 )
 from relalg.frontend.annotations import Repeated, expected_of, relation_of
 from relalg.frontend.parameters import Signature
@@ -98,8 +99,7 @@ class _WithStandIns(Trial):
             self.guesses.append(Guess(f"{name} touches no field", causes="^$"))
             return lambda *_: result.value
         if cls is Grid:
-            schema: Any = tuple(self._argument(name, *pair) for pair in pairs[:3])
-            return Grid(Store("python"), schema, (_GRID_CELLS,) * table_of(schema[0]).axes)
+            return self._grid(name, pairs)
         if cls not in (Set, Worklist, Neighbours, Tree, TriTree):
             return self._instance(name, cls, pairs)
         relation, *others = (self._argument(name, *pair) for pair in pairs)
@@ -117,6 +117,25 @@ class _WithStandIns(Trial):
         if isinstance(made, Worklist):
             made.__data__.rounds.name = name  # for messages
         return made
+
+    def _grid(self, name: str, pairs: Sequence[tuple[Any, Any]]) -> object:
+        """Cells, vertices and duals that fit their annotations, and have the same axes."""
+        schema: Any = ()
+        for parameter, given in pairs:
+            bases = bases_of(given, self._scope) or bases_of(parameter, self._signature.scope)
+            fitting = (x for x in self._subclasses(bases) if matches(given, self._scope, x, {}))
+            axes = {table_of(cls).periodic for cls in schema}
+            options = [cls for cls in fitting if axes <= {table_of(cls).periodic}]
+            if len(bases) == 1 and not is_generic(bases[0]) and bases[0] in self._relations:
+                options = bases
+            elif not options:
+                raise SchemaError(f"{bases[0].__name__} has no subclass in these files that fits")
+            schema += (self._choose(options),)
+            if options is not bases:
+                self._chosen += schema[:1]
+                self.doubted.add(chosen := schema[-1].__name__)
+                self.guesses.append(Guess(f"{name} has {chosen}", rf"\b{chosen}\b"))
+        return Grid(Store("python"), schema, (_GRID_CELLS,) * table_of(schema[0]).axes)
 
     def _members(self, name: str, cls: Any, pairs: Sequence[tuple[Any, Any]]) -> dict[str, Shape]:
         """The shapes of those of a class's attributes that can be made up."""

@@ -17,6 +17,8 @@ LINES = enumerate((FOLDER / "mistakes.py").read_text().splitlines(), 1)
 NUMBERS = {
     ("mistakes.py", i): int(x[1]) for i, line in LINES if (x := re.search(r"# E: (\d+)", line))
 }
+# Checkers reject the class of mistake 2, and again the call that is given it, which would raise.
+SWAPPED_IN_USE = "mistakes.py", 29
 
 
 def numbers(found):
@@ -65,6 +67,7 @@ def test_a_checker_catches_20_alone_and_32_with_relalg_check(checker, site, tmp_
         environment = os.environ | {"PYTHONPATH": str(site)}
         return run(sys.executable, "-m", *command, status=1, cwd=tmp_path, env=environment)
 
-    alone = numbers(checker(check))
+    found = {(Path(file).name, int(line)) for file, line in checker(check)}
+    alone = numbers(found - {SWAPPED_IN_USE})
     together = alone | numbers(by_relalg(capsys, "mistakes.py"))
     assert (len(alone) >= 20, len(together) >= 32) == (True, True), (alone, together)

@@ -381,6 +381,28 @@ def test_a_kernel_is_staged_with_stand_ins(exactly, parameters):
     exactly(f"{MESHES}{STATE}{head.format('right')}{right}\n{head.format('wrong')}{wrong}  # E")
 
 
+def test_a_grid_of_any_dimension_goes_with_the_row(exactly):
+    source = """
+from relalg.domains import particles
+D, S = TypeVar("D", bound=int), TypeVar("S", bound=Real)
+class Boxes(grid.Cells3[Float64], periodic=True): ...
+class Nodes(grid.Vertices3[Float64], periodic=True): ...
+class Middles(grid.Duals3, periodic=True): ...
+class Dust(particles.Particles2[Cells]): ...
+class Drops(particles.Particles3[Boxes, Float64]): ...
+Point = particles.ParticlesN[grid.CellsN[D, Real], D, S]
+@kernel
+def right(p: Row[Point[D, S]], box: grid.GridIn[D], mass: FieldOf[grid.CellsN[D, Real], S]):
+    p.cell = box.cell_at(p.pos)
+    box.scatter(mass, p.pos, 1.0)
+@kernel
+def wrong(p: Row[Point[D, S]], box: grid.GridIn[D]): p.pos = box.cell_at(p.pos.x).center  # E
+"""
+    report = exactly(MESHES + source)
+    assert "right is ok" in report
+    assert "when wrong runs on Dust; Drops" in report
+
+
 def test_a_stand_in_has_its_parameters_name(exactly):
     source = "@kernel\ndef k(v: Row[V], front: Worklist[E]): front.add(v)  # E"
     assert "in k: front holds rows of E, not Row[V]" in exactly(MESHES + source)
