@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from types import ModuleType
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fuse_arrays import fuse_arrays
 from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
+from relalg.staging.passes.unmark import unmarked
 from relalg.staging.source import Position, defined_at, positions
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards
@@ -73,6 +75,7 @@ class Staged:
     listing: Callable[[ir.Program], tuple[ir.Program, int]] | None = None
     is_frontier: bool = False  # most launches over its table reach only a few rows, one by one
     unadapted: ir.Program | None = None  # before its auxiliaries rewrote their loops
+    marked: Callable[[], ir.Program] | None = None  # makes it with its markers, if it had any
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def derive(self, make: Callable[..., _T], *args: Hashable) -> _T:
@@ -81,6 +84,14 @@ class Staged:
             self._derived[make, args] = make(self, *args)
         found: _T = self._derived[make, args]
         return found
+
+    def differentiable(self) -> ir.Program:
+        """The program to differentiate. It has its markers, and no auxiliary has adapted it."""
+        return self.derive(_differentiable)
+
+
+def _differentiable(staged: Staged) -> ir.Program:
+    return staged.marked() if staged.marked else staged.unadapted or staged.program
 
 
 def stage(
@@ -107,17 +118,13 @@ def stage(
         trace.auxiliaries = {} if takes_auxiliaries else None
         try:
             with tracing(trace):
-                program = _record(trace, name, function, table, arguments, kind)
-            program = replace(program, is_sweep=is_sweep)
-            verify(program)
+                traced = _record(trace, name, function, table, arguments, kind)
+            traced = replace(traced, is_sweep=is_sweep)
+            program = replace(traced, body=unmarked(traced.body)) if trace.has_markers else traced
+            program = _in_scalars(program, trace.has_arrays and not trace.has_derivatives)
             if rules is not None or kind != "rows" or is_sweep:
                 _refuse_sparse_grids(program)
-            if trace.role != "kernel":  # the prover and edits know only plain loops
-                program = eliminate_dead_code(expand(program))
-            else:
-                program = narrow_counters(tabulate_constants(eliminate_dead_code(program)))
-            program = eliminate_common_values(program, forwards_keys=forwards_keys)
-            program = eliminate_dead_code(program)
+            program = _simplified(program, trace.role, forwards_keys)
             may_sweep = takes_auxiliaries and not (trace.auxiliaries or sparse_grids(program))
             program, effects = rules(program) if rules else _kernel_rules(program, may_sweep)
             unadapted = program if trace.auxiliaries else None
@@ -159,6 +166,8 @@ def stage(
         else:
             trace.reads.seal(trace.objects.published(), (RowBase, Composite))
             used = tuple(trace.auxiliaries or ())
+            has_arrays = trace.has_arrays and not trace.has_derivatives
+            marked = partial(_marked, traced, has_arrays, trace.role, forwards_keys, rules)
             return Staged(
                 program,
                 effects,
@@ -167,7 +176,30 @@ def stage(
                 _slow_ways(trace),
                 used,
                 unadapted=unadapted,
+                marked=marked if trace.has_markers else None,
             )
+
+
+def _in_scalars(program: ir.Program, has_arrays: bool) -> ir.Program:
+    if has_arrays:
+        program = replace(program, body=allocate_arrays(fuse_arrays(program.body)))
+    verify(program)
+    return program
+
+
+def _simplified(program: ir.Program, role: str, forwards_keys: bool) -> ir.Program:
+    if role != "kernel":  # the prover and edits know only plain loops
+        program = eliminate_dead_code(expand(program))
+    else:
+        program = narrow_counters(tabulate_constants(eliminate_dead_code(program)))
+    return eliminate_dead_code(eliminate_common_values(program, forwards_keys=forwards_keys))
+
+
+def _marked(
+    traced: ir.Program, has_arrays: bool, role: str, forwards_keys: bool, rules: Rules | None
+) -> ir.Program:
+    program = _simplified(_in_scalars(traced, has_arrays), role, forwards_keys)
+    return (rules(program) if rules else _kernel_rules(program, False))[0]
 
 
 def _refuse_sparse_grids(program: ir.Program) -> None:
@@ -259,8 +291,6 @@ def _record(
     # A proof takes a sum in an operation's guard to equal the same sum in an invariant.
     contracts = trace.role not in ("operation", "invariant", "viewdef")
     body = trace.draft.freeze()
-    if trace.has_arrays:
-        body = allocate_arrays(fuse_arrays(body))
     return ir.Program(name, row, tuple(parameters), body, kind, contracts)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast
 from relalg.staging import ir
 from relalg.staging.analysis.stencils import Stencil, Stencils
 from relalg.staging.errors import EffectError
-from relalg.staging.ir import dialects, shaders
+from relalg.staging.ir import dialects, markers, shaders
 from relalg.staging.ir.types import Column, Inverse, Register, Table
 from relalg.staging.source import Position
 
@@ -127,7 +127,7 @@ _TESTS = dialects.Wins, dialects.Opened, dialects.Before, shaders.Quotient
 _BYTES = shaders.Fetch, shaders.Put, shaders.FetchAdd, shaders.Contribute
 
 RULES: dict[type[ir.Node], Callable[[_Collector, Any], None]] = {
-    **dict.fromkeys((*_PURE, *_LOCAL, *_CONTROL), _Collector.nothing),
+    **dict.fromkeys((*_PURE, *_LOCAL, *_CONTROL, *markers.MARKERS), _Collector.nothing),
     **dict.fromkeys((*_REPORTS, *_NEW_ROWS, *_TESTS), _Collector.nothing),
     **dict.fromkeys(_BYTES, _Collector.in_shader),
     ir.LoadField: lambda found, n: found.at_row(n, "read"),

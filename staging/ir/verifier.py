@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from relalg.staging import ir
 from relalg.staging.errors import StagingError
-from relalg.staging.ir import dialects, shaders
+from relalg.staging.ir import dialects, markers, shaders
 from relalg.staging.ir.operations import ARITIES, COMPARISONS
 from relalg.staging.ir.shaders import Shader
 from relalg.staging.ir.types import Column, Scalar, Table, Type, stored_as
@@ -234,6 +234,9 @@ _LOWERED_FIRST: Mapping[type[ir.Node], Rule] = {
     dialects.Before: Rule(
         _EDIT, lambda n, t, m: _is_key(t[:1], m) and m([n.type, *t[1:]], _BOOL, t[0])
     ),
+    markers.Ruled: Rule(_PROGRAMS, lambda n, t, m: n.inputs < len(t)),
+    markers.Output: Rule(_PROGRAMS, lambda n, t, m: m(t, n.type, _BOOL)),
+    markers.Stopped: Rule(_PROGRAMS, lambda n, t, m: m(t, n.type)),
     dialects.Yield: Rule(_EDIT, lambda n, t, m: all(isinstance(x, Table) for x in t)),
 }
 

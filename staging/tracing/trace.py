@@ -18,6 +18,7 @@ from relalg.staging.analysis.effects import Access
 from relalg.staging.errors import StagingError
 from relalg.staging.ir import operations
 from relalg.staging.ir.array_values import Entry, LoadSlot, StoreSlot, Tabulate
+from relalg.staging.ir.markers import MARKERS
 from relalg.staging.ir.types import NO_ROW, Register, Scalar, Table, Type
 from relalg.staging.source import Position, here
 from relalg.staging.tracing.objects import Objects
@@ -28,6 +29,7 @@ MAX_DEPTH = 120
 _LOOP_WORK = 32  # what a counted loop adds to its body, once a back end has unrolled it in part
 
 _LOADS = ir.LoadField, ir.LoadGlobal, ir.Require, ir.Read, ir.Assign, Entry, LoadSlot, Tabulate
+_FREE = *_LOADS, *MARKERS
 _N = TypeVar("_N", bound=ir.Node)
 Facts: TypeAlias = frozenset[Hashable]
 """The access paths of the nullable keys that are known not to be None."""
@@ -171,6 +173,8 @@ class Trace:
         self.indexes_fields = True  # whether a field's slot may be reached by a computed index
         self.has_selected = False  # whether a computed index into a value became selects
         self.has_arrays = False  # whether the passes over arrays are needed
+        self.has_markers = False  # whether any value has a rule for its derivative
+        self.has_derivatives = False  # whether any `Differentiate` is to be expanded
         self.listings: dict[tuple[int, ...], Any] = {}  # by the ids of their items
         self.slow: list[tuple[Position, str]] = []  # what `explain` is to say
         self.may_emit = False  # it is a kernel's
@@ -197,7 +201,7 @@ class Trace:
         self.size += 1
         self._check_size()
         # Each mention of a field loads it all, but few of those loads are left in the end.
-        self.work += _LOOP_WORK if isinstance(node, ir.For) else not isinstance(node, _LOADS)
+        self.work += _LOOP_WORK if isinstance(node, ir.For) else not isinstance(node, _FREE)
         self.cells += isinstance(node, ir.Cell)
         if isinstance(node, ir.LoadGlobal | ir.StoreGlobal | ir.Extent):
             self.oldest_used = 0

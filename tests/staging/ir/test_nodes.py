@@ -10,7 +10,7 @@ import relalg
 from relalg.staging import ir
 from relalg.staging.analysis import effects
 from relalg.staging.errors import DataError, StagingError
-from relalg.staging.ir import array_values, dialects, shaders, verifier
+from relalg.staging.ir import array_values, dialects, markers, shaders, verifier
 from relalg.staging.ir.printer import show
 from relalg.staging.ir.types import Column, Inverse, Register, RowBase, Scalar, Table
 from relalg.staging.ir.unit import ITEMS, UNIT
@@ -43,6 +43,9 @@ BY_KIND = {
         ir.StoreGlobal(TOTAL, 0, args=(UINT,)),
         ir.Print((("", None),), args=(INT,)),
         ir.Fail(("no",)),
+        markers.Ruled(BOOL, "rule", 1, args=(FLOAT, FLOAT)),
+        markers.Output(F32, 0, args=(FLOAT, TEST)),
+        markers.Stopped(F32, args=(FLOAT,)),
     ],
     "rows": [
         ir.Extent(I32, GRID, 0),
@@ -118,6 +121,7 @@ def test_every_class_of_node_is_declared_in_the_ir_and_has_rules():
     classes = {cls for cls in descendants(ir.Node) if cls.__module__ != __name__} - {ir.Value}
     assert all(cls.__module__.startswith("relalg.staging.ir.") for cls in classes)
     traced = {cls for cls in classes if cls.__module__ == array_values.__name__}
+    traced.add(markers.Differentiate)
     classes -= traced  # they are lowered before the verifier first runs, and it refuses them
     assert classes == set(verifier.RULES)
     assert classes == set(effects.RULES)
@@ -147,7 +151,7 @@ def test_a_node_verifies_and_prints(kind, node):
 def test_a_wrong_operand_or_block_is_refused(kind, node):
     with pytest.raises(AssertionError, match="blocks"):
         verify(kind, dataclasses.replace(node, blocks=(*node.blocks, ())))
-    if not isinstance(node, dialects.Result):  # which takes anything
+    if not isinstance(node, dialects.Result | markers.Ruled):  # which take anything
         with pytest.raises(AssertionError, match="ill typed"):
             verify(kind, dataclasses.replace(node, args=(*node.args, FLOAT)))
 

@@ -1,0 +1,1 @@
+"""Automatic differentiation, as passes from IR to IR."""
