@@ -42,6 +42,7 @@ bench: .venv-bench/.installed
 	$(BENCH) benchmarks/wide/run.py
 	$(BENCH) benchmarks/wide/run.py --folder benchmarks/searches
 	$(BENCH) benchmarks/wide/run.py --folder benchmarks/further
+	$(BENCH) benchmarks/gradients/run.py
 	$(BENCH) benchmarks/cliffs.py
 	$(BENCH) benchmarks/sparse_grids.py
 	$(BENCH) benchmarks/run.py --impl $(IMPLS) --startup
