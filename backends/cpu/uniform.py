@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
+import numpy as np
+
 from relalg.backends.cpu import arithmetic, global_arrays
 from relalg.backends.cpu.access import Slot
 from relalg.backends.cpu.arithmetic import element, from_memory, in_memory
@@ -20,9 +22,11 @@ from relalg.backends.needs import Word
 from relalg.staging import ir
 from relalg.staging.analysis.indices import Indices
 from relalg.staging.analysis.uniformity import Uniformity
-from relalg.staging.ir.types import stored_as
+from relalg.staging.ir.operations import evaluate
+from relalg.staging.ir.types import Scalar, stored_as
 
 _BRIEF = 1 << 16  # in operations: a loop that takes fewer need not listen for Ctrl-C
+_TRUTHS = {constant(I1, x): x for x in (False, True)}
 
 
 class UniformCode(BodyLowering):
@@ -73,6 +77,8 @@ class UniformCode(BodyLowering):
         match node:
             case ir.Op() if all(map(self._is_scalar, (node, *node.args))):
                 args, source = map(self._scalar, node.args), stored_as(node.args[-1].type)
+                if kind is Scalar.BOOL is source and (known := self._known_test(node)):
+                    return known
                 if node.name == "cast":
                     return arithmetic.convert(fn, next(args), source, kind)
                 return arithmetic.operate(fn, node.name, source, *args)
@@ -92,6 +98,11 @@ class UniformCode(BodyLowering):
             case ir.RowId() if (owner := ir.table_of(node.args[0])) in lanes.layout.renumbered:
                 return self._from_one_row(node, lanes.arguments.array(Word.ROW_IDS, owner))
         return None
+
+    def _known_test(self, node: ir.Op) -> LlvmValue | None:
+        """The result of logic on constants, as the tests that a grid's interior settles are."""
+        args = [_TRUTHS.get(self._scalar(x)) for x in node.args]
+        return None if None in args else constant(I1, evaluate(node, list(map(np.bool_, args))))
 
     def _fetch(self, node: ir.Value, pointer: LlvmValue) -> LlvmValue:
         kind = element(node.type)
@@ -114,6 +125,9 @@ class UniformCode(BodyLowering):
 
     def _branch(self, node: ir.If) -> None:
         fn, entering = self._fn, self._mask
+        if (holds := _TRUTHS.get(self._scalar(node.args[0]))) is not None:
+            self._block(node.blocks[not holds])
+            return
         staying, after = fn.variable(entering.type), fn.label()
         labels = fn.label(), fn.label()
         fn.do(f"br {self._scalar(node.args[0])}, label %{labels[0]}, label %{labels[1]}")

@@ -15,7 +15,7 @@ from relalg.runtime.auxiliaries import prepare_auxiliaries
 from relalg.runtime.colour_tasks import summary
 from relalg.runtime.context import Context
 from relalg.runtime.specialise import specialise
-from relalg.staging.analysis.effects import Access
+from relalg.staging.analysis.effects import Access, Effects
 from relalg.staging.analysis.stencils import Affine, Follow, Path
 from relalg.staging.errors import DataError, DeviceError
 from relalg.staging.ir.printer import show
@@ -61,9 +61,13 @@ def explain(
         "structures": [f"{x.name}: {x.summary()}" for x in auxiliaries],
     }
     details = device.explain(task, storage)
+    gathered = ""
     if task.program.table is not program.table:
         keys = " and ".join(map(_step, task.effects.own_inverses))
         gathered = f"a gather over {task.program.table}, by {keys}"
+    elif program.table.is_grid and _scattered(staged.effects) - _scattered(task.effects):
+        gathered = "a gather from the neighbouring cells"
+    if gathered:
         rest = f"; the rest by {details['scatter']}" if "scatter" in details else ""
         details["scatter"] = gathered + rest
     topics |= {topic: [text] for topic, text in ({"scatter": "none"} | details).items()}
@@ -76,6 +80,10 @@ def explain(
     count = rows.count if ids is None else len(ids)
     heading = f"{program.name} over {count:,} rows of {program.table}, on {device.name}"
     return laid_out(heading, topics)
+
+
+def _scattered(effects: Effects) -> set[object]:
+    return {access.target for access in effects.accesses if access.reduces and not access.own}
 
 
 def check_code(device: Device, code: str | None) -> None:

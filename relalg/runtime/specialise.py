@@ -24,6 +24,12 @@ from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.arguments import drop_checks
 from relalg.staging.passes.elide_key_checks import trust_keys
 from relalg.staging.passes.gather import gather, gatherable, other_end
+from relalg.staging.passes.stencil_gather import (
+    Margins,
+    gather_stencil,
+    scatters_on_its_grid,
+    within,
+)
 from relalg.staging.stage import Staged
 from relalg.storage import layouts, locality, resizing
 from relalg.storage.copies import make_copies
@@ -31,6 +37,7 @@ from relalg.storage.sliced_ell import try_slicing
 from relalg.storage.sliced_index import is_worth_indexing, try_indexing
 from relalg.storage.sparse import SparseRows
 from relalg.storage.storage import Storage
+from relalg.storage.tables import TableData
 from relalg.typed import kinds
 
 _QUERY_PADDING = 2.0  # a query loop over CSR is several times slower than over slices
@@ -40,9 +47,11 @@ _FEWEST_TO_GATHER, _FEWEST_FOR_HEAVY = 1 << 12, 1 << 17
 _HEAVY = 150  # nodes
 _LIGHT = 40  # operations
 _MOST_COPIED = 6  # values for each referrer
+_WIDEST_MARGIN = 16  # cells. Each box has code of its own
 
 _Variant = tuple[ir.Program, Effects]
 _variants = weakref.WeakKeyDictionary[ir.Program, dict[Hashable, _Variant]]()
+_stencils = weakref.WeakKeyDictionary[ir.Program, dict[Hashable, _Variant | None]]()
 
 
 def _variant(program: ir.Program, key: Hashable, make: Callable[[], ir.Program]) -> _Variant:
@@ -98,6 +107,10 @@ def specialise(
         if passed:
             program, effects = _variant(program, passed, partial(drop_checks, program, passed))
         program, effects = _variant(program, complete, partial(trust_keys, program, complete))
+        if _may_gather_stencil(context, staged) and (ids is None or not for_any_rows):
+            margins = () if ids is None else _margins(storage.rows(program.table), ids)
+            if margins is not None and (gathered := _gathered_stencil(context, program, margins)):
+                (program, effects), ids = gathered, None
         key = _gathering_key(context, program) if ids is None and not is_sweep else None
         if (
             ids is not None
@@ -189,6 +202,36 @@ def check_cells(storage: Storage, staged: Staged, ids: NDArray[np.int64] | None)
                 raise DataError(
                     f"{staged.program.name} needs a cell of {node.type}, which has none"
                 )
+
+
+def _may_gather_stencil(context: Context, staged: Staged) -> bool:
+    """A frontier's few rows do better to send."""
+    is_dense = not (staged.is_frontier or staged.auxiliaries)
+    is_wanted = is_dense and context.device.scatter in (None, "gather")
+    return is_wanted and scatters_on_its_grid(staged.program)
+
+
+def _margins(rows: TableData, ids: NDArray[np.int64]) -> Margins | None:
+    """What a subset leaves out at each wall, if it is a box with most of its grid's cells."""
+    if rows.grid is None or 2 * len(ids) <= rows.count:
+        return None
+    first, last = (list(map(int, rows.grid.cell_with_id(x))) for x in (ids.min(), ids.max()))
+    ends = tuple((a, n - 1 - b) for a, b, n in zip(first, last, rows.grid.shape, strict=True))
+    is_chosen = np.zeros(rows.grid.shape, bool)
+    is_chosen.reshape(-1)[ids] = True
+    box = is_chosen[tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))]
+    is_box = box.size == len(ids) and box.all()
+    return ends if is_box and max(map(max, ends)) <= _WIDEST_MARGIN else None
+
+
+def _gathered_stencil(context: Context, program: ir.Program, margins: Margins) -> _Variant | None:
+    key = margins, (is_forced := context.device.scatter == "gather")
+    known = _stencils.setdefault(program, {})
+    if key not in known:
+        whole = within(program, margins) if any(map(any, margins)) else program
+        gathered = gather_stencil(whole, at_any_cost=is_forced)
+        known[key] = (gathered, effects_of(gathered)) if gathered else None
+    return known[key]
 
 
 def _gathering_key(context: Context, program: ir.Program) -> Inverse | None:

@@ -75,7 +75,7 @@ def _along_line(
         fn.begin(tight)
         following = vector(fn.load(I64, cursor), inside=True)
         with fn.inserting(choice):
-            low, high = map(llvm, line.interior.range(line.table.axes - 1))
+            low, high = map(llvm, line.inside())
             last = fn.binary("sub", fn.intrinsic("smin", high, stop), width)
             fn.jump_unless(fn.compare("sge", at, low), ends)
             fn.branch(fn.compare("sle", at, last), tight, ends)

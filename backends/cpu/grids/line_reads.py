@@ -70,6 +70,16 @@ class GridLine:
             if node.axis < len(self.outer)
         ]
 
+    def inside(self) -> tuple[Number, Number]:
+        """The part of this line that lies in the interior."""
+        hoister, (begin, stop) = self.hoister, self.interior.range(len(self.outer))
+        for axis, x in enumerate(self.outer):
+            if axis in self.interior.ranges:
+                low, high = self.interior.ranges[axis]
+                is_inside = hoister.compare("sge", x, low) & hoister.compare("slt", x, high)
+                stop = hoister.select(is_inside, stop, 0)
+        return begin, stop
+
 
 class LineReads(VectorCells):
     """`along` is the last coordinate of lane 0. It is negative if that lies in an earlier line."""

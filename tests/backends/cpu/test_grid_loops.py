@@ -156,7 +156,9 @@ def test_explain_names_a_reduction_on_a_neighbour():
     def send(c: Row[Fine]) -> None:
         c(0, 1).v += c.u
 
-    assert "Fine.v is scattered into a copy" in send.explain(Store().add(Fine, (9, 9)))
+    cells = Store().add(Fine, (9, 9))
+    assert "a gather from the neighbouring cells" in send.explain(cells)
+    assert "Fine.v is scattered into a copy" in send.explain(cells.where(np.eye(9, dtype=bool)))
 
 
 def test_a_border_test_compares_no_vectors_in_the_tight_loop():

@@ -87,7 +87,7 @@ def test_random_stencils(seed):
 
 def test_a_stencil_is_not_written_out_for_each_lane():
     case, rng = Pushes([(0, -1), (0, 1), (1, 0)], length=9), np.random.default_rng(0)
-    rows = case.check(cpu_store(16), np.ones((5, 70), bool), rng)
+    rows = case.check(cpu_store(16, scatter="copies"), np.ones((5, 70), bool), rng)
     assert "fadd <4 x float>" not in case.kernel.explain(rows, code="llvm")
     assert "Cells.du is scattered into a copy" in case.kernel.explain(rows)
 
@@ -108,8 +108,10 @@ def test_chunks_of_one_colour_do_not_write_back_each_others_records(monkeypatch)
 
 
 @pytest.mark.slow
-def test_an_exported_library_scatters_alike(tmp_path):
-    case, store = Pushes([(0, -1), (0, 1), (1, 0)], length=3, periodic=True), cpu_store()
+@pytest.mark.parametrize("way", ["copies", "gather"])
+def test_an_exported_library_scatters_alike(tmp_path, way):
+    case = Pushes([(0, -1), (0, 1), (1, 0)], length=3, periodic=True)
+    store = cpu_store(scatter=way)
     rows = case.check(store, np.ones((23, 70), bool), np.random.default_rng(0))
     module = export.Module("pushes", store)
     module.kernel("push", case.kernel, rows)
@@ -119,8 +121,9 @@ def test_an_exported_library_scatters_alike(tmp_path):
     np.testing.assert_array_equal(theirs["Cells.du"], store[case.cells.du])
 
 
-def test_an_untouched_zero_keeps_its_sign():
-    case, store = Pushes([(0, 1)]), cpu_store()
+@pytest.mark.parametrize("way", ["copies", "gather"])
+def test_an_untouched_zero_keeps_its_sign(way):
+    case, store = Pushes([(0, 1)]), cpu_store(scatter=way)
     rows = store.add(case.cells, (1, 9))
     store[case.cells.u], store[case.cells.du] = 1, -0.0
     case.kernel(rows)
