@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from relalg.staging import ir
 from relalg.staging.ir.nodes import changed
 
@@ -10,10 +12,18 @@ def without_dead_code(body: ir.Block) -> ir.Block:
     return _keep(body, _live(body), frozenset())
 
 
-def _live(body: ir.Block) -> set[ir.Node]:
+def without_dead_loops(body: ir.Block, keep: Iterable[ir.Value] = ()) -> ir.Block:
+    """Also drop the loops that have no effect, which must be known to end."""
+    return _keep(body, _live(body, keep, loops_end=True), frozenset())
+
+
+def _live(
+    body: ir.Block, keep: Iterable[ir.Value] = (), *, loops_end: bool = False
+) -> set[ir.Node]:
     parents: dict[ir.Node, ir.Node] = {}
     assignments: dict[ir.Variable | ir.LocalArray, list[ir.Node]] = {}
-    pending: list[ir.Node] = []
+    leaves: dict[ir.Label, list[ir.Node]] = {}
+    pending: list[ir.Node] = [*keep]
     for node in ir.walk(body):
         for block in node.blocks:
             parents |= dict.fromkeys(block, node)
@@ -23,6 +33,10 @@ def _live(body: ir.Block) -> set[ir.Node]:
             assignments.setdefault(node.variable, []).append(node)
         elif isinstance(node, ir.StoreElement):
             assignments.setdefault(node.array, []).append(node)
+        elif loops_end and isinstance(node, ir.Leave):
+            leaves.setdefault(node.label, []).append(node)
+        elif loops_end and type(node) is ir.Loop:
+            continue
         elif not isinstance(node, ir.If | ir.Scope | ir.For | ir.ForEach | ir.Spread):
             pending.append(node)
     live: set[ir.Node] = set()
@@ -41,6 +55,8 @@ def _live(body: ir.Block) -> set[ir.Node]:
                 pending += assignments.pop(node.variable, ())
             elif isinstance(node, ir.LoadElement):
                 pending += assignments.pop(node.array, ())
+            elif isinstance(node, ir.Scope):
+                pending += leaves.pop(node.label, ())
             elif isinstance(node, ir.Descent):
                 pending += assignments.pop(node.bound, []) + assignments.pop(node.limit, [])
     return live
