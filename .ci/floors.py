@@ -22,8 +22,8 @@ LOWER_FLOORS = {
 ORDER = (
     *LOWER_FLOORS, "support", "storage", "runtime", "displays", "frontend", "primitives", "algebra",
     "kernels", "spatial", "joins", "constraints", "proofs", "edits", "checkpoints", "distributed",
-    "executors", "store", "graphs", "worklists", "mypy_decorators", "", "io", "domains", "solvers",
-    "integrators", "plot", "export", "demos", "cli", "__main__",
+    "executors", "store", "graphs", "worklists", "gradients", "mypy_decorators", "", "io",
+    "domains", "solvers", "integrators", "plot", "export", "demos", "cli", "__main__",
 )  # fmt: skip
 MOST_LOOSE_MODULES = 5
 # These are written as a third party would write them.

@@ -7,6 +7,7 @@ from relalg.algebra.spaces import Pair
 from relalg.constraints.definitions import invariant, viewdef
 from relalg.edits.intrinsics import abort, clone, delete, new
 from relalg.edits.operation import Operation
+from relalg.gradients.gradient import Gradient, gradient
 from relalg.graphs.graph import Graph
 from relalg.joins.intrinsics import argmin, emit, merge
 from relalg.joins.join import Join
@@ -175,6 +176,7 @@ __all__ = [
     "Float32",
     "Float64",
     "Global",
+    "Gradient",
     "Graph",
     "Grid1",
     "Grid2",
@@ -298,6 +300,7 @@ __all__ = [
     "floor",
     "for_each",
     "fract",
+    "gradient",
     "grid_size",
     "hypot",
     "index",

@@ -361,6 +361,14 @@ def named_field(relation: type[_R], value: type[_T], name: str) -> Field[_R, _T]
     return field
 
 
+def field_for(column: Column) -> Field[Any, Any]:
+    """A field for one of the library's own columns. Checkpoints and files leave it out."""
+    field: Field[Any, Any] = object.__new__(Field)
+    kind = column.kind
+    field._setup(column.table.relation, column.name, lambda _: kind)._made = column
+    return field
+
+
 def fields_of(relation: type[Relation]) -> list[Field[Any, Any]]:
     return list({id(m): m for m in vars(relation).values() if isinstance(m, Field)}.values())
 

@@ -78,6 +78,13 @@ def register_of(scalar: Global[Any]) -> Register:
     return scalar._register
 
 
+def global_for(register: Register, kind: Kind) -> Global[Any]:
+    """A global for one of the library's own registers. Checkpoints leave it out."""
+    made: Global[Any] = object.__new__(Global)
+    made._kind, made._register = kind, register
+    return made
+
+
 def writable_register(scalar: Global[Any]) -> Register:
     if (register := scalar._register).is_read_only:
         raise SchemaError(f"{register} is kept by the library, and can only be read")

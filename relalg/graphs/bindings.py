@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from relalg.graphs.recorded_reads import RecordedGuards, RecordedReads
-from relalg.runtime.steps import JoinCode, JoinStep, Launch
+from relalg.runtime.steps import JoinCode, JoinStep, Launch, Step, copied, staged
 from relalg.staging.errors import StaleValueWarning
 from relalg.staging.ir.types import Table
 from relalg.staging.source import user_depth
@@ -32,6 +32,7 @@ class Bindings:
         self._readers: dict[Staged | JoinCode, list[Launch | JoinStep]] = {}
         self._guards: dict[Guards, None] = {}
         self._is_frozen = False
+        self.is_followed = True  # an outer graph restages these steps, and need not warn of them
         self._of_frozen_steps, self._of_functions = Guards(), RecordedGuards()
         self._of_inner_graphs: dict[Guards, None] = {}
 
@@ -44,6 +45,7 @@ class Bindings:
 
     def include(self, inner: Bindings) -> None:
         self._of_inner_graphs |= dict.fromkeys(inner._of_frozen_values())
+        self._of_inner_graphs |= {} if inner.is_followed else inner._guards
 
     def _of_frozen_values(self) -> tuple[Guards, ...]:
         return self._of_functions, self._of_frozen_steps, *self._of_inner_graphs
@@ -98,9 +100,19 @@ def _parts(code: Staged | JoinCode) -> Sequence[Staged]:
     return [code] if isinstance(code, Staged) else code.parts
 
 
+def frozen(body: list[Step]) -> list[Step]:
+    """A copy of some steps, which keeps the code that they have now."""
+    copies, readers = copied(body), dict[Staged | JoinCode, list[Launch | JoinStep]]()
+    for step in staged(copies):
+        readers.setdefault(step.stage(), []).append(step)
+    for code, each in readers.items():
+        _freeze(each, code)
+    return copies
+
+
 def _freeze(steps: list[Launch | JoinStep], code: Staged | JoinCode) -> None:
     """Pin steps to the code that they have now, without its guards."""
     parts = tuple(dataclasses.replace(part, guards=Guards()) for part in _parts(code))
-    frozen: Any = parts[0] if isinstance(code, Staged) else _Frozen(parts, code.outputs, code.run)
+    pinned: Any = parts[0] if isinstance(code, Staged) else _Frozen(parts, code.outputs, code.run)
     for step in steps:
-        step.stage = lambda: frozen
+        step.stage = lambda: pinned

@@ -224,6 +224,10 @@ class Graph:
         return self._must_be_entered(self._block(steps.While(*self._test(test), turns, message)))
 
     def _steps(self) -> list[Step]:
+        """What it runs."""
+        return self._recorded()
+
+    def _recorded(self) -> list[Step]:
         if len(self._blocks) > 1:
             raise StagingError("this graph is still being recorded. Leave its blocks first")
         for position in self._unentered.values():
@@ -236,7 +240,7 @@ class Graph:
     def _ready(self) -> Runner:
         if self._runner is None or self._bindings.is_stale():
             self._runner = None  # even if what follows fails
-            self._bindings.renew(steps.staged(self._steps()))
+            self._bindings.renew(steps.staged(self._recorded()))
             self._runner = Runner(self._context, self._steps())
         return self._runner
 

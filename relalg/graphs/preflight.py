@@ -113,7 +113,7 @@ class Preflight:
             if isinstance(step, Swap):
                 sources.setdefault(step.a, []).append(step.b)
                 sources.setdefault(step.b, []).append(step.a)
-            elif isinstance(step, OnHost) and step.source is not None:
+            elif isinstance(step, OnHost) and step.source and step.target:
                 sources.setdefault(step.target, []).append(step.source)
         while used:
             yield (key := used.pop())
@@ -125,7 +125,7 @@ class Preflight:
         for step in self._leaves:
             if isinstance(step, Swap):
                 yield from (step.a, step.b)
-            elif isinstance(step, OnHost):
+            elif isinstance(step, OnHost) and step.target:
                 yield step.target
 
 

@@ -50,6 +50,7 @@ class Runner:
         )
         self.segments: list[Segment] = []
         self._notices = list({step.notice: None for step in self._staged if step.notice})
+        self._recoveries = list({step.recover: None for step in self._staged if step.recover})
         self._preflight = Preflight(context, body)
         self._run = self._block(body, native=context.executor.batches_launches)
 
@@ -58,8 +59,10 @@ class Runner:
         restore = self._preflight.check()
         try:
             self._run()
-        except DataError:
-            if restore is not None:
+        except BaseException as error:
+            for recover in self._recoveries:
+                recover(error)
+            if restore is not None and isinstance(error, DataError):
                 restore()
             raise
         finally:

@@ -4,7 +4,8 @@ for those."""
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def library_code(program: ir.Program, *auxiliaries: Auxiliary) -> Staged:
     return Staged(program, effects, Guards(), {}, (), auxiliaries)
 
 
-def _launch(program: ir.Program, numbers: tuple[Any, ...] = ()) -> Launch:
+def launch(program: ir.Program, numbers: tuple[Any, ...] = ()) -> Launch:
     staged = library_code(program)
     return Launch(lambda: staged, numbers=numbers)
 
@@ -48,7 +49,7 @@ def copy(name: str, *pairs: tuple[Column, Column]) -> Launch:
     stores = [
         ir.StoreField(to, load.slot, args=(row, load), position=position) for to, load in loads
     ]
-    return _launch(ir.Program(name, row, (), (*(load for _, load in loads), *stores), "rows"))
+    return launch(ir.Program(name, row, (), (*(load for _, load in loads), *stores), "rows"))
 
 
 def fill(target: Column, values: Sequence[NDArray[Any]]) -> Launch:
@@ -60,7 +61,7 @@ def fill(target: Column, values: Sequence[NDArray[Any]]) -> Launch:
     )
     pairs = zip(values, target.slots, strict=True)
     numbers = tuple(np.asarray(x.flat[0]).astype(stored_as(kind).dtype).item() for x, kind in pairs)
-    return _launch(ir.Program(f"fill {target}", row, parameters, stores, "rows"), numbers)
+    return launch(ir.Program(f"fill {target}", row, parameters, stores, "rows"), numbers)
 
 
 def fill_global(target: Register, kind: Kind, words: Words) -> Launch:
@@ -97,4 +98,32 @@ def fill_global(target: Register, kind: Kind, words: Words) -> Launch:
                 ir.StoreGlobal(target, first, None, axes, args=(*indices, node), position=position)
             )
     program = ir.Program(f"fill {target}", ir.Input(UNIT), tuple(numbers), c.body, "scalar")
-    return _launch(program, tuple(numbers.values()))
+    return launch(program, tuple(numbers.values()))
+
+
+def clear(target: Column | Register) -> Launch:
+    """Set every slot to zero."""
+    c = Builder()
+    if isinstance(target, Register):
+        for kind, slot, axes, indices in each_slot(c, target):
+            c.emit(ir.StoreGlobal(target, slot, None, axes, args=(*indices, c.const(0, kind))))
+        return launch(ir.Program(f"clear {target}", ir.Input(UNIT), (), c.body, "scalar"))
+    row = ir.Input(target.table)
+    for slot, of_slot in enumerate(target.slots):
+        c.emit(ir.StoreField(target, slot, args=(row, c.const(0, of_slot))))
+    return launch(ir.Program(f"clear {target}", row, (), c.body, "rows"))
+
+
+def each_slot(
+    c: Builder, register: Register
+) -> Iterator[tuple[Scalar, int, ir.Axes, tuple[ir.Value, ...]]]:
+    """Each slot of a global. A long run of one type comes once, in a loop."""
+    first = 0
+    for kind, run in itertools.groupby(register.slots):
+        length = len(list(run))
+        if length <= _MOST_PARAMETERS:
+            yield from ((kind, slot, (), ()) for slot in range(first, first + length))
+        else:
+            with c.counted(c.const(0), c.const(length)) as index:
+                yield kind, first, ((length, 1),), (index,)
+        first += length

@@ -35,6 +35,7 @@ class Launch:
     versions: tuple[Versioned, ...] = ()  # of the rows that are frozen in it
     notice: Notice | None = None
     reserve: Reserve | None = None  # comes first, in a native call
+    recover: Callable[[BaseException], None] | None = None  # called if its graph's run is stopped
 
     @property
     def ids(self) -> NDArray[np.int64] | None:
@@ -71,11 +72,11 @@ class Swap:
 
 @dataclass(eq=False)
 class OnHost:
-    """A load or a copy of keys, which storage has to check or to follow."""
+    """Work for the host, such as a load or a copy of keys, which storage has to follow."""
 
     name: str
     run: Callable[[], None]
-    target: Column
+    target: Column | None = None
     source: Column | None = None
     versions: tuple[Versioned, ...] = ()
 

@@ -1,0 +1,48 @@
+"""Chooses the rule for each step, and refuses a step that has none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from relalg.gradients.launches import KeyLoadRule, LaunchRule, refusal
+from relalg.gradients.rules import Derivation, Rule
+from relalg.runtime.steps import JoinStep, Launch, OnHost, Repeat, Step, Swap, When, While
+from relalg.staging.analysis.sparse import sparse_grids
+
+FINDERS: list[Callable[[Derivation, Step], Rule | None]] = []
+"""Each gives a rule for the steps of its own kind. Blocks are offered before their contents."""
+
+
+def rule_for(derivation: Derivation, step: Step) -> Rule | None:
+    """None for a swap or a block, which need no rule."""
+    for finder in FINDERS:
+        if rule := finder(derivation, step):
+            return rule
+    if isinstance(step, Launch):
+        _check(step)
+        return LaunchRule(derivation, step)
+    if isinstance(step, OnHost) and step.target is not None:
+        return KeyLoadRule(derivation, step)
+    if isinstance(step, JoinStep):
+        raise refusal(f"the join {step.name}", step.stage().parts[0].program)
+    if isinstance(step, OnHost):
+        raise refusal(step.name)
+    if type(step) not in (Swap, Repeat, When, While):
+        raise refusal(f"a {type(step).__name__}")
+    return None
+
+
+def _check(step: Launch) -> None:
+    staged = step.stage()
+    program = staged.program
+    if step.recover is not None:
+        raise refusal("a gradient")
+    reasons = {
+        "is a sweep": program.is_sweep,
+        "emits rows": staged.effects.resized,
+        "uses a sparse grid": sparse_grids(program) or program.table.is_sparse,
+        "uses a search, a set or a worklist": staged.auxiliaries or staged.listing,
+        "is the library's own": program.kind not in ("rows", "scalar"),
+    }
+    for reason in filter(reasons.get, reasons):
+        raise refusal(f"{program.name}, which {reason},", program)

@@ -1,0 +1,242 @@
+"""The rule for a kernel, a scalar step, a copy, a fill or a load."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+import numpy as np
+from typing_extensions import override
+
+from relalg.gradients.rules import Adjoint, Data, Derivation, Rule, Targets, has_floats, has_keys
+from relalg.runtime import moves
+from relalg.runtime.steps import Launch, OnHost, Step
+from relalg.staging import ir
+from relalg.staging.analysis.effects import check_races
+from relalg.staging.derivatives.flows import flows_of
+from relalg.staging.derivatives.launches import adjoint_of
+from relalg.staging.errors import StagingError
+from relalg.staging.ir.builder import Builder
+from relalg.staging.ir.types import Column, Scalar, stored_as
+from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
+from relalg.staging.passes.rebuild import rebuild
+from relalg.staging.source import NOWHERE, here
+from relalg.staging.stage import Staged
+
+_Load = ir.LoadField | ir.LoadFieldAt
+_Store = ir.StoreField | ir.StoreFieldAt
+
+
+class LaunchRule(Rule):
+    """A launch whose rows are independent, and which changes only fields and globals."""
+
+    def __init__(self, derivation: Derivation, step: Launch) -> None:
+        self.derivation, self.step, self.staged = derivation, step, step.stage()
+        staged, accesses = self.staged, self.staged.effects.accesses
+        self.name, self.program = staged.program.name, differentiable(staged)
+        derivation.meet(access.target for access in accesses)
+        self.reads = frozenset(a.target for a in accesses if not a.changes)
+        self.changes = frozenset(a.target for a in accesses if a.changes)
+        flows = derivation.once(("flows", self.program), lambda: flows_of(self.program))
+        self.overwrites = frozenset(
+            x for x in flows.overwritten if step.subset is None or not isinstance(x, Column)
+        )
+        self.sources = {
+            x: flows.sources.get(x, frozenset()) | ({x} - self.overwrites)
+            for x in self.changes
+            if has_floats(x)
+        }
+
+    @override
+    def forward(self, *, again: bool) -> list[Step]:
+        return self.redirected({}, again=again)
+
+    @override
+    def can_redirect(self, column: Column) -> bool:
+        staged = self.staged
+        # How a reduction is rounded may depend on the rest of the program.
+        is_plain = not (staged.auxiliaries or any(a.reduces for a in staged.effects.accesses))
+        if not is_plain or column not in self.overwrites or staged.program.is_sweep:
+            return False
+        return self.derivation.once(
+            ("reads first", staged, column), lambda: _reads_first(staged.program, column)
+        )
+
+    @override
+    def redirected(self, instead: Mapping[Column, Column], *, again: bool) -> list[Step]:
+        def made() -> Staged:
+            program = _silenced(self.staged.program) if again else self.staged.program
+            if instead:
+                return moves.library_code(_with_stores_to(program, instead))
+            is_same = program is self.staged.program
+            return self.staged if is_same else dataclasses.replace(self.staged, program=program)
+
+        staged = self.derivation.once((self.staged, again and self._prints, *instead.items()), made)
+        if staged is self.staged:
+            return [self.step]
+        return [dataclasses.replace(self.step, stage=lambda: staged)]
+
+    @property
+    def _prints(self) -> bool:
+        return self.staged.derive(_prints)
+
+    @override
+    def subset_for(self, column: Column) -> Launch | None:
+        accesses = (a for a in self.staged.effects.accesses if a.target is column)
+        return self.step if self.step.subset and all(a.own for a in accesses) else None
+
+    @override
+    def adjoint(self, wanted: Targets, useful: Targets, fresh: Targets) -> Adjoint:
+        key = "adjoint", self.program, self.step.subset is None, wanted, useful, fresh
+        passes, reads, to_clear = self.derivation.once(
+            key, lambda: self._passes(wanted, useful, fresh)
+        )
+        launches = (
+            dataclasses.replace(self.step, stage=x.stage, notice=None) if is_own else x
+            for x, is_own in passes
+        )
+        return Adjoint([*self.derivation.zeros(to_clear), *launches], reads)
+
+    def _passes(
+        self, wanted: Targets, useful: Targets, fresh: Targets
+    ) -> tuple[list[tuple[Launch, bool]], Targets, Targets]:
+        """Each launch and whether it is over the step's own rows, what they read, and the shadows
+        to be cleared first."""
+        shadow, ordered = self.derivation.shadow, self.derivation.ordered
+        varied, seeded = (
+            [x for x in ordered(group) if isinstance(x, Data)] for group in (wanted, useful)
+        )
+        found = adjoint_of(self.program, {x: shadow(x) for x in varied + seeded}, varied, seeded)
+        programs = [x.program for x in found.passes]
+        if len(programs) == 1 and self.step.subset is None:
+            written = {x: own for x in ordered(fresh) if (own := _if_own(programs[0], shadow(x)))}
+            programs = [_from_zero(programs[0], written.values())] if written else programs
+            fresh = fresh.difference(written)
+        launches = [moves.launch(program) for program in programs]
+        for staged in (launch.stage() for launch in launches):
+            if staged.program.kind == "rows":
+                check_races(staged.program.name, staged.effects)
+        pairs = zip(launches, found.passes, strict=True)
+        return [(launch, x.over is None) for launch, x in pairs], frozenset(found.reads), fresh
+
+
+class KeyLoadRule(LaunchRule):
+    """A load or a copy of a field with keys, which the host makes. It may have floats too."""
+
+    def __init__(self, derivation: Derivation, step: OnHost) -> None:
+        assert step.target is not None and has_keys(step.target)
+        self._on_host, target, source = step, step.target, step.source
+        like = moves.copy(step.name, (source, target)) if source else moves.clear(target)
+        super().__init__(derivation, like)
+
+    @override
+    def forward(self, *, again: bool) -> list[Step]:
+        return [self._on_host]
+
+
+def differentiable(staged: Staged) -> ir.Program:
+    """The program as it was traced."""
+    return staged.marked or staged.unadapted or staged.program
+
+
+def refusal(what: str, program: ir.Program | None = None) -> StagingError:
+    """The error for a step that has no rule."""
+    positions = (node.position for node in ir.walk(program.body if program else ()))
+    where = next((x for x in positions if x != NOWHERE), here())
+    return StagingError(
+        f"{what} cannot be differentiated\n{where.quote()}\n"
+        "Run it before the gradient, or do its work in a plain kernel"
+    )
+
+
+def _prints(staged: Staged) -> bool:
+    return any(isinstance(node, ir.Print) for node in ir.walk(staged.program.body))
+
+
+@ir_pass
+def _silenced(program: ir.Program) -> ir.Program:
+    """Without its prints. A test that never holds keeps the uses of their values, since a product
+    with another use is rounded differently."""
+
+    def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if not isinstance(node, ir.Print):
+            return [node]
+        never = ir.Const(Scalar.BOOL, np.False_)
+        report = ir.Fail(node.template, args=node.args, position=node.position)
+        return [ir.If(args=(never,), blocks=((report,), ()), position=node.position)]
+
+    has_prints = any(isinstance(node, ir.Print) for node in ir.walk(program.body))
+    return rebuild(program, replace) if has_prints else program
+
+
+def _reads_first(program: ir.Program, column: Column) -> bool:
+    """Whether no load of a field can see what the program has stored in it."""
+    stored: set[int] = set()
+    for node in ir.walk(program.body):
+        if isinstance(node, ir.Loop | ir.ForEach | ir.Spread):
+            inner = (x for x in ir.walk((node,)) if isinstance(x, _Store) and x.column is column)
+            stored.update(slot for x in inner for slot in _slots(x))
+        elif isinstance(node, _Store) and node.column is column:
+            stored.update(_slots(node))
+        elif isinstance(node, _Load) and node.column is column and stored & {*_slots(node)}:
+            return False
+    return True
+
+
+def _slots(node: _Load | _Store) -> Collection[int]:
+    return [node.slot] if isinstance(node, ir.LoadField | ir.StoreField) else node.slots
+
+
+@ir_pass
+def _with_stores_to(program: ir.Program, instead: Mapping[Column, Column]) -> ir.Program:
+    def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if isinstance(node, _Store) and node.column in instead:
+            return [dataclasses.replace(node, column=instead[node.column])]
+        return [node]
+
+    return rebuild(program, replace)
+
+
+def _if_own(program: ir.Program, shadow: Data) -> Column | None:
+    """The field, if the program touches it only at fixed slots of its own row."""
+    if not isinstance(shadow, Column) or shadow.table is not program.table:
+        return None
+    nodes = (x for x in ir.walk(program.body) if isinstance(x, _Load | _Store))
+    is_own = all(
+        isinstance(x, ir.LoadField | ir.StoreField) and x.args[0] is program.row
+        for x in nodes
+        if x.column is shadow
+    )
+    return shadow if is_own else None
+
+
+@ir_pass
+def _from_zero(program: ir.Program, columns: Collection[Column]) -> ir.Program:
+    """The program that takes some fields to start as zeros, and so writes them without reading."""
+    held = {
+        (column, slot): ir.Variable(stored_as(kind))
+        for column in columns
+        for slot, kind in enumerate(column.slots)
+    }
+
+    def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
+        if not isinstance(node, ir.LoadField | ir.StoreField) or node.column not in columns:
+            return [node]
+        variable = held[node.column, node.slot]
+        old = ir.Read(variable.type, variable)
+        if isinstance(node, ir.LoadField):
+            return [old]
+        if node.reduction is None:
+            return [ir.Assign(variable, args=node.args[1:])]
+        new = ir.Op(variable.type, node.reduction, args=(old, node.args[1]))
+        return [old, new, ir.Assign(variable, args=(new,))]
+
+    c = Builder()
+    for variable in held.values():
+        c.assign(variable, c.const(0, variable.type))
+    for node in rebuild(program, replace).body:
+        c.emit(node)
+    for (column, slot), variable in held.items():
+        c.emit(ir.StoreField(column, slot, args=(program.row, c.read(variable))))
+    return eliminate_dead_code(dataclasses.replace(program, body=c.body))
