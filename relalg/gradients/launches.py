@@ -21,6 +21,7 @@ from relalg.staging.ir.types import Column, Scalar, stored_as
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
+from relalg.staging.passes.unmark import unmarked
 from relalg.staging.source import NOWHERE, here
 from relalg.staging.stage import Staged
 
@@ -34,7 +35,7 @@ class LaunchRule(Rule):
     def __init__(self, derivation: Derivation, step: Launch) -> None:
         self.derivation, self.step, self.staged = derivation, step, step.stage()
         staged, accesses = self.staged, self.staged.effects.accesses
-        self.name, self.program = staged.program.name, differentiable(staged)
+        self.name, self.program = staged.program.name, staged.differentiable()
         derivation.meet(access.target for access in accesses)
         self.reads = frozenset(a.target for a in accesses if not a.changes)
         self.changes = frozenset(a.target for a in accesses if a.changes)
@@ -108,7 +109,7 @@ class LaunchRule(Rule):
             [x for x in ordered(group) if isinstance(x, Data)] for group in (wanted, useful)
         )
         found = adjoint_of(self.program, {x: shadow(x) for x in varied + seeded}, varied, seeded)
-        programs = [x.program for x in found.passes]
+        programs = [_unmarked(x.program) for x in found.passes]
         if len(programs) == 1 and self.step.subset is None:
             written = {x: own for x in ordered(fresh) if (own := _if_own(programs[0], shadow(x)))}
             programs = [_from_zero(programs[0], written.values())] if written else programs
@@ -135,11 +136,6 @@ class KeyLoadRule(LaunchRule):
         return [self._on_host]
 
 
-def differentiable(staged: Staged) -> ir.Program:
-    """The program as it was traced."""
-    return staged.marked or staged.unadapted or staged.program
-
-
 def refusal(what: str, program: ir.Program | None = None) -> StagingError:
     """The error for a step that has no rule."""
     positions = (node.position for node in ir.walk(program.body if program else ()))
@@ -148,6 +144,10 @@ def refusal(what: str, program: ir.Program | None = None) -> StagingError:
         f"{what} cannot be differentiated\n{where.quote()}\n"
         "Run it before the gradient, or do its work in a plain kernel"
     )
+
+
+def _unmarked(program: ir.Program) -> ir.Program:
+    return eliminate_dead_code(dataclasses.replace(program, body=unmarked(program.body)))
 
 
 def _prints(staged: Staged) -> bool:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from programs import contacts, liquid, relax, remesh, solver, springs, tracers
+from programs import contacts, inverse, liquid, relax, remesh, solver, springs, tracers
 from references import ONE_TET, springs_in_numpy, springs_on_one_tet
 from support.devices import COMPILED
 
@@ -58,3 +58,8 @@ def test_remesh_keeps_the_euler_number(device, monkeypatch):
 @pytest.mark.devices(*COMPILED)
 def test_liquid_finds_the_forces_and_the_nearest_atoms(device):
     assert max(liquid.main(device)) < 1e-10
+
+
+@pytest.mark.slow
+def test_inverse_recovers_the_speed_and_the_damping(device):
+    assert inverse.main(device) == [1.1, 0.05]
