@@ -16,7 +16,7 @@ from typing import TypeAlias
 from relalg.gradients.choice import rule_for
 from relalg.gradients.counters import Counted
 from relalg.gradients.launches import LaunchRule
-from relalg.gradients.rules import Adjoint, Derivation, Rule, Targets
+from relalg.gradients.rules import Adjoint, Derivation, Rule, Targets, has_floats
 from relalg.runtime import steps
 from relalg.runtime.steps import Step
 from relalg.staging.ir.types import Register
@@ -80,6 +80,8 @@ Nodes: TypeAlias = Sequence[Node]
 def parse(derivation: Derivation, body: Sequence[Step]) -> list[Node]:
     nodes: list[Node] = []
     for step in body:
+        if isinstance(step, steps.Repeat | steps.While):
+            _keep_sums_apart(step.body)
         if rule := rule_for(derivation, step):
             nodes.append(Leaf(rule))
         elif isinstance(step, steps.Swap):
@@ -97,6 +99,15 @@ def parse(derivation: Derivation, body: Sequence[Step]) -> list[Node]:
             start = Leaf(LaunchRule(derivation, counted.start))
             nodes += [*test, start, Loop(step.limit, turn, counted)]
     return nodes
+
+
+def _keep_sums_apart(body: list[Step]) -> None:
+    """Fusion may change how a sum is divided among threads. Saved values would come between
+    launches in only some runs of a turn, and all those runs must give the same bits."""
+    for leaf in steps.leaves(body):
+        if isinstance(leaf, steps.Launch):
+            accesses = leaf.stage().effects.accesses
+            leaf.may_fuse = not any(a.reduces and has_floats(a.target) for a in accesses)
 
 
 def _repeated(times: int, body: Nodes) -> Nodes:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-import numpy as np
 from typing_extensions import override
 
 from relalg.gradients.rules import Adjoint, Data, Derivation, Rule, Targets, has_floats, has_keys
@@ -16,8 +15,8 @@ from relalg.staging.analysis.effects import check_races
 from relalg.staging.derivatives.flows import flows_of
 from relalg.staging.derivatives.launches import adjoint_of
 from relalg.staging.errors import StagingError
-from relalg.staging.ir.builder import Builder
-from relalg.staging.ir.types import Column, Scalar, stored_as
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Column, Register, Scalar, stored_as
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
@@ -25,8 +24,8 @@ from relalg.staging.passes.unmark import unmarked
 from relalg.staging.source import NOWHERE, here
 from relalg.staging.stage import Staged
 
-_Load = ir.LoadField | ir.LoadFieldAt
-_Store = ir.StoreField | ir.StoreFieldAt
+_MOST_VARIABLES = 64
+_NEVER = Register.zeros("a print that is made again", Scalar.BOOL)
 
 
 class LaunchRule(Rule):
@@ -58,29 +57,25 @@ class LaunchRule(Rule):
         staged = self.staged
         # How a reduction is rounded may depend on the rest of the program.
         is_plain = not (staged.auxiliaries or any(a.reduces for a in staged.effects.accesses))
-        if not is_plain or column not in self.overwrites or staged.program.is_sweep:
+        if not is_plain or self.step.subset or staged.program.is_sweep:
             return False
-        return self.derivation.once(
-            ("reads first", staged, column), lambda: _reads_first(staged.program, column)
-        )
+        key = "is own", staged, column
+        return self.derivation.once(key, lambda: _is_own(staged.program, column))
 
     @override
     def redirected(self, instead: Mapping[Column, Column], *, again: bool) -> list[Step]:
-        def made() -> Staged:
-            program = _silenced(self.staged.program) if again else self.staged.program
-            if instead:
-                return moves.library_code(_with_stores_to(program, instead))
-            is_same = program is self.staged.program
-            return self.staged if is_same else dataclasses.replace(self.staged, program=program)
-
-        staged = self.derivation.once((self.staged, again and self._prints, *instead.items()), made)
-        if staged is self.staged:
+        is_silenced = again and self.staged.derive(_prints)
+        if not (instead or is_silenced):
             return [self.step]
-        return [dataclasses.replace(self.step, stage=lambda: staged)]
 
-    @property
-    def _prints(self) -> bool:
-        return self.staged.derive(_prints)
+        def made() -> Staged:
+            program = _silenced(self.staged.program) if is_silenced else self.staged.program
+            if instead:
+                return moves.library_code(_in_variables(program, instead, from_zero=False))
+            return dataclasses.replace(self.staged, program=program, marked=None)
+
+        staged = self.derivation.once((self.staged, is_silenced, *instead.items()), made)
+        return [dataclasses.replace(self.step, stage=lambda: staged)]
 
     @override
     def subset_for(self, column: Column) -> Launch | None:
@@ -94,7 +89,7 @@ class LaunchRule(Rule):
             key, lambda: self._passes(wanted, useful, fresh)
         )
         launches = (
-            dataclasses.replace(self.step, stage=x.stage, notice=None) if is_own else x
+            dataclasses.replace(self.step, stage=x.stage, notice=None, may_fuse=True) if is_own else x
             for x, is_own in passes
         )
         return Adjoint([*self.derivation.zeros(to_clear), *launches], reads)
@@ -111,9 +106,10 @@ class LaunchRule(Rule):
         found = adjoint_of(self.program, {x: shadow(x) for x in varied + seeded}, varied, seeded)
         programs = [_unmarked(x.program) for x in found.passes]
         if len(programs) == 1 and self.step.subset is None:
-            written = {x: own for x in ordered(fresh) if (own := _if_own(programs[0], shadow(x)))}
-            programs = [_from_zero(programs[0], written.values())] if written else programs
-            fresh = fresh.difference(written)
+            own = {x: y for x in ordered(fresh) if _is_own(programs[0], y := shadow(x))}
+            if written := {y: y for y in own.values() if isinstance(y, Column)}:
+                programs = [_in_variables(programs[0], written, from_zero=True)]
+            fresh = fresh.difference(own)
         launches = [moves.launch(program) for program in programs]
         for staged in (launch.stage() for launch in launches):
             if staged.program.kind == "rows":
@@ -156,72 +152,43 @@ def _prints(staged: Staged) -> bool:
 
 @ir_pass
 def _silenced(program: ir.Program) -> ir.Program:
-    """Without its prints. A test that never holds keeps the uses of their values, since a product
-    with another use is rounded differently."""
+    """With each print under a test that never holds. To drop it could change how the program is
+    divided among threads, and which products are rounded."""
 
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
         if not isinstance(node, ir.Print):
             return [node]
-        never = ir.Const(Scalar.BOOL, np.False_)
-        report = ir.Fail(node.template, args=node.args, position=node.position)
-        return [ir.If(args=(never,), blocks=((report,), ()), position=node.position)]
-
-    has_prints = any(isinstance(node, ir.Print) for node in ir.walk(program.body))
-    return rebuild(program, replace) if has_prints else program
-
-
-def _reads_first(program: ir.Program, column: Column) -> bool:
-    """Whether no load of a field can see what the program has stored in it."""
-    stored: set[int] = set()
-    for node in ir.walk(program.body):
-        if isinstance(node, ir.Loop | ir.ForEach | ir.Spread):
-            inner = (x for x in ir.walk((node,)) if isinstance(x, _Store) and x.column is column)
-            stored.update(slot for x in inner for slot in _slots(x))
-        elif isinstance(node, _Store) and node.column is column:
-            stored.update(_slots(node))
-        elif isinstance(node, _Load) and node.column is column and stored & {*_slots(node)}:
-            return False
-    return True
-
-
-def _slots(node: _Load | _Store) -> Collection[int]:
-    return [node.slot] if isinstance(node, ir.LoadField | ir.StoreField) else node.slots
-
-
-@ir_pass
-def _with_stores_to(program: ir.Program, instead: Mapping[Column, Column]) -> ir.Program:
-    def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
-        if isinstance(node, _Store) and node.column in instead:
-            return [dataclasses.replace(node, column=instead[node.column])]
-        return [node]
+        never = ir.LoadGlobal(Scalar.BOOL, _NEVER, 0)
+        return [never, ir.If(args=(never,), blocks=((node,), ()))]
 
     return rebuild(program, replace)
 
 
-def _if_own(program: ir.Program, shadow: Data) -> Column | None:
-    """The field, if the program touches it only at fixed slots of its own row."""
-    if not isinstance(shadow, Column) or shadow.table is not program.table:
-        return None
-    nodes = (x for x in ir.walk(program.body) if isinstance(x, _Load | _Store))
-    is_own = all(
+def _is_own(program: ir.Program, target: Data) -> bool:
+    """Whether a target is a field that the program touches only at fixed slots of its own row."""
+    if not isinstance(target, Column) or target.table is not program.table:
+        return False
+    return len(target.slots) <= _MOST_VARIABLES and all(
         isinstance(x, ir.LoadField | ir.StoreField) and x.args[0] is program.row
-        for x in nodes
-        if x.column is shadow
+        for x in ir.walk(program.body)
+        if getattr(x, "column", None) is target
     )
-    return shadow if is_own else None
 
 
 @ir_pass
-def _from_zero(program: ir.Program, columns: Collection[Column]) -> ir.Program:
-    """The program that takes some fields to start as zeros, and so writes them without reading."""
+def _in_variables(
+    program: ir.Program, instead: Mapping[Column, Column], *, from_zero: bool
+) -> ir.Program:
+    """Keep some fields of the own row in variables, and at the end store each in another field,
+    or in itself. With `from_zero`, they start as zeros and are not read."""
     held = {
         (column, slot): ir.Variable(stored_as(kind))
-        for column in columns
+        for column in instead
         for slot, kind in enumerate(column.slots)
     }
 
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
-        if not isinstance(node, ir.LoadField | ir.StoreField) or node.column not in columns:
+        if not isinstance(node, ir.LoadField | ir.StoreField) or node.column not in instead:
             return [node]
         variable = held[node.column, node.slot]
         old = ir.Read(variable.type, variable)
@@ -233,10 +200,11 @@ def _from_zero(program: ir.Program, columns: Collection[Column]) -> ir.Program:
         return [old, new, ir.Assign(variable, args=(new,))]
 
     c = Builder()
-    for variable in held.values():
-        c.assign(variable, c.const(0, variable.type))
+    row = Expr(c, program.row)
+    for (column, slot), x in held.items():
+        c.assign(x, c.const(0, x.type) if from_zero else c.load(column, row, slot).node)
     for node in rebuild(program, replace).body:
         c.emit(node)
-    for (column, slot), variable in held.items():
-        c.emit(ir.StoreField(column, slot, args=(program.row, c.read(variable))))
+    for (column, slot), x in held.items():
+        c.store(instead[column], row, Expr(c, c.read(x)), first=slot)
     return eliminate_dead_code(dataclasses.replace(program, body=c.body))

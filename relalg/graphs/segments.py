@@ -39,7 +39,7 @@ class Segment:
         self._run: Callable[[], None] | None = None
         self._tasks: dict[Launch, Task] = {}
         self._by_value: dict[Swap, Launch] = {}
-        self._launches = [step for step in steps.leaves(body) if isinstance(step, Launch)]
+        self._launches = list({x: None for x in steps.leaves(body) if isinstance(x, Launch)})
         self._versions = list(
             {version: None for step in self._launches for version in step.versions}
         )
@@ -116,13 +116,15 @@ class Segment:
 
     def _commands(self, body: list[Step]) -> commands.Commands:
         result: list[commands.Command] = []
+        apart: set[Run] = set()
 
-        def add(run: Run) -> None:
-            last = result[-1] if result else None
+        def add(run: Run, *, may_fuse: bool = True) -> None:
+            last = result[-1] if result and may_fuse and result[-1] not in apart else None
             if isinstance(last, Run) and (task := self._fusion(last.task, run.task)):
                 result[-1] = Run(task, last.numbers + run.numbers)
             else:
                 result.append(run)
+                apart.update(() if may_fuse else [run])
 
         for step in body:
             match step:
@@ -130,7 +132,7 @@ class Segment:
                     result += (Run(task, positions(step.numbers)) for task in colours)
                 case Launch():
                     result += filter(None, [step.reserve])
-                    add(self._run_of(step))
+                    add(self._run_of(step), may_fuse=step.may_fuse)
                 case Swap() if step in self._by_value:
                     add(self._run_of(self._by_value[step]))
                 case Swap():

@@ -35,6 +35,7 @@ class Launch:
     versions: tuple[Versioned, ...] = ()  # of the rows that are frozen in it
     notice: Notice | None = None
     reserve: Reserve | None = None  # comes first, in a native call
+    may_fuse: bool = True
     recover: Callable[[BaseException], None] | None = None  # called if its graph's run is stopped
 
     @property

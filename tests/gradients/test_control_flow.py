@@ -1,5 +1,7 @@
 """Random graphs, against complex-step derivatives of the same steps in NumPy."""
 
+from __future__ import annotations
+
 import contextlib
 import random
 import re
@@ -28,10 +30,10 @@ SIZE, SOME = 5, [1, 3]
 
 
 class Beads(Relation):
-    a: Field["Beads", Float64]
-    b: Field["Beads", Float64]
-    c: Field["Beads", Float64]
-    next: Field["Beads", Row["Beads"]]
+    a: Field[Beads, Float64]
+    b: Field[Beads, Float64]
+    c: Field[Beads, Float64]
+    next: Field[Beads, Row[Beads]]
 
 
 Number = Field[Beads, Float64]
@@ -105,7 +107,7 @@ def record(graph, store, steps):
     for step in steps:
         match step:
             case "kernel", k, x, y, is_part:
-                graph.call(k, beads.subset(SOME) if is_part else beads, x, y)
+                graph.call(k, beads.where(np.isin(np.arange(SIZE), SOME)) if is_part else beads, x, y)
             case "swap", x, y:
                 graph.swap(x, y)
             case "copy", x, y:
