@@ -188,7 +188,9 @@ def _loop(loop: Loop, first: Targets, useful: Targets) -> tuple[Nodes, Targets]:
     if not (loop.counted or useful & ends <= steady):
         # Some results count only in the last turn. The others need not carry zeros for them.
         last, useful = activate(loop.body, varied, useful)
-        others, useful = _turns(dataclasses.replace(loop, times=loop.times - 1), varied, useful & ends, steady)
+        others, useful = _turns(
+            dataclasses.replace(loop, times=loop.times - 1), varied, useful & ends, steady
+        )
         return [*others, *last], useful
     return _turns(loop, varied, useful, closure(useful, back))
 

@@ -80,7 +80,8 @@ def compare(
             ]
             if not any(are_resolved):
                 warnings.warn(
-                    f"finite differences are too noisy to check {what}. Try Float64, or a shorter run",
+                    f"finite differences are too noisy to check {what}. Try Float64, or a "
+                    "shorter run",
                     stacklevel=user_depth(),
                 )
     finally:
@@ -112,12 +113,19 @@ def _samples(
             [(x + by * y).astype(x.dtype) for x, y in zip(start, way, strict=True)]
             for by in (step, -step)
         )
-        moves = (np.subtract(a, b, dtype=float, where=a != b, out=np.zeros(a.shape)) for a, b in zip(up, down, strict=True))
-        predicted = sum(float(np.vdot(x, y)) for x, y in zip(moves, slope, strict=True)) / (2 * step)
+        moves = (
+            np.subtract(a, b, dtype=float, where=a != b, out=np.zeros(a.shape))
+            for a, b in zip(up, down, strict=True)
+        )
+        predicted = sum(float(np.vdot(x, y)) for x, y in zip(moves, slope, strict=True)) / (
+            2 * step
+        )
         above, below = loss_at(up), loss_at(down)
         one_sided = max(abs(above - middle), abs(below - middle)) / step
         rounding = epsilon * max(abs(above), abs(below)) / step
-        taken.append(_Sample(predicted, (above - below) / (2 * step) - predicted, one_sided, rounding))
+        taken.append(
+            _Sample(predicted, (above - below) / (2 * step) - predicted, one_sided, rounding)
+        )
         if len(taken) > 2 and all(math.isfinite(x.miss) for x in taken[-3:]):
             larger, sample, smaller = taken[-3:]
             spread = max(abs(sample.miss - larger.miss) / _RATIO, abs(sample.miss - smaller.miss))

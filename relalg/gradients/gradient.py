@@ -63,9 +63,7 @@ class Gradient(Graph):
                 self._results[target] = field_for(shadow)
             elif isinstance(thing, Global):
                 self._results[target] = global_for(shadow, global_kind(thing))
-        seed = derivation.shadow(self._loss)
-        assert isinstance(seed, Register)
-        self._seed = counters.assign(seed, 1)
+        self._seed = counters.assign(derivation.shadow(self._loss), 1)
         self._made: tuple[list[object], Tape] | None = None
         if names := ", ".join(x.name for x in self._tape().unreached):
             message = f"{self._loss} does not depend on the starting value of {names}"
@@ -121,7 +119,9 @@ class Gradient(Graph):
         """What is saved and recomputed, and the memory that this takes. `draw` shows each step."""
         with self._context.access("explaining a gradient"):
             tape, names = self._tape(), ", ".join(x.name for x in self._results)
-            heading = f"gradient of {self._loss} by {names}, with {tape.size():,} bytes of saved values"
+            heading = (
+                f"gradient of {self._loss} by {names}, with {tape.size():,} bytes of saved values"
+            )
             return "\n".join([heading, *(f"  {note}" for note in tape.notes())])
 
 
@@ -156,7 +156,8 @@ def inputs_of(context: Context, wrt: object) -> dict[Column | Register, object]:
     """The fields and globals to differentiate by, once they are checked."""
     if not isinstance(wrt, Sequence) or isinstance(wrt, str) or not wrt:
         raise SchemaError(
-            f"wrt is a list of one or more fields and globals, not {describe(wrt)}\n{here().quote()}"
+            f"wrt is a list of one or more fields and globals, not {describe(wrt)}\n"
+            + here().quote()
         )
     inputs = {_target_of(context, thing): thing for thing in wrt}
     for target, thing in inputs.items():

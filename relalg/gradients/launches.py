@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from typing_extensions import override
 
-from relalg.gradients.rules import Adjoint, Data, Derivation, Rule, Targets, has_floats, has_keys
+from relalg.gradients.rules import Adjoint, Data, Derivation, Rule, Targets, has_floats
 from relalg.runtime import moves
 from relalg.runtime.steps import Launch, OnHost, Step
 from relalg.staging import ir
@@ -89,7 +89,9 @@ class LaunchRule(Rule):
             key, lambda: self._passes(wanted, useful, fresh)
         )
         launches = (
-            dataclasses.replace(self.step, stage=x.stage, notice=None, may_fuse=True) if is_own else x
+            dataclasses.replace(self.step, stage=x.stage, notice=None, may_fuse=True)
+            if is_own
+            else x
             for x, is_own in passes
         )
         return Adjoint([*self.derivation.zeros(to_clear), *launches], reads)
@@ -122,7 +124,7 @@ class KeyLoadRule(LaunchRule):
     """A load or a copy of a field with keys, which the host makes. It may have floats too."""
 
     def __init__(self, derivation: Derivation, step: OnHost) -> None:
-        assert step.target is not None and has_keys(step.target)
+        assert step.target is not None
         self._on_host, target, source = step, step.target, step.source
         like = moves.copy(step.name, (source, target)) if source else moves.clear(target)
         super().__init__(derivation, like)

@@ -13,8 +13,18 @@ from collections import Counter
 from collections.abc import Collection
 
 from relalg.gradients import counters, plans, schedules
-from relalg.gradients.activity import NONE, Branch, Clear, Leaf, Loop, Node, Nodes, Swap
-from relalg.gradients.activity import closure, walk
+from relalg.gradients.activity import (
+    NONE,
+    Branch,
+    Clear,
+    Leaf,
+    Loop,
+    Node,
+    Nodes,
+    Swap,
+    closure,
+    walk,
+)
 from relalg.gradients.plans import Halves, Plan
 from relalg.gradients.rules import Derivation, Target, Targets
 from relalg.gradients.schedules import Costs, Schedule
@@ -107,9 +117,7 @@ class Planner:
         pair: Targets = frozenset((node.step.a, node.step.b))
         backward: list[Step] = [node.step] if pair & needed else []
         if node.is_active:
-            a, b = map(self._derivation.shadow, (node.step.a, node.step.b))
-            assert is_swappable(a) and is_swappable(b)
-            backward.append(steps.Swap(a, b))
+            backward.append(steps.Swap(*map(self._derivation.shadow, (node.step.a, node.step.b))))
         undoes = pair if pair & needed else NONE
         return Plan(lambda *_: ([node.step], backward), undoes=undoes, has_backward=bool(backward))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, overload
 
 from relalg.runtime import moves
 from relalg.runtime.context import Context
@@ -122,6 +122,12 @@ class Derivation:
         self.meet(sorted((x for x in targets if x not in self._order), key=lambda x: x.name))
         return sorted(targets, key=self._order.__getitem__)
 
+    @overload
+    def shadow(self, target: Column) -> Column: ...
+    @overload
+    def shadow(self, target: Register) -> Register: ...
+    @overload
+    def shadow(self, target: Target) -> Data: ...
     def shadow(self, target: Target) -> Data:
         assert not isinstance(target, HostState)
         return self.once(("shadow", target), lambda: twin(target, f"d[{target}]"))

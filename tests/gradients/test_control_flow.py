@@ -107,7 +107,9 @@ def record(graph, store, steps):
     for step in steps:
         match step:
             case "kernel", k, x, y, is_part:
-                graph.call(k, beads.where(np.isin(np.arange(SIZE), SOME)) if is_part else beads, x, y)
+                graph.call(
+                    k, beads.where(np.isin(np.arange(SIZE), SOME)) if is_part else beads, x, y
+                )
             case "swap", x, y:
                 graph.swap(x, y)
             case "copy", x, y:

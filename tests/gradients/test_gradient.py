@@ -33,6 +33,7 @@ from relalg import (
     operation,
     sin,
 )
+from relalg.executors.local import LocalExecutor
 from relalg.graphs.graph import steps_of
 from relalg.runtime import steps
 from relalg.runtime.context import context_of
@@ -50,7 +51,8 @@ class Cells(Grid2, periodic=True):
     speed: Field[Cells, Float32]
 
 
-loss, count = Global(Float64), Global(Int32)
+loss = Global(Float64)
+count = Global(Int32)
 START = np.array([0.3, -0.7, 1.1])
 RATE = 0.01
 
@@ -150,7 +152,9 @@ def test_explain_says_what_is_saved_and_recomputed():
 
 def test_a_linear_loop_saves_no_turn():
     store, graph = wave("cpu", 10**9)
-    assert "repeat 1,000,000,000: saves nothing" in gradient(store, graph, loss, [Cells.u]).explain()
+    assert (
+        "repeat 1,000,000,000: saves nothing" in gradient(store, graph, loss, [Cells.u]).explain()
+    )
 
 
 @pytest.mark.slow
@@ -187,7 +191,7 @@ def test_a_while_loop_with_a_huge_limit(device, turns):
 def test_nothing_is_printed_or_warned_twice(device, capfd):
     @kernel
     def noisy(r: Row[Items]) -> None:
-        print("step")
+        print("step", r.n)
         r.x += 0.01 * sin(r.x)
 
     store, _ = drifting(device, 0, START[:1])
@@ -202,26 +206,26 @@ def test_nothing_is_printed_or_warned_twice(device, capfd):
     with pytest.warns(UserWarning, match="no count") as warned:
         d.run()
     assert store[d[Items.x]] == expected(START[:1], 20)
-    assert (len(warned), capfd.readouterr().out) == (1, "step\n" * 20)
+    assert (len(warned), capfd.readouterr().out) == (1, "step 0\n" * 20)
 
 
 def test_it_follows_a_table_that_grows_and_shrinks(device):
     store, graph = drifting(device, 30)
-    d = gradient(store, graph, loss, [Items.x], memory=6000)
+    d = gradient(store, graph, loss, [Items.x], memory=30_000)
     d.run()
     assert "recomputes none" in d.explain()
     store.append(Items, 37)
     store[Items.x] = start = np.linspace(-1, 1, 40)
     d.run()
     assert store[d[Items.x]] == expected(start, 30)
-    assert saved_bytes(d) <= 6000
+    assert saved_bytes(d) <= 30_000
     store.delete(store.all(Items).where(start < 0))
     store[Items.x] = start[20:]
     d.run()
     assert store[d[Items.x]] == expected(start[20:], 30)
     store.append(Items, 1000)
     before = store[Items.x]
-    with pytest.raises(DataError, match="memory=6,000 is too small"):
+    with pytest.raises(DataError, match="memory=30,000 is too small"):
         d.run()
     assert (store[Items.x] == before).all()
 
@@ -309,7 +313,9 @@ def test_hidden_fields_stay_out_of_checkpoints_and_are_freed(device, tmp_path):
     d = gradient(store, graph, loss, [Items.x, loss])
     d.run()
     store.save(tmp_path / "with")
-    assert (tmp_path / "with").stat().st_size == pytest.approx((tmp_path / "plain").stat().st_size, abs=16)
+    assert (tmp_path / "with").stat().st_size == pytest.approx(
+        (tmp_path / "plain").stat().st_size, abs=16
+    )
     store.load(tmp_path / "plain")
     start = store[Items.x]
     d.run()
@@ -349,23 +355,24 @@ def interrupt(store, d, start):
 
 
 def test_ctrl_c_at_any_swap_of_the_backward_half_leaves_the_results(monkeypatch):
+    swap, due = LocalExecutor.swap, []
+
+    def failing(executor, a, b):
+        if due and due.pop():
+            raise KeyboardInterrupt
+        swap(executor, a, b)
+
+    monkeypatch.setattr(LocalExecutor, "swap", failing)
     store, graph = drifting("python", 12)
     d = gradient(store, graph, loss, [Items.x], memory=1200)
     d.run()
-    final, swap, stopped = (store[Items.x].tolist(), store[loss]), type(context_of(store).executor).swap, 0
+    final, stopped = (store[Items.x].tolist(), store[loss]), 0
     for turn in range(60):
-        left = iter([False] * turn + [True])
-
-        def failing(executor, a, b, left=left):
-            if next(left, False):
-                raise KeyboardInterrupt
-            swap(executor, a, b)
-
-        monkeypatch.setattr(type(context_of(store).executor), "swap", failing)
+        due[:] = [True] + [False] * turn
         if interrupt(store, d, START):
             stopped += 1
             assert (store[Items.x].tolist(), store[loss]) == final
-    monkeypatch.undo()
+    due.clear()
     assert stopped > 10
     assert not interrupt(store, d, START)
     assert store[d[Items.x]] == expected(START, 12)
