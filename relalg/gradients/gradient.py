@@ -78,6 +78,7 @@ class Gradient(Graph):
         if self._made is None or self._made[0] != codes:
             tape = Tape(self._derivation, body, list(self._results), [self._loss], self._memory)
             self._made, self._runner = (codes, tape), None
+            self._bindings.renew(steps.staged(self._recorded()))
         elif self._made[1].is_outgrown():
             self._runner = None
             self._made[1].schedule()

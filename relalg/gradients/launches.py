@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from typing_extensions import override
 
 from relalg.gradients.rules import Adjoint, Data, Derivation, Rule, Targets, has_floats
 from relalg.runtime import moves
-from relalg.runtime.steps import Launch, OnHost, Step
+from relalg.runtime.steps import Launch, OnHost, Step, Swap
 from relalg.staging import ir
-from relalg.staging.analysis.effects import check_races
 from relalg.staging.derivatives.flows import flows_of
 from relalg.staging.derivatives.launches import adjoint_of
 from relalg.staging.errors import StagingError
@@ -20,7 +20,7 @@ from relalg.staging.ir.types import Column, Register, Scalar, stored_as
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
-from relalg.staging.passes.unmark import unmarked
+from relalg.staging.passes.stencil_gather import scatters_on_its_grid, sent_and_changed
 from relalg.staging.source import NOWHERE, here
 from relalg.staging.stage import Staged
 
@@ -44,7 +44,7 @@ class LaunchRule(Rule):
         )
         self.sources = {
             x: flows.sources.get(x, frozenset()) | ({x} - self.overwrites)
-            for x in self.changes
+            for x in (access.target for access in accesses if access.changes)
             if has_floats(x)
         }
 
@@ -71,7 +71,9 @@ class LaunchRule(Rule):
         def made() -> Staged:
             program = _silenced(self.staged.program) if is_silenced else self.staged.program
             if instead:
-                return moves.library_code(_in_variables(program, instead, from_zero=False))
+                return moves.library_code(
+                    _in_variables(program, {x: (x, y) for x, y in instead.items()})
+                )
             return dataclasses.replace(self.staged, program=program, marked=None)
 
         staged = self.derivation.once((self.staged, is_silenced, *instead.items()), made)
@@ -84,40 +86,64 @@ class LaunchRule(Rule):
 
     @override
     def adjoint(self, wanted: Targets, useful: Targets, fresh: Targets) -> Adjoint:
-        key = "adjoint", self.program, self.step.subset is None, wanted, useful, fresh
-        passes, reads, to_clear = self.derivation.once(
-            key, lambda: self._passes(wanted, useful, fresh)
+        subset, table = self.step.subset, self.program.table
+        is_whole = subset is None
+        is_most = not subset or 2 * subset.count > self.derivation.context.storage.rows(table).count
+        key = "adjoint", self.program, is_whole, is_most, wanted, useful, fresh
+        steps, reads = self.derivation.once(
+            key, lambda: self._steps(wanted, useful, fresh, is_most=is_most)
         )
-        launches = (
+        made = [
             dataclasses.replace(self.step, stage=x.stage, notice=None, may_fuse=True)
-            if is_own
+            if isinstance(x, _OnItsRows)
             else x
-            for x, is_own in passes
-        )
-        return Adjoint([*self.derivation.zeros(to_clear), *launches], reads)
+            for x in steps
+        ]
+        return Adjoint(made, reads)
 
-    def _passes(
-        self, wanted: Targets, useful: Targets, fresh: Targets
-    ) -> tuple[list[tuple[Launch, bool]], Targets, Targets]:
-        """Each launch and whether it is over the step's own rows, what they read, and the shadows
-        to be cleared first."""
-        shadow, ordered = self.derivation.shadow, self.derivation.ordered
+    def _steps(
+        self, wanted: Targets, useful: Targets, fresh: Targets, *, is_most: bool
+    ) -> tuple[list[Step | _OnItsRows], Targets]:
+        """The adjoint's steps, for any launch of this program, and what they read."""
+        derivation, is_whole = self.derivation, self.step.subset is None
         varied, seeded = (
-            [x for x in ordered(group) if isinstance(x, Data)] for group in (wanted, useful)
+            [x for x in derivation.ordered(group) if isinstance(x, Data)]
+            for group in (wanted, useful)
         )
-        found = adjoint_of(self.program, {x: shadow(x) for x in varied + seeded}, varied, seeded)
-        programs = [_unmarked(x.program) for x in found.passes]
-        if len(programs) == 1 and self.step.subset is None:
-            own = {x: y for x in ordered(fresh) if _is_own(programs[0], y := shadow(x))}
-            if written := {y: y for y in own.values() if isinstance(y, Column)}:
-                programs = [_in_variables(programs[0], written, from_zero=True)]
-            fresh = fresh.difference(own)
-        launches = [moves.launch(program) for program in programs]
-        for staged in (launch.stage() for launch in launches):
-            if staged.program.kind == "rows":
-                check_races(staged.program.name, staged.effects)
-        pairs = zip(launches, found.passes, strict=True)
-        return [(launch, x.over is None) for launch, x in pairs], frozenset(found.reads), fresh
+        shadows = {x: derivation.shadow(x) for x in varied + seeded}
+        found = adjoint_of(self.program, shadows, varied, seeded)
+        if len(found.passes) != 1:
+            passes = [_launch(x.program, is_own=x.over is None) for x in found.passes]
+            return [*derivation.zeros(fresh), *passes], frozenset(found.reads)
+        program, moved = found.passes[0].program, dict[Column, tuple[Column | None, Column]]()
+        for target in varied if is_whole else ():
+            shadow = shadows[target]
+            if target in fresh and isinstance(shadow, Column) and _is_own(program, shadow):
+                moved[shadow], fresh = (None, shadow), fresh - {target}
+        before, after = derivation.zeros(fresh), list[Step]()
+        # A stencil's scatter can become a gather only if what it sends is not overwritten.
+        for shadow in (
+            sent_and_changed(program) if is_most and scatters_on_its_grid(program) else ()
+        ):
+            if shadow not in moved and _is_own(program, shadow):
+                spare = derivation.spare(shadow)
+                moved[shadow] = (shadow, spare) if is_whole else (spare, shadow)
+                after += [Swap(shadow, spare)] if is_whole else []
+                before += [] if is_whole else [moves.copy(f"copy {shadow}", (shadow, spare))]
+        program = _in_variables(program, moved) if moved else program
+        main = _launch(program, is_own=found.passes[0].over is None)
+        return [*before, main, *after], frozenset(found.reads)
+
+
+class _OnItsRows(NamedTuple):
+    """Code to launch on the rows of the step that is differentiated, with its numbers."""
+
+    stage: Callable[[], Staged]
+
+
+def _launch(program: ir.Program, *, is_own: bool) -> Launch | _OnItsRows:
+    step = moves.launch(program)
+    return _OnItsRows(step.stage) if is_own else step
 
 
 class KeyLoadRule(LaunchRule):
@@ -142,10 +168,6 @@ def refusal(what: str, program: ir.Program | None = None) -> StagingError:
         f"{what} cannot be differentiated\n{where.quote()}\n"
         "Run it before the gradient, or do its work in a plain kernel"
     )
-
-
-def _unmarked(program: ir.Program) -> ir.Program:
-    return eliminate_dead_code(dataclasses.replace(program, body=unmarked(program.body)))
 
 
 def _prints(staged: Staged) -> bool:
@@ -179,18 +201,18 @@ def _is_own(program: ir.Program, target: Data) -> bool:
 
 @ir_pass
 def _in_variables(
-    program: ir.Program, instead: Mapping[Column, Column], *, from_zero: bool
+    program: ir.Program, moved: Mapping[Column, tuple[Column | None, Column]]
 ) -> ir.Program:
-    """Keep some fields of the own row in variables, and at the end store each in another field,
-    or in itself. With `from_zero`, they start as zeros and are not read."""
+    """Keep some fields of the own row in variables. Each is loaded from the first of its pair, or
+    starts as zero, and at the end is stored in the second."""
     held = {
         (column, slot): ir.Variable(stored_as(kind))
-        for column in instead
+        for column in moved
         for slot, kind in enumerate(column.slots)
     }
 
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
-        if not isinstance(node, ir.LoadField | ir.StoreField) or node.column not in instead:
+        if not isinstance(node, ir.LoadField | ir.StoreField) or node.column not in moved:
             return [node]
         variable = held[node.column, node.slot]
         old = ir.Read(variable.type, variable)
@@ -204,9 +226,10 @@ def _in_variables(
     c = Builder()
     row = Expr(c, program.row)
     for (column, slot), x in held.items():
-        c.assign(x, c.const(0, x.type) if from_zero else c.load(column, row, slot).node)
+        source = moved[column][0]
+        c.assign(x, c.load(source, row, slot).node if source else c.const(0, x.type))
     for node in rebuild(program, replace).body:
         c.emit(node)
     for (column, slot), x in held.items():
-        c.store(instead[column], row, Expr(c, c.read(x)), first=slot)
+        c.store(moved[column][1], row, Expr(c, c.read(x)), first=slot)
     return eliminate_dead_code(dataclasses.replace(program, body=c.body))

@@ -99,7 +99,7 @@ class Planner:
                 forward, restore = forward + push, restore + pop
             swaps = {x: steps.Swap(x, stacks.slot(x, depths[x])) for x in unread + aside}
             forward += map(swaps.__getitem__, unread)
-            instead = {x: stacks.spare(x) for x in aside}
+            instead = {x: self._derivation.spare(x) for x in aside}
             forward += rule.redirected(instead, again=again) if aside else rule.forward(again=again)
             for column, spare in instead.items():
                 forward += steps.Swap(column, spare), steps.Swap(spare, swaps[column].b)
@@ -118,8 +118,9 @@ class Planner:
         backward: list[Step] = [node.step] if pair & needed else []
         if node.is_active:
             backward.append(steps.Swap(*map(self._derivation.shadow, (node.step.a, node.step.b))))
+        forward: list[Step] = [node.step]
         undoes = pair if pair & needed else NONE
-        return Plan(lambda *_: ([node.step], backward), undoes=undoes, has_backward=bool(backward))
+        return Plan(lambda *_: (forward, backward), undoes=undoes, has_backward=bool(backward))
 
     def _branch(self, node: Branch, needed: Targets, memory: float) -> tuple[Plan, Targets]:
         (yes, a), (no, b) = (self.plan(arm, needed, memory) for arm in node.arms)
@@ -175,8 +176,11 @@ class Planner:
         def write(stacks: Stacks, depths: Depths, again: bool) -> Halves:
             forward, backward = turn.write(stacks, depths, again)
             left = counters.counter("the turns left")
-            back = [counters.assign(left, counted.turns), counters.count_down(left, backward)]
-            return [counted.loop(loop.times, forward)], [*back] if turn.has_backward else []
+            back: list[Step] = [
+                counters.assign(left, counted.turns),
+                counters.count_down(left, backward),
+            ]
+            return [counted.loop(loop.times, forward)], back if turn.has_backward else []
 
         return dataclasses.replace(turn, write=write)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar, overload
 
 from relalg.runtime import moves
@@ -131,6 +131,10 @@ class Derivation:
     def shadow(self, target: Target) -> Data:
         assert not isinstance(target, HostState)
         return self.once(("shadow", target), lambda: twin(target, f"d[{target}]"))
+
+    def spare(self, column: Column) -> Column:
+        """A field for a program to write in another's place, before the two are swapped."""
+        return self.once(("spare", column), lambda: replace(column, name=f"spare {column}"))
 
     def zeros(self, targets: Collection[Target]) -> list[Step]:
         """The steps that set the shadows of some targets to zero."""

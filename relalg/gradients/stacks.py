@@ -1,14 +1,14 @@
 """Holds saved values. Each target has a stack, since values are restored in reverse order.
 
 A field's stack is a list of hidden fields. The depth is known when the steps are made, and values
-go in and out by swaps. A global's is one long hidden global with a run-time top. Keys, which must
-follow their rows, and other `HostState` are kept by the host.
+go in and out by swaps, through one spare field, so that one program serves every depth.
+A global's is one long hidden global with a run-time top. Keys, which must follow their rows, and
+other `HostState` are kept by the host.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeAlias, TypeGuard
@@ -55,11 +55,6 @@ class Stacks:
             self._slots[column, depth] = dataclasses.replace(column, name=f"saved {column} {depth}")
         return self._slots[column, depth]
 
-    def spare(self, column: Column) -> Column:
-        """The field that programs write saved values to, so that one program serves all slots."""
-        make = functools.partial(dataclasses.replace, column, name=f"spare {column}")
-        return self.derivation.once(("spare", column), make)
-
     def copy(self, source: Column, target: Column, like: Launch | None = None) -> Launch:
         """Copy a field, on all rows or on those of another launch."""
         name = f"copy {source} to {target}"
@@ -76,8 +71,8 @@ class Stacks:
             push, pop = self._of_globals.get(target) or self._global(target)
             return [push], [pop]
         if is_swappable(target):
-            slot, spare = self.slot(target, depth), self.spare(target)
-            back = [Swap(spare, slot), self.copy(spare, target, like)] if like else []
+            slot, spare = self.slot(target, depth), self.derivation.spare(target)
+            back: list[Step] = [Swap(spare, slot), self.copy(spare, target, like)] if like else []
             return [self.copy(target, spare, like), Swap(spare, slot)], back or [Swap(target, slot)]
         stack, save = self.on_host.setdefault(target, []), saver(self.derivation.context, target)
         return (

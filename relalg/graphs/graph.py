@@ -248,11 +248,11 @@ class Graph:
         """Run every step. Inside `call`, it makes them part of that graph, as they are now."""
         due: list[steps.Notice] = []
         self._bindings.warn_of_changes()
-        if isinstance(recording.recorder, _Into):
-            recording.recorder.include(self)
         self._context.perform(
             "running a graph", lambda: self._ready().run(due), lambda: steps.copied(self._steps())
         )
+        if isinstance(recording.recorder, _Into):
+            recording.recorder.include(self)
         for notice in due:
             warnings.warn(notice.message(), notice.category, stacklevel=user_depth())
 

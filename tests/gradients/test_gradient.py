@@ -123,12 +123,32 @@ def test_checkpoints_change_no_bit_and_keep_to_the_memory(device, fields):
     found = []
     for memory in None, fields * 16 * 16 * 4 + 64:
         store, graph = wave(device, 13 if device == "python" else 29)
-        own = 2 * field_bytes(store)  # the fields and their shadows
+        own = 2 * field_bytes(store) + 1024  # the fields, their shadows and a shadow's spare
         d = gradient(store, graph, loss, [Cells.speed], memory=memory and memory + 3 * 1024)
         d.run()
         found.append([store[x].tolist() for x in (d[Cells.speed], Cells.u, Cells.before)])
         assert field_bytes(store) - own <= saved_bytes(d) <= (memory or np.inf) + 3 * 1024
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("margin", [0, 1, 5])
+def test_a_stencil_in_place_over_a_box_of_its_grid(device, margin):
+    store, _ = wave(device, 0, 12)
+    is_inside = np.pad(np.ones((12 - 2 * margin,) * 2, bool), margin)
+    cells, graph = store.all(Cells), Graph(store)
+    with graph.repeat(4):
+        graph.call(leap, cells.where(is_inside) if margin else cells)
+        graph.swap(Cells.before, Cells.u)
+    graph.call(energy, cells)
+    way = np.random.default_rng(0).normal(size=(12, 12))
+    u, before, speed = store[Cells.u] + 1e-30j * way, store[Cells.before], 0.2 + 1e-30j * way.T
+    for _ in range(4):
+        bend = sum(np.roll(u, by, axis) for by in (1, -1) for axis in (0, 1)) - 4 * u
+        u, before = np.where(is_inside, 2 * u - before + speed * bend, before), u
+    d = gradient(store, graph, loss, [Cells.u, Cells.speed])
+    d.run()
+    found = np.vdot(store[d[Cells.u]], way) + np.vdot(store[d[Cells.speed]], way.T)
+    assert found == pytest.approx((u**2).sum().imag * 1e30, 1e-4)
 
 
 def test_a_turn_of_the_wave_takes_one_launch_each_way_and_no_copy_or_fill():
