@@ -6,7 +6,8 @@ It also finds the loops whose turns are tied only by sums.
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+import itertools
+from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -38,6 +39,11 @@ def reached(edges: Edges, starts: Iterable[Hashable]) -> set[Hashable]:
             found.add(item)
             pending += edges.get(item, ())
     return found
+
+
+def divisor_of(op: ir.Op) -> ir.Value | None:
+    """What the partial derivatives of an operation are a multiple of the reciprocal of."""
+    return op if op.name == "sqrt" else op.args[-1] if op.name in ("div", "log") else None
 
 
 class Dependences:
@@ -135,9 +141,9 @@ class Activity:
             self._users[sink].append(None)
         self.updates: dict[ir.Node, ir.Node] = {}  # each `array[i] += x`, and its load
         self.divisors = defaultdict[ir.Value, int](int)
-        self._needs: list[Hashable] = [*keep]
+        self._block, self._keep = block, keep
+        self._needed: dict[ir.Node | None, set[Hashable]] = {}
         self._visit(block)
-        self._needed = reached(flow.operands, self._needs)
         self.arrays = defaultdict[Side | None, list[ir.LocalArray]](list)  # by their home
         for array, home in flow.homes.items():
             if flow.stores[array]:  # the others belong to the code round the block
@@ -158,16 +164,14 @@ class Activity:
                 self._find_update(node, fresh.pop(node.array, set()))
             if sum(map(self._visit, node.blocks)) or not active.isdisjoint(merged):
                 active.add(node)
-            if node in active:
-                self._needs += self._needed_by(node)
+            if node in active and isinstance(node, ir.Op) and (divisor := divisor_of(node)):
+                self.divisors[divisor] += 1
         return not active.isdisjoint(block)
 
     def _needed_by(self, node: ir.Node) -> Sequence[ir.Value]:
         match node:
             case ir.Op(name="mul", args=(a, b)):
                 return [x for x, other in ((a, b), (b, a)) if other in self.active]
-            case ir.Op(name="div" | "log"):
-                self.divisors[node.args[-1]] += 1
             case ir.Op(name="select"):
                 return node.args[:1]
             case ir.Op() if node.name in LINEAR:
@@ -184,12 +188,25 @@ class Activity:
                     self.updates[store] = load
                     return
 
-    def is_recomputed(self, branch: Branch) -> bool:
-        """Whether the adjoint runs a branch itself, since no other code needs it to have run."""
-        has_arrays = any(
-            isinstance(x, ir.LoadElement | ir.StoreElement) for x in ir.walk((branch,))
-        )
-        return not has_arrays and self._needed.isdisjoint(branch.results)
+    def is_recomputed(self, branch: Branch, region: ir.Node | None) -> bool:
+        """Whether its adjoint runs a branch itself, as the rest of a region needs no result of it.
+
+        Otherwise the branch runs once, and saves what the adjoint needs.
+        """
+        if any(isinstance(x, ir.LoadElement | ir.StoreElement) for x in ir.walk((branch,))):
+            return False
+        if region not in self._needed:
+            inside = ir.walk(tuple(itertools.chain(*region.blocks)) if region else self._block)
+            needs = [x for node in inside if node in self.active for x in self._needed_by(node)]
+            operands: dict[Hashable, Sequence[Hashable]] = {}
+            if region is None:
+                needs += self._keep
+            elif isinstance(region, Repeat):  # a turn may have to lead to the next
+                is_in_order = self.is_unordered(region)
+                needs += [region.stop] if is_in_order and region.stop else []
+                operands = {x.start: [x.end] if is_in_order else [] for x in region.carried}
+            self._needed[region] = reached(ChainMap(operands, self.flow.operands), needs)
+        return self._needed[region].isdisjoint(branch.results)
 
     def is_sum(self, loop: Repeat, carried: Carried) -> bool:
         """Whether each turn only adds to a carried value, so that its adjoint never changes."""

@@ -47,7 +47,7 @@ class Sweep(Copy):
         self.records: dict[Repeat, Record] = {}
 
     def side(self, branch: Branch, k: int) -> Copy:
-        if branch not in self.activity.active or self.activity.is_recomputed(branch):
+        if branch not in self.activity.active or self.activity.is_recomputed(branch, self.region):
             return super().side(branch, k)
         side = Sweep(self.activity, Draft(self.code), self, self.region, self.early)
         self.sides[branch, k] = side

@@ -14,7 +14,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from relalg.staging import ir
-from relalg.staging.derivatives.activity import EXTREMES, LINEAR, Activity, Load, Side, Store
+from relalg.staging.derivatives.activity import (
+    EXTREMES,
+    LINEAR,
+    Activity,
+    Load,
+    Side,
+    Store,
+    divisor_of,
+)
 from relalg.staging.derivatives.drafts import Draft
 from relalg.staging.derivatives.loops import Sweep
 from relalg.staging.derivatives.partials import differentiable_operands, is_real, times_partial
@@ -178,7 +186,10 @@ class Reversal:
 
     def _value(self, node: ir.Node, term: Term) -> None:
         frame, code = self._frame, self._frame.code
-        if isinstance(node, ir.Op):
+        if isinstance(node, ir.Op) and node.name == "mul" and node.args[0] is node.args[1]:
+            twice = term.scaled(code.op("add", term.value, term.value), keeps_zero=True)
+            self._add(node.args[0], self._by_operand(node, 0, twice))
+        elif isinstance(node, ir.Op):
             for k in differentiable_operands(node):
                 if node.args[k] in self._active:
                     self._add(node.args[k], self._by_operand(node, k, term))
@@ -199,13 +210,12 @@ class Reversal:
             return term.where(code, copy.get(op.args[0]), outcome=k == 1)
         if name == "add" or (name, k) in (("sub", 0), ("fma", 2)):
             return term
-        result, args, divisors = copy.get(op), copy.args(op), self._activity.divisors
-        if name in ("div", "log") and divisors[op.args[-1]] > 1:  # they share a reciprocal
-            value = code.op("mul", term.value, code.op("div", 1, args[-1]))
+        result, args, divisor = copy.get(op), copy.args(op), divisor_of(op)
+        if divisor and self._activity.divisors[divisor] > 1:  # they share a reciprocal
+            factor = code.op("div", 1, copy.get(divisor))
+            factor = code.op("mul", factor, code.const(0.5, op.type)) if name == "sqrt" else factor
+            value = code.op("mul", term.value, factor)
             value = code.op("neg", code.op("mul", value, result)) if k else value
-        elif name == "sqrt" and divisors[op] > 1:
-            half = code.op("mul", code.op("div", 1, result), code.const(0.5, op.type))
-            value = code.op("mul", term.value, half)
         else:
             value = times_partial(code, name, k, term.value, result, args)
         is_scaling = name == "mul" and isinstance(args[1 - k], ir.Const)

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from relalg.staging import ir
+from relalg.staging.derivatives.coalescing import coalesced
 from relalg.staging.ir.markers import Ruled
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type
@@ -87,8 +88,8 @@ def structured(block: ir.Block, keep: Sequence[ir.Value] = ()) -> tuple[ir.Block
     return tuple(nodes), [conversion.values.get(value, value) for value in keep]
 
 
-def _assigned(block: ir.Block) -> dict[ir.Variable, None]:
-    return {node.variable: None for node in ir.walk(block) if isinstance(node, ir.Assign)}
+def _assigned(block: ir.Block) -> list[ir.Variable]:
+    return [node.variable for node in ir.walk(block) if isinstance(node, ir.Assign)]
 
 
 def _any(tests: Sequence[ir.Value], out: list[ir.Node]) -> ir.Value:
@@ -102,7 +103,8 @@ def _any(tests: Sequence[ir.Value], out: list[ir.Node]) -> ir.Value:
 class _Conversion:
     def __init__(self, block: ir.Block) -> None:
         self.values: dict[ir.Value, ir.Value] = {}
-        self._variables = _assigned(block)  # the others belong to the code round the block
+        # What stands for each variable. Any other belongs to the code round the block.
+        self._variables = {x: x for x in _assigned(block)} | coalesced(block)
         self._exits: dict[ir.Node, list[ir.Label]] = {}
 
     def exits(self, node: ir.Node) -> list[ir.Label]:
@@ -150,7 +152,7 @@ class _Conversion:
         rules = [x for x in first if isinstance(x, Ruled) and x in used]  # no variable holds one
         used = used.difference(rules).union(*(x.args for x in rules))
         held = {x: ir.Variable(x.type) for x in first if isinstance(x, ir.Value) and x in used}
-        self._variables |= dict.fromkeys(held.values())
+        self._variables |= {x: x for x in held.values()}
         first += tuple(ir.Assign(variable, args=(x,)) for x, variable in held.items())
         restored = (_Restore(x, variable) for x, variable in held.items())
         return ir.Scope(ir.Label(), blocks=(first,)), *restored, *rules, *second
@@ -159,11 +161,11 @@ class _Conversion:
         args = self._args(node)
         match node:
             case ir.Read() if node.variable in self._variables:
-                self.values[node] = state.get(node.variable) or zero(node.type)
+                self.values[node] = state.get(self._variables[node.variable]) or zero(node.type)
             case _Restore():
                 self.values[node.value] = state.get(node.variable) or zero(node.value.type)
             case ir.Assign():
-                state[node.variable] = args[0]
+                state[self._variables[node.variable]] = args[0]
             case ir.Scope():
                 self.block(node.blocks[0], state, out)
                 state.pop(node.label, None)
@@ -210,7 +212,7 @@ class _Conversion:
         if item := item_of(node):  # two loops of a block may share one
             self.values[item] = own = ir.Input(item.type)
             head = with_item(head, own, head.args)
-        starts = {variable: ir.Input(variable.type) for variable in _assigned(node.blocks[0])}
+        starts = {self._variables[x]: ir.Input(x.type) for x in _assigned(node.blocks[0])}
         inner: _State = {**state}
         inner.update(starts.items())
         self.block(node.blocks[0], inner, body)
