@@ -170,7 +170,7 @@ class Activity:
 
     def _needed_by(self, node: ir.Node) -> Sequence[ir.Value]:
         match node:
-            case ir.Op(name="mul", args=(a, b)):
+            case ir.Op(name="mul" | "fma", args=(a, b, *_)):
                 return [x for x, other in ((a, b), (b, a)) if other in self.active]
             case ir.Op(name="select"):
                 return node.args[:1]

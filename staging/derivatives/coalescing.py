@@ -48,6 +48,8 @@ def _sources(value: ir.Value) -> Iterator[tuple[int, ir.Variable]]:
             yield distance, term.variable
         elif isinstance(term, ir.Op) and term.name in ("add", "sub") and distance < _MOST_TERMS:
             terms += term.args
+        elif isinstance(term, ir.Op) and term.name == "fma" and distance < _MOST_TERMS:
+            terms.append(term.args[2])
 
 
 class _Interference:

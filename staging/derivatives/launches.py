@@ -26,6 +26,7 @@ from relalg.staging.derivatives.partials import is_real
 from relalg.staging.derivatives.primal import Copy
 from relalg.staging.derivatives.reductions import Reduced
 from relalg.staging.derivatives.reverse import Reversal
+from relalg.staging.derivatives.rounding import with_fixed_rounding
 from relalg.staging.derivatives.structured import zero
 from relalg.staging.derivatives.terms import Term
 from relalg.staging.ir.liveness import without_dead_loops
@@ -62,7 +63,7 @@ def adjoint_of(
     target which is not varied is never written. Only with `keeps_markers` can the passes be
     differentiated in their turn, and only without can a device run them.
     """
-    body, state = with_local_state(program)
+    body, state = with_local_state(with_fixed_rounding(program))
     nodes = list(ir.walk(body))
     loads = [x for x in nodes if isinstance(x, Load) and target_of(x) in varied and is_real(x.type)]
     stores = [x for x in nodes if isinstance(x, Store) and is_real(x.args[-1].type)]

@@ -43,6 +43,8 @@ from relalg.staging.ir.liveness import without_dead_loops
 from relalg.staging.ir.markers import Output, Ruled
 from relalg.staging.ir.types import Scalar
 
+_PRODUCTS = "mul", "fma"
+
 
 class Pullback(NamedTuple):
     body: ir.Block
@@ -186,13 +188,14 @@ class Reversal:
 
     def _value(self, node: ir.Node, term: Term) -> None:
         frame, code = self._frame, self._frame.code
-        if isinstance(node, ir.Op) and node.name == "mul" and node.args[0] is node.args[1]:
-            twice = term.scaled(code.op("add", term.value, term.value), keeps_zero=True)
-            self._add(node.args[0], self._by_operand(node, 0, twice))
-        elif isinstance(node, ir.Op):
-            for k in differentiable_operands(node):
+        if isinstance(node, ir.Op):
+            terms = dict.fromkeys(differentiable_operands(node), term)
+            if node.name in _PRODUCTS and node.args[0] is node.args[1]:
+                terms[0] = term.scaled(code.op("add", term.value, term.value), keeps_zero=True)
+                del terms[1]
+            for k, each in terms.items():
                 if node.args[k] in self._active:
-                    self._add(node.args[k], self._by_operand(node, k, term))
+                    self._add(node.args[k], self._by_operand(node, k, each))
         elif isinstance(node, Output):
             self._depths[key := (node.args[1], node.number)] = self._flow.depth(node.args[1])
             frame.terms[key].append(term)
@@ -218,7 +221,7 @@ class Reversal:
             value = code.op("neg", code.op("mul", value, result)) if k else value
         else:
             value = times_partial(code, name, k, term.value, result, args)
-        is_scaling = name == "mul" and isinstance(args[1 - k], ir.Const)
+        is_scaling = name in _PRODUCTS and isinstance(args[1 - k], ir.Const)
         scaled = term.scaled(value, keeps_zero=is_scaling or name in LINEAR + EXTREMES)
         if name not in EXTREMES:
             return scaled

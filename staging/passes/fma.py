@@ -6,7 +6,7 @@ Back ends fuse each `fma` that this makes, and forbid their compilers to fuse an
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from relalg.staging import ir
 from relalg.staging.ir.types import stored_as
@@ -16,12 +16,12 @@ from relalg.staging.passes.rebuild import rebuild
 
 
 @ir_pass
-def contract(program: ir.Program) -> ir.Program:
-    """Make an `fma` of each sum and its first operand that is a product, negated or not."""
+def contract(program: ir.Program, sums: Container[ir.Node] | None = None) -> ir.Program:
+    """Make an `fma` of each sum, or each of `sums`, and its first operand that is a product."""
     fused = dict(_fused_operands(program)) if program.contracts else {}
 
     def replace(original: ir.Node, node: ir.Node) -> list[ir.Node]:
-        if original not in fused:
+        if original not in fused or (sums is not None and original not in sums):
             return [node]
         assert isinstance(node, ir.Op)
         i, is_difference, made = fused[original], node.name == "sub", list[ir.Node]()
@@ -45,6 +45,11 @@ def _is(node: ir.Node, *names: str) -> bool:
     return isinstance(node, ir.Op) and node.name in names and stored_as(node.type).is_float
 
 
+def is_product(value: ir.Value) -> bool:
+    """Whether it is one of floats, negated or not."""
+    return _is(value.args[0] if _is(value, "neg") else value, "mul")
+
+
 def _fused_operands(program: ir.Program) -> Iterator[tuple[ir.Node, int]]:
     """Yield each sum that fuses, with the number of the operand that it takes in.
 
@@ -65,6 +70,6 @@ def _fused_operands(program: ir.Program) -> Iterator[tuple[ir.Node, int]]:
             for i, term in enumerate(node.args):
                 product = term.args[0] if _is(term, "neg") else term
                 is_shared = uses[term] > 1 or uses[product] > 1
-                if _is(product, "mul") and product not in uniform and not is_shared:
+                if is_product(term) and product not in uniform and not is_shared:
                     yield node, i
                     break

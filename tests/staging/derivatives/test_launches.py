@@ -250,6 +250,24 @@ def test_the_least_of_rounded_products_is_found_again(device):
     np.testing.assert_allclose(store[d[Items.x]], [slope] + [0] * 49, rtol=1e-5)
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_adjoint_takes_the_branches_that_rounding_chose(is_shared, device):
+    @kernel
+    def work(b: Row[Boxes]) -> None:
+        product = b.x[0] * b.x[1]
+        if is_shared:  # so it is rounded, though the adjoint has no second use for it
+            b.square[0, 0] = product
+        b.y = b.x[3] if product - b.x[2] > 0 else 0.0
+
+    store, x = Store(device), np.random.default_rng(0).random((40, 4), np.float32)
+    x[:, 2], x[:, 3] = x[:, 0] * x[:, 1], 1
+    boxes = store.add(Boxes, 40)
+    store[Boxes.x] = x
+    d = gradient(store, lambda: (work(boxes), total(boxes))[1], loss, [Boxes.x])
+    d.run()
+    np.testing.assert_array_equal(store[d[Boxes.x]][:, 3], store[Boxes.y])
+
+
 def test_a_query_may_carry_a_product_past_any_stack(device):
     @kernel
     def multiply(b: Row[Boxes]) -> None:
