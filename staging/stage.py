@@ -76,6 +76,8 @@ class Staged:
     is_frontier: bool = False  # most launches over its table reach only a few rows, one by one
     unadapted: ir.Program | None = None  # before its auxiliaries rewrote their loops
     marked: Callable[[], ir.Program] | None = None  # makes it with its markers, if it had any
+    over_round: tuple[Auxiliary, Staged] | None = None  # a worklist, and the kernel in this form
+    reverses: Staged | None = None  # the sweep whose colours this one takes backwards
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def derive(self, make: Callable[..., _T], *args: Hashable) -> _T:

@@ -22,6 +22,7 @@ class SweepStores:
     def __init__(self, lanes: Lanes, program: ir.Program) -> None:
         self._lanes, self.columns = lanes, aliased(program)
         stores = [x for x in ir.walk(program.body) if program.is_sweep and isinstance(x, STORES)]
+        stores = [store for store in stores if not store.reduction]
         own = [store for store in stores if store.column.table is program.table]
         if any(store.args[0] is not program.row for store in own):
             # The usual store writes a whole block back, over what another thread puts in its rows.

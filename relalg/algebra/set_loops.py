@@ -42,13 +42,13 @@ class SetRows(Auxiliary):
 
     def __init__(self, context: Context, rows: TableData, subset: Snapshot | None) -> None:
         super().__init__(context, f"a set of {rows.table}")
-        self.rows, self.subset, self._space = rows, subset, Workspace(context, self.name)
+        self.rows, self.subset, self.space = rows, subset, Workspace(context, self.name)
         self.tables, self.versions = (rows.table,), () if subset is None else (subset,)
         self._filled_for: dict[Column, Hashable] = {}
 
     def stand_in_for(self, other: SetRows) -> None:
         """Serve the kernels that were staged for another, as on an MPI rank's own tables."""
-        self._space.stand_in_for(other._space)
+        self.space.stand_in_for(other.space)
         self._filled_for = dict.fromkeys(other._filled_for)
 
     @override
@@ -58,7 +58,7 @@ class SetRows(Auxiliary):
         version = self.context.storage.epoch, rows.generation, rows.orders
         for column, filled_for in self._filled_for.items():
             if filled_for != version:
-                self._space.write(column, self._values(column))
+                self.space.write(column, self._values(column))
                 self._filled_for[column] = version
 
     def _values(self, column: Column) -> np.ndarray[Any, Any]:
@@ -72,9 +72,14 @@ class SetRows(Auxiliary):
         flags[positions[positions >= 0] + 1] = True  # a rank may not hold them all
         return flags
 
+    def positions(self) -> Column:
+        """The array of its rows' positions, in ascending id."""
+        self._filled_for.setdefault(_POSITIONS, None)
+        return self.space.published(_POSITIONS)
+
     def is_looped_over_in(self, program: ir.Program) -> bool:
         loaded = (node.column for node in ir.walk(program.body) if isinstance(node, ir.LoadField))
-        return _POSITIONS in self._filled_for and self._space.published(_POSITIONS) in loaded
+        return _POSITIONS in self._filled_for and self.space.published(_POSITIONS) in loaded
 
     @override
     def summary(self) -> str:
@@ -83,7 +88,7 @@ class SetRows(Auxiliary):
     def _load(self, trace: Trace, column: Column, at: ir.Value) -> ir.Value:
         trace.use(self)
         self._filled_for.setdefault(column, None)
-        kind, name = stored_as(column.slots[0]), self._space.published(column)
+        kind, name = stored_as(column.slots[0]), self.space.published(column)
         return trace.emit(ir.LoadField(kind, name, 0, args=(at,), position=here()))
 
     def count(self, trace: Trace) -> Weak:

@@ -217,9 +217,12 @@ def _cut(tri: Relation, origin: Vec3[_F], axes: Sequence[Vec3[_F]]) -> tuple[_F,
     vec = type(origin)
     xs, ys, zs = (vec(*(dot(axis, p - origin) for p in corners)) for axis in axes)
     products = [(xs[i] * ys[j], ys[i] * xs[j]) for i, j in ((1, 2), (2, 0), (0, 1))]
-    is_inside = all(a >= b for a, b in products) or all(a <= b for a, b in products)
+    is_front = all(a >= b for a, b in products)
+    is_inside = is_front or all(a <= b for a, b in products)
     # Seen edge on, a triangle has products that round alike however far away it is.
     is_near = max(min(xs), min(ys)) <= 0 <= min(max(xs), max(ys))
-    areas = abs(vec(*(a - b for a, b in products)))
+    # `abs` would do, but for its slope of 0 on an edge.
+    turned = [select(is_front, a - b, b - a) for a, b in products]
+    areas = vec(*(select(x < 0, -x, x) for x in turned))
     weights = areas / sum(areas)
     return select(is_inside and is_near, dot(weights, zs), math.inf), weights

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from relalg.gradients import worklists
 from relalg.gradients.launches import KeyLoadRule, LaunchRule, refusal
 from relalg.gradients.rules import Derivation, Rule
+from relalg.gradients.searches import KNOWN
+from relalg.gradients.sweeps import SweepRule
 from relalg.runtime.steps import JoinStep, Launch, OnHost, Repeat, Step, Swap, When, While
 from relalg.staging.analysis.sparse import sparse_grids
 
-FINDERS: list[Callable[[Derivation, Step], Rule | None]] = []
+FINDERS: list[Callable[[Derivation, Step], Rule | None]] = [worklists.rule_for]
 """Each gives a rule for the steps of its own kind. Blocks are offered before their contents."""
 
 
@@ -20,7 +23,7 @@ def rule_for(derivation: Derivation, step: Step) -> Rule | None:
             return rule
     if isinstance(step, Launch):
         _check(step)
-        return LaunchRule(derivation, step)
+        return (SweepRule if step.stage().program.is_sweep else LaunchRule)(derivation, step)
     if isinstance(step, OnHost) and step.target is not None:
         return KeyLoadRule(derivation, step)
     if isinstance(step, JoinStep):
@@ -38,10 +41,9 @@ def _check(step: Launch) -> None:
     if step.recover is not None:
         raise refusal("a gradient")
     reasons = {
-        "is a sweep": program.is_sweep,
         "emits rows": staged.effects.resized,
         "uses a sparse grid": sparse_grids(program) or program.table.is_sparse,
-        "uses a search, a set or a worklist": staged.auxiliaries or staged.listing,
+        **{f"uses {x.name}": not isinstance(x, KNOWN) for x in staged.auxiliaries},
         "is the library's own": program.kind not in ("rows", "scalar"),
     }
     for reason in filter(reasons.get, reasons):

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from typing_extensions import override
 
+from relalg.gradients.rounds import held
 from relalg.gradients.rules import Adjoint, Data, Derivation, Rule, Targets, has_floats
+from relalg.gradients.searches import Searches, inputs_of
 from relalg.runtime import moves
 from relalg.runtime.steps import Launch, OnHost, Step, Swap
 from relalg.staging import ir
-from relalg.staging.derivatives.flows import flows_of
-from relalg.staging.derivatives.launches import adjoint_of
+from relalg.staging.derivatives.flows import Flows, flows_of
+from relalg.staging.derivatives.launches import Pass, adjoint_of
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Register, Scalar, stored_as
@@ -31,22 +32,34 @@ _NEVER = Register.zeros("a print that is made again", Scalar.BOOL)
 class LaunchRule(Rule):
     """A launch whose rows are independent, and which changes only fields and globals."""
 
+    has_fixed_rows = True  # else they are only known when it runs
+
     def __init__(self, derivation: Derivation, step: Launch) -> None:
-        self.derivation, self.step, self.staged = derivation, step, step.stage()
-        staged, accesses = self.staged, self.staged.effects.accesses
-        self.name, self.program = staged.program.name, staged.differentiable()
-        derivation.meet(access.target for access in accesses)
-        self.reads = frozenset(a.target for a in accesses if not a.changes)
-        self.changes = frozenset(a.target for a in accesses if a.changes)
-        flows = derivation.once(("flows", self.program), lambda: flows_of(self.program))
-        self.overwrites = frozenset(
-            x for x in flows.overwritten if step.subset is None or not isinstance(x, Column)
+        staged, self._is_whole = step.stage(), self.has_fixed_rows and step.subset is None
+        self.searches = searches = derivation.once(
+            ("searches", staged, self.has_fixed_rows),
+            lambda: Searches(staged, records=self.has_fixed_rows and not staged.program.is_sweep),
         )
+        if searches.recording is not staged:
+            step = dataclasses.replace(step, stage=lambda: searches.recording)
+        self.derivation, self.step, self.staged = derivation, step, searches.recording
+        self.name, self.program = staged.program.name, searches.program
+        accesses = self.staged.effects.accesses
+        derivation.meet(access.target for access in accesses)
+        self.reads = held(derivation, (a.target for a in accesses if not a.changes))
+        self.changes = held(derivation, (a.target for a in accesses if a.changes))
+        flows = derivation.once(("flows", self.program), self.find_flows)
+        self.overwrites = frozenset(
+            x for x in flows.overwritten if self._is_whole or not isinstance(x, Column)
+        ).union(searches.written.values())
         self.sources = {
             x: flows.sources.get(x, frozenset()) | ({x} - self.overwrites)
             for x in (access.target for access in accesses if access.changes)
             if has_floats(x)
         }
+
+    def find_flows(self) -> Flows:
+        return flows_of(self.program)
 
     @override
     def forward(self, *, again: bool) -> list[Step]:
@@ -57,7 +70,7 @@ class LaunchRule(Rule):
         staged = self.staged
         # How a reduction is rounded may depend on the rest of the program.
         is_plain = not (staged.auxiliaries or any(a.reduces for a in staged.effects.accesses))
-        if not is_plain or self.step.subset or staged.program.is_sweep:
+        if not is_plain or not self._is_whole or staged.program.is_sweep:
             return False
         key = "is own", staged, column
         return self.derivation.once(key, lambda: _is_own(staged.program, column))
@@ -82,30 +95,38 @@ class LaunchRule(Rule):
     @override
     def subset_for(self, column: Column) -> Launch | None:
         accesses = (a for a in self.staged.effects.accesses if a.target is column)
-        return self.step if self.step.subset and all(a.own for a in accesses) else None
+        is_own = column not in self.overwrites and all(a.own for a in accesses)
+        return self.step if self.step.subset and is_own else None
 
     @override
     def adjoint(self, wanted: Targets, useful: Targets, fresh: Targets) -> Adjoint:
         subset, table = self.step.subset, self.program.table
-        is_whole = subset is None
         is_most = not subset or 2 * subset.count > self.derivation.context.storage.rows(table).count
-        key = "adjoint", self.program, is_whole, is_most, wanted, useful, fresh
+        is_most &= self.has_fixed_rows and not self.staged.auxiliaries
+        key = "adjoint", self.program, self._is_whole, is_most, wanted, useful, fresh
         steps, reads = self.derivation.once(
-            key, lambda: self._steps(wanted, useful, fresh, is_most=is_most)
+            key, lambda: self.adjoint_steps(wanted, useful, fresh, is_most=is_most)
         )
-        made = [
-            dataclasses.replace(self.step, stage=x.stage, notice=None, may_fuse=True)
-            if isinstance(x, _OnItsRows)
-            else x
-            for x in steps
-        ]
-        return Adjoint(made, reads)
+        made = [self.on_its_rows(x) if isinstance(x, Staged) else x for x in steps]
+        used = (y for x in steps if isinstance(x, Staged) for y in x.auxiliaries)
+        reads = held(self.derivation, (*reads, *(access.target for access in inputs_of(used))))
+        found = self.searches
+        winners = {x: y for rank, x in found.written.items() if (y := found.held[rank]) in reads}
+        first = [Swap(*pair) for pair in winners.items()]
+        return Adjoint(made, reads.difference(winners.values()), first, frozenset(winners))
 
-    def _steps(
+    def on_its_rows(self, code: Staged) -> Step:
+        """Launch some code on the step's rows, with its numbers."""
+        return dataclasses.replace(self.step, stage=lambda: code, notice=None, may_fuse=True)
+
+    def adjoint_steps(
         self, wanted: Targets, useful: Targets, fresh: Targets, *, is_most: bool
-    ) -> tuple[list[Step | _OnItsRows], Targets]:
-        """The adjoint's steps, for any launch of this program, and what they read."""
-        derivation, is_whole = self.derivation, self.step.subset is None
+    ) -> tuple[list[Step | Staged], Targets]:
+        """The adjoint's steps, for any launch of this program, and what they read.
+
+        Bare code is for `on_its_rows`.
+        """
+        derivation, is_whole = self.derivation, self._is_whole
         varied, seeded = (
             [x for x in derivation.ordered(group) if isinstance(x, Data)]
             for group in (wanted, useful)
@@ -113,7 +134,7 @@ class LaunchRule(Rule):
         shadows = {x: derivation.shadow(x) for x in varied + seeded}
         found = adjoint_of(self.program, shadows, varied, seeded)
         if len(found.passes) != 1:
-            passes = [_launch(x.program, is_own=x.over is None) for x in found.passes]
+            passes = map(self._code, found.passes)
             return [*derivation.zeros(fresh), *passes], frozenset(found.reads)
         program, moved = found.passes[0].program, dict[Column, tuple[Column | None, Column]]()
         for target in varied if is_whole else ():
@@ -131,19 +152,11 @@ class LaunchRule(Rule):
                 after += [Swap(shadow, spare)] if is_whole else []
                 before += [] if is_whole else [moves.copy(f"copy {shadow}", (shadow, spare))]
         program = _in_variables(program, moved) if moved else program
-        main = _launch(program, is_own=found.passes[0].over is None)
+        main = self._code(found.passes[0]._replace(program=program))
         return [*before, main, *after], frozenset(found.reads)
 
-
-class _OnItsRows(NamedTuple):
-    """Code to launch on the rows of the step that is differentiated, with its numbers."""
-
-    stage: Callable[[], Staged]
-
-
-def _launch(program: ir.Program, *, is_own: bool) -> Launch | _OnItsRows:
-    step = moves.launch(program)
-    return _OnItsRows(step.stage) if is_own else step
+    def _code(self, part: Pass) -> Launch | Staged:
+        return moves.launch(part.program) if part.over else self.searches.code(part.program)
 
 
 class KeyLoadRule(LaunchRule):

@@ -85,6 +85,10 @@ class Workspace:
             self._storage.scratch[name] = self.places(column)
         return self._published[column]
 
+    def names(self) -> list[Column]:
+        """All that it has published."""
+        return list(self._published.values())
+
     def stand_in_for(self, other: Workspace) -> None:
         """Answer, in this store, to the names that another workspace has published so far."""
         for column, name in other._published.items():

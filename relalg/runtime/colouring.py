@@ -35,6 +35,7 @@ _Reached: TypeAlias = tuple[NDArray[Any], NDArray[Any]]  # rows, and a place tha
 _Keys: TypeAlias = dict[tuple[Column, int], NDArray[Any]]
 _ByProgram: TypeAlias = weakref.WeakKeyDictionary[ir.Program, tuple[bytes, Colours]]
 
+_MOST_APART = 16  # colours that are divided each by itself, which takes so many times the memory
 _known = weakref.WeakKeyDictionary[TableData, _ByProgram]()  # with the digest of their keys
 
 
@@ -58,7 +59,10 @@ def colours_of(storage: Storage, staged: Staged, ids: Ids | None) -> Colours:
     known = _known.setdefault(rows, weakref.WeakKeyDictionary())
     last, colours = known.get(staged.program, (None, None))
     if colours is None or last != digest:
-        if rows.grid and rows.count and _are_offsets(conflicts, rows.table):
+        if staged.reverses:
+            walk = _walker(storage, rows, keys)
+            colours = _backwards(storage, staged.reverses, conflicts, walk)
+        elif rows.grid and rows.count and _are_offsets(conflicts, rows.table):
             colours = _of_tiles(storage, rows, conflicts)
         else:
             colours = _greedy(rows.count, conflicts, _walker(storage, rows, keys))
@@ -97,6 +101,25 @@ def _greedy(count: int, conflicts: list[Conflict], walk: Callable[[Path], _Reach
         starts, entries = referrers([np.concatenate(owners, dtype=np.int32)], count)
         colours = greedy.colour(starts, np.concatenate(accesses)[entries])
     return colours.astype(np.int8) if colours.max(initial=0) < 127 else colours
+
+
+def _backwards(
+    storage: Storage, sweep: Staged, conflicts: list[Conflict], walk: Callable[[Path], _Reached]
+) -> Colours:
+    """Another sweep's colours in reverse. Each is divided, if its rows now conflict."""
+    theirs = colours_of(storage, sweep, None)
+    count = int(theirs.max(initial=0)) + 1
+    colours = count - 1 - theirs.astype(np.int64)
+
+    def apart(path: Path) -> _Reached:
+        own, at = walk(path)
+        return own, at * np.int64(count) + colours[own] if count <= _MOST_APART else at
+
+    if not set(conflicts) <= set(conflicts_of(sweep.effects)):
+        within = _greedy(len(colours), conflicts, apart)
+        pairs = colours * (int(within.max(initial=0)) + 1) + within
+        colours = np.unique(pairs, return_inverse=True)[1]
+    return colours.astype(np.int8 if colours.max(initial=0) < 127 else np.int32)
 
 
 def _check_size(accesses: int) -> None:

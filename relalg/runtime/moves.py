@@ -34,7 +34,10 @@ def library_code(program: ir.Program, *auxiliaries: Auxiliary) -> Staged:
 
 
 def launch(program: ir.Program, numbers: tuple[Any, ...] = ()) -> Launch:
-    staged = library_code(program)
+    return launch_of(library_code(program), numbers)
+
+
+def launch_of(staged: Staged, numbers: tuple[Any, ...] = ()) -> Launch:
     return Launch(lambda: staged, numbers=numbers)
 
 

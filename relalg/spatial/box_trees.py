@@ -30,6 +30,7 @@ from relalg.staging.capture import runtime
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Scalar, stored_as
+from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.tracing.symbols import describe
 from relalg.typed import kinds
 from relalg.typed.vectors import Vec
@@ -192,20 +193,19 @@ class BoxTree(TreeData):
         """Build the program that fills the entries."""
         c = Builder()
         row_id = self.id_at(c, order, c.item, c.parameter(name="held"))
-        key, resolve = side.key(row_id), self.context.storage.resolve
-
-        @functools.cache
-        def reached(path: Path) -> Expr:
-            if not path:
-                return key
-            column, slot = path[-1]
-            kind = column.slots[slot]
-            kind = kind if isinstance(kind, Scalar) else resolve(kind)
-            return c.compute(ir.LoadField(kind, column, slot, args=(reached(path[:-1]).node,)))
-
-        c.store(self.entries, c.item, key.to(Scalar.I32), row_id, *map(reached, self.copied))
+        key = side.key(row_id)
+        copies = [self.reached(c, key, path) for path in self.copied]
+        c.store(self.entries, c.item, key.to(Scalar.I32), row_id, *copies)
         c.store(POSITIONS, row_id, key.to(Scalar.I32))
-        return c.program("refit")
+        return eliminate_common_values(c.program("refit"))
+
+    def reached(self, c: Builder, row: Expr, path: Path) -> Expr:
+        """Load the value at the end of a path."""
+        for column, slot in path:
+            kind = column.slots[slot]
+            kind = kind if isinstance(kind, Scalar) else self.context.storage.resolve(kind)
+            row = c.compute(ir.LoadField(kind, column, slot, args=(row.node,)))
+        return row
 
     def _fit(self, is_leaf: bool) -> ir.Program:
         """Build the program that fits the boxes of one level. Spare nodes lie at infinity."""

@@ -25,7 +25,7 @@ from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.promote import promote_own_fields
 from relalg.staging.passes.rebuild import rebuild, rebuild_block
 from relalg.staging.passes.spread import spread
-from relalg.staging.source import Position
+from relalg.staging.source import NOWHERE, Position
 
 _Values = tuple[ir.Value, ...]
 # In operations. Under a third of the candidates are near, so a heavier body runs only on the hits.
@@ -44,7 +44,7 @@ class Search(Auxiliary):
         self.tables = [cells.members.rows.table]
         self.versions = [] if cells.members.subset is None else [cells.members.subset]
 
-    def accesses(self, position: Position) -> list[Access]:
+    def accesses(self, position: Position = NOWHERE) -> list[Access]:
         staged = self.cells.staged
         targets = [access.target for access in staged.parts[0].effects.accesses]
         targets += [staged.reach.radius] if isinstance(staged.reach.radius, Register) else []

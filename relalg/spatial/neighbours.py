@@ -145,4 +145,5 @@ class _Around(RowLoop):
                 with c.when(square < limit):
                     row = Key(key.to(self._cells.members.rows.table).node).row()
                     yield row, kinds.assemble(staged.kind, (typed(x.node) for x in way))
-            c.emit(ir.For(number, args=ends, blocks=(tuple(body),), position=position))
+            blocks = (tuple(body),)
+            c.emit(ir.For(number, is_filtered=True, args=ends, blocks=blocks, position=position))

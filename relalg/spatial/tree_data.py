@@ -43,13 +43,13 @@ class TreeData(Auxiliary):
 
     def declare(self, trace: Trace) -> None:
         """Have a kernel count as reading, on every row, all that the volumes depend on."""
-        accesses: list[Access] = []
         for part in self.parts:
             trace.reads.guards.adopt(part.guards)
-            accesses += (
-                dataclasses.replace(x, own=False, stencil=None) for x in part.effects.accesses
-            )
-        trace.use(self, accesses)
+        trace.use(self, self.accesses())
+
+    def accesses(self) -> list[Access]:
+        every = (access for part in self.parts for access in part.effects.accesses)
+        return [dataclasses.replace(x, own=False, stencil=None) for x in every]
 
     def published(self, column: Column) -> Column:
         return self.state.space.published(column)

@@ -65,6 +65,7 @@ def masked(staged: Staged, rounds: Rounds) -> Staged:
         auxiliaries=tuple(dict.fromkeys((*staged.auxiliaries, rounds))),
         slow=(*staged.slow, why) if staged.effects.resized else staged.slow,
         is_frontier=True,
+        over_round=(rounds, staged),
     )
 
 
@@ -87,8 +88,8 @@ def listed(staged: Staged, rounds: Rounds) -> Staged:
         return dataclasses.replace(c.program(program.name), contracts=program.contracts)
 
     auxiliaries = tuple(dict.fromkeys((*used, rounds)))
-    staged = dataclasses.replace(staged, program=program, auxiliaries=auxiliaries, is_frontier=True)
-    return _threaded(staged, rounds, over_list)
+    form = dataclasses.replace(staged, program=program, auxiliaries=auxiliaries, is_frontier=True)
+    return _threaded(dataclasses.replace(form, over_round=(rounds, staged)), rounds, over_list)
 
 
 def _threaded(staged: Staged, rounds: Rounds, write: Callable[[ir.Program], ir.Program]) -> Staged:

@@ -54,6 +54,9 @@ class Rounds(Auxiliary):
             for x in ("its rows", "the longest list", "its table's positions", "the rows found")
         )
         self.has_unlisted = Register.zeros(f"{name}: some rows are not listed", Scalar.BOOL)
+        # All the fields and globals that describe each round.
+        self.now: tuple[Column | Register, ...] = self.marks, self.count, register_of(self.size)
+        self.next: tuple[Column | Register, ...] = self.next_marks, self.has_unlisted
         # The CPU goes through a list on one thread, and a GPU with as many as suit the table.
         self.is_sequential = isinstance(device, CpuDevice)
         cores = min(device.threads, _MOST_THREADS) if isinstance(device, CpuDevice) else 0
@@ -67,6 +70,13 @@ class Rounds(Auxiliary):
         marks[np.sort(self.rows.positions_of(ids))] = np.arange(1, len(ids) + 1)
         self.prepare()
         self._storage.followers.add(self)
+
+    def restore(self, column: Column, ids: Ids, values: NDArray[np.int32]) -> None:
+        """Give one of the rounds the marks that it had on some rows, and no others."""
+        self._listed, marks = (), self._storage.column(column).places[0].view().reshape(-1)
+        marks[:] = 0
+        marks[self.rows.positions_of(ids)] = values
+        self.prepare()
 
     def summary(self) -> str:
         if not self.is_sequential:

@@ -19,6 +19,7 @@ from relalg.graphs.runner import Runner
 from relalg.runtime import steps
 from relalg.runtime.context import recording
 from relalg.runtime.executor import Ids, Runnable
+from relalg.runtime.moves import launch_of
 from relalg.runtime.steps import Launch, Step, When
 from relalg.staging import ir
 from relalg.staging.errors import SchemaError, StagingError
@@ -155,10 +156,10 @@ class _WorklistData(SetData):
         self._flag = Register.zeros("the round is long", Scalar.BOOL)
         self._forms = weakref.WeakKeyDictionary[Staged, _Forms]()
         self._runner: Runner | None = None
-        self.steps: list[Step] = [*map(_launch, programs.advance_lists(rounds))]  # of `advance`
+        self.steps: list[Step] = [*map(launch_of, programs.advance_lists(rounds))]  # of `advance`
         if rounds.is_sequential:
-            long: list[Step] = [*map(_launch, programs.advance_marks(rounds))]
-            test = _launch(programs.needs_marks(rounds, self._flag, to_advance=True))
+            long: list[Step] = [*map(launch_of, programs.advance_marks(rounds))]
+            test = launch_of(programs.needs_marks(rounds, self._flag, to_advance=True))
             self.steps = [When(test, self._flag, long, self.steps)]
 
     def advance(self) -> None:
@@ -239,8 +240,9 @@ class _WorklistData(SetData):
         return self.context.executor.explain(long, None, code)
 
 
-def _launch(staged: Staged) -> Launch:
-    return Launch(lambda: staged)
+def over_round(rounds: Rounds) -> Callable[[Launch], Step]:
+    """The function that has a kernel's step run over the present round."""
+    return _WorklistData(rounds).launch
 
 
 class _RoundPlan:

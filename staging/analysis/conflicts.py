@@ -29,9 +29,9 @@ def conflicts_of(effects: Effects) -> list[Conflict]:
     found: dict[Conflict, None] = {}
     for column in effects.changed:
         accesses = [access for access in effects.accesses if access.target is column]
-        writes = frozenset(path for a in accesses if a.changes for path in a.stencil or ())
+        writes = frozenset(path for a in accesses if a.mode == "write" for path in a.stencil or ())
         reads = frozenset(path for a in accesses for path in a.stencil or ()) - writes
-        if any(writes | reads):
+        if writes and any(writes | reads):  # an adjoint may only reduce into a field
             found[Conflict(column.table, writes, reads)] = None
     return list(found)
 
@@ -50,12 +50,14 @@ def aliased(program: ir.Program) -> set[Column]:
     on other rows, is not among them."""
     if not program.is_sweep:
         return set()
-    stored, indexed, shared, found = (set[Column]() for _ in range(4))
+    stored, indexed, shared, found, reduced = (set[Column]() for _ in range(5))
 
     def visit(block: ir.Block) -> None:
         for node in block:
             if isinstance(node, LOOPS):  # a later turn follows all its stores
                 stored.update(x.column for x in ir.walk(node.blocks[0]) if isinstance(x, STORES))
+            if isinstance(node, STORES) and node.reduction:
+                reduced.add(node.column)
             if isinstance(node, STORES):
                 stored.add(node.column)
             if isinstance(node, _INDEXED):
@@ -66,4 +68,4 @@ def aliased(program: ir.Program) -> set[Column]:
                 visit(inner)
 
     visit(program.body)
-    return found | (stored & indexed & shared)
+    return (found | (stored & indexed & shared)) - reduced

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 from typing import TypeVar
 
 from relalg.staging import ir
+from relalg.staging.derivatives.hits import Hits
 from relalg.staging.derivatives.structured import zero
 from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.nodes import changed
@@ -36,7 +37,8 @@ class Draft(Builder):
             if node is None:
                 nodes += drafts[0].finished()
             elif drafts:
-                nodes.append(changed(node, node.args, tuple(x.finished() for x in drafts)))
+                whole = changed(node, node.args, tuple(x.finished() for x in drafts))
+                nodes.append(whole.filtered() if isinstance(whole, Hits) else whole)
             else:
                 nodes.append(node)
         return tuple(nodes)

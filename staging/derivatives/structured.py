@@ -15,6 +15,7 @@ import numpy as np
 
 from relalg.staging import ir
 from relalg.staging.derivatives.coalescing import coalesced
+from relalg.staging.derivatives.hits import hits_of
 from relalg.staging.ir.markers import Ruled
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type
@@ -208,6 +209,7 @@ class _Conversion:
         out.append(Branch(results, yields, args=(test,), blocks=bodies, position=node.position))
 
     def _loop(self, node: ir.Loop | ir.ForEach, state: _State, out: list[ir.Node]) -> None:
+        node = hits_of(node) if isinstance(node, ir.For) and node.is_filtered else node
         head, body = changed(node, self._args(node), ()), list[ir.Node]()
         if item := item_of(node):  # two loops of a block may share one
             self.values[item] = own = ir.Input(item.type)

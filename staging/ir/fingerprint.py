@@ -18,7 +18,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     Register: ("name", "slots"),
 }
 _OPTIONAL = "axes", "is_sweep"  # checkpoints hold digests that were made without these
-_IGNORED = "position", "born", "usual_turns"
+_IGNORED = "position", "born", "usual_turns", "is_filtered"
 
 
 def fingerprint(*things: object, about: Callable[[Table], object] = lambda _: None) -> str:

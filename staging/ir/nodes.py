@@ -300,6 +300,7 @@ class For(Loop):
     number: Input
     step: int = 1
     usual_turns: int = 64  # for estimates of cost, where the bounds are not constants
+    is_filtered: bool = False  # its block is a test and an `If`, and a search will skip most misses
 
     @property
     def numbers(self) -> range | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from relalg.staging import ir
 from relalg.staging.ir.nodes import changed
@@ -17,6 +17,18 @@ def substitute(
     """Drop each node for which `instead(original, copy)` names a value, and use that value."""
     values: dict[ir.Node, ir.Value] = dict((inputs or {}).items())
     return dataclasses.replace(program, body=substituted(program.body, instead, values))
+
+
+def copied(nodes: Iterable[ir.Node], values: dict[ir.Value, ir.Value]) -> ir.Block:
+    """New nodes, to stand beside the old ones. They share their variables and labels."""
+    result = []
+    for node in nodes:
+        args = tuple(map(values.get, node.args, node.args))
+        blocks = tuple(copied(block, values) for block in node.blocks)
+        result.append(copy := dataclasses.replace(node, args=args, blocks=blocks))
+        if isinstance(node, ir.Value) and isinstance(copy, ir.Value):
+            values[node] = copy
+    return tuple(result)
 
 
 def substituted(

@@ -1,0 +1,48 @@
+"""Saves and restores a worklist's rounds. Its lists and counts follow from its marks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from typing_extensions import override
+
+from relalg.gradients.rules import Derivation, HostState, Target, Targets
+from relalg.staging.ir.types import Column
+from relalg.worklists.rounds import Rounds
+
+
+class Round(HostState):
+    """The present round or the next. A copy has only the rows that are in it."""
+
+    def __init__(self, rounds: Rounds, marks: Column) -> None:
+        self.name, self._rounds, self._marks = marks.name, rounds, marks
+
+    @override
+    def save(self) -> Callable[[], None]:
+        rounds, marks = self._rounds, self._marks
+        rounds.context.device.check()
+        values = rounds.context.storage.places(marks)[0].values().reshape(-1)
+        positions = np.flatnonzero(values)
+        return functools.partial(
+            rounds.restore, marks, rounds.rows.ids_at(positions), values[positions]
+        )
+
+    @override
+    def size(self) -> int:
+        return 8 * self._rounds.rows.count
+
+
+def held(derivation: Derivation, targets: Iterable[Target]) -> Targets:
+    """The targets, with a round in place of each field or global that describes it."""
+    states: dict[Target, Target] = {}
+    for rounds in derivation.context.storage.followers or ():
+        for parts, marks in (
+            ((rounds.now, rounds.marks), (rounds.next, rounds.next_marks))
+            if isinstance(rounds, Rounds)
+            else ()
+        ):
+            state = derivation.once(("round", marks), functools.partial(Round, rounds, marks))
+            states |= dict.fromkeys(parts, state)
+    return frozenset(states.get(x, x) for x in targets)
