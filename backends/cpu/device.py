@@ -16,7 +16,6 @@ from relalg.backends.cpu.runtime.cores import default_threads
 from relalg.backends.cpu.runtime.launch import BoundTask, Compiled, following
 from relalg.backends.cpu.runtime.recorder import CpuRecorder
 from relalg.backends.cpu.runtime.target import Target, host
-from relalg.backends.cpu.schedule import Division
 from relalg.backends.device import Device, Launch, Recording, SlowPath, parameter_struct
 from relalg.backends.layout import Layout
 from relalg.backends.lowering_cache import LOWERING_CODE, cached
@@ -95,7 +94,7 @@ class CpuDevice(Device):
     ) -> BoundTask:
         compiled = self.compile(task.program, data) if plan else self._for_launch(task, data)
         if task.in_turn:
-            plan = scatter_strategy.plain(Division.even(task.rows, 1))
+            plan = scatter_strategy.anywhere(task.rows, compiled.lowered.accumulators, data, 1)
         elif plan is None:
             blocks = balance.usual_blocks(task, turns := balance.turns_of(task, data))
             worth = min(blocks, blocks * compiled.lowered.cost // self.grain, self.threads)

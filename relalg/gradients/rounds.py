@@ -37,12 +37,9 @@ class Round(HostState):
 def held(derivation: Derivation, targets: Iterable[Target]) -> Targets:
     """The targets, with a round in place of each field or global that describes it."""
     states: dict[Target, Target] = {}
-    for rounds in derivation.context.storage.followers or ():
-        for parts, marks in (
-            ((rounds.now, rounds.marks), (rounds.next, rounds.next_marks))
-            if isinstance(rounds, Rounds)
-            else ()
-        ):
+    followers = derivation.context.storage.followers or ()
+    for rounds in (x for x in followers if isinstance(x, Rounds)):
+        for parts, marks in (rounds.now, rounds.marks), (rounds.next, rounds.next_marks):
             state = derivation.once(("round", marks), functools.partial(Round, rounds, marks))
             states |= dict.fromkeys(parts, state)
     return frozenset(states.get(x, x) for x in targets)

@@ -18,8 +18,8 @@ from relalg.spatial.cell_search import Search
 from relalg.spatial.tree_data import TreeData
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Access, effects_of, with_accesses
-from relalg.staging.derivatives.rules import marked, same_rule
 from relalg.staging.ir.builder import Builder, Expr, Local
+from relalg.staging.ir.markers import Output, Ruled
 from relalg.staging.ir.types import NO_ROW, Column, Scalar
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
@@ -126,7 +126,7 @@ def _recording(staged: Staged, winners: Winners) -> Staged:
 
 @ir_pass
 def _with_positions(program: ir.Program, search: Search) -> ir.Program:
-    """Give each entry's point the derivative of its row's position. Wrapping has no effect on it."""
+    """Give each entry's point the derivative of its row's position, wrapped or not."""
     points = search.cells.staged
     function = points.parts[0].differentiable()
 
@@ -137,7 +137,8 @@ def _with_positions(program: ir.Program, search: Search) -> ir.Program:
         c, (row,) = Builder(), function.parameters
         key = c.load(search.entries, Expr(c, node.args[0]), points.axes).to(row.type)
         *nodes, result = copied(function.body, {row: key.node})
-        return [*c.body, *nodes, node, *marked(node, same_rule, result.args[node.slot])]
+        ruled = Ruled(Scalar.BOOL, lambda *x: ((), x[2]), 1, args=(result.args[node.slot], node))
+        return [*c.body, *nodes, node, ruled, Output(node.type, 0, args=(node, ruled))]
 
     return rebuild(program, replace)
 
@@ -164,7 +165,7 @@ def _with_winners(
             return [node]
         *turn, choice = node.turn(is_entry=True)
         loads = [x for x in turn if isinstance(x, ir.LoadField) and x.column is entries]
-        if not any(x.args[0] is node.entry for x in loads):  # it is in another tree
+        if not (loads := [x for x in loads if x.args[0] is node.entry]):  # it is in another tree
             return [node]
         c = Builder()
         least, rank = Local(c, node.least), Local(c, node.rank)
@@ -176,7 +177,7 @@ def _with_winners(
             least.set(within)
         with c.when((winner := rank.get()) >= 0):
             known = c.load(positions, winner).node, winner.node
-            values = {x: known[x.slot] for x in loads if x.args[0] is node.entry}
+            values = dict[ir.Value, ir.Value]((x, known[x.slot]) for x in loads)
             taken = next(x for x in choice.blocks[0] if getattr(x, "variable", 0) is node.least)
             for each in copied([*(x for x in turn if x not in values), taken], values):
                 c.emit(each)

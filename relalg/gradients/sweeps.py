@@ -1,6 +1,6 @@
 """The rule for a sweep.
 
-Its adjoint is a sweep that takes the colours backwards. If that needs the values which the rows saw,
+Its adjoint is a sweep that takes the colours backwards. If that needs the values that the rows saw,
 the sweep first runs again from its start, and each row logs what it may overwrite. Each row of the
 adjoint then begins by putting those values back.
 """

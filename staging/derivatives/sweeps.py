@@ -1,6 +1,6 @@
 """Makes one row of a sweep into a kernel, which only reads the fields that the sweep writes.
 
-Each place that the row may write is held in variables, and its last value is a result of the kernel.
+Each place that the row may write is held in variables, whose last values are the kernel's results.
 Where two paths may lead to one row, a store sets the variables of both.
 """
 
@@ -98,7 +98,7 @@ class Writes:
                 return [node]
             code, variables = Builder(), held.get((node.column, node.slot), {})
             stencil = self._stencils.of(original.args[0]) if variables else None
-            certain = next((x for x in variables if stencil == {x.path}), None)
+            certain = next((x for x in variables if stencil == frozenset([x.path])), None)
 
             def chosen(place: Place, then: ir.Value, otherwise: ir.Value) -> ir.Value:
                 meets = code.op("eq", node.args[0], code.read(keys[place]))
@@ -143,7 +143,7 @@ class Writes:
                     c.store(place.column, row, value, first=k)
 
     def take(self, c: Builder, place: Place, shadow: Column) -> list[tuple[int, ir.Value]]:
-        """Give the adjoint of each of a place's floats, and leave zeros for any path that meets it."""
+        """Give the adjoints of a place's floats, and leave zeros for any path that meets it."""
         values = {k: c.var(0, shadow.slots[k]) for k in place.slots if is_real(shadow.slots[k])}
         with self._at(c, place.path) as row:
             for k, value in values.items():

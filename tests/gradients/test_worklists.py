@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
@@ -89,7 +91,7 @@ def test_shortest_paths_by_the_lengths_of_roads(device, count, is_tight):
     for end in range(count):
         while (start := before[end]) >= 0:
             uses += (tails == start) & (heads == end)
-            end = start  # noqa: PLW2901
+            end = start
     np.testing.assert_allclose(store[Towns.distance], distances)
     np.testing.assert_allclose(store[d[Roads.length]], uses)
     assert len(frontier) == store[frontier.size] == 0
@@ -130,7 +132,7 @@ def test_rounds_that_are_tested_counted_and_left_unfinished(device):
 
     def model(x, weights):
         offers, total = np.zeros(count), 0
-        for now, later in zip(rounds[:3], rounds[1:], strict=False):
+        for now, later in itertools.pairwise(rounds[:4]):
             np.add.at(offers, heads, x[tails] * weights * np.isin(tails, now))
             x[later] *= offers[later]
             total = (total + x[later].sum()) / len(later)
