@@ -71,6 +71,10 @@ class Loop:
     times: int
     body: Nodes
     counted: Counted | None = None
+    # Results of its analysis, which would otherwise take exponential time in nested loops.
+    known: dict[tuple[Targets, Targets], tuple[Nodes, Targets]] = dataclasses.field(
+        default_factory=dict, init=False
+    )
 
 
 Node: TypeAlias = Leaf | Swap | Clear | Branch | Loop
@@ -173,7 +177,9 @@ def _activated(node: Node, varied: Targets, useful: Targets) -> tuple[Nodes, Tar
             (body, a), (otherwise, b) = (activate(arm, varied, useful) for arm in arms)
             return [Branch(flag, (_cleared(b - a) + body, _cleared(a - b) + otherwise))], a | b
         case Loop():
-            return _loop(node, varied, useful)
+            if (varied, useful) not in node.known:
+                node.known[varied, useful] = _loop(node, varied, useful)
+            return node.known[varied, useful]
     return [node], useful
 
 

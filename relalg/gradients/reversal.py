@@ -31,6 +31,7 @@ from relalg.gradients.schedules import Costs, Schedule
 from relalg.gradients.stacks import Depths, Stacks, is_swappable, size_of
 from relalg.runtime import steps
 from relalg.runtime.steps import Step
+from relalg.staging.ir.types import Column
 
 _MOST_UNROLLED = 1024  # steps
 _MOST_NUMBERS = 4096  # turns, of a loop that saves no field
@@ -41,6 +42,7 @@ class Planner:
     def __init__(self, derivation: Derivation) -> None:
         self._derivation = derivation
         self._no_test = counters.scalar("branch", lambda _: None)
+        self._loops: dict[tuple[Loop, Targets, float], tuple[Plan, Targets]] = {}
 
     def size(self, depths: Depths) -> int:
         context = self._derivation.context
@@ -81,7 +83,9 @@ class Planner:
                 return Plan(lambda *_: ([], self._derivation.zeros(targets))), needed
             case Branch():
                 return self._branch(node, needed, memory)
-        return self._loop(node, needed, memory)
+        if (key := (node, needed, memory)) not in self._loops:
+            self._loops[key] = self._loop(node, needed, memory)
+        return self._loops[key]
 
     def _leaf(self, leaf: Leaf, needed: Targets) -> tuple[Plan, Targets]:
         rule, adjoint = leaf.rule, leaf.adjoint
@@ -97,13 +101,17 @@ class Planner:
             for column, like in in_part.items():
                 push, pop = stacks.save(column, depths[column], like)
                 forward, restore = forward + push, restore + pop
-            swaps = {x: steps.Swap(x, stacks.slot(x, depths[x])) for x in unread + aside}
-            forward += map(swaps.__getitem__, unread)
-            instead = {x: self._derivation.spare(x) for x in aside}
+            spares = {x: self._derivation.spare(x) for x in unread + aside}
+            swaps: dict[Column, list[Step]] = {
+                x: [steps.Swap(x, spare), steps.Swap(spare, stacks.slot(x, depths[x]))]
+                for x, spare in spares.items()
+            }
+            forward += (swap for x in unread for swap in swaps[x])
+            instead = {x: spares[x] for x in aside}
             forward += rule.redirected(instead, again=again) if aside else rule.forward(again=again)
-            for column, spare in instead.items():
-                forward += steps.Swap(column, spare), steps.Swap(spare, swaps[column].b)
-            return forward, [*adjoint.first, *restore, *swaps.values(), *adjoint.steps]
+            forward += (swap for x in aside for swap in swaps[x])
+            restore += (swap for pair in swaps.values() for swap in reversed(pair))
+            return forward, [*adjoint.first, *restore, *adjoint.steps]
 
         ways = {x: "a swap" if x in unread + aside else "a copy" for x in saved}
         ways |= {x: "a copy of its rows" for x in saved if x in in_part}

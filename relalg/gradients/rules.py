@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 from relalg.runtime import moves
 from relalg.runtime.context import Context
 from relalg.runtime.steps import Launch, Step
-from relalg.staging.ir.types import Column, Register, Table, stored_as
+from relalg.staging.ir.types import Column, Register, Scalar, Table, stored_as
 from relalg.typed.kinds import KeyKind, Kind, Product, kind_of
 from relalg.typed.scalars import Int32
 
@@ -102,6 +102,7 @@ class Derivation:
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.is_backward = Register.zeros("going backwards", Scalar.BOOL)  # set if it undoes any
         self._made: dict[Hashable, Any] = {}
         self._order: dict[Target, int] = {}
 

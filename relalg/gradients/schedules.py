@@ -58,7 +58,9 @@ def _candidates(costs: Costs) -> Iterator[Schedule]:
         for levels in range(spans > 1, (spans - 1).bit_length() + 1):
             width = _root(spans, levels) if levels else 1
             is_counted = costs.is_counted or levels > MOST_NESTED
-            if max(width, span * is_counted) <= (_WIDEST_COUNTED if is_counted else _WIDEST):
+            widest = _WIDEST_COUNTED if is_counted else _WIDEST
+            is_used = not levels or span * width ** (levels - 1) < turns
+            if is_used and max(width, span * is_counted) <= widest:
                 yield Schedule(span, levels, width, is_counted)
 
 

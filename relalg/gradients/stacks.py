@@ -72,8 +72,8 @@ class Stacks:
             return [push], [pop]
         if is_swappable(target):
             slot, spare = self.slot(target, depth), self.derivation.spare(target)
-            back: list[Step] = [Swap(spare, slot), self.copy(spare, target, like)] if like else []
-            return [self.copy(target, spare, like), Swap(spare, slot)], back or [Swap(target, slot)]
+            back = self.copy(spare, target, like) if like else Swap(target, spare)
+            return [self.copy(target, spare, like), Swap(spare, slot)], [Swap(spare, slot), back]
         stack, save = self.on_host.setdefault(target, []), saver(self.derivation.context, target)
         return (
             [OnHost(f"save {target.name}", lambda: stack.append(save()))],
@@ -114,7 +114,8 @@ class Stacks:
         ]
 
     def empty(self, c: Builder) -> None:
-        """Write the code that empties the stacks of globals."""
+        """Write the code that begins a run, with empty stacks of globals."""
+        c.store_global(self.derivation.is_backward, 0, False)
         for top in self._tops:
             c.store_global(top, 0, 0)
 

@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from relalg.gradients import activity, counters
+from relalg.gradients import activity, counters, decisions
 from relalg.gradients.plans import Plan
 from relalg.gradients.reversal import Planner, changes_of
 from relalg.gradients.rules import Data, Derivation, Target, Targets, has_keys, twin
@@ -17,7 +17,7 @@ from relalg.runtime.specialise import tables_of
 from relalg.runtime.steps import OnHost, Step, Swap
 from relalg.staging.errors import DataError, StagingError
 from relalg.staging.ir.builder import Builder
-from relalg.staging.ir.types import Register, Scalar
+from relalg.staging.ir.types import Register
 from relalg.staging.source import here
 from relalg.typed.schemas import is_view
 
@@ -44,9 +44,11 @@ class Tape:
         outputs: Sequence[Data],
         memory: int | None = None,
     ) -> None:
-        self._derivation, self._memory, self._planner = derivation, memory, Planner(derivation)
+        self._derivation, self._memory = derivation, memory
         derivation.meet([*inputs, *outputs])
         nodes = activity.parse(derivation, frozen(body))
+        if derivation.context.device.name not in ("cpu", "python"):
+            nodes = list(decisions.logged(derivation, nodes))
         self.changes = changes_of(nodes)
         _check_views(body, derivation.ordered(self.changes))
         self._nodes, reached = activity.activate(nodes, frozenset(inputs), frozenset(outputs))
@@ -63,11 +65,12 @@ class Tape:
 
     def schedule(self) -> None:
         """Make the steps, with checkpoints that fit the memory. That has no effect on results."""
+        planner = self._planner = Planner(self._derivation)
         budget = USUAL_MEMORY if self._memory is None else self._memory
         tried: list[tuple[int, Plan, Targets]] = []
         for share in (*(0.8**i for i in range(12)), *(0.5**i for i in range(4, 16)), 0):
-            plan, needed = self._planner.plan(self._nodes, activity.NONE, budget * share)
-            tried.append((self._planner.size(_held(plan)), plan, needed))
+            plan, needed = planner.plan(self._nodes, activity.NONE, budget * share)
+            tried.append((planner.size(_held(plan)), plan, needed))
             if tried[-1][0] <= budget:
                 break
         size, plan, needed = min(tried, key=lambda x: x[0])
@@ -115,7 +118,7 @@ class _Results:
     def __init__(self, stacks: Stacks, targets: Sequence[Target], needed: Targets) -> None:
         derivation = stacks.derivation
         self._context, self._stacks = derivation.context, list(stacks.on_host.values())
-        self._is_away = Register.zeros("going backwards", Scalar.BOOL)
+        self._is_away = derivation.is_backward
         self._finals = {
             x: derivation.once(("final", x), functools.partial(twin, x, f"final {x}"))
             for x in targets
@@ -137,7 +140,9 @@ class _Results:
             self.keep.insert(0, keep)
             self.restore = [OnHost("restore the results", functools.partial(_put_back, on_host))]
         if targets:
-            self.keep.append(counters.scalar("set the results aside", self._move_away))
+            away = counters.scalar("set the results aside", self._move_away)
+            away.recover = self.recover  # for a backward half that is run by itself
+            self.keep.append(away)
             self.restore += [self._return, *self._swaps]
 
     def _move_away(self, c: Builder) -> None:

@@ -17,6 +17,7 @@ from relalg.runtime.specialise import specialise, task_of
 from relalg.runtime.steps import Launch, Step, Swap
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Effects, effects_of
+from relalg.staging.ir.types import Column
 from relalg.staging.passes.arguments import passed_checks
 from relalg.staging.passes.fuse import fuse
 from relalg.storage import layouts
@@ -47,7 +48,7 @@ class Segment:
             context, has_subsets=any(step.subset for step in self._launches)
         )
         # These outlast a binding, so that the next one finds their code compiled.
-        self._moves: dict[Swap, Launch] = {}
+        self._moves: dict[tuple[Column, Column], Launch] = {}
         self._programs: dict[tuple[ir.Program, ir.Program], tuple[ir.Program, Effects] | None] = {}
         self._fused: dict[tuple[Task, Task], Task | None] = {}
         self.outline: list[str] = []
@@ -94,10 +95,10 @@ class Segment:
             epoch, self._by_value, self._fused = storage.epoch, {}, {}
             for swap in (step for step in leaves if isinstance(step, Swap)):
                 if not layouts.make_alike(storage, storage.column(swap.a), storage.column(swap.b)):
-                    if swap not in self._moves:
-                        pairs = (swap.a, swap.b), (swap.b, swap.a)
-                        self._moves[swap] = moves.copy(f"swap {swap.a} and {swap.b}", *pairs)
-                    self._by_value[swap] = self._moves[swap]
+                    if (pair := (swap.a, swap.b)) not in self._moves:
+                        name = f"swap {swap.a} and {swap.b}"
+                        self._moves[pair] = moves.copy(name, pair, (swap.b, swap.a))
+                    self._by_value[swap] = self._moves[pair]
             shared: dict[tuple[object, ...], Task] = {}
             self._tasks = {}
             for step in (*launches, *self._by_value.values()):

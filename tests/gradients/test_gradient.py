@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import re
 import signal
 import weakref
+from typing import Literal
 
 import numpy as np
 import pytest
+from support.devices import GPUS
 
 from relalg import (
+    Array,
     DataError,
     Field,
     Float32,
@@ -26,6 +30,8 @@ from relalg import (
     StagingError,
     StaleValueWarning,
     Store,
+    Struct,
+    Vec2d,
     VerificationError,
     floor,
     gradient,
@@ -34,9 +40,16 @@ from relalg import (
     sin,
 )
 from relalg.executors.local import LocalExecutor
+from relalg.gradients.counters import assign
+from relalg.gradients.launches import LaunchRule
+from relalg.gradients.rules import Derivation
+from relalg.gradients.tape import Tape
 from relalg.graphs.graph import steps_of
+from relalg.graphs.runner import Runner
 from relalg.runtime import steps
 from relalg.runtime.context import context_of
+from relalg.typed.fields import column_of, field_for
+from relalg.typed.globals import global_for, global_kind, register_of
 
 
 class Items(Relation):
@@ -206,6 +219,96 @@ def test_a_while_loop_with_a_huge_limit(device, turns):
     d.run()
     assert store[d[Items.x]] == expected(START, turns)
     assert store[count] == turns
+
+
+@pytest.mark.devices(*GPUS)
+def test_a_gpu_takes_the_same_branches_though_it_recomputes_other_values(device, monkeypatch):
+    noise, graph = Global(Int32), Graph(store := drifting(device, 0)[0])
+
+    def tick():
+        count.value += 1
+        noise.value = 0
+
+    def forward(rule, *, again):  # stands for a sum that rounds otherwise the second time
+        is_noisy = again and register_of(noise) in rule.changes
+        return usual(rule, again=again) + [assign(register_of(noise), 1)] * is_noisy
+
+    usual = LaunchRule.forward
+    monkeypatch.setattr(LaunchRule, "forward", forward)
+    with graph.repeat(40):
+        graph.scalar(tick)
+        with graph.when(lambda: count.value % 3 == 0 and noise.value == 0):
+            graph.call(drift, store.all(Items))
+    graph.call(total, store.all(Items))
+    d = gradient(store, graph, loss, [Items.x], memory=2000)
+    assert "checkpoints" in d.explain()
+    assert f"set {register_of(noise)}" in d.draw()
+    d.run()
+    assert store[d[Items.x]] == expected(START, 13)
+
+
+@pytest.mark.parametrize("layout", [None, "aos", "blocks"])
+def test_vectors_structs_with_keys_and_long_globals_in_any_layout(device, layout):
+    class Link(Struct):
+        to: Row[Items]
+        weight: Float64
+
+    link, v = Field(Items, Link), Field(Items, Vec2d)
+    gains = Global(Array[Literal[20], Float64], np.linspace(1, 2, 20))
+
+    @kernel
+    def turn(r: Row[Items]) -> None:
+        v[r] = Vec2d(v[r].y * link[r].weight, sin(v[r].x + link[r].to.x)) * gains.value[count.value]
+        link[r] = Link(r, link[r].weight * v[r].y)
+
+    @kernel
+    def start(r: Row[Items]) -> None:
+        link[r] = Link(r, r.x)
+
+    @kernel
+    def end(r: Row[Items]) -> None:
+        r.x = v[r].x + v[r].y
+
+    def retune():
+        count.value += 1
+        gains.value[count.value] *= gains.value[count.value - 1]
+
+    store, _ = drifting(device, 0)
+    store[v], items, graph = [0.9, 0.8], store.all(Items), Graph(store)
+    if layout:
+        store.pin_layout([v, Items.x], layout)
+    graph.call(start, items)
+    with graph.repeat(3):
+        graph.call(turn, items)
+        graph.scalar(retune)
+    graph.call(end, items)
+    graph.call(total, items)
+    gradient(store, graph, loss, [v, gains, Items.x]).check()
+
+
+def test_loops_nested_eight_deep():
+    graph = Graph(store := drifting("python", 0)[0])
+    with contextlib.ExitStack() as blocks:
+        for _ in range(8):
+            blocks.enter_context(graph.repeat(2))
+        graph.call(drift, store.all(Items))
+    graph.call(total, store.all(Items))
+    d = gradient(store, graph, loss, [Items.x])
+    d.run()
+    assert store[d[Items.x]] == expected(START, 256)
+
+
+def test_the_halves_of_a_tape_run_apart_from_any_seeds(device):
+    store, graph = drifting(device, 7)
+    context, x, y = context_of(store), column_of(Items.x), register_of(loss)
+    derivation = Derivation(context)
+    tape = Tape(derivation, steps_of(graph), [x], [x, y])
+    Runner(context, tape.forward).run([])
+    final, shadow = store[Items.x], field_for(derivation.shadow(x))
+    store[shadow], store[global_for(derivation.shadow(y), global_kind(loss))] = [1, 2, 3], 10
+    Runner(context, tape.backward).run([])
+    assert store[shadow] / [11, 12, 13] == expected(START, 7)
+    assert (store[Items.x] == final).all()
 
 
 def test_nothing_is_printed_or_warned_twice(device, capfd):
