@@ -7,6 +7,7 @@ from relalg.algebra.spaces import Pair
 from relalg.constraints.definitions import invariant, viewdef
 from relalg.edits.intrinsics import abort, clone, delete, new
 from relalg.edits.operation import Operation
+from relalg.frontend.derivatives import custom_jvp, grad, hessian, jvp, stop_gradient
 from relalg.gradients.gradient import Gradient, gradient
 from relalg.graphs.graph import Graph
 from relalg.joins.intrinsics import argmin, emit, merge
@@ -283,6 +284,7 @@ __all__ = [
     "cos",
     "cosh",
     "cross",
+    "custom_jvp",
     "ddot",
     "delete",
     "det",
@@ -300,8 +302,10 @@ __all__ = [
     "floor",
     "for_each",
     "fract",
+    "grad",
     "gradient",
     "grid_size",
+    "hessian",
     "hypot",
     "index",
     "inv",
@@ -312,6 +316,7 @@ __all__ = [
     "isinf",
     "isnan",
     "join",
+    "jvp",
     "kernel",
     "length",
     "locate",
@@ -347,6 +352,7 @@ __all__ = [
     "solve",
     "sqrt",
     "sqrtm",
+    "stop_gradient",
     "stored",
     "svd",
     "sweep",

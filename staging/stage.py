@@ -36,6 +36,7 @@ from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
 from relalg.staging.passes.unmark import unmarked
 from relalg.staging.source import Position, defined_at, positions
+from relalg.staging.tracing.derivatives import finished
 from relalg.staging.tracing.forms import NOTHING
 from relalg.staging.tracing.guards import Guards
 from relalg.staging.tracing.symbols import Composite, Key, describe, is_symbolic
@@ -93,7 +94,10 @@ class Staged:
 
 
 def _differentiable(staged: Staged) -> ir.Program:
-    return staged.marked() if staged.marked else staged.unadapted or staged.program
+    from relalg.staging.derivatives.preparation import prepared
+
+    program = staged.marked() if staged.marked else staged.unadapted or staged.program
+    return replace(program, body=prepared(program.body))
 
 
 def stage(
@@ -292,7 +296,7 @@ def _record(
         raise StagingError("a builder's block was entered and never left")
     # A proof takes a sum in an operation's guard to equal the same sum in an invariant.
     contracts = trace.role not in ("operation", "invariant", "viewdef")
-    body = trace.draft.freeze()
+    body = finished(trace) if trace.has_derivatives else trace.draft.freeze()
     return ir.Program(name, row, tuple(parameters), body, kind, contracts)
 
 

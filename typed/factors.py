@@ -14,6 +14,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from relalg.staging.tracing.indexing import choose
+from relalg.typed.derivative_rules import ruled
+from relalg.typed.factor_rules import polar_change, spectrum
 from relalg.typed.maths import copysign, maximum, minimum, sqrt
 from relalg.typed.matrices import Mat, square
 from relalg.typed.scalars import SCALARS, Real
@@ -162,7 +164,8 @@ def svd(m: Mat[_N, _N, _F] | EmptySum) -> tuple[Mat[_N, _N, _F], Vec[_N, _F], Ma
     values, uh, vh = _signed_svd(space, m)
     u = _like(space, m, lambda i, j: copysign(1.0, values[j]) * uh[j, i])
     s = space.result(Vec, lambda k: abs(values[k]), axes=1)
-    return u, s, _like(space, m, lambda i, j: vh[i, j])
+    s, u, right = spectrum(m, s, u, _like(space, m, lambda i, j: vh[i, j]))
+    return u, s, right
 
 
 def polar(m: Mat[_N, _N, _F] | EmptySum) -> tuple[Mat[_N, _N, _F], Mat[_N, _N, _F]]:
@@ -184,7 +187,9 @@ def polar(m: Mat[_N, _N, _F] | EmptySum) -> tuple[Mat[_N, _N, _F], Mat[_N, _N, _
         return space.fold(operator.add, space.scalar(-0.0), terms)
 
     rotation = _like(space, m, functools.partial(product, u))
-    return rotation, _like(space, m, lambda i, j: product(stretched, minimum(i, j), maximum(i, j)))
+    stretch = _like(space, m, lambda i, j: product(stretched, minimum(i, j), maximum(i, j)))
+    rotation, stretch = ruled(functools.partial(polar_change, eigh), m, rotation, stretch)
+    return rotation, stretch
 
 
 def eigh(m: Mat[_N, _N, _F] | SymMat[_N, _F] | EmptySum) -> tuple[Vec[_N, _F], Mat[_N, _N, _F]]:
@@ -198,4 +203,6 @@ def eigh(m: Mat[_N, _N, _F] | SymMat[_N, _F] | EmptySum) -> tuple[Vec[_N, _F], M
     values, vh = _diagonalise(
         space, lambda i, j: entry(maximum(i, j), minimum(i, j)), _symmetric_step, 1, operator.lt
     )
-    return space.result(Vec, lambda k: values[k], axes=1), _like(space, a, lambda i, j: vh[j, i])
+    w = space.result(Vec, lambda k: values[k], axes=1)
+    w, q = spectrum(a, w, _like(space, a, lambda i, j: vh[j, i]))
+    return w, q

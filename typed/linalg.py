@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, overload
 
 from relalg.staging import ir
+from relalg.staging.capture import builders
 from relalg.staging.errors import StagingError
 from relalg.staging.tracing import arrays
 from relalg.staging.tracing.indexing import choose
 from relalg.staging.tracing.symbols import describe, node_of
 from relalg.staging.tracing.trace import op
-from relalg.typed.maths import sqrt
+from relalg.typed.derivative_rules import differentiated_as
 from relalg.typed.matrices import Mat, rows_of, square
 from relalg.typed.scalars import Number, Real
 from relalg.typed.symmetric import SymMat, in_full, upper_triangle
@@ -32,6 +33,7 @@ from relalg.typed.tensors import (
     scalar_type,
     shape_of,
 )
+from relalg.typed.vector_algebra import root_of_squares
 from relalg.typed.vectors import EmptySum, Vec
 from relalg.typed.workspace import Matrix, Workspace
 
@@ -97,8 +99,8 @@ def norm(x: Mat[_N, _M, _F] | SymMat[_N, _F] | Vec[_N, _F] | EmptySum) -> _F:
     if not isinstance(x, Tensor):
         raise StagingError(f"norm needs a matrix or a vector, not {describe(x)}")
     need_floats(x, "norm")
-    total: _F = folded(operator.add, lambda part: part * part, x)
-    return sqrt(total)
+    size: _F = root_of_squares(x)
+    return size
 
 
 def _minors(a: _Rows) -> Callable[[_Indices, _Indices], Any]:
@@ -141,7 +143,23 @@ def _eliminate(space: Workspace, a: Matrix, width: int) -> Any:
     return space.fold(operator.xor, False, swaps())
 
 
-def _integer_det(space: Workspace, m: Mat[Any, Any, Any]) -> Any:
+def _eliminated_det(space: Workspace, m: Mat[Any, Any, Any]) -> Any:
+    a = space.matrix(space.reader(m))
+    odd = _eliminate(space, a, space.n)
+    product = space.fold(operator.mul, space.scalar(1), (a[k, k] for k in space.every()))
+    return choose(odd, -product, product)
+
+
+def _smooth_det(m: Mat[Any, Any, Any]) -> Any:
+    """Elimination skips a column of zeros, and so would lose the derivatives by its entries."""
+    space = Workspace(m, "det", _MOST_FOR_COFACTORS)
+    result = builders.BuilderVariable(_eliminated_det(space, m))
+    with builders.when(result.get() == 0):
+        result.set(_division_free_det(space, m))
+    return result.get()
+
+
+def _division_free_det(space: Workspace, m: Mat[Any, Any, Any]) -> Any:
     """Bird's algorithm. It never divides, so it is exact whenever the result fits."""
     n, a = space.n, space.reader(m)
     x = space.matrix(a)
@@ -170,12 +188,9 @@ def det(m: Any) -> Any:
         every = tuple(range(space.n))
         result = _minors(rows_of(m))(every, every)
     elif issubclass(space.scalar, Real):
-        a = space.matrix(space.reader(m))
-        odd = _eliminate(space, a, space.n)
-        product = space.fold(operator.mul, space.scalar(1), (a[k, k] for k in space.every()))
-        result = choose(odd, -product, product)
+        result = differentiated_as(_smooth_det, m, _eliminated_det(space, m))
     else:
-        result = _integer_det(space, m)
+        result = _division_free_det(space, m)
     return result
 
 

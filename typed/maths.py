@@ -165,7 +165,7 @@ def sign(x: Any) -> Any:
         if not scalar_of(need_operand(part, "sign")).is_float:
             unsigned = isinstance(part, Integer) and not scalar_of(part).is_signed
             return minimum(part, 1) if unsigned else clamp(part, -1, 1)
-        return indexing.choose(abs(part) > 0, copysign(1.0, part), part)
+        return indexing.choose(abs(part) > 0, copysign(1.0, part), trunc(part))  # so no slope
 
     return each(scalar, x)
 

@@ -18,8 +18,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, overload
 
 from relalg.staging.capture import builders
+from relalg.staging.tracing.derivatives import stopped
 from relalg.staging.tracing.indexing import choose
-from relalg.staging.tracing.symbols import is_symbolic
+from relalg.staging.tracing.symbols import is_symbolic, node_of, typed
+from relalg.typed.derivative_rules import differentiated_as
 from relalg.typed.factors import eigh
 from relalg.typed.linalg import ddot, inv, solve
 from relalg.typed.maths import ceil, exp2, isfinite, log, log2, maximum, minimum, sqrt
@@ -162,50 +164,56 @@ def _roots_of_eigenvalues(values: Any) -> Any:
     return each(lambda x: sqrt(choose((x < 0) & (x >= least), 0, x)), values)
 
 
-def _iterated_root(m: _Mat) -> _Mat:
-    """Denman and Beavers' iteration, in which `y` tends to the root and `z` to its inverse."""
+def _iterated_root(m: _Mat, smooth: bool) -> _Mat:
+    """Denman and Beavers' iteration, in which `y` tends to the root and `z` to its inverse.
+
+    Derivatives converge later than the value, so with `smooth` it takes two more steps.
+    """
     noise = epsilon(scalar_type(m))
 
     def size(a: _Mat) -> Any:
-        return folded(maximum, abs, a)
+        largest = folded(maximum, abs, a)
+        return typed(stopped(node_of(largest))) if smooth else largest
 
     def inverse(a: _Mat) -> _Mat:  # cofactors would square the condition number
         return solve(a, type(a).identity())
 
-    def step(y: _Mat, z: _Mat, _: Any, turns: Any) -> _State:
+    def step(y: _Mat, z: _Mat, turns: Any, *errors: Any) -> _State:
         error = _squared_norm(_shifted(y @ z, -1))  # which this step squares
         yi, zi = inverse(y), inverse(z)
         scale = sqrt(sqrt(size(yi) / size(z) * (size(zi) / size(y))))
         ours, theirs = scale / 2, 0.5 / scale
-        return y * ours + zi * theirs, z * ours + yi * theirs, error, turns + 1
+        return y * ours + zi * theirs, z * ours + yi * theirs, turns + 1, *errors[1:], error
 
     half = sqrt(size(m))
     a = m / half / half
-    first = a, type(m).identity(), scalar_type(m)(1), Int32(0)
-    y, _, error, _ = _while(
-        first, lambda _, __, e, turns: (e > noise) & (turns < _MOST_STEPS), step
+    first = a, type(m).identity(), Int32(0), *[scalar_type(m)(1)] * (3 if smooth else 1)
+    y, _, _, error, *_ = _while(
+        first, lambda _, __, turns, e, *later: (e > noise) & (turns < _MOST_STEPS), step
     )
     # A huge root solves a nearby matrix that may be nothing like this one, so the bound is capped.
     allowed = minimum(_MOST_RESIDUAL * noise * _squared_norm(y), math.sqrt(noise))
     return _or_nan((error <= noise) & (_squared_norm(y @ y - a) <= allowed * allowed), y * half)
 
 
-def _square_root(m: _Mat, symmetric: bool) -> _Mat:
+def _square_root(m: _Mat, symmetric: bool, smooth: bool = False) -> _Mat:
     mean, z, is_near = _cayley(m, symmetric)
     square = _product(z, z, symmetric=symmetric)
     # sqrt((1 + z) / (1 - z)) = (1 + z) / sqrt(1 - z^2)
     series = _series(square, lambda k: math.comb(2 * k, k) / 4**k, _CAYLEY_RADIUS**2, symmetric)
     root = (series + _product(z, series, symmetric=symmetric)) * sqrt(mean)
     is_far, has_spectrum = True ^ is_near, symmetric or _is_symmetric(m)
+    if smooth:
+        return _if(is_far, lambda: _iterated_root(m, smooth), root)
     root = _if(is_far & has_spectrum, lambda: _spectral(m, _roots_of_eigenvalues), root)
-    return (
-        root if symmetric else _if(is_far & (True ^ has_spectrum), lambda: _iterated_root(m), root)
-    )
+    if symmetric:
+        return root
+    return _if(is_far & (True ^ has_spectrum), lambda: _iterated_root(m, smooth), root)
 
 
-def _logarithm(m: _Mat, symmetric: bool) -> _Mat:
+def _logarithm(m: _Mat, symmetric: bool, smooth: bool = False) -> _Mat:
     """Inverse scaling and squaring: log(m) = 2 log(sqrt(m)), until a series serves."""
-    has_spectrum = symmetric or _is_symmetric(m)
+    has_spectrum = not smooth and (symmetric or _is_symmetric(m))
 
     def goes_on(a: _Mat, weight: Any, *cayley: Any) -> Any:
         return (
@@ -213,7 +221,7 @@ def _logarithm(m: _Mat, symmetric: bool) -> _Mat:
         )
 
     def rooted(a: _Mat, weight: Any, *_: Any) -> _State:
-        root = _iterated_root(a)
+        root = _iterated_root(a, smooth)
         return root, weight * 2, *_cayley(root, symmetric)
 
     state = m, scalar_type(m)(1), *_cayley(m, symmetric)
@@ -224,7 +232,12 @@ def _logarithm(m: _Mat, symmetric: bool) -> _Mat:
     near = _shifted(_product(z, series, symmetric=symmetric) * 2, log(mean))
     if not symmetric:
         near = _or_nan(is_near, near * weight)
-    return _if((True ^ is_near) & has_spectrum, lambda: _spectral(m, log), near)
+    return near if smooth else _if((True ^ is_near) & has_spectrum, lambda: _spectral(m, log), near)
+
+
+def _with_rule(function: Callable[..., _Mat], m: _Mat, symmetric: bool) -> _Mat:
+    """Derivatives avoid the eigenvalues, which may repeat, and which read only one triangle."""
+    return differentiated_as(lambda m: function(m, False, smooth=True), m, function(m, symmetric))
 
 
 def _apply(function: Callable[[_Mat, bool], _Mat], user: str, m: Any) -> Any:
@@ -251,7 +264,7 @@ def logm(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]: ...
 def logm(m: SymMat[_N, _F] | EmptySum) -> SymMat[_N, _F]: ...
 def logm(m: Any) -> Any:
     """The principal matrix logarithm. It is NaN if an eigenvalue is zero or negative."""
-    return _apply(_logarithm, "logm", m)
+    return _apply(functools.partial(_with_rule, _logarithm), "logm", m)
 
 
 @overload
@@ -260,4 +273,4 @@ def sqrtm(m: Mat[_N, _N, _F] | EmptySum) -> Mat[_N, _N, _F]: ...
 def sqrtm(m: SymMat[_N, _F] | EmptySum) -> SymMat[_N, _F]: ...
 def sqrtm(m: Any) -> Any:
     """The principal matrix square root. It is NaN if an eigenvalue is negative."""
-    return _apply(_square_root, "sqrtm", m)
+    return _apply(functools.partial(_with_rule, _square_root), "sqrtm", m)

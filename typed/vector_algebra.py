@@ -12,10 +12,12 @@ import operator
 from typing import Any, Literal, TypeVar, overload
 
 from relalg.staging import ir
+from relalg.staging.derivatives.rules import length_rule
 from relalg.staging.errors import StagingError
 from relalg.staging.tracing import arrays
+from relalg.staging.tracing.derivatives import with_rule
 from relalg.staging.tracing.promotion import need_operand
-from relalg.staging.tracing.symbols import describe
+from relalg.staging.tracing.symbols import describe, node_of, typed
 from relalg.staging.tracing.trace import op
 from relalg.typed.maths import sqrt
 from relalg.typed.matrices import Mat, square
@@ -94,8 +96,15 @@ def outer(a: Vec[_N, _S] | EmptySum, b: Vec[_M, _S] | EmptySum) -> Mat[_N, _M, _
 def length(a: Vec[_N, _F] | EmptySum) -> _F:
     a = _vector("length", a)
     need_floats(a, "length")
-    total: _F = folded(operator.add, lambda x: x * x, a)
-    return sqrt(total)
+    size: _F = root_of_squares(a)
+    return size
+
+
+def root_of_squares(a: Tensor) -> Any:
+    total = folded(operator.add, lambda x: x * x, a)
+    if not is_looped(len(a.__parts__), a):  # derivatives recognise an unrolled sum of squares
+        return sqrt(total)
+    return typed(with_rule(length_rule, [node_of(total)], [node_of(sqrt(total))])[0])
 
 
 def normalize(a: Vec[_N, _F] | EmptySum) -> Vec[_N, _F]:

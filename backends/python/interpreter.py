@@ -6,7 +6,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from relalg.staging import ir
 from relalg.staging.ir import operations
 from relalg.staging.ir.operations import OPERATIONS
 from relalg.staging.ir.types import NO_ROW, Column, Inverse, Register, Scalar, Table, stored_as
+from relalg.staging.ir.unit import UNIT
 from relalg.staging.passes.pipeline import check_runnable
 from relalg.staging.tracing.text import render
 
@@ -46,6 +47,16 @@ class PythonDevice(Device):
 
     def describe(self) -> str:
         return "a plain interpreter, for checking and debugging"
+
+
+def evaluate(block: ir.Block) -> list[ir.Const]:
+    """The operands of the last node of a block that touches no store."""
+    *body, last = block
+    program = ir.Program("", ir.Input(UNIT), (), block, "scalar")
+    run = _Run(program, cast("Data", None), (), lambda: None)
+    with np.errstate(all="ignore"):
+        run._block(tuple(body))
+    return [x if isinstance(x, ir.Const) else ir.Const(x.type, run._values[x]) for x in last.args]
 
 
 def _slot_at(node: ir.LoadFieldAt | ir.StoreFieldAt, index: Any) -> int:

@@ -24,10 +24,12 @@ from relalg import (
     atan2,
     clamp,
     cross,
+    custom_jvp,
     dot,
     length,
     maximum,
     select,
+    sign,
     sqrt,
 )
 
@@ -207,6 +209,12 @@ def _ray_axes(direction: Vec3[_F]) -> list[Vec3[_F]]:
     return [x - dot(x, direction) * z, y - dot(y, direction) * z, z]
 
 
+@custom_jvp(lambda args, tangents, _: tangents[0] * sign(sum(args[0])))
+def _sizes(areas: Vec3[_F]) -> Vec3[_F]:
+    """Of areas that have one sign but for rounding. On an edge, `abs` would have no slope."""
+    return abs(areas)
+
+
 def _cut(tri: Relation, origin: Vec3[_F], axes: Sequence[Vec3[_F]]) -> tuple[_F, Vec3[_F]]:
     """The reach at which a ray hits a triangle, and the weights there (Woop, Benthin and Wald).
 
@@ -217,12 +225,9 @@ def _cut(tri: Relation, origin: Vec3[_F], axes: Sequence[Vec3[_F]]) -> tuple[_F,
     vec = type(origin)
     xs, ys, zs = (vec(*(dot(axis, p - origin) for p in corners)) for axis in axes)
     products = [(xs[i] * ys[j], ys[i] * xs[j]) for i, j in ((1, 2), (2, 0), (0, 1))]
-    is_front = all(a >= b for a, b in products)
-    is_inside = is_front or all(a <= b for a, b in products)
+    is_inside = all(a >= b for a, b in products) or all(a <= b for a, b in products)
     # Seen edge on, a triangle has products that round alike however far away it is.
     is_near = max(min(xs), min(ys)) <= 0 <= min(max(xs), max(ys))
-    # `abs` would do, but for its slope of 0 on an edge.
-    turned = [select(is_front, a - b, b - a) for a, b in products]
-    areas = vec(*(select(x < 0, -x, x) for x in turned))
+    areas = _sizes(vec(*(a - b for a, b in products)))
     weights = areas / sum(areas)
     return select(is_inside and is_near, dot(weights, zs), math.inf), weights

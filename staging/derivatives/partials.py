@@ -38,6 +38,8 @@ def _by_base(t: Expr, r: Expr, a: Expr, b: Expr) -> Expr:
     if not isinstance(b.node, ir.Const):
         return t * (b * _call("pow", (a.eq(0) & b.eq(0)).pick(1, a), b - 1))
     power = float(b.node.value) - 1
+    if power == 0.5:
+        return t * (b * _call("sqrt", a))
     return t * (b * (a if power == 1 else _call("pow", a, power))) if power else t
 
 

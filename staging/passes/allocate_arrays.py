@@ -30,6 +30,7 @@ from relalg.staging.ir.array_values import (
     same_entries,
     shape_of,
 )
+from relalg.staging.ir.markers import Differentiate
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import Register, Scalar, Table, Type
 from relalg.staging.source import NOWHERE
@@ -122,6 +123,8 @@ class _Interference:
             return head if isinstance(node, ir.For) and node.numbers else head | ends
         if isinstance(node, ir.Scope):
             self._exits[node.label] = live
+        if isinstance(node, Differentiate):  # it may run again, so it overwrites no outer array
+            live = self._block(node.blocks[0], live, depth)
         if not node.blocks:
             return live
         return frozenset().union(*(self._block(inner, live, depth) for inner in node.blocks))

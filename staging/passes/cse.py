@@ -23,6 +23,10 @@ def eliminate_common_values(program: ir.Program, *, forwards_keys: bool = True) 
     return dataclasses.replace(program, body=_ValueNumbering(forwards_keys).block(program.body, {}))
 
 
+def without_common_values(block: ir.Block) -> ir.Block:
+    return _ValueNumbering(forwards_keys=False).block(block, {})
+
+
 def _place(node: ir.Node) -> Hashable:
     """The mutable state that a node reads or writes."""
     if isinstance(node, ir.LoadField | ir.StoreField):

@@ -24,7 +24,7 @@ def expand_descents(
     def replace(original: ir.Node, node: ir.Node) -> ir.Block:
         if isinstance(original, ir.Descent) and wanted(original):
             assert isinstance(node, ir.Descent)
-            return _expanded(node)
+            return as_loops(node)
         return (node,)
 
     has_any = any(isinstance(node, ir.Descent) for node in ir.walk(program.body))
@@ -53,7 +53,7 @@ class _Trail:
         return old[0] & ((1 << self._width) - 1)
 
 
-def _expanded(descent: ir.Descent) -> ir.Block:
+def as_loops(descent: ir.Descent) -> ir.Block:
     c, arity, bits = Builder(), descent.arity, descent.arity.bit_length() - 1
     first_leaf, entries = (Expr(c, x) for x in descent.args)
     bound, limit = Local(c, descent.bound), Local(c, descent.limit)

@@ -34,6 +34,7 @@ from relalg.staging.ir.array_values import (
     shape_of,
 )
 from relalg.staging.ir.liveness import without_dead_code
+from relalg.staging.ir.markers import Differentiate
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.types import Register
 
@@ -64,7 +65,7 @@ def _repeats(node: ir.Node) -> bool:
 def _bound_by(node: ir.Node) -> Sequence[ir.Input]:
     if isinstance(node, ir.For | ir.ForEach):
         return [node.number if isinstance(node, ir.For) else node.row]
-    if isinstance(node, ir.Descent):
+    if isinstance(node, ir.Descent | Differentiate):
         return node.inputs
     return node.numbers if isinstance(node, Tabulate) else ()
 

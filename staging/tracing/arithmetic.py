@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from relalg.staging import ir
+from relalg.staging.derivatives.rules import same_rule
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.types import Scalar
 from relalg.staging.source import here
 from relalg.staging.tracing.bounds import is_exact, keep_exact
+from relalg.staging.tracing.derivatives import with_rule
 from relalg.staging.tracing.promotion import (
     Operand,
     always_fits,
@@ -73,11 +75,16 @@ def _divide(name: str, a: ir.Value, b: ir.Value) -> ir.Value:
     rest = op("fmod", a, b)
     opposed = op("and", op("ne", rest, zero), op("xor", op("lt", rest, zero), op("lt", b, zero)))
     if name == "mod":
-        return op("copysign", op("select", opposed, op("add", rest, b), rest), b)
+        rest = op("select", opposed, op("add", rest, b), rest)
+        return _with_slope_of(rest, op("copysign", rest, b))
     # `a - rest` is a multiple of b, so this quotient misses an integer only by rounding.
     whole = op("sub", op("rint", op("div", op("sub", a, rest), b)), cast(opposed, _scalar(a)))
     ratio = op("div", a, b)
     return op("select", op("eq", b, zero), ratio, op("copysign", whole, ratio))
+
+
+def _with_slope_of(equal: ir.Value, value: ir.Value) -> ir.Value:
+    return with_rule(same_rule, [equal], [value])[0]
 
 
 def _scalar(node: ir.Value) -> Scalar:
@@ -123,6 +130,8 @@ def _power(base: ir.Value, exponent: ir.Value) -> ir.Value:
     if known % 1:
         infinite = op("eq", base, _like(base, -math.inf))
         result = op("abs", _product(result, op("select", infinite, base, op("sqrt", base))))
+        if known > 1:  # the root's slope is infinite at 0, where the power's is not
+            result = _with_slope_of(op("pow", base, exponent), result)
     return result if known >= 0 else op("div", _like(base, 1), result)
 
 

@@ -47,3 +47,11 @@ def least_memory(store, run, loss, wrt):
     except DataError as error:
         return int(re.search(r"needs ([\d,]+) bytes", str(error))[1].replace(",", ""))
     raise AssertionError("it saves nothing")
+
+
+def differences(f, x, step=1e-4):
+    """Central differences of fourth order. The axes of `x` come first."""
+    x = np.asarray(x, float)
+    moves = step * np.eye(x.size).reshape(-1, *x.shape)
+    found = [(8 * (f(x + h) - f(x - h)) - f(x + 2 * h) + f(x - 2 * h)) / (12 * step) for h in moves]
+    return np.reshape(found, x.shape + np.shape(found[0]))

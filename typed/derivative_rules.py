@@ -1,0 +1,73 @@
+"""The derivatives of the functions whose own code would give wrong ones.
+
+A rule is traced only when a derivative is taken, so other kernels pay for its marker alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from relalg.staging import ir
+from relalg.staging.ir.markers import Rule, Tangents
+from relalg.staging.tracing.derivatives import (
+    Values,
+    nodes_in,
+    or_zeros,
+    tangent_of,
+    traced_apart,
+    with_rule,
+)
+from relalg.staging.tracing.symbols import is_symbolic, typed
+from relalg.typed.tensors import Tensor
+
+_Classes: TypeAlias = tuple[type[Any], ...]
+
+
+def _values(classes: _Classes, nodes: Iterator[ir.Value]) -> list[Any]:
+    def value(cls: Any) -> Any:
+        if not issubclass(cls, Tensor):
+            return typed(next(nodes))
+        return cls.__assemble__([typed(next(nodes)) for _ in range(math.prod(cls.__shape__()))])
+
+    return [*map(value, classes)]
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixRule:
+    """For a function of one matrix. `change(m, dm, *results)` gives the results' tangents."""
+
+    change: Callable[..., Sequence[Any]]
+    classes: _Classes  # of the matrix, and then of each result
+
+    def __call__(
+        self, inputs: Values, outputs: Values, tangents: Tangents
+    ) -> tuple[ir.Block, Tangents]:
+        def trace() -> Values:
+            m, *results = _values(self.classes, iter([*inputs, *outputs]))
+            (dm,) = _values(self.classes[:1], or_zeros(tangents, inputs))
+            return [*nodes_in(tuple(self.change(m, dm, *results)))]
+
+        block, results = traced_apart(trace)
+        return block, [None if isinstance(x, ir.Const) and not x.value else x for x in results]
+
+
+def ruled(
+    change: Callable[..., Sequence[Any]],
+    m: Any,
+    *results: Any,
+    rule: Callable[[Any, _Classes], Rule] = MatrixRule,
+) -> Sequence[Any]:
+    """The results of a function of a matrix, with the derivatives that `change` gives."""
+    if not is_symbolic(m):
+        return results
+    classes = type(m), *map(type, results)
+    outputs = with_rule(rule(change, classes), [*nodes_in(m)], [*nodes_in(results)])
+    return _values(classes[1:], iter(outputs))
+
+
+def differentiated_as(equivalent: Callable[[Any], Any], m: Any, result: Any) -> Any:
+    """A function's result, with the derivatives of another way to compute it."""
+    return ruled(lambda m, dm, _: [tangent_of(equivalent, m, dm)], m, result)[0]
