@@ -1,12 +1,12 @@
 """Hyperelastic materials, as plain Python classes that kernels call.
 
-`f` is the deformation gradient. `stress` is the first Piola-Kirchhoff stress, and `change` is its
-derivative in the direction `df`. Both materials are Hooke's law at small strains.
+`f` is the deformation gradient. A material states its energy density, and the rest is derived.
+Both materials are Hooke's law at small strains.
 """
 
 from abc import ABC, abstractmethod
 
-from relalg import Mat3d, det, inv, log, trace
+from relalg import Float64, Mat3d, ddot, det, grad, jvp, log, trace
 
 
 class Material(ABC):
@@ -15,36 +15,27 @@ class Material(ABC):
         self.lam = young * poisson / ((1 + poisson) * (1 - 2 * poisson))
 
     @abstractmethod
-    def stress(self, f: Mat3d) -> Mat3d: ...
+    def energy(self, f: Mat3d) -> Float64: ...
 
-    @abstractmethod
-    def change(self, f: Mat3d, df: Mat3d) -> Mat3d: ...
+    def stress(self, f: Mat3d) -> Mat3d:
+        """The first Piola-Kirchhoff stress."""
+        return grad(self.energy)(f)
+
+    def change(self, f: Mat3d, df: Mat3d) -> Mat3d:
+        """The derivative of the stress in the direction `df`."""
+        return jvp(self.stress, f, df)
 
 
 class StVenantKirchhoff(Material):
-    """The energy density is mu |E|² + lam/2 tr(E)², with Green's strain E = (FᵀF - I)/2."""
-
-    def _hooke(self, strain: Mat3d) -> Mat3d:
-        return 2 * self.mu * strain + self.lam * trace(strain) * Mat3d.identity()
-
-    def stress(self, f: Mat3d) -> Mat3d:
-        return f @ self._hooke(0.5 * (f.T @ f - Mat3d.identity()))
-
-    def change(self, f: Mat3d, df: Mat3d) -> Mat3d:
-        strain, more = 0.5 * (f.T @ f - Mat3d.identity()), 0.5 * (df.T @ f + f.T @ df)
-        return df @ self._hooke(strain) + f @ self._hooke(more)
+    def energy(self, f: Mat3d) -> Float64:
+        strain = 0.5 * (f.T @ f - Mat3d.identity())
+        return self.mu * ddot(strain, strain) + self.lam / 2 * trace(strain) ** 2
 
 
 class NeoHookean(Material):
-    """The energy density is mu/2 (|F|² - 3) - mu log(J) + lam/2 log(J)², with J = det(F)."""
-
-    def stress(self, f: Mat3d) -> Mat3d:
-        return self.mu * f + (self.lam * log(det(f)) - self.mu) * inv(f).T
-
-    def change(self, f: Mat3d, df: Mat3d) -> Mat3d:
-        g = inv(f).T
-        turn = (self.mu - self.lam * log(det(f))) * (g @ df.T @ g)
-        return self.mu * df + turn + self.lam * trace(g.T @ df) * g
+    def energy(self, f: Mat3d) -> Float64:
+        swell = log(det(f))
+        return self.mu / 2 * (ddot(f, f) - 3) - self.mu * swell + self.lam / 2 * swell**2
 
 
 MATERIALS: dict[str, type[Material]] = {"stvk": StVenantKirchhoff, "neo-hookean": NeoHookean}
