@@ -25,6 +25,7 @@ from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
 from relalg.runtime.context import Context, context_of
 from relalg.runtime.host import Handle
+from relalg.runtime.steps import inlined
 from relalg.staging.errors import DeviceError, SchemaError
 from relalg.staging.tracing.symbols import describe
 from relalg.store import Store
@@ -137,7 +138,7 @@ class Module:
             )
         whole = Graph(self._store)
         whole.call(graph)
-        self._add(Entry(name, "A graph.", steps_of(whole)))
+        self._add(Entry(name, "A graph.", inlined(steps_of(whole))))
 
     def _add(self, entry: Entry) -> None:
         _check_name(entry.name, self._entries)

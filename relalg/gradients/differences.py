@@ -47,7 +47,7 @@ def compare(
     restorers = [x.save() for x in targets if isinstance(x, HostState)]
     restorers.append(context.executor.backup([*data, *map(derivation.shadow, inputs)], []))
     is_single = any(Scalar.F32 in x.slots for x in data)
-    epsilon = float(np.finfo(np.float32 if is_single else np.float64).eps)
+    epsilon = max(float(np.finfo(np.float32 if is_single else np.float64).eps), derivation.noise)
     forward, backward = tape.halves(again=True)
     plain, random = Runner(context, tape.plain()), np.random.default_rng(0)
 

@@ -151,7 +151,7 @@ class Planner:
             if after <= steady:
                 break
             steady |= after
-        live = closure(NONE, functools.partial(_live_before, loop.body))
+        live = closure(NONE, functools.partial(live_before, loop.body))
         state = self._derivation.ordered(live & changes)
         if not turn.kept:
             plan, restored = self._retraced(loop, turn), steady
@@ -237,7 +237,7 @@ def changes_of(nodes: Nodes) -> Targets:
     return frozenset(found)
 
 
-def _live_before(nodes: Nodes, live: Targets) -> Targets:
+def live_before(nodes: Nodes, live: Targets) -> Targets:
     """What running the nodes and their adjoints depends on, if `live` is used after them."""
     for node in reversed(nodes):
         match node:
@@ -247,10 +247,10 @@ def _live_before(nodes: Nodes, live: Targets) -> Targets:
             case Swap():
                 live = node.swapped(live)
             case Branch(flag, (body, otherwise)):
-                live = _live_before(body, live) | _live_before(otherwise, live) | {flag}
+                live = live_before(body, live) | live_before(otherwise, live) | {flag}
             case Loop(_, body, counted):
                 live |= {counted.flag, counted.turns} if counted else NONE
-                live = closure(live, functools.partial(_live_before, body))
+                live = closure(live, functools.partial(live_before, body))
     return live
 
 

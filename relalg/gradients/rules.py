@@ -100,8 +100,10 @@ class Derivation:
     A target's shadow is a hidden field or global with the same slots, which holds its adjoint.
     """
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, outer: Derivation | None = None) -> None:
+        """That of a tape inside another may share the `outer` one's shadows, and nothing else."""
+        self.context, self._outer = context, outer
+        self.noise = 0.0  # the relative error that solves may leave in the results
         self.is_backward = Register.zeros("going backwards", Scalar.BOOL)  # set if it undoes any
         self._made: dict[Hashable, Any] = {}
         self._order: dict[Target, int] = {}
@@ -131,6 +133,8 @@ class Derivation:
     def shadow(self, target: Target) -> Data: ...
     def shadow(self, target: Target) -> Data:
         assert not isinstance(target, HostState)
+        if self._outer is not None:
+            return self._outer.shadow(target)
         return self.once(("shadow", target), lambda: twin(target, f"d[{target}]"))
 
     def spare(self, column: Column) -> Column:

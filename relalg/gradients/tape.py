@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from relalg.gradients import activity, counters, decisions
+from relalg.gradients import activity, choice, counters, decisions, implicit
 from relalg.gradients.plans import Plan
 from relalg.gradients.reversal import Planner, changes_of
 from relalg.gradients.rules import Data, Derivation, Target, Targets, has_keys, twin
@@ -59,6 +59,11 @@ class Tape:
         """The bytes of its saved values, for the tables as they are now."""
         return self._planner.size(self._held)
 
+    @property
+    def is_reusable(self) -> bool:
+        """Whether `backward` may run many times after one `forward`, as it restores nothing."""
+        return not (self._plan.undoes or self._plan.peak)
+
     def is_outgrown(self) -> bool:
         """Whether the tables have grown so that it needs another `schedule`."""
         return self.size() > self._allowed
@@ -102,9 +107,12 @@ class Tape:
 
     def notes(self) -> list[str]:
         """What is saved and recomputed."""
-        undone = ", ".join(x.name for x in self._derivation.ordered(self._plan.undoes))
+        undone = ", ".join({x.name: None for x in self._derivation.ordered(self._plan.undoes)})
         last = [f"sets aside the final {undone}, while it goes backwards"] if undone else []
         return [*self._plan.notes, *last] or ["saves nothing, and recomputes nothing"]
+
+
+choice.FINDERS.append(implicit.finder(Tape))
 
 
 def _held(plan: Plan) -> Depths:

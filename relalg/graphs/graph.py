@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from relalg.algebra import keys
+from relalg.algebra.sets import Set, as_set
 from relalg.frontend.specialiser import Resolve, Specialiser, Tables
 from relalg.graphs import drawing
 from relalg.graphs.bindings import Bindings
@@ -20,13 +22,13 @@ from relalg.runtime.steps import Launch, Step
 from relalg.staging.capture import runtime
 from relalg.staging.capture.convert import keep_source
 from relalg.staging.errors import DataError, SchemaError, StagingError
-from relalg.staging.ir.types import Column, Register
+from relalg.staging.ir.types import Column, Register, Scalar
 from relalg.staging.ir.unit import UNIT
 from relalg.staging.source import Position, here, user_depth
 from relalg.staging.stage import Staged, stage
 from relalg.staging.tracing.symbols import describe
 from relalg.store import Store
-from relalg.typed.fields import Field
+from relalg.typed.fields import Field, field_for
 from relalg.typed.globals import Global, register_of
 from relalg.typed.relations import Relation
 from relalg.typed.scalars import Bool
@@ -223,6 +225,60 @@ class Graph:
         message += f"\n{here().quote()}"
         return self._must_be_entered(self._block(steps.While(*self._test(test), turns, message)))
 
+    def implicit(
+        self,
+        rows: Set[_R],
+        x: Field[_R, _T],
+        defect: Field[_R, _T],
+        find_defect: Callable[[], None],
+        adjoint: Callable[
+            [Callable[[Set[_R], Field[_R, _T], Field[_R, _T]], None], Field[_R, _T], Field[_R, _T]],
+            None,
+        ],
+        *,
+        tolerance: float = 0.0,
+    ) -> AbstractContextManager[None]:
+        """A block that changes `x` on `rows` until `find_defect()` would leave `defect` zero there.
+
+        It runs as its steps do. `gradient` ignores those, and records `adjoint(multiply, y, b)`,
+        which must solve for `y` on `rows`. `multiply(rows, u, v)` applies the transpose of `A`,
+        where `A` is minus the Jacobian of `defect` by `x`. `tolerance` is the relative error that
+        the block may leave, which `Gradient.check` allows for.
+        """
+        store, context, data = self._store, self._context, as_set("graph.implicit", rows).__data__
+        unknown, out = (keys.declared(context.storage, field) for field in (x, defect))
+        is_real = all(isinstance(slot, Scalar) and slot.is_float for slot in unknown.slots)
+        is_alike = out.table is unknown.table is data.rows.table and out.slots == unknown.slots
+        if not (is_real and is_alike and out is not unknown and callable(adjoint)):
+            raise SchemaError(
+                f"graph.implicit takes a set, two of its table's fields of one type of floats, and "
+                f"two functions, unlike {rows!r}, {x!r}, {defect!r} and {describe(adjoint)}"
+            )
+        if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < 1):
+            raise DataError(f"tolerance is a number from 0 up to 1, not {tolerance!r}")
+
+        def record(product: steps.Product, y: Column, b: Column) -> list[Step]:
+            def multiply(_: Set[_R], u: Field[_R, _T], v: Field[_R, _T]) -> None:
+                made = product(*(keys.declared(context.storage, field) for field in (u, v)))
+                context.perform("a transposed product", _only_in_graphs, lambda: made)
+
+            graph = Graph(store)
+            graph.call(adjoint, multiply, field_for(y), field_for(b))
+            return graph._steps()
+
+        with self._collecting(_InBlock()) as found:
+            self.call(find_defect)
+        block = steps.Implicit(
+            1,
+            x=unknown,
+            over=data.launch,
+            defect=out,
+            find_defect=found,
+            adjoint=record,
+            tolerance=float(tolerance),
+        )
+        return self._must_be_entered(self._block(block))
+
     def _steps(self) -> list[Step]:
         """What it runs."""
         return self._recorded()
@@ -262,7 +318,8 @@ class Graph:
         """The steps with their effects, as indented text or as source for Graphviz."""
         if form not in ("text", "dot"):
             raise DataError(f'a graph is drawn as "text" or "dot", not {form!r}')
-        return "\n".join((drawing.dot if form == "dot" else drawing.text)(self._steps()))
+        body = steps.inlined(self._steps())
+        return "\n".join((drawing.dot if form == "dot" else drawing.text)(body))
 
     def explain(self) -> str:
         """The schedule of each native call: `+` is a fusion, and `|` a barrier that was dropped."""
@@ -299,6 +356,10 @@ class _Into:
         new = step()
         self._graph._bindings.add(steps.staged(new))
         self._graph._add(*new)
+
+
+def _only_in_graphs() -> None:
+    raise StagingError("the transposed product is for the steps of `adjoint`, and cannot run alone")
 
 
 def _count(name: str, value: object) -> int:

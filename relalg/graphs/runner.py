@@ -30,6 +30,7 @@ class Runner:
     rebound."""
 
     def __init__(self, context: Context, body: list[Step]) -> None:
+        body = steps.inlined(body)
         self._context, self._body = context, body
         self._staged = {s: s.stage() for s in steps.leaves(body) if isinstance(s, Launch)}
         every = self._staged.values()

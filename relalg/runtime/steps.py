@@ -88,6 +88,22 @@ class Repeat:
     body: list[Step] = field(default_factory=list)
 
 
+Product: TypeAlias = "Callable[[Column, Column], list[Step]]"
+"""Makes the steps that set the second field to a matrix times the first."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Implicit(Repeat):
+    """A block that runs once, and solves for `x`. Only derivatives use the rest of it."""
+
+    x: Column
+    over: Callable[[Launch], Step]  # restricts a launch to the rows that are solved for
+    defect: Column
+    find_defect: list[Step]
+    adjoint: Callable[[Product, Column, Column], list[Step]]
+    tolerance: float
+
+
 @dataclass(eq=False)
 class When:
     test: Launch
@@ -110,6 +126,8 @@ Step: TypeAlias = Launch | JoinStep | Swap | OnHost | Repeat | When | While
 
 def leaves(steps: list[Step]) -> Iterator[Launch | JoinStep | Swap | OnHost]:
     for step in steps:
+        if isinstance(step, Implicit):
+            yield from leaves(step.find_defect)
         if isinstance(step, When | While):
             yield step.test
         if isinstance(step, Repeat | When | While):
@@ -160,4 +178,21 @@ def copied(steps: list[Step]) -> list[Step]:
             step.test = replace(step.test)
         if isinstance(step, When):
             step.otherwise = copied(step.otherwise)
+        if isinstance(step, Implicit):
+            step.find_defect = copied(step.find_defect)
     return copies
+
+
+def inlined(steps: list[Step]) -> list[Step]:
+    """The same leaves, with each implicit block replaced by its body."""
+    made: list[Step] = []
+    for step in steps:
+        if isinstance(step, Implicit):
+            made += inlined(step.body)
+        elif isinstance(step, When):
+            made.append(replace(step, body=inlined(step.body), otherwise=inlined(step.otherwise)))
+        elif isinstance(step, Repeat | While):
+            made.append(replace(step, body=inlined(step.body)))
+        else:
+            made.append(step)
+    return made

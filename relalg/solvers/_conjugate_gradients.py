@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import TypeVar
 
 from relalg import (
@@ -10,6 +12,7 @@ from relalg import (
     Field,
     Float64,
     Global,
+    Graph,
     Linear,
     Relation,
     Row,
@@ -22,6 +25,7 @@ from relalg import (
     minimum,
     scaled,
 )
+from relalg.solvers._adjoint import record
 from relalg.solvers._diagonal import Diagonal, divider
 from relalg.solvers._faults import NOWHERE, Faults
 from relalg.solvers._system import Operator, Solver, System
@@ -61,11 +65,34 @@ def conjugate_gradients(
         raise SchemaError("give `diagonal` or `precondition`, not both")
     solver = Solver(store)
     system = System("conjugate_gradients", solver, store, rows, multiply, x, b, tolerance, limit)
+    smoothed, smooth = like(x), Graph(store)
+    is_given = precondition is not None
+    if precondition is not None:  # recorded now, so that an adjoint solve has the same steps
+        smooth.call(precondition, rows, system.defect, smoothed)
+
+    def smoother(other: System[_R, _X]) -> None:
+        if other is not system:
+            store.copy(other.defect, system.defect)
+        smooth.run()
+
+    method = functools.partial(_iterate, diagonal, smoother if is_given else None, smoothed)
+    record(solver, system, method, method, strict)
+    return solver
+
+
+def _iterate(
+    diagonal: Diagonal[_R] | None,
+    precondition: Callable[[System[_R, _X]], None] | None,
+    smoothed: Field[_R, _X],
+    solver: Solver,
+    system: System[_R, _X],
+    strict: bool,
+) -> None:
+    store, rows, x, limit = system.store, system.rows, system.x, system.limit
     defect, product, real = system.defect, system.product, system.real
     divide = None if diagonal is None else divider(x, diagonal)
     is_plain = divide is None and precondition is None
     direction = like(x)
-    smoothed = like(x)
     alignment = new_global(Float64)  # the defect's product with its smoothed self
     last_alignment = new_global(Float64)
     curvature = new_global(Float64)
@@ -157,25 +184,25 @@ def conjugate_gradients(
 
     system.begin(solver)
     solver.scalar(reset)
-    solver.call(store.__setitem__, direction, 0)
+    for field in [direction] if is_plain else [direction, smoothed]:
+        solver.call(store.__setitem__, field, 0)
     with solver.loop_while(system.is_unfinished, limit):
         with solver.loop_while(is_above_goal, limit):
             if not is_plain:
                 solver.call(smooth, rows)
                 if precondition is not None:
-                    solver.call(precondition, rows, defect, smoothed)
+                    solver.call(precondition, system)
                 solver.call(add_inner, rows, defect, smoothed, alignment)
             solver.scalar(choose_turn)
             solver.call(turn, rows)
-            solver.call(multiply, rows, direction, product)
+            solver.call(system.multiply, rows, direction, product)
             solver.call(add_inner, rows, direction, product, curvature)
             solver.scalar(choose_step)
             solver.call(descend, rows)
             solver.scalar(system.count)
-        system.find_defect(solver)
+        solver.call(system.find_defect)
         solver.scalar(review)
     system.end(solver, faults.find, explain, strict)
-    return solver
 
 
 class _Signs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from relalg import (
     Store,
     kernel,
 )
+from relalg.solvers._adjoint import record
 from relalg.solvers._diagonal import Diagonal, divider
 from relalg.solvers._faults import NOWHERE, Faults
 from relalg.solvers._system import Operator, Solver, System
@@ -54,7 +56,21 @@ def jacobi(
         raise DataError(f"weight is a number above 0, not {weight!r}")
     solver = Solver(store)
     system = System("jacobi", solver, store, rows, multiply, x, b, tolerance, limit)
-    divide, faults = divider(x, diagonal), Faults(system, diagonal)
+    method, transposed = (functools.partial(_sweep, diagonal, weight, t) for t in (False, True))
+    record(solver, system, method, transposed, strict)
+    return solver
+
+
+def _sweep(
+    diagonal: Diagonal[_R] | float,
+    weight: float,
+    is_transposed: bool,
+    solver: Solver,
+    system: System[_R, _X],
+    strict: bool,
+) -> None:
+    rows, x, b, limit = system.rows, system.x, system.b, system.limit
+    divide, faults = divider(x, diagonal, is_transposed), Faults(system, diagonal)
     moves, sizes = new_global(Float64), new_global(Float64)  # the squares of a sweep, and of x
 
     @kernel
@@ -92,7 +108,7 @@ def jacobi(
     system.begin(solver)
     with solver.loop_while(system.is_unfinished, limit):
         solver.call(relax, rows)
-        solver.call(multiply, rows, x, system.product)
+        solver.call(system.multiply, rows, x, system.product)
         solver.call(subtract, rows, b, system.product, system.defect, system.squares)
         solver.scalar(system.count)
     if strict or system.tolerance:
@@ -100,4 +116,3 @@ def jacobi(
             solver.call(weigh_sweep, rows)
             solver.scalar(review)
     system.end(solver, faults.find, explain, strict)
-    return solver

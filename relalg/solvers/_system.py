@@ -95,6 +95,7 @@ class System(Generic[_R, _X]):
         self.name, self.limit = f"{method} on {x!r}", limit
         self.iterations, self.residual = solver.iterations, solver.residual
         self.converged = solver.converged
+        self.has_fixed_rows = len(rows) < len(store.all(x.relation))
         self.first_residual = new_global(Float64)
         self.defect = like(x)  # b - A x
         self.product = like(x)
@@ -104,6 +105,10 @@ class System(Generic[_R, _X]):
         self.is_loaded: Global[Bool] = new_global(bool)  # the right side is not all zero
         self.is_stuck: Global[Bool] = new_global(bool)
         self.is_rounded: Global[Bool] = new_global(bool)  # only rounding errors are left
+        self.find_defect = Graph(store)
+        self.find_defect.call(store.__setitem__, self.product, 0)
+        self.find_defect.call(multiply, rows, x, self.product)
+        self.find_defect.call(subtract, rows, b, self.product, self.defect, self.squares)
 
     def begin(self, solver: Solver) -> None:
         store, rows, x = self.store, self.rows, self.x
@@ -131,20 +136,15 @@ class System(Generic[_R, _X]):
 
         solver.scalar(reset)
         solver.call(store.__setitem__, product, 0)
-        if len(rows) < len(store.all(x.relation)):  # the fixed rows' pull counts as right side
+        if self.has_fixed_rows:  # the fixed rows' pull counts as right side
             solver.call(store.copy, x, defect)
             solver.call(clear, rows, defect)
             solver.call(self.multiply, rows, defect, product)
         solver.call(weigh, rows)
         solver.call(start, rows)
         solver.call(store.__setitem__, defect, 0)
-        self.find_defect(solver)
+        solver.call(self.find_defect)
         solver.scalar(measure_first)
-
-    def find_defect(self, solver: Solver) -> None:
-        solver.call(self.store.__setitem__, self.product, 0)
-        solver.call(self.multiply, self.rows, self.x, self.product)
-        solver.call(subtract, self.rows, self.b, self.product, self.defect, self.squares)
 
     def measure(self) -> None:
         """Take the residual from the defect's squares."""
@@ -212,4 +212,3 @@ class System(Generic[_R, _X]):
             with solver.when(self.has_failed):
                 find_faults(solver)
                 solver.scalar(explain)
-        del self.multiply  # the steps keep this object, and a method would keep the solver's owner
