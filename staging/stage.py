@@ -34,7 +34,7 @@ from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fuse_arrays import fuse_arrays
 from relalg.staging.passes.pipeline import PipelineError
 from relalg.staging.passes.reductions import find_reductions
-from relalg.staging.passes.unmark import unmarked
+from relalg.staging.passes.unmark import unmarked, with_marked_entries
 from relalg.staging.source import Position, defined_at, positions
 from relalg.staging.tracing.derivatives import finished
 from relalg.staging.tracing.forms import NOTHING
@@ -204,6 +204,7 @@ def _simplified(program: ir.Program, role: str, forwards_keys: bool) -> ir.Progr
 def _marked(
     traced: ir.Program, has_arrays: bool, role: str, forwards_keys: bool, rules: Rules | None
 ) -> ir.Program:
+    traced = replace(traced, body=with_marked_entries(traced.body))
     program = _simplified(_in_scalars(traced, has_arrays), role, forwards_keys)
     return (rules(program) if rules else _kernel_rules(program, False))[0]
 

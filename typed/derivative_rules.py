@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from relalg.staging import ir
+from relalg.staging.ir.array_values import MarkedArray
 from relalg.staging.ir.markers import Rule, Tangents
+from relalg.staging.source import here
 from relalg.staging.tracing.derivatives import (
     Values,
     nodes_in,
@@ -20,8 +22,9 @@ from relalg.staging.tracing.derivatives import (
     traced_apart,
     with_rule,
 )
-from relalg.staging.tracing.symbols import is_symbolic, typed
-from relalg.typed.tensors import Tensor
+from relalg.staging.tracing.symbols import InArrays, is_symbolic, typed
+from relalg.staging.tracing.trace import emit
+from relalg.typed.tensors import Tensor, array_of, from_array
 
 _Classes: TypeAlias = tuple[type[Any], ...]
 
@@ -65,7 +68,16 @@ def ruled(
         return results
     classes = type(m), *map(type, results)
     outputs = with_rule(rule(change, classes), [*nodes_in(m)], [*nodes_in(results)])
-    return _values(classes[1:], iter(outputs))
+    return [*map(_held_like, results, _values(classes[1:], iter(outputs)))]
+
+
+def _held_like(plain: Any, marked: Any) -> Any:
+    """A result in arrays stays there, so that code with no derivative does not grow with it."""
+    if not isinstance(getattr(plain, "__parts__", None), InArrays):
+        return marked
+    both = array_of(plain), array_of(marked)
+    array = emit(MarkedArray(both[0].type, plain.__shape__(), args=both, position=here()))
+    return plain.__assemble__(from_array(plain.__generic__, array).__parts__)
 
 
 def differentiated_as(equivalent: Callable[[Any], Any], m: Any, result: Any) -> Any:

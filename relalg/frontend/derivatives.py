@@ -27,7 +27,7 @@ from relalg.typed.generic import CompositeValue
 from relalg.typed.matrices import Mat
 from relalg.typed.scalars import Real
 from relalg.typed.symmetric import SymMat
-from relalg.typed.tensors import Tensor, build
+from relalg.typed.tensors import Tensor, build, each
 from relalg.typed.vectors import Vec
 
 _P = ParamSpec("_P")
@@ -249,7 +249,16 @@ def stop_gradient(x: _T) -> _T:
     """A value that equals `x`, and that every derivative treats as a constant."""
     if key_of(x) is not None:
         raise StagingError("stop_gradient needs a value, not a row. Apply it to the row's fields")
-    return x if active.trace is None else with_nodes(x, map(derivatives.stopped, nodes_in(x)))
+    result: _T = x if active.trace is None else _stopped(x)
+    return result
+
+
+def _stopped(x: Any) -> Any:
+    if isinstance(x, Tensor):  # which is a loop, if it is large
+        return each(_stopped, x)
+    if parts_of(x) is not None:
+        return _mapped(_stopped, x)
+    return with_nodes(x, map(derivatives.stopped, nodes_in(x)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -74,6 +74,11 @@ class Updated(Array):
 
 
 @dataclass(frozen=True, eq=False)
+class MarkedArray(Array):
+    """`args` are two equal arrays. Derivatives use the second, whose entries have markers."""
+
+
+@dataclass(frozen=True, eq=False)
 class Entry(ir.Value):
     """One entry of an array. `args = (array, *indices)`."""
 

@@ -14,6 +14,7 @@ from relalg.staging.ir.markers import Differentiate, Output, Rule, Ruled, Stoppe
 from relalg.staging.ir.types import Scalar
 from relalg.staging.passes.allocate_arrays import allocate_arrays
 from relalg.staging.passes.fuse_arrays import fuse_arrays
+from relalg.staging.passes.unmark import with_marked_entries
 from relalg.staging.source import here
 from relalg.staging.tracing.forms import parts_of
 from relalg.staging.tracing.promotion import weak
@@ -129,7 +130,7 @@ def finished(trace: Trace) -> ir.Block:
     """A trace's code, with no immutable array or request for a derivative left in it."""
     body = trace.draft.freeze()
     if trace.has_arrays:
-        body = allocate_arrays(fuse_arrays(body))
+        body = allocate_arrays(fuse_arrays(with_marked_entries(body)))
     if trace.has_derivatives:
         from relalg.staging.derivatives.requests import expand_requests
 
