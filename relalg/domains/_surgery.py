@@ -75,7 +75,7 @@ class Edges(View, Generic[_V]):
 
 
 class Tris(Relation, Generic[_V]):
-    _edges: ClassVar[type[Edges[Relation]]] = Edges  # each mesh of a store names its own
+    _edges: ClassVar[type[Edges[AnyVertex]]] = Edges  # each mesh of a store names its own
 
     @field
     def v(self) -> _Three[Row[_V]]:
@@ -119,7 +119,7 @@ if TYPE_CHECKING:
 
 
 @viewdef
-def edges_of_sides(t: Row[Tris[Relation]]) -> None:
+def edges_of_sides(t: Row[Tris[AnyVertex]]) -> None:
     for a, b in sides(t):
         for ends in ((a, b), (b, a)):
             e = emit(type(t)._edges)

@@ -58,7 +58,6 @@ _F = TypeVar("_F", bound=Real)
 _D = TypeVar("_D", bound=int)
 _G = TypeVar("_G", bound=AnyGrid)
 _R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
-_T_co = TypeVar("_T_co", covariant=True)
 _N = TypeVar("_N", bound=int, covariant=True)
 _S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
 _VTK_CORNERS = ((0, 0), (1, 0), (1, 1), (0, 1))
@@ -125,12 +124,13 @@ _Vs = TypeVar("_Vs", bound=VerticesN[int, Real], covariant=True)
 _Ds = TypeVar("_Ds", bound=Duals2 | Duals3, covariant=True)
 
 
-class _Indexed(Protocol[_R_contra, _T_co]):
+class _Indexed(Protocol[_R_contra, _T]):
     """A field of a relation, or of one of its bases."""
 
     @property
     def relation(self) -> type[Relation]: ...
-    def __getitem__(self, row: _R_contra, /) -> _T_co: ...
+    def __getitem__(self, row: _R_contra, /) -> _T: ...
+    def __setitem__(self, row: _R_contra, value: _T, /) -> None: ...
 
 
 class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):

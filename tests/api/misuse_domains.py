@@ -81,6 +81,7 @@ def on_a_grid(p: Row[Dust], box: Box, v: Row[V]) -> None:
     box.scatter(V.heat, p.pos, 1.0)  # E
     box.sample(Cells.rho, v.pos)  # E: a point in space
     box.scatter(Cells.rho, v.pos, 1.0)  # E
+    box.scatter(Cells.rho, p.pos, p.pos)  # E: a vector for a number
     box.cell_at(v.pos)  # E
     box.weights(Nodes, v.pos)  # E
     box.corners(box.dual_at(p.pos))  # E
