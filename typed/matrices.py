@@ -35,7 +35,6 @@ from relalg.typed.tensors import (
     is_scalar,
     shape_of,
 )
-from relalg.typed.updates import updated
 from relalg.typed.vectors import EmptySum, Vec
 
 _N = TypeVar("_N", bound=int)
@@ -188,10 +187,6 @@ class Mat(Tensor, Generic[_N, _M, _S]):
 
     def __addressed_block__(self, index: Any) -> blocks.AddressedBlock | None:
         return blocks.AddressedBlock.of(self, self._indices(index))
-
-    def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        indices = self._indices(index)
-        return None if blocks.is_block(indices) else updated(self, indices, name, operand)
 
     def __repr__(self) -> str:
         rows = (f"[{', '.join(map(str, row))}]" for row in self._rows())

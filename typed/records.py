@@ -20,7 +20,6 @@ from relalg.typed.scopes import (
     record_namespace,
     scope_of,
 )
-from relalg.typed.updates import updated
 
 _N = TypeVar("_N", bound=int)
 _T = TypeVar("_T")
@@ -91,9 +90,6 @@ class Array(CompositeValue, Generic[_N, _T]):
     def __getitem__(self, i: Integer | int) -> _T:
         item: _T = indexing.part(self, i)
         return item
-
-    def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, (index,), name, operand)
 
     def __with_item__(self, index: Any, value: Any) -> Self:
         item = kinds.coerce(_product(type(self)).parts[0], value, f"an {describe(self)}")

@@ -40,7 +40,6 @@ from relalg.typed.tensors import (
     need_floats,
     scalar_type,
 )
-from relalg.typed.updates import updated
 from relalg.typed.vectors import Vec
 from relalg.typed.workspace import Index, Workspace
 
@@ -212,9 +211,6 @@ class SymMat(Summable, Generic[_N, _F]):
 
     def __with_item__(self, index: Any, value: Any) -> Self:
         return indexing.with_part(self, (self._index(index),), component(vector_of(self), value))
-
-    def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, (self._index(index),), name, operand)
 
     def __mul__(self, other: _F | Integer | float) -> Self:
         return like(self, vector_of(self) * factor(self, other))

@@ -34,7 +34,6 @@ from relalg.typed.tensors import (
     is_scalar,
     scalar_type,
 )
-from relalg.typed.updates import updated
 
 _N = TypeVar("_N", bound=int)
 _K = TypeVar("_K", bound=int)
@@ -186,9 +185,6 @@ class Vec(
 
     def __addressed_block__(self, index: Any) -> blocks.AddressedBlock | None:
         return blocks.AddressedBlock.of(self, [index])
-
-    def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, (index,), name, operand)
 
     if TYPE_CHECKING:
         # pyright reads these, which single out the wrong counts. No vector has size 0: that

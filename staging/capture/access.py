@@ -12,6 +12,7 @@ import numpy as np
 from relalg.staging import ir
 from relalg.staging.capture.calls import callee, special
 from relalg.staging.capture.operators import inplace
+from relalg.staging.capture.updates import updated
 from relalg.staging.errors import StagingError
 from relalg.staging.source import is_users
 from relalg.staging.tracing import indexing, symbolic_arrays
@@ -118,18 +119,42 @@ class AssignmentTarget:
         return _read(self._chain[-1], *self._steps[-1])
 
     def update(self, name: str, old: Any, operand: Any) -> Any:
-        whole, (kind, index) = self._chain[-1], self._steps[-1]
+        new = inplace(name, old, operand)
         if name != "MatMult" and (block := self._stored_block()):
-            block.check(inplace(name, old, operand))
+            block.check(new)
             for at, part in block.entries(operand):
                 target = self._entry(at)
                 target.update(name, target.read(), part)
             return self._chain[0]
-        if kind == "[" and is_symbolic(index) and hasattr(whole, "__update_item__"):
-            updated = whole.__update_item__(index, name, operand)
-            if updated is not None:
-                return self._write_back(updated, len(self._steps) - 1)
-        return self.assign(inplace(name, old, operand))
+        if (i := self._selecting_step()) is not None:
+
+            def assigned(whole: Any, part: Any) -> Any:
+                return AssignmentTarget(whole, True, *self._steps[i:]).assign(part)
+
+            if (whole := updated(self._chain[i], assigned, old, name, operand)) is not None:
+                return self._write_back(whole, i)
+        return self.assign(new)
+
+    def _selecting_step(self) -> int | None:
+        """The first step whose computed index is reached by selects, which would hide a reduction.
+
+        Any but a last, plain index is looked for only once staging has failed without it.
+        """
+        hints, last = current().hints, len(self._steps) - 1
+        is_thorough = (hints.never_selects or hints.plain) and self._is_stored()
+        for i in range(self._holder() + 1 if is_thorough else last, last + 1):
+            whole, (kind, index) = self._chain[i], self._steps[i]
+            if kind != "[" or not isinstance(whole, Composite) or special(whole, "__getitem__"):
+                continue
+            indices = index if isinstance(index, tuple) else (index,)
+            if not is_thorough and any(isinstance(x, slice) for x in indices):
+                continue
+            starts = [x.start if isinstance(x, slice) else x for x in indices]
+            if len(whole.__shape__()) == 1:  # a symmetric matrix makes one position of two
+                starts = [x for x in starts if is_symbolic(x)]
+            if is_symbolic(starts) and not indexing.is_one_access(whole, starts):
+                return i
+        return None
 
     def assign(self, value: Any) -> Any:
         """Return the new value of the root."""
@@ -144,17 +169,21 @@ class AssignmentTarget:
         links = enumerate(self._chain)
         return max((i for i, x in links if not isinstance(x, Composite | tuple)), default=-1)
 
+    def _is_stored(self) -> bool:
+        """Whether the target is in a field or a global."""
+        if (i := self._holder()) < 0:
+            return False
+        holder, (kind, part) = self._chain[i], self._steps[i]
+        is_computed = kind == "." and _users_property(holder, part) is not None
+        return not is_computed and bool(key_of(holder) or is_ours(holder))
+
     def _stored_block(self) -> Any:
         """The target, if it is a block of a field or a global that is written entry by entry.
 
         It is then changed in place, and the update of each entry can be a reduction.
         """
         whole, (kind, index) = self._chain[-1], self._steps[-1]
-        if kind != "[" or not hasattr(type(whole), "__addressed_block__") or self._holder() < 0:
-            return None
-        holder, (kind, part) = self._chain[self._holder()], self._steps[self._holder()]
-        is_computed = kind == "." and _users_property(holder, part) is not None
-        if is_computed or not (key_of(holder) or is_ours(holder)):
+        if kind != "[" or not hasattr(type(whole), "__addressed_block__") or not self._is_stored():
             return None
         return whole.__addressed_block__(index)
 

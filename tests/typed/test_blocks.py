@@ -7,6 +7,7 @@ import pytest
 from support.devices import DEVICES
 
 from relalg import (
+    Array,
     Field,
     Float32,
     Global,
@@ -22,6 +23,7 @@ from relalg import (
     Row,
     StagingError,
     Store,
+    SymMat2f,
     Var,
     Vec,
     Vec2d,
@@ -246,6 +248,52 @@ def test_updates_of_blocks_are_reductions(store, n):
         blocks[k, 1:] -= x[3]
         whole[i : i + 2, 0] += x[:2]
     assert_all_equal([store[Nodes.v], store[block], store[total]], [vs, blocks, whole])
+
+
+class Stiff(Relation):
+    i: "Field[Stiff, Int32]"
+    next: "Field[Stiff, Stiff]"
+    large: "Field[Stiff, Mat[Literal[9], Literal[9], Float32]]"
+    corners: "Field[Stiff, Array[Literal[3], Vec3f]]"
+    stresses: "Field[Stiff, Array[Literal[2], SymMat2f]]"
+
+
+def add_to_parts(row, i):
+    row.large[i : i + 2, 1:3] -= Mat2f(1, 2, 3, 4)
+    row.large[i, :].zx += Vec2f(5, 6)
+    row.corners[i].zy *= Vec2f(2, 4)
+    row.corners[i + 1][i] /= 2
+    row.stresses[i] += SymMat2f(1, 2, 3)
+    row.stresses[1 - i][i, 0] += 7
+
+
+@kernel
+def add_to_next(a: Row[Stiff]) -> None:
+    add_to_parts(a.next, a.i)
+
+
+@join
+def add_to_pairs(a: Row[Stiff], b: Row[Stiff]) -> None:
+    if a.next == b:
+        add_to_parts(b, a.i)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_join", [False, True])
+def test_updates_at_any_depth_are_reductions(store, as_join):
+    rows, at, to = store.add(Stiff, 4), [0, 1, 1, 0], [3, 3, 2, 3]
+    store[Stiff.i], store[Stiff.next], store[Stiff.corners] = at, to, np.ones((4, 3, 3))
+    add_to_pairs(rows, rows) if as_join else add_to_next(rows)
+    large, corners, stresses = np.zeros((4, 9, 9)), np.ones((4, 3, 3)), np.zeros((4, 2, 3))
+    for i, k in zip(at, to, strict=True):
+        large[k, i : i + 2, 1:3] -= [[1, 2], [3, 4]]
+        large[k, i, [2, 0]] += 5, 6
+        corners[k, i, [2, 1]] *= 2, 4
+        corners[k, i + 1, i] /= 2
+        stresses[k, i] += 1, 2, 3
+        stresses[k, 1 - i, 2 * i] += 7
+    found = [store[field] for field in (Stiff.large, Stiff.corners, Stiff.stresses)]
+    assert_all_equal(found, [large, corners, stresses])
 
 
 class Frames(Relation):
