@@ -15,12 +15,13 @@ from relalg.staging.tracing.trace import active
 from relalg.typed import kinds
 from relalg.typed.kinds import Kind, Product, ScalarKind
 from relalg.typed.matrices import Mat
+from relalg.typed.packed import is_zero
 from relalg.typed.quaternions import Quat
 from relalg.typed.records import Array, Struct
 from relalg.typed.scalars import Integer, Number, Real
 from relalg.typed.symmetric import SymMat
 from relalg.typed.transforms import Transform
-from relalg.typed.vectors import Vec
+from relalg.typed.vectors import EmptySum, Vec
 
 
 class Linear(Protocol):
@@ -91,9 +92,10 @@ class LinearStruct(Struct):
 
     def __radd__(self, zero: int, /) -> Self:
         """Lets `sum` start from zero."""
-        return (
-            self if not is_symbolic(zero) and operand(zero) == 0 else _combined("Add", self, zero)
-        )
+        return _combined("Add", self, zero)
+
+    def __rsub__(self, zero: EmptySum, /) -> Self:
+        return -_combined("Sub", self, zero)
 
     def __neg__(self) -> Self:
         negated: Self = _by_member(
@@ -112,6 +114,8 @@ class LinearStruct(Struct):
 
 
 def _combined(name: str, left: _X, right: object) -> _X:
+    if is_zero(right):
+        return left
     if type(left) is not type(right):
         raise StagingError(f"{describe(left)} and {describe(right)} do not mix")
     result: _X = _by_member(lambda a, b: _apply(name, a, b), left, right)

@@ -230,7 +230,8 @@ def smoothstep(low: Any, high: Any, x: Any) -> Any:
     """0 up to `low` and 1 from `high`, with a cubic between them that has no slope at its ends."""
 
     def scalar(low: Any, high: Any, x: Any) -> Any:
-        t = clamp(arithmetic.binary("div", x - low, high - low), 0, 1)
+        share = arithmetic.binary("div", x - low, high - low)
+        t = clamp(indexing.choose(x == high, 1, share), 0, 1)  # with no width, that is 0 / 0
         return t * t * (3 - 2 * t)
 
     return _of_floats("smoothstep", scalar, low, high, x)

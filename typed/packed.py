@@ -76,17 +76,24 @@ class Summable(Packed):
     def __neg__(self) -> Self:
         return like(self, -vector_of(self))
 
+    def _term(self, other: Any, user: str) -> Any:
+        """The numbers of a sum's other term, which may be the zero from which `sum` starts."""
+        return 0 if is_zero(other) else vector_of(alike(self, other, user))
+
     def __add__(self, other: Self | EmptySum) -> Self:
-        return like(self, vector_of(self) + vector_of(alike(self, other, "+")))
+        return like(self, vector_of(self) + self._term(other, "+"))
 
     def __radd__(self, other: int) -> Self:
         """Lets `sum` start from zero."""
-        if not is_zero(other):
-            alike(self, other, "+")
+        self._term(other, "+")
         return self
 
     def __sub__(self, other: Self | EmptySum) -> Self:
-        return like(self, vector_of(self) - vector_of(alike(self, other, "-")))
+        return like(self, vector_of(self) - self._term(other, "-"))
+
+    def __rsub__(self, other: EmptySum) -> Self:
+        self._term(other, "-")
+        return -self
 
 
 def epsilon(scalar: type[Any]) -> float:

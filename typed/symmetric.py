@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from relalg.staging.errors import DataError, SchemaError, StagingError
 from relalg.staging.tracing import arrays, indexing
 from relalg.staging.tracing.symbols import describe, is_symbolic, node_of, typed
+from relalg.typed.blocks import is_block
 from relalg.typed.generic import MAX_SLOTS, size_of, specialised
 from relalg.typed.matrices import Mat
 from relalg.typed.packed import (
@@ -194,8 +195,8 @@ class SymMat(Summable, Generic[_N, _F]):
         return upper_triangle(m @ self.matrix() @ m.T)
 
     def _index(self, ij: object) -> Any:
-        if not isinstance(ij, tuple) or len(ij) != 2:
-            raise StagingError(f"index a {describe(self)} as m[i, j]")
+        if not isinstance(ij, tuple) or len(ij) != 2 or is_block(ij):
+            raise StagingError(f"index a {describe(self)} as m[i, j], or slice its matrix()")
         n = self.__arguments__[0]
         ij = indexing.once(ij, (n, n))
         at = (indexing.checked(index, n) for index in ij)

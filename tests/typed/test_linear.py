@@ -28,6 +28,7 @@ from relalg import (
     StagingError,
     Store,
     Struct,
+    SymMat2f,
     SymMat3d,
     Vec2,
     Vec2d,
@@ -144,6 +145,14 @@ def test_operators_on_the_host():
     assert Float64(9) * -a == a - b == Int32(-9) * a
     assert b / 10 == a
     assert scaled(a, Float32(10)) == b
+
+
+@pytest.mark.parametrize("x", [Flow[Float64](1, Vec2d(2, 3)), Quatf(1, 2, 3, 4), SymMat2f(1, 2, 3)])
+def test_an_empty_sum_may_stand_on_either_side(x):
+    assert x + sum([]) == x - sum([]) == x
+    assert sum([]) - x == -x
+    with pytest.raises(StagingError, match="int"):
+        1 - x
 
 
 def test_a_factor_is_rounded_once_for_each_precision(device):

@@ -161,6 +161,11 @@ def test_mix_smoothstep_and_fract(compute, n):
     np.testing.assert_array_equal(found[0][:2], [a[0], b[1]])
 
 
+def test_a_smoothstep_of_no_width_is_a_step(compute):
+    found = compute(lambda x: smoothstep(1, 1, x), Float32, (Float32, [0.5, 1, 1.5, np.nan]))
+    np.testing.assert_array_equal(found, [0, 1, 1, np.nan])
+
+
 def test_integers_mix_and_step_as_floats(compute):
     def results(n):
         return smoothstep(100, 200, n), mix(n, 250, 0.5), mix(n, n + 1, 2)

@@ -224,6 +224,7 @@ def test_values_on_the_host():
         (lambda s: s * s, "For a product use @"),
         (lambda s: s @ Mat2f(1), "do not match"),
         (lambda s: s[0], r"as m\[i, j\]"),
+        (lambda s: s[:2, 0], r"slice its matrix\(\)"),
     ],
 )
 def test_mistakes_are_refused(mistake, message):
