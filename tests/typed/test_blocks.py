@@ -253,14 +253,14 @@ def test_updates_of_blocks_are_reductions(store, n):
 class Stiff(Relation):
     i: "Field[Stiff, Int32]"
     next: "Field[Stiff, Stiff]"
-    large: "Field[Stiff, Mat[Literal[9], Literal[9], Float32]]"
+    matrix: "Field[Stiff, Mat3f]"
     corners: "Field[Stiff, Array[Literal[3], Vec3f]]"
     stresses: "Field[Stiff, Array[Literal[2], SymMat2f]]"
 
 
 def add_to_parts(row, i):
-    row.large[i : i + 2, 1:3] -= Mat2f(1, 2, 3, 4)
-    row.large[i, :].zx += Vec2f(5, 6)
+    row.matrix[i : i + 2, 1:3] -= Mat2f(1, 2, 3, 4)
+    row.matrix[i, :].zx += Vec2f(5, 6)
     row.corners[i].zy *= Vec2f(2, 4)
     row.corners[i + 1][i] /= 2
     row.stresses[i] += SymMat2f(1, 2, 3)
@@ -284,16 +284,16 @@ def test_updates_at_any_depth_are_reductions(store, as_join):
     rows, at, to = store.add(Stiff, 4), [0, 1, 1, 0], [3, 3, 2, 3]
     store[Stiff.i], store[Stiff.next], store[Stiff.corners] = at, to, np.ones((4, 3, 3))
     add_to_pairs(rows, rows) if as_join else add_to_next(rows)
-    large, corners, stresses = np.zeros((4, 9, 9)), np.ones((4, 3, 3)), np.zeros((4, 2, 3))
+    matrix, corners, stresses = np.zeros((4, 3, 3)), np.ones((4, 3, 3)), np.zeros((4, 2, 3))
     for i, k in zip(at, to, strict=True):
-        large[k, i : i + 2, 1:3] -= [[1, 2], [3, 4]]
-        large[k, i, [2, 0]] += 5, 6
+        matrix[k, i : i + 2, 1:3] -= [[1, 2], [3, 4]]
+        matrix[k, i, [2, 0]] += 5, 6
         corners[k, i, [2, 1]] *= 2, 4
         corners[k, i + 1, i] /= 2
         stresses[k, i] += 1, 2, 3
         stresses[k, 1 - i, 2 * i] += 7
-    found = [store[field] for field in (Stiff.large, Stiff.corners, Stiff.stresses)]
-    assert_all_equal(found, [large, corners, stresses])
+    found = [store[field] for field in (Stiff.matrix, Stiff.corners, Stiff.stresses)]
+    assert_all_equal(found, [matrix, corners, stresses])
 
 
 class Frames(Relation):
