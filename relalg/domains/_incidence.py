@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
+from relalg import DataError
 from relalg.domains import _volumes
 from relalg.domains._faces import turned
 from relalg.domains._shapes import Ids, facets_of, numbered, shape_of
+
+_Mask: TypeAlias = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,47 @@ def faces_of_cells(kind: str, corners: Ids, points: _volumes.Reals) -> Incidence
     """A face winds anticlockwise when seen from outside the first cell that has it."""
     facets = shape_of(kind).facets
     rings, cell = facets_of({kind: corners}, len(facets[0]))
-    rings = turned(rings, _volumes.of_solids(points, rings, cell).reversed[cell])
     parts, firsts = numbered(rings)
+    counts = np.bincount(parts)
+    if counts.max(initial=0) > 2:
+        raise DataError(
+            f"the face {sorted(rings[firsts[counts.argmax()]].tolist())} belongs to {counts.max()} "
+            "cells, but a solid's face has only two sides. Remove the cells that overlap"
+        )
     # A ring's direction is that in which it leaves its lowest corner for the lower neighbour.
     rows, lowest = np.arange(len(rings)), rings.argmin(axis=1)
     ways = np.sign(rings[rows, lowest - 1] - rings[rows, (lowest + 1) % rings.shape[1]])
-    signs = ways * ways[firsts][parts]
-    return Incidence(parts.reshape(-1, len(facets)), signs.reshape(-1, len(facets)), rings[firsts])
+    seconds = np.flatnonzero(firsts[parts] != rows)
+    pairs = np.stack([firsts[parts[seconds]], seconds])
+    solids = _volumes.of_solids(points, rings, cell)
+    volumes = np.where(solids.reversed, -solids.volumes, solids.volumes)
+    is_turned = _mirrored(volumes, cell[pairs], ways[pairs[0]] == ways[pairs[1]])[cell]
+    ways = np.where(is_turned, -ways, ways)
+    signs, width = ways * ways[firsts][parts], len(facets)
+    outward = turned(rings[firsts], is_turned[firsts])
+    return Incidence(parts.reshape(-1, width), signs.reshape(-1, width), outward)
+
+
+def _mirrored(volumes: _volumes.Reals, pairs: Ids, differ: _Mask) -> _Mask:
+    """The cells to turn, so that each pair of neighbours sees its face from opposite sides.
+
+    A flat or folded cell's own volume does not tell, so each connected part is turned as a whole.
+    """
+    count, (a, b), is_negative = len(volumes), pairs, volumes < 0
+    if np.array_equal(is_negative[a] != is_negative[b], differ):
+        return is_negative
+    from scipy.sparse import coo_array, csgraph
+
+    # Node i is cell i as it is given, and node count + i is that cell turned.
+    links = np.r_[a, a + count], np.r_[b + count * differ, b + count * ~differ]
+    graph = coo_array((np.ones(2 * len(a)), links), shape=(2 * count, 2 * count))
+    labels = csgraph.connected_components(graph, directed=False)[1]
+    kept, flipped = labels[:count], labels[count:]
+    if (kept == flipped).any():
+        raise DataError(
+            f"the solid that holds cell {np.argmax(kept == flipped)} cannot be oriented: a path "
+            "through its cells comes back mirrored. Check the cells' corners"
+        )
+    # By width and not by volume, which adds up to zero in a mesh that wraps round.
+    votes = np.bincount(labels, np.cbrt(np.r_[volumes, -volumes]))
+    return np.where(votes[kept] == votes[flipped], flipped < kept, votes[flipped] > votes[kept])

@@ -100,6 +100,50 @@ def test_the_divergence_theorem_gives_volumes(kind, device):
     assert len(mesh.boundary) - len(mesh.boundary_edges) + len(mesh.boundary_faces) == 2
 
 
+def lattice_of_tets():
+    """Delaunay cuts a lattice into tets of which some are flat, and about half are mirrored."""
+    points = np.array([*itertools.product(range(4), repeat=3)], float)
+    return points, Delaunay(points).simplices
+
+
+def tangled_tets():
+    points, tets = lattice_of_tets()
+    points[21] += 1.25, 1.5, 1.125  # an inner vertex, which passes through its neighbours
+    return points, tets
+
+
+def two_lattices():
+    points, tets = lattice_of_tets()
+    return np.vstack([points, -1 - points]), np.vstack([tets, tets + len(points)])
+
+
+@pytest.mark.parametrize(
+    ("make", "volume"), [(lattice_of_tets, 27), (tangled_tets, 27), (two_lattices, 54)]
+)
+def test_flat_and_folded_cells_conserve_what_flows_through_them(make, volume):
+    store, schema, (points, tets) = Store(), oriented_schema("tetra"), make()
+    mesh = oriented.SolidMesh(store, schema, points, {"tetra": tets})
+    net = np.bincount(store[schema[3].f].ravel(), store[schema[3].face_signs].ravel())
+    assert np.flatnonzero(net).tolist() == mesh.boundary_faces.ids().tolist()
+    flow_through(mesh.faces)
+    div(mesh.cells)
+    assert store[schema[3].u].sum() == pytest.approx(volume)
+    assert store[schema[2].u][mesh.boundary_faces.ids()].sum() == pytest.approx(volume)
+
+
+@pytest.mark.parametrize(
+    ("tets", "message"),
+    [
+        ([[0, 1, 2, 3], [0, 1, 2, 4], [0, 1, 2, 5]], r"\[0, 1, 2\] belongs to 3 cells"),
+        ([[*range(8), 1, 0, 2][i : i + 4] for i in range(8)], "cannot be oriented"),
+    ],
+)
+def test_solids_with_no_one_outside_are_refused(tets, message):
+    points = np.random.default_rng(0).random((8, 3))
+    with pytest.raises(DataError, match=message):
+        oriented.SolidMesh(Store(), oriented_schema("tetra"), points, {"tetra": tets})
+
+
 @pytest.mark.parametrize(
     ("kind", "pairs"),
     [("tetra", "01 02 03 12 13 23"), ("hexahedron", "01 03 04 12 15 23 26 37 45 47 56 67")],
