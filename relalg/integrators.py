@@ -235,6 +235,11 @@ class _Update:
     def __init__(self, store: Store, state: State) -> None:
         self.value, self.rate = state._value, state._rate
         self.rows = store.all(self.value.relation) if state._rows is None else state._rows
+        if not issubclass(given := self.rows.__relation__(), self.value.relation):
+            raise SchemaError(
+                f"a State has rows of {given.__name__}, but {self.value!r} is a field of "
+                f"{self.value.relation.__name__}"
+            )
         self.saved: tuple[_Update, _Values, _Values] | None = None  # a rate that this overwrites
         self._start = self.value
         self._sums: dict[int, _Values] = {}

@@ -239,6 +239,12 @@ def _step(states=None, dt=0.1, **options):
     runge_kutta(store, given, lambda: None, dt, **options)
 
 
+def _step_over_cells():
+    store = Store("python")
+    store.add(Points, 1)
+    runge_kutta(store, [State(Points.x, Points.v, store.add(Cells))], lambda: None, 0.1)
+
+
 def _state_of(kind):
     return State(Field(Points, kind), Field(Points, kind))
 
@@ -251,6 +257,7 @@ def _state_of(kind):
         (lambda: State(Points.x, Field(Cells, Float64)), "one table and type"),
         (lambda: State(Points.x, Points.v, [0]), "are a set"),
         (lambda: State(Cells.source, Cells.source), "cannot be integrated"),
+        (_step_over_cells, "rows of Cells, but .* is a field of Points"),
         (lambda: _state_of(Int32), "cannot be integrated"),
         (lambda: _state_of(Vec2i), "cannot be integrated"),
         (lambda: _state_of(Transform[Float32]), "cannot be integrated"),
