@@ -263,18 +263,3 @@ def _of_call(function: FunctionType, arguments: Mapping[str, Any]) -> Meanings:
 
 
 TypeVariables.match = staticmethod(_of_call)
-
-
-def bound_by_class(
-    annotation: Any,
-    scope: TypeScope,
-    relation: type[Relation],
-    resolve: Callable[[Table], Table] = lambda table: table,
-) -> dict[object, Any]:
-    """What an annotation's type variables stand for, if it is given a row of this relation.
-
-    Each is an int, a value's type or a relation. One without exactly one meaning is left out.
-    """
-    matcher = _Matcher(scope, resolve)
-    matcher.type(annotation, matcher.scope, relation)
-    return {variable: next(iter(x)) for variable, x in matcher.found.items() if len(x) == 1}

@@ -38,6 +38,7 @@ MAX_EXTENT = 2**30  # so that a coordinate and an offset below it add up within 
 _FARTHEST = 2**62  # likewise within 64, for the sums in `affine`
 
 _D = TypeVar("_D", bound=int)
+_D_co = TypeVar("_D_co", bound=int, covariant=True)
 _I = TypeVar("_I", bound=Integer)
 _Vec1i: TypeAlias = Vec[Literal[1], Int32]
 
@@ -139,7 +140,7 @@ class Grid3(AnyGrid):
 
 
 # Grid2 is no subclass of this, since a class could then not name `Generic[...]` before `Grid2`.
-class GridN(AnyGrid, Generic[_D]):
+class GridN(AnyGrid, Generic[_D_co]):
     """A grid whose number of axes is a type argument, which a library may leave to its users."""
 
     __slots__ = ()
@@ -153,10 +154,10 @@ class GridN(AnyGrid, Generic[_D]):
         @overload
         def __call__(self: _N3, dx: Integer | int, dy: Integer | int, dz: Integer | int) -> _N3: ...
         @overload
-        def __call__(self, offset: Vec[_D, _I], /) -> Self: ...
+        def __call__(self, offset: Vec[_D_co, _I], /) -> Self: ...
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
         @classmethod
-        def __locate__(cls, at: Vec[_D, Int32], /) -> Self: ...
+        def __locate__(cls, at: Vec[_D_co, Int32], /) -> Self: ...
 
 
 _G = TypeVar("_G", bound=AnyGrid)
@@ -178,7 +179,7 @@ class _GridClass(Protocol[_D, _G_co]):
 def _count_axes(cls: type[AnyGrid]) -> int:
     """How many axes a class's bases give it; 0 if they leave that open."""
     counts = {n for n, base in enumerate((Grid1, Grid2, Grid3), 1) if issubclass(cls, base)}
-    if issubclass(cls, GridN) and not is_open(given := scope_of(cls, GridN).unfold(_D)[0]):
+    if issubclass(cls, GridN) and not is_open(given := scope_of(cls, GridN).unfold(_D_co)[0]):
         counts.add(size_of(given))
     if len(counts) > 1 or max(counts, default=0) > 3:
         listed = " and ".join(map(str, sorted(counts)))

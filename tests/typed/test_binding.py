@@ -54,8 +54,6 @@ from relalg import (
     sweep,
 )
 from relalg.domains import trimesh
-from relalg.typed.binding import bound_by_class
-from relalg.typed.scopes import NO_SCOPE
 
 D = TypeVar("D", bound=int)
 T = TypeVar("T", bound=Real)
@@ -385,7 +383,6 @@ def test_recursive_aliases_and_nested_bases():
     assert seen(renamed, FlatEdges, Float32(0)) == (Vec2d(1), Float32(1))
     with pytest.raises(StagingError, match="runs over rows of Edges, not of Flat"):
         kernel(aliased)(Store("python").add(Flat, 1))
-    assert bound_by_class(Edge[N, U], NO_SCOPE, FlatEdges) == {N: 2, U: Float64}
 
 
 def test_a_key_to_a_generic_relation_follows_the_store():
