@@ -19,11 +19,13 @@ from relalg.cli.syntax import Call, Outline
 from relalg.frontend.abstract_arguments import is_generic
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
+from relalg.spatial.indexes import BVH, SpatialHash
 from relalg.staging.source import Position
 from relalg.typed.fields import Field
 from relalg.typed.globals import Global
 
 _NEEDS_LOCALS = "the function that makes this one is not run"
+_MAIN = '`if __name__ == "__main__":`'
 _MOST_FRAMES = 6
 
 
@@ -68,6 +70,7 @@ class _Check:
             with self._project.entered(outline.module.source):
                 for call in outline.calls():
                     self._launch(call, outline.module)
+                    self._index(call, outline.module)
                     misplaced.update(self._schema(call, outline.module))
         self._relations(misplaced)
         return list(self._verdicts.values())
@@ -92,6 +95,8 @@ class _Check:
         if isinstance(error, SyntaxError) and owns(file := error.filename or ""):
             message = error.msg
             places.append(Place(file, error.lineno or 1, max(error.offset or 1, 1)))
+        if isinstance(error, SystemExit):
+            message = f"it ends the program ({message}). Put that under {_MAIN}"
         *outer, place = places[-_MOST_FRAMES:] or [default]
         first, *rest = message.splitlines() or [""]
         code = type(error).__name__
@@ -141,6 +146,16 @@ class _Check:
         if given and is_sound and (error := self._judge.race(made, given)):
             self._call(call, diagnose(error, _place(call, module), lambda _: False))
 
+    def _index(self, call: Call, module: Module) -> None:
+        """Stage the function that a BVH or a hash is given. Only a certain failure is reported."""
+        is_index = call.callee is BVH or call.callee is SpatialHash
+        if is_index and call.args and inspect.isfunction(call.args[0]):
+            made = call.callee(call.args[0])
+            verdict = Verdict(_place(call, module), repr(made), "call")
+            self._judge.judge(made, self._judge.subjects(made), verdict, _NEEDS_LOCALS)
+            for found in (x for x in verdict.diagnostics if x.severity == "error"):
+                self._call(call, found)
+
     def _schema(self, call: Call, module: Module) -> Iterator[Class]:
         """Report a schema that mixes two meshes, and yield the classes that are out of place."""
         for cls, message in [*schemas.mixed_meshes(call)][:1]:
@@ -182,5 +197,5 @@ def _place(call: Call, module: Module) -> Place:
 def _stop(module: Module) -> str | None:
     return module.stopped and (
         f"the import was stopped at {module.stopped}, which launches a kernel. Put launches under "
-        '`if __name__ == "__main__":`'
+        f"{_MAIN}"
     )

@@ -8,7 +8,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -143,11 +143,26 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         compiler = compilers.OnAdapter(options.device)
     files = sources.find(options.targets, options.exclude)
     report = reports.Report(files)
-    with contextlib.redirect_stdout(sys.stderr):  # what the files print is no part of the report
+    with _output_to_stderr():
         verdicts = check.check_files(files, compiler)
-    is_json = options.format == "json"
-    print(report.json(verdicts) if is_json else report.text(verdicts, verbose=options.verbose))
+    is_json, encoding = options.format == "json", sys.stdout.encoding or "utf-8"
+    text = report.json(verdicts) if is_json else report.text(verdicts, verbose=options.verbose)
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     return int(any(verdict.status is reports.Status.ERROR for verdict in verdicts))
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """What the files print is no part of the report, even from native code or a subprocess."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _info(options: argparse.Namespace) -> int:

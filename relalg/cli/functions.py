@@ -16,7 +16,7 @@ from relalg.cli.importing import Made
 from relalg.cli.reports import Diagnostic, Place, Status, Verdict, diagnose
 from relalg.cli.stand_ins import trials
 from relalg.cli.subjects import Class, Subject, are_related, subject_on, subjects_of
-from relalg.cli.trials import Trial
+from relalg.cli.trials import NOT_OF_ROWS, Trial
 from relalg.constraints.definitions import Definition
 from relalg.constraints.schema import check_viewdef, schema_named_by
 from relalg.edits.operation import Operation
@@ -25,6 +25,7 @@ from relalg.frontend.specialiser import Specialiser, specialiser_of
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
 from relalg.kernels.sweep import Sweep
+from relalg.spatial.indexes import Index, index_specialiser
 from relalg.staging.errors import (
     DeviceError,
     EffectError,
@@ -54,6 +55,8 @@ def about(made: Made) -> tuple[str, Specialiser[Any, Any]]:
     """The name of its decorator, and its specialiser."""
     if isinstance(made, Definition):
         return made.role, made
+    if isinstance(made, Index):
+        return "index", index_specialiser(made)
     kinds = {Sweep: "sweep", Kernel: "kernel", Join: "join", Operation: "operation"}
     return next(name for cls, name in kinds.items() if isinstance(made, cls)), specialiser_of(made)
 
@@ -156,6 +159,11 @@ class Judge:
                 lacks = any(f" {x.__name__} has no field" in str(error) for x in subject.rows if x)
                 if lacks or isinstance(error, _CERTAIN | _UndecidedError):
                     return failures[-1]
+        is_lookup = isinstance(failures[0].error.__cause__, AttributeError | IndexError)
+        if is_lookup and failures[1:] and len({str(x.error) for x in failures}) == 1:
+            first = failures[0].trial  # numbers and vectors failed alike, so it is not their fault
+            first.guesses = [x for x in first.guesses if x.causes != NOT_OF_ROWS]
+            return failures[0]
         return max(failures, key=lambda x: (x.progress, not self._doubt(x, None)))
 
     def _doubt(self, failure: _Failure, unfinished: str | None) -> str | None:
@@ -204,7 +212,7 @@ class _UndecidedError(UnknowableError): ...
 def _staged(made: Made, trial: Trial) -> list[Any]:
     """Stage and prove each call."""
     try:
-        calls = trial.calls()
+        calls = [index_specialiser(made).builds] if isinstance(made, Index) else trial.calls()
     except RelalgError as error:
         raise UnknowableError(f"its arguments cannot be made up: {error}") from None
     try:

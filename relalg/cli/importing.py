@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,10 +21,13 @@ from relalg.constraints.definitions import Definition
 from relalg.edits.operation import Operation
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
+from relalg.spatial.indexes import Index
 from relalg.staging.source import Position, here, is_library
 from relalg.typed.relations import Relation
 
-Made: TypeAlias = Kernel[Any, ...] | Join[Any, Any, ...] | Operation[Any, ...] | Definition
+Made: TypeAlias = (
+    Kernel[Any, ...] | Join[Any, Any, ...] | Operation[Any, ...] | Definition | Index[Any]
+)
 _CLASS_MACHINERY = ("__init_subclass__", "__new__", "new_class")
 
 
@@ -108,6 +112,7 @@ class Project:
             self._swap_namesakes(searched)
         path = [*map(str, roots), *sys.path, str(source.file.parent)]
         settings = {"path": path, "argv": [str(source.file)], "dont_write_bytecode": True}
+        settings["stdin"] = io.StringIO()  # or an editor's task would wait for ever
         with mock.patch.multiple(sys, **settings), contextlib.chdir(Path.cwd()):  # type: ignore[call-overload]
             yield
 

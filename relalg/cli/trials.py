@@ -49,7 +49,7 @@ _OPTIONS: dict[Any, tuple[Any, ...]] = {
 }
 _HOLDERS = FieldOf, Global, CompositeValue
 TOO_SHORT = r"out of range|parts|unpack|Vec\d|Mat\d|Array"  # what another size might mend
-_NOT_OF_ROWS = r"^(?!.*cannot be indexed by Row)"  # what another type of value might
+NOT_OF_ROWS = r"^(?!.*cannot be indexed by Row)"  # what another type of value might
 
 
 class Trial(AbstractArguments):
@@ -188,7 +188,7 @@ class Trial(AbstractArguments):
         chosen = self._choose(self._by_likelihood(values or _ANY_VALUE))
         if not values or int in limits:
             text = f"{name} is {getattr(chosen, '__name__', chosen)}"
-            self.guesses.append(Guess(text, TOO_SHORT if values else _NOT_OF_ROWS))
+            self.guesses.append(Guess(text, TOO_SHORT if values else NOT_OF_ROWS))
         return chosen
 
     @override
@@ -202,7 +202,7 @@ class Trial(AbstractArguments):
     def _field_or_global(self, name: str, wanted: FieldOrGlobal) -> object:
         if wanted.kind is None:
             kind = kinds.kind_of(self._choose(self._by_likelihood(_ANY_VALUE)))
-            self.guesses.append(Guess(f"{name} holds {kind}", _NOT_OF_ROWS))
+            self.guesses.append(Guess(f"{name} holds {kind}", NOT_OF_ROWS))
             wanted = dataclasses.replace(wanted, kind=kind)
         return super()._field_or_global(name, wanted)
 

@@ -441,3 +441,27 @@ def drop(t: Row[T]): delete(t)
 @operation
 def strand(t: Row[T]): delete(t.v[0])  # E
 """)
+
+
+def test_a_failure_that_no_type_of_value_could_mend_is_an_error(run, write):
+    text = """
+        from __future__ import annotations
+        from typing import TypeVar
+        from relalg import *
+        X = TypeVar("X")
+        class Ends(Relation): ...
+        class Rods(Relation):
+            ends: Field[Rods, tuple[Row[Ends], Row[Ends]]]
+        @kernel
+        def third(r: Row[Rods], a: Field[Ends, X], b: Field[Rods, X]) -> None:
+            b[r] = a[r.ends[2]]
+        @kernel
+        def of_a_struct(r: Row[Rods], b: Field[Rods, X], out: Field[Rods, Float32]) -> None:
+            out[r] = b[r].mass
+        @kernel
+        def of_an_array(r: Row[Rods], b: Field[Rods, X], out: Field[Rods, Float32]) -> None:
+            out[r] = b[r][7]
+    """
+    write({"rods.py": text})
+    expected = {"third": "error", "of_a_struct": "not checked", "of_an_array": "not checked"}
+    assert run("rods.py")[1] == expected

@@ -1,8 +1,11 @@
 """`relalg check` on several files, folders and packages, and what it prints for other tools."""
 
+import io
 import json
+import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -226,3 +229,59 @@ def test_the_projects_own_code_has_no_errors(run, targets):
     status, verdicts, text = run(*(pages.ROOT / target for target in targets.split()))
     assert (status, "warning:" in text) == (0, False), text
     assert list(verdicts.values()).count("ok") >= 20
+
+
+def test_the_report_survives_a_narrow_encoding_and_native_output(write):
+    text = "import os, relalg\nos.write(1, b'banner')\nraise ValueError('\u03c1 < 0')\n"
+    write({"model.py": text})
+    command = [sys.executable, "-m", "relalg", "check", "model.py"]
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.stdout.startswith(r"model.py:3:1: error: importing model.py failed: \u03c1 < 0")
+    assert (done.returncode, done.stderr) == (1, "banner")
+
+
+def test_an_import_that_exits_or_asks_is_explained(run, write, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("what the user types\n"))
+    write({"exits.py": "raise SystemExit(0)", "asks.py": "input()"})
+    status, _, text = run("exits.py", "asks.py")
+    assert status == 1
+    assert "importing exits.py failed: it ends the program (0). Put" in text
+    assert "importing asks.py failed: EOF" in text
+
+
+INDEXES = """
+from __future__ import annotations
+from relalg import *
+
+class Balls(Relation):
+    pos: Field[Balls, Vec3f]
+
+class Sized(Balls):
+    radius: Field[Sized, Float32]
+
+def ball(b: Row[Sized]): return Sphere(b.pos, b.radius)
+def bare(b): return Sphere(b.pos, b.radius)
+def late(b: Row[Balls]): return Sphere(b.pos, REACH)
+def cell(b: Row[Balls]): return floor(b.pos).astype(Int32)
+def misspelt(b: Row[Sized]): return Sphere(b.pos, b.raduis)
+def fractional(b: Row[Balls]): return b.pos
+
+def main():
+    global REACH
+    REACH = 1.0
+    return BVH(ball), BVH(bare), BVH(late), SpatialHash(cell, bins=8), BVH(misspelt)
+
+grid = SpatialHash(fractional)
+"""
+
+
+def test_the_functions_of_indexes_are_staged(run, write):
+    write({"model.py": INDEXES})
+    status, _, text = run("model.py")
+    assert (status, re.findall(r"^model.py:(\d+):\d+: error", text, re.MULTILINE)) == (
+        1,
+        ["14", "22"],
+    )
+    assert "Sized has no field 'raduis'" in text
+    assert text.endswith("2 with errors, 0 not checked\n")
