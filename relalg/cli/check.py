@@ -20,6 +20,7 @@ from relalg.frontend.abstract_arguments import is_generic
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
 from relalg.spatial.indexes import BVH, SpatialHash
+from relalg.staging.errors import RelalgError
 from relalg.staging.source import Position
 from relalg.typed.fields import Field
 from relalg.typed.globals import Global
@@ -150,7 +151,11 @@ class _Check:
         """Stage the function that a BVH or a hash is given. Only a certain failure is reported."""
         is_index = call.callee is BVH or call.callee is SpatialHash
         if is_index and call.args and inspect.isfunction(call.args[0]):
-            made = call.callee(call.args[0])
+            try:
+                made = call.callee(call.args[0])
+            except RelalgError as error:
+                self._call(call, diagnose(error, _place(call, module), lambda _: False))
+                return
             verdict = Verdict(_place(call, module), repr(made), "call")
             self._judge.judge(made, self._judge.subjects(made), verdict, _NEEDS_LOCALS)
             for found in (x for x in verdict.diagnostics if x.severity == "error"):

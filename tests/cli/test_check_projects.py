@@ -273,6 +273,7 @@ def main():
     return BVH(ball), BVH(bare), BVH(late), SpatialHash(cell, bins=8), BVH(misspelt)
 
 grid = SpatialHash(fractional)
+def rowless(): return BVH(main)
 """
 
 
@@ -281,7 +282,7 @@ def test_the_functions_of_indexes_are_staged(run, write):
     status, _, text = run("model.py")
     assert (status, re.findall(r"^model.py:(\d+):\d+: error", text, re.MULTILINE)) == (
         1,
-        ["14", "22"],
+        ["14", "22", "23"],
     )
     assert "Sized has no field 'raduis'" in text
-    assert text.endswith("2 with errors, 0 not checked\n")
+    assert text.endswith("3 with errors, 0 not checked\n")
