@@ -106,7 +106,7 @@ class Quat(Summable, Generic[_F]):
 
     @classmethod
     def from_axis_angle(cls, axis: Vec3[_G], angle: _G | Integer | float) -> Quat[_G]:
-        """The right-handed rotation by `angle` radians about an axis of any length but zero."""
+        """The right-handed rotation by `angle` radians about an axis, which is normalised."""
         made: type[Quat[_G]] = class_for(cls, "from_axis_angle", axis, 3)
         half: _G = component(axis, angle * 0.5)
         return made(normalize(axis) * sin(half), cos(half))
