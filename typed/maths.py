@@ -41,15 +41,8 @@ _X = TypeVar("_X", bound="Number | Vec[Any, Any] | Mat[Any, Any, Any]")
 
 
 class _Unary(Protocol):
-    @overload
-    def __call__(self, x: _X) -> _X: ...
-    @overload
-    def __call__(self, x: float) -> float: ...
-    @overload
-    def __call__(self, x: _X | EmptySum) -> _X: ...
+    """All take `by_entry`, so that a variable which holds one of them can hold any other."""
 
-
-class _Entrywise(Protocol):
     @overload
     def __call__(self, x: _X, *, by_entry: bool = False) -> _X: ...
     @overload
@@ -77,34 +70,34 @@ def _named(function: _C, name: str, doc: str) -> _C:
     return function
 
 
-def _unary(name: str, doc: str) -> _Unary:
-    def function(x: Any) -> Any:
-        return each(functools.partial(arithmetic.apply, name), x)
-
-    return _named(function, name, doc)
-
-
-def _entrywise(name: str, doc: str) -> _Entrywise:
-    """A function whose name, for a square matrix, also means another."""
-    plain = _unary(name, doc)
-
+def _of_each(scalar: Callable[[Any], Any], name: str, doc: str, *, warns: bool = False) -> _Unary:
     def function(x: Any, *, by_entry: bool = False) -> Any:
-        if isinstance(x, Mat) and not by_entry and shape_of(x)[0] == shape_of(x)[1] > 1:
+        if warns and isinstance(x, Mat) and not by_entry and shape_of(x)[0] == shape_of(x)[1] > 1:
             message = (
                 f"{name} of a square matrix works on each entry by itself. For the matrix "
                 f"function use {name}m(m). If you mean each entry, write {name}(m, by_entry=True)"
             )
             warnings.warn(message, EntrywiseWarning, stacklevel=user_depth())
-        return plain(x)
+        return each(scalar, x)
 
-    return _named(function, name, f"{doc} Of a square matrix, it warns unless `by_entry`.")
+    return _named(function, name, doc)
+
+
+def _unary(name: str, doc: str) -> _Unary:
+    return _of_each(functools.partial(arithmetic.apply, name), name, doc)
+
+
+def _entrywise(name: str, doc: str) -> _Unary:
+    """A function whose name, for a square matrix, also means another."""
+    doc = f"{doc} Of a square matrix, it warns unless `by_entry`."
+    return _of_each(functools.partial(arithmetic.apply, name), name, doc, warns=True)
 
 
 def _rounding(name: str, doc: str) -> _Unary:
     def rounded(x: Any) -> Any:
         return arithmetic.apply(name, x) if scalar_of(need_operand(x, name)).is_float else x
 
-    return _named(lambda x: each(rounded, x), name, doc)
+    return _of_each(rounded, name, doc)
 
 
 def _binary(name: str, doc: str, *, real: bool = True) -> _Binary:
@@ -154,34 +147,20 @@ def clamp(x: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(x, low), high)
 
 
-@overload
-def sign(x: _X) -> _X: ...
-@overload
-def sign(x: float) -> float: ...
-def sign(x: Any) -> Any:
-    """-1, 0 or 1. NaN is passed on."""
-
-    def scalar(part: Any) -> Any:
-        if not scalar_of(need_operand(part, "sign")).is_float:
-            unsigned = isinstance(part, Integer) and not scalar_of(part).is_signed
-            return minimum(part, 1) if unsigned else clamp(part, -1, 1)
-        return indexing.choose(abs(part) > 0, copysign(1.0, part), part)
-
-    return each(scalar, x)
+def _sign(x: Any) -> Any:
+    if not scalar_of(need_operand(x, "sign")).is_float:
+        unsigned = isinstance(x, Integer) and not scalar_of(x).is_signed
+        return minimum(x, 1) if unsigned else clamp(x, -1, 1)
+    return indexing.choose(abs(x) > 0, copysign(1.0, x), x)
 
 
-@overload
-def fract(x: _X) -> _X: ...
-@overload
-def fract(x: float) -> float: ...
-def fract(x: Any) -> Any:
-    """`x - floor(x)`."""
+def _fract(x: Any) -> Any:
+    need_operand(x, "fract")
+    return x - floor(x)
 
-    def scalar(part: Any) -> Any:
-        need_operand(part, "fract")
-        return part - floor(part)
 
-    return each(scalar, x)
+sign = _of_each(_sign, "sign", "-1, 0 or 1. NaN is passed on.")
+fract = _of_each(_fract, "fract", "`x - floor(x)`.")
 
 
 def _of_floats(user: str, function: Callable[..., Any], *values: Any) -> Any:

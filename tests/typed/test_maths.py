@@ -200,3 +200,11 @@ def test_by_entry_and_other_shapes_do_not_warn(compute):
         return sqrt(m, by_entry=True)[1, 0] + sqrt(m[1:, :])[0, 0] + sqrt(m[1:, :1])[0, 0]
 
     assert compute(roots, Float32, (Mat2f, [[[1, 4], [9, 16]]])).tolist() == [9]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["sin", "floor", "sign"])
+def test_the_other_functions_take_by_entry_and_never_warn(name):
+    function, wanted = getattr(relalg, name), getattr(np, name)(-1.5)
+    for m in function(Mat3d(-1.5)), function(Mat3d(-1.5), by_entry=True):
+        assert float(m[1, 2]) == pytest.approx(wanted)
