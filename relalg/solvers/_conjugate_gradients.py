@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from relalg import (
     Bool,
@@ -24,7 +24,7 @@ from relalg import (
 )
 from relalg.solvers._diagonal import Diagonal, divider
 from relalg.solvers._faults import NOWHERE, Faults
-from relalg.solvers._system import Operator, Solver, System
+from relalg.solvers._system import Operator, Solvable, Solver, System
 from relalg.solvers._values import (
     EPSILONS,
     add_inner,
@@ -34,7 +34,7 @@ from relalg.solvers._values import (
 )
 
 _R = TypeVar("_R", bound=Relation)
-_X = TypeVar("_X", bound=Linear)
+_X = TypeVar("_X", bound=Solvable)
 
 
 def conjugate_gradients(
@@ -60,12 +60,14 @@ def conjugate_gradients(
     if diagonal is not None and precondition is not None:
         raise SchemaError("give `diagonal` or `precondition`, not both")
     solver = Solver(store)
-    system = System("conjugate_gradients", solver, store, rows, multiply, x, b, tolerance, limit)
+    system = System[_R, Linear](
+        "conjugate_gradients", solver, store, rows, multiply, x, b, tolerance, limit
+    )
     defect, product, real = system.defect, system.product, system.real
-    divide = None if diagonal is None else divider(x, diagonal)
+    divide = None if diagonal is None else divider(system.x, diagonal)
     is_plain = divide is None and precondition is None
-    direction = like(x)
-    smoothed = like(x)
+    direction = like(system.x)
+    smoothed = like(system.x)
     alignment = new_global(Float64)  # the defect's product with its smoothed self
     last_alignment = new_global(Float64)
     curvature = new_global(Float64)
@@ -107,7 +109,7 @@ def conjugate_gradients(
     @kernel
     def descend(r: Row[_R]) -> None:
         if factor.value != 0:  # a breakdown leaves the last good iterate
-            x[r] += scaled(direction[r], factor.value)
+            system.x[r] += scaled(direction[r], factor.value)
             defect[r] -= scaled(product[r], factor.value)
         system.squares.value += inner(defect[r], defect[r])
 
@@ -163,11 +165,11 @@ def conjugate_gradients(
             if not is_plain:
                 solver.call(smooth, rows)
                 if precondition is not None:
-                    solver.call(precondition, rows, defect, smoothed)
+                    solver.call(cast("Operator[_R, Linear]", precondition), rows, defect, smoothed)
                 solver.call(add_inner, rows, defect, smoothed, alignment)
             solver.scalar(choose_turn)
             solver.call(turn, rows)
-            solver.call(multiply, rows, direction, product)
+            solver.call(system.multiply, rows, direction, product)
             solver.call(add_inner, rows, direction, product, curvature)
             solver.scalar(choose_step)
             solver.call(descend, rows)

@@ -18,7 +18,7 @@ from relalg import (
 )
 from relalg.solvers._diagonal import Diagonal, divider
 from relalg.solvers._faults import NOWHERE, Faults
-from relalg.solvers._system import Operator, Solver, System
+from relalg.solvers._system import Operator, Solvable, Solver, System
 from relalg.solvers._values import (
     EPSILONS,
     as_number,
@@ -28,7 +28,7 @@ from relalg.solvers._values import (
 )
 
 _R = TypeVar("_R", bound=Relation)
-_X = TypeVar("_X", bound=Linear)
+_X = TypeVar("_X", bound=Solvable)
 
 
 def jacobi(
@@ -53,20 +53,20 @@ def jacobi(
     if not 0 < as_number(weight) < math.inf:
         raise DataError(f"weight is a number above 0, not {weight!r}")
     solver = Solver(store)
-    system = System("jacobi", solver, store, rows, multiply, x, b, tolerance, limit)
-    divide, faults = divider(x, diagonal), Faults(system, diagonal)
+    system = System[_R, Linear]("jacobi", solver, store, rows, multiply, x, b, tolerance, limit)
+    divide, faults = divider(system.x, diagonal), Faults(system, diagonal)
     moves, sizes = new_global(Float64), new_global(Float64)  # the squares of a sweep, and of x
 
     @kernel
     def relax(r: Row[_R]) -> None:
-        x[r] += weight * divide(r, system.defect[r])
+        system.x[r] += weight * divide(r, system.defect[r])
         system.product[r] = 0
 
     @kernel
     def weigh_sweep(r: Row[_R]) -> None:
         move = divide(r, system.defect[r])
         moves.value += inner(move, move)
-        sizes.value += inner(x[r], x[r])
+        sizes.value += inner(system.x[r], system.x[r])
 
     def review() -> None:
         """A sweep that changes only the last bits of `x` can get no closer."""
@@ -92,8 +92,8 @@ def jacobi(
     system.begin(solver)
     with solver.loop_while(system.is_unfinished, limit):
         solver.call(relax, rows)
-        solver.call(multiply, rows, x, system.product)
-        solver.call(subtract, rows, b, system.product, system.defect, system.squares)
+        solver.call(system.multiply, rows, system.x, system.product)
+        solver.call(subtract, rows, system.b, system.product, system.defect, system.squares)
         solver.scalar(system.count)
     if strict or system.tolerance:
         with solver.when(system.has_failed):

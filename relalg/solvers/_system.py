@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeAlias, TypeVar, cast
 
 from relalg import (
     Bool,
@@ -38,9 +38,18 @@ from relalg.solvers._values import (
     subtract,
 )
 
+
+class _Unbounded(Protocol):
+    """An unbounded type variable fits this. Numbers, vectors and keys narrow `==`, and do not."""
+
+    def __eq__(self, other: object, /) -> bool: ...
+
+
+Solvable: TypeAlias = Linear | _Unbounded
 _R = TypeVar("_R", bound=Relation)
 _X = TypeVar("_X", bound=Linear)
-Operator: TypeAlias = Callable[[Set[_R], Field[_R, _X], Field[_R, _X]], None]
+_T = TypeVar("_T")
+Operator: TypeAlias = Callable[[Set[_R], Field[_R, _T], Field[_R, _T]], None]
 
 SMALLEST_SQUARE = 1e-280  # below this, a residual's square may underflow and pass for convergence
 
@@ -75,15 +84,16 @@ class System(Generic[_R, _X]):
         solver: Solver,
         store: Store,
         rows: Set[_R],
-        multiply: Operator[_R, _X],
-        x: Field[_R, _X],
-        b: Field[_R, _X],
+        multiply: Operator[_R, _T],
+        x: Field[_R, _T],
+        b: Field[_R, _T],
         tolerance: float | None,
         limit: int,
     ) -> None:
         if not (isinstance(rows, Set) and isinstance(x, Field) and isinstance(b, Field)):
             raise SchemaError("a solver takes a store, a set, a function, and the fields x and b")
-        self.real = real_type(x)
+        self.x, self.b = cast("Field[_R, _X]", x), cast("Field[_R, _X]", b)
+        self.real = real_type(self.x)
         if b.kind != x.kind or x is b:
             raise SchemaError(f"x and b are two fields of one type, unlike {x!r} and {b!r}")
         self.tolerance = TOLERANCES[self.real] if tolerance is None else tolerance
@@ -91,13 +101,13 @@ class System(Generic[_R, _X]):
             raise DataError(f"tolerance is a number from 0 up to 1, not {tolerance!r}")
         if not 0 <= as_number(limit, numbers.Integral) < 2**63:
             raise DataError(f"limit is a whole number from 0 up to 2**63, not {limit!r}")
-        self.store, self.rows, self.multiply, self.x, self.b = store, rows, multiply, x, b
+        self.store, self.rows, self.multiply = store, rows, cast("Operator[_R, _X]", multiply)
         self.name, self.limit = f"{method} on {x!r}", limit
         self.iterations, self.residual = solver.iterations, solver.residual
         self.converged = solver.converged
         self.first_residual = new_global(Float64)
-        self.defect = like(x)  # b - A x
-        self.product = like(x)
+        self.defect = like(self.x)  # b - A x
+        self.product = like(self.x)
         self.squares = new_global(Float64)  # of the defect, while they are being summed
         self.last_squares = new_global(Float64)
         self.scale = new_global(Float64)  # the squares of the right side
