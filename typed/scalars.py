@@ -9,9 +9,7 @@ import collections
 from typing import (
     TYPE_CHECKING,
     Any,
-    Final,
     Generic,
-    Never,
     Protocol,
     Self,
     TypeAlias,
@@ -144,25 +142,19 @@ _D = TypeVar("_D", bound=np.generic)
 _F = TypeVar("_F", bound=Real)
 _I = TypeVar("_I", bound=Integer)
 
-# pyright asks `__set__` about an attribute of type `Float32 | None` too.
-MYPY: Final = False  # mypy alone takes this name to be true
-if not MYPY:
-    _Absent: TypeAlias = None
-else:
-    _Absent: TypeAlias = Never
-
 if TYPE_CHECKING:
 
     class _Width(Generic[_T, _P, _D]):
-        """A base that only checkers see: the class, the Python numbers that it takes, its dtype.
-
-        A struct's member takes what its type's `__set__` takes.
-        """
+        """A base that only checkers see: the class, the Python numbers that it takes, its dtype."""
 
         __dtype__: _D
 
-        def __get__(self, owner: object, kind: object) -> _T: ...
-        def __set__(self, owner: object, value: _T | _P | _Absent) -> None: ...
+        # A struct's member takes what its type's `__set__` takes. pyright would also ask it about
+        # any class's attribute of a type such as `Float32 | str`, and reject the string.
+        if False:  # mypy still sees what this declares
+
+            def __get__(self, owner: object, kind: object) -> _T: ...
+            def __set__(self, owner: object, value: _T | _P) -> None: ...
 
 else:
     _Width = collections.defaultdict(lambda: object)

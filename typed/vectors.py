@@ -219,6 +219,10 @@ class Vec(
         @property
         def __item__(self) -> _S: ...
         @overload
+        def __size__(self) -> _N: ...
+        @overload
+        def __size__(self) -> Literal[2, 3]: ...  # type: ignore[overload-cannot-match]
+        @overload
         def __add__(
             self: Vec[_N, _F], other: Vec[_N, _F] | _F | Integer | float
         ) -> Vec[_N, _F]: ...

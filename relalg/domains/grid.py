@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, Literal, NoReturn, Protocol, TypeAlias, cast
 
 import numpy as np
@@ -58,6 +58,8 @@ _F = TypeVar("_F", bound=Real)
 _D = TypeVar("_D", bound=int)
 _G = TypeVar("_G", bound=AnyGrid)
 _R_contra = TypeVar("_R_contra", bound=Relation, contravariant=True)
+_Vector = TypeVar("_Vector")
+_Vector_co = TypeVar("_Vector_co", covariant=True, default=object)
 _N = TypeVar("_N", bound=int, covariant=True)
 _S = TypeVar("_S", bound=Real, covariant=True, default=Float32)
 _VTK_CORNERS = ((0, 0), (1, 0), (1, 1), (0, 1))
@@ -131,6 +133,14 @@ class _Indexed(Protocol[_R_contra, _T]):
     def relation(self) -> type[Relation]: ...
     def __getitem__(self, row: _R_contra, /) -> _T: ...
     def __setitem__(self, row: _R_contra, value: _T, /) -> None: ...
+
+
+class _Point(Protocol[_N, _S, _Vector_co]):
+    """A vector of size `_N`. Where a grid may have either dimension, any vector fits."""
+
+    def __size__(self) -> _N: ...
+    def __iter__(self) -> Iterator[_S]: ...
+    def __neg__(self) -> _Vector_co: ...
 
 
 class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
@@ -223,17 +233,21 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
     def dual_of(self, vertex: _Vs) -> _Ds:  # type: ignore[misc]
         return self._step(vertex, 1, self._schema[2], (0,) * len(self.shape))
 
-    def cell_at(self: GridIn[_D], point: Vec[_D, _F]) -> _Cs:
+    def cell_at(self: GridIn[_D], point: _Point[_D, Real]) -> _Cs:
         """In a kernel, the cell that holds a point, or the nearest one."""
         return cast("_Cs", self.weights(self._schema[0], point, degree=0)[0][0])
 
-    def dual_at(self: GridIn[_D], point: Vec[_D, _F]) -> _Ds:
+    def dual_at(self: GridIn[_D], point: _Point[_D, Real]) -> _Ds:
         """In a kernel, the dual that holds a point, or the nearest one."""
         return cast("_Ds", self.weights(self._schema[2], point, degree=0)[0][0])
 
     def weights(
-        self: GridIn[_D], relation: type[_G], point: Vec[_D, _F], *, degree: Literal[0, 1, 2] = 1
-    ) -> list[tuple[_G, _F, Vec[_D, _F]]]:
+        self: GridIn[_D],
+        relation: type[_G],
+        point: _Point[_D, _F, _Vector],
+        *,
+        degree: Literal[0, 1, 2] = 1,
+    ) -> list[tuple[_G, _F, _Vector]]:
         """In a kernel, the rows near a point: each with its B-spline weight, and the way to it.
 
         The weights sum to one. Beyond a wall, the last row stands in for those that are missing.
@@ -241,25 +255,26 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
         ours = [cls for cls in self._schema if issubclass(cls, relation)]
         if len(ours) != 1:
             raise StagingError(f"{relation.__name__} is not this grid's cells, vertices or duals")
-        vector = type(point)
-        if not isinstance(point, Vec) or len(point) != len(self.shape):
+        at = cast("Vec[_D, _F]", point)
+        vector = type(at)
+        if not isinstance(at, Vec) or len(at) != len(self.shape):
             raise StagingError(f"a point here is a Vec{len(self.shape)}, not a {vector.__name__}")
-        if not isinstance(point[0], Real):
+        if not isinstance(at[0], Real):
             raise StagingError(f"a point has real coordinates, and a {vector.__name__} has not")
         half = 0.5 if CellsN in ours[0].__mro__ else 0.0
         spacing = vector(*self.spacing)
-        found = spline(ours[0], (point - vector(*self.origin)) / spacing - half, degree)
-        return [(row, weight, way * spacing) for row, weight, way in found]
+        found = spline(ours[0], (at - vector(*self.origin)) / spacing - half, degree)
+        return [(row, weight, cast("_Vector", way * spacing)) for row, weight, way in found]
 
     def sample(
         self: GridIn[_D],
         values: _Indexed[_Cs, _T] | _Indexed[_Vs, _T] | _Indexed[_Ds, _T],
-        point: Vec[_D, _F],
+        point: _Point[_D, Real],
         *,
         degree: Literal[0, 1, 2] = 1,
     ) -> _T:
         """In a kernel, a field of the cells, vertices or duals, interpolated at a point."""
-        numbers = cast("FieldOf[AnyGrid, _F]", values)  # vectors and the like add up as these do
+        numbers = cast("FieldOf[AnyGrid, Real]", values)  # vectors and the like add up as these do
         near = self.weights(numbers.relation, point, degree=degree)
         terms = [weight * numbers[row] for row, weight, _ in near]
         return cast("_T", sum(terms[1:], terms[0]))
@@ -267,15 +282,15 @@ class Grid(SharedDomain, Generic[_Cs, _Vs, _Ds]):
     def scatter(
         self: GridIn[_D],
         values: _Indexed[_Cs, _T] | _Indexed[_Vs, _T] | _Indexed[_Ds, _T],
-        point: Vec[_D, _F],
+        point: _Point[_D, Real],
         amount: _T | float,
         *,
         degree: Literal[0, 1, 2] = 1,
     ) -> None:
         """In a kernel, share an amount among the rows near a point: the transpose of `sample`."""
-        numbers = cast("FieldOf[AnyGrid, _F]", values)
+        numbers = cast("FieldOf[AnyGrid, Real]", values)
         for row, weight, _ in self.weights(numbers.relation, point, degree=degree):
-            numbers[row] += weight * cast("_F", amount)
+            numbers[row] += weight * cast("Real", amount)
 
     def data(self) -> io.MeshData:
         """Quads or hexahedra. The far end of a periodic axis repeats its first vertices."""

@@ -93,19 +93,17 @@ def mixed_with_python_numbers(vs: list[Row[V]], is_first: bool) -> None:
 
 
 def structs(v: Row[V]) -> None:
-    stats = Stats(1.0, n=2)
-    stats.mean = 0.5
-    stats.n = 1
+    stats = Stats(Float32(1), n=Int32(2))
     stats.n += 1
     assert_type(stats.mean, Float32)
     assert_type(stats.n, Int32)
-    v.stats.mean = 1
     v.stats = Stats(v.heat, v.count)
-    _ = Stats(v.exact, 2)  # E
-    _ = Stats(1.0, 2.5)  # E
-    _ = Stats(1.0, v.flags)  # E
+    _ = Stats(v.exact, v.count)  # E
+    _ = Stats(v.heat, 2.5)  # E
+    _ = Stats(v.heat, v.flags)  # E
     stats.mean = v.exact  # E
     stats.n = 0.5  # E
+    _ = Stats(None, v.count)  # E
 
 
 def numpy_scalars(v: Row[V]) -> None:

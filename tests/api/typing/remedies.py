@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from false_alarms import scale, twice
-from world import V, World
+import numpy as np
+from false_alarms import Pair, scale, twice
+from world import Cells, Duals, Nodes, V, World
 
 from relalg import (
     Field,
     Float32,
-    Float64,
     Int32,
     Mat3,
+    Mat3f,
     Real,
     Relation,
     Row,
+    Store,
     Struct,
+    Vec,
+    Vec2f,
     Vec3,
     Vec3f,
     field,
+    inv,
     kernel,
     maximum,
     select,
     sqrt,
     stored,
 )
+from relalg.domains import grid
 
 S = TypeVar("S", bound=Real)
+D = TypeVar("D", bound=int)
+R = TypeVar("R", bound=Relation)
 S_co = TypeVar("S_co", bound=Real, covariant=True)
 
 
@@ -51,22 +59,6 @@ class Settings:
     unknown: Field[V, Float32] = V.heat
 
 
-class Limits:
-    low: Float32 | None
-    high: Float32 | Float64
-
-    def __init__(self) -> None:
-        self.least: Float32 | None = None
-        self.most: Float32 | Float64 = Float64(1)
-
-
-def reset(limits: Limits) -> None:
-    limits.low = None
-    limits.high = Float64(1)
-    limits.least = Float32(0)
-    limits.most = Float32(1)
-
-
 class Defaults(NamedTuple):
     source: Field[V, Float32] = V.load
 
@@ -80,6 +72,32 @@ def frame(like: S) -> Mat3[S]:
     return Mat3[S].from_columns(a, a, a)
 
 
+def heights(at: Vec2f | Vec3f, other: Vec[D, Float32]) -> tuple[Float32, Float32]:
+    height = other.z if len(other) == 3 else other.y
+    return height, at.z if len(at) == 3 else at.y
+
+
+def sampled(
+    box: grid.Grid[Cells, Nodes, Duals], f: Field[R, Float32], g: Field[Any, Float32], at: Vec2f
+) -> Float32:
+    known = box.sample(g, at)
+    return known + box.sample(f, at)
+
+
+def inverse(m: Any) -> Mat3f:
+    return inv(m)
+
+
+def annotated_inverse(m: Mat3f) -> Mat3f:
+    return inv(m.T).T
+
+
+def history(store: Store) -> None:
+    doubles = [np.zeros(4)]
+    doubles.append(store[V.heat])
+    doubles.append(store[V.heat].astype(np.float64))
+
+
 @kernel
 def body(v: Row[V]) -> None:
     acc = Float32(0)
@@ -91,6 +109,11 @@ def body(v: Row[V]) -> None:
     v.heat = twice(select(v.mass > 0, v.heat, 0.0))
     v.heat = stiffness(v.load, v.heat) + stiffness(2.0, v.heat)
     v.heat = twice(sqrt(v.mass)) * Accepted().mass * Rejected().mass
+    pair = Pair(Float32(1), Int32(2))
+    pair.a = 0.5
+    pair.a = Float32(0.5)
+    v.heat = pair.a + sum(heights(v.pos, v.vel))
+    v.vel = inverse(annotated_inverse(Mat3f.identity())) @ v.vel
     v.vel = frame(v.heat) @ v.vel
     v.load = maximum(acc, 1.0) * v.mass
 
@@ -98,6 +121,7 @@ def body(v: Row[V]) -> None:
 def main() -> None:
     w = World()
     body(w.mesh.vertices)
+    history(w.store)
     scale(w.mesh.vertices, Float32(0.5), Int32(2))
     for each in (V.heat, V.vel, Settings().unknown, Defaults().source):
         w.store[each] = 0
