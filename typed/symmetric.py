@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from relalg.staging.errors import DataError, SchemaError, StagingError
 from relalg.staging.tracing import arrays, indexing
 from relalg.staging.tracing.symbols import describe, is_symbolic, node_of, typed
+from relalg.typed.blocks import is_block
 from relalg.typed.generic import MAX_SLOTS, size_of, specialised
 from relalg.typed.matrices import Mat
 from relalg.typed.packed import (
@@ -40,7 +41,6 @@ from relalg.typed.tensors import (
     need_floats,
     scalar_type,
 )
-from relalg.typed.updates import updated
 from relalg.typed.vectors import Vec
 from relalg.typed.workspace import Index, Workspace
 
@@ -195,8 +195,8 @@ class SymMat(Summable, Generic[_N, _F]):
         return upper_triangle(m @ self.matrix() @ m.T)
 
     def _index(self, ij: object) -> Any:
-        if not isinstance(ij, tuple) or len(ij) != 2:
-            raise StagingError(f"index a {describe(self)} as m[i, j]")
+        if not isinstance(ij, tuple) or len(ij) != 2 or is_block(ij):
+            raise StagingError(f"index a {describe(self)} as m[i, j], or slice its matrix()")
         n = self.__arguments__[0]
         ij = indexing.once(ij, (n, n))
         at = (indexing.checked(index, n) for index in ij)
@@ -212,9 +212,6 @@ class SymMat(Summable, Generic[_N, _F]):
 
     def __with_item__(self, index: Any, value: Any) -> Self:
         return indexing.with_part(self, (self._index(index),), component(vector_of(self), value))
-
-    def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, (self._index(index),), name, operand)
 
     def __mul__(self, other: _F | Integer | float) -> Self:
         return like(self, vector_of(self) * factor(self, other))

@@ -34,7 +34,6 @@ from relalg.typed.tensors import (
     is_scalar,
     scalar_type,
 )
-from relalg.typed.updates import updated
 
 _N = TypeVar("_N", bound=int)
 _K = TypeVar("_K", bound=int)
@@ -187,9 +186,6 @@ class Vec(
     def __addressed_block__(self, index: Any) -> blocks.AddressedBlock | None:
         return blocks.AddressedBlock.of(self, [index])
 
-    def __update_item__(self, index: Any, name: str, operand: Any) -> Self | None:
-        return updated(self, (index,), name, operand)
-
     if TYPE_CHECKING:
         # pyright reads these, which single out the wrong counts. No vector has size 0: that
         # overload takes a size that is not known.
@@ -222,6 +218,10 @@ class Vec(
         def __hash__(self) -> int: ...
         @property
         def __item__(self) -> _S: ...
+        @overload
+        def __size__(self) -> _N: ...
+        @overload
+        def __size__(self) -> Literal[2, 3]: ...  # type: ignore[overload-cannot-match]
         @overload
         def __add__(
             self: Vec[_N, _F], other: Vec[_N, _F] | _F | Integer | float

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from relalg import (
     Bool,
@@ -28,7 +28,7 @@ from relalg import (
 from relalg.solvers._adjoint import record
 from relalg.solvers._diagonal import Diagonal, divider
 from relalg.solvers._faults import NOWHERE, Faults
-from relalg.solvers._system import Operator, Solver, System
+from relalg.solvers._system import Operator, Solvable, Solver, System
 from relalg.solvers._values import (
     EPSILONS,
     add_inner,
@@ -38,7 +38,7 @@ from relalg.solvers._values import (
 )
 
 _R = TypeVar("_R", bound=Relation)
-_X = TypeVar("_X", bound=Linear)
+_X = TypeVar("_X", bound=Solvable)
 
 
 def conjugate_gradients(
@@ -64,13 +64,15 @@ def conjugate_gradients(
     if diagonal is not None and precondition is not None:
         raise SchemaError("give `diagonal` or `precondition`, not both")
     solver = Solver(store)
-    system = System("conjugate_gradients", solver, store, rows, multiply, x, b, tolerance, limit)
-    smoothed, smooth = like(x), Graph(store)
+    system = System[_R, Linear](
+        "conjugate_gradients", solver, store, rows, multiply, x, b, tolerance, limit
+    )
+    smoothed, smooth = like(system.x), Graph(store)
     is_given = precondition is not None
     if precondition is not None:  # recorded now, so that an adjoint solve has the same steps
-        smooth.call(precondition, rows, system.defect, smoothed)
+        smooth.call(cast("Operator[_R, Linear]", precondition), rows, system.defect, smoothed)
 
-    def smoother(other: System[_R, _X]) -> None:
+    def smoother(other: System[_R, Linear]) -> None:
         if other is not system:
             store.copy(other.defect, system.defect)
         smooth.run()
@@ -82,15 +84,15 @@ def conjugate_gradients(
 
 def _iterate(
     diagonal: Diagonal[_R] | None,
-    precondition: Callable[[System[_R, _X]], None] | None,
-    smoothed: Field[_R, _X],
+    precondition: Callable[[System[_R, Linear]], None] | None,
+    smoothed: Field[_R, Linear],
     solver: Solver,
-    system: System[_R, _X],
+    system: System[_R, Linear],
     strict: bool,
 ) -> None:
     store, rows, x, limit = system.store, system.rows, system.x, system.limit
     defect, product, real = system.defect, system.product, system.real
-    divide = None if diagonal is None else divider(x, diagonal)
+    divide = None if diagonal is None else divider(system.x, diagonal)
     is_plain = divide is None and precondition is None
     direction = like(x)
     alignment = new_global(Float64)  # the defect's product with its smoothed self
@@ -134,7 +136,7 @@ def _iterate(
     @kernel
     def descend(r: Row[_R]) -> None:
         if factor.value != 0:  # a breakdown leaves the last good iterate
-            x[r] += scaled(direction[r], factor.value)
+            system.x[r] += scaled(direction[r], factor.value)
             defect[r] -= scaled(product[r], factor.value)
         system.squares.value += inner(defect[r], defect[r])
 

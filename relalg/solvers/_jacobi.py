@@ -20,7 +20,7 @@ from relalg import (
 from relalg.solvers._adjoint import record
 from relalg.solvers._diagonal import Diagonal, divider
 from relalg.solvers._faults import NOWHERE, Faults
-from relalg.solvers._system import Operator, Solver, System
+from relalg.solvers._system import Operator, Solvable, Solver, System
 from relalg.solvers._values import (
     EPSILONS,
     as_number,
@@ -30,7 +30,7 @@ from relalg.solvers._values import (
 )
 
 _R = TypeVar("_R", bound=Relation)
-_X = TypeVar("_X", bound=Linear)
+_X = TypeVar("_X", bound=Solvable)
 
 
 def jacobi(
@@ -55,7 +55,7 @@ def jacobi(
     if not 0 < as_number(weight) < math.inf:
         raise DataError(f"weight is a number above 0, not {weight!r}")
     solver = Solver(store)
-    system = System("jacobi", solver, store, rows, multiply, x, b, tolerance, limit)
+    system = System[_R, Linear]("jacobi", solver, store, rows, multiply, x, b, tolerance, limit)
     method, transposed = (functools.partial(_sweep, diagonal, weight, t) for t in (False, True))
     record(solver, system, method, transposed, strict)
     return solver
@@ -66,7 +66,7 @@ def _sweep(
     weight: float,
     is_transposed: bool,
     solver: Solver,
-    system: System[_R, _X],
+    system: System[_R, Linear],
     strict: bool,
 ) -> None:
     rows, x, b, limit = system.rows, system.x, system.b, system.limit
@@ -75,14 +75,14 @@ def _sweep(
 
     @kernel
     def relax(r: Row[_R]) -> None:
-        x[r] += weight * divide(r, system.defect[r])
+        system.x[r] += weight * divide(r, system.defect[r])
         system.product[r] = 0
 
     @kernel
     def weigh_sweep(r: Row[_R]) -> None:
         move = divide(r, system.defect[r])
         moves.value += inner(move, move)
-        sizes.value += inner(x[r], x[r])
+        sizes.value += inner(system.x[r], system.x[r])
 
     def review() -> None:
         """A sweep that changes only the last bits of `x` can get no closer."""

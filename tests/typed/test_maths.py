@@ -161,6 +161,11 @@ def test_mix_smoothstep_and_fract(compute, n):
     np.testing.assert_array_equal(found[0][:2], [a[0], b[1]])
 
 
+def test_a_smoothstep_of_no_width_is_a_step(compute):
+    found = compute(lambda x: smoothstep(1, 1, x), Float32, (Float32, [0.5, 1, 1.5, np.nan]))
+    np.testing.assert_array_equal(found, [0, 1, 1, np.nan])
+
+
 def test_integers_mix_and_step_as_floats(compute):
     def results(n):
         return smoothstep(100, 200, n), mix(n, 250, 0.5), mix(n, n + 1, 2)
@@ -195,3 +200,11 @@ def test_by_entry_and_other_shapes_do_not_warn(compute):
         return sqrt(m, by_entry=True)[1, 0] + sqrt(m[1:, :])[0, 0] + sqrt(m[1:, :1])[0, 0]
 
     assert compute(roots, Float32, (Mat2f, [[[1, 4], [9, 16]]])).tolist() == [9]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["sin", "floor", "sign"])
+def test_the_other_functions_take_by_entry_and_never_warn(name):
+    function, wanted = getattr(relalg, name), getattr(np, name)(-1.5)
+    for m in function(Mat3d(-1.5)), function(Mat3d(-1.5), by_entry=True):
+        assert float(m[1, 2]) == pytest.approx(wanted)
