@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import re
+import shutil
 import signal
 import weakref
 from typing import Literal
@@ -33,6 +35,7 @@ from relalg import (
     Struct,
     Vec2d,
     VerificationError,
+    export,
     floor,
     gradient,
     kernel,
@@ -284,6 +287,69 @@ def test_vectors_structs_with_keys_and_long_globals_in_any_layout(device, layout
     graph.call(end, items)
     graph.call(total, items)
     gradient(store, graph, loss, [v, gains, Items.x]).check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [3000, 9000, 60_000])
+def test_recomputed_sums_on_several_threads_have_the_same_bits(size):
+    """The run is chaotic, so a difference in one bit would grow to all of them."""
+    mean, pushed = Global(Float64), Field(Items, Float64)
+
+    @kernel
+    def stir(r: Row[Items]) -> None:
+        r.x = 3 * sin(r.x + mean.value / size + pushed[r])
+        pushed[r] = 0
+
+    @kernel
+    def push(r: Row[Items]) -> None:
+        loss.value += r.x
+        if (other := r.other) is not None:
+            pushed[other] += r.x * r.x
+
+    @kernel
+    def fold(r: Row[Items]) -> None:
+        r.x = sin(r.x) * 2
+
+    @kernel
+    def average(r: Row[Items]) -> None:
+        mean.value += r.x
+
+    random, store = np.random.default_rng(0), Store(threads=3)
+    items, graph, start = store.add(Items, size), Graph(store), random.normal(size=size)
+    store[Items.other] = random.integers(size, size=size)
+    with graph.repeat(60):
+        graph.call(stir, items)
+        graph.call(store.__setitem__, mean, 0)
+        graph.call(fold, items)
+        graph.call(average, items)
+        graph.call(push, items)
+    found = []
+    for memory in None, 30 * 8 * size:
+        d = gradient(store, graph, loss, [Items.x], memory=memory)
+        store[Items.x], store[pushed], store[mean], store[loss] = start, 0, 0, 0
+        d.run()
+        found.append(store[d[Items.x]])
+    assert "checkpoints" in d.explain()
+    np.testing.assert_allclose(*found, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("cc") or os.environ.get("CI")), reason="it needs a compiler")
+@pytest.mark.parametrize("memory", [None, 30_000, 18_500])
+def test_an_exported_gradient_equals_the_stores(tmp_path, memory):
+    store, graph = wave("cpu", 50)
+    d = gradient(store, graph, loss, [Cells.speed], memory=memory)
+    module = export.Module("wave", store)
+    module.graph("differentiate", d)
+    module.name(slope=d[Cells.speed], misfit=loss)
+    loaded = export.load(module.write(tmp_path)).store({"Cells": (16, 16)})
+    for field in Cells.u, Cells.before, Cells.speed:
+        loaded[str(column_of(field))] = store[field]
+    for _ in range(2):
+        loaded.run("differentiate")
+        d.run()
+        np.testing.assert_allclose(loaded["slope"], store[d[Cells.speed]], 1e-4, 1e-4)
+        assert loaded["misfit"] == pytest.approx(store[loss])
 
 
 def test_loops_nested_eight_deep():

@@ -234,6 +234,8 @@ def early_out(r: Row[Items]) -> None:
         (power, [1.01, 0, 0, 0], 100, [100 * 1.01**99, 0, 0, 0]),
         (add_to_a_component, [1, 0, 0, 0], 0, [2, 0, 0, 0]),
         (guarded_root, [-1, 0, 0, 0], 0, [0, 0, 0, 0]),
+        (squared_length, [0, 0, 0, 0], 0, [0, 0, 0, 0]),
+        (matrix_square, [0, 0, 0, 0], 0, [2, 0, 0, 0]),
         (rotation, [0, 0, 0, 0], 0, [0.5, 0, 0, 0]),
         (early_out, [0, 0, 0, 0], 0, [0, 0, 0, 0]),  # the branch's slope, as the manual warns
     ],
