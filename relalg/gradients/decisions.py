@@ -1,6 +1,7 @@
 """Logs the outcomes of a graph's tests, so that a recomputed turn takes the same branches.
 
-Only a GPU needs this. Its sums round differently from run to run, and a test may read one.
+A test may read a sum. That rounds differently each time on a GPU, and on the CPU if its rows have
+been reordered meanwhile.
 """
 
 from __future__ import annotations
@@ -22,11 +23,11 @@ _MOST = 1 << 20  # outcomes. Later tests are simply made again
 _BITS = 32
 
 
-def logged(derivation: Derivation, nodes: Nodes) -> Nodes:
+def logged(derivation: Derivation, nodes: Nodes) -> list[Node]:
     """The nodes, with a step after each test in a loop that logs its outcome or replays it."""
     count = sum(_tests([node]) for node in nodes if isinstance(node, Loop))
     if not count:
-        return nodes
+        return list(nodes)
     log = Register.zeros("the branches taken", Scalar.U32, -(-min(count, _MOST) // _BITS))
     cursor = Register.zeros("the tests made", Scalar.I32)
 

@@ -47,8 +47,7 @@ class Tape:
         self._derivation, self._memory = derivation, memory
         derivation.meet([*inputs, *outputs])
         nodes = activity.parse(derivation, frozen(body))
-        if derivation.context.device.name not in ("cpu", "python"):
-            nodes = list(decisions.logged(derivation, nodes))
+        nodes = decisions.logged(derivation, nodes)
         self.changes = changes_of(nodes)
         _check_views(body, derivation.ordered(self.changes))
         self._nodes, reached = activity.activate(nodes, frozenset(inputs), frozenset(outputs))

@@ -13,7 +13,6 @@ from typing import Literal
 
 import numpy as np
 import pytest
-from support.devices import GPUS
 
 from relalg import (
     Array,
@@ -224,8 +223,7 @@ def test_a_while_loop_with_a_huge_limit(device, turns):
     assert store[count] == turns
 
 
-@pytest.mark.devices(*GPUS)
-def test_a_gpu_takes_the_same_branches_though_it_recomputes_other_values(device, monkeypatch):
+def test_the_same_branches_are_taken_though_other_values_are_recomputed(device, monkeypatch):
     noise, graph = Global(Int32), Graph(store := drifting(device, 0)[0])
 
     def tick():
