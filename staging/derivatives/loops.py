@@ -1,8 +1,8 @@
 """The forward sweep of a block, and how the adjoint gets back to each turn of its loops.
 
 A loop whose turns are tied only by sums runs again in its own order. Any other keeps what it
-carries on a stack of fixed size. If it has more turns than fit, the stack holds checkpoints that
-bisect the turns still to reverse, which takes about n log n turns in all.
+carries, for a span of turns. If it makes more, each earlier span is run again from a stack of
+checkpoints that bisect the turns still to reverse. That takes about n log n turns in all.
 
 Everything that an adjoint might need is saved. What it does not load is dead code.
 """
@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from relalg.staging import ir
@@ -21,10 +21,10 @@ from relalg.staging.derivatives.primal import Copy, new_array
 from relalg.staging.derivatives.structured import Branch, Repeat, with_item
 from relalg.staging.ir.types import Scalar, stored_as
 
-_MOST_TURNS = 128  # that all get a place on the stack, if their number has a known bound
-_CHECKPOINTS = 32  # enough to bisect any count
-_FEWEST_CHECKPOINTS = 12  # of large arrays. Past 2,048 turns the work then grows faster
-_ROOM = 4096  # elements, for the stack of the arrays that a loop changes
+_ROOM = 4096  # elements, for what the turns of one loop start from
+_FEWEST_KEPT = 12  # turns, however large those are
+_SPAN = 32  # turns, unless all are known to fit. It is a power of two
+_CHECKPOINTS = 24  # enough to bisect some 2**29 turns. Past that the work grows faster
 
 
 class Sweep(Copy):
@@ -60,7 +60,7 @@ class Sweep(Copy):
             self.records[loop] = Record(self, loop)
             super().repeat(loop)
         else:
-            self.records[loop] = _Stack(self, loop)
+            self.records[loop] = _Spans(self, loop)
 
 
 class Record:
@@ -106,7 +106,7 @@ def _move(
     source: tuple[ir.LocalArray, ir.Value | None],
     target: tuple[ir.LocalArray, ir.Value | None],
 ) -> None:
-    """Copy elements. Each array is whole, or is a stack with the number of a place on it."""
+    """Copy elements. Each array is whole, or has many copies and the place of one."""
     starts = [code.op("mul", x, length) if x else code.const(0) for _, x in (source, target)]
     with code.each(0, length) as (inner, index):
         old, new = (inner.op("add", start, index) for start in starts)
@@ -132,30 +132,59 @@ class _Tape:
         return value
 
 
-class _Stack(Record):
-    """Runs a loop, and saves the starts of its turns."""
+class _States:
+    """Room for what `size` turns of a loop start from, with these of the arrays that it changes."""
+
+    def __init__(
+        self, loop: Repeat, arrays: Sequence[ir.LocalArray], size: int, early: Draft
+    ) -> None:
+        self.size = size
+        self._values = [new_array(x.start.type, size, early) for x in loop.carried]
+        self._arrays = {x: new_array(x.type, x.length * size, early) for x in arrays}
+
+    def save(self, code: Draft, place: ir.Value, copy: Copy, values: Iterable[ir.Value]) -> None:
+        for saved, value in zip(self._values, values, strict=True):
+            code.set_element(saved, place, copy.get(value))
+        for array, saved in self._arrays.items():
+            _move(code, array.length, (copy.array(array, filled=True), None), (saved, place))
+
+    def restore(self, code: Draft, place: ir.Value, copy: Copy) -> list[ir.Value]:
+        for array, saved in self._arrays.items():
+            _move(code, array.length, (saved, place), (copy.array(array), None))
+        return [code.element(saved, place) for saved in self._values]
+
+
+class _Spans(Record):
+    """Runs a loop, and keeps the starts of the turns in its last span."""
 
     def __init__(self, sweep: Sweep, loop: Repeat) -> None:
         super().__init__(sweep, loop)
-        self._tapes = self._short_tapes(sweep)
+        self._tapes, early = self._short_tapes(sweep), sweep.early
         arrays = [*{x.array: None for x in self._loads if x.array in self._stored}]
         arrays = [] if self._tapes else arrays
+        used = {x for node in ir.walk((loop,)) for x in node.args}
+        elements = sum(x.length for x in arrays) + sum(x.start in used for x in loop.carried)
+        fitting = max(_ROOM // max(elements, 1), _FEWEST_KEPT)
         most = self._activity.most_turns(loop)
-        size = self._size = _stack_size(most, sum(array.length for array in arrays))
-        self._fits = most is not None and most <= size
-        self._values = [new_array(x.start.type, size, sweep.early) for x in loop.carried]
-        self._arrays = {x: new_array(x.type, x.length * size, sweep.early) for x in arrays}
-        self._numbers, self._rows = ir.LocalArray(Scalar.I32, size), None
+        if most is not None and most <= fitting:
+            size, self._checkpoints = max(most, 1), None
+        else:
+            size = min(1 << (fitting.bit_length() - 1), _SPAN)
+            self._checkpoints = _States(loop, arrays, min(fitting, _CHECKPOINTS), early)
+        self._span, self._rows = _States(loop, arrays, size, early), None
         if isinstance(loop.head, ir.ForEach):
-            self._rows = new_array(loop.head.row.type, size, sweep.early)
-        self._count = sweep.early.variable(sweep.code.const(0))
+            self._rows = new_array(loop.head.row.type, size, early)
+        self._count = early.variable(sweep.code.const(0))
 
+        if self._checkpoints:
+            initial = (x.initial for x in loop.carried)
+            self._checkpoints.save(sweep.code, sweep.code.const(0), sweep, initial)
         turn = Copy(self._activity, code := Draft(sweep.code), sweep)
         turn.tapes = {**turn.tapes, **self._tapes}
         state = sweep.open_loop(loop, turn)
         number = turn.turn_number(loop) if isinstance(loop.head, ir.For) else code.read(self._count)
         code.assign(self._count, code.op("add", number, 1))
-        self._push(code, turn, number if self._fits else code.op("min", number, size - 1), number)
+        self._keep(code, turn, number)
         turn.write(loop.blocks[0], (loop, 0))
         sweep.close_loop(loop, turn, state)
 
@@ -169,7 +198,7 @@ class _Stack(Record):
             inside = (x for x, _ in flow.sides[load][flow.depth(self._loop) :])
             loops = [(x, self._activity.most_turns(x)) for x in inside if isinstance(x, Repeat)]
             nests[load] = [(x, max(turns, 1)) for x, turns in loops if turns is not None]
-            room = max(_ROOM, _FEWEST_CHECKPOINTS * load.array.length)
+            room = max(_ROOM, _FEWEST_KEPT * load.array.length)
             if len(nests[load]) < len(loops) or math.prod(n for _, n in nests[load]) > room:
                 return {}
         return {
@@ -177,19 +206,11 @@ class _Stack(Record):
             for load, nest in nests.items()
         }
 
-    def _push(self, code: Draft, turn: Copy, place: ir.Value, number: ir.Value) -> None:
-        code.set_element(self._numbers, place, number)
+    def _keep(self, code: Draft, turn: Copy, number: ir.Value) -> None:
+        place = code.op("and", number, self._span.size - 1) if self._checkpoints else number
+        self._span.save(code, place, turn, (x.start for x in self._loop.carried))
         if self._rows and self._loop.item:
             code.set_element(self._rows, place, turn.get(self._loop.item))
-        for stack, carried in zip(self._values, self._loop.carried, strict=True):
-            code.set_element(stack, place, turn.get(carried.start))
-        for array, stack in self._arrays.items():
-            _move(code, array.length, (turn.array(array, filled=True), None), (stack, place))
-
-    def _restore(self, code: Draft, again: Copy, place: ir.Value) -> list[ir.Value]:
-        for array, stack in self._arrays.items():
-            _move(code, array.length, (stack, place), (again.array(array), None))
-        return [code.element(stack, place) for stack in self._values]
 
     def _item(self, turn: Copy, number: ir.Value) -> ir.Value | None:
         """The number of a counted loop in some turn."""
@@ -201,45 +222,70 @@ class _Stack(Record):
 
     @contextlib.contextmanager
     def turns(self, outer: Copy) -> Iterator[Sweep]:
-        loop, again, code = self._loop, self._again(outer), outer.code
+        loop, again, code, size = self._loop, self._again(outer), outer.code, self._span.size
         tapes = {load: replace(tape, is_filled=True) for load, tape in self._tapes.items()}
         again.tapes = {**again.tapes, **tapes}
         last: ir.Value = code.const((loop.count or 0) - 1)
         if loop.count is None:
             last = code.op("sub", code.read(self._count), 1)
-        top = code.variable(code.op("select", code.op("lt", last, self._size), last, 0))
-        with code.each(last, -1, -1) as (inner, number):
-            place = number
-            if not self._fits:
-                reached = inner.element(self._numbers, inner.read(top))
-                with inner.only_if(inner.op("ne", reached, number)) as behind:
-                    self._advance(behind, again, top, reached, number)
-                inner.assign(top, inner.op("sub", place := inner.read(top), 1))
-            starts = self._restore(inner, again, place)
-            turn = Sweep(self._activity, inner, again, loop)
-            row = self._rows and inner.element(self._rows, place)
-            turn.bind(loop, row or self._item(turn, number), starts)
+        with contextlib.ExitStack() as blocks:
+            first: ir.Value = code.const(0)
+            if self._checkpoints:
+                code, first = blocks.enter_context(self._spans(code, again, last))
+            if size > _SPAN or (loop.count is not None and not self._checkpoints):
+                code, place = blocks.enter_context(code.each(last, -1, -1))
+            else:  # rows that run side by side then load from one place, which is quicker
+                code, place = blocks.enter_context(code.each(size - 1, -1, -1))
+                has_run = code.op("le", code.op("add", first, place), last)
+                code = blocks.enter_context(code.only_if(has_run))
+            starts = self._span.restore(code, place, again)
+            turn = Sweep(self._activity, code, again, loop)
+            row = self._rows and code.element(self._rows, place)
+            turn.bind(loop, row or self._item(turn, code.op("add", first, place)), starts)
             turn.write(loop.blocks[0], (loop, 0))
             yield turn
 
+    @contextlib.contextmanager
+    def _spans(self, code: Draft, again: Copy, last: ir.Value) -> Iterator[tuple[Draft, ir.Value]]:
+        """Have each span kept in turn, from the last, and give the number of its first turn."""
+        assert self._checkpoints
+        size, numbers = self._span.size, ir.LocalArray(Scalar.I32, self._checkpoints.size)
+        code.set_element(numbers, code.const(0), code.const(0))
+        top, final = code.variable(code.const(0)), code.op("and", last, -size)
+        with code.each(final, -1, -size) as (inner, first):
+            with inner.only_if(inner.op("ne", first, final)) as earlier:
+                self._advance(earlier, again, numbers, top, first)
+            yield inner, first
+
     def _advance(
-        self, code: Draft, again: Copy, top: ir.Variable, first: ir.Value, last: ir.Value
+        self, code: Draft, again: Copy, numbers: ir.LocalArray, top: ir.Variable, goal: ir.Value
     ) -> None:
-        """Run on from the checkpoint at the top, and push some more, ending with that of `last`."""
-        loop, place, label = self._loop, code.read(top), ir.Label()
-        state = [code.variable(x) for x in self._restore(code, again, place)]
+        """Pop a checkpoint, and run on from it to keep the span that starts at `goal`.
+
+        Each checkpoint on the way halves what is left, or is at the next span if all those fit.
+        """
+        loop, checkpoints, size = self._loop, self._checkpoints, self._span.size
+        assert checkpoints
+        place, label, shift = code.read(top), ir.Label(), size.bit_length() - 1
+        state = [code.variable(x) for x in checkpoints.restore(code, place, again)]
+        first, last = code.element(numbers, place), code.op("add", goal, size - 1)
         code.assign(top, code.op("sub", place, 1))
         due, scope = code.variable(first), Draft(code)
         with self._turns_between(scope, again, first, last) as (inner, number, row):
             turn = Copy(self._activity, inner, again)
             turn.bind(loop, row or self._item(turn, number), [inner.read(x) for x in state])
-            with inner.only_if(inner.op("eq", number, inner.read(due))) as push:
+            is_due = inner.op("eq", number, inner.read(due))
+            with inner.only_if(inner.op("and", is_due, inner.op("lt", number, goal))) as push:
                 push.assign(top, place := push.op("add", push.read(top), 1))
-                self._push(push, turn, place, number)
-                left, free = push.op("sub", last, number), push.op("sub", self._size - 1, place)
-                far = push.op("select", push.op("eq", free, 1), left, push.op("shr", left, 1))
-                step = push.op("select", push.op("le", left, free), push.const(1), far)
-                push.assign(due, push.op("add", number, step))
+                push.set_element(numbers, place, number)
+                checkpoints.save(push, place, turn, (x.start for x in loop.carried))
+                left = push.op("shr", push.op("sub", goal, number), shift)
+                free = push.op("sub", checkpoints.size - 1, place)
+                far = push.op("select", push.op("eq", free, 0), left, push.op("shr", left, 1))
+                step = push.op("select", push.op("le", left, push.op("add", free, 1)), 1, far)
+                push.assign(due, push.op("add", number, push.op("mul", step, size)))
+            with inner.only_if(inner.op("le", goal, number)) as kept:
+                self._keep(kept, turn, number)
             with inner.only_if(inner.op("eq", number, last)) as done:
                 done.leave(label)
             turn.write(loop.blocks[0], (loop, 0))
@@ -261,11 +307,3 @@ class _Stack(Record):
         with body.only_if(body.op("le", first, number)) as inner:
             yield inner, number, row
         code.enclose(with_item(head, row, again.args(head)), body)
-
-
-def _stack_size(most_turns: int | None, elements: int) -> int:
-    """How many turns to keep, each of which has arrays of so many `elements`."""
-    fitting = max(_ROOM // max(elements, 1), _FEWEST_CHECKPOINTS)
-    if most_turns is not None and most_turns <= min(fitting, _MOST_TURNS):
-        return max(most_turns, 1)
-    return min(fitting, _CHECKPOINTS)

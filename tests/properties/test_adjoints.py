@@ -42,8 +42,9 @@ class Smooth:
 @pytest.mark.parametrize("seed", seeds(8))
 def test_an_adjoint_agrees_with_differences(seed, device, tmp_path, monkeypatch):
     if seed % 2:  # so that short loops need checkpoints too
-        monkeypatch.setattr(loops, "_CHECKPOINTS", 2 + seed % 3)
-        monkeypatch.setattr(loops, "_MOST_TURNS", 2)
+        limits = {"_ROOM": 0, "_FEWEST_KEPT": 4, "_SPAN": 2, "_CHECKPOINTS": 2 + seed % 3}
+        for name, limit in limits.items():
+            monkeypatch.setattr(loops, name, limit)
     real, tolerance = ("Float32", 2e-3) if device == "wgpu" else ("Float64", 2e-6)
     exact = tested = Smooth(seed, real, device, tmp_path)
     if real != "Float64":
