@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from relalg.gradients import worklists
+from relalg.gradients import grids, worklists
 from relalg.gradients.launches import KeyLoadRule, LaunchRule, refusal
 from relalg.gradients.rules import Derivation, Rule
 from relalg.gradients.searches import KNOWN
@@ -12,7 +12,7 @@ from relalg.gradients.sweeps import SweepRule
 from relalg.runtime.steps import JoinStep, Launch, OnHost, Repeat, Step, Swap, When, While
 from relalg.staging.analysis.sparse import sparse_grids
 
-FINDERS: list[Callable[[Derivation, Step], Rule | None]] = [worklists.rule_for]
+FINDERS: list[Callable[[Derivation, Step], Rule | None]] = [worklists.rule_for, grids.rule_for]
 """Each gives a rule for the steps of its own kind. Blocks are offered before their contents."""
 
 

@@ -105,6 +105,7 @@ class Derivation:
         self.context, self._outer = context, outer
         self.noise = 0.0  # the relative error that solves may leave in the results
         self.is_backward = Register.zeros("going backwards", Scalar.BOOL)  # set if it undoes any
+        self.preparations: list[Step] = []  # they fill hidden fields, before a run's other steps
         self._made: dict[Hashable, Any] = {}
         self._order: dict[Target, int] = {}
 

@@ -100,7 +100,7 @@ class Tape:
         start = counters.scalar("begin the gradient", stacks.empty)
         start.recover = results.recover
         return (
-            [start, *results.release, *forward],
+            [start, *derivation.preparations, *results.release, *forward],
             [*results.keep, *backward, *results.restore, *derivation.zeros(self.unreached)],
         )
 

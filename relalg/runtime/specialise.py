@@ -27,6 +27,7 @@ from relalg.staging.passes.gather import gather, gatherable, other_end
 from relalg.staging.passes.stencil_gather import (
     Margins,
     gather_stencil,
+    margins_of,
     scatters_on_its_grid,
     within,
 )
@@ -37,7 +38,6 @@ from relalg.storage.sliced_ell import try_slicing
 from relalg.storage.sliced_index import is_worth_indexing, try_indexing
 from relalg.storage.sparse import SparseRows
 from relalg.storage.storage import Storage
-from relalg.storage.tables import TableData
 from relalg.typed import kinds
 
 _QUERY_PADDING = 2.0  # a query loop over CSR is several times slower than over slices
@@ -47,7 +47,6 @@ _FEWEST_TO_GATHER, _FEWEST_FOR_HEAVY = 1 << 12, 1 << 17
 _HEAVY = 150  # nodes
 _LIGHT = 40  # operations
 _MOST_COPIED = 6  # values for each referrer
-_WIDEST_MARGIN = 16  # cells. Each box has code of its own
 
 _Variant = tuple[ir.Program, Effects]
 _variants = weakref.WeakKeyDictionary[ir.Program, dict[Hashable, _Variant]]()
@@ -108,7 +107,8 @@ def specialise(
             program, effects = _variant(program, passed, partial(drop_checks, program, passed))
         program, effects = _variant(program, complete, partial(trust_keys, program, complete))
         if _may_gather_stencil(context, staged) and (ids is None or not for_any_rows):
-            margins = () if ids is None else _margins(storage.rows(program.table), ids)
+            grid = storage.rows(program.table).grid
+            margins = () if ids is None or grid is None else margins_of(grid.shape, ids)
             if margins is not None and (gathered := _gathered_stencil(context, program, margins)):
                 (program, effects), ids = gathered, None
         key = _gathering_key(context, program) if ids is None and not is_sweep else None
@@ -211,25 +211,11 @@ def _may_gather_stencil(context: Context, staged: Staged) -> bool:
     return is_wanted and scatters_on_its_grid(staged.program)
 
 
-def _margins(rows: TableData, ids: NDArray[np.int64]) -> Margins | None:
-    """What a subset leaves out at each wall, if it is a box with most of its grid's cells."""
-    if rows.grid is None or 2 * len(ids) <= rows.count:
-        return None
-    first, last = (list(map(int, rows.grid.cell_with_id(x))) for x in (ids.min(), ids.max()))
-    ends = tuple((a, n - 1 - b) for a, b, n in zip(first, last, rows.grid.shape, strict=True))
-    is_chosen = np.zeros(rows.grid.shape, bool)
-    is_chosen.reshape(-1)[ids] = True
-    box = is_chosen[tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))]
-    is_box = box.size == len(ids) and box.all()
-    return ends if is_box and max(map(max, ends)) <= _WIDEST_MARGIN else None
-
-
 def _gathered_stencil(context: Context, program: ir.Program, margins: Margins) -> _Variant | None:
     key = margins, (is_forced := context.device.scatter == "gather")
     known = _stencils.setdefault(program, {})
     if key not in known:
-        whole = within(program, margins) if any(map(any, margins)) else program
-        gathered = gather_stencil(whole, at_any_cost=is_forced)
+        gathered = gather_stencil(within(program, margins), at_any_cost=is_forced)
         known[key] = (gathered, effects_of(gathered)) if gathered else None
     return known[key]
 
