@@ -99,7 +99,7 @@ def _with_gathers(step: Launch) -> list[Step]:
         return dataclasses.replace(step, stage=lambda: staged)
 
     transfers, rest = step.stage().derive(_transfers)
-    made = [
+    made: list[Step] = [
         each
         for gather, when, walls in transfers
         for each in (like(gather), dataclasses.replace(when, body=[like(walls)]))

@@ -7,6 +7,7 @@ from relalg.staging.analysis.effects import check_races, effects_of
 from relalg.staging.errors import EffectError
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.passes.elide_key_checks import can_stop
+from relalg.staging.passes.fma import contract
 from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.substitute import substitute
 
@@ -20,6 +21,8 @@ def fuse(first: ir.Program, second: ir.Program) -> ir.Program | None:
         return None
     if not set(ir.walk(first.body)).isdisjoint(ir.walk(second.body)):  # a node stands only once
         return None
+    if first.contracts != second.contracts:  # each keeps its own rounding
+        first, second = contract(first), contract(second)
     later = substitute(second, lambda *_: None, {second.row: first.row})
     fused = ir.Program(
         f"{first.name} + {second.name}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Container, Iterator, Sequence
@@ -13,9 +14,10 @@ from relalg.staging.analysis.stencils import as_affine
 from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.liveness import without_dead_code
 from relalg.staging.ir.operations import ELEMENTARY
-from relalg.staging.ir.types import Scalar, stored_as
+from relalg.staging.ir.types import Column, Scalar, stored_as
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.fma import contract
 from relalg.staging.passes.fold import fold
 from relalg.staging.passes.rebuild import rebuild_block
 from relalg.staging.passes.unroll import unroll
@@ -27,6 +29,7 @@ _HARMLESS = (
     *(ir.Op, ir.Extent, ir.Coordinate, ir.Cell, ir.RowId, ir.LoadField, ir.LoadGlobal),
     *(ir.Read, ir.Assign, ir.If, ir.Scope, ir.Leave),
 )
+_STEPS = "floor", "ceil", "trunc", "rint", "fmod", "copysign"
 _INDEXED = ir.Lookup, ir.LoadFieldAt, ir.LoadElement, ir.StoreElement
 _EFFECTS = *STORES, ir.StoreGlobal, ir.Fail, ir.Print
 
@@ -54,8 +57,10 @@ def is_repeatable(program: ir.Program, part: ir.Block) -> bool:
     return all(map(is_safe, ir.walk(part)))
 
 
-def unrolled(program: ir.Program) -> ir.Program:
-    """The program with no short counted loop round a scatter."""
+def prepared(program: ir.Program) -> ir.Program:
+    """The program with no short counted loop round a scatter, and ready to be copied in parts."""
+    if _decides_by_a_product(program):  # each copy must round alike, whatever uses it drops
+        program = dataclasses.replace(contract(program), contracts=False)
 
     def turns(_: ir.For, loop: ir.For) -> int:
         count = len((loop.numbers or range(0))[:MOST_NODES])
@@ -68,6 +73,23 @@ def unrolled(program: ir.Program) -> ir.Program:
     return eliminate_dead_code(eliminate_common_values(fold(unroll(program, turns))))
 
 
+def _decides_by_a_product(program: ir.Program) -> bool:
+    rounded = set[ir.Node | ir.Variable | ir.LocalArray | Column]()
+    for node in ir.walk(program.body):
+        state = getattr(node, "variable", None) or getattr(node, "column", None)
+        state = state or getattr(node, "array", None)
+        is_product = isinstance(node, ir.Op) and node.name == "mul" and _is_float(node)
+        if is_product or state in rounded or not rounded.isdisjoint(node.args):
+            if isinstance(node, ir.Op) and (node.name in _STEPS or not _is_float(node)):
+                return True
+            rounded.add(node if isinstance(node, ir.Value) or not state else state)
+    return False
+
+
+def _is_float(value: ir.Value) -> bool:
+    return stored_as(value.type).is_float
+
+
 def work_of(program: ir.Program) -> int:
     """About how many vector instructions a cell takes, far from the walls."""
     computed = set[ir.Node]()  # from what fields hold, as the row of a gather is
@@ -77,7 +99,7 @@ def work_of(program: ir.Program) -> int:
             computed.add(node)
 
     def of(node: ir.Node) -> int:
-        if isinstance(node, ir.Op) and stored_as(node.type).is_float:
+        if isinstance(node, ir.Op) and _is_float(node):
             return 20 if node.name in ELEMENTARY else 6 if node.name in ("div", "sqrt") else 1
         if isinstance(node, ir.LoadField | ir.LoadFieldAt):
             return 16 if node.args[0] in computed else 1

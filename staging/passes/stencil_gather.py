@@ -36,9 +36,9 @@ from relalg.staging.passes.senders import (
     Offset,
     all_of,
     is_repeatable,
+    prepared,
     shift_of,
     sliced,
-    unrolled,
     work_of,
 )
 
@@ -217,7 +217,7 @@ class _Scatter:
     """A program's reductions into the fields that it changes at fixed offsets, and nowhere else."""
 
     def __init__(self, program: ir.Program) -> None:
-        self.program = program = promote_own_fields(unrolled(program))
+        self.program = program = promote_own_fields(prepared(program))
         near, periodic = _paths(program), program.table.periodic
         stores = [node for node in ir.walk(program.body) if isinstance(node, STORES)]
         columns = {x.column for x in stores if x.args[0] is not program.row}

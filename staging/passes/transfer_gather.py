@@ -31,9 +31,9 @@ from relalg.staging.passes.senders import (
     Offset,
     all_of,
     is_repeatable,
+    prepared,
     shift_of,
     sliced,
-    unrolled,
     work_of,
 )
 
@@ -77,7 +77,7 @@ def gather_transfers(program: ir.Program) -> tuple[list[Transfer], ir.Program]:
     rows = (x.args[0] for x in ir.walk(program.body) if isinstance(x, STORES))
     if not any(isinstance(row, ir.Cell) and row.type is not program.table for row in rows):
         return [], program
-    plain = unrolled(program)
+    plain = prepared(program)
     paths, groups = _paths(plain), defaultdict[object, dict[ir.StoreField, _Path]](dict)
     for node in ir.walk(plain.body):
         if isinstance(node, ir.StoreField) and node.reduction and node.args[0] in paths:

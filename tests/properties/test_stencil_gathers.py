@@ -210,3 +210,22 @@ def test_a_gathered_scatter_is_fused_and_tiled_in_time():
     np.testing.assert_array_equal(store[Cells.u], oracle[Cells.u])
     assert "spread + damp" in text
     assert "tiled" in text
+
+
+@pytest.mark.devices("cpu", "wgpu", "cuda")
+def test_a_cell_and_its_neighbour_take_the_same_branch(device):
+    kept = Field(Cells, Float32)
+
+    @kernel
+    def hand_on(c: Row[Cells]) -> None:
+        kept[c] = square = c.u * c.u  # it is rounded for this use, which the neighbour drops
+        if square - (1 + 2**-11) > 0:
+            c.du -= 1
+            c(0, 1).du += 1
+
+    store = eager_store(device)
+    cells = store.add(Cells, (2, 40))
+    store[Cells.u] = 1 + 2**-12
+    hand_on(cells)
+    assert GATHERED in hand_on.explain(cells)
+    assert not store[Cells.du].any()
