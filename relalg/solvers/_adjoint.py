@@ -57,7 +57,7 @@ def record(
             )
         solve, size = Solver(store), new_global(Float64)
         limit = max(system.limit, _LEAST_LIMIT)
-        other = System("", solve, store, rows, multiply, y, load, system.tolerance, limit)
+        other = System[_R, _X]("", solve, store, rows, multiply, y, load, system.tolerance, limit)
         other.name, other.has_fixed_rows = f"the adjoint solve of {name}", False
         transposed_method(solve, other, True)
         whole = Graph(store)

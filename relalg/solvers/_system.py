@@ -117,8 +117,8 @@ class System(Generic[_R, _X]):
         self.is_rounded: Global[Bool] = new_global(bool)  # only rounding errors are left
         self.find_defect = Graph(store)
         self.find_defect.call(store.__setitem__, self.product, 0)
-        self.find_defect.call(multiply, rows, x, self.product)
-        self.find_defect.call(subtract, rows, b, self.product, self.defect, self.squares)
+        self.find_defect.call(self.multiply, rows, self.x, self.product)
+        self.find_defect.call(subtract, rows, self.b, self.product, self.defect, self.squares)
 
     def begin(self, solver: Solver) -> None:
         store, rows, x = self.store, self.rows, self.x
