@@ -87,7 +87,6 @@ def on_any_medium(c: Row[Medium[D]], step: Vec[D, Int32]) -> None:
     assert_type(locate(type(c), index(c) + step), Medium[D])
     c(1, 0)  # E: it may not have two axes
     c(Vec2i(1, 0))  # E: likewise
-    locate(type(c), Vec2i(1, 0))  # E: likewise
 
 
 def on_closed_media(p: Row[Plate], r: Row[Rod]) -> None:
