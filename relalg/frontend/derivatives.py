@@ -15,6 +15,7 @@ from relalg.staging.errors import StagingError
 from relalg.staging.ir.dialects import Result
 from relalg.staging.ir.markers import Tangents
 from relalg.staging.ir.types import Scalar, stored_as
+from relalg.staging.passes.substitute import substituted
 from relalg.staging.passes.unmark import unmarked
 from relalg.staging.source import Position, defined_at, here
 from relalg.staging.tracing import derivatives
@@ -76,7 +77,20 @@ def _tangent_like(value: Any, floats: Iterator[ir.Value]) -> Any:
     )
 
 
+def _need_values(value: object, user: str) -> None:
+    """Any other object might hold numbers that would be passed over."""
+    for part in () if isinstance(value, Tensor) else parts_of(value) or ():
+        _need_values(part, user)
+    is_leaf = value is None or operand(value) is not None or key_of(value) is not None
+    if parts_of(value) is None and not is_leaf:
+        raise StagingError(
+            f"{user} works on numbers, vectors, matrices, structs, and tuples or lists of them, "
+            f"not on a {describe(value)}\n{here().quote()}"
+        )
+
+
 def _point(x: Any, user: str) -> Any:
+    _need_values(x, user)
     point = _in_symbols(float(x) if type(x) is int else x)
     if not _floats(point):
         raise StagingError(
@@ -160,7 +174,7 @@ def _tangents(f: Callable[[Any], Any], x: Any, directions: Sequence[Values]) -> 
     results = []
 
     def flat(floats: Values) -> Values:
-        y = f(_with_floats(x, floats))
+        _need_values(y := f(_with_floats(x, floats)), "jvp")
         results.append(_in_symbols(float(y) if type(y) is int else y))
         if not _floats(results[0]):
             raise StagingError(
@@ -249,6 +263,7 @@ def stop_gradient(x: _T) -> _T:
     """A value that equals `x`, and that every derivative treats as a constant."""
     if key_of(x) is not None:
         raise StagingError("stop_gradient needs a value, not a row. Apply it to the row's fields")
+    _need_values(x, "stop_gradient")
     result: _T = x if active.trace is None else _stopped(x)
     return result
 
@@ -273,6 +288,8 @@ class _CustomRule:
     def __call__(
         self, inputs: Values, outputs: Values, tangents: Tangents
     ) -> tuple[ir.Block, Tangents]:
+        from relalg.staging.derivatives.linearity import need_linear
+
         count = len(inputs) - len(outputs)
         if any(tangents[count:]):
             raise StagingError(
@@ -280,7 +297,9 @@ class _CustomRule:
                 f"differentiated, and that is not among its arguments\n{self.position.quote()}\n"
                 "Pass it as an argument, or read it through stop_gradient"
             )
-        pairs = zip(inputs[:count], derivatives.or_zeros(tangents, inputs), strict=False)
+        # New inputs stand for the tangents, since those may be constants or arguments.
+        own = [t and ir.Input(t.type) for t in tangents]
+        pairs = zip(inputs[:count], derivatives.or_zeros(own, inputs), strict=False)
         floats = [t for x, t in pairs if is_float(x)]
 
         def trace() -> Values:
@@ -293,7 +312,12 @@ class _CustomRule:
 
         block, results = derivatives.traced_apart(trace)
         _need_only_arguments(block, results, [*inputs, *outputs, *floats], "a rule")
-        return block, results
+        need_linear(block, [*filter(None, own)], results, defined_at(self.rule))
+        given: dict[ir.Node, ir.Value] = {
+            x: t for x, t in zip(own, tangents, strict=True) if x and t
+        }
+        *nodes, last = substituted((*block, Result(args=tuple(results))), lambda *_: None, given)
+        return tuple(nodes), last.args
 
 
 def custom_jvp(rule: Callable[[Any, Any, Any], Any]) -> Callable[[_C], _C]:
@@ -318,7 +342,7 @@ def custom_jvp(rule: Callable[[Any, Any, Any], Any]) -> Callable[[_C], _C]:
             given = with_nodes(given, iter(inputs))
             stopped = with_nodes(given, map(derivatives.stopped, inputs))
             bound.arguments.update(zip(bound.arguments, stopped, strict=True))
-            result = callee(f)(*bound.args, **bound.kwargs)
+            _need_values(result := callee(f)(*bound.args, **bound.kwargs), "custom_jvp")
             if not (outputs := _floats(result := _in_symbols(result))):
                 return result
             current().reads.escape((rule,))

@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 import pytest
 from support.devices import waiting_store
-from support.seeds import seeds
 from support.worlds import World
 
 from relalg import Field, Global, Store
@@ -24,7 +23,7 @@ def global_like(other):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", [4, 5, 7, 10])  # in most others, no float that changes is smooth
 def test_tangents_equal_differences(seed, tmp_path, device):
     world, rng = World(seed, tmp_path), np.random.default_rng(seed)
     world.module.tame = lambda x: x  # it rounds, which leaves no derivative
@@ -76,4 +75,4 @@ def test_tangents_equal_differences(seed, tmp_path, device):
                 found, expected = np.array(store[shadows[x]]), (left + right) / 2
                 np.testing.assert_allclose(found[is_smooth], expected[is_smooth], 2e-2, 2e-2)
                 compared += (is_smooth & (left != directions[x]) & (left != 0)).sum()
-    print("COMPARED", seed, compared)
+    assert compared > 10

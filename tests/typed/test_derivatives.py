@@ -263,6 +263,11 @@ def with_a_var(x):
     [
         (lambda: grad(lambda x: x)(Int32(1)), "by floats"),
         (lambda: grad(lambda v: v)(Vec3d(1)), "gives one float"),
+        (lambda: grad(lambda x: stop_gradient({"x": x})["x"])(1.0), "not on a dict"),
+        (lambda: grad(custom_jvp(lambda _, t, y: t[0] * t[0])(abs))(Float64(1)), "linear"),
+        (lambda: jvp(custom_jvp(lambda _, t, y: ra.sin(t[0]))(abs), Float64(1), 1), "linear"),
+        (lambda: grad(custom_jvp(lambda x, t, y: 2 * x[0])(abs))(Float64(1)), "linear"),
+        (lambda: grad(custom_jvp(lambda _, t, y: root(t[0]))(abs))(Float64(1)), "linear"),
         (lambda: grad(3.0), "needs a function"),
         (lambda: jvp(lambda v: v, Vec3d(1), Vec2d(1)), "direction must be a Vec3d"),
         (lambda: jvp(lambda v: v, Vec3d(1), Vec3f(1)), "direction must be a Vec3d"),

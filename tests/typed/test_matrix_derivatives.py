@@ -101,7 +101,7 @@ def test_hessians_at_rest_in_single_precision(compute, energy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("at", [*GENERAL, stretched(2, 2, 2, 1, 1)])
+@pytest.mark.parametrize("at", [*GENERAL, stretched(2, 2, 1, 1)])
 def test_svd_and_polar(at):
     def mapped(svd, diag, log):
         def f(m):
