@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -22,7 +23,7 @@ from relalg.runtime.activation import activate_cells, sparse_rows
 from relalg.runtime.context import BaseStore
 from relalg.runtime.devices import open_device
 from relalg.runtime.parts import count_of
-from relalg.runtime.steps import Step, Swap
+from relalg.runtime.steps import Deactivate, Step, Swap
 from relalg.runtime.timings import Profile
 from relalg.staging.errors import DataError, SchemaError
 from relalg.staging.ir.types import Column, Table
@@ -150,8 +151,13 @@ class Store(BaseStore):
         """
         if data_of(as_set("delete", rows)).context is not self._context:
             raise SchemaError("these rows belong to another store")
+        if isinstance(table := data_of(rows).rows, SparseRows) and data_of(rows).subset is None:
+            run = functools.partial(table.deactivate, None)
+            step = Deactivate(f"delete the cells of {table.table}", run, table=table.table)
+            self._context.perform("deleting rows", run, lambda: [step])
+            return
         with self._context.access("deleting rows"):
-            if isinstance(table := data_of(rows).rows, SparseRows):
+            if isinstance(table, SparseRows):
                 table.deactivate(data_of(rows).ids)
             else:
                 self._context.executor.delete(table, rows.ids)

@@ -88,6 +88,9 @@ class Staged:
         found: _T = self._derived[make, args]
         return found
 
+    def unguarded(self) -> Staged:
+        return replace(self, guards=Guards())
+
     def differentiable(self) -> ir.Program:
         """The program to differentiate. It has its markers, and no auxiliary has adapted it."""
         return self.derive(_differentiable)

@@ -35,7 +35,11 @@ class Leaf:
 
     @functools.cached_property
     def adjoint(self) -> Adjoint:
-        return self.rule.adjoint(self.wanted, self.useful, self.fresh) if self.wanted else Adjoint()
+        if not self.wanted:
+            return Adjoint()
+        found, rows = self.rule.adjoint(self.wanted, self.useful, self.fresh), self.rule.rows
+        after = found.after | rows if found.first else found.after
+        return dataclasses.replace(found, before=found.before | rows, after=after)
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,6 +68,8 @@ def compare(
         starts = [_read(context, x) for x in inputs]
         Runner(context, [seed, *forward, *backward]).run([])
         middle = float(_read(context, loss)[0][0])
+        for restorer in restorers[:-1]:  # an input's cells may have changed
+            restorer()
         slopes = [_read(context, derivation.shadow(x)) for x in inputs]
         for target, start, slope in zip(inputs, starts, slopes, strict=True):
             what = f"the derivative of {loss} by {target}"

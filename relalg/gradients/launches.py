@@ -183,6 +183,15 @@ def refusal(what: str, program: ir.Program | None = None) -> StagingError:
     )
 
 
+def silenced(staged: Staged) -> Staged:
+    """The same code, for a step that runs again."""
+    return staged.derive(_silent) if staged.derive(_prints) else staged
+
+
+def _silent(staged: Staged) -> Staged:
+    return dataclasses.replace(staged, program=_silenced(staged.program), marked=None)
+
+
 def _prints(staged: Staged) -> bool:
     return any(isinstance(node, ir.Print) for node in ir.walk(staged.program.body))
 

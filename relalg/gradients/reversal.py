@@ -89,7 +89,7 @@ class Planner:
 
     def _leaf(self, leaf: Leaf, needed: Targets) -> tuple[Plan, Targets]:
         rule, adjoint = leaf.rule, leaf.adjoint
-        saved = self._derivation.ordered((needed | adjoint.before) & rule.changes)
+        saved = self._derivation.to_save(lost := (needed | adjoint.before) & rule.changes)
         fields = list(filter(is_swappable, saved))
         unread = [x for x in fields if x in rule.overwrites and x not in rule.reads]
         aside = [x for x in fields if x not in unread and rule.can_redirect(x)]
@@ -119,7 +119,7 @@ class Planner:
         one, has_backward = Counter(saved), bool(saved or adjoint.steps or adjoint.first)
         plan = Plan(write, one, one, frozenset(saved), 1 + len(saved), has_backward, notes)
         still = needed.intersection(in_part)
-        return plan, (needed | adjoint.before).difference(saved) | still | adjoint.after
+        return plan, (needed | adjoint.before) - lost | still | adjoint.after
 
     def _swap(self, node: Swap, needed: Targets) -> Plan:
         pair: Targets = frozenset((node.step.a, node.step.b))
@@ -152,7 +152,7 @@ class Planner:
                 break
             steady |= after
         live = closure(NONE, functools.partial(live_before, loop.body))
-        state = self._derivation.ordered(live & changes)
+        state = self._derivation.to_save(live & changes)
         if not turn.kept:
             plan, restored = self._retraced(loop, turn), steady
             after, summary = steady, "saves nothing"
@@ -166,7 +166,7 @@ class Planner:
         if loop.counted and plan.has_backward:
             after |= {loop.counted.turns}
         # What is needed from before the loop is saved once, unless its turns see to that.
-        earlier = self._derivation.ordered((needed & changes) - restored)
+        earlier = self._derivation.to_save((needed & changes) - restored)
         heading = f"loop while, at most {loop.times:,} times" if loop.counted else ""
         notes = (
             f"{heading or f'repeat {loop.times:,}'}: {summary}",

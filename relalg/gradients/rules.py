@@ -34,6 +34,10 @@ class HostState(ABC):
     def size(self) -> int:
         """About how many bytes a copy takes now."""
 
+    def in_place_of(self, target: Target, saved: Targets) -> Target | None:
+        """For a table's rows: what to save for a target, if anything beyond the other `saved`."""
+        return target
+
 
 Data: TypeAlias = Column | Register
 Target: TypeAlias = Data | HostState
@@ -62,6 +66,8 @@ class Rule(ABC):
     changes: Targets
     overwrites: Targets = frozenset()
     """Those of `changes` that it writes in every slot of every row of their table."""
+    rows: Targets = frozenset()
+    """The rows of the changing tables that it uses. They are restored for any adjoint."""
     sources: Mapping[Target, Targets]
     """For a target that it changes, those on whose earlier values the new one depends
     differentiably. A target is its own source if any of its old value may survive."""
@@ -102,12 +108,14 @@ class Derivation:
 
     def __init__(self, context: Context, outer: Derivation | None = None) -> None:
         """That of a tape inside another may share the `outer` one's shadows, and nothing else."""
-        self.context, self._outer = context, outer
+        self.context = context
         self.noise = 0.0  # the relative error that solves may leave in the results
         self.is_backward = Register.zeros("going backwards", Scalar.BOOL)  # set if it undoes any
         self.preparations: list[Step] = []  # they fill hidden fields, before a run's other steps
         self._made: dict[Hashable, Any] = {}
         self._order: dict[Target, int] = {}
+        self._shadows: dict[Target, Data] = outer._shadows if outer else {}
+        self.changing: Mapping[Table, HostState] = {}  # the tables whose rows the steps change
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """`make()`, which is kept, so that equal steps share their compiled code."""
@@ -126,6 +134,16 @@ class Derivation:
         self.meet(sorted((x for x in targets if x not in self._order), key=lambda x: x.name))
         return sorted(targets, key=self._order.__getitem__)
 
+    def to_save(self, targets: Collection[Target]) -> list[Target]:
+        """What to save so as to restore some targets, in order."""
+        found, every = self.ordered(targets), frozenset(targets)
+        for rows in self.changing.values():
+            found = [y for x in found if (y := rows.in_place_of(x, every))]
+        return found
+
+    def is_shadow(self, target: Target) -> bool:
+        return target in self._shadows.values()
+
     @overload
     def shadow(self, target: Column) -> Column: ...
     @overload
@@ -134,9 +152,9 @@ class Derivation:
     def shadow(self, target: Target) -> Data: ...
     def shadow(self, target: Target) -> Data:
         assert not isinstance(target, HostState)
-        if self._outer is not None:
-            return self._outer.shadow(target)
-        return self.once(("shadow", target), lambda: twin(target, f"d[{target}]"))
+        if target not in self._shadows:
+            self._shadows[target] = twin(target, f"d[{target}]")
+        return self._shadows[target]
 
     def spare(self, column: Column) -> Column:
         """A field for a program to write in another's place, before the two are swapped."""

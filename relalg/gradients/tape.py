@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from relalg.gradients import activity, choice, counters, decisions, implicit
+from relalg.gradients import activity, choice, counters, decisions, implicit, tables
 from relalg.gradients.plans import Plan
 from relalg.gradients.reversal import Planner, changes_of
 from relalg.gradients.rules import Data, Derivation, Target, Targets, has_keys, twin
@@ -46,8 +46,9 @@ class Tape:
     ) -> None:
         self._derivation, self._memory = derivation, memory
         derivation.meet([*inputs, *outputs])
+        first = tables.survey(derivation, body, inputs, outputs)
         nodes = activity.parse(derivation, frozen(body))
-        nodes = decisions.logged(derivation, nodes)
+        nodes = decisions.logged(derivation, [*map(activity.Leaf, first), *nodes])
         self.changes = changes_of(nodes)
         _check_views(body, derivation.ordered(self.changes))
         self._nodes, reached = activity.activate(nodes, frozenset(inputs), frozenset(outputs))
@@ -96,7 +97,7 @@ class Tape:
         """New steps for both halves. Those that run `again` print nothing."""
         derivation, stacks = self._derivation, Stacks(self._derivation, self._plan.peak)
         forward, backward = self._plan.write(stacks, Counter(), again)
-        results = _Results(stacks, derivation.ordered(self._plan.undoes), self.needed)
+        results = _Results(stacks, derivation.to_save(self._plan.undoes), self.needed)
         start = counters.scalar("begin the gradient", stacks.empty)
         start.recover = results.recover
         return (

@@ -94,6 +94,11 @@ class _Frozen:
     parts: Sequence[Staged]
     outputs: Sequence[tuple[str, Table]]
     run: Callable[[Sequence[Any]], None]
+    original: JoinCode
+
+
+def unfrozen(code: JoinCode) -> JoinCode:
+    return code.original if isinstance(code, _Frozen) else code
 
 
 def _parts(code: Staged | JoinCode) -> Sequence[Staged]:
@@ -112,7 +117,9 @@ def frozen(body: list[Step]) -> list[Step]:
 
 def _freeze(steps: list[Launch | JoinStep], code: Staged | JoinCode) -> None:
     """Pin steps to the code that they have now, without its guards."""
-    parts = tuple(dataclasses.replace(part, guards=Guards()) for part in _parts(code))
-    pinned: Any = parts[0] if isinstance(code, Staged) else _Frozen(parts, code.outputs, code.run)
+    parts = tuple(part.unguarded() for part in _parts(code))
+    pinned: Any = parts[0]
+    if not isinstance(code, Staged):
+        pinned = _Frozen(parts, code.outputs, code.run, unfrozen(code))
     for step in steps:
         step.stage = lambda: pinned

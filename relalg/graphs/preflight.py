@@ -125,6 +125,8 @@ class Preflight:
         for step in self._leaves:
             if isinstance(step, Swap):
                 yield from (step.a, step.b)
+            elif isinstance(step, steps.Deactivate):
+                yield from list(self._storage.rows(step.table).columns)
             elif isinstance(step, OnHost) and step.target:
                 yield step.target
 

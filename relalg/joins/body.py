@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.dialects import Emit, Site, Wins, Write
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.ir.unit import ITEMS
+from relalg.staging.passes.symmetry import is_symmetric
 from relalg.staging.source import defined_at
 from relalg.staging.stage import Arguments, Staged, stage
 from relalg.staging.tracing.forms import NOTHING
@@ -55,24 +56,36 @@ class JoinBody(Memo):
         super().__init__()
         self.name, self.tables = name, tables
         body, arguments = _checked(function), _with_rows(tables, arguments)
-        self.staged = stage(name, body, ITEMS, arguments, resolve, rules.apply_rules, kind="items")
-        program = self.staged.program
+        self._take(stage(name, body, ITEMS, arguments, resolve, rules.apply_rules, kind="items"))
+        self.scratch: dict[Column, tuple[Column, Column]] = {}  # see `argmin.scratch`
+        self.outputs = [self._output(t, resolve) for t in {s.table: None for s in self.sites}]
+        self.merged = self._merged()
+        self.keep = self._keep(keep, resolve) if keep else None
+        self.parts = [self.staged, *filter(None, [self.keep])]
+        for part in self.parts:
+            self._check_primary_keys(part.program)
+
+    def _take(self, staged: Staged) -> None:
+        self.staged, program = staged, staged.program
         self.rows, self.parameters = program.parameters[:2], program.parameters[2:]
         self.nodes = list(ir.walk(program.body))
         self.sites = [node.site for node in self.nodes if isinstance(node, Emit)]
         loops = (node for node in self.nodes if isinstance(node, ir.Loop | ir.ForEach))
         self.repeated = set(ir.walk(tuple(loops)))
-        self.scratch: dict[Column, tuple[Column, Column]] = {}  # see `argmin.scratch`
-        self.outputs = [self._output(t, resolve) for t in {s.table: None for s in self.sites}]
-        self.merged = self._merged()
         self.argmins: dict[Column, set[int]] = {}  # each argmin's field, and the sides it is on
         for node in self.nodes:
             if isinstance(node, Wins):
                 self.argmins.setdefault(node.column, set()).add(self.rows.index(node.args[0]))
-        self.keep = self._keep(keep, resolve) if keep else None
-        self.parts = [self.staged, *filter(None, [self.keep])]
-        for part in self.parts:
-            self._check_primary_keys(part.program)
+
+    def with_parts(self, parts: Sequence[Staged]) -> JoinBody:
+        """A body with other code for the function and for `keep_if`, which has the same outputs."""
+        new = object.__new__(JoinBody)
+        Memo.__init__(new)
+        new.name, new.tables, new.scratch = parts[0].program.name, self.tables, self.scratch
+        new.outputs, new.merged = self.outputs, self.merged
+        new.parts, new.keep = list(parts), parts[1] if self.keep else None
+        new._take(parts[0])
+        return new
 
     def declare(self, c: Builder) -> dict[ir.Value, ir.Value]:
         """Give a program the join's own parameters, and return what stands for each."""
@@ -99,6 +112,12 @@ class JoinBody(Memo):
     def is_listed(self) -> bool:
         """Whether the order of its pairs shows, so that they must be listed and sorted."""
         return bool(self.outputs) or any(isinstance(node, ir.Print) for node in self.nodes)
+
+    @functools.cached_property
+    def is_symmetric(self) -> bool:
+        """Whether a body that only reduces is sure to do the same with its rows exchanged."""
+        left, right = self.rows
+        return not self.argmins and is_symmetric(self.staged.program.body, {left: right})
 
     @functools.cached_property
     def changed_roles(self) -> set[int]:

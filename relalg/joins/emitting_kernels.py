@@ -9,6 +9,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from numpy.typing import NDArray
+
 from relalg.backends.cpu.flow import cost, leaves
 from relalg.joins import rules
 from relalg.joins.body import Output
@@ -71,7 +73,11 @@ class _Phased(Inliner):
     """Copies a kernel, with its emits lowered and its other effects left to the final phase."""
 
     def __init__(
-        self, code: Builder, program: ir.Program, phase: Expr, outputs: Mapping[Table, ManyRows]
+        self,
+        code: Builder,
+        program: ir.Program,
+        phase: Expr | None,
+        outputs: Mapping[Table, ManyRows],
     ) -> None:
         super().__init__(code, {x: x for x in (program.row, *program.parameters)})
         self._phase, self._outputs = phase, outputs
@@ -86,7 +92,7 @@ class _Phased(Inliner):
             case Write(site=site):
                 slot = self._outputs[site.table].slot(site, node.column, node.slot)
                 slot.set(self.get(*node.args))
-            case _ if isinstance(node, _EFFECTS):
+            case _ if isinstance(node, _EFFECTS) and self._phase is not None:
                 with self.code.when(self._phase.eq(Phase.FINAL)):
                     super().node(node)
             case _:
@@ -127,6 +133,18 @@ def _phased(program: ir.Program, drafts: Sequence[NextRows]) -> ir.Program:
     return dataclasses.replace(program, parameters=parameters, body=built.body)
 
 
+@ir_pass
+def final_phase(program: ir.Program, drafts: Sequence[NextRows]) -> ir.Program:
+    """The kernel as it runs once its rows have been counted."""
+    c, sites = Builder(), rules.sites_of(program)
+    phase, row_id = c.value(Phase.FINAL), c.compute(ir.RowId(Scalar.I32, args=(program.row,)))
+    outputs = {x.output.table: ManyRows(c, x, sites, phase, row_id) for x in drafts}
+    _Phased(c, program, None, outputs).block(program.body)
+    for rows in outputs.values():
+        rows.finish()
+    return dataclasses.replace(program, body=c.body)
+
+
 class EmitPlan:
     """A `Runnable` for a kernel that emits. It replaces the rows of its outputs, as a join does."""
 
@@ -161,6 +179,9 @@ class EmitPlan:
             output.make_room()
         self._launch(lowered, *numbers, Phase.FINAL)
         commit(self._outputs)
+
+    def starts(self) -> list[NDArray[Any]]:
+        return [output.starts() for output in self._outputs]
 
     def _launch(self, lowered: Staged, *numbers: Any) -> None:
         if not (self._bound and self._bound[0] is lowered and self._bound[1].renew(self._ids)):

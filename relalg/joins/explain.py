@@ -11,7 +11,7 @@ from relalg.backends.device import SlowPath
 from relalg.joins import filtering
 from relalg.joins.body import JoinBody
 from relalg.joins.loop_nests import later_entries
-from relalg.joins.pairs import acts_either_way, reduces_either_way
+from relalg.joins.pairs import acts_either_way
 from relalg.joins.session import Session
 from relalg.joins.traversal import NestLaunch
 from relalg.kernels.explain import check_code, laid_out, order_of, slow_lines
@@ -165,4 +165,4 @@ def _slow_paths(
 
 def _is_symmetric(session: Session) -> bool:
     body, sides = session.body, [members.side() for members in session.members]
-    return acts_either_way(body, sides) if body.is_listed else reduces_either_way(body)
+    return acts_either_way(body, sides) if body.is_listed else body.is_symmetric

@@ -18,7 +18,6 @@ from relalg.joins.pairs import (
     acts,
     acts_either_way,
     guard_of,
-    reduces_either_way,
 )
 from relalg.joins.sums import Rows
 from relalg.primitives.arrays import new_counter
@@ -75,7 +74,7 @@ def act_on_hits(body: JoinBody, nest: LoopNest) -> ir.Program:
             for row, side, row_id in zip(body.rows, pair.sides, ids, strict=True)
         ]
         with c.when(acts(pair)):
-            is_loose = either_way and reduces_either_way(body)
+            is_loose = either_way and body.is_symmetric
             if either_way and not is_loose:
                 is_sorted = ids[0] <= ids[1]
                 ids, places = (

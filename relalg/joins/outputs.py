@@ -7,6 +7,9 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from relalg.backends.memory import BLOCK, Buffer
 from relalg.joins.body import Output
 from relalg.joins.emit import NextRows
@@ -22,7 +25,7 @@ from relalg.staging.ir.types import NO_ROW, Column, Scalar, Table, stored_as
 from relalg.staging.ir.unit import ITEMS
 from relalg.staging.stage import Staged
 from relalg.storage.atomic import complete
-from relalg.storage.renumber import restore
+from relalg.storage.renumber import make_output
 from relalg.storage.storage import Storage
 from relalg.storage.tables import TableData, whole_blocks
 from relalg.typed.fields import column_of, fields_of
@@ -46,6 +49,11 @@ class Emitter(Protocol):
 def aliases(columns: tuple[Column, ...]) -> _Names:
     """Make a scratch column for each field, through which programs write its next values."""
     return {c: Column(c.name, ITEMS, tuple(map(stored_as, c.slots)), "records") for c in columns}
+
+
+def next_rows(output: Output, columns: tuple[Column, ...], number: int) -> NextRows:
+    made = new_counter("the rows made", (Scalar.I32, 0), (Scalar.I32, 0))
+    return NextRows(output, aliases(columns), integers(f"the counts of output {number}"), made)
 
 
 class Shadow:
@@ -105,12 +113,12 @@ class OutputTable:
         for column in self._touched:
             storage.column(column)
         self._space.context.check_not_lent(*rows.columns.values())
-        if not rows.is_output:
-            if rows.order is not None:
-                restore(storage, rows)
-            rows.is_output = rows.pinned = True
+        make_output(storage, rows)
         if self.columns != (columns := tuple(rows.columns)):
-            self.draft = body.once((self.output, columns), lambda: self._draft(columns))
+            make = functools.partial(
+                next_rows, self.output, columns, body.outputs.index(self.output)
+            )
+            self.draft = body.once((self.output, columns), make)
             self._space.share(self.draft.counts, self._sums.places(scan.COUNTS))
             self._size = sum(column.size for column in rows.columns.values())
             self.columns = columns
@@ -126,11 +134,6 @@ class OutputTable:
                         f"there, but {column} does. Find those rows by a Query"
                     )
         self._checked = storage.epoch
-
-    def _draft(self, columns: tuple[Column, ...]) -> NextRows:
-        counts = integers(f"the counts of output {self._body.outputs.index(self.output)}")
-        made = new_counter("the rows made", (Scalar.I32, 0), (Scalar.I32, 0))
-        return NextRows(self.output, aliases(columns), counts, made)
 
     def _shadow(self, name: str, names: _Names, count: int) -> Shadow:
         if name not in self._shadows or not self._shadows[name].fits(names):
@@ -183,6 +186,13 @@ class OutputTable:
             *self._new.exchange(),
             functools.partial(self.replaced, count, is_complete=not unset),
         ]
+
+    def starts(self) -> NDArray[np.int32]:
+        """After a commit, the first row of each pair, and then the number of rows."""
+        if not self._pairs or (self.output.is_single and self._count == self._pairs):
+            return np.arange(self._pairs + 1, dtype=np.int32)
+        (starts,) = self._space.read(self.draft.counts, self._pairs)
+        return np.append(starts, np.int32(self._count))
 
     def notify(self) -> None:
         """Have a worklist of the old rows empty itself now, since any launch may read its size."""

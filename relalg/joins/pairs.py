@@ -98,12 +98,6 @@ def acts_either_way(body: JoinBody, sides: Sequence[Side]) -> bool:
     return is_symmetric(_bare_test(body, sides, (a, b)), {body.rows[0]: body.rows[1], a: b})
 
 
-def reduces_either_way(body: JoinBody) -> bool:
-    """Whether a body that only reduces is sure to do the same with its rows exchanged."""
-    left, right = body.rows
-    return not body.argmins and is_symmetric(body.staged.program.body, {left: right})
-
-
 class _Test(_ForPair):
     """Inlines the body with each effect replaced by setting `found` and leaving."""
 

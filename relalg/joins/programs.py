@@ -22,7 +22,6 @@ from relalg.joins.pairs import (
     Win,
     acts,
     acts_either_way,
-    reduces_either_way,
 )
 from relalg.joins.payload import AHEAD, prefetch
 from relalg.joins.sums import Rows
@@ -69,7 +68,7 @@ def act_at_once(body: JoinBody, nest: LoopNest) -> ir.Program:
     """
     c = Builder()
     given, phase = body.declare(c), c.parameter(name="phase")
-    either_way = nest.is_half and reduces_either_way(body)
+    either_way = nest.is_half and body.is_symmetric
     is_phased = bool(body.argmins) and not nest.holds_argmins(body)
     with (
         c.when(phase.eq(Phase.TIE)) if body.argmins and not is_phased else contextlib.nullcontext(),

@@ -57,6 +57,15 @@ class Session:
         self._checked: list[Staged] = []
         self._keys_made: list[Hashable] = []
 
+    def with_body(self, body: JoinBody) -> Session:
+        sets = [(members.rows, members.subset) for members in self.members]
+        return Session(self.context, body, sets, is_self=self.is_self)
+
+    def last_list(self) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+        """The slots of the last run's list of pairs, and the `starts` of each of its outputs."""
+        starts = [output.starts() for output in self._outputs]
+        return self.space.read(sorting.in_order(self._width), len(starts[0]) - 1), starts
+
     def checked_parts(self, states: Sequence[IndexState]) -> list[Staged]:
         """Return all the user's staged functions in a call, after checking them for races."""
         body = self.body

@@ -37,7 +37,11 @@ class NestLaunch(NamedTuple):
     def program(
         self, make: Callable[[JoinBody, LoopNest], ir.Program], body: JoinBody
     ) -> ir.Program:
-        return body.once((make, self.nest), functools.partial(make, body, self.nest))
+        def made() -> ir.Program:
+            contracts = body.staged.program.contracts
+            return dataclasses.replace(make(body, self.nest), contracts=contracts)
+
+        return body.once((make, self.nest), made)
 
 
 def scan_of(body: JoinBody, counts: Sequence[int], *, is_self: bool) -> tuple[int, Walk]:

@@ -107,12 +107,12 @@ class Workspace:
         buffers = {(ours.buffer, theirs.buffer) for ours, theirs in pairs}
         complete(*(partial(x.adopt, y.twin()) for pair in buffers for x, y in (pair, pair[::-1])))
 
-    def write(self, column: Column, values: NDArray[Any]) -> None:
-        """Load an array of one slot."""
-        self.reserve(column, len(values))
-        (place,) = self.places(column)
-        place.buffer.discard()
-        place.view().reshape(-1)[: len(values)] = values
+    def write(self, column: Column, *slots: NDArray[Any]) -> None:
+        """Load every slot of an array of records or of planes."""
+        self.reserve(column, len(slots[0]))
+        for place, values in zip(self.places(column), slots, strict=True):
+            place.buffer.discard()
+            place.view().reshape(-1)[: len(values)] = values
 
     def read(self, column: Column, count: int) -> list[NDArray[Any]]:
         """Copy the first `count` values of each slot to the host."""

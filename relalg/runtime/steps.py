@@ -83,6 +83,13 @@ class OnHost:
 
 
 @dataclass(eq=False)
+class Deactivate(OnHost):
+    """Deletes all the cells of a sparse grid."""
+
+    table: Table = field(kw_only=True)
+
+
+@dataclass(eq=False)
 class Repeat:
     times: int
     body: list[Step] = field(default_factory=list)

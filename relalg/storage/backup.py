@@ -24,7 +24,7 @@ def back_up(
     joins replace."""
     targets, steps = dict.fromkeys(changed), list[_Restore]()
     replaced = list(filter(None, map(storage.tables.get, outputs)))
-    steps += (partial(rows.keep_only, rows.active) for rows in storage.sparse_grids)
+    steps += (partial(rows.return_to, rows.origins, rows.active) for rows in storage.sparse_grids)
     for rows in replaced:
         steps.append(_rows(storage, rows))
         targets |= dict.fromkeys(rows.columns)

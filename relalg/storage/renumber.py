@@ -39,6 +39,14 @@ def restore(storage: Storage, rows: TableData) -> None:
     rows.set_order(None)
 
 
+def make_output(storage: Storage, rows: TableData) -> None:
+    """Keep a table in the host's order from now on, as joins need to replace its rows."""
+    if not rows.is_output:
+        if rows.order is not None:
+            restore(storage, rows)
+        rows.is_output = rows.pinned = True
+
+
 def renumber(storage: Storage, rows: TableData, row_ids: Buffer) -> None:
     """Give each position the row whose id `row_ids` has there.
 

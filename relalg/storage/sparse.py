@@ -284,6 +284,31 @@ class SparseRows(TableData):
         self._add_blocks(pages, pages.entries_of(origins), sort=False)
         self._add_cells(np.concatenate([self.active[:1], active]))
 
+    def blocks_at(self, origins: Coordinates) -> NDArray[Any]:
+        """The numbers of the blocks that had these `origins`. Any that has gone is made again."""
+        count = origins.shape[1]
+        if np.array_equal(origins, self.origins[:, :count]):
+            return np.arange(count)
+        pages = self.pages.reaching(origins[:, 1:], self._with_pages)
+        if len(absent := pages.absent(origins[:, 1:], 1)):
+            self._add_blocks(pages, absent)
+        return np.append(0, self.pages.blocks_of(origins[:, 1:]))
+
+    def take_cells(self, origins: Coordinates, active: NDArray[np.uint64]) -> None:
+        """Have these `origins` and masks again. The caller sees to the fields of other cells."""
+        self._add_cells(self._masks_at(origins, active))
+
+    def return_to(self, origins: Coordinates, active: NDArray[np.uint64]) -> None:
+        """Like `take_cells`, but it clears the other cells, and gives their blocks back."""
+        self._add_cells(self._masks_at(origins, active) | self.active)
+        self.keep_only(self._masks_at(origins, active))
+
+    def _masks_at(self, origins: Coordinates, active: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        blocks = self.blocks_at(origins)
+        masks = np.zeros_like(self.active)
+        masks[blocks] = active
+        return masks
+
     def _as_masks(self, positions: NDArray[Any]) -> NDArray[np.uint64]:
         is_given = np.zeros(SIZE * len(self.active), bool)
         is_given[positions] = True

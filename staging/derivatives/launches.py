@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from relalg.staging import ir
 from relalg.staging.analysis.effects import check_races, effects_of
+from relalg.staging.analysis.sparse import is_sparse
 from relalg.staging.derivatives.activity import Activity, Load, Store
 from relalg.staging.derivatives.drafts import Draft
 from relalg.staging.derivatives.flows import (
@@ -29,8 +30,10 @@ from relalg.staging.derivatives.reverse import Reversal
 from relalg.staging.derivatives.rounding import with_fixed_rounding
 from relalg.staging.derivatives.structured import zero
 from relalg.staging.derivatives.terms import Term
+from relalg.staging.errors import StagingError
 from relalg.staging.ir.liveness import without_dead_loops
 from relalg.staging.ir.types import Table
+from relalg.staging.passes.activation import within_active_cells
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.unmark import unmarked
 
@@ -73,6 +76,7 @@ def adjoint_of(
     for store in stores:
         target, is_wanted = target_of(store), store in activity.active or target_of(store) in varied
         if store.reduction not in (None, "add") and is_wanted and target not in reduced:
+            _refuse_activation(program, store)
             reduced[target] = Reduced(store, shadows[target], is_varied=target in varied)
 
     (sweep := Sweep(activity, code := Draft())).write(body, None)
@@ -92,6 +96,14 @@ def adjoint_of(
     scratch = tuple(x for each in reduced.values() for x in each.scratch)
     read = {a.target for x in passes for a in effects_of(_runnable(x.program)).accesses}
     return Adjoint(tuple(passes), frozenset(read - {*shadows.values(), *scratch}), scratch)
+
+
+def _refuse_activation(program: ir.Program, store: Store) -> None:
+    if is_sparse(store.args[0].type) and store.args[0] is not program.row:
+        raise StagingError(
+            f"{program.name} cannot be differentiated, since it reduces into a sparse grid with "
+            f"{store.reduction}\n{store.position.quote()}\nOnly += has a derivative there"
+        )
 
 
 class _Shadows:
@@ -175,7 +187,9 @@ def _runnable(program: ir.Program) -> ir.Program:
 def _tidied(program: ir.Program, *, keeps_markers: bool) -> ir.Program:
     live = dataclasses.replace(program, body=without_dead_loops(program.body))
     program = eliminate_common_values(live if keeps_markers else _runnable(live))
-    program = dataclasses.replace(program, body=without_dead_loops(program.body))
+    program = within_active_cells(
+        dataclasses.replace(program, body=without_dead_loops(program.body))
+    )
     if program.kind != "scalar":
         check_races(program.name, effects_of(_runnable(program)))
     return program

@@ -11,7 +11,8 @@ import dataclasses
 import numpy as np
 
 from relalg.staging import ir
-from relalg.staging.ir.sparse import ACTIVATE
+from relalg.staging.ir.nodes import changed
+from relalg.staging.ir.sparse import ACTIVATE, IS_ACTIVE
 from relalg.staging.ir.types import Column, Scalar, Table
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.expand import expand
@@ -37,6 +38,35 @@ def _activates(node: ir.Node, row: ir.Value) -> bool:
 def activated_grids(program: ir.Program) -> list[Table]:
     nodes = (node for node in ir.walk(program.body) if _activates(node, program.row))
     return list({ir.table_of(node.args[0]): None for node in nodes})
+
+
+def within_active_cells(program: ir.Program) -> ir.Program:
+    """Drop the reductions into cells that are not active. Those into one cell share a test."""
+
+    def guarded(block: ir.Block) -> ir.Block:
+        result, waiting = list[ir.Node](), dict[ir.Value, list[ir.Node]]()
+
+        def flush() -> None:
+            for cell, stores in waiting.items():
+                result.append(test := ir.LoadField(Scalar.BOOL, IS_ACTIVE, 0, args=(cell,)))
+                result.append(ir.If(args=(test,), blocks=(tuple(stores), ())))
+            waiting.clear()
+
+        for node in block:
+            if _activates(node, program.row):
+                if node.args[0] not in waiting:
+                    flush()
+                waiting.setdefault(node.args[0], []).append(node)
+                continue
+            if not isinstance(node, ir.Value):
+                flush()
+            result.append(changed(node, node.args, tuple(map(guarded, node.blocks))))
+        flush()
+        return tuple(result)
+
+    if not activated_grids(program):
+        return program
+    return dataclasses.replace(program, body=guarded(program.body))
 
 
 @ir_pass
