@@ -264,5 +264,5 @@ def _summary(schedule: Schedule, state: Collection[Target]) -> str:
     return (
         f"checkpoints {', '.join(x.name for x in state) or 'nothing'} {' and '.join(where)}; "
         f"saves {schedule.span:,} at a time, and recomputes each "
-        + ("at most once" if count == 1 else f"at most {count} times")
+        + {1: "at most once", 2: "at most twice"}.get(count, f"at most {count} times")
     )

@@ -17,7 +17,7 @@ from relalg.runtime.specialise import tables_of
 from relalg.runtime.steps import OnHost, Step, Swap
 from relalg.staging.errors import DataError, StagingError
 from relalg.staging.ir.builder import Builder
-from relalg.staging.ir.types import Register
+from relalg.staging.ir.types import Register, Table
 from relalg.staging.source import here
 from relalg.typed.schemas import is_view
 
@@ -53,6 +53,7 @@ class Tape:
         _check_views(body, derivation.ordered(self.changes))
         self._nodes, reached = activity.activate(nodes, frozenset(inputs), frozenset(outputs))
         self.unreached = [x for x in inputs if x not in reached]  # whose adjoints are zero
+        self._counts: dict[Table, int] | None = None  # the tables' rows, when last scheduled
         self.schedule()
 
     def size(self) -> int:
@@ -79,14 +80,20 @@ class Tape:
             if tried[-1][0] <= budget:
                 break
         size, plan, needed = min(tried, key=lambda x: x[0])
-        if self._memory is not None and size > budget:
+        counts = {x: rows.count for x, rows in self._derivation.context.storage.tables.items()}
+        # A new layout may pad a table, which is no reason to refuse what has been accepted.
+        has_grown = self._counts is None or any(
+            counts.get(x, 0) > n for x, n in self._counts.items()
+        )
+        if self._memory is not None and size > budget and has_grown:
             raise DataError(
                 f"memory={budget:,} is too small: this gradient needs {size:,} bytes for the "
                 f"values that it saves\n{here().quote()}\nAllow that much. Only graph.repeat and "
                 "graph.loop_while take checkpoints, so use one in place of any long Python loop"
             )
         self._plan, self.needed, self._held = plan, needed, _held(plan)
-        self._allowed = budget if size <= budget else 2 * size
+        self._counts, least = counts, 2 * size if self._memory is None else size
+        self._allowed = budget if size <= budget else least
         self.forward, self.backward = self.halves(again=False)
 
     def plain(self) -> list[Step]:

@@ -185,6 +185,13 @@ def test_explain_says_what_is_saved_and_recomputed():
     assert re.search(r"checkpoints Cells.u, Cells.before every \d+ turns; .* at most once", tight)
 
 
+def test_ten_thousand_steps_of_a_large_wave_fit_in_200_megabytes():
+    store, graph = wave("cpu", 10_000, 512)
+    d = gradient(store, graph, loss, [Cells.speed], memory=200_000_000)
+    assert saved_bytes(d) <= 200_000_000
+    assert "recomputes each at most twice" in d.explain()
+
+
 def test_a_linear_loop_saves_no_turn():
     store, graph = wave("cpu", 10**9)
     assert (
@@ -415,6 +422,37 @@ def test_it_follows_a_table_that_grows_and_shrinks(device):
     with pytest.raises(DataError, match="memory=30,000 is too small"):
         d.run()
     assert (store[Items.x] == before).all()
+
+
+def test_the_least_memory_still_serves_once_a_table_is_padded():
+    class Ties(Relation):
+        item: Field[Ties, Row[Items]]
+        x: Field[Ties, Float64]
+
+    @kernel
+    def bend(t: Row[Ties]) -> None:
+        t.x += 0.01 * sin(t.x)
+
+    @kernel
+    def gather(r: Row[Items]) -> None:
+        for t in Ties.item.inverse(r):
+            loss.value += t.x
+
+    store, _ = drifting("cpu", 0, np.zeros(400))
+    ties, graph, start = store.add(Ties, 2000), Graph(store), np.linspace(-1, 1, 2000)
+    store[Ties.item] = np.random.default_rng(0).integers(400, size=2000)
+    with graph.repeat(8):
+        graph.call(bend, ties)
+    graph.call(gather, store.all(Items))
+    with pytest.raises(DataError) as refusal:
+        gradient(store, graph, loss, [Ties.x], memory=0)
+    least = int(re.search(r"needs ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    d = gradient(store, graph, loss, [Ties.x], memory=least)
+    for _ in range(3):
+        store[Ties.x] = start
+        d.run()
+        assert store[d[Ties.x]] == expected(start, 8)
+    assert saved_bytes(d) > least
 
 
 @pytest.mark.parametrize("memory", [None, 2200])

@@ -191,7 +191,7 @@ def test_implicit_time_steps(method, is_tight, device):
         network.start[Nodes.mass] = np.linspace(0.95, 1, SIZE)  # so that early steps still count
         with pytest.raises(DataError, match="too small") as refusal:
             gradient(network.store, graph, loss, wrt, memory=0)
-        memory = int(str(refusal.value).split("needs ")[1].split()[0].replace(",", "")) * 5 // 4
+        memory = int(str(refusal.value).split("needs ")[1].split()[0].replace(",", ""))
     d = network.compare(graph, wrt, steps, memory)
     assert not is_tight or "checkpoints" in d.explain()
 
