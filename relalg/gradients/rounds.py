@@ -24,7 +24,7 @@ class Round(HostState):
         rounds, marks = self._rounds, self._marks
         rounds.context.device.check()
         values = rounds.context.storage.places(marks)[0].values().reshape(-1)
-        positions = np.flatnonzero(values)
+        positions = np.flatnonzero(values != 0)  # which is several times faster for booleans
         return functools.partial(
             rounds.restore, marks, rounds.rows.ids_at(positions), values[positions]
         )

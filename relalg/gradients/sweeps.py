@@ -18,24 +18,33 @@ from relalg.runtime import moves
 from relalg.runtime.steps import Step
 from relalg.staging import ir
 from relalg.staging.analysis.effects import with_accesses
+from relalg.staging.analysis.stencils import OWN, Affine, Follow, Path, Stencil, Stencils
 from relalg.staging.derivatives.activity import reached
 from relalg.staging.derivatives.flows import Flows, flows_of
 from relalg.staging.derivatives.launches import Pass, adjoint_of
 from relalg.staging.derivatives.sweeps import Writes
-from relalg.staging.ir.builder import Builder
-from relalg.staging.ir.types import Column
+from relalg.staging.ir.builder import Builder, Expr
+from relalg.staging.ir.types import Column, Table
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.rebuild import rebuild_block
 from relalg.staging.passes.substitute import substituted
 from relalg.staging.stage import Staged
+from relalg.typed import kinds
+
+_MOST_PARTS = 8
 
 
 class SweepRule(LaunchRule):
     @property
     def _writes(self) -> Writes:
-        resolve = self.derivation.context.storage.resolve
-        return self.derivation.once(("writes", self.program), lambda: Writes(self.program, resolve))
+        key = "writes", self.program
+        return self.derivation.once(key, lambda: Writes(self.program, self._target_of))
+
+    def _target_of(self, step: Follow) -> tuple[Table, bool]:
+        leaf, table = kinds.leaves(step.column.kind)[step.slot], step.column.slots[step.slot]
+        assert isinstance(table, Table)
+        return self.derivation.context.storage.resolve(table), getattr(leaf, "nullable", True)
 
     @override
     def find_flows(self) -> Flows:
@@ -79,9 +88,9 @@ class SweepRule(LaunchRule):
                 launches.append(moves.launch(each.program))
                 continue
             seeded = active if each is passes[-1] else ()
-            backward = self._backward(each.program, shadows, seeded, undoes=replays)
+            backward = self._backward(each.program, shadows, seeded, undoes=replays, is_most=is_most)
             codes = [derivation.once(("replay", self.program), self._replay)] if replays else []
-            launches += *codes, backward
+            launches += *codes, *backward
         keys = filter(has_keys, self.reads)  # on which the colours depend
         return launches, frozenset((*found.reads, *(self.reads | written if replays else keys)))
 
@@ -108,28 +117,68 @@ class SweepRule(LaunchRule):
         active: Collection[object],
         *,
         undoes: bool,
-    ) -> Staged:
+        is_most: bool,
+    ) -> list[Step | Staged]:
         """Make a sweep of a pass over the rows, which takes the adjoints of the `active` fields."""
-        c, writes = Builder(), self._writes
-        if undoes:
-            writes.undo(c)
+        c, writes, stencils = Builder(), self._writes, Stencils(program)
         places = [place for place in writes.places if place.column in active]
-        in_place, seeds = {shadows[x.column] for x in places}, dict[object, ir.Value]()
+        in_place = {x: None for place in places if isinstance(x := shadows[place.column], Column)}
+        by_offset = self._parts(program, stencils, in_place) if is_most else {}
+        known: dict[tuple[Data, int, Stencil], ir.Value] = {}
+        for place, k, value in writes.undo(c) if undoes else ():
+            known[place.column, k, frozenset([place.path])] = value
         for place in places:
-            shadow = shadows[place.column]
-            assert isinstance(shadow, Column)
-            seeds |= {(shadows[place.result], k): x for k, x in writes.take(c, place, shadow)}
+            (shadow,) = (x for x in in_place if x is shadows[place.column])
+            parts = [shadow, *(part for (of, _), part in by_offset.items() if of is shadow)]
+            known |= {(shadows[place.result], k, OWN): x for k, x in writes.take(c, place, parts)}
 
-        def seed(_: ir.Node, node: ir.Node) -> ir.Value | None:
-            return seeds.get((node.column, node.slot)) if isinstance(node, ir.LoadField) else None
+        def at_hand(node: ir.Node, _: ir.Node) -> ir.Value | None:
+            if not isinstance(node, ir.LoadField):
+                return None
+            return known.get((node.column, node.slot, stencils.of(node.args[0])))
 
-        def added(_: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
+        def added(original: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
             if not (isinstance(node, ir.StoreField) and node.reduction and node.column in in_place):
                 return [node]
+            column = by_offset.get((node.column, stencils.of(original.args[0])), node.column)
             row, term = node.args
-            old = ir.LoadField(term.type, node.column, node.slot, args=(row,))
+            old = ir.LoadField(term.type, column, node.slot, args=(row,))
             new = ir.Op(term.type, "add", args=(old, term))
-            return [old, new, dataclasses.replace(node, reduction=None, args=(row, new))]
+            return [old, new, ir.StoreField(column, node.slot, args=(row, new))]
 
-        body = rebuild_block(substituted(program.body, seed, {}), added)
-        return dataclasses.replace(self._sweep(program, c, body), reverses=self.staged)
+        body = substituted(program.body, at_hand, {})
+        stencils = Stencils(dataclasses.replace(program, body=body))
+        sweep = self._sweep(program, c, rebuild_block(body, added))
+        return [
+            *(moves.clear(part) for part in by_offset.values()),
+            dataclasses.replace(sweep, reverses=self.staged),
+            *(_added_to(shadow, part) for (shadow, _), part in by_offset.items()),
+        ]
+
+    def _parts(
+        self, program: ir.Program, stencils: Stencils, shadows: Collection[Column]
+    ) -> dict[tuple[Column, Stencil], Column]:
+        """A part of a shadow for each offset on a grid at which the sweep only reads.
+
+        Cells of one colour that read the same cell then add to different fields, and need no more
+        colours. The parts are cleared and summed on the whole grid.
+        """
+        found: dict[tuple[Column, Stencil], Column] = {}
+        written = [OWN, *(frozenset([place.path]) for place in self._writes.places)]
+        for node in ir.walk(program.body):
+            if isinstance(node, ir.StoreField) and node.column in shadows:
+                (path, *others) = stencil = stencils.of(node.args[0]) or [()]
+                if path and not others and stencil not in written and _is_offset(path):
+                    found.setdefault((node.column, frozenset(stencil)), dataclasses.replace(node.column))
+        return found if len(found) <= _MOST_PARTS else {}
+
+
+def _is_offset(path: Path) -> bool:
+    return all(isinstance(step, Affine) for step in path)
+
+
+def _added_to(total: Column, part: Column) -> Step:
+    c, row = Builder(), ir.Input(total.table)
+    at = Expr(c, row)
+    c.store(total, at, *map(Expr.__add__, c.loads(total, at), c.loads(part, at)))
+    return moves.launch(ir.Program(f"sum {total}", row, (), c.body, "rows"))

@@ -91,6 +91,7 @@ class Search(Auxiliary):
         def replace(_: ir.Node, node: ir.Node) -> Sequence[ir.Node]:
             if not (isinstance(node, ir.For) and (point := self.point_of(node))):
                 return [node]
+            assert len(point) == self.cells.staged.axes
             c, starts = Builder(), self.cells.space.published(scan.COUNTS)
             runs = Cells(c, self.cells.staged.settings).runs(starts, [Expr(c, x) for x in point])
             ends = tuple(x.node for x in runs)

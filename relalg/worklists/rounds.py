@@ -73,10 +73,13 @@ class Rounds(Auxiliary):
 
     def restore(self, column: Column, ids: Ids, values: NDArray[np.int32]) -> None:
         """Give one of the rounds the marks that it had on some rows, and no others."""
-        self._listed, marks = (), self._storage.column(column).places[0].view().reshape(-1)
-        marks[:] = 0
-        marks[self.rows.positions_of(ids)] = values
         self.prepare()
+        state, self._listed, positions = self._listed, (), self.rows.positions_of(ids)
+        marks = self._storage.column(column).places[0].view().reshape(-1)
+        marks[:] = 0
+        marks[positions] = values
+        self._relist(column, marks, positions)
+        self._listed = state
 
     def summary(self) -> str:
         if not self.is_sequential:
@@ -106,36 +109,35 @@ class Rounds(Auxiliary):
         is_row = np.zeros(rows.capacity, bool)
         masks = rows.masks.read().view(np.uint16)
         is_row[Selection(np.arange(len(masks), dtype=np.int32), masks).positions()] = True
-        marks, next_marks = (x.places[0].view().reshape(-1) for x in (now, later))
-        count, next_count = (
-            self._relist(*each, is_row)
-            for each in ((marks, self.list), (next_marks, self.next_list))
-        )
-        self._space.write(self.next_count, np.array([next_count]))
+        for column, data in (self.marks, now), (self.next_marks, later):
+            marks = data.places[0].view().reshape(-1)
+            marks[~is_row] = 0
+            self._relist(column, marks, np.flatnonzero(marks))
         self._space.reserve(self.waiting, MOST_WAITING)
         self._space.expose(self.list, self.next_list, self.next_count, self.waiting)
-        for register, value in (
-            (self.count, count),
-            (register_of(self.size), count),
-            (self.longest, rows.count // self.share),
-            (self.capacity, rows.capacity),
-            (self.found, 0),
-            (self.has_unlisted, (next_marks < 0).any()),
-        ):
-            storage.register(register).data.view(np.int64)[0] = value
+        self._write(self.longest, rows.count // self.share)
+        self._write(self.capacity, rows.capacity)
+        self._write(self.found, 0)
         self._listed = state
 
-    def _relist(self, marks: NDArray[np.int32], array: Column, is_row: NDArray[np.bool_]) -> int:
-        """Make a list from its marks. Edits may have left gaps and repeats among those."""
-        marks[~is_row] = 0
-        positions = np.flatnonzero(places := marks & ~UNLISTED)
-        positions = positions[np.argsort(places[positions], kind="stable")]
+    def _relist(self, column: Column, marks: NDArray[np.int32], marked: NDArray[Any]) -> None:
+        """Make a round's list from its marks. Edits may have left gaps and repeats among those."""
+        array, places = self.list if column is self.marks else self.next_list, marks[marked] & ~UNLISTED
+        positions = marked[places > 0][np.argsort(places[places > 0], kind="stable")]
         marks[positions] = marks[positions] & UNLISTED | np.arange(1, len(positions) + 1)
         self._space.reserve(array, len(marks) + 1)  # an add writes before it knows if it is new
         (place,) = self._space.places(array)
         place.buffer.discard()
         place.view().reshape(-1)[: len(positions)] = positions
-        return len(positions)
+        if column is self.marks:
+            self._write(self.count, len(positions))
+            self._write(register_of(self.size), len(positions))
+        else:
+            self._space.write(self.next_count, np.array([len(positions)]))
+            self._write(self.has_unlisted, bool((marks[marked] < 0).any()))
+
+    def _write(self, register: Register, value: int) -> None:
+        self._storage.register(register).data.view(np.int64)[0] = value
 
     def _read(self, register: Register) -> int:
         return int(self._storage.register(register).read().view(np.int32)[0])

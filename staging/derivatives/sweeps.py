@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +24,8 @@ from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Inverse, Scalar, Table
 from relalg.staging.passes.expand import expand
 from relalg.staging.passes.rebuild import rebuild_block
+
+Target = tuple[Table, bool]  # of a key, and whether it may be None
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +41,13 @@ class Place:
 class Writes:
     """The `places` that a sweep's row may write, and the `kernel` that gives their new values."""
 
-    def __init__(self, program: ir.Program, resolve: Callable[[Table], Table]) -> None:
+    def __init__(self, program: ir.Program, target_of: Callable[[Follow], Target]) -> None:
         stores = (
             x for x in ir.walk(program.body) if isinstance(x, ir.StoreField | ir.StoreFieldAt)
         )
         written = {store.column for store in stores}
         program = expand(program, lambda x: getattr(x, "column", None) in written)
-        self._row, self._resolve, self._stencils = program.row, resolve, Stencils(program)
+        self._row, self._target_of, self._stencils = program.row, target_of, Stencils(program)
         self.places = list(self._places(program))
         self.kernel = self._kernel(program)
 
@@ -70,11 +75,10 @@ class Writes:
         with contextlib.ExitStack() as blocks:
             for step in path:
                 if isinstance(step, Follow):
-                    table = step.column.slots[step.slot]
-                    assert isinstance(table, Table)
-                    key = ir.LoadField(self._resolve(table), step.column, step.slot, args=(row,))
-                    row = c.emit(key)
-                    blocks.enter_context(c.when(c.op("ne", row, zero(row.type))))
+                    table, is_nullable = self._target_of(step)
+                    row = c.emit(ir.LoadField(table, step.column, step.slot, args=(row,)))
+                    if is_nullable:  # the colouring has checked that any other is set
+                        blocks.enter_context(c.when(c.op("ne", row, zero(table))))
                 else:
                     assert isinstance(step, Affine)
                     row = _cell(c, row, step)
@@ -134,22 +138,24 @@ class Writes:
             for k, value in values.items():
                 c.store(place.result, Expr(c, self._row), value.get(), first=k)
 
-    def undo(self, c: Builder) -> None:
-        """Write the code that copies them back."""
+    def undo(self, c: Builder) -> Iterator[tuple[Place, int, ir.Value]]:
+        """Write the code that copies them back, and give the value of each slot."""
         for place in self.places:
             values = {k: c.load(place.result, Expr(c, self._row), k) for k in place.slots}
+            yield from ((place, k, value.node) for k, value in values.items())
             with self._at(c, place.path) as row:
                 for k, value in values.items():
                     c.store(place.column, row, value, first=k)
 
-    def take(self, c: Builder, place: Place, shadow: Column) -> list[tuple[int, ir.Value]]:
-        """Give the adjoints of a place's floats, and leave zeros for any path that meets it."""
-        values = {k: c.var(0, shadow.slots[k]) for k in place.slots if is_real(shadow.slots[k])}
+    def take(self, c: Builder, place: Place, parts: Sequence[Column]) -> list[tuple[int, ir.Value]]:
+        """Sum the adjoints of a place's floats, and leave zeros for any path that meets it."""
+        kinds = place.column.slots
+        values = {k: c.var(0, kinds[k]) for k in place.slots if is_real(kinds[k])}
         with self._at(c, place.path) as row:
             for k, value in values.items():
-                value.set(c.load(shadow, row, k))
-            for k in values:
-                c.store(shadow, row, 0, first=k)
+                value.set(functools.reduce(operator.add, (c.load(x, row, k) for x in parts)))
+            for part, k in itertools.product(parts, values):
+                c.store(part, row, 0, first=k)
         return [(k, value.get().node) for k, value in values.items()]
 
 
