@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from typing import (
+    Any,
     Generic,
     NamedTuple,
     Protocol,
@@ -24,6 +25,7 @@ from relalg import (
     atan2,
     clamp,
     cross,
+    custom_jvp,
     custom_jvp,
     dot,
     length,
@@ -76,13 +78,14 @@ class TriTree(Tree[_C]):
         tri, distance, _, weights = self.closest_point(point, within)
         if tri is None:
             return distance
-        outward = _mixed(weights, [point - p for p in _corners(tri, type(point))])
+        corners = _corners(tri, type(point))
+        outward = _mixed(weights, [point - p for p in corners])
         side = dot(outward, self._pseudonormal(tri, weights, distance))
         if abs(side) <= 0 and distance > 0:  # a ray from inside first meets the back of a triangle
             way = type(point)(*_SKEW)
             if (first := self.ray_cast(point, way).tri) is not None:
                 side = -dot(way, _normal(*_corners(first, type(point))))
-        return select(side < 0, -distance, distance)
+        return _signed(select(side < 0, -distance, distance), point, weights, tuple(corners))
 
     def ray_cast(
         self, origin: Vec3[_F], direction: Vec3[_F], within: _F | float = math.inf
@@ -150,11 +153,29 @@ def _normal(a: Vec3[_F], b: Vec3[_F], c: Vec3[_F]) -> Vec3[_F]:
 
 def _is_sliver(corners: Sequence[Vec3[_F]], distance: _F) -> Bool:
     """Whether a triangle's width is within about 100 rounding errors, seen from this far away."""
+    (a, b, c), (span, error) = corners, _span_and_error(corners, distance)
+    return max(abs(cross(b - a, c - a))) <= error * span
+
+
+def _span_and_error(corners: Sequence[Vec3[_F]], distance: _F) -> tuple[_F, _F]:
     a, b, c = corners
     span = max(maximum(abs(b - a), abs(c - a)))
-    size = distance + span + max(abs(a))
-    error = size * (1e-5 if isinstance(distance, Float32) else 2e-14)
-    return max(abs(cross(b - a, c - a))) <= error * span
+    return span, (distance + span + max(abs(a))) * (
+        1e-5 if isinstance(distance, Float32) else 2e-14
+    )
+
+
+def _signed_slope(args: tuple[Any, ...], tangents: tuple[Any, ...], result: Any) -> Any:
+    """Near a face, the way to it is mostly rounding, but its normal is not."""
+    _, _, weights, corners = args
+    across = dot(_normal(*corners), tangents[1] - _mixed(weights, tangents[3]))
+    is_flat = (min(weights) > 0) | (abs(result) <= _span_and_error(corners, abs(result))[1])
+    return select(is_flat and not _is_sliver(corners, abs(result)), across, tangents[0])
+
+
+@custom_jvp(_signed_slope)
+def _signed(distance: _F, point: Vec3[_F], weights: Vec3[_F], corners: Sequence[Vec3[_F]]) -> _F:
+    return distance
 
 
 def _mixed(weights: Vec3[_F], values: Sequence[Vec3[_F]]) -> Vec3[_F]:
@@ -190,7 +211,7 @@ def _closest(tri: Relation, point: Vec3[_F]) -> tuple[_F, Vec3[_F]]:
         if dot(offset, offset) < least:
             least = dot(offset, offset)
             weights = (1 - share) * _axis(vec, i) + share * _axis(vec, (i + 1) % 3)
-    return sqrt(least), weights
+    return select(least <= 0, 0, sqrt(least)), weights  # with slope 0 at 0, as a length has
 
 
 def _axis(vec: type[Vec3[_F]], axis: int) -> Vec3[_F]:

@@ -18,8 +18,8 @@ from relalg.spatial.cell_search import Search
 from relalg.spatial.tree_data import TreeData
 from relalg.staging import ir
 from relalg.staging.analysis.effects import Access, effects_of, with_accesses
+from relalg.staging.derivatives.rules import marked, same_rule
 from relalg.staging.ir.builder import Builder, Expr, Local
-from relalg.staging.ir.markers import Output, Ruled
 from relalg.staging.ir.types import NO_ROW, Column, Scalar
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
@@ -137,8 +137,7 @@ def _with_positions(program: ir.Program, search: Search) -> ir.Program:
         c, (row,) = Builder(), function.parameters
         key = c.load(search.entries, Expr(c, node.args[0]), points.axes).to(row.type)
         *nodes, result = copied(function.body, {row: key.node})
-        ruled = Ruled(Scalar.BOOL, lambda *x: ((), x[2]), 1, args=(result.args[node.slot], node))
-        return [*c.body, *nodes, node, ruled, Output(node.type, 0, args=(node, ruled))]
+        return [*c.body, *nodes, node, *marked(node, same_rule, result.args[node.slot])]
 
     return rebuild(program, replace)
 

@@ -17,7 +17,7 @@ from relalg.gradients.rules import Data, Targets, has_keys, twin
 from relalg.runtime import moves
 from relalg.runtime.steps import Step
 from relalg.staging import ir
-from relalg.staging.analysis.effects import with_accesses
+from relalg.staging.analysis.effects import effects_of, with_accesses
 from relalg.staging.analysis.stencils import OWN, Affine, Follow, Path, Stencil, Stencils
 from relalg.staging.derivatives.activity import reached
 from relalg.staging.derivatives.flows import Flows, flows_of
@@ -27,6 +27,7 @@ from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.fma import contract
 from relalg.staging.passes.rebuild import rebuild_block
 from relalg.staging.passes.substitute import substituted
 from relalg.staging.stage import Staged
@@ -88,27 +89,28 @@ class SweepRule(LaunchRule):
                 launches.append(moves.launch(each.program))
                 continue
             seeded = active if each is passes[-1] else ()
-            backward = self._backward(each.program, shadows, seeded, undoes=replays, is_most=is_most)
+            backward = self._backward(
+                each.program, shadows, seeded, undoes=replays, is_most=is_most
+            )
             codes = [derivation.once(("replay", self.program), self._replay)] if replays else []
             launches += *codes, *backward
         keys = filter(has_keys, self.reads)  # on which the colours depend
         return launches, frozenset((*found.reads, *(self.reads | written if replays else keys)))
 
-    def _sweep(self, program: ir.Program, c: Builder, body: ir.Block) -> Staged:
-        """A sweep of `c`'s code and then a body, which conflicts wherever the user's does."""
-        program = dataclasses.replace(program, body=(*c.body, *body), is_sweep=True)
-        staged = self.searches.code(eliminate_dead_code(eliminate_common_values(program)))
-        theirs = (x for x in self.staged.effects.accesses if isinstance(x.target, Column))
-        effects = with_accesses(staged.effects, (x for x in theirs if x.stencil is not None))
-        return dataclasses.replace(staged, effects=effects)
-
     def _replay(self) -> Staged:
-        program = self.staged.unadapted or self.staged.program
+        """The sweep with a log, and with no effect on globals. It rounds as it did."""
         self._writes.log(c := Builder())
+        staged, name = self.staged, f"replay of {self.name}"
+        log = effects_of(dataclasses.replace(staged.program, body=c.body))
         body = rebuild_block(
-            program.body, lambda _, x: () if isinstance(x, ir.StoreGlobal | ir.Print) else (x,)
+            contract(staged.program).body,
+            lambda _, x: () if isinstance(x, ir.StoreGlobal | ir.Print) else (x,),
         )
-        return self._sweep(dataclasses.replace(program, name=f"replay of {self.name}"), c, body)
+        program = dataclasses.replace(
+            staged.program, name=name, body=c.body + body, contracts=False
+        )
+        effects = with_accesses(staged.effects, log.accesses)
+        return dataclasses.replace(staged, program=_tidied(program), effects=effects, marked=None)
 
     def _backward(
         self,
@@ -148,10 +150,14 @@ class SweepRule(LaunchRule):
 
         body = substituted(program.body, at_hand, {})
         stencils = Stencils(dataclasses.replace(program, body=body))
-        sweep = self._sweep(program, c, rebuild_block(body, added))
+        body = c.body + rebuild_block(body, added)
+        sweep = self.searches.code(_tidied(dataclasses.replace(program, body=body, is_sweep=True)))
+        # It must conflict wherever the user's sweep does, and follow the same keys.
+        theirs = (x for x in self.staged.effects.accesses if x.stencil is not None)
+        effects = with_accesses(sweep.effects, theirs)
         return [
             *(moves.clear(part) for part in by_offset.values()),
-            dataclasses.replace(sweep, reverses=self.staged),
+            dataclasses.replace(sweep, effects=effects, reverses=self.staged),
             *(_added_to(shadow, part) for (shadow, _), part in by_offset.items()),
         ]
 
@@ -169,8 +175,14 @@ class SweepRule(LaunchRule):
             if isinstance(node, ir.StoreField) and node.column in shadows:
                 (path, *others) = stencil = stencils.of(node.args[0]) or [()]
                 if path and not others and stencil not in written and _is_offset(path):
-                    found.setdefault((node.column, frozenset(stencil)), dataclasses.replace(node.column))
+                    found.setdefault(
+                        (node.column, frozenset(stencil)), dataclasses.replace(node.column)
+                    )
         return found if len(found) <= _MOST_PARTS else {}
+
+
+def _tidied(program: ir.Program) -> ir.Program:
+    return eliminate_dead_code(eliminate_common_values(program))
 
 
 def _is_offset(path: Path) -> bool:

@@ -96,7 +96,7 @@ class Search(Auxiliary):
             runs = Cells(c, self.cells.staged.settings).runs(starts, [Expr(c, x) for x in point])
             ends = tuple(x.node for x in runs)
             found = self._side_by_side(node, ends, uses) if spreads else None
-            return [*c.body, *(found or [self._ordered(node, ends)])]
+            return [*c.body, *(found or self._ordered(node, ends))]
 
         return eliminate_dead_code(eliminate_common_values(rebuild(program, replace)))
 
@@ -143,7 +143,7 @@ class Search(Auxiliary):
             return found
         return None
 
-    def _ordered(self, loop: ir.For, ends: _Values) -> ir.Spread:
+    def _ordered(self, loop: ir.For, ends: _Values) -> list[ir.Node]:
         """The loop that runs the body only on the hits. Its test reads the entries as planes, and
         its body gathers them again as records, which takes one cache line."""
         self._copies[records := self.cells.copy(None)] = None
@@ -154,10 +154,12 @@ class Search(Auxiliary):
             return [node]
 
         (*test, guard), (*again, inner) = loop.blocks[0], rebuild_block(loop.blocks[0], replace)
+        fixed = [x for x in test if x in again]  # a tangent may be the same for every entry
+        test, again = ([x for x in nodes if x not in fixed] for nodes in (test, again))
         block = *test, changed(guard, guard.args, ((*again, *inner.blocks[0]), ()))
-        return ir.Spread(
-            loop.number, (), is_ordered=True, args=ends, blocks=(block,), position=loop.position
-        )
+        at = loop.position
+        new = ir.Spread(loop.number, (), is_ordered=True, args=ends, blocks=(block,), position=at)
+        return [*fixed, new]
 
 
 def _work(block: ir.Block) -> int:

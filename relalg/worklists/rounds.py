@@ -122,7 +122,10 @@ class Rounds(Auxiliary):
 
     def _relist(self, column: Column, marks: NDArray[np.int32], marked: NDArray[Any]) -> None:
         """Make a round's list from its marks. Edits may have left gaps and repeats among those."""
-        array, places = self.list if column is self.marks else self.next_list, marks[marked] & ~UNLISTED
+        array, places = (
+            self.list if column is self.marks else self.next_list,
+            marks[marked] & ~UNLISTED,
+        )
         positions = marked[places > 0][np.argsort(places[places > 0], kind="stable")]
         marks[positions] = marks[positions] & UNLISTED | np.arange(1, len(positions) + 1)
         self._space.reserve(array, len(marks) + 1)  # an add writes before it knows if it is new

@@ -54,5 +54,8 @@ def _deciding_sums(program: ir.Program) -> set[ir.Node]:
             decisions += [node] if node.name in _WITH_KINKS or not is_real(node.type) else []
         elif isinstance(node, Store) and node.reduction not in (None, "add"):
             decisions.append(node)
-    sums = (x for x in reached(operands, decisions) if isinstance(x, ir.Op))
+    # A search knows its loop by the form of the test, whose sums are fused already.
+    loops = (x for x in ir.walk(program.body) if isinstance(x, ir.For) and x.is_filtered)
+    tests = (node for loop in loops for node in loop.blocks[0])
+    sums = (x for x in reached(operands, decisions).difference(tests) if isinstance(x, ir.Op))
     return {x for x in sums if x.name in ("add", "sub") and any(map(is_product, x.args))}

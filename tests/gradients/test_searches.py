@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy.spatial import KDTree
 
 from relalg import (
     Box2,
@@ -21,11 +22,15 @@ from relalg import (
     Vec2d,
     Vec3d,
     dot,
+    grad,
+    gradient,
+    jvp,
     kernel,
     length,
 )
 from relalg.domains.trimesh import TriTree
-from tests.support.differences import assert_matches, least_memory
+from tests.support.devices import cpu_store
+from tests.support.differences import assert_matches, least_memory, slopes
 
 
 class Drops(Relation):
@@ -101,7 +106,7 @@ def test_a_position_function_of_a_subset_and_its_restored_inputs(device):
 
     @kernel
     def sample(p: Row[Probes]) -> None:
-        for _, way in near.around(p.pos * 0.9):
+        for _, way in near.around(Vec2d(p.pos.x * 0.9, p.pos.y)):
             loss.value += way.x * (RADIUS**2 - dot(way, way))
 
     @kernel
@@ -114,7 +119,7 @@ def test_a_position_function_of_a_subset_and_its_restored_inputs(device):
         store[shift] = 7
 
     def model(pos, mass, points, by):
-        ways, weights = pairs(points * 0.9, (pos * mass[:, None] + by)[chosen])
+        ways, weights = pairs(points * [0.9, 1], (pos * mass[:, None] + by)[chosen])
         return (ways[..., 0] * weights).sum()
 
     pos, mass = scattered(12)
@@ -230,6 +235,85 @@ def test_nearest_with_some_points_out_of_reach(device, turns):
     assert missed == {False, True}
 
 
+@pytest.mark.parametrize("way", ["sum", "periodic", "product", "nearest"])
+def test_derivatives_by_the_point_inside_a_kernel(device, way):
+    """The kernel's result is a derivative, so its gradient needs second ones."""
+    store, period = Store(device), 0.9 if way == "periodic" else None
+    drops, probes = store.add(Drops, 12), store.add(Probes, 3)
+    near = Neighbours(drops, lambda p: p.pos, RADIUS, period=period)
+    tree = Tree(drops, lambda p: Box2.around(p.pos))
+
+    def energy(at):
+        total = Float64(1)
+        if way == "nearest":
+            return tree.nearest(at, lambda q: length(q.pos - at))[1]
+        for q, to in near.around(at):
+            term = q.mass * (RADIUS**2 - dot(to, to)) ** 2
+            total = total * (1 + term) if way == "product" else total + term
+        return total
+
+    @kernel
+    def sample(p: Row[Probes]) -> None:
+        along = jvp(energy, p.pos, Vec2d(1, 0))
+        loss.value += grad(energy)(p.pos).y + 2 * along
+
+    def model(pos, mass, points):
+        ways, weights = pairs(points, pos, period)
+        slope = (4 * mass * weights)[..., None] * ways
+        if way == "product":
+            factors = (1 + mass * weights**2)[..., None]
+            slope *= factors.prod(1, keepdims=True) / factors
+        if way == "nearest":
+            sizes = np.linalg.norm(ways, axis=-1, keepdims=True)
+            slope = -ways / sizes * (sizes == sizes.min(1, keepdims=True))
+        return slope.sum((0, 1)) @ [2, 1]
+
+    pos, mass = scattered(12)
+    store[Drops.mass] = mass
+    starts = {Drops.pos: pos, Probes.pos: scattered(3, 1)[0]}
+    assert_matches(store, lambda: sample(probes), loss, starts, lambda x, y: model(x, mass, y))
+
+
+@pytest.mark.slow
+def test_many_particles_whose_table_is_renumbered_and_shared_by_threads_or_ranks(comm):
+    """Along one direction, since there are too many for a difference by each."""
+    store, count, radius = cpu_store(comm=comm), 40_000, 0.006
+    drops = store.add(Drops, count)
+    near = Neighbours(drops, lambda p: p.pos, radius, period=1)
+
+    @kernel
+    def repel(p: Row[Drops]) -> None:
+        p.push = Vec2d(0)
+        for q, way in near.around(p.pos):
+            p.push -= q.mass * way * (1 - dot(way, way) / radius**2) ** 3
+
+    @kernel
+    def move(p: Row[Drops]) -> None:
+        p.pos += 0.1 * p.push
+
+    def model(pos):
+        for _ in range(4):
+            a, b = KDTree(pos % 1, boxsize=1).query_pairs(radius, output_type="ndarray").T
+            ways = (pos[b] - pos[a] + 0.5) % 1 - 0.5
+            ways *= 0.1 * (1 - (ways**2).sum(1, keepdims=True) / radius**2) ** 3
+            np.add.at(pos, a, -mass[b, None] * ways)
+            np.add.at(pos, b, mass[a, None] * ways)
+        return pos.prod(1) @ mass
+
+    run = Graph(store)
+    with run.repeat(4):
+        run.call(repel, drops)
+        run.call(move, drops)
+    run.call(measure, drops)
+    store[Drops.pos], store[Drops.mass] = pos, mass = scattered(count)
+    d = gradient(store, run, loss, [Drops.pos], memory=least_memory(store, run, loss, [Drops.pos]))
+    d.run()
+    way = scattered(count, 1)[0] - 0.5
+    (slope,) = slopes(lambda x: model(pos + x * way), [0], 1e-7)
+    assert store[loss] == pytest.approx(model(pos.copy()))
+    assert np.vdot(store[d[Drops.pos]], way) == pytest.approx(slope, rel=1e-5)
+
+
 class Corners(Relation):
     pos: Field[Corners, Vec3d]
 
@@ -322,3 +406,19 @@ def test_a_ray_through_the_edge_between_two_faces_of_a_plane(device):
 
     starts = {Rays.start: [[0.5, 0.5, 4]]}
     assert_matches(store, lambda: cast(rays), loss, starts, lambda x: x[0] @ [-2, -1, 1])
+
+
+@pytest.mark.slow
+def test_the_signed_distance_of_a_point_on_a_face_has_its_normal_for_a_slope(device):
+    store, tree, rays = surface(device, FACES, 3)
+    store[Corners.pos] = TETRAHEDRON
+    store[Rays.start] = [[0.25, 0.25, 0], [0.1, 0.2, 0.7], [0.3, 0.3, 0.4]]
+
+    @kernel
+    def gauge(r: Row[Rays]) -> None:
+        loss.value += tree.signed_distance(r.start)
+
+    d = gradient(store, lambda: gauge(rays), loss, [Rays.start])
+    d.run()
+    slant = [3**-0.5] * 3
+    np.testing.assert_allclose(store[d[Rays.start]], [[0, 0, -1], slant, slant], atol=1e-9)

@@ -25,6 +25,7 @@ from relalg import (
     length,
     sweep,
 )
+from tests.support.devices import WIDTHS, cpu_store
 from tests.support.differences import assert_matches, least_memory
 
 
@@ -317,6 +318,38 @@ def test_a_sweep_that_searches(device):
 
     starts = {Knots.pos: numbers(5, 2), Knots.x: numbers(5, seed=1), Knots.y: numbers(5, seed=2)}
     assert_matches(store, run, loss, starts, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", WIDTHS)
+def test_large_sweeps_on_threads_agree_with_differences(width):
+    store, random = cpu_store(width), np.random.default_rng(0)
+    knots, links, cells = store.add(Knots, 3000), store.add(Links, 9000), store.add(Cells, (9, 150))
+    store[Links.tail] = tails = random.integers(0, 3000, 9000)
+    store[Links.head] = (tails + random.integers(1, 40, 9000)) % 3000
+    inputs = [Knots.pos, Knots.x, Knots.y, Links.rest, Cells.u, Cells.f]
+    for seed, field in enumerate(inputs):
+        store[field] = numbers(*store[field].shape, seed=seed)
+    store[Knots.pos] = store[Knots.pos] * 100
+    store[gain], store[loss] = 400, 0
+
+    @sweep
+    def smooth(k: Row[Knots]) -> None:
+        for link in k.links:
+            k.x += 0.1 * link.rest * link.head.y * (link.head.x - k.x) * k.x
+
+    @sweep
+    def relax(c: Row[Cells]) -> None:
+        c.u = (c(2, 0).u * c(-1, 1).u + c(0, -2).u) / 3 + c.f * c(0, 1).f
+        loss.value += 1000 * c.u
+
+    run = Graph(store)
+    with run.repeat(3):
+        run.call(project, links, 0.25)
+        run.call(smooth, knots)
+        run.call(relax, cells)
+    run.call(measure, knots)
+    gradient(store, run, loss, inputs).check()
 
 
 def test_a_write_to_the_rows_of_a_query_is_refused(device):
