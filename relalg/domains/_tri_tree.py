@@ -26,7 +26,6 @@ from relalg import (
     clamp,
     cross,
     custom_jvp,
-    custom_jvp,
     dot,
     length,
     maximum,

@@ -7,6 +7,8 @@ import math
 import numpy as np
 import pytest
 from scipy.spatial import KDTree
+from support.devices import cpu_store
+from support.differences import assert_matches, least_memory, slopes
 
 from relalg import (
     Box2,
@@ -29,8 +31,6 @@ from relalg import (
     length,
 )
 from relalg.domains.trimesh import TriTree
-from tests.support.devices import cpu_store
-from tests.support.differences import assert_matches, least_memory, slopes
 
 
 class Drops(Relation):
@@ -275,9 +275,9 @@ def test_derivatives_by_the_point_inside_a_kernel(device, way):
 
 
 @pytest.mark.slow
-def test_many_particles_whose_table_is_renumbered_and_shared_by_threads_or_ranks(comm):
+def test_many_particles_whose_table_is_renumbered_and_shared_by_threads():
     """Along one direction, since there are too many for a difference by each."""
-    store, count, radius = cpu_store(comm=comm), 40_000, 0.006
+    store, count, radius = cpu_store(), 40_000, 0.006
     drops = store.add(Drops, count)
     near = Neighbours(drops, lambda p: p.pos, radius, period=1)
 

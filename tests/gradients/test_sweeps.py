@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 import pytest
+from support.devices import WIDTHS, cpu_store
+from support.differences import assert_matches, least_memory
 
 from relalg import (
     Field,
@@ -25,8 +27,6 @@ from relalg import (
     length,
     sweep,
 )
-from tests.support.devices import WIDTHS, cpu_store
-from tests.support.differences import assert_matches, least_memory
 
 
 class Knots(Relation):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
+from support.differences import least_memory, slopes
 
 from relalg import (
     Field,
@@ -23,7 +24,6 @@ from relalg import (
     kernel,
     minimum,
 )
-from tests.support.differences import least_memory, slopes
 
 
 class Towns(Relation):
