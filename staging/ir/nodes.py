@@ -402,6 +402,7 @@ class Program:
     contracts: bool = True  # whether `passes/fma.py` may add a product without rounding it first
     # It reads and writes any row as it goes. A launch's rows have one colour, or run in turn.
     is_sweep: bool = False
+    activates: bool = True  # or else the sparse cells that it reduces into are active already
 
     @property
     def table(self) -> Table:

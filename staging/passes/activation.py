@@ -36,6 +36,8 @@ def _activates(node: ir.Node, row: ir.Value) -> bool:
 
 
 def activated_grids(program: ir.Program) -> list[Table]:
+    if not program.activates:
+        return []
     nodes = (node for node in ir.walk(program.body) if _activates(node, program.row))
     return list({ir.table_of(node.args[0]): None for node in nodes})
 
@@ -66,7 +68,7 @@ def within_active_cells(program: ir.Program) -> ir.Program:
 
     if not activated_grids(program):
         return program
-    return dataclasses.replace(program, body=guarded(program.body))
+    return dataclasses.replace(program, body=guarded(program.body), activates=False)
 
 
 @ir_pass
