@@ -25,7 +25,8 @@ from relalg.staging import ir
 from relalg.staging.analysis.conflicts import STORES
 from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.inlining import Inliner
-from relalg.staging.ir.types import Column
+from relalg.staging.ir.sparse import IS_ACTIVE
+from relalg.staging.ir.types import Column, Scalar
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.pipeline import ir_pass
@@ -61,7 +62,8 @@ class _Wall(NamedTuple):
 
 def scatters_on_its_grid(program: ir.Program) -> bool:
     """A quick test, which every program that can be gathered passes."""
-    if not program.table.is_grid or program.is_sweep:
+    is_fixed = program.table.is_grid or (program.table.is_sparse and not program.activates)
+    if not is_fixed or program.is_sweep:
         return False
     rows = (node.args[0] for node in ir.walk(program.body) if isinstance(node, STORES))
     return any(isinstance(row, ir.Cell) and row.type is program.table for row in rows)
@@ -73,7 +75,7 @@ def gather_stencil(program: ir.Program, *, at_any_cost: bool = False) -> ir.Prog
 
     It is None if what is sent is too costly to compute again, or reads what the program changes.
     """
-    scatter = _Scatter(program)
+    scatter = _Scatter(_if_active(program) if program.table.is_sparse else program)
     if scatter.conflicts or not scatter.is_repeatable:
         return None
     inside = scatter.gathered(with_walls=False)
@@ -82,6 +84,12 @@ def gather_stencil(program: ir.Program, *, at_any_cost: bool = False) -> ir.Prog
         return None
     whole = scatter.gathered(with_walls=True) if len(scatter.terms) > 1 else inside
     return whole if sum(1 for _ in ir.walk(whole.body)) <= MOST_NODES else None
+
+
+def _if_active(program: ir.Program) -> ir.Program:
+    """Only the active cells of a sparse grid send."""
+    test = ir.LoadField(Scalar.BOOL, IS_ACTIVE, 0, args=(program.row,))
+    return dataclasses.replace(program, body=(test, ir.If(args=(test,), blocks=(program.body, ()))))
 
 
 def sent_and_changed(program: ir.Program) -> list[Column]:

@@ -44,6 +44,8 @@ from relalg import (
 from relalg.gradients.tables import OutputRows
 from relalg.runtime.context import context_of
 from relalg.typed.globals import register_of
+from relalg.typed.relations import table_of
+from relalg.backends.cpu.device import CpuDevice
 from tests.support.gradient_checks import checked_gradient, least_memory
 
 pytestmark = pytest.mark.slow
@@ -542,6 +544,45 @@ def test_a_kernel_that_searches_and_emits(device):
         return stepping(store, balls, (sense, probes), (glow, sparks), turns=4)
 
     checked_gradient(device, scene, loss, [Balls.pos, Probes.pos])
+
+
+def test_a_large_table_that_follows_its_hash():
+    def by_position(share):
+        store = Store(threads=2)
+        balls = add_balls(store, 40_000)
+        store[Balls.pos] = 40 * store[Balls.pos]
+        graph = stepping(store, balls, (repel.using(*INDEXES["hash"]), balls, balls), turns=30)
+        memory = share and share * least_memory(store, graph, loss, STATE)
+        d = gradient(store, graph, loss, STATE, memory=memory)
+        d.run()
+        assert context_of(store).storage.rows(table_of(Balls)).order is not None
+        return store[Balls.pos], store[d[Balls.pos]]
+
+    (pos, slope), (pos_again, slope_again) = by_position(None), by_position(2)
+    np.testing.assert_array_equal(pos, pos_again)
+    np.testing.assert_allclose(slope, slope_again, rtol=1e-7, atol=1e-9)
+
+
+def test_descent_in_a_graph_and_a_checkpoint_after_it(tmp_path):
+    def descent(*, in_graph):
+        store = Store()
+        d = gradient(store, rubbing(store), loss, [stiffness])
+        slope, outer = d[stiffness], Graph(store)
+
+        def descend():
+            stiffness.value -= 0.01 * slope.value
+
+        with outer.repeat(3 if in_graph else 0):
+            outer.call(d)
+            outer.scalar(descend)
+        outer.run()
+        for _ in range(0 if in_graph else 3):
+            d.run()
+            store[stiffness] = store[stiffness] - 0.01 * store[slope]
+        store.save(tmp_path / str(in_graph))
+        return store[stiffness]
+
+    assert 3 != descent(in_graph=True) == pytest.approx(descent(in_graph=False), rel=1e-9)
 
 
 def test_refusals():

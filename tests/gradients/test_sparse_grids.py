@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from relalg import (
+    DataError,
     Field,
     Float64,
     Global,
@@ -29,6 +30,7 @@ from relalg import (
     maximum,
     sin,
 )
+from relalg.backends.cpu.device import CpuDevice
 from tests.support.gradient_checks import checked_gradient, least_memory
 
 pytestmark = pytest.mark.slow
@@ -227,3 +229,61 @@ def test_only_sums_into_a_sparse_grid_are_differentiated():
     store = Store()
     with pytest.raises(StagingError, match=r"(?s)sparse grid with maximum.*c\(1, 0\)\.next"):
         gradient(store, spreading(peak)(store), loss, [Sparse.u])
+
+
+class Ring(Grid2, sparse=True, periodic=(True, False)):
+    u: Field[Ring, Float64]
+    next: Field[Ring, Float64]
+
+
+def test_a_stencil_at_walls_and_round_a_period(device):
+    @kernel
+    def mix(c: Row[Ring]) -> None:
+        c.next = sin(c(-1, 0).u + c(2, 1).u) + c(0, -2).u * c.u + 0.1 * c.next
+
+    @kernel
+    def add_up(c: Row[Ring]) -> None:
+        loss.value += sin(c.u + index(c)[0])
+
+    def scene(store):
+        cells, graph, random = store.add(Ring, (19, 11)), Graph(store), np.random.default_rng(0)
+        store.activate(Ring, np.argwhere(random.random((19, 11)) < 0.6))
+        store[Ring.u] = random.uniform(-1, 1, len(cells))
+        with graph.repeat(3):
+            graph.call(mix, cells)
+            graph.swap(Ring.u, Ring.next)
+        graph.call(add_up, cells)
+        return graph
+
+    checked_gradient(device, scene, loss, [Ring.u], [Ring.u])
+    if device == "cpu":
+        checked_gradient(CpuDevice(3, grain=1, scatter="gather"), scene, loss, [Ring.u], [Ring.u])
+
+
+def test_a_graph_deletes_the_cells(device):
+    stores = Store(device=device), Store(device=device)
+    blowing(Sparse, deletes=True)(stores[0]).run()
+    blowing(Sparse)(stores[1]).run()
+    stores[1].delete(stores[1].all(Sparse).where(lambda c: c.mass == 0))
+    for read in (lambda x: x.coordinates(x.all(Sparse)), lambda x: x[Sparse.vel]):
+        np.testing.assert_allclose(*map(read, stores), rtol=1e-10)
+
+
+def test_a_failed_graph_gets_its_deleted_cells_back():
+    class Links(Relation):
+        to: Field[Links, Row[Dust]]
+
+    @kernel
+    def follow(link: Row[Links]) -> None:
+        loss.value += link.to.pos[0]
+
+    store = Store()
+    graph, links = blowing(Sparse, deletes=True)(store), store.add(Links, 1)
+    graph.run()
+    cells, mass = store.coordinates(store.all(Sparse)), store[Sparse.mass]
+    with graph.when(lambda: rate.value > 0):
+        graph.call(follow, links)
+    with pytest.raises(DataError, match=r"Links\.to"):
+        graph.run()
+    np.testing.assert_array_equal(store.coordinates(store.all(Sparse)), cells)
+    np.testing.assert_array_equal(store[Sparse.mass], mass)
