@@ -45,7 +45,6 @@ from relalg.gradients.tables import OutputRows
 from relalg.runtime.context import context_of
 from relalg.typed.globals import register_of
 from relalg.typed.relations import table_of
-from relalg.backends.cpu.device import CpuDevice
 from tests.support.gradient_checks import checked_gradient, least_memory
 
 pytestmark = pytest.mark.slow
