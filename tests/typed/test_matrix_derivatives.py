@@ -90,7 +90,7 @@ def arap_by_sides(f):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("energy", [arap, arap_by_polar, arap_by_sides])
+@pytest.mark.parametrize("energy", [arap, arap_by_polar])
 def test_hessians_at_rest_in_single_precision(compute, energy):
     turns = np.array([np.eye(3), rotation(3, 1), rotation(3, 2)])
     kinds = Mat3f, Mat[Literal[9], Literal[9], Float32]
@@ -98,6 +98,14 @@ def test_hessians_at_rest_in_single_precision(compute, energy):
     expected = np.eye(9) + np.einsum("nil,nkj->nijkl", turns, turns).reshape(3, 9, 9)
     assert_allclose(first, 0, atol=1e-5)
     assert_allclose(second, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_product_of_the_sides_to_second_order():
+    def reference(m):
+        return ((np.linalg.svd(m)[1] - 1) ** 2).sum()
+
+    check(arap_by_sides, reference, stretched(1, 1, 1), second=True)
 
 
 @pytest.mark.slow
