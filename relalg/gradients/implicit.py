@@ -20,7 +20,9 @@ from relalg.gradients.rules import (
     Adjoint,
     Data,
     Derivation,
+    HostState,
     Rule,
+    Target,
     Targets,
     has_floats,
 )
@@ -84,11 +86,12 @@ class ImplicitRule(Rule):
         pull = derivation.once(
             ("pull back", self._key, wanted, fresh), lambda: self._pull_back(y, wanted, fresh)
         )
-        own = parse(derivation, solve)
-        shared = derivation.ordered(self._work | self.changes & changes_of(own))
+        read, changed = _touched(solve)
+        shared = derivation.ordered(self._work | self.changes & changed)
         kept = saving(shared)
         push, pop = kept.write(Stacks(derivation, kept.peak), Counter(), True)
-        reads = self._defect_reads | live_before(own, NONE) - (changes_of(own) - self.changes)
+        reads = self._defect_reads | read - self._work - (changed - self.changes)
+        reads |= {state for state in self.reads if isinstance(state, HostState)}
         return Adjoint(first=[*push, *solve, *pull, *pop], after=reads - {derivation.shadow(x)})
 
     def _check(self, wanted: Targets, useful: Targets) -> None:
@@ -121,10 +124,7 @@ class ImplicitRule(Rule):
             return steps.copied(inner.once((u, v), make))
 
         start = [*self._on_rows(self._derivation.shadow(step.x), load), moves.clear(y)]
-        made = frozen([*start, *before, *step.adjoint(transposed, y, load)])
-        for launch in (x for x in steps.leaves(made) if isinstance(x, Launch)):
-            launch.recover = None  # the outer tape puts the results back
-        return y, made
+        return y, frozen([*start, *before, *step.adjoint(transposed, y, load)])
 
     def _pull_back(self, y: Column, wanted: Targets, fresh: Targets) -> list[Step]:
         derivation, step = self._derivation, self._step
@@ -146,6 +146,23 @@ class ImplicitRule(Rule):
         copy = self._step.over(moves.copy(f"copy {source} to {target}", (source, target)))
         is_whole = isinstance(copy, Launch) and copy.subset is None
         return [copy] if is_whole else [moves.clear(target), copy]
+
+
+def _touched(body: list[Step]) -> tuple[Targets, Targets]:
+    """What some steps read, and what they change. They need have no derivatives."""
+    read, changed = set[Target](), set[Target]()
+    for step in steps.leaves(body):
+        if isinstance(step, steps.Swap):
+            read |= {step.a, step.b}
+            changed |= {step.a, step.b}
+        elif isinstance(step, steps.OnHost):
+            read.update(filter(None, [step.source]))
+            changed.update(filter(None, [step.target]))
+        else:
+            for part in [step.stage()] if isinstance(step, Launch) else step.stage().parts:
+                for access in part.effects.accesses:
+                    (changed if access.changes else read).add(access.target)
+    return frozenset(read), frozenset(changed)
 
 
 def _negated(source: Column, target: Column) -> Launch:

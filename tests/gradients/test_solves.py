@@ -196,6 +196,33 @@ def test_implicit_time_steps(method, is_tight, device):
     assert not is_tight or "checkpoints" in d.explain()
 
 
+def test_a_product_whose_adjoint_needs_saved_values(device):
+    """The matrix is `mass**4`, and `multiply` overwrites the factors of it."""
+    store, work = Store(device), Field(Nodes, Float64)
+    nodes, mass = store.add(Nodes, 2), np.array([1.1, 0.9])
+
+    @kernel
+    def square(n: Row[Nodes], v) -> None:
+        v[n] *= work[n]
+        work[n] *= work[n]
+
+    def multiply(rows, u, v):
+        store.copy(Nodes.mass, work)
+        stretch(rows, Nodes.mass, u, v)
+        square(rows, v)
+        square(rows, v)
+
+    graph = Graph(store)
+    graph.call(conjugate_gradients(store, nodes, multiply, Nodes.x, Nodes.b))
+    graph.call(add_up, nodes, Nodes.x, Global(Float64, 1), loss)
+    graph.call(store.__setitem__, Nodes.mass, 7)
+    store[Nodes.mass], store[Nodes.b] = mass, 3
+    d = gradient(store, graph, loss, [Nodes.mass])
+    d.run()
+    np.testing.assert_allclose(store[d[Nodes.mass]], -12 / mass**5)
+    np.testing.assert_allclose(store[work], mass**4)
+
+
 @kernel
 def stretch(n: Row[Nodes], by, u, v) -> None:
     v[n] = by[n] * u[n]
