@@ -93,8 +93,9 @@ def check_steps(entry: Entry) -> None:
     """Refuse an entry that has a step which a library cannot run."""
     for step in steps.leaves(entry.steps):
         if isinstance(step, steps.OnHost):
+            advice = ". Set keys in a kernel" if step.target else ", so it cannot be exported"
             raise DeviceError(
-                f"{entry.name} has the step '{step.name}', which needs Python. Set keys in a kernel"
+                f"{entry.name} has the step '{step.name}', which needs Python{advice}"
             )
         if isinstance(step, steps.Swap):
             continue

@@ -150,7 +150,10 @@ class _Results:
         self.restore: list[Step] = []
         if savers:
             lists = [on_host, *self._stacks]
-            self.release = [OnHost("drop saved values", functools.partial(_clear, lists))]
+            names = ", ".join(x.name for x in targets if x not in self._finals)
+            self.release = [
+                OnHost(f"drop a gradient's copies of {names}", functools.partial(_clear, lists))
+            ]
             keep = OnHost("set the results aside", lambda: on_host.extend(x() for x in savers))
             self.keep.insert(0, keep)
             self.restore = [OnHost("restore the results", functools.partial(_put_back, on_host))]
