@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import plans
 from support.devices import eager_store
+from support.graph_gradients import compare_with_forward_mode, sloped_world
 from support.layouts import pin
 from support.scatters import Mesh
 from support.seeds import seeds
@@ -112,3 +113,12 @@ def test_scatters_on_a_mesh(comm, strategy, tmp_path):
         step(oracle)
     for field in (field for fields in mesh.tables.values() for field in fields):
         np.testing.assert_array_equal(store[field], oracle[field], err_msg=str(field))
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("seed", seeds(2))
+def test_gradients_of_graphs(comm, seed, tmp_path):
+    (own := tmp_path / str(comm.rank)).mkdir()
+    world = sloped_world(seed, own)
+    drop_walkers(world, world.fill(Store("python", comm=comm)))
+    compare_with_forward_mode(world, filled(comm, world, seed, "cpu"), seed)
