@@ -5,78 +5,18 @@ import pytest
 from support.devices import eager_store
 from support.grid_reads import GRIDS
 from support.seeds import seeds
+from support.stencils import Leapfrog
 
 from relalg import Field, Float32, Global, Graph, Row, gradient, index, kernel, locate
 from relalg.runtime.steps import staged
 
 loss = Global(Float32)
-STEPS = 3
-
-
-class Leapfrog:
-    """A nonlinear stencil that replaces one of its fields, on all cells, a box or any subset."""
-
-    def __init__(self, seed):
-        rng, axes = np.random.default_rng(seed), 1 + seed % 3
-        self.shape = (*rng.choice([1, 2, 5], axes - 1), rng.choice([3, 20, 135]))
-        self.periodic = tuple(bool(x) for x in rng.random(axes) < 0.3)
-        self.offsets = offsets = rng.integers(-1, 2, (3, axes)).tolist()
-        self.chosen = np.ones(self.shape, bool)
-        if seed % 4 == 1:
-            self.chosen[..., -1] = False
-        elif seed % 4 > 1:
-            self.chosen = rng.random(self.shape) < (0.8 if seed % 4 == 2 else 0.3)
-        self.start, self.direction = rng.uniform(-1, 1, (2, 3, *self.shape)).astype(np.float32)
-
-        class Cells(GRIDS[axes], periodic=self.periodic):
-            before: "Field[Cells, Float32]"
-            u: "Field[Cells, Float32]"
-            k: "Field[Cells, Float32]"
-
-        @kernel
-        def leap(c: Row[Cells]) -> None:
-            a, b, d = (c(*offset) for offset in offsets)
-            c.before = c.u - 0.5 * c.before + c.k * (a.u - b.u) + 0.25 * d.k * a.u
-
-        @kernel
-        def measure(c: Row[Cells]) -> None:
-            loss.value += c.u * c.u + c.before
-
-        self.cells, self.leap, self.measure = Cells, leap, measure
-
-    def read(self, values, offset):
-        for axis, (step, size) in enumerate(zip(offset, self.shape, strict=True)):
-            mode = "wrap" if self.periodic[axis] else "clip"
-            values = values.take(np.arange(size) + step, axis, mode=mode)
-        return values
-
-    def expected(self):
-        before, u, k = self.start + 1e-20j * self.direction.astype(float)
-        for _ in range(STEPS):
-            a, b, d = map(self.read, (u, u, k), self.offsets)
-            new = u - 0.5 * before + k * (a - b) + 0.25 * d * a
-            before, u = u, np.where(self.chosen, new, before)
-        return u.real, (u * u + before).sum().imag * 1e20
 
 
 @pytest.mark.parametrize("seed", seeds(8))
 def test_random_stencils(device, seed):
-    case, store = Leapfrog(seed), eager_store(device)
-    cells, fields = store.add(case.cells, case.shape), case.cells
-    rows, graph = cells if case.chosen.all() else cells.where(case.chosen), Graph(store)
-    with graph.repeat(STEPS):
-        graph.call(case.leap, rows)
-        graph.swap(fields.before, fields.u)
-    graph.call(case.measure, cells)
-    d = gradient(store, graph, loss, wrt := [fields.before, fields.u, fields.k])
-    for _ in range(2):  # the second run finds the spare fields full
-        for field, values in zip(wrt, case.start, strict=True):
-            store[field] = values
-        d.run()
-        terms = np.array([store[d[x]] for x in wrt]) * case.direction.astype(float)
-        u, slope = case.expected()
-        np.testing.assert_allclose(store[fields.u], u, atol=1e-5)
-        assert terms.sum() == pytest.approx(slope, abs=1e-6 * np.abs(terms).sum())
+    case = Leapfrog(seed)
+    d = case.check(eager_store(device))
     if device != "python" and case.chosen.mean() > 0.5:
         tasks = [task for x in d._runner.segments for task in x._tasks.values()]
         accesses = [x for task in tasks for x in task.effects.accesses if x.reduces]

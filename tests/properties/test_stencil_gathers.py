@@ -1,115 +1,33 @@
 """A scatter at fixed offsets, which runs as a gather, equals the oracle and NumPy."""
 
+import operator
+
 import numpy as np
 import pytest
 from support.devices import WIDTHS, cpu_store, eager_store
-from support.grid_reads import GRIDS
 from support.seeds import seeds
+from support.stencils import Scatters
 
 from relalg import (
     Field,
     Float32,
-    Global,
     Graph,
     Grid2,
-    Int32,
     KernelError,
     Row,
     Store,
-    Vec2f,
     exp,
+    grid_size,
     index,
     kernel,
-    minimum,
 )
 
 GATHERED = "a gather from the neighbouring cells"
-total = Global(Int32)
-
-
-def followed(cell, path):
-    for step in path:
-        cell = cell(*step)
-    return cell
-
-
-class Case:
-    """Each cell sends small whole numbers along some paths, so every order gives one sum."""
-
-    def __init__(self, seed):
-        self.rng = rng = np.random.default_rng(seed)
-        axes = int(rng.choice([1, 2, 2, 3]))
-        self.shape = (*rng.choice([1, 2, 3, 7], axes - 1), rng.choice([1, 2, 4, 19, 70, 150]))
-        self.periodic = tuple(bool(x) for x in rng.random(axes) < 0.3)
-
-        def path():
-            moves = [-1, 0, 1] if axes == 3 else [-2, -1, -1, 0, 0, 1, 1, 2]
-            return rng.choice(moves, (rng.choice([1, 1, 2, 5 - axes]), axes)).tolist()
-
-        self.sends = sends = [(path(), path(), int(rng.integers(4))) for _ in range(1 + seed % 3)]
-        self.leaves = leaves = seed % 4 == 1
-
-        class Cells(GRIDS[axes], periodic=self.periodic):
-            u: "Field[Cells, Int32]"
-            own: "Field[Cells, Int32]"
-            least: "Field[Cells, Int32]"
-            du: "Field[Cells, Vec2f]"
-
-        @kernel
-        def push(c: Row[Cells], factor: int) -> None:
-            c.own = factor * c.u
-            total.value += c.u
-            c.du[0] -= 1
-            if leaves and c.u == 5:
-                return
-            for k, (to, source, when) in enumerate(sends):
-                value = c.own + followed(c, source).u + Int32(index(c)[k % axes])
-                if when < 2 or (c.u > 1 if when == 2 else index(c)[-1] != 1):
-                    followed(c, to).du[k % 2] += Float32(value)
-                    if when == 1:
-                        followed(c, to).least = minimum(followed(c, to).least, value)
-
-        self.cells, self.kernel = Cells, push
-        self.u = rng.integers(6, size=self.shape)
-        self.chosen = np.ones(self.shape, bool)
-        if seed % 5 == 0:
-            self.chosen[..., : self.shape[-1] // 10] = self.chosen[..., 148:] = False
-            self.chosen[6:7] &= axes == 1
-
-    def reached(self, at, path):
-        for step in path:
-            moved = at + step
-            at = np.where(self.periodic, moved % self.shape, moved.clip(0, np.add(self.shape, -1)))
-        return tuple(at.T)
-
-    def expected(self):
-        du, least = np.zeros((*self.shape, 2)), np.full(self.shape, 9)
-        du[self.chosen, 0] -= 1
-        for k, (to, source, when) in enumerate(self.sends):
-            tests = True, True, self.u > 1, np.indices(self.shape)[-1] != 1
-            at = np.argwhere(self.chosen & tests[when] & ~(self.leaves & (self.u == 5)))
-            value = 3 * self.u[tuple(at.T)] + self.u[self.reached(at, source)]
-            value += at[:, k % len(self.shape)]
-            np.add.at(du[..., k % 2], self.reached(at, to), value)
-            if when == 1:
-                np.minimum.at(least, self.reached(at, to), value)
-        return du, least, np.where(self.chosen, 3 * self.u, -1), self.u[self.chosen].sum()
-
-    def check(self, store):
-        cells = self.cells
-        rows = store.add(cells, self.shape)
-        rows = rows if self.chosen.all() else rows.where(self.chosen)
-        store[cells.u], store[cells.least], store[cells.own] = self.u, 9, -1
-        self.kernel(rows, 3)
-        found = store[cells.du], store[cells.least], store[cells.own], store[total]
-        for each, expected in zip(found, self.expected(), strict=True):
-            np.testing.assert_array_equal(each, expected)
-        return rows
 
 
 @pytest.mark.parametrize("seed", seeds(24))
 def test_random_paths_on_the_cpu(seed):
-    case = Case(seed)
+    case = Scatters(seed)
     case.check(Store("python"))
     rows = case.check(cpu_store(WIDTHS[seed // 3 % 3], scatter="gather"))
     assert "scattered" not in case.kernel.explain(rows, 3)
@@ -118,7 +36,7 @@ def test_random_paths_on_the_cpu(seed):
 @pytest.mark.devices("wgpu", "cuda")
 @pytest.mark.parametrize("seed", seeds(6))
 def test_random_paths_on_a_gpu(device, seed):
-    Case(seed).check(eager_store(device))
+    Scatters(seed).check(eager_store(device))
 
 
 class Cells(Grid2):
@@ -229,3 +147,24 @@ def test_a_cell_and_its_neighbour_take_the_same_branch(device):
     hand_on(cells)
     assert GATHERED in hand_on.explain(cells)
     assert not store[Cells.du].any()
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_a_test_for_a_wall_is_settled_rightly_in_the_interior(seed):
+    rng, shape = np.random.default_rng(seed), (6, (40, 140)[seed // 6 % 2])
+    compare = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne][
+        seed % 6
+    ]
+    axis, moved, bound, from_end = rng.integers((2, 2, 3, 2)).tolist()
+
+    def holds(at, size):
+        return compare(at[axis] + moved, size[axis] - bound if from_end else bound)
+
+    @kernel
+    def mark(c: Row[Cells]) -> None:
+        c.du = c(0, 1).u if holds(index(c), grid_size(c)) else -1.0
+
+    store = cpu_store()
+    cells, store[Cells.u] = store.add(Cells, shape), 1
+    mark(cells)
+    np.testing.assert_array_equal(store[Cells.du] > 0, holds(np.indices(shape), shape))
