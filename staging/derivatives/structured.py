@@ -192,7 +192,8 @@ class _Conversion:
             self.block(nodes, inner, block)
         (_, then), (_, otherwise) = sides
         merged: dict[tuple[ir.Value, ir.Value], ir.Input] = {}
-        for key in then | otherwise:
+        state |= then
+        for key in [x for x in then | otherwise if then.get(x) is not otherwise.get(x)]:
             missing = FALSE if isinstance(key, ir.Label) else zero(key.type)
             a, b = then.get(key, missing), otherwise.get(key, missing)
             if a is b:

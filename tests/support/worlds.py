@@ -73,7 +73,9 @@ class World:
 
     def fill(self, store):
         """Give an empty store the tables and their first data, and return it."""
-        self._with_tables(store)
+        return self.load(self._with_tables(store))
+
+    def load(self, store):
         for load in self._loads:
             load(store)
         return store

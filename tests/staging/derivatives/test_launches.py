@@ -22,6 +22,7 @@ from relalg import (
     Store,
     Vec,
     Vec2f,
+    grad,
     gradient,
     kernel,
     log,
@@ -29,6 +30,7 @@ from relalg import (
     minimum,
     row_id,
     sqrt,
+    stop_gradient,
 )
 from relalg.staging import ir
 from relalg.staging.derivatives.flows import flows_of
@@ -165,6 +167,18 @@ def mean_of_none(x, n):
     return s
 
 
+def stopped(x, n):
+    return x[0] * stop_gradient(x[0] * x[1])
+
+
+def slope_of_power(x, n):
+    return grad(power)(x, n)[0]
+
+
+def curvature_of_greatest(x, n):
+    return grad(lambda y: grad(lambda z: greatest(z, n) ** 3)(y)[1])(x)[1]
+
+
 @pytest.mark.parametrize(
     ("function", "x", "n", "slopes"),
     [
@@ -186,6 +200,9 @@ def mean_of_none(x, n):
         (root_in_array, (-1, 4, 0, -3), 41, (0, 0.25, 0, 0)),
         (root_that_loses, (0, 2, 0, 0), 0, (0, 1, 0, 0)),
         (mean_of_none, (1, 2, 0, 0), 0, (0, 1, 0, 0)),
+        (stopped, (2, 3, 0, 0), 0, (6, 0, 0, 0)),
+        (slope_of_power, (1, 0, 0, 0), 70, (70 * 69, 0, 0, 0)),
+        (curvature_of_greatest, (1, 5, 2, 9), 3, (0, 6, 0, 0)),
     ],
 )
 def test_control_flow(function, x, n, slopes, device):
