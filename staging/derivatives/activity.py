@@ -198,14 +198,15 @@ class Activity:
         if region not in self._needed:
             inside = ir.walk(tuple(itertools.chain(*region.blocks)) if region else self._block)
             needs = [x for node in inside if node in self.active for x in self._needed_by(node)]
-            operands: dict[Hashable, Sequence[Hashable]] = {}
+            operands: dict[Hashable, list[Hashable]] = {}
             if region is None:
                 needs += self._keep
             elif isinstance(region, Repeat):  # a turn may have to lead to the next
                 is_in_order = self.is_unordered(region)
                 needs += [region.stop] if is_in_order and region.stop else []
                 operands = {x.start: [x.end] if is_in_order else [] for x in region.carried}
-            self._needed[region] = reached(ChainMap(operands, self.flow.operands), needs)
+            edges = ChainMap[Hashable, list[Hashable]](operands, self.flow.operands)
+            self._needed[region] = reached(edges, needs)
         return self._needed[region].isdisjoint(branch.results)
 
     def is_sum(self, loop: Repeat, carried: Carried) -> bool:

@@ -94,10 +94,10 @@ class Transposes:
         after = self._run([tangent_program(program, shadows)], tangents) * self._flat(adjoints)
         before = self._run([x.program for x in passes], adjoints) * self._flat(tangents)
         assert abs(after.sum() - before.sum()) <= 2e-5 * np.abs([after, before]).max(initial=0)
-        for each in passes if depth > 1 else ():
-            reset, self._reset = self._reset, lambda: (reset(), self._load(adjoints))
-            self.check(each.program, depth - 1)
-            self._reset = reset
+        if depth > 1:
+            (only,), reset = passes, self._reset
+            self._reset = lambda: (reset(), self._load(adjoints))
+            self.check(only.program, depth - 1)
 
     def _shadow(self, target):
         shadow = twin(target, f"d {target}")

@@ -201,11 +201,20 @@ def curvature_of_greatest(x, n):
         (root_that_loses, (0, 2, 0, 0), 0, (0, 1, 0, 0)),
         (mean_of_none, (1, 2, 0, 0), 0, (0, 1, 0, 0)),
         (stopped, (2, 3, 0, 0), 0, (6, 0, 0, 0)),
-        (slope_of_power, (1, 0, 0, 0), 70, (70 * 69, 0, 0, 0)),
-        (curvature_of_greatest, (1, 5, 2, 9), 3, (0, 6, 0, 0)),
     ],
 )
 def test_control_flow(function, x, n, slopes, device):
+    assert_slopes(function, x, n, slopes, device)
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_the_adjoint_of_a_loop_can_be_reversed_again(device):
+    assert_slopes(slope_of_power, (1, 0, 0, 0), 70, (70 * 69, 0, 0, 0), device)
+    assert_slopes(curvature_of_greatest, (1, 5, 2, 9), 3, (0, 6, 0, 0), device)
+
+
+def assert_slopes(function, x, n, slopes, device):
     @kernel
     def add(b: Row[Boxes]) -> None:
         loss.value += function(b.x, b.n)
