@@ -108,7 +108,7 @@ def specialise(
         program, effects = _variant(program, complete, partial(trust_keys, program, complete))
         if _may_gather_stencil(context, staged) and (ids is None or not for_any_rows):
             grid = storage.rows(program.table).grid
-            margins = () if ids is None else grid and margins_of(grid.shape, ids)
+            margins = () if ids is None else margins_of(grid.shape, ids) if grid else None
             if margins is not None and (gathered := _gathered_stencil(context, program, margins)):
                 (program, effects), ids = gathered, None
         key = _gathering_key(context, program) if ids is None and not is_sweep else None
