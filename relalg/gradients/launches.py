@@ -10,8 +10,11 @@ from typing_extensions import override
 from relalg.gradients.rounds import held
 from relalg.gradients.rules import Adjoint, Data, Derivation, Rule, Targets, has_floats
 from relalg.gradients.searches import Searches, inputs_of
+from relalg.gradients.tables import order_of
 from relalg.runtime import moves
 from relalg.runtime.steps import Launch, OnHost, Step, Swap
+from relalg.spatial.cell_search import Search
+from relalg.spatial.tree_data import TreeData
 from relalg.staging import ir
 from relalg.staging.derivatives.flows import Flows, flows_of
 from relalg.staging.derivatives.launches import Pass, adjoint_of
@@ -48,6 +51,9 @@ class LaunchRule(Rule):
         derivation.meet(access.target for access in accesses)
         self.reads = held(derivation, (a.target for a in accesses if not a.changes))
         self.changes = held(derivation, (a.target for a in accesses if a.changes))
+        indexed = (x.tables[0] for x in staged.auxiliaries if isinstance(x, Search | TreeData))
+        orders = {order_of(derivation, table) for table in indexed}  # of each row's sums
+        self.reads, self.changes = self.reads | orders, self.changes | orders
         flows = derivation.once(("flows", self.program), self.find_flows)
         self.overwrites = frozenset(
             x for x in flows.overwritten if self._is_whole or not isinstance(x, Column)

@@ -23,6 +23,7 @@ from relalg.staging.derivatives.activity import reached
 from relalg.staging.derivatives.flows import Flows, flows_of
 from relalg.staging.derivatives.launches import Pass, adjoint_of
 from relalg.staging.derivatives.sweeps import Writes
+from relalg.staging.errors import StagingError
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Table
 from relalg.staging.passes.cse import eliminate_common_values
@@ -51,7 +52,11 @@ class SweepRule(LaunchRule):
     def find_flows(self) -> Flows:
         """What one row writes, a later one may read."""
         direct: dict[Hashable, list[Hashable]] = {}
-        fields = {place.result: place.column for place in self._writes.places}
+        try:
+            fields = {place.result: place.column for place in self._writes.places}
+        except StagingError:  # it is refused only if its adjoint is needed
+            every = frozenset(access.target for access in self.staged.effects.accesses)
+            return Flows(dict.fromkeys(every, every), frozenset())
         for target, found in flows_of(self._writes.kernel).sources.items():
             own = fields.get(target, target) if isinstance(target, Column) else target
             direct.setdefault(own, []).extend(found)
@@ -153,7 +158,14 @@ class SweepRule(LaunchRule):
         body = c.body + rebuild_block(body, added)
         sweep = self.searches.code(_tidied(dataclasses.replace(program, body=body, is_sweep=True)))
         # It must conflict wherever the user's sweep does, and follow the same keys.
-        theirs = (x for x in self.staged.effects.accesses if x.stencil is not None)
+        theirs = [x for x in self.staged.effects.accesses if x.stencil is not None]
+        # An adjoint's loops may hide its stencil, but it reaches no more rows than the sweep.
+        hidden = {x.target for x in sweep.effects.accesses if x.stencil is None} & {*in_place}
+        theirs += [
+            dataclasses.replace(x, target=shadows[x.target], mode="write")
+            for x in theirs
+            if shadows.get(x.target) in hidden
+        ]
         effects = with_accesses(sweep.effects, theirs)
         return [
             *(moves.clear(part) for part in by_offset.values()),

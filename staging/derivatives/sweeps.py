@@ -54,8 +54,10 @@ class Writes:
     def _places(self, program: ir.Program) -> Iterator[Place]:
         paths, slots = dict[Column, set[Path]](), dict[Column, set[int]]()
         for node in (x for x in ir.walk(program.body) if isinstance(x, ir.StoreField)):
-            stencil = self._stencils.of(node.args[0]) or frozenset()
-            if any(isinstance(step, Inverse) for path in stencil for step in path):
+            stencil = self._stencils.of(node.args[0])
+            if stencil is None or any(
+                isinstance(step, Inverse) for path in stencil for step in path
+            ):
                 raise StagingError(
                     f"the sweep {program.name}, which writes {node.column} on the rows of a query, "
                     f"cannot be differentiated\n{node.position.quote()}\n"

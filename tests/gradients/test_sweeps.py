@@ -229,6 +229,45 @@ def test_paths_that_meet_or_end_or_are_chosen_by_values(device, has_hub):
     assert_matches(store, run, loss, starts, model)
 
 
+@pytest.mark.slow
+def test_reads_in_a_long_loop_that_breaks(device):
+    """Its adjoint counts the turns as it runs, so only the sweep shows which cells it reaches."""
+    store = Store(device)
+    cells = store.add(Cells, (6, 2))
+
+    @sweep
+    def dim(c: Row[Cells]) -> None:
+        light = Float64(1)
+        for i in range(300):
+            light = 0.5 * light * light + 0.4 * c(-i, 0).u * c.f
+            if light > 0.6 or i > 2:
+                break
+        c.u = light
+
+    @kernel
+    def total(c: Row[Cells]) -> None:
+        loss.value += c.u
+
+    order = dim.order(cells)
+
+    def model(u, f):
+        for x, y in zip(*np.unravel_index(order, u.shape), strict=True):
+            light = 1
+            for i in range(4):
+                light = 0.5 * light * light + 0.4 * u[max(x - i, 0), y] * f[x, y]
+                if light > 0.6:
+                    break
+            u[x, y] = light
+        return u.sum()
+
+    def run():
+        dim(cells)
+        total(cells)
+
+    starts = {Cells.u: numbers(6, 2), Cells.f: numbers(6, 2, seed=1)}
+    assert_matches(store, run, loss, starts, model)
+
+
 def test_a_value_that_passes_through_another_field_into_a_maximum(device):
     store, _, links = net(device)
 
@@ -363,3 +402,9 @@ def test_a_write_to_the_rows_of_a_query_is_refused(device):
 
     with pytest.raises(StagingError, match=r"(?s)sweep share.*query.*link\.head\.x \+="):
         gradient(store, lambda: share(knots), loss, [Knots.x])
+
+    def run():  # it is not on the path from `pos`
+        share(knots)
+        measure(knots)
+
+    assert_matches(store, run, loss, {Knots.pos: numbers(5, 2)}, lambda pos: pos.prod(1).sum())
