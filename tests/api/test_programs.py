@@ -1,5 +1,7 @@
 """The copied programs run unchanged."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from programs import contacts, inverse, liquid, relax, remesh, solver, springs, tracers
@@ -61,5 +63,21 @@ def test_liquid_finds_the_forces_and_the_nearest_atoms(device):
 
 
 @pytest.mark.slow
+@pytest.mark.devices(*COMPILED)
 def test_inverse_recovers_the_speed_and_the_damping(device):
     assert inverse.main(device) == [1.1, 0.05]
+
+
+@pytest.mark.slow
+def test_inverse_has_the_same_first_gradient_in_the_interpreter(monkeypatch):
+    """The whole search takes the interpreter many minutes."""
+    found = []
+
+    def evaluate_once(misfit, x, **_):
+        found.append(np.hstack(misfit(x)))
+        return SimpleNamespace(x=x)
+
+    monkeypatch.setattr(inverse, "minimize", evaluate_once)
+    inverse.main("cpu")
+    inverse.main("python")
+    np.testing.assert_allclose(*found, rtol=1e-10)
