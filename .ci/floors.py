@@ -23,12 +23,12 @@ ORDER = (
     *LOWER_FLOORS, "support", "storage", "runtime", "displays", "frontend", "primitives", "algebra",
     "kernels", "spatial", "joins", "constraints", "proofs", "edits", "checkpoints", "distributed",
     "executors", "store", "graphs", "worklists", "gradients", "mypy_decorators", "", "io",
-    "domains", "solvers", "integrators", "plot", "export", "demos", "cli", "__main__",
+    "domains", "solvers", "integrators", "plot", "export", "bridges", "demos", "cli", "__main__",
 )  # fmt: skip
 MOST_LOOSE_MODULES = 5
 # These are written as a third party would write them.
 CLIENTS = ("domains", "demos", "solvers", "integrators")
-PUBLIC_PACKAGES = ("domains", "io", "demos", "export", "plot", "solvers", "integrators")
+PUBLIC_PACKAGES = ("domains", "io", "demos", "export", "plot", "solvers", "integrators", "bridges")
 # Outside `distributed`, only this module may import that package or mpi4py.
 OPENER = ("relalg", "executors", "opening")
 # Other people's names that start with an underscore. The last two have no public counterpart.

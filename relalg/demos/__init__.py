@@ -21,4 +21,6 @@ DEMOS = {
     "cloth": ("cloth", "a sheet that folds, on a mesh that adapts"),
     "level-set": ("level_set", "a dumbbell that pinches off, on a sparse grid"),
     "enright": ("enright", "a sphere that a flow stretches and restores, remeshed at every step"),
+    "tomography": ("tomography", "hidden wave speeds, recovered from recordings by gradients"),
+    "walker": ("walker", "a soft body that learns to walk to a target"),
 }

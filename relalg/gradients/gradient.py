@@ -50,7 +50,7 @@ class Gradient(Graph):
         from relalg.gradients.rules import Derivation
 
         super().__init__(store)
-        self._loss, self._memory = _checked_loss(loss), _checked_memory(memory)
+        self._loss, self._memory = _checked_loss(loss), checked_memory(memory)
         inputs = inputs_of(self._context, wrt)
         self._bindings.is_followed = False
         self.call(run)
@@ -153,11 +153,11 @@ def _target_of(context: Context, thing: object) -> Column | Register:
     return keys.declared(context.storage, thing)
 
 
-def inputs_of(context: Context, wrt: object) -> dict[Column | Register, object]:
+def inputs_of(context: Context, wrt: object, role: str = "wrt") -> dict[Column | Register, Any]:
     """The fields and globals to differentiate by, once they are checked."""
     if not isinstance(wrt, Sequence) or isinstance(wrt, str) or not wrt:
         raise SchemaError(
-            f"wrt is a list of one or more fields and globals, not {describe(wrt)}\n"
+            f"{role} is a list of one or more fields and globals, not {describe(wrt)}\n"
             + here().quote()
         )
     inputs = {_target_of(context, thing): thing for thing in wrt}
@@ -166,7 +166,7 @@ def inputs_of(context: Context, wrt: object) -> dict[Column | Register, object]:
             kind = target.kind if isinstance(target, Column) else global_kind(thing)
             raise SchemaError(
                 f"{target} holds {kind}, and only floats have derivatives\n{here().quote()}\n"
-                "Leave it out of wrt, or keep its floats in a field or a global of their own"
+                f"Leave it out of {role}, or keep its floats in a field or a global of their own"
             )
     return inputs
 
@@ -182,7 +182,7 @@ def _checked_loss(loss: object) -> Register:
     return register_of(loss)
 
 
-def _checked_memory(memory: object) -> int | None:
+def checked_memory(memory: object) -> int | None:
     if memory is None:
         return None
     if isinstance(memory, bool) or not isinstance(memory, numbers.Integral) or int(memory) < 0:

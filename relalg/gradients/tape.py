@@ -50,6 +50,8 @@ class Tape:
         nodes = activity.parse(derivation, frozen(body))
         nodes = decisions.logged(derivation, [*map(activity.Leaf, first), *nodes])
         self.changes = changes_of(nodes)
+        leaves = (x for x in activity.walk(nodes) if isinstance(x, activity.Leaf))
+        self.reads = activity.NONE.union(*(x.rule.reads for x in leaves))
         _check_views(body, derivation.ordered(self.changes))
         self._nodes, reached = activity.activate(nodes, frozenset(inputs), frozenset(outputs))
         self.unreached = [x for x in inputs if x not in reached]  # whose adjoints are zero

@@ -19,6 +19,7 @@ PAGES = {"README.md": ROOT / "README.md"} | {
 }
 # These need more than Python, and have tests of their own, which take blocks in these languages.
 ELSEWHERE = {
+    "bridges.md": ("tests/bridges/test_page.py", {"python"}),
     "mpi.md": ("tests/distributed/test_mpi_page.py", {"python"}),
     "export.md": ("tests/export/test_embedding.py", {"python", "c", "sh"}),
 }
