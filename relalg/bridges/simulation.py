@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from relalg.gradients.gradient import checked_memory, inputs_of
 from relalg.gradients.rules import Data, Derivation, Target
@@ -30,6 +31,7 @@ from relalg.runtime.specialise import tables_of
 from relalg.staging.errors import DataError, RelalgError, SchemaError
 from relalg.staging.ir.types import Column, Register
 from relalg.staging.source import here, user_depth
+from relalg.staging.stage import Staged
 from relalg.storage import transfer
 from relalg.store import Store
 from relalg.typed.arrays import checked_slots, dtype_of
@@ -89,6 +91,7 @@ class Simulation(Graph):
         self.inputs, self.outputs = self._ports(inputs, "inputs"), self._ports(outputs, "outputs")
         self._memory, self._derivation = checked_memory(memory), Derivation(self._context)
         self.call(run)
+        self._check_rows_stay()
         self._serials, self._restagings = itertools.count(), 0
         self._states: dict[int, dict[object, int]] = {}
         self._taped: Call | None = None  # the call whose values the tape and the twins hold
@@ -121,27 +124,24 @@ class Simulation(Graph):
         if codes != self._codes:
             ends = [[x.target for x in ports] for ports in (self.inputs, self.outputs)]
             tape = Tape(self._derivation, body, ends[0], ends[1], self._memory)
-            self._check_rows_stay([*ends[0], *ends[1]])
             self._tape, self._codes, self._halves, self._taped = tape, codes, None, None
             self._restagings += 1
         elif self._tape.is_outgrown():
             self._halves = self._taped = None
             self._tape.schedule()
 
-    def _parts(self) -> Iterator[Any]:
+    def _parts(self) -> Iterator[Staged]:
         for step in steps.staged(self._recorded()):
             yield from [step.stage()] if isinstance(step, steps.Launch) else step.stage().parts
 
-    def _check_rows_stay(self, ends: Sequence[Data]) -> None:
-        for x in ends:
-            if isinstance(x, Column) and not self._keeps_its_rows(x):
+    def _check_rows_stay(self) -> None:
+        refilled = outputs_of(self._recorded())
+        for x, _ in (*self.inputs, *self.outputs):
+            if isinstance(x, Column) and (x.table.is_sparse or x.table in refilled):
                 raise SchemaError(
                     f"a tensor has a fixed shape, and the rows of {x} may come and go\n"
                     f"{here().quote()}\nCopy it from or to a field of another table, in the run"
                 )
-
-    def _keeps_its_rows(self, column: Column) -> bool:
-        return not (column.table.is_sparse or column.table in outputs_of(self._recorded()))
 
     def shape(self, port: Port) -> tuple[int, ...]:
         return self._rows(port.target) + dtype_of(port.kind).shape
@@ -227,7 +227,7 @@ class Simulation(Graph):
 
     def _changed(self) -> tuple[list[Column], list[Target]]:
         """The fields that have twins, and all else that a call changes."""
-        every = self._derivation.ordered(self._tape.changes | {x.target for x in self.inputs})
+        every = self._derivation.to_save(self._tape.changes | {x.target for x in self.inputs})
         return [x for x in every if is_swappable(x)], [x for x in every if not is_swappable(x)]
 
     @contextlib.contextmanager
@@ -255,14 +255,15 @@ class Simulation(Graph):
         used = self._tape.reads | self._tape.changes | {x.target for x in self.outputs}
         for x in self._derivation.ordered(used - {x.target for x in self.inputs}):
             if isinstance(x, Register):
-                sums[x] = zlib.crc32(storage.register(x).read()[transfer.slot_bytes(x)])
+                sums[x] = _crc(storage.register(x).read()[transfer.slot_bytes(x)])
             elif isinstance(x, Column):
-                sums[x] = zlib.crc32(self._context.executor.read(x).reshape(-1).view(np.uint8))
+                sums[x] = _crc(self._context.executor.read(x))
         for table in {table: None for part in self._parts() for table in tables_of(part)}:
             if table in storage.tables:
-                rows = storage.rows(table)
-                sums[table] = zlib.crc32(rows.active) if table.is_sparse else rows.count
-        total = zlib.crc32(np.array(list(sums.values()), np.int64).tobytes())
+                (rows := storage.rows(table)).refresh()
+                cells = rows.coordinates(np.arange(rows.count)) if table.is_sparse else rows.shape
+                sums[table] = _crc(cells)
+        total = _crc(list(sums.values()))
         if total not in self._states and len(self._states) == _MOST_REMEMBERED:
             del self._states[next(iter(self._states))]
         self._states[total] = sums
@@ -312,6 +313,10 @@ class Simulation(Graph):
             yield loan.array
         finally:
             loan.end()
+
+
+def _crc(values: ArrayLike) -> int:
+    return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
 def _twin(field: Column) -> Column:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scipy import ndimage, optimize
 
 from relalg import (
+    DataError,
     Field,
     Float32,
     Float64,
@@ -88,9 +89,9 @@ def advance() -> None:
     tick.value += 1
 
 
-def ring(count: int) -> NDArray[np.float64]:
+def ring(count: int) -> NDArray[Any]:
     angles = 2 * np.pi * (np.arange(count) + 0.5) / count
-    return 0.5 + RADIUS * np.array([np.cos(angles), np.sin(angles)])
+    return np.array([0.5 + RADIUS * f(angles) for f in (np.cos, np.sin)])
 
 
 def hidden_speeds(n: int) -> NDArray[Any]:
@@ -135,7 +136,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(store: Store, options: argparse.Namespace) -> None:
-    n = options.size
+    if (n := options.size) < 16:
+        raise DataError("the pulses need a --size of 16 or more")
     graph, hidden = survey(store, n), hidden_speeds(n)
     store[Cells.speed] = hidden
     graph.run()

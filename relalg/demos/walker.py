@@ -163,7 +163,7 @@ def run(store: Store, options: argparse.Namespace) -> None:
         method="L-BFGS-B",
         jac=True,
         bounds=optimize.Bounds(-1, 1),
-        options={"maxiter": options.iterations, "ftol": 1e-5},
+        options={"maxiter": options.iterations, "ftol": 0},
     )
     store[Tris.muscle] = STRONGEST * best.x.reshape(-1, 2)
     graph.run()

@@ -166,7 +166,7 @@ def test_a_failed_call_leaves_the_store_alone(device):
     for attempt in (f.forward, f.evaluate):
         with pytest.raises(KernelError):
             attempt([np.array([1.0, -1, 1])])
-        assert not (store[Nodes.x].any() or store[Nodes.y].any() or store[steps])
+        assert not any(np.any(store[x]) for x in (Nodes.x, Nodes.y, steps))
     assert f.evaluate(X)[0].tolist() == [13, 10, 5]
 
 

@@ -19,5 +19,11 @@ def test_it_recovers_the_hidden_speeds(tmp_path, demo):
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("name", ["a.png", "a.vtu"])
 def test_it_saves_the_smallest_grid(tmp_path, demo, name):
-    assert demo("tomography", "--size", "1", "--out", str(tmp_path / name)) == 0
+    assert demo("tomography", "--size", "16", "--out", str(tmp_path / name)) == 0
     assert (tmp_path / name).stat().st_size
+
+
+@pytest.mark.devices("cpu")
+def test_a_smaller_grid_is_refused(demo, capsys):
+    assert demo("tomography", "--size", "15") == 1
+    assert "16 or more" in capsys.readouterr().err

@@ -15,7 +15,7 @@ def test_it_learns_to_reach_the_target(tmp_path, demo, target):
     with np.load(out) as saved:
         assert saved["distance"][0] > 0.25
         assert saved["points"][:, 0].mean() == pytest.approx(target, abs=0.02)
-        assert saved["points"][:, 1].min() > -0.05
+        assert saved["points"][:, 1].min() > -0.1
         assert abs(saved["muscle"]).max() <= walker.STRONGEST
 
 

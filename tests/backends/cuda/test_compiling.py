@@ -80,7 +80,7 @@ RUNS = {
     "drape": ["--size 3 --frames 1"],
     "cloth": ["--frames 1"],
     "level-set": ["--radius 4 --steps 2"],
-    "tomography": ["--size 8 --iterations 1"],
+    "tomography": ["--size 16 --iterations 1"],
     "walker": ["--time 0.01 --iterations 1"],
 }
 BENCHMARKS = ("springs", "heat", "jacobi", "fem", "mpm", "skinning", "cg", "launch", "snow")
