@@ -31,6 +31,7 @@ class Global(Generic[_T]):
         words = checked_words(self._kind, initial, name)
         views = {scalar: as_type(words, scalar.dtype) for scalar in set(scalars)}
         self._register = Register(name, scalars, tuple(views[x][i] for i, x in enumerate(scalars)))
+        self._register.has_global = True
         slots.register_external(self)
 
     def __repr__(self) -> str:
@@ -81,7 +82,7 @@ def register_of(scalar: Global[Any]) -> Register:
 def global_for(register: Register, kind: Kind) -> Global[Any]:
     """A global for one of the library's own registers. Checkpoints leave it out."""
     made: Global[Any] = object.__new__(Global)
-    made._kind, made._register = kind, register
+    made._kind, made._register, register.has_global = kind, register, True
     return made
 
 

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from relalg.gradients.gradient import checked_memory, inputs_of
+from relalg.gradients.rounds import Round
 from relalg.gradients.rules import Data, Derivation, Target
 from relalg.gradients.stacks import is_swappable, saver
 from relalg.gradients.tape import Tape
@@ -249,17 +250,20 @@ class Simulation(Graph):
             yield
 
     def _checksum(self) -> int:
-        """Of all that the outputs may depend on, but for the inputs."""
+        """Of all that the outputs may depend on, but for the inputs. Search structures follow from
+        the rest, and any run may rebuild them."""
         storage, sums = self._context.storage, dict[object, int]()
         sums["a name that a kernel reads"] = self._restagings
         used = self._tape.reads | self._tape.changes | {x.target for x in self.outputs}
         for x in self._derivation.ordered(used - {x.target for x in self.inputs}):
-            if isinstance(x, Register):
+            if isinstance(x, Register) and x.has_global:
                 sums[x] = _crc(storage.register(x).read()[transfer.slot_bytes(x)])
-            elif isinstance(x, Column):
+            elif isinstance(x, Column) and not x.table.is_internal:
                 sums[x] = _crc(self._context.executor.read(x))
+            elif isinstance(x, Round):
+                sums[x.name] = _crc(np.sort(x.rows()[0]))
         for table in {table: None for part in self._parts() for table in tables_of(part)}:
-            if table in storage.tables:
+            if table in storage.tables and not table.is_internal:
                 (rows := storage.rows(table)).refresh()
                 cells = rows.coordinates(np.arange(rows.count)) if table.is_sparse else rows.shape
                 sums[table] = _crc(cells)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import override
 
 from relalg.gradients.rules import Derivation, HostState, Target, Targets
@@ -19,15 +21,17 @@ class Round(HostState):
     def __init__(self, rounds: Rounds, marks: Column) -> None:
         self.name, self._rounds, self._marks = marks.name, rounds, marks
 
-    @override
-    def save(self) -> Callable[[], None]:
+    def rows(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The ids of its rows, and their marks."""
         rounds, marks = self._rounds, self._marks
         rounds.context.device.check()
         values = rounds.context.storage.places(marks)[0].values().reshape(-1)
         positions = np.flatnonzero(values != 0)  # which is several times faster for booleans
-        return functools.partial(
-            rounds.restore, marks, rounds.rows.ids_at(positions), values[positions]
-        )
+        return rounds.rows.ids_at(positions), values[positions]
+
+    @override
+    def save(self) -> Callable[[], None]:
+        return functools.partial(self._rounds.restore, self._marks, *self.rows())
 
     @override
     def size(self) -> int:

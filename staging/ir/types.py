@@ -104,6 +104,7 @@ class Register:
     slots: tuple[Scalar, ...]
     initial: tuple[Any, ...]
     is_read_only: bool = False  # for users
+    has_global: bool = False  # else no user can reach it
 
     @classmethod
     def zeros(cls, name: str, kind: Scalar, slots: int = 1) -> Register:

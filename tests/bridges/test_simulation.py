@@ -29,12 +29,16 @@ from relalg import (
     Graph,
     Int32,
     KernelError,
+    Neighbours,
     RelalgError,
     Relation,
     Row,
     SchemaError,
     Store,
+    Vec2d,
+    Worklist,
     bridges,
+    emit,
     kernel,
 )
 from relalg.bridges.simulation import Simulation
@@ -158,6 +162,50 @@ def test_it_follows_names_and_rows_between_calls(monkeypatch):
     with pytest.raises(DataError, match="Nodes changed"):
         f.backward(call, X, FIRST)
     assert f.evaluate([np.arange(4.0)])[0].tolist() == [9, 8, 1, 1]
+
+
+class Sparks(Relation):
+    value: Field[Sparks, Float64]
+
+
+@pytest.mark.slow
+def test_a_run_may_search_and_emit(device):
+    store, _ = ring(device)
+    nodes, sparks = store.all(Nodes), store.add(Sparks)
+    near = Neighbours(nodes, lambda n: Vec2d(n.x, 0), 1.5)
+
+    @kernel
+    def meet(n: Row[Nodes]) -> None:
+        product = sum((n.x * other.x for other, _ in near.around(Vec2d(n.x, 0))), Float64(0))
+        if product > 0:
+            emit(Sparks).value = product
+
+    @kernel
+    def add_up(s: Row[Sparks]) -> None:
+        total.value += s.value
+
+    def run():
+        meet(nodes)
+        add_up(sparks)
+
+    f = Simulation(store, run, [Nodes.x], [total], None)
+    _, call = f.forward(X)
+    assert f.evaluate([10 * X[0]]) == [1401]
+    assert f.backward(call, X, [np.array(1.0)])[0].tolist() == [6, 12, 10]
+    assert len(sparks) == 0
+    with pytest.raises(SchemaError, match="may come and go"):
+        Simulation(store, run, [Nodes.x], [Sparks.value], None)
+
+
+def test_a_worklist_must_stay_as_it_was():
+    store, _ = ring()
+    some = Worklist(store.all(Nodes).where(np.array([True, False, False])))
+    f = Simulation(store, lambda: raise_next(some), [Nodes.x], [Nodes.y], None)
+    _, call = f.forward(X)
+    assert f.backward(call, X, FIRST)[0].tolist() == [0, 4, 0]
+    some.advance()
+    with pytest.raises(DataError, match="changed between"):
+        f.backward(call, X, FIRST)
 
 
 def test_a_failed_call_leaves_the_store_alone(device):

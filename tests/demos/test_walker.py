@@ -7,8 +7,7 @@ from relalg.demos import walker
 
 
 @pytest.mark.devices("cpu")
-@pytest.mark.sampled
-@pytest.mark.parametrize("target", [0.3, -0.3])
+@pytest.mark.parametrize("target", [0.3, pytest.param(-0.3, marks=pytest.mark.slow)])
 def test_it_learns_to_reach_the_target(tmp_path, demo, target):
     out = tmp_path / "walk.npz"
     assert demo("walker", f"--target={target}", "--time", "1.5", "--out", str(out)) == 0
