@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from relalg.staging import ir
@@ -9,14 +10,15 @@ from relalg.staging.derivatives.forward import Direction, push_forward
 from relalg.staging.derivatives.preparation import prepared
 from relalg.staging.derivatives.reverse import pull_back
 from relalg.staging.errors import StagingError
+from relalg.staging.ir.builder import Builder, Local
 from relalg.staging.ir.dialects import Result
 from relalg.staging.ir.liveness import without_dead_code
-from relalg.staging.ir.markers import Differentiate
+from relalg.staging.ir.markers import Differentiate, Stopped
 from relalg.staging.ir.types import stored_as
 from relalg.staging.passes.cse import without_common_values
 from relalg.staging.passes.descents import as_loops
 from relalg.staging.passes.rebuild import rebuild_block
-from relalg.staging.passes.substitute import substituted
+from relalg.staging.passes.substitute import copied, substituted
 
 _HARMLESS = ir.Value, ir.Assign, ir.StoreElement, ir.Leave, ir.Fail, Result
 
@@ -49,7 +51,7 @@ def _refuse_effects(request: ir.Node, body: ir.Block) -> None:
 def _expanded(request: Differentiate) -> ir.Block:
     inputs, count = request.inputs, len(request.inputs)
     block = rebuild_block(
-        request.blocks[0], lambda _, x: as_loops(x) if isinstance(x, ir.Descent) else (x,)
+        request.blocks[0], lambda _, x: _winner_measured(x) if isinstance(x, ir.Descent) else (x,)
     )
     *nodes, result = prepared(without_dead_code(without_common_values(block)))
     found: Sequence[ir.Value]
@@ -69,6 +71,30 @@ def _expanded(request: Differentiate) -> ir.Block:
         ir.Assign(variable, args=(x,), position=request.position) for variable, x in pairs
     )
     return substituted(block, lambda *_: None, dict(zip(inputs, request.args, strict=False)))
+
+
+def _winner_measured(descent: ir.Descent) -> ir.Block:
+    """Loops that have no derivative, and then the winner's value again, which has."""
+    c = Builder()
+    least, winner = Local(c, descent.least), c.var(-1)
+    within, (*turn, choice) = least.get(), descent.turn(is_entry=True)
+    taken = next(x for x in choice.blocks[0] if getattr(x, "variable", None) is descent.least)
+
+    def noted(original: ir.Node, node: ir.Node) -> ir.Block:
+        if original is not taken:
+            return (node,)
+        value = Stopped(descent.least.type, args=node.args)
+        note = ir.Assign(winner.variable, args=(descent.entry,))
+        return value, ir.Assign(descent.least, args=(value,)), note
+
+    blocks = (rebuild_block(descent.blocks[0], noted),)
+    for node in as_loops(dataclasses.replace(descent, blocks=blocks)):
+        c.emit(node)
+    least.set(within)
+    with c.when((entry := winner.get()) >= 0):
+        for node in copied([*turn, taken], {descent.entry: entry.node}):
+            c.emit(node)
+    return c.body
 
 
 def _moves(tangent: ir.Value) -> bool:

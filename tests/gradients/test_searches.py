@@ -66,6 +66,7 @@ def measure(p: Row[Drops]) -> None:
 
 @pytest.mark.parametrize("is_tight", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("period", [None, 0.9])
+@pytest.mark.sampled
 def test_particles_that_move(device, period, is_tight):
     store = Store(device)
     drops = store.add(Drops, 10)
@@ -153,6 +154,7 @@ def test_a_loop_that_is_no_sum_over_more_neighbours_than_the_stack_holds(device)
 
 
 @pytest.mark.parametrize("way", ["set", "tree"])
+@pytest.mark.sampled
 def test_loops_over_a_set_and_over_overlaps(device, way):
     store = Store(device)
     drops = store.add(Drops, 9)
@@ -185,6 +187,7 @@ def test_loops_over_a_set_and_over_overlaps(device, way):
 
 
 @pytest.mark.parametrize("turns", [None, 2])
+@pytest.mark.sampled
 def test_nearest_with_some_points_out_of_reach(device, turns):
     """With `turns`, the search is in a loop, so the adjoint has to search again."""
     store = Store(device)
@@ -236,6 +239,7 @@ def test_nearest_with_some_points_out_of_reach(device, turns):
 
 
 @pytest.mark.parametrize("way", ["sum", "periodic", "product", "nearest"])
+@pytest.mark.slow
 def test_derivatives_by_the_point_inside_a_kernel(device, way):
     """The kernel's result is a derivative, so its gradient needs second ones."""
     store, period = Store(device), 0.9 if way == "periodic" else None

@@ -106,6 +106,7 @@ def test_xpbd(device, is_tight):
 
 @pytest.mark.parametrize("is_linear", [True, False])
 @pytest.mark.parametrize("is_whole", [True, False])
+@pytest.mark.sampled
 def test_gauss_seidel_on_a_grid(device, is_linear, is_whole):
     store = Store(device)
     cells = store.add(Cells, (5, 4))
@@ -164,6 +165,7 @@ def test_writes_to_neighbouring_cells_that_clamping_makes_one(device):
 
 
 @pytest.mark.parametrize("has_hub", [False, True])
+@pytest.mark.sampled
 def test_gauss_seidel_on_a_mesh(device, has_hub):
     spokes = np.arange(1, 45)
     ends = (np.r_[spokes, 0 * spokes], np.r_[0 * spokes, spokes]) if has_hub else (TAILS, HEADS)
@@ -193,6 +195,7 @@ def test_gauss_seidel_on_a_mesh(device, has_hub):
 
 
 @pytest.mark.parametrize("has_hub", [False, True])
+@pytest.mark.sampled
 def test_paths_that_meet_or_end_or_are_chosen_by_values(device, has_hub):
     tails, heads = np.array([0, 1, 2, 2, 3, 0]), np.array([0, 2, 1, 3, 3, 3])
     others = np.array([0, -1, 2, 1, -1, 3])
