@@ -31,6 +31,7 @@ from relalg import (
     sin,
 )
 from relalg.backends.cpu.device import CpuDevice
+from relalg.solvers import conjugate_gradients
 from tests.support.gradient_checks import checked_gradient, least_memory
 
 pytestmark = pytest.mark.slow
@@ -287,3 +288,33 @@ def test_a_failed_graph_gets_its_deleted_cells_back():
         graph.run()
     np.testing.assert_array_equal(store.coordinates(store.all(Sparse)), cells)
     np.testing.assert_array_equal(store[Sparse.mass], mass)
+
+
+@pytest.mark.parametrize("share", [None, 0.01])
+def test_a_solve_on_cells_that_come_and_go(share):
+    @kernel
+    def multiply(c: Row[Sparse], u: Field[Sparse, Float64], v: Field[Sparse, Float64]) -> None:
+        v[c] = (5 + c.mass) * u[c] - u[c(1, 0)] - u[c(-1, 0)] - u[c(0, 1)] - u[c(0, -1)]
+
+    @kernel
+    def load(c: Row[Sparse]) -> None:
+        c.next = c.vel[0]
+
+    @kernel
+    def push(c: Row[Sparse]) -> None:
+        c.vel += c.u
+
+    def scene(store):
+        nodes, dust, graph = store.add(Sparse, SHAPE), store.add(Dust, 9), Graph(store)
+        store[Dust.pos], store[Dust.vel] = np.random.default_rng(0).uniform(1, 3, (2, 9, 2))
+        solver = conjugate_gradients(store, nodes, multiply, Sparse.u, Sparse.next, tolerance=1e-13)
+        with graph.repeat(14):
+            graph.call(store.delete, nodes)
+            graph.call(to_grid, dust, Sparse)
+            for step in (load, nodes), (solver,), (push, nodes), (on_grid, nodes):
+                graph.call(*step)
+            graph.call(from_grid, dust, Sparse)
+        graph.call(measure, dust)
+        return graph
+
+    checked_gradient("cpu", scene, loss, [Dust.pos, Dust.vel], [Sparse.u], share=share)
