@@ -302,7 +302,7 @@ def test_a_solve_on_cells_that_come_and_go(share):
 
     @kernel
     def push(c: Row[Sparse]) -> None:
-        c.vel += c.u
+        c.vel -= 0.1 * c.mass * c.u
 
     def scene(store):
         nodes, dust, graph = store.add(Sparse, SHAPE), store.add(Dust, 9), Graph(store)
