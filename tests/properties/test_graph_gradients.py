@@ -35,14 +35,14 @@ def eager(device, seed):
 class Smooth:
     """Two random kernels of floats, among swaps, copies, loads and new keys."""
 
-    def __init__(self, seed, folder, sums_only):
-        text = smooth_kernels.source(seed, "Float64")
-        second = smooth_kernels.source(1000 + seed, "Float64").partition("def work(")[2]
+    def __init__(self, seed, folder, sums_only, real="Float64"):
+        text = smooth_kernels.source(seed, real)
+        second = smooth_kernels.source(1000 + seed, real).partition("def work(")[2]
         text += "\n\n@kernel\ndef rework(" + second
         if sums_only:  # forward mode has no other reductions
             text = re.sub(r"(\S+) = m..imum\(\1, ", r"\1 += 0.01 * (", text)
             text = text.replace(".product *= 1 +", ".product +=")
-        self.module = m = import_source(folder / f"graph_{seed}.py", text)
+        self.module = m = import_source(folder / f"graph_{seed}_{real}.py", text)
         self._keys, self.floats = smooth_kernels.data(m, seed)
         self._rng, self._numbers = random.Random(seed), np.random.default_rng(seed)
         first = Launch(m.work, m.Nodes, ())
@@ -95,12 +95,15 @@ def test_smooth_graphs(seed, device, tmp_path):
     graph = world.record(plain)
     differences = [difference(world, plain, graph, ways, step) for step in (1e-7, 1e-8, 1e-9)]
     slope = tangent(plain, graph, loss, world.start, ways) if sums_only else None
-    for d in gradients(store, world.record(store), loss, list(ways)):
-        world.start(store)
+    is_single = device == "wgpu"  # whose Float64 functions take minutes to compile
+    tested = Smooth(seed, tmp_path, sums_only, "Float32") if is_single else world
+    ways = dict(zip(tested.floats, ways.values(), strict=True))
+    for d in gradients(store, tested.record(store), tested.module.loss, list(ways)):
+        tested.start(store)
         d.run()
-        assert_slope(store, d, ways, np.median(differences), 1e-5)
+        assert_slope(store, d, ways, np.median(differences), 1e-3 if is_single else 1e-5)
         if sums_only:
-            assert_slope(store, d, ways, slope, 1e-9)
+            assert_slope(store, d, ways, slope, 1e-3 if is_single else 1e-9)
 
 
 @pytest.mark.parametrize("seed", seeds(4))
