@@ -100,12 +100,10 @@ def _probe(how: str, m: Any, _: Any, *parts: Any) -> list[Any]:
     f = _Spectrum(*parts)
     if how == "gap":
         return f.tangents(f.rates)
-    if how == "matrix":
-        return [*f.tangents(), f.u @ diag(f.rates * f.size) @ f.vh]
     if how == "error":
         turn = type(m)(_SLACK * f.noise**0.5)
         sides = [turn] * (len(parts) - 3)
-        return [*f.tangents(f.widths * _SLACK)[:3], *sides, type(m)(f.size) * turn[0, 0]]
+        return [*f.tangents(f.widths * _SLACK)[:3], *sides]
     # No two pairs turn alike, so that their effects cannot cancel.
     unlike = _constant(m, lambda i, j: math.sin(i + 1.7 * j * j) - math.sin(j + 1.7 * i * i))
     turn = f.among_close(unlike) if how == "turn" else f.angles

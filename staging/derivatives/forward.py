@@ -22,7 +22,7 @@ from relalg.staging.passes.pipeline import ir_pass
 
 Shadows: TypeAlias = Mapping[Column | Register, Column | Register]
 
-_LOADS = ir.LoadField, ir.LoadFieldAt, ir.LoadGlobal, dialects.ReadBack
+LOADS = ir.LoadField, ir.LoadFieldAt, ir.LoadGlobal, dialects.ReadBack
 _STORES = ir.StoreField, ir.StoreFieldAt, ir.StoreGlobal, dialects.Write, dialects.ArgminStore
 _CONTROL = ir.If, ir.Scope, ir.Loop, ir.ForEach, ir.Spread
 _INERT = ir.Lookup, Stopped, ir.Leave, ir.Print, ir.Fail, dialects.Emit, dialects.Result
@@ -34,14 +34,12 @@ _CHOICES = "min", "max", "minimum", "maximum"
 class Direction:
     """Where the tangents of one direction start.
 
-    `instead` may give another rule for a marker, which counts whether or not the inputs vary. Its
-    tangents are for the outputs, and then any further ones for the later uses of the inputs.
+    `instead` may give another rule for a marker, which counts whether or not the inputs vary.
     """
 
     seeds: Mapping[ir.Value, ir.Value] = dataclasses.field(default_factory=dict)
     shadows: Shadows = dataclasses.field(default_factory=dict)
     instead: Callable[[Ruled], Rule | None] = lambda _: None
-    moves_inputs: bool = False  # whether such a rule has those further tangents
     wanted: Collection[ir.Value] | None = None  # whose tangents are used, if not those of all
     is_bound: bool = False  # every term counts by its size, as in a bound on errors
 
@@ -82,13 +80,9 @@ def _copy(code: Builder, block: ir.Block, passes: Sequence[_Tangents]) -> None:
             raise _refusal(node, f"a {type(node).__name__}")
         blocks = []
         for inner in node.blocks:
-            marks = [len(each.reseeded) for each in passes]
             with code.block() as nodes:
                 _copy(code, inner, passes)
             blocks.append(tuple(nodes))
-            for each, mark in zip(passes, marks, strict=True):
-                while len(each.reseeded) > mark:
-                    each.of.pop(each.reseeded.pop(), None)
         is_unordered = isinstance(node, ir.Spread) and not node.is_ordered
         if (is_unordered or isinstance(node, ir.Descent)) and any(
             getattr(x, "variable", None) in each.active
@@ -119,14 +113,9 @@ def _flows(node: ir.Node, direction: Direction) -> Iterator[tuple[object, object
     elif isinstance(node, Output):
         yield node.args[1], node
     elif isinstance(node, Ruled):
-        inputs = node.args[: node.inputs]
-        if not direction.instead(node):
-            yield from ((x, node) for x in inputs)
-            return
-        yield None, node
-        if direction.moves_inputs:
-            yield from ((node, x) for x in inputs if not isinstance(x, ir.Const))
-    elif isinstance(node, _LOADS) and is_real(node.type) and _target(node) in direction.shadows:
+        inputs = [None] if direction.instead(node) else node.args[: node.inputs]
+        yield from ((x, node) for x in inputs)
+    elif isinstance(node, LOADS) and is_real(node.type) and _target(node) in direction.shadows:
         yield None, node
 
 
@@ -164,7 +153,6 @@ class _Tangents:
         self._code, self._direction = code, direction
         self.active = active_in(block, direction)
         self.of: dict[ir.Value, ir.Value] = dict(direction.seeds)
-        self.reseeded: list[ir.Value] = []
         self._moves: dict[ir.Value, ir.Value] = {}
         self._rules: dict[ir.Value, Tangents] = {}
         self._twins: dict[object, Any] = {}
@@ -195,9 +183,9 @@ class _Tangents:
             if is_real(node.args[-1].type) and _target(node) in self._direction.shadows:
                 self._store(node)
         elif isinstance(node, ir.Value) and node in self.active:
-            if (tangent := self._tangent(node)) is not None:
+            if node not in self._direction.seeds and (tangent := self._tangent(node)):
                 self.of[node] = self._sized(tangent) if isinstance(node, Output) else tangent
-        elif not isinstance(node, (*_INERT, *_LOADS, ir.Op, ir.Read, ir.LoadElement, Output)):
+        elif not isinstance(node, (*_INERT, *LOADS, ir.Op, ir.Read, ir.LoadElement, Output)):
             is_exact = isinstance(node, ir.Value) and not is_real(node.type)
             if not is_exact and any(x in self.of for x in node.args) | isinstance(node, ir.Value):
                 raise _refusal(node, f"a {type(node).__name__}")
@@ -227,7 +215,7 @@ class _Tangents:
             return self._rules[node.args[1]][node.number]
         if isinstance(node, Ruled):
             self._apply(node)
-        elif isinstance(node, _LOADS) and _target(node) in self._direction.shadows:
+        elif isinstance(node, LOADS) and _target(node) in self._direction.shadows:
             load: ir.Value = self._shadowed(node, node.args)
             return load
         return None
@@ -240,10 +228,6 @@ class _Tangents:
             for inner in block:
                 self._code.emit(inner)
             self._rules[node] = results
-            for x, tangent in zip(inputs, results[len(node.args) - node.inputs :], strict=False):
-                if tangent is not None and not isinstance(x, ir.Const):
-                    self.of[x] = self._sized(tangent)
-                    self.reseeded.append(x)
 
     def _operation(self, node: ir.Op) -> ir.Value | None:
         code, args = self._code, node.args

@@ -204,3 +204,51 @@ def test_elimination(n):
     check(ra.det, np.linalg.det, at, second=True)
     at[:, 0] = 0
     check(ra.det, np.linalg.det, at, second=True)
+
+
+def stretch_from_vectors(f):
+    q = eigh(f.T @ f)[1]
+    sizes = type(q.row(0))(*(ra.length(f @ q.T.row(k)) for k in range(len(q.row(0)))))
+    return (q @ diag(sizes) @ q.T)[0, 1]
+
+
+def shifted_rayleigh(m):
+    q = eigh(m + type(m).identity())[1]
+    return (q @ diag(diag(q.T @ m @ q)) @ q.T)[0, 1]
+
+
+def after_another(m):
+    u, s, vh = svd(m)
+    return stretch_from_vectors(u @ diag(s * s) @ vh)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scalar", [Float32, Float64])
+@pytest.mark.parametrize(
+    ("f", "at"),
+    [
+        (stretch_from_vectors, np.eye(2)),
+        (stretch_from_vectors, stretched(2, 2, 0.5)),
+        (shifted_rayleigh, np.zeros((2, 2))),
+        (after_another, np.eye(2)),
+    ],
+)
+def test_values_from_the_vectors_and_another_matrix_give_nan(f, at, scalar):
+    assert np.isnan(np.array(grad(f)(matrix(at, scalar)))).any()
+    assert np.isnan(float(jvp(f, matrix(at, scalar), matrix(weights(len(at)), scalar))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gap", [0, 1e-4])
+def test_the_vectors_may_meet_a_matrix_that_is_very_sensitive(gap):
+    def turned(x):
+        f = x * 1e4
+        w, q = eigh(f.T @ f)
+        return (f @ q @ diag(ra.log(w)) @ q.T)[0, 1]
+
+    def reference(f):
+        return (f @ scipy.linalg.logm(f.T @ f))[0, 1]
+
+    at = stretched(1, 1 + gap)
+    found = np.array(grad(turned)(matrix(at / 1e4, Float32))) / 1e4
+    assert_allclose(found, differences(reference, at), atol=1e-3)
