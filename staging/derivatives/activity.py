@@ -14,9 +14,9 @@ from typing import TypeAlias
 from relalg.staging import ir
 from relalg.staging.analysis.indices import Indices
 from relalg.staging.derivatives.partials import differentiable_operands, is_real
-from relalg.staging.derivatives.structured import Branch, Carried, Repeat
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.markers import Output, Ruled, Stopped
+from relalg.staging.ir.regions import Branch, Carried, Repeat
 
 Load: TypeAlias = ir.LoadField | ir.LoadFieldAt | ir.LoadGlobal
 Store: TypeAlias = ir.StoreField | ir.StoreFieldAt | ir.StoreGlobal

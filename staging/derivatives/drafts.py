@@ -10,11 +10,12 @@ from collections.abc import Hashable, Iterator
 from typing import TypeVar
 
 from relalg.staging import ir
-from relalg.staging.derivatives.hits import Hits
+from relalg.staging.derivatives.hits import filtered
 from relalg.staging.derivatives.structured import zero
 from relalg.staging.ir.builder import Builder
 from relalg.staging.ir.nodes import changed
 from relalg.staging.ir.operations import COMPARISONS
+from relalg.staging.ir.regions import Hits
 from relalg.staging.ir.types import Scalar, stored_as
 from relalg.staging.source import NOWHERE, Position
 
@@ -38,7 +39,7 @@ class Draft(Builder):
                 nodes += drafts[0].finished()
             elif drafts:
                 whole = changed(node, node.args, tuple(x.finished() for x in drafts))
-                nodes.append(whole.filtered() if isinstance(whole, Hits) else whole)
+                nodes.append(filtered(whole) if isinstance(whole, Hits) else whole)
             else:
                 nodes.append(node)
         return tuple(nodes)

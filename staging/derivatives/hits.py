@@ -6,31 +6,21 @@ loop that the adjoint makes of it must be filtered too, and none may count or re
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from relalg.staging import ir
+from relalg.staging.ir.regions import Hits
 from relalg.staging.ir.types import Inverse
 from relalg.staging.passes.substitute import copied
 from relalg.staging.passes.unmark import unmarked
 
 
-@dataclass(frozen=True, eq=False)
-class Hits(ir.ForEach):
-    """Runs its block for each number of `loop` that passes the test.
-
-    `loop` has that test, and an empty `If`. `args` stand for the values that it takes from outside.
-    """
-
-    loop: ir.For
-    outer: tuple[ir.Value, ...]
-
-    def filtered(self) -> ir.For:
-        values = {**dict(zip(self.outer, self.args, strict=True)), self.loop.number: self.row}
-        ends = tuple(values.get(x, x) for x in self.loop.args)
-        *test, guard = copied(self.loop.blocks[0], values)
-        guard = ir.If(args=guard.args, blocks=(*self.blocks, ()), position=guard.position)
-        blocks = ((*test, guard),)
-        return ir.For(self.row, is_filtered=True, args=ends, blocks=blocks, position=self.position)
+def filtered(hits: Hits) -> ir.For:
+    """The inverse of `hits_of`."""
+    values = {**dict(zip(hits.outer, hits.args, strict=True)), hits.loop.number: hits.row}
+    ends = tuple(values.get(x, x) for x in hits.loop.args)
+    *test, guard = copied(hits.loop.blocks[0], values)
+    guard = ir.If(args=guard.args, blocks=(*hits.blocks, ()), position=guard.position)
+    blocks = ((*test, guard),)
+    return ir.For(hits.row, is_filtered=True, args=ends, blocks=blocks, position=hits.position)
 
 
 def hits_of(loop: ir.For) -> Hits:

@@ -18,7 +18,8 @@ from relalg.staging import ir
 from relalg.staging.derivatives.activity import Activity
 from relalg.staging.derivatives.drafts import Draft
 from relalg.staging.derivatives.primal import Copy, new_array
-from relalg.staging.derivatives.structured import Branch, Repeat, with_item
+from relalg.staging.derivatives.structured import with_item
+from relalg.staging.ir.regions import Branch, Repeat
 from relalg.staging.ir.types import Scalar, stored_as
 
 _ROOM = 4096  # elements, for what the turns of one loop start from

@@ -10,8 +10,9 @@ from relalg.staging import ir
 from relalg.staging.derivatives.activity import Activity, Load, Side, Store
 from relalg.staging.derivatives.drafts import Draft
 from relalg.staging.derivatives.partials import is_real
-from relalg.staging.derivatives.structured import Branch, Repeat, with_item, zero
+from relalg.staging.derivatives.structured import with_item, zero
 from relalg.staging.ir.nodes import changed
+from relalg.staging.ir.regions import Branch, Repeat
 from relalg.staging.ir.types import Scalar, Table, Type
 
 OnStore: TypeAlias = Callable[[Draft, Store, Sequence[ir.Value]], None]

@@ -28,19 +28,12 @@ from relalg.staging.derivatives.loops import Sweep
 from relalg.staging.derivatives.partials import differentiable_operands, is_real, times_partial
 from relalg.staging.derivatives.primal import Copy, Restored
 from relalg.staging.derivatives.rules import rule_block
-from relalg.staging.derivatives.structured import (
-    FALSE,
-    TRUE,
-    Branch,
-    Carried,
-    Repeat,
-    structured,
-    zero,
-)
+from relalg.staging.derivatives.structured import FALSE, TRUE, structured, zero
 from relalg.staging.derivatives.terms import Guard, Term, either, exact, holds, total
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.liveness import without_dead_loops
 from relalg.staging.ir.markers import Output, Ruled
+from relalg.staging.ir.regions import Branch, Carried, Repeat
 from relalg.staging.ir.types import Scalar
 
 _PRODUCTS = "mul", "fma"

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from relalg.staging.derivatives.coalescing import coalesced
 from relalg.staging.derivatives.hits import hits_of
 from relalg.staging.ir.markers import Ruled
 from relalg.staging.ir.nodes import changed
+from relalg.staging.ir.regions import Branch, Carried, Repeat, Restore, item_of
 from relalg.staging.ir.types import NO_ROW, Scalar, Table, Type
 
 TRUE, FALSE = ir.Const(Scalar.BOOL, np.True_), ir.Const(Scalar.BOOL, np.False_)
@@ -25,49 +26,6 @@ _MOST_EXITS = 8  # each nests what follows it, so a block with more is cut in tw
 
 # What each variable holds, and whether each scope has been left.
 _State: TypeAlias = dict[ir.Variable | ir.Label, ir.Value]
-
-
-@dataclass(frozen=True, eq=False)
-class Branch(ir.Node):
-    """An `If`, after which the `results` are the `yields` of the side that ran."""
-
-    results: tuple[ir.Input, ...]
-    yields: tuple[tuple[ir.Value, ...], ...]
-
-
-class Carried(NamedTuple):
-    """A value before a loop, at the start of a turn, at its end, and after the loop."""
-
-    initial: ir.Value
-    start: ir.Input
-    end: ir.Value
-    result: ir.Input
-
-
-@dataclass(frozen=True, eq=False)
-class Repeat(ir.Node):
-    """A loop like `head`, which also ends after a turn in which `stop` holds."""
-
-    head: ir.Loop | ir.ForEach
-    carried: tuple[Carried, ...]
-    stop: ir.Value | None
-
-    @property
-    def item(self) -> ir.Input | None:
-        return item_of(self.head)
-
-    @property
-    def count(self) -> int | None:
-        """How many turns it makes, if that is always the same."""
-        numbers = self.head.numbers if isinstance(self.head, ir.For) else None
-        return None if numbers is None or self.stop else len(numbers)
-
-
-def item_of(loop: ir.Node) -> ir.Input | None:
-    """The number or the row of a turn."""
-    if isinstance(loop, ir.ForEach):
-        return loop.row
-    return loop.number if isinstance(loop, ir.For) else None
 
 
 def with_item(
@@ -155,7 +113,7 @@ class _Conversion:
         held = {x: ir.Variable(x.type) for x in first if isinstance(x, ir.Value) and x in used}
         self._variables |= {x: x for x in held.values()}
         first += tuple(ir.Assign(variable, args=(x,)) for x, variable in held.items())
-        restored = (_Restore(x, variable) for x, variable in held.items())
+        restored = (Restore(x, variable) for x, variable in held.items())
         return ir.Scope(ir.Label(), blocks=(first,)), *restored, *rules, *second
 
     def _node(self, node: ir.Node, state: _State, out: list[ir.Node]) -> None:
@@ -163,7 +121,7 @@ class _Conversion:
         match node:
             case ir.Read() if node.variable in self._variables:
                 self.values[node] = state.get(self._variables[node.variable]) or zero(node.type)
-            case _Restore():
+            case Restore():
                 self.values[node.value] = state.get(node.variable) or zero(node.value.type)
             case ir.Assign():
                 state[self._variables[node.variable]] = args[0]
@@ -231,14 +189,6 @@ class _Conversion:
             carried.append(Carried(FALSE, ir.Input(Scalar.BOOL), flag, result))
         blocks, at = (tuple(body),), node.position
         out.append(Repeat(head, tuple(carried), stop, args=head.args, blocks=blocks, position=at))
-
-
-@dataclass(frozen=True, eq=False)
-class _Restore(ir.Node):
-    """Lets a value be used again after its scope, from the variable that holds it."""
-
-    value: ir.Value
-    variable: ir.Variable
 
 
 def _ends_in_leave(block: ir.Block) -> bool:

@@ -10,7 +10,7 @@ import relalg
 from relalg.staging import ir
 from relalg.staging.analysis import effects
 from relalg.staging.errors import DataError, StagingError
-from relalg.staging.ir import array_values, dialects, markers, shaders, verifier
+from relalg.staging.ir import array_values, dialects, markers, regions, shaders, verifier
 from relalg.staging.ir.printer import show
 from relalg.staging.ir.types import Column, Inverse, Register, RowBase, Scalar, Table
 from relalg.staging.ir.unit import ITEMS, UNIT
@@ -120,7 +120,7 @@ def test_every_class_of_node_is_declared_in_the_ir_and_has_rules():
             importlib.import_module(module.name)
     classes = {cls for cls in descendants(ir.Node) if cls.__module__ != __name__} - {ir.Value}
     assert all(cls.__module__.startswith("relalg.staging.ir.") for cls in classes)
-    traced = {cls for cls in classes if cls.__module__ == array_values.__name__}
+    traced = {x for x in classes if x.__module__ in (array_values.__name__, regions.__name__)}
     traced.add(markers.Differentiate)
     classes -= traced  # they are lowered before the verifier first runs, and it refuses them
     assert classes == set(verifier.RULES)
