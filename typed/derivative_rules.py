@@ -6,21 +6,23 @@ A rule is traced only when a derivative is taken, so other kernels pay for its m
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from relalg.staging import ir
-from relalg.staging.ir.array_values import MarkedArray
+from relalg.staging.ir.array_values import MarkedArray, shape_of
 from relalg.staging.ir.markers import Rule, Tangents
 from relalg.staging.source import here
 from relalg.staging.tracing.derivatives import (
     Values,
     nodes_in,
     or_zeros,
+    outputs_of,
+    rule_marker,
     tangent_of,
     traced_apart,
-    with_rule,
 )
 from relalg.staging.tracing.symbols import InArrays, is_symbolic, typed
 from relalg.staging.tracing.trace import emit
@@ -62,22 +64,33 @@ def ruled(
     m: Any,
     *results: Any,
     rule: Callable[[Any, _Classes], Rule] = MatrixRule,
+    private: int = 0,
 ) -> Sequence[Any]:
-    """The results of a function of a matrix, with the derivatives that `change` gives."""
-    if not is_symbolic(m):
-        return results
-    classes = type(m), *map(type, results)
-    outputs = with_rule(rule(change, classes), [*nodes_in(m)], [*nodes_in(results)])
-    return [*map(_held_like, results, _values(classes[1:], iter(outputs)))]
+    """The results of a function of a matrix, with the derivatives that `change` gives.
+
+    The first few may be `private` to the rule, and are left out. What is in arrays stays there, so
+    that code with no derivative does not grow with it.
+    """
+    if not is_symbolic(m) or all(isinstance(x, ir.Const) for x in _operands(m)):
+        return results[private:]
+    classes, at = (type(m), *map(type, results)), here()
+    inputs, outputs = _operands(m), [*map(_operands, results)]
+    token = rule_marker(rule(change, classes), inputs, [x for each in outputs for x in each])
+    sizes = (sum(math.prod(shape_of(x)) for x in each) for each in outputs)
+    starts = [*itertools.accumulate(sizes, initial=0)]
+
+    def marked(result: Any, nodes: Values, start: int) -> Any:
+        if shape := shape_of(plain := nodes[0]):
+            array = emit(MarkedArray(plain.type, shape, start, args=(plain, token), position=at))
+            return result.__assemble__(from_array(result.__generic__, array).__parts__)
+        return _values((type(result),), iter(outputs_of(token, nodes, start)))[0]
+
+    return [*map(marked, results[private:], outputs[private:], starts[private:])]
 
 
-def _held_like(plain: Any, marked: Any) -> Any:
-    """A result in arrays stays there, so that code with no derivative does not grow with it."""
-    if not isinstance(getattr(plain, "__parts__", None), InArrays):
-        return marked
-    both = array_of(plain), array_of(marked)
-    array = emit(MarkedArray(both[0].type, plain.__shape__(), args=both, position=here()))
-    return plain.__assemble__(from_array(plain.__generic__, array).__parts__)
+def _operands(value: Any) -> list[ir.Value]:
+    is_in_arrays = isinstance(getattr(value, "__parts__", None), InArrays)
+    return [array_of(value)] if is_in_arrays else [*nodes_in(value)]
 
 
 def differentiated_as(equivalent: Callable[[Any], Any], m: Any, result: Any) -> Any:

@@ -120,7 +120,7 @@ def spectrum(m: Any, values: Any, *sides: Any) -> Sequence[Any]:
     if not is_symbolic(m):
         return values, *sides
     constants = scalar_type(m)(1), type(m)(0)
-    return ruled(_change, m, *constants, values, *sides, rule=_SpectralRule)[2:]
+    return ruled(_change, m, *constants, values, *sides, rule=_SpectralRule, private=2)
 
 
 def polar_change(eigh: Callable[[Any], Any], m: Any, dm: Any, r: Any, s: Any) -> list[Any]:

@@ -75,7 +75,9 @@ class Updated(Array):
 
 @dataclass(frozen=True, eq=False)
 class MarkedArray(Array):
-    """`args` are two equal arrays. Derivatives use the second, whose entries have markers."""
+    """A `markers.Output` for each entry. `args = (array, ruled)`, and `ruled` may take arrays."""
+
+    number: int  # of the first entry, among all the scalars that the rule gives
 
 
 @dataclass(frozen=True, eq=False)

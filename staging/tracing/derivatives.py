@@ -65,11 +65,18 @@ def with_rule(rule: Rule, inputs: Values, outputs: Values) -> list[ir.Value]:
     """Nodes that equal the outputs, and have the derivatives that a rule gives."""
     if all(isinstance(x, ir.Const) for x in inputs):
         return list(outputs)
-    current().has_markers, at = True, here()
-    ruled = emit(Ruled(Scalar.BOOL, rule, len(inputs), args=(*inputs, *outputs), position=at))
+    return outputs_of(rule_marker(rule, inputs, outputs), outputs)
+
+
+def rule_marker(rule: Rule, inputs: Values, outputs: Values) -> Ruled:
+    current().has_markers = True
+    return emit(Ruled(Scalar.BOOL, rule, len(inputs), args=(*inputs, *outputs), position=here()))
+
+
+def outputs_of(ruled: Ruled, values: Values, first: int = 0) -> list[ir.Value]:
     return [
-        emit(Output(x.type, k, args=(x, ruled), position=at)) if is_float(x) else x
-        for k, x in enumerate(outputs)
+        emit(Output(x.type, k, args=(x, ruled), position=ruled.position)) if is_float(x) else x
+        for k, x in enumerate(values, first)
     ]
 
 
