@@ -288,7 +288,7 @@ class _CustomRule:
     def __call__(
         self, inputs: Values, outputs: Values, tangents: Tangents
     ) -> tuple[ir.Block, Tangents]:
-        from relalg.staging.derivatives.linearity import need_linear
+        from relalg.staging.derivatives.linearity import checked_linear
 
         count = len(inputs) - len(outputs)
         if any(tangents[count:]):
@@ -312,11 +312,15 @@ class _CustomRule:
 
         block, results = derivatives.traced_apart(trace)
         _need_only_arguments(block, results, [*inputs, *outputs, *floats], "a rule")
-        need_linear(block, [*filter(None, own)], results, defined_at(self.rule))
+        zeros = checked_linear(block, [*filter(None, own)], results, defined_at(self.rule))
         given: dict[ir.Node, ir.Value] = {
             x: t for x, t in zip(own, tangents, strict=True) if x and t
         }
-        *nodes, last = substituted((*block, Result(args=tuple(results))), lambda *_: None, given)
+
+        def folded(node: ir.Node, _: ir.Node) -> ir.Value | None:  # or else 0 * NaN would be NaN
+            return const(node.type, 0) if isinstance(node, ir.Op) and node in zeros else None
+
+        *nodes, last = substituted((*block, Result(args=tuple(results))), folded, given)
         return tuple(nodes), last.args
 
 

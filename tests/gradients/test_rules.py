@@ -97,3 +97,20 @@ def test_a_rule_that_misses_a_field_is_refused():
 
     with pytest.raises(StagingError, match="not among its arguments"):
         ra.gradient(store, lambda: total(cases), loss, [x])
+
+
+def test_a_symmetric_matrix_has_a_derivative_by_each_number_that_it_stores(device):
+    store, strain, energy = ra.Store(device), ra.Global(ra.SymMat2d), ra.Global(ra.Float64)
+    stress = ra.Global(ra.SymMat2d)
+
+    def step() -> None:
+        energy.value = ra.ddot(strain.value, strain.value)
+        stress.value = ra.grad(lambda s: ra.ddot(s, s))(strain.value)
+
+    store[strain] = ra.SymMat2d(1, 2, 3)
+    graph = ra.Graph(store)
+    graph.scalar(step)
+    d = ra.gradient(store, graph, energy, [strain])
+    d.run()
+    assert store[stress] == ra.SymMat2d(2, 4, 6)
+    assert store[d[strain]] == ra.SymMat2d(2, 4, 12)

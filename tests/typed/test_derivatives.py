@@ -258,6 +258,43 @@ def with_a_var(x):
     return grad(f)(x) + total.value
 
 
+def offset_on_one_side(args, tangents, result):
+    change = tangents[0]
+    if args[0] > 0:
+        change = args[0]
+    return change
+
+
+def offset_from_a_branch(args, tangents, result):
+    offset = args[0] * 2
+    if args[0] > 0:
+        offset = args[0]
+    return tangents[0] + offset
+
+
+def series(args, tangents, result):
+    total = 0.0
+    for k in range(Int32(args[0])):
+        if k > 0:
+            total += k * tangents[0] + args[0] * tangents[1]
+    return total
+
+
+def test_a_rule_may_branch_and_loop():
+    f = custom_jvp(series)(lambda a, b: a * b)
+    assert grad(f)(Float64(4), Float64(1)) == 6
+    assert jvp(lambda b: f(Float64(4), b), Float64(1), 1) == 12
+
+
+def test_a_term_of_a_rule_adds_nothing_if_its_argument_is_constant():
+    @custom_jvp(lambda x, t, y: t[0] * x[1] * y / x[0] + t[1] * y * ra.log(x[0]))
+    def power(a, b):
+        return a**b
+
+    assert grad(power)(Float64(-2), Float64(2)) == -4
+    assert jvp(lambda a: power(a, Float64(2)), Float64(-2), 1) == -4
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
@@ -268,6 +305,8 @@ def with_a_var(x):
         (lambda: jvp(custom_jvp(lambda _, t, y: ra.sin(t[0]))(abs), Float64(1), 1), "linear"),
         (lambda: grad(custom_jvp(lambda x, t, y: 2 * x[0])(abs))(Float64(1)), "linear"),
         (lambda: grad(custom_jvp(lambda _, t, y: root(t[0]))(abs))(Float64(1)), "linear"),
+        (lambda: grad(custom_jvp(offset_on_one_side)(abs))(Float64(1)), "linear"),
+        (lambda: grad(custom_jvp(offset_from_a_branch)(abs))(Float64(1)), "linear"),
         (lambda: grad(3.0), "needs a function"),
         (lambda: jvp(lambda v: v, Vec3d(1), Vec2d(1)), "direction must be a Vec3d"),
         (lambda: jvp(lambda v: v, Vec3d(1), Vec3f(1)), "direction must be a Vec3d"),
