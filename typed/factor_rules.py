@@ -47,8 +47,8 @@ class _Spectrum:
         self.zero, self.off_diagonal = type(u)(0), _constant(u, operator.ne)
         self.size, self.noise = folded(maximum, abs, values), epsilon(scalar_type(u))
         # Within these, the rounding of a difference quotient is worse than taking its limit.
-        self.widths = abs(values) * self.noise**0.5 + self.size * self.noise**0.75
-        row, widths = _across(values), _across(self.widths)
+        widths = _across(abs(values) * self.noise**0.5 + self.size * self.noise**0.75)
+        row = _across(values)
         self.gaps, self.sums = row - row.T, row + row.T
         self.close = each(
             lambda g, w: choose(abs(g) <= w, type(one)(1), 0), self.gaps, widths + widths.T
@@ -101,9 +101,9 @@ def _probe(how: str, m: Any, _: Any, *parts: Any) -> list[Any]:
     if how == "gap":
         return f.tangents(f.rates)
     if how == "error":
-        turn = type(m)(_SLACK * f.noise**0.5)
-        sides = [turn] * (len(parts) - 3)
-        return [*f.tangents(f.widths * _SLACK)[:3], *sides]
+        rounding, ones = _SLACK * f.noise**0.75, type(f.values)(1)
+        apart = f.among_close(abs(f.gaps)) @ ones * (_SLACK / 2) + f.size * rounding
+        return [*f.tangents(apart)[:3], *[type(m)(rounding)] * (len(parts) - 3)]
     # No two pairs turn alike, so that their effects cannot cancel.
     unlike = _constant(m, lambda i, j: math.sin(i + 1.7 * j * j) - math.sin(j + 1.7 * i * i))
     turn = f.among_close(unlike) if how == "turn" else f.angles

@@ -252,3 +252,24 @@ def test_the_vectors_may_meet_a_matrix_that_is_very_sensitive(gap):
     at = stretched(1, 1 + gap)
     found = np.array(grad(turned)(matrix(at / 1e4, Float32))) / 1e4
     assert_allclose(found, differences(reference, at), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_rounding_in_single_precision_neither_hides_nor_feigns_a_use_of_the_gap(compute):
+    def by_values(f):
+        u, s, vh = svd(f)
+        return (u @ diag(ra.log(s)) @ vh @ f.T)[0, 1]
+
+    def by_vectors(f):
+        u, _, vh = svd(f)
+        return (u @ diag(ra.Vec3f(*(ra.length(f @ vh.row(k)) for k in range(3)))) @ vh)[0, 0]
+
+    def derivatives(x, rest):
+        return grad(lambda x: by_values(x @ rest))(x), grad(lambda x: by_vectors(x @ rest))(x)
+
+    shapes = 0.01 * (np.eye(3) + 0.3 * np.random.default_rng(0).normal(size=(12, 3, 3)))
+    values = [(1, 1 + gap, last) for gap in (0, 1e-6, 1e-4) for last in (1, 2)] * 2
+    at = [stretched(*each) @ shape for each, shape in zip(values, shapes, strict=True)]
+    right, unknown = compute(derivatives, (Mat3f,) * 2, (Mat3f, at), (Mat3f, np.linalg.inv(shapes)))
+    assert np.isfinite(right).all()
+    assert np.isnan(unknown).any(axis=(1, 2)).all()
