@@ -112,5 +112,5 @@ def test_a_symmetric_matrix_has_a_derivative_by_each_number_that_it_stores(devic
     graph.scalar(step)
     d = ra.gradient(store, graph, energy, [strain])
     d.run()
-    assert store[stress] == ra.SymMat2d(2, 4, 6)
-    assert store[d[strain]] == ra.SymMat2d(2, 4, 12)
+    assert store[stress].tolist() == [2, 4, 6]
+    assert store[d[strain]].tolist() == [2, 4, 12]
