@@ -24,6 +24,7 @@ from relalg.gradients.rounds import Round
 from relalg.gradients.rules import Data, Derivation, Target
 from relalg.gradients.stacks import is_swappable, saver
 from relalg.gradients.tape import Tape
+from relalg.graphs.bindings import frozen
 from relalg.graphs.graph import Graph
 from relalg.graphs.preflight import outputs_of
 from relalg.graphs.runner import Runner
@@ -95,7 +96,7 @@ class Simulation(Graph):
         self._check_rows_stay()
         self._serials, self._restagings = itertools.count(), 0
         self._states: dict[int, dict[object, int]] = {}
-        self._taped: Call | None = None  # the call whose values the tape and the twins hold
+        self._taped: tuple[Call, list[int]] | None = None  # whose values the tape and twins hold
         self._finals: list[Callable[[], None]] = []  # these put back the globals that it left
         self._halves: tuple[Runner, Runner] | None = None
         self._codes: list[object] | None = None
@@ -123,13 +124,17 @@ class Simulation(Graph):
         body = self._recorded()
         codes: list[object] = [step.stage() for step in steps.staged(body)]
         if codes != self._codes:
-            ends = [[x.target for x in ports] for ports in (self.inputs, self.outputs)]
-            tape = Tape(self._derivation, body, ends[0], ends[1], self._memory)
-            self._tape, self._codes, self._halves, self._taped = tape, codes, None, None
-            self._restagings += 1
+            self._frozen = frozen(body)
+            self._differentiate(self.outputs)
+            self._codes, self._restagings = codes, self._restagings + 1
         elif self._tape.is_outgrown():
             self._halves = self._taped = None
             self._tape.schedule()
+
+    def _differentiate(self, outputs: list[Port]) -> None:
+        ends = [[x.target for x in ports] for ports in (self.inputs, outputs)]
+        self._tape = Tape(self._derivation, self._frozen, ends[0], ends[1], self._memory)
+        self._seeded, self._halves, self._taped = outputs, None, None
 
     def _parts(self) -> Iterator[Staged]:
         for step in steps.staged(self._recorded()):
@@ -193,10 +198,12 @@ class Simulation(Graph):
                 self._runners()[0].run(due)
                 results = self._read(self.outputs, on_device)
                 messages = [(notice.message(), notice.category) for notice in due]
-                others = self._changed()[1]
-                if are_globals := all(isinstance(x, Register) for x in others):
+                fields, others = self._changed()
+                # Rows and keys have no twins, and a sparse grid's go with any deleted cell.
+                may_resume = all(isinstance(x, Register) for x in others)
+                if may_resume := may_resume and not any(x.table.is_sparse for x in fields):
                     self._finals = [saver(self._context, x)() for x in others]
-            self._taped = call if are_globals else None  # rows and keys have no twins
+            self._taped = (call, self._generations()) if may_resume else None
         for message, category in messages:
             warnings.warn(message, category, stacklevel=user_depth())
         return results, call
@@ -208,14 +215,32 @@ class Simulation(Graph):
         with self._context.access("differentiating a simulation"):
             if (now := self._checksum()) != call.checksum:
                 self._refuse(self._states.get(call.checksum), self._states[now])
-            forward, backward = self._runners()
-            with self._aside(resumes=(resumes := self._taped == call)):
-                if not resumes:
-                    self._load(self.inputs, arrays)
-                    forward.run([])
-                self._load(self._shadows(self.outputs), seeds)
-                backward.run([])
-                return self._read(self._shadows(self.inputs), on_device)
+            used = [x for x, seed in zip(self.outputs, seeds, strict=True) if seed.any()]
+            if any(x not in self._seeded for x in used):
+                self._differentiate(self.outputs)
+            found = self._pull_back(call, arrays, seeds, on_device)
+            # The seed 0 of an unused output makes NaN of an infinite slope, so leave that one out.
+            if len(used) < len(self._seeded) and any(np.isnan(x).any() for x in found):
+                self._differentiate(used)
+                found = self._pull_back(call, arrays, seeds, on_device)
+            return found
+
+    def _pull_back(
+        self, call: Call, arrays: Sequence[Any], seeds: Sequence[Any], on_device: bool
+    ) -> list[Any]:
+        forward, backward = self._runners()
+        resumes = self._taped == (call, self._generations())
+        with self._aside(resumes=resumes):
+            if not resumes:
+                self._load(self.inputs, arrays)
+                forward.run([])
+            self._load(self._shadows(self.outputs), seeds)
+            backward.run([])
+            return self._read(self._shadows(self.inputs), on_device)
+
+    def _generations(self) -> list[int]:
+        """Rows that are made again lose their saved values, though their own may be the same."""
+        return [self._context.storage.rows(x.table).generation for x in self._changed()[0]]
 
     def _runners(self) -> tuple[Runner, Runner]:
         if self._halves is None:

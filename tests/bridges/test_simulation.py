@@ -40,6 +40,7 @@ from relalg import (
     bridges,
     emit,
     kernel,
+    sqrt,
 )
 from relalg.bridges.simulation import Simulation
 
@@ -225,6 +226,22 @@ def test_a_warning_is_given_once():
     with pytest.warns(UserWarning, match="it moved"):
         _, call = f.forward(X)
     assert f.backward(call, X, FIRST)[0].tolist() == [0, 4, 6]
+
+
+def test_an_unused_output_adds_nothing_where_its_slope_is_infinite():
+    @kernel
+    def square_and_root(n: Row[Nodes]) -> None:
+        n.y = n.x**2
+        total.value += sqrt(n.x)
+
+    store, _ = ring()
+    f = Simulation(
+        store, lambda: square_and_root(store.all(Nodes)), [Nodes.x], [Nodes.y, total], None
+    )
+    given = [np.array([0.0, 1, 4])]
+    for seed, slopes in (0.0, [0, 2, 8]), (0.0, [0, 2, 8]), (1.0, [np.inf, 2.5, 8.25]):
+        _, call = f.forward(given)
+        assert f.backward(call, given, [np.ones(3), np.array(seed)])[0].tolist() == slopes
 
 
 def test_an_input_that_no_output_depends_on():

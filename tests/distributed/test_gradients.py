@@ -32,6 +32,7 @@ from relalg import (
     sin,
     sweep,
 )
+from relalg.bridges.simulation import Simulation
 from relalg.solvers import conjugate_gradients, jacobi
 
 
@@ -309,6 +310,13 @@ def test_a_sweep_is_refused_by_name(comm):
 
     with pytest.raises(DeviceError, match="the sweep relax"):
         gradient(store, run, loss, [Cells.u]).run()
+
+
+@pytest.mark.ranks(2)
+def test_a_bridge_is_refused_by_name(comm):
+    store = filled(comm=comm)
+    with pytest.raises(DeviceError, match="a bridge to PyTorch or JAX"):
+        Simulation(store, lambda: measure_cells(store.all(Cells)), [Cells.u], [loss], None)
 
 
 @kernel
