@@ -127,6 +127,7 @@ class Simulation(Graph):
             self._frozen = frozen(body)
             self._differentiate(self.outputs)
             self._codes, self._restagings = codes, self._restagings + 1
+            self._reads = self._tape.reads - {x.target for x in self.inputs}
         elif self._tape.is_outgrown():
             self._halves = self._taped = None
             self._tape.schedule()
@@ -279,8 +280,7 @@ class Simulation(Graph):
         the rest, and any run may rebuild them."""
         storage, sums = self._context.storage, dict[object, int]()
         sums["a name that a kernel reads"] = self._restagings
-        used = self._tape.reads | self._tape.changes | {x.target for x in self.outputs}
-        for x in self._derivation.ordered(used - {x.target for x in self.inputs}):
+        for x in self._derivation.ordered(self._reads):
             if isinstance(x, Register) and x.has_global:
                 sums[x] = _crc(storage.register(x).read()[transfer.slot_bytes(x)])
             elif isinstance(x, Column) and not x.table.is_internal:
@@ -299,7 +299,7 @@ class Simulation(Graph):
         return total
 
     def _refuse(self, then: dict[object, int] | None, now: dict[object, int]) -> None:
-        names = ", ".join(str(x) for x in now if then and x in then and then[x] != now[x])
+        names = ", ".join({str(x): None for x in now if then and x in then and then[x] != now[x]})
         raise DataError(
             f"{names or 'the store'} changed between a call of this simulation and its backward "
             "pass, which needs it as it was. Change it afterwards, or make it one of the inputs"

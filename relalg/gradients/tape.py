@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from relalg.gradients import activity, choice, counters, decisions, implicit, tables
 from relalg.gradients.plans import Plan
-from relalg.gradients.reversal import Planner, changes_of
+from relalg.gradients.reversal import Planner, changes_of, live_before
 from relalg.gradients.rules import Data, Derivation, Target, Targets, has_keys, twin
 from relalg.gradients.stacks import Depths, Stacks, copy_global, is_swappable, saver
 from relalg.graphs.bindings import frozen
@@ -17,7 +17,7 @@ from relalg.runtime.specialise import tables_of
 from relalg.runtime.steps import OnHost, Step, Swap
 from relalg.staging.errors import DataError, StagingError
 from relalg.staging.ir.builder import Builder
-from relalg.staging.ir.types import Register, Table
+from relalg.staging.ir.types import Column, Register, Table
 from relalg.staging.source import here
 from relalg.typed.schemas import is_view
 
@@ -50,8 +50,10 @@ class Tape:
         nodes = activity.parse(derivation, frozen(body))
         nodes = decisions.logged(derivation, [*map(activity.Leaf, first), *nodes])
         self.changes = changes_of(nodes)
-        leaves = (x for x in activity.walk(nodes) if isinstance(x, activity.Leaf))
-        self.reads = activity.NONE.union(*(x.rule.reads for x in leaves))
+        # All whose starting values may matter. A changing table's rows stand for its fields.
+        self.reads = live_before(nodes, frozenset(outputs)).union(
+            x for x in self.changes if isinstance(x, Column) and x.table in derivation.changing
+        )
         _check_views(body, derivation.ordered(self.changes))
         self._nodes, reached = activity.activate(nodes, frozenset(inputs), frozenset(outputs))
         self.unreached = [x for x in inputs if x not in reached]  # whose adjoints are zero

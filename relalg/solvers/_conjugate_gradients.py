@@ -105,7 +105,8 @@ def _iterate(
     faults, curvatures, alignments = Faults(system, diagonal), _Signs(), _Signs()
 
     def reset() -> None:
-        alignment.value, goal.value = Float64(0), Float64(system.tolerance)
+        alignment.value = last_alignment.value = Float64(0)
+        goal.value = Float64(system.tolerance)
         restarted_at.value, is_restart.value = Float64(math.inf), True
         curvatures.reset()
         alignments.reset()

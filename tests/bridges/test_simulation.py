@@ -43,6 +43,7 @@ from relalg import (
     sqrt,
 )
 from relalg.bridges.simulation import Simulation
+from relalg.solvers import conjugate_gradients
 
 SEEDS = [np.arange(12.0).reshape(SHAPE), np.array(0.5)]
 
@@ -242,6 +243,22 @@ def test_an_unused_output_adds_nothing_where_its_slope_is_infinite():
     for seed, slopes in (0.0, [0, 2, 8]), (0.0, [0, 2, 8]), (1.0, [np.inf, 2.5, 8.25]):
         _, call = f.forward(given)
         assert f.backward(call, given, [np.ones(3), np.array(seed)])[0].tolist() == slopes
+
+
+@pytest.mark.slow
+def test_a_solver_may_run_before_the_backward_pass():
+    @kernel
+    def double(n: Row[Nodes], u: Field[Nodes, Float64], v: Field[Nodes, Float64]) -> None:
+        v[n] = 2 * u[n]
+
+    store, _ = ring()
+    solver = conjugate_gradients(store, store.all(Nodes), double, Nodes.y, Nodes.x)
+    f = Simulation(store, solver, [Nodes.x], [Nodes.y], None)
+    _, call = f.forward(X)
+    store[Nodes.x] = 5
+    solver.run()
+    store[Nodes.y] = 0
+    assert_close(f.backward(call, X, FIRST), [FIRST[0] / 2])
 
 
 def test_an_input_that_no_output_depends_on():
