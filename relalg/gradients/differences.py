@@ -28,11 +28,15 @@ from relalg.typed.words import as_type
 Slots = list[NDArray[Any]]
 _LARGEST, _RATIO = 1 / 8, 4  # of steps, as shares of the values' sizes
 _MARGIN = 4  # times an estimated error
+_CONFIRMATIONS = 12  # more steps, around one at which the gradient seems wrong
+_RESOLUTION = 0.05  # the largest share of a slope by which it may be wrong, and pass in silence
+_COARSE = 1e-10  # a precision, which may hide even the largest step
 
 
 class _Sample(NamedTuple):
     """Slopes along one direction, at one step."""
 
+    step: float
     predicted: float
     miss: float  # the central difference, less `predicted`
     one_sided: float  # the larger one, in size
@@ -76,8 +80,9 @@ def compare(
             if not (math.isfinite(middle) and all(np.isfinite(x).all() for x in slope)):
                 raise VerificationError(f"{loss}, or {what}, is not finite\n{here().quote()}")
             at = functools.partial(loss_at, target)
+            sample = functools.partial(_sample, at, middle, start, slope, epsilon)
             are_resolved = [
-                _judge(what, _samples(at, middle, start, slope, way, epsilon), epsilon)
+                _judge(what, functools.partial(sample, way), epsilon)
                 for way in _directions(random, start, slope)
             ]
             if not any(are_resolved):
@@ -99,35 +104,36 @@ def _directions(random: np.random.Generator, start: Slots, slope: Slots) -> Iter
         yield [scale * random.choice([-1, 1], scale.shape) for scale in scales]
 
 
-def _samples(
+def _sample(
     loss_at: Callable[[Slots], float],
     middle: float,
     start: Slots,
     slope: Slots,
-    way: Slots,
     epsilon: float,
-) -> Iterator[_Sample]:
+    way: Slots,
+    step: float,
+) -> _Sample:
+    up, down = (
+        [(x + by * y).astype(x.dtype) for x, y in zip(start, way, strict=True)]
+        for by in (step, -step)
+    )
+    moves = (
+        np.subtract(a, b, dtype=float, where=a != b, out=np.zeros(a.shape))
+        for a, b in zip(up, down, strict=True)
+    )
+    predicted = sum(float(np.vdot(x, y)) for x, y in zip(moves, slope, strict=True)) / (2 * step)
+    above, below = loss_at(up), loss_at(down)
+    one_sided = max(abs(above - middle), abs(below - middle)) / step
+    rounding = epsilon * max(abs(above), abs(below)) / step
+    return _Sample(step, predicted, (above - below) / (2 * step) - predicted, one_sided, rounding)
+
+
+def _samples(sample_at: Callable[[float], _Sample], epsilon: float) -> Iterator[_Sample]:
     """From the largest step down. Each error is estimated from the samples on either side."""
     taken: list[_Sample] = []
     step = _LARGEST
     while step > epsilon ** (3 / 4):
-        up, down = (
-            [(x + by * y).astype(x.dtype) for x, y in zip(start, way, strict=True)]
-            for by in (step, -step)
-        )
-        moves = (
-            np.subtract(a, b, dtype=float, where=a != b, out=np.zeros(a.shape))
-            for a, b in zip(up, down, strict=True)
-        )
-        predicted = sum(float(np.vdot(x, y)) for x, y in zip(moves, slope, strict=True)) / (
-            2 * step
-        )
-        above, below = loss_at(up), loss_at(down)
-        one_sided = max(abs(above - middle), abs(below - middle)) / step
-        rounding = epsilon * max(abs(above), abs(below)) / step
-        taken.append(
-            _Sample(predicted, (above - below) / (2 * step) - predicted, one_sided, rounding)
-        )
+        taken.append(sample_at(step))
         if len(taken) > 2 and all(math.isfinite(x.miss) for x in taken[-3:]):
             larger, sample, smaller = taken[-3:]
             spread = max(abs(sample.miss - larger.miss) / _RATIO, abs(sample.miss - smaller.miss))
@@ -135,25 +141,35 @@ def _samples(
         step /= _RATIO
 
 
-def _judge(what: str, samples: Iterator[_Sample], epsilon: float) -> bool:
+def _judge(what: str, sample_at: Callable[[float], _Sample], epsilon: float) -> bool:
     """Raise if the best difference disagrees. Otherwise say whether it was good enough to tell."""
-    best, tolerance = None, 4 * math.sqrt(epsilon)
-    for sample in samples:
+    tolerance, taken = 4 * math.sqrt(epsilon), list[_Sample]()
+    for sample in _samples(sample_at, epsilon):
         if abs(sample.miss) + sample.error <= tolerance * abs(sample.predicted):
             return True
-        best = sample if best is None or sample.error < best.error else best
-    if best is None:
+        taken.append(sample)
+    # A step that should move the loss and does not may have been rounded away inside the run.
+    candidates = [x for x in taken if x.one_sided or not x.predicted]
+    candidates = candidates or (taken if epsilon < _COARSE else [])
+
+    def disagrees(x: _Sample) -> bool:
+        return abs(x.miss) > _MARGIN * x.error + tolerance * max(abs(x.predicted), x.one_sided)
+
+    if not candidates:
         return False
-    if abs(best.miss) > _MARGIN * best.error + tolerance * abs(best.predicted):
+    best = min(candidates, key=lambda x: x.error)
+    if disagrees(best):  # the least of several estimates may be small by chance
+        others = [sample_at(best.step * x).miss for x in np.geomspace(1 / 2, 2, _CONFIRMATIONS)]
+        best = best._replace(error=max(best.error, float(np.ptp(others))))
+    if disagrees(best):
         raise VerificationError(
             f"{what} disagrees with finite differences. Along a random direction it gives "
             f"{best.predicted:.8g}, and they give {best.predicted + best.miss:.8g} "
             f"± {best.error:.1g}\n{here().quote()}\nLook for a stopped gradient, a wrong rule, or "
             "a branch or a kink at these very values"
         )
-    return _MARGIN * best.error <= max(abs(best.predicted), best.one_sided) / 4 or not (
-        best.predicted or best.one_sided
-    )
+    size = max(abs(best.predicted), best.one_sided)
+    return _MARGIN * best.error <= _RESOLUTION * size or not size
 
 
 def _read(context: Context, target: Data) -> Slots:

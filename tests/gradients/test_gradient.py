@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import os
 import re
 import shutil
 import signal
+import warnings
 import weakref
 from typing import Literal
 
@@ -38,8 +40,10 @@ from relalg import (
     floor,
     gradient,
     kernel,
+    maximum,
     operation,
     sin,
+    stop_gradient,
 )
 from relalg.executors.local import LocalExecutor
 from relalg.gradients.counters import assign
@@ -650,6 +654,58 @@ def test_check_finds_a_slope_that_is_slightly_off(device, real, error):
     with pytest.raises(VerificationError, match="disagrees with finite differences"):
         d.check()
     assert store[x] == pytest.approx(START)
+
+
+@pytest.mark.parametrize("count", [1, 50])
+def test_check_blames_no_right_gradient_for_the_rounding_of_float32(count):
+    """Small steps leave such a loss as it was, and at the best fit its slope is all rounding."""
+    x, v, k, aim = (Field(Items, Float32) for _ in range(4))
+    drag, misfit = Global(Float32), Global(Float32)
+
+    @kernel
+    def swing(r: Row[Items]) -> None:
+        v[r] -= 0.01 * (k[r] * sin(x[r]) + drag.value * v[r])
+        x[r] += 0.01 * v[r]
+
+    @kernel
+    def compare(r: Row[Items]) -> None:
+        misfit.value += (x[r] - aim[r]) ** 2
+
+    store, random = Store(), np.random.default_rng(0)
+    items, graph = store.add(Items, count), Graph(store)
+    with graph.repeat(100):
+        graph.call(swing, items)
+    graph.call(compare, items)
+    d = gradient(store, graph, misfit, [drag, k])
+    for origin, friction, miss in itertools.product([0, 100], [1e-4, 0.3], [0, 1e-3]):
+        store[k], store[drag] = random.uniform(1, 2, count), friction
+        store[x] = start = origin + random.random(count)
+        store[v] = 1
+        graph.run()
+        store[aim] = store[x] + miss
+        store[x], store[v], store[misfit] = start, 1, 0
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "finite differences are too noisy")
+            d.check()
+
+
+@pytest.mark.parametrize(
+    ("real", "f", "passes"),
+    [
+        (Float64, lambda x: Float64(sin(Float32(x))), True),
+        (Float32, lambda x: maximum(x - 1.001, 0), True),
+        (Float64, lambda x: x - stop_gradient(x), False),
+    ],
+)
+def test_check_where_small_steps_leave_the_loss_as_it_was(real, f, passes):
+    x, y, store = Global(real, 1), Global(real), Store()
+
+    def step() -> None:
+        y.value = f(x.value)
+
+    (graph := Graph(store)).scalar(step)
+    with contextlib.nullcontext() if passes else pytest.raises(VerificationError):
+        gradient(store, graph, y, [x]).check()
 
 
 def test_check_says_when_it_cannot_tell():
