@@ -262,6 +262,16 @@ def test_a_product_over_rows_may_have_zeros(device):
     assert found == ([12, 6, 12, 0, 0, 0, 0], [8, 0, 0, 8])
 
 
+def test_a_product_over_rows_may_leave_the_range_of_its_type(device):
+    @kernel
+    def scale(i: Row[Items]) -> None:
+        i.box.y *= i.x
+
+    x, box = [1e-30, -1e-25, 2, -1e25, -1e20], [0, 0, 0, 1, 1]
+    by_x, _ = slopes_of(device, lambda _, items: scale(items), x, box, [3, 2])
+    np.testing.assert_allclose(by_x, [-6e-25, 6e-30, 0, -2e20, -2e25], rtol=1e-4)
+
+
 def test_the_least_of_rounded_products_is_found_again(device):
     @kernel
     def lower(i: Row[Items]) -> None:
