@@ -29,7 +29,7 @@ from relalg.staging.derivatives.partials import differentiable_operands, is_real
 from relalg.staging.derivatives.primal import Copy, Restored
 from relalg.staging.derivatives.rules import rule_block
 from relalg.staging.derivatives.structured import FALSE, TRUE, structured, zero
-from relalg.staging.derivatives.terms import Guard, Term, either, exact, holds, total
+from relalg.staging.derivatives.terms import Guard, Term, counts, either, exact, holds, total
 from relalg.staging.errors import StagingError
 from relalg.staging.ir.liveness import without_dead_loops
 from relalg.staging.ir.markers import Output, Ruled
@@ -290,20 +290,26 @@ class Reversal:
 
     def _repeat(self, loop: Repeat) -> None:
         outer, sums = self._frame, list[tuple[Carried, Term | None]]()
-        changing: dict[Carried, tuple[ir.Variable, bool]] = {}
+        changing: dict[Carried, tuple[ir.Variable, ir.Variable | None]] = {}  # and if it counts
+        has_origin = any(isinstance(x, ir.StoreElement) for x in ir.walk((loop,)))
         for carried in loop.carried:
             if carried.start in self._active or carried.result in self._active:
                 seed = self._take(carried.result)
+                has_origin |= bool(seed and seed.origin)
                 if self._activity.is_sum(loop, carried):
                     sums.append((carried, seed))
                     continue
                 first = exact(outer.code, seed) if seed else zero(carried.start.type)
                 is_certain = bool(seed and seed.is_certain) and self._activity.always_uses(carried)
-                changing[carried] = outer.code.variable(first), is_certain
+                flag = None if is_certain else outer.code.variable(counts(outer.code, seed))
+                changing[carried] = outer.code.variable(first), flag
 
         def adjoint(code: Draft, carried: Carried) -> Term:
-            variable, is_certain = changing[carried]
-            return (Term if is_certain else Term.stored)(code.read(variable))
+            variable, flag = changing[carried]
+            value = code.read(variable)
+            if flag is None:
+                return Term(value)
+            return Term(value, ((code.read(flag), True),), origin=value if has_origin else None)
 
         with outer.sweep.records[loop].turns(outer.copy) as turn:
             guard = () if loop.count or type(loop.head) is ir.Loop else None
@@ -311,9 +317,11 @@ class Reversal:
             for carried, seed in (*sums, *((x, adjoint(turn.code, x)) for x in changing)):
                 self._add(carried.end, seed)
             self._block(loop.blocks[0], (loop, 0))
-            for carried, (variable, _) in changing.items():
+            for carried, (variable, flag) in changing.items():
                 term = self._take(carried.start)
                 turn.code.assign(variable, exact(turn.code, term) if term else zero(variable.type))
+                if flag:
+                    turn.code.assign(flag, counts(turn.code, term))
             for carried, _ in sums:
                 self._take(carried.start)
             self._close()

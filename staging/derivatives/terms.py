@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from relalg.staging import ir
 from relalg.staging.derivatives.drafts import Draft
-from relalg.staging.derivatives.structured import zero
+from relalg.staging.derivatives.structured import FALSE, TRUE, zero
 
 Guard: TypeAlias = tuple[tuple[ir.Value, bool], ...]
 """Tests, of which at least one must have the outcome beside it. With none, it always holds."""
@@ -23,7 +23,7 @@ _MOST_TESTS = 4
 class Term(NamedTuple):
     """`value` if the `guard` holds, and otherwise zero.
 
-    Loops and arrays keep no tests. An adjoint that comes from one is the `origin` of the terms that
+    Arrays keep no tests. An adjoint that comes from one is the `origin` of the terms that
     are multiples of it. Those are zero if that is, whatever it was multiplied by.
     """
 
@@ -55,6 +55,10 @@ class Term(NamedTuple):
 def holds(code: Draft, guard: Guard) -> ir.Value:
     tests = (test if outcome else code.op("not", test) for test, outcome in guard)
     return functools.reduce(functools.partial(code.op, "or"), tests)
+
+
+def counts(code: Draft, term: Term | None) -> ir.Value:
+    return FALSE if term is None else holds(code, term.guard) if term.guard else TRUE
 
 
 def either(code: Draft, guards: Sequence[Guard]) -> Guard:

@@ -124,6 +124,17 @@ def test_a_length_has_no_second_derivative_at_zero():
     assert np.isnan(np.array(hessian(ra.length)(Vec2d(0)))).all()
 
 
+def test_a_loop_tells_a_zero_slope_from_a_value_that_it_drops():
+    def f(x, limit):
+        v = ra.sqrt(x)
+        for _ in range(Int32(x) + 1):
+            v = v * v if v < limit else x
+        return v
+
+    assert np.isnan(float(grad(f)(Float64(0), 1)))  # zero times infinity
+    assert grad(f)(Float64(0), -1) == 1
+
+
 def test_nested_perturbations_are_not_confused(compute):
     def derivatives(x):
         return (
