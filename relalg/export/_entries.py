@@ -104,6 +104,12 @@ def check_steps(entry: Entry) -> None:
                 f"{entry.name} has {step.name} with verify=True, which needs Python. Export it "
                 "without"
             )
+        if isinstance(step, steps.Launch) and step.has_box:
+            raise DeviceError(
+                f"{entry.name} holds a gradient whose code is made for one subset of "
+                f"{step.stage().program.table}, but an exported store has its own rows. Export the "
+                "gradient by itself"
+            )
         has_rows = entry.parameters is None and any(isinstance(x, Handle) for x in step.numbers)
         if has_rows or any(isinstance(version, TableVersion) for version in step.versions):
             raise SchemaError(

@@ -20,7 +20,7 @@ from relalg.export._entries import Edit, Entry, Parameter
 from relalg.frontend.parameters import Signature
 from relalg.frontend.specialiser import specialiser_of
 from relalg.frontend.static_arguments import ArgumentKey
-from relalg.graphs.graph import Graph, steps_of, store_of
+from relalg.graphs.graph import Graph, for_any_rows, steps_of, store_of
 from relalg.joins.join import Join
 from relalg.kernels.kernel import Kernel
 from relalg.runtime.context import Context, context_of
@@ -137,7 +137,7 @@ class Module:
                 f"{name} must be a Graph on the module's store, not {describe(graph)}"
             )
         whole = Graph(self._store)
-        whole.call(graph)
+        whole.call(for_any_rows(graph))
         self._add(Entry(name, "A graph.", inlined(steps_of(whole))))
 
     def _add(self, entry: Entry) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
@@ -88,6 +89,16 @@ class Gradient(Graph):
     def _steps(self) -> list[Step]:
         tape = self._tape()
         return [self._seed, *tape.forward, *tape.backward, *self._recorded()[self._length :]]
+
+    @override
+    def _for_any_rows(self) -> Graph:
+        from relalg.gradients.rules import Derivation
+
+        self._tape()  # the copy shares the bindings, so it must not be the first to renew them
+        other = copy.copy(self)
+        other._derivation, other._made = Derivation(self._context, self._derivation), None
+        other._derivation.knows_subsets = False
+        return other
 
     @override
     def _ready(self) -> Runner:

@@ -47,8 +47,8 @@ class GridRule(LaunchRule):
         self._as_given = LaunchRule(derivation, step)
         if step.subset is not None:
             key = "whole", step.stage(), step.subset
-            staged = derivation.once(key, lambda: _over_whole_grid(derivation, step))
-            step = dataclasses.replace(step, stage=lambda: staged, subset=None)
+            staged, has_box = derivation.once(key, lambda: _over_whole_grid(derivation, step))
+            step = dataclasses.replace(step, stage=lambda: staged, subset=None, has_box=has_box)
         super().__init__(derivation, step)
 
     @override
@@ -67,18 +67,19 @@ class GridRule(LaunchRule):
         return dataclasses.replace(found, steps=steps)
 
 
-def _over_whole_grid(derivation: Derivation, step: Launch) -> Staged:
-    guard = derivation.once(("guard", step.subset), lambda: _guard(derivation, step))
+def _over_whole_grid(derivation: Derivation, step: Launch) -> tuple[Staged, bool]:
+    guard, has_box = derivation.once(("guard", step.subset), lambda: _guard(derivation, step))
     staged = step.stage()
     code = moves.library_code(guard(staged.program))
-    return dataclasses.replace(code, marked=lambda: guard(staged.differentiable()))
+    return dataclasses.replace(code, marked=lambda: guard(staged.differentiable())), has_box
 
 
-def _guard(derivation: Derivation, step: Launch) -> _Guard:
-    table, ids = step.stage().program.table, step.ids
+def _guard(derivation: Derivation, step: Launch) -> tuple[_Guard, bool]:
+    """A subset's test, and whether that is for a box, whose margins are then part of the code."""
+    table, ids = step.stage().program.table, step.ids if derivation.knows_subsets else None
     grid = derivation.context.storage.rows(table).grid
     if grid and ids is not None and (margins := margins_of(grid.shape, ids)) is not None:
-        return lambda program: within(program, margins)
+        return lambda program: within(program, margins), True
     marks = Column(f"a subset of {table}", table, (Scalar.BOOL,), kind_of(Bool))
     mark = moves.fill(marks, [np.array(True)])
     mark.subset, mark.versions = step.subset, step.versions
@@ -89,7 +90,7 @@ def _guard(derivation: Derivation, step: Launch) -> _Guard:
         branch = ir.If(args=(test,), blocks=(program.body, ()))
         return dataclasses.replace(program, body=(test, branch))
 
-    return where_marked
+    return where_marked, False
 
 
 def _with_gathers(step: Launch) -> list[Step]:

@@ -111,6 +111,7 @@ class ImplicitRule(Rule):
     def _solve(self) -> tuple[Column, list[Step]]:
         """The adjoint unknown, and the steps that find it from the shadow of `x`."""
         step, inner = self._step, Derivation(self._derivation.context)
+        inner.knows_subsets = self._derivation.knows_subsets
         y, load = (replace(step.x, name=f"the adjoint {x}") for x in (step.x, "right side"))
         tape = self._make_tape(inner, self._defect, [step.x], [step.defect])
         forward, backward = tape.halves(again=True)

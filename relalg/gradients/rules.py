@@ -109,6 +109,7 @@ class Derivation:
     def __init__(self, context: Context, outer: Derivation | None = None) -> None:
         """That of a tape inside another may share the `outer` one's shadows, and nothing else."""
         self.context = context
+        self.knows_subsets: bool = outer.knows_subsets if outer else True  # an export does not
         self.noise = 0.0  # the relative error that solves may leave in the results
         self.is_backward = Register.zeros("going backwards", Scalar.BOOL)  # set if it undoes any
         self.preparations: list[Step] = []  # they fill hidden fields, before a run's other steps

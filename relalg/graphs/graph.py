@@ -283,6 +283,10 @@ class Graph:
         """What it runs."""
         return self._recorded()
 
+    def _for_any_rows(self) -> Graph:
+        """One that does the same, and stays right if its subsets are given other rows."""
+        return self
+
     def _recorded(self) -> list[Step]:
         if len(self._blocks) > 1:
             raise StagingError("this graph is still being recorded. Leave its blocks first")
@@ -339,6 +343,10 @@ def store_of(graph: Graph) -> Store:
 def steps_of(graph: Graph) -> list[Step]:
     """What a finished graph has recorded."""
     return graph._steps()
+
+
+def for_any_rows(graph: Graph) -> Graph:
+    return graph._for_any_rows()
 
 
 class _Into:

@@ -36,6 +36,7 @@ class Launch:
     notice: Notice | None = None
     reserve: Reserve | None = None  # comes first, in a native call
     may_fuse: bool = True
+    has_box: bool = False  # its code tests for the cells of a subset, in place of `subset`
     recover: Callable[[BaseException], None] | None = None  # called if its graph's run is stopped
 
     @property

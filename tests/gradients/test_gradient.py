@@ -19,6 +19,7 @@ import pytest
 from relalg import (
     Array,
     DataError,
+    DeviceError,
     Field,
     Float32,
     Float64,
@@ -359,6 +360,36 @@ def test_an_exported_gradient_equals_the_stores(tmp_path, memory):
         d.run()
         np.testing.assert_allclose(loaded["slope"], store[d[Cells.speed]], 1e-4, 1e-4)
         assert loaded["misfit"] == pytest.approx(store[loss])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("cc") or os.environ.get("CI")), reason="it needs a compiler")
+def test_an_exported_gradient_follows_the_rows_chosen_for_what_was_a_box(tmp_path):
+    @kernel
+    def scale(c: Row[Cells]) -> None:
+        c.u *= c(1, 0).speed
+
+    @kernel
+    def add(c: Row[Cells]) -> None:
+        loss.value += Float64(c.u)
+
+    cells = (store := Store()).add(Cells, (8, 8))
+    box, graph = cells.where(cells.ids() >= 8), Graph(store)
+    with graph.repeat(3):
+        graph.call(scale, box)
+    graph.call(add, cells)
+    d, module = gradient(store, graph, loss, [Cells.speed]), export.Module("box", store)
+    (outer := Graph(store)).call(d)
+    with pytest.raises(DeviceError, match="Export the gradient by itself"):
+        module.graph("descend", outer)
+    module.graph("differentiate", d)
+    module.name(free=box, slope=d[Cells.speed], misfit=loss)
+    loaded = export.load(module.write(tmp_path)).store({"Cells": (8, 8)})
+    loaded.choose("free", [1, 10])
+    loaded["Cells.u"], loaded["Cells.speed"] = np.ones((8, 8)), np.full((8, 8), 2)
+    loaded.run("differentiate")
+    assert loaded["misfit"] == 62 + 2 * 2**3
+    assert loaded["slope"].ravel().tolist() == [3 * 2**2 * (i in (9, 18)) for i in range(64)]
 
 
 def test_loops_nested_eight_deep():
