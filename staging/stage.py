@@ -32,7 +32,7 @@ from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.emits import name_new_rows
 from relalg.staging.passes.expand import expand
 from relalg.staging.passes.fuse_arrays import fuse_arrays
-from relalg.staging.passes.pipeline import PipelineError
+from relalg.staging.passes.pipeline import PipelineError, ir_pass
 from relalg.staging.passes.reductions import find_reductions
 from relalg.staging.passes.unmark import unmarked, with_marked_entries
 from relalg.staging.source import Position, defined_at, positions
@@ -189,6 +189,7 @@ def stage(
             )
 
 
+@ir_pass
 def _in_scalars(program: ir.Program, has_arrays: bool) -> ir.Program:
     if has_arrays:
         program = replace(program, body=allocate_arrays(fuse_arrays(program.body)))
@@ -196,6 +197,7 @@ def _in_scalars(program: ir.Program, has_arrays: bool) -> ir.Program:
     return program
 
 
+@ir_pass
 def _simplified(program: ir.Program, role: str, forwards_keys: bool) -> ir.Program:
     if role != "kernel":  # the prover and edits know only plain loops
         program = eliminate_dead_code(expand(program))
@@ -204,6 +206,7 @@ def _simplified(program: ir.Program, role: str, forwards_keys: bool) -> ir.Progr
     return eliminate_dead_code(eliminate_common_values(program, forwards_keys=forwards_keys))
 
 
+@ir_pass
 def _marked(
     traced: ir.Program, has_arrays: bool, role: str, forwards_keys: bool, rules: Rules | None
 ) -> ir.Program:

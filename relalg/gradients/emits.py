@@ -28,6 +28,7 @@ from relalg.staging.analysis.effects import effects_of
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Table, stored_as
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.stage import Staged
 from relalg.worklists.rounds import Rounds
@@ -79,6 +80,7 @@ class NewRows(HostState):
         for rows in self._tables:
             rows.replaced()
 
+    @ir_pass
     def as_sums(self, program: ir.Program) -> ir.Program:
         """A program that writes `drafts`, with each float of a new row added at its final place."""
         owners = {alias: draft for draft in self.drafts for alias in draft.columns.values()}

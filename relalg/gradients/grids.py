@@ -18,6 +18,7 @@ from relalg.runtime.steps import Launch, Step, When
 from relalg.staging import ir
 from relalg.staging.analysis.sparse import sparse_grids
 from relalg.staging.ir.types import Column, Scalar
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.stencil_gather import margins_of, within
 from relalg.staging.passes.transfer_gather import gather_transfers
 from relalg.staging.stage import Staged
@@ -85,6 +86,7 @@ def _guard(derivation: Derivation, step: Launch) -> tuple[_Guard, bool]:
     mark.subset, mark.versions = step.subset, step.versions
     derivation.preparations += moves.clear(marks), mark
 
+    @ir_pass
     def where_marked(program: ir.Program) -> ir.Program:
         test = ir.LoadField(Scalar.BOOL, marks, 0, args=(program.row,))
         branch = ir.If(args=(test,), blocks=(program.body, ()))

@@ -36,6 +36,7 @@ from relalg.staging.derivatives.launches import adjoint_of
 from relalg.staging.ir.dialects import Emit, Wins, Write
 from relalg.staging.ir.types import Column
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 from relalg.staging.stage import Staged
 
@@ -200,10 +201,12 @@ def _is_scratch(target: Data) -> bool:
     return isinstance(target, Column) and target.table.is_internal
 
 
+@ir_pass
 def _without(kinds: Any, program: ir.Program) -> ir.Program:
     return eliminate_dead_code(rebuild(program, lambda _, x: [] if isinstance(x, kinds) else [x]))
 
 
+@ir_pass
 def _without_argmins(program: ir.Program) -> ir.Program:
     def replace(_: ir.Node, node: ir.Node) -> list[ir.Node]:
         return [] if isinstance(node, ir.If) and isinstance(node.args[0], Wins) else [node]

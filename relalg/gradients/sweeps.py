@@ -29,6 +29,7 @@ from relalg.staging.ir.types import Column, Table
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.fma import contract
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild_block
 from relalg.staging.passes.substitute import substituted
 from relalg.staging.stage import Staged
@@ -193,6 +194,7 @@ class SweepRule(LaunchRule):
         return found if len(found) <= _MOST_PARTS else {}
 
 
+@ir_pass
 def _tidied(program: ir.Program) -> ir.Program:
     return eliminate_dead_code(eliminate_common_values(program))
 

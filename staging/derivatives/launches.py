@@ -35,6 +35,7 @@ from relalg.staging.ir.liveness import without_dead_loops
 from relalg.staging.ir.types import Table
 from relalg.staging.passes.activation import within_active_cells
 from relalg.staging.passes.cse import eliminate_common_values
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.unmark import unmarked
 
 
@@ -180,10 +181,12 @@ def _before(
     return [*(Pass(x, x.table) for x in starts), *surveys, *(Pass(x, x.table) for x in ends)]
 
 
+@ir_pass
 def _runnable(program: ir.Program) -> ir.Program:
     return dataclasses.replace(program, body=without_dead_loops(unmarked(program.body)))
 
 
+@ir_pass
 def _tidied(program: ir.Program, *, keeps_markers: bool) -> ir.Program:
     live = dataclasses.replace(program, body=without_dead_loops(program.body))
     program = eliminate_common_values(live if keeps_markers else _runnable(live))

@@ -13,11 +13,13 @@ from relalg.staging.derivatives.activity import EXTREMES, Store, reached
 from relalg.staging.derivatives.drafts import Draft
 from relalg.staging.derivatives.partials import is_real
 from relalg.staging.passes.fma import contract, is_product
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild
 
 _WITH_KINKS = *EXTREMES, "abs", "copysign", "floor", "ceil", "trunc", "rint", "fmod"
 
 
+@ir_pass
 def with_fixed_rounding(program: ir.Program) -> ir.Program:
     """Fuse the sums that a device would, and write the others so that it cannot."""
     if not program.contracts or not (sums := _deciding_sums(program)):

@@ -23,6 +23,7 @@ from relalg.staging.errors import StagingError
 from relalg.staging.ir.builder import Builder, Expr
 from relalg.staging.ir.types import Column, Inverse, Scalar, Table
 from relalg.staging.passes.expand import expand
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild_block
 
 Target = tuple[Table, bool]  # of a key, and whether it may be None
@@ -86,6 +87,7 @@ class Writes:
                     row = _cell(c, row, step)
             yield Expr(c, row)
 
+    @ir_pass
     def _kernel(self, program: ir.Program) -> ir.Program:
         c, may_meet = Builder(), aliased(program)
         keys = {place: ir.Variable(place.column.table) for place in self.places}

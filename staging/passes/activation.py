@@ -42,6 +42,7 @@ def activated_grids(program: ir.Program) -> list[Table]:
     return list({ir.table_of(node.args[0]): None for node in nodes})
 
 
+@ir_pass
 def within_active_cells(program: ir.Program) -> ir.Program:
     """Drop the reductions into cells that are not active. Those into one cell share a test."""
 

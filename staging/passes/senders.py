@@ -19,6 +19,7 @@ from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
 from relalg.staging.passes.fma import contract
 from relalg.staging.passes.fold import fold
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild_block
 from relalg.staging.passes.unroll import unroll
 
@@ -57,6 +58,7 @@ def is_repeatable(program: ir.Program, part: ir.Block) -> bool:
     return all(map(is_safe, ir.walk(part)))
 
 
+@ir_pass
 def prepared(program: ir.Program) -> ir.Program:
     """The program with no short counted loop round a scatter, and ready to be copied in parts."""
     if _decides_by_a_product(program):  # each copy must round alike, whatever uses it drops

@@ -86,6 +86,7 @@ def gather_stencil(program: ir.Program, *, at_any_cost: bool = False) -> ir.Prog
     return whole if sum(1 for _ in ir.walk(whole.body)) <= MOST_NODES else None
 
 
+@ir_pass
 def _if_active(program: ir.Program) -> ir.Program:
     """Only the active cells of a sparse grid send."""
     test = ir.LoadField(Scalar.BOOL, IS_ACTIVE, 0, args=(program.row,))

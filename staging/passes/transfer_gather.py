@@ -24,6 +24,7 @@ from relalg.staging.ir.types import Column, Register, Scalar, Table
 from relalg.staging.ir.unit import UNIT
 from relalg.staging.passes.cse import eliminate_common_values
 from relalg.staging.passes.dce import eliminate_dead_code
+from relalg.staging.passes.pipeline import ir_pass
 from relalg.staging.passes.rebuild import rebuild, rebuild_block
 from relalg.staging.passes.senders import (
     MOST_NODES,
@@ -151,6 +152,7 @@ def _transfer(
     return Transfer(gather, test, flag, _at_walls(program, stores))
 
 
+@ir_pass
 def _at_walls(program: ir.Program, stores: Mapping[ir.StoreField, _Path]) -> ir.Program:
     def where(paths: Iterable[_Path], block: ir.Block) -> ir.Block:
         code, axes = Builder(), range(program.table.axes)
@@ -232,6 +234,7 @@ class _Sender(Inliner):
         return True
 
 
+@ir_pass
 def _gather(
     program: ir.Program,
     table: Table,

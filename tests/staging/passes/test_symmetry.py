@@ -25,7 +25,7 @@ from relalg import (  # fmt: skip
     row_id,
 )
 from relalg.frontend.specialiser import specialiser_of
-from relalg.joins.pairs import acts_either_way, reduces_either_way
+from relalg.joins.pairs import acts_either_way
 from relalg.spatial.sides import Side
 
 
@@ -138,4 +138,4 @@ def test_reductions_that_do_not_care_which_row_is_which(body, is_symmetric):
     dots = store.add(Dots, 1)
     pairs.explain(dots, dots)
     ((staged,),) = specialiser_of(pairs).variants.values()
-    assert reduces_either_way(staged) == is_symmetric
+    assert staged.is_symmetric == is_symmetric
