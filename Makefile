@@ -43,6 +43,8 @@ bench: .venv-bench/.installed
 	$(BENCH) benchmarks/wide/run.py --folder benchmarks/searches
 	$(BENCH) benchmarks/wide/run.py --folder benchmarks/further
 	$(BENCH) benchmarks/gradients/run.py
+	$(BENCH) benchmarks/gradients/long_run.py
+	$(BENCH) benchmarks/gradients/stress.py
 	$(BENCH) benchmarks/cliffs.py
 	$(BENCH) benchmarks/sparse_grids.py
 	$(BENCH) benchmarks/run.py --impl $(IMPLS) --startup
