@@ -129,8 +129,12 @@ def stage(
             with tracing(trace):
                 traced = _record(trace, name, function, table, arguments, kind)
             traced = replace(traced, is_sweep=is_sweep)
-            program = replace(traced, body=unmarked(traced.body)) if trace.has_markers else traced
-            program = _in_scalars(program, trace.has_arrays and not trace.has_derivatives)
+            has_arrays = trace.has_arrays and not trace.has_derivatives
+            body = unmarked(traced.body) if trace.has_markers else traced.body
+            verify(program := replace(traced, body=_in_scalars(body, has_arrays)))
+            marked = partial(
+                _marked, program, traced.body, has_arrays, trace.role, forwards_keys, rules
+            )
             if rules is not None or kind != "rows" or is_sweep:
                 _refuse_sparse_grids(program)
             program = _simplified(program, trace.role, forwards_keys)
@@ -175,8 +179,6 @@ def stage(
         else:
             trace.reads.seal(trace.objects.published(), (RowBase, Composite))
             used = tuple(trace.auxiliaries or ())
-            has_arrays = trace.has_arrays and not trace.has_derivatives
-            marked = partial(_marked, traced, has_arrays, trace.role, forwards_keys, rules)
             return Staged(
                 program,
                 effects,
@@ -189,12 +191,8 @@ def stage(
             )
 
 
-@ir_pass
-def _in_scalars(program: ir.Program, has_arrays: bool) -> ir.Program:
-    if has_arrays:
-        program = replace(program, body=allocate_arrays(fuse_arrays(program.body)))
-    verify(program)
-    return program
+def _in_scalars(body: ir.Block, has_arrays: bool) -> ir.Block:
+    return allocate_arrays(fuse_arrays(body)) if has_arrays else body
 
 
 @ir_pass
@@ -208,10 +206,16 @@ def _simplified(program: ir.Program, role: str, forwards_keys: bool) -> ir.Progr
 
 @ir_pass
 def _marked(
-    traced: ir.Program, has_arrays: bool, role: str, forwards_keys: bool, rules: Rules | None
+    program: ir.Program,
+    traced: ir.Block,
+    has_arrays: bool,
+    role: str,
+    forwards_keys: bool,
+    rules: Rules | None,
 ) -> ir.Program:
-    traced = replace(traced, body=with_marked_entries(traced.body))
-    program = _simplified(_in_scalars(traced, has_arrays), role, forwards_keys)
+    """The program again, from its body as that was traced, with the markers."""
+    verify(program := replace(program, body=_in_scalars(with_marked_entries(traced), has_arrays)))
+    program = _simplified(program, role, forwards_keys)
     return (rules(program) if rules else _kernel_rules(program, False))[0]
 
 
