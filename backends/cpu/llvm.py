@@ -255,7 +255,8 @@ class Function:
     # Memory
 
     def variable(self, kind: Type, count: int = 1) -> LlvmValue:
-        self.frame_bound += count * _spilled(kind)
+        # The bound allows for most values sharing their places, which an array's elements do not.
+        self.frame_bound += count * _spilled(kind) * (4 if count > 1 else 1)
         with self.at_entry():
             return self.let(PTR, f"alloca {kind}, i32 {count}, align 64")
 
