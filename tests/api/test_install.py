@@ -28,7 +28,7 @@ print(json.dumps([results, files]))
 def test_the_wheel_holds_every_module_under_one_name(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    expected = {"relalg/py.typed"}
+    expected = {"relalg/py.typed", "relalg/mypy_decorators.pyi"}
     expected |= {p.relative_to(ROOT).as_posix() for p in (ROOT / "relalg").rglob("*.[ch]")}
     for top in ("relalg", *FLOORS):
         prefix = "" if top == "relalg" else "relalg/"
