@@ -102,7 +102,9 @@ def test_a_tiny_strain_keeps_its_relative_accuracy(compute, scalar):
 @pytest.mark.slow
 @pytest.mark.devices(*COMPILED)
 @each_size
-def test_unsymmetric_matrices(compute, n, scalar):
+def test_unsymmetric_matrices(compute, device, n, scalar):
+    if device == "wgpu" and scalar is Float64:  # a software adapter limits a thread's turns
+        n = min(n, 5)
     rng, mat = np.random.default_rng(2), Mat[n, n, scalar]
     x = rng.normal(size=(60, n, n)) * np.geomspace(1e-3, 0.8, 60)[:, None, None] / np.sqrt(n)
     skew = x - transposed(x)
