@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from relalg.frontend.specialiser import parts_of
 from relalg.gradients.gradient import checked_memory, inputs_of
 from relalg.gradients.rounds import Round
 from relalg.gradients.rules import Data, Derivation, Target
@@ -139,7 +140,7 @@ class Simulation(Graph):
 
     def _parts(self) -> Iterator[Staged]:
         for step in steps.staged(self._recorded()):
-            yield from [step.stage()] if isinstance(step, steps.Launch) else step.stage().parts
+            yield from parts_of(step.stage())
 
     def _check_rows_stay(self) -> None:
         refilled = outputs_of(self._recorded())

@@ -10,7 +10,7 @@ from relalg.edits.metadata import Metadata
 from relalg.edits.view_maintenance import checking_kernel, maintainer_of
 from relalg.export._entries import Edit, Entry, allocate_table, check_silent
 from relalg.runtime.context import Context
-from relalg.runtime.steps import Launch
+from relalg.runtime.moves import launch_of
 from relalg.staging.stage import Staged
 from relalg.typed.schemas import is_view
 
@@ -48,7 +48,7 @@ class Edits:
 
 def _check(invariant: Staged) -> Entry:
     staged = checking_kernel(invariant)
-    return Entry(staged.program.name, "", [Launch(lambda: staged)], ())
+    return Entry(staged.program.name, "", [launch_of(staged)], ())
 
 
 def edits_of(context: Context, entries: Iterable[Entry]) -> Edits | None:

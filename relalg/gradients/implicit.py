@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from typing_extensions import override
 
+from relalg.frontend.specialiser import parts_of
 from relalg.gradients.activity import NONE, parse, varied_after
 from relalg.gradients.plans import saving
 from relalg.gradients.reversal import Planner, changes_of, live_before
@@ -160,7 +161,7 @@ def _touched(body: list[Step]) -> tuple[Targets, Targets]:
             read.update(filter(None, [step.source]))
             changed.update(filter(None, [step.target]))
         else:
-            for part in [step.stage()] if isinstance(step, Launch) else step.stage().parts:
+            for part in parts_of(step.stage()):
                 for access in part.effects.accesses:
                     (changed if access.changes else read).add(access.target)
     return frozenset(read), frozenset(changed)

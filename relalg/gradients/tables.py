@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 from typing_extensions import override
 
 from relalg.backends.memory import BLOCK
+from relalg.frontend.specialiser import parts_of
 from relalg.gradients.rules import Adjoint, Data, Derivation, HostState, Rule, Target, Targets
 from relalg.graphs.preflight import outputs_of
 from relalg.runtime import steps
 from relalg.runtime.specialise import tables_of
-from relalg.runtime.steps import Deactivate, JoinStep, Launch, OnHost, Step, Swap
+from relalg.runtime.steps import Deactivate, Launch, OnHost, Step, Swap
 from relalg.spatial import history
 from relalg.staging import ir
 from relalg.staging.errors import KernelError, SchemaError
@@ -297,7 +298,7 @@ def rows_of(derivation: Derivation, table: Table) -> Rows:
 
 def _parts(body: list[Step]) -> Iterator[Staged]:
     for step in steps.staged(body):
-        yield from step.stage().parts if isinstance(step, JoinStep) else [step.stage()]
+        yield from parts_of(step.stage())
 
 
 def _columns(body: list[Step]) -> Iterator[Column]:

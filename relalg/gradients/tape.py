@@ -145,7 +145,7 @@ class _Results:
         }
         savers = [saver(self._context, x) for x in targets if x not in self._finals]
         self._on_host = on_host = list[Callable[[], None]]()
-        pairs = [(x, y) for x, y in self._finals.items() if is_swappable(x) and is_swappable(y)]
+        pairs = self._finals.items()
         self._swaps = [Swap(x, y) for x, y in pairs if is_swappable(x) and is_swappable(y)]
         self._return = counters.scalar("restore the results", self._move_back)
         self.release: list[Step] = []

@@ -104,11 +104,13 @@ def margins_of(shape: tuple[int, ...], ids: NDArray[np.int64]) -> Margins | None
         return None
     first, last = (list(map(int, np.unravel_index(x, shape))) for x in (ids.min(), ids.max()))
     ends = tuple((a, n - 1 - b) for a, b, n in zip(first, last, shape, strict=True))
+    if max(map(max, ends)) > _WIDEST_MARGIN:
+        return None
     is_chosen = np.zeros(shape, bool)
     is_chosen.reshape(-1)[ids] = True
     box = is_chosen[tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))]
     is_box = box.size == len(ids) and box.all()
-    return ends if is_box and max(map(max, ends)) <= _WIDEST_MARGIN else None
+    return ends if is_box else None
 
 
 @ir_pass
